@@ -1,0 +1,3 @@
+from outlast.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. Private: see `outlast` for the public names."""

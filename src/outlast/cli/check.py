@@ -1,0 +1,5 @@
+"""`outlast check`."""
+
+import typer
+
+app = typer.Typer()

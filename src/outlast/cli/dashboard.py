@@ -1,0 +1,5 @@
+"""`outlast dashboard`."""
+
+import typer
+
+app = typer.Typer()

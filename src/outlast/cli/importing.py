@@ -1,0 +1,5 @@
+"""`outlast import`."""
+
+import typer
+
+app = typer.Typer()

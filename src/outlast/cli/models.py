@@ -1,0 +1,5 @@
+"""`outlast eval`, `export`, `chat` and `diff`."""
+
+import typer
+
+app = typer.Typer()

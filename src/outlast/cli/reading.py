@@ -1,0 +1,5 @@
+"""The commands that read a run."""
+
+import typer
+
+app = typer.Typer()

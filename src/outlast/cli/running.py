@@ -1,0 +1,5 @@
+"""`outlast run` and `stop`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`outlast sweep`."""
+
+import typer
+
+app = typer.Typer()

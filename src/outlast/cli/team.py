@@ -1,0 +1,5 @@
+"""The commands of a shared server."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Scoring a model. Private: see `outlast` for the public names."""

@@ -1,0 +1,1 @@
+"""Turning a checkpoint into a model that can be shipped. Private: see `outlast` for the public names."""

@@ -1,0 +1,1 @@
+"""What a job is: its settings, and reading them from files. Private: see `outlast` for the public names."""

@@ -1,0 +1,53 @@
+"""The `compute` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt, StringConstraints
+
+from outlast.job.durations import Duration, Time
+from outlast.job.section import Section
+
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Compute(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    launcher: Literal["local", "slurm", "ray", "platform"] = "local"
+    """What starts the ranks."""
+    ranks: PositiveInt | Literal["auto"] = "auto"
+    """Training processes, over all nodes. `auto` takes every GPU, or one rank a node where there are none."""
+    parallelism: Literal["ddp", "fsdp"] = "ddp"
+    """`ddp` keeps the whole model on each rank; `fsdp` shards it."""
+    nodes: PositiveInt = 1
+    """Slurm and Ray: the machines to spread the ranks over."""
+    gpus_per_node: NonNegativeInt | None = None
+    """Slurm and Ray: GPUs to ask for on each."""
+    threads: PositiveInt | None = None
+    """CPU threads for each rank. By default `OMP_NUM_THREADS`, or the rank's share of the cores."""
+    min_ranks: PositiveInt | None = None
+    """Ray: go on with as few ranks as this when a node is lost."""
+    max_failures: NonNegativeInt = 3
+    """Restarts after failures, for one `outlast run`. Preemptions never count, and kills only until the next commit."""
+    hang_timeout: Time = Duration(600, "seconds")
+    """An attempt is restarted when no step ends for this long."""
+    setup_timeout: Time = Duration(3600, "seconds")
+    """The longest that a rank may take to reach its first step."""
+    eval_backlog: PositiveInt = 4
+    """Ranks wait before a save while this many checkpoints still have evals to run."""
+    env: dict[Variable, str] = {}
+    """Environment variables for ranks and workers. They are recorded in the run."""
+    secrets: list[Variable] = []
+    """Names of variables to forward. Their values are never recorded, and are masked in logs."""
+    partition: str | None = None
+    """Slurm: the partition."""
+    account: str | None = None
+    """Slurm: the account."""
+    qos: str | None = None
+    """Slurm: the quality of service."""
+    time_limit: Time | None = None
+    """Slurm: the length of one allocation. The run continues in the next."""
+    sbatch: list[str] = []
+    """Slurm: further arguments for `sbatch`."""
+    address: str | None = None
+    """Ray: the cluster's address. By default `RAY_ADDRESS`, or the cluster on this machine."""

@@ -1,0 +1,151 @@
+"""The `model`, `data` and `train` sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from outlast.job.durations import Cadence, Duration, Span
+from outlast.job.section import OneOrMore, Section, Texts, as_list
+
+Precision = Literal["auto", "bf16", "fp32"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Lora(Section):
+    rank: PositiveInt = 8
+    """The rank of each adapter."""
+    alpha: PositiveFloat = 16
+    """Adapters are scaled by alpha / rank."""
+    targets: Texts | None = None
+    """Names of the layers to adapt; each must match. By default every linear layer but the output."""
+    dropout: Fraction = 0
+    """Dropout on each adapter's input."""
+    dora: bool = False
+    """Also learn a magnitude for each output (DoRA)."""
+
+
+class Model(Section):
+    pretrained: str | None = None
+    """A hub name, a model folder, or a run folder (meaning its `hf` export)."""
+    architecture: dict[str, Any] | None = None
+    """To train from scratch: any transformers config, with `model_type`. `vocab_size` defaults to the tokenizer's."""
+    tokenizer: str | None = None
+    """`bytes`, a hub name or a folder. By default the pretrained model's, or `bytes` with `architecture`."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. A run stays on the commit that it began with."""
+    trust_remote_code: bool = False
+    """Allow Python code that comes with the model to run."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the frozen weights in 4 bits (QLoRA). Needs `lora`."""
+    lora: Lora | None = None
+    """Train adapters only. Leave out to train every weight."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.pretrained is None) == (self.architecture is None):
+            raise ValueError("give either pretrained (a hub name or folder) or architecture (to train from scratch)")
+        if self.architecture is not None and "model_type" not in self.architecture:
+            raise ValueError("architecture needs a model_type, such as qwen3 or llama")
+        if self.lora and not self.pretrained:
+            raise ValueError("lora adapts a pretrained model. Remove it to train from scratch")
+        if self.quantize and not self.lora:
+            raise ValueError("quantize freezes the weights, so it needs lora. To quantize a result, use exports")
+        return self
+
+
+class Source(Section):
+    path: str
+    """A file, folder, glob, `s3://` URL or Hugging Face dataset name."""
+    weight: PositiveFloat | None = None
+    """This source's share of the examples, relative to the others. By default its size."""
+    columns: dict[str, str] | None = None
+    """Replaces `data.columns` for this source."""
+
+
+def _sources(value: Any) -> Any:
+    return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
+
+
+class Data(Section):
+    train: Annotated[list[Source], BeforeValidator(_sources)] = []
+    """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
+    validation: Fraction | Annotated[list[str], OneOrMore] | None = None
+    """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
+    columns: dict[str, str] = {}
+    """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in an example, and the length of a window of running text. By default set from the model."""
+    shuffle: bool = True
+    """Take the examples in a new seeded order each epoch."""
+    chat_template: str | None = None
+    """A Jinja file, or `none` to join text as written. By default the tokenizer's."""
+    on_bad_row: Literal["error", "skip"] = "error"
+    """Whether a bad row stops the job, or is counted, listed and left out."""
+    skip_steps: NonNegativeInt = 0
+    """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
+
+
+class Train(Section):
+    objective: Literal["next_token", "dpo", "distill"] | None = None
+    """By default `dpo` for preference rows, `distill` with a teacher, and else `next_token`."""
+    duration: Cadence | None = None
+    """How long to train: `2epochs`, `500steps`, `1e5examples`, `3e8tokens` or `45min`. By default set from the data."""
+    batch_size: PositiveInt | None = None
+    """Examples (for running text, windows) in one optimizer step, over all ranks. By default set from the data."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate. By default set from the objective and from which weights are trained."""
+    precision: Precision = "auto"
+    """What products are computed in. Trained weights, their gradients and optimizer state are always fp32."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The optimizer."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    momentum: Fraction = 0
+    """SGD's momentum."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Weight decay, on matrices only."""
+    clip_norm: NonNegativeFloat | None = 1.0
+    """The largest gradient norm; 0 or null turns clipping off."""
+    warmup: Span = Duration(0.05, "share")
+    """How long the rate rises from zero."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The rate after warm-up. `wsd` holds it, then lowers it linearly over the last fifth."""
+    final_lr_ratio: Share = 0.1
+    """The last step's rate as a share of `lr`."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass. It changes speed and memory, never the examples of a step or their weights."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Compute activations again in the backward pass. `auto` does so when memory needs it."""
+    kernels: Literal["auto", "plain"] = "auto"
+    """`plain` turns the tuned path off, and uses the model's own forward pass."""
+    deterministic: bool = False
+    """On CUDA, use only kernels that repeat bit for bit. On CPU they always do."""
+    beta: PositiveFloat = 0.1
+    """DPO: how strongly the model is held to its starting point."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
+    """DPO: the share of preferences taken to be wrong."""
+    teacher: str | None = None
+    """Distillation: the teacher's hub name or folder."""
+    kd_ratio: Share = 0.5
+    """Distillation: the loss is (1 - kd_ratio) x cross-entropy + kd_ratio x forward KL."""
+    temperature: PositiveFloat = 1
+    """Distillation: divides both models' logits in the KL term."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.duration and self.duration.unit == "share":
+            raise ValueError("duration cannot be a share of itself. Give steps, epochs, examples, tokens or a time")
+        if self.objective and (self.objective == "distill") != (self.teacher is not None):
+            raise ValueError("objective: distill needs a teacher, and no other objective takes one")
+        return self

@@ -1,0 +1,1 @@
+"""The ways to start ranks and workers. Private: see `outlast` for the public names."""
