@@ -1,0 +1,84 @@
+"""How many steps a run has, which examples each takes, and its learning rate."""
+
+import math
+from dataclasses import dataclass
+
+from outlast.job.durations import Duration
+from outlast.job.training_settings import Train
+from outlast.training.data import TrainingData
+
+
+@dataclass
+class Progress:
+    """Counts over all ranks. `position` runs ahead of `examples` by what `data.skip_steps` passed over."""
+
+    step: int = 0
+    position: int = 0
+    examples: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    train: Train
+    steps: int
+    examples: int
+    warmup_steps: int
+
+    def next_positions(self, progress: Progress) -> tuple[int, int]:
+        """Where in the data's order the next step starts and stops. Only the last step can be short."""
+        assert self.train.batch_size
+        return progress.position, progress.position + min(self.train.batch_size, self.examples - progress.examples)
+
+    def lr(self, step: int) -> float:
+        """The rate of a step, counted from 1."""
+        assert self.train.lr
+        if step <= self.warmup_steps:
+            return self.train.lr * step / self.warmup_steps
+        # With no warm-up the peak is step 1, as it is with a warm-up of one step.
+        peak = max(self.warmup_steps, 1)
+        done = (step - peak) / max(self.steps - peak, 1)
+        match self.train.schedule:
+            case "constant":
+                return self.train.lr
+            case "cosine":
+                height = (1 + math.cos(math.pi * done)) / 2
+            case "linear":
+                height = 1 - done
+            case "wsd":
+                height = min(1, (self.steps - step) / (self.steps / 5)) if step > peak else 1
+        return self.train.lr * (1 - (1 - self.train.final_lr_ratio) * (1 - height))
+
+
+def is_timed(train: Train) -> bool:
+    """Whether the schedule depends on the measured time of a step."""
+    return any(span and span.unit == "seconds" for span in (train.duration, train.warmup))
+
+
+def make_schedule(train: Train, data: TrainingData, progress: Progress, step_seconds: float | None) -> Schedule:
+    """The schedule is the same from any `progress` of one run. It is needed because a branch may change batch_size."""
+    assert train.duration and train.batch_size
+    batch_size = train.batch_size
+
+    def end_of(span: Duration) -> tuple[int, int]:
+        """The step at which `span` is over, and the examples seen by then."""
+        match span.unit:
+            case "steps":
+                steps = int(span.amount)
+            case "seconds":
+                assert step_seconds
+                steps = math.ceil(span.amount / step_seconds)
+            case "tokens":
+                steps = progress.step + math.ceil((data.position_after(math.ceil(span.amount)) - seen) / batch_size)
+            case _:
+                # Rounded first, so that 0.07 epochs of 100 examples are 7.
+                examples = math.ceil(round(span.amount * (data.epoch if span.unit == "epochs" else 1), 6))
+                return progress.step + math.ceil((examples - seen) / batch_size), examples
+        return steps, seen + (steps - progress.step) * batch_size
+
+    seen = progress.examples
+    steps, examples = end_of(train.duration)
+    warmup = (
+        math.ceil(round(train.warmup.amount * steps, 6)) if train.warmup.unit == "share" else end_of(train.warmup)[0]
+    )
+    return Schedule(train, steps, examples, max(warmup, 0))
