@@ -1,0 +1,88 @@
+"""What this machine can do: its precision, its free memory and its matrix rate."""
+
+import os
+import platform
+import tempfile
+import time
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+import xxhash
+
+from outlast.errors import InputError
+from outlast.training.kernels.products import product
+
+Device = torch.device | str
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("OUTLAST_CACHE") or Path.home() / ".cache" / "outlast")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Set OUTLAST_CACHE to a folder that you can write.") from error
+    return folder
+
+
+def remember(file: Path, text: str) -> None:
+    """Writes a small cache file, so that a process reading it at the same time sees all of it or none."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
+        partial.write(text)
+    Path(partial.name).replace(file)
+
+
+def choose_precision(setting: str, device: Device) -> Literal["bf16", "fp32"]:
+    """`auto` is bf16 only where the hardware multiplies in it: emulated, it is many times slower than fp32."""
+    return "bf16" if setting == "bf16" or (setting == "auto" and _has_bf16(device)) else "fp32"
+
+
+def _has_bf16(device: Device) -> bool:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+
+
+def available_memory(device: Device) -> int:
+    """Bytes that this process could still take, within the limit of its container or Slurm job."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *room_in_control_groups(Path("/"))])
+
+
+def room_in_control_groups(root: Path) -> list[int]:
+    """What is left under each memory limit above this process. Cached files do not count: they give way."""
+    membership = root / "proc/self/cgroup"
+    rooms = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit_name, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+            if (folder / limit_name).exists() and (limit := (folder / limit_name).read_text().strip()) != "max":
+                counts = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                rooms.append(max(0, int(limit) - int(counts.get(held, 0))))
+    return rooms
+
+
+def matrix_rate(device: Device, precision: str) -> float:
+    """FLOP/s of a large product with this process's threads: the best of a short trial, measured once a machine."""
+    on_gpu = torch.device(device).type == "cuda"
+    processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+    machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)
+    file = cache_folder() / "matrix_rates" / xxhash.xxh3_128_hexdigest(repr(machine).encode())
+    if not file.exists():
+        size = 8192 if on_gpu else 1024
+        left, right = (torch.full((size, size), 0.37, dtype=DTYPES[precision], device=device) for _ in range(2))
+        seconds: list[float] = []
+        while len(seconds) < 2 or sum(seconds) < 0.2:
+            start = time.perf_counter()
+            product(left, right.T)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        remember(file, str(2 * size**3 / min(seconds)))
+    return float(file.read_text())
