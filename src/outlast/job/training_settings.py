@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -62,12 +63,29 @@ class Model(Section):
         return self
 
 
+FIELDS = (
+    *("text", "prompt", "completion", "instruction", "input", "output", "messages", "conversations"),
+    *("chosen", "rejected", "preferred_output", "non_preferred_output", "system", "tools", "history"),
+)
+
+
+def _our_fields(columns: dict[str, str]) -> dict[str, str]:
+    for ours, theirs in columns.items():
+        if ours not in FIELDS:
+            fix = f"Write {theirs}: {ours}" if theirs in FIELDS else f"They are {', '.join(FIELDS)}"
+            raise ValueError(f"the keys are our field names, and {ours} is not one. {fix}")
+    return columns
+
+
+Columns = Annotated[dict[str, str], AfterValidator(_our_fields)]
+
+
 class Source(Section):
     path: str
-    """A file, folder, glob, `s3://` URL or Hugging Face dataset name."""
+    """A file, folder, glob, `s3://` URL or Hugging Face dataset (`NAME`, `NAME:SPLIT` or `NAME:CONFIG:SPLIT`)."""
     weight: PositiveFloat | None = None
-    """This source's share of the examples, relative to the others. By default its size."""
-    columns: dict[str, str] | None = None
+    """This source's share of the examples, relative to the others. With no weights, each example is used equally."""
+    columns: Columns | None = None
     """Replaces `data.columns` for this source."""
 
 
@@ -80,7 +98,7 @@ class Data(Section):
     """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
     validation: Fraction | Annotated[list[str], OneOrMore] | None = None
     """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
-    columns: dict[str, str] = {}
+    columns: Columns = {}
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
     seq_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in an example, and the length of a window of running text. By default set from the model."""
@@ -92,6 +110,12 @@ class Data(Section):
     """Whether a bad row stops the job, or is counted, listed and left out."""
     skip_steps: NonNegativeInt = 0
     """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give a weight to every source of train, or to none")
+        return self
 
 
 class Train(Section):
@@ -140,7 +164,7 @@ class Train(Section):
     kd_ratio: Share = 0.5
     """Distillation: the loss is (1 - kd_ratio) x cross-entropy + kd_ratio x forward KL."""
     temperature: PositiveFloat = 1
-    """Distillation: divides both models' logits in the KL term."""
+    """Distillation: divides both models' logits in the KL term, which is then multiplied by its square."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

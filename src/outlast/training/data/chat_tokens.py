@@ -1,0 +1,71 @@
+"""Warnings about a chat template's tokens that the model cannot learn to use."""
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedTokenizerBase
+
+from outlast.job.settings import Job
+from outlast.training.data.containers import BadRow
+from outlast.training.data.templates import Template
+from outlast.training.hub import model_folder
+from outlast.training.tokenizer import turn_endings
+
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight", "embeddings.weight")
+
+
+def template_warnings(job: Job, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    assert job.model
+    warnings = []
+    if turn_endings(tokenizer)[0] not in {*tokenizer.get_added_vocab(), tokenizer.eos_token}:
+        warnings.append(
+            "The chat template ends the last assistant turn with no token of this tokenizer, so the model will not "
+            "learn to stop. Set data.chat_template to a file that ends each such turn with {{ eos_token }}."
+        )
+    if job.model.lora and (untrained := _untrained(job, tokenizer)):
+        warnings.append(
+            f"The chat template uses {', '.join(untrained)}, which {job.model.pretrained} seems never to have been "
+            "trained on, and LoRA leaves embeddings as they are: the model may not learn to stop. Start from the "
+            "instruct model, remove model.lora, or set data.chat_template to a template without these tokens."
+        )
+    return warnings
+
+
+def _untrained(job: Job, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    assert job.model and job.model.pretrained
+    template, added = Template(tokenizer), tokenizer.get_added_vocab()
+    try:
+        text = template.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+    except BadRow:
+        return []
+    used = [token for token in dict.fromkeys(template.added.findall(text)) if token in added]
+    ordinary = (tokenizer.bos_token, tokenizer.eos_token)
+    if not tokenizer.own_chat_template:
+        return [token for token in used if token not in ordinary]
+    # Many base models come with their instruct model's template, so only the weights can tell.
+    others = sorted(added.values())[:256]
+    sample = np.linspace(0, len(tokenizer) - 1, 64).astype(int).tolist()
+    rows = _embeddings(job, [added[token] for token in used] + others + sample) if used else None
+    if rows is None:
+        return []
+    norms = np.linalg.norm(rows, axis=1) + 1e-30
+    unit = rows / norms[:, None]
+    twins = (unit[: len(used)] @ unit[len(used) : -len(sample)].T > 0.99).sum(axis=1) > 1
+    # A row that no gradient reached has decayed to nothing, or moved only as the other unused rows did.
+    faint = norms[: len(used)] < 0.02 * np.median(norms[-len(sample) :])
+    return [token for token, unused in zip(used, twins | faint, strict=True) if unused]
+
+
+def _embeddings(job: Job, ids: list[int]) -> np.ndarray | None:
+    """These rows of the embedding, if the weights are on this machine."""
+    assert job.model and job.model.pretrained
+    folder, _ = model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with safe_open(path, "pt") as file:
+                for name in (name for name in file.keys() if name.endswith(_EMBEDDINGS)):  # noqa: SIM118 (not a dict)
+                    table = file.get_slice(name)
+                    if max(ids) < table.get_shape()[0]:
+                        return np.concatenate([table[at : at + 1].float().numpy() for at in ids])
+        except SafetensorError:  # loading the model will say what is wrong
+            return None
+    return None

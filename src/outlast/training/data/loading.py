@@ -1,0 +1,207 @@
+"""A job's data, ready to train on."""
+
+import math
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import PurePath
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from outlast.errors import InputError
+from outlast.job.settings import Job
+from outlast.training.data.cache import digest
+from outlast.training.data.chat_tokens import template_warnings
+from outlast.training.data.examples import CHUNK, Conversations, Examples, Part, Windows
+from outlast.training.data.order import Order, held_out
+from outlast.training.data.preparing import Prepared, Source, prepare, tokenizer_digests
+from outlast.training.data.shapes import Kind
+
+DEFAULT_SHARE, DEFAULT_MOST = 0.02, 500
+
+_NOTES = {
+    "tools_dropped": "the chat template does not show the tool definitions of {rows}. Use one that does, unless "
+    "the system turn describes the tools",
+    "reasoning_dropped": "the chat template leaves out the reasoning of {rows}, so it is not learned",
+    "special_tokens": "the text of {rows} holds special tokens. If it is already in a chat format, set "
+    "data.chat_template=none",
+    "same_sides": "chosen and rejected are the same in {rows}, which teaches nothing",
+}
+
+
+@dataclass
+class Loaded:
+    """One source: its cached tokens, and those as examples of at most `seq_len`."""
+
+    prepared: Prepared
+    whole: Windows | Conversations
+    kind: Kind
+
+
+@dataclass
+class TrainingData:
+    train: Examples
+    validation: Examples | None
+    kind: Kind
+    order: Order
+    content: dict[str, str]
+    """Hashes of everything that decides the tokens, by label. Part of the run's identity."""
+    warnings: list[str]
+    sources: list[Loaded]
+    validation_sources: list[Loaded]
+
+    @property
+    def epoch(self) -> int:
+        return len(self.train)
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        """The examples at these positions. Each epoch follows the last without a break."""
+        return list(self.order.at(np.arange(start, stop)).tolist())
+
+    def position_after(self, tokens: float) -> int:
+        """The first position at which that many tokens have been seen."""
+        if self.train.tokens == self.train.longest * len(self.train):
+            return max(math.ceil(tokens / self.train.longest), 0)
+        # Whole epochs hold the same tokens, unless sources are mixed by weight.
+        epochs = int(max(tokens, 0) // self.train.tokens) if len(self.order.sizes) == 1 else 0
+        start, seen, size = epochs * self.epoch, epochs * self.train.tokens, 1024
+        while seen < tokens:
+            sums = seen + np.cumsum(self.train.lengths(self.order.at(np.arange(start, start + size))))
+            if sums[-1] >= tokens:
+                return start + int(np.searchsorted(sums, tokens)) + 1
+            start, seen, size = start + size, int(sums[-1]), min(2 * size, CHUNK)
+        return start
+
+
+def load_data(job: Job, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
+    data = job.data
+    exact, behaviour = tokenizer_digests(tokenizer)
+    sources = []
+    for index, given in enumerate(data.train):
+        source = other_source(given.path, job, f"data.train.{index}")
+        source.columns = data.columns if given.columns is None else given.columns
+        # Among several sources, data.columns may be meant for only some.
+        source.strict = given.columns is not None or len(data.train) == 1
+        sources.append(_load(source, job, tokenizer, exact))
+    content = {
+        "data.train": _content(sources),
+        "tokenizer": behaviour,
+        "chat template": digest(tokenizer.chat_template),
+    }
+    if isinstance(data.validation, list):
+        others = [_load(other_source(path, job, "data.validation"), job, tokenizer, exact) for path in data.validation]
+        content["data.validation"] = _content(others)
+        train, validation = _examples(sources), _examples(others)
+        _common_kind(sources + others, "data.validation")
+    else:
+        others, held = [], _held_out([len(source.whole) for source in sources], data.validation)
+        train, validation = _examples(sources, held), _examples(sources, held, only=True)
+    kind = _common_kind(sources, "data.train")
+    weights = [source.weight for source in data.train if source.weight]
+    sizes = [len(part) for part in train.parts] if weights else [len(train)]
+    order = Order(sizes, weights or [1.0], job.seed, data.shuffle)
+    warnings = [warning for source in sources + others for warning in _warnings(source, job)]
+    if kind != "text":
+        warnings += template_warnings(job, tokenizer)
+    return TrainingData(
+        train, validation if len(validation) else None, kind, order, content, warnings, sources, others or sources
+    )
+
+
+def load_examples(paths: list[str], job: Job, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:
+    exact, _ = tokenizer_digests(tokenizer)
+    sources = [_load(other_source(path, job, key), job, tokenizer, exact) for path in paths]
+    _common_kind(sources, key)
+    return _examples(sources)
+
+
+def other_source(path: str, job: Job, key: str) -> Source:
+    """Validation and eval files may have the training files' columns, or our own names."""
+    return Source(path, key, job.data.columns, skip_bad_rows=job.data.on_bad_row == "skip")
+
+
+def _load(source: Source, job: Job, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str) -> Loaded:
+    assert job.model and job.data.seq_len
+    prepared, seq_len = prepare(source, tokenizer, tokenizer_digest), job.data.seq_len
+    if prepared.kind == "text":
+        for shard in prepared.shards:
+            if shard.largest >= (vocabulary := (job.model.architecture or {}).get("vocab_size") or len(tokenizer)):
+                raise InputError(
+                    f"{shard.name}: it holds token {shard.largest:,}, but the vocabulary has {vocabulary:,}. "
+                    "Set model.tokenizer to the one that made the shard.",
+                    source.key,
+                )
+        windows = Windows([prepared.tokens, *prepared.shards], seq_len)
+        if not len(windows):
+            raise InputError(f"{source.path}: there is no text to learn from.", source.key)
+        return Loaded(prepared, windows, "text")
+    pairs = prepared.kind == "preference" and job.train.objective in (None, "dpo") and not job.train.teacher
+    rows = Conversations(prepared.records, prepared.tokens, prepared.learned, seq_len, pairs)
+    if not len(rows):
+        longest = int(np.maximum(prepared.records["length"], prepared.records["second"]).max())
+        raise InputError(
+            f"{source.path}: cut to data.seq_len={seq_len}, no row has its answer left. "
+            f"Raise data.seq_len: the longest row has {longest:,} tokens.",
+            "data.seq_len",
+        )
+    return Loaded(prepared, rows, "preference" if pairs else "supervised")
+
+
+def _content(sources: list[Loaded]) -> str:
+    return digest([source.prepared.content for source in sources])
+
+
+def _examples(sources: list[Loaded], held: list[np.ndarray] | None = None, only: bool = False) -> Examples:
+    parts = [Part(source.whole, held[index] if held else None, only) for index, source in enumerate(sources)]
+    made_from = [
+        (source.prepared.folder.name, source.prepared.content, source.whole.seq_len, source.kind) for source in sources
+    ]
+    return Examples(parts, digest(made_from, list(map(len, parts)), only))
+
+
+def _held_out(sizes: list[int], share: float | None) -> list[np.ndarray]:
+    """Each source gives its part of the validation examples, and keeps at least one to train on."""
+    total = sum(sizes)
+    wanted = min(round(DEFAULT_SHARE * total), DEFAULT_MOST) if share is None else max(round(share * total), share > 0)
+    counts = [after - before for before, after in pairwise(round(wanted * n / total) for n in np.cumsum([0, *sizes]))]
+    return [held_out(size, min(number, size - 1)) for size, number in zip(sizes, counts, strict=True)]
+
+
+def _common_kind(sources: list[Loaded], key: str) -> Kind:
+    paths = {source.kind: source.prepared.source.path for source in sources}
+    if "preference" in paths and len(paths) > 1:
+        other = paths.get("supervised") or paths["text"]
+        raise InputError(
+            f"{paths['preference']} holds preference pairs and {other} does not, and one objective cannot use both. "
+            "Use two jobs, or set train.objective=next_token to learn the chosen replies.",
+            key,
+        )
+    return "supervised" if "supervised" in paths else next(iter(paths))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _warnings(source: Loaded, job: Job) -> list[str]:
+    prepared, whole = source.prepared, source.whole
+    found = [_NOTES[note].format(rows=counted(rows, "row")) + "." for note, rows in sorted(prepared.notes.items())]
+    if prepared.bad_rows:
+        rest = f"\n  All are listed in {prepared.folder / 'bad_rows.txt'}" if prepared.bad_rows > 5 else ""
+        listed = "".join(f"\n  {row}" for row in prepared.first_bad_rows[:5])
+        found.append(f"skipped {counted(prepared.bad_rows, 'bad row')}:{listed}{rest}")
+    if isinstance(whole, Conversations) and (whole.shortened or len(whole.dropped)):
+        noun, lose = ("pair", "the start of the prompt") if whole.pairs else ("row", "the end, with the stop token")
+        costs = [f"cuts {counted(whole.shortened, noun)} (losing {lose})"] if whole.shortened else []
+        if len(whole.dropped):
+            why = "a reply would be cut" if whole.pairs else "no answer would be left"
+            costs.append(f"leaves out {counted(len(whole.dropped), noun)} ({why})")
+        found.append(f"of {len(whole.records):,}, data.seq_len={whole.seq_len} {' and '.join(costs)}.")
+    if prepared.kind != source.kind:
+        found.append("the objective is not dpo, so only the chosen reply of each pair is learned.")
+    names = [PurePath(file.name).name for file in prepared.source.files]
+    held = [name for name in names if re.search(r"(^|[^a-z])(test|val|valid|validation|dev|eval)[^a-z]", name.lower())]
+    if prepared.source.key.startswith("data.train") and 0 < len(held) < len(names):
+        found.append(f"{held[0]} is among the training files. If it is meant to be held out, narrow the path.")
+    return [f"{prepared.source.path}: {warning}" for warning in found]
