@@ -4,7 +4,7 @@ An objective gives each example a weight, and measures sums over a micro-batch. 
 over the sum of the weights, so it does not depend on how the step is divided.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -27,7 +27,7 @@ EVAL_TOKENS = 1024
 
 
 class NextToken:
-    """Cross-entropy on the learned tokens. Of a preference pair it learns the chosen row."""
+    """Cross-entropy on the learned tokens."""
 
     metrics: tuple[str, ...] = ("loss",)
 
@@ -148,6 +148,7 @@ def evaluate_examples(
     examples: Examples | Sequence[Example],
     precision: str,
     device: torch.device,
+    batch_size: int | None = None,
 ) -> list[dict[str, float]]:
     """The objective's values for each example. Each is a sum: its mean is its total over the total of "weight"."""
     objective: Objective
@@ -160,7 +161,7 @@ def evaluate_examples(
     kernels = kernel_path(model.config, job)
     forward = Forward(model, precision, kernels)
     scores = {}
-    for batch in split_step(Batch.of(examples, range(len(examples))), 1, EVAL_TOKENS, kernels)[0]:
+    for batch in _eval_batches(examples, batch_size, kernels):
         values = {name: column.tolist() for name, column in objective.measure_each(forward, batch).items()}
         for place, (index, example) in enumerate(zip(batch.indices, batch.examples, strict=True)):
             scores[index] = {name: values[name][place] for name in values} | {"weight": objective.weight(example)}
@@ -194,6 +195,12 @@ def cache_reference(
 
     conditions = ["eval", precision, torch.device(device).type, job.train.kernels]
     return reference_table(job, examples, range(len(examples)), log_probs, conditions)
+
+
+def _eval_batches(examples: Examples | Sequence[Example], batch_size: int | None, kernels: str) -> Iterator[Batch]:
+    for start in range(0, len(examples), size := batch_size or 256):
+        batch = Batch.of(examples, range(start, min(start + size, len(examples))))
+        yield from [batch] if batch_size else split_step(batch, 1, EVAL_TOKENS, kernels)[0]
 
 
 def _has_reference(job: Job, examples: Examples | Sequence[Example]) -> bool:

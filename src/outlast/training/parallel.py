@@ -6,7 +6,7 @@ Every rank knows the whole step's examples, so each can weight its own without a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ from outlast.training.forward import micro_batches
 from outlast.training.model import build_model, trained_weights
 
 Values = dict[str, Tensor]
-Result = TypeVar("Result")
 BUCKET_ELEMENTS = 2**23
 
 
@@ -99,7 +98,7 @@ class Replicated:
     def share(self, split: list[list[Batch]]) -> list[Batch]:
         return split[self.rank]
 
-    def call(self, measure: Callable[[], Result]) -> Result:
+    def call(self, measure: Callable[[], Tensor]) -> Tensor:
         return measure()
 
     def zero_gradients(self) -> None:
@@ -141,7 +140,7 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, measure: Callable[[], Result]) -> Result:
+    def forward(self, measure: Callable[[], Tensor]) -> Tensor:
         return measure()
 
 
@@ -174,8 +173,8 @@ class Sharded:
         filler = Batch(split[0][-1].examples[-1:], split[0][-1].indices[-1:], counts=False)
         return split[self.rank] + [filler] * (max(map(len, split)) - len(split[self.rank]))
 
-    def call(self, measure: Callable[[], Result]) -> Result:
-        values: Result = self._root(measure)
+    def call(self, measure: Callable[[], Tensor]) -> Tensor:
+        values: Tensor = self._root(measure)
         if not torch.is_grad_enabled():
             self._root.reshard()
         return values

@@ -39,8 +39,6 @@ def plan_training(job: Job) -> Plan:
         _, commit = hub.model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
         job = _replace(job, "model", revision=commit or job.model.revision)
     assert job.model
-    if job.model.quantize and job.compute.parallelism == "fsdp":
-        raise InputError("4-bit weights cannot be sharded. Use ddp, or remove model.quantize.", "compute.parallelism")
     tokenizer = load_tokenizer(job)
     config = load_config(job, tokenizer).get_text_config()
     model_facts = describe(job, tokenizer)
@@ -184,5 +182,5 @@ def _without_validation(job: Job, warnings: list[str]) -> Job:
         if metric and metric.startswith("val/"):
             raise InputError(f"{key} names {metric}, but no row is held out. Give data.validation its own file.", key)
     warnings.append("No row is held out, so there is no validation loss. Give data.validation its own file.")
-    job = _replace(job, "data", validation=0)
+    job = _replace(job, "data", validation=0.0)
     return job.model_copy(update={"evals": {name: spec for name, spec in job.evals.items() if name != "val"}})

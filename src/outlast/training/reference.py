@@ -41,7 +41,7 @@ def reference_table(
     table = torch.zeros(len(source), 2)
     for start in range(0, len(indices), BLOCK):
         batch = Batch.of(source, indices[start : start + BLOCK])
-        digest = xxhash.xxh3_128(key)
+        digest = xxhash.xxh3_128(key.encode())
         for row in (row for pair in batch.examples for row in pair):
             digest.update(len(row.tokens).to_bytes(8) + row.tokens.astype(np.int64).tobytes() + row.learned.tobytes())
         path = folder / f"{digest.hexdigest()}.f32"

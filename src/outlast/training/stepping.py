@@ -47,8 +47,7 @@ class Stepper:
         self.layout.zero_gradients()
         share = self._share(batch)
         for count, part in enumerate(share, 1):
-            values = self.layout.call(partial(self.objective.measure, self.forward, part))
-            shares = torch.stack([values[name].sum() for name in names]) * (part.counts / weight)
+            shares = self.layout.call(partial(self._sums, part)) * (part.counts / weight)
             self.layout.backward(shares[0], last=count == len(share))
             means += shares.detach()
         # The gradients first: some of their sums may have begun, and all ranks must keep one order.
@@ -69,6 +68,10 @@ class Stepper:
         if self.layout.ranks > 1:
             dist.all_reduce(values)
         return values
+
+    def _sums(self, batch: Batch) -> Tensor:
+        values = self.objective.measure(self.forward, batch)
+        return torch.stack([values[name].sum() for name in self.objective.metrics])
 
     def _share(self, batch: Batch) -> list[Batch]:
         split = split_step(batch, self.layout.ranks, self.choices.micro_batch_tokens, self.choices.kernels)

@@ -1,0 +1,63 @@
+"""Small jobs and rows for the tests of the built-in loop."""
+
+import json
+import random
+
+import torch
+
+from outlast.job.reading import read_job
+from outlast.training.choices import Choices
+from outlast.training.forward import Forward
+from outlast.training.objectives import make_objective
+from outlast.training.parallel import lay_out
+from outlast.training.planning import plan_training
+from outlast.training.stepping import Stepper
+
+CPU = torch.device("cpu")
+
+
+def write_rows(path, count, *, pairs=False, seed=0):
+    """Rows of very uneven lengths. A rejected answer is in capitals."""
+    rng = random.Random(seed)
+
+    def text(most):
+        return " ".join(rng.choices(["red", "green", "blue", "stone", "river", "sky"], k=rng.randint(1, most)))
+
+    def answer():
+        return {"chosen": text(6), "rejected": text(6).upper()} if pairs else {"completion": text(12)}
+
+    path.write_text("".join(json.dumps({"prompt": f"{n} {text(4)}:"} | answer()) + "\n" for n in range(count)))
+    return str(path)
+
+
+def small_job(model, rows, /, **sections):
+    """A job as a dict, in fp32 with no evals or exports. Each of `sections` is laid over the section of its name."""
+    job = {
+        "model": {"pretrained": str(model)},
+        "data": {"train": str(rows), "validation": 0, "chat_template": "none"},
+        "train": {"precision": "fp32"},
+        "exports": {},
+    }
+    return job | {name: job[name] | value if name in job else value for name, value in sections.items()}
+
+
+def plan_of(job):
+    return plan_training(read_job(job))
+
+
+def stepper_of(plan, micro_batch_tokens=4096):
+    """One rank's stepper, in this process."""
+    job, kernels = plan.job, plan.model_facts.kernels
+    layout = lay_out(job, plan.tokenizer, "fp32", CPU, 0, 1)
+    objective = make_objective(job, plan.tokenizer, layout.model, len(plan.data.train), "fp32", CPU)
+    choices = Choices("fp32", micro_batch_tokens, False, kernels)
+    return Stepper(job, layout, Forward(layout.model, "fp32", kernels), objective, choices, CPU)
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-5):
+    """Each tensor's error is measured against the size of the whole gradient, so a wrong scale cannot hide."""
+    assert ours.keys() == theirs.keys()
+    size = torch.cat([gradient.flatten() for gradient in theirs.values()]).norm()
+    assert size > 0
+    errors = {name: float((ours[name] - theirs[name]).norm() / size) for name in ours}
+    assert max(errors.values()) < tolerance, errors
