@@ -1,6 +1,8 @@
 """LoRA and DoRA adapters, over a frozen model that may be held in 4 bits."""
 
 import importlib.util
+import logging
+import sys
 import warnings
 from typing import Any
 
@@ -19,6 +21,7 @@ FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("ga
 
 
 def add_adapters(model: PreTrainedModel, lora: Lora) -> PeftModel:
+    _import_bitsandbytes()
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -57,6 +60,7 @@ def check_nf4(job: Job) -> None:
 
 def nf4_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """What makes `from_pretrained` quantize each linear layer but the output as it reads it."""
+    _import_bitsandbytes()
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": device}}
 
@@ -66,6 +70,21 @@ def keep_trainable(quantized: PreTrainedModel) -> None:
     for module in quantized.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+def _import_bitsandbytes() -> None:
+    """peft imports it wherever it is installed. It then fetches and runs a kernel from the hub, for inference only."""
+    if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    fetcher = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if fetcher:
+            sys.modules["kernels"] = fetcher
 
 
 def _every_linear_layer(model: PreTrainedModel) -> list[str]:

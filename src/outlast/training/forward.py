@@ -1,25 +1,27 @@
 """One micro-batch's forward pass, from rows to losses, on the path that was chosen for the model."""
 
+import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
-from typing import TYPE_CHECKING
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig
 
 from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES
+from outlast.training.kernels.fused import FusedModel
+from outlast.training.kernels.losses import MULTIPLE, chunk_size
 from outlast.training.kernels.packing import Pack, attention_within_rows, to_device
-from outlast.training.kernels.paths import choose_path
+from outlast.training.kernels.paths import choose_path, why_not_fused
 
 if TYPE_CHECKING:
     from outlast.training.data import Example, Row
-
-LOGITS_AT_ONCE = 2**24
 
 
 def kernel_path(config: PretrainedConfig, job: Job) -> str:
@@ -49,38 +51,61 @@ def micro_batches(examples: Sequence["Example"], tokens: int, kernels: str) -> l
 
 
 class Forward:
-    """Each call is one micro-batch, and one call of the model, which stays usable as a stock model in between."""
+    """Each call is one micro-batch. Between calls the model is a stock model, with nothing replaced."""
 
-    def __init__(self, model: nn.Module, precision: str, kernels: str, activation_checkpointing: bool = False) -> None:
-        self._model, self._dtype, self._kernels = model, DTYPES[precision], kernels
-        self._stock = model.get_base_model() if hasattr(model, "peft_config") else model
-        self._config, self._head = self._stock.config, self._stock.get_output_embeddings()
+    def __init__(self, model: Any, precision: str, kernels: str, activation_checkpointing: bool = False) -> None:
+        self._model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self._config, self._dtype = self._model.config, DTYPES[precision]
         self._device = next(model.parameters()).device
-        if activation_checkpointing and self._stock.supports_gradient_checkpointing:
-            again = nullcontext if kernels == "plain" else lambda: attention_within_rows(self._config)
+        self._is_plain = kernels == "plain"
+        self._fused: FusedModel | None = None
+        if kernels == "fused" and self._device.type == "cpu":
+            if reason := why_not_fused(self._config, self._dtype):
+                # A run that began on the fused path can continue on a machine with no compiler.
+                warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
+            else:
+                self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
+        if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
+            again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
-            self._stock.gradient_checkpointing_enable(options)
+            self._model.gradient_checkpointing_enable(options)
 
     def summed_loss(self, rows: Sequence["Row"]) -> Tensor:
-        """Cross-entropy, summed over the learned tokens."""
-        return self._losses(self.learned_states(rows), rows).sum()
+        """Cross-entropy, summed over the learned tokens.
+
+        A mixture of experts whose config sets `output_router_logits` adds its balancing loss while it trains.
+        """
+        if self._model.training and getattr(self._config, "output_router_logits", False):
+            states, output = self._plain(rows)
+            balance = self._config.router_aux_loss_coef * output.aux_loss
+            return self._losses(states, rows, summed=True) + len(states) * balance
+        return self._losses(self.learned_states(rows), rows, summed=True)
 
     def log_probs(self, rows: Sequence["Row"]) -> Tensor:
         """The log-probability of each row's learned tokens."""
-        losses = self._losses(self.learned_states(rows), rows)
+        losses = self._losses(self.learned_states(rows), rows, summed=False)
         return -torch.stack([part.sum() for part in losses.split([int(row.learned.sum()) for row in rows])])
 
     def learned_states(self, rows: Sequence["Row"]) -> Tensor:
         """What predicts each learned token, in order. `logits` takes any slice of it."""
-        with self._autocast():
-            return self._plain(rows) if self._kernels == "plain" else self._packed(Pack.of(rows, self._device))
+        if len(rows) > 1 and self._rope_would_differ(rows):
+            return torch.cat([self.learned_states([row]) for row in rows])
+        if self._is_plain:
+            return self._plain(rows)[0]
+        if self._fused:
+            return self._fused.states(Pack.of(rows, self._device, MULTIPLE))
+        pack = Pack.of(rows, self._device)
+        with self._autocast(), attention_within_rows(self._config):
+            inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None], "pack": pack}
+            output = self._model.base_model(**inputs, use_cache=False)
+        return output.last_hidden_state[0].index_select(0, pack.predicting)
 
     def logits(self, states: Tensor) -> Tensor:
         """In fp32, with the model's scaling and soft-capping."""
-        if self._kernels == "plain":
+        if self._is_plain:
             return states.float()
         with self._autocast():
-            logits = self._head(states).float()
+            logits = self._model.get_output_embeddings()(states).float()
         if self._config.model_type == "cohere":
             return logits * self._config.logit_scale
         if self._config.model_type == "granite":
@@ -91,43 +116,43 @@ class Forward:
 
     def weights_changed(self) -> None:
         """Drops the copies of weights that were made for the micro-batches of one step."""
+        if self._fused:
+            self._fused.weights_changed()
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
-    def _plain(self, rows: Sequence["Row"]) -> Tensor:
+    def _rope_would_differ(self, rows: Sequence["Row"]) -> bool:
+        """LongRoPE takes its frequencies from the longest row of a call, which would change them for the short ones."""
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        # Every rank of a sharded model must call its layers equally often.
+        if rope.get("rope_type") != "longrope" or any(isinstance(part, FSDPModule) for part in self._model.modules()):
+            return False
+        return len({len(row.tokens) > rope["original_max_position_embeddings"] for row in rows}) > 1
+
+    def _plain(self, rows: Sequence["Row"]) -> tuple[Tensor, Any]:
         tokens, real, learned = np.zeros((3, len(rows), max(len(row.tokens) for row in rows)), np.int64)
         for index, row in enumerate(rows):
             length = len(row.tokens)
             tokens[index, :length], real[index, :length], learned[index, :length] = row.tokens, 1, row.learned
-        output = self._model(
-            input_ids=to_device(tokens, self._device), attention_mask=to_device(real, self._device), use_cache=False
-        )
-        return output.logits.flatten(0, 1).index_select(0, to_device(np.flatnonzero(learned) - 1, self._device))
+        inputs = {"input_ids": to_device(tokens, self._device), "attention_mask": to_device(real, self._device)}
+        with self._autocast():
+            output = self._model(**inputs, use_cache=False)
+        predicting = to_device(np.flatnonzero(learned) - 1, self._device)
+        return output.logits.flatten(0, 1).index_select(0, predicting), output
 
-    def _packed(self, pack: Pack) -> Tensor:
-        """Calls the whole model, so that FSDP's hooks fire, but takes the output layer's input in place of logits."""
-        states: list[Tensor] = []
-
-        def divert(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            states.append(inputs[0][0].index_select(0, pack.predicting))
-            return inputs[0][:, :0]
-
-        with attention_within_rows(self._config), ExitStack() as hooks:
-            hooks.enter_context(self._head.register_forward_pre_hook(divert))
-            hooks.enter_context(self._model.register_forward_hook(lambda *_: states[0], prepend=True))
-            return self._model(
-                input_ids=pack.tokens[None], position_ids=pack.positions[None], use_cache=False, pack=pack
-            )
-
-    def _losses(self, states: Tensor, rows: Sequence["Row"]) -> Tensor:
+    def _losses(self, states: Tensor, rows: Sequence["Row"], summed: bool) -> Tensor:
         targets = to_device(np.concatenate([row.tokens[row.learned] for row in rows]), self._device)
+        if self._fused and self._fused.has_loss(summed):
+            return self._fused.loss(states, targets, summed)
 
-        def losses(states: Tensor, targets: Tensor) -> Tensor:
+        def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
             return functional.cross_entropy(self.logits(states), targets, reduction="none")
 
-        if self._kernels == "plain":
-            return losses(states, targets)
-        size = max(64, LOGITS_AT_ONCE // self._config.vocab_size)
-        chunks = zip(states.split(size), targets.split(size), strict=True)
-        return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
+        size = len(states) if self._is_plain else chunk_size(len(states), self._config.vocab_size)
+        if size >= len(states):
+            losses = of_chunk(states, targets)
+        else:
+            chunks = zip(states.split(size), targets.split(size), strict=True)
+            losses = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        return losses.sum() if summed else losses

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from outlast.job.settings import Job
-from outlast.training.forward import LOGITS_AT_ONCE
 from outlast.training.hardware import DTYPES, Device, available_memory
+from outlast.training.kernels.losses import LOGITS_AT_ONCE
 from outlast.training.model import ModelFacts
 
 # Python with torch and transformers, or on CUDA the context and the libraries' workspaces.

@@ -1,0 +1,233 @@
+/* Causal attention within each row of a pack, with rotary positions applied on the way in.
+
+Scores are made a tile at a time and never kept, as in FlashAttention, and tiles above the diagonal or outside the window
+are skipped. A tile is [keys][QUERIES], so the softmax runs down its columns with no sum across a vector. Each output is
+written by one task, so the result does not depend on which thread takes it. */
+#include "numbers.h"
+
+enum { QUERIES = 32, KEYS = 64 };
+#if defined __AVX512F__
+enum { LANES = 16, ROWS = 8 };
+#elif defined __AVX2__
+enum { LANES = 8, ROWS = 4 };
+#else
+enum { LANES = 4, ROWS = 4 };
+#endif
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#define ALIGNED __attribute__((aligned(64)))
+
+/* Products read 32-bit words. A word is one float, or where the processor multiplies in bf16, two bf16 that are
+neighbours along the dimension that is summed over. `pair_along` and `pair_down` make words of a matrix of floats. */
+#if defined BF16 && defined __AVX512BF16__
+#include <immintrin.h>
+enum { PAIR = 2 };
+typedef uint32_t __attribute__((may_alias)) word;
+static inline vector multiply_add(vector sum, word a, vector b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(a), (__m512bh)b);
+}
+static inline const word *pair_along(word *out, const float *m, long count) {
+    for (long i = 0; i < count; i += 32)
+        *(vector *)(out + i / 2) = (vector)_mm512_cvtne2ps_pbh(*(vector *)(m + i + 16), *(vector *)(m + i));
+    return out;
+}
+static inline const word *pair_down(word *out, const float *m, long rows, long columns) {
+    __v16si zip = ((__v16si){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}) * 0x10001 + 0x100000;
+    for (long row = 0; row < rows; row += 2, m += 2 * columns)
+        for (long i = 0; i < columns; i += 16) {
+            __m512i both = (__m512i)_mm512_cvtne2ps_pbh(*(vector *)(m + columns + i), *(vector *)(m + i));
+            *(vector *)(out + row / 2 * columns + i) = (vector)_mm512_permutexvar_epi16((__m512i)zip, both);
+        }
+    return out;
+}
+#else
+enum { PAIR = 1 };
+typedef float word;
+static inline vector multiply_add(vector sum, word a, vector b) { return sum + a * b; }
+static inline const word *pair_along(word *out, const float *m, long count) { return m; }
+static inline const word *pair_down(word *out, const float *m, long rows, long columns) { return m; }
+#endif
+
+/* c[m][n] = a b, or with `add`, c += a b. Word (i, k) of a is at i * a_down + k * a_along; b is [depth / PAIR][n]. */
+static void product(float *c, long m, long n, long depth, const word *a, long a_down, long a_along, const word *b,
+                    int add) {
+    for (long j = 0; j < n; j += 2 * LANES)
+        for (long i = 0; i < m; i += ROWS) {
+            vector left[ROWS], right[ROWS];
+            for (int r = 0; r < ROWS; r++) {
+                vector *old = (vector *)(c + (i + r) * n + j);
+                left[r] = add ? old[0] : (vector){0}, right[r] = add ? old[1] : (vector){0};
+            }
+            for (long k = 0; k < depth / PAIR; k++) {
+                const vector *from = (const vector *)(b + k * n + j);
+                for (int r = 0; r < ROWS; r++) {
+                    word factor = a[(i + r) * a_down + k * a_along];
+                    left[r] = multiply_add(left[r], factor, from[0]), right[r] = multiply_add(right[r], factor, from[1]);
+                }
+            }
+            for (int r = 0; r < ROWS; r++) {
+                vector *new = (vector *)(c + (i + r) * n + j);
+                new[0] = left[r], new[1] = right[r];
+            }
+        }
+}
+
+/* One row of the pack. Tiles are `wide`: the head's `width`, padded with zeros. */
+typedef struct { long start, length, width, wide, window, rotary; const float *cos, *sin; } Row;
+
+static inline long least(long a, long b) { return a < b ? a : b; }
+static inline long round_up(long n, long multiple) { return (n + multiple - 1) / multiple * multiple; }
+static inline long first_key(Row row, long query) { return query < row.window ? 0 : (query - row.window + 1) / 8 * 8; }
+
+static inline void rotate(float *x, Row row, long token, float direction) {
+    const float *cos = row.cos + token * row.rotary, *sin = row.sin + token * row.rotary;
+    long half = row.rotary / 2;
+    SIMD for (long i = 0; i < half; i++) {
+        float low = x[i], high = x[half + i], turn = sin[i] * direction;
+        x[i] = low * cos[i] - high * turn, x[half + i] = high * cos[i] + low * turn;
+    }
+}
+
+/* Copies `count` tokens of one head out of [tokens][heads][width]. Past the row's end they are zero. */
+static void gather(float *tile, Row row, long first, long count, const stored *from, long heads, long head, int turned) {
+    for (long at = first; at < first + count; at++, tile += row.wide) {
+        long token = row.start + at, width = at < row.length ? row.width : 0;
+        SIMD for (long i = 0; i < width; i++) tile[i] = load(from[(token * heads + head) * row.width + i]);
+        for (long i = width; i < row.wide; i++) tile[i] = 0;
+        if (turned && width) rotate(tile, row, token, 1);
+    }
+}
+
+static void scatter(float *tile, Row row, long first, long count, stored *to, long heads, long head, int turned) {
+    for (long at = first; at < least(first + count, row.length); at++, tile += row.wide) {
+        long token = row.start + at;
+        if (turned) rotate(tile, row, token, -1);
+        SIMD for (long i = 0; i < row.width; i++) to[(token * heads + head) * row.width + i] = store(tile[i]);
+    }
+}
+
+static void transpose(word *out, const float *tile, long wide) {
+    word ALIGNED space[QUERIES * wide];
+    const word *words = pair_along(space, tile, QUERIES * wide);
+    for (long k = 0; k < wide / PAIR; k++)
+        for (long i = 0; i < QUERIES; i++) out[k * QUERIES + i] = words[i * wide / PAIR + k];
+}
+
+/* The tile of scores from key `j` and query `i`, with -inf where the query may not look. */
+static void score(float *tile, Row row, const word *keys, long j, long count, const word *queries, long i) {
+    product(tile, count, QUERIES, row.wide, keys + j * row.wide / PAIR, row.wide / PAIR, 1, queries, 0);
+    for (long key = j; key < j + count; key++, tile += QUERIES) {
+        int from = key - i, to = least(key - i + row.window, QUERIES);
+        if (from > 0 || to < QUERIES) SIMD for (int n = 0; n < QUERIES; n++) tile[n] = n < from || n >= to ? -INFINITY : tile[n];
+    }
+}
+
+#define ATTENTION_INPUTS \
+    long threads, long rows, long heads, long key_heads, long width, long rotary, long window, long room, float scale, \
+    const int32_t *starts, const float *cos, const float *sin, const stored *q, const stored *k, const stored *v, \
+    float *scratch
+#define ROW(n) (Row){starts[n], starts[n + 1] - starts[n], width, round_up(width, 32), window, rotary, cos, sin}
+
+/* `scratch` has 4 x `room` floats for each thread. `totals` gets the log of each softmax's denominator. */
+void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long task = 0; task < rows * heads; task++) {
+        Row row = ROW(task / heads);
+        long head = task % heads, shared = head / (heads / key_heads), wide = row.wide, padded = round_up(row.length, 8);
+        float *mine = scratch + omp_get_thread_num() * 4 * room;
+        gather(mine, row, 0, padded, k, key_heads, shared, 1);
+        gather(mine + room, row, 0, padded, v, key_heads, shared, 0);
+        const word *keys = pair_along((word *)mine + 2 * room, mine, padded * wide);
+        const word *values = pair_down((word *)mine + 3 * room, mine + room, padded, wide);
+
+        for (long i = 0; i < row.length; i += QUERIES) {
+            float ALIGNED sums[QUERIES * wide], tile[KEYS * QUERIES], top[QUERIES], total[QUERIES], higher[QUERIES];
+            word ALIGNED queries[QUERIES * wide], space[KEYS * QUERIES];
+            gather(sums, row, i, QUERIES, q, heads, head, 1);
+            transpose(queries, sums, wide);
+            memset(sums, 0, sizeof sums);
+            for (int n = 0; n < QUERIES; n++) top[n] = higher[n] = -1e30f, total[n] = 0;
+            for (long j = first_key(row, i), end = least(i + QUERIES, padded); j < end; j += KEYS) {
+                long count = least(KEYS, end - j);
+                score(tile, row, keys, j, count, queries, i);
+                for (float *s = tile; s < tile + count * QUERIES; s += QUERIES)
+                    SIMD for (int n = 0; n < QUERIES; n++) higher[n] = s[n] > higher[n] ? s[n] : higher[n];
+                float ALIGNED fade[QUERIES];
+                SIMD for (int n = 0; n < QUERIES; n++)
+                    fade[n] = exponential((top[n] - higher[n]) * scale), top[n] = higher[n], total[n] *= fade[n];
+                for (float *s = tile; s < tile + count * QUERIES; s += QUERIES)
+                    SIMD for (int n = 0; n < QUERIES; n++) total[n] += s[n] = exponential((s[n] - top[n]) * scale);
+                for (int n = 0; n < QUERIES; n++)
+                    for (long d = 0; d < wide; d += LANES) *(vector *)(sums + n * wide + d) *= fade[n];
+                const word *shares = pair_down(space, tile, count, QUERIES);
+                product(sums, QUERIES, wide, count, shares, 1, QUERIES, values + j / PAIR * wide, 1);
+            }
+            for (long n = 0; n < least(QUERIES, row.length - i); n++) {
+                totals[(row.start + i + n) * heads + head] = top[n] * scale + logf(total[n]);
+                for (long d = 0; d < wide; d += LANES) *(vector *)(sums + n * wide + d) *= 1 / total[n];
+            }
+            scatter(sums, row, i, QUERIES, out, heads, head, 0);
+        }
+    }
+}
+
+/* `scratch` has 7 x `room` floats for each thread. A task takes `together` query heads that share their keys, and writes
+one head of `d_k` and `d_v`. */
+void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals, const stored *d_out, long together,
+                        stored *d_q, stored *d_k, stored *d_v) {
+    long groups = heads / together;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long task = 0; task < rows * groups; task++) {
+        Row row = ROW(task / groups);
+        long group = task % groups, shared = group / (groups / key_heads), wide = row.wide;
+        long padded = round_up(row.length, 8);
+        float *mine = scratch + omp_get_thread_num() * 7 * room, *d_keys = mine + 5 * room, *d_values = mine + 6 * room;
+        gather(mine, row, 0, padded, k, key_heads, shared, 1);
+        gather(mine + room, row, 0, padded, v, key_heads, shared, 0);
+        const word *keys = pair_along((word *)mine + 2 * room, mine, padded * wide);
+        const word *keys_down = pair_down((word *)mine + 3 * room, mine, padded, wide);
+        const word *values = pair_along((word *)mine + 4 * room, mine + room, padded * wide);
+        memset(d_keys, 0, padded * wide * sizeof(float));
+        memset(d_values, 0, padded * wide * sizeof(float));
+
+        for (long head = group * together; head < (group + 1) * together; head++)
+            for (long i = 0; i < row.length; i += QUERIES) {
+                float ALIGNED asked[QUERIES * wide], given[QUERIES * wide], d_queries[QUERIES * wide];
+                float ALIGNED tile[KEYS * QUERIES], d_tile[KEYS * QUERIES], total[QUERIES], mean[QUERIES];
+                word ALIGNED queries[QUERIES * wide], d_sums[QUERIES * wide], spaces[2][QUERIES * wide];
+                word ALIGNED space[KEYS * QUERIES];
+                gather(asked, row, i, QUERIES, q, heads, head, 1);
+                gather(given, row, i, QUERIES, d_out, heads, head, 0);
+                transpose(queries, asked, wide);
+                transpose(d_sums, given, wide);
+                const word *queries_down = pair_down(spaces[0], asked, QUERIES, wide);
+                const word *d_sums_down = pair_down(spaces[1], given, QUERIES, wide);
+                memset(d_queries, 0, sizeof d_queries);
+                for (long n = 0; n < QUERIES; n++) {
+                    long at = (row.start + i + n) * heads + head, real = i + n < row.length ? width : 0;
+                    float dot = 0;
+#pragma omp simd reduction(+ : dot)
+                    for (long d = 0; d < real; d++) dot += given[n * wide + d] * load(out[at * width + d]);
+                    mean[n] = dot, total[n] = real ? totals[at] : 0;
+                }
+                for (long j = first_key(row, i), end = least(i + QUERIES, padded); j < end; j += KEYS) {
+                    long count = least(KEYS, end - j), size = count * QUERIES;
+                    score(tile, row, keys, j, count, queries, i);
+                    product(d_tile, count, QUERIES, wide, values + j * wide / PAIR, wide / PAIR, 1, d_sums, 0);
+                    for (long at = 0; at < size; at += QUERIES)
+                        SIMD for (int n = 0; n < QUERIES; n++) {
+                            tile[at + n] = exponential(tile[at + n] * scale - total[n]);
+                            d_tile[at + n] = tile[at + n] * (d_tile[at + n] - mean[n]) * scale;
+                        }
+                    const word *a = pair_along(space, tile, size);
+                    product(d_values + j * wide, count, wide, QUERIES, a, QUERIES / PAIR, 1, d_sums_down, 1);
+                    a = pair_along(space, d_tile, size);
+                    product(d_keys + j * wide, count, wide, QUERIES, a, QUERIES / PAIR, 1, queries_down, 1);
+                    a = pair_down(space, d_tile, count, QUERIES);
+                    product(d_queries, QUERIES, wide, count, a, 1, QUERIES, keys_down + j / PAIR * wide, 1);
+                }
+                scatter(d_queries, row, i, QUERIES, d_q, heads, head, 1);
+            }
+        scatter(d_keys, row, 0, padded, d_k, groups, group, 1);
+        scatter(d_values, row, 0, padded, d_v, groups, group, 0);
+    }
+}

@@ -1,0 +1,91 @@
+"""A Llama-like model's forward pass on the CPU, from its own weights and the fused operations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from outlast.training.kernels.losses import MULTIPLE, HeadLoss
+from outlast.training.kernels.operations import AddAndNorm, Attention, Swiglu
+from outlast.training.kernels.packing import Pack
+from outlast.training.kernels.projections import Projections
+
+
+class Block:
+    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+        self.layer, attention, mlp = layer, layer.self_attn, layer.mlp
+        self.window = getattr(attention, "sliding_window", None)
+        if attention.config.model_type in ("mistral", "phi3"):
+            self.window = attention.config.sliding_window
+        if attention.config.model_type == "phi3":
+            asking, gating = [attention.qkv_proj], [mlp.gate_up_proj]
+        else:
+            asking, gating = [attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]
+        self.projections = [
+            Projections(layers, dtype) for layers in (asking, [attention.o_proj], gating, [mlp.down_proj])
+        ]
+
+    def __call__(
+        self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, pack: Pack, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream, and the branch that the next norm adds to it. With `kept`, only for those tokens."""
+        attention, config = self.layer.self_attn, self.layer.self_attn.config
+        ask, answer, widen, narrow = self.projections
+        stream, x = _add_and_norm(stream, branch, self.layer.input_layernorm)
+        heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        q, k, v = (part.unflatten(1, (-1, attention.head_dim)) for part in _apart(ask(x), heads))
+        if config.model_type == "qwen3":
+            q, k = _add_and_norm(q, None, attention.q_norm)[1], _add_and_norm(k, None, attention.k_norm)[1]
+        x = Attention.apply(q, k, v, cos, sin, pack, attention.scaling, self.window).flatten(1)
+        if kept is not None:
+            stream, x = stream.index_select(0, kept), x.index_select(0, kept)
+        stream, x = _add_and_norm(stream, *answer(x), self.layer.post_attention_layernorm)
+        return stream, narrow(Swiglu.apply(*_apart(widen(x), [1, 1])))[0]
+
+
+def _add_and_norm(x: Tensor, branch: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
+    total, normed = AddAndNorm.apply(x, branch, norm.weight, norm.variance_epsilon)
+    return x if total is None else total, normed
+
+
+def _apart(outputs: Any, shares: list[int]) -> list[Tensor]:
+    """Phi-3 has one layer where the others have several."""
+    if len(outputs) == len(shares):
+        return outputs
+    unit = outputs[0].shape[1] // sum(shares)
+    return [part.contiguous() for part in outputs[0].split([share * unit for share in shares], 1)]
+
+
+class FusedModel:
+    def __init__(self, model: Any, dtype: torch.dtype, activation_checkpointing: bool) -> None:
+        self._body, self._head, self._dtype = model.model, model.lm_head, dtype
+        self._blocks = [Block(layer, dtype) for layer in self._body.layers]
+        self._checkpointing = activation_checkpointing
+        self._head_copy: Tensor | None = None
+
+    def states(self, pack: Pack) -> Tensor:
+        stream, branch = self._body.embed_tokens(pack.tokens).to(self._dtype), None
+        cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), pack.positions[None]))
+        # After the last attention, a token matters only if the next one is learned.
+        kept = functional.pad(pack.predicting, (0, -len(pack.predicting) % MULTIPLE))
+        for block in self._blocks:
+            inputs = stream, branch, cos, sin, pack, kept if block is self._blocks[-1] else None
+            stream, branch = checkpoint(block, *inputs, use_reentrant=False) if self._checkpointing else block(*inputs)
+        return _add_and_norm(stream, branch, self._body.norm)[1][: len(pack.predicting)]
+
+    def has_loss(self, summed: bool) -> bool:
+        trained = torch.is_grad_enabled() and self._head.weight.requires_grad
+        return type(self._head) is nn.Linear and (summed or not trained)
+
+    def loss(self, states: Tensor, targets: Tensor, summed: bool) -> Tensor:
+        if self._head_copy is None:
+            self._head_copy = self._head.weight.detach().to(self._dtype)
+        return HeadLoss.apply(states, self._head.weight, self._head_copy, targets, summed, torch.is_grad_enabled())
+
+    def weights_changed(self) -> None:
+        self._head_copy = None
+        for block in self._blocks:
+            for projections in block.projections:
+                projections.weights_changed()

@@ -1,0 +1,90 @@
+"""The C kernels as differentiable functions. Each takes and gives [tokens, ...] in one dtype, bf16 or fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from outlast.training.kernels.native import call
+from outlast.training.kernels.packing import Pack
+
+
+class AddAndNorm(Function):
+    """`x + branch`, and its RMSNorm over the last dimension. Without a branch, the norm alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor | None, Tensor]:
+        total, y, weight = x if branch is None else torch.empty_like(x), torch.empty_like(x), weight.float()
+        ctx.sizes = x.numel() // len(weight), len(weight), float(eps)
+        call("norm_forward", x.dtype, *ctx.sizes, x, branch, weight, total, y)
+        ctx.save_for_backward(total, weight)
+        ctx.set_materialize_grads(False)
+        return None if branch is None else total, y
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor | None, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        total, weight = ctx.saved_tensors
+        _, to_branch, to_weight, _ = ctx.needs_input_grad
+        d_x = torch.empty_like(total)
+        d_weight = torch.zeros(torch.get_num_threads(), len(weight)) if to_weight else None
+        call("norm_backward", total.dtype, *ctx.sizes, total, weight, d_y.contiguous(), d_total, d_x, d_weight)
+        return d_x, d_x if to_branch else None, None if d_weight is None else d_weight.sum(0), None
+
+
+class Swiglu(Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        y = torch.empty_like(gate)
+        call("swiglu_forward", gate.dtype, *gate.shape, gate, up, y)
+        ctx.save_for_backward(gate, up)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
+        call("swiglu_backward", gate.dtype, *gate.shape, gate, up, d_y.contiguous(), d_gate, d_up)
+        return d_gate, d_up
+
+
+class Attention(Function):
+    """Rotary positions and causal attention within each row, on [tokens, heads, width]. `cos` and `sin` are fp32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        pack: Pack,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        (_, heads, width), longest = q.shape, max(pack.lengths)
+        room = -(-longest // 8) * 8 * -(-width // 32) * 32
+        sizes = len(pack.lengths), heads, k.shape[1], width, cos.shape[1], window or longest + 32, room
+        ctx.room, ctx.rows, ctx.settings = room, len(pack.lengths), (*sizes, float(scale), pack.starts, cos, sin)
+        out, totals = torch.empty_like(q), torch.empty(q.shape[:2])
+        call("attention_forward", q.dtype, *ctx.settings, q, k, v, _scratch(4 * room), out, totals)
+        ctx.save_for_backward(q, k, v, out, totals)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, totals = ctx.saved_tensors
+        (tokens, heads, width), key_heads = q.shape, k.shape[1]
+        # One task for all the heads that share their keys is less work, unless that leaves threads idle.
+        groups = key_heads if ctx.rows * key_heads >= 4 * torch.get_num_threads() else heads
+        d_q, d_k, d_v = (q.new_empty(tokens, count, width) for count in (heads, groups, groups))
+        given = q, k, v, _scratch(7 * ctx.room), out, totals, d_out.contiguous(), heads // groups
+        call("attention_backward", q.dtype, *ctx.settings, *given, d_q, d_k, d_v)
+        if groups != key_heads:
+            d_k, d_v = (part.view(tokens, key_heads, -1, width).sum(2) for part in (d_k, d_v))
+        return d_q, d_k, d_v, None, None, None, None, None
+
+
+def _scratch(floats: int) -> Tensor:
+    return torch.empty(torch.get_num_threads(), floats)

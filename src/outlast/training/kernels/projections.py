@@ -1,0 +1,115 @@
+"""Linear layers that share an input, with their LoRA adapters, as one step of autograd."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from outlast.training.kernels.products import product
+
+
+@dataclass(frozen=True)
+class Copies:
+    """The layers' weights in the dtype of the products, made once a step. Frozen weights are already in it."""
+
+    weights: list[Tensor]
+    biases: list[Tensor | None]
+    down: Tensor | None
+    """Every adapter's A, stacked."""
+    ups: list[Tensor | None]
+    """Each layer's B, scaled."""
+    scales: list[float]
+
+
+class Projections:
+    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        self._layers, self._dtype = layers, dtype
+        self._copies: Copies | None = None
+        self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        if self._parts is None:
+            with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+                return [layer(x).to(self._dtype) for layer in self._layers]
+        self._copies = self._copies or self._copy(self._parts)
+        return _Project.apply(self._copies, x, *(weight for parts in self._parts for weight in parts))
+
+    def weights_changed(self) -> None:
+        self._copies = None
+
+    @torch.no_grad()
+    def _copy(self, parts: list[list[Any]]) -> Copies:
+        weights, biases, downs, ups = zip(*parts, strict=True)
+        scales = [layer.scaling["default"] if isinstance(layer, LoraLinear) else 0.0 for layer in self._layers]
+        stack = [down for down in downs if down is not None]
+        return Copies(
+            weights=[weight.detach().to(self._dtype) for weight in weights],
+            biases=[None if bias is None else bias.detach().to(self._dtype) for bias in biases],
+            down=torch.cat(stack).to(self._dtype) if stack else None,
+            ups=[None if up is None else (up * scale).to(self._dtype) for up, scale in zip(ups, scales, strict=True)],
+            scales=scales,
+        )
+
+
+def _is_simple(layer: nn.Module) -> bool:
+    """Quantized layers, DoRA and adapters with dropout keep their own forward pass."""
+    if type(layer) is LoraLinear:
+        plain = not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
+        return plain and type(layer.base_layer) is nn.Linear
+    return type(layer) is nn.Linear
+
+
+def _parts_of(layer: Any) -> list[Any]:
+    if isinstance(layer, LoraLinear):
+        return [*_parts_of(layer.base_layer)[:2], layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+    return [layer.weight, layer.bias, None, None]
+
+
+def _by_layer(stacked: Tensor, copies: Copies, dim: int) -> Sequence[Tensor]:
+    return stacked.split([0 if up is None else up.shape[1] for up in copies.ups], dim)
+
+
+class _Project(Function):
+    """The parameters (weight, bias, A and B of each layer) are inputs only so that their gradients reach them."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: Copies, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+        low = x[:, :0] if copies.down is None else product(x, copies.down.T)
+        outputs = []
+        for weight, bias, up, part in zip(
+            copies.weights, copies.biases, copies.ups, _by_layer(low, copies, 1), strict=True
+        ):
+            y = product(x, weight.T, None if up is None else product(part.contiguous(), up.T))
+            outputs.append(y if bias is None else y.add_(bias))
+        ctx.copies = copies
+        ctx.save_for_backward(x, low)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (x, low), copies = ctx.saved_tensors, ctx.copies
+        _, to_x, *wanted = ctx.needs_input_grad
+        d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
+        d_x, d_downs = None, _by_layer(low, copies, 1)
+        if copies.down is not None:
+            d_low = torch.cat(
+                [product(d, up) for d, up in zip(d_outputs, copies.ups, strict=True) if up is not None], 1
+            )
+            d_downs = _by_layer(product(d_low.T, x), copies, 0)
+            d_x = product(d_low, copies.down) if to_x else None
+        gradients: list[Tensor | None] = []
+        for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
+            if to_x:
+                d_x = product(d_y, copies.weights[n], d_x)
+            to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
+            gradients += [
+                product(d_y.T, x) if to_weight else None,
+                d_y.sum(0, dtype=torch.float32) if to_bias else None,
+                d_downs[n] if to_down else None,
+                product(d_y.T, part.contiguous()).float().mul_(copies.scales[n]) if to_up else None,
+            ]
+        return None, d_x, *gradients

@@ -1,0 +1,75 @@
+/* Kernels that work on one token at a time. Each reads its inputs once, where torch would take a pass for every step. */
+#include "numbers.h"
+
+static inline float inverse_rms(const stored *x, long width, float eps) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (long i = 0; i < width; i++) squares += load(x[i]) * load(x[i]);
+    return 1 / sqrtf(squares / width + eps);
+}
+
+/* y = RMSNorm(sum), where sum = x + branch. Without a branch, `sum` is x itself. */
+void norm_forward(long threads, long rows, long width, float eps, const stored *x, const stored *branch,
+                  const float *weight, stored *sum, stored *y) {
+    PARALLEL for (long at = 0; at < rows * width; at += width) {
+        if (branch) SIMD for (long i = at; i < at + width; i++) sum[i] = store(load(x[i]) + load(branch[i]));
+        float scale = inverse_rms(sum + at, width, eps);
+        SIMD for (long i = 0; i < width; i++) y[at + i] = store(load(sum[at + i]) * scale * weight[i]);
+    }
+}
+
+/* `d_sum` is the gradient that came by the residual stream, if any. `d_weight`, if wanted, has a row for each thread. */
+void norm_backward(long threads, long rows, long width, float eps, const stored *sum, const float *weight,
+                   const stored *d_y, const stored *d_sum, stored *d_x, float *d_weight) {
+    PARALLEL for (long at = 0; at < rows * width; at += width) {
+        const stored *x = sum + at, *d = d_y + at;
+        float scale = inverse_rms(x, width, eps), along = 0, through[width];
+#pragma omp simd reduction(+ : along)
+        for (long i = 0; i < width; i++) along += load(d[i]) * weight[i] * load(x[i]);
+        along *= scale * scale / width;
+        SIMD for (long i = 0; i < width; i++) through[i] = scale * (load(d[i]) * weight[i] - load(x[i]) * along);
+        if (d_sum) SIMD for (long i = 0; i < width; i++) through[i] += load(d_sum[at + i]);
+        SIMD for (long i = 0; i < width; i++) d_x[at + i] = store(through[i]);
+        if (d_weight) {
+            float *mine = d_weight + omp_get_thread_num() * width;
+            SIMD for (long i = 0; i < width; i++) mine[i] += load(d[i]) * load(x[i]) * scale;
+        }
+    }
+}
+
+static inline float sigmoid(float x) { return 1 / (1 + exponential(x < -60 ? 60 : -x)); }
+
+void swiglu_forward(long threads, long rows, long width, const stored *gate, const stored *up, stored *y) {
+    PARALLEL for (long at = 0; at < rows * width; at += width) {
+        SIMD for (long i = at; i < at + width; i++) y[i] = store(load(gate[i]) * sigmoid(load(gate[i])) * load(up[i]));
+    }
+}
+
+void swiglu_backward(long threads, long rows, long width, const stored *gate, const stored *up, const stored *d_y,
+                     stored *d_gate, stored *d_up) {
+    PARALLEL for (long at = 0; at < rows * width; at += width) {
+        SIMD for (long i = at; i < at + width; i++) {
+            float x = load(gate[i]), open = sigmoid(x), d = load(d_y[i]) * open;
+            d_gate[i] = store(d * load(up[i]) * (1 + x * (1 - open)));
+            d_up[i] = store(d * x);
+        }
+    }
+}
+
+/* Each row's loss. With `gradient`, the logits are replaced by that loss's gradient. */
+void cross_entropy(long threads, long rows, long width, long gradient, stored *logits, const int64_t *targets,
+                   float *losses) {
+    PARALLEL for (long row = 0; row < rows; row++) {
+        stored *x = logits + row * width;
+        float top = -INFINITY, total = 0, chosen = load(x[targets[row]]);
+#pragma omp simd reduction(max : top)
+        for (long i = 0; i < width; i++) top = load(x[i]) > top ? load(x[i]) : top;
+#pragma omp simd reduction(+ : total)
+        for (long i = 0; i < width; i++) total += exponential(load(x[i]) - top);
+        losses[row] = top - chosen + logf(total);
+        if (!gradient) continue;
+        float share = 1 / total;
+        SIMD for (long i = 0; i < width; i++) x[i] = store(exponential(load(x[i]) - top) * share);
+        x[targets[row]] = store(exponential(chosen - top) * share - 1);
+    }
+}

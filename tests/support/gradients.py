@@ -1,0 +1,95 @@
+"""Tiny models of every type on a tuned path, and the stock forward pass that the paths are compared with."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from outlast.job.training_settings import Lora
+from outlast.training.adapters import add_adapters
+from outlast.training.data import Row
+
+VOCABULARY = 101
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+ALTERNATING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+# What sets each type apart is turned on, and made strong enough to show.
+FEATURES = {
+    "cohere": {"logit_scale": 0.0625, "use_qk_norm": True},
+    "gemma2": {
+        **ALTERNATING,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 9,
+    },
+    "gemma3_text": {**ALTERNATING, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+    "granite": {"logits_scaling": 8.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 9},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9},
+    "phi3": {"sliding_window": 40, "partial_rotary_factor": 0.5},
+    "qwen2": {**ALTERNATING, "use_sliding_window": True},
+    "qwen3": {**ALTERNATING, "use_sliding_window": True, "head_dim": 40},
+    "qwen3_moe": {
+        **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        **{"use_sliding_window": True, "sliding_window": 9},
+    },
+    "smollm3": {**ALTERNATING, "use_sliding_window": True, "no_rope_layers": [0, 1]},
+}
+
+
+def random_model(model_type, lora: dict | None = None, **settings):
+    """In training mode, with every weight away from its starting value: B at zero would hide A's gradient."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SIZES | FEATURES.get(model_type, {}) | settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    if lora is not None:
+        model = add_adapters(model, Lora(rank=3, alpha=5, **lora))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.05 * torch.randn_like(weight)
+    return model.train()
+
+
+def random_rows(*lengths, seed=0):
+    generator = np.random.default_rng(seed)
+    rows = [Row(generator.integers(0, VOCABULARY, n), generator.random(n) < 0.6) for n in lengths]
+    for row in rows:
+        row.learned[-1], row.learned[0] = True, False
+    return rows
+
+
+def stock_losses(model, rows):
+    """Each row's summed loss, from transformers' own forward pass and loss, one row at a time."""
+    losses = []
+    for row in rows:
+        tokens = torch.tensor(row.tokens, device=model.device)[None]
+        labels = tokens.masked_fill(~torch.tensor(row.learned, device=model.device), -100)
+        losses.append(model(input_ids=tokens, labels=labels, num_items_in_batch=1).loss)
+    return torch.stack(losses)
+
+
+def gradients(model, loss):
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {"loss": loss.detach()} | dict(zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True))
+
+
+def assert_same_gradients(found, expected, tolerance=1e-4):
+    """Each tensor is compared with its own size. The floor is for those that are zero but for rounding."""
+    floor = 1e-3 * max(value.norm() for name, value in expected.items() if name != "loss")
+    errors = {
+        name: float((found[name] - value).norm() / value.norm().clamp(min=floor)) for name, value in expected.items()
+    }
+    assert not {name: error for name, error in errors.items() if not error <= tolerance}
