@@ -1,11 +1,20 @@
 """The `evals`, `best` and `exports` sections."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from outlast.job.durations import Cadence, Duration, Time
-from outlast.job.section import OneOrMore, Section, Texts
+from outlast.job.section import Name, OneOrMore, Section, Texts
 from outlast.job.training_settings import Precision
 
 
@@ -30,7 +39,7 @@ class Eval(Section):
     batch_size: PositiveInt | None = None
     """Rows in one forward pass. It changes speed and memory, not the score."""
     precision: Precision = "auto"
-    """What products are computed in."""
+    """What products are computed in. `auto` is fp32 if `train.precision` is, and else bf16 where the device has it."""
     baseline: bool = True
     """Also score the pretrained model, as step 0."""
     timeout: Time = Duration(7200, "seconds")
@@ -42,42 +51,113 @@ class Eval(Section):
 class LossEval(Eval):
     type: Literal["loss"]
     """Loss and perplexity over the learned tokens."""
-    data: Texts | None = None
-    """Files to score. By default the validation rows."""
+    data: dict[Name, str] | Texts | None = None
+    """Files to score, or `{name: file}`; several are scored together and one by one. By default the validation rows."""
 
 
-class IclEval(Eval):
-    type: Literal["icl"]
-    """One of llm-foundry's in-context-learning tasks."""
+class IclTask(Section):
+    """An entry of llm-foundry's `icl_tasks`, under its own names."""
+
     dataset_uri: str
     """The task's JSON Lines file."""
     icl_task_type: Literal["language_modeling", "multiple_choice", "schema", "generation_task_with_answers"]
     """How rows are scored."""
-    num_fewshot: Annotated[list[NonNegativeInt], OneOrMore] = [0]
+    label: str | None = None
+    """The task's name in a file of tasks. In a job file the eval's name is used."""
+    num_fewshot: Annotated[list[NonNegativeInt], OneOrMore, Field(min_length=1)] = [0]
     """Numbers of examples in the prompt; one score for each."""
+    prompt_string: str = ""
+    """Text at the start of every prompt."""
+    example_delimiter: str = "\n"
+    """Text between examples."""
+    continuation_delimiter: str = " "
+    """Text between a context and its answer."""
+    question_prelimiter: str = ""
+    """Text before each context."""
+    strip_dataset: bool = True
+    """Strip white space from both ends of each field, and from the end of the prompt."""
+    fewshot_random_seed: int = 1234
+    """Seeds the choice of examples."""
+    has_categories: bool = False
+    """Also score each value of the rows' `category` by itself."""
+    batch_size: PositiveInt | None = None
+    """Rows in one forward pass. It changes speed and memory, not the score."""
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    """Longer prompts lose their start. By default the model's limit."""
+    cot_delimiter: str = ""
+    """Generation: text between the chain of thought and the answer."""
+    early_stopping_criteria: list[Annotated[str, Field(min_length=1)]] = []
+    """Generation: strings that end the output."""
+    do_normalization: bool = True
+    """Generation: compare without case, punctuation, articles or repeated spaces."""
+    generation_kwargs: dict[str, Any] = {}
+    """Generation: settings of transformers' `GenerationConfig`. By default greedy, as long as the longest answer."""
+    metric_names: list[str] = []
+    """Accepted so that llm-foundry's tasks load as they are. The task's type decides the metrics."""
+
+
+class IclEval(IclTask, Eval):
+    type: Literal["icl"]
+    """One of llm-foundry's in-context-learning tasks."""
 
 
 class GauntletEval(Eval):
     type: Literal["gauntlet"]
-    """A file of in-context-learning tasks, with weighted categories over them."""
+    """A file of in-context-learning tasks, with weighted categories over them. `icl` with `tasks` means the same."""
     tasks: str
     """A YAML file with `icl_tasks`."""
     gauntlet: str | None = None
-    """A YAML file with `eval_gauntlet`."""
+    """A YAML file with `eval_gauntlet`. By default that section of `tasks`, if it has one."""
+    data_root: str | None = None
+    """Where each `dataset_uri`, or else its file name, is looked for. By default beside `tasks`, then the job file."""
+
+
+class Pattern(Section):
+    regex: str
+    """Its first group, or else its whole match, is taken from the output and from the row's answer."""
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, regex: str) -> str:
+        try:
+            re.compile(regex)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return regex
+
+
+def _known_match(match: Any) -> Any:
+    if not isinstance(match, dict | Pattern) and match not in ("exact", "last_number", "none"):
+        raise ValueError(f"{match!r} is no way to match. Write exact, last_number, none or {{regex: PATTERN}}")
+    return match
 
 
 class GenerateEval(Eval):
     type: Literal["generate"]
-    """Greedy answers to held-out rows."""
+    """Greedy answers to held-out rows, through the chat template."""
     data: Texts | None = None
     """Files of rows. By default the validation rows."""
+    prompts: Texts | None = None
+    """Prompts written out here in place of `data`. Their answers are stored and not scored."""
+    match: Annotated[Pattern | Literal["exact", "last_number", "none"], BeforeValidator(_known_match)] | None = None
+    """`exact`, `last_number`, `{regex: PATTERN}` or `none`. By default `exact` if any row has an answer."""
+    max_new_tokens: PositiveInt = 256
+    """The longest output."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.prompts and self.data:
+            raise ValueError("give data or prompts, not both")
+        return self
 
 
 class HarnessEval(Eval):
     type: Literal["harness"]
-    """Tasks of lm-evaluation-harness."""
-    tasks: Texts
-    """Task names, or local YAML files."""
+    """Tasks of lm-evaluation-harness (the `harness` extra)."""
+    tasks: Annotated[Texts, Field(min_length=1)]
+    """Names of tasks, groups or tags, or local YAML files."""
+    num_fewshot: NonNegativeInt | None = None
+    """Examples in each prompt. By default each task's own number."""
 
 
 class PythonEval(Eval):
@@ -96,8 +176,14 @@ class CommandEval(Eval):
     """The program and its arguments, run in the job file's folder. `{checkpoint}` and `{step}` are filled in."""
 
 
+def _file_of_tasks(given: Any) -> Any:
+    if isinstance(given, dict) and given.get("type") == "icl" and "tasks" in given:
+        return given | {"type": "gauntlet"}
+    return given
+
+
 ModelEval = LossEval | IclEval | GauntletEval | GenerateEval | HarnessEval
-AnyEval = Annotated[ModelEval | PythonEval | CommandEval, Field(discriminator="type")]
+AnyEval = Annotated[ModelEval | PythonEval | CommandEval, Field(discriminator="type"), BeforeValidator(_file_of_tasks)]
 
 
 class Best(Section):
@@ -120,8 +206,14 @@ class Export(Section):
     format: Literal["hf", "adapter", "int8", "int4", "fp8", "w4a8"] = "hf"
     """What to write."""
     group_size: PositiveInt | None = None
-    """`int4` and `w4a8`: the weights that share a scale."""
+    """`int4` and `w4a8`: the weights that share a scale. By default 32, or less if a layer's width needs it."""
     max_drop: MaxDrop | None = None
     """Fail the export if it lost more than this."""
     timeout: Time = Duration(14400, "seconds")
     """The longest that one try, scoring included, may run."""
+
+    @model_validator(mode="after")
+    def _grouped(self) -> Self:
+        if self.group_size and self.format not in ("int4", "w4a8"):
+            raise ValueError(f"{self.format} has no groups. Remove group_size, or use int4 or w4a8")
+        return self

@@ -1,0 +1,72 @@
+"""What an eval is once its files are read, and what it returns."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+
+@dataclass
+class Scored:
+    metrics: dict[str, float] = field(default_factory=dict)
+    spread: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each metric its `rows` and `stderr` (None for one row), and `lower_is_better` where that is so."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """Each row's prediction, under an `id` that is the same for every model."""
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, metric: str, value: float, rows: int, stderr: float | None, lower_is_better: bool = False) -> None:
+        self.metrics[metric] = value
+        self.spread[metric] = {"rows": rows, "stderr": stderr if stderr is None or math.isfinite(stderr) else None}
+        if lower_is_better:
+            self.spread[metric]["lower_is_better"] = True
+
+    def add_mean(self, metric: str, values: Sequence[float]) -> None:
+        self.add(metric, statistics.fmean(values), len(values), ratio_stderr(values, [1] * len(values)))
+
+    def include(self, prefix: str, part: "Scored") -> None:
+        self.metrics |= {f"{prefix}/{metric}": value for metric, value in part.metrics.items()}
+        self.spread |= {f"{prefix}/{metric}": spread for metric, spread in part.spread.items()}
+        self.rows += [row | {"id": f"{prefix}/{row['id']}"} for row in part.rows]
+        self.notes += [f"{prefix}: {note}" for note in part.notes]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An eval whose settings and files have been checked. One reading serves the check and the scoring."""
+
+    metrics: list[str]
+    """What `score` will report. A name that ends in `/*` stands for any below it."""
+    digest: str
+    """A hash of the content that is scored."""
+    warnings: list[str]
+    score: Callable[[Any], Scored]
+    """Takes a transformers model in eval mode."""
+    before_loading: Callable[[str, Any], object] | None = None
+    """Takes the precision and device, for work that needs another model and should not share memory with this one."""
+
+
+def ratio_stderr(sums: Sequence[float], weights: Sequence[float]) -> float | None:
+    """The standard error of sum(sums) / sum(weights). Rows are the sample: the tokens of one are not independent."""
+    count, weight = len(sums), sum(weights)
+    if count < 2:
+        return None
+    mean = sum(sums) / weight
+    residuals = [total - mean * share for total, share in zip(sums, weights, strict=True)]
+    return math.hypot(*residuals) * math.sqrt(count / (count - 1)) / weight
+
+
+def digest_of(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(value).encode())
+
+
+def score_text(value: float | None, spread: dict[str, Any] | None = None) -> str:
+    """`0.6800 ± 0.0469`."""
+    if value is None:
+        return "-"
+    stderr = (spread or {}).get("stderr")
+    places = 4 if abs(value) < 10 else 2
+    return f"{value:.{places}f}" + ("" if stderr is None else f" ± {stderr:.{places}f}")

@@ -1,0 +1,87 @@
+"""Running a job's evals on a checkpoint, or on a model in a folder."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from outlast.evals.checking import model_evals, prepare
+from outlast.evals.results import Scored
+from outlast.job.settings import Job
+from outlast.job.training_settings import Model
+from outlast.training.adapters import merged
+from outlast.training.hardware import Device, choose_precision
+from outlast.training.model import load_config, load_trained
+from outlast.training.tokenizer import load_tokenizer
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def score_checkpoint(job: Job, name: str, weights: Mapping[str, torch.Tensor] | None, device: Device) -> Scored:
+    """The eval `name` on a checkpoint's weights, or with None on the starting model."""
+    tokenizer = load_tokenizer(job)
+
+    def load(precision: str) -> Any:
+        return load_trained(job, tokenizer, weights, precision, device)
+
+    return dict(score_model(job, [name], tokenizer, load_config(job, tokenizer), load, device))[name]
+
+
+def score_model(
+    job: Job, names: Iterable[str], tokenizer: Any, config: Any, load: Callable[[str], Any], device: Device
+) -> Iterator[tuple[str, Scored]]:
+    """Check every eval, then score each. `load(precision)` is called once for each precision that they need."""
+    prepared = {name: prepare(job, name, tokenizer, config) for name in names}
+    precisions = {name: precision_for(job, model_evals(job)[name].precision, device) for name in prepared}
+    for precision in dict.fromkeys(precisions.values()):
+        evals = {name: each for name, each in prepared.items() if precisions[name] == precision}
+        for each in evals.values():
+            if each.before_loading:
+                each.before_loading(precision, device)
+        model = _warmed(load(precision))
+        for name, each in evals.items():
+            yield name, each.score(model)
+        del model
+
+
+def precision_for(job: Job, setting: str, device: Device) -> str:
+    return choose_precision("fp32" if setting == "auto" and job.train.precision == "fp32" else setting, device)
+
+
+def with_model(job: Job, name: str, revision: str | None = None) -> Job:
+    """`job` about another model, taken as it is."""
+    assert job.model
+    model = Model(pretrained=name, revision=revision, trust_remote_code=job.model.trust_remote_code)
+    return job.model_copy(update={"model": model, "data": job.data.model_copy(update={"train": []})})
+
+
+def whole_model_of(job: Job, folder: Path) -> Job:
+    """A job about the model in `folder` or, if that holds adapters, about the model under them."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return with_model(job, str(folder))
+    assert job.model
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    base = with_model(job, config["base_model_name_or_path"], config.get("revision"))
+    assert base.model
+    # Adapters that were trained over 4-bit weights are right only over the same.
+    quantize = job.model.quantize if job.model.pretrained == base.model.pretrained else None
+    return base.model_copy(update={"model": base.model.model_copy(update={"quantize": quantize})})
+
+
+def load_folder(job: Job, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
+    """The model in `folder`, read by stock transformers, or by peft over its base model."""
+    model = load_trained(whole_model_of(job, folder), tokenizer, None, precision, device)
+    if (folder / ADAPTER_CONFIG).is_file():
+        model = merged(PeftModel.from_pretrained(model, folder)).eval()
+    return _warmed(model)
+
+
+@torch.no_grad()
+def _warmed(model: Any) -> Any:
+    """compressed-tensors unpacks its weights in the first forward pass."""
+    if getattr(model.config, "quantization_config", None):
+        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device))
+    return model
