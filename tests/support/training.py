@@ -8,10 +8,10 @@ import torch
 from outlast.job.reading import read_job
 from outlast.training.choices import Choices
 from outlast.training.forward import Forward
+from outlast.training.learner import Learner
 from outlast.training.objectives import make_objective
 from outlast.training.parallel import lay_out
 from outlast.training.planning import plan_training
-from outlast.training.stepping import Stepper
 
 CPU = torch.device("cpu")
 
@@ -45,13 +45,13 @@ def plan_of(job):
     return plan_training(read_job(job))
 
 
-def stepper_of(plan, micro_batch_tokens=4096):
-    """One rank's stepper, in this process."""
+def learner_of(plan, micro_batch_tokens=4096):
+    """One rank's learner, in this process."""
     job, kernels = plan.job, plan.model_facts.kernels
     layout = lay_out(job, plan.tokenizer, "fp32", CPU, 0, 1)
     objective = make_objective(job, plan.tokenizer, layout.model, len(plan.data.train), "fp32", CPU)
     choices = Choices("fp32", micro_batch_tokens, False, kernels)
-    return Stepper(job, layout, Forward(layout.model, "fp32", kernels), objective, choices, CPU)
+    return Learner(job, layout, Forward(layout.model, "fp32", kernels), objective, choices, CPU)
 
 
 def assert_same_gradients(ours, theirs, tolerance=1e-5):

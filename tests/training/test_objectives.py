@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.models import tiny_model
-from support.training import CPU, assert_same_gradients, plan_of, small_job, stepper_of, write_rows
+from support.training import CPU, assert_same_gradients, learner_of, plan_of, small_job, write_rows
 from transformers import AutoModelForCausalLM
 
 from outlast.training import objectives, reference
@@ -41,9 +41,9 @@ def everything(plan):
     return Batch.of(plan.data.train, range(len(plan.data.train)))
 
 
-def gradients_of(stepper, batch):
-    gradients, metrics = stepper.gradients(batch)
-    return dict(zip(stepper.layout.weights, gradients, strict=True)), metrics
+def gradients_of(learner, batch):
+    gradients, metrics = learner.gradients(batch)
+    return dict(zip(learner.layout.weights, gradients, strict=True)), metrics
 
 
 def stock_gradients(model):
@@ -64,9 +64,9 @@ def test_any_micro_batch_gives_the_gradient_of_the_mean_over_learned_tokens(mode
     plan, plain = plan_of(small_job(model, rows, train={"kernels": kernels})), stock(model)
     loss = F.cross_entropy(*learned_logits(plain, everything(plan)))
     loss.backward()
-    stepper = stepper_of(plan, micro_batch_tokens)
-    stepper.gradients(Batch.of(plan.data.train, [3, 3]))
-    gradients, metrics = gradients_of(stepper, everything(plan))
+    learner = learner_of(plan, micro_batch_tokens)
+    learner.gradients(Batch.of(plan.data.train, [3, 3]))
+    gradients, metrics = gradients_of(learner, everything(plan))
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_gradients(gradients, stock_gradients(plain))
 
@@ -101,7 +101,7 @@ def test_distillation_equals_the_plain_formula(
     loss = (1 - ratio) * F.cross_entropy(logits, targets) + ratio * temperature**2 * kl
     loss.backward()
 
-    gradients, metrics = gradients_of(stepper_of(plan), everything(plan))
+    gradients, metrics = gradients_of(learner_of(plan), everything(plan))
     assert [metrics["loss"], metrics["kl"]] == pytest.approx([loss.item(), kl.item()], rel=1e-5)
     assert_same_gradients(gradients, stock_gradients(student))
     scores = evaluate_examples(plan.job, plan.tokenizer, student, plan.data.train, "fp32", CPU)
@@ -117,11 +117,11 @@ def nudge(weights):
 
 def dpo_step(plan, micro_batch_tokens=4096):
     """A step of a model that has moved away from its reference."""
-    stepper = stepper_of(plan, micro_batch_tokens)
-    stepper.objective.reference.copy_(stepper.log_probs(everything(plan)))
-    nudge(stepper.layout.weights)
-    stepper.forward.weights_changed()
-    return gradients_of(stepper, everything(plan))
+    learner = learner_of(plan, micro_batch_tokens)
+    learner.objective.reference.copy_(learner.log_probs(everything(plan)))
+    nudge(learner.layout.weights)
+    learner.forward.weights_changed()
+    return gradients_of(learner, everything(plan))
 
 
 def test_dpo_equals_trl(model, pairs, tmp_path):

@@ -16,13 +16,13 @@ from outlast.job.settings import Job
 from outlast.training.choices import settle_choices
 from outlast.training.data import TrainingData, load_data
 from outlast.training.forward import Forward
+from outlast.training.learner import Learner
 from outlast.training.objectives import Dpo, make_objective
 from outlast.training.optimizer import Optimizer
 from outlast.training.parallel import Batch, lay_out
 from outlast.training.planning import content_of
 from outlast.training.reference import reference_table
 from outlast.training.schedule import Progress, Schedule, is_timed, make_schedule
-from outlast.training.stepping import Stepper
 from outlast.training.tokenizer import load_tokenizer
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -35,23 +35,23 @@ def train(ctx: Context, job: Job) -> None:
         data = load_data(job, tokenizer)
         _check_content(ctx, job, data)
     with ctx.phase("load model"):
-        stepper = _make_stepper(ctx, job, tokenizer, data)
+        learner = _make_learner(ctx, job, tokenizer, data)
     progress, saved_optimizer = _starting_point(ctx.checkpoint, job)
-    schedule = _settle_schedule(ctx, stepper, data, progress)
-    optimizer = Optimizer(stepper.layout.weights, job.train, ctx.device)
+    schedule = _settle_schedule(ctx, learner, data, progress)
+    optimizer = Optimizer(learner.layout.weights, job.train, ctx.device)
 
-    state: dict[str, Any] = {"model": stepper.layout.weights, "optimizer": optimizer.state}
-    if isinstance(stepper.objective, Dpo):
+    state: dict[str, Any] = {"model": learner.layout.weights, "optimizer": optimizer.state}
+    if isinstance(learner.objective, Dpo):
         # Checkpoints carry it, so an attempt on another machine does not compute it again.
-        state["reference"] = stepper.objective.reference
+        state["reference"] = learner.objective.reference
         if not ctx.checkpoint or ctx.checkpoint.branched:
             with ctx.phase("reference"):
-                state["reference"].copy_(_reference(stepper, data, schedule, progress))
+                state["reference"].copy_(_reference(learner, data, schedule, progress))
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
             inherited = ["model", "optimizer"] if saved_optimizer == optimizer.kind else ["model"]
             ctx.checkpoint.load({key: state[key] for key in (inherited if ctx.checkpoint.branched else state)})
-            stepper.forward.weights_changed()
+            learner.forward.weights_changed()
 
     patience = min(MAX_SKIPPED_IN_A_ROW, schedule.steps // 2 + 1)
     ctx.start(schedule.steps)
@@ -59,7 +59,7 @@ def train(ctx: Context, job: Job) -> None:
         start, stop = schedule.next_positions(progress)
         batch = Batch.of(data.train, data.indices(start, stop))
         lr = schedule.lr(step)
-        metrics = stepper.step(step, batch, optimizer, lr)
+        metrics = learner.step(step, batch, optimizer, lr)
         progress = Progress(step, stop, progress.examples + stop - start, progress.tokens + batch.tokens)
 
         last, epochs = step == schedule.steps, progress.examples / data.epoch
@@ -83,7 +83,7 @@ def _check_content(ctx: Context, job: Job, data: TrainingData) -> None:
         )
 
 
-def _make_stepper(ctx: Context, job: Job, tokenizer: PreTrainedTokenizerBase, data: TrainingData) -> Stepper:
+def _make_learner(ctx: Context, job: Job, tokenizer: PreTrainedTokenizerBase, data: TrainingData) -> Learner:
     if job.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -93,7 +93,7 @@ def _make_stepper(ctx: Context, job: Job, tokenizer: PreTrainedTokenizerBase, da
         _stop_dropout(layout.model)
     forward = Forward(layout.model, choices.precision, choices.kernels, choices.activation_checkpointing)
     objective = make_objective(job, tokenizer, layout.model, len(data.train), choices.precision, ctx.device)
-    return Stepper(job, layout, forward, objective, choices, ctx.device)
+    return Learner(job, layout, forward, objective, choices, ctx.device)
 
 
 def _stop_dropout(model: nn.Module) -> None:
@@ -117,12 +117,12 @@ def _starting_point(checkpoint: Checkpoint | None, job: Job) -> tuple[Progress, 
     return progress, kind
 
 
-def _settle_schedule(ctx: Context, stepper: Stepper, data: TrainingData, progress: Progress) -> Schedule:
-    train = stepper.job.train
+def _settle_schedule(ctx: Context, learner: Learner, data: TrainingData, progress: Progress) -> Schedule:
+    train = learner.job.train
     step_seconds = ctx.facts.get("step_seconds")
     if is_timed(train) and not step_seconds:
         with ctx.phase("time a step"):
-            step_seconds = ctx.broadcast(_time_a_step(ctx, stepper, data))
+            step_seconds = ctx.broadcast(_time_a_step(ctx, learner, data))
         ctx.record(step_seconds=step_seconds)
     schedule = make_schedule(train, data, progress, step_seconds)
     if ctx.checkpoint and ctx.checkpoint.branched and schedule.steps <= progress.step:
@@ -135,32 +135,32 @@ def _settle_schedule(ctx: Context, stepper: Stepper, data: TrainingData, progres
     return schedule
 
 
-def _time_a_step(ctx: Context, stepper: Stepper, data: TrainingData) -> float:
+def _time_a_step(ctx: Context, learner: Learner, data: TrainingData) -> float:
     """Take some of the first steps at a rate of zero, which leaves the weights as they are."""
-    size = stepper.job.train.batch_size
+    size = learner.job.train.batch_size
     assert size
-    optimizer = Optimizer(stepper.layout.weights, stepper.job.train, ctx.device)
+    optimizer = Optimizer(learner.layout.weights, learner.job.train, ctx.device)
     times: list[float] = []
     while len(times) < 4 or ctx.broadcast(sum(times[1:]) < 2 and len(times) < 100):
         began, start = time.perf_counter(), len(times) * size
         batch = Batch.of(data.train, data.indices(start, start + size))
-        stepper.step(0, batch, optimizer, 0.0)["skipped"].item()
+        learner.step(0, batch, optimizer, 0.0)["skipped"].item()
         times.append(time.perf_counter() - began)
     # The first step also pays for allocating and compiling.
     return statistics.mean(times[1:])
 
 
-def _reference(stepper: Stepper, data: TrainingData, schedule: Schedule, progress: Progress) -> torch.Tensor:
+def _reference(learner: Learner, data: TrainingData, schedule: Schedule, progress: Progress) -> torch.Tensor:
     """Score the pairs that the run will see, while the model still has its starting weights."""
     stop = progress.position + schedule.examples - progress.examples
     many = stop - progress.position >= 2 * data.epoch
     indices = range(len(data.train)) if many else sorted(set(data.indices(progress.position, stop)))
 
     def on_all_ranks(true: bool) -> bool:
-        return not stepper.over_ranks(torch.tensor(float(not true), device=stepper.device))
+        return not learner.over_ranks(torch.tensor(float(not true), device=learner.device))
 
-    conditions = [asdict(stepper.choices), stepper.device.type, stepper.layout.ranks]
-    return reference_table(stepper.job, data.train, indices, stepper.log_probs, conditions, on_all_ranks)
+    conditions = [asdict(learner.choices), learner.device.type, learner.layout.ranks]
+    return reference_table(learner.job, data.train, indices, learner.log_probs, conditions, on_all_ranks)
 
 
 def _diverged(step: int, skipped: int) -> str:

@@ -17,7 +17,7 @@ from outlast.training.parallel import Batch, Layout, Values, split_step
 
 
 @dataclass(frozen=True)
-class Stepper:
+class Learner:
     """Each method is a collective: every rank calls it with the same batch."""
 
     job: Job
