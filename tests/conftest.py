@@ -1,4 +1,7 @@
 import os
+import subprocess
+import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -27,3 +30,79 @@ def real_data():
     if not os.environ.get("OUTLAST_TEST_DATA"):
         pytest.skip("set OUTLAST_TEST_DATA to the folder of sample data")
     return Path(os.environ["OUTLAST_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def spawner(token_cache):
+    """One template for all tests, which saves each run its seconds of imports."""
+    from outlast.job.reading import read_job
+    from outlast.supervisor.launchers.spawning import Spawner
+
+    with closing(Spawner(read_job({"model": {"pretrained": "any"}}))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def run_job(spawner, tmp_path):
+    """`outlast.run`, with the shared template, in `tmp_path/run` by default. It returns the Run for any exit status."""
+    from outlast.job.reading import read_job
+    from outlast.runs.reader import Run
+    from outlast.runs.store import open_store
+    from outlast.supervisor.start import start
+
+    def run(job, *overrides, dir=None, take_over=False, parent=None):
+        store = open_store(dir or tmp_path / "run")
+        start(read_job(job, overrides), store, spawner, take_over, parent)
+        return Run(store)
+
+    return run
+
+
+@pytest.fixture
+def start_job(run_job):
+    """`run_job` in a thread, for tests that meddle with a live run. It returns a Future."""
+    from outlast.supervisor.guard import in_background
+
+    return lambda *arguments, **options: in_background(lambda: run_job(*arguments, **options))
+
+
+@pytest.fixture
+def start_command(tmp_path):
+    """Starts the real `outlast` in `tmp_path`. The process has its `.output` in a file, and ends with the test."""
+    from support.runs import OUTLAST
+
+    started = []
+
+    def start(*arguments, **environment):
+        output = tmp_path / f"output-{len(started)}.txt"
+        with output.open("w") as file:
+            command = [*OUTLAST, *map(str, arguments)]
+            options = {"stdout": file, "stderr": file, "cwd": tmp_path, "start_new_session": True}
+            started.append(subprocess.Popen(command, env=os.environ | environment, **options))
+        started[-1].output = output
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    from support.s3 import WEED, seaweedfs
+
+    if not WEED.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS is not installed: see `make tools`")
+    with seaweedfs(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port, monkeypatch):
+    """A new `s3://` prefix, with the environment set up for it."""
+    from support.s3 import KEYS
+
+    for name, value in (KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3_port}"}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://runs/{uuid.uuid4().hex}"

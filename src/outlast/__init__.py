@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from outlast.supervisor.start import run
     from outlast.training.trainer_callback import TrainerCallback
 
+__version__ = "0.1.0"
 __all__ = [
     "Checkpoint",
     "Client",

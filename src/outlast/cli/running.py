@@ -1,5 +1,73 @@
 """`outlast run` and `stop`."""
 
+import time
+from contextlib import closing
+from typing import Annotated
+
 import typer
 
+from outlast.cli.arguments import JobFile, Overrides, RunName
+
 app = typer.Typer()
+
+
+@app.command()
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    folder: Annotated[
+        str | None, typer.Option("--dir", metavar="RUN", help="The run's folder or s3:// URL.  [default: runs/<name>]")
+    ] = None,
+    take_over: Annotated[bool, typer.Option("--take-over", help="Claim the run from a live supervisor.")] = False,
+    parent: Annotated[
+        str | None,
+        typer.Option("--from", metavar="RUN[@STEP]", help="Start from that checkpoint, under other settings."),
+    ] = None,
+) -> None:
+    """Start a job or continue it, to the end of its exports.
+
+    Safe to repeat at any time: it continues from the last checkpoint, and does only what is left. Ctrl-C, SIGTERM and
+    SIGUSR1 save and exit 75; a second Ctrl-C exits at once.
+
+    \b
+      outlast run job.yaml
+      outlast run job.yaml train.lr=2e-5 name=gentler
+      outlast run job.yaml --dir s3://bucket/first
+      outlast run job.yaml --from first@1200 name=second train.lr=1e-4
+    """
+    from outlast.cli.live import watching
+    from outlast.cli.summary import print_ending
+    from outlast.job.reading import read_job
+    from outlast.runs.reader import Run
+    from outlast.supervisor.launchers.spawning import Spawner
+    from outlast.supervisor.start import start, store_for
+
+    settings = read_job(job, overrides or ())
+    store = store_for(settings, folder)
+    with closing(Spawner(settings)) as spawner, watching(store.url):
+        status = start(settings, store, spawner, take_over, parent)
+    print_ending(Run(store).status())
+    raise typer.Exit(status)
+
+
+@app.command()
+def stop(
+    run: RunName, wait: Annotated[bool, typer.Option(help="Return only when the run has stopped.")] = True
+) -> None:
+    """Save a run at its next step, and stop it.
+
+    Works from any machine that can write to the run's folder. Repeat `outlast run` to continue.
+    """
+    from outlast.runs import layout
+    from outlast.runs.reader import open_run
+
+    opened = open_run(run)
+    state, claim = opened.state, opened._refreshed().claim
+    if state in ("running", "queued"):
+        # A queued run's supervisor will make the next claim, and find the request then.
+        opened._store.write_json(layout.stop_request(claim + (state == "queued")), {"time": time.time()})
+        while wait and opened.state == "running" and opened._refreshed().claim == claim:
+            time.sleep(0.2)
+    status = opened.status()
+    asked = " and has been asked to stop" * (status["state"] in ("running", "queued"))
+    print(f"{status['name']} is {status['state'].replace('_', ' ')} at step {status['step']}{asked}.")

@@ -78,11 +78,3 @@ Span = Annotated[
 ]
 Cadence = Annotated[Span, AfterValidator(_positive)]
 Time = Annotated[Cadence, AfterValidator(_in_time)]
-
-
-def clock_text(seconds: float) -> str:
-    """A length of time for people: `8.2s`, `4m05s`, `2h03m`."""
-    if seconds < 60:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"

@@ -21,6 +21,7 @@ _KINDS: dict[str, Kind] = {
     "data.validation": "data",
     "data.chat_template": "file",
     "evals.*.data": "data",
+    "evals.*.data.*": "data",
     "evals.*.dataset_uri": "file",
     "evals.*.tasks": "model",
     "evals.*.gauntlet": "file",
@@ -53,7 +54,8 @@ def absolute(path: str, kind: Kind, base: Path) -> str:
         file, _, function = path.rpartition(":")
         return f"{absolute(file, 'file', base)}:{function}" if file.endswith(".py") else path
     full = os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
-    hub_name = {"model": r"\w[\w.-]*(/[\w.-]+)?", "data": r"\w[\w.-]*/[\w.-]+(:[\w.:\[\]%-]+)?"}.get(kind)
-    if hub_name and re.fullmatch(hub_name, path) and not re.search(_FILE_ENDING, path) and not os.path.lexists(full):
+    hub_name = {"model": r"\w[\w.-]*(/[\w.-]+)?", "data": r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?(:[\w.:\[\]%-]+)?"}.get(kind)
+    is_here = os.path.lexists(base / path.partition(":")[0])
+    if hub_name and re.fullmatch(hub_name, path) and not re.search(_FILE_ENDING, path) and not is_here:
         return path
     return full

@@ -13,7 +13,7 @@ import xxhash
 from filelock import FileLock
 
 from outlast.errors import OutlastError
-from outlast.job.durations import clock_text
+from outlast.runs.events import clock_text
 from outlast.training.hardware import cache_folder
 
 

@@ -1,0 +1,148 @@
+"""A run's status, for people."""
+
+import os
+import shlex
+import sys
+from collections import Counter
+
+from outlast.cli.text import plain, print_table, size_text
+from outlast.runs.entries import Json
+from outlast.runs.events import change_text, clock_text, metrics_text, number_text
+
+_SPENT = {
+    "training": "training",
+    "setup": "set-up",
+    "blocked": "blocked on saves",
+    "lost": "lost steps",
+    "restarts": "restarts",
+    "paused": "between commands",
+}
+
+
+def print_status(status: Json) -> None:
+    facts, speed, spent = status["facts"], status["speed"], status["time"]
+    print(_headline(status))
+    latest = {name: value for name, value in status["latest"].items() if name not in ("step", "time")}
+    outcomes = Counter(attempt["outcome"] for attempt in status["attempts"])
+    memory = [
+        f"{size_text(facts[f'{kind}_memory'])} {kind}" for kind in ("expected", "peak") if facts.get(f"{kind}_memory")
+    ]
+    times = [f"{label} {clock_text(spent[key])}" for key, label in _SPENT.items() if spent[key] >= 0.05]
+    budget, best, parent = status["settings"]["budget"]["time"], status["best"], status["parent"]
+    lines = {
+        "folder": status["path"],
+        "branch of": parent and f"{parent['run']} at step {parent['step']}",
+        "supervisor": status["state"] == "running"
+        and f"process {status['supervisor_pid']} on {status['supervisor_host']}",
+        "latest": metrics_text(latest),
+        "speed": speed_text(speed),
+        "model": "parameters" in facts and _model_text(facts),
+        "memory": ", ".join(memory),
+        "attempts": ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()),
+        "checkpoints": ", ".join(str(checkpoint["step"]) for checkpoint in status["checkpoints"][-12:]),
+        "best": best and f"step {best['step']}, {best['metric']} {number_text(best['value'])}",
+        "time": ", ".join(times),
+        "goodput": spent["goodput"] is not None and f"{spent['goodput']:.1%}",
+        "budget": budget and f"{clock_text(status['used_seconds'])} of {budget}",
+    }
+    print_table([(label, text) for label, text in lines.items() if text], indent="  ")
+    _print_scores(status)
+    for export in status["exports"]:
+        print(plain(f"Export {export['name']}: {_export_path(status, export)}"))
+    for note in _notes(status):
+        print(plain(f"Note: {note}"))
+    if status["message"]:
+        print(plain(status["message"]))
+
+
+def print_ending(status: Json) -> None:
+    """What `outlast run` says last: the scores, where the model is, and what to do next."""
+    print(f"\n{_headline(status)}")
+    _print_scores(status)
+    run = shlex.quote(_short(status["path"]))
+    for export in status["exports"]:
+        print(plain(f"Export {export['name']}: {_export_path(status, export)}"))
+    if not status["exports"] and status["checkpoints"]:
+        print(plain(f"Last checkpoint: {_short(status['checkpoints'][-1]['path'])}"))
+    for note in _failures(status):
+        print(plain(f"Note: {note}"))
+    if status["state"] == "failed":
+        sys.stdout.flush()
+        print(plain(f"{status['message']}\nFor more: outlast logs {run}"), file=sys.stderr)
+        return
+    if status["message"]:
+        print(plain(f"{status['message'][0].upper()}{status['message'][1:]}."))
+    steps = [(f"outlast status {run}", "scores, speed, and where the time went")]
+    if status["settings"]["model"] and status["checkpoints"]:
+        steps += [(f"outlast chat {run}", "try the model"), (f"outlast export {run} --format int8", "a smaller copy")]
+    print("\nNext:")
+    print_table(steps, indent="  ")
+
+
+def speed_text(speed: Json) -> str:
+    parts = [
+        speed["tokens_per_second"] and f"{speed['tokens_per_second']:,.0f} tokens/s",
+        speed["step_seconds"] and f"{speed['step_seconds']:.3g} s a step",
+        speed["matrix_share"] and f"{speed['matrix_share']:.0%} of the machine's matrix rate",
+        speed["seconds_left"] and f"{clock_text(speed['seconds_left'])} left",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _headline(status: Json) -> str:
+    where = f" at step {status['step']}" + f" of {status['steps']}" * bool(status["steps"])
+    return plain(f"{status['name']}: {status['state'].replace('_', ' ')}{where * bool(status['attempts'])}")
+
+
+def _model_text(facts: Json) -> str:
+    trained = f", {facts['trained_parameters']:,} trained" if facts.get("trained_parameters") else ""
+    how = [facts.get("precision"), facts.get("kernels") and f"{facts['kernels']} path"]
+    return ", ".join([f"{facts['parameters']:,} parameters{trained}", *filter(None, how)])
+
+
+def _print_scores(status: Json) -> None:
+    """The starting model, the shipped and the last checkpoint, and each export, side by side."""
+    done = [result for result in status["evals"] if result["state"] == "completed"]
+    shipped = {export["step"] for export in status["exports"]} | {(status["best"] or {}).get("step")}
+    columns: dict[str, Json] = {}
+    for result in done:
+        if result["step"] in (0, done[-1]["step"], *shipped):
+            column = columns.setdefault(f"step {result['step']}", {"metrics": {}, "spread": {}})
+            for part, values in column.items():
+                values.update({f"{result['name']}/{name}": value for name, value in result[part].items()})
+    columns |= {f"{export['name']} ({export['format']})": export for export in status["exports"]}
+    names = list({name: None for column in columns.values() for name in column["metrics"]})
+    rows = [[name, *(_score_text(column, name) for column in columns.values())] for name in names]
+    if status["exports"]:
+        rows.append(["size", *(size_text(column["size"]) if "size" in column else "" for column in columns.values())])
+    if rows:
+        print()
+        print_table([["", *columns], *rows], indent="  ")
+        print()
+
+
+def _score_text(column: Json, name: str) -> str:
+    error = column["spread"].get(name, {}).get("stderr")
+    return number_text(column["metrics"].get(name, "")) + (f" ± {error:.2g}" if error else "")
+
+
+def _failures(status: Json) -> list[str]:
+    failed = [result for result in status["evals"] if result["state"] == "failed"][-3:]
+    return [f"eval {result['name']} of step {result['step']} failed: {result['message']}" for result in failed] + [
+        f"export {export['name']} failed: {export['message']}" for export in status["failed_exports"]
+    ]
+
+
+def _notes(status: Json) -> list[str]:
+    changes = [f"attempt {c['attempt']}: {change_text(c['name'], c['old'], c['new'])}" for c in status["changes"]]
+    from_evals = {note: None for result in status["evals"] for note in result.get("notes", ())}
+    return [*status["warnings"], *changes, *from_evals, *_failures(status)]
+
+
+def _export_path(status: Json, export: Json) -> str:
+    link = f"{status['path']}/exports/{export['name']}"
+    return _short(link if os.path.realpath(link) == export["path"] else export["path"])
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(f"{os.getcwd()}/")  # noqa: PTH109

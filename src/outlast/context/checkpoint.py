@@ -1,0 +1,165 @@
+"""A committed checkpoint, to be read."""
+
+import atexit
+import math
+import os
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import torch
+
+from outlast.context import generators
+from outlast.context.trees import Restorer
+from outlast.errors import DamagedError, InputError
+from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs.hashed_files import check_size, digest, get_folder, read_checked
+from outlast.runs.manifest import files_of, read_manifest
+from outlast.runs.state import RunState
+from outlast.runs.status import scores
+from outlast.runs.store import Store
+
+_BLOCK_BYTES = 8 << 20
+
+
+class Checkpoint:
+    """Made by outlast, never by you. Whatever is read from it is checked against its hash."""
+
+    step: int
+    name: str | None
+    path: str
+    """Its folder or URL; for one that was only recorded, the location as given."""
+    metrics: dict[str, Any]
+    """What was reported with it, and its evals' results so far as `<eval>/<metric>`."""
+    branched: bool
+    """Whether it is the parent's, in a run started with `--from`."""
+
+    def __init__(self, store: Store, commit: CheckpointCommitted, state: RunState, rank: int | None = None) -> None:
+        self._store, self._commit, self._rank = store, commit, rank
+        self.step, self.name, self.branched = commit.step, commit.name, commit.attempt == 0
+        self.path = commit.location or store.location(commit.path)
+        self.metrics = commit.metrics | scores(state, commit.step)
+        self._opened: set[str] = set()
+        self._block = lru_cache(maxsize=4)(lambda path, n: store.read(path, n * _BLOCK_BYTES, _BLOCK_BYTES))
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(step={self.step}, path={self.path!r})"
+
+    def load(self, state: Any = None, *, keys: Sequence[str] | None = None) -> Any:
+        """Return the saved tree.
+
+        With `state`, a tree like the one that was saved, modules, optimizers and torch tensors are filled in place,
+        arrays are sharded as those in `state` are, and on a rank its generators are restored. Only the top-level
+        keys that `state` has are read. Without it, arrays come back whole and on the CPU; `keys` picks some.
+        """
+        tree = self._ranks[0]["tree"]
+        if tree is None:
+            raise InputError(f"Checkpoint {self.step} holds no tree of state. Use its folder() or its path.")
+        if (wanted := keys or (state if isinstance(state, dict) else None)) and "dict" in tree:
+            saved = {self._restorer.decode(key): [key, node] for key, node in tree["dict"]}
+            if absent := [key for key in wanted if key not in saved]:
+                raise InputError(f"Checkpoint {self.step} has no {absent[0]!r}. It has {', '.join(map(repr, saved))}.")
+            tree = {"dict": [saved[key] for key in wanted]}
+        loaded = self._restorer.decode(tree, state)
+        if state is not None:
+            self._restore_generators()
+        return loaded
+
+    def folder(self, target: str | os.PathLike[str] | None = None) -> Path:
+        """A local copy of the folder that was reported, in `target` or else in a temporary folder.
+
+        The ranks' files are merged; where names clash a rank gets its own. On a rank, its generators are restored.
+        """
+        files = files_of(self._ranks)
+        if self._commit.location or not any("/" in name for name in files):
+            raise InputError(f"Checkpoint {self.step} holds no folder. Use its load() or its path.")
+        if target is None:
+            target = mkdtemp(prefix="outlast-checkpoint-")
+            atexit.register(shutil.rmtree, target, ignore_errors=True)
+        taken: set[str] = set()
+        for rank in sorted(range(len(self._ranks)), key=lambda rank: rank != self._rank):
+            prefix = f"folder-{rank}"
+            own = {name.partition("/")[2]: file for name, file in files.items() if name.partition("/")[0] == prefix}
+            new = {name: file for name, file in own.items() if name not in taken}
+            get_folder(self._store, f"{self._commit.path}/{prefix}", new, Path(target))
+            taken.update(new)
+        self._restore_generators()
+        return Path(target)
+
+    def _tensors(self, key: str) -> Mapping[str, torch.Tensor]:
+        """The tensors under a top-level key, each read when it is asked for."""
+        return _LazyTensors(dict(dict(self._ranks[0]["tree"]["dict"])[key]["dict"]), self._restorer)
+
+    def _restore_generators(self) -> None:
+        if self._rank is not None and self._rank < len(self._ranks):
+            generators.restore(self._restorer.decode({"own": generators.KEY}).value)
+
+    @cached_property
+    def _ranks(self) -> list[Json]:
+        return read_manifest(self._store, self._commit)
+
+    @cached_property
+    def _restorer(self) -> Restorer:
+        pieces: dict[str, list[Json]] = {}
+        for rank in self._ranks:
+            for name, hashes in rank["tensors"].items():
+                file = {"path": f"{self._commit.path}/{name}", "size": rank["files"][name]["size"], **hashes}
+                for piece in hashes["pieces"]:
+                    pieces.setdefault(piece["key"], []).append(piece | {"file": file})
+        own = [rank["own"] for rank in self._ranks]
+        return Restorer(lambda key: partial(self._fill, key, pieces.get(key, [])), own, self._rank)
+
+    def _fill(self, key: str, pieces: list[Json], offsets: Sequence[int], target: torch.Tensor) -> None:
+        filled = 0
+        for piece in pieces:
+            spans = [
+                (max(ours, theirs), min(ours + our_size, theirs + their_size))
+                for ours, our_size, theirs, their_size in zip(
+                    offsets, target.shape, piece["offsets"], piece["shape"], strict=True
+                )
+            ]
+            if all(start < stop for start, stop in spans):
+                target[_within(spans, offsets)] = self._read(piece)[_within(spans, piece["offsets"])]
+                filled += math.prod(stop - start for start, stop in spans)
+        if filled != target.numel():
+            raise DamagedError(f"{self.path}: its shards hold {filled} of the {target.numel()} values wanted of {key}")
+
+    def _read(self, piece: Json) -> torch.Tensor:
+        file, data = piece["file"], b""
+        if file["path"] not in self._opened:
+            check_size(self._store, file["path"], file["size"])
+            read_checked(self._store, file["path"], file["header_hash"], 0, file["header_size"])
+            self._opened.add(file["path"])
+        block, start = divmod(piece["start"], _BLOCK_BYTES)
+        # A request for each of a thousand small tensors would take most of a restart.
+        if not self._store.is_local and piece["size"] < _BLOCK_BYTES // 8:
+            data = self._block(file["path"], block)[start : start + piece["size"]]
+        if not data or digest(data) != piece["hash"]:
+            data = read_checked(self._store, file["path"], piece["hash"], piece["start"], piece["size"])
+        with warnings.catch_warnings(action="ignore"):  # about a read-only buffer, which is only copied from
+            return torch.frombuffer(data, dtype=getattr(torch, piece["dtype"])).view(piece["shape"])
+
+
+def _within(spans: list[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(spans, origin, strict=True))
+
+
+class _LazyTensors(Mapping[str, torch.Tensor]):
+    def __init__(self, nodes: Json, restorer: Restorer) -> None:
+        self._nodes, self._restorer = nodes, restorer
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._restorer.decode(self._nodes[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._nodes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._nodes)
+
+    def __len__(self) -> int:
+        return len(self._nodes)

@@ -1,0 +1,125 @@
+"""Metrics and progress. A report only joins a queue; a thread of rank 0 turns it into numbers and stores it."""
+
+import math
+import numbers
+import resource
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from outlast.context.arrays import is_array
+from outlast.context.watchdog import Watchdog
+from outlast.errors import InputError
+from outlast.runs import layout
+from outlast.runs.entries import Json
+from outlast.runs.store import Store
+from outlast.runs.streams import StreamWriter
+
+
+def held_metrics(metrics: Mapping[str, Any]) -> Json:
+    """Copies that later steps cannot change, made without waiting for the device."""
+    held = dict(metrics)
+    for name, value in held.items():
+        if not isinstance(name, str):
+            raise InputError(f"The metric name {name!r} is not text.")
+        if value is None or isinstance(value, float | int | str):
+            continue
+        if not is_array(value) and not isinstance(value, numbers.Real):
+            raise InputError(
+                f"The metric {name} is a {type(value).__name__}. Report numbers, text or one-element tensors."
+            )
+        if math.prod(getattr(value, "shape", ())) != 1:
+            raise InputError(
+                f"The metric {name} has shape {list(value.shape)}. Reduce it to one number, as with .mean()."
+            )
+        held[name] = (
+            value.detach().clone()
+            if isinstance(value, torch.Tensor)
+            else value.copy()
+            if is_array(value)
+            else float(value)
+        )
+    return held
+
+
+def as_numbers(held: Json) -> Json:
+    return {name: value.item() if hasattr(value, "item") else value for name, value in held.items()}
+
+
+class Reporter:
+    def __init__(self, store: Store, attempt: int, rank: int, watchdog: Watchdog, device: torch.device) -> None:
+        self._store, self._attempt, self._watchdog, self._device = store, attempt, watchdog, device
+        self._writes = rank == 0
+        self._stream = StreamWriter(store, layout.metrics(attempt), durable=True)
+        self._queue: deque[tuple[int, float, Json]] = deque()
+        self._recent: deque[Json] = deque(maxlen=30)
+        self._latest: Json = {}
+        self._lock = threading.Lock()
+        self._began_at = 0.0
+        self.began: float | None = None
+        """When the first step began, on the monotonic clock."""
+        self.step = 0
+        self.blocked_seconds = self.stepping_seconds = 0.0
+        self.facts: Json = {}
+        self.phases: dict[str, float] = {}
+        self.error: BaseException | None = None
+        if self._writes:
+            threading.Thread(target=self._run, name="outlast-reporter", daemon=True).start()
+
+    def begin(self) -> None:
+        self._began_at, self.began = time.time(), time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return 0 if self.began is None else time.monotonic() - self.began
+
+    def add(self, step: int, held: Json) -> None:
+        self.step, self.stepping_seconds = step, self.seconds - self.blocked_seconds
+        if self._writes:
+            self._queue.append((step, time.time(), held))
+
+    def flush(self) -> None:
+        with self._lock:
+            reports = [self._queue.popleft() for _ in range(len(self._queue))]
+            rows = [{"step": step, **as_numbers(held), "time": at} | {"step": step} for step, at, held in reports]
+            if rows:
+                # One sample a flush, so the speed is smoothed over many seconds however short the steps.
+                self._recent.extend(rows[-1:] if self._recent else (rows[0], rows[-1]))
+                self._latest = self._latest | {name: value for row in rows[-20:] for name, value in row.items()}
+            self._stream.write(rows)
+
+    def progress(self) -> Json:
+        """What the supervisor and `status` are told."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        progress = {
+            "time": time.time(),
+            "step": self.step,
+            "beat": self._watchdog.beat,
+            "facts": self.facts,
+            "phases": dict(self.phases),
+            "peak_memory": torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else peak,
+        }
+        if self.began is not None:
+            progress |= {"began": self._began_at, "seconds": self.seconds, "metrics": self._latest}
+            progress |= {"stepping_seconds": self.stepping_seconds, "blocked_seconds": self.blocked_seconds}
+        first, last = (self._recent[0], self._recent[-1]) if self._recent else ({}, {})
+        if last and last["step"] > first["step"] and (elapsed := last["time"] - first["time"]) > 0:
+            progress["step_seconds"] = elapsed / (last["step"] - first["step"])
+            if all(isinstance(row.get("tokens"), int | float) for row in (first, last)):
+                progress["tokens_per_second"] = (last["tokens"] - first["tokens"]) / elapsed
+        return progress
+
+    def _run(self) -> None:
+        try:
+            while True:
+                time.sleep(0.5 if self._store.is_local else 1)
+                self.flush()
+                path = f"{layout.attempt(self._attempt)}/{layout.PROGRESS}"
+                self._store.write_json(path, self.progress(), durable=False)
+        except BaseException as error:
+            self.error = error

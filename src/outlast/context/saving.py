@@ -1,0 +1,123 @@
+"""Writing a staged checkpoint in the background, and waiting for the supervisor to commit it."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+
+from outlast.context.follower import Follower
+from outlast.context.reporter import Reporter
+from outlast.context.staging import StagedFile
+from outlast.errors import InputError
+from outlast.runs import layout
+from outlast.runs.entries import Json
+from outlast.runs.hashed_files import put_bytes, put_folder
+from outlast.runs.manifest import seal_receipt
+from outlast.runs.store import Store
+
+Upload = Callable[[Path, int], str]
+_UPLOAD_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Location:
+    """A checkpoint that already lies somewhere. It is only recorded: never read, hashed or deleted."""
+
+    uri: str
+
+
+@dataclass
+class Save:
+    commit: Json
+    """The fields of the journal's entry that the ranks know."""
+    contents: Json
+    """This rank's part of the manifest, so far without its files."""
+    staged: list[StagedFile]
+    folder: Path | None = None
+    upload: Upload | None = None
+
+
+def stage_folder(folder: Path, keep: bool) -> Path:
+    """Take a folder out of the loop's hands: moved, or if it is to be kept, copied."""
+    folder = folder.resolve()
+    if not folder.is_dir() or Path.cwd().is_relative_to(folder):
+        raise InputError(
+            f"The checkpoint {folder} must be a folder of its own. For a URL, report outlast.Location(url)."
+        )
+    # Not beside the folder: the loop may be about to delete a temporary folder around it.
+    staged = Path(mkdtemp(prefix="outlast-staging-")) / folder.name
+    if keep or any(path.is_symlink() for path in folder.rglob("*")):
+        shutil.copytree(folder, staged)
+        if not keep:
+            shutil.rmtree(folder)
+    else:
+        shutil.move(folder, staged)
+    return staged
+
+
+class Saver:
+    """One save at a time, which bounds memory and disk. It uses no collective."""
+
+    def __init__(self, store: Store, follower: Follower, reporter: Reporter, attempt: int, rank: int) -> None:
+        self._store, self._follower, self._reporter = store, follower, reporter
+        self._attempt, self._rank = attempt, rank
+        self._saves = 0
+        self.error: BaseException | None = None
+        self.seconds: float | None = None
+        """How long the last save took, up to its commit."""
+        self.written, self.idle = threading.Event(), threading.Event()
+        self.written.set()
+        self.idle.set()
+
+    def begin(self, save: Save) -> None:
+        assert self.idle.is_set()
+        self.written.clear()
+        self.idle.clear()
+        self._saves += 1
+        threading.Thread(target=self._run, args=(save,), name="outlast-saver", daemon=True).start()
+
+    def _run(self, save: Save) -> None:
+        began = time.monotonic()
+        try:
+            self._write(save)
+            self.written.set()
+            self._follower.wait_until(lambda state: state.attempts[self._attempt - 1].commits >= self._saves)
+            self.seconds = time.monotonic() - began
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.written.set()
+            self.idle.set()
+
+    def _write(self, save: Save) -> None:
+        self._reporter.flush()
+        step = save.commit["step"]
+        path, files, tensors = layout.checkpoint(self._attempt, step), {}, {}
+        for file in save.staged:
+            files[file.name] = put_bytes(self._store, f"{path}/{file.name}", file.data)
+            tensors[file.name] = file.hashes()
+        if save.folder:
+            try:
+                if save.upload:
+                    save.commit["location"] = _upload(save.upload, save.folder, step)
+                else:
+                    stored = put_folder(self._store, f"{path}/folder-{self._rank}", save.folder)
+                    files |= {f"folder-{self._rank}/{name}": file for name, file in stored.items()}
+            finally:
+                shutil.rmtree(save.folder.parent, ignore_errors=True)
+        contents = save.contents | {"files": files, "tensors": tensors}
+        receipt = {"commit": save.commit, "contents": contents, "progress": self._reporter.progress()}
+        self._store.write(layout.receipt(self._attempt, step, self._rank), seal_receipt(receipt))
+
+
+def _upload(upload: Upload, folder: Path, step: int) -> str:
+    for tried in range(1, _UPLOAD_TRIES):
+        try:
+            return str(upload(folder, step))
+        except Exception as error:
+            print(f"The upload of step {step} failed ({error!r}). Trying again.", flush=True)
+            time.sleep(0.25 * 2**tried)
+    return str(upload(folder, step))

@@ -1,0 +1,260 @@
+"""One rank's side of an attempt: what happens at each step boundary, and at each save."""
+
+import json
+import os
+import time
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outlast.context import generators
+from outlast.context.agreement import FIELDS, Agreement
+from outlast.context.cadences import Cadences
+from outlast.context.checkpoint import Checkpoint
+from outlast.context.follower import Follower
+from outlast.context.peers import Peers
+from outlast.context.reporter import Reporter, as_numbers
+from outlast.context.saving import Location, Save, Saver, Upload, stage_folder
+from outlast.context.sharding import Sharder
+from outlast.context.staging import Staging
+from outlast.context.trees import Flattener, PerRank
+from outlast.context.watchdog import Watchdog
+from outlast.errors import InputError
+from outlast.job.settings import Job
+from outlast.runs import layout, tasks
+from outlast.runs.entries import Json
+from outlast.runs.journal import Journal
+from outlast.runs.state import RunState
+from outlast.runs.store import Store
+
+_STOPS = ("budget", "signal")
+# How long a stop waits for a loop that saves when it likes, and never asks `checkpoint_due`.
+_UNASKED_STOP_SECONDS = 20
+
+
+class AttemptOver(SystemExit):
+    """Raised by the report that ends an attempt. `except Exception` does not catch it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(tasks.STOPPED)
+        self.cause = cause
+
+
+@dataclass
+class SaveOptions:
+    name: str | None
+    wait: bool
+    keep_folder: bool
+    upload: Upload | None
+    evals: Mapping[str, Mapping[str, Any]]
+
+
+class Stepper:
+    def __init__(self, store: Store, task: tasks.Task, job: Job, device: torch.device) -> None:
+        self.store, self.task, self.job, self.device = store, task, job, device
+        self.rank = int(os.environ["RANK"])
+        self._hang_seconds, setup_seconds = job.compute.hang_timeout.amount, job.compute.setup_timeout.amount
+        self.watchdog = Watchdog(setup_seconds, tick_seconds=min(0.5, self._hang_seconds / 10))
+        self.reporter = Reporter(store, task.attempt, self.rank, self.watchdog, device)
+        self.follower = Follower(Journal.open(store))
+        self.saver = Saver(store, self.follower, self.reporter, task.attempt, self.rank)
+        self._staging = Staging(self.rank, pinned=device.type == "cuda")
+        self.steps: int | None = task.facts.get("steps")
+        self.signalled_at: float | None = None
+        self.orphaned = False
+        """The supervisor has gone. The process ends once the save in flight is written."""
+        self._due: set[str] = set()
+        self._asked = self._is_last = False
+        self._arrived_step, self._saved_step = -1, -1
+        self._arrived_at = self._step_seconds = 0.0
+
+    def join(self) -> None:
+        """The part of starting that can fail, or wait for other ranks."""
+        self.checkpoint = self.follower.look(self._resumed, refresh=False)
+        saved = self.checkpoint._ranks[0] if self.checkpoint else {"counts": {}, "positions": {}}
+        self.reporter.step = self._resumed_step = self.checkpoint.step if self.checkpoint else 0
+        self._cadences = Cadences(self.job, saved["counts"], self.task.used_seconds)
+        flags = [f"flag {name}" for name in (*_STOPS, "give up", *self._cadences.timed)]
+        path, setup_seconds = layout.attempt(self.task.attempt), self.job.compute.setup_timeout.amount
+        self.peers = Peers(self.store, path, [*FIELDS, *flags], self.device, setup_seconds)
+        self.agreement = Agreement(self.peers, self.watchdog, self._own_flags, self._hang_seconds)
+        self.sharder = Sharder(self.rank, self.peers.size, self.job.seed, saved["positions"])
+
+    def start(self) -> None:
+        if self.reporter.began is None:
+            self.reporter.begin()
+            self._arrived_at = time.monotonic()
+            self.watchdog.beat += 1
+            self.watchdog.limit_seconds = self._hang_seconds
+            if budget := self.job.budget.time:
+                left = tasks.kill_after_seconds(budget.amount) - self.task.used_seconds
+                self.watchdog.deadline = time.monotonic() + left
+
+    def due(self, step: int, last: bool, counts: dict[str, float]) -> bool:
+        self._arrive(step, counts, asked=True)
+        self._is_last = last
+        return bool(self._due or last or self._stop())
+
+    def report(self, step: int, held: Json, checkpoint: Any, options: SaveOptions) -> None:
+        self._arrive(step, {}, asked=False)
+        self.reporter.add(step, held)
+        # A rank with nothing to save joins a save that is due: rank 0 may be the only one to hold the state.
+        expected = self._asked and step != self._saved_step and (self._due or self._is_last or self._stop())
+        saved = (checkpoint is not None or expected) and self._save(step, held, checkpoint, options)
+        stop = self._stop()
+        if stop and not self._is_last and (saved or expected or "give up" in self.agreement.flags):
+            self.settle()
+            raise AttemptOver(stop)
+
+    def settle(self) -> None:
+        """Wait until the save in flight is committed."""
+        began = time.monotonic()
+        with self.watchdog.waiting():
+            while not self.saver.idle.wait(0.5):
+                pass
+        self._blocked_since(began)
+        self._raise_background_error()
+
+    def finish(self) -> None:
+        self.settle()
+        self.agreement.finish()
+        saved = max(self._saved_step, self._resumed_step)
+        if self.reporter.step > saved:
+            message = (
+                f"The loop returned at step {self.reporter.step}, and no checkpoint holds the steps after {saved}."
+            )
+            self.reporter.facts = self.reporter.facts | {"warning": f"{message} Pass last=True to checkpoint_due."}
+
+    def _resumed(self, state: RunState) -> Checkpoint | None:
+        step = state.attempts[self.task.attempt - 1].resumes
+        # An eval may have found it damaged since the attempt began; reading it then says so here too.
+        commit = state.checkpoint(step) or next((c for c in reversed(state.damaged) if c.step == step), None)
+        return commit and Checkpoint(self.store, commit, state, self.rank)
+
+    def _arrive(self, step: int, counts: dict[str, float], asked: bool) -> None:
+        """The first call for a step does its work; a later one only adds counts."""
+        self._raise_background_error()
+        while self.orphaned:
+            time.sleep(1)
+        if step < self.reporter.step:
+            raise InputError(
+                f"Step {step} was reported after step {self.reporter.step}. Steps must rise; after a restart, "
+                "continue from ctx.checkpoint.step."
+            )
+        if step != self._arrived_step or asked:
+            counts |= {"steps": step, "share": step / self.steps} if self.steps else {"steps": step}
+            self._due |= self._cadences.by_count(counts, strict=asked)
+            self._asked = asked
+        if step != self._arrived_step:
+            self.start()
+            now = time.monotonic()
+            # The recent worst, since it decides whether one more step fits the budget.
+            self._step_seconds = max(now - self._arrived_at, 0.8 * self._step_seconds)
+            self._arrived_step, self._arrived_at = step, now
+            self.agreement.at_step(step)
+            self._take_clock_flags()
+        self.watchdog.beat += 1
+
+    def _take_clock_flags(self) -> None:
+        if fired := self.agreement.flags.intersection(self._cadences.timed):
+            self._due |= fired
+            self.agreement.flags -= fired
+
+    def _stop(self) -> str | None:
+        return next((cause for cause in _STOPS if cause in self.agreement.flags), None)
+
+    def _own_flags(self) -> set[str]:
+        used = self.task.used_seconds + self.reporter.seconds
+        flags = self._cadences.by_clock(used) if self.rank == 0 else set()
+        if self.signalled_at is not None:
+            flags.add("signal")
+            if time.monotonic() - self.signalled_at > _UNASKED_STOP_SECONDS:
+                flags.add("give up")
+        if budget := self.job.budget.time:
+            save_seconds = self.saver.seconds or min(30, 0.02 * budget.amount)
+            until_next_chance = 1.25 * self._step_seconds + (1.5 if self.peers.size > 1 else 0)
+            # The save in flight and the last one both have to commit.
+            if used + until_next_chance + 2.5 * save_seconds + 0.5 >= budget.amount:
+                flags.add("budget")
+            if used >= budget.amount:
+                flags.add("give up")
+        return flags
+
+    def _save(self, step: int, held: Json, checkpoint: Any, options: SaveOptions) -> bool:
+        began, seconds = time.monotonic(), self.reporter.seconds
+        if step == self._saved_step:
+            raise InputError(f"Step {step} already has a checkpoint. Report one checkpoint a step.")
+        flattener = Flattener(self.rank)
+        is_tree = checkpoint is not None and not isinstance(checkpoint, str | os.PathLike | Location)
+        tree = flattener.encode(checkpoint) if is_tree else None
+        shared = [(key, a.about) for file in flattener.files.values() for key, a in file.items() if a.replicated]
+        mine = {"structure": zlib.crc32(json.dumps(shared).encode())} if is_tree else {"lacks": 1}
+        if checkpoint is not None:
+            mine["has"] = self.peers.size - self.rank
+        agreed = self._wait_for_turn(step, mine)
+        if "has" not in agreed:
+            self._due.clear()
+            return False
+        if agreed["has"] != self.peers.size:
+            raise InputError(f"Rank 0 reported no checkpoint at step {step}, and another rank did.")
+        flattener.encode(PerRank(generators.capture(self.device)), (generators.KEY,))
+        contents = {"tree": tree if self.rank == 0 else None, "own": flattener.own}
+        contents |= {"counts": dict(self._cadences.counts), "positions": dict(self.sharder.positions)}
+        save = Save({}, contents, self._staging.stage(flattener.files, 1 if "lacks" in agreed else self.peers.size))
+        if isinstance(checkpoint, str | os.PathLike):
+            save.folder, save.upload = stage_folder(Path(checkpoint), options.keep_folder), options.upload
+        save.commit = self._commit(step, held, options) | {"seconds": seconds}
+        if isinstance(checkpoint, Location):
+            save.commit["location"] = checkpoint.uri
+        self.saver.begin(save)
+        self._saved_step, self._due = step, set()
+        self._blocked_since(began)
+        if options.wait:
+            self.settle()
+        return True
+
+    def _wait_for_turn(self, step: int, mine: dict[str, int]) -> dict[str, int]:
+        """Until the last save is committed and the evals have caught up; a stop does not wait for evals."""
+        limit = self.job.compute.eval_backlog
+        with self.watchdog.waiting():
+            while True:
+                hold = not self.saver.idle.wait(0.02)
+                self._raise_background_error()
+                if not hold and self.rank == 0 and not self._stop():
+                    hold = self.follower.look(RunState.backlog, refresh=False) >= limit
+                    if hold and (hold := self.follower.look(RunState.backlog) >= limit):
+                        time.sleep(0.05 if self.store.is_local else 0.25)
+                agreed = self.agreement.at_save(step, mine | ({"hold": 1} if hold else {}))
+                if "hold" not in agreed:
+                    self._take_clock_flags()
+                    return agreed
+
+    def _commit(self, step: int, held: Json, options: SaveOptions) -> Json:
+        if unknown := [name for name in options.evals if name not in self.job.evals]:
+            raise InputError(f"The report asks for the eval {unknown[0]}, which the job's evals section does not have.")
+        due: Json = {name: {} for name in self.job.evals if self._is_last or f"evals.{name}.every" in self._due}
+        try:
+            due |= json.loads(json.dumps({name: dict(params) for name, params in options.evals.items()}))
+        except TypeError as error:
+            raise InputError(f"An eval's parameters must be what JSON can hold: {error}.") from None
+        return {
+            "step": step,
+            "metrics": as_numbers(held),
+            "due": due,
+            "milestone": "checkpoint.keep_every" in self._due,
+            "name": options.name,
+            "blocked_seconds": self.reporter.blocked_seconds,
+        }
+
+    def _blocked_since(self, began: float) -> None:
+        blocked = time.monotonic() - began
+        self.reporter.blocked_seconds += blocked
+        self._arrived_at += blocked
+
+    def _raise_background_error(self) -> None:
+        if error := self.saver.error or self.reporter.error:
+            raise error

@@ -1,0 +1,59 @@
+"""What makes two jobs the same run, and two evals or exports the same work."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from xxhash import xxh3_64
+
+from outlast.job.paths import map_paths
+from outlast.job.settings import Job
+
+_IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
+# These change when or how fast a piece of work is done, never its result.
+_INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
+
+
+def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
+    """The settings that a run must keep, by dotted key. Hashes of content stand in for paths, so files may move."""
+    tree = map_paths(
+        job.model_dump(mode="json", include=_IDENTITY), lambda _, kind, path: _name(path) if kind == "code" else "given"
+    )
+    return dict(_flat(tree)) | {f"the content of {label}": value for label, value in content.items()}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """For each key whose value differs, a sentence."""
+    return {
+        key: f"{key} has changed"
+        if key.startswith("the content")
+        else f"{key} was {old.get(key)}, and is now {new.get(key)}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    }
+
+
+def work_keys(job: Job, eval_content: Mapping[str, str]) -> dict[str, str]:
+    """A hash for each `eval/<name>` and `export/<name>`. A result stands while its hash does."""
+    keys = {}
+    for kind, section in (("eval", job.evals), ("export", job.exports)):
+        for name, spec in section.items():
+            # Defaults are left out, so that a key added in a later release voids no result.
+            given = spec.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
+            named = map_paths({f"{kind}s": {name: given}}, lambda _, __, path: _name(path))
+            content = eval_content.get(name) if kind == "eval" else None
+            keys[f"{kind}/{name}"] = xxh3_64(json.dumps([named, content], sort_keys=True).encode()).hexdigest()
+    return keys
+
+
+def _name(path: str) -> str:
+    return PurePosixPath(path).name
+
+
+def _flat(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict) and tree:
+        for name, value in tree.items():
+            yield from _flat(value, f"{key}.{name}" if key else name)
+    else:
+        yield key, tree

@@ -1,0 +1,88 @@
+"""Journal entries as sentences."""
+
+from outlast.runs.entries import (
+    AttemptEnded,
+    AttemptStarted,
+    CheckpointCommitted,
+    CheckpointDamaged,
+    CheckpointRetired,
+    Claimed,
+    Entry,
+    FactsRecorded,
+    Json,
+    Queued,
+    RanksStarted,
+    RunEnded,
+    TryEnded,
+    TryStarted,
+    Warned,
+    Work,
+)
+from outlast.runs.state import EXACTNESS, RunState
+
+
+def describe(entry: Entry, before: RunState) -> str:
+    match entry:
+        case Queued():
+            return "queued: " + ", ".join(f"{key} {value}" for key, value in entry.handle.items())
+        case Claimed():
+            return f"claimed by process {entry.holder['pid']} on {entry.holder['host']}"
+        case AttemptStarted():
+            ranks = f"{entry.ranks} rank{'s' * (entry.ranks > 1)}"
+            return f"attempt {entry.number} started on {ranks}" + f", from step {entry.resumes}" * bool(entry.resumes)
+        case RanksStarted():
+            return f"ranks are processes {', '.join(map(str, entry.pids))}"
+        case FactsRecorded():
+            changed = [
+                change_text(name, before.facts[name], value)
+                for name, value in entry.facts.items()
+                if name in EXACTNESS and name in before.facts
+            ]
+            return "; ".join(changed) or f"recorded {', '.join(entry.facts)}"
+        case CheckpointCommitted():
+            return f"checkpoint {entry.step} committed"
+        case CheckpointRetired():
+            return f"checkpoint {entry.step} retired"
+        case CheckpointDamaged():
+            return f"checkpoint {entry.step} is damaged and set aside: {entry.problem}"
+        case AttemptEnded():
+            return f"attempt {len(before.attempts)} {entry.outcome}" + f": {entry.message}" * bool(entry.message)
+        case TryStarted():
+            return f"{_work_text(entry.work)} started"
+        case TryEnded():
+            work = next(started.work for started in before.running if started.number == entry.number)
+            own = work.kind == "eval"
+            found = {k if own else f"{e}/{k}": v for e, s in entry.scores.items() for k, v in s["metrics"].items()}
+            detail = entry.message or metrics_text(found)
+            return f"{_work_text(work)} {entry.outcome}" + f": {detail}" * bool(detail)
+        case Warned():
+            return f"warning: {entry.message}"
+        case RunEnded():
+            return f"run {entry.state.replace('_', ' ')}" + f": {entry.message}" * bool(entry.message)
+
+
+def change_text(name: str, old: object, new: object) -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return "; ".join(change_text(key, old.get(key), new.get(key)) for key in new if old.get(key) != new[key])
+    return f"{name} changed from {old} to {new}: the rows stay the same, the last bits may not"
+
+
+def metrics_text(metrics: Json, most: int = 6) -> str:
+    shown = [f"{name} {number_text(value)}" for name, value in list(metrics.items())[:most]]
+    return ", ".join(shown) + ", ..." * (len(metrics) > most)
+
+
+def number_text(value: object) -> str:
+    return "nan" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _work_text(work: Work) -> str:
+    return f"{work.kind} {work.name} of {'an export of ' * bool(work.of_export)}step {work.step}"
+
+
+def clock_text(seconds: float) -> str:
+    """A length of time for people: `8.2s`, `4m05s`, `2h03m`."""
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"

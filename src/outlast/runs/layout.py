@@ -1,0 +1,65 @@
+"""The names in a run folder. docs/run-folder.md describes them."""
+
+FORMAT = 1
+JOURNAL = "journal"
+SNAPSHOTS = "snapshots"
+TASK = "task.json"
+PROGRESS = "progress.json"
+MANIFEST = "manifest.json"
+
+
+def entry(number: int) -> str:
+    return f"{JOURNAL}/{number:08d}.json"
+
+
+def snapshot(number: int) -> str:
+    return f"{SNAPSHOTS}/{number:08d}.json"
+
+
+def lease(claim: int) -> str:
+    return f"claims/{claim}/lease.json"
+
+
+def stop_request(claim: int) -> str:
+    return f"claims/{claim}/stop.json"
+
+
+def attempt(number: int) -> str:
+    return f"attempts/{number}"
+
+
+def checkpoint(attempt_number: int, step: int) -> str:
+    return f"{attempt(attempt_number)}/checkpoints/{step:08d}"
+
+
+def receipts(attempt_number: int) -> str:
+    return f"{attempt(attempt_number)}/receipts"
+
+
+def receipt(attempt_number: int, step: int, rank: int) -> str:
+    return f"{receipts(attempt_number)}/{step:08d}-{rank}.json"
+
+
+def metrics(attempt_number: int) -> str:
+    return f"{attempt(attempt_number)}/metrics"
+
+
+def log(task_path: str, process: str) -> str:
+    return f"{task_path}/logs/{process}"
+
+
+def ending(task_path: str, process: str) -> str:
+    return f"{task_path}/endings/{process}.json"
+
+
+def try_folder(kind: str, name: str, number: int) -> str:
+    # `exports/<name>` is the link to the published try, and no name starts with an underscore.
+    return f"evals/{name}/{number}" if kind == "eval" else f"exports/_tries/{number}"
+
+
+def exported(try_path: str) -> str:
+    return f"{try_path}/model"
+
+
+def rows(try_path: str, eval_name: str) -> str:
+    return f"{try_path}/rows/{eval_name}.jsonl"

@@ -1,0 +1,69 @@
+"""Whether a run's supervisor is alive. This decides when taking over is polite; safety never depends on it."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+import psutil
+
+from outlast.runs import layout
+from outlast.runs.entries import Json
+from outlast.runs.state import RunState
+from outlast.runs.store import Store
+
+RENEW_SECONDS = 3.0
+LEASE_SECONDS = 30.0
+
+
+def this_process() -> Json:
+    return {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
+
+
+def is_here(holder: Json) -> bool:
+    """Whether the holder's process id means something to us."""
+    return (holder["host"], holder["machine"]) == (socket.gethostname(), _machine())
+
+
+def renew(store: Store, claim: int) -> None:
+    store.write_json(layout.lease(claim), {"time": time.time()}, durable=False)
+
+
+def renewed(store: Store, state: RunState) -> float:
+    return float((store.read_json(layout.lease(state.claim)) or {"time": state.claimed})["time"])
+
+
+def is_supervised(store: Store, state: RunState) -> bool:
+    if not state.claim or state.ended or state.queued:
+        return False
+    if is_here(state.holder):
+        return _born(state.holder["pid"]) == state.holder["born"] and not has_left(store, state)
+    return time.time() - renewed(store, state) < LEASE_SECONDS
+
+
+def leave(store: Store, claim: int) -> None:
+    """Give the run up without ending it: the process may live on, as a notebook's does."""
+    store.write_json(layout.lease(claim), {"time": 0}, durable=False)
+
+
+def has_left(store: Store, state: RunState) -> bool:
+    return renewed(store, state) == 0
+
+
+def _machine() -> str:
+    """Containers can share a host name and not their process ids."""
+    namespace = Path("/proc/self/ns/pid")
+    return str(namespace.readlink()) if namespace.exists() else ""
+
+
+def _born(pid: int) -> int | None:
+    """Tells a process from a later one with its id. Counted from boot, so that setting the clock changes nothing."""
+    try:
+        process = psutil.Process(pid)
+        return (
+            None
+            if process.status() == psutil.STATUS_ZOMBIE
+            else round((process.create_time() - psutil.boot_time()) * 100)
+        )
+    except psutil.Error:
+        return None

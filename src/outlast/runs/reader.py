@@ -1,0 +1,165 @@
+"""Reading a run, live or ended, from any machine that can read its folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outlast.errors import InputError
+from outlast.runs import layout, lease, ranking
+from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs.events import describe
+from outlast.runs.hashed_files import get_folder, read_checked
+from outlast.runs.journal import Journal, read_entry
+from outlast.runs.state import Result, RunState, plain
+from outlast.runs.status import exports, status_of
+from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.runs.streams import read_stream
+
+if TYPE_CHECKING:
+    from outlast.context import Checkpoint
+
+
+class Run:
+    """A run's folder. Every call reads what is there now."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._journal = Journal.open(store)
+        self.path = store.url
+        if not self._journal.state.entries:
+            raise InputError(f"{self.path}: no run here. Give a run's folder or URL, or its name under ./runs.")
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r})"
+
+    @property
+    def state(self) -> str:
+        """`queued`, `running`, `completed`, `stopped`, `out_of_budget`, `failed` or `interrupted`."""
+        return str(self.status()["state"])
+
+    @property
+    def exit_status(self) -> int | None:
+        """What `outlast run` exited with; None while the run has not ended."""
+        ended = self._refreshed().ended
+        return ended.exit_status if ended else None
+
+    @property
+    def settings(self) -> Json:
+        """The job, with every default filled in."""
+        return self._refreshed().job
+
+    def status(self) -> Json:
+        """What `outlast status --json` prints."""
+        state = self._refreshed()
+        supervised = lease.is_supervised(self._store, state)
+        if not supervised:
+            # It may have ended the run and exited between our two looks.
+            state = self._refreshed()
+        attempt = state.attempt
+        progress = attempt and self._store.read_json(f"{layout.attempt(attempt.number)}/{layout.PROGRESS}")
+        return status_of(self._store, state, progress or {}, supervised)
+
+    def metrics(self) -> Iterator[Json]:
+        """One row a step, in order. Steps that were lost and taken again appear once."""
+        rows = (
+            row
+            for attempt in list(self._refreshed().attempts)
+            if attempt.void_after is None or attempt.void_after >= attempt.resumes
+            for row in read_stream(self._store, layout.metrics(attempt.number))
+            if attempt.void_after is None or row["step"] <= attempt.void_after
+        )
+        for _, reports in groupby(rows, key=lambda row: row["step"]):
+            yield {name: value for report in reports for name, value in report.items()}
+
+    def checkpoints(self) -> list["Checkpoint"]:
+        """Those that are kept, by rising step."""
+        return [self.checkpoint(commit.step) for commit in self._refreshed().checkpoints]
+
+    def checkpoint(self, step: int | None = None) -> "Checkpoint":
+        """The one at `step`; by default the best, or the last where no best is named."""
+        from outlast.context import Checkpoint
+
+        return Checkpoint(self._store, self._commit(step), self._journal.state)
+
+    def predictions(self, eval: str, step: int | None = None, export: str | None = None) -> list[Json]:
+        """An eval's rows for the checkpoint at `step` (0 is the starting model), or for an export."""
+        state = self._refreshed()
+        published = self._export(export) if export else None
+        step = published.work.step if published else self._commit(None).step if step is None else step
+        result = state.results.get(state.work("eval", eval, step, published and published.number).id)  # type: ignore[arg-type]
+        if not result or "rows" not in result.score:
+            steps = [e["step"] for e in self.status()["evals"] if e["name"] == eval and e["state"] == "completed"]
+            raise InputError(
+                f"{self.path}: eval {eval} has no rows for {export or f'step {step}'}. Its steps: {steps}."
+            )
+        data = read_checked(self._store, layout.rows(result.path, eval), result.score["rows"]["hash"])
+        return [json.loads(line) for line in data.splitlines()]
+
+    def download(self, export: str, folder: str | os.PathLike[str]) -> None:
+        """Copy an export's files into `folder`, checking their hashes."""
+        result = self._export(export)
+        get_folder(self._store, layout.exported(result.path), result.files, Path(folder))
+
+    def events(self) -> Iterator[Json]:
+        """Every decision in order: `number`, `time`, `kind`, a sentence as `text`, and its `fields`."""
+        return self._events(RunState())
+
+    def logs(self) -> list[Json]:
+        """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
+        return self._logs({})
+
+    def _refreshed(self) -> RunState:
+        self._journal.refresh()
+        return self._journal.state
+
+    def _events(self, state: RunState) -> Iterator[Json]:
+        """The events after those in `state`, which is brought up to date as they are taken."""
+        for number in range(state.entries + 1, self._refreshed().entries + 1):
+            entry, time = read_entry(self._store, number)
+            text = describe(entry, state)
+            state.apply(entry, time)
+            yield {"number": number, "time": time, "kind": type(entry).__name__, "text": text, "fields": plain(entry)}
+
+    def _logs(self, cursor: dict[str, int]) -> list[Json]:
+        store = self._store
+        tasks = {layout.attempt(attempt.number): f"attempt {attempt.number}" for attempt in self._refreshed().attempts}
+        for name in store.names("evals"):
+            tasks |= {f"evals/{name}/{number}": f"eval {name}" for number in store.names(f"evals/{name}")}
+        tasks |= {f"exports/_tries/{number}": "export" for number in store.names("exports/_tries")}
+        lines = [
+            line | {"source": f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label}
+            for path, label in tasks.items()
+            for process in store.names(f"{path}/logs")
+            for line in read_stream(store, layout.log(path, process), cursor)
+        ]
+        return sorted(lines, key=lambda line: line["time"])
+
+    def _commit(self, step: int | None) -> CheckpointCommitted:
+        state = self._refreshed()
+        last = state.checkpoint(state.step)
+        if commit := (ranking.chosen(state) or last) if step is None else state.checkpoint(step):
+            return commit
+        kept = ", ".join(str(checkpoint.step) for checkpoint in state.checkpoints) or "none"
+        raise InputError(f"{self.path} keeps no checkpoint{f' at step {step}' * (step is not None)}. Kept: {kept}.")
+
+    def _export(self, name: str) -> Result:
+        published = {result.work.name: result for result in exports(self._refreshed()) if result.state == "completed"}
+        if name not in published:
+            raise InputError(f"{self.path} has no export named {name}. It has: {', '.join(published) or 'none'}.")
+        return published[name]
+
+
+def locate(run: str | os.PathLike[str]) -> str:
+    """A path or URL as it is, or else the name's folder under ./runs."""
+    run = os.fspath(run)
+    named = Path("runs") / run
+    is_name = "://" not in run and not (Path(run) / layout.JOURNAL).is_dir() and (named.is_dir() or "/" not in run)
+    return str(named) if is_name else run
+
+
+def open_run(run: str | os.PathLike[str]) -> Run:
+    """Open a run by its folder, its URL, or its name under ./runs."""
+    return Run(open_store(locate(run), READER_PATIENCE_SECONDS))

@@ -1,0 +1,301 @@
+"""A run's state: a pure fold over its journal."""
+
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any
+
+from outlast.runs import layout
+from outlast.runs.entries import (
+    AttemptEnded,
+    AttemptStarted,
+    CheckpointCommitted,
+    CheckpointDamaged,
+    CheckpointRetired,
+    Claimed,
+    Entry,
+    FactsRecorded,
+    Json,
+    Outcome,
+    Queued,
+    RanksStarted,
+    RunEnded,
+    TryEnded,
+    TryStarted,
+    Warned,
+    Work,
+)
+
+# While these stay as they are, a resumed run repeats the bits of an undisturbed one.
+EXACTNESS = (
+    "precision",
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "kernels",
+    "threads",
+    "ranks",
+    "processor",
+    "packages",
+)
+
+
+@dataclass
+class Attempt:
+    number: int
+    claim: int
+    ranks: int
+    resumes: int
+    started: float
+    pids: list[int] = field(default_factory=list)
+    pids_known: float = 0
+    outcome: Outcome = "running"
+    cause: str = ""
+    message: str = ""
+    ended: float | None = None
+    progress: Json = field(default_factory=dict)
+    commits: int = 0
+    committed_step: int = -1
+    kept_seconds: float = 0
+    """The time of its steps that a checkpoint holds, without the waits for saves."""
+    void_after: int | None = None
+
+    @property
+    def seconds(self) -> float:
+        return float(self.progress.get("seconds", 0))
+
+
+@dataclass
+class Result:
+    work: Work
+    number: int
+    """The try that gave it."""
+    path: str
+    state: str
+    time: float
+    message: str = ""
+    score: Json = field(default_factory=dict)
+    files: Json = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> Json:
+        return self.score.get("metrics", {})
+
+
+@dataclass
+class RunState:
+    entries: int = 0
+    run_id: str = ""
+    created: float = 0
+    updated: float = 0
+    job: Json = field(default_factory=dict)
+    content: dict[str, str] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    facts: Json = field(default_factory=dict)
+    changes: list[Json] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)
+    parent: Json | None = None
+    queued: Json | None = None
+    claim: int = 0
+    claimed: float = 0
+    holder: Json = field(default_factory=dict)
+    ended: RunEnded | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    trained: bool = False
+    exhausted_budget: str | None = None
+    """The `budget.time` under which the last attempt ran out."""
+    commits: int = 0
+    last_commit: float | None = None
+    checkpoints: list[CheckpointCommitted] = field(default_factory=list)
+    """Those that are kept, by rising step."""
+    damaged: list[CheckpointCommitted] = field(default_factory=list)
+    reported_scores: list[list[Any]] = field(default_factory=list)
+    """Step and value of a reported `best` metric, for each commit while `best.patience` is set."""
+    tries: int = 0
+    settled_tries: int = 0
+    """Failures of tries up to this one have already failed the run once."""
+    running: list[TryStarted] = field(default_factory=list)
+    setbacks: dict[str, list[str]] = field(default_factory=dict)
+    """For work with no result yet, the outcomes of its tries under this claim."""
+    results: dict[str, Result] = field(default_factory=dict)
+    published: list[str] = field(default_factory=list)
+    """The tries of every export that was ever published. People may be using them, so they are never deleted."""
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The open attempt."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].outcome == "running" else None
+
+    @property
+    def step(self) -> int:
+        return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
+    def used_seconds(self) -> float:
+        return sum(attempt.seconds for attempt in self.attempts)
+
+    @property
+    def facts_for_workers(self) -> Json:
+        return self.facts | {"content": self.content}
+
+    def checkpoint(self, step: int) -> CheckpointCommitted | None:
+        return next((checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.step == step), None)
+
+    def work(self, kind: Any, name: str, step: int, of_export: int | None = None) -> Work:
+        """That work under the job's present settings."""
+        return Work(kind, name, self.keys.get(f"{kind}/{name}", ""), step, of_export)
+
+    def is_current(self, work: Work) -> bool:
+        return self.keys.get(f"{work.kind}/{work.name}") == work.key
+
+    def unscored(self, checkpoint: CheckpointCommitted) -> list[Work]:
+        """The evals that its commit named and that have no result yet."""
+        due = (self.work("eval", name, checkpoint.step) for name in checkpoint.due)
+        return [work for work in due if work.key and work.id not in self.results]
+
+    def backlog(self) -> int:
+        return sum(bool(self.unscored(checkpoint)) for checkpoint in self.checkpoints)
+
+    def apply(self, entry: Entry, time: float) -> None:
+        self.entries, self.created, self.updated = self.entries + 1, self.created or time, time
+        match entry:
+            case Queued():
+                self._reopen()
+                self.run_id, self.job, self.queued = entry.run_id, self.job or entry.job, entry.handle
+            case Claimed():
+                self._claim(entry, time)
+            case AttemptStarted():
+                self._void_after(entry.resumes)
+                self.attempts.append(Attempt(entry.number, self.claim, entry.ranks, entry.resumes, time))
+            case RanksStarted():
+                self.attempts[-1].pids, self.attempts[-1].pids_known = entry.pids, time
+            case FactsRecorded():
+                for name, value in entry.facts.items():
+                    if name in EXACTNESS and self.facts.get(name, value) != value:
+                        change = {"attempt": len(self.attempts), "name": name, "old": self.facts[name], "new": value}
+                        self.changes.append(change)
+                self.facts = self.facts | entry.facts
+            case CheckpointCommitted():
+                self._commit(entry, time)
+            case CheckpointRetired():
+                self.checkpoints = [kept for kept in self.checkpoints if kept.step != entry.step]
+            case CheckpointDamaged():
+                if entry.step == self.step:
+                    self.trained = False
+                self.damaged += [kept for kept in self.checkpoints if kept.step == entry.step]
+                self.checkpoints = [kept for kept in self.checkpoints if kept.step != entry.step]
+                self.warnings[f"damage {entry.step}"] = f"Checkpoint {entry.step} is set aside: {entry.problem}."
+            case AttemptEnded():
+                self._end_attempt(entry, time)
+            case TryStarted():
+                self.tries = entry.number
+                self.running.append(entry)
+            case TryEnded():
+                self._end_try(entry, time)
+            case Warned():
+                self.warnings[entry.topic] = entry.message
+            case RunEnded():
+                self.ended, self.queued = entry, None
+
+    def _claim(self, entry: Claimed, time: float) -> None:
+        self._reopen()
+        self.claim, self.claimed, self.holder, self.queued = self.claim + 1, time, entry.holder, None
+        self.run_id, self.job, self.content, self.keys = entry.run_id, entry.job, entry.content, entry.keys
+        self.facts, self.parent, self.setbacks = self.facts | entry.facts, self.parent or entry.parent, {}
+        self.warnings.pop("budget", None)
+
+    def _reopen(self) -> None:
+        """Repeating the command after an ending tries again what failed, since its cause may have been mended."""
+        if self.ended and self.ended.state in ("completed", "failed"):
+            if not self.checkpoints:
+                self.checkpoints = sorted({c.step: c for c in self.damaged}.values(), key=lambda c: c.step)
+                self.damaged = [checkpoint for checkpoint in self.damaged if checkpoint not in self.checkpoints]
+            steps = {0, *(checkpoint.step for checkpoint in self.checkpoints)}
+            self.results = {id: r for id, r in self.results.items() if r.state != "failed" or r.work.step not in steps}
+            self.settled_tries = self.tries
+        self.ended = None
+
+    def _commit(self, entry: CheckpointCommitted, time: float) -> None:
+        if self.checkpoints and entry.step <= self.step:
+            self._drop_after(entry.step - 1)
+        self.checkpoints.append(entry)
+        self.commits, self.last_commit = self.commits + 1, time
+        if (best := self.job.get("best")) and best["patience"] and best["metric"] in entry.metrics:
+            self.reported_scores.append([entry.step, entry.metrics[best["metric"]]])
+        if self.attempt:
+            self.attempt.commits, self.attempt.committed_step = self.attempt.commits + 1, entry.step
+            self.attempt.kept_seconds = entry.seconds - entry.blocked_seconds
+
+    def _end_attempt(self, entry: AttemptEnded, time: float) -> None:
+        attempt = self.attempts[-1]
+        attempt.outcome, attempt.cause, attempt.message = entry.outcome, entry.cause, entry.message
+        attempt.ended, attempt.progress = time, entry.progress
+        self.exhausted_budget = self.job["budget"]["time"] if entry.cause == "budget" else None
+        last_is_damaged = any(c.attempt == attempt.number and c.step > self.step for c in self.damaged)
+        self.trained = entry.outcome == "completed" and not last_is_damaged
+        if self.trained:
+            attempt.kept_seconds = entry.progress.get("stepping_seconds", 0)
+
+    def _end_try(self, entry: TryEnded, time: float) -> None:
+        started = next(started for started in self.running if started.number == entry.number)
+        self.running.remove(started)
+        work = started.work
+        if not entry.final:
+            self.setbacks.setdefault(work.id, []).append(entry.outcome)
+            return
+        self.setbacks.pop(work.id, None)
+        if entry.files:
+            self.published.append(started.path)
+        score = entry.scores.get(work.name, {}) if work.kind == "eval" else {}
+        self.results[work.id] = Result(
+            work, entry.number, started.path, entry.outcome, time, entry.message, score, entry.files
+        )
+        for name, score in entry.scores.items() if work.kind == "export" else ():
+            scored = self.work("eval", name, work.step, entry.number)
+            self.results[scored.id] = Result(scored, entry.number, started.path, "completed", time, score=score)
+
+    def _void_after(self, step: int) -> None:
+        source = self.checkpoint(step)
+        for attempt in self.attempts:
+            if attempt.void_after is None or step < attempt.void_after:
+                attempt.void_after = step
+                if not source or attempt.number > source.attempt:
+                    attempt.kept_seconds = 0
+                elif attempt.number == source.attempt:
+                    attempt.kept_seconds = source.seconds - source.blocked_seconds
+        self._drop_after(step)
+
+    def _drop_after(self, step: int) -> None:
+        self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.step <= step]
+        self.results = {id: result for id, result in self.results.items() if result.work.step <= step}
+        self.reported_scores = [pair for pair in self.reported_scores if pair[0] <= step]
+
+    def dead_checkpoints(self, attempt: Attempt, names: list[str]) -> list[str]:
+        """Of the folders in an attempt's `checkpoints/`, the paths that nothing can ever refer to again."""
+        live = {checkpoint.path for checkpoint in (*self.checkpoints, *self.damaged)}
+        steps = [int(name) for name in names if name.isdigit()]
+        # An open attempt may still be writing past the last commit.
+        steps = [step for step in steps if attempt.outcome != "running" or step <= attempt.committed_step]
+        return [path for step in steps if (path := layout.checkpoint(attempt.number, step)) not in live]
+
+    def to_json(self) -> Json:
+        return plain(self)
+
+    @classmethod
+    def from_json(cls, saved: Json) -> "RunState":
+        state = cls(**saved)
+        state.ended = saved["ended"] and RunEnded(**saved["ended"])
+        state.attempts = [Attempt(**attempt) for attempt in saved["attempts"]]
+        state.checkpoints = [CheckpointCommitted(**checkpoint) for checkpoint in saved["checkpoints"]]
+        state.damaged = [CheckpointCommitted(**checkpoint) for checkpoint in saved["damaged"]]
+        state.running = [TryStarted(started["number"], Work(**started["work"])) for started in saved["running"]]
+        state.results = {id: Result(**r | {"work": Work(**r["work"])}) for id, r in saved["results"].items()}
+        return state
+
+
+def plain(value: Any) -> Any:
+    """`dataclasses.asdict` without its deep copies, which would take seconds for a long run."""
+    if is_dataclass(value):
+        return {name: plain(item) for name, item in vars(value).items()}
+    if isinstance(value, list) and value and is_dataclass(value[0]):
+        return [plain(item) for item in value]
+    if isinstance(value, dict) and value and is_dataclass(next(iter(value.values()))):
+        return {name: plain(item) for name, item in value.items()}
+    return value

@@ -1,0 +1,132 @@
+"""A run's folder, wherever it is, with retries that last through an outage."""
+
+import errno
+import json
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from outlast.errors import InputError, StorageError
+from outlast.runs.local_store import LocalStore
+
+T = TypeVar("T")
+log = logging.getLogger("outlast")
+_HOPELESS = (errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR)
+READER_PATIENCE_SECONDS = 5.0
+
+
+class Backend(Protocol):
+    """One try of each operation. A missing file is FileNotFoundError, and a taken one FileExistsError."""
+
+    def read(self, path: str, start: int = 0, size: int = -1) -> bytes: ...
+    def size(self, path: str) -> int: ...
+    def names(self, folder: str) -> list[str]: ...
+    def write(self, path: str, data: bytes | memoryview | Path, durable: bool) -> None: ...
+    def create(self, path: str, data: bytes) -> None: ...
+    def delete(self, path: str) -> None: ...
+
+
+class Store:
+    """Paths are relative and use `/`. A file appears whole or not at all."""
+
+    def __init__(self, url: str, backend: Backend, patience_seconds: float) -> None:
+        self.url = url
+        self.is_local = "://" not in url
+        self.patience_seconds = patience_seconds
+        self.errors = 0
+        self._backend = backend
+
+    def location(self, path: str) -> str:
+        return f"{self.url}/{path}"
+
+    def read(self, path: str, start: int = 0, size: int = -1) -> bytes:
+        return self._retry(path, lambda: self._backend.read(path, start, size))
+
+    def read_json(self, path: str) -> Any:
+        """None if the file is missing, or was cut short by a power failure."""
+        try:
+            return json.loads(self.read(path))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def size(self, path: str) -> int:
+        return self._retry(path, lambda: self._backend.size(path))
+
+    def names(self, folder: str = "") -> list[str]:
+        """The files and folders directly in `folder`, sorted; none if it is missing."""
+        return sorted(self._retry(folder, lambda: self._backend.names(folder)))
+
+    def write(self, path: str, data: bytes | memoryview | Path, durable: bool = True) -> None:
+        """Replace the file. A `Path` may become a hard link, so it must not be changed afterwards."""
+        self._retry(path, lambda: self._backend.write(path, data, durable))
+
+    def write_json(self, path: str, value: Any, durable: bool = True) -> None:
+        self.write(path, to_json(value).encode(), durable)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write the file unless it exists. `data` must be unique to the caller: a retry can lose to its own write."""
+        try:
+            self._retry(path, lambda: self._backend.create(path, data))
+        except FileExistsError:
+            try:
+                return self.read(path) == data
+            except FileNotFoundError:  # S3 also refuses while a rival's write is under way, which may then fail
+                time.sleep(0.2)
+                return self.create(path, data)
+        return True
+
+    def delete(self, path: str) -> None:
+        """Remove a file or a whole folder, if it is there."""
+        assert path.strip("/"), "the run folder itself is never deleted"
+        self._retry(path, lambda: self._backend.delete(path))
+
+    def _retry(self, path: str, operation: Callable[[], T]) -> T:
+        began, pause, warned = None, 0.05, False
+        while True:
+            try:
+                return operation()
+            except (FileNotFoundError, FileExistsError):
+                raise
+            except OSError as error:
+                self.errors += 1
+                began = began or time.monotonic()
+                problem = f"{self.location(path)}: {error.strerror or error}"
+                # Credentials and mounts come back too, but they are more often simply wrong.
+                patience = min(self.patience_seconds, 3 if isinstance(error, PermissionError) else math.inf)
+                if error.errno in _HOPELESS or time.monotonic() - began >= patience:
+                    raise StorageError(f"{problem}.") from None
+                if pause >= 1 and not warned:
+                    log.warning("%s. Trying again for up to %.0f s.", problem, patience)
+                    warned = True
+            time.sleep(pause)
+            pause = min(pause * 2, 2)
+
+
+def open_store(location: str | os.PathLike[str], patience_seconds: float | None = None) -> Store:
+    url = os.fspath(location).removeprefix("file://")
+    if patience_seconds is None:
+        patience_seconds = float(os.environ.get("OUTLAST_STORAGE_PATIENCE", 900))
+    if "://" not in url:
+        root = Path(url).expanduser().resolve()
+        return Store(str(root), LocalStore(root), patience_seconds)
+    if re.search(r"://[^/]*@|\?", url):
+        raise InputError(
+            "A storage URL must not hold credentials or a query, because it is recorded and shown. "
+            "Put them in the environment (AWS_ACCESS_KEY_ID, AZURE_STORAGE_SAS_KEY, ...)."
+        )
+    from outlast.runs.object_store import ObjectStore
+
+    return Store(url.rstrip("/"), ObjectStore(url.rstrip("/")), patience_seconds)
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON: NaN and the infinities become null."""
+    try:
+        return json.dumps(value, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        return to_json(json.loads(json.dumps(value), parse_constant=lambda _: None))

@@ -1,0 +1,180 @@
+"""Becoming a run's supervisor: checking the folder and its holder, set-up, identity, and the claim."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict
+
+from outlast.errors import InputError, OutlastError
+from outlast.job.identity import differences, identity
+from outlast.job.settings import Job
+from outlast.runs import layout, lease
+from outlast.runs.entries import Claimed, Json, Warned
+from outlast.runs.journal import FencedError, Journal
+from outlast.runs.reader import open_run
+from outlast.runs.state import RunState
+from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.supervisor.guard import StoppedError, guard, in_background
+from outlast.supervisor.launchers.interface import Launcher, Site
+from outlast.supervisor.loop import Supervisor
+from outlast.supervisor.preparing import prepare
+from outlast.supervisor.request import Request
+from outlast.trackers.following import trackers_following
+
+log = logging.getLogger("outlast")
+_NOT_FILES = {"lost+found", ".DS_Store"}
+_PROBE = "probe-"
+
+
+def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> int:
+    """Take the run to an ending, in this process. Returns the exit status."""
+    journal = open_journal(request.store)
+    wait_until_free(request, journal)
+    claim, warnings = check(request, journal)
+    if is_already_done(journal.state, claim):
+        return 0
+    job, wake = Job.model_validate(claim.job), threading.Event()
+    with closing(make_launcher(Site(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
+        try:
+            journal.append(claim)
+        except FencedError:
+            raise InputError(f"{request.store.url}: another supervisor claimed the run just now.") from None
+        for warning in warnings:
+            if warning not in journal.state.warnings:
+                journal.append(Warned(warning, warning))
+        with trackers_following(job, request.store.url):
+            try:
+                return guard(Supervisor(journal, job, launcher, wake), journal, request.signals).exit_status
+            except BaseException as error:
+                if not isinstance(error, FencedError):
+                    with suppress(OutlastError, TimeoutError):
+                        in_background(lambda: lease.leave(request.store, journal.state.claim)).result(1)
+                raise
+
+
+def open_journal(store: Store) -> Journal:
+    """The run's journal; for a new run, once the folder is known to be empty and able to hold one."""
+    # A wrong address should not take as long to report as an outage may last.
+    quick = open_store(store.url, min(store.patience_seconds, 2 * READER_PATIENCE_SECONDS))
+    names = quick.names()
+    journal = Journal.open(store)
+    if journal.state.entries:
+        return journal
+    foreign = [name for name in names if name != layout.JOURNAL and name not in _NOT_FILES]
+    foreign += [name for name in store.names(layout.JOURNAL) if not name.startswith(_PROBE)]
+    if foreign and not journal.refresh():
+        raise InputError(
+            f"{store.url} is not a run's folder: it holds {', '.join(foreign[:3])}. Nothing was changed. "
+            "Choose another name, or an empty folder with --dir."
+        )
+    return journal
+
+
+def wait_until_free(request: Request, journal: Journal) -> None:
+    """A holder elsewhere is alive if it renews its lease, and dead if it lets that run out while we watch."""
+    state, store = journal.state, request.store
+    if request.take_over or not lease.is_supervised(store, state):
+        return
+    if not lease.is_here(state.holder):
+        log.warning("Waiting to see whether the supervisor on %s is alive.", state.holder["host"])
+        first, deadline = (state.claim, lease.renewed(store, state)), time.monotonic() + lease.LEASE_SECONDS
+        while (state.claim, lease.renewed(store, state)) == first and lease.is_supervised(store, state):
+            if time.monotonic() > deadline:
+                return
+            if request.signals.first:
+                raise StoppedError("Stopped while waiting for the run.")
+            time.sleep(0.5)
+            journal.refresh()
+    if lease.is_supervised(store, state):
+        raise InputError(
+            f"{store.url} is held by process {state.holder['pid']} on {state.holder['host']}. "
+            "Watch it with outlast status, end it with outlast stop, or claim it with --take-over."
+        )
+
+
+def check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
+    """Run set-up, and refuse a job that is not this run's. Returns the claim to append, and warnings."""
+    state, store = journal.state, request.store
+    parent = _parent(request, state)
+    earlier = state.job if state.claim else parent and open_run(parent["run"]).settings
+    prepared = prepare(request, _on_same_revision(request.job, earlier))
+    job = Job.model_validate(prepared["job"])
+    if not state.entries:
+        _prove_create_if_absent(store)
+    if journal.refresh():
+        wait_until_free(request, journal)
+    if state.claim:
+        changed = differences(
+            identity(Job.model_validate(state.job), state.content), identity(job, prepared["content"])
+        )
+        _refuse(request.job, changed, f"{store.url} began with other settings or data", _HOW_TO_CHANGE)
+    elif earlier:
+        changed = differences(identity(Job.model_validate(earlier), {}), identity(job, {}))
+        fixed = {k: v for k, v in changed.items() if k.startswith(("model", "train.optimizer")) and "dropout" not in k}
+        _refuse(request.job, fixed, "A branch keeps its parent's model and optimizer", "Put those back.")
+    # What a rank has since found out, such as the steps that fit a time, stands.
+    facts = {name: value for name, value in prepared["facts"].items() if name not in state.facts}
+    run_id = state.run_id or uuid.uuid4().hex[:16]
+    claim = Claimed(run_id, lease.this_process(), prepared["job"], prepared["content"], prepared["keys"], facts, parent)
+    return claim, prepared["warnings"]
+
+
+_HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again, with --from RUN to keep its progress."
+
+
+def is_already_done(state: RunState, claim: Claimed) -> bool:
+    completed = state.ended is not None and state.ended.state == "completed"
+    unchanged = (state.job, state.keys) == (claim.job, claim.keys)
+    return completed and unchanged and all(result.state == "completed" for result in state.results.values())
+
+
+def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:
+    # A default that follows from changed data has no line of its own to point at.
+    lines = [f"  {job.place(key.removeprefix('the content of '))}: {text}" for key, text in changed.items()]
+    if lines:
+        raise InputError("\n".join([f"{problem}:", *lines, fix]))
+
+
+def _on_same_revision(job: Job, earlier: Json | None) -> Job:
+    """A run stays on the commit that it began with, whatever the hub's branch has moved to."""
+    model = earlier and earlier["model"]
+    if not job.model or not model or model["pretrained"] != job.model.pretrained:
+        return job
+    given = job.model.revision or ""
+    is_commit = len(given) == 40 and all(letter in "0123456789abcdef" for letter in given)
+    return (
+        job
+        if is_commit
+        else job.model_copy(update={"model": job.model.model_copy(update={"revision": model["revision"]})})
+    )
+
+
+def _parent(request: Request, state: RunState) -> Json | None:
+    if not request.parent:
+        return None
+    name, at, step = request.parent.rpartition("@")
+    name, wanted = (name, int(step)) if at and step.isdigit() else (request.parent, None)
+    if state.claim:
+        if state.parent and wanted in (None, state.parent["step"]):
+            return None
+        raise InputError(f"{request.store.url} already holds a run. --from starts a new one: add name=<another name>.")
+    run = open_run(name)
+    commit = run._commit(run._refreshed().step or None if wanted is None else wanted)
+    return {"run": run.path, "run_id": run._refreshed().run_id, "step": commit.step, "checkpoint": asdict(commit)}
+
+
+def _prove_create_if_absent(store: Store) -> None:
+    path = f"{layout.JOURNAL}/{_PROBE}{uuid.uuid4().hex}"
+    try:
+        works = store.create(path, b"first") and not store.create(path, b"second")
+    except NotImplementedError:
+        works = False
+    store.delete(path)
+    if not works:
+        raise InputError(
+            f"{store.url} cannot create a file only if it is absent (hard links, or If-None-Match on S3), and a run's "
+            "safety rests on that. Choose another store with --dir."
+        )

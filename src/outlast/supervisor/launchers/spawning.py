@@ -1,0 +1,138 @@
+"""Starting one of our processes on this machine: forked from a template on CPU, and fresh where there are GPUs."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+from outlast.job.settings import Job
+
+# torch's optimizers import its compiler on first use, which would cost every restart seconds.
+_FOR_ANY_JOB = ["torch._dynamo", *(f"outlast.workers.{name}" for name in ("prepare", "rank", "evaluating"))]
+_FOR_MODELS = [
+    "outlast.training.loop",
+    "outlast.evals.checking",
+    "outlast.exports.checking",
+    "outlast.workers.exporting",
+]
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@cache
+def _installed_gpus() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
+
+
+def gpu_count(job: Job) -> int:
+    """The GPUs that the job's processes will see on this machine, found without torch."""
+    visible = (os.environ | job.compute.env).get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return _installed_gpus()
+    return sum(name not in ("", "-1") for name in visible.split(",")) if _installed_gpus() else 0
+
+
+class Child:
+    """A process in a session of its own. It exits by itself when we do, since its lifeline then closes."""
+
+    def __init__(self, pid: int, lifeline: int, wait: Callable[[], int], on_exit: Callable[[], None]) -> None:
+        self.pid = pid
+        self.status: int | None = None
+        self.exited = threading.Event()
+        threading.Thread(target=self._reap, args=(lifeline, wait, on_exit), daemon=True).start()
+
+    def signal(self, number: int) -> None:
+        if not self.exited.is_set():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        if not self.exited.is_set():
+            self._kill_session()
+            self.exited.wait(5)
+
+    def _kill_session(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def _reap(self, lifeline: int, wait: Callable[[], int], on_exit: Callable[[], None]) -> None:
+        self.status = wait()
+        self._kill_session()
+        os.close(lifeline)
+        self.exited.set()
+        on_exit()
+
+
+class Spawner:
+    def __init__(self, job: Job) -> None:
+        self._forks = sys.platform == "linux" and not gpu_count(job)
+        self._modules = _FOR_ANY_JOB + (_FOR_MODELS if job.model else [])
+        self._environment = self.environment_for(job, run_id="")
+        self._template: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def environment_for(job: Job, run_id: str) -> dict[str, str]:
+        return {**_DEFAULTS, **os.environ, **job.compute.env, "OUTLAST_RUN_ID": run_id}
+
+    def spawn(
+        self, arguments: list[str], environment: dict[str, str], output: int, on_exit: Callable[[], None] = lambda: None
+    ) -> Child:
+        """Start `python -m outlast.workers ARGUMENTS`, writing to the descriptor `output`."""
+        theirs, lifeline = os.pipe()
+        try:
+            if self._forks and (forked := self._fork(arguments, environment, theirs, output)):
+                return Child(forked[0], lifeline, forked[1], on_exit)
+            process = self._python(["outlast.workers", *arguments], environment, theirs, output)
+            return Child(process.pid, lifeline, process.wait, on_exit)
+        finally:
+            os.close(theirs)
+
+    def close(self) -> None:
+        self._forks = False
+        if template := self._template:
+            template.kill()
+            template.wait()
+            self._requests.close()
+
+    def _fork(
+        self, arguments: list[str], environment: dict[str, str], lifeline: int, output: int
+    ) -> tuple[int, Callable[[], int]] | None:
+        """The child's id and a wait for its status. None if the template died; the next call starts another."""
+        reading, writing = os.pipe()
+        message = json.dumps({"arguments": arguments, "environment": environment}).encode()
+        with self._lock, suppress(ConnectionError):
+            if not self._template or self._template.poll() is not None:
+                self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                with theirs:
+                    command = ["outlast.workers.template", *self._modules]
+                    self._template = self._python(command, self._environment, theirs.fileno(), 2)
+            socket.send_fds(self._requests, [message], [lifeline, output, writing])
+        os.close(writing)
+        news = os.fdopen(reading)
+        if not (pid := news.readline()):
+            news.close()
+            return None
+
+        def wait() -> int:
+            with news:
+                return int(news.readline() or -signal.SIGKILL)
+
+        return int(pid), wait
+
+    @staticmethod
+    def _python(command: list[str], environment: dict[str, str], stdin: int, output: int) -> subprocess.Popen[bytes]:
+        # -P: a file in the working directory must not stand in for a library.
+        argv = [sys.executable, "-P", "-m", *command]
+        return subprocess.Popen(
+            argv, env=environment, stdin=stdin, stdout=output, stderr=output, start_new_session=True
+        )

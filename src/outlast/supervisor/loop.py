@@ -1,0 +1,174 @@
+"""The supervisor's loop: observe, decide, record, act."""
+
+import signal
+import threading
+import time
+from dataclasses import asdict
+from functools import partial
+
+from outlast.errors import InputError
+from outlast.job.settings import Job
+from outlast.runs import layout, tasks
+from outlast.runs.entries import (
+    AttemptEnded,
+    AttemptStarted,
+    CheckpointCommitted,
+    CheckpointRetired,
+    Entry,
+    RunEnded,
+    TryEnded,
+    TryStarted,
+)
+from outlast.runs.journal import Journal
+from outlast.supervisor import housekeeping, policy
+from outlast.supervisor.launchers.interface import Group, Launcher
+from outlast.supervisor.policy import Seen
+from outlast.supervisor.verdicts import Verdict
+from outlast.supervisor.watching import AttemptWatch, AwakeClock, TryWatch
+
+
+class Supervisor:
+    """`run` has a thread to itself. The other public methods never wait for storage, and are for the main thread."""
+
+    def __init__(self, journal: Journal, job: Job, launcher: Launcher, wake: threading.Event) -> None:
+        self._journal, self._store, self._state = journal, journal.store, journal.state
+        self._job, self._launcher, self._wake = job, launcher, wake
+        self._clock = AwakeClock(self._store)
+        self._attempt: AttemptWatch | None = None
+        self._tries: dict[int, TryWatch] = {}
+        self._told_to_stop: Group | None = None
+        self._checked = 0.0
+        self.stop_reason: str | None = None
+        self.kill_time: float | None = None
+        """When the ranks will have outstayed the budget, on the monotonic clock."""
+
+    def run(self) -> RunEnded:
+        self._take_stock()
+        pause, longest_pause = 0.0, 0.2 if self._store.is_local else 0.5
+        while not self._state.ended:
+            self._wake.clear()
+            seen = self._observe()
+            if entry := policy.decide(self._state, self._job, seen, self._journal.clock()):
+                self._record_and_act(entry)
+                pause = 0.002
+                continue
+            if policy.ranks_should_stop(self._state, self._job, seen):
+                self._tell_ranks_to_stop()
+            pause = min(1.3 * pause + 0.001, 0.02 if self._told_to_stop else longest_pause)
+            self._wake.wait(pause)
+        return self._state.ended
+
+    def stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+        self._tell_ranks_to_stop()
+        self._wake.set()
+
+    def kill_ranks_for_budget(self) -> None:
+        if (watch := self._attempt) and watch.group:
+            watch.killed_for_budget = True
+            watch.group.kill()
+
+    def kill_all(self) -> None:
+        for watch in (self._attempt, *list(self._tries.values())):
+            if watch and watch.group:
+                watch.group.kill()
+
+    def _take_stock(self) -> None:
+        """Finish what an earlier supervisor left half done."""
+        if attempt := self._state.attempt:
+            housekeeping.end_orphans(attempt)
+            self._attempt = AttemptWatch(self._store, self._job, attempt, None, self._clock)
+        if self._state.parent and not self._state.commits:
+            self._journal.append(housekeeping.copy_parent(self._store, self._state.parent))
+        self._journal.check_held()
+        housekeeping.sweep(self._store, self._state)
+
+    def _observe(self) -> Seen:
+        self._clock.tick()
+        if time.monotonic() - self._checked > 0.5:
+            self._checked = time.monotonic()
+            self._journal.check_held()
+            if self._store.read_json(layout.stop_request(self._state.claim)):
+                self.stop("Stopped on request")
+        lost = Verdict("lost", "its supervisor went away")
+        looks = {
+            t.number: self._tries[t.number].look() if t.number in self._tries else lost for t in self._state.running
+        }
+        tries = {number: verdict for number, verdict in looks.items() if verdict}
+        spare = self._launcher.has_spare_device
+        if not (watch := self._attempt):
+            wanted = not self.stop_reason and not policy.is_training_over(self._state, self._job)
+            return Seen(self.stop_reason, self._launcher.ranks() if wanted else 0, spare, tries=tries)
+        commit, verdict = watch.look()
+        if self._job.budget.time and not self.kill_time and "began" in watch.progress:
+            used = self._state.used_seconds + watch.progress["seconds"]
+            self.kill_time = time.monotonic() + tasks.kill_after_seconds(self._job.budget.time.amount) - used
+        pids = watch.group.pids if watch.group else []
+        return Seen(self.stop_reason, 0, spare, pids, watch.progress, commit, verdict, tries)
+
+    def _record_and_act(self, entry: Entry) -> None:
+        # Record first: after a crash between the two, files are garbage and processes are strays, and nothing more.
+        before = list(self._state.checkpoints)
+        started = {started.number: started for started in self._state.running}
+        self._journal.append(entry)
+        match entry:
+            case AttemptStarted():
+                self._start_attempt(entry)
+            case CheckpointCommitted() if self._attempt:
+                self._attempt.committed(entry.step)
+            case CheckpointRetired():
+                self._store.delete(next(checkpoint.path for checkpoint in before if checkpoint.step == entry.step))
+            case AttemptEnded():
+                self._end_attempt(entry)
+            case TryStarted():
+                self._start_try(entry)
+            case TryEnded():
+                if watch := self._tries.pop(entry.number, None):
+                    watch.group.kill()
+                housekeeping.after_try(self._store, self._state, started[entry.number].path)
+
+    def _start_attempt(self, entry: AttemptStarted) -> None:
+        path, attempts = layout.attempt(entry.number), self._state.attempts
+        after_out_of_memory = len(attempts) > 1 and attempts[-2].cause == "out_of_memory"
+        self._write_task(path, attempt=entry.number, after_out_of_memory=after_out_of_memory)
+        group = self._launcher.start_ranks(path, entry.ranks)
+        self._attempt = AttemptWatch(self._store, self._job, attempts[-1], group, self._clock)
+
+    def _end_attempt(self, entry: AttemptEnded) -> None:
+        if self._attempt and (group := self._attempt.group):
+            if entry.outcome == "hung":
+                group.signal(signal.SIGUSR2)  # Each rank dumps its stacks.
+                time.sleep(1)
+            group.kill()
+        self._attempt = self._told_to_stop = self.kill_time = None
+        housekeeping.after_attempt(self._store, self._state, self._state.attempts[-1])
+
+    def _start_try(self, entry: TryStarted) -> None:
+        work = entry.work
+        self._write_task(entry.path, beside_ranks=bool(self._state.attempt))
+        compute = self._job.evals[work.name].compute if work.kind == "eval" else None
+        timeout = (self._job.evals if work.kind == "eval" else self._job.exports)[work.name].timeout
+        label = f"{self._job.name}-{work.name}-step{work.step}"
+        start = partial(self._launcher.start_worker, entry.path, label=label, compute=compute)
+        stages = ["eval"] if work.kind == "eval" else ["export", "score"]
+        self._tries[entry.number] = TryWatch(self._store, entry.path, stages, start, timeout.amount, self._clock)
+
+    def _write_task(self, path: str, **fields: object) -> None:
+        state = self._state
+        task = tasks.Task(state.run_id, state.job, state.facts_for_workers, used_seconds=state.used_seconds)
+        self._store.write_json(f"{path}/{layout.TASK}", asdict(task) | fields, durable=False)
+
+    def _tell_ranks_to_stop(self) -> None:
+        if (watch := self._attempt) and watch.group and watch.group.pids and self._told_to_stop is not watch.group:
+            self._told_to_stop = watch.group
+            watch.group.signal(signal.SIGUSR1)
+
+    def fail(self, error: InputError) -> RunEnded:
+        """End the run because the launcher cannot do what the job asks."""
+        self.kill_all()
+        if self._state.attempt:
+            self._journal.append(AttemptEnded("failed", "input", str(error)))
+        for started in list(self._state.running):
+            self._journal.append(TryEnded(started.number, "interrupted"))
+        self._journal.append(ended := RunEnded("failed", str(error), error.exit_status))
+        return ended

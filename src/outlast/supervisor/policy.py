@@ -1,0 +1,266 @@
+"""What the supervisor does next: a pure function of the run's state, what was observed, and the time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from outlast.job.durations import Duration
+from outlast.job.settings import Job
+from outlast.runs import ranking
+from outlast.runs.entries import (
+    AttemptEnded,
+    AttemptStarted,
+    CheckpointCommitted,
+    CheckpointDamaged,
+    CheckpointRetired,
+    Entry,
+    FactsRecorded,
+    Json,
+    Outcome,
+    RanksStarted,
+    RunEnded,
+    TryEnded,
+    TryStarted,
+    Warned,
+    Work,
+)
+from outlast.runs.events import clock_text
+from outlast.runs.state import Attempt, RunState
+from outlast.runs.tasks import STOPPED
+from outlast.supervisor.verdicts import Verdict
+
+TRIES = 2
+# Being killed is not a try's own error, but a worker that the system kills every time must end somewhere.
+MOST_INTERRUPTIONS = 10
+MOST_REMOTE_TRIES = 4
+_OUTCOMES: dict[str, Outcome] = {
+    "completed": "completed",
+    "signal": "preempted",
+    "budget": "stopped",
+    "over_budget": "stopped",
+    "hung": "hung",
+    "lost": "lost",
+}
+
+
+@dataclass(frozen=True)
+class Seen:
+    stop: str | None = None
+    """Why the run must stop, if it must."""
+    ranks: int = 1
+    """How many a new attempt would have; 0 while there is no room for one."""
+    spare_device: bool = False
+    pids: list[int] = field(default_factory=list)
+    progress: Json = field(default_factory=dict)
+    commit: CheckpointCommitted | None = None
+    """A checkpoint of the open attempt whose receipts are all there."""
+    attempt: Verdict | None = None
+    tries: dict[int, Verdict] = field(default_factory=dict)
+
+
+def decide(state: RunState, job: Job, seen: Seen, now: float) -> Entry | None:
+    """The next entry for the journal, or None to wait."""
+    return next(_decisions(state, job, seen, now), None)
+
+
+def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[Entry]:
+    """In order of urgency; only the first is taken."""
+    yield from _damage(state, seen)
+    if state.attempt:
+        yield from _about_the_attempt(state, state.attempt, job, seen)
+    failure = _failure(state, job)
+    yield from _ended_tries(state, seen, cancel=bool(seen.stop or failure))
+    yield from (CheckpointRetired(checkpoint.step) for checkpoint in checkpoints_to_retire(state, job))
+    over = not state.attempt and is_training_over(state, job)
+    todo = list(_work_to_do(state, job, over))
+    if over and not todo:
+        yield _ending(state, job)
+    if not state.attempt and (failure or seen.stop):
+        yield failure or RunEnded("stopped", f"{seen.stop}. Repeat the command to continue", STOPPED)
+    if failure or seen.stop:
+        return
+    taking_turns = _takes_turns(state, seen)
+    local = [work for work in todo if not _has_own_compute(job, work)]
+    if not state.attempt and not over and seen.ranks and now >= _restart_time(state) and not (taking_turns and local):
+        yield AttemptStarted(len(state.attempts) + 1, seen.ranks, state.step)
+    running = [started.work for started in state.running]
+    remote = sum(_has_own_compute(job, work) for work in running)
+    local_is_free = remote == len(running) and not (taking_turns and state.attempt)
+    for work in todo:
+        if work not in running and (remote < MOST_REMOTE_TRIES if _has_own_compute(job, work) else local_is_free):
+            yield TryStarted(state.tries + 1, work)
+
+
+def ranks_should_stop(state: RunState, job: Job, seen: Seen) -> bool:
+    """Whether the ranks should save and exit. Where memory cannot hold an eval beside them, they make way for it."""
+    turn_is_over = _takes_turns(state, seen) and state.backlog() >= job.compute.eval_backlog
+    return bool(seen.stop or turn_is_over or ranking.patience_ends(state))
+
+
+def is_training_over(state: RunState, job: Job) -> bool:
+    return not job.trains or state.trained or bool(ranking.patience_ends(state)) or _is_out_of_budget(state, job)
+
+
+def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted]:
+    keep_best = max(job.checkpoint.keep_best, bool(job.exports))
+    keep = {checkpoint.step for checkpoint in state.checkpoints[-job.checkpoint.keep_last :]}
+    keep |= {checkpoint.step for checkpoint in ranking.ranked(state)[:keep_best]}
+    keep |= {started.work.step for started in state.running}
+    return [c for c in state.checkpoints if c.step not in keep and not c.milestone and not state.unscored(c)]
+
+
+def _damage(state: RunState, seen: Seen) -> Iterator[Entry]:
+    for verdict in (seen.attempt, *seen.tries.values()):
+        if verdict and verdict.cause == "damaged":
+            problem = verdict.ending["message"] if verdict.ending else verdict.message
+            yield from (CheckpointDamaged(c.step, problem) for c in state.checkpoints if c.path in problem)
+
+
+def _is_set_aside(state: RunState, verdict: Verdict | Attempt) -> bool:
+    return verdict.cause == "damaged" and any(checkpoint.path in verdict.message for checkpoint in state.damaged)
+
+
+def _about_the_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) -> Iterator[Entry]:
+    if seen.pids and not attempt.pids:
+        yield RanksStarted(seen.pids)
+    facts = dict(seen.progress.get("facts", {}))
+    if (warning := facts.pop("warning", None)) and state.warnings.get("loop") != warning:
+        yield Warned("loop", warning)
+    if news := {name: value for name, value in facts.items() if name not in state.facts or state.facts[name] != value}:
+        yield FactsRecorded(news)
+    if seen.commit:
+        yield seen.commit
+    if verdict := seen.attempt:
+        outcome = _OUTCOMES.get(verdict.cause, "failed")
+        if (seen.stop and verdict.cause in ("signal", "killed")) or (
+            outcome == "preempted" and ranking.patience_ends(state)
+        ):
+            outcome = "stopped"
+        progress = {name: value for name, value in seen.progress.items() if name not in ("facts", "beat")}
+        yield AttemptEnded(
+            outcome, "budget" if verdict.cause == "over_budget" else verdict.cause, verdict.message, progress
+        )
+    if job.budget.time and "budget" not in state.warnings:
+        yield from _budget_warning(state, job.budget.time, seen.progress)
+
+
+def _budget_warning(state: RunState, budget: Duration, progress: Json) -> Iterator[Entry]:
+    steps, pace = state.facts.get("steps"), progress.get("step_seconds")
+    if steps and pace and progress["seconds"] >= min(60, budget.amount / 4):
+        needed = state.used_seconds + progress["seconds"] + (steps - progress["step"]) * pace
+        if needed > budget.amount:
+            yield Warned(
+                "budget",
+                f"At this speed {steps} steps take {clock_text(needed)}, and budget.time is {budget}. "
+                "Training will stop early; raise the budget and repeat the command to continue.",
+            )
+
+
+def _ended_tries(state: RunState, seen: Seen, cancel: bool) -> Iterator[Entry]:
+    for started in state.running:
+        work, verdict = started.work, seen.tries.get(started.number)
+        setbacks = state.setbacks.get(work.id, [])
+        if work.step and not state.checkpoint(work.step) and not work.of_export:
+            yield TryEnded(started.number, "failed", True, f"checkpoint {work.step} is damaged")
+        elif verdict and verdict.cause == "completed" and verdict.ending:
+            made = verdict.ending
+            yield TryEnded(started.number, "completed", True, "", made.get("scores", {}), made.get("files", {}))
+        elif cancel or not state.is_current(work):
+            yield TryEnded(started.number, "interrupted")
+        elif verdict and verdict.cause in ("signal", "killed", "lost"):
+            final = setbacks.count("interrupted") + 1 >= MOST_INTERRUPTIONS
+            yield TryEnded(started.number, "failed" if final else "interrupted", final, verdict.message)
+        elif verdict:
+            final = verdict.cause in ("input", "fatal", "unseen") or setbacks.count("failed") + 1 >= TRIES
+            yield TryEnded(started.number, "failed", final, verdict.message or "exited without a result")
+
+
+def _failure(state: RunState, job: Job) -> RunEnded | None:
+    """Why training cannot go on."""
+    if state.attempt or not job.trains:
+        return None
+    if state.commits and not state.checkpoints:
+        problem = next(text for topic, text in reversed(state.warnings.items()) if topic.startswith("damage"))
+        return RunEnded("failed", f"No intact checkpoint is left, and nothing was deleted. {problem}", 1)
+    failures: list[Attempt] = []
+    for attempt in reversed(list(takewhile(lambda a: a.claim == state.claim, reversed(state.attempts)))):
+        if attempt.cause in ("input", "unseen", "fatal"):
+            return RunEnded("failed", attempt.message, 1 if attempt.cause == "fatal" else 2)
+        if attempt.commits:
+            failures = [failure for failure in failures if failure.cause != "killed"]
+        # The built-in loop answers a lack of memory with a smaller micro-batch, and says when it has none left.
+        handled = _is_set_aside(state, attempt) or (attempt.cause == "out_of_memory" and job.model)
+        if attempt.outcome in ("failed", "hung") and not handled:
+            failures.append(attempt)
+    if len(failures) <= job.compute.max_failures:
+        return None
+    first, last = failures[0].message, failures[-1].message
+    count = (
+        f"{len(failures)} attempt{'s' * (len(failures) > 1)} failed; compute.max_failures is {job.compute.max_failures}"
+    )
+    return RunEnded("failed", f"{first}\n({count}" + f". The last: {last}" * (last != first) + ")", 1)
+
+
+def _restart_time(state: RunState) -> float:
+    """At once, unless attempts keep ending with nothing committed."""
+    barren = list(takewhile(lambda a: a.claim == state.claim and not a.commits, reversed(state.attempts)))
+    if len(barren) < 2 or barren[0].ended is None:
+        return 0
+    return barren[0].ended + min(30, 0.25 * 2 ** min(len(barren) - 1, 10))
+
+
+def _is_out_of_budget(state: RunState, job: Job) -> bool:
+    if not job.budget.time or not state.attempts:
+        return False
+    one_step = state.attempts[-1].progress.get("step_seconds", 0)
+    spent = max(state.used_seconds + one_step, Duration.parse(state.exhausted_budget or 0).amount)
+    return spent >= job.budget.time.amount
+
+
+def _takes_turns(state: RunState, seen: Seen) -> bool:
+    return state.facts.get("evals_fit") is False and not seen.spare_device
+
+
+def _has_own_compute(job: Job, work: Work) -> bool:
+    return work.kind == "eval" and work.name in job.evals and job.evals[work.name].compute is not None
+
+
+def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
+    """Evals and exports that have no result yet, running or not."""
+    scorable = [name for name, spec in job.evals.items() if spec.type not in ("python", "command")]
+    wanted = []
+    if not job.trains:
+        wanted += [state.work("eval", name, 0) for name in job.evals]
+    elif job.model and job.model.pretrained and (over or "evals_fit" in state.facts):
+        wanted += [state.work("eval", name, 0) for name in scorable if job.evals[name].baseline]
+    wanted += [work for checkpoint in state.checkpoints for work in state.unscored(checkpoint)]
+    shipped = ranking.chosen(state)
+    if over:
+        steps = sorted({checkpoint.step for checkpoint in (*state.checkpoints[-1:], shipped) if checkpoint})
+        wanted += [state.work("eval", name, step) for step in steps for name in job.evals]
+    missing = [work for work in dict.fromkeys(wanted) if work.id not in state.results]
+    yield from missing
+    if missing or not over or (job.trains and not shipped):
+        return
+    for name in job.exports:
+        export = state.work("export", name, shipped.step if shipped else 0)
+        if not (result := state.results.get(export.id)):
+            yield export
+        elif result.state == "completed":
+            added = (state.work("eval", eval_name, export.step, result.number) for eval_name in scorable)
+            yield from (work for work in added if work.id not in state.results)
+
+
+def _ending(state: RunState, job: Job) -> RunEnded:
+    for result in state.results.values():
+        work = result.work
+        decisive = work.kind == "export" or not job.trains or (work.name == ranking.best_eval(state) and work.step > 0)
+        if result.state == "failed" and decisive and state.is_current(work) and result.number > state.settled_tries:
+            return RunEnded("failed", f"{work.kind} {work.name} of step {work.step} failed: {result.message}", 1)
+    if job.best and state.checkpoints and not ranking.chosen(state):
+        return RunEnded("failed", f"No checkpoint has a value for best.metric, {job.best.metric}.", 1)
+    if step := ranking.patience_ends(state):
+        return RunEnded("completed", "" if state.trained else f"stopped early: best.patience ran out at step {step}")
+    if job.trains and not state.trained:
+        return RunEnded("out_of_budget", "Raise budget.time and repeat the command to continue", STOPPED)
+    return RunEnded("completed")

@@ -1,0 +1,58 @@
+"""`outlast run`, as a function."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from outlast.errors import InputError
+from outlast.job.reading import read_job
+from outlast.job.settings import Job
+from outlast.runs.reader import Run
+from outlast.runs.secrets import looks_secret
+from outlast.runs.store import Store, open_store
+from outlast.supervisor.guard import Signals
+from outlast.supervisor.launchers.choosing import launch
+from outlast.supervisor.launchers.spawning import Spawner
+from outlast.supervisor.request import Request
+
+
+def run(
+    job: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    take_over: bool = False,
+    parent: str | None = None,
+) -> Run:
+    """Start or continue the job in a file or dict, and return its run once that has ended; see its `state`.
+
+    The arguments are those of `outlast run`, with `parent` for `--from`. Wrong input raises `InputError`.
+    """
+    settings = read_job(job, overrides)
+    store = store_for(settings, dir)
+    with closing(Spawner(settings)) as spawner:
+        status = start(settings, store, spawner, take_over, parent)
+    result = Run(store)
+    if status == InputError.exit_status:
+        raise InputError(result.status()["message"])
+    return result
+
+
+def store_for(job: Job, folder: str | os.PathLike[str] | None) -> Store:
+    return open_store(folder or Path("runs") / job.name)
+
+
+def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, parent: str | None = None) -> int:
+    """Returns the exit status."""
+    for name in job.compute.secrets:
+        if name not in os.environ:
+            raise job.located(
+                InputError(f"compute.secrets names {name}, which is not set. Export it.", "compute.secrets")
+            )
+    for name in filter(looks_secret, job.compute.env):
+        problem = f"compute.env is recorded in the run, and {name} looks like a secret. Name it in compute.secrets."
+        raise job.located(InputError(problem, f"compute.env.{name}"))
+    with Signals().caught() as signals:
+        return launch(Request(job, store, spawner, signals, take_over, parent))

@@ -1,0 +1,3 @@
+from outlast.workers.main import main
+
+main()

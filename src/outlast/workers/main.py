@@ -1,0 +1,130 @@
+"""`python -m outlast.workers RUN PATH ROLE`: does the task that a supervisor left in `RUN/PATH`, and says how it ended.
+
+Standard input is a lifeline: it closes when whoever started this process has gone.
+"""
+
+import atexit
+import faulthandler
+import gc
+import io
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+from outlast.errors import DamagedError, InputError, OutlastError, StorageError
+from outlast.job.settings import Job
+from outlast.runs import layout, tasks
+from outlast.runs.entries import Json
+from outlast.runs.secrets import masker
+from outlast.runs.store import Store, open_store
+
+_ROLES = {
+    "prepare": "prepare:run_prepare",
+    "rank": "rank:run_rank",
+    "eval": "evaluating:run_eval",
+    "export": "exporting:run_export",
+    "score": "exporting:run_score",
+}
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED", re.I)
+_PEER_LEFT = re.compile(r"Connection (closed|reset|was likely closed)|Broken pipe|NCCL error|Failed to recv|Read error")
+
+
+class Assignment:
+    """A task, and what must happen however it ends."""
+
+    def __init__(self, store: Store, path: str, task: tasks.Task) -> None:
+        self.store, self.path, self.task = store, path, task
+        self.job = Job.model_validate(task.job)
+        self.wind_down: Callable[[float], Json] = lambda seconds: {}
+        """Finishes writes within about that time, and returns more fields for the ending."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    run, path, role = arguments or sys.argv[1:]
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    logging.getLogger("outlast").addHandler(logging.StreamHandler())
+    store = open_store(run)
+    assignment = Assignment(store, path, _read_task(store, path))
+    threading.Thread(target=_follow, args=(lifeline, assignment), name="outlast-lifeline", daemon=True).start()
+    module, function = _ROLES[role].split(":")
+    try:
+        ending = {"cause": "completed", **getattr(import_module(f"outlast.workers.{module}"), function)(assignment)}
+    except BaseException as error:
+        ending = _ending(error, masker(os.environ, assignment.job.compute.secrets), quiet=role == "prepare")
+    ending["time"] = time.time()
+    is_orderly = ending["cause"] in ("completed", "signal", "budget")
+    with suppress(StorageError):
+        ending |= assignment.wind_down(60 if is_orderly else 5)
+    process = f"rank-{os.environ['RANK']}" if role == "rank" else role
+    store.write_json(layout.ending(path, process), ending, durable=False)
+    _exit(0 if ending["cause"] == "completed" else tasks.STOPPED if is_orderly else 1)
+
+
+def _exit(status: int) -> NoReturn:
+    """What the user's code is owed of Python's own way out, which with torch loaded takes a second."""
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                item.flush()
+    os._exit(status)
+
+
+def _read_task(store: Store, path: str) -> tasks.Task:
+    """Finding the task, with the run's id, proves that this node sees the supervisor's run folder."""
+    for _ in range(100):
+        found = store.read_json(f"{path}/{layout.TASK}")
+        if found and found["run_id"] == os.environ["OUTLAST_RUN_ID"]:
+            return tasks.Task(**found)
+        time.sleep(0.1)
+    print(f"{socket.gethostname()} does not see {store.location(path)}.", file=sys.stderr)
+    sys.exit(tasks.NO_RUN_FOLDER)
+
+
+def _follow(lifeline: int, assignment: Assignment) -> None:
+    os.read(lifeline, 1)
+    with suppress(Exception):
+        assignment.wind_down(120)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _ending(error: BaseException, mask: Callable[[str], str], quiet: bool) -> Json:
+    if isinstance(error, SystemExit) and (hasattr(error, "cause") or not error.code):
+        return {"cause": getattr(error, "cause", "completed")}
+    text, trace = str(error), "".join(traceback.format_exception(error))
+    if isinstance(error, OutlastError):
+        kinds = {DamagedError: "damaged", InputError: "input", StorageError: "error", OutlastError: "fatal"}
+        cause, trace = (
+            next(cause for kind, cause in kinds.items() if isinstance(error, kind)),
+            "" if quiet else f"{text}\n",
+        )
+    else:
+        name = type(error).__name__
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
+            cause = "out_of_memory"
+        elif isinstance(error, RuntimeError) and _PEER_LEFT.search(text):
+            cause = "peer"
+        else:
+            cause = "hung" if name == "MissingRankError" else "error"
+        text = f"{name}: {text}"
+    with suppress(OSError):
+        sys.stderr.write(mask(trace))
+    return {
+        "cause": cause,
+        "message": mask(text)[:4000],
+        "key": getattr(error, "key", None) if cause == "input" else None,
+    }

@@ -1,0 +1,73 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from outlast.errors import InputError, StorageError
+from outlast.runs.local_store import LocalStore
+from outlast.runs.store import Store, open_store
+from outlast.runs.streams import SEGMENT_BYTES, StreamWriter, read_stream
+
+
+@pytest.fixture(params=["disk", "s3"])
+def store(request, tmp_path):
+    return open_store(tmp_path / "a run" if request.param == "disk" else request.getfixturevalue(request.param), 30)
+
+
+def test_files_are_read_listed_and_deleted_alike_on_every_store(store):
+    store.write("a/1/file $(x) é.bin", b"0123456789")
+    store.write("a/10/other", b"")
+    assert store.read("a/1/file $(x) é.bin", 2, 3) == b"234"
+    assert store.size("a/1/file $(x) é.bin") == 10
+    assert (store.names(), store.names("a"), store.names("none")) == (["a"], ["1", "10"], [])
+    assert store.names("a/1") == ["file $(x) é.bin"]
+    store.delete("a/1")
+    store.delete("a/1")
+    assert store.names("a/1") == [] and store.read("a/10/other") == b""
+    with pytest.raises(FileNotFoundError):
+        store.read("a/1/file $(x) é.bin")
+
+
+def test_a_file_of_many_parts_arrives_whole(store):
+    data = os.urandom(20 << 20)
+    store.write("big", memoryview(data))
+    assert store.read("big") == data
+
+
+def test_exactly_one_of_several_creators_wins(store):
+    with ThreadPoolExecutor(3) as pool:
+        won = list(pool.map(lambda n: store.create("entry", b"%d" % n), range(3)))
+    assert won.count(True) == 1
+    assert store.read("entry") == b"%d" % won.index(True)
+
+
+def test_a_create_whose_answer_was_lost_knows_its_own_write(tmp_path):
+    class LosesAnswers(LocalStore):
+        def create(self, path, data):
+            super().create(path, data)
+            raise TimeoutError("no answer")
+
+    assert Store(str(tmp_path), LosesAnswers(tmp_path), 5).create("entry", b"mine")
+
+
+def test_a_stream_is_read_once_across_segments(store):
+    writer, cursor, read = StreamWriter(store, "rows", durable=False), {}, []
+    rows = [{"n": n, "text": "x" * (SEGMENT_BYTES // 7)} for n in range(20)]
+    for start in range(0, 20, 5):
+        writer.write(rows[start : start + 5])
+        read += read_stream(store, "rows", cursor)
+    assert read == rows and len(store.names("rows")) == 3
+
+
+def test_wrong_credentials_are_reported_without_the_secret(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-right-one")
+    with pytest.raises(StorageError, match="credentials") as raised:
+        open_store(s3, patience_seconds=0.1).names()
+    assert "not-the-right-one" not in str(raised.value)
+
+
+@pytest.mark.parametrize("url", ["s3://me:hunter22@bucket/run", "az://box/run?sig=hunter22"])
+def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
+    with pytest.raises(InputError) as raised:
+        open_store(url)
+    assert "hunter22" not in str(raised.value)
