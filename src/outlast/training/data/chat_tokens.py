@@ -49,8 +49,9 @@ def _untrained(job: Job, tokenizer: PreTrainedTokenizerBase) -> list[str]:
         return []
     norms = np.linalg.norm(rows, axis=1) + 1e-30
     unit = rows / norms[:, None]
-    twins = (unit[: len(used)] @ unit[len(used) : -len(sample)].T > 0.99).sum(axis=1) > 1
-    # A row that no gradient reached has decayed to nothing, or moved only as the other unused rows did.
+    twins = (unit[: len(used)] @ unit[len(used) : -len(sample)].T > 0.999).sum(axis=1) > 1
+    # A row that no gradient reached has decayed to nothing, or moved only as the other unused rows did: the cosine
+    # is 0.9998 in SmolLM2-135M, and 0.993 after its instruction tuning.
     faint = norms[: len(used)] < 0.02 * np.median(norms[-len(sample) :])
     return [token for token, unused in zip(used, twins | faint, strict=True) if unused]
 

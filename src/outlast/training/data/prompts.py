@@ -89,8 +89,8 @@ def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ())]
         answer = "\n".join(filter(None, [reply["content"], *calls]))
     tokens = encode(template.render(asked, meaning[0].tools, prompt=True), add_special_tokens=False)
-    return Prompt(tokens, question_of(asked), answer, place)
+    return Prompt(tokens, _question(asked), answer, place)
 
 
-def question_of(messages: list[dict[str, Any]]) -> str:
+def _question(messages: list[dict[str, Any]]) -> str:
     return str(next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), ""))

@@ -94,7 +94,7 @@ class Template:
                 end = len(text) - len(after)
             else:
                 end = text.find(after, start + len(content) if text.startswith(content, start) else start)
-            if end < start:
+            if end < start or (not content and text.startswith(tuple(self.endings), start)):
                 return None
             spans.append((start, end))
             start = end + len(after)
