@@ -48,6 +48,7 @@ def plan_training(job: Job) -> Plan:
         "flops_per_token": model_facts.flops_per_token,
         "model_type": model_facts.model_type,
         "model_revision": job.model.revision,
+        "converses": bool(tokenizer.own_chat_template or job.data.chat_template),
     }
     context = getattr(config, "max_position_embeddings", None) or math.inf
     job = _replace(job, "data", seq_len=job.data.seq_len or min(context, 2048 if job.model.pretrained else 512))
@@ -62,6 +63,7 @@ def plan_training(job: Job) -> Plan:
     if not data.validation:
         job = _without_validation(job, warnings)
     facts |= {"examples": len(data.train), "tokens": data.train.tokens, "epoch_examples": data.epoch}
+    facts["converses"] |= data.kind != "text"
     if not is_timed(job.train):
         schedule = make_schedule(job.train, data, Progress(), None)
         facts["steps"] = schedule.steps

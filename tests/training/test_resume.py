@@ -1,0 +1,155 @@
+"""Real runs that are killed, moved to other ranks, or branched."""
+
+import pytest
+import torch
+from support.killing import assert_same_bits, kills, resumed_from
+from support.models import tiny_model
+from support.runs import untimed_metrics
+from support.training import plan_of, small_job, write_rows
+
+from outlast.errors import InputError
+from outlast.training.parallel import Batch
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_rows(tmp_path / "rows.jsonl", 12)
+
+
+def column(run, name):
+    assert run.state == "completed", (run.status()["message"], run.logs()[-30:])
+    return [row[name] for row in run.metrics()]
+
+
+def test_kills_in_warmup_on_an_epochs_end_and_in_a_later_epoch_change_no_bit(run_job, tmp_path, rows):
+    model = tiny_model(tmp_path / "model", "gpt2", resid_pdrop=0.1, embd_pdrop=0.1)
+    train = {"duration": "2.9epochs", "batch_size": 4, "warmup": "2steps", "micro_batch_tokens": 120}
+    job = small_job(model, rows, train=train | {"precision": "auto"})
+    killed = run_job(job, *kills(tmp_path / "run", [1, 3, 7]))
+    assert resumed_from(killed) == [0, 1, 3, 7]
+    assert killed.status()["facts"]["kernels"] != "plain"
+    assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
+
+
+def test_evals_do_not_change_training(run_job, tmp_path, model, rows):
+    job = small_job(model, rows, model={"lora": {"dropout": 0.2}}, data={"validation": rows})
+    often = run_job(job, "train.duration=4steps", "evals.val.every=1steps")
+    assert [result["step"] for result in often.status()["evals"]] == [0, 1, 2, 3, 4]
+    assert_same_bits(often, run_job(job, "train.duration=4steps", "data.validation=0", dir=tmp_path / "without"))
+
+
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
+def test_three_ranks_continue_bit_for_bit(run_job, tmp_path, model, rows, parallelism):
+    job = small_job(
+        model,
+        rows,
+        model={"lora": {"dropout": 0.1} if parallelism == "fsdp" else None},
+        train={"duration": "5steps", "batch_size": 5, "micro_batch_tokens": 80},
+        compute={"ranks": 3, "parallelism": parallelism},
+    )
+    killed = run_job(job, *kills(tmp_path / "run", [2], every=2))
+    assert resumed_from(killed) == [0, 2]
+    assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
+
+
+def test_any_ranks_continue_any_others_with_the_same_rows_and_losses(run_job, tmp_path, model, rows):
+    job = small_job(model, rows, train={"duration": "12steps", "batch_size": 3, "lr": 1e-3})
+    layouts = [(2, "ddp"), (2, "fsdp"), (1, "ddp"), (4, "fsdp"), (4, "ddp"), (1, "fsdp")]
+    for ranks, parallelism in layouts:
+        compute = f"compute={{ranks: {ranks}, parallelism: {parallelism}, max_failures: 0}}"
+        moved = run_job(job, compute, *kills(tmp_path / "run", [2, 4, 6, 8, 10], every=2))
+    assert resumed_from(moved) == [0, 2, 4, 6, 8, 10]
+    assert [attempt["ranks"] for attempt in moved.status()["attempts"]] == [ranks for ranks, _ in layouts]
+    alone = run_job(job, dir=tmp_path / "alone")
+    assert column(moved, "tokens") == column(alone, "tokens")
+    assert column(moved, "loss") == pytest.approx(column(alone, "loss"), abs=1e-5)
+
+
+def test_a_changed_file_or_setting_is_refused_by_name(run_job, tmp_path, model, rows):
+    job = small_job(model, rows, train={"duration": "4steps"}, compute={"max_failures": 0})
+    assert run_job(job, *kills(tmp_path / "run", [1])).state == "failed"
+    with pytest.raises(InputError, match=r"train\.lr"):
+        run_job(job, "train.lr=0.5")
+    write_rows(tmp_path / "rows.jsonl", 12, seed=1)
+    with pytest.raises(InputError, match=r"data\.train"):
+        run_job(job)
+    write_rows(tmp_path / "rows.jsonl", 12)
+    assert run_job(job).state == "completed"
+
+
+def test_a_rank_refuses_data_that_changed_between_attempts(run_job, tmp_path, model, rows):
+    other = write_rows(tmp_path / "other.jsonl", 12, seed=1)
+    swap = f"evals.kill.params.replace={[other, rows]}"
+    run = run_job(small_job(model, rows, train={"duration": "4steps"}), *kills(tmp_path / "run", [1]), swap)
+    assert (run.exit_status, run.status()["step"]) == (2, 1)
+    assert "data.train: the content that rank 0 finds" in run.status()["message"]
+
+
+def test_a_time_is_turned_into_steps_once_and_measuring_it_changes_nothing(run_job, tmp_path, model, rows):
+    job = small_job(model, rows, train={"batch_size": 2, "warmup": "0"})
+    timed = run_job(job, "train.duration=0.001s")
+    assert timed.status()["steps"] == 1
+    assert_same_bits(timed, run_job(job, "train.duration=1steps", dir=tmp_path / "counted"))
+    # So long a warm-up shows the measured time in every rate.
+    timing = ["train.duration=4steps", "train.warmup=1h", "train.lr=1"]
+    killed = run_job(job, *timing, *kills(tmp_path / "killed", [2], every=2), dir=tmp_path / "killed")
+    rates = column(killed, "lr")
+    assert resumed_from(killed) == [0, 2]
+    assert rates == pytest.approx([step * rates[0] for step in (1, 2, 3, 4)], rel=1e-12)
+    assert rates[0] == pytest.approx(killed.status()["facts"]["step_seconds"] / 3600, rel=1e-2)
+
+
+def test_a_branch_keeps_the_parents_state_and_takes_its_own_settings(run_job, tmp_path, model, rows):
+    train = {"duration": "6steps", "batch_size": 2, "lr": 1e-2, "schedule": "constant", "warmup": "0"}
+    job = small_job(model, rows, train=train, checkpoint={"keep_every": "3steps"})
+    parent = run_job(job)
+
+    def branch(name, *overrides):
+        return run_job(job, *overrides, dir=tmp_path / name, parent=f"{parent.path}@3")
+
+    same = branch("same")
+    assert untimed_metrics(same)[-3:] == untimed_metrics(parent)[3:]
+
+    changes = ["train.lr=1e-3", "train.duration=8steps", "data.skip_steps=2"]
+    calmer = branch("calmer", *changes, *kills(tmp_path / "calmer", [5]))
+    assert resumed_from(calmer) == [3, 5]
+    assert column(calmer, "lr")[-5:] == [1e-3] * 5
+    data = plan_of(job).data
+    seen = data.indices(0, 6) + data.indices(10, 20)
+    assert column(calmer, "tokens")[-5:] == [Batch.of(data.train, seen[: 2 * n]).tokens for n in range(4, 9)]
+
+    other = branch("sgd", "train.optimizer=sgd", "train.momentum=0.9")
+    assert column(other, "loss")[-3] == column(parent, "loss")[3]
+    assert "longer train.duration" in branch("short", "train.duration=3steps").status()["message"]
+
+
+def test_skip_steps_passes_over_the_first_batches(run_job, model, rows):
+    job = small_job(model, rows, data={"skip_steps": 2}, train={"duration": "1steps", "batch_size": 3})
+    data = plan_of(job).data
+    assert column(run_job(job), "tokens") == [Batch.of(data.train, data.indices(6, 9)).tokens]
+
+
+def test_dpo_continues_from_its_checkpoints_reference_and_agrees_across_ranks(run_job, tmp_path, model):
+    pairs = write_rows(tmp_path / "pairs.jsonl", 7, pairs=True)
+    job = small_job(model, pairs, train={"duration": "5steps", "batch_size": 3, "lr": 1e-3})
+    calm, killed = run_job(job, dir=tmp_path / "calm"), run_job(job, *kills(tmp_path / "run", [2], every=2))
+    assert resumed_from(killed) == [0, 2]
+    assert "reference" in calm.status()["facts"]["phases"] and "reference" not in killed.status()["facts"]["phases"]
+    assert_same_bits(killed, calm)
+    losses = column(calm, "loss")
+    assert losses[0] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-5) and losses[-1] < 0.6
+    sharded = run_job(job, "compute={ranks: 2, parallelism: fsdp}", dir=tmp_path / "sharded")
+    assert column(sharded, "loss") == pytest.approx(losses, abs=1e-5)
+
+
+def test_distillation_continues_bit_for_bit_on_two_ranks(run_job, tmp_path, model, rows):
+    train = {"teacher": str(tiny_model(tmp_path / "teacher", seed=1)), "duration": "4steps"}
+    job = small_job(model, rows, train=train, compute={"ranks": 2})
+    killed = run_job(job, *kills(tmp_path / "run", [2], every=2))
+    assert resumed_from(killed) == [0, 2]
+    assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
