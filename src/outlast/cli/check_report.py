@@ -90,7 +90,7 @@ def _warnings(report: Report) -> list[str]:
     machine = report["machine"]
     warnings = [
         f"{found['name'].capitalize()}: {found['shared']:,} of {found['rows']:,} prompts are also in the training "
-        "data, so its score will be too good."
+        "data, so its score may be too good."
         for found in report["data"]["shared"]
         if found["shared"]
     ]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outlast.errors import InputError
-from outlast.training.data import file_digest, load_data, load_examples, load_prompts, preparing
+from outlast.training.data import batches, file_digest, load_data, load_examples, load_prompts
 from outlast.training.data.order import Order
 from outlast.training.tokenizer import load_tokenizer
 
@@ -33,7 +33,7 @@ def test_truncation_is_counted_and_an_error_if_nothing_is_left(write, load, show
     assert (
         "of 3, data.seq_len=6 cuts 1 row (losing the end, with the stop token) and leaves out 1 row" in data.warnings[0]
     )
-    with pytest.raises(InputError, match="no row has its answer left.*the longest row has 4. tokens"):
+    with pytest.raises(InputError, match=r"no row has its answer left.*the longest row has 4. tokens"):
         load(path, seq_len=6)
 
 
@@ -156,8 +156,8 @@ def test_ranks_share_one_preparation_and_a_killed_one_is_done_again(write, load)
 def test_worker_processes_give_the_same_tokens(write, load, shown, monkeypatch):
     rows = [*numbered(200), {"prompt": "bad"}, *numbered(200, "more")]
     alone = load(write(rows), on_bad_row="skip")
-    monkeypatch.setattr(preparing, "BYTES_PER_PROCESS", 1)
-    monkeypatch.setattr(preparing, "BATCH_CHARS", 5000)
+    monkeypatch.setattr(batches, "BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(batches, "BATCH_CHARS", 5000)
     together = load(write(rows, "other.ndjson"), on_bad_row="skip")
     assert together.sources[0].prepared.folder != alone.sources[0].prepared.folder
     assert shown(together.train) == shown(alone.train)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -156,9 +157,8 @@ def test_a_bad_row_is_an_error_with_its_line_or_is_counted_and_listed(write, loa
     data = load(path, on_bad_row="skip")
     assert shown(data.train) == ONE * 2
     assert f"skipped {len(BAD)} bad rows:\n  {path}:2: no assistant turn" in data.warnings[0]
-    with open(data.warnings[0].rpartition("listed in ")[2]) as listing:  # noqa: PTH123
-        assert len(listing.readlines()) == len(BAD)
+    assert len(Path(data.warnings[0].rpartition("listed in ")[2]).read_text().splitlines()) == len(BAD)
     with pytest.raises(InputError, match=":2: no assistant turn"):  # the cache does not hide them
         load(path)
-    with pytest.raises(InputError, match="no row to use. All 1 are bad"):
+    with pytest.raises(InputError, match=r"no row to use\. All 1 are bad"):
         load(write([{"prompt": "Q", "completion": ""}]), on_bad_row="skip")

@@ -1,7 +1,8 @@
 """From the user's files to examples.
 
-sources finds the files, containers reads their rows, shapes says what a row means, templates and encoding turn it
-into tokens, preparing caches those, examples cuts them to length, order shuffles and mixes, and loading joins it all.
+`sources` finds the files, `containers` reads their rows, `shapes` says what a row means, `templates` and `encoding`
+turn it into tokens, `preparing` caches those, `examples` cuts them to length, `order` shuffles and mixes, and
+`loading` joins it all.
 """
 
 from outlast.training.data.containers import read_rows

@@ -18,6 +18,9 @@ class Encoded:
     notes: set[str] = field(default_factory=set)
 
 
+Result = np.ndarray | Encoded | BadRow | Dropped
+
+
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.template = tokenizer, Template(tokenizer)
@@ -25,7 +28,7 @@ class Encoder:
         self.opening = opening_tokens(tokenizer)
         self.is_bytes = len(tokenizer) == 257 and tokenizer.encode(f"e\u0301{END_OF_TEXT}") == [101, 204, 129, 256]
 
-    def encode(self, batch: list[Meaning | BadRow]) -> list[np.ndarray | Encoded | BadRow | Dropped]:
+    def encode(self, batch: list[Meaning | BadRow]) -> list[Result]:
         """Text gives bare tokens. The tokenizer spreads each batch over all cores."""
         pieces = [item for item in batch if isinstance(item, Piece)]
         texts = iter(self._pieces(pieces))

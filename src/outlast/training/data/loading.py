@@ -15,7 +15,8 @@ from outlast.training.data.cache import digest
 from outlast.training.data.chat_tokens import template_warnings
 from outlast.training.data.examples import CHUNK, Conversations, Examples, Part, Windows
 from outlast.training.data.order import Order, held_out
-from outlast.training.data.preparing import Prepared, Source, prepare, tokenizer_digests
+from outlast.training.data.preparing import Prepared, prepare, tokenizer_digests
+from outlast.training.data.reading import Source
 from outlast.training.data.shapes import Kind
 
 DEFAULT_SHARE, DEFAULT_MOST = 0.02, 500

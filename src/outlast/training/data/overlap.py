@@ -9,7 +9,7 @@ from outlast.job.settings import Job
 from outlast.training.data.containers import BadRow, Piece, read_rows
 from outlast.training.data.examples import Conversations
 from outlast.training.data.loading import TrainingData, other_source
-from outlast.training.data.preparing import Source
+from outlast.training.data.reading import Source
 
 MIN_WORDS = 8  # shorter texts match only when they are equal
 MAX_TRAINING_CHARS = 30_000_000
@@ -109,7 +109,7 @@ def _held_out_sets(job: Job, data: TrainingData, held: list[set[tuple[int, int]]
 
 def _texts(source: Source, rows: set[tuple[int, int]] | None = None, among: bool = False) -> Texts:
     """Of the rows that are `among` these, or else of the others."""
-    for place, _, meaning, _ in source.meanings(need_answer=False):
+    for place, _, meaning, _ in source.entries(need_answer=False):
         if not isinstance(meaning, BadRow) and ((place.file, place.number) in (rows or ())) == among:
             if isinstance(meaning, Piece):
                 yield source.place(*place), meaning.text

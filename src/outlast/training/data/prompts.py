@@ -12,7 +12,7 @@ from outlast.job.settings import Job
 from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.examples import Conversations
 from outlast.training.data.loading import load_data, other_source
-from outlast.training.data.preparing import Source
+from outlast.training.data.reading import Source
 from outlast.training.data.shapes import Meaning
 from outlast.training.data.templates import Template
 from outlast.training.tokenizer import opening_tokens
@@ -64,7 +64,7 @@ def _held_out_prompts(job: Job, template: Template, key: str) -> Iterator[Prompt
 
 
 def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
-    for place, _, meaning, _ in source.meanings(need_answer=False):
+    for place, _, meaning, _ in source.entries(need_answer=False):
         if only is None or (place.file, place.number) in only:
             try:
                 if isinstance(meaning, BadRow):

@@ -4,6 +4,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from outlast.errors import InputError, StorageError
@@ -116,8 +117,9 @@ def dataset_file(path: str, key: str | None) -> DataFile:
         version = _hub_commit(name, revision or None, key)
 
     def fill(folder: Path) -> None:
-        rows = _load(name, config, split, version, key)
-        with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+        # The library's own cache would be a second copy, and it misses changes to a local folder's files.
+        with TemporaryDirectory(dir=folder) as scratch, (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+            rows = _load(name, config, split, version, scratch, key)
             file.writelines(json.dumps(without_nulls(row), default=str) + "\n" for row in rows)
 
     return DataFile(path, cached_folder("datasets", [version, config, split], fill) / "rows.jsonl")
@@ -144,7 +146,7 @@ def _hub_commit(name: str, revision: str | None, key: str | None) -> str:
     return commit
 
 
-def _load(name: str, config: str | None, split: str, version: str, key: str | None) -> Any:
+def _load(name: str, config: str | None, split: str, version: str, scratch: str, key: str | None) -> Any:
     try:
         import datasets
     except ImportError:
@@ -153,7 +155,8 @@ def _load(name: str, config: str | None, split: str, version: str, key: str | No
         ) from None
     try:
         if not _saved_to_disk(Path(name)):
-            return datasets.load_dataset(name, config, split=split, revision=None if Path(name).is_dir() else version)
+            revision = None if Path(name).is_dir() else version
+            return datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=scratch)
         saved = datasets.load_from_disk(name)
         splits = saved if isinstance(saved, dict) else {"train": saved}
         if split not in splits:

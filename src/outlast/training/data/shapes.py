@@ -54,6 +54,8 @@ def interpret(
     fields = {_ALIASES.get(name, name): value for name, value in (lowered | row).items()}
     mapped = {ours: theirs for ours, theirs in columns.items() if theirs in row or theirs.lower() in lowered}
     fields = {name: value for name, value in fields.items() if name not in mapped.values()}
+    if "prompt" in fields and "response" in fields:  # llm-foundry's name
+        fields.setdefault("completion", fields["response"])
     fields |= {ours: row.get(theirs, lowered.get(theirs.lower())) for ours, theirs in mapped.items()}
     fields = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in fields.items()}
     missing = {ours: theirs for ours, theirs in columns.items() if ours not in mapped}

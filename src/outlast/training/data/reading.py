@@ -1,0 +1,64 @@
+"""One path of a job, as a stream of what its rows mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from outlast.training.data.containers import BadRow, Piece, read_file
+from outlast.training.data.shapes import Meaning, interpret
+from outlast.training.data.sources import DataFile, find_files
+
+
+class Place(NamedTuple):
+    file: int
+    line: int
+    number: int
+    """Of the row in its file, from 1; 0 in a text file."""
+
+
+class Entry(NamedTuple):
+    place: Place
+    shape: str
+    meaning: Meaning | BadRow
+    bytes_read: int
+
+
+@dataclass
+class Source:
+    path: str
+    key: str
+    columns: dict[str, str]
+    strict: bool = False
+    """Whether every row must have `columns`."""
+    skip_bad_rows: bool = False
+
+    @cached_property
+    def files(self) -> list[DataFile]:
+        return find_files(self.path, self.key)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.path.stat().st_size for file in self.files)
+
+    def place(self, file: int, line: int, number: int) -> str:
+        return self.files[file].place(line, number)
+
+    def entries(self, need_answer: bool = True) -> Iterator[Entry]:
+        """Every row, good or bad. Blank documents are passed over."""
+        before = 0
+        for index, file in enumerate(self.files):
+            rows = read_file(file, self.key) if file.container != "tokens" else ()
+            for number, (line, item, done) in enumerate(rows, 1):
+                meaning: Meaning | BadRow
+                try:
+                    if isinstance(item, dict):
+                        shape, meaning = interpret(item, self.columns, self.strict, need_answer)
+                    else:
+                        shape, meaning = "text", item
+                except BadRow as error:
+                    shape, meaning = "", error
+                if not (isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip()):
+                    place = Place(index, line, 0 if isinstance(item, Piece) else number)
+                    yield Entry(place, shape, meaning, before + done)
+            before += file.path.stat().st_size
