@@ -107,4 +107,4 @@ def print_table(title: str, results: Mapping[str, list[Figures]], ours: str = "o
 
 
 def _short(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4g}"

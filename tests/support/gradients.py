@@ -92,4 +92,5 @@ def assert_same_gradients(found, expected, tolerance=1e-4):
     errors = {
         name: float((found[name] - value).norm() / value.norm().clamp(min=floor)) for name, value in expected.items()
     }
-    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    wrong = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not wrong, wrong

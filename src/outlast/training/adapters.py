@@ -5,6 +5,7 @@ import logging
 import sys
 import warnings
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -21,7 +22,6 @@ FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("ga
 
 
 def add_adapters(model: PreTrainedModel, lora: Lora) -> PeftModel:
-    _import_bitsandbytes()
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -30,7 +30,10 @@ def add_adapters(model: PreTrainedModel, lora: Lora) -> PeftModel:
         use_dora=lora.dora,
         target_modules=_checked(model, lora.targets) if lora.targets else _every_linear_layer(model),
     )
-    with warnings.catch_warnings():
+    # peft imports bitsandbytes wherever it is installed, which would add two seconds to every start.
+    quantized = getattr(model, "is_loaded_in_4bit", False)
+    checks = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: quantized)
+    with warnings.catch_warnings(), patch.multiple("peft.tuners.lora.model", create=True, **checks):
         # peft warns of tied embeddings, which `merged` unties, and of GPT-2's layout, which it corrects itself.
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
         return get_peft_model(model, config)
@@ -73,11 +76,9 @@ def keep_trainable(quantized: PreTrainedModel) -> None:
 
 
 def _import_bitsandbytes() -> None:
-    """peft imports it wherever it is installed. It then fetches and runs a kernel from the hub, for inference only."""
-    if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
-        return
+    """With the `kernels` package in sight, importing it fetches and runs code from the hub that training never uses."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    fetcher = sys.modules.pop("kernels", None)
+    fetcher = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         importlib.import_module("bitsandbytes")

@@ -16,7 +16,7 @@ from transformers import PretrainedConfig
 from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES
 from outlast.training.kernels.fused import FusedModel
-from outlast.training.kernels.losses import MULTIPLE, chunk_size
+from outlast.training.kernels.losses import chunk_size
 from outlast.training.kernels.packing import Pack, attention_within_rows, to_device
 from outlast.training.kernels.paths import choose_path, why_not_fused
 
@@ -68,7 +68,7 @@ class Forward:
         if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
             again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
-            self._model.gradient_checkpointing_enable(options)
+            self._model.activation_checkpointing_enable(options)
 
     def summed_loss(self, rows: Sequence["Row"]) -> Tensor:
         """Cross-entropy, summed over the learned tokens.
@@ -93,7 +93,7 @@ class Forward:
         if self._is_plain:
             return self._plain(rows)[0]
         if self._fused:
-            return self._fused.states(Pack.of(rows, self._device, MULTIPLE))
+            return self._fused.states(rows)
         pack = Pack.of(rows, self._device)
         with self._autocast(), attention_within_rows(self._config):
             inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None], "pack": pack}

@@ -12,7 +12,6 @@ import torch
 import xxhash
 
 from outlast.errors import InputError
-from outlast.training.kernels.products import product
 
 Device = torch.device | str
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -71,7 +70,7 @@ def room_in_control_groups(root: Path) -> list[int]:
 
 
 def matrix_rate(device: Device, precision: str) -> float:
-    """FLOP/s of a large product with this process's threads: the best of a short trial, measured once a machine."""
+    """FLOP/s of a large product in torch, with this process's threads: the best of a short trial, measured once a machine."""
     on_gpu = torch.device(device).type == "cuda"
     processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
     machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)
@@ -82,7 +81,7 @@ def matrix_rate(device: Device, precision: str) -> float:
         seconds: list[float] = []
         while len(seconds) < 2 or sum(seconds) < 0.2:
             start = time.perf_counter()
-            product(left, right.T)[0, 0].item()
+            (left @ right.T)[0, 0].item()
             seconds.append(time.perf_counter() - start)
         remember(file, str(2 * size**3 / min(seconds)))
     return float(file.read_text())

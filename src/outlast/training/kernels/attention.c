@@ -3,49 +3,9 @@
 Scores are made a tile at a time and never kept, as in FlashAttention, and tiles above the diagonal or outside the window
 are skipped. A tile is [keys][QUERIES], so the softmax runs down its columns with no sum across a vector. Each output is
 written by one task, so the result does not depend on which thread takes it. */
-#include "numbers.h"
+#include "words.h"
 
-enum { QUERIES = 32, KEYS = 64 };
-#if defined __AVX512F__
-enum { LANES = 16, ROWS = 8 };
-#elif defined __AVX2__
-enum { LANES = 8, ROWS = 4 };
-#else
-enum { LANES = 4, ROWS = 4 };
-#endif
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#define ALIGNED __attribute__((aligned(64)))
-
-/* Products read 32-bit words. A word is one float, or where the processor multiplies in bf16, two bf16 that are
-neighbours along the dimension that is summed over. `pair_along` and `pair_down` make words of a matrix of floats. */
-#if defined BF16 && defined __AVX512BF16__
-#include <immintrin.h>
-enum { PAIR = 2 };
-typedef uint32_t __attribute__((may_alias)) word;
-static inline vector multiply_add(vector sum, word a, vector b) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(a), (__m512bh)b);
-}
-static inline const word *pair_along(word *out, const float *m, long count) {
-    for (long i = 0; i < count; i += 32)
-        *(vector *)(out + i / 2) = (vector)_mm512_cvtne2ps_pbh(*(vector *)(m + i + 16), *(vector *)(m + i));
-    return out;
-}
-static inline const word *pair_down(word *out, const float *m, long rows, long columns) {
-    __v16si zip = ((__v16si){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}) * 0x10001 + 0x100000;
-    for (long row = 0; row < rows; row += 2, m += 2 * columns)
-        for (long i = 0; i < columns; i += 16) {
-            __m512i both = (__m512i)_mm512_cvtne2ps_pbh(*(vector *)(m + columns + i), *(vector *)(m + i));
-            *(vector *)(out + row / 2 * columns + i) = (vector)_mm512_permutexvar_epi16((__m512i)zip, both);
-        }
-    return out;
-}
-#else
-enum { PAIR = 1 };
-typedef float word;
-static inline vector multiply_add(vector sum, word a, vector b) { return sum + a * b; }
-static inline const word *pair_along(word *out, const float *m, long count) { return m; }
-static inline const word *pair_down(word *out, const float *m, long rows, long columns) { return m; }
-#endif
+enum { QUERIES = 32, KEYS = 64, ROWS = LANES == 16 ? 8 : 4 };
 
 /* c[m][n] = a b, or with `add`, c += a b. Word (i, k) of a is at i * a_down + k * a_along; b is [depth / PAIR][n]. */
 static void product(float *c, long m, long n, long depth, const word *a, long a_down, long a_along, const word *b,
@@ -71,11 +31,10 @@ static void product(float *c, long m, long n, long depth, const word *a, long a_
         }
 }
 
-/* One row of the pack. Tiles are `wide`: the head's `width`, padded with zeros. */
-typedef struct { long start, length, width, wide, window, rotary; const float *cos, *sin; } Row;
+/* One row of the pack. Its token n is at `slots[n]` in the tensors, and the first `borrowed` are another row's, which
+answers their queries. Tiles are `wide`: the head's `width`, padded with zeros. */
+typedef struct { const int64_t *slots; long length, borrowed, width, wide, window, rotary; const float *cos, *sin; } Row;
 
-static inline long least(long a, long b) { return a < b ? a : b; }
-static inline long round_up(long n, long multiple) { return (n + multiple - 1) / multiple * multiple; }
 static inline long first_key(Row row, long query) { return query < row.window ? 0 : (query - row.window + 1) / 8 * 8; }
 
 static inline void rotate(float *x, Row row, long token, float direction) {
@@ -90,17 +49,19 @@ static inline void rotate(float *x, Row row, long token, float direction) {
 /* Copies `count` tokens of one head out of [tokens][heads][width]. Past the row's end they are zero. */
 static void gather(float *tile, Row row, long first, long count, const stored *from, long heads, long head, int turned) {
     for (long at = first; at < first + count; at++, tile += row.wide) {
-        long token = row.start + at, width = at < row.length ? row.width : 0;
+        long width = at < row.length ? row.width : 0, token = width ? row.slots[at] : 0;
         SIMD for (long i = 0; i < width; i++) tile[i] = load(from[(token * heads + head) * row.width + i]);
         for (long i = width; i < row.wide; i++) tile[i] = 0;
         if (turned && width) rotate(tile, row, token, 1);
     }
 }
 
-static void scatter(float *tile, Row row, long first, long count, stored *to, long heads, long head, int turned) {
+/* The reverse of `gather`, but token n goes to `places[n]`. */
+static void scatter(float *tile, Row row, long first, long count, const int64_t *places, stored *to, long heads, long head,
+                    int turned) {
     for (long at = first; at < least(first + count, row.length); at++, tile += row.wide) {
-        long token = row.start + at;
-        if (turned) rotate(tile, row, token, -1);
+        long token = places[at];
+        if (turned) rotate(tile, row, row.slots[at], -1);
         SIMD for (long i = 0; i < row.width; i++) to[(token * heads + head) * row.width + i] = store(tile[i]);
     }
 }
@@ -108,8 +69,9 @@ static void scatter(float *tile, Row row, long first, long count, stored *to, lo
 static void transpose(word *out, const float *tile, long wide) {
     word ALIGNED space[QUERIES * wide];
     const word *words = pair_along(space, tile, QUERIES * wide);
-    for (long k = 0; k < wide / PAIR; k++)
-        for (long i = 0; i < QUERIES; i++) out[k * QUERIES + i] = words[i * wide / PAIR + k];
+    for (long k = 0; k < wide / PAIR; k += 16)
+        for (long i = 0; i < QUERIES; i += 16)
+            transpose_square(out + k * QUERIES + i, QUERIES, words + i * wide / PAIR + k, wide / PAIR);
 }
 
 /* The tile of scores from key `j` and query `i`, with -inf where the query may not look. */
@@ -123,9 +85,10 @@ static void score(float *tile, Row row, const word *keys, long j, long count, co
 
 #define ATTENTION_INPUTS \
     long threads, long rows, long heads, long key_heads, long width, long rotary, long window, long room, float scale, \
-    const int32_t *starts, const float *cos, const float *sin, const stored *q, const stored *k, const stored *v, \
-    float *scratch
-#define ROW(n) (Row){starts[n], starts[n + 1] - starts[n], width, round_up(width, 32), window, rotary, cos, sin}
+    const int64_t *starts, const int64_t *borrowed, const int64_t *slots, const float *cos, const float *sin, \
+    const stored *q, const stored *k, const stored *v, float *scratch
+#define ROW(n) \
+    (Row){slots + starts[n], starts[n + 1] - starts[n], borrowed[n], width, round_up(width, 32), window, rotary, cos, sin}
 
 /* `scratch` has 4 x `room` floats for each thread. `totals` gets the log of each softmax's denominator. */
 void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
@@ -139,14 +102,14 @@ void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
         const word *keys = pair_along((word *)mine + 2 * room, mine, padded * wide);
         const word *values = pair_down((word *)mine + 3 * room, mine + room, padded, wide);
 
-        for (long i = 0; i < row.length; i += QUERIES) {
+        for (long i = row.borrowed; i < row.length; i += QUERIES) {
             float ALIGNED sums[QUERIES * wide], tile[KEYS * QUERIES], top[QUERIES], total[QUERIES], higher[QUERIES];
             word ALIGNED queries[QUERIES * wide], space[KEYS * QUERIES];
             gather(sums, row, i, QUERIES, q, heads, head, 1);
             transpose(queries, sums, wide);
             memset(sums, 0, sizeof sums);
             for (int n = 0; n < QUERIES; n++) top[n] = higher[n] = -1e30f, total[n] = 0;
-            for (long j = first_key(row, i), end = least(i + QUERIES, padded); j < end; j += KEYS) {
+            for (long j = first_key(row, i), end = least(round_up(i + QUERIES, 8), padded); j < end; j += KEYS) {
                 long count = least(KEYS, end - j);
                 score(tile, row, keys, j, count, queries, i);
                 for (float *s = tile; s < tile + count * QUERIES; s += QUERIES)
@@ -162,18 +125,18 @@ void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
                 product(sums, QUERIES, wide, count, shares, 1, QUERIES, values + j / PAIR * wide, 1);
             }
             for (long n = 0; n < least(QUERIES, row.length - i); n++) {
-                totals[(row.start + i + n) * heads + head] = top[n] * scale + logf(total[n]);
+                totals[row.slots[i + n] * heads + head] = top[n] * scale + logf(total[n]);
                 for (long d = 0; d < wide; d += LANES) *(vector *)(sums + n * wide + d) *= 1 / total[n];
             }
-            scatter(sums, row, i, QUERIES, out, heads, head, 0);
+            scatter(sums, row, i, QUERIES, row.slots, out, heads, head, 0);
         }
     }
 }
 
 /* `scratch` has 7 x `room` floats for each thread. A task takes `together` query heads that share their keys, and writes
-one head of `d_k` and `d_v`. */
+one head of `d_k` and `d_v`, at the places `apart`, where a borrowed token has a place of its own for each borrower. */
 void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals, const stored *d_out, long together,
-                        stored *d_q, stored *d_k, stored *d_v) {
+                        const int64_t *apart, stored *d_q, stored *d_k, stored *d_v) {
     long groups = heads / together;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long task = 0; task < rows * groups; task++) {
@@ -190,7 +153,7 @@ void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals
         memset(d_values, 0, padded * wide * sizeof(float));
 
         for (long head = group * together; head < (group + 1) * together; head++)
-            for (long i = 0; i < row.length; i += QUERIES) {
+            for (long i = row.borrowed; i < row.length; i += QUERIES) {
                 float ALIGNED asked[QUERIES * wide], given[QUERIES * wide], d_queries[QUERIES * wide];
                 float ALIGNED tile[KEYS * QUERIES], d_tile[KEYS * QUERIES], total[QUERIES], mean[QUERIES];
                 word ALIGNED queries[QUERIES * wide], d_sums[QUERIES * wide], spaces[2][QUERIES * wide];
@@ -203,13 +166,13 @@ void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals
                 const word *d_sums_down = pair_down(spaces[1], given, QUERIES, wide);
                 memset(d_queries, 0, sizeof d_queries);
                 for (long n = 0; n < QUERIES; n++) {
-                    long at = (row.start + i + n) * heads + head, real = i + n < row.length ? width : 0;
+                    long real = i + n < row.length ? width : 0, at = real ? row.slots[i + n] * heads + head : 0;
                     float dot = 0;
 #pragma omp simd reduction(+ : dot)
                     for (long d = 0; d < real; d++) dot += given[n * wide + d] * load(out[at * width + d]);
                     mean[n] = dot, total[n] = real ? totals[at] : 0;
                 }
-                for (long j = first_key(row, i), end = least(i + QUERIES, padded); j < end; j += KEYS) {
+                for (long j = first_key(row, i), end = least(round_up(i + QUERIES, 8), padded); j < end; j += KEYS) {
                     long count = least(KEYS, end - j), size = count * QUERIES;
                     score(tile, row, keys, j, count, queries, i);
                     product(d_tile, count, QUERIES, wide, values + j * wide / PAIR, wide / PAIR, 1, d_sums, 0);
@@ -225,9 +188,9 @@ void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals
                     a = pair_down(space, d_tile, count, QUERIES);
                     product(d_queries, QUERIES, wide, count, a, 1, QUERIES, keys_down + j / PAIR * wide, 1);
                 }
-                scatter(d_queries, row, i, QUERIES, d_q, heads, head, 1);
+                scatter(d_queries, row, i, QUERIES, row.slots, d_q, heads, head, 1);
             }
-        scatter(d_keys, row, 0, padded, d_k, groups, group, 1);
-        scatter(d_values, row, 0, padded, d_v, groups, group, 0);
+        scatter(d_keys, row, 0, padded, apart + starts[task / groups], d_k, groups, group, 1);
+        scatter(d_values, row, 0, padded, apart + starts[task / groups], d_v, groups, group, 0);
     }
 }

@@ -1,6 +1,7 @@
 """A Llama-like model's forward pass on the CPU, from its own weights and the fused operations."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from outlast.training.kernels.losses import MULTIPLE, HeadLoss
+from outlast.training.kernels.native import keep_freed_memory
 from outlast.training.kernels.operations import AddAndNorm, Attention, Swiglu
-from outlast.training.kernels.packing import Pack
+from outlast.training.kernels.prefixes import SharedPack
 from outlast.training.kernels.projections import Projections
+
+if TYPE_CHECKING:
+    from outlast.training.data import Row
 
 
 class Block:
@@ -28,7 +33,7 @@ class Block:
         ]
 
     def __call__(
-        self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, pack: Pack, kept: Tensor | None
+        self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, pack: SharedPack, kept: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The residual stream, and the branch that the next norm adds to it. With `kept`, only for those tokens."""
         attention, config = self.layer.self_attn, self.layer.self_attn.config
@@ -64,8 +69,10 @@ class FusedModel:
         self._blocks = [Block(layer, dtype) for layer in self._body.layers]
         self._checkpointing = activation_checkpointing
         self._head_copy: Tensor | None = None
+        keep_freed_memory()
 
-    def states(self, pack: Pack) -> Tensor:
+    def states(self, rows: Sequence["Row"]) -> Tensor:
+        pack = SharedPack.of(rows, MULTIPLE)
         stream, branch = self._body.embed_tokens(pack.tokens).to(self._dtype), None
         cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), pack.positions[None]))
         # After the last attention, a token matters only if the next one is learned.

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from outlast.training.kernels.native import call
-from outlast.training.kernels.packing import Pack
+from outlast.training.kernels.prefixes import SharedPack
 
 
 class AddAndNorm(Function):
@@ -59,14 +59,14 @@ class Attention(Function):
         v: Tensor,
         cos: Tensor,
         sin: Tensor,
-        pack: Pack,
+        pack: SharedPack,
         scale: float,
         window: int | None,
     ) -> Tensor:
-        (_, heads, width), longest = q.shape, max(pack.lengths)
-        room = -(-longest // 8) * 8 * -(-width // 32) * 32
-        sizes = len(pack.lengths), heads, k.shape[1], width, cos.shape[1], window or longest + 32, room
-        ctx.room, ctx.rows, ctx.settings = room, len(pack.lengths), (*sizes, float(scale), pack.starts, cos, sin)
+        (_, heads, width), room = q.shape, -(-pack.longest // 8) * 8 * -(-q.shape[2] // 32) * 32
+        sizes = len(pack.borrowed), heads, k.shape[1], width, cos.shape[1], window or pack.longest + 32, room
+        ctx.room, ctx.pack = room, pack
+        ctx.settings = *sizes, float(scale), pack.starts, pack.borrowed, pack.slots, cos, sin
         out, totals = torch.empty_like(q), torch.empty(q.shape[:2])
         call("attention_forward", q.dtype, *ctx.settings, q, k, v, _scratch(4 * room), out, totals)
         ctx.save_for_backward(q, k, v, out, totals)
@@ -74,16 +74,19 @@ class Attention(Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, totals = ctx.saved_tensors
+        (q, k, v, out, totals), pack = ctx.saved_tensors, ctx.pack
         (tokens, heads, width), key_heads = q.shape, k.shape[1]
         # One task for all the heads that share their keys is less work, unless that leaves threads idle.
-        groups = key_heads if ctx.rows * key_heads >= 4 * torch.get_num_threads() else heads
-        d_q, d_k, d_v = (q.new_empty(tokens, count, width) for count in (heads, groups, groups))
-        given = q, k, v, _scratch(7 * ctx.room), out, totals, d_out.contiguous(), heads // groups
+        groups = key_heads if len(pack.borrowed) * key_heads >= 4 * torch.get_num_threads() else heads
+        d_q, (d_k, d_v) = torch.empty_like(q), q.new_empty(2, len(pack.slots), groups, width)
+        given = q, k, v, _scratch(7 * ctx.room), out, totals, d_out.contiguous(), heads // groups, pack.apart
         call("attention_backward", q.dtype, *ctx.settings, *given, d_q, d_k, d_v)
-        if groups != key_heads:
-            d_k, d_v = (part.view(tokens, key_heads, -1, width).sum(2) for part in (d_k, d_v))
-        return d_q, d_k, d_v, None, None, None, None, None
+
+        def summed(parts: Tensor) -> Tensor:
+            parts = parts if groups == key_heads else parts.unflatten(1, (key_heads, -1)).sum(2)
+            return parts[:tokens].index_add_(0, pack.lenders, parts[tokens:])
+
+        return d_q, summed(d_k), summed(d_v), None, None, None, None, None
 
 
 def _scratch(floats: int) -> Tensor:

@@ -27,14 +27,10 @@ class Pack:
     """The places whose next token is learned."""
 
     @classmethod
-    def of(cls, rows: Sequence["Row"], device: torch.device, multiple: int = 1) -> Self:
-        """A row of filler brings the length to a `multiple`. Nothing attends to it, or learns from it."""
-        tokens = [row.tokens for row in rows]
-        if filler := -sum(map(len, tokens)) % multiple:
-            tokens.append(np.zeros(filler, np.int64))
-        lengths = [len(row) for row in tokens]
+    def of(cls, rows: Sequence["Row"], device: torch.device) -> Self:
+        lengths = [len(row.tokens) for row in rows]
         return cls(
-            tokens=to_device(np.concatenate(tokens), device),
+            tokens=to_device(np.concatenate([row.tokens for row in rows]), device),
             positions=to_device(np.concatenate([np.arange(length) for length in lengths]), device),
             lengths=lengths,
             starts=to_device(np.cumsum([0, *lengths]), device).int(),

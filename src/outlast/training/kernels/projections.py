@@ -83,7 +83,7 @@ class _Project(Function):
         for weight, bias, up, part in zip(
             copies.weights, copies.biases, copies.ups, _by_layer(low, copies, 1), strict=True
         ):
-            y = product(x, weight.T, None if up is None else product(part.contiguous(), up.T))
+            y = product(x, weight.T, adapter=None if up is None else (part, up.T))
             outputs.append(y if bias is None else y.add_(bias))
         ctx.copies = copies
         ctx.save_for_backward(x, low)
@@ -94,17 +94,17 @@ class _Project(Function):
         (x, low), copies = ctx.saved_tensors, ctx.copies
         _, to_x, *wanted = ctx.needs_input_grad
         d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
-        d_x, d_downs = None, _by_layer(low, copies, 1)
+        d_x, adapter, d_downs = None, None, _by_layer(low, copies, 1)
         if copies.down is not None:
             d_low = torch.cat(
                 [product(d, up) for d, up in zip(d_outputs, copies.ups, strict=True) if up is not None], 1
             )
             d_downs = _by_layer(product(d_low.T, x), copies, 0)
-            d_x = product(d_low, copies.down) if to_x else None
+            adapter = d_low, copies.down
         gradients: list[Tensor | None] = []
         for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
             if to_x:
-                d_x = product(d_y, copies.weights[n], d_x)
+                d_x, adapter = product(d_y, copies.weights[n], d_x, adapter), None
             to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
             gradients += [
                 product(d_y.T, x) if to_weight else None,

@@ -1,0 +1,88 @@
+"""The two training workloads as job files, and running one with outlast or with a peer."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import OUTLAST, Measured, data_folder, measure
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THREADS = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))}
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto", help="for every contender")
+    return parser
+
+
+def prepare(precision: str) -> str:
+    """Downloads the model and builds the kernels, which a machine does once, and resolves `precision`."""
+    code = f"""
+from outlast.training import hardware, hub
+from outlast.training.kernels import native
+hub.model_folder({MODEL!r}, weights=True, key="model")
+precision = hardware.choose_precision({precision!r}, "cpu")
+native.library(hardware.DTYPES[precision])
+print(precision)
+"""
+    return measure([sys.executable, "-c", code]).output.split()[-1]
+
+
+def fine_tuning(folder: Path, precision: str, steps: int, batch_size: int = 8, held_out: int = 0) -> dict:
+    """LoRA of rank 8 on every linear layer, on GSM8K. With `held_out` rows: validation, checkpoints and an export."""
+    lines = (data_folder() / "finetune/gsm8k_train_2000.jsonl").read_text().splitlines()
+    assert steps * batch_size + held_out <= len(lines), "not enough rows for one pass"
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    for name, chosen in (("train", lines[: steps * batch_size]), ("validation", lines[len(lines) - held_out :])):
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for row in map(json.loads, chosen):
+                turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+                print(json.dumps({"messages": turns}), file=file)
+    job = _job(
+        {"pretrained": MODEL, "lora": {"rank": 8, "alpha": 16}}, folder / "train.jsonl", precision, steps, batch_size
+    )
+    if held_out:
+        job["data"]["validation"], job["exports"] = str(folder / "validation.jsonl"), {"model": {"format": "hf"}}
+    return job
+
+
+def pretraining(precision: str, steps: int) -> dict:
+    """The 51M Qwen3 of the CS336 config, with its vocabulary of 32,000, on 4 windows of 512 bytes a step."""
+    sizes = json.loads((data_folder() / "configs/cs336_training_config.json").read_text())["architecture_config"]
+    del sizes["dtype"]
+    model = {"architecture": {"model_type": "qwen3", **sizes}, "tokenizer": "bytes"}
+    return _job(model, data_folder() / "text/tinyshakespeare.txt", precision, steps, 4)
+
+
+def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -> dict:
+    return {
+        "model": model,
+        "data": {"train": str(rows), "validation": 0, "seq_len": 512, "shuffle": False},
+        "train": {"duration": f"{steps}steps", "batch_size": batch_size, "lr": 3e-4, "precision": precision},
+        "exports": {},
+    }
+
+
+def run(contender: str, job: dict) -> tuple[Measured, list[dict], dict]:
+    """Runs `outlast`, `trl` or `loop` in a new folder. Gives its measurements, its lines of metrics, and its status."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file, folder = Path(scratch) / "job.json", Path(scratch) / "run"
+        file.write_text(json.dumps(job))
+        if contender != "outlast":
+            peers = Path(__file__).with_name("training_peers.py")
+            measured = measure(
+                [sys.executable, peers, contender, file], THREADS | {"CUDA_VISIBLE_DEVICES": ""}, interval=0.5
+            )
+            return measured, [json.loads(line) for line in measured.output.splitlines() if line.startswith('{"')], {}
+        measured = measure(
+            [*OUTLAST, "run", file, "--dir", folder], THREADS | {"CUDA_VISIBLE_DEVICES": ""}, interval=0.5
+        )
+        metrics, status = (
+            subprocess.check_output([*OUTLAST, name, folder, "--json"]) for name in ("metrics", "status")
+        )
+        return measured, [json.loads(line) for line in metrics.splitlines()], json.loads(status)
