@@ -6,11 +6,13 @@ from support.evals import EXPERTS, lively_model
 from transformers import AutoModelForCausalLM
 
 from outlast.evals.likelihood import SHARING_MODEL_TYPES, Request, likelihoods
+from outlast.training.kernels.paths import FUSED_TYPES
 
 SETTINGS = {
     "gemma2": {"final_logit_softcapping": 3.0, "sliding_window": 16},
     "gemma3_text": {"sliding_window": 16},
     "mistral": {"sliding_window": 16},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
     "granite": {"logits_scaling": 8.0},
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS,
@@ -25,11 +27,11 @@ def random_rows(count):
     generator = random.Random(0)
 
     def tokens(most):
-        return [generator.randrange(3) + 97 for _ in range(generator.randint(1, most))]
+        return tuple(generator.randrange(3) + 97 for _ in range(generator.randint(1, most)))
 
     rows = []
     for number in range(count):
-        shared = tokens(8) if number % 2 else tokens(8) + [120] * 20
+        shared = tokens(8) if number % 2 else tokens(8) + (120,) * 20
         rows.append([Request(shared + tokens(2), tokens(4)) for _ in range(generator.randint(1, 4))])
     return rows
 
@@ -38,7 +40,8 @@ def random_rows(count):
 def test_shared_contexts_give_the_plain_forward_pass(tmp_path, model_type):
     model = AutoModelForCausalLM.from_pretrained(lively_model(tmp_path, model_type, **SETTINGS.get(model_type, {})))
     rows = random_rows(7)
-    found = [likelihoods(model, rows, batch_size) for batch_size in (1, 3, None)]
+    paths = ["plain", "fused"] if model_type in FUSED_TYPES else ["plain"]
+    found = [likelihoods(model, kernels, rows, batch_size) for kernels in paths for batch_size in (1, 3, None)]
     for number, row in enumerate(rows):
         for index, (context, continuation) in enumerate(row):
             with torch.no_grad():
@@ -46,7 +49,7 @@ def test_shared_contexts_give_the_plain_forward_pass(tmp_path, model_type):
             expected = logits.log_softmax(-1)[range(len(continuation)), continuation].sum().item()
             for results in found:
                 assert results[number][index].log_prob == pytest.approx(expected, abs=2e-4)
-                assert results[number][index].greedy == logits.argmax(-1).tolist()
+                assert results[number][index].greedy == tuple(logits.argmax(-1).tolist())
 
 
 def test_a_context_is_computed_once_and_logits_only_where_scored(model):
@@ -54,5 +57,5 @@ def test_a_context_is_computed_once_and_logits_only_where_scored(model):
     seen = {}
     model.model.embed_tokens.register_forward_hook(lambda _, __, output: seen.update(tokens=output.shape[:2].numel()))
     model.lm_head.register_forward_hook(lambda _, __, output: seen.update(logits=output.shape[:2].numel()))
-    likelihoods(model, [[Request(list(range(100)), [first, 7, 8]) for first in (1, 2, 3, 4)]], None)
+    likelihoods(model, "plain", [[Request(tuple(range(100)), (first, 7, 8)) for first in (1, 2, 3, 4)]], None)
     assert seen == {"tokens": 100 + 4 * 2, "logits": 1 + 4 * 2}

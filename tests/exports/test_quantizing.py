@@ -2,7 +2,6 @@ import json
 from dataclasses import asdict
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from support.evals import EXPERTS, lively_model, planned, uneven_rows
 from transformers import AutoModelForCausalLM

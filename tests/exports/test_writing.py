@@ -82,11 +82,13 @@ import json, sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 results = {}
 for folder, (tokens, labels) in json.load(sys.stdin).items():
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     output = model(torch.tensor([tokens]), labels=torch.tensor([labels]))
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True, return_tensors="pt")
-    reply = model.generate(**chat, max_new_tokens=20)[0, chat["input_ids"].shape[1]:]
-    results[folder] = {"loss": output.loss.item(), "logits": output.logits[0, -1].tolist(), "reply": tokenizer.decode(reply)}
+    turns = [{"role": "user", "content": "hi"}]
+    chat = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    reply = tokenizer.decode(model.generate(**chat, max_new_tokens=20)[0, chat["input_ids"].shape[1]:])
+    results[folder] = {"loss": output.loss.item(), "logits": output.logits[0, -1].tolist(), "reply": reply}
 assert "outlast" not in sys.modules
 print(json.dumps(results))
 """

@@ -29,7 +29,7 @@ def prepare_generate(spec: GenerateEval, job: Job, tokenizer: Any, config: Any, 
     notes = [f"{trimmed} of {len(rows)} prompts lose their start to leave room for max_new_tokens."] * bool(trimmed)
     prompts = [tokens[-room:] for _, _, tokens, _ in rows]
 
-    def score(model: Any) -> Scored:
+    def score(model: Any, kernels: str) -> Scored:
         outputs = generate(model, tokenizer, prompts, {"max_new_tokens": spec.max_new_tokens}, spec.batch_size)
         scored = Scored(notes=list(notes))
         for number, ((_, text, _, _), output) in enumerate(zip(rows, outputs, strict=True)):

@@ -50,7 +50,7 @@ class _Term(NamedTuple):
 
 def prepare_gauntlet(spec: GauntletEval, workdir: str | None, tokenizer: Any, config: Any, key: str) -> Prepared:
     tree, places = _read(spec.tasks, f"{key}.tasks")
-    roots = [Path(spec.data_root)] if spec.data_root else [Path(spec.tasks).parent, Path(workdir or ".")]
+    roots = _roots(spec, workdir)
     tasks, absent = {}, []
     for label, settings in _listed_tasks(tree, places).items():
         if path := _find(settings.dataset_uri, roots):
@@ -72,10 +72,10 @@ def prepare_gauntlet(spec: GauntletEval, workdir: str | None, tokenizer: Any, co
         combined, unscored = _combinations(_gauntlet(tree, places), sizes)
         notes += unscored
 
-    def score(model: Any) -> Scored:
+    def score(model: Any, kernels: str) -> Scored:
         scored = Scored(notes=list(notes))
         for label, part in parts.items():
-            scored.include(label, part.score(model))
+            scored.include(label, part.score(model, kernels))
         for name, terms in combined.items():
             _add_combined(scored, name, terms)
         return scored
@@ -84,6 +84,16 @@ def prepare_gauntlet(spec: GauntletEval, workdir: str | None, tokenizer: Any, co
     digest = digest_of([listed, [part.digest for part in parts.values()], combined])
     warnings = [f"{label}: {warning}" for label, part in parts.items() for warning in part.warnings]
     return Prepared([*sizes, *combined], digest, notes + warnings, score)
+
+
+def task_files(spec: GauntletEval, workdir: str | None, key: str) -> dict[str, str]:
+    """The data of each task that has it, by label."""
+    tasks = _listed_tasks(*_read(spec.tasks, f"{key}.tasks"))
+    return {label: path for label, task in tasks.items() if (path := _find(task.dataset_uri, _roots(spec, workdir)))}
+
+
+def _roots(spec: GauntletEval, workdir: str | None) -> list[Path]:
+    return [Path(spec.data_root)] if spec.data_root else [Path(spec.tasks).parent, Path(workdir or ".")]
 
 
 def _read(path: str, key: str) -> tuple[dict[str, Any], dict[str, str]]:

@@ -37,11 +37,11 @@ def prepare_harness(spec: HarnessEval, workdir: str | None, tokenizer: Any, key:
         declared = ["*"] if task.config.process_results else task.aggregation()
         metrics += [_metric_name(name, metric, each) for metric in declared for each in filters]
 
-    def score(model: Any) -> Scored:
+    def score(model: Any, kernels: str) -> Scored:
         from lm_eval.evaluator import evaluate
 
         with _harness_run(workdir):
-            adapted = _adapted(model, tokenizer, spec.batch_size)
+            adapted = _adapted(model, kernels, tokenizer, spec.batch_size)
             return _scored(evaluate(adapted, loaded, limit=spec.limit, bootstrap_iters=_BOOTSTRAP_SAMPLES), loaded)
 
     return Prepared(metrics, digest_of(content), [], score)
@@ -133,7 +133,7 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.'):.300}"
 
 
-def _adapted(model: Any, tokenizer: Any, batch_size: int | None) -> Any:
+def _adapted(model: Any, kernels: str, tokenizer: Any, batch_size: int | None) -> Any:
     from lm_eval.models.huggingface import HFLM
 
     class SharedContexts(HFLM):
@@ -141,14 +141,14 @@ def _adapted(model: Any, tokenizer: Any, batch_size: int | None) -> Any:
             rows: dict[tuple[int, ...], dict[int, Request]] = {}
             for index, (_texts, context, continuation) in enumerate(requests):
                 kept = context[len(continuation) - self.max_length - 1 :]
-                rows.setdefault(tuple(context), {})[index] = Request(kept, continuation)
+                rows.setdefault(tuple(context), {})[index] = Request(tuple(kept), tuple(continuation))
             # Rolling requests all follow one token, and would make one vast tree.
             groups = [
                 group
                 for context, row in rows.items()
                 for group in ([row] if len(context) > 1 else [{index: one} for index, one in row.items()])
             ]
-            found = likelihoods(model, [list(group.values()) for group in groups], batch_size)
+            found = likelihoods(model, kernels, [list(group.values()) for group in groups], batch_size)
             results = {
                 index: (each.log_prob, each.greedy == request.continuation)
                 for group, answers in zip(groups, found, strict=True)

@@ -6,11 +6,11 @@ from pathlib import PurePath
 from typing import Any
 
 from outlast.errors import InputError
+from outlast.evals.likelihood import precision_of
 from outlast.evals.results import Prepared, Scored, digest_of, ratio_stderr
 from outlast.job.eval_settings import LossEval
 from outlast.job.settings import Job
 from outlast.training.data import Example, Examples, load_data, load_examples
-from outlast.training.hardware import DTYPES
 from outlast.training.objectives import Distill, Dpo, NextToken, cache_reference, evaluate_examples
 
 _LOWER_IS_BETTER = ("loss", "cross_entropy", "kl", "reward_rejected")
@@ -33,11 +33,9 @@ def prepare_loss(spec: LossEval, job: Job, tokenizer: Any, key: str) -> Prepared
     names = [*values, *(["perplexity"] if per_token else [])]
     prefixes = ["", *(f"{name}/" for name in sets if name)]
 
-    def score(model: Any) -> Scored:
-        precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
-        scoring_job = job
-        if getattr(model.config, "quantization_config", None):
-            # The tuned kernels read weights directly, and would leave out the rounding of activations.
+    def score(model: Any, kernels: str) -> Scored:
+        precision, scoring_job = precision_of(model), job
+        if kernels == "plain":
             scoring_job = job.model_copy(update={"train": job.train.model_copy(update={"kernels": "plain"})})
         scored, parts = Scored(), {}
         for name, examples in chosen.items():

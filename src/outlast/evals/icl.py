@@ -42,11 +42,10 @@ class Task:
         warnings = [f"{n}-shot prompts get the file's {others} other rows only." for n in self.shots if n > others]
         return Prepared(metrics, digest_of([row | {"place": ""} for row in self.rows]), warnings, self.score)
 
-    def score(self, model: Any) -> Scored:
+    def score(self, model: Any, kernels: str) -> Scored:
         scored = Scored()
         for shots in self.shots:
-            part = self._score_shots(model, shots)
-            scored.include(f"{shots}-shot", part)
+            scored.include(f"{shots}-shot", self._score_shots(model, kernels, shots))
         return scored
 
     def contexts(self, shots: int) -> list[list[list[int]]]:
@@ -95,10 +94,11 @@ class Task:
             raise InputError(f"{str(error).rstrip('.')}. Change it in generation_kwargs.", key) from None
         return settings
 
-    def _score_shots(self, model: Any, shots: int) -> Scored:
+    def _score_shots(self, model: Any, kernels: str, shots: int) -> Scored:
         contexts = self.contexts(shots)
-        answer = self._generated if self.generates else self._compared
-        results, trimmed = answer(model, contexts)
+        results, trimmed = (
+            self._generated(model, contexts) if self.generates else self._compared(model, kernels, contexts)
+        )
         scored = Scored()
         for number, (row, result) in enumerate(zip(self.scored_rows, results, strict=True)):
             # In a schema the options are the contexts, and the continuation is all that they share.
@@ -115,13 +115,13 @@ class Task:
             scored.notes.append(f"{trimmed} of {len(contexts)} prompts lost their start to fit {self.max_len} tokens.")
         return scored
 
-    def _compared(self, model: Any, contexts: list[list[list[int]]]) -> tuple[list[Row], int]:
+    def _compared(self, model: Any, kernels: str, contexts: list[list[list[int]]]) -> tuple[list[Row], int]:
         requests, trimmed = [], 0
         for options, continuations in zip(contexts, self.continuations, strict=True):
-            pairs = [(context, continuation) for context in options for continuation in continuations]
+            pairs = [(tuple(context), tuple(continuation)) for context in options for continuation in continuations]
             trimmed += any(len(context) + len(rest) > self.max_len for context, rest in pairs)
             requests.append([Request(context[len(rest) - self.max_len :], rest) for context, rest in pairs])
-        found = likelihoods(model, requests, self.settings.batch_size)
+        found = likelihoods(model, kernels, requests, self.settings.batch_size)
         return [self._verdict(*each) for each in zip(self.scored_rows, requests, found, strict=True)], trimmed
 
     def _verdict(self, row: Row, requests: list[Request], found: list[Likelihood]) -> Row:

@@ -39,7 +39,7 @@ def _checked(task: IclTask, place: str, given: Row) -> Row:
                 "Fix the row, or the task's settings."
             )
         if name == "gold":
-            row[name] = _gold(value, len(row[needed[0] if "context_options" in row else "choices"]), place)
+            row[name] = _gold(value, len(row.get("choices") or row["context_options"]), place)
         elif name not in _LISTS:
             text = _text(value, name, place)
             row[name] = text.strip() if task.strip_dataset else text

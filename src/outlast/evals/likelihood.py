@@ -1,16 +1,20 @@
 """How likely a model finds given continuations.
 
-The requests of one row become one tree of tokens, so that what they share (the examples and the question of a
-multiple-choice row) is computed once. The model's own forward pass runs, with a mask that lets each token see only its
-ancestors, and its output layer is given only the positions that are scored.
+What the requests of one row share (the examples and the question of a multiple-choice row) is computed once, and logits
+only where they are scored. The fused kernels do that by themselves. Elsewhere the row becomes one tree of tokens, and
+the model's own forward pass runs with a mask that lets each token see only its ancestors.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from outlast.training.data import Row
+from outlast.training.forward import Forward
+from outlast.training.hardware import DTYPES
 
 # These take position from `position_ids` alone and obey a 4-D mask. Each has a test against the plain forward pass.
 SHARING_MODEL_TYPES = frozenset(
@@ -18,32 +22,32 @@ SHARING_MODEL_TYPES = frozenset(
     | {"phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"}
 )
 # On a CPU, larger batches leave the cache and gain nothing.
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
-_SOFTMAX_ROWS = 64
+_BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+_LOGIT_ROWS = 128
 
 
 class Request(NamedTuple):
-    context: list[int]
-    continuation: list[int]
+    context: tuple[int, ...]
+    continuation: tuple[int, ...]
 
 
 class Likelihood(NamedTuple):
     log_prob: float
     """Summed over the continuation."""
-    greedy: list[int]
+    greedy: tuple[int, ...]
     """The likeliest token at each of its positions."""
 
 
 class _Tree:
-    def __init__(self, requests: dict[tuple[int, int], Request]) -> None:
-        self.requests = requests
+    def __init__(self, requests: Iterable[Request]) -> None:
+        self.requests = list(requests)
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.paths: list[list[int]] = []
         nodes: dict[tuple[int, int], int] = {}
-        for context, continuation in requests.values():
+        for context, continuation in self.requests:
             path, node = [], -1
-            for position, token in enumerate([*context, *continuation[:-1]]):
+            for position, token in enumerate(context + continuation[:-1]):
                 node = nodes.setdefault((node, token), len(nodes))
                 if node == len(self.tokens):
                     self.tokens.append(token)
@@ -64,25 +68,31 @@ class _Tree:
         return np.tril(on_path[through]) | np.eye(width, dtype=bool)
 
 
-def likelihoods(model: Any, rows: Sequence[Sequence[Request]], batch_size: int | None) -> list[list[Likelihood]]:
-    """One result for each request of each row."""
-    reach = _sharing_reach(model.config)
-    shared, alone = [], []
-    for row, requests in enumerate(rows):
-        numbered = {(row, index): request for index, request in enumerate(requests)}
+@torch.no_grad()
+def likelihoods(
+    model: Any, kernels: str, rows: Sequence[Sequence[Request]], batch_size: int | None
+) -> list[list[Likelihood]]:
+    """One result for each request of each row. Equal requests are scored once, so they tie exactly."""
+    fused = Forward(model, precision_of(model), kernels) if kernels == "fused" and model.device.type == "cpu" else None
+    reach = math.inf if fused else _sharing_reach(model.config)
+    shared: list[list[Request]] = []
+    alone: list[list[Request]] = []
+    for requests in (list(dict.fromkeys(row)) for row in rows):
         if all(len(context) + len(continuation) - 1 <= reach for context, continuation in requests):
-            shared.append(_Tree(numbered))
-            continue
-        # Equal requests still go together, so that they tie exactly.
-        equal: dict[Any, dict[tuple[int, int], Request]] = {}
-        for key, request in numbered.items():
-            equal.setdefault(tuple(map(tuple, request)), {})[key] = request
-        alone += [_Tree(group) for group in equal.values()]
-    results: dict[tuple[int, int], Likelihood] = {}
-    for trees in (shared, alone):
-        for batch in _batches(trees, batch_size, _BATCH_TOKENS.get(model.device.type, 1024)):
-            results.update(_score(model, batch))
-    return [[results[row, index] for index in range(len(requests))] for row, requests in enumerate(rows)]
+            shared.append(requests)
+        else:
+            alone += [[request] for request in requests]
+    results: dict[Request, Likelihood] = {}
+    for groups in (shared, alone):
+        for batch in _batches(groups, batch_size, _BATCH_TOKENS[model.device.type]):
+            requests = [request for group in batch for request in group]
+            logits = _fused_logits(fused, requests) if fused else _tree_logits(model, list(map(_Tree, batch)))
+            results.update(zip(requests, _read_off(logits, requests), strict=True))
+    return [[results[request] for request in row] for row in rows]
+
+
+def precision_of(model: Any) -> str:
+    return next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
 
 
 def _sharing_reach(config: Any) -> float:
@@ -93,18 +103,40 @@ def _sharing_reach(config: Any) -> float:
     return min(limit or math.inf for limit in limits)
 
 
-def _batches(trees: list[_Tree], batch_size: int | None, tokens: int) -> Iterator[list[_Tree]]:
+def _batches(groups: list[list[Request]], batch_size: int | None, tokens: int) -> Iterator[list[list[Request]]]:
     # Longest first: padding is small, and too little memory shows at once.
-    trees = sorted(trees, key=lambda tree: -len(tree.tokens))
+    sized = sorted(((len(_Tree(group).tokens), group) for group in groups), key=lambda pair: -pair[0])
     start = 0
-    while start < len(trees):
-        count = batch_size or max(1, tokens // len(trees[start].tokens))
-        yield trees[start : start + count]
+    while start < len(sized):
+        count = batch_size or max(1, tokens // sized[start][0])
+        yield [group for _, group in sized[start : start + count]]
         start += count
 
 
-@torch.no_grad()
-def _score(model: Any, batch: list[_Tree]) -> Iterator[tuple[tuple[int, int], Likelihood]]:
+def _read_off(logits: Iterable[torch.Tensor], requests: list[Request]) -> Iterator[Likelihood]:
+    """`logits` come in chunks, with a row for each token of each continuation."""
+    targets = [token for request in requests for token in request.continuation]
+    log_probs: list[float] = []
+    greedy: list[int] = []
+    for chunk in logits:
+        wanted = targets[len(greedy) : len(greedy) + len(chunk)]
+        log_probs += chunk.log_softmax(-1, dtype=torch.float32)[range(len(chunk)), wanted].tolist()
+        greedy += chunk.argmax(-1).tolist()
+    stop = 0
+    for request in requests:
+        start, stop = stop, stop + len(request.continuation)
+        yield Likelihood(sum(log_probs[start:stop]), tuple(greedy[start:stop]))
+
+
+def _fused_logits(forward: Forward, requests: list[Request]) -> Iterable[torch.Tensor]:
+    rows = [
+        Row(np.array(context + continuation), np.arange(len(context) + len(continuation)) >= len(context))
+        for context, continuation in requests
+    ]
+    return map(forward.logits, forward.learned_states(rows).split(_LOGIT_ROWS))
+
+
+def _tree_logits(model: Any, batch: list[_Tree]) -> Iterable[torch.Tensor]:
     width = len(batch[0].tokens)
 
     def padded(lists: list[list[int]]) -> torch.Tensor:
@@ -117,23 +149,15 @@ def _score(model: Any, batch: list[_Tree]) -> Iterator[tuple[tuple[int, int], Li
         mask = torch.zeros(hidden.shape, dtype=model.dtype, device=model.device)
         inputs["attention_mask"] = mask.masked_fill_(hidden, torch.finfo(model.dtype).min)[:, None]
         inputs["position_ids"] = padded([tree.positions for tree in batch])
-
-    places, targets = [], []
-    for number, tree in enumerate(batch):
-        for path, (_, continuation) in zip(tree.paths, tree.requests.values(), strict=True):
-            places += [number * width + node for node in path[-len(continuation) :]]
-            targets += continuation
+    places = [
+        number * width + node
+        for number, tree in enumerate(batch)
+        for path, request in zip(tree.paths, tree.requests, strict=True)
+        for node in path[-len(request.continuation) :]
+    ]
     distinct, slots = torch.tensor(places, device=model.device).unique(return_inverse=True)
     logits = _logits_at(model, inputs, distinct)
-    totals = torch.cat([chunk.float().logsumexp(-1) for chunk in logits.split(_SOFTMAX_ROWS)])
-    log_probs = (logits[slots, targets].float() - totals[slots]).tolist()
-    greedy = logits.argmax(-1)[slots].tolist()
-
-    stop = 0
-    for tree in batch:
-        for key, (_, continuation) in tree.requests.items():
-            start, stop = stop, stop + len(continuation)
-            yield key, Likelihood(sum(log_probs[start:stop]), greedy[start:stop])
+    return (logits[chunk] for chunk in slots.split(_LOGIT_ROWS))
 
 
 def _logits_at(model: Any, inputs: dict[str, torch.Tensor], places: torch.Tensor) -> torch.Tensor:

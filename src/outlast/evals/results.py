@@ -43,8 +43,8 @@ class Prepared:
     digest: str
     """A hash of the content that is scored."""
     warnings: list[str]
-    score: Callable[[Any], Scored]
-    """Takes a transformers model in eval mode."""
+    score: Callable[[Any, str], Scored]
+    """Takes a transformers model in eval mode, and the kernel path that it may take."""
     before_loading: Callable[[str, Any], object] | None = None
     """Takes the precision and device, for work that needs another model and should not share memory with this one."""
 

@@ -1,7 +1,9 @@
 """Running a job's evals on a checkpoint, or on a model in a folder."""
 
+import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from outlast.evals.results import Scored
 from outlast.job.settings import Job
 from outlast.job.training_settings import Model
 from outlast.training.adapters import merged
+from outlast.training.forward import kernel_path
 from outlast.training.hardware import Device, choose_precision
 from outlast.training.model import load_config, load_trained
 from outlast.training.tokenizer import load_tokenizer
@@ -25,7 +28,7 @@ def score_checkpoint(job: Job, name: str, weights: Mapping[str, torch.Tensor] | 
     tokenizer = load_tokenizer(job)
 
     def load(precision: str) -> Any:
-        return load_trained(job, tokenizer, weights, precision, device)
+        return load_model(job, tokenizer, weights, precision, device)
 
     return dict(score_model(job, [name], tokenizer, load_config(job, tokenizer), load, device))[name]
 
@@ -41,9 +44,11 @@ def score_model(
         for each in evals.values():
             if each.before_loading:
                 each.before_loading(precision, device)
-        model = _warmed(load(precision))
+        model = load(precision)
+        # The tuned kernels read weights directly, and would leave out a format's rounding of activations.
+        kernels = "plain" if getattr(model.config, "quantization_config", None) else kernel_path(model.config, job)
         for name, each in evals.items():
-            yield name, each.score(model)
+            yield name, each.score(model, kernels)
         del model
 
 
@@ -73,15 +78,20 @@ def whole_model_of(job: Job, folder: Path) -> Job:
 
 def load_folder(job: Job, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
     """The model in `folder`, read by stock transformers, or by peft over its base model."""
-    model = load_trained(whole_model_of(job, folder), tokenizer, None, precision, device)
+    model = load_model(whole_model_of(job, folder), tokenizer, None, precision, device)
     if (folder / ADAPTER_CONFIG).is_file():
         model = merged(PeftModel.from_pretrained(model, folder)).eval()
-    return _warmed(model)
+    return model
 
 
-@torch.no_grad()
-def _warmed(model: Any) -> Any:
-    """compressed-tensors unpacks its weights in the first forward pass."""
-    if getattr(model.config, "quantization_config", None):
-        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device))
+def load_model(
+    job: Job, tokenizer: Any, weights: Mapping[str, torch.Tensor] | None, precision: str, device: Device
+) -> Any:
+    """`load_trained`, also for a model that is stored quantized."""
+    if not getattr(load_config(job, tokenizer), "quantization_config", None):
+        return load_trained(job, tokenizer, weights, precision, device)
+    # compressed-tensors draws four progress bars that have no switch, and unpacks its weights in the first pass.
+    with redirect_stderr(io.StringIO()), torch.no_grad():
+        model = load_trained(job, tokenizer, weights, precision, device)
+        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device))
     return model

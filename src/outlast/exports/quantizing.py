@@ -22,8 +22,8 @@ FORMATS = {
 _DEFAULT_GROUPS = (32, 16, 8)
 # Above this share of the matrices' weights, an export that left them as they are would not be what was asked for.
 _MOST_LEFT = 0.1
-# Giving up a group's extremes makes the steps finer for its other weights. The least squared error decides.
-_RANGE_SHARES = (1.0, 0.95, 0.9, 0.85)
+# Each group takes the best of these shares of its range. Large weights matter most, so errors are weighted by them.
+_RANGE_SHARES = (1.05, 1.025, 1.0, 0.975, 0.95, 0.925, 0.9)
 _WEIGHTS_AT_ONCE = 2**18
 
 
@@ -155,7 +155,7 @@ def _rounded(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor
     for share in _RANGE_SHARES if scheme.group_size else [1.0]:
         scale = _storable(widest * share, dtype)
         zero = torch.zeros_like(scale) if scheme.symmetric else (low - share * least / scale).round().clamp(low, high)
-        error = levels(scale, zero).sub_(zero).mul_(scale).sub_(groups).square_().sum(-1, keepdim=True)
+        error = levels(scale, zero).sub_(zero).mul_(scale).sub_(groups).mul_(groups).square_().sum(-1, keepdim=True)
         trials.append((error, scale, zero))
     errors, scales, zeros = (torch.cat(column, -1) for column in zip(*trials, strict=True))
     best = errors.argmin(-1, keepdim=True)

@@ -1,7 +1,7 @@
 """Loading an export from its own files, scoring it, and holding it to its gate."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,22 +31,29 @@ def score_export(
     device: Device,
 ) -> dict[str, Scored]:
     """Call it in another process than the writer's. `reference` holds the checkpoint's own results, by eval."""
-    tokenizer = load_tokenizer(job)
+    tokenizer, evals = load_tokenizer(job), model_evals(job)
     _check_tokenizer(job, name, folder, tokenizer)
-
-    def load(precision: str) -> Any:
-        return load_folder(job, folder, tokenizer, precision, device)
-
-    evals = model_evals(job)
     if not evals:
-        load(precision_for(job, "auto", device))
-    scores = dict(score_model(job, evals, tokenizer, load_config(job, tokenizer), load, device))
+        load_folder(job, folder, tokenizer, precision_for(job, "auto", device), device)
+    scores = _scores(job, evals, folder, tokenizer, device)
     precisions = {precision_for(job, spec.precision, device) for spec in evals.values()}
     card = model_card(job, name, folder, step, facts, scores, reference, sorted(precisions))
     (folder / "README.md").write_text(card, encoding="utf-8")
     if gate := job.exports[name].max_drop:
         check_gate(name, gate, scores, reference)
     return scores
+
+
+def score_folder(job: Job, name: str, folder: Path, device: Device) -> Scored:
+    """One eval on an export that is already published."""
+    return _scores(job, [name], folder, load_tokenizer(job), device)[name]
+
+
+def _scores(job: Job, names: Iterable[str], folder: Path, tokenizer: Any, device: Device) -> dict[str, Scored]:
+    def load(precision: str) -> Any:
+        return load_folder(job, folder, tokenizer, precision, device)
+
+    return dict(score_model(job, names, tokenizer, load_config(job, tokenizer), load, device))
 
 
 def _check_tokenizer(job: Job, name: str, folder: Path, tokenizer: Any) -> None:
