@@ -1,5 +1,6 @@
 """The `model`, `data` and `train` sections."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -93,10 +94,14 @@ def _sources(value: Any) -> Any:
     return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
 
 
+def _percent(value: Any) -> Any:
+    return float(value[:-1]) / 100 if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value) else value
+
+
 class Data(Section):
     train: Annotated[list[Source], BeforeValidator(_sources)] = []
     """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
-    validation: Fraction | Annotated[list[str], OneOrMore] | None = None
+    validation: Annotated[Fraction | Annotated[list[str], OneOrMore] | None, BeforeValidator(_percent)] = None
     """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
     columns: Columns = {}
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""

@@ -125,6 +125,8 @@ def test_parquet_adds_no_nulls_to_tools_or_arguments(write, load, shown):
         ("a.json", "[" * 100_000, r"nested over the limit of 64"),
         ("a.csv", table() + "a,b,c\r\n", r"a\.csv:6: the row has 3 cells"),
         ("a.csv", table() + '"open,b\r\nc,d\r\n', r"a\.csv:6: not valid CSV"),
+        ("a.csv", "Report,\n" + table(), r":2: .*with no title above"),
+        ("a.jsonl", '[{"role": "user", "content": "a"}]', r"each conversation must be written as"),
         ("a.csv", "text,text\na,b\n", r":1: in the header"),
         ("a.txt", "one\ntwo é".encode("latin-1"), r"a\.txt:2: the text is not UTF-8"),
         ("a.txt", " \n", r"no row to use"),

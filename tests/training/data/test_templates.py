@@ -122,6 +122,7 @@ def test_a_template_that_drops_part_of_a_row_is_an_error_even_when_skipping(temp
         (CHATML, {"messages": TURNS, "tools": [{"name": "f"}]}, "does not show the tool definitions of 1 row"),
         (CHATML, {"messages": [TURNS[0], {**TURNS[1], "reasoning_content": "hm"}]}, "leaves out the reasoning"),
         (CHATML, {"prompt": "<|start|>user\nQ<|end|>", "completion": "A"}, "holds special tokens"),
+        (CHATML, {"messages": [{"role": "user", "content": ""}, TURNS[1]]}, "a user turn is empty"),
         (CHATML, {"prompt": "Q", "chosen": "A", "rejected": "A"}, "chosen and rejected are the same"),
         (CHATML.replace("<|end|>", "<|stop|>"), {"messages": TURNS}, "will not learn to stop"),
     ],

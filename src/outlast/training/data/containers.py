@@ -196,7 +196,7 @@ def _check_values(value: Any) -> None:
 def _json_row(text: str) -> Item:
     try:
         if _encoding_problem(text):
-            raise BadRow("the text is not UTF-8 (save the file as UTF-8)")
+            raise BadRow("the text is not UTF-8, or holds a NUL byte (save the file as UTF-8)")
         row = parse_json(text)
     except BadRow as error:
         return error
@@ -291,12 +291,14 @@ def _csv_rows(text: IO[str]) -> Iterator[tuple[int, Item]]:
 
 def _csv_row(names: list[str], cells: list[str]) -> Item:
     if any(map(_encoding_problem, cells)):
-        return BadRow("the text is not UTF-8 (save the file as CSV UTF-8)")
+        return BadRow("the text is not UTF-8, or holds a NUL byte (save the file as CSV UTF-8)")
     if len(cells) < len(names) or any(cells[len(names) :]):
         header = ", ".join(names)[:80]
         return BadRow(
             f"the row has {len(cells)} cells, but the first line, taken as the header ({header}), has {len(names)}"
         )
+    if any(cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)):  # pandas' index has no name
+        return BadRow("a cell lies in a column with no name (the first line must be the header, with no title above)")
     if cells == names:
         return BadRow("the header is repeated here")
     return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}

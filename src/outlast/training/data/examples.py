@@ -56,6 +56,7 @@ class Windows:
         self.streams, self.seq_len = [stream for stream in streams if len(stream) > 1], seq_len
         self._sizes = np.array([len(stream) for stream in self.streams], np.int64)
         self._firsts = np.cumsum([0, *(-(-self._sizes // seq_len))])
+        self.all_full = bool((self._sizes >= seq_len).all())
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -173,8 +174,13 @@ class Examples:
     @cached_property
     def _totals(self) -> tuple[int, int]:
         tokens = longest = 0
-        for lengths in map(self.lengths, chunks(len(self))):
-            tokens, longest = tokens + int(lengths.sum()), max(longest, int(lengths.max()))
+        for part in filter(len, self.parts):
+            if isinstance(part.whole, Windows) and part.whole.all_full:  # a corpus can have billions
+                tokens, longest = tokens + len(part) * part.whole.seq_len, max(longest, part.whole.seq_len)
+                continue
+            for indices in chunks(len(part)):
+                lengths = part.whole.lengths(part.locate(indices))
+                tokens, longest = tokens + int(lengths.sum()), max(longest, int(lengths.max()))
         return tokens, longest
 
     @property

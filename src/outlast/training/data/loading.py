@@ -27,6 +27,7 @@ _NOTES = {
     "reasoning_dropped": "the chat template leaves out the reasoning of {rows}, so it is not learned",
     "special_tokens": "the text of {rows} holds special tokens. If it is already in a chat format, set "
     "data.chat_template=none",
+    "empty_turn": "a user turn is empty in {rows}",
     "same_sides": "chosen and rejected are the same in {rows}, which teaches nothing",
 }
 

@@ -77,8 +77,11 @@ def _listed(row: dict[str, Any]) -> str:
 
 
 def _unrecognised(row: dict[str, Any]) -> str:
-    names = [name for name, value in row.items() if isinstance(value, str) and name.lower() != "id" and len(name) < 40]
-    if len(row) < 5 and any(isinstance(value, list) and len(value) > 1 for value in row.values()) and not names:
+    names = [name for name, value in row.items() if isinstance(value, str | None) and name.lower() != "id"]
+    names = [name for name in names if len(name) < 40]
+    if "role" in row or "from" in row:
+        hint = 'these are one turn\'s, and each conversation must be written as {"messages": [...]}'
+    elif len(names) < 2 and any(isinstance(value, list) and len(value) > 1 for value in row.values()):
         hint = "if one of them holds the rows, save that list alone; for a list of turns, use data.columns.messages"
     elif len(names) == 1:
         hint = f"if it is running text, set data.columns: {{text: {names[0]}}}"

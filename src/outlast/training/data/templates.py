@@ -57,6 +57,8 @@ class Template:
             notes.add("reasoning_dropped")
         if any(self._special_in(message["content"]) for message in messages):
             notes.add("special_tokens")
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            notes.add("empty_turn")
         return text, [(start, self._through_stop(text, start, end)) for start, end in spans], notes
 
     def _special_in(self, content: str) -> bool:
