@@ -86,7 +86,7 @@ class Reporter(TrainerCallback):
 
 
 def trl(job, folder: Path) -> None:
-    """With validation rows it also evaluates and saves at each quarter, and exports the merged model, as outlast does."""
+    """With validation rows it also evaluates and saves at each quarter, and exports the merged model."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 

@@ -34,7 +34,7 @@ def load_config(job: Job, tokenizer: PreTrainedTokenizerBase) -> PretrainedConfi
     if job.model.architecture is not None:
         config = _from_architecture(job.model.architecture, tokenizer)
     else:
-        config = _from_files(job.model)
+        config = read_config(job.model, "model.pretrained")
         if job.trains and getattr(config, "quantization_config", None):
             fix = "Train the unquantized model; model.quantize holds it in 4 bits."
             raise InputError(f"{job.model.pretrained} is stored quantized. {fix}", "model.pretrained")
@@ -56,8 +56,8 @@ def did_you_mean(word: str, choices: Any) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, sorted(choices), n=1))
 
 
-def _from_files(model: Model) -> PretrainedConfig:
-    name, key = model.pretrained, "model.pretrained"
+def read_config(model: Model, key: str) -> PretrainedConfig:
+    name = model.pretrained
     assert name
     folder, _ = model_folder(name, model.revision, weights=False, key=key)
     if not (folder / "config.json").exists():

@@ -12,13 +12,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig
+from transformers.integrations.liger import apply_liger_kernel
 
 from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES
 from outlast.training.kernels.fused import FusedModel
 from outlast.training.kernels.losses import chunk_size
 from outlast.training.kernels.packing import Pack, attention_within_rows, to_device
-from outlast.training.kernels.paths import choose_path, why_not_fused
+from outlast.training.kernels.paths import choose_path, takes_liger, why_not_fused
 
 if TYPE_CHECKING:
     from outlast.training.data import Example, Row
@@ -51,7 +52,7 @@ def micro_batches(examples: Sequence["Example"], tokens: int, kernels: str) -> l
 
 
 class Forward:
-    """Each call is one micro-batch. Between calls the model is a stock model, with nothing replaced."""
+    """Each call is one micro-batch. Between calls the model can be used as a stock model, as for generating."""
 
     def __init__(self, model: Any, precision: str, kernels: str, activation_checkpointing: bool = False) -> None:
         self._model = model.get_base_model() if hasattr(model, "peft_config") else model
@@ -65,6 +66,9 @@ class Forward:
                 warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
             else:
                 self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
+        if self._device.type == "cuda" and not self._is_plain and takes_liger(self._config):
+            layers = {"rms_norm": True, "swiglu": True, "rope": False, "fused_linear_cross_entropy": False}
+            apply_liger_kernel(self._model, layers)
         if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
             again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
@@ -149,7 +153,7 @@ class Forward:
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
             return functional.cross_entropy(self.logits(states), targets, reduction="none")
 
-        size = len(states) if self._is_plain else chunk_size(len(states), self._config.vocab_size)
+        size = len(states) if self._is_plain else chunk_size(len(states), self._config.vocab_size, states.is_cuda)
         if size >= len(states):
             losses = of_chunk(states, targets)
         else:

@@ -70,7 +70,7 @@ def room_in_control_groups(root: Path) -> list[int]:
 
 
 def matrix_rate(device: Device, precision: str) -> float:
-    """FLOP/s of a large product in torch, with this process's threads: the best of a short trial, measured once a machine."""
+    """FLOP/s of a large product in torch on this process's threads: the best of a short trial, once a machine."""
     on_gpu = torch.device(device).type == "cuda"
     processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
     machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)

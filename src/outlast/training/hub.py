@@ -1,6 +1,7 @@
 """Finding a model's files: in a folder, in a run, or on the Hugging Face Hub."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -10,9 +11,11 @@ from pathlib import Path
 import httpx2
 import huggingface_hub
 import xxhash
+from filelock import FileLock
 from huggingface_hub import errors
 
 from outlast.errors import InputError
+from outlast.runs.reader import open_run
 from outlast.training.hardware import cache_folder, remember
 
 # Everything that a config or a tokenizer is read from. Repositories often hold the weights in several formats too.
@@ -72,7 +75,26 @@ def model_digest(name: str, revision: str | None = None) -> str:
 
 
 def _export_of_run(name: str, key: str) -> Path:
-    raise InputError(f"{key}: {name} is a run. Give the folder of its export.", key)
+    try:
+        run = open_run(name)
+    except InputError as error:
+        raise InputError(f"{key}: {error}", key) from error
+    status = run.status()
+    export = next((export for export in status["exports"] if export["format"] == "hf"), None)
+    if not export:
+        fix = "Let it finish, or give it an export with format: hf and run it again."
+        raise InputError(f"{key}: the run {name} ({status['state']}) has no hf export. {fix}", key)
+    if "://" not in export["path"]:
+        return Path(export["path"])
+    # A run never uses a path twice, so its id and the path name the content.
+    folder = cache_folder() / "exports" / xxhash.xxh3_128_hexdigest(f"{status['run_id']} {export['path']}".encode())
+    folder.parent.mkdir(exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
+            run.download(export["name"], folder.with_suffix(".partial"))
+            folder.with_suffix(".partial").rename(folder)
+    return folder
 
 
 def _weight_files(folder: Path, whole: str) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 
 from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES, Device, available_memory
-from outlast.training.kernels.losses import LOGITS_AT_ONCE
+from outlast.training.kernels.losses import chunk_size
 from outlast.training.model import ModelFacts
 
 # Python with torch and transformers, or on CUDA the context and the libraries' workspaces.
@@ -41,11 +41,12 @@ def choose_tuning(
     step_tokens = longest_row * -(-job.train.batch_size // ranks) if job.train.batch_size else sizes[0]
     for again, size in choices:
         tokens = max(longest_row, min(size, step_tokens))
-        expected = fixed + activation_bytes(facts, precision, tokens, longest_row, again)
+        expected = fixed + activation_bytes(job, facts, precision, tokens, longest_row, again, on_gpu)
         if expected * sharers <= available:
             break
 
-    scoring = PROCESS_BYTES + facts.parameters * DTYPES[precision].itemsize + 12 * longest_row * facts.vocab_size
+    scored = facts.parameters + facts.teacher_parameters
+    scoring = PROCESS_BYTES + scored * DTYPES[precision].itemsize + 12 * longest_row * facts.vocab_size
     return Tuning(
         micro_batch_tokens=job.train.micro_batch_tokens or max(size, longest_row),
         activation_checkpointing=again,
@@ -56,7 +57,7 @@ def choose_tuning(
 
 
 def state_bytes(job: Job, facts: ModelFacts, precision: str, ranks: int, staged_here: bool) -> int:
-    """Weights, gradients, optimizer state, and the copy that a checkpoint is written from."""
+    """Weights, gradients, optimizer state, a teacher, and the copy that a checkpoint is written from."""
     assert job.model
     size = DTYPES[precision].itemsize
     moments = 2 if job.train.optimizer == "adamw" else int(job.train.momentum > 0)
@@ -69,21 +70,26 @@ def state_bytes(job: Job, facts: ModelFacts, precision: str, ranks: int, staged_
     if job.compute.parallelism == "fsdp":
         whole = facts.embedding_parameters + 2 * (facts.parameters - facts.embedding_parameters) // facts.layers
         total = total // ranks + 8 * whole
-    return total
+    return total + size * facts.teacher_parameters
 
 
-def activation_bytes(facts: ModelFacts, precision: str, tokens: int, longest_row: int, checkpointing: bool) -> int:
-    """What one micro-batch of `tokens` holds at its peak."""
+def activation_bytes(
+    job: Job, facts: ModelFacts, precision: str, tokens: int, longest_row: int, checkpointing: bool, on_gpu: bool
+) -> int:
+    """What one micro-batch of `tokens` holds at its peak. The factors are fitted to what autograd saves."""
     size = DTYPES[precision].itemsize
-    if facts.kernels == "fused":
-        layer = tokens * (1.3 * size * facts.layer_outputs + 8 * facts.width)
+    assert job.model
+    lora = job.model.lora
+    if facts.kernels == "fused" and not (job.model.quantize or (lora and (lora.dora or lora.dropout))):
+        layer = tokens * 1.8 * size * facts.layer_outputs
     else:
-        layer = tokens * (3 * size * facts.layer_outputs + 24 * facts.width)
+        layer = tokens * (
+            3 * size * facts.layer_outputs + 24 * facts.width + 12 * facts.heads_with_scores * longest_row
+        )
     kept = tokens * 4 * facts.width if checkpointing else layer
-    logits = tokens * facts.vocab_size
-    return int(
-        facts.layers * kept + 2 * layer + 14 * (logits if facts.kernels == "plain" else min(logits, LOGITS_AT_ONCE))
-    )
+    predicted = tokens if facts.kernels == "plain" else chunk_size(tokens, facts.vocab_size, on_gpu)
+    per_logit = size if facts.kernels == "fused" else 14
+    return int(facts.layers * kept + 2 * layer + per_logit * predicted * facts.vocab_size)
 
 
 def _fastest_size(job: Job, facts: ModelFacts, on_gpu: bool) -> int:

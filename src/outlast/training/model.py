@@ -12,13 +12,16 @@ from transformers.utils import logging
 
 from outlast.errors import InputError
 from outlast.job.settings import Job
+from outlast.job.training_settings import Model
 from outlast.training import adapters
-from outlast.training.configs import BAD_VALUES, first_line, load_config
+from outlast.training.configs import BAD_VALUES, first_line, load_config, read_config
 from outlast.training.hardware import DTYPES, Device
 from outlast.training.hub import model_folder
 from outlast.training.kernels.paths import choose_path
 
 __all__ = ["ModelFacts", "build_model", "describe", "load_config", "load_trained", "trained_weights"]
+
+SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,14 @@ class ModelFacts:
     kernels_reason: str
     layers: int
     width: int
-    heads: int
+    heads_with_scores: int
+    """Attention heads whose every score is kept for the backward pass, as under soft-capping or dropout."""
     vocab_size: int
     embedding_parameters: int
     """Of the embeddings and the output layer, which are never quantized."""
     layer_outputs: int
     """How many values the linear layers of one block produce for a token."""
+    teacher_parameters: int
 
 
 def describe(job: Job, tokenizer: PreTrainedTokenizerBase) -> ModelFacts:
@@ -67,6 +72,7 @@ def describe(job: Job, tokenizer: PreTrainedTokenizerBase) -> ModelFacts:
     multiplied = head.numel() + sum(weight.numel() * used(weight) for weight in matrices)
     layers, width = getattr(text, "num_hidden_layers", 1), head.shape[1]
     outputs = sum(weight.numel() * used(weight) / weight.shape[-1] for weight in matrices)
+    keeps_scores = config._attn_implementation == "eager" or any(getattr(text, key, 0) for key in SCORE_SETTINGS)
     kernels, reason = choose_path(config, job)
     return ModelFacts(
         model_type=config.model_type,
@@ -77,11 +83,20 @@ def describe(job: Job, tokenizer: PreTrainedTokenizerBase) -> ModelFacts:
         kernels_reason=reason,
         layers=layers,
         width=width,
-        heads=getattr(text, "num_attention_heads", 1),
+        heads_with_scores=getattr(text, "num_attention_heads", 0) if keeps_scores else 0,
         vocab_size=len(head),
         embedding_parameters=sum(weight.numel() for weight in ends),
         layer_outputs=int(outputs / layers),
+        teacher_parameters=_teacher_parameters(job),
     )
+
+
+def _teacher_parameters(job: Job) -> int:
+    assert job.model
+    if not job.train.teacher:
+        return 0
+    teacher = Model(pretrained=job.train.teacher, trust_remote_code=job.model.trust_remote_code)
+    return _empty(job, read_config(teacher, "train.teacher"), torch.float32).num_parameters()
 
 
 def build_model(job: Job, tokenizer: PreTrainedTokenizerBase, precision: str, device: Device) -> nn.Module:

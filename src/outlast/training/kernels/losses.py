@@ -15,9 +15,9 @@ LOGITS_AT_ONCE = 2**24
 MULTIPLE = 16
 
 
-def chunk_size(tokens: int, vocabulary: int) -> int:
+def chunk_size(tokens: int, vocabulary: int, on_gpu: bool = False) -> int:
     """Even chunks. Each reads the whole output layer, so a large vocabulary does not make them tiny."""
-    chunks = max(1, -(-tokens // max(256, LOGITS_AT_ONCE // vocabulary)))
+    chunks = max(1, -(-tokens // max(256, LOGITS_AT_ONCE * (8 if on_gpu else 1) // vocabulary)))
     return max(1, -(-tokens // (chunks * MULTIPLE))) * MULTIPLE
 
 

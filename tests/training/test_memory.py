@@ -1,0 +1,117 @@
+"""The memory estimate, and the choices that follow from it."""
+
+import pytest
+import torch
+from support.gradients import random_rows
+from support.models import tiny_model
+
+from outlast.job.reading import read_job
+from outlast.training import memory
+from outlast.training.forward import Forward
+from outlast.training.hardware import choose_precision, matrix_rate, room_in_control_groups
+from outlast.training.model import build_model, describe
+from outlast.training.tokenizer import bytes_tokenizer
+
+TOKENIZER = bytes_tokenizer()
+GB = 10**9
+BILLION = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+
+
+@pytest.fixture(scope="module")
+def tune():
+    job = {"model": {"architecture": BILLION}, "data": {"train": "text.txt"}, "train": {"batch_size": 64}}
+    facts = describe(read_job(job, ["compute.parallelism=fsdp"]), TOKENIZER)
+
+    def tune(free, *overrides, ranks=1, longest=512):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(memory, "available_memory", lambda device: free)
+            return memory.choose_tuning(read_job(job, overrides), facts, longest, "bf16", "cpu", ranks, ranks)
+
+    return tune
+
+
+def test_less_memory_shrinks_the_micro_batch_and_then_recomputes(tune):
+    tunings = [tune(free * GB // 4) for free in range(240, 120, -1)]
+    choices = list(dict.fromkeys((t.activation_checkpointing, t.micro_batch_tokens) for t in tunings))
+    assert choices[:3] == [(False, 2048), (False, 1024), (False, 512)] and choices[-1] == (True, 512)
+    assert tunings[0].evals_fit and not tunings[-1].evals_fit
+
+
+def test_the_longest_row_always_fits_and_settings_are_obeyed(tune):
+    assert tune(1000 * GB, longest=5000).micro_batch_tokens == tune(GB, longest=5000).micro_batch_tokens == 5000
+    forced = tune(GB, "train.micro_batch_tokens=3000", "train.activation_checkpointing=false")
+    assert (forced.micro_batch_tokens, forced.activation_checkpointing) == (3000, False)
+    assert tune(1000 * GB, "train.activation_checkpointing=true").activation_checkpointing
+
+
+def test_ranks_share_the_machine_and_sharding_divides_the_state(tune):
+    whole, sharded = tune(100 * GB, ranks=4), tune(100 * GB, "compute.parallelism=fsdp", ranks=4)
+    assert whole.activation_checkpointing and not sharded.activation_checkpointing
+    assert sharded.expected_memory < 25 * GB < whole.expected_memory
+
+
+def test_a_teacher_is_counted(tmp_path):
+    job = {"model": {"pretrained": str(tiny_model(tmp_path))}, "data": {"train": "text.txt"}}
+    alone, taught = read_job(job), read_job(job | {"train": {"teacher": str(tmp_path)}})
+    sizes = [memory.state_bytes(each, describe(each, TOKENIZER), "fp32", 1, True) for each in (alone, taught)]
+    assert sizes[1] - sizes[0] == 4 * describe(alone, TOKENIZER).parameters
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("model_type", "lora", "override"),
+    [
+        ("llama", {}, "seed=0"),
+        ("qwen3", None, "seed=0"),
+        ("llama", {"dropout": 0.1}, "seed=0"),
+        ("llama", {}, "compute.parallelism=fsdp"),
+        ("llama", None, "train.kernels=plain"),
+        ("gemma2", None, "seed=0"),
+        ("gpt2", None, "seed=0"),
+    ],
+)
+def test_the_estimate_of_activations_is_above_what_is_saved_and_near_it(
+    tmp_path, model_type, lora, override, precision
+):
+    folder = tiny_model(tmp_path, model_type, hidden_size=64, intermediate_size=192, num_hidden_layers=8)
+    job = read_job({"model": {"pretrained": str(folder), "lora": lora}, "data": {"train": "text.txt"}}, [override])
+    facts, model, saved = describe(job, TOKENIZER), build_model(job, TOKENIZER, precision, "cpu"), {}
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        Forward(model, precision, facts.kernels).summed_loss(random_rows(200, 200, 200))
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    held = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+    assert 1 < memory.activation_bytes(job, facts, precision, 600, 200, False, False) / held < 2.2
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": "1000", "job/memory.stat": "anon 300\nfile 600", "job/step/memory.max": "max"},
+        ),
+        (
+            "5:cpu:/\n4:memory:/host/job",
+            {"memory/memory.limit_in_bytes": "1000", "memory/memory.stat": "total_rss 300"},
+        ),
+    ],
+)
+def test_a_containers_limit_is_seen(tmp_path, membership, files):
+    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert room_in_control_groups(tmp_path) == [700]
+
+
+def test_auto_is_fp32_without_bf16_instructions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert [choose_precision(setting, "cpu") for setting in ("auto", "bf16", "fp32")] == ["fp32", "bf16", "fp32"]
+
+
+def test_the_matrix_rate_is_measured_once():
+    assert matrix_rate("cpu", "fp32") == matrix_rate("cpu", "fp32") > 0
