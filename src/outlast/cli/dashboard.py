@@ -1,5 +1,43 @@
 """`outlast dashboard`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from outlast.errors import InputError
+
 app = typer.Typer()
+
+
+@app.command()
+def dashboard(
+    folder: Annotated[
+        str | None,
+        typer.Argument(metavar="[FOLDER]", help="A folder or URL that holds runs, or one run. By default ./runs."),
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8765,
+) -> None:
+    """See runs in a browser: live curves, evals, faults, logs and answers, alone or compared.
+
+    It only reads, listens only on 127.0.0.1, and loads nothing from the network. It needs the service extra.
+
+    \b
+      outlast dashboard                    the runs under ./runs
+      outlast dashboard s3://bucket/runs   runs that train elsewhere
+      ssh -L 8765:127.0.0.1:8765 HOST      reach one that runs on another machine
+    """
+    from outlast.runs.reader import locate
+
+    try:
+        from outlast.service.dashboard.local import serve_dashboard
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"The dashboard needs {error.name}, from the service extra. In outlast's folder, run: "
+            "pip install '.[service]'"
+        ) from None
+    if folder and "://" not in folder and not Path(folder).expanduser().is_dir():
+        if not Path(locate(folder)).is_dir():
+            raise InputError(f"{folder}: no such folder. Give a folder or URL that holds runs.")
+        folder = locate(folder)
+    serve_dashboard(folder or "runs", port)

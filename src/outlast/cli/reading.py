@@ -3,28 +3,41 @@
 import json
 import sys
 import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outlast.cli.arguments import AsJson, RunName
-from outlast.cli.text import clock_time, plain, write_csv
+from outlast.cli.text import clock_time, plain
+from outlast.errors import InputError
+from outlast.service.protocol import is_run_id
 
 if TYPE_CHECKING:
     from outlast.runs.reader import Run
+    from outlast.service.client import RemoteRun
 
 app = typer.Typer()
+AnyRun = Annotated[
+    str,
+    typer.Argument(metavar="RUN", help="A run's folder or URL, its name under ./runs, or an id from outlast submit."),
+]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")]
 
 
-def _open(run: str) -> "Run":
+def _open(run: str) -> "Run | RemoteRun":
+    if is_run_id(run) and not any((folder / run / "journal").is_dir() for folder in (Path(), Path("runs"))):
+        from outlast.service.client import Client
+
+        return Client().open(run)
     from outlast.runs.reader import open_run
 
     return open_run(run)
 
 
 @app.command()
-def status(run: RunName, as_json: AsJson = False) -> None:
+def status(run: AnyRun, as_json: AsJson = False) -> None:
     """Show where a run is, its scores, and where its time went.
 
     --json adds the resolved settings, versions, hardware, memory and the time of each set-up phase.
@@ -37,7 +50,7 @@ def status(run: RunName, as_json: AsJson = False) -> None:
 
 @app.command()
 def metrics(
-    run: RunName,
+    run: AnyRun,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
@@ -46,6 +59,7 @@ def metrics(
     Steps that were lost in a crash and taken again appear once.
     """
     from outlast.runs.events import number_text
+    from outlast.runs.spreadsheets import write_csv
 
     opened = _open(run)
     scores: dict[int, dict[str, object]] = {}
@@ -68,7 +82,7 @@ def metrics(
 
 @app.command()
 def logs(
-    run: RunName,
+    run: AnyRun,
     rank: Annotated[int | None, typer.Option(help="Only this rank's lines.")] = None,
     follow: Follow = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
@@ -88,7 +102,7 @@ def logs(
 
 @app.command()
 def events(
-    run: RunName,
+    run: AnyRun,
     follow: Follow = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
 ) -> None:
@@ -103,6 +117,32 @@ def events(
         if not live:
             return
         time.sleep(1)
+
+
+@app.command()
+def download(
+    run: AnyRun,
+    export: Annotated[str | None, typer.Argument(metavar="[EXPORT]", help="By default the run's first.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A new folder.  [default: <name>-<export>]")] = None,
+) -> None:
+    """Copy an export from a server, from S3 or from a run's folder, checking every hash."""
+    opened = _open(run)
+    found = opened.status()
+    if not found["exports"]:
+        raise InputError(f"{run} has no export: it is {found['state'].replace('_', ' ')}. See outlast status {run}.")
+    export = export or found["exports"][0]["name"]
+    folder = to or Path(f"{found['name']}-{export}".replace("/", "-"))
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise InputError(f"{folder} holds files already. Choose another folder with --to.")
+        folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+        # So that the folder appears whole or not at all.
+        with TemporaryDirectory(prefix=".outlast-", dir=folder.resolve().parent) as partial:
+            opened.download(export, Path(partial) / "export")
+            (Path(partial) / "export").replace(folder.resolve())
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Choose another folder with --to.") from None
+    print(plain(f"Export {export} is in {folder}."))
 
 
 @app.command()
@@ -121,6 +161,5 @@ def verify(run: RunName) -> None:
         print("\n".join(map(plain, problems)))
         raise typer.Exit(1)
     found = _open(run).status()
-    print(
-        f"{store.url} is intact: its journal, {len(found['checkpoints'])} checkpoints and {len(found['exports'])} exports."
-    )
+    counts = f"{len(found['checkpoints'])} checkpoints and {len(found['exports'])} exports"
+    print(f"{store.url} is intact: its journal, {counts}.")

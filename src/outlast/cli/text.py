@@ -1,11 +1,8 @@
-"""Putting users' text in a terminal or a spreadsheet, where it must stay text."""
+"""Putting users' text in a terminal, where it must stay text."""
 
-import csv
 import re
-import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import TextIO
+from collections.abc import Sequence
 
 
 def plain(text: str) -> str:
@@ -27,13 +24,3 @@ def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def write_csv(names: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
-    def cell(value: object) -> object:
-        # A spreadsheet runs text that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
-
-    writer = csv.writer(file or sys.stdout, lineterminator="\n")
-    writer.writerow(map(cell, names))
-    writer.writerows(map(cell, row) for row in rows)

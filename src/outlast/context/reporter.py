@@ -55,7 +55,7 @@ class Reporter:
     def __init__(self, store: Store, attempt: int, rank: int, watchdog: Watchdog, device: torch.device) -> None:
         self._store, self._attempt, self._watchdog, self._device = store, attempt, watchdog, device
         self._writes = rank == 0
-        self._stream = StreamWriter(store, layout.metrics(attempt), durable=True)
+        self._stream = StreamWriter(store, layout.metrics(attempt), durable=True, columns=True)
         self._queue: deque[tuple[int, float, Json]] = deque()
         self._recent: deque[Json] = deque(maxlen=30)
         self._latest: Json = {}

@@ -67,6 +67,11 @@ class Job(Section):
     def trains(self) -> bool:
         return bool(self.entrypoint or self.data.train)
 
+    @property
+    def secrets(self) -> list[str]:
+        """The environment variables that the run needs, and whose values are never stored or shown."""
+        return [*self.compute.secrets, *self.trackers.secrets]
+
     def place(self, key: str) -> str:
         """Where `key`, or else the nearest section around it, was written: `job.yaml:14`."""
         return place_of(key, self._places)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from outlast.runs.columns import write_columns
 from outlast.runs.entries import Json
 from outlast.runs.store import Store, to_json
 
@@ -11,8 +12,8 @@ SEGMENT_BYTES = 256 * 1024
 
 
 class StreamWriter:
-    def __init__(self, store: Store, folder: str, durable: bool) -> None:
-        self._store, self._folder, self._durable = store, folder, durable
+    def __init__(self, store: Store, folder: str, durable: bool, columns: bool = False) -> None:
+        self._store, self._folder, self._durable, self._columns = store, folder, durable, columns
         self._number, self._segment = 1, bytearray()
 
     def write(self, rows: Iterable[Json]) -> None:
@@ -27,7 +28,10 @@ class StreamWriter:
             self._flush()
 
     def _flush(self) -> None:
-        self._store.write(f"{self._folder}/{self._number:06d}.jsonl", bytes(self._segment), self._durable)
+        path, data = f"{self._folder}/{self._number:06d}.jsonl", bytes(self._segment)
+        self._store.write(path, data, self._durable)
+        if self._columns and len(data) >= SEGMENT_BYTES:
+            write_columns(self._store, path, data)
 
 
 def segments(store: Store, folder: str) -> list[str]:

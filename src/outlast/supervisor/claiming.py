@@ -22,7 +22,7 @@ from outlast.supervisor.launchers.interface import Launcher, Site
 from outlast.supervisor.loop import Supervisor
 from outlast.supervisor.preparing import prepare
 from outlast.supervisor.request import Request
-from outlast.trackers.following import trackers_following
+from outlast.trackers.following import catch_up_trackers, trackers_following
 
 log = logging.getLogger("outlast")
 _NOT_FILES = {"lost+found", ".DS_Store"}
@@ -35,6 +35,7 @@ def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> in
     wait_until_free(request, journal)
     claim, warnings = check(request, journal)
     if is_already_done(journal.state, claim):
+        catch_up_trackers(request.job, request.store, journal.state.entries)
         return 0
     job, wake = Job.model_validate(claim.job), threading.Event()
     with closing(make_launcher(Site(request.store, claim.run_id, job, request.spawner, wake))) as launcher:

@@ -16,6 +16,7 @@ from outlast.supervisor.guard import Signals
 from outlast.supervisor.launchers.choosing import launch
 from outlast.supervisor.launchers.spawning import Spawner
 from outlast.supervisor.request import Request
+from outlast.trackers.following import check_trackers
 
 
 def run(
@@ -54,5 +55,6 @@ def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, par
     for name in filter(looks_secret, job.compute.env):
         problem = f"compute.env is recorded in the run, and {name} looks like a secret. Name it in compute.secrets."
         raise job.located(InputError(problem, f"compute.env.{name}"))
+    check_trackers(job)
     with Signals().caught() as signals:
         return launch(Request(job, store, spawner, signals, take_over, parent))

@@ -64,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         ending = {"cause": "completed", **getattr(import_module(f"outlast.workers.{module}"), function)(assignment)}
     except BaseException as error:
-        ending = _ending(error, masker(os.environ, assignment.job.compute.secrets), quiet=role == "prepare")
+        ending = _ending(error, masker(os.environ, assignment.job.secrets), quiet=role == "prepare")
     ending["time"] = time.time()
     is_orderly = ending["cause"] in ("completed", "signal", "budget")
     with suppress(StorageError):

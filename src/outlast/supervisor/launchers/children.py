@@ -27,7 +27,7 @@ class Children:
         self._children: dict[int, Child] = {}
         self._logs: list[_Log] = []
         base = site.spawner.environment_for(site.job, site.run_id)
-        mask = masker(base, site.job.compute.secrets)
+        mask = masker(base, site.job.secrets)
         for rank, added in variables.items():
             reading, writing = os.pipe()
             self._children[rank] = site.spawner.spawn(

@@ -1,0 +1,16 @@
+"""CSV in which users' text stays text."""
+
+import csv
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+
+def write_csv(names: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
+    def cell(value: object) -> object:
+        # A spreadsheet runs text that starts like a formula.
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
+
+    writer = csv.writer(file or sys.stdout, lineterminator="\n")
+    writer.writerow(map(cell, names))
+    writer.writerows(map(cell, row) for row in rows)

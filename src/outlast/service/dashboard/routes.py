@@ -1,0 +1,121 @@
+"""The dashboard's routes. The page holds no data, and every route that does depends on `visible`."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
+from fastapi.responses import StreamingResponse
+
+from outlast.errors import InputError, OutlastError
+from outlast.runs.entries import Json
+from outlast.runs.store import to_json
+from outlast.service.dashboard.listing import MOST_ROWS, Listing, write_rows
+from outlast.service.dashboard.views import RunView, Views
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_CSV: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {"text/csv": {}}}}}
+_PROBLEMS: dict[int | str, Json] = {
+    404: {"description": "No such run or result, or the run has not started."},
+    409: {"description": "The run's folder is damaged or cannot be read."},
+}
+Count = Annotated[int, Query(ge=0, le=2**53)]
+Limit = Annotated[int, Query(ge=1, le=MOST_ROWS)]
+
+
+def dashboard_router(visible: Callable[..., Any]) -> APIRouter:
+    """`visible` is a dependency that returns the caller's runs, newest first, as a mapping from id to folder or URL."""
+    router, views, listing = APIRouter(), Views(), Listing()
+    api = APIRouter(prefix="/api/dashboard", tags=["dashboard"], responses=_PROBLEMS)
+    Runs = Annotated[Mapping[str, str], Depends(visible)]
+
+    def opened(run: str, runs: Runs) -> Iterator[RunView]:
+        if (location := runs.get(run)) is None:
+            raise HTTPException(404, "There is no such run.")
+        try:
+            yield views.of(location)
+        except FileNotFoundError:
+            raise HTTPException(404, "This run has not started, or has been deleted.") from None
+        except OutlastError as error:
+            raise HTTPException(404 if isinstance(error, InputError) else 409, ascii(str(error))[1:-1]) from None
+
+    View = Annotated[RunView, Depends(opened)]
+
+    @api.get("/runs")
+    def list_runs(runs: Runs, limit: Limit = 200) -> Response:
+        """The newest runs, one short row each, and how many there are in all."""
+        return _json({"runs": listing.rows(list(islice(runs.items(), limit))), "total": len(runs)})
+
+    @api.get("/runs.csv", **_CSV)
+    def list_runs_as_csv(runs: Runs, limit: Limit = MOST_ROWS) -> Response:
+        return _csv(lambda file: write_rows(listing.rows(list(islice(runs.items(), limit))), file))
+
+    @api.get("/status")
+    def run_status(view: View) -> Response:
+        """What `outlast status --json` prints."""
+        return _json(view.status())
+
+    @api.get("/curves")
+    def run_curves(
+        view: View,
+        start: Count = 0,
+        end: Count = 2**53,
+        buckets: Annotated[int, Query(ge=1, le=4000)] = 500,
+    ) -> Response:
+        """Each metric between two steps. A long series keeps the lowest and highest point of each bucket."""
+        return _json(view.series(start, end, buckets))
+
+    @api.get("/events")
+    def run_events(view: View, after: Count = 0) -> Response:
+        """The journal's entries as sentences."""
+        return _json(view.events(after))
+
+    @api.get("/logs")
+    def run_logs(view: View, contains: Annotated[str, Query(max_length=200)] = "") -> Response:
+        """The last lines that ranks and workers printed."""
+        return _json(view.logs(contains))
+
+    @api.get("/answers")
+    def run_answers(view: View, eval: str, step: Count, offset: Count = 0, wrong: bool = False) -> Response:
+        """A page of one eval's rows at one step."""
+        return _json(view.answers(eval, step, offset, wrong))
+
+    @api.get("/metrics.csv", **_CSV)
+    def run_metrics_as_csv(view: View) -> Response:
+        """Every step, not thinned."""
+        return _csv(view.write_metrics)
+
+    router.include_router(api)
+    for file in _STATIC.rglob("*.*"):
+        path = "/" if file.name == "index.html" else f"/dashboard/{file.relative_to(_STATIC).as_posix()}"
+        router.add_api_route(path, _serving(file), include_in_schema=False)
+    return router
+
+
+def _serving(file: Path) -> Callable[[], Response]:
+    return lambda: Response(file.read_bytes(), media_type=_TYPES.get(file.suffix, "text/plain"), headers=_HEADERS)
+
+
+def _json(value: Any) -> Response:
+    return Response(to_json(value), media_type="application/json", headers=_HEADERS)
+
+
+def _csv(write: Callable[[TextIO], None]) -> Response:
+    """Through a file, so that a million rows need no memory and an error still gets its status."""
+    file = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="")  # noqa: SIM115
+    write(file)  # type: ignore[arg-type]
+    file.seek(0)
+
+    def chunks() -> Iterator[str]:
+        with file:
+            yield from iter(lambda: file.read(1 << 20), "")
+
+    return StreamingResponse(chunks(), media_type="text/csv", headers=_HEADERS)

@@ -1,0 +1,101 @@
+"""What the page is told of one run. A view keeps what it has read, so that a poll reads only what is new."""
+
+import threading
+from collections import OrderedDict, deque
+from dataclasses import replace
+from typing import TextIO
+
+from outlast.runs import layout
+from outlast.runs.entries import Json
+from outlast.runs.reader import Run
+from outlast.runs.spreadsheets import write_csv
+from outlast.runs.state import RunState
+from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.service.dashboard.curves import Curves
+
+MOST_VIEWS = 32
+MOST_CURVE_BYTES = 1 << 30
+KEPT_LOG_LINES = 100_000
+SHOWN_LOG_LINES = 2000
+SHOWN_ANSWERS = 50
+
+
+class RunView:
+    def __init__(self, store: Store, identity: bytes) -> None:
+        self.identity, self.curves = identity, Curves(store)
+        self._store, self._run = store, Run(store)
+        # A Run is not thread-safe. Curves have their own lock, so that a long read holds up nothing else.
+        self._lock, self._curves_lock = threading.Lock(), threading.Lock()
+        self._told = RunState()
+        self._events: list[Json] = []
+        self._log_cursor: dict[str, int] = {}
+        self._log: deque[Json] = deque(maxlen=KEPT_LOG_LINES)
+
+    def status(self) -> Json:
+        with self._lock:
+            return self._run.status()
+
+    def series(self, start: int, end: int, buckets: int) -> Json:
+        with self._lock:
+            attempts = [replace(attempt) for attempt in self._run._refreshed().attempts]
+        with self._curves_lock:
+            return self.curves.thinned(attempts, start, end, buckets)
+
+    def events(self, after: int) -> list[Json]:
+        with self._lock:
+            for event in self._run._events(self._told):
+                fields = event.pop("fields")
+                self._events.append(event | {key: fields[key] for key in ("step", "outcome") if key in fields})
+            return self._events[after:]
+
+    def logs(self, contains: str) -> Json:
+        with self._lock:
+            self._log.extend(self._run._logs(self._log_cursor))
+            wanted = contains.lower()
+            found = [line for line in self._log if not wanted or wanted in f"{line['source']} {line['text']}".lower()]
+        return {"lines": sorted(found[-SHOWN_LOG_LINES:], key=lambda line: line["time"]), "total": len(found)}
+
+    def answers(self, eval: str, step: int, offset: int, wrong: bool) -> Json:
+        with self._lock:
+            rows = self._run.predictions(eval, step)
+        rows = [row for row in rows if not row.get("correct", True)] if wrong else rows
+        return {"rows": rows[offset : offset + SHOWN_ANSWERS], "total": len(rows), "page": SHOWN_ANSWERS}
+
+    def write_metrics(self, file: TextIO) -> None:
+        """One row a step, with evals at their own steps."""
+        run, scores = Run(self._store), dict[int, Json]()
+        for result in run.status()["evals"]:
+            named = {f"{result['name']}/{name}": value for name, value in result["metrics"].items()}
+            scores.setdefault(result["step"], {"step": result["step"]}).update(named)
+        names = {name: None for rows in ([{"step": 0}], run.metrics(), scores.values()) for row in rows for name in row}
+        baseline = [scores.pop(0)] if 0 in scores else []
+        rows = (row | scores.get(row["step"], {}) for part in (baseline, run.metrics()) for row in part)
+        write_csv(list(names), ([row.get(name) for name in names] for row in rows), file)
+
+
+class Views:
+    """The views that were used last."""
+
+    def __init__(self) -> None:
+        self._views: OrderedDict[str, RunView] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def of(self, location: str) -> RunView:
+        store = open_store(location, READER_PATIENCE_SECONDS)
+        identity, view = identity_of(store), self._views.get(location)
+        if not view or view.identity != identity:
+            view = RunView(store, identity)
+        with self._lock:
+            self._views[location] = view
+            self._views.move_to_end(location)
+            while len(self._views) > MOST_VIEWS or self._others_bytes(view) > MOST_CURVE_BYTES:
+                self._views.popitem(last=False)
+        return view
+
+    def _others_bytes(self, view: RunView) -> int:
+        return sum(other.curves.size for other in self._views.values() if other is not view)
+
+
+def identity_of(store: Store) -> bytes:
+    """Tells a run from one that was deleted and started again in its folder. With no run, FileNotFoundError."""
+    return store.read(layout.entry(1), 0, 64)  # the entry's checksum

@@ -1,0 +1,108 @@
+"""The process that feeds one tracker from a run folder: `python -m outlast.trackers RUN NAME`."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+import psutil
+
+from outlast.errors import OutlastError
+from outlast.job.tracker_settings import Trackers
+from outlast.runs import lease
+from outlast.runs.entries import Json
+from outlast.runs.journal import Journal
+from outlast.runs.secrets import masker
+from outlast.runs.state import RunState
+from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.trackers import files
+
+POLL_SECONDS = 1.0
+LONGEST_PAUSE_SECONDS = 10.0
+LINGER_SECONDS = 600.0
+"""How long it may outlive a supervisor that ended in good order."""
+
+
+class Tracker(Protocol):
+    """After an error it is dropped. A new one finds its place from what was stored or sent."""
+
+    def send(self, state: RunState) -> None:
+        """Everything up to `state` that it lacks."""
+
+    def close(self, state: RunState) -> None: ...
+
+
+def follow(run: str, name: str) -> NoReturn:
+    # Libraries and their children print too; only our own lines are for the supervisor.
+    report, lifeline = os.dup(1), os.dup(0)
+    for descriptor in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    store, finishing, wake = open_store(run, READER_PATIENCE_SECONDS), threading.Event(), threading.Event()
+    threading.Thread(target=_watch_lifeline, args=(lifeline, finishing, wake), daemon=True).start()
+    journal, tracker, claimed, pause, mask = None, None, False, POLL_SECONDS, masker(os.environ)
+    while True:
+        wake.clear()
+        last = finishing.is_set()
+        try:
+            journal = journal or Journal.open(store)
+            journal.refresh()
+            settings = Trackers.model_validate(journal.state.job["trackers"])
+            mask, claimed = masker(os.environ, settings.secrets), claimed or _claim(store, name)
+            tracker = tracker or _open(name, store, journal.state, settings)
+            tracker.send(journal.state)
+            if last:
+                tracker.close(journal.state)
+                store.write_json(files.caught_up(name), journal.state.entries, durable=False)
+                sys.exit(0)
+            pause = POLL_SECONDS
+        except Exception as error:
+            tracker, pause = None, min(2 * pause, LONGEST_PAUSE_SECONDS)
+            problem = " ".join(mask(str(error) or type(error).__name__).split())[:500]
+            with suppress(BrokenPipeError):
+                os.write(report, problem.encode(errors="replace") + b"\n")
+        wake.wait(pause)
+
+
+def _open(name: str, store: Store, state: RunState, settings: Trackers) -> Tracker:
+    if name == "tensorboard":
+        from outlast.trackers.tensorboard_files import TensorBoardFiles
+
+        return TensorBoardFiles(store)
+    if name == "wandb" and settings.wandb:
+        from outlast.trackers.wandb_run import WandbRun
+
+        return WandbRun(store, state, settings.wandb)
+    from outlast.trackers.webhook import WebhookSender
+
+    assert settings.webhook
+    return WebhookSender(store, settings.webhook)
+
+
+def _watch_lifeline(lifeline: int, finishing: threading.Event, wake: threading.Event) -> None:
+    if os.read(lifeline, 1):
+        finishing.set()
+        wake.set()
+        time.sleep(LINGER_SECONDS)
+    os._exit(1)
+
+
+def _claim(store: Store, name: str) -> bool:
+    """Take over from the follower of an earlier supervisor, which may still be trying."""
+    earlier, ours = store.read_json(files.follower(name)), lease.this_process()
+    store.write_json(files.follower(name), ours, durable=False)
+    threading.Thread(target=_exit_when_replaced, args=(store, name, ours), daemon=True).start()
+    if earlier and earlier != ours and lease.is_here(earlier):
+        with suppress(psutil.Error):
+            psutil.Process(earlier["pid"]).wait(2 * POLL_SECONDS)
+    return True
+
+
+def _exit_when_replaced(store: Store, name: str, ours: Json) -> None:
+    """Or when the run is deleted."""
+    while True:
+        time.sleep(POLL_SECONDS)
+        with suppress(OutlastError):
+            if store.read_json(files.follower(name)) != ours:
+                os._exit(1)
