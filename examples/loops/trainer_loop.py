@@ -21,6 +21,7 @@ def main(ctx: outlast.Context) -> None:
             gradient_accumulation_steps=2,
             use_cpu=ctx.device.type == "cpu",
             save_strategy="no",  # outlast does the saving
+            ddp_find_unused_parameters=False,
             disable_tqdm=True,
         )
         trainer = Trainer(model=GPT2LMHeadModel(config), args=args, train_dataset=rows)

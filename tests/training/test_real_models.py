@@ -21,7 +21,8 @@ for row in map(json.loads, open(sys.argv[2])):
     start = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)["input_ids"])
     ids = torch.tensor(tokenizer.apply_chat_template(turns)["input_ids"][:-1])  # less the newline after the stop token
     with torch.no_grad():
-        total += torch.nn.functional.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="sum")
+        logits = model(ids[None]).logits[0, start - 1 : -1]
+    total += torch.nn.functional.cross_entropy(logits, ids[start:], reduction="sum")
     count += len(ids) - start
 assert "outlast" not in sys.modules
 print(float(total / count))

@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ def train(ctx: Context, job: Job) -> None:
         _check_content(ctx, job, data)
     with ctx.phase("load model"):
         learner = _make_learner(ctx, job, tokenizer, data)
-    progress, saved_optimizer = _starting_point(ctx.checkpoint, job)
+    progress = _starting_point(ctx.checkpoint, job)
     schedule = _settle_schedule(ctx, learner, data, progress)
     optimizer = Optimizer(learner.layout.weights, job.train, ctx.device)
 
@@ -49,8 +49,8 @@ def train(ctx: Context, job: Job) -> None:
                 state["reference"].copy_(_reference(learner, data, schedule, progress))
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
-            inherited = ["model", "optimizer"] if saved_optimizer == optimizer.kind else ["model"]
-            ctx.checkpoint.load({key: state[key] for key in (inherited if ctx.checkpoint.branched else state)})
+            keys = ("model", "optimizer") if ctx.checkpoint.branched else state
+            ctx.checkpoint.load({key: state[key] for key in keys})
             learner.forward.weights_changed()
 
     patience = min(MAX_SKIPPED_IN_A_ROW, schedule.steps // 2 + 1)
@@ -67,7 +67,7 @@ def train(ctx: Context, job: Job) -> None:
         # Reading the count waits for the device, so it is not read at every step.
         if (last or step % patience == 0) and optimizer.skipped_in_a_row >= patience:
             raise OutlastError(_diverged(step, int(optimizer.skipped_in_a_row)))
-        state["progress"] = asdict(progress) | {"optimizer": optimizer.kind}
+        state["progress"] = progress
         counts = {"lr": lr, "tokens": progress.tokens, "epoch": epochs}
         ctx.report(step, metrics | counts, checkpoint=state if due else None)
 
@@ -106,15 +106,12 @@ def _stop_dropout(model: nn.Module) -> None:
                 setattr(module, attribute, 0.0)
 
 
-def _starting_point(checkpoint: Checkpoint | None, job: Job) -> tuple[Progress, str | None]:
-    """The counts so far, and the kind of optimizer state that the checkpoint holds."""
+def _starting_point(checkpoint: Checkpoint | None, job: Job) -> Progress:
     assert job.train.batch_size
-    saved = dict(checkpoint.load(keys=["progress"])["progress"]) if checkpoint else {}
-    kind = saved.pop("optimizer", None)
-    progress = Progress(**saved)
+    progress = Progress(**checkpoint.load(keys=["progress"])["progress"]) if checkpoint else Progress()
     if not checkpoint or checkpoint.branched:
-        progress = replace(progress, position=progress.position + job.data.skip_steps * job.train.batch_size)
-    return progress, kind
+        progress.position += job.data.skip_steps * job.train.batch_size
+    return progress
 
 
 def _settle_schedule(ctx: Context, learner: Learner, data: TrainingData, progress: Progress) -> Schedule:
@@ -131,7 +128,6 @@ def _settle_schedule(ctx: Context, learner: Learner, data: TrainingData, progres
             f"{progress.step}, where this run branches. Set a longer train.duration, or branch at an earlier step.",
             "train.duration",
         )
-    ctx.record(steps=schedule.steps)
     return schedule
 
 

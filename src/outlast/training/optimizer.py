@@ -20,7 +20,6 @@ class Optimizer:
     def __init__(self, weights: Mapping[str, Tensor], train: Train, device: torch.device) -> None:
         self.weights, self.train = weights, train
         moments = ("exp_avg", "exp_avg_sq") if train.optimizer == "adamw" else ("momentum",) if train.momentum else ()
-        self.kind = "+".join((train.optimizer, *moments))
         self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in moments}
         # The fused kernel wants a count of updates for each weight.
         self.updates = torch.zeros(len(weights), device=device)

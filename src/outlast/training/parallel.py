@@ -22,6 +22,7 @@ from outlast.training.forward import micro_batches
 from outlast.training.model import build_model, trained_weights
 
 Values = dict[str, Tensor]
+# A small model still gets four, so that summing overlaps its backward pass.
 BUCKET_ELEMENTS = 2**23
 
 
@@ -89,7 +90,7 @@ class Replicated:
             if ranks > 1:
                 weight.register_post_accumulate_grad_hook(partial(self._arrived, len(self._buckets)))
             stop, members = stop + size, members + 1
-            if stop - start >= BUCKET_ELEMENTS or stop == len(self._buffer):
+            if stop - start >= min(BUCKET_ELEMENTS, len(self._buffer) // 4) or stop == len(self._buffer):
                 self._buckets.append((self._buffer[start:stop], members))
                 start, members = stop, 0
         self._missing: list[int] = []
@@ -162,7 +163,7 @@ class Sharded:
                 if rank == 0:
                     source.copy_(whole.pop(name))
                 if isinstance(tensor, DTensor):
-                    tensor.copy_(distribute_tensor(source, mesh, tensor.placements))
+                    local(tensor).copy_(local(distribute_tensor(source, mesh, tensor.placements)))
                 else:
                     dist.broadcast(source, 0)
                     tensor.copy_(source)
