@@ -1,7 +1,7 @@
 """`outlast run` and `stop`."""
 
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Annotated
 
 import typer
@@ -39,14 +39,17 @@ def run(
     from outlast.cli.summary import print_ending
     from outlast.job.reading import read_job
     from outlast.runs.reader import Run
+    from outlast.supervisor.launchers.choosing import is_follower
     from outlast.supervisor.launchers.spawning import Spawner
     from outlast.supervisor.start import start, store_for
 
     settings = read_job(job, overrides or ())
     store = store_for(settings, folder)
-    with closing(Spawner(settings)) as spawner, watching(store.url):
+    speaks = not is_follower(settings)
+    with closing(Spawner(settings)) as spawner, watching(store.url) if speaks else nullcontext():
         status = start(settings, store, spawner, take_over, parent)
-    print_ending(Run(store).status())
+    if speaks:
+        print_ending(Run(store).status())
     raise typer.Exit(status)
 
 

@@ -1,9 +1,10 @@
 """The `compute` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, NonNegativeInt, PositiveInt, StringConstraints
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
+from outlast.errors import InputError
 from outlast.job.durations import Duration, Time
 from outlast.job.section import Section
 
@@ -14,13 +15,13 @@ class Compute(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     launcher: Literal["local", "slurm", "ray", "platform"] = "local"
-    """What starts the ranks."""
+    """What starts the ranks. `platform` is for torchrun and others that start one process for each rank."""
     ranks: PositiveInt | Literal["auto"] = "auto"
     """Training processes, over all nodes. `auto` takes every GPU, or one rank a node where there are none."""
     parallelism: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` keeps the whole model on each rank; `fsdp` shards it."""
     nodes: PositiveInt = 1
-    """Slurm and Ray: the machines to spread the ranks over."""
+    """Slurm and Ray: the machines to spread the ranks over. Left at 1, Ray uses as few as hold them."""
     gpus_per_node: NonNegativeInt | None = None
     """Slurm and Ray: GPUs to ask for on each."""
     threads: PositiveInt | None = None
@@ -48,6 +49,21 @@ class Compute(Section):
     time_limit: Time | None = None
     """Slurm: the length of one allocation. The run continues in the next."""
     sbatch: list[str] = []
-    """Slurm: further arguments for `sbatch`."""
+    """Slurm: further arguments for `sbatch`, such as `--mem=200G`. They override what the other keys ask for."""
     address: str | None = None
     """Ray: the cluster's address. By default `RAY_ADDRESS`, or the cluster on this machine."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.address == "local":
+            raise InputError("compute.address must name a cluster that is running, as HOST:PORT", "compute.address")
+        if self.ranks == "auto":
+            return self
+        if self.ranks < self.nodes:
+            raise InputError(f"{self.ranks} ranks cannot fill compute.nodes, which is {self.nodes}", "compute.ranks")
+        if (self.min_ranks or 0) > self.ranks:
+            raise InputError(f"compute.min_ranks is more than the {self.ranks} ranks", "compute.min_ranks")
+        if self.gpus_per_node and self.launcher == "slurm" and self.ranks > self.nodes * self.gpus_per_node:
+            gpus = self.nodes * self.gpus_per_node
+            raise InputError(f"{self.ranks} ranks need a GPU each, and compute asks for {gpus}", "compute.ranks")
+        return self

@@ -3,6 +3,7 @@
 FORMAT = 1
 JOURNAL = "journal"
 SNAPSHOTS = "snapshots"
+NODES = "nodes"
 TASK = "task.json"
 PROGRESS = "progress.json"
 MANIFEST = "manifest.json"

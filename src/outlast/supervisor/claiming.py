@@ -25,7 +25,8 @@ from outlast.supervisor.request import Request
 from outlast.trackers.following import catch_up_trackers, trackers_following
 
 log = logging.getLogger("outlast")
-_NOT_FILES = {"lost+found", ".DS_Store"}
+# A platform's processes look for each other in the folder before it holds a run.
+_NOT_FILES = {"lost+found", ".DS_Store", layout.NODES}
 _PROBE = "probe-"
 
 

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from outlast.errors import InputError
@@ -45,9 +45,10 @@ class Supervisor:
     def run(self) -> RunEnded:
         self._take_stock()
         pause, longest_pause = 0.0, 0.2 if self._store.is_local else 0.5
-        while not self._state.ended:
+        while not (self._state.ended or self._state.queued):
             self._wake.clear()
             seen = self._observe()
+            seen = replace(seen, successor=self._launcher.successor()) if seen.stop else seen
             if entry := policy.decide(self._state, self._job, seen, self._journal.clock()):
                 self._record_and_act(entry)
                 pause = 0.002
@@ -56,7 +57,7 @@ class Supervisor:
                 self._tell_ranks_to_stop()
             pause = min(1.3 * pause + 0.001, 0.02 if self._told_to_stop else longest_pause)
             self._wake.wait(pause)
-        return self._state.ended
+        return self._state.ended or RunEnded("stopped", exit_status=tasks.STOPPED)
 
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason

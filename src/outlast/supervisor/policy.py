@@ -17,6 +17,7 @@ from outlast.runs.entries import (
     FactsRecorded,
     Json,
     Outcome,
+    Queued,
     RanksStarted,
     RunEnded,
     TryEnded,
@@ -56,6 +57,8 @@ class Seen:
     """A checkpoint of the open attempt whose receipts are all there."""
     attempt: Verdict | None = None
     tries: dict[int, Verdict] = field(default_factory=dict)
+    successor: Json | None = None
+    """With a stop: the queued job that will continue the run."""
 
 
 def decide(state: RunState, job: Job, seen: Seen, now: float) -> Entry | None:
@@ -75,6 +78,8 @@ def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[En
     todo = list(_work_to_do(state, job, over))
     if over and not todo:
         yield _ending(state, job)
+    if not state.attempt and not failure and seen.successor:
+        yield Queued(state.run_id, state.job, seen.successor)
     if not state.attempt and (failure or seen.stop):
         yield failure or RunEnded("stopped", f"{seen.stop}. Repeat the command to continue", STOPPED)
     if failure or seen.stop:
@@ -132,7 +137,7 @@ def _about_the_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) 
         yield seen.commit
     if verdict := seen.attempt:
         outcome = _OUTCOMES.get(verdict.cause, "failed")
-        if (seen.stop and verdict.cause in ("signal", "killed")) or (
+        if (seen.stop and not seen.successor and verdict.cause in ("signal", "killed")) or (
             outcome == "preempted" and ranking.patience_ends(state)
         ):
             outcome = "stopped"

@@ -1,5 +1,10 @@
 """From `compute.launcher` to the code for it."""
 
+import os
+from importlib.util import find_spec
+
+from outlast.errors import InputError
+from outlast.job.settings import Job
 from outlast.supervisor.claiming import supervise
 from outlast.supervisor.launchers.local import LocalLauncher
 from outlast.supervisor.request import Request
@@ -7,4 +12,25 @@ from outlast.supervisor.request import Request
 
 def launch(request: Request) -> int:
     """Do this process's part in the run, which is to supervise it unless the launcher says otherwise."""
+    match request.job.compute.launcher:
+        case "slurm":
+            from outlast.supervisor.launchers.slurm import run_on_slurm
+
+            return run_on_slurm(request)
+        case "platform":
+            from outlast.supervisor.launchers.platform import run_on_platform
+
+            return run_on_platform(request)
+        case "ray":
+            if not find_spec("ray"):
+                problem = "compute.launcher is ray, and Ray is not installed. Install outlast's ray extra."
+                raise request.job.located(InputError(problem, "compute.launcher"))
+            from outlast.supervisor.launchers.ray_cluster import run_on_ray
+
+            return run_on_ray(request)
     return supervise(request, LocalLauncher)
+
+
+def is_follower(job: Job) -> bool:
+    """Whether a platform has started this process beside another, which supervises the run and speaks for it."""
+    return job.compute.launcher == "platform" and os.environ.get("RANK", "0") != "0"

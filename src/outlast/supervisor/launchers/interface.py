@@ -6,6 +6,7 @@ from typing import Protocol
 
 from outlast.job.eval_settings import EvalCompute
 from outlast.job.settings import Job
+from outlast.runs.entries import Json
 from outlast.runs.store import Store
 from outlast.supervisor.launchers.spawning import Spawner
 
@@ -54,5 +55,8 @@ class Launcher(Protocol):
     def start_ranks(self, path: str, count: int) -> Group: ...
 
     def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Group: ...
+
+    def successor(self) -> Json | None:
+        """Once a stop is pending: the handle of a queued job that will continue the run, if there is to be one."""
 
     def close(self) -> None: ...

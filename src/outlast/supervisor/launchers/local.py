@@ -31,6 +31,9 @@ class LocalLauncher:
     def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Children:
         return self._start(path, role, {0: {}})
 
+    def successor(self) -> None:
+        return None
+
     def close(self) -> None:
         for children in self._started:
             children.kill()

@@ -1,0 +1,175 @@
+"""Nodes that were all started together, by Slurm or a platform, and exchange orders and reports in the run folder.
+
+The supervisor's process is node 0, and leads. Each process writes one letter under a name of its own, so letters of an
+earlier start are never mistaken for new ones. A letter's beat shows that its writer lives; clocks are never compared.
+"""
+
+import re
+import signal
+import socket
+import threading
+import time
+import uuid
+from contextlib import closing, suppress
+
+from outlast.errors import InputError, StorageError
+from outlast.runs import layout
+from outlast.runs.entries import Json
+from outlast.runs.lease import LEASE_SECONDS, RENEW_SECONDS
+from outlast.runs.store import Store
+from outlast.supervisor.guard import StoppedError, in_background
+from outlast.supervisor.launchers.nodes import Agent, Node
+from outlast.supervisor.request import Request
+from outlast.supervisor.watching import AwakeClock
+
+_FAREWELL_SECONDS = 10
+_LETTER = r"(leader|node)-[0-9a-f]{16}\.json"
+
+
+class _Mailbox:
+    def __init__(self, store: Store, kind: str) -> None:
+        self.name = f"{kind}-{uuid.uuid4().hex[:16]}.json"
+        self.pause = 0.2 if store.is_local else 0.4
+        self._store, self._clock = store, AwakeClock(store)
+        self._sent: tuple[Json, float] = ({}, 0)
+        self._beats: dict[str, tuple[float, float]] = {}
+        self.alive: set[str] = set()
+        """The letters whose beat has been seen to change."""
+
+    def send(self, letter: Json, anyway: bool = False) -> None:
+        if anyway or letter != self._sent[0] or time.monotonic() - self._sent[1] > RENEW_SECONDS:
+            self._sent = (letter, time.monotonic())
+            self._store.write_json(f"{layout.NODES}/{self.name}", letter | {"beat": self._sent[1]}, durable=False)
+
+    def names(self, kind: str = "") -> list[str]:
+        letters = (name for name in self._store.names(layout.NODES) if re.fullmatch(_LETTER, name))
+        return [name for name in letters if name.startswith(kind) and name != self.name]
+
+    def read(self, name: str) -> Json:
+        """Empty if it is not there."""
+        self._clock.tick()
+        letter = self._store.read_json(f"{layout.NODES}/{name}") or {}
+        beat, _ = self._beats.setdefault(name, (letter.get("beat", 0), self._clock.seconds))
+        if letter.get("beat", beat) != beat:
+            self._beats[name] = (letter["beat"], self._clock.seconds)
+            self.alive.add(name)
+        return letter
+
+    def is_silent(self, name: str) -> bool:
+        return self._clock.seconds - self._beats[name][1] > LEASE_SECONDS
+
+    def delete(self, name: str) -> None:
+        self._store.delete(f"{layout.NODES}/{name}")
+
+
+class Leader:
+    """Keeps a `Node` for each of `count` places. The place of a lost node is open to a new process."""
+
+    def __init__(self, request: Request, count: int, about: Json) -> None:
+        self._signals, self._count, self._about = request.signals, count, about
+        self._mailbox, self._home = _Mailbox(request.store, "leader"), Node()
+        self._agent = Agent(request.store, request.job, request.spawner, self._home.changed)
+        self._seats: dict[int, tuple[str, Node]] = {}
+        self._came: set[int] = {0}
+        self._outcome: Json | None = None
+        self._closed = threading.Event()
+        # Apart, so that signals and kills on this node never wait for storage.
+        self._threads = [in_background(self._serve_home), in_background(self._correspond)]
+
+    @property
+    def home(self) -> Node:
+        return self._home
+
+    def nodes(self) -> dict[int, Node]:
+        """Those that are there, by place."""
+        for thread in self._threads:
+            if thread.done():
+                thread.result()
+        nodes = {0: self._home} | {index: node for index, (_, node) in sorted(self._seats.copy().items())}
+        return {index: node for index, node in nodes.items() if node.report}
+
+    def close(self, outcome: Json, wait_for_all_seconds: float = 0) -> None:
+        """Tell every node how the run ended, also those that first come within that time."""
+        self._outcome, began = outcome, time.monotonic()
+        while (waited := time.monotonic() - began) < max(wait_for_all_seconds, _FAREWELL_SECONDS):
+            expecting = len(self._came) < self._count and waited < wait_for_all_seconds and not self._signals.first
+            if not self._seats and not expecting:
+                break
+            time.sleep(0.05)
+        self._closed.set()
+        self._home.changed.set()
+        for thread in self._threads:
+            with suppress(TimeoutError):
+                thread.exception(timeout=5)
+
+    def _serve_home(self) -> None:
+        with closing(self._agent):
+            while not self._closed.is_set():
+                self._home.changed.clear()
+                self._home.hear(self._agent.exchange(self._home.orders) | self._about)
+                self._home.changed.wait(1)
+
+    def _correspond(self) -> None:
+        if self._count == 1:
+            return
+        while not self._closed.wait(self._mailbox.pause):
+            with suppress(StorageError):
+                self._read_letters()
+                orders = {name: node.orders for name, node in self._seats.values()}
+                self._mailbox.send({"orders": orders, "outcome": self._outcome})
+        self._mailbox.delete(self._mailbox.name)
+
+    def _read_letters(self) -> None:
+        mailbox = self._mailbox
+        for index, (name, node) in list(self._seats.items()):
+            if letter := mailbox.read(name):
+                node.hear(letter["report"])
+                # A node that is about to be taken away cannot be replaced, so the whole run stops.
+                if letter["warned"]:
+                    self._signals.first = self._signals.first or signal.SIGTERM
+            if mailbox.is_silent(name) or (self._outcome and not letter):
+                del self._seats[index]
+                node.lose()
+        if len(self._seats) + 1 == self._count:
+            return
+        for name in set(mailbox.names()) - {name for name, _ in self._seats.values()}:
+            letter = mailbox.read(name)
+            is_free = letter.get("count") == self._count and not letter["leader"] and letter["index"] not in self._seats
+            if mailbox.is_silent(name):
+                mailbox.delete(name)
+            elif is_free and name in mailbox.alive:
+                self._seats[letter["index"]] = (name, Node())
+                self._came.add(letter["index"])
+
+
+def follow(request: Request, index: int, count: int, about: Json) -> Json:
+    """Be node `index` until the leader says how the run ended, and return that outcome."""
+    store, mailbox, wake = request.store, _Mailbox(request.store, "node"), threading.Event()
+    agent, patience = Agent(store, request.job, request.spawner, wake), request.job.compute.hang_timeout
+    leader: str | None = None
+    orders: Json = {}
+    began = time.monotonic()
+    try:
+        while True:
+            wake.clear()
+            letter = {"index": index, "count": count, "leader": leader, "warned": bool(request.signals.first)}
+            mailbox.send(letter | {"report": agent.exchange(orders) | about}, anyway=not leader)
+            wake.wait(mailbox.pause)
+            for name in [leader] if leader else mailbox.names("leader"):
+                if mailbox.name in (answer := mailbox.read(name)).get("orders", ()):
+                    if answer["outcome"]:
+                        agent.close()
+                        return dict(answer["outcome"])
+                    leader, orders = name, answer["orders"][mailbox.name]
+            # No kill here: when we exit, our ranks finish a save in flight, which the next supervisor can commit.
+            if leader and mailbox.is_silent(leader):
+                raise StoppedError("The run's supervisor went away. Repeat the command to continue.")
+            if request.signals.at_once or (request.signals.first and not leader):
+                raise StoppedError("Stopped. Repeat the command to continue.")
+            if not leader and time.monotonic() - began > max(patience.amount, LEASE_SECONDS):
+                raise InputError(
+                    f"{socket.gethostname()} has found no supervisor in {store.url}. Either it has not started, "
+                    "or this machine does not see its run folder. Use a shared file system or an s3:// URL."
+                )
+    finally:
+        mailbox.delete(mailbox.name)

@@ -1,0 +1,187 @@
+"""Ranks in a placement group on a Ray cluster that is already running. `outlast run` is the supervisor."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from outlast.errors import InputError
+from outlast.job.eval_settings import EvalCompute
+from outlast.runs.entries import Json
+from outlast.supervisor.claiming import supervise
+from outlast.supervisor.guard import StoppedError, in_background
+from outlast.supervisor.launchers.interface import Site
+from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks
+from outlast.supervisor.launchers.ray_actors import Actor
+from outlast.supervisor.launchers.ray_plans import Demand, Machine
+from outlast.supervisor.request import Request
+
+log = logging.getLogger("outlast")
+_CONNECT_SECONDS = 30
+
+
+def run_on_ray(request: Request) -> int:
+    with _connected(request):
+        try:
+            demand = Demand.of(request.job, _machines())
+        except InputError as error:
+            raise request.job.located(error) from None
+        return supervise(request, lambda site: RayLauncher(site, demand))
+
+
+@contextmanager
+def _connected(request: Request) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    # With no address Ray would start a cluster of its own.
+    address = request.job.compute.address or os.environ.get("RAY_ADDRESS") or "auto"
+    handler, deadline = signal.getsignal(signal.SIGTERM), time.monotonic() + _CONNECT_SECONDS
+    connecting = in_background(lambda: ray.init(address, logging_level=logging.ERROR, log_to_driver=False))
+    while not wait([connecting], timeout=0.1).done and time.monotonic() < deadline:
+        if request.signals.first:
+            raise StoppedError("Stopped while connecting to Ray.")
+    if not connecting.done() or connecting.exception():
+        cause = str(connecting.exception()).strip() if connecting.done() else f"No answer in {_CONNECT_SECONDS} s."
+        problem = f"The Ray cluster at {address} cannot be used. {cause} Set compute.address to its head's HOST:PORT."
+        raise request.job.located(InputError(problem, "compute.address"))
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray's own would end the process without a save.
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _machines() -> list[Machine]:
+    alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return [Machine(int(has.get("CPU", 0)), int(has.get("GPU", 0))) for has in alive]
+
+
+class _Team:
+    """A placement group with an actor in each bundle, one bundle a node. It lasts over attempts, until one is lost."""
+
+    def __init__(self, site: Site, counts: list[int], bundles: list[Machine]) -> None:
+        self.counts, self.bundles = counts, bundles
+        shapes = [{"CPU": bundle.cpus} | ({"GPU": bundle.gpus} if bundle.gpus else {}) for bundle in bundles]
+        self._group = ray.util.placement_group(shapes, strategy="STRICT_SPREAD")
+        self.actors = [Actor(site, self._options(index)) for index in range(len(bundles))]
+        self.nodes = [actor.node for actor in self.actors]
+
+    def _options(self, index: int) -> Json:
+        place = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=index)
+        bundle = self.bundles[index]
+        return {"num_cpus": bundle.cpus, "num_gpus": bundle.gpus, "scheduling_strategy": place}
+
+    def close(self) -> None:
+        wait([actor.close() for actor in self.actors], timeout=5)
+        ray.util.remove_placement_group(self._group)
+
+
+class _Watched(NodeGroup):
+    """A worker that may be waiting for room, which the cluster can lose meanwhile."""
+
+    def __init__(self, launcher: "RayLauncher", *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._launcher = launcher
+
+    def poll(self) -> dict[int, int]:
+        if not self.pids:
+            self._launcher.keep_up()
+        return super().poll()
+
+
+class RayLauncher:
+    def __init__(self, site: Site, demand: Demand) -> None:
+        self._site, self._demand = site, demand
+        self._team: _Team | None = None
+        self._evals: dict[Actor, Machine] = {}
+        self._machines, self._looked = _machines(), time.monotonic()
+        self._short_since: float | None = None
+        self._waiting_since: float | None = None
+
+    @property
+    def has_spare_device(self) -> bool:
+        return bool(self._team and self._team.bundles[0].gpus > self._team.counts[0])
+
+    def ranks(self) -> int:
+        team = self.keep_up(may_grow=True)
+        if all(node.report for node in team.nodes):
+            self._waiting_since = None
+            return sum(team.counts)
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if time.monotonic() - self._waiting_since > 30 and not self._short_since:
+            log.warning("Waiting for the Ray cluster to free room for %d ranks.", sum(team.counts))
+            self._waiting_since = float("inf")
+        return 0
+
+    def start_ranks(self, path: str, count: int) -> NodeGroup:
+        assert self._team
+        return NodeGroup(self._site, path, "rank", place_ranks(self._team.nodes, self._team.counts))
+
+    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> NodeGroup:
+        team = self._team or self.keep_up()
+        if any(node.is_lost for node in team.nodes[:1]):
+            team = self.keep_up()
+        node, need = team.nodes[0], compute and Machine(compute.cpus, compute.gpus)
+        # On a cluster that has shrunk, an eval must not wait for room which the ranks hold while they wait for it.
+        if compute and need and need.fits_beside(team.bundles, self._machines):
+            options = {"name": f"{label}.{path.rpartition('/')[2]}", "num_cpus": need.cpus, "num_gpus": need.gpus}
+            image = {"runtime_env": {"image_uri": compute.image}} if compute.image else {}
+            actor = Actor(self._site, options | image, for_one_task=True)
+            self._evals[actor], node = need, actor.node
+        return _Watched(self, self._site, path, role, {node: {0: {}}})
+
+    def successor(self) -> None:
+        return None
+
+    def close(self) -> None:
+        closing = [actor.close() for actor in self._evals]
+        if self._team:
+            self._team.close()
+        wait(closing, timeout=5)
+
+    def keep_up(self, may_grow: bool = False) -> _Team:
+        """The team, made anew if it has lost a node, or does not suit the cluster as it is now."""
+        team = self._team
+        for actor in (*self._evals, *(team.actors if team else ())):
+            if actor.problem:
+                raise actor.problem
+        is_whole = team and not any(node.is_lost for node in team.nodes)
+        if not is_whole or time.monotonic() - self._looked > 1:
+            self._machines, self._looked = _machines(), time.monotonic()
+        is_placed = team and is_whole and all(node.report for node in team.nodes)
+        if not (is_placed and not may_grow):
+            counts = self._counts()
+            if not team or not is_whole or counts != team.counts:
+                if team:
+                    team.close()
+                team = self._team = _Team(self._site, counts, [self._demand.bundle(count) for count in counts])
+        assert team
+        self._evals = {actor: need for actor, need in self._evals.items() if not actor.has_ended}
+        for actor, need in self._evals.items():
+            if not actor.node.report and not need.fits_beside(team.bundles, self._machines):
+                actor.close()
+        return team
+
+    def _counts(self) -> list[int]:
+        """With too few nodes left, all that was first asked for: an autoscaler answers a group that is waiting."""
+        demand, limit = self._demand, self._site.job.compute.setup_timeout
+        if sum(counts := demand.counts(self._machines)) >= demand.fewest:
+            self._short_since = None
+            return counts
+        problem = f"The Ray cluster has lost a node, and has room for {sum(counts)} of {demand.ranks} ranks."
+        if not self._short_since:
+            log.warning("%s Waiting up to %s for another.", problem, limit)
+            self._short_since = time.monotonic()
+        if time.monotonic() - self._short_since > limit.amount:
+            raise InputError(f"{problem} None came in {limit} (compute.setup_timeout). Set compute.min_ranks.")
+        return demand.full_counts

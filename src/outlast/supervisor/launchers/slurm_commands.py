@@ -1,0 +1,166 @@
+"""Slurm's own commands, and the arguments that a job's settings stand for."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from outlast.errors import InputError, OutlastError
+from outlast.job.eval_settings import EvalCompute
+from outlast.job.settings import Job
+from outlast.runs.store import Store
+from outlast.supervisor.launchers.nodes import spread
+
+FOLDER = "slurm"
+# The command comes as the script's arguments, so no shell ever reads a name or a path.
+_SCRIPT = '#!/bin/sh\nexec "$@"\n'
+_ENDED = "COMPLETED FAILED CANCELLED TIMEOUT PREEMPTED NODE_FAIL OUT_OF_MEMORY BOOT_FAIL DEADLINE SPECIAL_EXIT"
+_FIELDS = ("jobid", "state", "reason", "restartcnt", "preempttime", "exit_code", "batchhost", "name")
+_FOR_CLIENTS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_WARNING_SECONDS = 300
+_EVAL_START_SECONDS = 600
+
+
+class SlurmError(OutlastError):
+    """A command failed. The controller may only be busy."""
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str
+    state: str
+    reason: str
+    restarts: int
+    is_preempted: bool
+    status: int
+    """Negative for a signal."""
+    host: str
+    name: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED.split()
+
+
+def call(*argv: str, script: str = "") -> str:
+    if not shutil.which(argv[0]):
+        raise InputError(f"compute.launcher is slurm, and there is no {argv[0]} here. Run this on a login node.")
+    # What describes the job that we are in, or the user's favourite listing, must not shape other jobs and listings.
+    hidden = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_")
+    hidden += ("CUDA_VISIBLE_DEVICES",) * ("SLURM_JOB_ID" in os.environ)
+    environment = {k: v for k, v in os.environ.items() if k in _FOR_CLIENTS or not k.startswith(hidden)}
+    options = {"capture_output": True, "text": True, "errors": "replace", "start_new_session": True}
+    done = subprocess.run(argv, input=script, env=environment, **options)  # type: ignore[call-overload]
+    if done.returncode:
+        raise SlurmError(" ".join(done.stderr.split()) or f"{argv[0]} exited with status {done.returncode}")
+    return str(done.stderr if "--test-only" in argv else done.stdout)
+
+
+def submit(store: Store, name: str, options: Sequence[str], command: Sequence[str]) -> str:
+    """Returns the job's id."""
+    folder = log_file(store, "").parent
+    folder.mkdir(parents=True, exist_ok=True)
+    output = f"{str(folder).replace('%', '%%')}/{log_file(store, '%j').name}"
+    ours = ["--parsable", "--export=ALL", "--open-mode=append", f"--output={output}", f"--job-name={name}"]
+    return call("sbatch", *options, *ours, "/dev/stdin", *command, script=_SCRIPT).strip().partition(";")[0]
+
+
+def log_file(store: Store, job_id: str) -> Path:
+    return Path(store.location(FOLDER) if store.is_local else ".").absolute() / f"slurm-{job_id}.out"
+
+
+def job_name(label: str, run_id: str, *more: str) -> str:
+    """Jobs are found by the run's id in their name."""
+    return ".".join((re.sub(r"[^\w-]+", "_", label), run_id, *more))
+
+
+def describe(job_id: str) -> SlurmJob | None:
+    """None once Slurm has forgotten it."""
+    try:
+        return next(iter(_listing("--states=all", f"--jobs={job_id}")), None)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
+
+
+def live_jobs(run_id: str, of_evals: bool = False) -> list[SlurmJob]:
+    jobs = [job for job in _listing() if run_id in job.name.split(".")[1:2]]
+    return [job for job in jobs if job.name.endswith(run_id) != of_evals]
+
+
+def _listing(*options: str) -> list[SlurmJob]:
+    text = call("squeue", "--all", "--noheader", f"--Format={','.join(f'{name}:|' for name in _FIELDS)}", *options)
+    rows = [line.split("|") for line in text.splitlines()]
+    return [
+        SlurmJob(id, state, reason, int(restarts), preempted[:1].isdigit(), _status(int(code)), host, name)
+        for id, state, reason, restarts, preempted, code, host, name, _ in (r for r in rows if len(r) == 9)
+    ]
+
+
+def _status(wait_status: int) -> int:
+    return -(wait_status & 0x7F) or (wait_status >> 8) & 0xFF
+
+
+def run_options(job: Job) -> list[str]:
+    """For the job of the supervisor and the ranks. Raises InputError if the cluster could never run it."""
+    compute = job.compute
+    per_node = (compute.gpus_per_node or 1) if compute.ranks == "auto" else spread(compute.ranks, compute.nodes)[0]
+    limit = compute.time_limit and compute.time_limit.amount
+    options = _options(
+        nodes=compute.nodes,
+        ntasks_per_node=1,
+        cpus_per_task=per_node * (compute.threads or 1),
+        gpus_per_node=compute.gpus_per_node or None,
+        partition=compute.partition,
+        account=compute.account,
+        qos=compute.qos,
+        time=limit and math.ceil(limit / 60),
+        # B: is the supervisor alone, which passes it on.
+        signal=f"B:USR1@{min(_WARNING_SECONDS, math.ceil(limit / 4)) if limit else _WARNING_SECONDS}",
+    )
+    options += [*compute.sbatch, "--requeue"]
+    partition, longest = _try_out(options, "compute")
+    if limit and limit > longest:
+        problem = f"compute.time_limit is {compute.time_limit}, and partition {partition} allows {longest // 60:g}min."
+        raise InputError(f"{problem} Lower it: the run continues in the next allocation.", "compute.time_limit")
+    return options
+
+
+def eval_options(job: Job, name: str, own: EvalCompute) -> list[str]:
+    options = _options(
+        nodes=1,
+        ntasks=1,
+        cpus_per_task=own.cpus,
+        gpus_per_node=own.gpus or None,
+        partition=own.partition or job.compute.partition,
+        account=job.compute.account,
+        qos=own.priority if isinstance(own.priority, str) else job.compute.qos,
+        nice=own.priority if isinstance(own.priority, int) else None,
+        container_image=own.image,
+    )
+    _, longest = _try_out(options, f"evals.{name}.compute")
+    minutes = math.ceil(min(job.evals[name].timeout.amount + _EVAL_START_SECONDS, longest) / 60)
+    return [*options, f"--time={minutes}", "--no-requeue"]
+
+
+def _options(**values: object) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def _try_out(options: list[str], key: str) -> tuple[str, float]:
+    """The partition that Slurm would choose, and its longest time in seconds: it queues a longer job for ever."""
+    try:
+        answer = call("sbatch", *options, "--test-only", "/dev/stdin", script=_SCRIPT)
+    except SlurmError as error:
+        raise InputError(f"Slurm refuses what {key} asks for ({' '.join(options)}): {error}.", key) from None
+    partition = answer.rpartition("in partition ")[2].strip()
+    longest = call("sinfo", "--noheader", f"--partition={partition}", "--format=%l").partition("\n")[0]
+    if not re.fullmatch(r"[\d:-]+", longest):
+        return partition, math.inf
+    parts = reversed(re.split("[:-]", longest))
+    return partition, sum(int(part) * seconds for part, seconds in zip(parts, (1, 60, 3600, 86400), strict=False))

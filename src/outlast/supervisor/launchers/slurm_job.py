@@ -1,0 +1,199 @@
+"""What runs inside Slurm's jobs, as `python -m` of this module.
+
+`run RUN` is the batch script: the supervisor, and the first node's agent. `node RUN NODES` is the agent of each
+further node, under srun. `worker RUN ...` is the job of an eval with its own `compute`.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import cache, partial
+
+from outlast.errors import InputError
+from outlast.job.settings import Job
+from outlast.runs import layout, tasks
+from outlast.runs.entries import Json, Queued, RunEnded
+from outlast.runs.journal import FencedError, Journal
+from outlast.runs.secrets import masker
+from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+from outlast.supervisor.claiming import supervise
+from outlast.supervisor.guard import Signals, in_background
+from outlast.supervisor.launchers import handover
+from outlast.supervisor.launchers import slurm_commands as slurm
+from outlast.supervisor.launchers.children import Children
+from outlast.supervisor.launchers.interface import Site
+from outlast.supervisor.launchers.mailbox import Leader, follow
+from outlast.supervisor.launchers.slurm import end_queued, enqueue, handle, request_path, stopped
+from outlast.supervisor.launchers.slurm_commands import SlurmError
+from outlast.supervisor.launchers.slurm_launcher import SlurmLauncher
+from outlast.supervisor.launchers.spawning import Spawner
+from outlast.supervisor.request import Request
+
+_MOST_IDLE_ALLOCATIONS = 3
+
+
+def run(url: str) -> int:
+    job_id = os.environ["SLURM_JOB_ID"]
+    handed = _read(url, request_path(job_id))
+    with handover.taken_over(handed) as request:
+        _mask_output(request.job)
+        journal = Journal.open(request.store)
+        state = journal.state
+        if state.queued and request.store.read_json(layout.stop_request(state.claim + 1)):
+            end_queued(journal, stopped("Stopped on request"))
+        if state.ended or state.queued not in (None, handle(job_id)):
+            return 0
+        before = (state.commits, len(state.results))
+        outcome = _supervise(request, handed, job_id)
+        journal.refresh()
+        if not state.ended and (state.queued == handle(job_id) or outcome["status"] == tasks.STOPPED):
+            is_idle = before == (state.commits, len(state.results)) and request.signals.first == signal.SIGUSR1
+            handed["idle"] = (handed.get("idle", 0) + 1) * is_idle
+            with suppress(FencedError):
+                _move_on(request, journal, handed, job_id, outcome)
+        if state.ended and _fate(job_id, request.signals) == "requeued":
+            slurm.call("scancel", job_id)
+        return handover.exit_status(outcome)
+
+
+def _supervise(request: Request, handed: Json, job_id: str) -> Json:
+    count = int(os.environ["SLURM_JOB_NUM_NODES"])
+    leader = Leader(request, count, {})
+    here = os.environ["SLURMD_NODENAME"]
+    # A preemption with a grace time signals a job's steps and not its script, so one step only waits for that.
+    sentinel = _srun(["--nodes=1", "--ntasks=1", f"--nodelist={here}", "--overlap", "cat"])
+    in_background(partial(_pass_on_preemption, sentinel, request.signals))
+    agents = None
+    if count > 1:
+        places = [f"--nodes={count - 1}", f"--ntasks={count - 1}", "--ntasks-per-node=1", f"--exclude={here}"]
+        cores = [f"--cpus-per-task={value}" for value in [os.environ.get("SLURM_CPUS_PER_TASK")] if value]
+        command = handover.command("slurm_job", "node", request.store.url, str(count))
+        agents = _srun([*places, *cores, "--kill-on-bad-exit", *command])
+
+    @cache
+    def successor() -> Json | None:
+        return handle(job_id) if _fate(job_id, request.signals) else None
+
+    launcher = partial(SlurmLauncher, leader, count, agents, handed["eval_options"], successor)
+    outcome = handover.outcome_of(partial(supervise, request, launcher))
+    leader.close(outcome)
+    return outcome
+
+
+def _srun(arguments: list[str]) -> subprocess.Popen[bytes]:
+    argv = ["srun", "--export=ALL", "--mpi=none", "--cpu-bind=none", *arguments]
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+
+
+def _pass_on_preemption(sentinel: subprocess.Popen[bytes], signals: Signals) -> None:
+    if (number := sentinel.wait() - 128) in (signal.SIGTERM, signal.SIGUSR1):
+        signals.first = signals.first or signal.Signals(number)
+
+
+def _fate(job_id: str, signals: Signals) -> str | None:
+    """After a signal, how the run gets its next allocation. None if somebody meant to stop it."""
+    if not signals.first:
+        return None
+    job = None
+    with suppress(SlurmError):
+        job = slurm.describe(job_id)
+    if not job:
+        return "requeue" if signals.first == signal.SIGUSR1 else None
+    if job.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        return "requeued"
+    if job.state == "RUNNING":
+        return "requeue" if signals.first == signal.SIGUSR1 or job.is_preempted else None
+    return "resubmit" if job.is_preempted or job.reason == "TimeLimit" else None
+
+
+def _move_on(request: Request, journal: Journal, handed: Json, job_id: str, outcome: Json) -> None:
+    """The supervisor has left the run without ending it, or has never claimed it."""
+    state, store = journal.state, request.store
+    fate = _fate(job_id, request.signals) if outcome["status"] == tasks.STOPPED else None
+    claims = [state.claim + 1] if outcome["error"] else [state.claim, state.claim + 1]
+    if any(store.read_json(layout.stop_request(claim)) for claim in claims):
+        end_queued(journal, stopped("Stopped on request"))
+    elif handed["idle"] >= _MOST_IDLE_ALLOCATIONS:
+        problem = f"{handed['idle']} allocations in a row ended before anything was saved. Raise compute.time_limit."
+        end_queued(journal, RunEnded("failed", problem, InputError.exit_status))
+    elif fate:
+        if state.queued != handle(job_id):
+            journal.append(Queued(state.run_id, state.job, handle(job_id)))
+        store.write_json(request_path(job_id), handed)
+        if fate == "resubmit" or not _requeue(job_id, fate, request.signals):
+            enqueue(journal, handed)
+    elif state.queued and outcome["status"] == tasks.STOPPED:
+        end_queued(journal, stopped(f"Slurm job {job_id} was cancelled"))
+    elif state.queued:
+        status = outcome["status"]
+        end_queued(journal, RunEnded("failed" if status else "completed", outcome["error"] or "", status))
+
+
+def _requeue(job_id: str, fate: str, signals: Signals) -> bool:
+    # Its own effect may end the command, so only the queue can say whether it worked.
+    if fate == "requeue":
+        with suppress(SlurmError):
+            slurm.call("scontrol", "requeue", job_id)
+    # Else Slurm holds a requeued job back for two minutes.
+    if is_requeued := _fate(job_id, signals) == "requeued":
+        with suppress(SlurmError):
+            slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    return is_requeued
+
+
+def node(url: str, count: str) -> int:
+    with handover.taken_over(_read(url, request_path(os.environ["SLURM_JOB_ID"]))) as request:
+        handover.outcome_of(lambda: follow(request, int(os.environ["SLURM_PROCID"]) + 1, int(count), {})["status"])
+    return 0
+
+
+def worker(url: str, path: str, role: str) -> int:
+    task, wake = _read(url, f"{path}/{layout.TASK}"), threading.Event()
+    job = Job.model_validate(task["job"])
+    with closing(Spawner(job)) as spawner:
+        children = Children(Site(open_store(url), task["run_id"], job, spawner, wake), path, role, {0: {}})
+        wake.wait()
+        children.is_logged(wait_seconds=5)
+    if (status := children.poll()[0]) < 0:
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status
+
+
+def _read(url: str, path: str) -> Json:
+    """A file that was written for this job. A shared file system may take a moment to show it."""
+    for _ in range(20):
+        if found := open_store(url, READER_PATIENCE_SECONDS).read_json(path):
+            return dict(found)
+        time.sleep(0.5)
+    print(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), flush=True)
+    sys.exit(tasks.NO_RUN_FOLDER)
+
+
+def _mask_output(job: Job) -> None:
+    """Slurm keeps standard error in a file, and set-up imports the user's code, which may print anything."""
+    reading, writing = os.pipe()
+    os.dup2(writing, 2)
+    mask = masker(os.environ, job.secrets)
+
+    def copy() -> None:
+        for line in os.fdopen(reading, errors="replace"):
+            os.write(1, mask(line).encode())
+
+    in_background(copy)
+
+
+if __name__ == "__main__":
+    role, *arguments = sys.argv[1:]
+    roles: dict[str, Callable[..., int]] = {"run": run, "node": node, "worker": worker}
+    ending = handover.outcome_of(partial(roles[role], *arguments))
+    if ending["error"]:
+        print(ending["error"], flush=True)
+    sys.exit(ending["status"])
