@@ -33,6 +33,7 @@ def print_status(status: Json) -> None:
         "folder": status["path"],
         "branch of": parent and f"{parent['run']} at step {parent['step']}",
         "supervisor": status["state"] == "running"
+        and status["supervisor_pid"]
         and f"process {status['supervisor_pid']} on {status['supervisor_host']}",
         "latest": metrics_text(latest),
         "speed": speed_text(speed),

@@ -1,5 +1,118 @@
 """`outlast sweep`."""
 
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from outlast.cli.arguments import JobFile
+from outlast.cli.text import plain
+from outlast.errors import InputError, OutlastError
+
+if TYPE_CHECKING:
+    from outlast.cli.sweep_grid import Point
+
 app = typer.Typer()
+Statuses = dict[str, dict[str, Any]]
+
+
+@app.command()
+def sweep(
+    job: JobFile,
+    axes: Annotated[
+        list[str], typer.Argument(metavar="KEY=A,B,C...", help="The values to try. One value is a plain override.")
+    ],
+    folder: Annotated[
+        str | None, typer.Option("--dir", metavar="FOLDER", help="The folder or URL to hold the runs.  [default: runs]")
+    ] = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Run them on the server at OUTLAST_URL.")] = False,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to write the table.  [default: <name>-sweep.csv]")
+    ] = None,
+) -> None:
+    """Run every combination of some settings, and rank the runs.
+
+    Safe to repeat, also with more values: it does only what is left. Runs are ranked by best.metric, or else by their
+    last validation loss.
+
+    \b
+      outlast sweep job.yaml train.lr=1e-4,3e-4,1e-3 model.lora.rank=8,32
+      outlast sweep job.yaml 'train.betas=[0.9,0.95],[0.9,0.999]' budget.time=20min --submit
+    """
+    from outlast.cli.sweep_grid import grid
+    from outlast.cli.sweep_table import report
+
+    if submit and folder:
+        raise InputError("A server chooses its runs' folders. Leave out --dir, or --submit.")
+    name, points = grid(job, axes)
+    csv = csv or Path(f"{name}-sweep.csv")
+    if csv.is_dir() or not csv.parent.is_dir():
+        raise InputError(f"{csv} cannot be written. Give --csv a file in a folder that exists.")
+    statuses = _on_server(points) if submit else _here(points, folder or "runs")
+    report(points, statuses, csv)
+    states = {statuses.get(point.job.name, {"state": "stopped"})["state"] for point in points}
+    raise typer.Exit(1 if "failed" in states else 0 if states == {"completed"} else 75)
+
+
+def _here(points: list["Point"], folder: str) -> Statuses:
+    """One after another. A run that fails does not end the sweep, and one that is stopped does."""
+    from outlast.cli.live import watching
+    from outlast.runs.reader import Run
+    from outlast.supervisor.guard import StoppedError
+    from outlast.supervisor.launchers.spawning import Spawner
+    from outlast.supervisor.start import start, store_for
+
+    statuses: Statuses = {}
+    with closing(Spawner(points[0].job)) as shared:
+        for number, (_, job) in enumerate(points, 1):
+            print(plain(f"[{number}/{len(points)}] {job.name}"), file=sys.stderr, flush=True)
+            store = store_for(job, f"{folder.rstrip('/')}/{job.name}")
+            # A template is imported under one environment, and saves each run that shares it seconds.
+            with closing(Spawner(job)) as own:
+                try:
+                    with watching(store.url):
+                        start(job, store, shared if job.compute.env == points[0].job.compute.env else own)
+                    statuses[job.name] = Run(store).status()
+                except (StoppedError, KeyboardInterrupt):
+                    break
+                except OutlastError as error:
+                    statuses[job.name] = {"state": "failed", "message": str(error)}
+            if statuses[job.name]["state"] in ("stopped", "queued", "running"):
+                break
+    return statuses
+
+
+def _on_server(points: list["Point"]) -> Statuses:
+    """Submit as many as the balance holds, and more as refunds come."""
+    from outlast.service.client import Client
+    from outlast.service.protocol import RefusedError
+
+    client, todo = Client(patience=600), [point.job for point in points]
+    Client().account()  # a wrong address should not take that long to report
+    statuses: Statuses = {}
+    waiting: dict[str, str] = {}
+    while todo or waiting:
+        while todo:
+            try:
+                run = client._submit(todo[0])["run"]
+            except RefusedError as error:
+                if not (statuses or waiting):
+                    raise
+                if error.status == 402 and waiting:
+                    break
+                statuses[todo.pop(0).name] = {
+                    "state": "refused" if error.status == 402 else "failed",
+                    "message": str(error),
+                }
+            else:
+                waiting[run] = todo.pop(0).name
+                print(plain(f"{run} {waiting[run]}"), file=sys.stderr, flush=True)
+        while waiting and not (ended := waiting.keys() - {entry["run"] for entry in client.queue()}):
+            time.sleep(1)
+        for run in [run for run in waiting if run in ended]:
+            statuses[waiting.pop(run)] = status = client.open(run).status()
+            print(plain(f"[{len(statuses)}/{len(points)}] {status['name']}: {status['state']}"), file=sys.stderr)
+    return statuses

@@ -1,0 +1,163 @@
+"""The server's routes. A run is reached only through `own_run`, and that only through `caller`."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Annotated, Any
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import Field, TypeAdapter, ValidationError
+
+from outlast.errors import InputError
+from outlast.runs import layout
+from outlast.runs.entries import Json
+from outlast.runs.state import Result, RunState
+from outlast.runs.store import to_json
+from outlast.service import accounts, ledger, messages, submitting, uploads
+from outlast.service.dashboard.routes import dashboard_router
+from outlast.service.limits import RateLimit
+from outlast.service.protocol import RefusedError, is_run_id
+from outlast.service.rules import Rules
+from outlast.service.views import Views, Visible, entry_of
+
+log = logging.getLogger("outlast")
+Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+_CURSOR = TypeAdapter(dict[str, Annotated[int, Field(ge=0, lt=2**40)]])
+_BYTES: Json = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+_LINES: dict[int | str, Json] = {200: {"content": {"application/x-ndjson": {}}}}
+
+
+def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[APIRouter]:
+    views, rate = Views(rules, engine), RateLimit(rules.requests_per_second)
+
+    def caller(request: Request, credentials: Credentials) -> sa.Row:
+        user = credentials and accounts.user_with_key(engine, credentials.credentials)
+        rate.check(user.id if user else request.client and request.client.host)
+        if not user:
+            cause = "The key is wrong or has been revoked." if credentials else "This server needs a key."
+            raise HTTPException(401, f"{cause} Ask its administrator for one.", {"WWW-Authenticate": "Bearer"})
+        return user
+
+    def own_run(request: Request, credentials: Credentials, run: str) -> sa.Row:
+        user = caller(request, credentials)  # called here, since each dependency costs a passage through a thread
+        if not (found := is_run_id(run) and ledger.find(engine, run, user)):
+            raise RefusedError(404, f"You have no run {run!r:.40} on this server. See outlast queue --all.")
+        return found
+
+    User = Annotated[Any, Depends(caller)]
+    OwnRun = Annotated[Any, Depends(own_run)]
+    problems: dict[int | str, Json] = {status: {"model": messages.Problem} for status in ("4XX", 422, 503)}
+    api = APIRouter(prefix="/api", responses=problems)
+
+    def visible(user: User) -> Mapping[str, str]:
+        return Visible(rules, engine, user)
+
+    def entry(run_id: str) -> Json:
+        wake()
+        run = ledger.find(engine, run_id)
+        assert run
+        return entry_of(run)
+
+    def published(run: sa.Row, export: str) -> Result:
+        try:
+            return views.open(run.id)._export(export)
+        except InputError as error:
+            raise RefusedError(404, str(error).replace(str(rules.run_folder(run.id)), run.id)) from None
+
+    @api.get("/me", response_model=messages.Account)
+    def account(user: User) -> Json:
+        """Your budget, and this server's limits."""
+        limits = {"slots": rules.slots, "allowed": rules.allowed, "upload_bytes": rules.upload_bytes}
+        return accounts.account_of(user) | limits
+
+    @api.put("/files/{sha256}", status_code=204, openapi_extra={"requestBody": _BYTES})
+    async def upload(user: User, sha256: Annotated[str, Path(pattern=messages.SHA256)], request: Request) -> None:
+        """Store one file, whose bytes are the body, for jobs to name by its SHA-256."""
+        await uploads.receive(rules.uploads(user.id), sha256, request.stream(), rules.upload_bytes, user.trusted)
+
+    @api.post("/runs", response_model=messages.Submitted)
+    def submit(user: User, body: messages.Submission) -> Json:
+        """Reserve `budget.time` x ranks, and queue the job. An identical job returns its run, and reserves nothing.
+
+        402: over the balance. 403: not open to a user who is not trusted. 409: upload the `missing` files first.
+        """
+        run_id, new = submitting.submit(rules, engine, user, body.job, body.files)
+        if new:
+            log.info("%s of %s: submitted.", run_id, user.name)
+        return entry(run_id) | {"new": new}
+
+    @api.get("/runs", response_model=list[messages.Queued])
+    def queue(
+        user: User,
+        all: bool = False,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+        offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+    ) -> list[Json]:
+        """Your unfinished runs in order of turn; with `all`, ended ones too, newest first."""
+        return views.queue(user, all, limit, offset)
+
+    @api.get("/runs/{run}", response_model=dict[str, Any])
+    def status(request: Request, credentials: Credentials, run: str) -> Response:
+        """What `outlast status --json` prints, with the fields of the queue's entry."""
+        return Response(to_json(views.status(own_run(request, credentials, run))), media_type="application/json")
+
+    @api.post("/runs/{run}/cancel", response_model=messages.Entry)
+    def cancel(found: OwnRun) -> Json:
+        """Take a run out of the queue, or ask it to save and stop. An ended run is left as it is."""
+        ledger.cancel(engine, found)
+        return entry(found.id)
+
+    @api.post("/runs/{run}/requeue", response_model=messages.Entry)
+    def requeue(found: OwnRun, body: messages.Requeue) -> Json:
+        """Continue a run that was cancelled, failed or ran out of budget, reserving the rest of its `budget.time`."""
+        submitting.requeue(rules, engine, found, body.time)
+        return entry(found.id)
+
+    @api.get("/runs/{run}/logs", response_model=messages.Logs)
+    def logs(found: OwnRun, cursor: str = "{}") -> Response:
+        """What the run's ranks, evals and exports printed, in order of time."""
+        try:
+            read = _CURSOR.validate_json(cursor)
+        except ValidationError:
+            raise InputError("cursor: send the one from the last reply, or none.") from None
+        lines = views.logs(found, read)
+        return Response(to_json({"lines": lines, "cursor": json.dumps(read)}), media_type="application/json")
+
+    @api.get("/runs/{run}/metrics", response_class=StreamingResponse, responses=_LINES)
+    def metrics(found: OwnRun) -> Response:
+        """One JSON line a step."""
+        return _lines(views.open(found.id).metrics() if views.has_journal(found.id) else ())
+
+    @api.get("/runs/{run}/events", response_class=StreamingResponse, responses=_LINES)
+    def events(found: OwnRun, after: Annotated[int, Query(ge=0)] = 0) -> Response:
+        """One JSON line for each decision in the journal with a `number` above `after`."""
+        every = views.open(found.id)._events(RunState()) if views.has_journal(found.id) else ()
+        return _lines(event for event in every if event["number"] > after)
+
+    @api.get("/runs/{run}/exports/{export}", response_model=dict[str, messages.ExportedFile])
+    def export_files(found: OwnRun, export: str) -> Json:
+        """The files of an export, by name."""
+        return published(found, export).files
+
+    @api.get("/runs/{run}/exports/{export}/{name:path}", response_class=FileResponse, responses={200: _BYTES})
+    def export_file(found: OwnRun, export: str, name: str) -> Response:
+        """One file of an export."""
+        result = published(found, export)
+        path = rules.run_folder(found.id) / layout.exported(result.path) / name
+        if name not in result.files or not path.is_file():
+            raise RefusedError(404, f"Export {export} of {found.id} has no file {name!r:.200}.")
+        return FileResponse(path, media_type="application/octet-stream", filename=path.name)
+
+    return [api, dashboard_router(visible)]
+
+
+def _lines(rows: Iterable[Json]) -> StreamingResponse:
+    def batches(rest: Iterator[Json]) -> Iterator[str]:
+        while batch := "".join(to_json(row) + "\n" for row in islice(rest, 1000)):
+            yield batch
+
+    return StreamingResponse(batches(iter(rows)), media_type="application/x-ndjson")

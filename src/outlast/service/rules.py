@@ -1,0 +1,90 @@
+"""What the administrator chose with `outlast serve`, and where things lie in the server's folder."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from outlast.errors import InputError
+from outlast.job.reading import read_job
+from outlast.runs.entries import Json
+from outlast.runs.secrets import looks_secret
+from outlast.supervisor.launchers.spawning import gpu_count
+
+
+@dataclass(frozen=True)
+class Rules:
+    folder: Path
+    slots: int = 1
+    allowed: tuple[str, ...] = ()
+    """Folders, URL prefixes and patterns of names that any job may read."""
+    upload_bytes: int = 2_000_000_000
+    requests_per_second: int = 200
+    settings: Json = field(default_factory=dict)
+    """The `compute` and `trackers` sections that every job starts from."""
+    secrets: tuple[str, ...] = ()
+    """The names of the variables that those sections forward to runs."""
+    gpus: tuple[str, ...] = ()
+    """Under the local launcher, the GPU of each slot."""
+
+    def run_folder(self, run_id: str) -> Path:
+        return self.folder / "runs" / run_id
+
+    def inputs(self, run_id: str) -> Path:
+        """What was uploaded for the run."""
+        return self.folder / "inputs" / run_id
+
+    def process_folder(self, run_id: str) -> Path:
+        """The job file, lock and output of the run's `outlast run`."""
+        return self.folder / "processes" / run_id
+
+    def uploads(self, user_id: int) -> Path:
+        return self.folder / "uploads" / str(user_id)
+
+
+def read_rules(
+    folder: Path, overrides: Sequence[str], slots: int | None, allow: Sequence[str], upload_mb: int, rate: int
+) -> Rules:
+    for override in overrides:
+        if not override.startswith(("compute.", "trackers.")):
+            raise InputError(f"{override}: a server sets only compute and trackers, as in compute.launcher=slurm.")
+    job = read_job({"entrypoint": "any:any"}, overrides)
+    compute = job.compute
+    if compute.launcher == "platform":
+        raise InputError("A platform starts its own processes, so a server cannot use it. Choose local, slurm or ray.")
+    for name in (secrets := (*compute.secrets, *job.trackers.secrets)):
+        if name not in os.environ:
+            raise InputError(f"Runs would need the variable {name}, which is not set. Export it.")
+    for name in filter(looks_secret, compute.env):
+        raise InputError(f"compute.env is recorded in runs, and {name} looks like a secret. Use compute.secrets.")
+    count = gpu_count(job) if compute.launcher == "local" else 0
+    visible = (os.environ | compute.env).get("CUDA_VISIBLE_DEVICES", "").split(",")
+    gpus = tuple(visible if visible[0] else map(str, range(count)))[:count]
+    if compute.launcher != "local" and not slots:
+        raise InputError(f"Say how many ranks may run on {compute.launcher} at once, as in --slots 8.")
+    if gpus and slots and slots > count:
+        raise InputError(f"A slot is one GPU here, and this machine has {count}. Lower --slots.")
+    folder = folder.resolve()
+    settings = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_unset=True)
+    allowed = tuple(_allowed(entry, folder) for entry in allow)
+    return Rules(folder, slots or count or cores(), allowed, upload_mb * 10**6, rate, settings, secrets, gpus)
+
+
+def cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _allowed(entry: str, server: Path) -> str:
+    if "://" in entry:
+        return entry.rstrip("/")
+    if not entry.startswith(("/", ".")) and not Path(entry).exists():
+        return entry
+    path = Path(entry).resolve()
+    if not path.exists():
+        raise InputError(f"--allow {entry}: no such file or folder. Check the path.")
+    if server.is_relative_to(path) or path.is_relative_to(server):
+        raise InputError(f"--allow {entry} would let users read the server's own folder, {server}. Keep the two apart.")
+    return str(path)

@@ -1,0 +1,53 @@
+"""From a request to a place in the queue. The cheap refusals come first, and all of them before any upload."""
+
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+
+from outlast.errors import InputError
+from outlast.runs.entries import Json
+from outlast.runs.journal import Journal
+from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+from outlast.service import accounts, admission, inspection, ledger, uploads
+from outlast.service.protocol import LIVE, RefusedError
+from outlast.service.rules import Rules
+
+
+def submit(rules: Rules, engine: sa.Engine, user: sa.Row, tree: Json, files: Mapping[str, str]) -> tuple[str, bool]:
+    """The run's id, and whether it is new."""
+    job, stored = admission.checked_job(tree, rules)
+    uploads.check_names(files)
+    if not user.trusted:
+        admission.check_settings(job)
+    admission.check_paths(job, stored, files, rules, user.trusted, lambda run: bool(ledger.find(engine, run, user)))
+    run_id = admission.run_id_of(user.id, stored, files)
+    # `user` was read before this, so an identical request that has since reserved is found here or not counted there.
+    if ledger.find(engine, run_id):
+        return run_id, False
+    ledger.check_balance(user, stored)
+    if (ranks := stored["compute"]["ranks"]) > rules.slots:
+        raise InputError(f"The job has {ranks} ranks, and this server runs {rules.slots} at most.", "compute.ranks")
+    found = uploads.stored(rules.uploads(user.id), files, rules.upload_bytes)
+    if not user.trusted:
+        inspection.inspect_uploads(stored, found, rules)
+    return run_id, ledger.submit(engine, user.id, run_id, stored, lambda: uploads.install(found, rules.inputs(run_id)))
+
+
+def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> None:
+    """Continue a run that ended early. `time` replaces its `budget.time`."""
+    if run.state in LIVE:
+        return
+    if run.state == "completed":
+        raise RefusedError(409, f"{run.id} is completed, so there is nothing to continue.")
+    stored = ledger.job_of(engine, run.id)
+    before, after = (
+        accounts.milliseconds(limit) for limit in (stored["budget"]["time"], time or stored["budget"]["time"])
+    )
+    if not after or after * run.ranks < run.charged or (run.state == "out_of_budget" and after <= before):
+        raise RefusedError(
+            409, f"{run.id} has used up {time or stored['budget']['time']}. Give a larger total with --time."
+        )
+    if time:
+        stored["budget"]["time"] = f"{after / 1000:.3f}s"
+    journal = Journal.open(open_store(rules.run_folder(run.id), READER_PATIENCE_SECONDS))
+    ledger.requeue(engine, run, stored, journal.state.entries)
