@@ -18,10 +18,12 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo/demo.py
 
-# The S3 server for tests. Without it they skip, and say so.
+# The S3 and Azure servers for tests. Without them those tests skip, and say so.
 tools:
 	@test -x .tools/seaweedfs/bin/weed || micromamba create -q -y -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs \
 		|| echo "SeaweedFS could not be installed with micromamba, so the S3 tests will skip."
+	@test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --silent --prefix .tools/azurite azurite@3 \
+		|| echo "Azurite could not be installed with npm, so the Azure test will skip."
 
 test: .venv/installed-dev tools
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m "not slow and not cluster and not gpu"

@@ -21,5 +21,9 @@ class StorageError(OutlastError):
     """The run folder could not be read or written, even after retries."""
 
 
+class RefusedError(StorageError):
+    """Storage answered, and the answer was no: wrong credentials, no such bucket, or not a folder."""
+
+
 class DamagedError(OutlastError):
     """A stored file is missing or has the wrong hash, on two reads."""

@@ -51,7 +51,7 @@ class Peers:
         return Exchange(self._count, what, tensor, work)
 
     def receive(self, exchange: Exchange, timeout: float) -> dict[str, int]:
-        # In slices, and counting them: signal handlers get to run, and a pause of this process is not held against others.
+        # In counted slices: signal handlers get to run, and a pause of this process is not held against others.
         waited = 0.0
         while not exchange.work.is_completed():
             if waited >= timeout:

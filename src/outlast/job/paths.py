@@ -28,7 +28,7 @@ _KINDS: dict[str, Kind] = {
     "evals.*.data_root": "file",
     "evals.*.function": "code",
 }
-_BUILT_IN = {("model.tokenizer", "bytes"), ("data.chat_template", "none")}
+_NOT_PATHS = {"model.tokenizer": "bytes", "data.chat_template": "none", "data.validation": r"[\d.]+(e-?\d+)? ?%?"}
 _FILE_ENDING = r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|arrow|npy|ya?ml|gz|bz2|xz|zst|zip)$"
 
 
@@ -39,7 +39,7 @@ def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str
     if isinstance(tree, list | tuple):
         return [map_paths(value, change, (*key, index)) for index, value in enumerate(tree)]
     names = [part for part in key if isinstance(part, str)]
-    if isinstance(tree, str) and (".".join(names), tree) not in _BUILT_IN:
+    if isinstance(tree, str) and not re.fullmatch(_NOT_PATHS.get(".".join(names), "(?!)"), tree):
         for pattern, kind in _KINDS.items():
             if pattern.count(".") == len(names) - 1 and fnmatchcase(".".join(names), pattern):
                 return change(".".join(map(str, key)), kind, tree)

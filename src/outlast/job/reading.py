@@ -29,7 +29,8 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
         tree, places = parse_yaml(read_text(path), str(path))
         if not isinstance(tree, dict):
             raise InputError(f"{path}:1: a job file is a mapping of sections, such as model: and data:.")
-        tree, base = {"name": path.stem} | _as_json(tree, str(path)), path.absolute().parent
+        tree, base = _as_json(tree, str(path)), path.absolute().parent
+        tree["name"] = path.stem if tree.get("name") is None else tree["name"]
     for override in overrides:
         _override(tree, places, override)
 

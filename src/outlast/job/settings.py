@@ -1,5 +1,6 @@
 """A whole job."""
 
+import re
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
@@ -98,7 +99,7 @@ class Job(Section):
     @classmethod
     def _one_folder(cls, name: Any) -> Any:
         name = str(name) if isinstance(name, int | float) else name
-        if isinstance(name, str) and (name in (".", "..") or "/" in name or not name.isprintable()):
+        if isinstance(name, str) and (name in (".", "..") or "/" in name or re.search(r"[\x00-\x1f\x7f-\x9f]", name)):
             raise ValueError("a name is one folder's name, without / or control characters. Use --dir for a path")
         return name
 

@@ -47,6 +47,9 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[str, str]]:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         fix = "Keep one of the two." if isinstance(error, DuplicateKeyError) else _YAML_HINT
+        if "\xa0" in text and fix is _YAML_HINT:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            fix = f"Line {line} has a no-break space, as text pasted from a page often does: type a plain one."
         raise InputError(f"{source}{f':{mark.line + 1}' if mark else ''}: {problem}. {fix}") from None
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from outlast.errors import InputError, StorageError
+from outlast.errors import InputError, RefusedError, StorageError
 from outlast.runs.local_store import LocalStore
 
 T = TypeVar("T")
@@ -99,7 +99,8 @@ class Store:
                 # Credentials and mounts come back too, but they are more often simply wrong.
                 patience = min(self.patience_seconds, 3 if isinstance(error, PermissionError) else math.inf)
                 if error.errno in _HOPELESS or time.monotonic() - began >= patience:
-                    raise StorageError(f"{problem}.") from None
+                    refused = error.errno in _HOPELESS or isinstance(error, PermissionError)
+                    raise (RefusedError if refused else StorageError)(f"{problem}.") from None
                 if pause >= 1 and not warned:
                     log.warning("%s. Trying again for up to %.0f s.", problem, patience)
                     warned = True

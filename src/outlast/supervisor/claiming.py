@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 
-from outlast.errors import InputError, OutlastError
+from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity
 from outlast.job.settings import Job
 from outlast.runs import layout, lease
@@ -61,7 +61,10 @@ def open_journal(store: Store) -> Journal:
     """The run's journal; for a new run, once the folder is known to be empty and able to hold one."""
     # A wrong address should not take as long to report as an outage may last.
     quick = open_store(store.url, min(store.patience_seconds, 2 * READER_PATIENCE_SECONDS))
-    names = quick.names()
+    try:
+        names = quick.names()
+    except RefusedError as error:
+        raise InputError(f"{error} Or choose another folder with --dir.") from None
     journal = Journal.open(store)
     if journal.state.entries:
         return journal

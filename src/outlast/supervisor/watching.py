@@ -67,7 +67,7 @@ class AttemptWatch:
         if any(verdict.cause != "completed" for verdict in self._ended.values()):
             self._first_end = self._first_end or time.monotonic()
 
-    def _note_progress(self, progress: Json | None | bool) -> None:
+    def _note_progress(self, progress: object) -> None:
         if isinstance(progress, dict) and progress["time"] >= self.progress.get("time", 0):
             if progress["beat"] != self.progress.get("beat"):
                 self._beat_at = self._clock.seconds
@@ -99,6 +99,8 @@ class AttemptWatch:
         since_first = time.monotonic() - self._first_end if self._first_end else 0
         verdict = verdicts.of_attempt(self._attempt.ranks, self._ended, since_first)
         if self.killed_for_budget and not (verdict and verdict.cause == "completed"):
+            # They were alive until we killed them, whatever they last wrote.
+            self.progress = self.progress | {"seconds": time.time() - self.progress["began"]}
             return Verdict("over_budget", "the ranks did not end inside the budget, and were killed")
         if not self.group:
             # Whatever its ranks did after losing their supervisor, only finishing counts.

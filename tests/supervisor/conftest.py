@@ -1,0 +1,78 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import support
+from support import faults, toy
+from support.runs import untimed_metrics, write_job
+
+from outlast.job.reading import read_job
+from outlast.runs.reader import Run
+from outlast.runs.store import open_store
+from outlast.supervisor.start import start
+
+
+@pytest.fixture(scope="session")
+def undisturbed(spawner, tmp_path_factory):
+    """The weights and metrics that the toy loop gives when nothing happens to it."""
+    known = {}
+
+    def result(steps, ranks=1):
+        if (steps, ranks) not in known:
+            store = open_store(tmp_path_factory.mktemp("undisturbed") / "run")
+            job = toy.job(steps, every="1h", compute={"ranks": ranks, "env": {"MISCHIEF": "[]"}})
+            with pytest.MonkeyPatch.context() as patch:
+                patch.delenv(faults.VARIABLE, raising=False)
+                assert start(read_job(job), store, spawner) == 0
+            known[steps, ranks] = toy.weights(Run(store)), untimed_metrics(Run(store))
+        return known[steps, ranks]
+
+    return result
+
+
+@pytest.fixture
+def assert_undisturbed(undisturbed):
+    def check(run):
+        status = run.status()
+        assert status["state"] == "completed", status["message"]
+        assert (toy.weights(run), untimed_metrics(run)) == undisturbed(status["steps"], status["facts"]["ranks"])
+
+    return check
+
+
+@pytest.fixture
+def mischief(monkeypatch):
+    return lambda *deeds: monkeypatch.setenv("MISCHIEF", json.dumps(deeds))
+
+
+@pytest.fixture
+def storage(tmp_path, monkeypatch):
+    board = faults.Switchboard(tmp_path / "faults.json")
+    monkeypatch.setenv(faults.VARIABLE, str(board.path))
+    yield board
+    board.set()
+
+
+@pytest.fixture
+def supervisor(spawner, undisturbed, tmp_path):
+    """Starts `outlast run` on a job as a process of its own, into `tmp_path/run` by default."""
+    undisturbed(1)  # so that the template is up
+    started, template = [], spawner._requests.fileno()
+
+    def begin(job, *arguments, dir=tmp_path / "run", **environment):
+        script, output = Path(support.__file__).with_name("borrowing_command.py"), tmp_path / f"out-{len(started)}"
+        command = [sys.executable, "-P", script, "run", write_job(tmp_path, job), "--dir", dir, *arguments]
+        environment = os.environ | environment | {"OUTLAST_TEST_TEMPLATE": str(template)}
+        with output.open("w") as file:
+            options = {"stdout": file, "stderr": file, "pass_fds": [template], "start_new_session": True}
+            started.append(subprocess.Popen(command, env=environment, **options))
+        started[-1].output = output
+        return started[-1]
+
+    yield begin
+    for process in started:
+        process.kill()
+        process.wait()

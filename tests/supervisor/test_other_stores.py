@@ -1,0 +1,109 @@
+import base64
+import hashlib
+import hmac
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlencode
+
+import httpx
+import pytest
+from support import toy
+from support.runs import wait_for
+from support.s3 import KEYS, free_ports
+
+from outlast import InputError
+from outlast.runs.store import open_store
+from outlast.runs.verify import verify
+
+AZURITE = Path(__file__).parents[2] / ".tools/azurite/node_modules/.bin/azurite-blob"
+
+
+@pytest.fixture
+def azure(tmp_path, monkeypatch):
+    if not AZURITE.exists():
+        pytest.skip("Azurite is not installed: see `make tools`")
+    (port,), key = free_ports(1), base64.b64encode(os.urandom(32))
+    command = [AZURITE, "--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence", "--silent"]
+    environment = os.environ | {"AZURITE_ACCOUNTS": f"tests:{key.decode()}"}
+    server = subprocess.Popen([*command, "--disableTelemetry", "--skipApiVersionCheck"], env=environment, cwd=tmp_path)
+    endpoint = f"http://127.0.0.1:{port}/tests"
+    grant = {"sp": "cw", "ss": "b", "srt": "c", "se": "2099-01-01T00:00:00Z", "sv": "2019-12-12"}
+    signed = "tests\n{sp}\n{ss}\n{srt}\n\n{se}\n\n\n{sv}\n".format(**grant).encode()
+    grant["sig"] = base64.b64encode(hmac.digest(base64.b64decode(key), signed, hashlib.sha256)).decode()
+
+    def make_container():
+        try:
+            return httpx.put(f"{endpoint}/runs?restype=container&{urlencode(grant)}").raise_for_status()
+        except httpx.TransportError:
+            return None
+
+    try:
+        wait_for(make_container)
+        monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "tests")
+        monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", key.decode())
+        monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", endpoint)
+        yield "az://runs/first"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_a_run_on_azure_survives_a_kill(azure, run_job, mischief, assert_undisturbed):
+    mischief({"do": "SIGKILL", "step": 8, "settled": True})
+    run = run_job(toy.job(), dir=azure)
+    assert [attempt["resumes"] for attempt in run.status()["attempts"]] == [0, 6]
+    assert_undisturbed(run)
+    assert verify(open_store(azure)) == []
+
+
+def test_a_model_is_trained_scored_and_exported_on_s3(s3, run_job, tmp_path):
+    (text := tmp_path / "text.txt").write_text("To be, or not to be. " * 200)
+    architecture = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    job = {
+        "model": {"architecture": architecture | {"num_attention_heads": 2}},
+        "data": {"train": text, "seq_len": 32, "validation": 0.1},
+        "train": {"duration": "2steps", "batch_size": 2},
+    }
+    run = run_job(job, dir=s3)
+    (export,) = run.status()["exports"]
+    assert export["path"].startswith(s3) and export["metrics"]["val/loss"] > 0
+    run.download("model", tmp_path / "model")
+    assert {"README.md", "config.json", "tokenizer.json"} <= {path.name for path in (tmp_path / "model").iterdir()}
+    assert verify(open_store(s3)) == []
+
+
+class Careless(BaseHTTPRequestHandler):
+    """Like the S3 look-alikes that ignore If-None-Match."""
+
+    def answer(self, status, body=b""):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(status)
+        self.send_header("ETag", '"1"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        self.answer(200, b"<ListBucketResult></ListBucketResult>") if "list-type" in self.path else self.answer(404)
+
+    def do_PUT(self):
+        self.answer(200)
+
+    def do_POST(self):
+        self.answer(200, b"<DeleteResult><Deleted><Key>probe</Key></Deleted></DeleteResult>")
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_store_without_create_if_absent_is_refused_at_the_start(run_job, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Careless) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for name, value in (KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}).items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(InputError, match="only if it is absent"):
+            run_job(toy.job(), dir="s3://careless/run")
+        server.shutdown()
