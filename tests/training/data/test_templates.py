@@ -149,6 +149,11 @@ def test_lora_on_chat_tokens_that_were_never_trained_warns_first(write, load, tm
         assert "never to have been trained" in load(path, model=model).warnings[0]
     assert not load(path, model={"pretrained": str(folder)}).warnings
 
+    (folder / "model.safetensors").unlink()  # as with a hub model before its download
+    assert "uses <|end|>, which" in load(path, model=model).warnings[0]
+    (folder / "generation_config.json").write_text('{"eos_token_id": [256, 259]}')
+    assert not load(path, model=model).warnings
+
 
 @pytest.mark.slow
 def test_a_real_instruct_model_gets_no_such_warning_and_its_base_does(write, load):

@@ -39,7 +39,7 @@ def import_training(config: Config, draft: Draft) -> None:
 
 def _optimizer(config: Config, draft: Draft) -> None:
     def take(name: str) -> float | None:
-        return config.take(f"optimizer_config.{name}", float)  # type: ignore[no-any-return]
+        return config.take(f"optimizer_config.{name}", float)
 
     draft.set("train.lr", take("lr_scheduler.peak_value"))
     if config.peek("optimizer_config.beta1") is None:

@@ -5,10 +5,10 @@ turn it into tokens, `preparing` caches those, `examples` cuts them to length, `
 `loading` joins it all.
 """
 
-from outlast.training.data.containers import read_rows
 from outlast.training.data.examples import Example, Examples, Row
 from outlast.training.data.loading import TrainingData, load_data, load_examples
 from outlast.training.data.prompts import Prompt, load_prompts, prompt_tokens
+from outlast.training.data.reading import read_rows
 from outlast.training.data.sources import file_digest
 
 __all__ = [

@@ -1,9 +1,12 @@
 """Warnings about a chat template's tokens that the model cannot learn to use."""
 
+from pathlib import Path
+
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from outlast.job.section import as_list
 from outlast.job.settings import Job
 from outlast.training.data.containers import BadRow
 from outlast.training.data.templates import Template
@@ -41,12 +44,14 @@ def _untrained(job: Job, tokenizer: PreTrainedTokenizerBase) -> list[str]:
     ordinary = (tokenizer.bos_token, tokenizer.eos_token)
     if not tokenizer.own_chat_template:
         return [token for token in used if token not in ordinary]
-    # Many base models come with their instruct model's template, so only the weights can tell.
+    # Many base models come with their instruct model's template, so the weights have to tell.
     others = sorted(added.values())[:256]
     sample = np.linspace(0, len(tokenizer) - 1, 64).astype(int).tolist()
-    rows = _embeddings(job, [added[token] for token in used] + others + sample) if used else None
-    if rows is None:
-        return []
+    folder, _ = model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
+    rows = _embeddings(folder, [added[token] for token in used] + others + sample) if used else None
+    if rows is None:  # before they are downloaded: a model that was taught a turn's end also stops at it
+        ending = turn_endings(tokenizer)[0]
+        return [ending] if ending in used and added[ending] not in _stops(folder, tokenizer) else []
     norms = np.linalg.norm(rows, axis=1) + 1e-30
     unit = rows / norms[:, None]
     twins = (unit[: len(used)] @ unit[len(used) : -len(sample)].T > 0.999).sum(axis=1) > 1
@@ -56,10 +61,16 @@ def _untrained(job: Job, tokenizer: PreTrainedTokenizerBase) -> list[str]:
     return [token for token, unused in zip(used, twins | faint, strict=True) if unused]
 
 
-def _embeddings(job: Job, ids: list[int]) -> np.ndarray | None:
+def _stops(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    try:
+        stops = GenerationConfig.from_pretrained(folder).eos_token_id
+    except (OSError, ValueError):
+        stops = []
+    return [tokenizer.eos_token_id, *as_list(stops)]
+
+
+def _embeddings(folder: Path, ids: list[int]) -> np.ndarray | None:
     """These rows of the embedding, if the weights are on this machine."""
-    assert job.model and job.model.pretrained
-    folder, _ = model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
     for path in sorted(folder.glob("*.safetensors")):
         try:
             with safe_open(path, "pt") as file:

@@ -15,13 +15,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from os import PathLike
 from typing import IO, Any, Self
 
-import zstandard
-
 from outlast.errors import InputError
-from outlast.training.data.sources import DataFile, find_files
+from outlast.training.data.files import DataFile
 
 MAX_ROW_CHARS = 16 << 20
 MAX_DEPTH = 64
@@ -68,15 +65,6 @@ class Written(float):
 Item = dict[str, Any] | Piece | BadRow
 
 
-def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place, `file:line`. A text file comes as `{"text": ...}` pieces."""
-    for file in find_files(str(path), key):
-        for number, (line, item, _) in enumerate(read_file(file, key), 1):
-            if isinstance(item, BadRow):
-                raise InputError(f"{file.place(line, number)}: {item}. Fix the row.", key)
-            yield file.place(line, number), {"text": item.text} if isinstance(item, Piece) else item
-
-
 def read_file(file: DataFile, key: str | None = None) -> Iterator[tuple[int, Item, int]]:
     """Each row's line, the row, and how many of the file's bytes have been read."""
     if file.container == "tokens":
@@ -109,12 +97,11 @@ def opened(file: DataFile, key: str | None) -> Iterator[tuple[IO[bytes], IO[byte
                 packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(packed, stream)
             yield raw, stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstandard.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"{file.name}: {error}. The file is damaged, or is not what its name says.", key) from None
 
 
 def _unzstd(raw: IO[bytes]) -> IO[bytes]:
-    # zstandard's reader takes a file that was cut short for a whole one; Arrow's raises.
     import pyarrow
 
     return io.BufferedReader(pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, "r"), "zstd"))
@@ -125,7 +112,10 @@ def _unzip(raw: IO[bytes]) -> IO[bytes]:
     names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
     if len(names) != 1:
         raise zipfile.BadZipFile(f"a .zip must hold one file, and this has {len(names)}")
-    return archive.open(names[0])
+    try:
+        return archive.open(names[0])
+    except RuntimeError:
+        raise zipfile.BadZipFile("the .zip needs a password, or an unusual method") from None
 
 
 def _encoding_problem(text: str) -> re.Match[str] | None:

@@ -16,10 +16,10 @@ from outlast.training.data.cache import Progress, cached_folder, digest, remembe
 from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.encoding import Encoded, Encoder, Result
 from outlast.training.data.examples import RECORD, mapped
+from outlast.training.data.files import content_hash
 from outlast.training.data.reading import Entry, Place, Source
 from outlast.training.data.shapes import Kind, Unrecognised, kind_of
 from outlast.training.data.shards import Shard, open_shard
-from outlast.training.data.sources import content_hash
 from outlast.training.data.templates import Dropped
 from outlast.training.tokenizer import opening_tokens
 

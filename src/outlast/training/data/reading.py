@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from os import PathLike
+from typing import Any, NamedTuple
 
+from outlast.errors import InputError
 from outlast.training.data.containers import BadRow, Piece, read_file
+from outlast.training.data.files import DataFile
 from outlast.training.data.shapes import Meaning, interpret
-from outlast.training.data.sources import DataFile, find_files
+from outlast.training.data.sources import find_files
 
 
 class Place(NamedTuple):
@@ -62,3 +65,12 @@ class Source:
                     place = Place(index, line, 0 if isinstance(item, Piece) else number)
                     yield Entry(place, shape, meaning, before + done)
             before += file.path.stat().st_size
+
+
+def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place, `file:line`. A text file comes as `{"text": ...}` pieces."""
+    for file in find_files(str(path), key):
+        for number, (line, item, _) in enumerate(read_file(file, key), 1):
+            if isinstance(item, BadRow):
+                raise InputError(f"{file.place(line, number)}: {item}. Fix the row.", key)
+            yield file.place(line, number), {"text": item.text} if isinstance(item, Piece) else item

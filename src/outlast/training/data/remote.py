@@ -11,7 +11,7 @@ from outlast.errors import InputError, StorageError
 from outlast.runs.store import Store, open_store
 from outlast.training.data.cache import Progress, cached_folder, digest
 from outlast.training.data.containers import without_nulls
-from outlast.training.data.sources import DataFile, content_hash, holds_data
+from outlast.training.data.files import DataFile, content_hash, holds_data
 from outlast.training.hardware import cache_folder
 
 _RANGE_BYTES = 32 << 20

@@ -218,7 +218,7 @@ def _turn(given: dict[str, Any]) -> Message:
         content, calls = "", content
     elif content is None and not calls and _ROLES[speaker] != "assistant":
         raise BadRow(f"a {speaker} turn has no content")
-    turn = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker])}
+    turn: Message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker])}
     turn |= {name: _text(given[name], name) for name in ("name", "tool_call_id", *REASONING) if given.get(name)}
     if calls := _decoded(calls or [], "tool_calls"):
         turn["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]

@@ -9,7 +9,7 @@ import numpy as np
 from outlast.errors import InputError
 from outlast.training.data.cache import cached_folder, remembered
 from outlast.training.data.containers import opened
-from outlast.training.data.sources import DataFile, content_hash
+from outlast.training.data.files import DataFile, content_hash
 
 _CHUNK = 1 << 22
 
