@@ -76,9 +76,10 @@ export class Chart {
     const widest = (labels) => Math.max(3, ...(labels ?? []).map((label) => label.length));
     return {
       ...this.size(),
-      padding: [8, 14, 0, 0],
+      padding: [8, 18, 0, 0],
+      pxAlign: false,
       legend: { show: false },
-      scales: { x: { time: false, range: () => this.content.range }, y: { distr: this.log ? 3 : 1 } },
+      scales: { x: { time: false, range: () => this.content.range }, y: this.log ? { distr: 3 } : { range: padded } },
       axes: [
         { ...axis, size: 24, incrs: wholeSteps, space: 64, grid: { show: false } },
         { ...axis, size: (_, labels) => 14 + 6.5 * widest(labels), space: 32 },
@@ -150,6 +151,9 @@ export class Chart {
     ctx.restore();
   }
 }
+
+/** uPlot's own range, but for a line of zeros, which it would draw from 0 to 100. */
+const padded = (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]);
 
 /** A centred mean, which does not lag. It narrows towards the start, where curves are steep. */
 function smoothed(values, width) {

@@ -6,7 +6,8 @@ import { empty, fill, h } from "./dom.js";
 import { count, number } from "./text.js";
 
 export const COLORS = ["#4a7bf7", "#f08a24", "#1fae86", "#d6549c", "#9a6cf0", "#c9a400", "#25b0d3", "#e5534b"];
-const FIRST = ["loss", "lr", "tokens/s", "steps/s", "grad_norm"];
+const SPEEDS = ["tokens/s", "steps/s"];
+const FIRST = ["loss", "lr", ...SPEEDS, "grad_norm"];
 const COUNTERS = ["tokens", "examples", "epoch", "skipped"];
 const BY_LAYER = "grad_norm by layer";
 
@@ -57,7 +58,7 @@ export function curvesPanel(poll) {
       const chart = charts.get(name);
       if (grid.children[place] !== chart.element) grid.insertBefore(chart.element, grid.children[place] ?? null);
       const exact = ["lr", BY_LAYER, ...COUNTERS].includes(name);
-      const latest = alone && !zoom && name !== BY_LAYER ? number(lines[0].values.at(-1)) : "";
+      const latest = alone && !zoom && ![BY_LAYER, ...SPEEDS].includes(name) ? number(lines[0].values.at(-1)) : "";
       const legend = alone && name === "loss" && lines.length > 1;
       chart.show({ lines, range, restarts, latest, legend, smoothing: exact ? 0 : smoothing.valueAsNumber });
     });

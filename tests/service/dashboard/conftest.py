@@ -1,0 +1,51 @@
+import os
+import shutil
+import socket
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed: see .ci/browser.sh")
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+@pytest.fixture
+def page(browser):
+    """A page that must raise no error, break no content policy, and ask only loopback for anything."""
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=120_000)
+    page, problems = browser.new_page(viewport={"width": 1300, "height": 1000}), []
+    page.set_default_timeout(120_000)
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda line: "Failed to load resource" in line.text or problems.append(line.text))
+    page.on("request", lambda request: "http://127.0.0.1:" in request.url or problems.append(request.url))
+    yield page
+    page.close()
+    assert not problems
+
+
+@pytest.fixture
+def serve():
+    """Serves an app from a thread, and returns its address."""
+    import uvicorn
+
+    def start(app):
+        listener, server = socket.create_server(("127.0.0.1", 0)), uvicorn.Server(uvicorn.Config(app, log_config=None))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        return f"http://127.0.0.1:{listener.getsockname()[1]}/"
+
+    with ExitStack() as stack:
+        yield start
