@@ -81,7 +81,7 @@ def activation_bytes(
     assert job.model
     lora = job.model.lora
     if facts.kernels == "fused" and not (job.model.quantize or (lora and (lora.dora or lora.dropout))):
-        layer = tokens * 1.8 * size * facts.layer_outputs
+        layer = tokens * 1.4 * size * facts.layer_outputs
     else:
         layer = tokens * (
             3 * size * facts.layer_outputs + 24 * facts.width + 12 * facts.heads_with_scores * longest_row

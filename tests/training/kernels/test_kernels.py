@@ -33,10 +33,14 @@ def threads_are_put_back():
 
 @settings(seeded, max_examples=150)
 @given(
-    sizes=st.tuples(st.integers(1, 20), st.sampled_from([1, 8, 33, 50, 576, 1700, 3300]), st.integers(1, 400)),
+    sizes=st.tuples(
+        st.integers(1, 20) | st.sampled_from([32, 144]),
+        st.sampled_from([1, 8, 33, 50, 576, 1700, 3300]),
+        st.integers(1, 400),
+    ),
     rank=st.sampled_from([0, 3, 8, 40]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
-    transposed=st.booleans(),
+    transposed=st.tuples(st.booleans(), st.booleans()),
     add=st.booleans(),
     threads=st.integers(1, 3),
 )
@@ -48,8 +52,8 @@ def test_products_are_exact_on_whole_numbers(sizes, rank, dtype, transposed, add
     torch.manual_seed(0)
     torch.set_num_threads(threads)
     m, depth, n = sizes
-    left, right, onto = matrix(m, depth), matrix(depth, n, transposed), matrix(m, n)
-    low, up = matrix(m, 2 * rank)[:, rank:], matrix(rank, n, transposed)
+    left, right, onto = matrix(m, depth, transposed[0]), matrix(depth, n, transposed[1]), matrix(m, n)
+    low, up = matrix(m, 2 * rank)[:, rank:], matrix(rank, n, transposed[1])
     expected = left.float() @ right.float() + low.float() @ up.float() + add * onto.float()
     assert product(left, right, onto if add else None, (low, up) if rank else None).float().equal(expected)
 

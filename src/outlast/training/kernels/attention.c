@@ -1,8 +1,8 @@
 /* Causal attention within each row of a pack, with rotary positions applied on the way in.
 
-Scores are made a tile at a time and never kept, as in FlashAttention, and tiles above the diagonal or outside the window
-are skipped. A tile is [keys][QUERIES], so the softmax runs down its columns with no sum across a vector. Each output is
-written by one task, so the result does not depend on which thread takes it. */
+Scores are made a tile at a time and never kept, as in FlashAttention, and tiles above the diagonal or outside the
+window are skipped. A tile is [keys][QUERIES], so the softmax runs down its columns with no sum across a vector. Each
+output is written by one task, so the result does not depend on which thread takes it. */
 #include "words.h"
 
 enum { QUERIES = 32, KEYS = 64, ROWS = LANES == 16 ? 8 : 4 };
@@ -21,7 +21,8 @@ static void product(float *c, long m, long n, long depth, const word *a, long a_
                 const vector *from = (const vector *)(b + k * n + j);
                 for (int r = 0; r < ROWS; r++) {
                     word factor = a[(i + r) * a_down + k * a_along];
-                    left[r] = multiply_add(left[r], factor, from[0]), right[r] = multiply_add(right[r], factor, from[1]);
+                    left[r] = multiply_add(left[r], factor, from[0]);
+                    right[r] = multiply_add(right[r], factor, from[1]);
                 }
             }
             for (int r = 0; r < ROWS; r++) {
@@ -33,7 +34,11 @@ static void product(float *c, long m, long n, long depth, const word *a, long a_
 
 /* One row of the pack. Its token n is at `slots[n]` in the tensors, and the first `borrowed` are another row's, which
 answers their queries. Tiles are `wide`: the head's `width`, padded with zeros. */
-typedef struct { const int64_t *slots; long length, borrowed, width, wide, window, rotary; const float *cos, *sin; } Row;
+typedef struct {
+    const int64_t *slots;
+    long length, borrowed, width, wide, window, rotary;
+    const float *cos, *sin;
+} Row;
 
 static inline long first_key(Row row, long query) { return query < row.window ? 0 : (query - row.window + 1) / 8 * 8; }
 
@@ -47,7 +52,8 @@ static inline void rotate(float *x, Row row, long token, float direction) {
 }
 
 /* Copies `count` tokens of one head out of [tokens][heads][width]. Past the row's end they are zero. */
-static void gather(float *tile, Row row, long first, long count, const stored *from, long heads, long head, int turned) {
+static void gather(float *tile, Row row, long first, long count, const stored *from, long heads, long head,
+                   int turned) {
     for (long at = first; at < first + count; at++, tile += row.wide) {
         long width = at < row.length ? row.width : 0, token = width ? row.slots[at] : 0;
         SIMD for (long i = 0; i < width; i++) tile[i] = load(from[(token * heads + head) * row.width + i]);
@@ -57,8 +63,8 @@ static void gather(float *tile, Row row, long first, long count, const stored *f
 }
 
 /* The reverse of `gather`, but token n goes to `places[n]`. */
-static void scatter(float *tile, Row row, long first, long count, const int64_t *places, stored *to, long heads, long head,
-                    int turned) {
+static void scatter(float *tile, Row row, long first, long count, const int64_t *places, stored *to, long heads,
+                    long head, int turned) {
     for (long at = first; at < least(first + count, row.length); at++, tile += row.wide) {
         long token = places[at];
         if (turned) rotate(tile, row, row.slots[at], -1);
@@ -79,7 +85,8 @@ static void score(float *tile, Row row, const word *keys, long j, long count, co
     product(tile, count, QUERIES, row.wide, keys + j * row.wide / PAIR, row.wide / PAIR, 1, queries, 0);
     for (long key = j; key < j + count; key++, tile += QUERIES) {
         int from = key - i, to = least(key - i + row.window, QUERIES);
-        if (from > 0 || to < QUERIES) SIMD for (int n = 0; n < QUERIES; n++) tile[n] = n < from || n >= to ? -INFINITY : tile[n];
+        if (from <= 0 && to == QUERIES) continue;
+        SIMD for (int n = 0; n < QUERIES; n++) tile[n] = n < from || n >= to ? -INFINITY : tile[n];
     }
 }
 
@@ -88,14 +95,16 @@ static void score(float *tile, Row row, const word *keys, long j, long count, co
     const int64_t *starts, const int64_t *borrowed, const int64_t *slots, const float *cos, const float *sin, \
     const stored *q, const stored *k, const stored *v, float *scratch
 #define ROW(n) \
-    (Row){slots + starts[n], starts[n + 1] - starts[n], borrowed[n], width, round_up(width, 32), window, rotary, cos, sin}
+    (Row){slots + starts[n], starts[n + 1] - starts[n], borrowed[n], \
+          width, round_up(width, 32), window, rotary, cos, sin}
 
 /* `scratch` has 4 x `room` floats for each thread. `totals` gets the log of each softmax's denominator. */
 void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long task = 0; task < rows * heads; task++) {
         Row row = ROW(task / heads);
-        long head = task % heads, shared = head / (heads / key_heads), wide = row.wide, padded = round_up(row.length, 8);
+        long head = task % heads, shared = head / (heads / key_heads), wide = row.wide;
+        long padded = round_up(row.length, 8);
         float *mine = scratch + omp_get_thread_num() * 4 * room;
         gather(mine, row, 0, padded, k, key_heads, shared, 1);
         gather(mine + room, row, 0, padded, v, key_heads, shared, 0);
@@ -133,8 +142,8 @@ void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
     }
 }
 
-/* `scratch` has 7 x `room` floats for each thread. A task takes `together` query heads that share their keys, and writes
-one head of `d_k` and `d_v`, at the places `apart`, where a borrowed token has a place of its own for each borrower. */
+/* `scratch` has 7 x `room` floats for each thread. A task takes `together` query heads that share their keys, and
+writes one head of `d_k` and `d_v` at the places `apart`, where each borrower of a token has a place of its own. */
 void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals, const stored *d_out, long together,
                         const int64_t *apart, stored *d_q, stored *d_k, stored *d_v) {
     long groups = heads / together;

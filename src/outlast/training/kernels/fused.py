@@ -1,6 +1,7 @@
 """A Llama-like model's forward pass on the CPU, from its own weights and the fused operations."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,29 +26,36 @@ class Block:
         if attention.config.model_type in ("mistral", "phi3"):
             self.window = attention.config.sliding_window
         if attention.config.model_type == "phi3":
-            asking, gating = [attention.qkv_proj], [mlp.gate_up_proj]
+            qkv, gate_up = [attention.qkv_proj], [mlp.gate_up_proj]
         else:
-            asking, gating = [attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]
-        self.projections = [
-            Projections(layers, dtype) for layers in (asking, [attention.o_proj], gating, [mlp.down_proj])
-        ]
+            qkv, gate_up = [attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]
+        self.projections = [Projections(group, dtype) for group in (qkv, [attention.o_proj], gate_up, [mlp.down_proj])]
 
     def __call__(
         self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, pack: SharedPack, kept: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The residual stream, and the branch that the next norm adds to it. With `kept`, only for those tokens."""
         attention, config = self.layer.self_attn, self.layer.self_attn.config
-        ask, answer, widen, narrow = self.projections
-        stream, x = _add_and_norm(stream, branch, self.layer.input_layernorm)
+        first_norm, second_norm = self.layer.input_layernorm, self.layer.post_attention_layernorm
+        qkv, output, gate_up, down = self.projections
+
+        stream, x = _add_and_norm(stream, branch, first_norm)
         heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        q, k, v = (part.unflatten(1, (-1, attention.head_dim)) for part in _apart(ask(x), heads))
+        parts = _apart(qkv(x, partial(_norm, first_norm), stream), heads)
+        q, k, v = (part.unflatten(1, (-1, attention.head_dim)) for part in parts)
         if config.model_type == "qwen3":
-            q, k = _add_and_norm(q, None, attention.q_norm)[1], _add_and_norm(k, None, attention.k_norm)[1]
+            q, k = _norm(attention.q_norm, q), _norm(attention.k_norm, k)
         x = Attention.apply(q, k, v, cos, sin, pack, attention.scaling, self.window).flatten(1)
         if kept is not None:
             stream, x = stream.index_select(0, kept), x.index_select(0, kept)
-        stream, x = _add_and_norm(stream, *answer(x), self.layer.post_attention_layernorm)
-        return stream, narrow(Swiglu.apply(*_apart(widen(x), [1, 1])))[0]
+
+        stream, x = _add_and_norm(stream, output(x)[0], second_norm)
+        gate, up = _apart(gate_up(x, partial(_norm, second_norm), stream), [1, 1])
+        return stream, down(Swiglu.apply(gate, up), Swiglu.apply, gate, up)[0]
+
+
+def _norm(norm: nn.Module, x: Tensor) -> Tensor:
+    return _add_and_norm(x, None, norm)[1]
 
 
 def _add_and_norm(x: Tensor, branch: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:

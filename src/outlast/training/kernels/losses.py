@@ -11,7 +11,8 @@ from outlast.training.kernels.native import call
 from outlast.training.kernels.products import product
 
 LOGITS_AT_ONCE = 2**24
-# oneDNN generates and keeps code for each shape that it meets, so counts of tokens are rounded up to a multiple.
+# oneDNN, which takes the products that our kernel does not, generates and keeps code for each shape that it meets. So
+# counts of tokens are rounded up to a multiple.
 MULTIPLE = 16
 
 

@@ -28,6 +28,7 @@ static inline float exponential(float x) {
     /* Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits. */
     float shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
     float r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    float series = 1 + r * (1 + r * (1.0f / 2 + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
+    float series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720));
+    series = 1 + r * (1 + r * (1.0f / 2 + r * (1.0f / 6 + r * series)));
     return x < -60 ? 0 : series * float_of((bits_of(shifted) + 127) << 23);
 }

@@ -32,7 +32,8 @@ static inline void multiply(float *tile, const Term terms[2], const word *panel,
     const vector *right = (const vector *)panel;
     for (const Term *term = terms; term < terms + 2 && term->depth; term++) {
         const word *left[TALL];
-        for (int i = 0; i < TALL; i++) left[i] = (const word *)(term->left + (first + least(i, rows - 1)) * term->left_down);
+        for (int i = 0; i < TALL; i++)
+            left[i] = (const word *)(term->left + (first + least(i, rows - 1)) * term->left_down);
 #pragma GCC unroll 4
         for (long k = 0, words = term->depth / PAIR; k < words; k++, right += WIDE)
             for (int i = 0; i < TALL; i++)
@@ -42,16 +43,18 @@ static inline void multiply(float *tile, const Term terms[2], const word *panel,
         for (int j = 0; j < WIDE; j++) ((vector *)tile)[i * WIDE + j] = sums[i][j];
 }
 
-static inline void finish(stored *out, const float *sums, long columns, long add) {
-    if (add) SIMD for (long j = 0; j < columns; j++) out[j] = store(sums[j] + load(out[j]));
-    else SIMD for (long j = 0; j < columns; j++) out[j] = store(sums[j]);
+static inline void finish(stored *out, float *sums, long columns, long add) {
+    word ALIGNED space[PANEL];
+    if (add) SIMD for (long j = 0; j < columns; j++) sums[j] += load(out[j]);
+    memcpy(out, pair_along(space, sums, PANEL), columns * sizeof(stored));
 }
 
 /* out[m][n] = the sum of both terms, or with `add`, that plus out. `scratch` has `room` words for each thread. */
 void product(long threads, long m, long n, long add, stored *out, word *scratch, long room,
              const stored *left, const stored *right, long depth, long left_down, long right_down, long right_along,
              const stored *low, const stored *up, long rank, long low_down, long up_down, long up_along) {
-    const Term terms[2] = {{left, right, depth, left_down, right_down, right_along}, {low, up, rank, low_down, up_down, up_along}};
+    const Term terms[2] = {{left, right, depth, left_down, right_down, right_along},
+                           {low, up, rank, low_down, up_down, up_along}};
     long size = (depth + rank) / PAIR * PANEL, panels = round_up(n, PANEL) / PANEL, strips = round_up(m, TALL) / TALL;
 #pragma omp parallel num_threads(threads)
     {
@@ -73,13 +76,29 @@ void product(long threads, long m, long n, long add, stored *out, word *scratch,
                     long i = strip * TALL, j = (first + p) * PANEL, rows = least(TALL, m - i);
                     float ALIGNED tile[TALL * PANEL];
                     for (long row = i; row < i + rows; row++)
-                        for (long at = 0; at < PANEL; at += 64 / sizeof(stored)) __builtin_prefetch(out + row * n + j + at, 1);
+                        for (long at = 0; at < PANEL; at += 64 / sizeof(stored))
+                            __builtin_prefetch(out + row * n + j + at, 1);
                     multiply(tile, terms, block + p * size, i, rows);
                     for (long row = 0; row < rows; row++) {
+                        /* With a constant width, the common case compiles to a few vector instructions. */
                         if (j + PANEL <= n) finish(out + (i + row) * n + j, tile + row * PANEL, PANEL, add);
                         else finish(out + (i + row) * n + j, tile + row * PANEL, n - j, add);
                     }
                 }
         }
     }
+}
+
+/* out[columns][rows] from in[rows][columns], for at least 32 rows, an even number, and a multiple of 16 columns. */
+void transpose(long threads, long rows, long columns, const stored *in, word *out) {
+    PARALLEL for (long first = 0; first < columns; first += 128)
+        for (long next = 0; next < rows; next += 16 * PAIR)
+            for (long j = first, i = least(next, rows - 16 * PAIR); j < least(first + 128, columns); j += 16) {
+                word ALIGNED square[256];
+                for (long k = 0; k < 16; k++) {
+                    const stored *from = in + (i + k * PAIR) * columns + j;
+                    SIMD for (long n = 0; n < 16; n++) square[16 * k + n] = word_of(from + n, columns);
+                }
+                transpose_square(out + (j * rows + i) / PAIR, rows / PAIR, square, 16);
+            }
 }

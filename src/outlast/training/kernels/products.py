@@ -17,6 +17,9 @@ def product(
     left: Tensor, right: Tensor, onto: Tensor | None = None, adapter: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
     """`left @ right`, plus the product of the two in `adapter`, added in place to `onto`. Not differentiable."""
+    if _has_kernel(left.dtype) and right.shape[1] >= 32 and _is_worth_transposing(left):
+        rows, left = left.T, left.new_empty(left.shape)
+        call("transpose", left.dtype, *rows.shape, rows, left)
     deepest = DEEPEST_WORDS * 4 // left.itemsize
     if len(right) > deepest and left.dtype == torch.float32 and left.is_contiguous():
         # In bf16 each partial sum would be rounded.
@@ -54,6 +57,12 @@ def _has_kernel(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return choose_precision("auto", "cpu") == "bf16" and not torch.cpu._is_amx_tile_supported()
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _is_worth_transposing(left: Tensor) -> bool:
+    """As a weight's gradient needs, with the tokens along its rows."""
+    fits = len(left) % 16 == 0 and left.shape[1] % 2 == 0 and min(left.shape) >= 32
+    return fits and left.T.is_contiguous()
 
 
 def _suits(left: Tensor, right: Tensor, deepest: int) -> bool:

@@ -1,6 +1,6 @@
 """Linear layers that share an input, with their LoRA adapters, as one step of autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,12 +31,14 @@ class Projections:
         self._copies: Copies | None = None
         self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
 
-    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+    def __call__(self, x: Tensor, remake: Callable[..., Tensor] = torch.detach, *sources: Tensor) -> Sequence[Tensor]:
+        """`remake(*sources)` gives `x` again for the backward pass, from tensors that are kept anyway."""
         if self._parts is None:
             with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
                 return [layer(x).to(self._dtype) for layer in self._layers]
         self._copies = self._copies or self._copy(self._parts)
-        return _Project.apply(self._copies, x, *(weight for parts in self._parts for weight in parts))
+        parameters = (weight for parts in self._parts for weight in parts)
+        return _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
 
     def weights_changed(self) -> None:
         self._copies = None
@@ -77,28 +79,32 @@ class _Project(Function):
     """The parameters (weight, bias, A and B of each layer) are inputs only so that their gradients reach them."""
 
     @staticmethod
-    def forward(ctx: Any, copies: Copies, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any,
+        copies: Copies,
+        remake: Callable[..., Tensor],
+        sources: Sequence[Tensor],
+        x: Tensor,
+        *parameters: Tensor | None,
+    ) -> tuple[Tensor, ...]:
         low = x[:, :0] if copies.down is None else product(x, copies.down.T)
-        outputs = []
-        for weight, bias, up, part in zip(
-            copies.weights, copies.biases, copies.ups, _by_layer(low, copies, 1), strict=True
-        ):
+        outputs, parts = [], _by_layer(low, copies, 1)
+        for weight, bias, up, part in zip(copies.weights, copies.biases, copies.ups, parts, strict=True):
             y = product(x, weight.T, adapter=None if up is None else (part, up.T))
             outputs.append(y if bias is None else y.add_(bias))
-        ctx.copies = copies
-        ctx.save_for_backward(x, low)
+        ctx.copies, ctx.remake = copies, remake
+        ctx.save_for_backward(low, *sources)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (x, low), copies = ctx.saved_tensors, ctx.copies
-        _, to_x, *wanted = ctx.needs_input_grad
+        (low, *sources), copies = ctx.saved_tensors, ctx.copies
+        x, (to_x, *wanted) = ctx.remake(*sources), ctx.needs_input_grad[3:]
         d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
         d_x, adapter, d_downs = None, None, _by_layer(low, copies, 1)
         if copies.down is not None:
-            d_low = torch.cat(
-                [product(d, up) for d, up in zip(d_outputs, copies.ups, strict=True) if up is not None], 1
-            )
+            pairs = zip(d_outputs, copies.ups, strict=True)
+            d_low = torch.cat([product(d_y, up) for d_y, up in pairs if up is not None], 1)
             d_downs = _by_layer(product(d_low.T, x), copies, 0)
             adapter = d_low, copies.down
         gradients: list[Tensor | None] = []
@@ -112,4 +118,4 @@ class _Project(Function):
                 d_downs[n] if to_down else None,
                 product(d_y.T, part.contiguous()).float().mul_(copies.scales[n]) if to_up else None,
             ]
-        return None, d_x, *gradients
+        return None, None, None, d_x, *gradients

@@ -1,4 +1,4 @@
-/* Kernels that work on one token at a time. Each reads its inputs once, where torch would take a pass for every step. */
+/* Kernels that work on one token at a time. Each is one pass over memory, where torch takes one for every step. */
 #include "numbers.h"
 
 static inline float inverse_rms(const stored *x, long width, float eps) {
@@ -18,7 +18,7 @@ void norm_forward(long threads, long rows, long width, float eps, const stored *
     }
 }
 
-/* `d_sum` is the gradient that came by the residual stream, if any. `d_weight`, if wanted, has a row for each thread. */
+/* `d_sum` is the gradient that came by the residual stream, if any. `d_weight`, if wanted, has a row a thread. */
 void norm_backward(long threads, long rows, long width, float eps, const stored *sum, const float *weight,
                    const stored *d_y, const stored *d_sum, stored *d_x, float *d_weight) {
     PARALLEL for (long at = 0; at < rows * width; at += width) {
