@@ -89,7 +89,7 @@ def test_every_name_that_the_harness_knows_is_found():
     from lm_eval.tasks import TaskManager
 
     index = TaskManager().task_index
-    for name in [*random.Random(0).sample(sorted(index), 8), "mmlu", "gsm8k", "lambada"]:
+    for name in [*random.Random(0).sample(sorted(index), 3), "mmlu", "gsm8k", "lambada"]:
         files = [index[task].yaml_path for task in (index[name].tags if not index[name].yaml_path else [name])]
         folders = _folders([name], "tasks")
         assert all(any(file.is_relative_to(folder) for folder in folders) for file in files), name

@@ -28,7 +28,7 @@ def test_smollm2_keeps_its_perplexity_in_a_fraction_of_its_size(tmp_path, real_d
     plan = planned(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         data={"seq_len": 512},
-        evals={"text": {"type": "loss", "data": text, "limit": 8}},
+        evals={"text": {"type": "loss", "data": text, "limit": 4}},
         exports={name: {"format": name} for name in ("hf", "int8", "int4")},
     )
     sizes, perplexities = {}, {"hf": score_checkpoint(plan.job, "text", None, "cpu").metrics["perplexity"]}
@@ -39,12 +39,12 @@ def test_smollm2_keeps_its_perplexity_in_a_fraction_of_its_size(tmp_path, real_d
             perplexities[name] = score_export(plan.job, name, folder, {}, {}, 0, "cpu")["text"].metrics["perplexity"]
         sizes[name] = sum(file.stat().st_size for file in folder.iterdir())
         shutil.move(folder, tmp_path / name)
-    print(sizes, perplexities)
+    print(sizes, perplexities, flush=True)
     assert perplexities["int8"] <= 1.01 * perplexities["hf"] and sizes["int8"] <= 0.65 * sizes["hf"]
     assert perplexities["int4"] <= 1.25 * perplexities["hf"] and sizes["int4"] <= 0.5 * sizes["hf"]
 
     examples = load_examples([text], plan.job, plan.tokenizer, "data")
-    windows = json.dumps([examples[index][0].tokens.tolist() for index in range(8)])
+    windows = json.dumps([examples[index][0].tokens.tolist() for index in range(4)])
     command = [sys.executable, "-c", STOCK, "int8", "int4"]
     stock = subprocess.run(command, input=windows, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     print(stock)

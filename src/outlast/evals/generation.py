@@ -34,7 +34,8 @@ def generate(
 ) -> list[Output]:
     """Continue each prompt; greedily, unless `settings` (of a GenerationConfig, with max_new_tokens) says otherwise."""
     stops = stop_token_ids(tokenizer)
-    config = GenerationConfig(**{"do_sample": False, "eos_token_id": stops, "pad_token_id": stops[0]} | settings)
+    defaults = {"do_sample": False, "use_cache": True, "eos_token_id": stops, "pad_token_id": stops[0]}
+    config = GenerationConfig(**defaults | settings)
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     todo = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     outputs = {}
@@ -53,7 +54,6 @@ def generate(
                 generation_config=config,
                 stopping_criteria=[_stop_at(stop_strings, tokenizer, width)] if stop_strings else None,
                 streamer=streamer,
-                use_cache=True,
             )
             for index, new in zip(batch, continued[:, width:].tolist(), strict=True):
                 outputs[index] = _output(new, tokenizer, stops, stop_strings)

@@ -118,7 +118,7 @@ class Task:
     def _compared(self, model: Any, kernels: str, contexts: list[list[list[int]]]) -> tuple[list[Row], int]:
         requests, trimmed = [], 0
         for options, continuations in zip(contexts, self.continuations, strict=True):
-            pairs = [(tuple(context), tuple(continuation)) for context in options for continuation in continuations]
+            pairs = [(context, tuple(rest)) for context in map(tuple, options) for rest in continuations]
             trimmed += any(len(context) + len(rest) > self.max_len for context, rest in pairs)
             requests.append([Request(context[len(rest) - self.max_len :], rest) for context, rest in pairs])
         found = likelihoods(model, kernels, requests, self.settings.batch_size)
