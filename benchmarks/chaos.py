@@ -170,9 +170,7 @@ def weather(storm: Storm, count: int, expected: dict) -> bool:
         f"\n{'S3' if storm.proxy else 'disk'}: {struck.total()} of {count} faults in {time.monotonic() - began:.0f} s"
     )
     print(f"  {dict(struck)}")
-    print(
-        f"  {len(status['attempts'])} attempts, {len(status['damaged'])} checkpoints set aside, {len(left)} processes left"
-    )
+    print(f"  {len(status['attempts'])} attempts, {len(status['damaged'])} set aside, {len(left)} processes left")
     print(
         f"  {len(found['steps'])} steps and {len(found['evals'])} evals; equal to the undisturbed run: {same}",
         flush=True,

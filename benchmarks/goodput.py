@@ -107,7 +107,8 @@ def main() -> None:
             costs = ", ".join(f"{spent[key]:.1f}" for key in ("blocked", "lost", "restarts"))
             faults = f"{name} ({len(status['attempts']) - 1} in {wall:.0f} s)"
             print(
-                f"| {faults} | {every} | {spent['goodput']:.1%} | {step_seconds(status):.3f} | {around:.3f} | {costs} |",
+                f"| {faults} | {every} | {spent['goodput']:.1%} | {step_seconds(status):.3f} | {around:.3f} | {costs}",
+                "|",
                 flush=True,
             )
 

@@ -55,19 +55,16 @@ def main() -> None:
                 with suppress(outlast.InputError):
                     status = outlast.open(run).status()
             seconds = [measure([*OUTLAST, "status", run], interval=0.01).seconds for _ in range(5)]
-            print(
-                f"step {status['step']:,}: supervisor {supervisor.memory_info().rss / 1e6:.1f} MB, status {spread(seconds)} s",
-                flush=True,
-            )
+            memory = supervisor.memory_info().rss / 1e6
+            print(f"step {status['step']:,}: supervisor {memory:.1f} MB, status {spread(seconds)} s", flush=True)
         time.sleep(3)
         before = sum(supervisor.cpu_times()[:2])
         time.sleep(20)
         print(f"idle supervisor: {(sum(supervisor.cpu_times()[:2]) - before) / 20:.2%} of a core")
         done.touch()
         command.wait()
-        print(
-            f"{sum(1 for _ in outlast.open(run).metrics()):,} metric rows, {outlast.open(run)._refreshed().commits:,} commits"
-        )
+        ended = outlast.open(run)
+        print(f"{sum(1 for _ in ended.metrics()):,} metric rows, {ended._refreshed().commits:,} commits")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def test_links_commands_flags_and_job_keys_exist(page):
         assert (page.parent / target).exists(), target
     app = typer.main.get_command(build_app())
     for _, language, text in blocks(page):
-        for line in re.findall(r"^(?:\$ |\.venv/bin/)?outlast (\w.*)", text, re.M):
+        for line in re.findall(r"^(?:\$ |\.venv/bin/)?outlast (\w.*)", text.replace("\\\n", " "), re.M):
             command, words = app, shlex.split(line, comments=True)
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]

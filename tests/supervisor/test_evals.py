@@ -71,7 +71,8 @@ def test_a_late_result_keeps_its_step_and_replayed_steps_have_one_value(
     future = start_job(toy.job(100, every="1h", evals=evals))
     status_when(tmp_path / "run", lambda status: len(status["attempts"]) == 2 and status["step"] == 50)
     (tmp_path / "gate").touch()
-    assert results(run := future.result(60), "own") == [(n, "completed", {"step": n}) for n in range(10, 101, 10)]
+    run = future.result(60)
+    assert results(run, "own") == [(n, "completed", {"step": n}) for n in range(10, 101, 10)]
     assert_undisturbed(run)
 
 

@@ -72,7 +72,8 @@ def test_storage_that_is_down_for_longer_than_the_hang_limit_restarts_nothing(
     time.sleep(9)
     storage.set()
     assert process.wait(120) == 0
-    assert outcomes(run := open_run(tmp_path / "run")) == ["completed"]
+    run = open_run(tmp_path / "run")
+    assert outcomes(run) == ["completed"]
     assert_undisturbed(run)
 
 

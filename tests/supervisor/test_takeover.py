@@ -72,7 +72,7 @@ def test_changed_settings_are_refused_by_name_and_others_may_change(run_job):
 def test_a_branch_starts_from_a_milestone_and_outlives_its_parent(run_job, tmp_path, undisturbed):
     parent = run_job(toy.job(checkpoint={"keep_last": 1, "keep_every": "4steps"}), dir=tmp_path / "parent")
     assert [checkpoint.step for checkpoint in parent.checkpoints()] == [4, 8, 12]
-    with pytest.raises(InputError, match="no checkpoint at step 6. Kept: 4, 8, 12"):
+    with pytest.raises(InputError, match=r"no checkpoint at step 6\. Kept: 4, 8, 12"):
         run_job(toy.job(), parent=f"{parent.path}@6")
     branch = run_job(toy.job(), "checkpoint.keep_last=9", parent=f"{parent.path}@4")
     assert branch.status()["parent"] == {"run": parent.path, "run_id": parent.status()["run_id"], "step": 4}

@@ -40,7 +40,7 @@ def is_array(value: Any) -> bool:
 
 def split(value: Any) -> Array:
     """Raises TypeError for an array that cannot be saved."""
-    library, replicated, extra = "torch", True, {}
+    library, replicated, extra = "torch", True, Json()
     if _is_dtensor(value):
         pieces, replicated = _dtensor_pieces(value), False
     elif isinstance(value, torch.Tensor):

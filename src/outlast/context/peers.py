@@ -97,10 +97,10 @@ def _meet(store: Store, path: str, rank: int, size: int, timeout: float) -> Any:
         address = {"host": host, "port": listener.getsockname()[1]}
         if size > 1:
             store.write_json(path, address, durable=False)
-        options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+        options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     else:
         while not (address := store.read_json(path)):
             time.sleep(0.02)
         options = {}
     os.environ.update(MASTER_ADDR=str(address["host"]), MASTER_PORT=str(address["port"]))
-    return dist.TCPStore(address["host"], address["port"], size, timeout=limit, use_libuv=False, **options)  # type: ignore[call-overload]
+    return dist.TCPStore(address["host"], address["port"], size, timeout=limit, use_libuv=False, **options)

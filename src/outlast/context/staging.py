@@ -32,7 +32,7 @@ class Staging:
 
     def stage(self, files: dict[str, dict[str, Array]], writers: int) -> list[StagedFile]:
         """Copy this rank's share. What every rank holds is divided by size among the first `writers` ranks."""
-        loads, staged = [0] * writers, []
+        loads, staged = [0] * writers, list[StagedFile]()
         for label, arrays in files.items():
             mine = {}
             for key, array in arrays.items():

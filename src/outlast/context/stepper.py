@@ -133,7 +133,7 @@ class Stepper:
         step = state.attempts[self.task.attempt - 1].resumes
         # An eval may have found it damaged since the attempt began; reading it then says so here too.
         commit = state.checkpoint(step) or next((c for c in reversed(state.damaged) if c.step == step), None)
-        return commit and Checkpoint(self.store, commit, state, self.rank)
+        return Checkpoint(self.store, commit, state, self.rank) if commit else None
 
     def _arrive(self, step: int, counts: dict[str, float], asked: bool) -> None:
         """The first call for a step does its work; a later one only adds counts."""

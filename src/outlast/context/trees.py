@@ -57,7 +57,7 @@ class Flattener:
             return {"dict": [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in value.items()]}
         for name, kind in _SEQUENCES.items():
             if isinstance(value, kind):
-                return {name: [self.encode(item, (*path, index)) for index, item in enumerate(value)]}  # type: ignore[arg-type]
+                return {name: [self.encode(item, (*path, index)) for index, item in enumerate(value)]}
         raise _unsaveable(path, f"a {type(value).__qualname__}")
 
     def _array(self, value: Any, path: tuple[Any, ...]) -> Json:

@@ -49,8 +49,10 @@ def _section(section: type[Section], key: str) -> Iterator[str]:
     yield ""
     for name, field in fields.items():
         inner_key = f"{key}.{name}".lstrip(".") + (".<name>" if get_origin(field.annotation) is dict else "")
-        inner = list(dict.fromkeys(sections_in(field.annotation)))
-        for each in [Eval, *inner] if inner and issubclass(inner[0], Eval) else inner:
+        inner: list[type[Section]] = list(dict.fromkeys(sections_in(field.annotation)))
+        if inner and issubclass(inner[0], Eval):
+            inner.insert(0, Eval)
+        for each in inner:
             yield from _section(each, inner_key)
 
 

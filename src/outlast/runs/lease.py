@@ -51,9 +51,9 @@ def has_left(store: Store, state: RunState) -> bool:
 
 
 def _machine() -> str:
-    """Containers can share a host name and not their process ids."""
-    namespace = Path("/proc/self/ns/pid")
-    return str(namespace.readlink()) if namespace.exists() else ""
+    """Cloned machines and containers can share a host name, and not their process ids."""
+    boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    return f"{boot.read_text().strip()} {namespace.readlink()}" if boot.exists() and namespace.exists() else ""
 
 
 def _born(pid: int) -> int | None:

@@ -1,7 +1,7 @@
 """A run's state as `outlast status --json` shows it."""
 
 from outlast.runs import layout, ranking
-from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs.entries import CheckpointCommitted, Json, Work
 from outlast.runs.state import Result, RunState
 from outlast.runs.store import Store
 
@@ -53,8 +53,10 @@ _ATTEMPT_KEYS = ("number", "outcome", "cause", "message", "pids", "ranks", "resu
 
 
 def exports(state: RunState) -> list[Result]:
-    """The newest result of each of the job's exports."""
-    newest = {r.work.name: r for r in state.results.values() if r.work.kind == "export" and state.is_current(r.work)}
+    """For each of the job's exports, that of the checkpoint to ship, or else its newest."""
+    shipped = ranking.chosen(state)
+    made = [r for r in state.results.values() if r.work.kind == "export" and state.is_current(r.work)]
+    newest = {r.work.name: r for r in sorted(made, key=lambda r: bool(shipped and r.work.step == shipped.step))}
     return [newest[name] for name in state.job["exports"] if name in newest]
 
 
@@ -76,7 +78,7 @@ def scores(state: RunState, step: int, of_export: int | None = None, part: str =
 
 
 def _evals(state: RunState) -> list[Json]:
-    found = {}
+    found: dict[Work, Json] = {}
     for checkpoint in state.checkpoints:
         found |= {work: {"state": "pending", "metrics": {}} for work in state.unscored(checkpoint)}
     found |= {started.work: {"state": "running", "metrics": {}} for started in state.running}

@@ -1,6 +1,6 @@
 """Checking every stored hash of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from outlast.errors import DamagedError
@@ -45,7 +45,7 @@ def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
             yield from ((folder, text) for text in _failure(partial(check_file, store, f"{folder}/{name}", stored)))
 
 
-def _failure(check: partial[object]) -> list[str]:
+def _failure(check: Callable[[], object]) -> list[str]:
     try:
         check()
     except DamagedError as error:

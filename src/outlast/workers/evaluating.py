@@ -36,7 +36,7 @@ class Try:
         self.state: RunState = Journal.open(self.store).state
         self.work: Work = next(started.work for started in self.state.running if started.path == self.path)
         commit = self.state.checkpoint(self.work.step)
-        self.checkpoint = commit and Checkpoint(self.store, commit, self.state)
+        self.checkpoint = Checkpoint(self.store, commit, self.state) if commit else None
         self.params: Json = commit.due.get(self.work.name, {}) if commit else {}
         # Ranks take GPUs from the first.
         self.device = machine.take_device(-1)
@@ -49,7 +49,7 @@ class Try:
         """None is the starting model."""
         if self.work.step and not self.checkpoint:
             raise OutlastError(f"Checkpoint {self.work.step} is no longer kept.")
-        return self.checkpoint and self.checkpoint._tensors("model")
+        return self.checkpoint._tensors("model") if self.checkpoint else None
 
     def store_score(self, name: str, scored: Any) -> Json:
         rows = "".join(f"{to_json(row)}\n" for row in scored.rows).encode()

@@ -28,11 +28,11 @@ def serve(requests: socket.socket) -> list[str]:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     statuses: dict[int, int] = {}
     while True:
-        ready = select.select([requests, woken], [], [])[0]
+        ready = select.select([requests.fileno(), woken], [], [])[0]
         if woken in ready:
             os.read(woken, 4096)
             _reap(statuses)
-        if requests not in ready:
+        if requests.fileno() not in ready:
             continue
         message, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 3)
         if not message:
