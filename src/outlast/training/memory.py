@@ -33,7 +33,7 @@ def choose_tuning(
     available, sharers = available_memory(device) * USABLE_SHARE, 1 if on_gpu else local_ranks
     fixed = PROCESS_BYTES + state_bytes(job, facts, precision, ranks, staged_here=not on_gpu)
 
-    sizes = [job.train.micro_batch_tokens or _fastest_size(job, facts, on_gpu)]
+    sizes = [job.train.micro_batch_tokens or _preferred_size(job, precision, on_gpu)]
     while not job.train.micro_batch_tokens and sizes[-1] > longest_row:
         sizes.append(sizes[-1] // 2)
     setting = job.train.activation_checkpointing
@@ -92,9 +92,10 @@ def activation_bytes(
     return int(facts.layers * kept + 2 * layer + per_logit * predicted * facts.vocab_size)
 
 
-def _fastest_size(job: Job, facts: ModelFacts, on_gpu: bool) -> int:
+def _preferred_size(job: Job, precision: str, on_gpu: bool) -> int:
+    """Beyond this, a larger micro-batch takes more memory and gains little."""
     assert job.model
     if on_gpu:
         return 16384
     # Each micro-batch adds a gradient to every trained weight, so training them all pays for a larger one.
-    return 1024 if job.model.lora else 2048
+    return 2048 if not job.model.lora else 1024 if precision == "bf16" else 768
