@@ -161,6 +161,14 @@ def test_the_administrators_settings_stand_even_against_a_default_written_out(tm
     assert compute == {"launcher": "slurm", "partition": "gpu", "ranks": 2}
 
 
+@pytest.mark.parametrize(("ranks", "nodes", "gpus"), [(1, 1, 1), (8, 1, 8), (12, 2, 6)])
+def test_a_job_takes_no_more_of_a_cluster_than_its_ranks(tmp_path, ranks, nodes, gpus):
+    rules = read_rules(tmp_path, ["compute.launcher=slurm", "compute.gpus_per_node=8"], 16, [], 1, 1)
+    _, stored = admission.checked_job(BASE | {"compute": {"ranks": ranks}}, rules)
+    compute = processes.runnable_job(rules, "r-0", stored)["compute"]
+    assert (compute["nodes"], compute["gpus_per_node"]) == (nodes, gpus)
+
+
 def test_a_run_inherits_no_secret_that_the_administrator_did_not_name(tmp_path):
     names = "PATH https_proxy HF_HOME HF_TOKEN AWS_SECRET_ACCESS_KEY OUTLAST_DATABASE_URL OUTLAST_KEY PGPASSWORD OTHER"
     inherited = processes.environment_for(Rules(tmp_path, secrets=("HF_TOKEN",)), dict.fromkeys(names.split(), "x"))

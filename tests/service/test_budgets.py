@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from support.service import Routes, small_job
 
 from outlast import InputError
 from outlast.service import accounts, ledger
-from support.service import Routes, small_job
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_a_lowered_budget_keeps_reservations_and_refuses_more(routes, tmp_path):
     (ada := routes.user("ada")).submit(job := small_job(tmp_path))
     accounts.set_budget(routes.engine, "ada", "0")
     assert ada.account()["balance_seconds"] == -600 and ada.queue()[0]["state"] == "queued"
-    with pytest.raises(InputError, match="balance is 0.0s"):
+    with pytest.raises(InputError, match=r"balance is 0\.0s"):
         ada.submit(job, ["seed=1"])
     accounts.set_budget(routes.engine, "ada", "+20min")
     assert ada.submit(job, ["seed=1"]).state == "queued"

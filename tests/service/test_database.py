@@ -4,11 +4,11 @@ import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from support.postgres import PASSWORD
 
 from outlast import InputError, OutlastError
 from outlast.service import accounts, ledger
 from outlast.service.database import metadata, open_database
-from support.postgres import PASSWORD
 
 # Never regenerate this: it stands for the databases that the first release made.
 FIRST_RELEASE = Path(__file__).with_name("first_release.sql")

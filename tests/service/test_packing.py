@@ -2,13 +2,13 @@ import json
 import shutil
 
 import pytest
+from support.models import tiny_model
+from support.runs import write_job
+from support.service import small_job
 
 from outlast import InputError
 from outlast.job.reading import read_job
 from outlast.service.packing import pack
-from support.models import tiny_model
-from support.runs import write_job
-from support.service import small_job
 
 
 def test_a_job_scores_the_same_on_the_server_with_only_what_was_uploaded(routes, finish, run_job, tmp_path):

@@ -4,11 +4,11 @@ import json
 import re
 
 import pytest
+from support.service import Routes, small_job
 
 from outlast import InputError, OutlastError
 from outlast.service import accounts
 from outlast.service.limits import RateLimit
-from support.service import Routes, small_job
 
 
 def every_route(routes, run_id):
@@ -78,7 +78,7 @@ def test_a_remote_run_reads_as_its_folder_does_and_a_download_is_checked(routes,
     (source / "config.json").write_text("{}")
     with pytest.raises(OutlastError, match="wrong hash"):
         run.download("model", tmp_path / "damaged")
-    assert not list(tmp_path.glob("damaged/*config.json*[!n]")) and not (tmp_path / "damaged/config.json").exists()
+    assert not {"config.json", ".config.json.partial"} & {file.name for file in (tmp_path / "damaged").iterdir()}
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_read(routes):
@@ -108,8 +108,13 @@ def test_an_upload_must_match_its_hash_is_its_users_own_and_unused_ones_make_roo
 
 @pytest.mark.parametrize(
     "job",
-    ['{"name": "\\ud800"}', '{"params": {"a": NaN}}', '{"params": ' + '{"a":' * 60 + "1" + "}" * 61, "[" * 100_000]
-    + [json.dumps({"evals": {"a": {"type": "generate", "match": {"regex": "a{99999999999999999999}"}}}})],
+    [
+        '{"name": "\\ud800"}',
+        '{"params": {"a": NaN}}',
+        '{"params": ' + '{"a":' * 60 + "1" + "}" * 61,
+        "[" * 100_000,
+        json.dumps({"evals": {"a": {"type": "generate", "match": {"regex": "a{99999999999999999999}"}}}}),
+    ],
     ids=["surrogate", "nan", "deep", "deeper", "regex"],
 )
 def test_a_job_that_is_not_plain_data_is_refused(routes, job):

@@ -4,9 +4,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.service import Routes, small_job
 
 from outlast.service import ledger, processes
-from support.service import Routes, small_job
 
 
 @pytest.mark.slow

@@ -9,39 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from support.postgres import PASSWORD
+from support.runs import is_gone, outlast, wait_for, write_job
+from support.service import Server, loop_job, small_job
 
 from outlast.runs.reader import open_run
 from outlast.service import ledger
 from outlast.service.dispatcher import Dispatcher
-from support.postgres import PASSWORD
-from support.runs import is_gone, outlast, wait_for, write_job
-from support.service import Server, small_job
-
-LOOP = """
-import os, time
-from pathlib import Path
-
-def main(ctx):
-    with open(ctx.params["starts"], "a") as file:
-        print(ctx.params["label"], file=file)
-    print("environment:", dict(os.environ))
-    step = ctx.checkpoint.step if ctx.checkpoint else 0
-    while True:
-        step, last = step + 1, Path(ctx.params["gate"]).exists()
-        time.sleep(0.05)
-        ctx.report(step, {"loss": 1 / step}, checkpoint={"step": step} if ctx.checkpoint_due(step, last=last) else None)
-        if last:
-            return
-"""
-
-
-def loop_job(folder, label="a"):
-    """It notes each start in `folder/starts`, and trains until `folder/gate` exists."""
-    (folder / "work").mkdir(exist_ok=True)
-    (folder / "work/loop.py").write_text(LOOP)
-    params = {"starts": str(folder / "starts"), "gate": str(folder / "gate"), "label": label}
-    job = {"entrypoint": "loop.py:main", "params": params, "budget": {"time": "10min"}}
-    return write_job(folder / "work", job, f"{label}.yaml")
 
 
 def assert_no_secret(server, *secrets):

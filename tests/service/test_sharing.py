@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.service import small_job
 
 from outlast.service import ledger
 from outlast.service.sharing import in_turn, to_start
-from support.service import small_job
 
 
 def run(name, ranks=1, slots=(), last_start=0):

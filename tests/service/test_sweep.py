@@ -2,13 +2,13 @@ import csv
 from contextlib import closing
 
 import pytest
+from support.runs import outlast, write_job
+from support.service import Server, small_job
 
 from outlast import InputError
 from outlast.cli.sweep_grid import grid
 from outlast.cli.sweep_table import report
 from outlast.runs.reader import open_run
-from support.runs import outlast, write_job
-from support.service import Server, small_job
 
 
 @pytest.fixture

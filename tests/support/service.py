@@ -18,10 +18,35 @@ from outlast.service.database import charges, open_database
 from outlast.service.rules import Rules
 from outlast.service.server import build_app
 from support.models import TINY
-from support.runs import OUTLAST, wait_for
+from support.runs import OUTLAST, wait_for, write_job
 from support.s3 import free_ports
 
 ARCHITECTURE = {"model_type": "qwen3", **TINY}
+LOOP = """
+import os, time
+from pathlib import Path
+
+def main(ctx):
+    with open(ctx.params["starts"], "a") as file:
+        print(ctx.params["label"], file=file)
+    print("environment:", dict(os.environ))
+    step = ctx.checkpoint.step if ctx.checkpoint else 0
+    while True:
+        step, last = step + 1, Path(ctx.params["gate"]).exists()
+        time.sleep(0.05)
+        ctx.report(step, {"loss": 1 / step}, checkpoint={"step": step} if ctx.checkpoint_due(step, last=last) else None)
+        if last:
+            return
+"""
+
+
+def loop_job(folder, label="a"):
+    """It notes each start in `folder/starts`, and trains until `folder/gate` exists."""
+    (folder / "work").mkdir(exist_ok=True)
+    (folder / "work/loop.py").write_text(LOOP)
+    params = {"starts": str(folder / "starts"), "gate": str(folder / "gate"), "label": label}
+    job = {"entrypoint": "loop.py:main", "params": params, "budget": {"time": "10min"}}
+    return write_job(folder / "work", job, f"{label}.yaml")
 
 
 def small_job(folder, **sections):

@@ -73,10 +73,9 @@ class Dispatcher:
             self._end_or_start(run, store, state, child.returncode if child else None)
 
     def _stop(self, run: sa.Row, store: Store, state: RunState, alive: bool) -> None:
-        # The request reaches a supervisor on any machine, and the signal a set-up, which has no journal yet.
         if state.queued or lease.is_supervised(store, state):
             store.write_json(layout.stop_request(state.claim + bool(state.queued)), {"time": time.time()})
-        if alive:
+        elif alive:  # in set-up, which reads no request
             processes.terminate(self._rules, run.id)
 
     def _end_or_start(self, run: sa.Row, store: Store, state: RunState, exit_status: int | None) -> None:
@@ -85,9 +84,12 @@ class Dispatcher:
         used = state.used_seconds + (progress or {}).get("seconds", 0)
         if ended and ended.state != "stopped":
             self._settle(run, ended.state, ended.message, used)
-        elif run.cancelled or (ended and store.read_json(layout.stop_request(state.claim))):
-            self._settle(run, "stopped", "Cancelled" if run.cancelled else "Stopped on request", used)
+        elif run.cancelled and not state.queued:  # A job that waits in Slurm needs a process to take it out.
+            self._settle(run, "stopped", "Cancelled", used)
+        elif ended and _was_meant(store, state):
+            self._settle(run, "stopped", ended.message.partition(". Repeat")[0], used)
         elif exit_status in (1, 2) or self._starts[run.id, state.commits] >= MOST_FRUITLESS_STARTS:
+            self._stop(run, store, state, alive=False)
             self._settle(run, "failed", processes.last_output(self._rules, run.id) or "Its process kept dying.", used)
         else:
             # Never started, killed, or stopped by a signal that was not its user's wish, as at a reboot.
@@ -103,3 +105,8 @@ class Dispatcher:
         self._starts = Counter({key: count for key, count in self._starts.items() if key[0] != run.id})
         ledger.settle(self._engine, run, state, message, used_seconds)
         log.info("%s of %s: %s.", run.id, run.user, state)
+
+
+def _was_meant(store: Store, state: RunState) -> bool:
+    """Whether a stop came from `outlast stop`, or from Slurm, which queues a job again by itself when it should."""
+    return state.job["compute"]["launcher"] == "slurm" or bool(store.read_json(layout.stop_request(state.claim)))

@@ -6,6 +6,7 @@ server dies, the next can tell whether the run has a process, and never starts a
 
 import fcntl
 import json
+import math
 import os
 import signal
 import subprocess
@@ -24,7 +25,7 @@ from outlast.service.rules import Rules, cores
 # Anything else, the database's URL included, reaches a run only through the administrator's compute.env or secrets.
 _INHERITED = """PATH HOME USER LOGNAME LANG LC_* TZ TMPDIR XDG_* VIRTUAL_ENV PYTHONPATH LD_LIBRARY_PATH CC DO_NOT_TRACK
     SSL_CERT_* *_CA_BUNDLE HTTP_PROXY HTTPS_PROXY NO_PROXY HF_* TORCH_* PYTORCH_* CUDA_* NCCL_* GLOO_* OMP_* MKL_*
-    SLURM_CONF RAY_* WANDB_* AWS_* OUTLAST_CACHE OUTLAST_STORAGE_PATIENCE"""
+    SLURM_CONF RAY_* WANDB_* AWS_* OUTLAST_CACHE OUTLAST_HOST OUTLAST_STORAGE_PATIENCE"""
 _OUTPUT_BYTES = 4000
 
 
@@ -93,7 +94,16 @@ def runnable_job(rules: Rules, run_id: str, stored: Json) -> Json:
         return str(rules.run_folder(path)) if kind == "model" and is_run_id(path) else path
 
     job: Json = map_paths(stored, placed)
-    return job | {name: rules.settings.get(name, {}) | job.get(name, {}) for name in ("compute", "trackers")}
+    compute = _for_ranks(rules.settings.get("compute", {}), job["compute"]["ranks"]) | job["compute"]
+    return job | {"compute": compute, "trackers": rules.settings.get("trackers", {}) | job["trackers"]}
+
+
+def _for_ranks(compute: Json, ranks: int) -> Json:
+    """The administrator describes the machines. A job takes only as much of them as its ranks are charged for."""
+    if most := compute.get("gpus_per_node"):
+        nodes = math.ceil(ranks / most)
+        return compute | {"nodes": nodes, "gpus_per_node": math.ceil(ranks / nodes)}
+    return compute | {"nodes": min(compute["nodes"], ranks)} if "nodes" in compute else compute
 
 
 def environment_for(rules: Rules, ours: Mapping[str, str]) -> dict[str, str]:

@@ -54,7 +54,7 @@ def read_rules(
     compute = job.compute
     if compute.launcher == "platform":
         raise InputError("A platform starts its own processes, so a server cannot use it. Choose local, slurm or ray.")
-    for name in (secrets := (*compute.secrets, *job.trackers.secrets)):
+    for name in (secrets := tuple(job.secrets)):
         if name not in os.environ:
             raise InputError(f"Runs would need the variable {name}, which is not set. Export it.")
     for name in filter(looks_secret, compute.env):

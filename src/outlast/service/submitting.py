@@ -35,11 +35,12 @@ def submit(rules: Rules, engine: sa.Engine, user: sa.Row, tree: Json, files: Map
 
 def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> None:
     """Continue a run that ended early. `time` replaces its `budget.time`."""
-    if run.state in LIVE:
+    stored = ledger.job_of(engine, run.id)
+    # Read after the job, which the same request, sent twice, may have changed already.
+    if run.state in LIVE or (ledger.find(engine, run.id) or run).turn != run.turn:
         return
     if run.state == "completed":
         raise RefusedError(409, f"{run.id} is completed, so there is nothing to continue.")
-    stored = ledger.job_of(engine, run.id)
     before, after = (
         accounts.milliseconds(limit) for limit in (stored["budget"]["time"], time or stored["budget"]["time"])
     )
