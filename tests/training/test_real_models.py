@@ -71,7 +71,7 @@ def test_dpo_with_its_default_rate_ranks_held_out_pairs(run_job, real_data):
     job = {
         "model": {"pretrained": SMOL, "lora": {}},
         "data": {"train": real_data / "finetune/preference_flat_chosen_rejected.json", "validation": 0.05},
-        "train": {"duration": "20steps"},
+        "train": {"duration": "32steps"},
         "evals": {"val": {"every": "100%", "baseline": False}},
         "exports": {},
     }

@@ -24,7 +24,7 @@ class Choices:
 
 def settle_choices(ctx: Context, job: Job, tokenizer: PreTrainedTokenizerBase, longest: int) -> Choices:
     """Rank 0's choices, on every rank. `longest` is the tokens in the longest example."""
-    chosen = asdict(_choose(ctx, job, tokenizer, longest)) if ctx.rank == 0 else None
+    chosen = asdict(_choose(ctx, job, tokenizer, longest)) if ctx.rank == 0 else {}
     choices = Choices(**ctx.broadcast(chosen))
     ctx.record(**asdict(choices))
     return choices

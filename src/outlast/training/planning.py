@@ -115,7 +115,7 @@ def _with_defaults(job: Job, data: TrainingData, width: int) -> Job:
     if not job.model.pretrained:
         lr = 5e-4
     elif objective == "dpo":
-        lr = 3e-5 if job.model.lora else 2e-6
+        lr = 1e-4 if job.model.lora else 3e-6
     else:
         lr = 3e-4 if job.model.lora else 3e-5
     # AdamW moves each weight by about lr; a clipped SGD step shares lr among all of them.
@@ -178,10 +178,10 @@ def _without_validation(job: Job, warnings: list[str]) -> Job:
     val = job.evals.get("val")
     if not val or val.type != "loss" or val.data:
         return job
-    needed = {"best.metric": job.best and job.best.metric}
-    needed |= {f"exports.{name}.max_drop": e.max_drop and e.max_drop.metric for name, e in job.exports.items()}
+    needed = {"best.metric": job.best.metric} if job.best else {}
+    needed |= {f"exports.{name}.max_drop": spec.max_drop.metric for name, spec in job.exports.items() if spec.max_drop}
     for key, metric in needed.items():
-        if metric and metric.startswith("val/"):
+        if metric.startswith("val/"):
             raise InputError(f"{key} names {metric}, but no row is held out. Give data.validation its own file.", key)
     warnings.append("No row is held out, so there is no validation loss. Give data.validation its own file.")
     job = _replace(job, "data", validation=0.0)
