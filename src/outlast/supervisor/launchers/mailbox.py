@@ -149,6 +149,7 @@ def follow(request: Request, index: int, count: int, about: Json) -> Json:
     leader: str | None = None
     orders: Json = {}
     began = time.monotonic()
+    request.spawner.warm()
     try:
         while True:
             wake.clear()

@@ -69,6 +69,13 @@ def submit(store: Store, name: str, options: Sequence[str], command: Sequence[st
     return call("sbatch", *options, *ours, "/dev/stdin", *command, script=_SCRIPT).strip().partition(";")[0]
 
 
+def start_step(nodes: int, *arguments: str) -> subprocess.Popen[bytes]:
+    """Inside a job: one process on each of that many nodes, with a standard input that closes when we exit."""
+    places = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    argv = ["srun", "--export=ALL", "--mpi=none", *places, *arguments]
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+
+
 def log_file(store: Store, job_id: str) -> Path:
     return Path(store.location(FOLDER) if store.is_local else ".").absolute() / f"slurm-{job_id}.out"
 

@@ -1,12 +1,11 @@
 """What runs inside Slurm's jobs, as `python -m` of this module.
 
-`run RUN` is the batch script: the supervisor, and the first node's agent. `node RUN NODES` is the agent of each
+`run RUN` is the batch script: the supervisor, and the first node's agent. `node RUN` is the agent of each
 further node, under srun. `worker RUN ...` is the job of an eval with its own `compute`.
 """
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -29,9 +28,10 @@ from outlast.supervisor.launchers import slurm_commands as slurm
 from outlast.supervisor.launchers.children import Children
 from outlast.supervisor.launchers.interface import Site
 from outlast.supervisor.launchers.mailbox import Leader, follow
+from outlast.supervisor.launchers.nodes import unseen
 from outlast.supervisor.launchers.slurm import end_queued, enqueue, handle, request_path, stopped
 from outlast.supervisor.launchers.slurm_commands import SlurmError
-from outlast.supervisor.launchers.slurm_launcher import SlurmLauncher
+from outlast.supervisor.launchers.slurm_launcher import Agents, SlurmLauncher
 from outlast.supervisor.launchers.spawning import Spawner
 from outlast.supervisor.request import Request
 
@@ -65,16 +65,10 @@ def run(url: str) -> int:
 def _supervise(request: Request, handed: Json, job_id: str) -> Json:
     count = int(os.environ["SLURM_JOB_NUM_NODES"])
     leader = Leader(request, count, {})
-    here = os.environ["SLURMD_NODENAME"]
     # A preemption with a grace time signals a job's steps and not its script, so one step only waits for that.
-    sentinel = _srun(["--nodes=1", "--ntasks=1", f"--nodelist={here}", "--overlap", "cat"])
+    sentinel = slurm.start_step(1, f"--nodelist={os.environ['SLURMD_NODENAME']}", "--overlap", "cat")
     in_background(partial(_pass_on_preemption, sentinel, request.signals))
-    agents = None
-    if count > 1:
-        places = [f"--nodes={count - 1}", f"--ntasks={count - 1}", "--ntasks-per-node=1", f"--exclude={here}"]
-        cores = [f"--cpus-per-task={value}" for value in [os.environ.get("SLURM_CPUS_PER_TASK")] if value]
-        command = handover.command("slurm_job", "node", request.store.url, str(count))
-        agents = _srun([*places, *cores, "--kill-on-bad-exit", *command])
+    agents = Agents(request.store.url, count) if count > 1 else None
 
     @cache
     def successor() -> Json | None:
@@ -84,11 +78,6 @@ def _supervise(request: Request, handed: Json, job_id: str) -> Json:
     outcome = handover.outcome_of(partial(supervise, request, launcher))
     leader.close(outcome)
     return outcome
-
-
-def _srun(arguments: list[str]) -> subprocess.Popen[bytes]:
-    argv = ["srun", "--export=ALL", "--mpi=none", "--cpu-bind=none", *arguments]
-    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
 
 
 def _pass_on_preemption(sentinel: subprocess.Popen[bytes], signals: Signals) -> None:
@@ -140,16 +129,17 @@ def _requeue(job_id: str, fate: str, signals: Signals) -> bool:
     if fate == "requeue":
         with suppress(SlurmError):
             slurm.call("scontrol", "requeue", job_id)
-    # Else Slurm holds a requeued job back for two minutes.
+    # Slurm holds a requeued job back for two minutes, unless its start time is still to come when this script exits.
     if is_requeued := _fate(job_id, signals) == "requeued":
         with suppress(SlurmError):
-            slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+            slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now+10")
     return is_requeued
 
 
-def node(url: str, count: str) -> int:
+def node(url: str) -> int:
+    index, count = int(os.environ["SLURM_PROCID"]) + 1, int(os.environ["SLURM_NTASKS"]) + 1
     with handover.taken_over(_read(url, request_path(os.environ["SLURM_JOB_ID"]))) as request:
-        handover.outcome_of(lambda: follow(request, int(os.environ["SLURM_PROCID"]) + 1, int(count), {})["status"])
+        handover.outcome_of(lambda: follow(request, index, count, {})["status"])
     return 0
 
 
@@ -173,7 +163,7 @@ def _read(url: str, path: str) -> Json:
         if found := open_store(url, READER_PATIENCE_SECONDS).read_json(path):
             return dict(found)
         time.sleep(0.5)
-    print(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), flush=True)
+    print(unseen(os.environ["SLURMD_NODENAME"], url), flush=True)
     sys.exit(tasks.NO_RUN_FOLDER)
 
 

@@ -1,12 +1,13 @@
 """The launcher inside a Slurm job: ranks on its nodes, and evals with their own `compute` as further jobs."""
 
 import logging
+import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.eval_settings import EvalCompute
@@ -17,11 +18,35 @@ from outlast.supervisor.launchers import handover
 from outlast.supervisor.launchers import slurm_commands as slurm
 from outlast.supervisor.launchers.interface import Group, Site
 from outlast.supervisor.launchers.mailbox import Leader
-from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks, spread, unseen
+from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks, spread
 from outlast.supervisor.launchers.slurm_commands import SlurmError, SlurmJob
 from outlast.supervisor.launchers.spawning import gpu_count
 
 log = logging.getLogger("outlast")
+_MOST_AGENT_STARTS = 4
+
+
+class Agents:
+    """The job step that runs an agent on every node but ours."""
+
+    def __init__(self, url: str, nodes: int) -> None:
+        # srun does not inherit the job's number of cores.
+        cores = [f"--cpus-per-task={count}" for count in [os.environ.get("SLURM_CPUS_PER_TASK")] if count]
+        options = [f"--exclude={os.environ['SLURMD_NODENAME']}", "--kill-on-bad-exit", *cores]
+        self._start = partial(slurm.start_step, nodes - 1, *options, *handover.command("slurm_job", "node", url))
+        self._step, self._starts = self._start(), 1
+
+    def are_running(self) -> bool:
+        """If not, they are started again. They print only why they cannot work."""
+        if self._step.poll() is None:
+            return True
+        if problem := self._step.communicate()[0].decode(errors="replace").strip():
+            raise InputError(problem)
+        if self._starts == _MOST_AGENT_STARTS:
+            raise OutlastError(f"srun cannot keep our process on the other nodes (status {self._step.returncode}).")
+        time.sleep(1)  # If the job is ending, its signal comes meanwhile.
+        self._step, self._starts = self._start(), self._starts + 1
+        return False
 
 
 class SlurmLauncher:
@@ -29,7 +54,7 @@ class SlurmLauncher:
         self,
         leader: Leader,
         nodes: int,
-        agents: subprocess.Popen[bytes] | None,
+        agents: Agents | None,
         eval_options: dict[str, list[str]],
         successor: Callable[[], Json | None],
         site: Site,
@@ -37,7 +62,6 @@ class SlurmLauncher:
         self._leader, self._count, self._agents, self._site = leader, nodes, agents, site
         self._eval_options, self.successor = eval_options, successor
         self._evals: list[EvalJob] = []
-        self._agents_gone: float | None = None
         ranks = site.job.compute.ranks
         self.has_spare_device = ranks != "auto" and gpu_count(site.job) > spread(ranks, nodes)[0]
         with suppress(SlurmError):
@@ -45,8 +69,7 @@ class SlurmLauncher:
                 slurm.call("scancel", stray.id)
 
     def ranks(self) -> int:
-        if self._agents and self._agents.poll() is not None:
-            self._explain(self._agents)
+        if self._agents and not self._agents.are_running():
             return 0
         self._nodes = list(self._leader.nodes().values())
         if len(self._nodes) < self._count:
@@ -76,14 +99,6 @@ class SlurmLauncher:
         for job in self._evals:
             with suppress(TimeoutError):
                 job.thread.exception(timeout=5)
-
-    def _explain(self, agents: subprocess.Popen[bytes]) -> None:
-        """The other nodes' agents have gone. If the job is ending, its signal is about to come."""
-        if agents.returncode == tasks.NO_RUN_FOLDER and agents.stdout:
-            raise InputError(unseen(", ".join(agents.stdout.read().decode().split()), self._site.store.url))
-        self._agents_gone = self._agents_gone or time.monotonic()
-        if time.monotonic() - self._agents_gone > 10:
-            raise OutlastError(f"srun, which runs our process on the other nodes, ended with {agents.returncode}.")
 
 
 class EvalJob:

@@ -97,6 +97,14 @@ class Spawner:
         finally:
             os.close(theirs)
 
+    def warm(self) -> None:
+        """Start the template's imports, if they are still to do."""
+        if self._forks and (not self._template or self._template.poll() is not None):
+            self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            with theirs:
+                command = ["outlast.workers.template", *self._modules]
+                self._template = self._python(command, self._environment, theirs.fileno(), 2)
+
     def close(self) -> None:
         self._forks = False
         if template := self._template:
@@ -111,11 +119,7 @@ class Spawner:
         reading, writing = os.pipe()
         message = json.dumps({"arguments": arguments, "environment": environment}).encode()
         with self._lock, suppress(ConnectionError):
-            if not self._template or self._template.poll() is not None:
-                self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                with theirs:
-                    command = ["outlast.workers.template", *self._modules]
-                    self._template = self._python(command, self._environment, theirs.fileno(), 2)
+            self.warm()
             socket.send_fds(self._requests, [message], [lifeline, output, writing])
         os.close(writing)
         news = os.fdopen(reading)

@@ -1,0 +1,13 @@
+#!/bin/sh
+# Installs what `make test-cluster` needs on Debian, as root. The tests start their own daemons.
+set -eu
+
+missing=
+for program in slurmctld slurmd sbatch munged ip nsenter; do
+    command -v "$program" >/dev/null || missing=yes
+done
+[ -n "$missing" ] || exit 0
+
+export DEBIAN_FRONTEND=noninteractive
+apt-get update -qq
+apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2 util-linux

@@ -1,0 +1,95 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from support.namespaces import why_not
+from support.runs import is_gone, status_when, wait_for
+
+from outlast.runs.reader import open_run
+
+SECRET = "open sesame 4711"
+
+
+class Work:
+    """job.yaml and its run, in a folder whose name a shell would act on."""
+
+    def __init__(self, parent):
+        self.folder = parent / "it's $(touch pwned) 100%j"
+        self.folder.mkdir()
+        for name in ("job.yaml", "loop.py"):
+            shutil.copy(Path(__file__).with_name(name), self.folder)
+        self.path = self.folder / "run"
+        self.environment = {"PASSPHRASE": SECRET}
+
+    def arguments(self, *overrides):
+        return ["run", self.folder / "job.yaml", *overrides, "--dir", self.path]
+
+    def status(self):
+        return open_run(self.path).status()
+
+    def outcomes(self):
+        return [attempt["outcome"] for attempt in self.status()["attempts"]]
+
+    def logs(self):
+        return [line["text"] for line in open_run(self.path).logs()]
+
+    def stepping(self, attempt):
+        """The status once that attempt has taken a step."""
+
+        def has_stepped(status):
+            assert status["state"] != "failed", status["message"]
+            attempts = status["attempts"]
+            assert len(attempts) <= attempt, attempts
+            is_open = len(attempts) == attempt and attempts[-1]["outcome"] == "running" and attempts[-1]["pids"]
+            return is_open and status["step"] > attempts[-1]["resumes"]
+
+        return status_when(self.path, has_stepped)
+
+    def kill_a_rank(self, attempt):
+        os.kill(self.stepping(attempt)["attempts"][-1]["pids"][-1], signal.SIGKILL)
+
+    def switch(self, name):
+        (self.folder / name).touch()
+
+    def ended(self, process, status):
+        """The output of a command that exits with that status."""
+        wait_for(lambda: process.poll() is not None, seconds=180)
+        output = process.output.read_text()
+        assert process.returncode == status, output
+        assert "\nTraceback" not in f"\n{output}" or "torchrun" in str(process.args), output
+        return output
+
+    def assert_completed(self):
+        """Every step counted once, one eval, the variables forwarded, and nothing left or leaked."""
+        status = self.status()
+        assert status["state"] == "completed", status["message"]
+        totals = [row["total"] for row in open_run(self.path).metrics()]
+        assert totals == pytest.approx(list(range(1, status["step"] + 1)))
+        assert [each["metrics"] for each in status["evals"]] == [{"value": pytest.approx(status["step"])}]
+        said = [line for line in self.logs() if line.startswith(("rank ", "eval "))]
+        assert all("with plain $(text) and ***" in line for line in said)
+        assert len([line for line in said if line.startswith("eval ") and line.endswith("RANK None")]) == 1
+        assert not [file for file in self.folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+        assert not list(self.folder.parent.rglob("pwned"))
+        wait_for(lambda: all(is_gone(pid) for attempt in status["attempts"] for pid in attempt["pids"]))
+
+    @staticmethod
+    def assert_secret_is_in_no_command_line():
+        assert not [p for p in psutil.process_iter(["cmdline"]) if SECRET in " ".join(p.info["cmdline"] or ())]
+
+
+@pytest.fixture
+def work(tmp_path):
+    return Work(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def require():
+    def check(*programs):
+        if reason := why_not(*programs):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    return check

@@ -1,0 +1,153 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support.models import tiny_model
+from support.runs import is_gone, status_when, wait_for, write_job
+
+from outlast.runs.reader import open_run
+
+PLATFORM = "compute.launcher=platform"
+
+
+@pytest.fixture
+def start_rank(start_command, work):
+    """As Kubeflow does: nothing but a rank, a size and an address."""
+
+    def start(rank, *overrides):
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        return start_command(*work.arguments(PLATFORM, *overrides), **place, **work.environment)
+
+    return start
+
+
+@pytest.fixture
+def torchrun(work, tmp_path):
+    started = []
+
+    def start():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        argv = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", *meeting, "-m", "outlast"]
+        output = tmp_path / f"torchrun-{len(started)}.txt"
+        with output.open("w") as file:
+            options = {"stdout": file, "stderr": file, "env": os.environ | work.environment, "cwd": tmp_path}
+            started.append(subprocess.Popen([*argv, *work.arguments(PLATFORM)], **options))
+        started[-1].output = output
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def test_the_job_finishes_under_the_local_launcher_through_a_killed_rank(start_job, work, monkeypatch):
+    monkeypatch.setenv("PASSPHRASE", work.environment["PASSPHRASE"])
+    running = start_job(work.folder / "job.yaml", "compute.ranks=2", dir=work.path)
+    work.kill_a_rank(attempt=1)
+    work.stepping(attempt=2)
+    work.switch("finish")
+    running.result()
+    work.assert_completed()
+
+
+def test_every_process_runs_one_rank_and_only_the_first_speaks(start_rank, work):
+    second, first = start_rank(1), start_rank(0)
+    work.kill_a_rank(attempt=1)
+    work.stepping(attempt=2)
+    work.switch("finish")
+    assert "completed" in work.ended(first, 0)
+    assert work.ended(second, 0) == ""
+    work.assert_completed()
+    assert work.outcomes() == ["failed", "completed"]
+    assert any(line.startswith("rank 1/2 local 1/2 node 0") for line in work.logs())
+    assert not list((work.path / "nodes").iterdir())
+
+
+def test_wrong_input_ends_every_process_with_its_cause(start_rank, work):
+    for process in [start_rank(rank, f"entrypoint={work.folder}/loop.py:mian") for rank in (0, 1)]:
+        assert "has no function named mian" in work.ended(process, 2)
+
+
+def test_the_platform_must_have_started_us_as_the_job_says(start_command, start_rank, work):
+    assert "needs RANK" in work.ended(start_command(*work.arguments(PLATFORM), **work.environment), 2)
+    assert "found RANK=2, WORLD_SIZE=2" in work.ended(start_rank(2), 2)
+    assert "the platform's WORLD_SIZE is 2" in work.ended(start_rank(0, "compute.ranks=4"), 2)
+
+
+@pytest.mark.slow
+def test_a_rank_that_does_not_see_the_run_folder_is_named(start_rank, work):
+    first = start_rank(0, "compute.hang_timeout=5s")
+    work.path = work.folder / "elsewhere"
+    second = start_rank(1, "compute.hang_timeout=5s")
+    assert "No word from rank 1" in work.ended(first, 2)
+    assert f"{socket.gethostname()} has found no supervisor" in work.ended(second, 2)
+
+
+@pytest.mark.slow
+def test_a_signal_to_any_process_saves_and_stops_them_all(start_rank, work):
+    first, second = start_rank(0), start_rank(1)
+    work.stepping(attempt=1)
+    second.terminate()
+    work.ended(first, 75)
+    work.ended(second, 75)
+    status = work.status()
+    assert (status["state"], status["checkpoints"][-1]["step"]) == ("stopped", status["attempts"][0]["step"])
+
+
+@pytest.mark.slow
+def test_a_process_that_dies_can_be_replaced_and_none_outlives_the_supervisor(start_rank, work):
+    first, second = start_rank(0), start_rank(1)
+    work.stepping(attempt=1)
+    psutil.Process(second.pid).children()[0].kill()
+    work.ended(second, 1)
+    replacement = start_rank(1)
+    status = status_when(work.path, lambda status: len(status["attempts"]) > 1 and status["attempts"][-1]["pids"])
+    os.kill(status["supervisor_pid"], signal.SIGKILL)
+    work.ended(first, 1)
+    assert "supervisor went away" in work.ended(replacement, 75)
+    wait_for(lambda: all(map(is_gone, status["attempts"][-1]["pids"])))
+
+
+@pytest.mark.slow
+def test_a_model_is_trained_on_s3_and_scored_and_exported_once(s3, start_rank, work):
+    rows = [json.dumps({"prompt": f"{number} + 1", "completion": str(number + 1)}) for number in range(12)]
+    (work.folder / "rows.jsonl").write_text("\n".join(rows))
+    data = {"train": "rows.jsonl", "validation": "rows.jsonl"}
+    job = {"model": {"pretrained": tiny_model(work.folder / "model")}, "data": data, "train": {"duration": "4steps"}}
+    write_job(work.folder, job | {"evals": {"val": {"baseline": False}}})
+    work.path = s3
+    for process in [start_rank(0), start_rank(1)]:
+        work.ended(process, 0)
+    tries = [event["fields"]["work"] for event in open_run(s3).events() if event["kind"] == "TryStarted"]
+    assert [(each["kind"], each["step"]) for each in tries] == [("eval", 4), ("export", 4)]
+    assert work.status()["attempts"][0]["ranks"] == 2
+
+
+@pytest.mark.slow
+def test_a_save_of_forty_seconds_outlasts_torchrun(torchrun, work):
+    first = torchrun()
+    work.kill_a_rank(attempt=1)
+    supervisor = work.stepping(attempt=2)["supervisor_pid"]
+    work.switch("slow saves")
+    first.terminate()
+    assert "forcefully exiting" in work.ended(first, 1)
+    assert not work.status()["checkpoints"]
+
+    # A platform may start again at once, while the save is still going on.
+    (work.folder / "slow saves").unlink()
+    second = torchrun()
+    status = work.stepping(attempt=3)
+    assert status["attempts"][2]["resumes"] == status["attempts"][1]["step"] > 0
+    work.switch("finish")
+    assert work.ended(second, 0).count("Last checkpoint") == 1
+    work.assert_completed()
+    assert work.outcomes() == ["failed", "stopped", "completed"]
+    assert is_gone(supervisor)

@@ -1,0 +1,108 @@
+import json
+import signal
+import sys
+
+import pytest
+from support.ray import ray_cluster, start_node
+from support.runs import OUTLAST, wait_for
+
+pytestmark = pytest.mark.cluster
+_LOOK = """
+import json, ray
+ray.init(logging_level="error")
+groups = [group["state"] for group in ray.util.placement_group_table().values()]
+actors = [(actor["Name"], actor["State"]) for actor in ray._private.state.actors().values()]
+print(json.dumps([groups, actors]))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(require, tmp_path_factory):
+    require()
+    with ray_cluster(tmp_path_factory.mktemp("ray"), {"head": 2, "worker": 2}) as network:
+        yield network
+
+
+@pytest.fixture
+def start(cluster, work):
+    if not cluster.hosts[1].processes():  # An earlier test has crashed it.
+        start_node(cluster.hosts[1], cpus=2)
+
+    def start(*overrides):
+        arguments = work.arguments("compute.launcher=ray", *overrides)
+        return cluster.head.start(*OUTLAST, *arguments, cwd=work.folder, **work.environment)
+
+    return start
+
+
+def actors_once_nothing_is_left(cluster):
+    def ours():
+        processes = [process for host in cluster.hosts for process in host.processes()]
+        return [p for p in processes if "outlast." in " ".join(p.as_dict(["cmdline"])["cmdline"] or ())]
+
+    wait_for(lambda: not ours())
+    groups, actors = json.loads(cluster.head.run(sys.executable, "-P", "-c", _LOOK).splitlines()[-1])
+    assert set(groups) == {"REMOVED"} and {state for _, state in actors} == {"DEAD"}
+    return [name for name, _ in actors]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["compute.ranks=5"], "5 ranks of 1 CPU, and there is room for 4: the Ray cluster's 2 nodes have 2 CPUs"),
+        (["compute.address=head:9"], "The Ray cluster at head:9 cannot be used"),
+    ],
+)
+def test_what_the_cluster_cannot_give_is_refused(start, work, overrides, cause):
+    assert cause in work.ended(start(*overrides), 2)
+    assert not work.path.exists()
+
+
+def test_a_node_that_does_not_see_the_run_folder_is_named(cluster, start, work):
+    work.path = cluster.unshared / "run"
+    assert "worker does not see the run folder" in work.ended(start("compute.nodes=2"), 2)
+    actors_once_nothing_is_left(cluster)
+
+
+def test_a_run_outlasts_a_kill_a_stop_and_a_node_that_is_replaced(cluster, start, work):
+    settings = ["compute.nodes=2", "name=mine", "evals.total.compute.cpus=1"]
+    command = start(*settings)
+    work.kill_a_rank(attempt=1)
+    work.stepping(attempt=2)
+    work.assert_secret_is_in_no_command_line()
+    command.send_signal(signal.SIGTERM)
+    work.ended(command, 75)
+
+    command = start(*settings)
+    assert work.stepping(attempt=3)["attempts"][-1]["resumes"] > 0
+    cluster.hosts[1].crash()
+    wait_for(lambda: "has lost a node" in command.output.read_text())
+    start_node(cluster.hosts[1], cpus=2)
+    assert work.stepping(attempt=4)["attempts"][-1]["ranks"] == 2
+    work.switch("finish")
+    work.ended(command, 0)
+    work.assert_completed()
+    assert work.outcomes() == ["failed", "stopped", "lost", "completed"]
+    assert f"mine-total-step{work.status()['step']}.1" in actors_once_nothing_is_left(cluster)
+
+
+def test_a_killed_supervisor_leaves_nothing_and_the_next_goes_on_with_fewer_ranks(cluster, start, work):
+    settings = ["compute.ranks=4", "compute.min_ranks=2", "checkpoint.every=5steps"]
+    command = start(*settings)
+    work.stepping(attempt=1)
+    command.kill()
+    actors_once_nothing_is_left(cluster)
+
+    command = start(*settings)
+    work.stepping(attempt=2)
+    cluster.hosts[1].crash()
+    work.stepping(attempt=3)
+    work.switch("finish")
+    work.ended(command, 0)
+    work.assert_completed()
+    assert [(a["outcome"], a["ranks"]) for a in work.status()["attempts"]] == [
+        ("lost", 4),
+        ("lost", 4),
+        ("completed", 2),
+    ]
+    actors_once_nothing_is_left(cluster)
