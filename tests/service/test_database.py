@@ -1,3 +1,4 @@
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,8 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from support.postgres import PASSWORD
+from support.s3 import Proxy
+from support.service import Routes
 
 from outlast import InputError, OutlastError
 from outlast.service import accounts, ledger
@@ -58,3 +61,17 @@ def test_a_key_is_stored_only_as_a_hash_and_a_new_one_keeps_the_account(tmp_path
     accounts.revoke(engine, "ada")
     user = accounts.user_with_key(engine, accounts.add_user(engine, "ada", None))
     assert (user.budget, user.trusted) == (3_600_000, False) and accounts.user_with_key(engine, old) is None
+
+
+@pytest.mark.parametrize("database", ["postgresql"], indirect=True)
+def test_the_server_says_when_its_database_is_down_and_goes_on_when_it_is_back(tmp_path, database):
+    address = sa.make_url(database)
+    with closing(Proxy(address.port)) as proxy:
+        through = address.set(port=sa.make_url(proxy.url).port).render_as_string(hide_password=False)
+        with closing(Routes(tmp_path, through)) as routes:
+            ada = routes.user("ada")
+            proxy.down.set()
+            replies = [routes.request("GET", "/api/me", "ada") for _ in range(2)]
+            assert [(reply.status_code, PASSWORD in reply.text) for reply in replies] == [(503, False)] * 2
+            proxy.down.clear()
+            assert ada.account()["name"] == "ada"

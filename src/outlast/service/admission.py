@@ -174,8 +174,8 @@ def _chosen(value: Any, key: str) -> Iterator[tuple[str, Section, str]]:
                 yield f"{key}{name}", value, name
                 yield from _chosen(getattr(value, name), f"{key}{name}.")
     elif isinstance(value, dict | list | tuple):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _chosen(item, f"{key}{name}.")
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _chosen(item, f"{key}{place}.")
 
 
 def _default(section: Section, name: str) -> Any:

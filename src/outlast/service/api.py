@@ -50,8 +50,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
 
     User = Annotated[Any, Depends(caller)]
     OwnRun = Annotated[Any, Depends(own_run)]
-    problems: dict[int | str, Json] = {status: {"model": messages.Problem} for status in ("4XX", 422, 503)}
-    api = APIRouter(prefix="/api", responses=problems)
+    api = APIRouter(prefix="/api")
 
     def visible(user: User) -> Mapping[str, str]:
         return Visible(rules, engine, user)

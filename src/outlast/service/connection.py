@@ -77,7 +77,7 @@ class Connection:
             try:
                 request = Request(url, data, headers, method=method)
                 request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-                return urlopen(request, timeout=_SILENCE_SECONDS)  # type: ignore[no-any-return]
+                return urlopen(request, timeout=_SILENCE_SECONDS)
             except HTTPError as error:
                 raise self._refusal(error) from None
             except (OSError, HTTPException, ValueError) as error:

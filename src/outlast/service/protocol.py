@@ -19,6 +19,7 @@ MODEL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "chat_template.jinja"),
 )
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _SPLIT = re.compile(r"(:[\w.\[\]%-]*)+$")
 
 
@@ -44,7 +45,7 @@ def is_inner_path(name: str) -> bool:
     """Whether `name`, joined to a folder, stays inside it and can be created there."""
     parts = name.split("/")
     return (
-        name.isprintable()
+        not _NOT_TEXT.search(name)
         and len(name.encode()) <= 1024
         and all(part not in ("", ".", "..") and len(part.encode()) <= 255 for part in parts)
     )
@@ -57,7 +58,7 @@ def without_split(path: str) -> str:
 
 def is_allowed(path: str, allowed: Iterable[str]) -> bool:
     """Whether a path, URL or hub name is among those that the administrator allows."""
-    if ".." in path.split("/") or not path.isprintable():
+    if ".." in path.split("/") or _NOT_TEXT.search(path):
         return False
     if "://" in path:
         return "%" not in path and any("://" in prefix and f"{path}/".startswith(f"{prefix}/") for prefix in allowed)

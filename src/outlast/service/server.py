@@ -23,6 +23,7 @@ from outlast.service.api_page import api_page
 from outlast.service.database import open_database
 from outlast.service.dispatcher import Dispatcher
 from outlast.service.limits import BodyLimit
+from outlast.service.messages import Problem
 from outlast.service.protocol import RefusedError
 from outlast.service.rules import Rules
 
@@ -62,7 +63,7 @@ def build_app(rules: Rules, engine: sa.Engine, wake: Callable[[], None] = lambda
     app.add_middleware(BodyLimit, upload_bytes=rules.upload_bytes)
     app.add_api_route("/docs", lambda: HTMLResponse(api_page(app.openapi())), include_in_schema=False)
     for router in routers(rules, engine, wake):
-        app.include_router(router)
+        app.include_router(router, responses={status: {"model": Problem} for status in ("4XX", 422, 503)})
     for kind in (OutlastError, RequestValidationError, ClientDisconnect, OSError, sa.exc.OperationalError):
         app.add_exception_handler(kind, _problem)
     return app
