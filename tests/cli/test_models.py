@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.evals import lively_model, uneven_rows, words, write_rows
+from support.models import TINY
 from support.runs import write_job
 
 from outlast.cli.main import main
@@ -167,3 +168,19 @@ def test_a_job_with_no_training_quantizes_and_its_gate_fails_only_that_export(pr
     assert (run.exit_status, [export["name"] for export in status["exports"]]) == (1, ["same"])
     assert "% worse" in status["failed_exports"][0]["message"]
     assert outlast("chat", run.path, "--prompt", PROMPT) == outlast("chat", "run", "--prompt", PROMPT)
+
+
+def test_a_pretraining_run_on_s3_gates_its_best_step_and_continues_text(s3, run_job, outlast, tmp_path):
+    (tmp_path / "text.txt").write_text("abc" * 400)
+    job = {
+        "model": {"architecture": {"model_type": "qwen3", **TINY}},
+        "data": {"train": tmp_path / "text.txt", "seq_len": 16, "validation": 0.05},
+        "train": {"duration": "40steps", "lr": 0.02, "precision": "fp32"},
+        "evals": {"val": {"every": "20steps"}, "final": {"type": "loss", "limit": 1}},
+        # The worst loss, so that the export is of a step that `final` would not have scored.
+        "best": {"metric": "val/loss", "mode": "max"},
+        "exports": {"model": {"max_drop": {"metric": "final/loss", "relative": 0.01}}},
+    }
+    status = run_job(job, dir=s3).status()
+    assert [export["step"] for export in status["exports"]] == [20], status["message"]
+    assert outlast("chat", s3, "--export", "model", "--prompt", "ab", "--max-new-tokens", 4) == "cabc\n"

@@ -47,7 +47,9 @@ def choose_scheme(layout: Layout, export: Export, key: str) -> Scheme:
     model = layout.model
     modules = {name: getattr(module, "base_layer", module) for name, module in model.named_modules()}
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    layers, left, experts = {}, {}, False
+    layers: dict[str, Tensor] = {}
+    left: dict[str, Tensor] = {}
+    experts = False
     for name, tensor in layout.tensors.items():
         path = name.rpartition(".")[0]
         if tensor.ndim < 2 or path == head or isinstance(modules[path], nn.Embedding):

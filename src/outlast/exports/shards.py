@@ -29,10 +29,11 @@ def write_weights(
     groups: Iterable[dict[str, torch.Tensor]], folder: Path, stem: str = "model", shard_bytes: float = SHARD_BYTES
 ) -> None:
     """As `<stem>.safetensors`, or as shards with transformers' index. A group stays in one file."""
-    remaining, shards = iter(groups), []
+    remaining = iter(groups)
+    shards: list[dict[str, int]] = []
     while names := _write_shard(remaining, folder / f"{stem}.{len(shards)}", shard_bytes):
         shards.append(names)
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
         (folder / f"{stem}.{number}").rename(folder / file)

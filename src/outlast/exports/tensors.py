@@ -23,7 +23,7 @@ class Layout:
     def __init__(self, job: Job, tokenizer: Any) -> None:
         with torch.random.fork_rng(devices=[]):
             self.adapted: Any = build_model(job, tokenizer, "fp32", "meta")
-        self.model = self.adapted.get_base_model() if hasattr(self.adapted, "peft_config") else self.adapted
+        self.model: Any = self.adapted.get_base_model() if hasattr(self.adapted, "peft_config") else self.adapted
         self.adapters = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, LoraLayer)}
         ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         # Merged into a shared matrix, the adapter of one end would change the other too.
