@@ -99,7 +99,7 @@ def trl(job, folder: Path) -> None:
         per_device_train_batch_size=rows_at_once(job),
         per_device_eval_batch_size=rows_at_once(job),
         gradient_accumulation_steps=job["train"]["batch_size"] // rows_at_once(job),
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         optim="adamw_torch_fused",
         learning_rate=job["train"]["lr"],
         adam_beta2=0.95,
@@ -129,6 +129,7 @@ def trl(job, folder: Path) -> None:
         callbacks=[Reporter()],
     )
     assert all(weight.dtype == torch.float32 for weight in trainer.model.parameters() if weight.requires_grad)
+    assert not trainer.args.activation_checkpointing
     trainer.train()
     if validation:
         trainer.model.merge_and_unload().save_pretrained(folder / "model")

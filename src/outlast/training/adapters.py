@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import sys
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -30,13 +31,17 @@ def add_adapters(model: PreTrainedModel, lora: Lora) -> PeftModel:
         use_dora=lora.dora,
         target_modules=_checked(model, lora.targets) if lora.targets else _every_linear_layer(model),
     )
-    # peft imports bitsandbytes wherever it is installed, which would add two seconds to every start.
-    quantized = getattr(model, "is_loaded_in_4bit", False)
-    checks = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: quantized)
-    with warnings.catch_warnings(), patch.multiple("peft.tuners.lora.model", create=True, **checks):
+    with warnings.catch_warnings(), bitsandbytes_only_if_quantized(model):
         # peft warns of tied embeddings, which `merged` unties, and of GPT-2's layout, which it corrects itself.
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
         return get_peft_model(model, config)
+
+
+def bitsandbytes_only_if_quantized(model: PreTrainedModel) -> AbstractContextManager[Any]:
+    """peft imports it wherever it is installed, which would add two seconds and a call to the hub to every start."""
+    quantized = getattr(model, "is_loaded_in_4bit", False)
+    checks: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: quantized)
+    return patch.multiple("peft.tuners.lora.model", create=True, **checks)
 
 
 def name_in_adapter_file(name: str) -> str:
@@ -63,7 +68,7 @@ def check_nf4(job: Job) -> None:
 
 def nf4_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """What makes `from_pretrained` quantize each linear layer but the output as it reads it."""
-    _import_bitsandbytes()
+    import_bitsandbytes()
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": device}}
 
@@ -75,7 +80,7 @@ def keep_trainable(quantized: PreTrainedModel) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def _import_bitsandbytes() -> None:
+def import_bitsandbytes() -> None:
     """With the `kernels` package in sight, importing it fetches and runs code from the hub that training never uses."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     fetcher = sys.modules.get("kernels")

@@ -73,7 +73,7 @@ def _attend(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     if query.is_cuda and dtype == torch.bfloat16 and not dropout and not softcap and query.shape[-1] % 8 == 0:
-        return _flash(*(part.to(dtype) for part in (query, key, value)), pack, scaling, sliding_window), None
+        return _flash(query.to(dtype), key.to(dtype), value.to(dtype), pack, scaling, sliding_window), None
     # On a CPU the backward pass of attention takes twice as long in bf16 as in fp32.
     parts = [part.to(dtype if query.is_cuda else torch.float32).split(pack.lengths, 2) for part in (query, key, value)]
     with torch.autocast(device, enabled=False):

@@ -26,7 +26,7 @@ class Copies:
 
 
 class Projections:
-    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
         self._layers, self._dtype = layers, dtype
         self._copies: Copies | None = None
         self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
