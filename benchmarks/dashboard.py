@@ -41,7 +41,7 @@ def open_once(browser, folder: Path, steps: int) -> Figures:
                 page = browser.new_page(viewport={"width": 1400, "height": 1000})
                 page.set_default_timeout(300_000)
                 began = time.perf_counter()
-                with page.expect_response(re.compile("/curves")) as curves:
+                with page.expect_response(re.compile("/api/dashboard/curves")) as curves:
                     page.goto(f"{url}#run={folder.name}")
                 page.wait_for_selector('[data-metric="loss"] canvas')
                 page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

@@ -50,7 +50,7 @@ def test_a_killed_and_continued_run_has_one_history_with_late_evals_at_their_own
     rows = [wandb_items(record.history.item) for record in records if record.HasField("history")]
     assert [(row["step"], row["loss"]) for row in rows if "loss" in row] == losses
     assert sorted((row["step"], row["val/loss"]) for row in rows if "val/loss" in row) == [(20, 2), (40, 4), (60, 6)]
-    assert [row["step"] for row in rows[:41]] == [*range(1, 41), 20], "the first eval came after step 40"
+    assert ["val/loss" in row for row in rows[:41]] == [False] * 40 + [True], "no eval came before step 40"
     assert [row["_step"] for row in rows] == list(range(63)), "W&B's own step counts the rows, and is the cursor"
     summary = {name: value for record in records for name, value in wandb_items(record.summary.update).items()}
     assert (summary["state"], summary["live/step"]) == ("completed", 60)

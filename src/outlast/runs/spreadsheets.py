@@ -3,6 +3,7 @@
 import csv
 import sys
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import TextIO
 
 
@@ -11,6 +12,8 @@ def write_csv(names: Sequence[str], rows: Iterable[Sequence[object]], file: Text
         # A spreadsheet runs text that starts like a formula.
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
 
-    writer = csv.writer(file or sys.stdout, lineterminator="\n")
+    # csv quotes only the characters of its line ending, and a bare CR in a cell would start a new row.
+    lines = SimpleNamespace(write=lambda line: (file or sys.stdout).write(line.removesuffix("\r\n") + "\n"))
+    writer = csv.writer(lines, lineterminator="\r\n")
     writer.writerow(map(cell, names))
     writer.writerows(map(cell, row) for row in rows)

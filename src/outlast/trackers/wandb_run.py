@@ -92,7 +92,7 @@ class WandbRun:
             self._delete_earlier_folders(state)
 
     def close(self, state: RunState) -> None:
-        summary: Json = {"state": state.ended.state if state.ended else "interrupted"}
+        summary: Json = {"state": state.ended.state if state.ended else "queued" if state.queued else "interrupted"}
         for export in exports(state):
             found = scores(state, export.work.step, export.number)
             summary |= {f"exports/{export.work.name}/{name}": value for name, value in found.items()}

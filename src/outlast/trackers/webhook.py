@@ -65,10 +65,10 @@ class WebhookSender:
                 return {"event": "validation", "eval": work.name, "step": work.step, **found}
             case RunEnded():
                 status = status_of(self._store, state, {}, supervised=False)
-                why = {"reason": entry.state, "message": entry.message, "exit_status": entry.exit_status}
+                why = {"reason": entry.state, "message": entry.message}
                 where = {key: status[key] for key in ("step", "steps", "used_seconds")}
                 results = {key: status[key] for key in ("latest", "best", "evals", "checkpoints", "exports")}
-                return {"event": "finished", **why, **where, "results": results}
+                return {"event": "finished", **why, "exit_status": entry.exit_status, **where, "results": results}
         return None
 
     def _post(self, event: Json) -> None:

@@ -18,6 +18,11 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
+def _is_harmless(line):
+    """Chromium logs every refusal, such as the 401 that asks for a key."""
+    return line.type not in ("error", "warning") or line.text.startswith("Failed to load resource")
+
+
 @pytest.fixture
 def page(browser):
     """A page that must raise no error, break no content policy, and ask only loopback for anything."""
@@ -27,7 +32,7 @@ def page(browser):
     page, problems = browser.new_page(viewport={"width": 1300, "height": 1000}), []
     page.set_default_timeout(120_000)
     page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda line: "Failed to load resource" in line.text or problems.append(line.text))
+    page.on("console", lambda line: _is_harmless(line) or problems.append(line.text))
     page.on("request", lambda request: "http://127.0.0.1:" in request.url or problems.append(request.url))
     yield page
     page.close()

@@ -101,7 +101,7 @@ def test_runs_are_sorted_filtered_compared_and_zoomed(tmp_path, page, serve, run
 def test_html_stays_text_and_so_do_spreadsheet_cells(tmp_path, page, serve, run_job):
     name, more = f"={HTML}", {HTML: 1, "=1+1": "@SUM(A1)", "lines": "a\r=2", "change": -1.5}
     job = gated_job(tmp_path, 20, name=name, params={"say": f"</div><script>alert(2)</script>{HTML}", "more": more})
-    job["evals"]["fails"] = {"type": "command", "argv": [HTML]}
+    job["evals"]["named"] = {"type": "command", "argv": ["echo", json.dumps({HTML: 1})]}
     run_job(job, dir=tmp_path / "runs" / name)
     page.goto(serve(local_app(str(tmp_path / "runs"))))
 

@@ -42,7 +42,7 @@ class Curves:
         speed = _joined([_speed(attempt, segments, "tokens" in names) for attempt, segments in parts])
         found = {name: thin(series(name), start, end, buckets) for name in shown[:MOST_METRICS]}
         if len(speed[0]):
-            found["tokens/s" if "tokens" in names else "steps/s"] = thin(speed, start, end, buckets)
+            found["tokens/s" if "tokens" in names else "steps/s"] = thin(speed, start, end, buckets, harmonic=True)
         return {"series": found, "left_out": len(shown[MOST_METRICS:])}
 
     def _read(self, attempt: Attempt) -> list[Columns]:
@@ -70,10 +70,11 @@ class Curves:
         self.size += len(data)
 
 
-def thin(series: Series, start: float, end: float, buckets: int) -> Json:
+def thin(series: Series, start: float, end: float, buckets: int, harmonic: bool = False) -> Json:
     """The points from `start` to `end`, and one beyond each so that lines reach the edges.
 
-    Of a long series, each bucket gives its lowest and its highest point at their own steps, and its mean.
+    Of a long series, each bucket gives its lowest and its highest point at their own steps, and its mean. The mean
+    of a speed is `harmonic`, since slow steps take more of the time.
     """
     first, last = np.searchsorted(series[0], start), np.searchsorted(series[0], end, side="right")
     steps, values = (part[max(first - 1, 0) : last + 1] for part in series)
@@ -83,8 +84,9 @@ def thin(series: Series, start: float, end: float, buckets: int) -> Json:
     starts = np.arange(0, len(steps), width)
     table = np.pad(values, (0, len(starts) * width - len(values)), mode="edge").reshape(-1, width)
     picks = np.unique([0, len(steps) - 1, *(starts + table.argmin(axis=1)), *(starts + table.argmax(axis=1))])
-    with np.errstate(over="ignore"):
-        means = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
+    with np.errstate(all="ignore"):
+        means = np.add.reduceat(1 / values if harmonic else values, starts) / np.diff(starts, append=len(values))
+        means = 1 / means if harmonic else means
     return {
         "steps": steps[picks].astype(int).tolist(),
         "values": values[picks].tolist(),

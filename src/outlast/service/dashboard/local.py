@@ -43,12 +43,17 @@ class RunsInFolder:
         """Paths end with a `/`, but for the folder's own, which is empty."""
         with suppress(OutlastError):  # a file, or a folder that is closed to us
             names = self._store.names(folder.rstrip("/"))
-            if layout.JOURNAL in names and self._store.names(folder + layout.JOURNAL):
+            if layout.JOURNAL in names and self._is_run(folder):
                 yield folder
                 return
             for name in names if depth else ():
                 if not name.startswith("."):
                     yield from self._below(f"{folder}{name}/", depth - 1)
+
+    def _is_run(self, folder: str) -> bool:
+        with suppress(FileNotFoundError, OutlastError):
+            return self._store.size(folder + layout.entry(1)) >= 0
+        return False
 
     def _when_created(self, path: str) -> float:
         if path not in self._created:

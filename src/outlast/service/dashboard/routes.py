@@ -111,7 +111,7 @@ def _json(value: Any) -> Response:
 def _csv(write: Callable[[TextIO], None]) -> Response:
     """Through a file, so that a million rows need no memory and an error still gets its status."""
     file = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="")  # noqa: SIM115
-    write(file)  # type: ignore[arg-type]
+    write(file)
     file.seek(0)
 
     def chunks() -> Iterator[str]:

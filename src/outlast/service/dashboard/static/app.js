@@ -55,7 +55,8 @@ function askForKey() {
   key.forget();
   page.close?.();
   [page, forget.hidden, problem.textContent] = [null, true, ""];
-  const input = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", ariaLabel: "Key" });
+  const input = h("input", { type: "password", autocomplete: "current-password", ariaLabel: "Key" });
+  Object.assign(input, { required: true, pattern: "\\s*[!-~]+\\s*" });
   const onsubmit = (event) => {
     event.preventDefault();
     key.set(input.value.trim());

@@ -32,12 +32,14 @@ export class Chart {
     return { width: this.holder.clientWidth || 400, height: HEIGHT };
   }
 
-  /** `smoothing` is a share of each line's points; `restarts` are steps to mark. */
+  /** `smoothing` is a share of each line's points; `harmonic` is for speeds; `restarts` are steps to mark. */
   show(content) {
     const { lines, smoothing, latest, legend } = (this.content = content);
     const drawn = lines.flatMap((line) => {
       const width = line.errors ? 0 : Math.round(smoothing * line.steps.length);
-      const trend = { ...line, values: smoothed(line.means ?? line.values, width) };
+      const values = line.means ?? line.values;
+      const turn = content.harmonic && values.every((value) => value > 0) ? (value) => 1 / value : (value) => value;
+      const trend = { ...line, values: smoothed(values.map(turn), width).map(turn) };
       return width ? [{ ...line, faint: true }, trend] : [line];
     });
     const visible = (value) => (this.log && !(value > 0) ? null : value);
@@ -79,7 +81,10 @@ export class Chart {
       padding: [8, 18, 0, 0],
       pxAlign: false,
       legend: { show: false },
-      scales: { x: { time: false, range: () => this.content.range }, y: this.log ? { distr: 3 } : { range: padded } },
+      scales: {
+        x: { time: false, range: () => this.content.range },
+        y: this.log ? { distr: 3, range: snug } : { range: padded },
+      },
       axes: [
         { ...axis, size: 24, incrs: wholeSteps, space: 64, grid: { show: false } },
         { ...axis, size: (_, labels) => 14 + 6.5 * widest(labels), space: 32 },
@@ -154,6 +159,8 @@ export class Chart {
 
 /** uPlot's own range, but for a line of zeros, which it would draw from 0 to 100. */
 const padded = (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]);
+/** uPlot's own would reach to the next power of ten. */
+const snug = (_, low, high) => (low > 0 ? uPlot.rangeLog(low, high, 10, false) : [1, 10]);
 
 /** A centred mean, which does not lag. It narrows towards the start, where curves are steep. */
 function smoothed(values, width) {

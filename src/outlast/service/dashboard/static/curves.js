@@ -60,7 +60,8 @@ export function curvesPanel(poll) {
       const exact = ["lr", BY_LAYER, ...COUNTERS].includes(name);
       const latest = alone && !zoom && ![BY_LAYER, ...SPEEDS].includes(name) ? number(lines[0].values.at(-1)) : "";
       const legend = alone && name === "loss" && lines.length > 1;
-      chart.show({ lines, range, restarts, latest, legend, smoothing: exact ? 0 : smoothing.valueAsNumber });
+      const harmonic = SPEEDS.includes(name);
+      chart.show({ lines, range, restarts, latest, legend, harmonic, smoothing: exact ? 0 : smoothing.valueAsNumber });
     });
     const leftOut = Math.max(0, ...runs.map((run) => run.left_out));
     fill(note, [metrics.size, leftOut], () => [
