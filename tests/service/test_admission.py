@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+from collections import Counter
 
 import pytest
 
 from outlast import InputError
 from outlast.job.settings import Job
-from outlast.service import admission, processes
+from outlast.service import accounts, admission, processes, submitting
 from outlast.service.rules import Rules, read_rules
 
 BASE = {"model": {"pretrained": "lab/model"}, "data": {"train": "lab/rows:train"}, "budget": {"time": "1min"}}
@@ -188,3 +189,35 @@ def test_a_run_inherits_no_secret_that_the_administrator_did_not_name(tmp_path):
 def test_a_server_refuses_rules_that_cannot_work(tmp_path, overrides, allow, message):
     with pytest.raises(InputError, match=message):
         read_rules(tmp_path, overrides, None, allow, 1, 1)
+
+
+def test_any_value_in_any_place_of_a_job_is_queued_or_refused_and_nothing_else(routes):
+    """schemathesis sees a job as any object, and so seldom gets past its first check."""
+    evals = {"a": ICL | {"generation_kwargs": {"top_k": 1}}, "b": {"type": "gauntlet", "tasks": "upload://t.yaml"}}
+    evals |= {
+        "c": {"type": "loss", "data": {"part": "upload://t.yaml"}},
+        "d": {"type": "harness", "tasks": "hellaswag"},
+    }
+    job = BASE | {"name": "a", "evals": evals, "compute": {"ranks": 1}, "trackers": {}, "workdir": None, "seed": 0}
+    job["model"] = {"architecture": {"model_type": "llama"}, "tokenizer": "upload://m", "revision": None}
+    routes.user("ada", "1e9h")
+    contents = WEIGHTS | {"t.yaml": {"icl_tasks": []}}
+    assert submit(routes, "ada", job, contents).status_code == 200
+    files = {name: hashlib.sha256((c and json.dumps(c)).encode()).hexdigest() for name, c in contents.items()}
+    odd = [None, True, -1, 10**400, 1e308, "", "\0", "/" + "x" * 5000, "upload://", "upload://m", "r-" + "0" * 16]
+    odd += ["1e308h", "1e-320s", "://", [], [[]], {}, {"": {"a.b": None}}]
+
+    def changed(tree):
+        for name, value in tree.items():
+            inner = changed(value) if isinstance(value, dict) else ()
+            yield from (tree | {name: other} for other in (*odd, *inner))
+
+    [user], outcomes = accounts.all_users(routes.engine), Counter()
+    for tree in changed(job):
+        try:
+            run = submitting.submit(routes.rules, routes.engine, user, tree, files)[0]
+        except InputError:
+            outcomes["refused"] += 1
+        else:
+            outcomes[routes.request("GET", f"/api/runs/{run}", "ada").status_code] += 1
+    assert outcomes.keys() == {"refused", 200}, outcomes

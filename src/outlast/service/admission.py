@@ -21,6 +21,7 @@ from outlast.service.rules import Rules
 
 MOST_JOB_BYTES = 128 * 1024
 MOST_EVALS_AND_EXPORTS = 32
+MOST_RANKS = 100_000
 
 _EVAL = "type every limit batch_size precision baseline timeout"
 _OPEN_SETTINGS = {
@@ -76,6 +77,8 @@ def checked_job(tree: Json, rules: Rules) -> tuple[Job, Json]:
     stored = job.model_dump(mode="json", exclude_unset=True) | {"name": job.name}
     choices = (job.compute.ranks, rules.settings.get("compute", {}).get("ranks"), 1)
     ranks = next(choice for choice in choices if isinstance(choice, int))
+    if ranks > MOST_RANKS:
+        raise InputError(f"compute.ranks: no server runs more than {MOST_RANKS:,}. Ask for fewer.", "compute.ranks")
     # A default that is written out must not undo the administrator's choice.
     own = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_defaults=True)
     return job, stored | {"compute": own.get("compute", {}) | {"ranks": ranks}, "trackers": own.get("trackers", {})}
