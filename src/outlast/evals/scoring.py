@@ -14,7 +14,7 @@ from outlast.evals.checking import model_evals, prepare
 from outlast.evals.results import Scored
 from outlast.job.settings import Job
 from outlast.job.training_settings import Model
-from outlast.training.adapters import merged
+from outlast.training.adapters import bitsandbytes_only_if_quantized, merged
 from outlast.training.forward import kernel_path
 from outlast.training.hardware import Device, choose_precision
 from outlast.training.model import load_config, load_trained
@@ -80,7 +80,8 @@ def load_folder(job: Job, folder: Path, tokenizer: Any, precision: str, device: 
     """The model in `folder`, read by stock transformers, or by peft over its base model."""
     model = load_model(whole_model_of(job, folder), tokenizer, None, precision, device)
     if (folder / ADAPTER_CONFIG).is_file():
-        model = merged(PeftModel.from_pretrained(model, folder)).eval()
+        with bitsandbytes_only_if_quantized(model):
+            model = merged(PeftModel.from_pretrained(model, folder)).eval()
     return model
 
 

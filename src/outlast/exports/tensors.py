@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from outlast.job.settings import Job
+from outlast.training.adapters import import_bitsandbytes
 from outlast.training.hub import model_folder
 from outlast.training.model import build_model, load_trained, trained_weights
 
@@ -134,6 +135,7 @@ def _merged(layer: LoraLayer, weight: Tensor, adapter: dict[str, Tensor]) -> Ten
 
 def _as_training_saw_it(weight: Tensor, model: Any, path: str) -> Tensor:
     """Under `model.quantize`, linear layers were rounded to nf4, and the adapters learned on those values."""
+    import_bitsandbytes()
     from bitsandbytes import functional
 
     layer = model.get_submodule(path)
