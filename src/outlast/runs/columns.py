@@ -1,4 +1,4 @@
-"""A full segment of metrics as arrays of doubles, which read fifty times faster than its JSON. Only a cache.
+"""A full segment of metrics as arrays of doubles, which are read with no parsing. Only a cache.
 
 The file is a line of JSON with each metric's length, `step` first. Then come each metric's values and, for one that
 some steps lack, its own steps.
