@@ -77,7 +77,8 @@ class FusedModel:
         self._blocks = [Block(layer, dtype) for layer in self._body.layers]
         self._checkpointing = activation_checkpointing
         self._head_copy: Tensor | None = None
-        keep_freed_memory()
+        # Blocks over 32 MB leave holes when they are kept. Only a trained output layer makes enough of them to pay.
+        keep_freed_memory(of_any_size=model.training and self._head.weight.requires_grad)
 
     def states(self, rows: Sequence["Row"]) -> Tensor:
         pack = SharedPack.of(rows, MULTIPLE)

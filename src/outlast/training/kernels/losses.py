@@ -46,7 +46,9 @@ class HeadLoss(Function):
             call("cross_entropy", logits.dtype, real, len(copy), learn, logits, targets[start:], losses[start:])
             if learn:
                 d_states[start : start + size] = product(logits, copy)
-            if d_weight is not None:
+            if d_weight is not None and logits.dtype == d_weight.dtype:
+                product(logits.T, chunk, d_weight)
+            elif d_weight is not None:
                 d_weight += product(logits.T, chunk)
         ctx.save_for_backward(d_states[:count], d_weight)
         return losses.sum() if summed else losses
