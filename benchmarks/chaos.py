@@ -153,8 +153,11 @@ def weather(storm: Storm, count: int, expected: dict) -> bool:
     plan = [
         (kind, storm.chance.uniform(0, 1.5)) for kind in storm.chance.choices(list(ODDS), list(ODDS.values()), k=count)
     ]
-    for kind, gap in plan:
-        time.sleep(gap)
+    for number, (kind, gap) in enumerate(plan):
+        # Where steps are quick, gaps are cut short so that the faults fit in the run.
+        with suppress(outlast.OutlastError):
+            is_behind = outlast.open(storm.url).status()["step"] > 0.7 * len(expected["steps"]) * number / count
+            time.sleep(0 if is_behind else gap)
         while not storm.is_over():
             with suppress(outlast.OutlastError, psutil.Error, ProcessLookupError, IndexError):
                 if storm.strike(kind):
@@ -181,7 +184,7 @@ def weather(storm: Storm, count: int, expected: dict) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=4000, help="enough that the run outlasts the faults")
+    parser.add_argument("--steps", type=int, default=3000, help="enough that the run outlasts the faults")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--stores", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
