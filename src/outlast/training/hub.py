@@ -13,6 +13,7 @@ import huggingface_hub
 import xxhash
 from filelock import FileLock
 from huggingface_hub import errors
+from huggingface_hub.utils import disable_progress_bars
 
 from outlast.errors import InputError
 from outlast.runs.reader import open_run
@@ -110,7 +111,7 @@ def _has_weights(folder: Path) -> bool:
 def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     if not weights:
         try:
-            with huggingface_hub.utils.disable_progress_bars():
+            with disable_progress_bars():
                 return _download(name, revision, SMALL_FILES)
         except errors.IncompleteSnapshotError as error:
             # Offline, with a cache that another tool filled: it took only the files that loading reads.
