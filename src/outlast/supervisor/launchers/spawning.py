@@ -22,7 +22,8 @@ _FOR_MODELS = [
     "outlast.exports.checking",
     "outlast.workers.exporting",
 ]
-_DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# OpenMP's threads spin for milliseconds by default. Beside an eval or another job that made steps five times slower.
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GOMP_SPINCOUNT": "3000"}
 
 
 @cache
