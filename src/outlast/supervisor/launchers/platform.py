@@ -47,7 +47,8 @@ def run_on_platform(request: Request) -> int:
         environment.setdefault("OUTLAST_HOST", host)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(handover.command("platform"), env=environment, start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
-        answer, told = in_background(process.stdout.read), (None, False)
+        answer = in_background(process.stdout.read)
+        told: tuple[int | None, bool] = (None, False)
         with suppress(BrokenPipeError):
             process.stdin.write(json.dumps([handover.to_hand_over(request), given]).encode() + b"\n")
             while process.poll() is None:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,11 +51,15 @@ def call(*argv: str, script: str = "") -> str:
     if not shutil.which(argv[0]):
         raise InputError(f"compute.launcher is slurm, and there is no {argv[0]} here. Run this on a login node.")
     # What describes the job that we are in, or the user's favourite listing, must not shape other jobs and listings.
-    hidden = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_")
+    hidden: tuple[str, ...] = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_")
     hidden += ("CUDA_VISIBLE_DEVICES",) * ("SLURM_JOB_ID" in os.environ)
     environment = {k: v for k, v in os.environ.items() if k in _FOR_CLIENTS or not k.startswith(hidden)}
     options = {"capture_output": True, "text": True, "errors": "replace", "start_new_session": True}
-    done = subprocess.run(argv, input=script, env=environment, **options)  # type: ignore[call-overload]
+    # When Slurm ends or requeues the job that we are in, its signal also reaches the command under way.
+    for _ in range(1 if argv[0] == "sbatch" else 3):
+        done = subprocess.run(argv, input=script, env=environment, **options)  # type: ignore[call-overload]
+        if done.returncode != -signal.SIGTERM:
+            break
     if done.returncode:
         raise SlurmError(" ".join(done.stderr.split()) or f"{argv[0]} exited with status {done.returncode}")
     return str(done.stderr if "--test-only" in argv else done.stdout)

@@ -125,7 +125,7 @@ def _move_on(request: Request, journal: Journal, handed: Json, job_id: str, outc
 
 
 def _requeue(job_id: str, fate: str, signals: Signals) -> bool:
-    # Its own effect may end the command, so only the queue can say whether it worked.
+    # The job may be ending already, so only the queue can say whether it worked.
     if fate == "requeue":
         with suppress(SlurmError):
             slurm.call("scontrol", "requeue", job_id)
