@@ -40,6 +40,7 @@ def serve(requests: socket.socket) -> list[str]:
         lifeline, output, status = descriptors
         if pid := os.fork():
             statuses[pid] = status
+            _tell(status, pid)
             os.close(lifeline)
             os.close(output)
             continue
@@ -47,7 +48,7 @@ def serve(requests: socket.socket) -> list[str]:
         signal.set_wakeup_fd(-1)
         for number in (*_SHIELDED, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
-        os.write(status, b"%d\n" % os.getpid())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
         requests.detach()
         for source, target in ((lifeline, 0), (output, 1), (output, 2)):
             os.dup2(source, target)
@@ -64,14 +65,19 @@ def _reap(statuses: dict[int, int]) -> None:
     for pid in list(statuses):
         ended, code = os.waitpid(pid, os.WNOHANG)
         if ended:
-            with suppress(OSError):
-                os.write(statuses[pid], b"%d\n" % os.waitstatus_to_exitcode(code))
+            _tell(statuses[pid], os.waitstatus_to_exitcode(code))
             os.close(statuses.pop(pid))
 
 
+def _tell(descriptor: int, number: int) -> None:
+    """The requester hears two numbers: the child's id, and later its exit status."""
+    with suppress(OSError):
+        os.write(descriptor, b"%d\n" % number)
+
+
 if __name__ == "__main__":
-    for shielded in _SHIELDED:
-        signal.signal(shielded, signal.SIG_IGN)
+    # Blocked, not ignored: one that is sent to a child in its first instant must still arrive.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
     # The collector would take a fifth of the imports' time, and later dirty the pages that children share.
     gc.disable()
     for module in sys.argv[1:]:

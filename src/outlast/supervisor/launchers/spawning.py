@@ -58,6 +58,7 @@ class Child:
 
     def kill(self) -> None:
         if not self.exited.is_set():
+            self.signal(signal.SIGKILL)  # It may not lead its session yet.
             self._kill_session()
             self.exited.wait(5)
 
