@@ -68,7 +68,9 @@ def test_help_and_status_import_nothing_heavy(finished):
         command = [sys.executable, "-X", "importtime", "-m", "outlast", *arguments]
         timings = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
-        assert "typer" in imported and imported.isdisjoint({"torch", "numpy", "outlast.job.settings", "fastapi", "sqlalchemy"})
+        assert "typer" in imported and imported.isdisjoint(
+            {"torch", "numpy", "outlast.job.settings", "fastapi", "sqlalchemy"}
+        )
 
 
 def test_a_terminal_gets_a_live_view(tmp_path):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -23,7 +23,7 @@ class Layout:
 
     def __init__(self, job: Job, tokenizer: Any) -> None:
         with torch.random.fork_rng(devices=[]):
-            self.adapted: Any = build_model(job, tokenizer, "fp32", "meta")
+            self.adapted = cast(Any, build_model(job, tokenizer, "fp32", "meta"))
         self.model: Any = self.adapted.get_base_model() if hasattr(self.adapted, "peft_config") else self.adapted
         self.adapters = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, LoraLayer)}
         ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()

@@ -57,7 +57,7 @@ class Projections:
         )
 
 
-def _is_simple(layer: nn.Module) -> bool:
+def _is_simple(layer: Any) -> bool:
     """Quantized layers, DoRA and adapters with dropout keep their own forward pass."""
     if type(layer) is LoraLinear:
         plain = not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
