@@ -86,7 +86,7 @@ def test_a_run_outlasts_a_kill_a_stop_and_a_node_that_is_replaced(cluster, start
     assert f"mine-total-step{work.status()['step']}.1" in actors_once_nothing_is_left(cluster)
 
 
-def test_a_killed_supervisor_leaves_nothing_and_the_next_goes_on_with_fewer_ranks(cluster, start, work):
+def test_a_killed_supervisor_leaves_nothing_and_a_cut_link_leaves_fewer_ranks(cluster, start, work):
     settings = ["compute.ranks=4", "compute.min_ranks=2", "checkpoint.every=5steps"]
     command = start(*settings)
     work.stepping(attempt=1)
@@ -95,8 +95,13 @@ def test_a_killed_supervisor_leaves_nothing_and_the_next_goes_on_with_fewer_rank
 
     command = start(*settings)
     work.stepping(attempt=2)
-    cluster.hosts[1].crash()
-    work.stepping(attempt=3)
+    worker = cluster.hosts[1]
+    worker.run("ip", "link", "set", "eth0", "down")
+    try:
+        work.stepping(attempt=3)
+    finally:
+        worker.crash()
+        worker.run("ip", "link", "set", "eth0", "up")
     work.switch("finish")
     work.ended(command, 0)
     work.assert_completed()
