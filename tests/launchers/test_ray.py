@@ -40,10 +40,13 @@ def actors_once_nothing_is_left(cluster):
         processes = [process for host in cluster.hosts for process in host.processes()]
         return [p for p in processes if "outlast." in " ".join(p.as_dict(["cmdline"])["cmdline"] or ())]
 
+    def released():
+        groups, actors = json.loads(cluster.head.run(sys.executable, "-P", "-c", _LOOK).splitlines()[-1])
+        return set(groups) == {"REMOVED"} and {state for _, state in actors} == {"DEAD"} and actors
+
     wait_for(lambda: not ours())
-    groups, actors = json.loads(cluster.head.run(sys.executable, "-P", "-c", _LOOK).splitlines()[-1])
-    assert set(groups) == {"REMOVED"} and {state for _, state in actors} == {"DEAD"}
-    return [name for name, _ in actors]
+    # Ray notices a dead driver in its own time.
+    return [name for name, _ in wait_for(released)]
 
 
 @pytest.mark.parametrize(
