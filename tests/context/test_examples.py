@@ -8,11 +8,9 @@ from support.runs import status_when, untimed_metrics
 LOOPS = Path(__file__).parents[2] / "examples/loops"
 
 
-@pytest.mark.parametrize(
-    ("example", "settings"), [("torch_loop", ["compute.ranks=2"]), ("jax_loop", ["checkpoint.every=2%"])]
-)
+@pytest.mark.parametrize(("example", "settings"), [("torch_loop", ["compute.ranks=2"]), ("jax_loop", [])])
 def test_an_example_learns_and_continues_bit_for_bit_after_a_kill(example, settings, run_job, start_job, tmp_path):
-    job = LOOPS / f"{example}.yaml"
+    job, settings = LOOPS / f"{example}.yaml", [*settings, "checkpoint.every=1%"]
     calm = run_job(job, *settings, dir=tmp_path / "calm")
     future = start_job(job, *settings)
     status = status_when(tmp_path / "run", lambda status: status["checkpoints"])

@@ -16,13 +16,13 @@ OUTLAST = [str(Path(sys.executable).with_name("outlast"))]
 
 
 def wait_for(condition, seconds=120):
-    """The condition's first true value. A run that is not there yet counts as false."""
+    """The condition's first true value. A run that is not there yet, or a process that has just gone, is false."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         try:
             if value := condition():
                 return value
-        except OutlastError:
+        except (OutlastError, psutil.NoSuchProcess):
             pass
         time.sleep(0.03)
     raise AssertionError(f"still waiting after {seconds} s")
