@@ -70,12 +70,14 @@ def room_in_control_groups(root: Path) -> list[int]:
 
 
 def matrix_rate(device: Device, precision: str) -> float:
-    """FLOP/s of a large product in torch on this process's threads: the best of a short trial, once a machine."""
+    """FLOP/s of a large product in torch on this process's threads: the best of all short trials on this machine."""
     on_gpu = torch.device(device).type == "cuda"
     processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
     machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)
     file = cache_folder() / "matrix_rates" / xxhash.xxh3_128_hexdigest(repr(machine).encode())
-    if not file.exists():
+    best = float(file.read_text()) if file.exists() else 0
+    # A trial on a busy machine reads low, so none is the last.
+    if not best or time.time() - file.stat().st_mtime > 600:
         size = 8192 if on_gpu else 1024
         left, right = (torch.full((size, size), 0.37, dtype=DTYPES[precision], device=device) for _ in range(2))
         seconds: list[float] = []
@@ -83,5 +85,6 @@ def matrix_rate(device: Device, precision: str) -> float:
             start = time.perf_counter()
             (left @ right.T)[0, 0].item()
             seconds.append(time.perf_counter() - start)
-        remember(file, str(2 * size**3 / min(seconds)))
-    return float(file.read_text())
+        best = max(best, 2 * size**3 / min(seconds))
+        remember(file, str(best))
+    return best
