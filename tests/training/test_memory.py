@@ -113,5 +113,5 @@ def test_auto_is_fp32_without_bf16_instructions(monkeypatch):
     assert [choose_precision(setting, "cpu") for setting in ("auto", "bf16", "fp32")] == ["fp32", "bf16", "fp32"]
 
 
-def test_the_matrix_rate_is_measured_once():
+def test_a_recent_matrix_rate_is_reused():
     assert matrix_rate("cpu", "fp32") == matrix_rate("cpu", "fp32") > 0
