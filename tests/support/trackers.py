@@ -5,6 +5,8 @@ import hmac
 import json
 import struct
 import threading
+from contextlib import closing
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -18,12 +20,23 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook"
         self.answer, self.events, self.refused, self.closing = 204, [], 0, threading.Event()
+        self.answers = {}
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def process_request(self, request, address):
+        self.answers[address] = self.answer
+        super().process_request(request, address)
+
+    def drain(self):
+        """Connections are accepted in order, so after this no earlier one can get a later `answer`."""
+        with closing(HTTPConnection("127.0.0.1", self.server_port)) as connection:
+            connection.request("GET", "/")
+            connection.getresponse()
 
     def of(self, *kinds):
         return [event for event in self.events if event["event"] in kinds]
@@ -35,7 +48,7 @@ class Receiver(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body, answer = self.rfile.read(int(self.headers["Content-Length"])), self.server.answer
+        body, answer = self.rfile.read(int(self.headers["Content-Length"])), self.server.answers[self.client_address]
         expected = "sha256=" + hmac.new(SECRET.encode(), body, hashlib.sha256).hexdigest()
         if answer == 204 and self.headers["X-Outlast-Signature"] == expected:
             self.server.events.append(json.loads(body) | {"path": self.path})

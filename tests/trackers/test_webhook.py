@@ -61,7 +61,10 @@ def test_a_run_ends_without_its_receiver_and_repeating_it_catches_up_once(tmp_pa
     run = run_job(job)
     assert run.exit_status == 0 and "trackers.webhook is behind" in caplog.text
     wait_for(lambda: receiver.refused)
-    os.kill(follower_pid(run.path, "webhook"), signal.SIGKILL)
+    # A request that outlives its sender would be accepted and then sent again, as the manual says it may be.
+    os.kill(first := follower_pid(run.path, "webhook"), signal.SIGKILL)
+    wait_for(lambda: is_gone(first))
+    receiver.drain()
     receiver.answer = 204
     run_job(job)
     assert receiver.story == [("started", 0), ("validation", 20), ("finished", 20)]
