@@ -31,8 +31,8 @@ def scoring(options):
     from outlast.evals import icl_rows
     from outlast.evals.icl import Task
     from outlast.job.reading import read_job
-    from outlast.training.forward import kernel_path
     from outlast.training.hardware import choose_precision
+    from outlast.training.kernels.paths import choose_path
     from outlast.training.model import load_trained
     from outlast.training.tokenizer import load_tokenizer
 
@@ -41,7 +41,7 @@ def scoring(options):
     job = read_job({"model": {"pretrained": MODEL}, "train": {"kernels": options.kernels}, "evals": {"piqa": settings}})
     spec, tokenizer, precision = job.evals["piqa"], load_tokenizer(job), choose_precision(options.precision, "cpu")
     model = load_trained(job, tokenizer, None, precision, "cpu")
-    kernels = kernel_path(model.config, job)
+    kernels = choose_path(model.config, job)[0]
     task = Task(spec, options.rows, tokenizer, model.config, "evals.piqa")
     requests = []
     for row, picks in zip(task.scored_rows, icl_rows.fewshot_picks(len(task.rows), 5, 1234), strict=False):

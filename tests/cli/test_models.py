@@ -133,7 +133,7 @@ def test_a_wrong_request_exits_2_and_says_what_there_is(outlast, arguments, mess
 
 
 def test_chat_gives_the_answers_that_the_run_stored(outlast, run):
-    from outlast.evals.differences import printable
+    from outlast.text import printable
 
     sources = {(): {"step": 8}, ("--step", 0): {"step": 0}, ("--export", "small"): {"export": "small"}}
     answers = [outlast("chat", "run", *flags, "--prompt", PROMPT, "--max-new-tokens", 8) for flags in sources]

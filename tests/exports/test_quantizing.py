@@ -18,6 +18,10 @@ from outlast.job.eval_settings import MaxDrop
 ERRORS = {"int8": 0.008, "fp8": 0.035, "int4": 0.11, "w4a8": 0.11}
 
 
+def warnings_of(plan):
+    return check_exports(plan.job, plan.tokenizer)
+
+
 def written(base, folder, **export):
     plan = planned(base, exports={"it": export})
     folder.mkdir()
@@ -44,22 +48,22 @@ def test_the_default_group_shrinks_to_fit_and_a_chosen_one_must_fit(tmp_path):
     assert (config["config_groups"]["group_0"]["weights"]["group_size"], config["ignore"]) == (16, ["lm_head"])
     assert sum(name.endswith("weight_packed") for name in load_file(folder / "model.safetensors")) == 14
     with pytest.raises(InputError, match=r"is 48 wide.*one of 2, 4, 8, 16\.") as caught:
-        check_exports(planned(base, exports={"it": {"format": "w4a8", "group_size": 32}}))
+        warnings_of(planned(base, exports={"it": {"format": "w4a8", "group_size": 32}}))
     assert caught.value.key == "exports.it.group_size"
 
 
 def test_no_layer_is_left_out_in_silence(tmp_path):
     exports = {"it": {"format": "int8"}}
     with pytest.raises(InputError, match="only linear layers"):
-        check_exports(planned(lively_model(tmp_path / "gpt2", "gpt2"), exports=exports))
-    (warning,) = check_exports(planned(lively_model(tmp_path / "moe", "qwen3_moe", **EXPERTS), exports=exports))
+        warnings_of(planned(lively_model(tmp_path / "gpt2", "gpt2"), exports=exports))
+    (warning,) = warnings_of(planned(lively_model(tmp_path / "moe", "qwen3_moe", **EXPERTS), exports=exports))
     assert "model.layers.*.mlp.gate unquantized" in warning
 
 
 def test_a_quantized_model_is_not_exported_again(tmp_path):
     _, folder = written(lively_model(tmp_path / "base"), tmp_path / "export", format="int8")
     with pytest.raises(InputError, match="stored quantized"):
-        check_exports(planned(folder, exports={"it": {"format": "int4"}}))
+        warnings_of(planned(folder, exports={"it": {"format": "int4"}}))
 
 
 @pytest.mark.parametrize("format", ERRORS)

@@ -10,6 +10,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from outlast.text import counted, escaped
+
 Report = dict[str, Any]
 Line = tuple[str, str | Text]
 
@@ -51,17 +53,13 @@ def print_report(report: Report, run_command: list[str]) -> None:
     for warning in report["warnings"]:
         console.print(Text("Warning: ", "bold yellow") + _text(warning), soft_wrap=True)
     warnings = len(report["warnings"])
-    verdict = f"\nNo errors, {_counted(warnings, 'warning')}." if warnings else "No errors, no warnings."
+    verdict = f"\nNo errors, {counted(warnings, 'warning')}." if warnings else "No errors, no warnings."
     console.print(Text(verdict, "bold") + _text(f" Next: {shlex.join(run_command)}", False), soft_wrap=True)
 
 
 def _text(text: str, shorten_paths: bool = True) -> Text:
     text = text.replace(f"{os.environ.get('PWD', '//')}/", "") if shorten_paths else text
-    return Text("".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text))
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return Text(escaped(text, but="\n"))
 
 
 def _share(part: int, whole: int) -> str:
@@ -97,12 +95,12 @@ def _data(report: Report) -> Iterator[Line]:
         files = f" ({source['files']:,} files)" if source["files"] > 1 else ""
         yield "source", source["path"] + files + (f", {weight / sum(weights):.0%} of the examples" if weight else "")
         nouns = {"text": "text document", "token shard": "token shard"}
-        shapes = ", ".join(_counted(rows, nouns.get(shape, f"{shape} row")) for shape, rows in source["shapes"].items())
+        shapes = ", ".join(counted(rows, nouns.get(shape, f"{shape} row")) for shape, rows in source["shapes"].items())
         yield "", f"{shapes}; {source['tokens']:,} tokens"
     noun = "window" if data["kind"] == "text" else "example"
     for name in ("train", "validation"):
         part = data[name]
-        yield name, f"{_counted(part['examples'], noun)}, {part['tokens']:,} tokens" if part else "none"
+        yield name, f"{counted(part['examples'], noun)}, {part['tokens']:,} tokens" if part else "none"
     if data["kind"] != "text":
         learned = data["truncation"]["learned_tokens"] - data["truncation"]["learned_tokens_lost"]
         held = (
@@ -140,7 +138,7 @@ def _faults(data: Report, seq_len: int) -> Iterator[Line]:
     listed = [row for source in data["sources"] for row in source["bad_rows"]["first"]]
     yield "bad rows", _found(bad, f"{bad:,} skipped", "none", listed[:3])
     cost = (
-        f"at seq_len {seq_len:,}, {_counted(cut['shortened'], noun)} cut and {cut['dropped']:,} left out, losing "
+        f"at seq_len {seq_len:,}, {counted(cut['shortened'], noun)} cut and {cut['dropped']:,} left out, losing "
         f"{_share(cut['learned_tokens_lost'], cut['learned_tokens'])} of the learned tokens"
     )
     fine = f"none: {'text is split into windows of' if data['kind'] == 'text' else 'all fit seq_len'} {seq_len:,}"
@@ -148,7 +146,7 @@ def _faults(data: Report, seq_len: int) -> Iterator[Line]:
     yield "truncation", _found(cut["shortened"] + cut["dropped"], cost, fine, left_out)
     if data["lengths"]:
         repeats = data["duplicates"]["count"]
-        yield "duplicates", _found(repeats, f"{_counted(repeats, noun)} seen before", "none", pairs(data["duplicates"]))
+        yield "duplicates", _found(repeats, f"{counted(repeats, noun)} seen before", "none", pairs(data["duplicates"]))
     for found in data["shared"]:
         rest = f" of {found['rows']:,} also in the training data" + ("" if found["complete"] else " (a sample of it)")
         yield found["name"], _found(found["shared"], f"{found['shared']:,}{rest}", f"none{rest}", pairs(found))
@@ -182,7 +180,7 @@ def _training(report: Report) -> Iterator[Line]:
         "objective",
         setting("objective", train["objective"] + (f" from {train['teacher']}" if train["teacher"] else "")),
     )
-    steps = _counted(report["steps"], "step") if "steps" in report else "the steps are counted when the run starts"
+    steps = counted(report["steps"], "step") if "steps" in report else "the steps are counted when the run starts"
     yield (
         "duration",
         setting("duration", steps if train["duration"].endswith("steps") else f"{train['duration']}: {steps}"),
@@ -190,7 +188,7 @@ def _training(report: Report) -> Iterator[Line]:
     yield "batch size", setting("batch_size", f"{train['batch_size']:,}")
     yield "learning rate", setting("lr", f"{train['lr']:g}")
     yield "schedule", f"{train['optimizer']}, warm-up of {train['warmup']}, then {train['schedule']}"
-    yield "device", f"{machine['device']}, {machine['precision']}, {_counted(machine['ranks'], 'rank')}"
+    yield "device", f"{machine['device']}, {machine['precision']}, {counted(machine['ranks'], 'rank')}"
     yield "kernels", f"{machine['kernels']}: {machine['kernels_reason']}"
     again = ", with activation checkpointing" if machine["activation_checkpointing"] else ""
     yield "micro-batch", f"up to {machine['micro_batch_tokens']:,} tokens{again}"

@@ -8,17 +8,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from outlast.cli.summary import speed_text
-from outlast.cli.text import plain
 from outlast.errors import OutlastError
 from outlast.runs import layout
 from outlast.runs.entries import Json
-from outlast.runs.events import clock_text, metrics_text
 from outlast.runs.journal import Journal
 from outlast.runs.reader import Run
 from outlast.runs.state import RunState
-from outlast.runs.status import speed_of
-from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+from outlast.runs.status import open_progress, speed_of
+from outlast.runs.store import open_to_read
 from outlast.runs.streams import read_stream
+from outlast.text import clock_text, metrics_text, plain
 
 _LINE_EVERY_SECONDS = 10
 _SHOWN = {"Queued", "AttemptStarted", "AttemptEnded", "CheckpointDamaged", "TryEnded", "Warned"}
@@ -41,7 +40,7 @@ class _View:
     """A panel that is redrawn on a terminal, and plain lines elsewhere."""
 
     def __init__(self, url: str) -> None:
-        self._store, self._interactive = open_store(url, READER_PATIENCE_SECONDS), sys.stdout.isatty()
+        self._store, self._interactive = open_to_read(url), sys.stdout.isatty()
         self._run: Run | None = None
         self._state: RunState | None = None
         self._cursor: dict[str, int] = {}
@@ -72,7 +71,7 @@ class _View:
             if self._live:
                 self._draw([f"{started.work.kind} {started.work.name} is running" for started in state.running])
             return
-        progress = self._store.read_json(f"{layout.attempt(state.attempt.number)}/{layout.PROGRESS}") or {}
+        progress = open_progress(self._store, state)
         step, steps = progress.get("step", state.step), state.facts.get("steps")
         latest = {name: value for name, value in progress.get("metrics", {}).items() if name not in ("step", "time")}
         latest = {name: latest[name] for name in ("loss", "lr") if name in latest} or latest

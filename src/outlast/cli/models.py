@@ -11,6 +11,7 @@ import typer
 from outlast.cli.arguments import AsJson, JobFile, Overrides, RunName
 from outlast.cli.text import print_table
 from outlast.errors import InputError
+from outlast.text import score_text
 
 app = typer.Typer()
 
@@ -51,7 +52,6 @@ def evaluate(
     )
 
     from outlast.evals import standalone
-    from outlast.evals.results import score_text
 
     try:
         scores = dict(standalone.evaluate(job, model))
@@ -106,7 +106,7 @@ def export(
     _refuse_occupied(to)
 
     from outlast.evals.run_models import model_at
-    from outlast.exports.card import score_rows, size_text
+    from outlast.exports.card import score_rows, weights_text
     from outlast.exports.on_demand import export_model
 
     model = model_at(opened, step)
@@ -118,7 +118,7 @@ def export(
     scores, reference = export_model(model, settings, target.resolve(), {r["name"]: r for r in results}, not no_score)
     if scores:
         print_table([("metric", "rows", f"step {model.step}", format, "change"), *score_rows(scores, reference)])
-    print(f"Wrote {target}: {size_text(target)}, and a card in README.md.")
+    print(f"Wrote {target}: {weights_text(target)}, and a card in README.md.")
 
 
 @app.command()

@@ -3,16 +3,18 @@
 import json
 import sys
 import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from outlast.cli.arguments import AsJson, RunName
-from outlast.cli.text import clock_time, plain
+from outlast.cli.text import clock_time
 from outlast.errors import InputError
 from outlast.service.protocol import is_run_id
+from outlast.text import counted, number_text, plain
 
 if TYPE_CHECKING:
     from outlast.runs.reader import Run
@@ -23,6 +25,7 @@ AnyRun = Annotated[
     str,
     typer.Argument(metavar="RUN", help="A run's folder or URL, its name under ./runs, or an id from outlast submit."),
 ]
+AsLines = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")]
 
 
@@ -34,6 +37,13 @@ def _open(run: str) -> "Run | RemoteRun":
     from outlast.runs.reader import open_run
 
     return open_run(run)
+
+
+def _followed(run: "Run | RemoteRun", follow: bool, news: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    while follow and run.state in ("running", "queued"):
+        yield from news()
+        time.sleep(1)
+    yield from news()
 
 
 @app.command()
@@ -51,20 +61,18 @@ def status(run: AnyRun, as_json: AsJson = False) -> None:
 @app.command()
 def metrics(
     run: AnyRun,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    as_json: AsLines = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
     """Print one row a step: loss, gradient norm, rate, tokens, and evals at their own steps.
 
     Steps that were lost in a crash and taken again appear once.
     """
-    from outlast.runs.events import number_text
     from outlast.runs.spreadsheets import write_csv
+    from outlast.runs.status import scores_by_step
 
     opened = _open(run)
-    scores: dict[int, dict[str, object]] = {}
-    for result in opened.status()["evals"]:
-        scores.setdefault(result["step"], {}).update({f"{result['name']}/{k}": v for k, v in result["metrics"].items()})
+    scores = scores_by_step(opened.status())
     if as_json:
         sys.stdout.writelines(json.dumps(row | scores.get(row["step"], {})) + "\n" for row in opened.metrics())
         return
@@ -85,38 +93,28 @@ def logs(
     run: AnyRun,
     rank: Annotated[int | None, typer.Option(help="Only this rank's lines.")] = None,
     follow: Follow = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    as_json: AsLines = False,
 ) -> None:
     """Print what a run's ranks, evals and exports printed, in order of time."""
     opened, cursor = _open(run), dict[str, int]()
-    while True:
-        live = follow and opened.state in ("running", "queued")
-        for line in opened._logs(cursor):
-            if rank is None or line["source"].endswith(f" rank {rank}"):
-                text = f"{clock_time(line['time'])} [{line['source']}] {plain(line['text'])}"
-                print(json.dumps(line) if as_json else text, flush=follow)
-        if not live:
-            return
-        time.sleep(1)
+    for line in _followed(opened, follow, lambda: opened._logs(cursor)):
+        if rank is None or line["source"].endswith(f" rank {rank}"):
+            text = f"{clock_time(line['time'])} [{line['source']}] {plain(line['text'])}"
+            print(json.dumps(line) if as_json else text, flush=follow)
 
 
 @app.command()
 def events(
     run: AnyRun,
     follow: Follow = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    as_json: AsLines = False,
 ) -> None:
     """Print every decision in a run's journal: attempts, commits, evals, faults and endings."""
     from outlast.runs.state import RunState
 
     opened, seen = _open(run), RunState()
-    while True:
-        live = follow and opened.state in ("running", "queued")
-        for event in opened._events(seen):
-            print(json.dumps(event) if as_json else f"{clock_time(event['time'])} {plain(event['text'])}", flush=follow)
-        if not live:
-            return
-        time.sleep(1)
+    for event in _followed(opened, follow, lambda: opened._events(seen)):
+        print(json.dumps(event) if as_json else f"{clock_time(event['time'])} {plain(event['text'])}", flush=follow)
 
 
 @app.command()
@@ -153,13 +151,13 @@ def verify(run: RunName) -> None:
     """
     from outlast.runs import layout
     from outlast.runs.reader import locate
-    from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+    from outlast.runs.store import open_to_read
     from outlast.runs.verify import verify as find_problems
 
-    store = open_store(locate(run), READER_PATIENCE_SECONDS)
+    store = open_to_read(locate(run))
     if store.names(layout.JOURNAL) and (problems := find_problems(store)):
         print("\n".join(map(plain, problems)))
         raise typer.Exit(1)
     found = _open(run).status()
-    counts = f"{len(found['checkpoints'])} checkpoints and {len(found['exports'])} exports"
+    counts = f"{counted(len(found['checkpoints']), 'checkpoint')} and {counted(len(found['exports']), 'export')}"
     print(f"{store.url} is intact: its journal, {counts}.")

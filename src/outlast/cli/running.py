@@ -61,14 +61,13 @@ def stop(
 
     Works from any machine that can write to the run's folder. Repeat `outlast run` to continue.
     """
-    from outlast.runs import layout
+    from outlast.runs import lease
     from outlast.runs.reader import open_run
 
     opened = open_run(run)
-    state, claim = opened.state, opened._refreshed().claim
-    if state in ("running", "queued"):
-        # A queued run's supervisor will make the next claim, and find the request then.
-        opened._store.write_json(layout.stop_request(claim + (state == "queued")), {"time": time.time()})
+    if opened.state in ("running", "queued"):
+        lease.ask_to_stop(opened._store, state := opened._refreshed())
+        claim = state.claim
         while wait and opened.state == "running" and opened._refreshed().claim == claim:
             time.sleep(0.2)
     status = opened.status()

@@ -5,9 +5,10 @@ import shlex
 import sys
 from collections import Counter
 
-from outlast.cli.text import plain, print_table, size_text
+from outlast.cli.text import print_table
 from outlast.runs.entries import Json
-from outlast.runs.events import change_text, clock_text, metrics_text, number_text
+from outlast.runs.events import change_text
+from outlast.text import clock_text, metrics_text, number_text, plain, score_text, size_text
 
 _SPENT = {
     "training": "training",
@@ -47,9 +48,7 @@ def print_status(status: Json) -> None:
         "budget": budget and f"{clock_text(status['used_seconds'])} of {budget}",
     }
     print_table([(label, text) for label, text in lines.items() if text], indent="  ")
-    _print_scores(status)
-    for export in status["exports"]:
-        print(plain(f"Export {export['name']}: {_export_path(status, export)}"))
+    _print_results(status)
     for note in _notes(status):
         print(plain(f"Note: {note}"))
     if status["message"]:
@@ -59,10 +58,8 @@ def print_status(status: Json) -> None:
 def print_ending(status: Json) -> None:
     """What `outlast run` says last: the scores, where the model is, and what to do next."""
     print(f"\n{_headline(status)}")
-    _print_scores(status)
+    _print_results(status)
     run = shlex.quote(_short(status["path"]))
-    for export in status["exports"]:
-        print(plain(f"Export {export['name']}: {_export_path(status, export)}"))
     if not status["exports"] and status["checkpoints"]:
         print(plain(f"Last checkpoint: {_short(status['checkpoints'][-1]['path'])}"))
     for note in _failures(status):
@@ -101,7 +98,7 @@ def _model_text(facts: Json) -> str:
     return ", ".join([f"{facts['parameters']:,} parameters{trained}", *filter(None, how)])
 
 
-def _print_scores(status: Json) -> None:
+def _print_results(status: Json) -> None:
     """The starting model, the shipped and the last checkpoint, and each export, side by side."""
     done = [result for result in status["evals"] if result["state"] == "completed"]
     shipped = {export["step"] for export in status["exports"]} | {(status["best"] or {}).get("step")}
@@ -113,18 +110,18 @@ def _print_scores(status: Json) -> None:
                 values.update({f"{result['name']}/{name}": value for name, value in result[part].items()})
     columns |= {f"{export['name']} ({export['format']})": export for export in status["exports"]}
     names = list({name: None for column in columns.values() for name in column["metrics"]})
-    rows = [[name, *(_score_text(column, name) for column in columns.values())] for name in names]
+    rows = [
+        [name, *(score_text(c["metrics"].get(name, ""), c["spread"].get(name)) for c in columns.values())]
+        for name in names
+    ]
     if status["exports"]:
         rows.append(["size", *(size_text(column["size"]) if "size" in column else "" for column in columns.values())])
     if rows:
         print()
         print_table([["", *columns], *rows], indent="  ")
         print()
-
-
-def _score_text(column: Json, name: str) -> str:
-    error = column["spread"].get(name, {}).get("stderr")
-    return number_text(column["metrics"].get(name, "")) + (f" ± {error:.2g}" if error else "")
+    for export in status["exports"]:
+        print(plain(f"Export {export['name']}: {_export_path(status, export)}"))
 
 
 def _failures(status: Json) -> list[str]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outlast.cli.arguments import JobFile
-from outlast.cli.text import plain
 from outlast.errors import InputError, OutlastError
+from outlast.text import plain
 
 if TYPE_CHECKING:
     from outlast.cli.sweep_grid import Point

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from outlast.cli.sweep_grid import Point
-from outlast.cli.text import plain, print_table
+from outlast.cli.text import print_table
 from outlast.errors import InputError
 from outlast.runs.entries import Json
-from outlast.runs.events import number_text
 from outlast.runs.spreadsheets import write_csv
+from outlast.text import number_text, plain
 
 
 def report(points: Sequence[Point], statuses: Mapping[str, Json], csv: Path) -> None:

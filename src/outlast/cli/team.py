@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outlast.cli.arguments import AsJson, JobFile, Overrides
-from outlast.cli.text import clock_time, plain, print_table
+from outlast.cli.text import clock_time, print_table
 from outlast.errors import InputError
+from outlast.text import clock_text, plain
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -162,7 +163,6 @@ def queue(
     every: Annotated[bool, typer.Option("--all", help="Ended runs too, newest first.")] = False, as_json: AsJson = False
 ) -> None:
     """Show your runs on the server, their places in the queue, and your balance."""
-    from outlast.runs.events import clock_text
     from outlast.service.client import Client
 
     client = Client()
@@ -212,7 +212,6 @@ def requeue(
 
 
 def _entry_text(entry: dict[str, Any]) -> str:
-    from outlast.runs.events import clock_text
 
     amount = "reserved" if entry["reserved_seconds"] else "charged"
     state, time = entry["state"].replace("_", " "), clock_text(entry[f"{amount}_seconds"])
@@ -220,7 +219,6 @@ def _entry_text(entry: dict[str, Any]) -> str:
 
 
 def _print_accounts(accounts: list[dict[str, Any]]) -> None:
-    from outlast.runs.events import clock_text
 
     amounts = ("budget", "charged", "reserved", "balance")
     rows = [

@@ -1,22 +1,13 @@
-"""Putting users' text in a terminal, where it must stay text."""
+"""Tables and times in a terminal."""
 
-import re
 import time
 from collections.abc import Sequence
 
-
-def plain(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+from outlast.text import plain
 
 
 def clock_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def size_text(size: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1e9, "GB"), (1e6, "MB")) if size >= s), (1e3, "kB"))
-    return f"{size / scale:.3g} {unit}"
 
 
 def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:

@@ -119,7 +119,6 @@ class Reporter:
             while True:
                 time.sleep(0.5 if self._store.is_local else 1)
                 self.flush()
-                path = f"{layout.attempt(self._attempt)}/{layout.PROGRESS}"
-                self._store.write_json(path, self.progress(), durable=False)
+                self._store.write_json(layout.progress(self._attempt), self.progress(), durable=False)
         except BaseException as error:
             self.error = error

@@ -7,12 +7,12 @@ from typing import Any
 from transformers import TextStreamer
 
 from outlast.errors import InputError
-from outlast.evals.differences import printable
 from outlast.evals.generation import Output, context_limit, generate
 from outlast.evals.run_models import job_and_facts, model_at
-from outlast.evals.scoring import load_folder, load_model, precision_for, with_model
+from outlast.evals.scoring import load_folder, load_model, precision_for
 from outlast.evals.standalone import default_device
 from outlast.runs.reader import Run
+from outlast.text import printable
 from outlast.training.data import prompt_tokens
 from outlast.training.tokenizer import load_tokenizer, opening_tokens
 
@@ -29,13 +29,13 @@ class Chat:
         precision = precision_for(job, "auto", device)
         if export:
             # The export has its own template, so the file that it came from may be gone.
-            job = job.model_copy(update={"data": job.data.model_copy(update={"chat_template": None})})
+            job = job.changed(data={"chat_template": None})
             stored = next((each["path"] for each in run.status()["exports"] if each["name"] == export), "")
             with TemporaryDirectory(prefix="outlast-") as scratch:
                 folder = Path(stored if Path(stored).is_absolute() else scratch)
                 if folder == Path(scratch):
                     run.download(export, folder)
-                self.tokenizer = load_tokenizer(with_model(job, str(folder)))
+                self.tokenizer = load_tokenizer(job.about(str(folder)))
                 self.model = load_folder(job, folder, self.tokenizer, precision, device)
             self.label = f"export {export}"
         else:

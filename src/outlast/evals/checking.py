@@ -10,19 +10,13 @@ from outlast.evals.harness import prepare_harness
 from outlast.evals.held_out import prepare_loss
 from outlast.evals.icl import Task
 from outlast.evals.results import Prepared
-from outlast.job.eval_settings import ModelEval
 from outlast.job.settings import Job
-from outlast.training.model import load_config
+from outlast.training.configs import load_config
 from outlast.training.planning import Plan
 
 
-def model_evals(job: Job) -> dict[str, ModelEval]:
-    """All but the `python` and `command` evals, which take a checkpoint and not a model."""
-    return {name: spec for name, spec in job.evals.items() if isinstance(spec, ModelEval)}
-
-
 def prepare(job: Job, name: str, tokenizer: Any, config: Any) -> Prepared:
-    spec, key = model_evals(job)[name], f"evals.{name}"
+    spec, key = job.model_evals[name], f"evals.{name}"
     match spec.type:
         case "loss":
             return prepare_loss(spec, job, tokenizer, key)
@@ -39,7 +33,7 @@ def prepare(job: Job, name: str, tokenizer: Any, config: Any) -> Prepared:
 def check_evals(plan: Plan) -> tuple[dict[str, str], list[str]]:
     """For each model eval a hash of what it scores, and warnings."""
     job, config = plan.job, load_config(plan.job, plan.tokenizer)
-    prepared = {name: prepare(job, name, plan.tokenizer, config) for name in model_evals(job)}
+    prepared = {name: prepare(job, name, plan.tokenizer, config) for name in job.model_evals}
     warnings = [f"Eval {name}: {warning}" for name, each in prepared.items() for warning in each.warnings]
     if job.best and job.best.metric.partition("/")[0] in prepared:
         _check_metric(job.best.metric, prepared, "best.metric")

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from outlast.text import printable
+
 Row = dict[str, Any]
 _SHOWN_CHARACTERS = 400
 
@@ -45,12 +47,3 @@ def _shown(text: str) -> str:
     if len(text) > _SHOWN_CHARACTERS:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
     return printable(text)
-
-
-def printable(text: str) -> str:
-    """A model can write terminal escapes."""
-    return "".join(repr(char)[1:-1] if _is_control(char) else char for char in text)
-
-
-def _is_control(char: str) -> bool:
-    return (char < " " and char not in "\n\t") or "\x7f" <= char <= "\x9f"

@@ -1,7 +1,6 @@
 """The `harness` eval: lm-evaluation-harness builds the prompts and the metrics, and our likelihoods score them."""
 
 import contextlib
-import difflib
 import importlib.util
 import json
 import os
@@ -18,6 +17,7 @@ from outlast.errors import InputError
 from outlast.evals.likelihood import Request, likelihoods
 from outlast.evals.results import Prepared, Scored, digest_of
 from outlast.job.eval_settings import HarnessEval
+from outlast.text import did_you_mean
 
 _SEED = 1234  # the harness's own default
 _BOOTSTRAP_SAMPLES = 1000
@@ -67,9 +67,9 @@ def _load(spec: HarnessEval, key: str) -> dict[str, Any]:
     manager = TaskManager(include_defaults=False, include_path=_folders(spec.tasks, key))
     for name in spec.tasks:
         if not Path(name).is_absolute() and name not in manager.task_index:
-            close = difflib.get_close_matches(name, {file.stem for file in _built_in().glob("*/[!_]*.yaml")} - {name})
-            fix = f"Did you mean {close[0]}?" if close else "Name one of its tasks, or a YAML file."
-            raise InputError(f"{key}: lm-evaluation-harness has no task {name}. {fix}", key)
+            known = {file.stem for file in _built_in().glob("*/[!_]*.yaml")} - {name}
+            fix = did_you_mean(name, known) or " Name one of its tasks, or a YAML file."
+            raise InputError(f"{key}: lm-evaluation-harness has no task {name}.{fix}", key)
     try:
         loaded = manager.load(list(spec.tasks))
     except Exception as error:  # A task is a template and code, and reads its data here: any error is possible.

@@ -34,10 +34,8 @@ def prepare_loss(spec: LossEval, job: Job, tokenizer: Any, key: str) -> Prepared
     prefixes = ["", *(f"{name}/" for name in sets if name)]
 
     def score(model: Any, kernels: str) -> Scored:
-        precision, scoring_job = precision_of(model), job
-        if kernels == "plain":
-            scoring_job = job.model_copy(update={"train": job.train.model_copy(update={"kernels": "plain"})})
-        scored, parts = Scored(), {}
+        scoring_job = job.changed(train={"kernels": "plain"}) if kernels == "plain" else job
+        scored, parts, precision = Scored(), {}, precision_of(model)
         for name, examples in chosen.items():
             size = spec.batch_size
             parts[name] = evaluate_examples(scoring_job, tokenizer, model, examples, precision, model.device, size)

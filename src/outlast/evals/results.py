@@ -61,12 +61,3 @@ def ratio_stderr(sums: Sequence[float], weights: Sequence[float]) -> float | Non
 
 def digest_of(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(value).encode())
-
-
-def score_text(value: float | None, spread: dict[str, Any] | None = None) -> str:
-    """`0.6800 ± 0.0469`."""
-    if value is None:
-        return "-"
-    stderr = (spread or {}).get("stderr")
-    places = 4 if abs(value) < 10 else 2
-    return f"{value:.{places}f}" + ("" if stderr is None else f" ± {stderr:.{places}f}")

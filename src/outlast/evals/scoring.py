@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from outlast.evals.checking import model_evals, prepare
+from outlast.evals.checking import prepare
 from outlast.evals.results import Scored
 from outlast.job.settings import Job
-from outlast.job.training_settings import Model
 from outlast.training.adapters import bitsandbytes_only_if_quantized, merged
-from outlast.training.forward import kernel_path
+from outlast.training.configs import load_config
 from outlast.training.hardware import Device, choose_precision
-from outlast.training.model import load_config, load_trained
+from outlast.training.kernels.paths import choose_path
+from outlast.training.model import load_trained
 from outlast.training.tokenizer import load_tokenizer
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -38,7 +38,7 @@ def score_model(
 ) -> Iterator[tuple[str, Scored]]:
     """Check every eval, then score each. `load(precision)` is called once for each precision that they need."""
     prepared = {name: prepare(job, name, tokenizer, config) for name in names}
-    precisions = {name: precision_for(job, model_evals(job)[name].precision, device) for name in prepared}
+    precisions = {name: precision_for(job, job.model_evals[name].precision, device) for name in prepared}
     for precision in dict.fromkeys(precisions.values()):
         evals = {name: each for name, each in prepared.items() if precisions[name] == precision}
         for each in evals.values():
@@ -46,7 +46,7 @@ def score_model(
                 each.before_loading(precision, device)
         model = load(precision)
         # The tuned kernels read weights directly, and would leave out a format's rounding of activations.
-        kernels = "plain" if getattr(model.config, "quantization_config", None) else kernel_path(model.config, job)
+        kernels = "plain" if getattr(model.config, "quantization_config", None) else choose_path(model.config, job)[0]
         for name, each in evals.items():
             yield name, each.score(model, kernels)
         del model
@@ -56,24 +56,17 @@ def precision_for(job: Job, setting: str, device: Device) -> str:
     return choose_precision("fp32" if setting == "auto" and job.train.precision == "fp32" else setting, device)
 
 
-def with_model(job: Job, name: str, revision: str | None = None) -> Job:
-    """`job` about another model, taken as it is."""
-    assert job.model
-    model = Model(pretrained=name, revision=revision, trust_remote_code=job.model.trust_remote_code)
-    return job.model_copy(update={"model": model, "data": job.data.model_copy(update={"train": []})})
-
-
 def whole_model_of(job: Job, folder: Path) -> Job:
     """A job about the model in `folder` or, if that holds adapters, about the model under them."""
     if not (folder / ADAPTER_CONFIG).is_file():
-        return with_model(job, str(folder))
+        return job.about(str(folder))
     assert job.model
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    base = with_model(job, config["base_model_name_or_path"], config.get("revision"))
+    base = job.about(config["base_model_name_or_path"], config.get("revision"))
     assert base.model
     # Adapters that were trained over 4-bit weights are right only over the same.
     quantize = job.model.quantize if job.model.pretrained == base.model.pretrained else None
-    return base.model_copy(update={"model": base.model.model_copy(update={"quantize": quantize})})
+    return base.changed(model={"quantize": quantize})
 
 
 def load_folder(job: Job, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:

@@ -8,10 +8,11 @@ from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
-from outlast.evals.results import Scored, score_text
-from outlast.exports.quantizing import FORMATS
+from outlast.evals.results import Scored
+from outlast.exports.quantizing import FORMATS, short_names
 from outlast.job.paths import map_paths
 from outlast.job.settings import Job
+from outlast.text import score_text, size_text
 
 
 def model_card(
@@ -35,7 +36,7 @@ def model_card(
         *([("Revision", job.model.revision)] if job.model.revision else []),
         ("Training", f"{job.train.objective}, step {step}" if step else "none"),
         *_format_rows(job, kind, folder),
-        ("Size", size_text(folder)),
+        ("Size", weights_text(folder)),
         ("Seen to load in", " with ".join(f"{library} {version(library)}" for library in libraries)),
     ]
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---", ""]
@@ -64,18 +65,14 @@ def score_rows(scores: Mapping[str, Scored], reference: Mapping[str, Mapping[str
         known = reference.get(name, {})
         for metric, after in scored.metrics.items():
             before, spread = known.get("metrics", {}).get(metric), scored.spread[metric]
-            texts = score_text(before, known.get("spread", {}).get(metric)), score_text(after, spread)
+            was = "-" if before is None else score_text(before, known.get("spread", {}).get(metric))
             change = f"{(after - before) / abs(before):+.2%}" if before else "-"
-            rows.append((f"{name}/{metric}", str(spread["rows"]), *texts, change))
+            rows.append((f"{name}/{metric}", str(spread["rows"]), was, score_text(after, spread), change))
     return rows
 
 
-def size_text(folder: Path) -> str:
-    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    unit, scale = next(
-        (unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 1)) if size >= scale
-    )
-    return f"{size / scale:.1f} {unit} of weights"
+def weights_text(folder: Path) -> str:
+    return f"{size_text(sum(file.stat().st_size for file in folder.glob('*.safetensors')))} of weights"
 
 
 def _format_rows(job: Job, kind: str, folder: Path) -> list[tuple[str, str]]:
@@ -88,8 +85,8 @@ def _format_rows(job: Job, kind: str, folder: Path) -> list[tuple[str, str]]:
         return [("Format", f"transformers, {config['dtype']}")]
     weights = config["quantization_config"]["config_groups"]["group_0"]["weights"]
     group = f" Groups of {weights['group_size']}, {'a' * (not weights['symmetric'])}symmetric." * ("4" in kind)
-    ignored = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", layer) for layer in config["quantization_config"]["ignore"])
-    kept = ", ".join(["embeddings", "norms", "biases", *ignored])
+    ignored = short_names(config["quantization_config"]["ignore"])
+    kept = f"embeddings, norms, biases, {ignored}"
     return [("Format", f"compressed-tensors: {FORMATS[kind]}.{group}"), (f"Kept in {config['dtype']}", kept)]
 
 
@@ -103,8 +100,7 @@ def _settings(job: Job, name: str) -> str:
     tree = job.model_dump(mode="json", include=sections, exclude_none=True)
     tree["evals"] = {
         key: spec.model_dump(mode="json", exclude_defaults=True, exclude={"compute"})
-        for key, spec in job.evals.items()
-        if spec.type not in ("python", "command")
+        for key, spec in job.model_evals.items()
     }
     tree["exports"] = {name: job.exports[name].model_dump(mode="json", exclude_none=True, exclude={"timeout"})}
     # No line of indented JSON can close the fence around it.

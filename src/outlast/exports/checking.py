@@ -6,16 +6,11 @@ from outlast.errors import InputError
 from outlast.exports.quantizing import FORMATS, choose_scheme, short_names
 from outlast.exports.tensors import Layout
 from outlast.job.settings import Job
-from outlast.training.model import load_config
-from outlast.training.planning import Plan
+from outlast.training.configs import load_config
 
 
-def check_exports(plan: Plan) -> list[str]:
+def check_exports(job: Job, tokenizer: Any) -> list[str]:
     """Raises InputError for an export that could not be written, and returns warnings."""
-    return check_formats(plan.job, plan.tokenizer)
-
-
-def check_formats(job: Job, tokenizer: Any) -> list[str]:
     if job.exports and getattr(load_config(job, tokenizer), "quantization_config", None):
         raise InputError(
             "this model is stored quantized. Export from the unquantized one, or only score it.", "exports"

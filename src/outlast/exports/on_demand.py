@@ -12,17 +12,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from outlast.errors import InputError, OutlastError
-from outlast.evals.checking import model_evals
 from outlast.evals.results import Scored
 from outlast.evals.run_models import RunModel
 from outlast.evals.scoring import load_model, score_model
 from outlast.evals.standalone import default_device
-from outlast.exports.checking import check_formats
+from outlast.exports.checking import check_exports
 from outlast.exports.scoring import score_export
 from outlast.exports.writing import write_export
 from outlast.job.eval_settings import Export
 from outlast.job.settings import Job
-from outlast.training.model import load_config
+from outlast.training.configs import load_config
 from outlast.training.tokenizer import load_tokenizer
 
 Reference = dict[str, dict[str, Any]]
@@ -33,11 +32,11 @@ def export_model(
 ) -> tuple[dict[str, Scored], Reference]:
     """The export's scores and the checkpoint's. `known` holds those of the checkpoint's that the run has."""
     name = export.format
-    job = model.job.model_copy(update={"exports": {name: export}, "evals": model_evals(model.job) if score else {}})
+    job = model.job.model_copy(update={"exports": {name: export}, "evals": model.job.model_evals if score else {}})
     if name == "adapter" and not (job.model and job.model.lora):
         raise InputError("This run trained no adapters. Use another --format.")
     tokenizer, device = load_tokenizer(job), default_device()
-    for warning in check_formats(job, tokenizer):
+    for warning in check_exports(job, tokenizer):
         print(warning, file=sys.stderr)
 
     def load(precision: str) -> Any:

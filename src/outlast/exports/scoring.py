@@ -8,14 +8,13 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from outlast.errors import OutlastError
-from outlast.evals.checking import model_evals
 from outlast.evals.results import Scored
 from outlast.evals.scoring import load_folder, precision_for, score_model
 from outlast.exports.card import model_card
 from outlast.job.eval_settings import MaxDrop
 from outlast.job.settings import Job
+from outlast.training.configs import load_config
 from outlast.training.hardware import Device
-from outlast.training.model import load_config
 from outlast.training.tokenizer import load_tokenizer
 
 _PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
@@ -31,7 +30,7 @@ def score_export(
     device: Device,
 ) -> dict[str, Scored]:
     """Call it in another process than the writer's. `reference` holds the checkpoint's own results, by eval."""
-    tokenizer, evals = load_tokenizer(job), model_evals(job)
+    tokenizer, evals = load_tokenizer(job), job.model_evals
     _check_tokenizer(job, name, folder, tokenizer)
     if not evals:
         load_folder(job, folder, tokenizer, precision_for(job, "auto", device), device)

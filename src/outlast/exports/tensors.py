@@ -1,6 +1,5 @@
 """A checkpoint's model, adapters merged, as a stream of tensors under the names that its files use."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from outlast.job.settings import Job
 from outlast.training.adapters import import_bitsandbytes
-from outlast.training.hub import model_folder
+from outlast.training.hub import model_folder, weight_files
 from outlast.training.model import build_model, load_trained, trained_weights
 
 
@@ -55,7 +54,8 @@ class _Files:
 
     def __init__(self, folder: Path | None, prefix: str) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
-        for file in _weight_files(folder) if folder else []:
+        files = [folder / name for name in weight_files(folder, "model.safetensors")] if folder else []
+        for file in filter(Path.exists, files):
             with safe_open(file, "pt") as opened:
                 # A base model's files, such as GPT-2's, leave the prefix out.
                 self._places |= {
@@ -70,13 +70,6 @@ class _Files:
         # Opened for each tensor, so that the pages that were read leave the process with it.
         with safe_open(file, "pt") as opened:
             return opened.get_tensor(stored_name)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.exists() or not index.exists():
-        return [whole] * whole.exists()
-    return [folder / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
 def stream_tensors(

@@ -15,9 +15,9 @@ from outlast.exports.quantizing import FORMATS, choose_scheme, quantization_conf
 from outlast.exports.shards import write_weights
 from outlast.exports.tensors import Layout, stream_tensors
 from outlast.job.settings import Job
+from outlast.training.configs import load_config
 from outlast.training.hardware import DTYPES, choose_precision
 from outlast.training.hub import model_folder
-from outlast.training.model import load_config
 from outlast.training.tokenizer import load_tokenizer, stop_token_ids
 
 

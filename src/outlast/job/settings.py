@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_vali
 from outlast.errors import InputError
 from outlast.job.compute_settings import Compute
 from outlast.job.durations import Cadence, Duration, Time
-from outlast.job.eval_settings import AnyEval, Best, Export
+from outlast.job.eval_settings import AnyEval, Best, Export, ModelEval
 from outlast.job.section import Name, Section
 from outlast.job.tracker_settings import Trackers
 from outlast.job.training_settings import Data, Model, Train
@@ -73,6 +73,22 @@ class Job(Section):
         """The environment variables that the run needs, and whose values are never stored or shown."""
         return [*self.compute.secrets, *self.trackers.secrets]
 
+    @property
+    def model_evals(self) -> dict[str, ModelEval]:
+        """All but the `python` and `command` evals, which take a checkpoint and not a model."""
+        return {name: spec for name, spec in self.evals.items() if isinstance(spec, ModelEval)}
+
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """A copy with those settings of those sections replaced. It is not validated again."""
+        copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        return self.model_copy(update=copies)
+
+    def about(self, pretrained: str | None, revision: str | None = None) -> Self:
+        """A job about another model, taken as it is."""
+        assert self.model
+        model = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.model.trust_remote_code)
+        return self.model_copy(update={"model": model}).changed(data={"train": []})
+
     def place(self, key: str) -> str:
         """Where `key`, or else the nearest section around it, was written: `job.yaml:14`."""
         return place_of(key, self._places)
@@ -111,8 +127,7 @@ class Job(Section):
             for key, unset in (("data", Data()), ("train", Train()), ("exports", {})):
                 if getattr(self, key) != unset:
                     raise InputError(f"{key} is for the built-in loop. With an entrypoint, use params", key)
-        for name, spec in self.evals.items():
-            if self.entrypoint and spec.type not in ("python", "command"):
+            for name in self.model_evals:
                 raise InputError(f"with an entrypoint, eval {name} must be python or command", f"evals.{name}")
         if self.model and not self.trains and not self.model.pretrained:
             raise InputError("a model from scratch needs data.train", "data")

@@ -9,7 +9,6 @@ from outlast.runs.entries import (
     Claimed,
     Entry,
     FactsRecorded,
-    Json,
     Queued,
     RanksStarted,
     RunEnded,
@@ -19,6 +18,7 @@ from outlast.runs.entries import (
     Work,
 )
 from outlast.runs.state import EXACTNESS, RunState
+from outlast.text import counted, metrics_text
 
 
 def describe(entry: Entry, before: RunState) -> str:
@@ -28,7 +28,7 @@ def describe(entry: Entry, before: RunState) -> str:
         case Claimed():
             return f"claimed by process {entry.holder['pid']} on {entry.holder['host']}"
         case AttemptStarted():
-            ranks = f"{entry.ranks} rank{'s' * (entry.ranks > 1)}"
+            ranks = counted(entry.ranks, "rank")
             return f"attempt {entry.number} started on {ranks}" + f", from step {entry.resumes}" * bool(entry.resumes)
         case RanksStarted():
             return f"ranks are processes {', '.join(map(str, entry.pids))}"
@@ -67,22 +67,5 @@ def change_text(name: str, old: object, new: object) -> str:
     return f"{name} changed from {old} to {new}: the rows stay the same, the last bits may not"
 
 
-def metrics_text(metrics: Json, most: int = 6) -> str:
-    shown = [f"{name} {number_text(value)}" for name, value in list(metrics.items())[:most]]
-    return ", ".join(shown) + ", ..." * (len(metrics) > most)
-
-
-def number_text(value: object) -> str:
-    return "nan" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
 def _work_text(work: Work) -> str:
     return f"{work.kind} {work.name} of {'an export of ' * bool(work.of_export)}step {work.step}"
-
-
-def clock_text(seconds: float) -> str:
-    """A length of time for people: `8.2s`, `4m05s`, `2h03m`."""
-    if seconds < 60:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"

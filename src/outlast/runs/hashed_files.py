@@ -1,5 +1,6 @@
 """Files that are stored with a size and a hash, and checked whenever they are read."""
 
+import hashlib
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -35,10 +36,9 @@ def put_folder(store: Store, path: str, folder: Path) -> dict[str, Stored]:
     """Store every file under `folder`, which must not change afterwards."""
     files: dict[str, Stored] = {}
     for file in sorted(file for file in folder.rglob("*") if file.is_file()):
-        name, hasher = file.relative_to(folder).as_posix(), xxh3_128()
+        name = file.relative_to(folder).as_posix()
         with file.open("rb") as source:
-            while chunk := source.read(_CHUNK_BYTES):
-                hasher.update(chunk)
+            hasher = hashlib.file_digest(source, xxh3_128)  # type: ignore[arg-type]
         store.write(f"{path}/{name}", file)
         files[name] = {"size": file.stat().st_size, "hash": hasher.hexdigest()}
     return files

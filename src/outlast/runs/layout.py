@@ -5,7 +5,6 @@ JOURNAL = "journal"
 SNAPSHOTS = "snapshots"
 NODES = "nodes"
 TASK = "task.json"
-PROGRESS = "progress.json"
 MANIFEST = "manifest.json"
 
 
@@ -27,6 +26,10 @@ def stop_request(claim: int) -> str:
 
 def attempt(number: int) -> str:
     return f"attempts/{number}"
+
+
+def progress(attempt_number: int) -> str:
+    return f"{attempt(attempt_number)}/progress.json"
 
 
 def checkpoint(attempt_number: int, step: int) -> str:

@@ -46,6 +46,11 @@ def leave(store: Store, claim: int) -> None:
     store.write_json(layout.lease(claim), {"time": 0}, durable=False)
 
 
+def ask_to_stop(store: Store, state: RunState) -> None:
+    """A queued run's supervisor will make the next claim, and find the request then."""
+    store.write_json(layout.stop_request(state.claim + bool(state.queued)), {"time": time.time()})
+
+
 def has_left(store: Store, state: RunState) -> bool:
     return renewed(store, state) == 0
 

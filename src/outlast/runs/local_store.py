@@ -57,11 +57,11 @@ class LocalStore:
             else:
                 partial.write_bytes(data)
             if durable:
-                _sync(partial)
+                sync(partial)
             yield partial
             if durable:
                 for parent in Path(path).parents:
-                    _sync(self.root / parent)
+                    sync(self.root / parent)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -76,7 +76,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,9 +13,9 @@ from outlast.runs.events import describe
 from outlast.runs.hashed_files import get_folder, read_checked
 from outlast.runs.journal import Journal, read_entry
 from outlast.runs.state import Result, RunState, plain
-from outlast.runs.status import exports, status_of
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
-from outlast.runs.streams import read_stream
+from outlast.runs.status import exports, open_progress, status_of
+from outlast.runs.store import Store, open_to_read
+from outlast.runs.streams import by_step, read_stream
 
 if TYPE_CHECKING:
     from outlast.context import Checkpoint
@@ -58,21 +57,17 @@ class Run:
         if not supervised:
             # It may have ended the run and exited between our two looks.
             state = self._refreshed()
-        attempt = state.attempt
-        progress = attempt and self._store.read_json(f"{layout.attempt(attempt.number)}/{layout.PROGRESS}")
-        return status_of(self._store, state, progress or {}, supervised)
+        return status_of(self._store, state, open_progress(self._store, state), supervised)
 
     def metrics(self) -> Iterator[Json]:
         """One row a step, in order. Steps that were lost and taken again appear once."""
-        rows = (
+        return by_step(
             row
             for attempt in list(self._refreshed().attempts)
             if attempt.void_after is None or attempt.void_after >= attempt.resumes
             for row in read_stream(self._store, layout.metrics(attempt.number))
             if attempt.void_after is None or row["step"] <= attempt.void_after
         )
-        for _, reports in groupby(rows, key=lambda row: row["step"]):
-            yield {name: value for report in reports for name, value in report.items()}
 
     def checkpoints(self) -> list["Checkpoint"]:
         """Those that are kept, by rising step."""
@@ -162,4 +157,4 @@ def locate(run: str | os.PathLike[str]) -> str:
 
 def open_run(run: str | os.PathLike[str]) -> Run:
     """Open a run by its folder, its URL, or its name under ./runs."""
-    return Run(open_store(locate(run), READER_PATIENCE_SECONDS))
+    return Run(open_to_read(locate(run)))

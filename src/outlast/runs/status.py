@@ -6,6 +6,11 @@ from outlast.runs.state import Result, RunState
 from outlast.runs.store import Store
 
 
+def open_progress(store: Store, state: RunState) -> Json:
+    """The open attempt's progress, or nothing."""
+    return (state.attempt and store.read_json(layout.progress(state.attempt.number))) or {}
+
+
 def status_of(store: Store, state: RunState, progress: Json, supervised: bool) -> Json:
     """`progress` is the open attempt's, or empty."""
     last = progress or (state.attempts[-1].progress if state.attempts else {})
@@ -75,6 +80,15 @@ def scores(state: RunState, step: int, of_export: int | None = None, part: str =
     """Every eval's metrics (or spread) for one model, as `<eval>/<metric>`."""
     results = (state.results.get(state.work("eval", name, step, of_export).id) for name in state.job["evals"])
     return {f"{r.work.name}/{name}": value for r in results if r for name, value in r.score.get(part, {}).items()}
+
+
+def scores_by_step(status: Json) -> dict[int, Json]:
+    """The same, from a status, as rows to lay over those of the metrics."""
+    rows: dict[int, Json] = {}
+    for result in status["evals"]:
+        named = {f"{result['name']}/{name}": value for name, value in result["metrics"].items()}
+        rows.setdefault(result["step"], {"step": result["step"]}).update(named)
+    return rows
 
 
 def _evals(state: RunState) -> list[Json]:

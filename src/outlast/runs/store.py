@@ -125,6 +125,11 @@ def open_store(location: str | os.PathLike[str], patience_seconds: float | None 
     return Store(url.rstrip("/"), ObjectStore(url.rstrip("/")), patience_seconds)
 
 
+def open_to_read(location: str | os.PathLike[str]) -> Store:
+    """For somebody who waits for an answer, and would rather hear of an outage than sit through it."""
+    return open_store(location, READER_PATIENCE_SECONDS)
+
+
 def to_json(value: Any) -> str:
     """Strict JSON: NaN and the infinities become null."""
     try:

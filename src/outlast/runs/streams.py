@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
 
 from outlast.runs.columns import write_columns
 from outlast.runs.entries import Json
@@ -46,5 +47,17 @@ def read_stream(store: Store, folder: str, cursor: dict[str, int] | None = None)
             continue
         for line in store.read(path)[cursor.get(path, 0) :].splitlines(keepends=True):
             cursor[path] = cursor.get(path, 0) + len(line)
-            with suppress(ValueError):
-                yield json.loads(line)
+            yield from rows_in(line)
+
+
+def rows_in(data: bytes) -> Iterator[Json]:
+    """A line that a power failure cut short is passed over."""
+    for line in data.splitlines():
+        with suppress(ValueError):
+            yield json.loads(line)
+
+
+def by_step(reports: Iterable[Json]) -> Iterator[Json]:
+    """One row for all the reports of a step."""
+    for _, together in groupby(reports, key=lambda row: row["step"]):
+        yield {name: value for report in together for name, value in report.items()}

@@ -13,7 +13,8 @@ from outlast.errors import DamagedError, InputError, StorageError
 from outlast.runs import layout, lease
 from outlast.runs.journal import Journal
 from outlast.runs.state import RunState
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.runs.status import open_progress
+from outlast.runs.store import Store, open_to_read
 from outlast.service import ledger, processes, sharing
 from outlast.service.rules import Rules
 
@@ -61,7 +62,7 @@ class Dispatcher:
         if alive and not run.cancelled:
             return
         try:
-            store = open_store(self._rules.run_folder(run.id), READER_PATIENCE_SECONDS)
+            store = open_to_read(self._rules.run_folder(run.id))
             state = Journal.open(store).state
         except (DamagedError, InputError) as error:
             if not alive:
@@ -74,14 +75,13 @@ class Dispatcher:
 
     def _stop(self, run: sa.Row, store: Store, state: RunState, alive: bool) -> None:
         if state.queued or lease.is_supervised(store, state):
-            store.write_json(layout.stop_request(state.claim + bool(state.queued)), {"time": time.time()})
+            lease.ask_to_stop(store, state)
         elif alive:  # in set-up, which reads no request
             processes.terminate(self._rules, run.id)
 
     def _end_or_start(self, run: sa.Row, store: Store, state: RunState, exit_status: int | None) -> None:
         ended = state.ended if state.entries > run.old_entries else None
-        progress = state.attempt and store.read_json(f"{layout.attempt(state.attempt.number)}/{layout.PROGRESS}")
-        used = state.used_seconds + (progress or {}).get("seconds", 0)
+        used = state.used_seconds + open_progress(store, state).get("seconds", 0)
         if ended and ended.state != "stopped":
             self._settle(run, ended.state, ended.message, used)
         elif run.cancelled and not state.queued:  # A job that waits in Slurm needs a process to take it out.

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from outlast.runs.entries import Json
-from outlast.runs.events import clock_text
 from outlast.service.accounts import balance, milliseconds
 from outlast.service.database import charges, runs, users
 from outlast.service.protocol import LIVE, RefusedError
+from outlast.text import clock_text, counted
 
 MOST_UNFINISHED = 1000
 # Without the job, which can be large and is seldom wanted.
@@ -55,7 +55,7 @@ def check_balance(user: sa.Row, job: Json, paid: int = 0) -> int:
         )
         raise RefusedError(
             402,
-            f"The job would reserve {asked} (budget.time {limit} x {ranks} rank{'s' * (ranks > 1)}), and {user.name}'s "
+            f"The job would reserve {asked} (budget.time {limit} x {counted(ranks, 'rank')}), and {user.name}'s "
             f"balance is {left}: a budget of {budget}, less {charged} charged and {reserved} reserved. "
             "Lower budget.time, wait for a refund, or ask for a larger budget.",
             "budget.time",

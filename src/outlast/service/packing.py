@@ -85,7 +85,7 @@ def pack(job: Job, account: Json) -> tuple[Json, dict[str, Path]]:
             mentioned += [{"words": re.findall(r"[\w./-]+", text)} for text in texts]
         elif spec.type in ("python", "command"):
             mentioned.append(spec.model_dump(include={"params", "argv"}))
-    runs_code = job.entrypoint or any(spec.type in ("python", "command") for spec in job.evals.values())
+    runs_code = job.entrypoint or len(job.model_evals) < len(job.evals)
     if trusted and (runs_code or len(mentioned) > 1):
         send(_WORKDIR, workdir, [*_walk(workdir, ".py"), *_named_files(mentioned, workdir)])
         if any(name.startswith(f"{_WORKDIR}/") for name in files):

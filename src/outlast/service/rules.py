@@ -10,8 +10,8 @@ import psutil
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.runs.entries import Json
-from outlast.runs.secrets import looks_secret
 from outlast.supervisor.launchers.spawning import gpu_count
+from outlast.supervisor.start import check_environment
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,7 @@ def read_rules(
     compute = job.compute
     if compute.launcher == "platform":
         raise InputError("A platform starts its own processes, so a server cannot use it. Choose local, slurm or ray.")
-    for name in (secrets := tuple(job.secrets)):
-        if name not in os.environ:
-            raise InputError(f"Runs would need the variable {name}, which is not set. Export it.")
-    for name in filter(looks_secret, compute.env):
-        raise InputError(f"compute.env is recorded in runs, and {name} looks like a secret. Use compute.secrets.")
+    check_environment(job)
     count = gpu_count(job) if compute.launcher == "local" else 0
     visible = (os.environ | compute.env).get("CUDA_VISIBLE_DEVICES", "").split(",")
     gpus = tuple(visible if visible[0] else map(str, range(count)))[:count]
@@ -69,7 +65,9 @@ def read_rules(
     folder = folder.resolve()
     settings = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_unset=True)
     allowed = tuple(_allowed(entry, folder) for entry in allow)
-    return Rules(folder, slots or count or cores(), allowed, upload_mb * 10**6, rate, settings, secrets, gpus)
+    return Rules(
+        folder, slots or count or cores(), allowed, upload_mb * 10**6, rate, settings, tuple(job.secrets), gpus
+    )
 
 
 def cores() -> int:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from outlast.errors import InputError
 from outlast.runs.entries import Json
 from outlast.runs.journal import Journal
-from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+from outlast.runs.store import open_to_read
 from outlast.service import accounts, admission, inspection, ledger, uploads
 from outlast.service.protocol import LIVE, RefusedError
 from outlast.service.rules import Rules
@@ -50,5 +50,5 @@ def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> N
         )
     if time:
         stored["budget"]["time"] = f"{after / 1000:.3f}s"
-    journal = Journal.open(open_store(rules.run_folder(run.id), READER_PATIENCE_SECONDS))
+    journal = Journal.open(open_to_read(rules.run_folder(run.id)))
     ledger.requeue(engine, run, stored, journal.state.entries)

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from starlette.concurrency import run_in_threadpool
 
 from outlast.errors import InputError
+from outlast.runs.local_store import sync
 from outlast.service.protocol import RefusedError, is_inner_path
 
 PARTIAL = ".partial"
@@ -87,8 +88,4 @@ def install(files: Mapping[str, Path], inputs: Path) -> None:
                 409, "A file has been dropped to make room. Upload it again.", None, [file.name]
             ) from None
     for folder in {inputs.parent, inputs, *(inputs / parent for name in files for parent in Path(name).parents)}:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(folder)

@@ -13,7 +13,7 @@ from outlast.runs.entries import Json
 from outlast.runs.reader import Run
 from outlast.runs.state import RunState
 from outlast.runs.status import status_of
-from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+from outlast.runs.store import open_store, open_to_read
 from outlast.service import ledger, processes, sharing
 from outlast.service.protocol import LIVE, is_run_id
 from outlast.service.rules import Rules
@@ -33,7 +33,7 @@ class Views:
     def open(self, run_id: str) -> Run:
         if not self.has_journal(run_id):
             raise InputError(f"{run_id} has not begun to train. See outlast status {run_id}.")
-        return Run(open_store(self._rules.run_folder(run_id), READER_PATIENCE_SECONDS))
+        return Run(open_to_read(self._rules.run_folder(run_id)))
 
     def status(self, run: sa.Row) -> Json:
         if self.has_journal(run.id):

@@ -1,6 +1,7 @@
 """Becoming a run's supervisor: checking the folder and its holder, set-up, identity, and the claim."""
 
 import logging
+import re
 import threading
 import time
 import uuid
@@ -148,13 +149,8 @@ def _on_same_revision(job: Job, earlier: Json | None) -> Job:
     model = earlier and earlier["model"]
     if not job.model or not model or model["pretrained"] != job.model.pretrained:
         return job
-    given = job.model.revision or ""
-    is_commit = len(given) == 40 and all(letter in "0123456789abcdef" for letter in given)
-    return (
-        job
-        if is_commit
-        else job.model_copy(update={"model": job.model.model_copy(update={"revision": model["revision"]})})
-    )
+    is_commit = re.fullmatch("[0-9a-f]{40}", job.model.revision or "")
+    return job if is_commit else job.changed(model={"revision": model["revision"]})
 
 
 def _parent(request: Request, state: RunState) -> Json | None:

@@ -25,10 +25,10 @@ from outlast.runs.entries import (
     Warned,
     Work,
 )
-from outlast.runs.events import clock_text
 from outlast.runs.state import Attempt, RunState
 from outlast.runs.tasks import STOPPED
 from outlast.supervisor.verdicts import Verdict
+from outlast.text import clock_text, counted
 
 TRIES = 2
 # Being killed is not a try's own error, but a worker that the system kills every time must end somewhere.
@@ -200,9 +200,7 @@ def _failure(state: RunState, job: Job) -> RunEnded | None:
     if len(failures) <= job.compute.max_failures:
         return None
     first, last = failures[0].message, failures[-1].message
-    count = (
-        f"{len(failures)} attempt{'s' * (len(failures) > 1)} failed; compute.max_failures is {job.compute.max_failures}"
-    )
+    count = f"{counted(len(failures), 'attempt')} failed; compute.max_failures is {job.compute.max_failures}"
     return RunEnded("failed", f"{first}\n({count}" + f". The last: {last}" * (last != first) + ")", 1)
 
 
@@ -232,12 +230,11 @@ def _has_own_compute(job: Job, work: Work) -> bool:
 
 def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
     """Evals and exports that have no result yet, running or not."""
-    scorable = [name for name, spec in job.evals.items() if spec.type not in ("python", "command")]
     wanted = []
     if not job.trains:
         wanted += [state.work("eval", name, 0) for name in job.evals]
     elif job.model and job.model.pretrained and (over or "evals_fit" in state.facts):
-        wanted += [state.work("eval", name, 0) for name in scorable if job.evals[name].baseline]
+        wanted += [state.work("eval", name, 0) for name, spec in job.model_evals.items() if spec.baseline]
     wanted += [work for checkpoint in state.checkpoints for work in state.unscored(checkpoint)]
     shipped = ranking.chosen(state)
     if over:
@@ -252,7 +249,7 @@ def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
         if not (result := state.results.get(export.id)):
             yield export
         elif result.state == "completed":
-            added = (state.work("eval", eval_name, export.step, result.number) for eval_name in scorable)
+            added = (state.work("eval", eval_name, export.step, result.number) for eval_name in job.model_evals)
             yield from (work for work in added if work.id not in state.results)
 
 

@@ -47,6 +47,12 @@ def store_for(job: Job, folder: str | os.PathLike[str] | None) -> Store:
 
 def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, parent: str | None = None) -> int:
     """Returns the exit status."""
+    check_environment(job)
+    with Signals().caught() as signals:
+        return launch(Request(job, store, spawner, signals, take_over, parent))
+
+
+def check_environment(job: Job) -> None:
     for name in job.compute.secrets:
         if name not in os.environ:
             raise job.located(
@@ -56,5 +62,3 @@ def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, par
         problem = f"compute.env is recorded in the run, and {name} looks like a secret. Name it in compute.secrets."
         raise job.located(InputError(problem, f"compute.env.{name}"))
     check_trackers(job)
-    with Signals().caught() as signals:
-        return launch(Request(job, store, spawner, signals, take_over, parent))

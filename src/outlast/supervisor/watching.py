@@ -45,7 +45,7 @@ class AttemptWatch:
     def look(self) -> tuple[CheckpointCommitted | None, Verdict | None]:
         # Exits first: a rank that has exited has left all the receipts that it ever will.
         self._note_exits()
-        self._note_progress(self._store.read_json(f"{self._path}/{layout.PROGRESS}"))
+        self._note_progress(self._store.read_json(layout.progress(self._attempt.number)))
         return self._complete_checkpoint(), self._verdict()
 
     def committed(self, step: int) -> None:

@@ -16,7 +16,7 @@ from outlast.runs.entries import Json
 from outlast.runs.journal import Journal
 from outlast.runs.secrets import masker
 from outlast.runs.state import RunState
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.runs.store import Store, open_to_read
 from outlast.trackers import files
 
 POLL_SECONDS = 1.0
@@ -39,7 +39,7 @@ def follow(run: str, name: str) -> NoReturn:
     report, lifeline = os.dup(1), os.dup(0)
     for descriptor in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-    store, finishing, wake = open_store(run, READER_PATIENCE_SECONDS), threading.Event(), threading.Event()
+    store, finishing, wake = open_to_read(run), threading.Event(), threading.Event()
     threading.Thread(target=_watch_lifeline, args=(lifeline, finishing, wake), daemon=True).start()
     journal, tracker, claimed, pause, mask = None, None, False, POLL_SECONDS, masker(os.environ)
     while True:

@@ -1,16 +1,13 @@
 """Taking a run's steps once each, in order."""
 
-import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import groupby
 
 from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.state import RunState
 from outlast.runs.store import Store
-from outlast.runs.streams import SEGMENT_BYTES, segments
+from outlast.runs.streams import SEGMENT_BYTES, by_step, rows_in, segments
 
 
 class Steps:
@@ -20,9 +17,9 @@ class Steps:
 
     def take(self, state: RunState, through: float) -> Iterator[Json]:
         """One row a step, from the last one taken. Every report of the step `through` must have been stored."""
-        for step, reports in groupby(self._reports(state, self.after, through), key=lambda row: row["step"]):
-            self.after = step
-            yield {name: value for report in reports for name, value in report.items()}
+        for row in by_step(self._reports(state, self.after, through)):
+            self.after = row["step"]
+            yield row
 
     def _reports(self, state: RunState, after: int, through: float) -> Iterator[Json]:
         for attempt in state.attempts:
@@ -33,18 +30,9 @@ class Steps:
                 if path in self._passed:
                     continue
                 data = self._store.read(path)
-                rows = []
-                for line in data.splitlines():
-                    with suppress(ValueError):
-                        rows.append(json.loads(line))
+                rows = list(rows_in(data))
                 yield from (row for row in rows if after < row["step"] <= last)
                 if rows and rows[-1]["step"] > last:
                     break
                 if len(data) >= SEGMENT_BYTES:
                     self._passed.add(path)
-
-
-def open_progress(store: Store, state: RunState) -> Json:
-    """The open attempt's progress, or nothing."""
-    attempt = state.attempt
-    return (attempt and store.read_json(f"{layout.attempt(attempt.number)}/{layout.PROGRESS}")) or {}

@@ -12,9 +12,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from outlast.runs.entries import Json
 from outlast.runs.state import RunState
+from outlast.runs.status import open_progress
 from outlast.runs.store import Store
 from outlast.trackers import files
-from outlast.trackers.steps import Steps, open_progress
+from outlast.trackers.steps import Steps
 
 # TensorBoard drops a tag's later values when an earlier step comes, and late evals must not do that to the losses.
 _TRAIN, _EVALS = f"{files.TENSORBOARD}/train", f"{files.TENSORBOARD}/evals"

@@ -16,10 +16,10 @@ from outlast.job.tracker_settings import Wandb
 from outlast.runs.entries import AttemptEnded, CheckpointCommitted, Json, TryEnded
 from outlast.runs.journal import read_entry
 from outlast.runs.state import RunState
-from outlast.runs.status import exports, scores
+from outlast.runs.status import exports, open_progress, scores
 from outlast.runs.store import Store
 from outlast.trackers import files
-from outlast.trackers.steps import Steps, open_progress
+from outlast.trackers.steps import Steps
 
 
 class History:

@@ -13,10 +13,9 @@ from outlast.job.tracker_settings import Webhook
 from outlast.runs.entries import AttemptEnded, Claimed, Entry, Json, RunEnded, TryEnded, Work
 from outlast.runs.journal import read_entry
 from outlast.runs.state import RunState
-from outlast.runs.status import status_of
+from outlast.runs.status import open_progress, status_of
 from outlast.runs.store import Store, to_json
 from outlast.trackers import files
-from outlast.trackers.steps import open_progress
 
 TIMEOUT_SECONDS = 10
 

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from outlast.errors import InputError
 from outlast.job.settings import Job
 from outlast.job.training_settings import Lora
-from outlast.training.configs import did_you_mean
+from outlast.text import did_you_mean
 
 FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 

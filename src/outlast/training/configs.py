@@ -1,7 +1,6 @@
 """A model's config, read from its files or made from `model.architecture`."""
 
 import dataclasses
-import difflib
 import inspect
 import re
 import sys
@@ -20,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from outlast.errors import InputError
 from outlast.job.settings import Job
 from outlast.job.training_settings import Model
+from outlast.text import did_you_mean
 from outlast.training.hub import model_folder
 
 # What transformers raises for values that make no model.
@@ -50,10 +50,6 @@ def load_config(job: Job, tokenizer: PreTrainedTokenizerBase) -> PretrainedConfi
 
 def first_line(error: Exception) -> str:
     return str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-
-
-def did_you_mean(word: str, choices: Any) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, sorted(choices), n=1))
 
 
 def read_config(model: Model, key: str) -> PretrainedConfig:

@@ -11,22 +11,16 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers import PretrainedConfig
 from transformers.integrations.liger import apply_liger_kernel
 
-from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES
 from outlast.training.kernels.fused import FusedModel
 from outlast.training.kernels.losses import chunk_size
 from outlast.training.kernels.packing import Pack, attention_within_rows, to_device
-from outlast.training.kernels.paths import choose_path, takes_liger, why_not_fused
+from outlast.training.kernels.paths import takes_liger, why_not_fused
 
 if TYPE_CHECKING:
     from outlast.training.data import Example, Row
-
-
-def kernel_path(config: PretrainedConfig, job: Job) -> str:
-    return choose_path(config, job)[0]
 
 
 def micro_batches(examples: Sequence["Example"], tokens: int, kernels: str) -> list[list["Example"]]:

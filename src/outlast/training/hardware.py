@@ -1,37 +1,17 @@
 """What this machine can do: its precision, its free memory and its matrix rate."""
 
-import os
 import platform
-import tempfile
 import time
 from pathlib import Path
 from typing import Literal
 
 import psutil
 import torch
-import xxhash
 
-from outlast.errors import InputError
+from outlast.training.cache import cache_folder, digest, replace_file
 
 Device = torch.device | str
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-def cache_folder() -> Path:
-    folder = Path(os.environ.get("OUTLAST_CACHE") or Path.home() / ".cache" / "outlast")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}. Set OUTLAST_CACHE to a folder that you can write.") from error
-    return folder
-
-
-def remember(file: Path, text: str) -> None:
-    """Writes a small cache file, so that a process reading it at the same time sees all of it or none."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
-        partial.write(text)
-    Path(partial.name).replace(file)
 
 
 def choose_precision(setting: str, device: Device) -> Literal["bf16", "fp32"]:
@@ -74,7 +54,7 @@ def matrix_rate(device: Device, precision: str) -> float:
     on_gpu = torch.device(device).type == "cuda"
     processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
     machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)
-    file = cache_folder() / "matrix_rates" / xxhash.xxh3_128_hexdigest(repr(machine).encode())
+    file = cache_folder("matrix_rates") / digest(machine)
     best = float(file.read_text()) if file.exists() else 0
     # A trial on a busy machine reads low, so none is the last.
     if not best or time.time() - file.stat().st_mtime > 600:
@@ -86,5 +66,5 @@ def matrix_rate(device: Device, precision: str) -> float:
             (left @ right.T)[0, 0].item()
             seconds.append(time.perf_counter() - start)
         best = max(best, 2 * size**3 / min(seconds))
-        remember(file, str(best))
+        replace_file(file, str(best).encode())
     return best

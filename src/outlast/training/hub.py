@@ -1,23 +1,21 @@
 """Finding a model's files: in a folder, in a run, or on the Hugging Face Hub."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import httpx2
 import huggingface_hub
 import xxhash
-from filelock import FileLock
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
 from outlast.errors import InputError
 from outlast.runs.reader import open_run
-from outlast.training.hardware import cache_folder, remember
+from outlast.training.cache import cached_folder, remembered
 
 # Everything that a config or a tokenizer is read from. Repositories often hold the weights in several formats too.
 SMALL_FILES = [
@@ -62,17 +60,18 @@ def model_digest(name: str, revision: str | None = None) -> str:
         return commit
     patterns = [*SMALL_FILES, "*.safetensors", "pytorch_model*.bin"]
     files = sorted(file for file in folder.iterdir() if file.is_file() and any(fnmatch(file.name, p) for p in patterns))
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    known = cache_folder() / "model_digests" / xxhash.xxh3_128_hexdigest(repr(stamps).encode())
-    if not known.exists():
+
+    def compute() -> str:
         digest = xxhash.xxh3_128()
         for file in files:
             digest.update(file.name.encode())
             with file.open("rb") as stream:
                 while block := stream.read(2**23):
                     digest.update(block)
-        remember(known, digest.hexdigest())
-    return known.read_text()
+        return digest.hexdigest()
+
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return remembered("model_digests", stamps, compute)
 
 
 def _export_of_run(name: str, key: str) -> Path:
@@ -88,23 +87,19 @@ def _export_of_run(name: str, key: str) -> Path:
     if "://" not in export["path"]:
         return Path(export["path"])
     # A run never uses a path twice, so its id and the path name the content.
-    folder = cache_folder() / "exports" / xxhash.xxh3_128_hexdigest(f"{status['run_id']} {export['path']}".encode())
-    folder.parent.mkdir(exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
-            run.download(export["name"], folder.with_suffix(".partial"))
-            folder.with_suffix(".partial").rename(folder)
-    return folder
+    return cached_folder("exports", [status["run_id"], export["path"]], partial(run.download, export["name"]))
 
 
-def _weight_files(folder: Path, whole: str) -> list[str]:
+def weight_files(folder: Path, whole: str) -> list[str]:
+    """The file `whole`, or else the shards that stand for it."""
     index = folder / f"{whole}.index.json"
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [whole]
+    if (folder / whole).exists() or not index.exists():
+        return [whole]
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(all((folder / file).exists() for file in _weight_files(folder, whole)) for whole in WEIGHT_FILES)
+    return any(all((folder / file).exists() for file in weight_files(folder, whole)) for whole in WEIGHT_FILES)
 
 
 @cache
@@ -121,7 +116,7 @@ def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     folder = _snapshot(name, revision, weights=False)
     for whole in WEIGHT_FILES:
         if not _has_weights(folder):
-            _download(name, folder.name, _weight_files(folder, whole))
+            _download(name, folder.name, weight_files(folder, whole))
     return folder
 
 

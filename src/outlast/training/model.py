@@ -12,14 +12,11 @@ from transformers.utils import logging
 
 from outlast.errors import InputError
 from outlast.job.settings import Job
-from outlast.job.training_settings import Model
 from outlast.training import adapters
 from outlast.training.configs import BAD_VALUES, first_line, load_config, read_config
 from outlast.training.hardware import DTYPES, Device
 from outlast.training.hub import model_folder
 from outlast.training.kernels.paths import choose_path
-
-__all__ = ["ModelFacts", "build_model", "describe", "load_config", "load_trained", "trained_weights"]
 
 SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
 
@@ -92,11 +89,8 @@ def describe(job: Job, tokenizer: PreTrainedTokenizerBase) -> ModelFacts:
 
 
 def _teacher_parameters(job: Job) -> int:
-    assert job.model
-    if not job.train.teacher:
-        return 0
-    teacher = Model(pretrained=job.train.teacher, trust_remote_code=job.model.trust_remote_code)
-    return _empty(job, read_config(teacher, "train.teacher"), torch.float32).num_parameters()
+    teacher = job.train.teacher and job.about(job.train.teacher).model
+    return _empty(job, read_config(teacher, "train.teacher"), torch.float32).num_parameters() if teacher else 0
 
 
 def build_model(job: Job, tokenizer: PreTrainedTokenizerBase, precision: str, device: Device) -> nn.Module:

@@ -15,9 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedTokenizerBase
 
 from outlast.job.settings import Job
-from outlast.job.training_settings import Model, Train
+from outlast.job.training_settings import Train
 from outlast.training.data import Example, Examples, Row
-from outlast.training.forward import Forward, kernel_path
+from outlast.training.forward import Forward
+from outlast.training.kernels.paths import choose_path
 from outlast.training.model import load_trained
 from outlast.training.parallel import Batch, Values, split_step
 from outlast.training.reference import reference_table
@@ -124,16 +125,11 @@ def make_objective(
         return Dpo(job.train, torch.zeros(examples, 2))
     if not job.train.teacher:
         return NextToken()
-    teacher = load_trained(teacher_job(job), tokenizer, None, precision, device).requires_grad_(False)
+    teacher_job = job.about(job.train.teacher)
+    teacher = load_trained(teacher_job, tokenizer, None, precision, device).requires_grad_(False)
     configs: list = [teacher.config, model.config]
     vocabulary = min(config.get_text_config().vocab_size for config in configs)
-    return Distill(job.train, Forward(teacher, precision, kernel_path(teacher.config, teacher_job(job))), vocabulary)
-
-
-def teacher_job(job: Job) -> Job:
-    assert job.model
-    teacher = Model(pretrained=job.train.teacher, trust_remote_code=job.model.trust_remote_code)
-    return job.model_copy(update={"model": teacher})
+    return Distill(job.train, Forward(teacher, precision, choose_path(teacher.config, teacher_job)[0]), vocabulary)
 
 
 def pair_log_probs(forward: Forward, batch: Batch) -> Tensor:
@@ -158,7 +154,7 @@ def evaluate_examples(
         objective = make_objective(job, tokenizer, model, len(examples), precision, device)
     else:
         objective = NextToken()
-    kernels = kernel_path(model.config, job)
+    kernels = choose_path(model.config, job)[0]
     forward = Forward(model, precision, kernels)
     scores = {}
     for batch in _eval_batches(examples, batch_size, kernels):
@@ -183,7 +179,7 @@ def cache_reference(
     @cache
     def starting_model() -> tuple[Forward, str]:
         model = load_trained(job, tokenizer, None, precision, device)
-        kernels = kernel_path(model.config, job)
+        kernels = choose_path(model.config, job)[0]
         return Forward(model, precision, kernels), kernels
 
     def log_probs(batch: Batch) -> Tensor:

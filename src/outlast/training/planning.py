@@ -11,9 +11,9 @@ from outlast.job.durations import Duration
 from outlast.job.settings import Job
 from outlast.job.training_settings import Train
 from outlast.training import hub
+from outlast.training.configs import load_config
 from outlast.training.data import TrainingData, load_data
-from outlast.training.model import ModelFacts, describe, load_config
-from outlast.training.objectives import teacher_job
+from outlast.training.model import ModelFacts, describe
 from outlast.training.schedule import Progress, is_timed, make_schedule
 from outlast.training.tokenizer import load_tokenizer
 
@@ -37,7 +37,7 @@ def plan_training(job: Job) -> Plan:
     assert job.model
     if job.model.pretrained:
         _, commit = hub.model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
-        job = _replace(job, "model", revision=commit or job.model.revision)
+        job = job.changed(model={"revision": commit or job.model.revision})
     assert job.model
     tokenizer = load_tokenizer(job)
     config = load_config(job, tokenizer).get_text_config()
@@ -51,7 +51,7 @@ def plan_training(job: Job) -> Plan:
         "converses": bool(tokenizer.own_chat_template or job.data.chat_template),
     }
     context = getattr(config, "max_position_embeddings", None) or math.inf
-    job = _replace(job, "data", seq_len=job.data.seq_len or min(context, 2048 if job.model.pretrained else 512))
+    job = job.changed(data={"seq_len": job.data.seq_len or min(context, 2048 if job.model.pretrained else 512)})
     if not job.trains:
         return Plan(job, content_of(job, None), facts, [], tokenizer, None, model_facts)
 
@@ -85,10 +85,6 @@ def content_of(job: Job, data: TrainingData | None) -> dict[str, str]:
     return content
 
 
-def _replace(job: Job, section: str, **values: Any) -> Job:
-    return job.model_copy(update={section: getattr(job, section).model_copy(update=values)})
-
-
 def _with_defaults(job: Job, data: TrainingData, width: int) -> Job:
     assert job.model
     train, pairs = job.train, data.kind == "preference"
@@ -120,21 +116,15 @@ def _with_defaults(job: Job, data: TrainingData, width: int) -> Job:
         lr = 3e-4 if job.model.lora else 3e-5
     # AdamW moves each weight by about lr; a clipped SGD step shares lr among all of them.
     lr *= math.sqrt(2048 / width) * (100 if train.optimizer == "sgd" else 1)
-    return _replace(
-        job,
-        "train",
-        objective=objective,
-        duration=train.duration or Duration(epochs, "epochs"),
-        batch_size=train.batch_size or min(batch_size, rows),
-        lr=train.lr or float(f"{lr:.2g}"),
-    )
+    defaults = {"duration": Duration(epochs, "epochs"), "batch_size": min(batch_size, rows), "lr": float(f"{lr:.2g}")}
+    return job.changed(train={"objective": objective} | {key: getattr(train, key) or defaults[key] for key in defaults})
 
 
 def _check_teacher(job: Job, tokenizer: PreTrainedTokenizerBase) -> None:
     assert job.train.teacher
     hub.model_folder(job.train.teacher, weights=False, key="train.teacher")
     try:
-        theirs = load_tokenizer(teacher_job(job)).get_vocab()
+        theirs = load_tokenizer(job.about(job.train.teacher)).get_vocab()
     except InputError as error:
         raise InputError(f"the teacher's tokenizer is needed to compare it: {error}", "train.teacher") from None
     ours = tokenizer.get_vocab()
@@ -184,5 +174,5 @@ def _without_validation(job: Job, warnings: list[str]) -> Job:
         if metric.startswith("val/"):
             raise InputError(f"{key} names {metric}, but no row is held out. Give data.validation its own file.", key)
     warnings.append("No row is held out, so there is no validation loss. Give data.validation its own file.")
-    job = _replace(job, "data", validation=0.0)
+    job = job.changed(data={"validation": 0.0})
     return job.model_copy(update={"evals": {name: spec for name, spec in job.evals.items() if name != "val"}})

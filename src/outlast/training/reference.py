@@ -1,7 +1,6 @@
 """DPO's reference: the starting model's log-probabilities, computed once on a machine and then read from its cache."""
 
 import json
-import os
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from outlast.job.settings import Job
 from outlast.training import hub
+from outlast.training.cache import cache_folder, replace_file
 from outlast.training.data import Example, Examples
-from outlast.training.hardware import cache_folder
 from outlast.training.parallel import Batch
 
 # Pairs in one file. An attempt that is stopped while it computes the reference keeps the files that it finished.
@@ -36,8 +35,7 @@ def reference_table(
     model = hub.model_digest(job.model.pretrained, job.model.revision), job.model.quantize
     machine = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     key = json.dumps([model, machine, conditions, torch.__version__, version("transformers"), version("outlast")])
-    folder = cache_folder() / "reference"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = cache_folder("reference")
     table = torch.zeros(len(source), 2)
     for start in range(0, len(indices), BLOCK):
         batch = Batch.of(source, indices[start : start + BLOCK])
@@ -50,8 +48,7 @@ def reference_table(
             values = torch.frombuffer(bytearray(stored[16:]), dtype=torch.float32).view(-1, 2)
         else:
             values = log_probs(batch).float().cpu()
-            body, partial = values.numpy().tobytes(), path.with_suffix(f".{os.urandom(8).hex()}")
-            partial.write_bytes(xxhash.xxh3_128_digest(body) + body)
-            partial.replace(path)
+            body = values.numpy().tobytes()
+            replace_file(path, xxhash.xxh3_128_digest(body) + body)
         table[batch.indices] = values
     return table

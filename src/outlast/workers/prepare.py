@@ -43,5 +43,5 @@ def prepare(job: Job) -> Json:
         "content": plan.content,
         "keys": work_keys(plan.job, eval_content),
         "facts": plan.facts,
-        "warnings": [*plan.warnings, *eval_warnings, *check_exports(plan)],
+        "warnings": [*plan.warnings, *eval_warnings, *check_exports(plan.job, plan.tokenizer)],
     }

@@ -132,7 +132,7 @@ def test_the_cache_and_the_identity_follow_content_not_names(write, load, shown,
 
 
 def test_a_large_file_is_hashed_once_and_again_when_it_changes(write):
-    path, hashes = write("a" * (2 << 20), "a.txt"), Path(os.environ["OUTLAST_CACHE"]) / "data/hashes"
+    path, hashes = write("a" * (2 << 20), "a.txt"), Path(os.environ["OUTLAST_CACHE"]) / "hashes"
     os.utime(path, (1, 1))
     first = file_digest(path)
     (entry,) = (value for value in hashes.glob("*/value") if value.read_text() == first)

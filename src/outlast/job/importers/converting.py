@@ -9,6 +9,7 @@ from outlast.job.importers import cs336, foundry, torchtune
 from outlast.job.importers.config import Config, Values
 from outlast.job.importers.draft import Draft
 from outlast.job.reading import validate_job
+from outlast.text import escaped
 
 TRAINING = {
     "CS336": cs336.import_training,
@@ -80,5 +81,4 @@ def _kind(config: Config) -> str:
 
 def _comment(lines: list[str]) -> str:
     """Whatever would end a line is escaped, so that nothing from the input can leave its comment."""
-    escaped = ("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
-    return "".join(f"# {line}\n" if line else "\n" for line in escaped)
+    return "".join(f"# {escaped(line)}\n" if line else "\n" for line in lines)

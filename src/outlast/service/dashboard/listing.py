@@ -10,7 +10,7 @@ from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.reader import Run
 from outlast.runs.spreadsheets import write_csv
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.runs.store import Store, open_to_read
 from outlast.service.dashboard.views import identity_of
 
 MOST_ROWS = 10_000
@@ -31,7 +31,7 @@ class Listing:
 
     def _row(self, location: str) -> Json:
         try:
-            store = open_store(location, READER_PATIENCE_SECONDS)
+            store = open_to_read(location)
             identity, known = identity_of(store), self._ended.get(location)
             if known and known[0] == identity and not _has_entry(store, known[1] + 1):
                 return known[2]

@@ -10,7 +10,8 @@ from outlast.runs.entries import Json
 from outlast.runs.reader import Run
 from outlast.runs.spreadsheets import write_csv
 from outlast.runs.state import RunState
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.runs.status import scores_by_step
+from outlast.runs.store import Store, open_to_read
 from outlast.service.dashboard.curves import Curves
 
 MOST_VIEWS = 32
@@ -63,10 +64,8 @@ class RunView:
 
     def write_metrics(self, file: TextIO) -> None:
         """One row a step, with evals at their own steps."""
-        run, scores = Run(self._store), dict[int, Json]()
-        for result in run.status()["evals"]:
-            named = {f"{result['name']}/{name}": value for name, value in result["metrics"].items()}
-            scores.setdefault(result["step"], {"step": result["step"]}).update(named)
+        run = Run(self._store)
+        scores = scores_by_step(run.status())
         names = {name: None for rows in ([{"step": 0}], run.metrics(), scores.values()) for row in rows for name in row}
         baseline = [scores.pop(0)] if 0 in scores else []
         rows = (row | scores.get(row["step"], {}) for part in (baseline, run.metrics()) for row in part)
@@ -81,7 +80,7 @@ class Views:
         self._lock = threading.Lock()
 
     def of(self, location: str) -> RunView:
-        store = open_store(location, READER_PATIENCE_SECONDS)
+        store = open_to_read(location)
         identity, view = identity_of(store), self._views.get(location)
         if not view or view.identity != identity:
             view = RunView(store, identity)

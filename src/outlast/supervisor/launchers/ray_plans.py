@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from outlast.errors import InputError
 from outlast.job.settings import Job
 from outlast.supervisor.launchers.nodes import spread
+from outlast.text import counted
 
 
 @dataclass(frozen=True, order=True)
@@ -56,7 +57,7 @@ class Demand:
         has = ", ".join(f"{m.cpus} CPUs and {m.gpus} GPUs" for m in sorted(machines, reverse=True)[:8])
         cluster = f"the Ray cluster's {len(machines)} node{'s have' if len(machines) != 1 else ' has'} {has}"
         if sum(counts := demand.counts(machines)) < fewest:
-            each = f"{threads} CPU{'s' * (threads > 1)}{' and a GPU' * uses_gpus}"
+            each = f"{counted(threads, 'CPU')}{' and a GPU' * uses_gpus}"
             on = f" on {compute.nodes} nodes" * (compute.nodes > 1)
             on += f", with {compute.gpus_per_node} GPUs a node" * bool(compute.gpus_per_node)
             problem = f"compute asks for {ranks} ranks of {each}{on}, and there is room for {sum(counts)}: {cluster}."

@@ -132,7 +132,7 @@ def _follow(request: Request, journal: Journal, job_id: str) -> int:
         if signals.at_once or signals.first not in (None, signal.SIGINT):
             raise StoppedError(f"Slurm job {job_id} goes on. Repeat the command to follow it, or use outlast stop.")
         if signals.first and not has_asked_to_stop:
-            store.write_json(layout.stop_request(state.claim + bool(state.queued)), {"time": time.time()})
+            lease.ask_to_stop(store, state)
             has_asked_to_stop = True
         if state.queued and (has_asked_to_stop or store.read_json(layout.stop_request(state.claim + 1))):
             end_queued(journal, stopped("Stopped on request"))

@@ -20,7 +20,7 @@ from outlast.runs import layout, tasks
 from outlast.runs.entries import Json, Queued, RunEnded
 from outlast.runs.journal import FencedError, Journal
 from outlast.runs.secrets import masker
-from outlast.runs.store import READER_PATIENCE_SECONDS, open_store
+from outlast.runs.store import open_store, open_to_read
 from outlast.supervisor.claiming import supervise
 from outlast.supervisor.guard import Signals, in_background
 from outlast.supervisor.launchers import handover
@@ -160,7 +160,7 @@ def worker(url: str, path: str, role: str) -> int:
 def _read(url: str, path: str) -> Json:
     """A file that was written for this job. A shared file system may take a moment to show it."""
     for _ in range(20):
-        if found := open_store(url, READER_PATIENCE_SECONDS).read_json(path):
+        if found := open_to_read(url).read_json(path):
             return dict(found)
         time.sleep(0.5)
     print(unseen(os.environ["SLURMD_NODENAME"], url), flush=True)

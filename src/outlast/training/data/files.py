@@ -1,12 +1,7 @@
-"""A data file: what its name says, and the hash of its content."""
+"""A data file, and what its name says."""
 
-import time
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-
-import xxhash
-
-from outlast.training.data.cache import remembered
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 CONTAINERS = {
@@ -54,20 +49,3 @@ def _ending(name: str) -> str:
 def holds_data(relative: str) -> bool:
     """Whether a file met in a folder is read: hidden files and the likes of `_SUCCESS` and README.md are not."""
     return _ending(relative) in CONTAINERS and not any(part.startswith((".", "_")) for part in relative.split("/"))
-
-
-def content_hash(path: Path) -> str:
-    """A large file is hashed once, and after that known by its size and times."""
-
-    def compute() -> str:
-        hasher = xxhash.xxh3_128()
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                hasher.update(block)
-        return hasher.hexdigest()
-
-    stat = path.stat()
-    # A file written a moment ago can change again within one tick of the file system's clock.
-    if stat.st_size < 1 << 20 or time.time() - stat.st_mtime < 2:
-        return compute()
-    return remembered("hashes", [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], compute)

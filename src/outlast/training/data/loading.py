@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.errors import InputError
 from outlast.job.settings import Job
-from outlast.training.data.cache import digest
+from outlast.text import counted
+from outlast.training.cache import digest
 from outlast.training.data.chat_tokens import template_warnings
 from outlast.training.data.examples import CHUNK, Conversations, Examples, Part, Windows
 from outlast.training.data.order import Order, held_out
@@ -180,10 +181,6 @@ def _common_kind(sources: list[Loaded], key: str) -> Kind:
             key,
         )
     return "supervised" if "supervised" in paths else next(iter(paths))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _warnings(source: Loaded, job: Job) -> list[str]:

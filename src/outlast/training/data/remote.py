@@ -9,10 +9,10 @@ from typing import Any
 
 from outlast.errors import InputError, StorageError
 from outlast.runs.store import Store, open_store
-from outlast.training.data.cache import Progress, cached_folder, digest
+from outlast.training.cache import cache_folder, cached_folder, content_hash, digest, replace_file
 from outlast.training.data.containers import without_nulls
-from outlast.training.data.files import DataFile, content_hash, holds_data
-from outlast.training.hardware import cache_folder
+from outlast.training.data.files import DataFile, holds_data
+from outlast.training.data.progress import Progress
 
 _RANGE_BYTES = 32 << 20
 _SAVED_SPLIT = ("dataset_info.json", "state.json")
@@ -129,7 +129,7 @@ def _hub_commit(name: str, revision: str | None, key: str | None) -> str:
     """The dataset's commit now; without the hub, the one that it last had."""
     from huggingface_hub import HfApi
 
-    last = cache_folder() / "data" / f"commit-{digest(name, revision)}"
+    last = cache_folder("dataset_commits") / digest(name, revision)
     try:
         commit = str(HfApi().dataset_info(name, revision=revision, timeout=10).sha)
     except Exception as error:  # offline, refused or unknown: each is its own class, in two libraries
@@ -141,8 +141,7 @@ def _hub_commit(name: str, revision: str | None, key: str | None) -> str:
             key,
         ) from None
     if not last.exists() or last.read_text() != commit:
-        last.parent.mkdir(parents=True, exist_ok=True)
-        last.write_text(commit)
+        replace_file(last, commit.encode())
     return commit
 
 

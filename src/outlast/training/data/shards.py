@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from outlast.errors import InputError
-from outlast.training.data.cache import cached_folder, remembered
+from outlast.training.cache import cached_folder, content_hash, remembered
 from outlast.training.data.containers import opened
-from outlast.training.data.files import DataFile, content_hash
+from outlast.training.data.files import DataFile
 
 _CHUNK = 1 << 22
 

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from outlast.errors import InputError
+from outlast.training.cache import content_hash, digest
 from outlast.training.data import remote
-from outlast.training.data.cache import digest
-from outlast.training.data.files import ENDINGS, DataFile, content_hash, holds_data
+from outlast.training.data.files import ENDINGS, DataFile, holds_data
 
 
 def find_files(path: str, key: str | None) -> list[DataFile]:

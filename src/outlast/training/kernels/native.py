@@ -5,16 +5,15 @@ import os
 import platform
 import shutil
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
-import xxhash
-from filelock import FileLock
 from torch import Tensor
 
 from outlast.errors import OutlastError
-from outlast.training.hardware import cache_folder, choose_precision
+from outlast.training.cache import cached_folder
+from outlast.training.hardware import choose_precision
 
 # No -ffast-math: it would drop the handling of NaN and infinity, on which masks and skipped steps rely.
 FLAGS = "-O3 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math -ffp-contract=fast"
@@ -22,6 +21,7 @@ PROCESSOR_FLAGS = {
     "AVX2": "-mavx2 -mfma",
     "AVX512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512",
 }
+_LIBRARY = "kernels.so"
 
 
 class NotCompiled(OutlastError):
@@ -34,32 +34,22 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
     if dtype == torch.bfloat16:
         flags += ["-DBF16", "-mavx512bf16"] if choose_precision("auto", "cpu") == "bf16" else ["-DBF16"]
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
-    identity = repr([platform.machine(), flags, *(source.read_bytes() for source in sources)])
-    file = cache_folder() / "kernels" / f"{xxhash.xxh3_128_hexdigest(identity.encode())}.so"
+    made_from = [platform.machine(), flags, *(source.read_text() for source in sources)]
+    folder = cached_folder("kernels", made_from, partial(_compile, [s for s in sources if s.suffix == ".c"], flags))
     try:
-        if not file.exists():
-            _compile([source for source in sources if source.suffix == ".c"], flags, file)
-        return ctypes.CDLL(str(file))
+        return ctypes.CDLL(str(folder / _LIBRARY))
     except OSError as error:
         raise NotCompiled(f"the CPU kernels cannot be loaded ({error})") from error
 
 
-def _compile(sources: list[Path], flags: list[str], file: Path) -> None:
+def _compile(sources: list[Path], flags: list[str], folder: Path) -> None:
     compiler = shutil.which(os.environ.get("CC") or "cc")
     if not compiler:
         raise NotCompiled("no C compiler was found for the CPU kernels (install gcc, or set CC)")
-    file.parent.mkdir(exist_ok=True)
-    with FileLock(file.with_suffix(".lock")):
-        if file.exists():
-            return
-        partial = file.with_suffix(f".{os.urandom(8).hex()}")
-        done = subprocess.run([compiler, *flags, *sources, "-lm", "-o", partial], capture_output=True, text=True)
-        if done.returncode:
-            cause = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
-            raise NotCompiled(f"{compiler} could not build the CPU kernels ({cause})")
-        with partial.open("rb") as built:
-            os.fsync(built.fileno())
-        partial.replace(file)
+    done = subprocess.run([compiler, *flags, *sources, "-lm", "-o", folder / _LIBRARY], capture_output=True, text=True)
+    if done.returncode:
+        cause = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
+        raise NotCompiled(f"{compiler} could not build the CPU kernels ({cause})")
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> None:
