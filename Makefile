@@ -37,7 +37,7 @@ test-cluster: .venv/installed-dev
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU was found.')"
 	OUTLAST_TEST_GPUS=$${CUDA_VISIBLE_DEVICES:-0} $(PYTEST) -m gpu
-	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py --gpu --steps 100
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

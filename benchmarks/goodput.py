@@ -20,7 +20,7 @@ from pathlib import Path
 from measure import data_folder, spread
 
 import outlast
-from outlast.supervisor.guard import in_background
+from outlast.supervisor.background import in_background
 
 # The signal, the seconds between two, how many, and the cadence.
 CASES = {

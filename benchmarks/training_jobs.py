@@ -20,13 +20,13 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def prepare(precision: str) -> str:
+def prepare(precision: str, gpu: bool = False) -> str:
     """Downloads the model and builds the kernels, which a machine does once, and resolves `precision`."""
     code = f"""
 from outlast.training import hardware, hub
 from outlast.training.kernels import native
 hub.model_folder({MODEL!r}, weights=True, key="model")
-precision = hardware.choose_precision({precision!r}, "cpu")
+precision = hardware.choose_precision({precision!r}, {"cuda" if gpu else "cpu"!r})
 native.library(hardware.DTYPES[precision])
 print(precision)
 """
@@ -65,23 +65,22 @@ def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -
         "data": {"train": str(rows), "validation": 0, "seq_len": 512, "shuffle": False},
         "train": {"duration": f"{steps}steps", "batch_size": batch_size, "lr": 3e-4, "precision": precision},
         "exports": {},
+        "compute": {"ranks": 1},
     }
 
 
-def run(contender: str, job: dict) -> tuple[Measured, list[dict], dict]:
+def run(contender: str, job: dict, gpu: bool = False) -> tuple[Measured, list[dict], dict]:
     """Runs `outlast`, `trl` or `loop` in a new folder. Gives its measurements, its lines of metrics, and its status."""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    env = THREADS | {"CUDA_VISIBLE_DEVICES": first_gpu if gpu else ""}
     with tempfile.TemporaryDirectory() as scratch:
         file, folder = Path(scratch) / "job.json", Path(scratch) / "run"
         file.write_text(json.dumps(job))
         if contender != "outlast":
             peers = Path(__file__).with_name("training_peers.py")
-            measured = measure(
-                [sys.executable, peers, contender, file], THREADS | {"CUDA_VISIBLE_DEVICES": ""}, interval=0.5
-            )
+            measured = measure([sys.executable, peers, contender, file], env, interval=0.5)
             return measured, [json.loads(line) for line in measured.output.splitlines() if line.startswith('{"')], {}
-        measured = measure(
-            [*OUTLAST, "run", file, "--dir", folder], THREADS | {"CUDA_VISIBLE_DEVICES": ""}, interval=0.5
-        )
+        measured = measure([*OUTLAST, "run", file, "--dir", folder], env, interval=0.5)
         metrics, status = (
             subprocess.check_output([*OUTLAST, name, folder, "--json"]) for name in ("metrics", "status")
         )

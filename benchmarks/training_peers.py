@@ -14,8 +14,12 @@ from peft import LoraConfig, get_peft_model
 from training_jobs import MODEL
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def report(**values) -> None:
+    if DEVICE == "cuda":
+        values["gpu_bytes"] = torch.cuda.max_memory_allocated()
     print(json.dumps({**values, "time": time.time()}), flush=True)
 
 
@@ -45,12 +49,17 @@ def steps_of(job) -> int:
 
 
 def rows_at_once(job) -> int:
-    """Rows of different lengths are fastest one at a time, with no padding, and windows all together."""
-    return job["train"]["batch_size"] if "architecture" in job["model"] else 1
+    """On a CPU, rows of different lengths are fastest one at a time, with no padding."""
+    return job["train"]["batch_size"] if "architecture" in job["model"] or DEVICE == "cuda" else 1
+
+
+def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
+    """At the end, where causal attention never looks."""
+    return torch.tensor([row + [filler] * (max(map(len, rows)) - len(row)) for row in rows], device=DEVICE)
 
 
 def plain_loop(job, folder: Path) -> None:
-    model, rows = load_model(job).train(), load_rows(job, job["data"]["train"])
+    model, rows = load_model(job).to(DEVICE).train(), load_rows(job, job["data"]["train"])
     if "pretrained" in job["model"]:
         tokenizer = AutoTokenizer.from_pretrained(job["model"]["pretrained"])
         for row in rows:
@@ -65,12 +74,12 @@ def plain_loop(job, folder: Path) -> None:
         labels = [row.get("labels", row["input_ids"]) for row in batch]
         learned = sum(label != -100 for row in labels for label in row[1:])
         for start in range(0, size, at_once):
-            inputs = torch.tensor([row["input_ids"] for row in batch[start : start + at_once]])
-            targets = torch.tensor(labels[start : start + at_once])
-            with torch.autocast("cpu", torch.bfloat16, enabled=job["train"]["precision"] == "bf16"):
+            inputs = padded([row["input_ids"] for row in batch[start : start + at_once]], 0)
+            targets = padded(labels[start : start + at_once], -100)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=job["train"]["precision"] == "bf16"):
                 loss = model(input_ids=inputs, labels=targets, use_cache=False, num_items_in_batch=learned).loss
             loss.backward()
-            tokens += inputs.numel()
+        tokens += sum(map(len, labels))
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -85,6 +94,30 @@ class Reporter(TrainerCallback):
             report(validation_loss=logs["eval_loss"])
 
 
+def trl_settings(job, folder: Path, at_once: int) -> dict:
+    return {
+        "output_dir": str(folder / "trl"),
+        "use_cpu": DEVICE == "cpu",
+        "bf16": job["train"]["precision"] == "bf16",
+        "max_steps": steps_of(job),
+        "per_device_train_batch_size": at_once,
+        "per_device_eval_batch_size": at_once,
+        "gradient_accumulation_steps": job["train"]["batch_size"] // at_once,
+        "optim": "adamw_torch_fused",
+        "learning_rate": job["train"]["lr"],
+        "adam_beta2": 0.95,
+        "weight_decay": 0.01,
+        "warmup_steps": 0.05,
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+        "train_sampling_strategy": "sequential",
+        "max_length": job["data"]["seq_len"],
+        "logging_steps": 1,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def trl(job, folder: Path) -> None:
     """With validation rows it also evaluates and saves at each quarter, and exports the merged model."""
     from datasets import Dataset
@@ -92,31 +125,13 @@ def trl(job, folder: Path) -> None:
 
     validation, quarter = job["data"]["validation"], max(1, steps_of(job) // 4)
     config = SFTConfig(
-        output_dir=str(folder / "trl"),
-        use_cpu=True,
-        bf16=job["train"]["precision"] == "bf16",
-        max_steps=steps_of(job),
-        per_device_train_batch_size=rows_at_once(job),
-        per_device_eval_batch_size=rows_at_once(job),
-        gradient_accumulation_steps=job["train"]["batch_size"] // rows_at_once(job),
+        **trl_settings(job, folder, rows_at_once(job)),
         activation_checkpointing=False,
-        optim="adamw_torch_fused",
-        learning_rate=job["train"]["lr"],
-        adam_beta2=0.95,
-        weight_decay=0.01,
-        warmup_steps=0.05,
-        lr_scheduler_type="cosine_with_min_lr",
-        lr_scheduler_kwargs={"min_lr_rate": 0.1},
-        train_sampling_strategy="sequential",
-        max_length=job["data"]["seq_len"],
-        logging_steps=1,
         eval_strategy="steps" if validation else "no",
         save_strategy="steps" if validation else "no",
         eval_steps=quarter,
         save_steps=quarter,
         save_total_limit=2,
-        report_to="none",
-        disable_tqdm=True,
     )
     # Windows of bytes need no tokenizer, but the trainer asks for one.
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import uuid
 from contextlib import closing
@@ -61,31 +62,37 @@ def run_job(spawner, tmp_path):
 @pytest.fixture
 def start_job(run_job):
     """`run_job` in a thread, for tests that meddle with a live run. It returns a Future."""
-    from outlast.supervisor.guard import in_background
+    from outlast.supervisor.background import in_background
 
     return lambda *arguments, **options: in_background(lambda: run_job(*arguments, **options))
 
 
 @pytest.fixture
-def start_command(tmp_path):
-    """Starts the real `outlast` in `tmp_path`. The process has its `.output` in a file, and ends with the test."""
-    from support.runs import OUTLAST
-
+def start_process(tmp_path):
+    """Starts a program in `tmp_path`. The process has its `.output` in a file, and gets `ending` when the test ends."""
     started = []
 
-    def start(*arguments, **environment):
+    def start(argv, environment, ending=signal.SIGKILL, **options):
         output = tmp_path / f"output-{len(started)}.txt"
         with output.open("w") as file:
-            command = [*OUTLAST, *map(str, arguments)]
-            options = {"stdout": file, "stderr": file, "cwd": tmp_path, "start_new_session": True}
-            started.append(subprocess.Popen(command, env=os.environ | environment, **options))
-        started[-1].output = output
-        return started[-1]
+            options |= {"stdout": file, "stderr": file, "cwd": tmp_path, "start_new_session": True}
+            process = subprocess.Popen(list(map(str, argv)), env=os.environ | environment, **options)
+        process.output = output
+        started.append((process, ending))
+        return process
 
     yield start
-    for process in started:
-        process.kill()
+    for process, ending in started:
+        process.send_signal(ending)
         process.wait()
+
+
+@pytest.fixture
+def start_command(start_process):
+    """Starts the real `outlast`."""
+    from support.runs import OUTLAST
+
+    return lambda *arguments, **environment: start_process([*OUTLAST, *arguments], environment)
 
 
 @pytest.fixture(scope="session")

@@ -3,14 +3,14 @@
 import json
 import re
 import shlex
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import typer
 from support.models import tiny_model
-from support.runs import outlast
+from support.reader import Reader
 
 from outlast.cli.main import build_app
 from outlast.job.reading import read_job
@@ -27,23 +27,38 @@ def blocks(page):
     return re.findall(r"((?:^.+\n)*)\n```(\w*)\n((?:.*\n)*?)```", page.read_text(), re.M)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["first-run.md", "own-loop.md"])
-def test_a_tutorial_works_from_top_to_bottom(page, tmp_path):
-    tiny_model(tmp_path / "tiny")
+@pytest.fixture
+def clone(tmp_path):
+    """The examples, and the README's job with rows for it, all on a tiny model."""
+    model = str(tiny_model(tmp_path / "tiny", "llama", hidden_size=64))
+    shutil.copytree(PROJECT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("runs"))
+    (tmp_path / "job.yaml").write_text(next(text for _, language, text in blocks(PAGES[0]) if language == "yaml"))
+    for job in tmp_path.rglob("*.yaml"):
+        job.write_text(job.read_text().replace(MODEL, model))
     rows = [{"prompt": f"Count {n}.", "completion": str(n)} for n in range(40)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    ran = 0
-    for lead, language, text in blocks(PROJECT / "docs" / page):
+    return tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name)
+def test_a_page_works_from_top_to_bottom(page, clone, start_process, request):
+    """Every `sh` block is typed. One that needs a bucket, a cluster or the network is marked `text` instead."""
+    if page.name == "importing.md":
+        configs = request.getfixturevalue("real_data") / "configs"
+        shutil.copy(configs / "torchtune_lora_finetune_phi3.yaml", clone / "lora.yaml")
+        shutil.copy(configs / "torchtune_quant_phi3.yaml", clone / "quant.yaml")
+        tiny_model(clone / "models/phi3", "phi3", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    reader = Reader(clone, start_process)
+    for lead, language, text in blocks(page):
         if saved := re.search(r"Save this as `(.+?)`", lead):
-            (tmp_path / saved[1]).write_text(text.replace(MODEL, "./tiny"))
-        elif language == "python":
-            subprocess.run([sys.executable, "-c", text], cwd=tmp_path, check=True)
+            (clone / saved[1]).write_text(text.replace(MODEL, "./tiny"))
+        elif language == "python" and text.startswith(("import ", "from ")):
+            reader.run([sys.executable, "-c", text])
         elif language == "sh":
-            for line in text.splitlines():
-                done, ran = outlast(*shlex.split(line)[1:], cwd=tmp_path), ran + 1
-                assert done.returncode == 0, f"{line}\n{done.stderr}"
-    assert ran
+            for line in text.replace("\\\n", " ").splitlines():
+                reader.type(line)
+    assert reader.typed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

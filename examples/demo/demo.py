@@ -15,9 +15,9 @@ QUESTION = "What does outlast do?"
 
 
 def outlast(*arguments: str | Path, capture: bool = False) -> str:
-    done = subprocess.run([*OUTLAST, *arguments], stdout=subprocess.PIPE if capture else None, text=True)
+    done = subprocess.run([*OUTLAST, *arguments], capture_output=capture, text=True)
     if done.returncode:
-        sys.exit(done.returncode)
+        sys.exit(done.stderr or done.returncode)
     return done.stdout
 
 

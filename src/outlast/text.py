@@ -59,3 +59,7 @@ def printable(text: str) -> str:
 def escaped(text: str, but: str = "") -> str:
     """With every invisible character spelt out, line breaks included."""
     return "".join(char if char.isprintable() or char in but else repr(char)[1:-1] for char in text)
+
+
+def needs_extra(extra: str) -> str:
+    return f"needs the {extra} extra. In outlast's folder, run: pip install '.[{extra}]'"

@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -28,24 +27,14 @@ def start_rank(start_command, work):
 
 
 @pytest.fixture
-def torchrun(work, tmp_path):
-    started = []
-
+def torchrun(start_process, work):
     def start():
         with socket.create_server(("127.0.0.1", 0)) as free:
             meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
         argv = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", *meeting, "-m", "outlast"]
-        output = tmp_path / f"torchrun-{len(started)}.txt"
-        with output.open("w") as file:
-            options = {"stdout": file, "stderr": file, "env": os.environ | work.environment, "cwd": tmp_path}
-            started.append(subprocess.Popen([*argv, *work.arguments(PLATFORM)], **options))
-        started[-1].output = output
-        return started[-1]
+        return start_process([*argv, *work.arguments(PLATFORM)], work.environment, signal.SIGTERM)
 
-    yield start
-    for process in started:
-        process.terminate()
-        process.wait()
+    return start
 
 
 def test_the_job_finishes_under_the_local_launcher_through_a_killed_rank(start_job, work, monkeypatch):

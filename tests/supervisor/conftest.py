@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -57,22 +55,13 @@ def storage(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def supervisor(spawner, undisturbed, tmp_path):
+def supervisor(spawner, undisturbed, start_process, tmp_path):
     """Starts `outlast run` on a job as a process of its own, into `tmp_path/run` by default."""
     undisturbed(1)  # so that the template is up
-    started, template = [], spawner._requests.fileno()
+    template, script = spawner._requests.fileno(), Path(support.__file__).with_name("borrowing_command.py")
 
     def begin(job, *arguments, dir=tmp_path / "run", **environment):
-        script, output = Path(support.__file__).with_name("borrowing_command.py"), tmp_path / f"out-{len(started)}"
         command = [sys.executable, "-P", script, "run", write_job(tmp_path, job), "--dir", dir, *arguments]
-        environment = os.environ | environment | {"OUTLAST_TEST_TEMPLATE": str(template)}
-        with output.open("w") as file:
-            options = {"stdout": file, "stderr": file, "pass_fds": [template], "start_new_session": True}
-            started.append(subprocess.Popen(command, env=environment, **options))
-        started[-1].output = output
-        return started[-1]
+        return start_process(command, environment | {"OUTLAST_TEST_TEMPLATE": str(template)}, pass_fds=[template])
 
-    yield begin
-    for process in started:
-        process.kill()
-        process.wait()
+    return begin

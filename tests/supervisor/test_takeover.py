@@ -12,7 +12,7 @@ from outlast.runs import lease
 from outlast.runs.entries import Claimed
 from outlast.runs.journal import Journal
 from outlast.runs.store import open_store
-from outlast.supervisor.guard import in_background
+from outlast.supervisor.background import in_background
 
 
 def files(folder):

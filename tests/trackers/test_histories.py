@@ -25,7 +25,8 @@ def test_a_killed_and_continued_run_has_one_history_with_late_evals_at_their_own
         lambda status: status["step"] == 50 and status["checkpoints"][-1:] and status["checkpoints"][-1]["step"] == 40,
     )
     wait_for(lambda: (49, 1049) in tensorboard_scalars(run).get("loss", ()))
-    wait_for(lambda: list(run.glob("trackers/wandb/offline-run-*/*.wandb")) and receiver.story)
+    wait_for(lambda: list(run.glob("trackers/wandb/offline-run-*/*.wandb")))
+    wait_for((run / "trackers/webhook-cursor.json").exists)  # until then, "started" would be sent again
     followers = [follower_pid(run, name) for name in trackers]
     supervisor.kill()
     wait_for(lambda: all(map(is_gone, followers)))

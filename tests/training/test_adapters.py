@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.training.forward import Forward
-from outlast.training.model import build_model, describe, load_trained, trained_weights
+from outlast.training.model import build_model, load_trained, trained_weights
+from outlast.training.model_facts import describe
 from outlast.training.tokenizer import bytes_tokenizer
 
 TOKENIZER = bytes_tokenizer()

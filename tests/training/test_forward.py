@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
 
+from outlast.training.batches import micro_batches
 from outlast.training.data import Row
-from outlast.training.forward import Forward, micro_batches
+from outlast.training.forward import Forward
 from outlast.training.kernels import losses
 from outlast.training.kernels.paths import FUSED_TYPES, PACKED_TYPES
 
@@ -217,3 +218,18 @@ def test_cuda_never_waits_for_the_host():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_compiled_layers_of_a_gpu_give_stock_gradients_on_a_cpu(checkpointing, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
+    stock, model = (random_model("qwen3", lora={}) for _ in range(2))
+    forward = Forward(model, "fp32", "packed", checkpointing)
+    forward.compile(layers=True)
+    with torch._dynamo.config.patch(suppress_errors=False):
+        for stance, rows in (("default", random_rows(250, 230, 33)), ("fail_on_recompile", random_rows(241, 199, 70))):
+            with torch.compiler.set_stance(stance):
+                found = gradients(model, forward.summed_loss(rows))
+            assert_same_gradients(found, gradients(stock, stock_losses(stock, rows).sum()))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3

@@ -4,12 +4,14 @@ import pytest
 import torch
 from support.gradients import random_rows
 from support.models import tiny_model
+from support.training import plan_of, small_job, write_rows
 
 from outlast.job.reading import read_job
 from outlast.training import memory
 from outlast.training.forward import Forward
 from outlast.training.hardware import choose_precision, matrix_rate, room_in_control_groups
-from outlast.training.model import build_model, describe
+from outlast.training.model import build_model
+from outlast.training.model_facts import describe
 from outlast.training.tokenizer import bytes_tokenizer
 
 TOKENIZER = bytes_tokenizer()
@@ -111,6 +113,17 @@ def test_a_containers_limit_is_seen(tmp_path, membership, files):
 def test_auto_is_fp32_without_bf16_instructions(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     assert [choose_precision(setting, "cpu") for setting in ("auto", "bf16", "fp32")] == ["fp32", "bf16", "fp32"]
+
+
+@pytest.mark.parametrize(("precision", "warns"), [("bf16", True), ("auto", False)])
+def test_asking_for_bf16_where_it_is_emulated_gets_a_warning(precision, warns, monkeypatch, tmp_path):
+    job = small_job(
+        tiny_model(tmp_path / "model"),
+        write_rows(tmp_path / "rows.jsonl", 4),
+        train={"precision": precision, "kernels": "plain"},
+    )
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert any("emulates" in warning for warning in plan_of(job).warnings) == warns
 
 
 def test_a_recent_matrix_rate_is_reused():

@@ -10,9 +10,9 @@ from support.models import tiny_model
 from support.training import CPU, assert_same_gradients, learner_of, plan_of, small_job, write_rows
 from transformers import AutoModelForCausalLM
 
-from outlast.training import objectives, reference
-from outlast.training.objectives import cache_reference, evaluate_examples
-from outlast.training.parallel import Batch, split_step
+from outlast.training import objectives, reference, validation
+from outlast.training.batches import Batch, split_step
+from outlast.training.validation import cache_reference, evaluate_examples
 
 # Large weights, so that the models' distributions are far from uniform and from each other.
 SHARP = {"initializer_range": 0.2}
@@ -178,14 +178,14 @@ def test_the_reference_is_computed_once_and_a_damaged_block_again(model, pairs, 
 
 def test_an_eval_never_holds_the_reference_model_beside_its_own(pairs, tmp_path, monkeypatch):
     model = tiny_model(tmp_path, seed=7)
-    plan, loaded, load = plan_of(small_job(model, pairs)), [], objectives.load_trained
+    plan, loaded, load = plan_of(small_job(model, pairs)), [], validation.load_trained
 
     def watched(*arguments):
         starting = load(*arguments)
         loaded.append(weakref.ref(starting.get_input_embeddings().weight))
         return starting
 
-    monkeypatch.setattr(objectives, "load_trained", watched)
+    monkeypatch.setattr(validation, "load_trained", watched)
     cache_reference(plan.job, plan.tokenizer, plan.data.train, "fp32", CPU)
     assert [weight() for weight in loaded] == [None]
     scores = evaluate_examples(plan.job, plan.tokenizer, stock(model), plan.data.train, "fp32", CPU)

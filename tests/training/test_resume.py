@@ -8,7 +8,7 @@ from support.runs import untimed_metrics
 from support.training import plan_of, small_job, write_rows
 
 from outlast.errors import InputError
-from outlast.training.parallel import Batch
+from outlast.training.batches import Batch
 
 
 @pytest.fixture(scope="module")

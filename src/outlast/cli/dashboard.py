@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from outlast.errors import InputError
+from outlast.text import needs_extra
 
 app = typer.Typer()
 
@@ -31,11 +32,8 @@ def dashboard(
 
     try:
         from outlast.service.dashboard.local import serve_dashboard
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"The dashboard needs {error.name}, from the service extra. In outlast's folder, run: "
-            "pip install '.[service]'"
-        ) from None
+    except ModuleNotFoundError:
+        raise InputError(f"The dashboard {needs_extra('service')}") from None
     if folder and "://" not in folder and not Path(folder).expanduser().is_dir():
         if not Path(locate(folder)).is_dir():
             raise InputError(f"{folder}: no such folder. Give a folder or URL that holds runs.")

@@ -61,8 +61,8 @@ def _here(points: list["Point"], folder: str) -> Statuses:
     """One after another. A run that fails does not end the sweep, and one that is stopped does."""
     from outlast.cli.live import watching
     from outlast.runs.reader import Run
-    from outlast.supervisor.guard import StoppedError
     from outlast.supervisor.launchers.spawning import Spawner
+    from outlast.supervisor.signals import StoppedError
     from outlast.supervisor.start import start, store_for
 
     statuses: Statuses = {}

@@ -8,18 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from outlast.context.tensor_files import SAFETENSORS_DTYPES
 from outlast.runs.entries import Json
 
-SAFETENSORS_DTYPES = {
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "complex64": "C64",
-}
 Fill = Callable[[Sequence[int], torch.Tensor], None]
 """Fills a tensor with the part of a saved array that begins at the given offsets."""
 
@@ -63,9 +54,9 @@ def split(value: Any) -> Array:
     return Array({"library": library, "dtype": dtype, "shape": list(value.shape), **extra}, pieces, replicated)
 
 
-def copy_bytes(data: Any, target: torch.Tensor) -> None:
+def copy_bytes(data: Any, target: torch.Tensor, wait: bool = True) -> None:
     if isinstance(data, torch.Tensor):
-        target.view(data.dtype).view(data.shape).copy_(data, non_blocking=True)
+        target.view(data.dtype).view(data.shape).copy_(data, non_blocking=not wait)
     else:
         np.copyto(target.numpy().view(data.dtype).reshape(data.shape), data)
 

@@ -37,13 +37,10 @@ def held_metrics(metrics: Mapping[str, Any]) -> Json:
             raise InputError(
                 f"The metric {name} has shape {list(value.shape)}. Reduce it to one number, as with .mean()."
             )
-        held[name] = (
-            value.detach().clone()
-            if isinstance(value, torch.Tensor)
-            else value.copy()
-            if is_array(value)
-            else float(value)
-        )
+        if isinstance(value, torch.Tensor):
+            held[name] = value.detach().clone()
+        else:
+            held[name] = value.copy() if is_array(value) else float(value)
     return held
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from outlast.context.follower import Follower
-from outlast.context.reporter import Reporter
-from outlast.context.staging import StagedFile
+from outlast.context.reporter import Reporter, as_numbers
+from outlast.context.staging import StagedFile, Staging
 from outlast.errors import InputError
 from outlast.runs import layout
 from outlast.runs.entries import Json
@@ -61,9 +61,11 @@ def stage_folder(folder: Path, keep: bool) -> Path:
 class Saver:
     """One save at a time, which bounds memory and disk. It uses no collective."""
 
-    def __init__(self, store: Store, follower: Follower, reporter: Reporter, attempt: int, rank: int) -> None:
+    def __init__(
+        self, store: Store, follower: Follower, reporter: Reporter, staging: Staging, attempt: int, rank: int
+    ) -> None:
         self._store, self._follower, self._reporter = store, follower, reporter
-        self._attempt, self._rank = attempt, rank
+        self._staging, self._attempt, self._rank = staging, attempt, rank
         self._saves = 0
         self.error: BaseException | None = None
         self.seconds: float | None = None
@@ -93,7 +95,9 @@ class Saver:
             self.idle.set()
 
     def _write(self, save: Save) -> None:
+        self._staging.wait()
         self._reporter.flush()
+        save.commit["metrics"] = as_numbers(save.commit["metrics"])
         step = save.commit["step"]
         path, files, tensors = layout.checkpoint(self._attempt, step), {}, {}
         for file in save.staged:

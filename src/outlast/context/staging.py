@@ -1,15 +1,19 @@
 """The one copy that a save blocks for: arrays go into reused buffers that already are safetensors files."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from outlast.context.arrays import SAFETENSORS_DTYPES, Array, copy_bytes
+from outlast.context.arrays import Array, copy_bytes
+from outlast.context.tensor_files import header
 from outlast.runs.entries import Json
 from outlast.runs.hashed_files import digest
+
+Copy = tuple[Any, torch.Tensor]
+"""An array, and the bytes that it goes to."""
 
 
 @dataclass
@@ -26,13 +30,15 @@ class StagedFile:
 
 
 class Staging:
-    def __init__(self, rank: int, pinned: bool) -> None:
-        self._rank, self._pinned = rank, pinned
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank, self._device = rank, device
         self._buffers: dict[str, torch.Tensor] = {}
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._has_room: bool | None = None
 
     def stage(self, files: dict[str, dict[str, Array]], writers: int) -> list[StagedFile]:
         """Copy this rank's share. What every rank holds is divided by size among the first `writers` ranks."""
-        loads, staged = [0] * writers, list[StagedFile]()
+        loads, staged, copies = [0] * writers, list[StagedFile](), list[Copy]()
         for label, arrays in files.items():
             mine = {}
             for key, array in arrays.items():
@@ -46,35 +52,57 @@ class Staging:
             while any(name.lower() == file.name.lower() for file in staged):
                 name = f"_{name}"
             if mine:
-                staged.append(self._stage_file(name, mine))
-        if self._pinned:
-            torch.cuda.current_stream().synchronize()
+                staged.append(self._lay_out(name, mine, copies))
+        on_gpu = []
+        for data, target in copies:
+            if self._side and isinstance(data, torch.Tensor) and data.device == self._device:
+                on_gpu.append((data, target))
+            else:
+                copy_bytes(data, target)
+        if on_gpu:
+            self._copy_aside(on_gpu)
         return staged
 
-    def _stage_file(self, name: str, arrays: dict[str, Array]) -> StagedFile:
-        parts = [(key, array, *piece) for key, array in arrays.items() for piece in array.pieces if piece[1].nbytes]
-        # The format allows no gaps, so wide types go first to keep each aligned.
-        parts.sort(key=lambda part: -part[3].itemsize)
-        header, pieces, end = {}, [], 0
-        for key, array, offsets, data in parts:
-            shape = list(data.shape)
-            header[key if shape == array.about["shape"] else f"{key}@{offsets}"] = {
-                "dtype": SAFETENSORS_DTYPES[array.about["dtype"]],
-                "shape": shape,
-                "data_offsets": [end, end + data.nbytes],
-            }
-            piece = {"key": key, "dtype": array.about["dtype"], "offsets": offsets, "shape": shape}
-            pieces.append(piece | {"start": end, "size": data.nbytes})
-            end += data.nbytes
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % 64)
-        header_size = 8 + len(text)
-        if name not in self._buffers or len(self._buffers[name]) < header_size + end:
-            self._buffers[name] = torch.empty(header_size + end, dtype=torch.uint8, pin_memory=self._pinned)
-        buffer = self._buffers[name][: header_size + end]
+    def wait(self) -> None:
+        """Until the staged files are complete. For the thread that writes them."""
+        if self._side:
+            self._side.synchronize()
+
+    def _lay_out(self, name: str, arrays: dict[str, Array], copies: list[Copy]) -> StagedFile:
+        parts = [(key, array.about, *piece) for key, array in arrays.items() for piece in array.pieces]
+        parts = sorted((part for part in parts if part[3].nbytes), key=lambda part: -part[3].itemsize)
+        start = header(
+            (key if list(data.shape) == about["shape"] else f"{key}@{offsets}", about["dtype"], data.shape, data.nbytes)
+            for key, about, offsets, data in parts
+        )
+        size = len(start) + sum(part[3].nbytes for part in parts)
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = torch.empty(size, dtype=torch.uint8, pin_memory=self._side is not None)
+        buffer, pieces, at = self._buffers[name][:size], [], len(start)
         view = buffer.numpy().data
-        view[:header_size] = len(text).to_bytes(8, "little") + text
-        for piece, part in zip(pieces, parts, strict=True):
-            piece["start"] += header_size
-            copy_bytes(part[3], buffer[piece["start"] : piece["start"] + piece["size"]])
-        return StagedFile(name, view, header_size, pieces)
+        view[:at] = start
+        for key, about, offsets, data in parts:
+            piece = {"key": key, "dtype": about["dtype"], "offsets": offsets, "shape": list(data.shape)}
+            pieces.append(piece | {"start": at, "size": data.nbytes})
+            copies.append((data, buffer[at : at + data.nbytes]))
+            at += data.nbytes
+        return StagedFile(name, view, len(start), pieces)
+
+    def _copy_aside(self, copies: list[Copy]) -> None:
+        """The host waits for nothing. The loop's stream may change the arrays, so it waits until they have been read.
+
+        Where the GPU has memory to spare, that is only for a copy within it, and the slow one overlaps the next steps.
+        """
+        assert self._side
+        main = torch.cuda.current_stream(self._device)
+        if self._has_room is None:  # Decided once, since the side stream then keeps what it took.
+            self._has_room = 3 * sum(len(target) for _, target in copies) < torch.cuda.mem_get_info(self._device)[0]
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            if self._has_room:
+                copies = [(data.clone(), target) for data, target in copies]
+                main.wait_stream(self._side)
+            for data, target in copies:
+                copy_bytes(data, target, wait=False)
+        if not self._has_room:
+            main.wait_stream(self._side)

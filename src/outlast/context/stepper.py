@@ -17,7 +17,7 @@ from outlast.context.cadences import Cadences
 from outlast.context.checkpoint import Checkpoint
 from outlast.context.follower import Follower
 from outlast.context.peers import Peers
-from outlast.context.reporter import Reporter, as_numbers
+from outlast.context.reporter import Reporter
 from outlast.context.saving import Location, Save, Saver, Upload, stage_folder
 from outlast.context.sharding import Sharder
 from outlast.context.staging import Staging
@@ -61,8 +61,8 @@ class Stepper:
         self.watchdog = Watchdog(setup_seconds, tick_seconds=min(0.5, self._hang_seconds / 10))
         self.reporter = Reporter(store, task.attempt, self.rank, self.watchdog, device)
         self.follower = Follower(Journal.open(store))
-        self.saver = Saver(store, self.follower, self.reporter, task.attempt, self.rank)
-        self._staging = Staging(self.rank, pinned=device.type == "cuda")
+        self._staging = Staging(self.rank, device)
+        self.saver = Saver(store, self.follower, self.reporter, self._staging, task.attempt, self.rank)
         self.steps: int | None = task.facts.get("steps")
         self.signalled_at: float | None = None
         self.orphaned = False
@@ -243,7 +243,7 @@ class Stepper:
             raise InputError(f"An eval's parameters must be what JSON can hold: {error}.") from None
         return {
             "step": step,
-            "metrics": as_numbers(held),
+            "metrics": held,
             "due": due,
             "milestone": "checkpoint.keep_every" in self._due,
             "name": options.name,

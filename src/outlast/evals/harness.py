@@ -17,7 +17,7 @@ from outlast.errors import InputError
 from outlast.evals.likelihood import Request, likelihoods
 from outlast.evals.results import Prepared, Scored, digest_of
 from outlast.job.eval_settings import HarnessEval
-from outlast.text import did_you_mean
+from outlast.text import did_you_mean, needs_extra
 
 _SEED = 1234  # the harness's own default
 _BOOTSTRAP_SAMPLES = 1000
@@ -26,7 +26,7 @@ _GENERATION_ROWS = 8
 
 def prepare_harness(spec: HarnessEval, workdir: str | None, tokenizer: Any, key: str) -> Prepared:
     if not importlib.util.find_spec("lm_eval"):
-        raise InputError(f"{key} needs lm-evaluation-harness. Install outlast with its harness extra.", key)
+        raise InputError(f"{key} {needs_extra('harness')}", key)
     with _harness_run(workdir):
         loaded = _load(spec, f"{key}.tasks")
         content = {name: _content(task, spec.limit, f"{key}.tasks") for name, task in loaded["tasks"].items()}

@@ -11,7 +11,8 @@ from outlast.evals.results import Prepared, Scored, digest_of, ratio_stderr
 from outlast.job.eval_settings import LossEval
 from outlast.job.settings import Job
 from outlast.training.data import Example, Examples, load_data, load_examples
-from outlast.training.objectives import Distill, Dpo, NextToken, cache_reference, evaluate_examples
+from outlast.training.objectives import Distill, Dpo, NextToken
+from outlast.training.validation import cache_reference, evaluate_examples
 
 _LOWER_IS_BETTER = ("loss", "cross_entropy", "kl", "reward_rejected")
 _SHOWN_TOKENS = 40

@@ -38,7 +38,7 @@ def put_folder(store: Store, path: str, folder: Path) -> dict[str, Stored]:
     for file in sorted(file for file in folder.rglob("*") if file.is_file()):
         name = file.relative_to(folder).as_posix()
         with file.open("rb") as source:
-            hasher = hashlib.file_digest(source, xxh3_128)  # type: ignore[arg-type]
+            hasher = hashlib.file_digest(source, xxh3_128)
         store.write(f"{path}/{name}", file)
         files[name] = {"size": file.stat().st_size, "hash": hasher.hexdigest()}
     return files

@@ -12,6 +12,7 @@ from alembic.util import CommandError
 from filelock import FileLock
 
 from outlast.errors import InputError, OutlastError
+from outlast.text import needs_extra
 
 metadata = sa.MetaData()
 
@@ -101,7 +102,7 @@ def _engine(address: sa.URL) -> sa.Engine:
         # One connection for each of the web server's 40 threads, so that no request waits for another's.
         engine = sa.create_engine(address, connect_args=patience, hide_parameters=True, pool_size=41, max_overflow=4)
     except ModuleNotFoundError:
-        raise InputError("PostgreSQL needs its driver. Install outlast with its postgres extra.") from None
+        raise InputError(f"PostgreSQL {needs_extra('postgres')}") from None
     if is_sqlite:
         sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys=ON"))
     return engine

@@ -10,7 +10,7 @@ import psutil
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.runs.entries import Json
-from outlast.supervisor.launchers.spawning import gpu_count
+from outlast.supervisor.launchers.gpus import gpu_count
 from outlast.supervisor.start import check_environment
 
 

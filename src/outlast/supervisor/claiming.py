@@ -18,11 +18,13 @@ from outlast.runs.journal import FencedError, Journal
 from outlast.runs.reader import open_run
 from outlast.runs.state import RunState
 from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
-from outlast.supervisor.guard import StoppedError, guard, in_background
+from outlast.supervisor.background import in_background
+from outlast.supervisor.guard import guard
 from outlast.supervisor.launchers.interface import Launcher, Site
 from outlast.supervisor.loop import Supervisor
 from outlast.supervisor.preparing import prepare
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import StoppedError
 from outlast.trackers.following import catch_up_trackers, trackers_following
 
 log = logging.getLogger("outlast")

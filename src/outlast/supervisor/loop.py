@@ -21,10 +21,12 @@ from outlast.runs.entries import (
 )
 from outlast.runs.journal import Journal
 from outlast.supervisor import housekeeping, policy
+from outlast.supervisor.clock import AwakeClock
+from outlast.supervisor.endings import is_training_over
 from outlast.supervisor.launchers.interface import Group, Launcher
 from outlast.supervisor.policy import Seen
 from outlast.supervisor.verdicts import Verdict
-from outlast.supervisor.watching import AttemptWatch, AwakeClock, TryWatch
+from outlast.supervisor.watching import AttemptWatch, TryWatch
 
 
 class Supervisor:
@@ -98,7 +100,7 @@ class Supervisor:
         tries = {number: verdict for number, verdict in looks.items() if verdict}
         spare = self._launcher.has_spare_device
         if not (watch := self._attempt):
-            wanted = not self.stop_reason and not policy.is_training_over(self._state, self._job)
+            wanted = not self.stop_reason and not is_training_over(self._state, self._job)
             return Seen(self.stop_reason, self._launcher.ranks() if wanted else 0, spare, tries=tries)
         commit, verdict = watch.look()
         if self._job.budget.time and not self.kill_time and "began" in watch.progress:

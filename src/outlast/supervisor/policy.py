@@ -27,8 +27,9 @@ from outlast.runs.entries import (
 )
 from outlast.runs.state import Attempt, RunState
 from outlast.runs.tasks import STOPPED
+from outlast.supervisor.endings import ending_of, failure_of, is_training_over
 from outlast.supervisor.verdicts import Verdict
-from outlast.text import clock_text, counted
+from outlast.text import clock_text
 
 TRIES = 2
 # Being killed is not a try's own error, but a worker that the system kills every time must end somewhere.
@@ -71,13 +72,13 @@ def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[En
     yield from _damage(state, seen)
     if state.attempt:
         yield from _about_the_attempt(state, state.attempt, job, seen)
-    failure = _failure(state, job)
+    failure = failure_of(state, job)
     yield from _ended_tries(state, seen, cancel=bool(seen.stop or failure))
     yield from (CheckpointRetired(checkpoint.step) for checkpoint in checkpoints_to_retire(state, job))
     over = not state.attempt and is_training_over(state, job)
     todo = list(_work_to_do(state, job, over))
     if over and not todo:
-        yield _ending(state, job)
+        yield ending_of(state, job)
     if not state.attempt and not failure and seen.successor:
         yield Queued(state.run_id, state.job, seen.successor)
     if not state.attempt and (failure or seen.stop):
@@ -102,10 +103,6 @@ def ranks_should_stop(state: RunState, job: Job, seen: Seen) -> bool:
     return bool(seen.stop or turn_is_over or ranking.patience_ends(state))
 
 
-def is_training_over(state: RunState, job: Job) -> bool:
-    return not job.trains or state.trained or bool(ranking.patience_ends(state)) or _is_out_of_budget(state, job)
-
-
 def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted]:
     keep_best = max(job.checkpoint.keep_best, bool(job.exports))
     keep = {checkpoint.step for checkpoint in state.checkpoints[-job.checkpoint.keep_last :]}
@@ -119,10 +116,6 @@ def _damage(state: RunState, seen: Seen) -> Iterator[Entry]:
         if verdict and verdict.cause == "damaged":
             problem = verdict.ending["message"] if verdict.ending else verdict.message
             yield from (CheckpointDamaged(c.step, problem) for c in state.checkpoints if c.path in problem)
-
-
-def _is_set_aside(state: RunState, verdict: Verdict | Attempt) -> bool:
-    return verdict.cause == "damaged" and any(checkpoint.path in verdict.message for checkpoint in state.damaged)
 
 
 def _about_the_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) -> Iterator[Entry]:
@@ -180,44 +173,12 @@ def _ended_tries(state: RunState, seen: Seen, cancel: bool) -> Iterator[Entry]:
             yield TryEnded(started.number, "failed", final, verdict.message or "exited without a result")
 
 
-def _failure(state: RunState, job: Job) -> RunEnded | None:
-    """Why training cannot go on."""
-    if state.attempt or not job.trains:
-        return None
-    if state.commits and not state.checkpoints:
-        problem = next(text for topic, text in reversed(state.warnings.items()) if topic.startswith("damage"))
-        return RunEnded("failed", f"No intact checkpoint is left, and nothing was deleted. {problem}", 1)
-    failures: list[Attempt] = []
-    for attempt in reversed(list(takewhile(lambda a: a.claim == state.claim, reversed(state.attempts)))):
-        if attempt.cause in ("input", "unseen", "fatal"):
-            return RunEnded("failed", attempt.message, 1 if attempt.cause == "fatal" else 2)
-        if attempt.commits:
-            failures = [failure for failure in failures if failure.cause != "killed"]
-        # The built-in loop answers a lack of memory with a smaller micro-batch, and says when it has none left.
-        handled = _is_set_aside(state, attempt) or (attempt.cause == "out_of_memory" and job.model)
-        if attempt.outcome in ("failed", "hung") and not handled:
-            failures.append(attempt)
-    if len(failures) <= job.compute.max_failures:
-        return None
-    first, last = failures[0].message, failures[-1].message
-    count = f"{counted(len(failures), 'attempt')} failed; compute.max_failures is {job.compute.max_failures}"
-    return RunEnded("failed", f"{first}\n({count}" + f". The last: {last}" * (last != first) + ")", 1)
-
-
 def _restart_time(state: RunState) -> float:
     """At once, unless attempts keep ending with nothing committed."""
     barren = list(takewhile(lambda a: a.claim == state.claim and not a.commits, reversed(state.attempts)))
     if len(barren) < 2 or barren[0].ended is None:
         return 0
     return barren[0].ended + min(30, 0.25 * 2 ** min(len(barren) - 1, 10))
-
-
-def _is_out_of_budget(state: RunState, job: Job) -> bool:
-    if not job.budget.time or not state.attempts:
-        return False
-    one_step = state.attempts[-1].progress.get("step_seconds", 0)
-    spent = max(state.used_seconds + one_step, Duration.parse(state.exhausted_budget or 0).amount)
-    return spent >= job.budget.time.amount
 
 
 def _takes_turns(state: RunState, seen: Seen) -> bool:
@@ -251,18 +212,3 @@ def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
         elif result.state == "completed":
             added = (state.work("eval", eval_name, export.step, result.number) for eval_name in job.model_evals)
             yield from (work for work in added if work.id not in state.results)
-
-
-def _ending(state: RunState, job: Job) -> RunEnded:
-    for result in state.results.values():
-        work = result.work
-        decisive = work.kind == "export" or not job.trains or (work.name == ranking.best_eval(state) and work.step > 0)
-        if result.state == "failed" and decisive and state.is_current(work) and result.number > state.settled_tries:
-            return RunEnded("failed", f"{work.kind} {work.name} of step {work.step} failed: {result.message}", 1)
-    if job.best and state.checkpoints and not ranking.chosen(state):
-        return RunEnded("failed", f"No checkpoint has a value for best.metric, {job.best.metric}.", 1)
-    if step := ranking.patience_ends(state):
-        return RunEnded("completed", "" if state.trained else f"stopped early: best.patience ran out at step {step}")
-    if job.trains and not state.trained:
-        return RunEnded("out_of_budget", "Raise budget.time and repeat the command to continue", STOPPED)
-    return RunEnded("completed")

@@ -11,8 +11,9 @@ from outlast.runs.entries import Json
 from outlast.runs.store import open_store
 from outlast.runs.tasks import Task
 from outlast.supervisor import verdicts
-from outlast.supervisor.guard import StoppedError, in_background
+from outlast.supervisor.background import in_background
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import StoppedError
 
 _PATH = "prepare"
 

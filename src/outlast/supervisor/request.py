@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from outlast.job.settings import Job
 from outlast.runs.store import Store
-from outlast.supervisor.guard import Signals
 from outlast.supervisor.launchers.spawning import Spawner
+from outlast.supervisor.signals import Signals
 
 
 @dataclass(frozen=True)

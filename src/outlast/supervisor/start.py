@@ -12,10 +12,10 @@ from outlast.job.settings import Job
 from outlast.runs.reader import Run
 from outlast.runs.secrets import looks_secret
 from outlast.runs.store import Store, open_store
-from outlast.supervisor.guard import Signals
 from outlast.supervisor.launchers.choosing import launch
 from outlast.supervisor.launchers.spawning import Spawner
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import Signals
 from outlast.trackers.following import check_trackers
 
 

@@ -14,6 +14,7 @@ from outlast.errors import InputError
 from outlast.job.settings import Job
 from outlast.job.tracker_settings import is_web_address
 from outlast.runs.store import Store
+from outlast.text import needs_extra
 from outlast.trackers import files
 
 log = logging.getLogger("outlast")
@@ -26,7 +27,7 @@ def check_trackers(job: Job) -> None:
     """Refuse what no later try could mend."""
     for name in job.trackers.names:
         if name != "webhook" and not importlib.util.find_spec(name):
-            problem = f"trackers.{name} needs the {name} extra. In outlast's folder, run: pip install '.[{name}]'"
+            problem = f"trackers.{name} {needs_extra(name)}"
             raise job.located(InputError(problem, f"trackers.{name}"))
     if not (webhook := job.trackers.webhook):
         return

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from outlast.errors import InputError
 from outlast.job.settings import Job
 from outlast.job.training_settings import Lora
-from outlast.text import did_you_mean
+from outlast.text import did_you_mean, needs_extra
 
 FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -61,7 +61,7 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
 
 def check_nf4(job: Job) -> None:
     if not importlib.util.find_spec("bitsandbytes"):
-        raise InputError("model.quantize needs bitsandbytes. Install outlast's qlora extra.", "model.quantize")
+        raise InputError(f"model.quantize {needs_extra('qlora')}", "model.quantize")
     if job.compute.parallelism == "fsdp":
         raise InputError("4-bit weights cannot be sharded. Use ddp, or remove model.quantize.", "model.quantize")
 

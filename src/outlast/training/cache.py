@@ -67,7 +67,7 @@ def content_hash(path: Path) -> str:
 
     def compute() -> str:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
     stat = path.stat()
     # A file written a moment ago can change again within one tick of the file system's clock.

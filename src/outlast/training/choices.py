@@ -10,7 +10,7 @@ from outlast.errors import OutlastError
 from outlast.job.settings import Job
 from outlast.training.hardware import choose_precision, matrix_rate
 from outlast.training.memory import choose_tuning
-from outlast.training.model import describe
+from outlast.training.model_facts import describe
 from outlast.training.parallel import is_sharded
 
 

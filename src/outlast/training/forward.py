@@ -1,8 +1,9 @@
 """One micro-batch's forward pass, from rows to losses, on the path that was chosen for the model."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,38 +12,16 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers.integrations.liger import apply_liger_kernel
 
 from outlast.training.hardware import DTYPES
+from outlast.training.kernels import cuda
 from outlast.training.kernels.fused import FusedModel
 from outlast.training.kernels.losses import chunk_size
 from outlast.training.kernels.packing import Pack, attention_within_rows, to_device
-from outlast.training.kernels.paths import takes_liger, why_not_fused
+from outlast.training.kernels.paths import why_not_fused
 
 if TYPE_CHECKING:
-    from outlast.training.data import Example, Row
-
-
-def micro_batches(examples: Sequence["Example"], tokens: int, kernels: str) -> list[list["Example"]]:
-    """`examples` in order, in the fewest parts of at most `tokens`, made as even as can be. None is ever split."""
-
-    def split(limit: int) -> list[list["Example"]]:
-        parts: list[list[Example]] = []
-        count = total = longest = 0
-        for example in examples:
-            lengths = [len(row.tokens) for row in example]
-            count, total, longest = count + len(lengths), total + sum(lengths), max(longest, *lengths)
-            if not parts or (count * longest if kernels == "plain" else total) > limit:
-                parts.append([])
-                count, total, longest = len(lengths), sum(lengths), max(lengths)
-            parts[-1].append(example)
-        return parts
-
-    fewest, low, high = len(split(tokens)), 0, tokens
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(split(middle)) <= fewest else (middle + 1, high)
-    return split(high)
+    from outlast.training.data import Row
 
 
 class Forward:
@@ -60,13 +39,21 @@ class Forward:
                 warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
             else:
                 self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
-        if self._device.type == "cuda" and not self._is_plain and takes_liger(self._config):
-            layers = {"rms_norm": True, "swiglu": True, "rope": False, "fused_linear_cross_entropy": False}
-            apply_liger_kernel(self._model, layers)
+        self._chunk_losses: Callable[[Forward, Tensor, Tensor], Tensor] = _chunk_losses
+        if self._device.type == "cuda" and not self._is_plain:
+            has_liger = cuda.use_liger(self._model)
+            if cuda.should_compile(self._model):
+                self.compile(layers=not has_liger)
         if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
             again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
             self._model.activation_checkpointing_enable(options)
+
+    def compile(self, layers: bool) -> None:
+        """The loss, and if `layers` the norms and MLPs."""
+        self._chunk_losses = cuda.compiled(_chunk_losses)
+        if layers:
+            cuda.compile_norms_and_mlps(self._model)
 
     def summed_loss(self, rows: Sequence["Row"]) -> Tensor:
         """Cross-entropy, summed over the learned tokens.
@@ -143,10 +130,7 @@ class Forward:
         targets = to_device(np.concatenate([row.tokens[row.learned] for row in rows]), self._device)
         if self._fused and self._fused.has_loss(summed):
             return self._fused.loss(states, targets, summed)
-
-        def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
-            return functional.cross_entropy(self.logits(states), targets, reduction="none")
-
+        of_chunk = partial(self._chunk_losses, self)
         size = len(states) if self._is_plain else chunk_size(len(states), self._config.vocab_size, states.is_cuda)
         if size >= len(states):
             losses = of_chunk(states, targets)
@@ -154,3 +138,7 @@ class Forward:
             chunks = zip(states.split(size), targets.split(size), strict=True)
             losses = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
         return losses.sum() if summed else losses
+
+
+def _chunk_losses(forward: Forward, states: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(forward.logits(states), targets, reduction="none")

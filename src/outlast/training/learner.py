@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from outlast.job.settings import Job
+from outlast.training.batches import Batch, split_step
 from outlast.training.choices import Choices
 from outlast.training.forward import Forward
 from outlast.training.objectives import Objective, pair_log_probs
 from outlast.training.optimizer import Optimizer, layer_norms, squared_norms
-from outlast.training.parallel import Batch, Layout, Values, split_step
+from outlast.training.parallel import Layout, Values
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES, Device, available_memory
 from outlast.training.kernels.losses import chunk_size
-from outlast.training.model import ModelFacts
+from outlast.training.model_facts import ModelFacts
 
 # Python with torch and transformers, or on CUDA the context and the libraries' workspaces.
 PROCESS_BYTES = 600 * 2**20

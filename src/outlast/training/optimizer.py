@@ -25,11 +25,23 @@ class Optimizer:
         self.updates = torch.zeros(len(weights), device=device)
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         self.skipped_in_a_row = torch.zeros_like(self.skipped)
+        self._glimpse: tuple[Tensor, torch.cuda.Event] | None = None
 
     @property
     def state(self) -> dict[str, Any]:
         counts = {"updates": self.updates, "skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
         return self.moments | counts
+
+    def is_stuck(self, updates: int, wait: bool) -> bool:
+        """Whether that many in a row were skipped. A GPU is waited for only if the call before this saw one skipped."""
+        if self.skipped.is_cuda and not wait:
+            count = self.skipped_in_a_row.to("cpu", non_blocking=True)
+            earlier, self._glimpse = self._glimpse, (count, torch.cuda.current_stream().record_event())
+            if earlier:
+                earlier[1].synchronize()
+            if not earlier or not earlier[0]:
+                return False
+        return bool(self.skipped_in_a_row >= updates)
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], norm: Tensor, loss: Tensor, lr: float) -> None:

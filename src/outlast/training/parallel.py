@@ -3,8 +3,7 @@
 Every rank knows the whole step's examples, so each can weight its own without a collective. Gradients are summed.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedTokenizerBase
 
 from outlast.job.settings import Job
-from outlast.training.data import Example, Examples
-from outlast.training.forward import micro_batches
+from outlast.training.batches import Batch
 from outlast.training.model import build_model, trained_weights
 
 Values = dict[str, Tensor]
@@ -26,47 +24,8 @@ Values = dict[str, Tensor]
 BUCKET_ELEMENTS = 2**23
 
 
-@dataclass(frozen=True)
-class Batch:
-    """A step's examples, or a micro-batch of them."""
-
-    examples: list[Example]
-    indices: list[int]
-    """Of the examples, in their data set."""
-    counts: bool = True
-    """False for a filler, which only keeps a rank in step with the others."""
-
-    @classmethod
-    def of(cls, source: Examples | Sequence[Example], indices: Sequence[int]) -> "Batch":
-        return cls([source[index] for index in indices], list(indices))
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(tokens_in, self.examples))
-
-
-def tokens_in(example: Example) -> int:
-    return sum(len(row.tokens) for row in example)
-
-
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def split_step(step: Batch, ranks: int, tokens: int, kernels: str) -> list[list[Batch]]:
-    """Each rank's micro-batches. The longest example left goes to the rank that has the fewest tokens."""
-    loads, shares = [0] * ranks, [list[Example]() for _ in range(ranks)]
-    for example in sorted(step.examples, key=tokens_in, reverse=True):
-        rank = loads.index(min(loads))
-        loads[rank] += tokens_in(example)
-        shares[rank].append(example)
-    index = dict(zip(map(id, step.examples), step.indices, strict=True))
-    return [
-        [Batch(batch, [index[id(example)] for example in batch]) for batch in micro_batches(share, tokens, kernels)]
-        if share
-        else []
-        for share in shares
-    ]
 
 
 class Replicated:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from outlast.errors import InputError
@@ -13,7 +14,8 @@ from outlast.job.training_settings import Train
 from outlast.training import hub
 from outlast.training.configs import load_config
 from outlast.training.data import TrainingData, load_data
-from outlast.training.model import ModelFacts, describe
+from outlast.training.hardware import choose_precision
+from outlast.training.model_facts import ModelFacts, describe
 from outlast.training.schedule import Progress, is_timed, make_schedule
 from outlast.training.tokenizer import load_tokenizer
 
@@ -60,6 +62,9 @@ def plan_training(job: Job) -> Plan:
     data = load_data(job, tokenizer)
     job = _with_defaults(job, data, getattr(config, "hidden_size", 2048))
     warnings = [*data.warnings, *_check_context(job, data, config, context), *_unused_settings(job.train)]
+    is_here = job.compute.launcher == "local" and not torch.cuda.is_available()
+    if is_here and job.train.precision == "bf16" and choose_precision("auto", "cpu") != "bf16":
+        warnings.append("train.precision is bf16, which this processor emulates, many times slower. Set it to auto.")
     if not data.validation:
         job = _without_validation(job, warnings)
     facts |= {"examples": len(data.train), "tokens": data.train.tokens, "epoch_examples": data.epoch}

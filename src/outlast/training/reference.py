@@ -11,9 +11,9 @@ from torch import Tensor
 
 from outlast.job.settings import Job
 from outlast.training import hub
+from outlast.training.batches import Batch
 from outlast.training.cache import cache_folder, replace_file
 from outlast.training.data import Example, Examples
-from outlast.training.parallel import Batch
 
 # Pairs in one file. An attempt that is stopped while it computes the reference keeps the files that it finished.
 BLOCK = 256

@@ -7,8 +7,8 @@ from outlast.exports.writing import write_export
 from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.hashed_files import put_bytes, put_folder, scratch_folder
-from outlast.workers.evaluating import Try, local_copy
 from outlast.workers.main import Assignment
+from outlast.workers.tries import Try, local_copy
 
 _CARD = "README.md"
 

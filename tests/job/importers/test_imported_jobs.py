@@ -9,7 +9,7 @@ from support.models import tiny_model
 
 from outlast.job.importers.converting import convert
 from outlast.job.reading import read_job
-from outlast.training.model import describe
+from outlast.training.model_facts import describe
 from outlast.training.tokenizer import load_tokenizer
 
 

@@ -8,6 +8,7 @@ from outlast.job.settings import Job
 from outlast.supervisor.claiming import supervise
 from outlast.supervisor.launchers.local import LocalLauncher
 from outlast.supervisor.request import Request
+from outlast.text import needs_extra
 
 
 def launch(request: Request) -> int:
@@ -23,7 +24,7 @@ def launch(request: Request) -> int:
             return run_on_platform(request)
         case "ray":
             if not find_spec("ray"):
-                problem = "compute.launcher is ray, and Ray is not installed. Install outlast's ray extra."
+                problem = f"compute.launcher is ray, which {needs_extra('ray')}"
                 raise request.job.located(InputError(problem, "compute.launcher"))
             from outlast.supervisor.launchers.ray_cluster import run_on_ray
 

@@ -8,9 +8,9 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.reading import validate_job
 from outlast.runs.entries import Json
 from outlast.runs.store import open_store
-from outlast.supervisor.guard import Signals, StoppedError
 from outlast.supervisor.launchers.spawning import Spawner
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import Signals, StoppedError
 
 
 def command(module: str, *arguments: str) -> list[str]:

@@ -3,8 +3,8 @@
 from outlast.errors import InputError
 from outlast.job.eval_settings import EvalCompute
 from outlast.supervisor.launchers.children import Children, rank_variables
+from outlast.supervisor.launchers.gpus import gpu_count
 from outlast.supervisor.launchers.interface import Site
-from outlast.supervisor.launchers.spawning import gpu_count
 
 _MOST_CPU_RANKS = 256
 

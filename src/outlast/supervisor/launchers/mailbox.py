@@ -17,10 +17,11 @@ from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.lease import LEASE_SECONDS, RENEW_SECONDS
 from outlast.runs.store import Store
-from outlast.supervisor.guard import StoppedError, in_background
+from outlast.supervisor.background import in_background
+from outlast.supervisor.clock import AwakeClock
 from outlast.supervisor.launchers.nodes import Agent, Node
 from outlast.supervisor.request import Request
-from outlast.supervisor.watching import AwakeClock
+from outlast.supervisor.signals import StoppedError
 
 _FAREWELL_SECONDS = 10
 _LETTER = r"(leader|node)-[0-9a-f]{16}\.json"

@@ -16,10 +16,11 @@ from outlast.job.settings import Job
 from outlast.runs import tasks
 from outlast.runs.entries import Json
 from outlast.runs.store import Store
-from outlast.supervisor.guard import in_background
+from outlast.supervisor.background import in_background
 from outlast.supervisor.launchers.children import Children, rank_variables
+from outlast.supervisor.launchers.gpus import gpu_count
 from outlast.supervisor.launchers.interface import Site
-from outlast.supervisor.launchers.spawning import Spawner, gpu_count
+from outlast.supervisor.launchers.spawning import Spawner
 
 Variables = dict[int, dict[str, str]]
 """For each rank on a node, what is added to its environment."""

@@ -20,13 +20,14 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.eval_settings import EvalCompute
 from outlast.runs import lease
 from outlast.runs.journal import Journal
+from outlast.supervisor.background import in_background
 from outlast.supervisor.claiming import open_journal, supervise
-from outlast.supervisor.guard import Signals, StoppedError, in_background
 from outlast.supervisor.launchers import handover
 from outlast.supervisor.launchers.interface import Site
 from outlast.supervisor.launchers.mailbox import Leader, follow
 from outlast.supervisor.launchers.nodes import NodeGroup
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import Signals, StoppedError
 
 log = logging.getLogger("outlast")
 _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")

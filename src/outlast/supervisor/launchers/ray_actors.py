@@ -13,7 +13,7 @@ from outlast.job.settings import Job
 from outlast.runs.entries import Json
 from outlast.runs.lease import LEASE_SECONDS
 from outlast.runs.store import open_store
-from outlast.supervisor.guard import in_background
+from outlast.supervisor.background import in_background
 from outlast.supervisor.launchers.interface import Site
 from outlast.supervisor.launchers.nodes import Agent, Node
 from outlast.supervisor.launchers.spawning import Spawner

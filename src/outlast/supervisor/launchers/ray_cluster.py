@@ -16,13 +16,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from outlast.errors import InputError
 from outlast.job.eval_settings import EvalCompute
 from outlast.runs.entries import Json
+from outlast.supervisor.background import in_background
 from outlast.supervisor.claiming import supervise
-from outlast.supervisor.guard import StoppedError, in_background
 from outlast.supervisor.launchers.interface import Site
 from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks
 from outlast.supervisor.launchers.ray_actors import Actor
 from outlast.supervisor.launchers.ray_plans import Demand, Machine
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import StoppedError
 
 log = logging.getLogger("outlast")
 _CONNECT_SECONDS = 30

@@ -14,12 +14,12 @@ from outlast.runs import layout, lease, tasks
 from outlast.runs.entries import Json, Queued, RunEnded
 from outlast.runs.journal import FencedError, Journal
 from outlast.supervisor.claiming import check, is_already_done, open_journal, wait_until_free
-from outlast.supervisor.guard import StoppedError
 from outlast.supervisor.launchers import handover
 from outlast.supervisor.launchers import slurm_commands as slurm
 from outlast.supervisor.launchers.nodes import unseen
 from outlast.supervisor.launchers.slurm_commands import SlurmError, SlurmJob
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import StoppedError
 from outlast.trackers.following import catch_up_trackers
 
 log = logging.getLogger("outlast")

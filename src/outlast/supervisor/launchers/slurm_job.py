@@ -21,8 +21,8 @@ from outlast.runs.entries import Json, Queued, RunEnded
 from outlast.runs.journal import FencedError, Journal
 from outlast.runs.secrets import masker
 from outlast.runs.store import open_store, open_to_read
+from outlast.supervisor.background import in_background
 from outlast.supervisor.claiming import supervise
-from outlast.supervisor.guard import Signals, in_background
 from outlast.supervisor.launchers import handover
 from outlast.supervisor.launchers import slurm_commands as slurm
 from outlast.supervisor.launchers.children import Children
@@ -34,6 +34,7 @@ from outlast.supervisor.launchers.slurm_commands import SlurmError
 from outlast.supervisor.launchers.slurm_launcher import Agents, SlurmLauncher
 from outlast.supervisor.launchers.spawning import Spawner
 from outlast.supervisor.request import Request
+from outlast.supervisor.signals import Signals
 
 _MOST_IDLE_ALLOCATIONS = 3
 

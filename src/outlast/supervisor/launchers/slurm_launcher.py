@@ -13,14 +13,14 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.eval_settings import EvalCompute
 from outlast.runs import tasks
 from outlast.runs.entries import Json
-from outlast.supervisor.guard import in_background
+from outlast.supervisor.background import in_background
 from outlast.supervisor.launchers import handover
 from outlast.supervisor.launchers import slurm_commands as slurm
+from outlast.supervisor.launchers.gpus import gpu_count
 from outlast.supervisor.launchers.interface import Group, Site
 from outlast.supervisor.launchers.mailbox import Leader
 from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks, spread
 from outlast.supervisor.launchers.slurm_commands import SlurmError, SlurmJob
-from outlast.supervisor.launchers.spawning import gpu_count
 
 log = logging.getLogger("outlast")
 _MOST_AGENT_STARTS = 4

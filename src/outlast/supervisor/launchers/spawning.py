@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -10,9 +9,9 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 
 from outlast.job.settings import Job
+from outlast.supervisor.launchers.gpus import gpu_count
 
 # torch's optimizers import its compiler on first use, which would cost every restart seconds.
 _FOR_ANY_JOB = ["torch._dynamo", *(f"outlast.workers.{name}" for name in ("prepare", "rank", "evaluating"))]
@@ -24,22 +23,6 @@ _FOR_MODELS = [
 ]
 # OpenMP's threads spin for milliseconds by default. Beside an eval or another job that made steps five times slower.
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GOMP_SPINCOUNT": "3000"}
-
-
-@cache
-def _installed_gpus() -> int:
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
-
-
-def gpu_count(job: Job) -> int:
-    """The GPUs that the job's processes will see on this machine, found without torch."""
-    visible = (os.environ | job.compute.env).get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return _installed_gpus()
-    return sum(name not in ("", "-1") for name in visible.split(",")) if _installed_gpus() else 0
 
 
 class Child:

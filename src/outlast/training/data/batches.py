@@ -8,9 +8,9 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import chain
 
-from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.encoding import Encoder, Result
 from outlast.training.data.reading import Entry, Source
+from outlast.training.data.rows import BadRow, Piece
 from outlast.training.data.shapes import Meaning
 
 BATCH_CHARS = 1 << 20

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from outlast.job.section import as_list
 from outlast.job.settings import Job
-from outlast.training.data.containers import BadRow
+from outlast.training.data.rows import BadRow
 from outlast.training.data.templates import Template
 from outlast.training.hub import model_folder
 from outlast.training.tokenizer import turn_endings

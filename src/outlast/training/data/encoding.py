@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.examples import Row
+from outlast.training.data.rows import BadRow, Piece
 from outlast.training.data.shapes import Conversation, Meaning
 from outlast.training.data.templates import Dropped, Span, Template
 from outlast.training.tokenizer import END_OF_TEXT, opening_tokens

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any
 
 from outlast.job.settings import Job
-from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.examples import Conversations
 from outlast.training.data.loading import TrainingData, other_source
 from outlast.training.data.reading import Source, read_rows
+from outlast.training.data.rows import BadRow, Piece
 
 MIN_WORDS = 8  # shorter texts match only when they are equal
 MAX_TRAINING_CHARS = 30_000_000

@@ -13,11 +13,11 @@ from transformers import PreTrainedTokenizerBase
 from outlast.errors import InputError
 from outlast.training.cache import cached_folder, content_hash, digest, remembered
 from outlast.training.data.batches import encoded_batches
-from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.encoding import Encoded, Encoder, Result
 from outlast.training.data.examples import RECORD, mapped
 from outlast.training.data.progress import Progress
 from outlast.training.data.reading import Entry, Place, Source
+from outlast.training.data.rows import BadRow, Piece
 from outlast.training.data.shapes import Kind, Unrecognised, kind_of
 from outlast.training.data.shards import Shard, open_shard
 from outlast.training.data.templates import Dropped

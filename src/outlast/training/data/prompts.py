@@ -9,10 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.errors import InputError
 from outlast.job.settings import Job
-from outlast.training.data.containers import BadRow, Piece
 from outlast.training.data.examples import Conversations
 from outlast.training.data.loading import load_data, other_source
 from outlast.training.data.reading import Source
+from outlast.training.data.rows import BadRow, Piece
 from outlast.training.data.shapes import Meaning
 from outlast.training.data.templates import Template
 from outlast.training.tokenizer import opening_tokens

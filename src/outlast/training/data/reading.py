@@ -7,8 +7,9 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from outlast.errors import InputError
-from outlast.training.data.containers import BadRow, Piece, read_file
+from outlast.training.data.containers import read_file
 from outlast.training.data.files import DataFile
+from outlast.training.data.rows import BadRow, Piece
 from outlast.training.data.shapes import Meaning, interpret
 from outlast.training.data.sources import find_files
 

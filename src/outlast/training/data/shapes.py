@@ -1,15 +1,14 @@
 """What a row means: a document, a conversation, or a pair of them."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outlast.training.data.containers import BadRow, Piece, Written, parse_json
+from outlast.training.data.rows import BadRow, Piece
+from outlast.training.data.turns import REASONING, Message, as_text, decoded, is_turns, read_tools, read_turns
 from outlast.training.tokenizer import END_OF_TEXT
 
 Kind = Literal["text", "supervised", "preference"]
-Message = dict[str, Any]
 
 # In order of precedence: the fields that tell a shape, and the others that it reads.
 SHAPES = {
@@ -22,13 +21,6 @@ SHAPES = {
     "text": (("text",), ()),
 }
 _ALIASES = {"chosen_conversations": "chosen", "rejected_conversations": "rejected", "functions": "tools"}
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
-}
-REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -106,12 +98,12 @@ def _shape(fields: dict[str, Any], mapped: set[str], need_answer: bool) -> str |
 
 def _meaning(shape: str, fields: dict[str, Any], need_answer: bool) -> Meaning:
     if shape == "text":
-        return Piece(_text(fields["text"], "text"))
+        return Piece(as_text(fields["text"], "text"))
     if shape == "OpenAI preference" and isinstance(request := fields.get("input"), dict):
         fields = {"tools": request.get("tools"), **fields, "input": None, "messages": request.get("messages")}
-    tools, own = _tools(fields.get("tools")), SHAPES[shape][0]
+    tools, own = read_tools(fields.get("tools")), SHAPES[shape][0]
     if shape in ("OpenAI chat", "ShareGPT"):
-        return (_conversation(_turns(fields[own[0]], own[0]), 0, fields, tools, need_answer),)
+        return (_conversation(read_turns(fields[own[0]], own[0]), 0, fields, tools, need_answer),)
     prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]))
     sides = []
     for name in own if "preference" in shape else own[1:]:
@@ -129,22 +121,22 @@ def _meaning(shape: str, fields: dict[str, Any], need_answer: bool) -> Meaning:
 def _prompt(fields: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
     given = {name: value for name in names if (value := fields.get(name)) not in (None, "", [])}
     for name in ("messages", "conversations", "prompt"):
-        if name in given and (name != "prompt" or _is_turns(given[name])):
-            return _turns(given[name], name)
+        if name in given and (name != "prompt" or is_turns(given[name])):
+            return read_turns(given[name], name)
     parts = ["prompt"] if "prompt" in given else [name for name in ("instruction", "input") if name in given]
-    texts = [text for name in parts if (text := _text(given[name], name)).strip()]
-    history = _decoded(given.get("history", []), "history")
+    texts = [text for name in parts if (text := as_text(given[name], name)).strip()]
+    history = decoded(given.get("history", []), "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("history must be a list of [question, answer] pairs")
     roles = ("user", "assistant")
-    turns = [{"role": role, "content": _text(pair[i], "history")} for pair in history for i, role in enumerate(roles)]
+    turns = [{"role": role, "content": as_text(pair[i], "history")} for pair in history for i, role in enumerate(roles)]
     return [*turns, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
 
 
 def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
-    if _is_turns(value):
-        return _turns(value, name)
-    text = _text(value, name)
+    if is_turns(value):
+        return read_turns(value, name)
+    text = as_text(value, name)
     if text.rstrip().endswith(END_OF_TEXT):
         text = text.rstrip().removesuffix(END_OF_TEXT)
     if need_answer and not text.strip():
@@ -158,7 +150,7 @@ def _conversation(
     """Assistant turns from index `first` on are learned."""
     if not turns:
         raise BadRow("the conversation is empty")
-    if turns[0]["role"] != "system" and (system := _text(fields.get("system"), "system")).strip():
+    if turns[0]["role"] != "system" and (system := as_text(fields.get("system"), "system")).strip():
         turns, first = [{"role": "system", "content": system}, *turns], first + 1
     learned = [
         i for i, turn in enumerate(turns) if i >= first and turn["role"] == "assistant" and turn.get("weight", 1)
@@ -171,96 +163,3 @@ def _conversation(
         if not any(str(turns[index].get(name, "")).strip() for name in ("content", "tool_calls", *REASONING)):
             raise BadRow(f"turn {index + 1}, the assistant's, is empty")
     return Conversation([{name: turn[name] for name in turn if name != "weight"} for turn in turns], learned, tools)
-
-
-def _text(value: Any, name: str) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, list | dict | bytes):
-        raise BadRow(f"{name} must be text, not {str(value)[:40]}")
-    return value.text if isinstance(value, Written) else json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-def _decoded(value: Any, name: str) -> Any:
-    """CSV cells, and some fields of JSON, hold JSON as a string."""
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except BadRow as error:
-        raise BadRow(f"{name}: {error}") from None
-
-
-def _is_turns(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.startswith(('[{"role"', '[{"content"', '[{"from"')) and ('"role"' in value or '"value"' in value)
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ("role" in first or "from" in first)
-
-
-def _turns(value: Any, name: str) -> list[Message]:
-    value = _decoded(value, name)
-    turns = [value] if isinstance(value, dict) else value
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise BadRow(f"{name} must be a list of turns, each with a role and content, not {str(value)[:40]}")
-    try:
-        return [_turn(turn) for turn in turns]
-    except BadRow as error:
-        raise BadRow(f"in {name}, {error}") from None
-
-
-def _turn(given: dict[str, Any]) -> Message:
-    given = {name: value for name, value in given.items() if value is not None}
-    speaker = str(given.get("role", given.get("from", ""))).strip().lower()
-    if speaker not in _ROLES:
-        problem = f"the role {speaker[:30]!r} is unknown" if speaker else "a turn has no role"
-        raise BadRow(f"{problem} (the roles are system, user, assistant and tool)")
-    content, calls = given.get("content", given.get("value")), given.get("tool_calls") or given.get("function_call")
-    if speaker == "function_call":
-        content, calls = "", content
-    elif content is None and not calls and _ROLES[speaker] != "assistant":
-        raise BadRow(f"a {speaker} turn has no content")
-    turn: Message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker])}
-    turn |= {name: _text(given[name], name) for name in ("name", "tool_call_id", *REASONING) if given.get(name)}
-    if calls := _decoded(calls or [], "tool_calls"):
-        turn["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if "weight" in given:
-        if given["weight"] not in (0, 1, "0", "1"):
-            raise BadRow(f"a turn's weight must be 0 or 1, not {str(given['weight'])[:20]}")
-        turn["weight"] = int(given["weight"])
-    return turn
-
-
-def _content(content: Any, role: str) -> str:
-    parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if parts and all(isinstance(part.get("text"), str) for part in content):
-        return "".join(part["text"] for part in content)
-    if role == "tool" and isinstance(content, list | dict):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if parts:
-        other = next(part["type"] for part in content if not isinstance(part.get("text"), str))
-        raise BadRow(f"a content part is of type {str(other)[:30]}, and only text is trained on")
-    return _text(content, "content")
-
-
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no function name")
-    arguments = _decoded(function.get("arguments") or {}, f"the arguments of {function['name']}")
-    if not isinstance(arguments, dict):
-        raise BadRow(f"the arguments of {function['name']} must be a JSON object")
-    identity = {"id": str(call["id"])} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = _decoded(value or [], "tools")
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("tools must be a list of JSON objects")
-    return [_schema(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools] or None
-
-
-def _schema(value: Any) -> Any:
-    """A file that was once an Arrow table gives each tool the other tools' parameters, as nulls."""
-    if isinstance(value, dict):
-        return {name: _schema(item) for name, item in value.items() if item is not None or name in ("default", "const")}
-    return value

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from outlast.errors import InputError
 from outlast.training.cache import content_hash, digest
-from outlast.training.data import remote
+from outlast.training.data.buckets import stored_files
 from outlast.training.data.files import ENDINGS, DataFile, holds_data
+from outlast.training.data.hub_datasets import dataset_file, is_dataset
 
 
 def find_files(path: str, key: str | None) -> list[DataFile]:
     """The files of a path, in order of name. Remote ones are downloaded into the cache."""
     try:
         if "://" in path:
-            files = remote.stored_files(path, key)
-        elif remote.is_dataset(path):
-            files = [remote.dataset_file(path, key)]
+            files = stored_files(path, key)
+        elif is_dataset(path):
+            files = [dataset_file(path, key)]
         else:
             files = [DataFile(str(file), file) for file in _local_files(path, key)]
         for file in files:

@@ -10,8 +10,9 @@ from os.path import commonprefix
 from transformers import PreTrainedTokenizerBase
 
 from outlast.errors import InputError
-from outlast.training.data.containers import BadRow
-from outlast.training.data.shapes import REASONING, Conversation, Message
+from outlast.training.data.rows import BadRow
+from outlast.training.data.shapes import Conversation
+from outlast.training.data.turns import REASONING, Message
 from outlast.training.tokenizer import MARKER, added_token_pattern, turn_endings
 
 Span = tuple[int, int]

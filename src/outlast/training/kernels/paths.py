@@ -2,7 +2,6 @@
 
 import torch
 from transformers import PretrainedConfig
-from transformers.utils import is_liger_kernel_available
 
 from outlast.job.settings import Job
 from outlast.training.hardware import DTYPES, choose_precision
@@ -29,11 +28,6 @@ def choose_path(config: PretrainedConfig, job: Job) -> tuple[str, str]:
     if reason := why_not_fused(config, DTYPES[choose_precision(job.train.precision, "cpu")]):
         return "packed", reason
     return "fused", f"{config.model_type} has fused CPU kernels"
-
-
-def takes_liger(config: PretrainedConfig) -> bool:
-    """On CUDA, Liger's norms and activations stand in for the fused kernels where it is installed."""
-    return config.model_type in FUSED_TYPES and config.hidden_act == "silu" and is_liger_kernel_available()
 
 
 def why_not_packed(config: PretrainedConfig) -> str | None:

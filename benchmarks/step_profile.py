@@ -1,0 +1,78 @@
+"""Where a step's time goes, for the two workloads of training.py, in this process.
+
+Each of our kernels and each of torch's operations is timed by torch's profiler, without what it calls. The last line
+compares the step's products with this machine's matrix rate, which is the limit for any trainer.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+from training_jobs import arguments, fine_tuning, pretraining
+
+from outlast.job.reading import read_job
+from outlast.training.batches import Batch
+from outlast.training.choices import Choices
+from outlast.training.forward import Forward
+from outlast.training.hardware import choose_precision, matrix_rate
+from outlast.training.kernels import native
+from outlast.training.learner import Learner
+from outlast.training.memory import choose_tuning
+from outlast.training.objectives import NextToken
+from outlast.training.optimizer import Optimizer
+from outlast.training.parallel import lay_out
+from outlast.training.planning import plan_training
+
+CPU, STEPS, BUILT = torch.device("cpu"), 3, native.library
+
+
+class Timed:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._library = BUILT(dtype)
+
+    def __getattr__(self, name: str):
+        return record_function(f"kernel: {name}")(getattr(self._library, name))
+
+
+def show(name: str, settings: dict, precision: str) -> None:
+    plan = plan_training(read_job(settings))
+    job, data = plan.job, plan.data
+    tuning = choose_tuning(job, plan.model_facts, data.train.longest, precision, CPU, 1, 1)
+    choices = Choices(precision, tuning.micro_batch_tokens, False, tuning.kernels)
+    layout = lay_out(job, plan.tokenizer, precision, CPU, 0, 1)
+    learner = Learner(job, layout, Forward(layout.model, precision, choices.kernels), NextToken(), choices, CPU)
+    optimizer, size = Optimizer(layout.weights, job.train, CPU), job.train.batch_size
+    first, *batches = (Batch.of(data.train, data.indices(n * size, (n + 1) * size)) for n in range(STEPS))
+    learner.step(0, first, optimizer, job.train.lr)
+    with mock.patch.object(native, "library", Timed), profile(activities=[ProfilerActivity.CPU]) as profiled:
+        began = time.perf_counter()
+        for batch in batches:
+            learner.step(1, batch, optimizer, job.train.lr)
+        seconds = time.perf_counter() - began
+    print(f"\n| {name}, {precision} | Share of a step |\n|---|---|")
+    for event in sorted(profiled.key_averages(), key=lambda event: -event.self_cpu_time_total)[:12]:
+        print(f"| {event.key} | {event.self_cpu_time_total / 1e6 / seconds:.1%} |")
+    speed = sum(batch.tokens for batch in batches) / seconds
+    limit = matrix_rate(CPU, precision) / plan.model_facts.flops_per_token
+    print(f"\n{speed:,.0f} tokens/s, where the matrix rate would give {limit:,.0f}.")
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--workload", choices=["fine-tuning", "pretraining"], help="default: both")
+    options = parser.parse_args()
+    precision = choose_precision(options.precision, CPU)
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = {
+            "fine-tuning": fine_tuning(Path(scratch), precision, STEPS),
+            "pretraining": pretraining(precision, STEPS),
+        }
+        for name in [options.workload] if options.workload else jobs:
+            show(name, jobs[name], precision)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Threads that end with the process."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+
+def in_background(function: Callable[[], object]) -> Future:
+    """Unlike an executor's, this thread cannot keep the process from exiting."""
+    future: Future = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,58 @@
+"""What the workers of evals and exports share."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from outlast.context import Checkpoint, generators
+from outlast.errors import OutlastError
+from outlast.runs import layout
+from outlast.runs.entries import Json, Work
+from outlast.runs.hashed_files import get_folder, put_bytes
+from outlast.runs.journal import Journal
+from outlast.runs.state import RunState
+from outlast.runs.store import Store, to_json
+from outlast.workers import machine
+from outlast.workers.main import Assignment
+from outlast.workers.user_code import enter_workdir
+
+
+class Try:
+    """What an eval or export works on."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.store, self.path, self.job = assignment.store, assignment.path, assignment.job
+        self.state: RunState = Journal.open(self.store).state
+        self.work: Work = next(started.work for started in self.state.running if started.path == self.path)
+        commit = self.state.checkpoint(self.work.step)
+        self.checkpoint = Checkpoint(self.store, commit, self.state) if commit else None
+        self.params: Json = commit.due.get(self.work.name, {}) if commit else {}
+        # Ranks take GPUs from the first.
+        self.device = machine.take_device(-1)
+        own = self.job.evals[self.work.name].compute if self.work.kind == "eval" else None
+        torch.set_num_threads(own.cpus if own else 1 if assignment.task.beside_ranks else machine.default_threads(1))
+        generators.seed(self.job.seed)
+        enter_workdir(self.job)
+
+    def weights(self) -> Mapping[str, torch.Tensor] | None:
+        """None is the starting model."""
+        if self.work.step and not self.checkpoint:
+            raise OutlastError(f"Checkpoint {self.work.step} is no longer kept.")
+        return self.checkpoint._tensors("model") if self.checkpoint else None
+
+    def store_score(self, name: str, scored: Any) -> Json:
+        rows = "".join(f"{to_json(row)}\n" for row in scored.rows).encode()
+        stored = put_bytes(self.store, layout.rows(self.path, name), rows)
+        return {"metrics": scored.metrics, "spread": scored.spread, "notes": scored.notes, "rows": stored}
+
+
+def local_copy(store: Store, path: str, files: Json, stack: ExitStack) -> Path:
+    if store.is_local:
+        return Path(store.location(path))
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="outlast-")))
+    get_folder(store, path, files, folder)
+    return folder

@@ -1,0 +1,48 @@
+"""Somebody who types what the manual says."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from support.runs import wait_for
+
+# What a page leaves to its reader, and how to find the real one in what was printed before.
+PLACEHOLDERS = {r"OUTLAST_KEY=\.\.\.": r"OUTLAST_KEY=\S+", r"r-[0-9a-f]{16}": r"r-[0-9a-f]{16}"}
+
+
+class Reader:
+    def __init__(self, folder, start_process):
+        self.folder, self.typed, self._printed, self._start_process = folder, 0, "", start_process
+        self._variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self._addresses = {}
+
+    def type(self, line):
+        for placeholder, real in PLACEHOLDERS.items():
+            if found := re.search(real, self._printed):
+                line = re.sub(placeholder, found[0], line)
+        match words := shlex.split(line, comments=True):
+            case [] | ["pip", "install", *_]:
+                return
+            case ["cd", folder]:
+                self.folder /= folder
+            case ["export", *assignments]:
+                pairs = (assignment.split("=") for assignment in assignments)
+                self._variables |= {name: self._addresses.get(value, value) for name, value in pairs}
+            case ["outlast", "serve" | "dashboard", *_]:
+                # Its own port may be in use on this machine.
+                output = self._start_process([*words, "--port", "0"], self._variables).output
+                self._addresses["http://127.0.0.1:8000"] = wait_for(
+                    lambda: re.search(r"http://127.0.0.1:\d+", output.read_text())
+                )[0]
+            case _:
+                self.run(["bash", "-o", "pipefail", "-c", line])
+        self.typed += 1
+
+    def run(self, argv):
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+        done = subprocess.run(argv, cwd=self.folder, env=os.environ | self._variables, **options)
+        assert done.returncode == 0, f"{argv[-1]}\n{done.stdout}\n{done.stderr}"
+        self._printed += done.stdout
