@@ -16,9 +16,10 @@ from outlast.job.reading import read_job
 from outlast.training.data import Row
 from outlast.training.forward import Forward
 from outlast.training.kernels import native
+from outlast.training.kernels.allocating import activations
 from outlast.training.kernels.paths import choose_path
 from outlast.training.kernels.prefixes import SharedPack
-from outlast.training.kernels.products import product
+from outlast.training.kernels.products import product, weight_gradient
 
 pytestmark = pytest.mark.filterwarnings("error:Taking the packed path")
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
@@ -56,6 +57,35 @@ def test_products_are_exact_on_whole_numbers(sizes, rank, dtype, transposed, add
     low, up = matrix(m, 2 * rank)[:, rank:], matrix(rank, n, transposed[1])
     expected = left.float() @ right.float() + low.float() @ up.float() + add * onto.float()
     assert product(left, right, onto if add else None, (low, up) if rank else None).float().equal(expected)
+
+
+@settings(seeded, max_examples=150)
+@given(
+    tokens=st.sampled_from([1, 7, 16, 50, 208, 1700, 3300]),
+    widths=st.tuples(*[st.integers(1, 70) | st.sampled_from([16, 48, 144])] * 2),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    sliced=st.booleans(),
+    add=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, sliced, add, threads):
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    d_y, x = (torch.randint(-1, 2, (tokens, width + sliced)).to(dtype)[:, int(sliced) :] for width in widths)
+    onto = torch.randint(-1, 2, widths).float()
+    expected = d_y.float().T @ x.float() + add * onto
+    assert weight_gradient(d_y, x, onto if add else None).equal(expected)
+
+
+def test_activations_share_memory_only_once_every_view_has_gone():
+    first = activations((300, 997), torch.float32)
+    address, view = first.data_ptr(), first[1:].T
+    del first
+    second = activations((300, 997), torch.float32)
+    assert second.data_ptr() != address
+    del view
+    assert activations((410, 997), torch.float32).fill_(1).data_ptr() == address
+    assert activations((900, 997), torch.float32).fill_(1).sum() == 900 * 997
 
 
 def branching_rows(shapes):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from outlast.training.kernels.allocating import keep_freed_memory
 from outlast.training.kernels.losses import MULTIPLE, HeadLoss
-from outlast.training.kernels.native import keep_freed_memory
 from outlast.training.kernels.operations import AddAndNorm, Attention, Swiglu
 from outlast.training.kernels.prefixes import SharedPack
 from outlast.training.kernels.projections import Projections

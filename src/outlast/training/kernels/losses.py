@@ -8,7 +8,7 @@ from torch.autograd import Function
 from torch.nn import functional
 
 from outlast.training.kernels.native import call
-from outlast.training.kernels.products import product
+from outlast.training.kernels.products import product, weight_gradient
 
 LOGITS_AT_ONCE = 2**24
 # oneDNN, which takes the products that our kernel does not, generates and keeps code for each shape that it meets. So
@@ -38,23 +38,22 @@ class HeadLoss(Function):
             raise IndexError(f"token {int(targets.max())} is outside the model's vocabulary of {len(copy)}")
         states = functional.pad(states, (0, 0, 0, -count % size))
         losses, d_states = torch.empty(count), torch.empty_like(states)
-        d_weight = torch.zeros_like(weight) if learn and weight.requires_grad else None
-        assert summed or d_weight is None
+        d_weight, to_weight = None, learn and weight.requires_grad
+        assert summed or not to_weight
         for start in range(0, count, size):
             chunk, real = states[start : start + size], min(size, count - start)
             logits = product(chunk, copy.T)
             call("cross_entropy", logits.dtype, real, len(copy), learn, logits, targets[start:], losses[start:])
             if learn:
                 d_states[start : start + size] = product(logits, copy)
-            if d_weight is not None and logits.dtype == d_weight.dtype:
-                product(logits.T, chunk, d_weight)
-            elif d_weight is not None:
-                d_weight += product(logits.T, chunk)
+            if to_weight:
+                d_weight = weight_gradient(logits, chunk, d_weight)
+            del logits  # so that the next chunk's take their memory
         ctx.save_for_backward(d_states[:count], d_weight)
         return losses.sum() if summed else losses
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         d_states, d_weight = ctx.saved_tensors
-        d_weight = None if d_weight is None else d_weight * d_losses
+        d_weight = None if d_weight is None else d_weight.mul_(d_losses)
         return d_states.float().mul(d_losses.reshape(-1, 1)), d_weight, None, None, None, None

@@ -64,13 +64,3 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> No
         else:
             values.append(ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument))
     getattr(library(dtype), name)(*values)
-
-
-def keep_freed_memory(of_any_size: bool) -> None:
-    """glibc hands large freed blocks back to the system, and every step would then fault the same pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        if of_any_size:
-            ctypes.CDLL(None).mallopt(mmap_max, 0)

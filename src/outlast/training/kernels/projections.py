@@ -9,7 +9,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from outlast.training.kernels.products import product
+from outlast.training.kernels.products import product, weight_gradient
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class _Project(Function):
         if copies.down is not None:
             pairs = zip(d_outputs, copies.ups, strict=True)
             d_low = torch.cat([product(d_y, up) for d_y, up in pairs if up is not None], 1)
-            d_downs = _by_layer(product(d_low.T, x), copies, 0)
+            d_downs = _by_layer(weight_gradient(d_low, x), copies, 0)
             adapter = d_low, copies.down
         gradients: list[Tensor | None] = []
         for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
@@ -113,9 +113,9 @@ class _Project(Function):
                 d_x, adapter = product(d_y, copies.weights[n], d_x, adapter), None
             to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
             gradients += [
-                product(d_y.T, x) if to_weight else None,
+                weight_gradient(d_y, x) if to_weight else None,
                 d_y.sum(0, dtype=torch.float32) if to_bias else None,
                 d_downs[n] if to_down else None,
-                product(d_y.T, part.contiguous()).float().mul_(copies.scales[n]) if to_up else None,
+                weight_gradient(d_y, part).mul_(copies.scales[n]) if to_up else None,
             ]
         return None, None, None, d_x, *gradients

@@ -1,6 +1,9 @@
 /* What products are made of. They read 32-bit words: one float, or where the processor multiplies in bf16, two bf16
 that are neighbours along the dimension that is summed over. */
 #include "numbers.h"
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #if defined __AVX512F__
 enum { LANES = 16 };
@@ -17,7 +20,6 @@ static inline long round_up(long n, long multiple) { return (n + multiple - 1) /
 
 /* `pair_along` and `pair_down` give the words of a matrix of floats, pairing neighbours in a row or in a column. */
 #if defined BF16 && defined __AVX512BF16__
-#include <immintrin.h>
 enum { PAIR = 2 };
 typedef uint32_t __attribute__((may_alias)) word;
 static inline word word_of(const stored *x, long step) { return x[0] | (uint32_t)x[step] << 16; }
@@ -47,13 +49,24 @@ static inline const word *pair_along(word *out, const float *m, long count) { re
 static inline const word *pair_down(word *out, const float *m, long rows, long columns) { return m; }
 #endif
 
-/* Transposes 16 x 16 words. Four perfect shuffles do it, in a form that compilers turn into vector instructions. */
+/* Transposes 16 x 16 words. */
 static inline void transpose_square(word *out, long out_step, const word *in, long in_step) {
-    word ALIGNED square[256], other[256];
-    for (int row = 0; row < 16; row++) memcpy(square + 16 * row, in + row * in_step, 64);
-    for (int twice = 0; twice < 2; twice++) {
-        for (int i = 0; i < 128; i++) other[2 * i] = square[i], other[2 * i + 1] = square[128 + i];
-        for (int i = 0; i < 128; i++) square[2 * i] = other[i], square[2 * i + 1] = other[128 + i];
-    }
-    for (int row = 0; row < 16; row++) memcpy(out + row * out_step, square + 16 * row, 64);
+#ifdef __AVX2__
+    for (int j = 0; j < 16; j += 4)
+        for (int i = 0; i < 16; i += 8) {
+            const float *from = (const float *)in + i * in_step + j;
+            float *to = (float *)out + j * out_step + i;
+            __m256 rows[4];
+            for (int r = 0; r < 4; r++) rows[r] = _mm256_loadu2_m128(from + (r + 4) * in_step, from + r * in_step);
+            __m256 low = _mm256_unpacklo_ps(rows[0], rows[1]), next_low = _mm256_unpacklo_ps(rows[2], rows[3]);
+            __m256 high = _mm256_unpackhi_ps(rows[0], rows[1]), next_high = _mm256_unpackhi_ps(rows[2], rows[3]);
+            _mm256_storeu_ps(to, _mm256_shuffle_ps(low, next_low, 0x44));
+            _mm256_storeu_ps(to + out_step, _mm256_shuffle_ps(low, next_low, 0xee));
+            _mm256_storeu_ps(to + 2 * out_step, _mm256_shuffle_ps(high, next_high, 0x44));
+            _mm256_storeu_ps(to + 3 * out_step, _mm256_shuffle_ps(high, next_high, 0xee));
+        }
+#else
+    for (int i = 0; i < 16; i++)
+        for (int j = 0; j < 16; j++) out[j * out_step + i] = in[i * in_step + j];
+#endif
 }
