@@ -1,8 +1,12 @@
 """The built-in loop at ten times the data, the steps or the checkpoints: do a step's time and the memory stay level?
 
-The model is tiny, so that whatever grows with the run is not hidden behind its products. The first job takes 500 steps
-of 8 shuffled conversations out of 40,000, with 20 checkpoints that are all kept. The data is prepared beforehand;
-data.py measures that. A step's time is the median over the run's last fifth, and memory is the peak PSS.
+The model is tiny, so that whatever grows with the run is not hidden behind its products. The first job takes 400 steps
+of 4 shuffled conversations out of 40,000, and saves 20 checkpoints, which are all kept. For 200 checkpoints it saves at
+the same cadence for 4,000 steps. The data is prepared beforehand; data.py measures that. A step's time is the median
+over the run's last 300, and memory is the peak PSS.
+
+Last, once: the fine-tuning workload of training.py for 4 steps and for 40, whose activations are large enough to show
+holes in the heap.
 """
 
 import argparse
@@ -16,9 +20,15 @@ from itertools import pairwise
 from pathlib import Path
 
 from measure import OUTLAST, Figures, alternate, measure, print_table
-from training_jobs import run
+from training_jobs import fine_tuning, prepare, run
 
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
+JOBS = {
+    "first": {},
+    "10x data": {"rows": 400_000},
+    "10x steps": {"steps": 4000},
+    "10x checkpoints": {"steps": 4000, "checkpoints": 200},
+}
 
 
 def write_rows(path: Path, count: int) -> None:
@@ -29,13 +39,13 @@ def write_rows(path: Path, count: int) -> None:
             print(json.dumps({"prompt": f"Sort {asked}", "completion": str(sorted(asked))}), file=file)
 
 
-def job_of(folder: Path, rows: int = 40_000, steps: int = 500, checkpoints: int = 20) -> dict:
+def job_of(folder: Path, rows: int = 40_000, steps: int = 400, checkpoints: int = 20) -> dict:
     path, job_file = folder / f"{rows}.jsonl", folder / "job.json"
     job = {
         "model": {"architecture": {"model_type": "llama", **SIZES}},
         "data": {"train": str(path), "validation": 0},
-        "train": {"duration": f"{steps}steps", "batch_size": 8},
-        "checkpoint": {"keep_every": f"{100 / checkpoints}%"},
+        "train": {"duration": f"{steps}steps", "batch_size": 4},
+        "checkpoint": {"keep_every": f"{steps // checkpoints}steps"},
         "exports": {},
     }
     if not path.exists():
@@ -47,7 +57,7 @@ def job_of(folder: Path, rows: int = 40_000, steps: int = 500, checkpoints: int 
 
 def figures(job: dict) -> Figures:
     measured, lines, status = run("outlast", job)
-    seconds = [after["time"] - before["time"] for before, after in pairwise(lines[-len(lines) // 5 :])]
+    seconds = [after["time"] - before["time"] for before, after in pairwise(lines[-300:])]
     return {
         "step, ms": 1000 * statistics.median(seconds),
         "trainer, MB": measured.peaks[status["attempts"][-1]["pids"][0]] / 1e6,
@@ -58,14 +68,16 @@ def figures(job: dict) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["OUTLAST_CACHE"] = f"{scratch}/cache"
-        larger = {"first": {}, "data": {"rows": 400_000}, "steps": {"steps": 5000}, "checkpoints": {"checkpoints": 200}}
-        jobs = {name: job_of(Path(scratch), **sizes) for name, sizes in larger.items()}
+        jobs = {name: job_of(Path(scratch), **sizes) for name, sizes in JOBS.items()}
         results = alternate({name: partial(figures, job) for name, job in jobs.items()}, rounds)
-    print_table("ten times the", results, ours="first")
+        print_table("job", results)
+        precision = prepare("auto")
+        jobs = {f"{steps} steps": fine_tuning(Path(scratch), precision, steps) for steps in (4, 40)}
+        print_table("fine-tuning", alternate({name: partial(figures, job) for name, job in jobs.items()}, 1))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The manual's pages, followed as a reader would."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -35,7 +36,7 @@ def clone(tmp_path):
     (tmp_path / "job.yaml").write_text(next(text for _, language, text in blocks(PAGES[0]) if language == "yaml"))
     for job in tmp_path.rglob("*.yaml"):
         job.write_text(job.read_text().replace(MODEL, model))
-    rows = [{"prompt": f"Count {n}.", "completion": str(n)} for n in range(40)]
+    rows = [{"instruction": f"Count {n}.", "input": "", "output": str(n)} for n in range(40)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return tmp_path
 
@@ -44,6 +45,8 @@ def clone(tmp_path):
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name)
 def test_a_page_works_from_top_to_bottom(page, clone, start_process, request):
     """Every `sh` block is typed. One that needs a bucket, a cluster or the network is marked `text` instead."""
+    if "| jq " in page.read_text() and not shutil.which("jq"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("jq is not installed")
     if page.name == "importing.md":
         configs = request.getfixturevalue("real_data") / "configs"
         shutil.copy(configs / "torchtune_lora_finetune_phi3.yaml", clone / "lora.yaml")

@@ -4,12 +4,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-CHUNK = 1 << 17  # examples looked at together, so that memory stays level
+from outlast.training.data.on_disk import OnDisk
+
+CHUNK = 1 << 15  # examples looked at together, so that memory stays level
 MIN_PAIR_PROMPT = 8
 
 # One for each document, conversation or pair. `second` is the length of a pair's rejected side, which follows the
@@ -30,10 +31,6 @@ class Row:
 
 Example = tuple[Row, ...]
 """One row, or (chosen, rejected)."""
-
-
-def mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
 def chunks(count: int) -> Iterator[np.ndarray]:
@@ -77,7 +74,7 @@ class Windows:
 class Conversations:
     """Rows are cut at their end. Pairs are cut at the start of their shared prompt, after its first token."""
 
-    def __init__(self, records: np.ndarray, tokens: np.ndarray, learned: np.ndarray, seq_len: int, pairs: bool) -> None:
+    def __init__(self, records: OnDisk, tokens: OnDisk, learned: OnDisk, seq_len: int, pairs: bool) -> None:
         self.records, self.tokens, self.learned, self.seq_len, self.pairs = records, tokens, learned, seq_len, pairs
         self.shortened, dropped = 0, [np.empty(0, np.int64)]
         for indices in chunks(len(records)):
@@ -96,7 +93,8 @@ class Conversations:
         within = records["prompt"] < self.seq_len
         # Where only the chosen side of a pair is used, its first learned token may lie past the shared prompt.
         for at in np.flatnonzero(within & (records["second"] > 0) & (records["length"] > self.seq_len)):
-            within[at] = self.learned[records["start"][at] :][: self.seq_len].any()
+            start = records["start"][at]
+            within[at] = self.learned[start : start + self.seq_len].any()
         return within
 
     def _excess(self, records: np.ndarray) -> np.ndarray:
@@ -118,11 +116,12 @@ class Conversations:
         record = self.records_at(index)
         start, length, excess = int(record["start"]), int(record["length"]), int(self._excess(record))
         if self.pairs:
-            sides = ((start, start + length), (start + length, start + length + int(record["second"])))
-            kept = [np.r_[first, first + 1 + excess : stop] for first, stop in sides]
+            size = length + int(record["second"])
+            kept = [np.r_[first, first + 1 + excess : stop] for first, stop in ((0, length), (length, size))]
         else:
-            kept = [np.arange(start, start + length - excess)]
-        return tuple(Row(self.tokens[at].astype(np.int64), self.learned[at]) for at in kept)
+            kept = [np.arange(size := length - excess)]
+        tokens, learned = self.tokens[start : start + size], self.learned[start : start + size]
+        return tuple(Row(tokens[at].astype(np.int64), learned[at]) for at in kept)
 
 
 class Part:

@@ -14,7 +14,8 @@ from outlast.errors import InputError
 from outlast.training.cache import cached_folder, content_hash, digest, remembered
 from outlast.training.data.batches import encoded_batches
 from outlast.training.data.encoding import Encoded, Encoder, Result
-from outlast.training.data.examples import RECORD, mapped
+from outlast.training.data.examples import RECORD
+from outlast.training.data.on_disk import OnDisk
 from outlast.training.data.progress import Progress
 from outlast.training.data.reading import Entry, Place, Source
 from outlast.training.data.rows import BadRow, Piece
@@ -43,9 +44,9 @@ class Prepared:
         self.notes: dict[str, int] = summary["notes"]
         self.bad_rows: int = summary["bad_rows"]
         self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
-        self.tokens = mapped(self.folder / "tokens", np.dtype(summary["dtype"]))
-        self.learned = mapped(self.folder / "learned", np.dtype(bool))
-        self.records = mapped(self.folder / "records", RECORD)
+        self.tokens = OnDisk(self.folder / "tokens", np.dtype(summary["dtype"]))
+        self.learned = OnDisk(self.folder / "learned", np.dtype(bool))
+        self.records = OnDisk(self.folder / "records", RECORD)
 
 
 def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:

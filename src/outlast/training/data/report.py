@@ -59,7 +59,7 @@ def truncation(sources: list[Loaded]) -> dict[str, Any]:
     for source in sources:
         rows = source.whole
         if not isinstance(rows, Conversations):
-            totals["learned_tokens"] += source.prepared.tokens.size + sum(map(len, source.prepared.shards))
+            totals["learned_tokens"] += len(source.prepared.tokens) + sum(map(len, source.prepared.shards))
             continue
         totals["shortened"] += rows.shortened
         totals["dropped"] += len(rows.dropped)
