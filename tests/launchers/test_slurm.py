@@ -34,6 +34,14 @@ def submit(login, work):
     return start
 
 
+@pytest.fixture
+def hangups():
+    """If the tests run under nohup, commands would inherit its ignoring of SIGHUP. A handler is not inherited."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def queue(login, *options, field="%i"):
     return login.run("squeue", "--noheader", f"--format={field}", *options).splitlines()
 
@@ -117,7 +125,7 @@ def test_allocations_that_end_before_any_save_do_not_go_on_for_ever(login, submi
     assert "3 allocations in a row ended before anything was saved" in work.ended(submit(), 2)
 
 
-def test_a_queued_run_has_one_job_and_ends_with_it(login, submit, work):
+def test_a_queued_run_has_one_job_and_ends_with_it(hangups, login, submit, work):
     commands = [submit(NOT_YET), submit(NOT_YET)]
     wait_for(lambda: any("Following Slurm job" in command.output.read_text() for command in commands))
     assert (work.status()["state"], len(queue(login))) == ("queued", 1)
