@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.requests: list[str] = []
         self.downloads: list[str] = []
         self.is_broken = False
+        self.lists_commits = True
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -39,8 +40,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(401, error="RepoNotFound")
         elif revision not in ("main", COMMIT):
             self._answer(404, error="RevisionNotFound")
+        elif action != "resolve" and revision == COMMIT and not self.server.lists_commits:
+            self._answer(404)
         elif action == "revision":
-            self._answer(200, json.dumps({"id": f"{owner}/{model}", "sha": COMMIT}).encode())
+            files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
+            self._answer(200, json.dumps({"id": f"{owner}/{model}", "sha": COMMIT, "siblings": files}).encode())
         elif action == "tree":
             files = [path for path in folder.rglob("*") if path.is_file()]
             entries = [
@@ -50,6 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(200, json.dumps([entry | {"type": "file"} for entry in entries]).encode())
         elif "gated" in model and not allowed:
             self._answer(401, error="GatedRepo")
+        elif not folder.joinpath(*file).is_file():
+            self._answer(404, error="EntryNotFound")
         else:
             self.server.downloads += ["/".join(file)] * (self.command == "GET")
             self._answer(200, folder.joinpath(*file).read_bytes())

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from support.hub import COMMIT, TOKEN, Hub
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM
@@ -61,6 +61,36 @@ def test_every_shard_is_downloaded(hub, published, tmp_path):
     AutoModelForCausalLM.from_pretrained(published).save_pretrained(tmp_path / "shards", max_shard_size="40KB")
     folder, _ = find("some/shards", weights=True)
     assert len(list(folder.glob("*.safetensors"))) == len(list((tmp_path / "shards").glob("*.safetensors"))) > 1
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_mirror_that_lists_only_its_branch_will_do(hub, revision):
+    hub.lists_commits = False
+    folder, commit = find("some/model", revision, weights=True)
+    assert commit == COMMIT and (folder / "tokenizer.json").exists() and (folder / "model.safetensors").exists()
+
+
+def test_weights_in_another_format_are_taken_or_missed(hub, published, tmp_path):
+    hub.models["some/old"] = shutil.copytree(published, tmp_path / "old", ignore=lambda *_: ["model.safetensors"])
+    assert (find("some/old", weights=True)[0] / "pytorch_model.bin").exists()
+    hub.models["some/bare"] = shutil.copytree(published, tmp_path / "bare", ignore=lambda *_: hub_module.WEIGHT_FILES)
+    with pytest.raises(InputError, match=r"lacks model\.safetensors"):
+        find("some/bare", weights=True)
+    hub.models["some/gguf"] = tmp_path / "gguf"
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf/model.gguf").touch()
+    with pytest.raises(InputError, match=r"has no config\.json and no tokenizer"):
+        find("some/gguf")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_cache_that_another_tool_filled_is_used_and_online_completed(hub, monkeypatch, offline):
+    for file in ("config.json", "model.safetensors"):
+        hf_hub_download("some/model", file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    folder, commit = find("some/model", weights=True)
+    assert commit == COMMIT and hub.downloads.count("model.safetensors") == 1
+    assert (folder / "tokenizer.json").exists() != offline
 
 
 def test_a_restart_on_its_commit_asks_the_hub_nothing(hub):

@@ -2,20 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import cache, partial
 from pathlib import Path
 
 import httpx2
-import huggingface_hub
+import huggingface_hub as hub
 import xxhash
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
 from outlast.errors import InputError
 from outlast.runs.reader import open_run
-from outlast.training.cache import cached_folder, remembered
+from outlast.training.cache import cache_folder, cached_folder, digest, remembered, replace_file
 
 # Everything that a config or a tokenizer is read from. Repositories often hold the weights in several formats too.
 SMALL_FILES = [
@@ -33,6 +34,12 @@ SMALL_FILES = [
     "*.index.json",
 ]
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+UNAVAILABLE = (
+    errors.LocalEntryNotFoundError,
+    errors.RevisionResolutionError,
+    errors.OfflineModeIsEnabled,
+    httpx2.HTTPError,
+)
 
 
 def model_folder(name: str, revision: str | None = None, *, weights: bool, key: str) -> tuple[Path, str | None]:
@@ -62,13 +69,13 @@ def model_digest(name: str, revision: str | None = None) -> str:
     files = sorted(file for file in folder.iterdir() if file.is_file() and any(fnmatch(file.name, p) for p in patterns))
 
     def compute() -> str:
-        digest = xxhash.xxh3_128()
+        hashed = xxhash.xxh3_128()
         for file in files:
-            digest.update(file.name.encode())
+            hashed.update(file.name.encode())
             with file.open("rb") as stream:
                 while block := stream.read(2**23):
-                    digest.update(block)
-        return digest.hexdigest()
+                    hashed.update(block)
+        return hashed.hexdigest()
 
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return remembered("model_digests", stamps, compute)
@@ -104,25 +111,46 @@ def _has_weights(folder: Path) -> bool:
 
 @cache
 def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
-    if not weights:
-        try:
-            with disable_progress_bars():
-                return _download(name, revision, SMALL_FILES)
-        except errors.IncompleteSnapshotError as error:
-            # Offline, with a cache that another tool filled: it took only the files that loading reads.
-            if not (Path(error.snapshot_path) / "config.json").exists():
-                raise
-            return Path(error.snapshot_path)
-    folder = _snapshot(name, revision, weights=False)
+    folder = _small_files(name, revision)
     for whole in WEIGHT_FILES:
-        if not _has_weights(folder):
-            _download(name, folder.name, weight_files(folder, whole))
+        if weights and not _has_weights(folder):
+            with suppress(errors.RemoteEntryNotFoundError):
+                _download(name, folder.name, weight_files(folder, whole))
     return folder
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
-    folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
-    return Path(folder)
+def _small_files(name: str, revision: str | None) -> Path:
+    api = hub.HfApi()
+    try:
+        commit = api.resolve_revision(name, revision=revision, local_files_only=hub.is_offline_mode()).resolved
+        files = _listing(api, name, commit)
+    except UNAVAILABLE:
+        # Another tool may have filled the cache, with only the files that loading reads.
+        with suppress(errors.LocalEntryNotFoundError):
+            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        raise
+    small = [file for file in files if "/" not in file and any(fnmatch(file, pattern) for pattern in SMALL_FILES)]
+    if not small:
+        raise InputError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
+    with disable_progress_bars():
+        return _download(name, commit, small)
+
+
+def _listing(api: hub.HfApi, name: str, commit: str) -> list[str]:
+    """Asked for once, so that a restart asks the hub nothing."""
+    kept = cache_folder("hub_listings") / digest(hub.constants.HF_HUB_CACHE, name, commit)
+    if not kept.exists():
+        # Some mirrors serve a commit's files, but list only a branch's. `snapshot_download` fails on those.
+        latest = api.model_info(name)
+        model = latest if latest.sha == commit else api.model_info(name, revision=commit)
+        replace_file(kept, json.dumps([file.rfilename for file in model.siblings or []]).encode())
+    return list(json.loads(kept.read_bytes()))
+
+
+def _download(name: str, commit: str, files: list[str]) -> Path:
+    with ThreadPoolExecutor(8) as pool:
+        first, *_ = pool.map(partial(hub.hf_hub_download, name, revision=commit), files)
+    return Path(first).parent
 
 
 @contextmanager
@@ -130,15 +158,15 @@ def _explained(name: str, revision: str | None, key: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        fix = f"Accept its terms at {huggingface_hub.constants.ENDPOINT}/{name}, and set HF_TOKEN to your token."
+        fix = f"Accept its terms at {hub.constants.ENDPOINT}/{name}, and set HF_TOKEN to your token."
         raise InputError(f"{key}: {name} is gated. {fix}", key) from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"{name} has no branch, tag or commit {revision}. Check model.revision.", key) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         fix = "Check the spelling; for a private model, set HF_TOKEN."
         raise InputError(f"{key}: {name} is neither a folder nor a model on the hub. {fix}", key) from error
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError) as error:
-        if huggingface_hub.is_offline_mode():
+    except UNAVAILABLE as error:
+        if hub.is_offline_mode():
             cause = "HF_HUB_OFFLINE is set. Unset it for one run, or give a folder."
         elif response := getattr(error.__cause__ or error, "response", None):
             cause = f"the hub answered {response.status_code}. Check the name and HF_TOKEN, or try again later."
