@@ -42,7 +42,7 @@ def hub(published, tmp_path, monkeypatch):
 
 def find(name, revision=None, weights=False):
     """As a new process would."""
-    hub_module._snapshot.cache_clear()
+    hub_module._small_files.cache_clear()
     return model_folder(str(name), revision, weights=weights, key="model.pretrained")
 
 
@@ -91,6 +91,13 @@ def test_a_cache_that_another_tool_filled_is_used_and_online_completed(hub, monk
     folder, commit = find("some/model", weights=True)
     assert commit == COMMIT and hub.downloads.count("model.safetensors") == 1
     assert (folder / "tokenizer.json").exists() != offline
+
+
+def test_a_process_looks_up_a_branch_once(hub):
+    find("some/model")
+    hub.requests.clear()
+    model_folder("some/model", weights=True, key="model.pretrained")
+    assert hub.requests and all(request.endswith(f"/{COMMIT}/model.safetensors") for request in hub.requests)
 
 
 def test_a_restart_on_its_commit_asks_the_hub_nothing(hub):

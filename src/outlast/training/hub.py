@@ -109,7 +109,6 @@ def _has_weights(folder: Path) -> bool:
     return any(all((folder / file).exists() for file in weight_files(folder, whole)) for whole in WEIGHT_FILES)
 
 
-@cache
 def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     folder = _small_files(name, revision)
     for whole in WEIGHT_FILES:
@@ -119,6 +118,7 @@ def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     return folder
 
 
+@cache
 def _small_files(name: str, revision: str | None) -> Path:
     api = hub.HfApi()
     try:
@@ -138,6 +138,7 @@ def _small_files(name: str, revision: str | None) -> Path:
 
 def _listing(api: hub.HfApi, name: str, commit: str) -> list[str]:
     """Asked for once, so that a restart asks the hub nothing."""
+    # Not `remembered`: the hub's errors are OSErrors, which it would report as the cache's own.
     kept = cache_folder("hub_listings") / digest(hub.constants.HF_HUB_CACHE, name, commit)
     if not kept.exists():
         # Some mirrors serve a commit's files, but list only a branch's. `snapshot_download` fails on those.
