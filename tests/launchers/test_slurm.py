@@ -1,5 +1,6 @@
 import re
 import signal
+import sys
 
 import pytest
 from support.runs import OUTLAST, outlast, status_when, wait_for
@@ -9,6 +10,15 @@ from outlast.runs.reader import open_run
 
 pytestmark = pytest.mark.cluster
 NOT_YET = "compute.sbatch=[--begin=now+1hour]"
+_REQUEUE_AND_START = """
+import sys, time
+from outlast.supervisor.launchers import slurm_commands as slurm
+time.sleep(2 - time.time() % 1)
+slurm.call("scontrol", "requeue", sys.argv[1])
+while not (job := slurm.describe(sys.argv[1])).is_held_after_requeue:
+    time.sleep(0.02)
+slurm.start_early(job)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +96,18 @@ def test_a_run_on_two_nodes_outlasts_a_kill_its_submitter_a_requeue_and_a_warnin
     [eval_job] = queue(login, "--states=all", "--partition=evals", field="%j nice %y")
     assert f"-total-step{status['step']}.{status['run_id']}." in eval_job and eval_job.endswith("nice 7")
     assert_nothing_is_left(cluster)
+
+
+def test_a_job_that_was_requeued_within_this_second_is_started_early_and_runs(cluster, login):
+    def is_sleeping():
+        return any(process.name() == "sleep" for node in cluster.hosts[1:] for process in node.processes())
+
+    job = login.run("sbatch", "--parsable", "--requeue", "--output=/dev/null", "--wrap=exec sleep 100").strip()
+    wait_for(is_sleeping)
+    login.run(sys.executable, "-P", "-c", _REQUEUE_AND_START, job)
+    wait_for(lambda: queue(login, field="%T") != ["PENDING"], seconds=60)
+    wait_for(lambda: is_sleeping() or not queue(login))
+    assert queue(login, field="%T") == ["RUNNING"]
 
 
 def test_a_run_saves_before_its_time_limit_and_continues(cluster, login, submit, work):

@@ -158,8 +158,8 @@ def _look_after(journal: Journal, job_id: str) -> str:
     """The id of the job to go on following."""
     job, state = slurm.describe(job_id), journal.state
     if job and not job.has_ended:
-        if job.restarts and job.reason == "BeginTime":
-            slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+        if job.is_held_after_requeue:
+            slurm.start_early(job)
         return job_id
     if successors := slurm.live_jobs(state.run_id):
         return successors[0].id
@@ -187,7 +187,7 @@ def _ending(journal: Journal, job_id: str, job: SlurmJob | None) -> RunEnded:
     if job.status == tasks.NO_RUN_FOLDER or (journal.store.is_local and not output.exists()):
         return RunEnded("failed", unseen(job.host, journal.store.url), InputError.exit_status)
     said = output.read_text(errors="replace")[-1000:].strip() if output.exists() else f"it could not write {output}."
-    return RunEnded("failed", f"Slurm job {job_id} failed on {job.host} before the run began: {said}", 1)
+    return RunEnded("failed", f"Slurm job {job_id} failed on {job.host} before it took up the run: {said}", 1)
 
 
 def _wait_until_gone(request: Request, job_id: str, seconds: float = 600) -> None:

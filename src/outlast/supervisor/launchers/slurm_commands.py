@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,10 @@ class SlurmJob:
     def has_ended(self) -> bool:
         return self.state in _ENDED.split()
 
+    @property
+    def is_held_after_requeue(self) -> bool:
+        return self.restarts > 0 and (self.state, self.reason) == ("PENDING", "BeginTime")
+
 
 def call(*argv: str, script: str = "") -> str:
     if not shutil.which(argv[0]):
@@ -72,6 +77,13 @@ def submit(store: Store, name: str, options: Sequence[str], command: Sequence[st
     output = f"{str(folder).replace('%', '%%')}/{log_file(store, '%j').name}"
     ours = ["--parsable", "--export=ALL", "--open-mode=append", f"--output={output}", f"--job-name={name}"]
     return call("sbatch", *options, *ours, "/dev/stdin", *command, script=_SCRIPT).strip().partition(";")[0]
+
+
+def start_early(job: SlurmJob) -> None:
+    """End the two minutes for which Slurm holds a requeued job back."""
+    # A node dates its revoking of the last allocation to the second, and fails a launch that is not dated later.
+    time.sleep(1.1)
+    call("scontrol", "update", f"JobId={job.id}", "StartTime=now")
 
 
 def start_step(nodes: int, *arguments: str) -> subprocess.Popen[bytes]:
