@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.models import tiny_model
-from support.runs import is_gone, status_when, wait_for, write_job
+from support.runs import is_gone, kill_together, status_when, wait_for, write_job
 
 from outlast.runs.reader import open_run
 
@@ -103,6 +103,34 @@ def test_a_process_that_dies_can_be_replaced_and_none_outlives_the_supervisor(st
     work.ended(first, 1)
     assert "supervisor went away" in work.ended(replacement, 75)
     wait_for(lambda: all(map(is_gone, status["attempts"][-1]["pids"])))
+
+
+@pytest.mark.slow
+def test_a_peer_is_not_blamed_for_a_machine_that_is_not_yet_known_to_be_dead(start_rank, work):
+    start_rank(0)
+    second = start_rank(1)
+    rank = work.stepping(attempt=1)["attempts"][0]["pids"][1]
+    processes = psutil.Process(second.pid).children(recursive=True)
+    assert rank in [process.pid for process in processes]
+    kill_together(processes)
+    status_when(work.path, lambda status: status["attempts"][0]["outcome"] != "running")
+    assert work.outcomes() == ["lost"]
+
+    replacement = start_rank(1)
+    work.stepping(attempt=2)
+    work.switch("finish")
+    work.ended(replacement, 0)
+    work.assert_completed()
+
+
+@pytest.mark.slow
+def test_a_stop_does_not_wait_for_a_dead_machine_to_be_given_up(start_rank, work):
+    first, second = start_rank(0), start_rank(1)
+    work.stepping(attempt=1)
+    kill_together(psutil.Process(second.pid).children(recursive=True))
+    first.terminate()
+    work.ended(first, 75)
+    assert [attempt["cause"] for attempt in work.status()["attempts"]] == ["peer"]
 
 
 @pytest.mark.slow

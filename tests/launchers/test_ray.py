@@ -28,11 +28,16 @@ def start(cluster, work):
     if not cluster.hosts[1].processes():  # An earlier test has crashed it.
         start_node(cluster.hosts[1], cpus=2)
 
+    commands = []
+
     def start(*overrides):
         arguments = work.arguments("compute.launcher=ray", *overrides)
-        return cluster.head.start(*OUTLAST, *arguments, cwd=work.folder, **work.environment)
+        commands.append(cluster.head.start(*OUTLAST, *arguments, cwd=work.folder, **work.environment))
+        return commands[-1]
 
-    return start
+    yield start
+    for command in commands:  # Or a failed test keeps the cluster's CPUs from the next.
+        command.kill()
 
 
 def actors_once_nothing_is_left(cluster):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from support.runs import kill_together
+
 
 def why_not(*programs):
     """What this machine lacks for hosts that run those programs, or None."""
@@ -56,9 +58,7 @@ class Host:
 
     def crash(self):
         while processes := self.processes():
-            for process in processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            kill_together(processes)
             time.sleep(0.05)
         for process in self._started:
             process.wait()

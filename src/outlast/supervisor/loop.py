@@ -102,7 +102,7 @@ class Supervisor:
         if not (watch := self._attempt):
             wanted = not self.stop_reason and not is_training_over(self._state, self._job)
             return Seen(self.stop_reason, self._launcher.ranks() if wanted else 0, spare, tries=tries)
-        commit, verdict = watch.look()
+        commit, verdict = watch.look(is_stopping=bool(self.stop_reason))
         if self._job.budget.time and not self.kill_time and "began" in watch.progress:
             used = self._state.used_seconds + watch.progress["seconds"]
             self.kill_time = time.monotonic() + tasks.kill_after_seconds(self._job.budget.time.amount) - used

@@ -30,11 +30,13 @@ class AttemptWatch:
         self.progress: Json = {}
         self.killed_for_budget = False
 
-    def look(self) -> tuple[CheckpointCommitted | None, Verdict | None]:
+    def look(self, is_stopping: bool) -> tuple[CheckpointCommitted | None, Verdict | None]:
+        # A run that is stopping has a grace time, which waiting for a silent node would use up.
+        news_time = time.monotonic() - (self.group.silent_seconds() if self.group and not is_stopping else 0)
         # Exits first: a rank that has exited has left all the receipts that it ever will.
         self._note_exits()
         self._note_progress(self._store.read_json(layout.progress(self._attempt.number)))
-        return self._complete_checkpoint(), self._verdict()
+        return self._complete_checkpoint(), self._verdict(news_time)
 
     def committed(self, step: int) -> None:
         """The manifest now stands for the step's receipts."""
@@ -83,8 +85,9 @@ class AttemptWatch:
         self._note_progress(receipts[0]["progress"])
         return write_manifest(self._store, number, receipts)
 
-    def _verdict(self) -> Verdict | None:
-        since_first = time.monotonic() - self._first_end if self._first_end else 0
+    def _verdict(self, news_time: float) -> Verdict | None:
+        """`news_time` is when every node was last known to live. A silent one may be why a rank has failed."""
+        since_first = news_time - self._first_end if self._first_end else 0
         verdict = verdicts.of_attempt(self._attempt.ranks, self._ended, since_first)
         if self.killed_for_budget and not (verdict and verdict.cause == "completed"):
             # They were alive until we killed them, whatever they last wrote.

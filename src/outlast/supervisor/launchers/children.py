@@ -46,6 +46,9 @@ class Children:
     def poll(self) -> dict[int, int]:
         return {rank: child.status for rank, child in self._children.items() if child.status is not None}
 
+    def silent_seconds(self) -> float:
+        return 0
+
     def oom_killed(self) -> bool:
         return _oom_kills() > self._oom_kills
 

@@ -33,6 +33,9 @@ class Group(Protocol):
     def poll(self) -> dict[int, int]:
         """The exit statuses so far, by rank: negative for a signal, or `tasks.LOST`."""
 
+    def silent_seconds(self) -> float:
+        """How old the news in `poll` may be: a machine that has died is silent for a while before it is lost."""
+
     def oom_killed(self) -> bool:
         """Whether the system is known to have killed one for lack of memory."""
 

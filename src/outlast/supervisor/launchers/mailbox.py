@@ -56,8 +56,11 @@ class _Mailbox:
             self.alive.add(name)
         return letter
 
+    def age_seconds(self, name: str) -> float:
+        return self._clock.seconds - self._beats[name][1]
+
     def is_silent(self, name: str) -> bool:
-        return self._clock.seconds - self._beats[name][1] > LEASE_SECONDS
+        return self.age_seconds(name) > LEASE_SECONDS
 
     def delete(self, name: str) -> None:
         self._store.delete(f"{layout.NODES}/{name}")
@@ -124,7 +127,7 @@ class Leader:
         mailbox = self._mailbox
         for index, (name, node) in list(self._seats.items()):
             if letter := mailbox.read(name):
-                node.hear(letter["report"])
+                node.hear(letter["report"], mailbox.age_seconds(name))
                 # A node that is about to be taken away cannot be replaced, so the whole run stops.
                 if letter["warned"]:
                     self._signals.first = self._signals.first or signal.SIGTERM

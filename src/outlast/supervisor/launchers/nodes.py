@@ -7,6 +7,7 @@ repeated or skipped, and whatever carries them (the run folder, or a Ray actor) 
 import signal
 import socket
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -72,16 +73,18 @@ class Node:
     def __init__(self) -> None:
         self.orders: Json = {}
         self.report: Json = {}
+        self.heard_at = time.monotonic()
         self.is_lost = False
         self.changed = threading.Event()
         self.wake = threading.Event()
         """The supervisor's, once the node has work."""
         self._lock = threading.Lock()
 
-    def hear(self, report: Json) -> None:
+    def hear(self, report: Json, age_seconds: float = 0) -> None:
         if report != self.report:
             self.report = report
             self.wake.set()
+        self.heard_at = time.monotonic() - age_seconds
 
     def lose(self) -> None:
         self.is_lost = True
@@ -130,6 +133,9 @@ class NodeGroup:
             if self._role == "rank" and tasks.NO_RUN_FOLDER in own.values():
                 raise InputError(unseen(node.report["host"], self._url))
         return exits
+
+    def silent_seconds(self) -> float:
+        return max((time.monotonic() - node.heard_at for node in self._places if not node.is_lost), default=0)
 
     def oom_killed(self) -> bool:
         return any(self._part(node).get("oom") for node in self._places)

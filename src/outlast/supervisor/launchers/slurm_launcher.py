@@ -122,6 +122,9 @@ class EvalJob:
             self.thread.result()
         return self._exits
 
+    def silent_seconds(self) -> float:
+        return 0
+
     def oom_killed(self) -> bool:
         return bool(self._job and self._job.state == "OUT_OF_MEMORY")
 
