@@ -161,7 +161,7 @@ class RemoteRun:
             target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".{target.name}.partial")
             try:
-                with self._connection.open("GET", f"{path}/{quote(name)}") as reply, partial.open("wb") as file:
+                with self._connection.stream(f"{path}/{quote(name)}") as reply, partial.open("wb") as file:
                     while chunk := reply.read(1 << 20):
                         hasher.update(chunk)
                         file.write(chunk)

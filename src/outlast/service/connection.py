@@ -1,13 +1,13 @@
-"""Requests to a server. Every route is safe to repeat, so one that gets no answer is simply sent again."""
+"""Requests to a server. Every route is safe to repeat, so one that gets no whole answer is sent again."""
 
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
@@ -16,6 +16,8 @@ from outlast.errors import InputError, OutlastError
 from outlast.service.protocol import RefusedError
 
 _SILENCE_SECONDS = 120
+_T = TypeVar("_T")
+_Reply = TypeVar("_Reply", HTTPResponse, HTTPError)
 
 
 class UnreachableError(OutlastError):
@@ -32,33 +34,41 @@ class Connection:
             raise InputError("Set OUTLAST_KEY to the key that outlast user add printed for you.")
 
     def json(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        with self.open(method, path, body, **query) as reply:
-            text = reply.read()
+        """`body` is a `Path`, whose bytes are sent, or else JSON."""
+
+        def exchange() -> bytes:
+            with self._reading(self._send(method, path, body, query)) as reply:
+                return reply.read()
+
+        text = self._patiently(exchange)
         try:
             return json.loads(text or "null")
         except ValueError:
             raise InputError(f"{self.url} does not answer as an outlast server does. Check OUTLAST_URL.") from None
 
     def lines(self, path: str, **query: Any) -> Iterator[Any]:
-        with self.open("GET", path, **query) as reply:
+        with self.stream(path, **query) as reply:
             rest = b""
             while chunk := reply.read(1 << 16):  # unlike readline, this notices a reply that is cut short
                 *whole, rest = (rest + chunk).split(b"\n")
                 yield from map(json.loads, whole)
 
-    @contextmanager
-    def open(self, method: str, path: str, body: Any = None, **query: Any) -> Iterator[HTTPResponse]:
-        """`body` is a `Path`, whose bytes are sent, or else JSON."""
-        url, pause = f"{self.url}/api{path}{'?' * bool(query)}{urlencode(query)}", 0.1
-        deadline = time.monotonic() + self._patience_seconds
+    def stream(self, path: str, **query: Any) -> AbstractContextManager[HTTPResponse]:
+        """An answer to read in parts. Once it has begun it is not asked for again, since the reader has used some."""
+        return self._reading(self._patiently(lambda: self._send("GET", path, None, query)))
+
+    def _patiently(self, exchange: Callable[[], _T]) -> _T:
+        deadline, pause = time.monotonic() + self._patience_seconds, 0.1
         while True:
             try:
-                reply = self._send(method, url, body)
-                break
+                return exchange()
             except UnreachableError:
                 if time.monotonic() >= deadline:
                     raise
             time.sleep(pause := min(2 * pause, 1))
+
+    @contextmanager
+    def _reading(self, reply: _Reply) -> Iterator[_Reply]:
         with reply:
             try:
                 yield reply
@@ -67,7 +77,8 @@ class Connection:
                     raise
                 raise UnreachableError(f"{self.url} broke off its answer. Try again.") from None
 
-    def _send(self, method: str, url: str, body: Any) -> HTTPResponse:
+    def _send(self, method: str, path: str, body: Any, query: dict[str, Any]) -> HTTPResponse:
+        url = f"{self.url}/api{path}{'?' * bool(query)}{urlencode(query)}"
         with ExitStack() as stack:
             data: Any = None if body is None or isinstance(body, Path) else json.dumps(body).encode()
             headers = {"Content-Type": "application/json"}
@@ -88,10 +99,10 @@ class Connection:
 
     def _refusal(self, error: HTTPError) -> OutlastError:
         try:
-            with error:
+            with self._reading(error):
                 problem = json.load(error)
             message = str(problem["detail"])
-        except (ValueError, KeyError, TypeError, OSError, HTTPException):
+        except (ValueError, KeyError, TypeError, OSError):
             problem, message = {}, f"{self.url} answered {error.code} {error.reason}. Check OUTLAST_URL."
         if error.code == 429 or error.code > 500:
             return UnreachableError(message)
