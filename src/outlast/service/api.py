@@ -19,7 +19,7 @@ from outlast.runs.state import Result, RunState
 from outlast.runs.store import to_json
 from outlast.service import accounts, ledger, messages, submitting, uploads
 from outlast.service.dashboard.routes import dashboard_router
-from outlast.service.limits import RateLimit
+from outlast.service.limits import RateLimit, Turns
 from outlast.service.protocol import RefusedError, is_run_id
 from outlast.service.rules import Rules
 from outlast.service.views import Views, Visible, entry_of
@@ -32,7 +32,7 @@ _LINES: dict[int | str, Json] = {200: {"content": {"application/x-ndjson": {}}}}
 
 
 def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[APIRouter]:
-    views, rate = Views(rules, engine), RateLimit(rules.requests_per_second)
+    views, rate, turns = Views(rules, engine), RateLimit(rules.requests_per_second), Turns()
 
     def caller(request: Request, credentials: Credentials) -> sa.Row:
         user = credentials and accounts.user_with_key(engine, credentials.credentials)
@@ -102,7 +102,8 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
     @api.get("/runs/{run}", response_model=dict[str, Any])
     def status(request: Request, credentials: Credentials, run: str) -> Response:
         """What `outlast status --json` prints, with the fields of the queue's entry."""
-        return Response(to_json(views.status(own_run(request, credentials, run))), media_type="application/json")
+        with turns.take():
+            return Response(to_json(views.status(own_run(request, credentials, run))), media_type="application/json")
 
     @api.post("/runs/{run}/cancel", response_model=messages.Entry)
     def cancel(found: OwnRun) -> Json:

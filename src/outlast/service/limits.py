@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from fastapi import HTTPException
 from starlette.datastructures import Headers
@@ -30,6 +31,25 @@ class RateLimit:
                 message = f"Over the limit of {self._per_second} requests a second. Wait, and try again."
                 raise HTTPException(429, message, {"Retry-After": "1"})
             self._busy_until[caller] = until
+
+
+class Turns:
+    """Runs short requests one at a time: threads that hand the GIL over at every small read spend triple the CPU.
+
+    Nothing but speed depends on it, so a request that has waited `patience_seconds` goes ahead without its turn.
+    """
+
+    def __init__(self, patience_seconds: float = 1) -> None:
+        self._patience_seconds, self._lock = patience_seconds, threading.Lock()
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        has_turn = self._lock.acquire(timeout=self._patience_seconds)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._lock.release()
 
 
 class BodyLimit:
