@@ -189,8 +189,8 @@ AnyEval = Annotated[ModelEval | PythonEval | CommandEval, Field(discriminator="t
 class Best(Section):
     metric: str
     """`<eval>/<metric>`, or a metric that the loop reports."""
-    mode: Literal["min", "max"] = "min"
-    """Whether lower or higher is better."""
+    mode: Literal["min", "max"] | None = None
+    """Whether lower or higher is better. By default the metric's own direction, and `min` where that is unknown."""
     patience: PositiveInt | None = None
     """End training after this many scores in a row that are not the best."""
 

@@ -115,6 +115,8 @@ class Data(Section):
     """Whether a bad row stops the job, or is counted, listed and left out."""
     skip_steps: NonNegativeInt = 0
     """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
+    rules: Literal[1, 2] = 2
+    """The version of the rules for reading data. Leave it out: a run and its branches keep the one they began with."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -15,7 +15,7 @@ from outlast.runs.store import Store, to_json
 
 SNAPSHOT_EVERY = 500
 # Raise this when RunState's fields or its fold change: older snapshots are then passed over.
-_SNAPSHOT_VERSION = 1
+_SNAPSHOT_VERSION = 2
 
 
 class FencedError(OutlastError):

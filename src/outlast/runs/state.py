@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
+from outlast.job.recorded import upgraded
 from outlast.runs import layout
 from outlast.runs.entries import (
     AttemptEnded,
@@ -197,7 +198,7 @@ class RunState:
     def _claim(self, entry: Claimed, time: float) -> None:
         self._reopen()
         self.claim, self.claimed, self.holder, self.queued = self.claim + 1, time, entry.holder, None
-        self.run_id, self.job, self.content, self.keys = entry.run_id, entry.job, entry.content, entry.keys
+        self.run_id, self.job, self.content, self.keys = entry.run_id, upgraded(entry.job), entry.content, entry.keys
         self.facts, self.parent, self.setbacks = self.facts | entry.facts, self.parent or entry.parent, {}
         self.warnings.pop("budget", None)
 

@@ -1,7 +1,6 @@
 """Becoming a run's supervisor: checking the folder and its holder, set-up, identity, and the claim."""
 
 import logging
-import re
 import threading
 import time
 import uuid
@@ -10,7 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 
 from outlast.errors import InputError, OutlastError, RefusedError
+from outlast.job.directions import usual_mode
 from outlast.job.identity import differences, identity
+from outlast.job.recorded import as_recorded
 from outlast.job.settings import Job
 from outlast.runs import layout, lease
 from outlast.runs.entries import Claimed, Json, Warned
@@ -108,7 +109,7 @@ def check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
     state, store = journal.state, request.store
     parent = _parent(request, state)
     earlier = state.job if state.claim else parent and open_run(parent["run"]).settings
-    prepared = prepare(request, _on_same_revision(request.job, earlier))
+    prepared = prepare(request, _with_direction(as_recorded(request.job, earlier) if earlier else request.job))
     job = Job.model_validate(prepared["job"])
     if not state.entries:
         _prove_create_if_absent(store)
@@ -135,8 +136,8 @@ _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again,
 
 def is_already_done(state: RunState, claim: Claimed) -> bool:
     completed = state.ended is not None and state.ended.state == "completed"
-    unchanged = (state.job, state.keys) == (claim.job, claim.keys)
-    return completed and unchanged and all(result.state == "completed" for result in state.results.values())
+    unchanged = completed and (Job.model_validate(state.job), state.keys) == (Job.model_validate(claim.job), claim.keys)
+    return unchanged and all(result.state == "completed" for result in state.results.values())
 
 
 def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:
@@ -146,13 +147,10 @@ def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:
         raise InputError("\n".join([f"{problem}:", *lines, fix]))
 
 
-def _on_same_revision(job: Job, earlier: Json | None) -> Job:
-    """A run stays on the commit that it began with, whatever the hub's branch has moved to."""
-    model = earlier and earlier["model"]
-    if not job.model or not model or model["pretrained"] != job.model.pretrained:
+def _with_direction(job: Job) -> Job:
+    if not job.best or job.best.mode:
         return job
-    is_commit = re.fullmatch("[0-9a-f]{40}", job.model.revision or "")
-    return job if is_commit else job.changed(model={"revision": model["revision"]})
+    return job.changed(best={"mode": usual_mode(job.best.metric) or "min"})
 
 
 def _parent(request: Request, state: RunState) -> Json | None:

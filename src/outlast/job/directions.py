@@ -1,0 +1,21 @@
+"""Whether a metric is better lower or higher, as far as its name tells."""
+
+import re
+from typing import Literal
+
+Mode = Literal["min", "max"]
+
+_LOWER = "loss|losses|perplexity|ppl|nll|kl|error|errors|err|mse|rmse|mae|wer|cer|ter|fid|brier|bpb|bpc|bits|rejected"
+_HIGHER = (
+    r"accuracy|accuracies|acc\d*|exact|em|f1|precision|recall|auc|auroc|auprc|map|mrr|ndcg|(sacre)?bleu\d*|rouge\w*"
+    r"|chrf|meteor|rewards?|margins?|pass|win|winrate|success|mcc|matthews|pearson|spearmanr?|r2|m?iou|psnr|ssim"
+)
+
+
+def usual_mode(metric: str) -> Mode | None:
+    """Only the last part counts: `acc/loss` is the loss of an eval called `acc`. A `reward_loss` is a loss."""
+    name = re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", metric.rpartition("/")[2])
+    words = re.findall("[a-z0-9]+", name.lower())
+    if any(re.fullmatch(_LOWER, word) for word in words) or "cross_entropy" in name:
+        return "min"
+    return "max" if any(re.fullmatch(_HIGHER, word) for word in words) else None

@@ -1,0 +1,26 @@
+"""A stored run keeps what it began with: later defaults, and later rules for reading data, reach only new runs."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Reading a run needs no pydantic.
+    from outlast.job.settings import Job
+
+
+def upgraded(recorded: dict[str, Any]) -> dict[str, Any]:
+    """A journalled job, with the values that its release implied for the keys that it did not have."""
+    if recorded.get("model") and "rules" not in recorded["data"]:
+        return recorded | {"data": recorded["data"] | {"rules": 1}}
+    return recorded
+
+
+def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
+    """`job`, for continuing or branching from a run that began with the settings `recorded`."""
+    if job.best and not job.best.mode and (best := recorded["best"]) and best["metric"] == job.best.metric:
+        job = job.changed(best={"mode": best["mode"]})
+    if not job.model or not (model := recorded["model"]):
+        return job
+    # Whatever the hub's branch has moved to.
+    if model["pretrained"] == job.model.pretrained and not re.fullmatch("[0-9a-f]{40}", job.model.revision or ""):
+        job = job.changed(model={"revision": model["revision"]})
+    return job.changed(data={"rules": recorded["data"]["rules"]})
