@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from outlast.errors import InputError
 from outlast.job.durations import Duration
 from outlast.job.identity import differences, identity, work_keys
-from outlast.job.reading import read_job
+from outlast.job.reading import read_job, validate_job
 from outlast.job.reference import reference
 from outlast.job.settings import Job
 
@@ -75,6 +76,73 @@ BOMB = "params:\n  a0: &a0 [1]\n" + "".join(f"  a{n}: &a{n} [{f'*a{n - 1}, ' * 9
 def test_a_mistake_is_named_with_its_line(read, addition, message):
     with pytest.raises(InputError, match=message):
         read(JOB + addition)
+
+
+LONG = "k" * 100_000
+ONES = "[" + "1," * 200 + "]"
+WIDE = "{" + ",".join(f"k{n}: 1" for n in range(300)) + "}"
+
+
+def shared(levels):
+    return [shared(levels - 1)] * 10 if levels else "leaf"
+
+
+def holding_itself():
+    tree = {}
+    return tree.setdefault("a", tree)
+
+
+@pytest.mark.parametrize(
+    ("params", "overrides"),
+    [
+        pytest.param(f"  s: &s {LONG}\n  l: [{'*s,' * 200}]", [], id="aliases of a long text"),
+        pytest.param(f"  ? {LONG}\n  : {ONES}", [], id="a long key over many values"),
+        pytest.param(f"  s: &s {LONG}\n  l: [{'{*s : 1},' * 200}]", [], id="an alias as a key"),
+        pytest.param(f"  s: &s {{a: {LONG}}}\n  l: [{'{<<: *s},' * 200}]", [], id="merge keys"),
+        pytest.param(f"  s: &s {WIDE}\n  l: {{<<: [{'*s,' * 300}]}}", [], id="one merge of many"),
+        pytest.param(f"  s: &s [{'*s,' * 1500}]", [], id="a wide list within itself"),
+        pytest.param("  a: 1", [f"params.{LONG}={ONES}"], id="an override's key"),
+        pytest.param("  a: 1", [f"params.a=[&s {LONG}{', *s' * 200}]"], id="an override's aliases"),
+        pytest.param("  a: 1", [f"params.a{n}=[&s {LONG[:20000]}{', *s' * 300}]" for n in range(20)], id="overrides"),
+        pytest.param("  a: 1", [f"params{'.a' * 50_000}=1"], id="a deep override"),
+        pytest.param({"a": shared(12)}, [], id="a dict of shared lists"),
+        pytest.param({"a": (LONG,) * 45_000}, [], id="a dict of shared texts"),
+        pytest.param({LONG: [1] * 45_000}, [], id="a dict with a long key"),
+        pytest.param(holding_itself(), [], id="a dict within itself"),
+    ],
+)
+def test_settings_that_expand_past_the_limit_are_refused(read, params, overrides):
+    with pytest.raises(InputError, match="over the limit") as raised:
+        if isinstance(params, str):
+            read(f"{JOB}params:\n{params}\n", *overrides)
+        else:
+            read_job({"entrypoint": "loop.py:main", "params": params})
+    assert len(str(raised.value)) < 500
+
+
+def test_the_refusal_comes_before_anything_is_expanded(read):
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="over the limit"):
+            read(f"{JOB}params:\n  s: &s [{'1,' * 100}]\n  ? {LONG[:10_000]}\n  : [{'*s,' * 400}]\n")
+        assert tracemalloc.get_traced_memory()[1] < 20e6  # of 400 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_list_of_aliases_as_a_key_is_refused_unread(read):
+    with pytest.raises(InputError, match="a key must be text"):
+        read(JOB + BOMB + "? *a11\n: 1\n")
+
+
+def test_a_job_that_arrives_as_json_has_the_same_limit():
+    with pytest.raises(InputError, match="over the limit of 8,000,000 characters"):
+        validate_job({"entrypoint": "loop.py:main", "params": {"k" * 60_000: [1] * 20_000}}, {})
+
+
+def test_aliases_and_merge_keys_within_the_limit_work(read):
+    job = read(JOB + "params:\n  a: &a {x: 1, y: [2]}\n  b: {<<: *a, x: 3}\n  c: *a\n")
+    assert job.params == {"a": {"x": 1, "y": [2]}, "b": {"x": 3, "y": [2]}, "c": {"x": 1, "y": [2]}}
 
 
 @pytest.mark.parametrize(

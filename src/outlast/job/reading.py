@@ -12,12 +12,14 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from outlast.errors import InputError
+from outlast.job.limits import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, expanded_size
 from outlast.job.paths import Kind, absolute, map_paths
 from outlast.job.section import Section
 from outlast.job.settings import Job, place_of
 from outlast.job.yaml_files import parse_yaml, read_text
 
 _OVERRIDE = "command line"
+_EXPLAINED = 200  # of a job's mistakes: finding the key that was meant takes milliseconds
 
 
 def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
@@ -31,8 +33,9 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
             raise InputError(f"{path}:1: a job file is a mapping of sections, such as model: and data:.")
         tree, base = _as_json(tree, str(path)), path.absolute().parent
         tree["name"] = path.stem if tree.get("name") is None else tree["name"]
+    room = MAX_CHARACTERS - expanded_size(tree, places[""])
     for override in overrides:
-        _override(tree, places, override)
+        room -= _override(tree, places, override, room)
 
     def resolve(key: str, kind: Kind, path: str) -> str:
         place = place_of(key, places)
@@ -46,11 +49,12 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
 
 
 def validate_job(tree: dict[str, Any], places: dict[str, str]) -> Job:
+    expanded_size(tree, place_of("", places))
     try:
         job = Job.model_validate(tree)
     except ValidationError as error:
         # Each member of a union complains about the same key; the first is enough.
-        problems = dict(reversed([_explain(detail, tree) for detail in error.errors()]))
+        problems = dict(reversed([_explain(detail, tree) for detail in error.errors()[:_EXPLAINED]]))
         lines = [f"{place_of(key, places)}: {text}" for key, text in reversed(problems.items())]
         raise InputError("\n".join(lines[:10])) from None
     job._places = places
@@ -59,18 +63,25 @@ def validate_job(tree: dict[str, Any], places: dict[str, str]) -> Job:
 
 def _as_json(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
     """A job is stored as JSON, so the first attempt sees what every later one will."""
+    expanded_size(tree, source)
     try:
         return dict(json.loads(json.dumps(dict(tree), default=os.fspath)))
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(f"{source}: settings hold only text, numbers, lists and mappings ({error}).") from None
 
 
-def _override(tree: dict[str, Any], places: dict[str, str], override: str) -> None:
+def _override(tree: dict[str, Any], places: dict[str, str], override: str, room: int) -> int:
+    """Returns the characters that it adds, which may be `room` at most."""
     key, equals, text = override.partition("=")
     if not equals or not key:
-        raise InputError(f"{_OVERRIDE}: {override!r} is not key=value, as in train.lr=2e-5.")
+        raise InputError(f"{_OVERRIDE}: {override!r:.200} is not key=value, as in train.lr=2e-5.")
+    source = f"{_OVERRIDE}, {key:.200}"
+    if key.count(".") >= MAX_DEPTH:
+        raise InputError(f"{source}: {TOO_DEEP}")
     # Only brackets, quotes and single words are YAML: `name=a: b #1` is text.
-    value = parse_yaml(text, f"{_OVERRIDE}, {key}")[0] if re.fullmatch(r"""[\[{"'].*|[\w.+-]*""", text, re.S) else text
+    value = parse_yaml(text, source)[0] if re.fullmatch(r"""[\[{"'].*|[\w.+-]*""", text, re.S) else text
+    size = expanded_size({key: value}, source, room)
+    value = _as_json({key: value}, _OVERRIDE)[key]
     node: Any = tree
     *sections, last = key.split(".")
     try:
@@ -78,7 +89,7 @@ def _override(tree: dict[str, Any], places: dict[str, str], override: str) -> No
             if isinstance(node, dict) and not isinstance(node.get(name), dict | list):
                 node[name] = {}
             node = node[int(name) if isinstance(node, list) else name]
-        node[int(last) if isinstance(node, list) else last] = _as_json({key: value}, _OVERRIDE)[key]
+        node[int(last) if isinstance(node, list) else last] = value
     except (ValueError, IndexError, TypeError):
         raise InputError(f"{_OVERRIDE}: {key} goes through a list. Name an index that it has, from 0.") from None
     for stale in [name for name in places if name.startswith(f"{key}.")]:
@@ -86,6 +97,7 @@ def _override(tree: dict[str, Any], places: dict[str, str], override: str) -> No
     places[key] = _OVERRIDE
     for depth in range(1, len(sections) + 1):
         places.setdefault(".".join(sections[:depth]), _OVERRIDE)
+    return size
 
 
 def _explain(detail: ErrorDetails, tree: Any) -> tuple[str, str]:

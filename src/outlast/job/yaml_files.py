@@ -5,14 +5,11 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent, NodeEvent
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from outlast.errors import InputError
-
-MAX_BYTES = 256 * 1024
-MAX_VALUES = 50_000  # with every alias expanded
-MAX_DEPTH = 40
+from outlast.job.limits import MAX_BYTES, MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE
 
 
 def read_text(path: Path) -> str:
@@ -37,9 +34,11 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[str, str]]:
         "tag:yaml.org,2002:timestamp": lambda _, node: node.value
     }
     try:
-        _limit_depth(text, source)
-        root = YAML(typ="safe", pure=True).compose(text)
-        places = _places(root, source) if root else {"": source}
+        _limit_as_written(text, source)
+        if not (root := YAML(typ="safe", pure=True).compose(text)):
+            return None, {"": source}
+        # Constructing copies what merge keys name, so the limits come first.
+        places = _places(root, source)
         return yaml.load(text), places
     except (YAMLError, ValueError, TypeError) as error:
         if isinstance(error, InputError):
@@ -50,37 +49,38 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[str, str]]:
         if "\xa0" in text and fix is _YAML_HINT:
             line = text.count("\n", 0, text.index("\xa0")) + 1
             fix = f"Line {line} has a no-break space, as text pasted from a page often does: type a plain one."
-        raise InputError(f"{source}{f':{mark.line + 1}' if mark else ''}: {problem}. {fix}") from None
+        raise InputError(f"{source}{f':{mark.line + 1}' if mark else ''}: {problem:.300}. {fix}") from None
 
 
 _YAML_HINT = "This is not valid YAML: check the indentation (spaces, not tabs), brackets and quotes."
+_TOO_MANY = f"with aliases expanded, over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels."
 
 
-def _limit_depth(text: str, source: str) -> None:
-    depth = 0
+def _limit_as_written(text: str, source: str) -> None:
+    depth = nodes = 0
     for event in YAML(typ="safe", pure=True).parse(text):
         depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise InputError(f"{source}:{event.start_mark.line + 1}: nested over the limit of {MAX_DEPTH} levels.")
+        nodes += isinstance(event, NodeEvent)
+        if depth > MAX_DEPTH or nodes > 2 * MAX_VALUES:  # A key is a node too.
+            raise InputError(f"{source}:{event.start_mark.line + 1}: {TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY}")
 
 
 def _places(root: Node, source: str) -> dict[str, str]:
-    places = {"": source}
-    todo: list[tuple[tuple[str, ...], Node]] = [((), root)]
-    for _ in range(MAX_VALUES):
-        if not todo:
-            return places
-        key, node = todo.pop()
-        if len(key) > MAX_DEPTH:
-            break
-        children = []
-        if isinstance(node, MappingNode):
-            children = [(str(name.value), name, value) for name, value in node.value]
-        elif isinstance(node, SequenceNode):
-            children = [(str(index), item, item) for index, item in enumerate(node.value)]
-        for name, start, child in children:
-            if isinstance(node, MappingNode) and isinstance(start, MappingNode | SequenceNode):
-                raise InputError(f"{source}:{start.start_mark.line + 1}: a key must be text. Quote {{{{ }}}} and [ ].")
-            places[".".join((*key, name))] = f"{source}:{start.start_mark.line + 1}"
-            todo.append(((*key, name), child))
-    raise InputError(f"{source}: with aliases expanded, over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+    """It follows every alias, and counts each value before it holds anything for it."""
+    places, values, size = {"": source}, 1, 0
+    todo = [("", 1, root)]
+    while todo:
+        prefix, depth, node = todo.pop()
+        for index, item in enumerate(() if isinstance(node, ScalarNode) else node.value):
+            start, child = (item, item) if isinstance(node, SequenceNode) else item
+            place = f"{source}:{start.start_mark.line + 1}"
+            if isinstance(node, MappingNode) and not isinstance(start, ScalarNode):
+                raise InputError(f"{place}: a key must be text. Quote {{{{ }}}} and [ ].")
+            key = prefix + (str(index) if isinstance(node, SequenceNode) else start.value)
+            values, size = values + 1, size + len(key) + (len(child.value) if isinstance(child, ScalarNode) else 0)
+            if values >= MAX_VALUES or depth > MAX_DEPTH or size > MAX_CHARACTERS:
+                raise InputError(f"{place}: {TOO_LARGE if size > MAX_CHARACTERS else _TOO_MANY}")
+            places[key] = place
+            if not isinstance(child, ScalarNode):
+                todo.append((f"{key}.", depth + 1, child))
+    return places

@@ -102,6 +102,7 @@ def test_what_is_not_known_is_listed_and_stays_text(imported, tmp_path, monkeypa
 
 
 BOMB = "l0: xxxxxxxx\n" + "".join(f"l{n + 1}: {f'${{l{n}}}' * 9}\n" for n in range(30))
+BACKSLASHES = "l0: \\\n" + "".join(f"l{n + 1}: ['x${{l{n}}}']\n" for n in range(35))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,9 @@ BOMB = "l0: xxxxxxxx\n" + "".join(f"l{n + 1}: {f'${{l{n}}}' * 9}\n" for n in ran
         ([TORCHTUNE.replace("{{ rank }}", "0")], r"as imported: model\.lora\.rank"),
         ([TORCHTUNE + "a: ${b}\nb: ${a}"], r":20: a refers to itself"),
         ([TORCHTUNE + BOMB], "grows past the limit"),
+        ([TORCHTUNE + BACKSLASHES], "grows past the limit"),
+        ([TORCHTUNE + f"a: [{'1,' * 500}]\n? {'k' * 20_000}\n: ${{a}}"], "grows past the limit"),
+        ([TORCHTUNE + f"a:\n  ? {'k' * 20_000}\n  : 1\nb: [" + "'${a}'," * 500 + "]"], "grows past the limit"),
         ([TORCHTUNE + "a: !!python/object/apply:os.getcwd []"], r":20: .*python/object"),
         ([FOUNDRY.read_text().replace("4ba", "4 batches")], "max_duration is '4 batches'"),
         ([FOUNDRY, TORCHTUNE], "both train"),

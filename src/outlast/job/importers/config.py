@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from outlast.errors import InputError
+from outlast.job.limits import MAX_CHARACTERS, MAX_DEPTH
 from outlast.job.settings import place_of
-from outlast.job.yaml_files import MAX_BYTES, MAX_DEPTH, parse_yaml, read_text
+from outlast.job.yaml_files import parse_yaml, read_text
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")
 # YAML would read {{name}} as a mapping, so it is hidden behind private-use characters while the file is parsed.
@@ -46,13 +47,13 @@ class Config:
         tree, self._places = parse_yaml(_PLACEHOLDER.sub(rf"{_OPEN}\1{_CLOSE}", read_text(path)), str(path))
         if not isinstance(tree, dict):
             raise InputError(f"{path}:1: a config is a mapping of settings, and this is not.")
-        self._raw, self._budget = tree, 8 * MAX_BYTES
+        self._raw, self._room = tree, MAX_CHARACTERS
         self._taken: set[str] = set()
         self._reasons: dict[str, str] = {}
         self.tree = self._resolved(tree, "", 0)
 
     def error(self, key: str, cause: str) -> InputError:
-        return InputError(f"{place_of(key, self._places)}: {key} {cause}.")
+        return InputError(f"{place_of(key, self._places)}: {key:.200} {cause}.")
 
     def peek(self, key: str, kind: Any = object, default: Any = None) -> Any:
         """A setting's value, or `default` if it is absent or null."""
@@ -107,19 +108,31 @@ class Config:
             yield key, value
 
     def _resolved(self, value: Any, key: str, depth: int) -> Any:
-        self._budget -= 20 + (len(value) if isinstance(value, str) else 0)
-        if depth > 2 * MAX_DEPTH or self._budget < 0:
-            raise self.error(key, "refers to itself, or grows past the limit when its ${references} are filled in")
+        self._count(20 + len(key) + (len(value) if isinstance(value, str) else 0), key, depth)
         if isinstance(value, dict):
-            keys = {str(name): f"{key}.{name}".removeprefix(".") for name in value}
-            return {str(name): self._resolved(item, keys[str(name)], depth + 1) for name, item in value.items()}
+            return {
+                str(name): self._resolved(item, f"{key}.{name}".removeprefix("."), depth + 1)
+                for name, item in value.items()
+            }
         if isinstance(value, list):
             return [self._resolved(item, f"{key}.{index}", depth + 1) for index, item in enumerate(value)]
         if not isinstance(value, str):
             return value
-        if whole := _SLOT.fullmatch(value):
-            return self._slot(whole, key, depth)
-        return _SLOT.sub(lambda slot: str(self._slot(slot, key, depth)), value)
+
+        def filled(slot: re.Match[str]) -> Any:
+            # Counted as text: --set gives any length, and the text of a list within a text doubles its backslashes.
+            found = self._slot(slot, key, depth)
+            self._count(len(str(found)), key, depth)
+            return found
+
+        whole = _SLOT.fullmatch(value)
+        return filled(whole) if whole else _SLOT.sub(lambda slot: str(filled(slot)), value)
+
+    def _count(self, characters: int, key: str, depth: int) -> None:
+        self._room -= characters
+        if depth > 2 * MAX_DEPTH or self._room < 0:
+            limit = f"the limit of {MAX_CHARACTERS:,} characters"
+            raise self.error(key, f"refers to itself, or grows past {limit} when its ${{references}} are filled in")
 
     def _slot(self, slot: re.Match[str], key: str, depth: int) -> Any:
         if slot[1]:
