@@ -1,19 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core, and the libraries' own tests too. Like pip, this passes over files that do not compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests?/' .venv/lib || true
+# Tests start hundreds of interpreters, which should not each compile our source. TESTS narrows a suite to some paths.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q $(TESTS)
+# Many tests wait for part of their time, so there is a worker more than there are cores.
+SIDE_BY_SIDE := -n $$(($$(nproc) + 1)) --maxprocesses 6 --dist worksteal
 
-.PHONY: install demo tools test test-slow test-cluster gpu lint docs lock
+.PHONY: install demo tools test test-slow test-cluster test-long gpu lint docs lock
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(PIP_INSTALL) --editable .
+	$(COMPILE)
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+.venv/installed-dev: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP_INSTALL) --editable '.[dev]'
+	$(COMPILE)
+	touch .venv/installed $@
 
 demo: install
 	$(BIN)/python examples/demo/demo.py
@@ -26,13 +35,16 @@ tools:
 		|| echo "Azurite could not be installed with npm, so the Azure test will skip."
 
 test: .venv/installed-dev tools
-	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m "not slow and not cluster and not gpu"
+	$(PYTEST) $(SIDE_BY_SIDE) -m "not (slow or cluster or long or gpu)"
 
 test-slow: .venv/installed-dev tools
-	$(PYTEST) -n 2 --dist worksteal -m "slow and not cluster and not gpu"
+	$(PYTEST) $(SIDE_BY_SIDE) -m "slow and not (cluster or long or gpu)"
 
 test-cluster: .venv/installed-dev
-	$(PYTEST) -m cluster
+	$(PYTEST) -m "cluster and not long"
+
+test-long: .venv/installed-dev tools
+	$(PYTEST) -m "long and not gpu"
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU was found.')"

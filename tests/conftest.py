@@ -1,11 +1,12 @@
+import gc
 import os
 import signal
 import subprocess
 import uuid
 from contextlib import closing
-from pathlib import Path
 
 import pytest
+from support.needs import lacking, sample_data
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -20,27 +21,48 @@ os.environ.update(
 )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The garbage collector would walk the libraries' million objects again and again, now and during the tests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def token_cache(tmp_path_factory):
-    os.environ["OUTLAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def token_cache(tmp_path_factory, pytestconfig):
+    os.environ["OUTLAST_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
+    # Kernels take seconds to build and are named by their source, so all test processes share them.
+    (kernels := pytestconfig.rootpath / ".kernels_cache").mkdir(exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)
 
 
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public sample files, which are not part of this repository."""
-    if not os.environ.get("OUTLAST_TEST_DATA"):
-        pytest.skip("set OUTLAST_TEST_DATA to the folder of sample data")
-    return Path(os.environ["OUTLAST_TEST_DATA"]).absolute()
+    return sample_data()
 
 
 @pytest.fixture(scope="session")
 def spawner(token_cache):
     """One template for all tests, which saves each run its seconds of imports."""
-    from outlast.job.reading import read_job
-    from outlast.supervisor.launchers.spawning import Spawner
+    from support.template import shared_spawner
 
-    with closing(Spawner(read_job({"model": {"pretrained": "any"}}))) as shared:
+    with closing(shared_spawner()) as shared:
         yield shared
+
+
+@pytest.fixture
+def shared_template(spawner, monkeypatch):
+    """Every `outlast run` and `sweep` that the test starts, through a server too, forks from the shared template."""
+    from support.template import lending, python_path_with
+
+    with lending(spawner) as folder:
+        monkeypatch.setenv("PYTHONPATH", python_path_with(folder))
+        yield
 
 
 @pytest.fixture
@@ -89,7 +111,7 @@ def start_process(tmp_path):
 
 @pytest.fixture
 def start_command(start_process):
-    """Starts the real `outlast`."""
+    """Starts the real `outlast`. Its `run` costs seconds of imports, unless the test has `shared_template`."""
     from support.runs import OUTLAST
 
     return lambda *arguments, **environment: start_process([*OUTLAST, *arguments], environment)
@@ -100,7 +122,7 @@ def s3_port(tmp_path_factory):
     from support.s3 import WEED, seaweedfs
 
     if not WEED.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS is not installed: see `make tools`")
+        lacking("SeaweedFS is not installed: see `make tools`")
     with seaweedfs(tmp_path_factory.mktemp("s3")) as port:
         yield port
 

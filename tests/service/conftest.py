@@ -1,8 +1,8 @@
-import os
 import uuid
 from contextlib import closing
 
 import pytest
+from support.needs import lacking
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +10,7 @@ def postgres_url():
     from support.postgres import postgres, programs
 
     if not programs():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed: see .ci/postgres.sh")
+        lacking("PostgreSQL is not installed: see .ci/packages.sh")
     with postgres() as url:
         yield url
 

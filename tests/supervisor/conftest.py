@@ -1,9 +1,6 @@
 import json
-import sys
-from pathlib import Path
 
 import pytest
-import support
 from support import faults, toy
 from support.runs import untimed_metrics, write_job
 
@@ -55,13 +52,11 @@ def storage(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def supervisor(spawner, undisturbed, start_process, tmp_path):
+def supervisor(shared_template, undisturbed, start_command, tmp_path):
     """Starts `outlast run` on a job as a process of its own, into `tmp_path/run` by default."""
     undisturbed(1)  # so that the template is up
-    template, script = spawner._requests.fileno(), Path(support.__file__).with_name("borrowing_command.py")
 
     def begin(job, *arguments, dir=tmp_path / "run", **environment):
-        command = [sys.executable, "-P", script, "run", write_job(tmp_path, job), "--dir", dir, *arguments]
-        return start_process(command, environment | {"OUTLAST_TEST_TEMPLATE": str(template)}, pass_fds=[template])
+        return start_command("run", write_job(tmp_path, job), "--dir", dir, *arguments, **environment)
 
     return begin

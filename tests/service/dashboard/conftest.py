@@ -1,10 +1,10 @@
-import os
 import shutil
 import socket
 import threading
 from contextlib import ExitStack
 
 import pytest
+from support.needs import lacking
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     if not (path := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed: see .ci/browser.sh")
+        lacking("Chromium is not installed: see .ci/packages.sh")
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         yield playwright.chromium.launch(executable_path=path, args=flags)

@@ -1,0 +1,11 @@
+"""Imported by the tests' template: what each of thousands of forks would otherwise do anew. No tensor work."""
+
+from transformers import LlamaForCausalLM, Qwen3ForCausalLM
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from outlast.job.settings import Job
+
+Job.model_rebuild()
+for model in (LlamaForCausalLM, Qwen3ForCausalLM):
+    # The first call compiles a thousand patterns, which is over half of what a tiny model's worker does.
+    get_checkpoint_conversion_mapping(model.config_class.model_type)
