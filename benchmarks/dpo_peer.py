@@ -1,11 +1,9 @@
-"""TRL's side of dpo.py: `dpo_peer.py JOB.json PAIRS_AT_ONCE`. It prints a JSON line for each step."""
+"""TRL's DPOTrainer."""
 
-import json
-import sys
 from pathlib import Path
 
 from datasets import Dataset
-from training_peers import load_model, report, trl_settings
+from training_peers import load_model, load_rows, report, trl_settings
 from transformers import AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
@@ -16,16 +14,11 @@ class Reporter(TrainerCallback):
             report(loss=logs["loss"])
 
 
-def main(job_file: Path, pairs_at_once: int) -> None:
-    job = json.loads(job_file.read_text())
-    settings = trl_settings(job, job_file.parent, pairs_at_once)
-    config = DPOConfig(**settings, gradient_checkpointing=False, save_strategy="no")
-    pairs = Dataset.from_list([json.loads(line) for line in Path(job["data"]["train"]).read_text().splitlines()])
+def train(job, folder: Path, tuning) -> None:
+    config = DPOConfig(**trl_settings(job, folder, tuning), activation_checkpointing=False, save_strategy="no")
+    pairs = Dataset.from_list(load_rows(job, job["data"]["train"]))
     tokenizer = AutoTokenizer.from_pretrained(job["model"]["pretrained"])
-    trainer = DPOTrainer(load_model(job), None, config, train_dataset=pairs, processing_class=tokenizer)
+    trainer = DPOTrainer(load_model(job, tuning), None, config, train_dataset=pairs, processing_class=tokenizer)
+    assert not trainer.args.activation_checkpointing
     trainer.add_callback(Reporter())
     trainer.train()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))

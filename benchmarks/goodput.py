@@ -1,9 +1,10 @@
 """Goodput under preemptions and kills, and the time from a killed rank to the next step.
 
 Goodput is the time of the steps that were kept, over the wall time from the first step to the last, as
-`outlast status` reports it. The job pretrains a Qwen3 at about a second a step. Each case runs for a whole number of
-periods with one fault at a seeded moment in each. The mean step time stands beside that of a run that saves only at
-its end, so that what background writing costs is not hidden.
+`outlast status` reports it. The job pretrains a small Qwen3 on a local disk. Each case runs for `--faults` periods,
+with one fault at a seeded moment in each, and is then stopped. A notice is a SIGTERM to the rank, which saves; a kill
+is a SIGKILL. The mean step time stands beside that of short runs before and after that save only at their end, so that
+what background writing costs is not hidden.
 """
 
 import argparse
@@ -22,12 +23,9 @@ from measure import data_folder, spread
 import outlast
 from outlast.supervisor.background import in_background
 
-# The signal, the seconds between two, how many, and the cadence.
-CASES = {
-    "a notice every 5 minutes": (signal.SIGTERM, 300, 1, "60s"),
-    "a notice every minute": (signal.SIGTERM, 60, 2, "60s"),
-    "a kill every minute": (signal.SIGKILL, 60, 3, "5s"),
-}
+# The signal, and the checkpoints' cadence.
+CASES = {"notice": (signal.SIGTERM, "60s"), "kill": (signal.SIGKILL, "5s")}
+FEWEST_FAULTS = 10
 
 
 def job(width: int, layers: int, batch_size: int, steps: int, every: str) -> dict:
@@ -54,13 +52,22 @@ def step_seconds(status: dict) -> float:
     return status["time"]["training"] / status["step"]
 
 
-def disturbed(settings: dict, run: Path, number: int, moments: list[float]) -> dict:
-    running = in_background(lambda: outlast.run(settings, dir=run))
+def stop(run: Path) -> None:
+    outlast.open(run)._store.write_json("claims/1/stop.json", {"time": time.time()})
+
+
+def disturbed(settings: dict, run: Path, number: int, period: float, faults: int) -> dict:
+    running, chance = in_background(lambda: outlast.run(settings, dir=run)), random.Random(0)
     until(run, lambda status: status["step"])
     began = time.monotonic()
-    for moment in moments:
-        time.sleep(max(0, began + moment - time.monotonic()))
-        os.kill(until(run, lambda status: status["attempts"][-1]["pids"])["attempts"][-1]["pids"][0], number)
+    for index in range(faults):
+        time.sleep(max(0, began + period * (index + chance.uniform(0.1, 0.9)) - time.monotonic()))
+        status = until(run, lambda s, n=index: len(s["attempts"]) > n and s["attempts"][-1]["pids"])
+        os.kill(status["attempts"][-1]["pids"][0], number)
+    # Only a step after the last fault brings its cost into the wall time.
+    until(run, lambda s: len(s["attempts"]) > faults and s["step"] > s["attempts"][-1]["resumes"])
+    time.sleep(max(0, began + period * faults - time.monotonic()))
+    stop(run)
     return running.result().status()
 
 
@@ -75,7 +82,7 @@ def recovery(run: Path, kills: int) -> list[float]:
         status = until(run, lambda s, n=number: len(s["attempts"]) > n and s["step"] > s["attempts"][-1]["resumes"])
         started = status["attempts"][-1]["started"]
         seconds.append(min(row["time"] for row in outlast.open(run).metrics() if row["time"] > started) - killed)
-    outlast.open(run)._store.write_json("claims/1/stop.json", {"time": time.time()})
+    stop(run)
     running.result()
     return seconds
 
@@ -83,34 +90,37 @@ def recovery(run: Path, kills: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-size", type=int, default=8, help="windows of 256 tokens; aim at a second a step")
-    parser.add_argument("--cases", type=int, nargs="*", default=[0, 1, 2], help=f"indices into {list(CASES)}")
-    options, chance = parser.parse_args(), random.Random(0)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--period", type=float, default=60, help="seconds for each fault")
+    parser.add_argument("--faults", type=int, default=FEWEST_FAULTS, help="in each case")
+    options = parser.parse_args()
+    if options.faults < FEWEST_FAULTS:
+        parser.error(f"What a fault costs depends on its moment. Give --faults {FEWEST_FAULTS} or more.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         print(f"From a killed rank to the end of the next step, tiny model: {spread(recovery(folder / 'tiny', 5))} s")
-        unsaved = [outlast.run(job(384, 6, options.batch_size, 20, "1h"), dir=folder / "unsaved").status()]
+        short_job = job(384, 6, options.batch_size, 15, "1h")
+        unsaved = [outlast.run(short_job, dir=folder / "unsaved").status()]
         facts, size = unsaved[0]["facts"], unsaved[0]["checkpoints"][0]["size"]
-        print(f"{facts['parameters']:,} parameters, {facts['precision']}, checkpoints of {size / 1e6:.0f} MB")
-        print(
-            "\n| Faults | Cadence | Goodput | Step, s | Unsaved step, s | Blocked, lost, restarts, s |\n|" + "---|" * 6
-        )
-        for index in options.cases:
-            name, (number, period, count, every) = list(CASES.items())[index]
-            steps = round(0.97 * period * count / step_seconds(unsaved[-1]))
-            moments = [period * (n + chance.uniform(0.3, 0.6)) for n in range(count)]
-            status = disturbed(job(384, 6, options.batch_size, steps, every), folder / str(index), number, moments)
-            unsaved.append(
-                outlast.run(job(384, 6, options.batch_size, 15, "1h"), dir=folder / f"after-{index}").status()
-            )
-            spent, around = status["time"], statistics.mean(map(step_seconds, unsaved[-2:]))
-            wall = spent["training"] / spent["goodput"]
-            costs = ", ".join(f"{spent[key]:.1f}" for key in ("blocked", "lost", "restarts"))
-            faults = f"{name} ({len(status['attempts']) - 1} in {wall:.0f} s)"
-            print(
-                f"| {faults} | {every} | {spent['goodput']:.1%} | {step_seconds(status):.3f} | {around:.3f} | {costs}",
-                "|",
-                flush=True,
-            )
+        model = f"{facts['parameters'] / 1e6:.1f}M parameters, {facts['precision']}, checkpoints of {size / 1e6:.0f} MB"
+        columns = "Faults | Cadence | Goodput | Step, s | Unsaved step, s | Blocked, lost, restarts, s"
+        print(f"\n| {model} | {columns} |\n|" + "---|" * 7)
+        for name in options.cases:
+            number, every = CASES[name]
+            endless = job(384, 6, options.batch_size, 10**6, every)
+            status = disturbed(endless, folder / name, number, options.period, options.faults)
+            unsaved.append(outlast.run(short_job, dir=folder / f"after-{name}").status())
+            spent = status["time"]
+            cells = [
+                f"A {name} every {options.period:g} s",
+                f"{len(status['attempts']) - 1} in {spent['training'] / spent['goodput']:.0f} s",
+                every,
+                f"{spent['goodput']:.1%}",
+                f"{step_seconds(status):.3f}",
+                f"{statistics.mean(map(step_seconds, unsaved[-2:])):.3f}",
+                ", ".join(f"{spent[key]:.1f}" for key in ("blocked", "lost", "restarts")),
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

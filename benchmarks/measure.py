@@ -78,9 +78,12 @@ def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> d
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             results[name].append(contenders[name]())
-            figures = ", ".join(f"{key} {_short(value)}" for key, value in results[name][-1].items())
-            print(f"round {number + 1}, {name}: {figures}", file=sys.stderr, flush=True)
+            print(f"round {number + 1}, {name}: {in_a_line(results[name][-1])}", file=sys.stderr, flush=True)
     return results
+
+
+def in_a_line(figures: Figures) -> str:
+    return ", ".join(f"{key} {_short(value)}" for key, value in figures.items())
 
 
 def spread(values: Iterable[float]) -> str:

@@ -9,7 +9,7 @@ Both run the loop in orchestration_loops.py, as a new command each round, and ra
 - save: the median time that a save of 512 MiB keeps the loop from going on, once the save before is complete. The
   state is the same on both ranks, as under DDP. For Ray, rank 0 writes it with `torch.save` and reports the folder with
   `CheckpointUploadMode.ASYNC`, which is the least that its interface needs. The first save, which also has to fault
-  its buffers in, is shown apart.
+  its buffers in, is shown apart. Ray's figure is mostly `torch.save`: saves.py has the peer that only copies.
 - copy: the median time of copying 512 MiB into memory that has been used before, on rank 0's thread alone.
 - recovery: from rank 0 killing itself to the loop's first line in the next attempt.
 

@@ -2,32 +2,35 @@
 
 Two workloads: LoRA fine-tuning of SmolLM2-135M-Instruct on 8 GSM8K rows a step, and pretraining a 51M Qwen3 on 4 x 512
 tokens a step. Each contender is a fresh command with the same rows, precision and threads, and fp32 trained weights.
-The peers run at their fastest settings: no activation checkpointing, fused AdamW, and no padding.
+outlast runs with its defaults, and each peer with the fastest settings that a search finds.
 
-Tokens include prompts, and are counted over the steps after the first. "Trainer" is the peak PSS of the process that
-trains, and "all" that of every process of the command together, from start to end. A last run of outlast adds
-validation beside training and an export, and is compared with TRL's memory without them.
+Tokens include prompts, and are counted over the steps after the warm-up. "Trainer" is the peak PSS of the process that
+trains, and "all" that of every process of the command together, from start to end. With `--validation` a last run of
+outlast adds validation beside training and an export, and is compared with the peers' memory without them.
 
-With `--gpu` the peers pad a step's rows into one batch, the first half of the steps is left to compiling, and the
-trainer's memory is what torch allocated on the GPU.
+With `--gpu` the warm-up is 50 steps, a trial is ten times as long, and the trainer's memory is what torch allocated on
+the GPU.
 """
 
+import argparse
 import statistics
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from measure import Figures, alternate, print_table
 from training_jobs import THREADS, arguments, fine_tuning, prepare, pretraining, run
+from tuning import Tuning, add_arguments, batches, search
 
-CONTENDERS = {"outlast": "outlast", "TRL": "trl", "plain loop": "loop"}
+PEERS = {"trl": "TRL", "loop": "plain loop"}
 
 
-def figures(contender: str, job: dict, gpu: bool = False) -> Figures:
-    measured, lines, status = run(contender, job, gpu)
+def figures(contender: str, job: dict, warm_up: int, tuning: Tuning | None = None, gpu: bool = False) -> Figures:
+    measured, lines, status = run(contender, job, tuning, gpu)
     steps = [line for line in lines if "tokens" in line]
-    first, last = steps[len(steps) // 2 if gpu else 0], steps[-1]
-    trainer = measured.peaks[status["attempts"][-1]["pids"][0]] if status else max(measured.peaks.values())
+    first, last = steps[warm_up - 1], steps[-1]
+    trainer = measured.peaks[status["attempts"][-1]["pids"][0]] if status else measured.peak
     if gpu:
         trainer = status["facts"]["peak_memory"] if status else last["gpu_bytes"]
     return {
@@ -35,33 +38,50 @@ def figures(contender: str, job: dict, gpu: bool = False) -> Figures:
         "trainer, GB": trainer / 1e9,
         "all, GB": measured.peak / 1e9,
         "tokens": last["tokens"],
+        "first loss": steps[0]["loss"],
     }
+
+
+def compare(job_of: Callable[[int], dict], options: argparse.Namespace) -> dict[str, list[Figures]]:
+    warm_up, trial_steps = (50, 10 * options.trial_steps) if options.gpu else (options.warm_up, options.trial_steps)
+    job, short_job = job_of(warm_up + options.steps), job_of(warm_up + trial_steps)
+    contenders = {"outlast": partial(figures, "outlast", job, warm_up, gpu=options.gpu)}
+    for peer in options.peers:
+        batch = batches(job["train"]["batch_size"], flat=peer == "trl" and "pretrained" in job["model"])
+        trial = partial(figures, peer, short_job, warm_up, gpu=options.gpu)
+        best = search(peer, trial, batch, getattr(options, peer))
+        contenders[PEERS[peer]] = partial(figures, peer, job, warm_up, best, options.gpu)
+    return alternate(contenders, options.rounds)
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--workload", choices=["fine-tuning", "pretraining"], help="default: both")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4, help="in each run, at least 2")
+    parser.add_argument("--steps", type=int, default=8, help="timed in each run")
+    parser.add_argument("--warm-up", type=int, default=2, help="steps before those, at least 1")
+    parser.add_argument("--batch-size", type=int, help="rows in a step")
+    parser.add_argument("--validation", action="store_true")
     parser.add_argument("--gpu", action="store_true")
+    add_arguments(parser, *PEERS)
     options = parser.parse_args()
     precision = prepare(options.precision, options.gpu)
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {
-            "fine-tuning": fine_tuning(Path(scratch), precision, options.steps),
-            "pretraining": pretraining(precision, options.steps),
+            "fine-tuning": partial(fine_tuning, Path(scratch), precision, batch_size=options.batch_size or 8),
+            "pretraining": partial(pretraining, precision, batch_size=options.batch_size or 4),
         }
         for name in [options.workload] if options.workload else jobs:
-            contenders = {label: partial(figures, each, jobs[name], options.gpu) for label, each in CONTENDERS.items()}
-            results = alternate(contenders, options.rounds)
-            print_table(f"{name}, {precision}, {THREADS['OMP_NUM_THREADS']} threads", results)
-            if name == "fine-tuning" and not options.gpu:
-                job = fine_tuning(Path(scratch), precision, options.steps, held_out=16)
-                ours = figures("outlast", job | {"evals": {"val": {"every": "2steps"}}})["all, GB"]
-                theirs = statistics.median(result["all, GB"] for result in results["TRL"])
-                print(
-                    f"\nWith validation and an export, all of outlast took {ours:.2f} GB: {ours / theirs:.2f} of TRL's."
-                )
+            results = compare(jobs[name], options)
+            threads = THREADS["OMP_NUM_THREADS"]
+            print_table(f"{name}, {precision}, {threads} threads, {options.steps} steps timed", results)
+            if name == "fine-tuning" and options.validation:
+                job = jobs[name](options.warm_up + options.steps, held_out=16) | {"evals": {"val": {"every": "2steps"}}}
+                ours = figures("outlast", job, options.warm_up)["all, GB"]
+                print(f"\nWith validation and an export, all of outlast took {ours:.2f} GB.")
+                for label in map(PEERS.get, options.peers):
+                    print(f"Over {label}: {ours / statistics.median(each['all, GB'] for each in results[label]):.2f}")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,11 @@ import tempfile
 from pathlib import Path
 
 from measure import OUTLAST, Measured, data_folder, measure
+from tuning import Tuning
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))}
+PEERS_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -51,12 +53,12 @@ def fine_tuning(folder: Path, precision: str, steps: int, batch_size: int = 8, h
     return job
 
 
-def pretraining(precision: str, steps: int) -> dict:
-    """The 51M Qwen3 of the CS336 config, with its vocabulary of 32,000, on 4 windows of 512 bytes a step."""
+def pretraining(precision: str, steps: int, batch_size: int = 4) -> dict:
+    """The 51M Qwen3 of the CS336 config, with its vocabulary of 32,000, on windows of 512 bytes."""
     sizes = json.loads((data_folder() / "configs/cs336_training_config.json").read_text())["architecture_config"]
     del sizes["dtype"]
     model = {"architecture": {"model_type": "qwen3", **sizes}, "tokenizer": "bytes"}
-    return _job(model, data_folder() / "text/tinyshakespeare.txt", precision, steps, 4)
+    return _job(model, data_folder() / "text/tinyshakespeare.txt", precision, steps, batch_size)
 
 
 def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -> dict:
@@ -69,16 +71,21 @@ def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -
     }
 
 
-def run(contender: str, job: dict, gpu: bool = False) -> tuple[Measured, list[dict], dict]:
-    """Runs `outlast`, `trl` or `loop` in a new folder. Gives its measurements, its lines of metrics, and its status."""
+def run(
+    contender: str, job: dict, tuning: Tuning | None = None, gpu: bool = False
+) -> tuple[Measured, list[dict], dict]:
+    """Runs `outlast`, or a peer with its tuning, in a new folder. Gives its measurements, metrics and status."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     env = THREADS | {"CUDA_VISIBLE_DEVICES": first_gpu if gpu else ""}
     with tempfile.TemporaryDirectory() as scratch:
         file, folder = Path(scratch) / "job.json", Path(scratch) / "run"
         file.write_text(json.dumps(job))
-        if contender != "outlast":
-            peers = Path(__file__).with_name("training_peers.py")
-            measured = measure([sys.executable, peers, contender, file], env, interval=0.5)
+        if tuning:
+            env |= PEERS_ENVIRONMENT | ({"GOMP_SPINCOUNT": "3000"} if tuning["spin"] == "short" else {})
+            command = [sys.executable, Path(__file__).with_name("peer.py"), contender, file, json.dumps(tuning)]
+            measured = measure(command, env, interval=0.5)
+            # The other processes are the compiler's.
+            measured.peak = max(measured.peaks.values())
             return measured, [json.loads(line) for line in measured.output.splitlines() if line.startswith('{"')], {}
         measured = measure([*OUTLAST, "run", file, "--dir", folder], env, interval=0.5)
         metrics, status = (
