@@ -1,9 +1,14 @@
+import errno
 import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from outlast.errors import InputError, StorageError
+from outlast.runs.hashed_files import check_file, put_bytes, remove_leftovers
 from outlast.runs.local_store import LocalStore
 from outlast.runs.store import Store, open_store
 from outlast.runs.streams import SEGMENT_BYTES, StreamWriter, read_stream
@@ -66,8 +71,74 @@ def test_wrong_credentials_are_reported_without_the_secret(s3, monkeypatch):
     assert "not-the-right-one" not in str(raised.value)
 
 
-@pytest.mark.parametrize("url", ["s3://me:hunter22@bucket/run", "az://box/run?sig=hunter22"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://me:hunter22@bucket/run",
+        "az://box/run?sig=hunter22",
+        "s3://hunter22@account.dfs.core.windows.net/run",
+        "abfss://hunter22@bucket/run",
+        "abfss://box:hunter22@account.dfs.core.windows.net/run",
+        "abfss://box@account.dfs.core.windows.net:hunter22@host/run",
+        "abfss://box@account.dfs.core.windows.net/run?sig=hunter22",
+    ],
+)
 def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
     with pytest.raises(InputError) as raised:
         open_store(url)
     assert "hunter22" not in str(raised.value)
+
+
+def test_a_store_that_would_end_with_its_process_is_refused():
+    with pytest.raises(InputError, match="cannot hold a run"):
+        open_store("memory:///run")
+
+
+KILLED_WHILE_WRITING = """
+import os, sys
+from outlast.runs.hashed_files import scratch_folder
+from outlast.runs.store import open_store
+
+store = open_store(sys.argv[1])
+store.write("try/kept/scratch-notes", b"whole")
+with scratch_folder(store, "try") as folder:
+    (folder / "file").write_bytes(b"copy")
+    os.fsync = lambda _: os.kill(os.getpid(), 9)
+    store.write("try/model/file", folder / "file")
+"""
+
+
+def test_what_a_killed_writer_left_is_removed(tmp_path):
+    def files():
+        return {path for path in tmp_path.rglob("*") if path.is_file()}
+
+    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path]).returncode == -signal.SIGKILL
+    assert len(files()) == 3
+    remove_leftovers(open_store(tmp_path), "try")
+    assert files() == {tmp_path / "try/kept/scratch-notes"}
+
+
+def test_a_live_write_outlasts_the_removal_of_its_partial_file(tmp_path, monkeypatch):
+    store, removals = open_store(tmp_path, 30), iter([True, True])
+    monkeypatch.setattr(os, "fsync", lambda _: next(removals, False) and store.remove_partial_files())
+    store.write("file", b"whole")
+    assert store.read("file") == b"whole" and store.errors == 2
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk_is_named_and_gets_its_room_back(tmp_path, monkeypatch, number):
+    def fail(_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(StorageError, match="the disk is full"):
+        open_store(tmp_path, 0).write("file", b"data")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_under_a_local_copy_is_named_and_is_not_damage(tmp_path):
+    store = open_store(tmp_path)
+    (tmp_path / "copy").symlink_to("/dev/full")
+    with pytest.raises(StorageError, match="copy: the disk is full"):
+        check_file(store, "file", put_bytes(store, "file", b"data"), copy_to=tmp_path / "copy")

@@ -6,16 +6,17 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypedDict, TypeVar
 
 from xxhash import xxh3_128
 
-from outlast.errors import DamagedError
-from outlast.runs.store import Store
+from outlast.errors import DamagedError, StorageError
+from outlast.runs.scratch import temporary_folder
+from outlast.runs.store import Store, explained
 
 T = TypeVar("T")
 _CHUNK_BYTES = 32 << 20
+_SCRATCH = "scratch-"
 
 
 class Stored(TypedDict):
@@ -73,10 +74,11 @@ def check_file(store: Store, path: str, stored: Stored, copy_to: Path | None = N
         if hasher.hexdigest() != stored["hash"]:
             raise DamagedError("has the wrong hash")
 
-    if copy_to:
-        copy_to.parent.mkdir(parents=True, exist_ok=True)
     check_size(store, path, stored["size"])
-    _twice(store, path, check)
+    with _writing(copy_to):
+        if copy_to:
+            copy_to.parent.mkdir(parents=True, exist_ok=True)
+        _twice(store, path, check)
 
 
 def get_folder(store: Store, path: str, files: Mapping[str, Stored], folder: Path) -> None:
@@ -90,15 +92,32 @@ def get_folder(store: Store, path: str, files: Mapping[str, Stored], folder: Pat
 def scratch_folder(store: Store, path: str) -> Iterator[Path]:
     """An empty local folder; beside `path` where it can be, so that storing its files copies nothing."""
     if not store.is_local:
-        with TemporaryDirectory(prefix="outlast-") as temporary:
-            yield Path(temporary)
+        with temporary_folder() as temporary:
+            yield temporary
         return
-    folder = Path(store.location(path)) / f"scratch-{uuid.uuid4().hex[:8]}"
-    folder.mkdir(parents=True)
+    folder = Path(store.location(path)) / f"{_SCRATCH}{uuid.uuid4().hex[:8]}"
+    with _writing(folder):
+        folder.mkdir(parents=True)
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_leftovers(store: Store, path: str) -> None:
+    """Remove the scratch folders and partial files of an attempt or a try whose processes have ended."""
+    for name in store.names(path) if store.is_local else ():
+        if name.startswith(_SCRATCH):
+            store.delete(f"{path}/{name}")
+    store.remove_partial_files(path)
+
+
+@contextmanager
+def _writing(target: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"{target}: {explained(error)}.") from None
 
 
 def _twice(store: Store, path: str, read: Callable[[], T]) -> T:
@@ -108,6 +127,8 @@ def _twice(store: Store, path: str, read: Callable[[], T]) -> T:
             return read()
         except FileNotFoundError:
             problem = "is missing"
+            if not store.appears(path):
+                break
         except DamagedError as error:
             problem = str(error)
     raise DamagedError(f"{store.location(path)} {problem}")

@@ -1,12 +1,26 @@
-"""A run folder on a file system."""
+"""A run folder on a file system, which may be one that other machines write too.
+
+An NFS client answers "no such file" from memory for as long as it trusts the attributes of the folder (`acdirmax` in
+nfs(5), 60 s by default). Opening a folder makes it fetch them, and forget the folder's entries if they have changed.
+"""
 
 import errno
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+T = TypeVar("T")
+_PARTIAL = ".outlast-partial"
+# What NFS renames a deleted or replaced file to while a process has it open.
+_STILL_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
+_NETWORK_FILE_SYSTEM = re.compile(r"nfs4?|cifs|smb3|smbfs|fuse|fuse\.(?!fuse-overlayfs).*")
 
 
 class LocalStore:
@@ -14,18 +28,22 @@ class LocalStore:
         self.root = root
 
     def read(self, path: str, start: int = 0, size: int = -1) -> bytes:
-        with (self.root / path).open("rb") as file:
-            file.seek(start)
-            return file.read(size)
+        def read(target: Path) -> bytes:
+            with target.open("rb") as file:
+                file.seek(start)
+                return file.read(size)
+
+        return _uncached(read, self.root / path)
 
     def size(self, path: str) -> int:
-        return (self.root / path).stat().st_size
+        return _uncached(Path.stat, self.root / path).st_size
 
     def names(self, folder: str) -> list[str]:
         try:
-            return [name for name in os.listdir(self.root / folder) if not name.endswith(_PARTIAL)]  # noqa: PTH208
+            names: list[str] = _uncached(os.listdir, self.root / folder)
         except FileNotFoundError:
             return []
+        return [name for name in names if not name.endswith(_PARTIAL) and not _STILL_OPEN.fullmatch(name)]
 
     def write(self, path: str, data: bytes | memoryview | Path, durable: bool) -> None:
         with self._partial(path, data, durable) as partial:
@@ -43,7 +61,28 @@ class LocalStore:
     def delete(self, path: str) -> None:
         target = self.root / path
         with suppress(FileNotFoundError):
-            shutil.rmtree(target) if target.is_dir() else target.unlink()
+            _uncached(Path.lstat, target)
+            if target.is_symlink() or not target.is_dir():
+                return target.unlink()
+            shutil.rmtree(target, ignore_errors=True)
+            # A file that NFS keeps for its reader goes by itself. Anything else that is left has an error to show.
+            if any(not _STILL_OPEN.fullmatch(file.name) for file in _files(target)):
+                shutil.rmtree(target)
+
+    def remove_partial_files(self, folder: str) -> None:
+        for file in _files(self.root / folder):
+            if file.name.endswith(_PARTIAL):
+                with suppress(OSError):
+                    file.unlink()
+
+    def stale_seconds(self) -> float:
+        """Opening a folder does not help on NFS with `nocto`, or on FUSE. There only time does."""
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if self.root.is_relative_to(mount.mountpoint)]
+        ours = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+        if not ours or not _NETWORK_FILE_SYSTEM.fullmatch(ours.fstype):
+            return 0
+        option = re.search(r"\bacdirmax=(\d+)", ours.opts)
+        return (int(option[1]) if option else 60) + 1
 
     @contextmanager
     def _partial(self, path: str, data: bytes | memoryview | Path, durable: bool) -> Iterator[Path]:
@@ -62,18 +101,37 @@ class LocalStore:
             if durable:
                 for parent in Path(path).parents:
                     sync(self.root / parent)
+        except FileNotFoundError:
+            if isinstance(data, Path) and not data.exists():
+                raise
+            # It was taken for a dead writer's, or NFS sent a rename twice. Writing again is right in both cases.
+            raise OSError("the file went away while it was written") from None
         finally:
             partial.unlink(missing_ok=True)
 
 
-_PARTIAL = ".outlast-partial"
+def _uncached(operation: Callable[[Path], T], target: Path) -> T:
+    """Does not take the client's word that `target` is absent, or that it was replaced under us."""
+    try:
+        return operation(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE) or target == target.parent:
+            raise
+    with suppress(PermissionError):  # a folder above the run may let us through and not in
+        _uncached(lambda folder: os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)), target.parent)
+    return operation(target)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
+        with suppress(shutil.SameFileError):  # NFS sent the link twice, and reported the second answer
+            shutil.copyfile(source, target)
 
 
 def sync(path: Path) -> None:

@@ -5,13 +5,14 @@ import json
 import logging
 import math
 import os
-import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from outlast.errors import InputError, RefusedError, StorageError
+from outlast.job.urls import names_a_user
 from outlast.runs.local_store import LocalStore
 
 T = TypeVar("T")
@@ -29,6 +30,9 @@ class Backend(Protocol):
     def write(self, path: str, data: bytes | memoryview | Path, durable: bool) -> None: ...
     def create(self, path: str, data: bytes) -> None: ...
     def delete(self, path: str) -> None: ...
+    def remove_partial_files(self, folder: str) -> None: ...
+    def stale_seconds(self) -> float:
+        """For how long a file that another machine has written may still look absent."""
 
 
 class Store:
@@ -40,6 +44,7 @@ class Store:
         self.patience_seconds = patience_seconds
         self.errors = 0
         self._backend = backend
+        self._waited_in_vain = -math.inf
 
     def location(self, path: str) -> str:
         return f"{self.url}/{path}"
@@ -57,6 +62,23 @@ class Store:
     def size(self, path: str) -> int:
         return self._retry(path, lambda: self._backend.size(path))
 
+    def appears(self, path: str) -> bool:
+        """Whether an expected file is there. A no takes a minute on a network file system, and no time elsewhere.
+
+        Ask before calling a file missing. Of many missing files, only the first is waited for.
+        """
+        began, seconds = time.monotonic(), None
+        while True:
+            with suppress(FileNotFoundError):
+                return self.size(path) >= 0
+            seconds = self._backend.stale_seconds() if seconds is None else seconds
+            if began - self._waited_in_vain < seconds:
+                return False
+            if time.monotonic() - began >= seconds:
+                self._waited_in_vain = time.monotonic()
+                return False
+            time.sleep(0.25)
+
     def names(self, folder: str = "") -> list[str]:
         """The files and folders directly in `folder`, sorted; none if it is missing."""
         return sorted(self._retry(folder, lambda: self._backend.names(folder)))
@@ -70,20 +92,26 @@ class Store:
 
     def create(self, path: str, data: bytes) -> bool:
         """Write the file unless it exists. `data` must be unique to the caller: a retry can lose to its own write."""
-        try:
-            self._retry(path, lambda: self._backend.create(path, data))
-        except FileExistsError:
+
+        def create() -> bool:
+            with suppress(FileExistsError):
+                self._backend.create(path, data)
+                return True
             try:
                 return self.read(path) == data
             except FileNotFoundError:  # S3 also refuses while a rival's write is under way, which may then fail
-                time.sleep(0.2)
-                return self.create(path, data)
-        return True
+                raise OSError("the file can be neither created nor read") from None
+
+        return self._retry(path, create)
 
     def delete(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
         assert path.strip("/"), "the run folder itself is never deleted"
         self._retry(path, lambda: self._backend.delete(path))
+
+    def remove_partial_files(self, folder: str = "") -> None:
+        """Remove what killed writes have left under `folder`. A live write that loses its file starts again."""
+        self._backend.remove_partial_files(folder)
 
     def _retry(self, path: str, operation: Callable[[], T]) -> T:
         began, pause, warned = None, 0.05, False
@@ -95,7 +123,7 @@ class Store:
             except OSError as error:
                 self.errors += 1
                 began = began or time.monotonic()
-                problem = f"{self.location(path)}: {error.strerror or error}"
+                problem = f"{self.location(path)}: {explained(error)}"
                 # Credentials and mounts come back too, but they are more often simply wrong.
                 patience = min(self.patience_seconds, 3 if isinstance(error, PermissionError) else math.inf)
                 if error.errno in _HOPELESS or time.monotonic() - began >= patience:
@@ -115,11 +143,13 @@ def open_store(location: str | os.PathLike[str], patience_seconds: float | None 
     if "://" not in url:
         root = Path(url).expanduser().resolve()
         return Store(str(root), LocalStore(root), patience_seconds)
-    if re.search(r"://[^/]*@|\?", url):
+    if names_a_user(url) or "?" in url:
         raise InputError(
             "A storage URL must not hold credentials or a query, because it is recorded and shown. "
             "Put them in the environment (AWS_ACCESS_KEY_ID, AZURE_STORAGE_SAS_KEY, ...)."
         )
+    if url.lower().startswith(("memory:", "file:")):
+        raise InputError(f"{url} cannot hold a run. Use a folder, or an s3://, az:// or gs:// URL.")
     from outlast.runs.object_store import ObjectStore
 
     return Store(url.rstrip("/"), ObjectStore(url.rstrip("/")), patience_seconds)
@@ -128,6 +158,11 @@ def open_store(location: str | os.PathLike[str], patience_seconds: float | None 
 def open_to_read(location: str | os.PathLike[str]) -> Store:
     """For somebody who waits for an answer, and would rather hear of an outage than sit through it."""
     return open_store(location, READER_PATIENCE_SECONDS)
+
+
+def explained(error: OSError) -> str:
+    reason = error.strerror or str(error)
+    return f"the disk is full ({reason})" if error.errno in (errno.ENOSPC, errno.EDQUOT) else reason
 
 
 def to_json(value: Any) -> str:
