@@ -107,7 +107,7 @@ class ObjectStore:
             yield
         except (exceptions.BaseError, FileNotFoundError) as error:
             # The answer to a HEAD has no body, so expired keys cannot be told from other faults.
-            if re.search(r"status code: 40[013] ", str(error)):
+            if re.search(r"status code: 40[013] |credential provider", str(error)):
                 forget_credentials()
                 self._clients.clear()
             raise _translated(error, answer) from None
