@@ -11,6 +11,7 @@ from outlast.evals.checking import check_evals
 from outlast.evals.icl import Task, judge_output
 from outlast.evals.icl_rows import fewshot_picks
 from outlast.job.eval_settings import IclTask
+from outlast.training.configs import load_config
 
 GENERATION = "generation_task_with_answers"
 STYLE = {"prompt_string": "Go.", "example_delimiter": "\n\n", "continuation_delimiter": "\nA: "}
@@ -149,6 +150,33 @@ def test_only_the_preamble_has_special_tokens_and_a_continuation_gets_its_space(
     assert task.contexts(0) == [[[0, 2]]]
     assert task.contexts(1) == [[[0, 2, 5, 6, 2]]]
     assert task.continuations == [[[5], [5]]]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "limits"),
+    [
+        ({}, {}, (3, 20)),
+        ({"chain_of_thought": "so"}, {"cot_delimiter": "##"}, (17, 34)),
+        ({}, {"generation_kwargs": {"max_new_tokens": 5}}, (5, 5)),
+        ({"aliases": ["US"]}, {}, (3, 3)),
+    ],
+)
+def test_the_length_limit_covers_the_aliases_and_an_older_run_says_that_its_own_does_not(
+    tmp_path, model, row, settings, limits
+):
+    rows = [
+        {"context": "q", "answer": "a"},
+        {"context": "q", "answer": "USA", "aliases": ["United States of Am."]} | row,
+    ]
+    path = write_rows(tmp_path / "task.jsonl", rows)
+    spec = IclTask(dataset_uri=path, icl_task_type="generation_task_with_answers", **settings)
+    plan = planned(model)
+    tokenizer, config = plan.tokenizer, load_config(plan.job, plan.tokenizer)
+    old, new = (Task(spec, 1, tokenizer, config, "evals.it", rules) for rules in (1, 2))
+    assert (old.generation["max_new_tokens"], new.generation["max_new_tokens"]) == limits
+    assert old.prepared().digest != new.prepared().digest and not new.prepared().warnings
+    said = [f"max_new_tokens to {limits[1]}." in warning for warning in old.prepared().warnings]
+    assert said == [True] * (limits[0] < limits[1])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any
 
 from outlast.errors import InputError
 from outlast.evals.generation import context_limit, generate
+from outlast.evals.held_out import validation_files
 from outlast.evals.results import Prepared, Scored, digest_of
 from outlast.job.eval_settings import GenerateEval, Pattern
 from outlast.job.settings import Job
@@ -15,8 +16,8 @@ from outlast.training.data import load_prompts, prompt_tokens
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
-def prepare_generate(spec: GenerateEval, job: Job, tokenizer: Any, config: Any, key: str) -> Prepared:
-    rows = _rows(spec, job, tokenizer, key)[: spec.limit]
+def prepare_generate(spec: GenerateEval, job: Job, tokenizer: Any, config: Any, key: str, kept: Any = None) -> Prepared:
+    rows = kept or _rows(spec, job, tokenizer, key)[: spec.limit]
     if not rows:
         raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
     match = spec.match or ("exact" if any(answer is not None for *_, answer in rows) else "none")
@@ -44,7 +45,9 @@ def prepare_generate(spec: GenerateEval, job: Job, tokenizer: Any, config: Any, 
         scored.add_mean("finished", [output.finished for output in outputs])
         return scored
 
-    return Prepared(["accuracy"] * bool(expected) + ["finished"], digest_of([prompts, expected]), notes, score)
+    metrics = ["accuracy"] * bool(expected) + ["finished"]
+    files = [] if spec.prompts else spec.data or validation_files(job)
+    return Prepared(metrics, digest_of([prompts, expected]), notes, score, files, lambda: rows)
 
 
 def _rows(spec: GenerateEval, job: Job, tokenizer: Any, key: str) -> list[tuple[str, str, list[int], str | None]]:

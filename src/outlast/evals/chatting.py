@@ -1,7 +1,6 @@
 """`outlast chat`: greedy answers from a run's model, printed as they come."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import TextStreamer
@@ -12,6 +11,7 @@ from outlast.evals.run_models import job_and_facts, model_at
 from outlast.evals.scoring import load_folder, load_model, precision_for
 from outlast.evals.standalone import default_device
 from outlast.runs.reader import Run
+from outlast.runs.scratch import temporary_folder
 from outlast.text import printable
 from outlast.training.data import prompt_tokens
 from outlast.training.tokenizer import load_tokenizer, opening_tokens
@@ -31,15 +31,16 @@ class Chat:
             # The export has its own template, so the file that it came from may be gone.
             job = job.changed(data={"chat_template": None})
             stored = next((each["path"] for each in run.status()["exports"] if each["name"] == export), "")
-            with TemporaryDirectory(prefix="outlast-") as scratch:
-                folder = Path(stored if Path(stored).is_absolute() else scratch)
-                if folder == Path(scratch):
+            with temporary_folder() as scratch:
+                folder = Path(stored) if Path(stored).is_absolute() else scratch
+                if folder == scratch:
                     run.download(export, folder)
                 self.tokenizer = load_tokenizer(job.about(str(folder)))
                 self.model = load_folder(job, folder, self.tokenizer, precision, device)
             self.label = f"export {export}"
         else:
             chosen = model_at(run, step)
+            job = chosen.job
             self.tokenizer = load_tokenizer(job)
             self.model = load_model(job, self.tokenizer, chosen.weights, precision, device)
             self.label = f"step {chosen.step}"

@@ -11,7 +11,7 @@ from outlast.evals.icl import Task
 from outlast.evals.results import Prepared, Scored, digest_of
 from outlast.job.eval_settings import GauntletEval, IclTask
 from outlast.job.section import Section
-from outlast.job.settings import place_of
+from outlast.job.settings import Job, place_of
 from outlast.job.yaml_files import parse_yaml, read_text
 
 S = TypeVar("S", bound=Section)
@@ -48,14 +48,19 @@ class _Term(NamedTuple):
     offset: float
 
 
-def prepare_gauntlet(spec: GauntletEval, workdir: str | None, tokenizer: Any, config: Any, key: str) -> Prepared:
-    tree, places = _read(spec.tasks, f"{key}.tasks")
-    roots = _roots(spec, workdir)
-    tasks, absent = {}, []
+def prepare_gauntlet(spec: GauntletEval, job: Job, tokenizer: Any, config: Any, key: str, kept: Any = None) -> Prepared:
+    texts = kept["texts"] if kept else {name: _text(spec, name, key) for name in ("tasks", "gauntlet")}
+    tree, places = _parsed(texts["tasks"], spec.tasks)
+    roots = _roots(spec, job.workdir)
+    tasks, absent, files = {}, [], [spec.tasks, *filter(None, [spec.gauntlet])]
     for label, settings in _listed_tasks(tree, places).items():
-        if path := _find(settings.dataset_uri, roots):
-            changes = {"dataset_uri": path, "batch_size": spec.batch_size or settings.batch_size}
-            tasks[label] = Task(settings.model_copy(update=changes), spec.limit, tokenizer, config, f"{key}.tasks")
+        path, rows = kept["rows"].get(label, (None, None)) if kept else (_find(settings.dataset_uri, roots), None)
+        files.append(path or settings.dataset_uri)
+        if path:
+            found = settings.model_copy(
+                update={"dataset_uri": path, "batch_size": spec.batch_size or settings.batch_size}
+            )
+            tasks[label] = Task(found, spec.limit, tokenizer, config, f"{key}.tasks", job.data.rules, rows)
         else:
             absent.append(f"{label} ({settings.dataset_uri.rpartition('/')[2]})")
     where = " or ".join(dict.fromkeys(map(str, roots)))
@@ -66,7 +71,7 @@ def prepare_gauntlet(spec: GauntletEval, workdir: str | None, tokenizer: Any, co
     parts = {label: task.prepared() for label, task in tasks.items()}
     sizes = {f"{label}/{metric}": len(tasks[label].rows) for label, part in parts.items() for metric in part.metrics}
     if spec.gauntlet:
-        tree, places = _read(spec.gauntlet, f"{key}.gauntlet")
+        tree, places = _parsed(texts["gauntlet"], spec.gauntlet)
     combined: dict[str, list[_Term]] = {}
     if spec.gauntlet or isinstance(tree.get("eval_gauntlet"), dict):
         combined, unscored = _combinations(_gauntlet(tree, places), sizes)
@@ -83,12 +88,13 @@ def prepare_gauntlet(spec: GauntletEval, workdir: str | None, tokenizer: Any, co
     listed = [task.settings.model_dump(exclude={"dataset_uri", "batch_size"}) for task in tasks.values()]
     digest = digest_of([listed, [part.digest for part in parts.values()], combined])
     warnings = [f"{label}: {warning}" for label, part in parts.items() for warning in part.warnings]
-    return Prepared([*sizes, *combined], digest, notes + warnings, score)
+    read = {"texts": texts, "rows": {label: (task.settings.dataset_uri, task.rows) for label, task in tasks.items()}}
+    return Prepared([*sizes, *combined], digest, notes + warnings, score, files, lambda: read)
 
 
 def task_files(spec: GauntletEval, workdir: str | None, key: str) -> dict[str, str]:
     """The data of each task that has it, by label."""
-    tasks = _listed_tasks(*_read(spec.tasks, f"{key}.tasks"))
+    tasks = _listed_tasks(*_parsed(_text(spec, "tasks", key), spec.tasks))
     return {label: path for label, task in tasks.items() if (path := _find(task.dataset_uri, _roots(spec, workdir)))}
 
 
@@ -96,10 +102,14 @@ def _roots(spec: GauntletEval, workdir: str | None) -> list[Path]:
     return [Path(spec.data_root)] if spec.data_root else [Path(spec.tasks).parent, Path(workdir or ".")]
 
 
-def _read(path: str, key: str) -> tuple[dict[str, Any], dict[str, str]]:
-    if not Path(path).is_file():
-        raise InputError(f"{key}: there is no file {path}. Check the path.", key)
-    tree, places = parse_yaml(read_text(Path(path)), path)
+def _text(spec: GauntletEval, setting: str, key: str) -> str:
+    if (path := getattr(spec, setting)) and not Path(path).is_file():
+        raise InputError(f"{key}.{setting}: there is no file {path}. Check the path.", f"{key}.{setting}")
+    return read_text(Path(path)) if path else ""
+
+
+def _parsed(text: str, path: str) -> tuple[dict[str, Any], dict[str, str]]:
+    tree, places = parse_yaml(text, path)
     return tree if isinstance(tree, dict) else {}, places
 
 

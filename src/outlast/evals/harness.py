@@ -8,6 +8,7 @@ import random
 import re
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from outlast.errors import InputError
 from outlast.evals.likelihood import Request, likelihoods
 from outlast.evals.results import Prepared, Scored, digest_of
 from outlast.job.eval_settings import HarnessEval
+from outlast.job.settings import Job
 from outlast.text import did_you_mean, needs_extra
 
 _SEED = 1234  # the harness's own default
@@ -24,12 +26,14 @@ _BOOTSTRAP_SAMPLES = 1000
 _GENERATION_ROWS = 8
 
 
-def prepare_harness(spec: HarnessEval, workdir: str | None, tokenizer: Any, key: str) -> Prepared:
+def prepare_harness(spec: HarnessEval, job: Job, tokenizer: Any, key: str) -> Prepared:
     if not importlib.util.find_spec("lm_eval"):
         raise InputError(f"{key} {needs_extra('harness')}", key)
-    with _harness_run(workdir):
+    with _harness_run(job.workdir):
         loaded = _load(spec, f"{key}.tasks")
         content = {name: _content(task, spec.limit, f"{key}.tasks") for name, task in loaded["tasks"].items()}
+        if job.data.rules > 1:
+            content = {name: content[name] + _rows_hash(task, spec.limit) for name, task in loaded["tasks"].items()}
     metrics = [f"{group}/*" for group in loaded["groups"]]
     for name, task in loaded["tasks"].items():
         filters = [each["name"] for each in task.config.filter_list or [{"name": "none"}]]
@@ -40,11 +44,18 @@ def prepare_harness(spec: HarnessEval, workdir: str | None, tokenizer: Any, key:
     def score(model: Any, kernels: str) -> Scored:
         from lm_eval.evaluator import evaluate
 
-        with _harness_run(workdir):
+        with _harness_run(job.workdir):
             adapted = _adapted(model, kernels, tokenizer, spec.batch_size)
             return _scored(evaluate(adapted, loaded, limit=spec.limit, bootstrap_iters=_BOOTSTRAP_SAMPLES), loaded)
 
-    return Prepared(metrics, digest_of(content), [], score)
+    data = [file for task in loaded["tasks"].values() for file in _data_of(task)]
+    return Prepared(metrics, digest_of(content), [], score, [*spec.tasks, *data])
+
+
+def _data_of(task: Any) -> list[str]:
+    files = (task.config.dataset_kwargs or {}).get("data_files") or task.config.dataset_path or []
+    parts = files.values() if isinstance(files, dict) else [files]
+    return [str(file) for part in parts for file in (part if isinstance(part, list) else [part])]
 
 
 @contextlib.contextmanager
@@ -125,8 +136,19 @@ def _content(task: Any, limit: int | None, key: str) -> str:
         except Exception as error:
             raise InputError(f"{key}: row {number + 1} of {task.task_name}: {_cause(error)}. Fix it.", key) from None
     settings = {name: value for name, value in task.dump_config().items() if name not in ("metadata", "dataset_kwargs")}
-    # A function's repr holds its address.
-    return digest_of([rendered, re.sub(r" at 0x[0-9a-f]+", "", ascii(settings))])
+    return digest_of([rendered, _without_addresses(settings)])
+
+
+def _rows_hash(task: Any, limit: int | None) -> str:
+    """What `_content` does not render: the rows that examples are drawn from, and fields that a task's code reads."""
+    examples = task.fewshot_docs() if task.get_config("num_fewshot") else None
+    docs = chain((doc for _, doc in task.doc_iterator(limit=limit)), examples or ())
+    return digest_of([digest_of(_without_addresses(doc)) for doc in docs])
+
+
+def _without_addresses(value: Any) -> str:
+    """The repr of a function holds its address."""
+    return re.sub(r" at 0x[0-9a-f]+", "", ascii(value))
 
 
 def _cause(error: Exception) -> str:

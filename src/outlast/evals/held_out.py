@@ -1,38 +1,36 @@
 """The `loss` eval: the job's objective on rows that it does not train on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
+
+import numpy as np
+import xxhash
 
 from outlast.errors import InputError
 from outlast.evals.likelihood import precision_of
 from outlast.evals.results import Prepared, Scored, digest_of, ratio_stderr
 from outlast.job.eval_settings import LossEval
 from outlast.job.settings import Job
-from outlast.training.data import Example, Examples, load_data, load_examples
+from outlast.training.data import Example, Examples, Row, load_data, load_examples
 from outlast.training.objectives import Distill, Dpo, NextToken
 from outlast.training.validation import cache_reference, evaluate_examples
 
 _LOWER_IS_BETTER = ("loss", "cross_entropy", "kl", "reward_rejected")
 _SHOWN_TOKENS = 40
+_MOST_KEPT_TOKENS = 4_000_000
 
 
-def prepare_loss(spec: LossEval, job: Job, tokenizer: Any, key: str) -> Prepared:
-    sets = _example_sets(spec, job, tokenizer, key)
-    chosen: dict[str, Any] = {
-        name: [examples[index] for index in range(spec.limit)]
-        if spec.limit and spec.limit < len(examples)
-        else examples
-        for name, examples in sets.items()
-    }
-    pairs = {job.train.objective == "dpo" and len(examples[0]) == 2 for examples in sets.values()}
+def prepare_loss(spec: LossEval, job: Job, tokenizer: Any, key: str, kept: Any = None) -> Prepared:
+    chosen, digest = _restored(kept) if kept else _read(spec, job, tokenizer, key)
+    pairs = {job.train.objective == "dpo" and len(examples[0]) == 2 for examples in chosen.values()}
     if len(pairs) > 1:
         raise InputError(f"{key}.data mixes preference pairs with other rows. Give each kind its own eval.", key)
     values = Dpo.metrics if True in pairs else Distill.metrics if job.train.teacher else NextToken.metrics
     per_token = None if True in pairs else "cross_entropy" if job.train.teacher else "loss"
     names = [*values, *(["perplexity"] if per_token else [])]
-    prefixes = ["", *(f"{name}/" for name in sets if name)]
+    prefixes = ["", *(f"{name}/" for name in chosen if name)]
 
     def score(model: Any, kernels: str) -> Scored:
         scoring_job = job.changed(train={"kernels": "plain"}) if kernels == "plain" else job
@@ -54,8 +52,57 @@ def prepare_loss(spec: LossEval, job: Job, tokenizer: Any, key: str) -> Prepared
         for examples in chosen.values():
             cache_reference(job, tokenizer, examples, precision, device)
 
-    digest = digest_of({name: examples.digest for name, examples in sets.items()})
-    return Prepared([prefix + name for prefix in prefixes for name in names], digest, [], score, before_loading)
+    metrics = [prefix + name for prefix in prefixes for name in names]
+    files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
+    files = files or validation_files(job)
+    return Prepared(metrics, digest, [], score, files, lambda: _to_keep(chosen, digest), before_loading)
+
+
+def validation_files(job: Job) -> list[str]:
+    validation = job.data.validation
+    return validation if isinstance(validation, list) else [source.path for source in job.data.train]
+
+
+def _read(spec: LossEval, job: Job, tokenizer: Any, key: str) -> tuple[dict[str, Any], str]:
+    """The examples to score, by set, and their hash."""
+    sets = _example_sets(spec, job, tokenizer, key)
+    chosen = {
+        name: [examples[index] for index in range(spec.limit)]
+        if spec.limit and spec.limit < len(examples)
+        else examples
+        for name, examples in sets.items()
+    }
+    if job.data.rules == 1:  # Its results are stored under the names of the token cache's entries.
+        return chosen, digest_of({name: examples.digest for name, examples in sets.items()})
+    return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()})
+
+
+def _hash_of(examples: Iterable[Example]) -> str:
+    """Of the tokens alone, so that no upgrade of a library or of the cache voids a result."""
+    hashed = xxhash.xxh3_128()
+    for example in examples:
+        for row in example:
+            hashed.update(f"{len(example)},{len(row.tokens)};".encode())
+            hashed.update(row.tokens.astype("<i8").tobytes() + row.learned.tobytes())
+    return hashed.hexdigest()
+
+
+def _to_keep(chosen: dict[str, Any], digest: str) -> Any:
+    sets: dict[str, list[Any]] = {name: [] for name in chosen}
+    tokens = 0
+    for name, examples in chosen.items():
+        for example in examples:
+            if (tokens := tokens + sum(len(row.tokens) for row in example)) > _MOST_KEPT_TOKENS:
+                return None
+            sets[name].append([(row.tokens.tolist(), row.learned.astype(int).tolist()) for row in example])
+    return {"sets": sets, "digest": digest}
+
+
+def _restored(kept: Any) -> tuple[dict[str, Any], str]:
+    def example(rows: Any) -> Example:
+        return tuple(Row(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
+
+    return {name: list(map(example, examples)) for name, examples in kept["sets"].items()}, kept["digest"]
 
 
 def _example_sets(spec: LossEval, job: Job, tokenizer: Any, key: str) -> dict[str, Examples]:

@@ -45,6 +45,10 @@ class Prepared:
     warnings: list[str]
     score: Callable[[Any, str], Scored]
     """Takes a transformers model in eval mode, and the kernel path that it may take."""
+    files: list[str]
+    """Where that content comes from."""
+    to_keep: Callable[[], Any] = field(default=lambda: None)
+    """What was read, as JSON, from which the same eval can be prepared without its files; or None."""
     before_loading: Callable[[str, Any], object] | None = None
     """Takes the precision and device, for work that needs another model and should not share memory with this one."""
 

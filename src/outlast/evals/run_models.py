@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from outlast.errors import InputError
+from outlast.evals.kept_inputs import as_it_began
 from outlast.job.settings import Job
 from outlast.runs.reader import Run
-from outlast.training.hub import model_digest
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class RunModel:
     step: int
     weights: Mapping[str, Tensor] | None
     """None for the starting model."""
+    keys: Mapping[str, str]
+    """The run's work keys."""
 
 
 def job_and_facts(run: Run) -> tuple[Job, dict[str, Any]]:
@@ -34,11 +36,8 @@ def job_and_facts(run: Run) -> tuple[Job, dict[str, Any]]:
 def model_at(run: Run, step: int | None) -> RunModel:
     """At `step`, where 0 is the starting model; by default the best checkpoint, or else the last."""
     job, facts = job_and_facts(run)
-    assert job.model
-    name, began_with = job.model.pretrained, facts["content"].get("model.pretrained")
-    if name and began_with != model_digest(name, job.model.revision):
-        raise InputError(f"{name} has changed since the run began with it. Put its files back as they were.")
+    job, keys = as_it_began(job, facts["content"]), run._refreshed().keys
     if step == 0 or (step is None and not job.trains):
-        return RunModel(job, facts, 0, None)
+        return RunModel(job, facts, 0, None, keys)
     checkpoint = run.checkpoint(step)
-    return RunModel(job, facts, checkpoint.step, checkpoint._tensors("model"))
+    return RunModel(job, facts, checkpoint.step, checkpoint._tensors("model"), keys)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from outlast.evals.checking import prepare
+from outlast.evals.checking import prepare, prepare_as_keyed
 from outlast.evals.results import Scored
 from outlast.job.settings import Job
 from outlast.training.adapters import bitsandbytes_only_if_quantized, merged
@@ -21,23 +21,38 @@ from outlast.training.model import load_trained
 from outlast.training.tokenizer import load_tokenizer
 
 ADAPTER_CONFIG = "adapter_config.json"
+Keys = Mapping[str, str] | None
+"""A run's work keys. With them, each eval scores the rows that its other results in the run are of, or fails."""
 
 
-def score_checkpoint(job: Job, name: str, weights: Mapping[str, torch.Tensor] | None, device: Device) -> Scored:
+def score_checkpoint(
+    job: Job, name: str, weights: Mapping[str, torch.Tensor] | None, device: Device, keys: Keys = None
+) -> Scored:
     """The eval `name` on a checkpoint's weights, or with None on the starting model."""
     tokenizer = load_tokenizer(job)
 
     def load(precision: str) -> Any:
         return load_model(job, tokenizer, weights, precision, device)
 
-    return dict(score_model(job, [name], tokenizer, load_config(job, tokenizer), load, device))[name]
+    return dict(score_model(job, [name], tokenizer, load_config(job, tokenizer), load, device, keys))[name]
 
 
 def score_model(
-    job: Job, names: Iterable[str], tokenizer: Any, config: Any, load: Callable[[str], Any], device: Device
+    job: Job,
+    names: Iterable[str],
+    tokenizer: Any,
+    config: Any,
+    load: Callable[[str], Any],
+    device: Device,
+    keys: Keys = None,
 ) -> Iterator[tuple[str, Scored]]:
     """Check every eval, then score each. `load(precision)` is called once for each precision that they need."""
-    prepared = {name: prepare(job, name, tokenizer, config) for name in names}
+    prepared = {
+        name: prepare_as_keyed(job, name, tokenizer, config, keys[f"eval/{name}"])
+        if keys
+        else prepare(job, name, tokenizer, config)
+        for name in names
+    }
     precisions = {name: precision_for(job, job.model_evals[name].precision, device) for name in prepared}
     for precision in dict.fromkeys(precisions.values()):
         evals = {name: each for name, each in prepared.items() if precisions[name] == precision}

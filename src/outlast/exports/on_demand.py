@@ -12,6 +12,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from outlast.errors import InputError, OutlastError
+from outlast.evals.checking import RowsChangedError, key_of, prepare, prepare_as_keyed
+from outlast.evals.kept_inputs import check_models
 from outlast.evals.results import Scored
 from outlast.evals.run_models import RunModel
 from outlast.evals.scoring import load_model, score_model
@@ -42,29 +44,50 @@ def export_model(
     def load(precision: str) -> Any:
         return load_model(job, tokenizer, model.weights, precision, device)
 
+    config = load_config(job, tokenizer)
+    keys = {f"eval/{each}": _key(job, each, tokenizer, config, model.keys[f"eval/{each}"]) for each in job.evals}
+    known = {
+        each: known[each] for each in job.evals if each in known and keys[f"eval/{each}"] == model.keys[f"eval/{each}"]
+    }
     unknown = [each for each in job.evals if each not in known]
     try:
-        found = score_model(job, unknown, tokenizer, load_config(job, tokenizer), load, device)
+        found = score_model(job, unknown, tokenizer, config, load, device, keys)
         reference = known | {each: asdict(replace(scored, rows=[])) for each, scored in found}
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
             (folder := Path(scratch) / "model").mkdir()
             write_export(job, name, model.weights, folder, model.facts)
-            request = {"job": job.model_dump(mode="json"), "name": name, "reference": reference}
+            check_models(job, model.facts["content"])
+            request = {"job": job.model_dump(mode="json"), "name": name, "reference": reference, "keys": keys}
             scores = _in_new_process(Path(scratch), request | {"facts": model.facts, "step": model.step})
             # A rename fails rather than replace a folder that has gained files meanwhile.
             folder.rename(target)
     except OSError as error:
         raise OutlastError(f"{target} was not written: {error}. Check the folder and the free space.") from None
+    if scores is None:
+        raise OutlastError(f"{target} was written whole and is kept, but it could not be scored, so it has no card.")
     return scores, reference
 
 
-def _in_new_process(scratch: Path, request: dict[str, Any]) -> dict[str, Scored]:
+def _key(job: Job, name: str, tokenizer: Any, config: Any, in_the_run: str) -> str:
+    """The key of the rows to score: the run's while they can be had, and else those that the files hold now."""
+    try:
+        prepare_as_keyed(job, name, tokenizer, config, in_the_run)
+    except RowsChangedError:
+        now = prepare(job, name, tokenizer, config)
+        changed = " or ".join(now.files)
+        print(f"Eval {name}: {changed} has changed, so the checkpoint is scored again too.", file=sys.stderr)
+        return key_of(job, name, now)
+    return in_the_run
+
+
+def _in_new_process(scratch: Path, request: dict[str, Any]) -> dict[str, Scored] | None:
+    """None if that process failed; it has then said why."""
     (scratch / "request.json").write_text(json.dumps(request))
     # -P keeps the user's own modules in the working directory from shadowing ours.
     done = subprocess.run([sys.executable, "-P", "-m", __name__, scratch], stdout=sys.__stderr__)
     if done.returncode:
-        raise OutlastError("The export could not be scored, so none was kept. --no-score leaves the evals out.")
+        return None
     return {name: Scored(**scored) for name, scored in json.loads((scratch / "scores.json").read_bytes()).items()}
 
 

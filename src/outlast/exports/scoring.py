@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from outlast.errors import OutlastError
 from outlast.evals.results import Scored
-from outlast.evals.scoring import load_folder, precision_for, score_model
+from outlast.evals.scoring import Keys, load_folder, precision_for, score_model
 from outlast.exports.card import model_card
 from outlast.job.eval_settings import MaxDrop
 from outlast.job.settings import Job
@@ -28,13 +28,14 @@ def score_export(
     facts: Mapping[str, Any],
     step: int,
     device: Device,
+    keys: Keys = None,
 ) -> dict[str, Scored]:
     """Call it in another process than the writer's. `reference` holds the checkpoint's own results, by eval."""
     tokenizer, evals = load_tokenizer(job), job.model_evals
     _check_tokenizer(job, name, folder, tokenizer)
     if not evals:
         load_folder(job, folder, tokenizer, precision_for(job, "auto", device), device)
-    scores = _scores(job, evals, folder, tokenizer, device)
+    scores = _scores(job, evals, folder, tokenizer, device, keys)
     precisions = {precision_for(job, spec.precision, device) for spec in evals.values()}
     card = model_card(job, name, folder, step, facts, scores, reference, sorted(precisions))
     (folder / "README.md").write_text(card, encoding="utf-8")
@@ -43,16 +44,18 @@ def score_export(
     return scores
 
 
-def score_folder(job: Job, name: str, folder: Path, device: Device) -> Scored:
+def score_folder(job: Job, name: str, folder: Path, device: Device, keys: Keys) -> Scored:
     """One eval on an export that is already published."""
-    return _scores(job, [name], folder, load_tokenizer(job), device)[name]
+    return _scores(job, [name], folder, load_tokenizer(job), device, keys)[name]
 
 
-def _scores(job: Job, names: Iterable[str], folder: Path, tokenizer: Any, device: Device) -> dict[str, Scored]:
+def _scores(
+    job: Job, names: Iterable[str], folder: Path, tokenizer: Any, device: Device, keys: Keys
+) -> dict[str, Scored]:
     def load(precision: str) -> Any:
         return load_folder(job, folder, tokenizer, precision, device)
 
-    return dict(score_model(job, names, tokenizer, load_config(job, tokenizer), load, device))
+    return dict(score_model(job, names, tokenizer, load_config(job, tokenizer), load, device, keys))
 
 
 def _check_tokenizer(job: Job, name: str, folder: Path, tokenizer: Any) -> None:

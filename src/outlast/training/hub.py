@@ -77,7 +77,11 @@ def model_digest(name: str, revision: str | None = None) -> str:
                     hashed.update(block)
         return hashed.hexdigest()
 
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = [
+        (str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for file in files
+        if (stat := file.stat())
+    ]
     return remembered("model_digests", stamps, compute)
 
 

@@ -16,7 +16,8 @@ _CARD = "README.md"
 def run_export(assignment: Assignment) -> Json:
     this = Try(assignment)
     with scratch_folder(this.store, this.path) as folder:
-        write_export(this.job, this.work.name, this.weights(), folder, assignment.task.facts)
+        with this.unchanged_inputs() as job:
+            write_export(job, this.work.name, this.weights(), folder, assignment.task.facts)
         return {"files": put_folder(this.store, layout.exported(this.path), folder)}
 
 
@@ -26,8 +27,10 @@ def run_score(assignment: Assignment) -> Json:
     files = this.store.read_json(layout.ending(this.path, "export"))["files"]
     results = {name: state.results.get(state.work("eval", name, work.step).id) for name in this.job.evals}
     reference = {name: result.score for name, result in results.items() if result and result.state == "completed"}
-    with ExitStack() as stack:
+    with ExitStack() as stack, this.unchanged_inputs() as job:
         folder = local_copy(this.store, path, files, stack)
-        scored = score_export(this.job, work.name, folder, reference, assignment.task.facts, work.step, this.device)
+        scored = score_export(
+            job, work.name, folder, reference, assignment.task.facts, work.step, this.device, state.keys
+        )
         files[_CARD] = put_bytes(this.store, f"{path}/{_CARD}", (folder / _CARD).read_bytes())
     return {"files": files, "scores": {name: this.store_score(name, score) for name, score in scored.items()}}

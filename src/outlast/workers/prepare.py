@@ -33,11 +33,13 @@ def prepare(job: Job) -> Json:
         }
 
     from outlast.evals.checking import check_evals
+    from outlast.evals.kept_inputs import keep_template
     from outlast.exports.checking import check_exports
     from outlast.training.planning import plan_training
 
     plan = plan_training(job)
     eval_content, eval_warnings = check_evals(plan)
+    keep_template(plan.job, plan.tokenizer.chat_template)
     return {
         "job": plan.job.model_dump(mode="json"),
         "content": plan.content,

@@ -1,19 +1,20 @@
 """What the workers of evals and exports share."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from outlast.context import Checkpoint, generators
 from outlast.errors import OutlastError
+from outlast.job.settings import Job
 from outlast.runs import layout
 from outlast.runs.entries import Json, Work
 from outlast.runs.hashed_files import get_folder, put_bytes
 from outlast.runs.journal import Journal
+from outlast.runs.scratch import temporary_folder
 from outlast.runs.state import RunState
 from outlast.runs.store import Store, to_json
 from outlast.workers import machine
@@ -38,6 +39,14 @@ class Try:
         generators.seed(self.job.seed)
         enter_workdir(self.job)
 
+    @contextmanager
+    def unchanged_inputs(self) -> Iterator[Job]:
+        """The job, for work that reads the starting model, the tokenizer and the chat template again."""
+        from outlast.evals.kept_inputs import as_it_began, check_models
+
+        yield as_it_began(self.job, self.state.content)
+        check_models(self.job, self.state.content)  # Their files were being read all the while.
+
     def weights(self) -> Mapping[str, torch.Tensor] | None:
         """None is the starting model."""
         if self.work.step and not self.checkpoint:
@@ -53,6 +62,6 @@ class Try:
 def local_copy(store: Store, path: str, files: Json, stack: ExitStack) -> Path:
     if store.is_local:
         return Path(store.location(path))
-    folder = Path(stack.enter_context(TemporaryDirectory(prefix="outlast-")))
+    folder = stack.enter_context(temporary_folder())
     get_folder(store, path, files, folder)
     return folder
