@@ -1,16 +1,21 @@
 """Finding a model's files, against a hub on loopback."""
 
+import json
 import os
 import shutil
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import HfApi, constants, hf_hub_download
 from support.hub import COMMIT, TOKEN, Hub
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
 from outlast.training import hub as hub_module
+from outlast.training.data import read_rows
 from outlast.training.hub import model_digest, model_folder
 
 
@@ -24,7 +29,17 @@ def published(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(published, tmp_path, monkeypatch):
+def waits(monkeypatch):
+    """Our pauses between tries. Neither they nor huggingface_hub's own take any time."""
+    asked = []
+    monkeypatch.setattr("outlast.training.hub_retries.sleep", asked.append)
+    for module in ("utils._http", "file_download"):
+        monkeypatch.setattr(f"huggingface_hub.{module}.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    return asked
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch, waits):
     server = Hub()
     server.models = dict.fromkeys(("some/model", "some/gated", "some/private"), published)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -154,6 +169,115 @@ def test_a_hub_that_refuses_or_is_gone_still_leaves_the_cache(hub):
     assert find("some/model", weights=True) == found
     with pytest.raises(InputError, match="the hub cannot be reached"):
         find("some/other")
+
+
+NEWER = "ab" * 20
+
+
+@pytest.mark.parametrize("part", ["GET /api", "HEAD /some", "GET /some/model/resolve/" + COMMIT + "/model.safe"])
+@pytest.mark.parametrize("status", [429, 500, 503, 529, 0])
+def test_a_passing_fault_in_any_request_is_waited_out(hub, published, part, status):
+    hub.faults[part] = [(status, {})] * 6
+    folder, _ = find("some/model", weights=True)
+    assert (folder / "model.safetensors").read_bytes() == (published / "model.safetensors").read_bytes()
+    assert not hub.faults[part]
+
+
+def test_the_wait_is_as_long_as_the_hub_asks(hub, waits):
+    hub.faults["/api"] = [
+        (429, {"RateLimit": '"api";r=0;t=55', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}),
+        (429, {"Retry-After": "17"}),
+        (503, {"Retry-After": formatdate(time.time() + 300, usegmt=True)}),
+        (502, {"RateLimit": '"api";r=499;t=200', "Retry-After": "soon"}),
+    ]
+    find("some/model")
+    assert waits == [56, 17, pytest.approx(270, abs=30), 8]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "pauses"),
+    [(503, {}, [1, 2, 4, 8, 16, 30]), (429, {"Retry-After": "3600"}, []), (403, {}, [])],
+)
+def test_waiting_ends_with_the_hubs_answer(hub, waits, status, headers, pauses):
+    hub.faults[""] = [(status, headers)] * 100
+    with pytest.raises(InputError, match=f"the hub answered {status}"):
+        find("some/model")
+    assert waits == pauses
+
+
+@pytest.mark.parametrize("status", [429, 503, 0])
+def test_a_whole_cached_model_waits_for_nothing(hub, waits, caplog, status):
+    found = find("some/model", weights=True)
+    hub.faults[""] = [(status, {})] * 100
+    assert find("some/model", weights=True) == found and not waits
+    assert COMMIT in caplog.text
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("stale", ["ref to nothing", "ref to no weights", "no ref", "listing", "cut listing"])
+def test_a_cached_model_is_used_whatever_the_caches_indexes_say(hub, tmp_path, monkeypatch, stale, offline):
+    monkeypatch.setenv("OUTLAST_CACHE", str(tmp_path / "cache"))
+    found = find("some/model", weights=True)
+    (listing,) = (tmp_path / "cache/hub_listings").iterdir()
+    hub.commit = NEWER
+    {
+        "ref to nothing": lambda: HfApi().resolve_revision("some/model"),
+        "ref to no weights": lambda: find("some/model"),
+        "no ref": (tmp_path / "hub/models--some--model/refs/main").unlink,
+        "listing": (found[0] / "generation_config.json").unlink,
+        "cut listing": lambda: listing.write_text('["conf'),
+    }[stale]()
+    hub.faults[""] = [(503, {})] * 100
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert find("some/model", weights=True) == find("some/model", COMMIT, weights=True) == found
+
+
+def test_another_branchs_files_never_stand_in(hub, tmp_path):
+    find("some/model", weights=True)
+    refs = tmp_path / "hub/models--some--model/refs"
+    (refs / "main").rename(refs / "early")
+    hub.is_broken = True
+    assert find("some/model", "early")[1] == COMMIT
+    for revision in (None, "late", NEWER):
+        with pytest.raises(InputError, match="is not on this machine"):
+            find("some/model", revision)
+
+
+def test_an_index_of_shards_that_one_file_replaced_is_passed_over(hub, published, tmp_path):
+    hub.models["some/stale"] = shutil.copytree(published, tmp_path / "stale")
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "stale/model.safetensors.index.json").write_text(json.dumps(index))
+    AutoModelForCausalLM.from_pretrained(find("some/stale", weights=True)[0])
+
+
+def test_a_dataset_is_waited_for_and_its_cached_rows_outlast_the_hub(hub, waits, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setenv("OUTLAST_CACHE", str(tmp_path / "cache"))
+    settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": False, "HF_UPDATE_DOWNLOAD_COUNTS": False}
+    settings |= {
+        "USE_PARQUET_EXPORT": False,
+        "HUB_DATASETS_URL": hub.url + "/datasets/{repo_id}/resolve/{revision}/{path}",
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(datasets.config, name, value)
+    (folder := tmp_path / "rows").mkdir()
+    (folder / "README.md").write_text("---\nconfigs: [{config_name: default, data_files: train.jsonl}]\n---\n")
+    (folder / "train.jsonl").write_text('{"text": "old"}\n')
+    hub.models["some/rows"] = folder
+
+    def texts():
+        return [row["text"] for _, row in read_rows("some/rows")]
+
+    hub.faults = {"GET /api": [(429, {"Retry-After": "7"})], "GET /datasets": [(502, {})]}
+    assert (texts(), waits) == (["old"], [7, 1])
+    (folder / "train.jsonl").write_text('{"text": "new"}\n')
+    hub.commit, hub.faults = NEWER, {"/resolve/": [(503, {})] * 1000}
+    assert texts() == ["old"]
+    hub.faults = {"": [(503, {})] * 1000}
+    assert texts() == ["old"]
+    hub.faults = {}
+    assert texts() == ["new"]
 
 
 def test_a_folders_digest_follows_its_content_alone(tmp_path):

@@ -20,6 +20,7 @@ from outlast.evals.results import Prepared, Scored, digest_of
 from outlast.job.eval_settings import HarnessEval
 from outlast.job.settings import Job
 from outlast.text import did_you_mean, needs_extra
+from outlast.training.hub_retries import patiently
 
 _SEED = 1234  # the harness's own default
 _BOOTSTRAP_SAMPLES = 1000
@@ -82,7 +83,7 @@ def _load(spec: HarnessEval, key: str) -> dict[str, Any]:
             fix = did_you_mean(name, known) or " Name one of its tasks, or a YAML file."
             raise InputError(f"{key}: lm-evaluation-harness has no task {name}.{fix}", key)
     try:
-        loaded = manager.load(list(spec.tasks))
+        loaded = patiently(lambda: manager.load(list(spec.tasks)))
     except Exception as error:  # A task is a template and code, and reads its data here: any error is possible.
         raise InputError(f"{key}: {_cause(error)}. Check the task and that its data can be read.", key) from None
     for name, task in loaded["tasks"].items():

@@ -1,7 +1,9 @@
 """Finding a model's files: in a folder, in a run, or on the Hugging Face Hub."""
 
 import json
-from collections.abc import Iterator
+import logging
+import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -12,11 +14,14 @@ import httpx2
 import huggingface_hub as hub
 import xxhash
 from huggingface_hub import errors
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from outlast.errors import InputError
 from outlast.runs.reader import open_run
 from outlast.training.cache import cache_folder, cached_folder, digest, remembered, replace_file
+from outlast.training.hub_retries import patiently
+
+log = logging.getLogger("outlast")
 
 # Everything that a config or a tokenizer is read from. Repositories often hold the weights in several formats too.
 SMALL_FILES = [
@@ -36,7 +41,6 @@ SMALL_FILES = [
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 UNAVAILABLE = (
     errors.LocalEntryNotFoundError,
-    errors.RevisionResolutionError,
     errors.OfflineModeIsEnabled,
     httpx2.HTTPError,
 )
@@ -113,49 +117,107 @@ def _has_weights(folder: Path) -> bool:
     return any(all((folder / file).exists() for file in weight_files(folder, whole)) for whole in WEIGHT_FILES)
 
 
+def _is_whole(folder: Path) -> bool:
+    return (folder / "config.json").exists() and _has_weights(folder)
+
+
 def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     folder = _small_files(name, revision)
     for whole in WEIGHT_FILES:
         if weights and not _has_weights(folder):
-            with suppress(errors.RemoteEntryNotFoundError):
-                _download(name, folder.name, weight_files(folder, whole))
+            # A repository may keep the index of shards that one file has since replaced. transformers takes the file.
+            for files in dict.fromkeys([(whole,), tuple(weight_files(folder, whole))]):
+                with suppress(errors.RemoteEntryNotFoundError):
+                    patiently(partial(_download, name, folder.name, files))
+                    break
     return folder
 
 
 @cache
 def _small_files(name: str, revision: str | None) -> Path:
-    api = hub.HfApi()
+    cached = _cached_snapshot(name, revision)
+    # Another tool may have filled the cache, with only the files that it read.
+    is_enough = cached and _is_whole(cached) and any(cached.glob("tokenizer*"))
+    fetch = partial(_fetch_small_files, name, revision)
     try:
-        commit = api.resolve_revision(name, revision=revision, local_files_only=hub.is_offline_mode()).resolved
-        files = _listing(api, name, commit)
+        return fetch() if is_enough else patiently(fetch)
     except UNAVAILABLE:
-        # Another tool may have filled the cache, with only the files that loading reads.
-        with suppress(errors.LocalEntryNotFoundError):
-            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
-        raise
-    small = [file for file in files if "/" not in file and any(fnmatch(file, pattern) for pattern in SMALL_FILES)]
+        if not cached:
+            raise
+    if cached.name != revision and not (hub.is_offline_mode() and cached.name == _cached_commit(name, revision)):
+        log.warning("The hub cannot say what %s is now, so this machine's copy is used: commit %s.", name, cached.name)
+    return cached
+
+
+def _fetch_small_files(name: str, revision: str | None) -> Path:
+    commit = revision if revision and is_commit(revision) else str(_model_info(name, revision).sha)
+    small = [file for file in _listing(name, commit) if "/" not in file and any(fnmatch(file, p) for p in SMALL_FILES)]
     if not small:
         raise InputError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
     with disable_progress_bars():
-        return _download(name, commit, small)
+        folder = _download(name, commit, small)
+    if commit != _cached_commit(name, revision):
+        with suppress(OSError):  # A shared cache may be read-only.
+            replace_file(_ref(name, revision), commit.encode())
+    return folder
 
 
-def _listing(api: hub.HfApi, name: str, commit: str) -> list[str]:
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+
+
+def _model_info(name: str, revision: str | None) -> hub.ModelInfo:
+    return hub.HfApi().model_info(name, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _listing(name: str, commit: str) -> list[str]:
     """Asked for once, so that a restart asks the hub nothing."""
     # Not `remembered`: the hub's errors are OSErrors, which it would report as the cache's own.
     kept = cache_folder("hub_listings") / digest(hub.constants.HF_HUB_CACHE, name, commit)
-    if not kept.exists():
-        # Some mirrors serve a commit's files, but list only a branch's. `snapshot_download` fails on those.
-        latest = api.model_info(name)
-        model = latest if latest.sha == commit else api.model_info(name, revision=commit)
-        replace_file(kept, json.dumps([file.rfilename for file in model.siblings or []]).encode())
-    return list(json.loads(kept.read_bytes()))
+    with suppress(FileNotFoundError, ValueError):
+        return list(json.loads(kept.read_bytes()))
+    # Some mirrors serve a commit's files, but list only a branch's. `snapshot_download` fails on those.
+    latest = _model_info(name, None)
+    files = [file.rfilename for file in (latest if latest.sha == commit else _model_info(name, commit)).siblings or []]
+    replace_file(kept, json.dumps(files).encode())
+    return files
 
 
-def _download(name: str, commit: str, files: list[str]) -> Path:
+def _download(name: str, commit: str, files: Sequence[str]) -> Path:
     with ThreadPoolExecutor(8) as pool:
         first, *_ = pool.map(partial(hub.hf_hub_download, name, revision=commit), files)
     return Path(first).parent
+
+
+def _repository(name: str) -> Path:
+    validate_repo_id(name)
+    return Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
+
+
+def _ref(name: str, revision: str | None) -> Path:
+    """The file in which every Hugging Face tool notes the commit that a branch or tag last had."""
+    return _repository(name) / "refs" / (revision or "main")
+
+
+def _cached_commit(name: str, revision: str | None) -> str:
+    if revision and is_commit(revision):
+        return revision
+    return ref.read_text().strip() if (ref := _ref(name, revision)).is_file() else ""
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """The revision's files on this machine. For `main`, where those are not a whole model, the newest that are.
+
+    A mere look at a branch moves its ref, which then names a commit whose weights were never downloaded.
+    """
+    repository = _repository(name)
+    snapshots = {folder.name: folder for folder in repository.glob("snapshots/*") if any(folder.glob("*"))}
+    noted = snapshots.get(_cached_commit(name, revision))
+    if revision not in (None, "main") or (noted and _is_whole(noted)):
+        return noted
+    of_other_refs = {ref.read_text().strip() for ref in repository.glob("refs/**/*") if ref.is_file()}
+    whole = [folder for commit, folder in snapshots.items() if commit not in of_other_refs and _is_whole(folder)]
+    return max(whole, key=lambda folder: folder.stat().st_mtime, default=noted)
 
 
 @contextmanager

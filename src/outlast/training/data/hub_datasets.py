@@ -1,16 +1,24 @@
 """Hugging Face datasets, from the hub or a folder, copied into the cache."""
 
 import json
+import logging
 import re
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from huggingface_hub import HfApi
 
 from outlast.errors import InputError
 from outlast.text import needs_extra
 from outlast.training.cache import cache_folder, cached_folder, content_hash, digest, replace_file
 from outlast.training.data.files import DataFile
 from outlast.training.data.rows import without_nulls
+from outlast.training.hub import is_commit
+from outlast.training.hub_retries import passing_fault, patiently
+
+log = logging.getLogger("outlast")
 
 _SAVED_SPLIT = ("dataset_info.json", "state.json")
 _DATASET = re.compile(r"(?P<name>.*?)(?::(?P<config>[\w.-]+))??(?::(?P<split>\w+(?:\[[\d:%-]*\])?))?", re.S)
@@ -45,37 +53,51 @@ def dataset_file(path: str, key: str | None) -> DataFile:
         files = [file.relative_to(name) for file in sorted(Path(name).rglob("*")) if file.is_file()]
         shown = [file for file in files if not any(part.startswith((".", "cache-")) for part in file.parts)]
         version = digest([(str(file), content_hash(name / file)) for file in shown])
-    else:
-        name, _, revision = name.partition("@")
-        version = _hub_commit(name, revision or None, key)
+        return DataFile(path, _rows(name, config, split, version, key))
+    name, _, revision = name.partition("@")
+    return DataFile(path, _hub_rows(name, revision or None, config, split, key))
 
+
+def _rows(name: str, config: str | None, split: str, version: str, key: str | None) -> Path:
     def fill(folder: Path) -> None:
         # The library's own cache would be a second copy, and it misses changes to a local folder's files.
         with TemporaryDirectory(dir=folder) as scratch, (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
             rows = _load(name, config, split, version, scratch, key)
             file.writelines(json.dumps(without_nulls(row), default=str) + "\n" for row in rows)
 
-    return DataFile(path, cached_folder("datasets", [version, config, split], fill) / "rows.jsonl")
+    return cached_folder("datasets", [version, config, split], fill) / "rows.jsonl"
 
 
-def _hub_commit(name: str, revision: str | None, key: str | None) -> str:
-    """The dataset's commit now; without the hub, the one that it last had."""
-    from huggingface_hub import HfApi
-
-    last = cache_folder("dataset_commits") / digest(name, revision)
+def _hub_rows(name: str, revision: str | None, config: str | None, split: str, key: str | None) -> Path:
+    """The split at the dataset's commit now; without the hub, at the last commit that it was downloaded from."""
+    if revision and is_commit(revision):
+        return _rows(name, config, split, revision, key)
+    # The second is that of any split, which is all that version 0.1.0 noted.
+    notes = [cache_folder("dataset_commits") / digest(name, revision, *rest) for rest in ([config, split], [])]
+    last = next((note.read_text() for note in notes if note.exists()), None)
+    look_up = partial(HfApi().dataset_info, name, revision=revision, timeout=10)
     try:
-        commit = str(HfApi().dataset_info(name, revision=revision, timeout=10).sha)
+        commit = str((look_up() if last else patiently(look_up)).sha)
     except Exception as error:  # offline, refused or unknown: each is its own class, in two libraries
-        if last.exists():
-            return last.read_text()
-        raise InputError(
-            f"{name}: no such folder, and no dataset of that name can be read from the hub "
-            f"({type(error).__name__}). Check the name, and set HF_TOKEN for a private or gated one.",
-            key,
-        ) from None
-    if not last.exists() or last.read_text() != commit:
-        replace_file(last, commit.encode())
-    return commit
+        if not last:
+            fix = (
+                "Try again later"
+                if passing_fault(error)
+                else "Check the name, and set HF_TOKEN for a private or gated one"
+            )
+            problem = f"no such folder, and no dataset of that name can be read from the hub ({type(error).__name__})"
+            raise InputError(f"{name}: {problem}. {fix}.", key) from None
+        commit = last
+    try:
+        rows = _rows(name, config, split, commit, key)
+    except InputError as error:
+        if not last or last == commit or not passing_fault(error):
+            raise
+        log.warning("The hub does not serve the newest %s, so this machine's copy is used: commit %s.", name, last)
+        return _rows(name, config, split, last, key)
+    if commit != last:
+        replace_file(notes[0], commit.encode())
+    return rows
 
 
 def _load(name: str, config: str | None, split: str, version: str, scratch: str, key: str | None) -> Any:
@@ -86,7 +108,9 @@ def _load(name: str, config: str | None, split: str, version: str, scratch: str,
     try:
         if not _saved_to_disk(Path(name)):
             revision = None if Path(name).is_dir() else version
-            return datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=scratch)
+            return patiently(
+                lambda: datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=scratch)
+            )
         saved = datasets.load_from_disk(name)
         splits = saved if isinstance(saved, dict) else {"train": saved}
         if split not in splits:
@@ -94,4 +118,5 @@ def _load(name: str, config: str | None, split: str, version: str, scratch: str,
         return splits[split]
     except Exception as error:  # the library's errors share no base class
         cause = " ".join(str(error.__cause__ or error).split())[:300].rstrip(".")
-        raise InputError(f"{name}: {cause}. Name a dataset as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT.", key) from None
+        fix = "Try again later" if passing_fault(error) else "Name a dataset as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT"
+        raise InputError(f"{name}: {cause}. {fix}.", key) from error
