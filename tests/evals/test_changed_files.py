@@ -11,7 +11,7 @@ from support.harness_tasks import MULTIPLE_CHOICE, harness_task
 
 from outlast.errors import InputError, OutlastError
 from outlast.evals.checking import check_evals
-from outlast.evals.kept_inputs import as_it_began
+from outlast.evals.kept_inputs import as_it_began, check_models
 from outlast.evals.run_models import model_at
 from outlast.evals.scoring import score_checkpoint
 from outlast.exports.on_demand import export_model
@@ -151,6 +151,17 @@ def test_a_run_keeps_its_chat_template_and_refuses_another_model_or_tokenizer(tm
     lively_model(tmp_path / "model", seed=1)
     with pytest.raises(InputError, match="model has changed"):
         reread()
+
+
+def test_only_a_loss_eval_needs_the_teacher_as_it_was(tmp_path, model):
+    teacher = shutil.copytree(model, tmp_path / "teacher")
+    data = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0.3}
+    plan = planned(model, data=data, train={"teacher": str(teacher)}, evals={"say": {"type": "generate"}})
+    check_models(plan.job, plan.content, ["val"])
+    (teacher / "config.json").write_text("{}")
+    check_models(plan.job, plan.content, ["say"])
+    with pytest.raises(InputError, match="teacher has changed"):
+        check_models(plan.job, plan.content, ["val"])
 
 
 def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, run_job, monkeypatch, capfd):

@@ -4,7 +4,7 @@ A copy may be absent or damaged. Its reader then has only the files, and refuses
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ def _template_copy(job: Job, content: str | None) -> Path | None:
 
 
 def as_it_began(job: Job, content: Mapping[str, str]) -> Job:
-    """A run's job, once its models, tokenizer and chat template are known to have the `content` that it recorded."""
+    """A run's job, once its model, tokenizer and chat template are known to have the `content` that it recorded."""
     check_models(job, content)
     copy = _template_copy(job, content.get("chat template"))
     if copy and copy.exists() and digest(copy.read_bytes().decode(errors="replace")) == content["chat template"]:
@@ -60,13 +60,12 @@ def as_it_began(job: Job, content: Mapping[str, str]) -> Job:
     return job
 
 
-def check_models(job: Job, content: Mapping[str, str]) -> None:
-    """Models are too large to keep a copy of."""
+def check_models(job: Job, content: Mapping[str, str], evals: Iterable[str] = ()) -> None:
+    """The starting model, and the teacher if any of `evals` reads it. Models are too large to keep a copy of."""
     assert job.model
-    models = {
-        "model.pretrained": (job.model.pretrained, job.model.revision),
-        "train.teacher": (job.train.teacher, None),
-    }
+    models = {"model.pretrained": (job.model.pretrained, job.model.revision)}
+    if any(job.evals[name].type == "loss" for name in evals):
+        models["train.teacher"] = (job.train.teacher, None)
     for key, (name, revision) in models.items():
         if name and key in content and model_digest(name, revision) != content[key]:
             raise _changed(name, key)

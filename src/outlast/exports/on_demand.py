@@ -57,7 +57,7 @@ def export_model(
         with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
             (folder := Path(scratch) / "model").mkdir()
             write_export(job, name, model.weights, folder, model.facts)
-            check_models(job, model.facts["content"])
+            check_models(job, model.facts["content"], job.evals)
             request = {"job": job.model_dump(mode="json"), "name": name, "reference": reference, "keys": keys}
             scores = _in_new_process(Path(scratch), request | {"facts": model.facts, "step": model.step})
             # A rename fails rather than replace a folder that has gained files meanwhile.

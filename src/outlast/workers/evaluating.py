@@ -35,12 +35,12 @@ def run_eval(assignment: Assignment) -> Json:
 
             export = next(r for r in this.state.results.values() if r.number == this.work.of_export and r.files)
             folder = local_copy(this.store, layout.exported(export.path), export.files, stack)
-            job = stack.enter_context(this.unchanged_inputs())
+            job = stack.enter_context(this.unchanged_inputs(name))
             score = this.store_score(name, score_folder(job, name, folder, this.device, this.state.keys))
         else:
             from outlast.evals.scoring import score_checkpoint
 
-            job = stack.enter_context(this.unchanged_inputs())
+            job = stack.enter_context(this.unchanged_inputs(name))
             score = this.store_score(name, score_checkpoint(job, name, this.weights(), this.device, this.state.keys))
     return {"scores": {name: score}}
 

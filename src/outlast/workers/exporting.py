@@ -27,7 +27,7 @@ def run_score(assignment: Assignment) -> Json:
     files = this.store.read_json(layout.ending(this.path, "export"))["files"]
     results = {name: state.results.get(state.work("eval", name, work.step).id) for name in this.job.evals}
     reference = {name: result.score for name, result in results.items() if result and result.state == "completed"}
-    with ExitStack() as stack, this.unchanged_inputs() as job:
+    with ExitStack() as stack, this.unchanged_inputs(*this.job.evals) as job:
         folder = local_copy(this.store, path, files, stack)
         scored = score_export(
             job, work.name, folder, reference, assignment.task.facts, work.step, this.device, state.keys

@@ -40,12 +40,12 @@ class Try:
         enter_workdir(self.job)
 
     @contextmanager
-    def unchanged_inputs(self) -> Iterator[Job]:
+    def unchanged_inputs(self, *evals: str) -> Iterator[Job]:
         """The job, for work that reads the starting model, the tokenizer and the chat template again."""
         from outlast.evals.kept_inputs import as_it_began, check_models
 
         yield as_it_began(self.job, self.state.content)
-        check_models(self.job, self.state.content)  # Their files were being read all the while.
+        check_models(self.job, self.state.content, evals)  # Their files were being read all the while.
 
     def weights(self) -> Mapping[str, torch.Tensor] | None:
         """None is the starting model."""
