@@ -5,8 +5,8 @@ PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests?/' .venv/lib || true
 # Tests start hundreds of interpreters, which should not each compile our source. TESTS narrows a suite to some paths.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q $(TESTS)
-# Many tests wait for part of their time, so there is a worker more than there are cores.
-SIDE_BY_SIDE := -n $$(($$(nproc) + 1)) --maxprocesses 6 --dist worksteal
+# Tests wait for much of their time, so there are more workers than cores.
+SIDE_BY_SIDE := -n $$((2 * $$(nproc))) --maxprocesses 6 --dist worksteal
 
 .PHONY: install demo tools test test-slow test-cluster test-long gpu lint docs lock
 

@@ -1,7 +1,6 @@
 """The manual's pages, followed as a reader would."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 from support.models import tiny_model
+from support.needs import lacking
 from support.reader import Reader
 
 from outlast.cli.main import build_app
@@ -31,22 +31,22 @@ def blocks(page):
 @pytest.fixture
 def clone(tmp_path):
     """The examples, and the README's job with rows for it, all on a tiny model."""
-    model = str(tiny_model(tmp_path / "tiny", "llama", hidden_size=64))
+    model = str(tiny_model(tmp_path / "tiny", "llama", hidden_size=64, num_hidden_layers=1))
     shutil.copytree(PROJECT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("runs"))
     (tmp_path / "job.yaml").write_text(next(text for _, language, text in blocks(PAGES[0]) if language == "yaml"))
     for job in tmp_path.rglob("*.yaml"):
         job.write_text(job.read_text().replace(MODEL, model))
-    rows = [{"instruction": f"Count {n}.", "input": "", "output": str(n)} for n in range(40)]
+    rows = [{"instruction": f"Count {n}.", "input": "", "output": str(n)} for n in range(9)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return tmp_path
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name)
-def test_a_page_works_from_top_to_bottom(page, clone, start_process, request):
+def test_a_page_works_from_top_to_bottom(page, clone, start_process, shared_template, request):
     """Every `sh` block is typed. One that needs a bucket, a cluster or the network is marked `text` instead."""
     if "| jq " in page.read_text() and not shutil.which("jq"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("jq is not installed")
+        lacking("jq is not installed: see .ci/packages.sh")
     if page.name == "importing.md":
         configs = request.getfixturevalue("real_data") / "configs"
         shutil.copy(configs / "torchtune_lora_finetune_phi3.yaml", clone / "lora.yaml")

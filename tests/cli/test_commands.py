@@ -73,7 +73,7 @@ def test_help_and_status_import_nothing_heavy(finished):
         )
 
 
-def test_a_terminal_gets_a_live_view(tmp_path):
+def test_a_terminal_gets_a_live_view(tmp_path, shared_template):
     ours, theirs = pty.openpty()
     job = write_job(tmp_path, toy.job(60, pause=0.05))
     terminal = {"TERM": "xterm", "COLUMNS": "120"}

@@ -24,7 +24,7 @@ def assert_no_secret(server, *secrets):
         assert [file for file in files if secret.encode() in file.read_bytes()] == []
 
 
-def test_from_a_new_user_to_a_downloaded_model_by_commands(tmp_path):
+def test_from_a_new_user_to_a_downloaded_model_by_commands(tmp_path, shared_template):
     def command(*arguments, status=0):
         done = outlast(*arguments, cwd=tmp_path, env=server.environment("ada") if server.keys else None)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
@@ -91,7 +91,7 @@ def test_a_run_whose_journal_is_damaged_fails_and_frees_its_slot(routes, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_bad_row_fails_the_run_with_its_line_and_costs_nothing(routes, tmp_path):
+def test_a_bad_row_fails_the_run_with_its_line_and_costs_nothing(routes, tmp_path, shared_template):
     job, dispatcher = small_job(tmp_path), Dispatcher(routes.rules, routes.engine)
     with (tmp_path / "train.jsonl").open("a") as file:
         file.write("not JSON\n")
@@ -102,7 +102,7 @@ def test_a_bad_row_fails_the_run_with_its_line_and_costs_nothing(routes, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_run_continues_after_a_kill_a_reboots_signal_and_a_requeue(tmp_path):
+def test_a_run_continues_after_a_kill_a_reboots_signal_and_a_requeue(tmp_path, shared_template):
     def at_work(attempts):
         def look():
             status = run.status()
@@ -126,7 +126,7 @@ def test_a_run_continues_after_a_kill_a_reboots_signal_and_a_requeue(tmp_path):
 
 
 @pytest.mark.slow
-def test_after_kills_of_the_server_every_job_has_run_once_and_been_charged_once(tmp_path, database):
+def test_after_kills_of_the_server_every_job_has_run_once_and_been_charged_once(tmp_path, database, shared_template):
     (tmp_path / "gate").touch()
     jobs, chance = [loop_job(tmp_path, f"job{number}") for number in range(4)], random.Random(0)
     with closing(Server(tmp_path / "lab", database, "--slots", "2")) as server, ThreadPoolExecutor(4) as pool:

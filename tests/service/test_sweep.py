@@ -67,7 +67,7 @@ def test_runs_are_ranked_by_best_and_cells_stay_text(job, tmp_path):
     assert rows == [("1", "c", "0.7"), ("2", "-1", "0.2"), ("", "'=SUM(A1)", "")]
 
 
-def test_a_sweep_goes_past_a_failure_and_when_repeated_does_only_what_is_new(job, tmp_path):
+def test_a_sweep_goes_past_a_failure_and_when_repeated_does_only_what_is_new(job, tmp_path, shared_template):
     first = outlast("sweep", job, "model.architecture.hidden_size=0,16", "train.lr=1e-2", cwd=tmp_path)
     assert first.returncode == 1 and "hidden_size must be at least 1" in first.stderr
     assert [row["state"] for row in table(tmp_path / "job-sweep.csv")] == ["completed", "failed"]
@@ -85,7 +85,7 @@ def test_a_sweep_goes_past_a_failure_and_when_repeated_does_only_what_is_new(job
 
 
 @pytest.mark.slow
-def test_a_sweep_through_a_server_waits_for_refunds_and_is_charged_once(job, tmp_path):
+def test_a_sweep_through_a_server_waits_for_refunds_and_is_charged_once(job, tmp_path, shared_template):
     with closing(Server(tmp_path / "lab")) as server:
         server.user("ada", "15min")
         for _ in range(2):

@@ -16,7 +16,7 @@ def checkpoint_folders(run):
     return sorted(int(path.name) for path in run.glob("attempts/*/checkpoints/*"))
 
 
-@pytest.mark.parametrize("who", ["supervisor", "rank"])
+@pytest.mark.parametrize("who", [pytest.param("supervisor", marks=pytest.mark.slow), "rank"])
 def test_a_kill_after_each_storage_operation_needs_no_cleaning_up(
     who, supervisor, storage, run_job, tmp_path, assert_undisturbed
 ):
@@ -146,7 +146,7 @@ def test_a_run_survives_a_kill_and_an_outage_on_s3(s3, s3_port, supervisor, misc
     outage(2, s3, s3_port, supervisor, mischief, assert_undisturbed)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_training_goes_on_through_a_minutes_outage_of_s3(s3, s3_port, supervisor, mischief, assert_undisturbed):
     outage(61, s3, s3_port, supervisor, mischief, assert_undisturbed)
 

@@ -89,11 +89,14 @@ def test_a_pause_of_every_process_is_not_a_hang(supervisor, tmp_path):
 
 
 def test_a_secret_is_in_no_file_and_no_command_line_after_a_crash(supervisor, mischief, tmp_path):
-    mischief({"do": "sleep", "step": 2, "seconds": 1}, {"do": "raise", "step": 3})
+    mischief({"do": "SIGSTOP", "step": 2}, {"do": "raise", "step": 3})
     job = toy.job(compute={"max_failures": 0, "secrets": ["PLANTED_TOKEN"]})
     process = supervisor(job, PLANTED_TOKEN="hf_swordfish123")
     pid = status_when(tmp_path / "run", lambda s: s["attempts"] and s["attempts"][0]["pids"])["attempts"][0]["pids"][0]
-    assert "swordfish" not in " ".join(psutil.Process(pid).cmdline())
+    rank = psutil.Process(pid)
+    wait_for(lambda: rank.status() == psutil.STATUS_STOPPED)
+    assert "swordfish" not in " ".join(rank.cmdline())
+    rank.resume()
     assert process.wait(60) == 1
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"planted in attempt 1 ***" in stored and b"swordfish" not in stored

@@ -78,7 +78,7 @@ def test_a_second_ctrl_c_exits_at_once_and_loses_only_uncommitted_steps(
     assert_undisturbed(run)
 
 
-@pytest.mark.parametrize("seconds", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [4, pytest.param(40, marks=pytest.mark.long)])
 def test_a_slow_save_commits_after_a_stop(seconds, supervisor, storage, tmp_path):
     storage.set({"who": "rank", "op": "write", "path": "model-0", "action": "slow", "seconds": seconds})
     process = supervisor(toy.job(10_000, pause=0.02, every="1h", compute={"hang_timeout": "2s"}))

@@ -1,5 +1,6 @@
 """Imported by the tests' template: what each of thousands of forks would otherwise do anew. No tensor work."""
 
+import torch._inductor.compile_fx  # noqa: F401  (most of the time that bitsandbytes takes to import)
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 

@@ -1,12 +1,17 @@
 """Somebody who types what the manual says."""
 
+import io
 import os
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import pytest
+
+from outlast.cli.main import main
 from support.runs import wait_for
 
 # What a page leaves to its reader, and how to find the real one in what was printed before.
@@ -37,6 +42,8 @@ class Reader:
                 self._addresses["http://127.0.0.1:8000"] = wait_for(
                     lambda: re.search(r"http://127.0.0.1:\d+", output.read_text())
                 )[0]
+            case ["outlast", "check" | "chat" | "eval" | "export", *_] if not set(line) & set("|<>$*&;"):
+                self._run_here(words)
             case _:
                 self.run(["bash", "-o", "pipefail", "-c", line])
         self.typed += 1
@@ -46,3 +53,16 @@ class Reader:
         done = subprocess.run(argv, cwd=self.folder, env=os.environ | self._variables, **options)
         assert done.returncode == 0, f"{argv[-1]}\n{done.stdout}\n{done.stderr}"
         self._printed += done.stdout
+
+    def _run_here(self, words):
+        """For commands that load a model: this process has the libraries, which cost a new one seconds."""
+        with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+            patch.chdir(self.folder)
+            for name, value in (self._variables | {"PWD": str(self.folder)}).items():
+                patch.setenv(name, value)
+            for name, value in {"argv": words, "stdin": io.StringIO(), "path": list(sys.path)}.items():
+                patch.setattr(sys, name, value)
+            with pytest.raises(SystemExit) as ended:
+                main()
+        assert ended.value.code == 0, f"{shlex.join(words)}\n{printed.getvalue()}"
+        self._printed += printed.getvalue()

@@ -15,7 +15,7 @@ from outlast.runs.streams import StreamWriter
 
 
 def test_a_killed_and_continued_run_has_one_history_with_late_evals_at_their_own_steps(
-    tmp_path, start_command, start_job, receiver
+    tmp_path, shared_template, start_command, start_job, receiver
 ):
     run, trackers = tmp_path / "run", {"wandb": True, "tensorboard": {}, "webhook": {"url": receiver.url}}
     job = write_job(tmp_path, gated_job(tmp_path, 60, holds=[(1, 50), (2, 50)], late_evals=True, trackers=trackers))

@@ -18,7 +18,7 @@ def hooked(tmp_path, receiver, steps=20, **options):
     return gated_job(tmp_path, steps, trackers={"webhook": {"url": receiver.url, "heartbeat": "1s"}}, **options)
 
 
-@pytest.mark.parametrize("outage_seconds", [0, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("outage_seconds", [0, pytest.param(60, marks=pytest.mark.long)])
 def test_a_receiver_that_was_down_gets_every_event_in_order(tmp_path, start_job, receiver, outage_seconds):
     running = start_job(hooked(tmp_path, receiver, 50, holds=[(1, 25)]))
     wait_for(lambda: receiver.story[1:] and any(beat["step"] == 25 for beat in receiver.of("heartbeat")))

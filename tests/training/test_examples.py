@@ -1,6 +1,8 @@
 """The jobs under examples/, with a tiny model put in by overrides."""
 
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,14 @@ def test_the_demos_job(run_job, model):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
+def test_the_demo_shows_an_answer_before_and_another_after(model, shared_template, tmp_path):
+    command = [sys.executable, EXAMPLES / "demo/demo.py", f"model.pretrained={model}", "train.duration=1epochs"]
+    output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+    before, after = output.partition("Before:")[2].partition("Ask it more")[0].split("After:")
+    assert before.strip() != after.strip()
+
+
 def test_fine_tuning_and_then_dpo_from_its_run_folder(run_job, model, tmp_path):
     tuned = run_job(
         EXAMPLES / "preferences/finetune.yaml",
@@ -69,6 +79,7 @@ def test_qlora_trains_every_adapter_and_its_exports_repeat_its_score(run_job, mo
     assert len(squares) == 14 * (3 if dora else 2) and all(map(torch.any, squares.values()))
 
 
+@pytest.mark.slow
 def test_qlora_with_dora_continues_bit_for_bit(run_job, model, tmp_path):
     overrides = ["model.lora.dora=true", "train.duration=4steps", "data.validation=0", "exports={}"]
     job = [EXAMPLES / "qlora/job.yaml", f"model.pretrained={model}", *overrides]

@@ -1,5 +1,7 @@
 """Every path gives the loss and the gradients of transformers' own forward pass."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -222,7 +224,12 @@ def test_cuda_never_waits_for_the_host():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_compiled_layers_of_a_gpu_give_stock_gradients_on_a_cpu(checkpointing, monkeypatch):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_the_compiled_layers_of_a_gpu_give_stock_gradients_on_a_cpu(backend, checkpointing, monkeypatch):
+    """`aot_eager` traces the same graphs, forward and backward, and leaves out the minutes of the C++ compiler."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
     stock, model = (random_model("qwen3", lora={}) for _ in range(2))
     forward = Forward(model, "fp32", "packed", checkpointing)

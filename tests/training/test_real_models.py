@@ -1,4 +1,4 @@
-"""What real models learn from real data. These take minutes."""
+"""What real models learn from real data. The long tests have twins on tiny models, in test_examples.py."""
 
 import json
 import subprocess
@@ -47,15 +47,16 @@ def test_a_tiny_qwen3_learns_shakespeare(run_job, real_data):
     assert scores(run_job(job), "loss")[-1] < 2.3
 
 
-def test_lora_lowers_the_loss_on_gsm8k_and_stock_transformers_repeats_it(run_job, real_data, tmp_path):
+@pytest.mark.parametrize(("rows", "batch"), [(2, 1), pytest.param(8, 4, marks=pytest.mark.long)])
+def test_lora_lowers_the_loss_on_gsm8k_and_stock_transformers_repeats_it(run_job, real_data, tmp_path, rows, batch):
     lines = (real_data / "finetune/gsm8k_train_2000.jsonl").read_text().splitlines(keepends=True)
     train, held = tmp_path / "train.jsonl", tmp_path / "held.jsonl"
     train.write_text("".join(lines[8:]))
-    held.write_text("".join(lines[:8]))
+    held.write_text("".join(lines[:rows]))
     job = {
         "model": {"pretrained": SMOL, "lora": {}},
         "data": {"train": train, "validation": held, "columns": {"prompt": "question", "completion": "answer"}},
-        "train": {"duration": "8steps", "batch_size": 4},
+        "train": {"duration": "8steps", "batch_size": batch},
         "evals": {"val": {"every": "100%"}},
     }
     run = run_job(job)
@@ -67,6 +68,7 @@ def test_lora_lowers_the_loss_on_gsm8k_and_stock_transformers_repeats_it(run_job
     assert repeated == pytest.approx(after, rel=0.01)
 
 
+@pytest.mark.long
 def test_dpo_with_its_default_rate_ranks_held_out_pairs(run_job, real_data):
     job = {
         "model": {"pretrained": SMOL, "lora": {}},
@@ -78,6 +80,7 @@ def test_dpo_with_its_default_rate_ranks_held_out_pairs(run_job, real_data):
     assert scores(run_job(job), "reward_accuracy")[-1] > 0.8
 
 
+@pytest.mark.long
 def test_the_demo_changes_its_answer(tmp_path):
     demo = Path(__file__).parents[2] / "examples/demo/demo.py"
     output = subprocess.run([sys.executable, demo], cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout

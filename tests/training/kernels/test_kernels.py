@@ -188,7 +188,7 @@ def test_what_a_path_does_not_cover_takes_the_next(model_type, config, job, path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["avx2", "default"])
+@pytest.mark.parametrize("capability", sorted({"avx2", "default"} - {torch.backends.cpu.get_cpu_capability().lower()}))
 def test_the_kernels_of_older_processors_pass_too(capability):
     files = [__file__, Path(__file__).parents[1] / "test_forward.py"]
     chosen = "whole_numbers or beginnings or threads or (bf16 and qwen3) or not_finite"
