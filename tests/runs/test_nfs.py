@@ -1,4 +1,4 @@
-"""The store on a simulated NFS client. The rules are those of nfs(5), "Directory entry caching"."""
+"""The store on a simulated NFS client. See `lookupcache`, `acdirmax` and `cto` in nfs(5)."""
 
 import errno
 import io

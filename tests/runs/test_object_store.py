@@ -94,7 +94,7 @@ def test_a_conflict_that_never_ends_is_given_up(server, store):
         (error(404, "NoSuchBucket"), RefusedError, "bucket's name"),
         (error(301, "PermanentRedirect"), RefusedError, "AWS_REGION"),
         (error(400, "AuthorizationHeaderMalformed"), RefusedError, "AWS_REGION"),
-        (error(400, "ExpiredToken"), StorageError, "Renew the credentials"),
+        (error(400, "ExpiredToken", more="<Token-0>hunter22</Token-0>"), StorageError, "ExpiredToken. Renew"),
     ],
     ids=["no bucket", "redirect", "region", "expired"],
 )
@@ -102,7 +102,7 @@ def test_a_refused_read_says_what_to_do_and_is_not_damage(server, store, reply, 
     server.answer("GET", reply, 100)
     with pytest.raises(StorageError, match=advice) as raised:
         read_checked(open_store(URL, 0), "file", digest(b""))
-    assert type(raised.value) is kind
+    assert type(raised.value) is kind and "hunter22" not in str(raised.value)
 
 
 def test_an_upload_gets_the_time_that_a_slow_link_needs(server, store):

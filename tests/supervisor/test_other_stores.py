@@ -3,14 +3,14 @@ import hashlib
 import hmac
 import os
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 
 import httpx
 import pytest
 from support import toy
+from support.object_server import ObjectServer
 from support.runs import wait_for
 from support.s3 import KEYS, free_ports
 
@@ -24,7 +24,7 @@ AZURITE = Path(__file__).parents[2] / ".tools/azurite/node_modules/.bin/azurite-
 @pytest.fixture
 def azure(tmp_path, monkeypatch):
     if not AZURITE.exists():
-        pytest.skip("Azurite is not installed: see `make tools`")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Azurite is not installed: see `make tools`")
     (port,), key = free_ports(1), base64.b64encode(os.urandom(32))
     command = [AZURITE, "--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence", "--silent"]
     environment = os.environ | {"AZURITE_ACCOUNTS": f"tests:{key.decode()}"}
@@ -42,24 +42,30 @@ def azure(tmp_path, monkeypatch):
 
     try:
         wait_for(make_container)
-        monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "tests")
         monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", key.decode())
         monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", endpoint)
-        yield "az://runs/first"
+        yield "abfss://runs@tests.dfs.core.windows.net/first"
     finally:
         server.kill()
         server.wait()
 
 
-def test_a_run_on_azure_survives_a_kill(azure, run_job, mischief, assert_undisturbed):
+def test_a_run_on_azure_survives_a_kill(azure, run_job, mischief, assert_undisturbed, monkeypatch):
     mischief({"do": "SIGKILL", "step": 8, "settled": True})
     run = run_job(toy.job(), dir=azure)
     assert [attempt["resumes"] for attempt in run.status()["attempts"]] == [0, 6]
     assert_undisturbed(run)
-    assert verify(open_store(azure)) == []
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "tests")
+    assert verify(open_store("az://runs/first")) == []
 
 
-def test_a_model_is_trained_scored_and_exported_on_s3(s3, run_job, tmp_path):
+def test_a_model_is_trained_scored_and_exported_on_s3_with_a_profile(s3, run_job, tmp_path, monkeypatch):
+    keys = [f"{name.lower()}={value}" for name, value in KEYS.items() if name != "AWS_REGION"]
+    (tmp_path / "config").write_text("\n".join(["[profile lab]", f"region={KEYS['AWS_REGION']}", *keys]))
+    for name in KEYS:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
     (text := tmp_path / "text.txt").write_text("To be, or not to be. " * 200)
     architecture = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     job = {
@@ -75,35 +81,10 @@ def test_a_model_is_trained_scored_and_exported_on_s3(s3, run_job, tmp_path):
     assert verify(open_store(s3)) == []
 
 
-class Careless(BaseHTTPRequestHandler):
-    """Like the S3 look-alikes that ignore If-None-Match."""
-
-    def answer(self, status, body=b""):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.send_response(status)
-        self.send_header("ETag", '"1"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def do_GET(self):
-        self.answer(200, b"<ListBucketResult></ListBucketResult>") if "list-type" in self.path else self.answer(404)
-
-    def do_PUT(self):
-        self.answer(200)
-
-    def do_POST(self):
-        self.answer(200, b"<DeleteResult><Deleted><Key>probe</Key></Deleted></DeleteResult>")
-
-    def log_message(self, *_):
-        pass
-
-
 def test_a_store_without_create_if_absent_is_refused_at_the_start(run_job, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Careless) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for name, value in (KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}).items():
+    with closing(ObjectServer()) as server:
+        server.answer("PUT", (200, b""), times=2)  # like the S3 look-alikes that ignore If-None-Match
+        for name, value in (KEYS | {"AWS_ENDPOINT_URL": server.url}).items():
             monkeypatch.setenv(name, value)
         with pytest.raises(InputError, match="only if it is absent"):
             run_job(toy.job(), dir="s3://careless/run")
-        server.shutdown()

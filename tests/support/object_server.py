@@ -16,8 +16,8 @@ Request = namedtuple("Request", "line headers time")
 SILENCE = "silence"
 
 
-def error(status, code, message=""):
-    fields = f"<Code>{code}</Code><Message>{message}</Message><RequestId>4442587FB7D0A2F9</RequestId>"
+def error(status, code, message="", more=""):
+    fields = f"<Code>{code}</Code><Message>{message}</Message>{more}<RequestId>4442587FB7D0A2F9</RequestId>"
     return status, f'<?xml version="1.0" encoding="UTF-8"?>\n<Error>{fields}</Error>'.encode()
 
 

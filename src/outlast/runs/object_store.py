@@ -141,14 +141,14 @@ class ObjectStore:
 
 def _translated(error: Exception, answer: type[OSError] | None) -> Exception:
     text, whole = _summary(error), str(error)
+    if answer is FileNotFoundError and isinstance(error, FileNotFoundError) and not _REFUSED.search(whole):
+        return FileNotFoundError(text)
     if _EXPIRED.search(whole) or ("credential provider" in whole and "NoCredentialsError" not in whole):
         return OSError(f"{text}. Renew the credentials, as with `aws sso login` or `az login`")
     if _WRONG_REGION.search(whole):
         return PermissionError(f"{text}. Set AWS_REGION to the bucket's region")
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or _REFUSED.search(whole):
         return PermissionError(f"{text}. Check the bucket's name and the credentials in the environment or profile")
-    if answer is FileNotFoundError and isinstance(error, FileNotFoundError):
-        return FileNotFoundError(text)
     if answer is FileExistsError and isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
         return FileExistsError(text)
     if isinstance(error, exceptions.NotSupportedError) or "501 Not Implemented" in text:
@@ -157,5 +157,6 @@ def _translated(error: Exception, answer: type[OSError] | None) -> Exception:
 
 
 def _summary(error: Exception) -> str:
-    """The first paragraph, without the queries of URLs, which may be signed."""
-    return re.sub(r"(?<!<)\?[^\s>]+", "", " ".join(str(error).split("\n\nDebug source")[0].split()))[:600]
+    """The first paragraph. A URL's query may be signed, and after its message S3 repeats the session token."""
+    text = " ".join(str(error).split("\n\nDebug source")[0].partition("</Message>")[0].split())
+    return re.sub(r"\?\S+", "", re.sub(r"(<[^>]*>\s*)+", " ", text))[:600].rstrip(". ")
