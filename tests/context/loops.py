@@ -3,8 +3,9 @@
 import dataclasses
 import os
 import random
+import signal
 import time
-from collections import deque, namedtuple
+from collections import defaultdict, deque, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ def everything(seed):
         "tensors": [torch.randn(2, 3).bfloat16().T, torch.rand(3) > 0.5, torch.empty(0, 2), torch.randn(())],
         "a/b": Pair(np.full((2, 2), seed, np.int16), Frozen(seed, np.arange(3.0) * seed)),
         "plain": {1: (None, float("inf") * (seed - 1.5), b"\xff" * seed), "set": {seed}, "np": np.float32(seed)},
-        "recent": deque([seed], maxlen=3),
+        "recent": [deque([seed], maxlen=3), defaultdict(list, {"\ud800" * seed: [seed]})],
         "generators": (random.Random(seed), np.random.default_rng(seed), torch.Generator().manual_seed(seed)),
     }
 
@@ -76,17 +77,63 @@ def sharded(ctx):
     whole, mesh = torch.arange(35.0).reshape(5, 7), init_device_mesh("cpu", (ctx.world_size,))
     if not ctx.checkpoint:
         state = {"w": distribute_tensor(whole, mesh, [Shard(0)]), "own": outlast.PerRank(torch.tensor(ctx.rank))}
+        state["sums"] = {"all": torch.ones(3), "mine": torch.full((300, 300), ctx.rank + 1.0), "too": torch.ones(5)}
         ctx.report(1, checkpoint=state, wait=True)
         raise outlast.OutlastError("saved")
-    state = ctx.checkpoint.load({"w": distribute_tensor(whole * 0, mesh, [Shard(1)]), "own": outlast.PerRank(-1)})
+    state = {"w": distribute_tensor(whole * 0, mesh, [Shard(1)]), "own": outlast.PerRank(-1), "sums": {}}
+    state = ctx.checkpoint.load(state)
+    assert [sums.unique().item() for sums in state["sums"].values()] == [1, (1, 2, 1)[ctx.rank], 1]
     assert torch.equal(state["w"].full_tensor(), whole)
     assert state["own"].value == (ctx.rank if ctx.rank < 2 else -1)
 
 
-def items(ctx):
-    import datasets
+def buffers(ctx):
+    def normed(broadcast):
+        layers = [layer for _ in range(3) for layer in (torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))]
+        return torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), broadcast_buffers=broadcast)
 
-    rows = datasets.Dataset.from_dict({"n": list(range(12))}) if "hf" in ctx.params["kind"] else None
+    def train(models):
+        torch.manual_seed(ctx.rank)
+        for model in models * 2:
+            model(torch.randn(4, 4)).square().sum().backward()
+
+    def state_of(models):
+        return {"broadcast": models[0], "apart": models[1], "as_dict": models[2].state_dict()}
+
+    expected, loaded = ([normed(True), normed(False), normed(False)] for _ in range(2))
+    train(expected)
+    if not ctx.checkpoint:
+        ctx.report(1, checkpoint=state_of(expected), wait=True)
+        raise outlast.OutlastError("saved")
+    ctx.checkpoint.load(state_of(loaded))
+    for pair in zip(expected, loaded, strict=True):
+        torch.testing.assert_close(*(model.state_dict() for model in pair), rtol=0, atol=0)
+    ctx.report(2, {"mean": expected[1].module[3].running_mean[0]})
+
+
+def flat(ctx):
+    weights = {f"layers.{n}.weight": torch.full((4,), n) for n in range(300)}
+    weights["tied"] = weights["layers.7.weight"]
+    ctx.report(1, checkpoint=weights | {"optimizer": [torch.ones(1), torch.ones(2)]})
+    ctx.report(2, checkpoint={name: [weight, weight + 1] for name, weight in weights.items()})
+
+
+def records(ctx):
+    mine = {"steps": "many", "threads": 99, "warning": "w", "content": 1, "precision": "fp4", "self": 2, "loop.seed": 3}
+    if not ctx.checkpoint:
+        ctx.record(**mine, evals_fit=False, width=8)
+    ctx.start(2)
+    assert ctx.facts.items() >= (mine | {"width": 8, "ranks": 1}).items() and torch.get_num_threads() == 1
+    ctx.report(ctx.attempt, checkpoint={}, wait=True)
+    if not ctx.checkpoint:
+        raise outlast.OutlastError("saved")
+
+
+def items(ctx):
+    if "hf" in ctx.params["kind"]:
+        import datasets
+
+        rows = datasets.Dataset.from_dict({"n": list(range(12))})
     make = {
         "sequence": lambda: ctx.shard([{"n": n} for n in range(12)], shuffle=True),
         "iterable": lambda: ctx.shard({"n": n} for n in range(12)),
@@ -132,6 +179,36 @@ def folders(ctx):
     folder = ctx.checkpoint.folder()
     assert sorted(path.name for path in (folder / "inner").iterdir()) == ["rank0.txt", "rank1.txt"]
     assert (folder / "shared.txt").read_text() == str(ctx.rank)
+
+
+def shared_folders(ctx):
+    """Ranks 1 and 2 stand for a node, and rank 0 for another."""
+    base, node = Path(ctx.params["base"]), "ab"[ctx.rank > 0]
+    if ctx.checkpoint:
+        target = ctx.checkpoint.folder(base / f"target-{node}")
+        for folder in (ctx.checkpoint.folder(), target):
+            assert {file.name: file.read_text() for file in folder.iterdir()} == {"node": node} | dict.fromkeys(
+                "012", "4"
+            )
+        return
+    for step, (name, keep) in enumerate([("out", False), ("out", False), ("kept", True), (node, False)], 1):
+        (folder := base / name).mkdir(parents=True, exist_ok=True)
+        (folder / str(ctx.rank)).write_text(str(step))
+        if name == node:
+            (folder / "node").write_text(node)
+        ctx.report(step, checkpoint=folder, keep_folder=keep, wait=step == 4)
+    ctx.barrier()
+    raise outlast.OutlastError("saved")
+
+
+def killed_with_copies(ctx):
+    if ctx.checkpoint:
+        ctx.checkpoint.folder()
+    (folder := Path(ctx.params["base"])).mkdir()
+    (folder / "weights").write_text("w")
+    ctx.report(ctx.attempt, checkpoint=folder, wait=True)
+    if ctx.attempt < 3:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def asks_for_evals(ctx):

@@ -1,9 +1,12 @@
+import re
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
 from outlast import InputError
+from outlast.context import facts
+from outlast.errors import DamagedError
 
 LOOPS = Path(__file__).with_name("loops.py")
 
@@ -40,6 +43,41 @@ def test_sharded_and_per_rank_state_continues_on_another_number_of_ranks(run_job
     assert saved["w"].flatten().tolist() == list(range(35)) and saved["own"] == [0, 1]
 
 
+def test_each_rank_gets_its_own_buffers_back_and_a_reader_gets_rank_0s(run_job):
+    assert run_job(job("buffers", ranks=2)).status()["message"].endswith("saved")
+    run = completed(run_job(job("buffers", ranks=2)))
+    saved, mean = run.checkpoint().load(), list(run.metrics())[-1]["mean"]
+    assert saved["apart"]["3.running_mean"][0].item() == mean
+    stored = load_file(Path(run.checkpoint().path) / "apart-1.safetensors")
+    assert {name.rpartition(".")[2] for name in stored if "@" in name} == {"running_mean@rank1", "running_var@rank1"}
+
+
+def test_many_top_level_keys_share_a_file_and_are_still_read_one_by_one(run_job):
+    first, second = completed(run_job(job("flat"))).checkpoints()
+    names = [{file.name for file in Path(each.path).glob("[a-z]*.safetensors")} for each in (first, second)]
+    assert names == [{"state-0.safetensors", "optimizer-0.safetensors"}, {"state-0.safetensors"}]
+    assert second.load()["layers.299.weight"][1].tolist() == [300] * 4
+    file = Path(first.path) / "state-0.safetensors"
+    assert "tied" not in load_file(file)
+    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    assert first.load(keys=["tied"])["tied"].tolist() == [7] * 4
+    with pytest.raises(DamagedError):
+        first.load(keys=["layers.299.weight"])
+
+
+def test_a_loops_facts_come_back_and_are_never_taken_for_ours(run_job):
+    assert run_job(job("records")).status()["message"].endswith("saved")
+    status = completed(run_job(job("records"))).status()
+    assert (status["steps"], status["warnings"], status["facts"].get("precision")) == (2, [], None)
+    assert status["facts"].items() >= {"threads": 1, "width": 8, "evals_fit": False, "loop.threads": 99}.items()
+
+
+def test_every_fact_that_outlast_reads_is_known_to_be_ours():
+    source = "".join(file.read_text() for file in Path(facts.__file__).parents[1].rglob("*.py"))
+    read = re.findall(r"""facts(?:"\])?(?:\.get\(|\.pop\(|\[)["'](\w+)["']""", source)
+    assert set(read) - facts.OURS == {"evals_fit"}
+
+
 @pytest.mark.parametrize("kind", ["sequence", "iterable", "hf", "hf_stream"])
 def test_shard_gives_each_item_once_an_epoch_across_a_change_of_ranks(kind, run_job):
     assert "half way" in run_job(job("items", ranks=2, kind=kind)).status()["message"]
@@ -59,6 +97,25 @@ def test_folders_are_moved_kept_uploaded_or_only_recorded_as_asked(run_job, tmp_
     assert [checkpoint.path for checkpoint in run.checkpoints()][:2] == [str(base / "0-1"), "vault://0/2"]
     assert [checkpoint.step for checkpoint in completed(run_job(settings)).checkpoints()] == [3, 4]
     assert sorted(path.name for path in base.iterdir()) == ["0-1", "0-3", "1-1", "1-3"]
+
+
+def test_ranks_may_share_a_folder_and_each_file_is_stored_once(run_job, tmp_path):
+    settings = job("shared_folders", ranks=3, base=str(base := tmp_path / "own"))
+    run = run_job(settings, "checkpoint.keep_last=4")
+    assert run.status()["message"].endswith("saved")
+    for checkpoint in run.checkpoints()[:3]:
+        stored = [(file.name, file.read_text()) for file in sorted(Path(checkpoint.path).glob("folder-*/*"))]
+        assert stored == [(rank, str(checkpoint.step)) for rank in "012"]
+    assert sorted(path.name for path in base.rglob("*")) == ["0", "1", "2", "kept"]
+    completed(run_job(settings))
+    assert sorted(path.name for path in base.iterdir()) == ["kept", "target-a", "target-b"]
+
+
+def test_killed_attempts_leave_no_checkpoint_in_the_temporary_folder(run_job, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    settings = job("killed_with_copies", base=str(tmp_path / "out"))
+    run = completed(run_job(settings, f"compute.env.TMPDIR={temporary}", "compute.max_failures=2"))
+    assert len(run.status()["attempts"]) == 3 and not list(temporary.glob("outlast*"))
 
 
 def test_a_report_asks_for_an_eval_with_parameters_and_rank_0_may_save_alone(run_job):

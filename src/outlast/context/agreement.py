@@ -12,7 +12,8 @@ from outlast.errors import InputError
 _PLACES = ("a step", "a save", "a barrier or broadcast")
 _BOTH_ENDS = ("step", "place", "structure")
 _LONGEST_STRIDE = 50
-FIELDS = (*_BOTH_ENDS, *(f"-{name}" for name in _BOTH_ENDS), "stride", "finished", "working", "hold", "has", "lacks")
+_OF_A_SAVE = ("hold", "has", "lacks", "folder")
+FIELDS = (*_BOTH_ENDS, *(f"-{name}" for name in _BOTH_ENDS), "stride", "finished", "working", *_OF_A_SAVE)
 
 
 class Agreement:
@@ -39,6 +40,10 @@ class Agreement:
 
     def at_save(self, step: int, values: dict[str, int]) -> dict[str, int]:
         return self._together(f"the save at step {step}", {"place": 1, "step": step, **values}, self._timeout)
+
+    def within_save(self, step: int) -> None:
+        """A barrier among ranks that have all come to the save. One may be copying a folder of any size."""
+        self._together(f"the save at step {step}", {"place": 1, "step": step}, float("inf"))
 
     def broadcast(self, value: Any, source: int, timeout: float) -> Any:
         data = encode(value) if self._peers.rank == source else b""

@@ -1,5 +1,6 @@
 """torch, NumPy and JAX arrays, whole or sharded, as pieces with offsets."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ import torch
 
 from outlast.context.tensor_files import SAFETENSORS_DTYPES
 from outlast.runs.entries import Json
+from outlast.runs.hashed_files import digest
 
 Fill = Callable[[Sequence[int], torch.Tensor], None]
 """Fills a tensor with the part of a saved array that begins at the given offsets."""
+
+_COMPARED_VALUES = 2**14
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Array:
     """Offsets and data of what this rank can write."""
     replicated: bool
     """Whether every rank holds all of it, so that any one may write it."""
+    is_buffer: bool = False
 
 
 def is_array(value: Any) -> bool:
@@ -52,6 +57,50 @@ def split(value: Any) -> Array:
     if dtype not in SAFETENSORS_DTYPES:
         raise TypeError(f"an array of {dtype}")
     return Array({"library": library, "dtype": dtype, "shape": list(value.shape), **extra}, pieces, replicated)
+
+
+def fingerprint(array: Array) -> int:
+    """For ranks to compare what all hold: a hash of a buffer or a small array, and of an even sample of another."""
+    hashes = []
+    for _, data in array.pieces:
+        if not array.is_buffer and math.prod(data.shape) > _COMPARED_VALUES:
+            along = int(_COMPARED_VALUES ** (1 / data.ndim))
+            data = data[tuple(slice(None, None, -(-size // along)) for size in data.shape)]
+        raw = torch.empty(data.nbytes, dtype=torch.uint8, device="cpu")
+        if data.nbytes:
+            copy_bytes(data, raw)
+        hashes.append(digest(raw.numpy().data))
+    return int(digest("".join(hashes).encode())[:15], 16)
+
+
+def traits(value: Any) -> Json:
+    """What a tensor has besides its values."""
+    if not isinstance(value, torch.Tensor):
+        return {}
+    found = {
+        "cuda": value.is_cuda,
+        "parameter": isinstance(value, torch.nn.Parameter),
+        "requires_grad": value.requires_grad and value.is_leaf,
+    }
+    return {name: True for name, has in found.items() if has}
+
+
+def with_traits(array: Any, saved: Json) -> Any:
+    if "cuda" in saved and torch.cuda.is_available():
+        array = array.cuda()
+    if "parameter" in saved:
+        array = torch.nn.Parameter(array, requires_grad=False)
+    return array.requires_grad_() if "requires_grad" in saved else array
+
+
+def blank(like: Any) -> Any:
+    return torch.empty_like(like) if isinstance(like, torch.Tensor) else np.empty_like(like)
+
+
+def loses_values(about: Json, like: Any) -> bool:
+    """Whether `like` is of another type than was saved, and not just a model's weights at another precision."""
+    types = {about["dtype"], str(like.dtype).removeprefix("torch.")}
+    return len(types) > 1 and (about["dtype"] == "float64" or not all("float" in name for name in types))
 
 
 def copy_bytes(data: Any, target: torch.Tensor, wait: bool = True) -> None:

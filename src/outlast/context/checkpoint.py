@@ -1,21 +1,22 @@
 """A committed checkpoint, to be read."""
 
-import atexit
 import math
 import os
-import shutil
+import uuid
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import torch
 
-from outlast.context import generators
-from outlast.context.trees import Restorer
+from outlast.context import folders, generators
+from outlast.context.arrays import Fill
+from outlast.context.restoring import Restorer
 from outlast.errors import DamagedError, InputError
+from outlast.runs import scratch
 from outlast.runs.entries import CheckpointCommitted, Json
 from outlast.runs.hashed_files import check_size, digest, get_folder, read_checked
 from outlast.runs.manifest import files_of, read_manifest
@@ -54,17 +55,21 @@ class Checkpoint:
 
         With `state`, a tree like the one that was saved, modules, optimizers and torch tensors are filled in place,
         arrays are sharded as those in `state` are, and on a rank its generators are restored. Only the top-level
-        keys that `state` has are read. Without it, arrays come back whole and on the CPU; `keys` picks some.
+        keys that `state` has are read. Without it, arrays come back whole and on the CPU, and named tuples and
+        dataclasses as dicts; `keys` picks some.
         """
         tree = self._ranks[0]["tree"]
         if tree is None:
             raise InputError(f"Checkpoint {self.step} holds no tree of state. Use its folder() or its path.")
-        if (wanted := keys or (state if isinstance(state, dict) else None)) and "dict" in tree:
-            saved = {self._restorer.decode(key): [key, node] for key, node in tree["dict"]}
+        restorer = self._restorer(continuing=state is not None)
+        # The keys of a tally are data, which a fresh one does not have yet.
+        names_its_parts = isinstance(state, dict) and not isinstance(state, Counter | defaultdict)
+        if (wanted := keys or (state if names_its_parts else None)) and "dict" in tree:
+            saved = {restorer.key(key): [key, node] for key, node in tree["dict"]}
             if absent := [key for key in wanted if key not in saved]:
                 raise InputError(f"Checkpoint {self.step} has no {absent[0]!r}. It has {', '.join(map(repr, saved))}.")
-            tree = {"dict": [saved[key] for key in wanted]}
-        loaded = self._restorer.decode(tree, state)
+            tree = ({} if keys else tree) | {"dict": [saved[key] for key in wanted]}
+        loaded = restorer.decode(tree, state)
         if state is not None:
             self._restore_generators()
         return loaded
@@ -77,41 +82,59 @@ class Checkpoint:
         files = files_of(self._ranks)
         if self._commit.location or not any("/" in name for name in files):
             raise InputError(f"Checkpoint {self.step} holds no folder. Use its load() or its path.")
-        if target is None:
-            target = mkdtemp(prefix="outlast-checkpoint-")
-            atexit.register(shutil.rmtree, target, ignore_errors=True)
         taken: set[str] = set()
-        for rank in sorted(range(len(self._ranks)), key=lambda rank: rank != self._rank):
+        folder, first = (
+            scratch.folder() if target is None else Path(target),
+            self._own_part.get("folder_of", self._rank),
+        )
+        # A rank's next attempt takes over what a kill left half fetched.
+        reader = uuid.uuid4().hex if self._rank is None else str(self._rank)
+        for rank in sorted(range(len(self._ranks)), key=lambda rank: rank != first):
             prefix = f"folder-{rank}"
             own = {name.partition("/")[2]: file for name, file in files.items() if name.partition("/")[0] == prefix}
             new = {name: file for name, file in own.items() if name not in taken}
-            get_folder(self._store, f"{self._commit.path}/{prefix}", new, Path(target))
+            if target is None:
+                get_folder(self._store, f"{self._commit.path}/{prefix}", new, folder)
+            else:
+                folders.fetch(self._store, f"{self._commit.path}/{prefix}", new, folder, reader)
             taken.update(new)
         self._restore_generators()
-        return Path(target)
+        return folder
 
     def _tensors(self, key: str) -> Mapping[str, torch.Tensor]:
         """The tensors under a top-level key, each read when it is asked for."""
-        return _LazyTensors(dict(dict(self._ranks[0]["tree"]["dict"])[key]["dict"]), self._restorer)
+        return _LazyTensors(dict(dict(self._ranks[0]["tree"]["dict"])[key]["dict"]), self._restorer())
 
     def _restore_generators(self) -> None:
-        if self._rank is not None and self._rank < len(self._ranks):
-            generators.restore(self._restorer.decode({"own": generators.KEY}).value)
+        if self._own_part:
+            generators.restore(self._restorer().decode({"own": generators.KEY}).value)
 
     @cached_property
     def _ranks(self) -> list[Json]:
         return read_manifest(self._store, self._commit)
 
+    def _restorer(self, continuing: bool = False) -> Restorer:
+        copies = self._own_part.get("copies", {})
+
+        def fill(key: str) -> Fill:
+            return partial(self._fill, key, self._pieces.get(copies.get(key, key), []))
+
+        return Restorer(fill, self._ranks, self._rank, continuing)
+
+    @property
+    def _own_part(self) -> Json:
+        """What this rank stored, if it was there."""
+        return self._ranks[self._rank] if self._rank is not None and self._rank < len(self._ranks) else {}
+
     @cached_property
-    def _restorer(self) -> Restorer:
+    def _pieces(self) -> dict[str, list[Json]]:
         pieces: dict[str, list[Json]] = {}
         for rank in self._ranks:
             for name, hashes in rank["tensors"].items():
                 file = {"path": f"{self._commit.path}/{name}", "size": rank["files"][name]["size"], **hashes}
                 for piece in hashes["pieces"]:
                     pieces.setdefault(piece["key"], []).append(piece | {"file": file})
-        own = [rank["own"] for rank in self._ranks]
-        return Restorer(lambda key: partial(self._fill, key, pieces.get(key, [])), own, self._rank)
+        return pieces
 
     def _fill(self, key: str, pieces: list[Json], offsets: Sequence[int], target: torch.Tensor) -> None:
         filled = 0

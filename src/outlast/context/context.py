@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from outlast.context.checkpoint import Checkpoint
+from outlast.context.facts import as_journalled, as_seen_by_loop
 from outlast.context.reporter import held_metrics
 from outlast.context.saving import Upload
 from outlast.context.stepper import SaveOptions, Stepper
@@ -46,7 +48,8 @@ class Context:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, task, job = stepper, stepper.task, stepper.job
         self.name, self.run_id, self.attempt, self.seed = job.name, task.run_id, task.attempt, job.seed
-        self.params, self.facts, self.after_out_of_memory = job.params, task.facts, task.after_out_of_memory
+        self.params, self.after_out_of_memory = job.params, task.after_out_of_memory
+        self.facts = as_seen_by_loop(task.facts)
         self.rank, self.world_size = stepper.rank, stepper.peers.size
         self.local_rank, self.local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         self.node_rank, self.device, self.checkpoint = int(os.environ["NODE_RANK"]), stepper.device, stepper.checkpoint
@@ -144,14 +147,20 @@ class Context:
             raise InputError(f"broadcast from rank {source}, but the ranks are 0 to {self.world_size - 1}.")
         return self._stepper.agreement.broadcast(value, source, timeout or self._stepper.watchdog.limit_seconds)
 
-    def record(self, **facts: Any) -> None:
-        """Journal choices that later attempts must repeat; they find them in `facts`. Rank 0's are kept."""
+    def record(self, /, **facts: Any) -> None:
+        """Journal choices that later attempts must repeat; they find them in `facts`. Rank 0's are kept.
+
+        Any name is yours to use: outlast acts on none but `evals_fit`.
+        """
         try:
             stored = json.loads(json.dumps(facts))
         except TypeError as error:
             raise InputError(f"record takes what JSON can hold: {error}.") from None
-        self._stepper.reporter.facts = self._stepper.reporter.facts | stored
-        self.facts = self.facts | stored
+        # The built-in loop and a rank's set-up record through this method too.
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("outlast.")
+        reporter = self._stepper.reporter
+        reporter.facts = reporter.facts | (stored if is_ours else as_journalled(stored))
+        self.facts = self.facts | as_seen_by_loop(self._stepper.task.facts | reporter.facts)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

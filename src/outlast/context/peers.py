@@ -70,6 +70,12 @@ class Peers:
         dist.broadcast(tensor, source, self._group)
         return tensor.numpy().tobytes()
 
+    def differ(self, values: list[int]) -> list[bool]:
+        """Which of the values are not the same on all ranks. Every rank has just arrived at an exchange."""
+        tensor = torch.tensor([values, [-value for value in values]], device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return list((tensor[0] != -tensor[1]).tolist())
+
     def _missing(self, exchange: Exchange) -> str:
         def arrived(key: str) -> bool:
             return self._meeting.check([key]) and int(self._meeting.get(key)) >= exchange.number

@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import mkdtemp
 
 from outlast.context.follower import Follower
 from outlast.context.reporter import Reporter, as_numbers
 from outlast.context.staging import StagedFile, Staging
-from outlast.errors import InputError
 from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.hashed_files import put_bytes, put_folder
@@ -38,24 +36,6 @@ class Save:
     staged: list[StagedFile]
     folder: Path | None = None
     upload: Upload | None = None
-
-
-def stage_folder(folder: Path, keep: bool) -> Path:
-    """Take a folder out of the loop's hands: moved, or if it is to be kept, copied."""
-    folder = folder.resolve()
-    if not folder.is_dir() or Path.cwd().is_relative_to(folder):
-        raise InputError(
-            f"The checkpoint {folder} must be a folder of its own. For a URL, report outlast.Location(url)."
-        )
-    # Not beside the folder: the loop may be about to delete a temporary folder around it.
-    staged = Path(mkdtemp(prefix="outlast-staging-")) / folder.name
-    if keep or any(path.is_symlink() for path in folder.rglob("*")):
-        shutil.copytree(folder, staged)
-        if not keep:
-            shutil.rmtree(folder)
-    else:
-        shutil.move(folder, staged)
-    return staged
 
 
 class Saver:

@@ -38,16 +38,16 @@ class Staging:
 
     def stage(self, files: dict[str, dict[str, Array]], writers: int) -> list[StagedFile]:
         """Copy this rank's share. What every rank holds is divided by size among the first `writers` ranks."""
-        loads, staged, copies = [0] * writers, list[StagedFile](), list[Copy]()
+        shared = {key: array for arrays in files.values() for key, array in arrays.items() if array.replicated}
+        loads, others, staged, copies = [0] * writers, set[str](), list[StagedFile](), list[Copy]()
+        # In an order that all ranks share, whatever else each of them holds.
+        for key in sorted(shared):
+            writer = loads.index(min(loads))
+            loads[writer] += math.prod(shared[key].about["shape"])
+            if writer != self._rank:
+                others.add(key)
         for label, arrays in files.items():
-            mine = {}
-            for key, array in arrays.items():
-                if array.replicated:
-                    writer = loads.index(min(loads))
-                    loads[writer] += math.prod(array.about["shape"])
-                    if writer != self._rank:
-                        continue
-                mine[key] = array
+            mine = {key: array for key, array in arrays.items() if key not in others}
             name = f"{re.sub(r'[^A-Za-z0-9_]', '_', label)[:60]}-{self._rank}.safetensors"
             while any(name.lower() == file.name.lower() for file in staged):
                 name = f"_{name}"

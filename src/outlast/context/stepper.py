@@ -2,26 +2,29 @@
 
 import json
 import os
+import sys
 import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from outlast.context import generators
+from outlast.context import arrays, folders, generators
 from outlast.context.agreement import FIELDS, Agreement
 from outlast.context.cadences import Cadences
 from outlast.context.checkpoint import Checkpoint
 from outlast.context.follower import Follower
 from outlast.context.peers import Peers
 from outlast.context.reporter import Reporter
-from outlast.context.saving import Location, Save, Saver, Upload, stage_folder
+from outlast.context.saving import Location, Save, Saver, Upload
 from outlast.context.sharding import Sharder
 from outlast.context.staging import Staging
-from outlast.context.trees import Flattener, PerRank
+from outlast.context.trees import Flattener
 from outlast.context.watchdog import Watchdog
 from outlast.errors import InputError
 from outlast.job.settings import Job
@@ -34,6 +37,7 @@ from outlast.runs.store import Store
 _STOPS = ("budget", "signal")
 # How long a stop waits for a loop that saves when it likes, and never asks `checkpoint_due`.
 _UNASKED_STOP_SECONDS = 20
+_MOST_WARNINGS = 10
 
 
 class AttemptOver(SystemExit):
@@ -68,6 +72,7 @@ class Stepper:
         self.orphaned = False
         """The supervisor has gone. The process ends once the save in flight is written."""
         self._due: set[str] = set()
+        self._warnings: list[str] = []
         self._asked = self._is_last = False
         self._arrived_step, self._saved_step = -1, -1
         self._arrived_at = self._step_seconds = 0.0
@@ -127,7 +132,14 @@ class Stepper:
             message = (
                 f"The loop returned at step {self.reporter.step}, and no checkpoint holds the steps after {saved}."
             )
-            self.reporter.facts = self.reporter.facts | {"warning": f"{message} Pass last=True to checkpoint_due."}
+            self.warn(f"{message} Pass last=True to checkpoint_due.")
+
+    def warn(self, message: str) -> None:
+        """Say it once, in the log and among the run's warnings. Rank 0's are kept."""
+        if self.rank == 0 and message not in self._warnings:
+            print(message, file=sys.stderr, flush=True)
+            self._warnings.append(message)
+            self.reporter.facts = self.reporter.facts | {"warning": " ".join(self._warnings)}
 
     def _resumed(self, state: RunState) -> Checkpoint | None:
         step = state.attempts[self.task.attempt - 1].resumes
@@ -191,22 +203,35 @@ class Stepper:
         flattener = Flattener(self.rank)
         is_tree = checkpoint is not None and not isinstance(checkpoint, str | os.PathLike | Location)
         tree = flattener.encode(checkpoint) if is_tree else None
-        shared = [(key, a.about) for file in flattener.files.values() for key, a in file.items() if a.replicated]
+        shared = [(key, array.about) for key, array in flattener.arrays.items() if array.replicated]
         mine = {"structure": zlib.crc32(json.dumps(shared).encode())} if is_tree else {"lacks": 1}
         if checkpoint is not None:
             mine["has"] = self.peers.size - self.rank
-        agreed = self._wait_for_turn(step, mine)
+        folder = Path(checkpoint) if isinstance(checkpoint, str | os.PathLike) else None
+        agreed = self._wait_for_turn(step, mine | ({"folder": 1} if folder else {}))
         if "has" not in agreed:
             self._due.clear()
             return False
         if agreed["has"] != self.peers.size:
             raise InputError(f"Rank 0 reported no checkpoint at step {step}, and another rank did.")
-        flattener.encode(PerRank(generators.capture(self.device)), (generators.KEY,))
-        contents = {"tree": tree if self.rank == 0 else None, "own": flattener.own}
+        for warning in flattener.warnings:
+            if len(self._warnings) < _MOST_WARNINGS:
+                self.warn(warning)
+        # Comparing waits for the device, and the built-in loop's arrays are equal by construction.
+        if shared and self.peers.size > 1 and "lacks" not in agreed and self.job.entrypoint:
+            self._keep_what_differs(flattener, [key for key, _ in shared])
+        flattener.encode_own(generators.KEY, generators.capture(self.device), (generators.KEY,))
+        contents: Json = {"tree": tree if self.rank == 0 else None, "has_types": True}
+        contents |= {"own": flattener.own, "copies": flattener.copies}
         contents |= {"counts": dict(self._cadences.counts), "positions": dict(self.sharder.positions)}
         save = Save({}, contents, self._staging.stage(flattener.files, 1 if "lacks" in agreed else self.peers.size))
-        if isinstance(checkpoint, str | os.PathLike):
-            save.folder, save.upload = stage_folder(Path(checkpoint), options.keep_folder), options.upload
+        if "folder" in agreed:
+            name, barrier = f"{self.task.run_id}-{self.task.attempt}-{step}", partial(self.agreement.within_save, step)
+            with self.watchdog.waiting():
+                save.folder, contents["folder_of"] = folders.stage(
+                    folder, options.keep_folder, name, self.rank, barrier
+                )
+            save.upload = options.upload
         save.commit = self._commit(step, held, options) | {"seconds": seconds}
         if isinstance(checkpoint, Location):
             save.commit["location"] = checkpoint.uri
@@ -216,6 +241,12 @@ class Stepper:
         if options.wait:
             self.settle()
         return True
+
+    def _keep_what_differs(self, flattener: Flattener, keys: list[str]) -> None:
+        """Ranks that train one model still have buffers of their own, such as BatchNorm's statistics."""
+        differ = self.peers.differ([arrays.fingerprint(flattener.arrays[key]) for key in keys])
+        for key in compress(keys, differ):
+            flattener.keep_own(key)
 
     def _wait_for_turn(self, step: int, mine: dict[str, int]) -> dict[str, int]:
         """Until the last save is committed and the evals have caught up; a stop does not wait for evals."""

@@ -1,23 +1,34 @@
-"""Trees of state as JSON plus named arrays, and back. Nothing is pickled, so loading runs no stored code."""
+"""Trees of state as JSON plus named arrays. Nothing is pickled, so loading runs no stored code.
+
+A node is a plain value, or an object with one key for its form (`dict`, `list`, `array`, `value`, ...). Beside that,
+`type` names its class, `attributes` holds what else it has, and `object` names the class whose state it is.
+`incomplete` says that an attribute could not be saved, and `opaque` that a defaultdict's factory could not.
+"""
 
 import base64
-import copy
 import dataclasses
 import math
-import random
-import sys
-from collections import deque
-from collections.abc import Callable, Mapping
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 
-from outlast.context import arrays
+from outlast.context import arrays, classes
+from outlast.context.stateful import open_object
 from outlast.errors import InputError
 from outlast.runs.entries import Json
 
-_SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+Place = tuple[Any, ...]
+"""The keys that lead from the top of a tree to a value."""
+
+# Each file costs a sync or a request, and a flat `state_dict` has a top-level key for each tensor.
+_MOST_FILES = 8
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SCALARS = {int: int.__int__, float: float.__float__, str: str.__str__, bytes: bytes.__bytes__}
 
 
 @dataclasses.dataclass
@@ -28,163 +39,193 @@ class PerRank:
 
 
 class Flattener:
-    """Encodes one rank's tree, and collects its arrays by the file that they go to."""
+    """Encodes one rank's tree, and collects its arrays."""
 
     def __init__(self, rank: int) -> None:
-        self.files: dict[str, dict[str, arrays.Array]] = {}
+        self.arrays: dict[str, arrays.Array] = {}
         self.own: Json = {}
-        """The encoded values of `PerRank`, by path."""
-        self._rank, self._in_own = rank, False
+        """The encoded values of `PerRank`, by place."""
+        self.copies: dict[str, str] = {}
+        """For each array that turned out to differ from rank 0's, the key of this rank's."""
+        self.warnings: list[str] = []
+        self._rank, self._in_own, self._is_flat = rank, False, False
+        self._labels: dict[str, str] = {}
+        self._clashes: Counter[str] = Counter()
         self._seen: dict[object, Json] = {}
+        self._buffers: set[int] = set()
+        self._above: set[int] = set()
 
-    def encode(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
-        if arrays.is_array(value):
-            return self._array(value, path)
-        if isinstance(value, float) and not math.isfinite(value):
+    @property
+    def files(self) -> dict[str, dict[str, arrays.Array]]:
+        """The arrays by top-level key. Where those are many, the ones with a single array share a file, or all do."""
+        keys = defaultdict(list)
+        for key in self.arrays:
+            keys[self._labels[key]].append(key)
+        apart = set(keys) if len(keys) <= _MOST_FILES + 1 else {label for label in keys if len(keys[label]) > 1}
+        files = defaultdict[str, dict[str, arrays.Array]](dict)
+        for key, array in self.arrays.items():
+            is_apart = self._labels[key] in apart and len(apart) <= _MOST_FILES + 1
+            files[self._labels[key] if is_apart else "state"][key] = array
+        return files
+
+    def encode(self, value: Any, place: Place = ()) -> Any:
+        kind = type(value)
+        if kind is float and not math.isfinite(value):
             return {"float": str(value)}
-        if value is None or isinstance(value, bool | int | float | str):
+        if kind is str and not value.isascii() and _SURROGATE.search(value):
+            return {"text": base64.b64encode(value.encode(errors="surrogatepass")).decode()}
+        if value is None or kind in (bool, int, float, str):
             return value
-        if isinstance(value, bytes):
+        if kind is bytes:
             return {"bytes": base64.b64encode(value).decode()}
-        if isinstance(value, PerRank):
-            outer, self._in_own = self._in_own, True
-            self.own[_dotted(path)] = self.encode(value.value, path)
-            self._in_own = outer
-            return {"own": _dotted(path)}
-        if opened := _open(value):
-            return self.encode(opened[0], path)
-        if isinstance(value, Mapping):
-            return {"dict": [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in value.items()]}
-        for name, kind in _SEQUENCES.items():
-            if isinstance(value, kind):
-                return {name: [self.encode(item, (*path, index)) for index, item in enumerate(value)]}
-        raise _unsaveable(path, f"a {type(value).__qualname__}")
+        if isinstance(value, np.ma.MaskedArray):
+            return {"masked": self.encode([value.data, value.mask, value.fill_value], place)}
+        if arrays.is_array(value):
+            return self._array(value, place)
+        if id(value) in self._above:
+            raise _unsaveable(place, "a container inside itself")
+        self._above.add(id(value))
+        try:
+            return self._compound(value, place)
+        finally:
+            self._above.remove(id(value))
 
-    def _array(self, value: Any, path: tuple[Any, ...]) -> Json:
+    def encode_own(self, key: str, value: Any, place: Place) -> None:
+        self.own[key] = None  # taken before any `PerRank` inside it asks
+        outer, self._in_own = self._in_own, True
+        try:
+            self.own[key] = self.encode(value, place)
+        finally:
+            self._in_own = outer
+
+    def keep_own(self, key: str) -> None:
+        """Have this rank write its copy of an array that differs between ranks. Rank 0's stays the tree's."""
+        self.arrays[key].replicated = False
+        if self._rank:
+            self.copies[key] = self._add(f"{key}@rank{self._rank}", self._labels[key], self.arrays.pop(key))
+
+    def _compound(self, value: Any, place: Place) -> Any:
+        cls, name = type(value), classes.name_of(type(value))
+        if isinstance(value, PerRank):
+            key = ascii(place)
+            while key in self.own:
+                key += "'"
+            self.encode_own(key, value.value, place)
+            return {"own": key}
+        if isinstance(value, Enum):
+            return {"value": self.encode(value.value, place), "type": name}
+        if opened := open_object(value):
+            if isinstance(value, torch.nn.Module):
+                self._buffers |= {buffer.data_ptr() for buffer in value.buffers() if _is_plain_tensor(buffer)}
+            node = self.encode(opened[0], place)
+            return node | {"object": name} if isinstance(node, dict) else node
+        node = self._contents(value, place)
+        if isinstance(value, deque):
+            node["maxlen"] = value.maxlen
+        if cls is dict or cls in classes.SEQUENCES.values():
+            return node
+        if isinstance(value, defaultdict):
+            node |= self._factory(value.default_factory, place)
+        return node | {"type": name} | self._attributes(value, place)
+
+    def _contents(self, value: Any, place: Place) -> Json:
+        if (fields := classes.field_names(type(value))) is not None:
+            return {"dict": [[name, self.encode(getattr(value, name), (*place, name))] for name in fields]}
+        if isinstance(value, Mapping):
+            self._is_flat |= not place and sum(map(arrays.is_array, value.values())) > _MOST_FILES
+            return {"dict": [[self.encode(k, place), self.encode(v, (*place, k))] for k, v in value.items()]}
+        for name, kind in classes.SEQUENCES.items():
+            if isinstance(value, kind):
+                return {name: [self.encode(item, (*place, index)) for index, item in enumerate(value)]}
+        for kind, plain in _SCALARS.items():
+            if isinstance(value, kind):
+                return {"value": self.encode(plain(value), place)}  # type: ignore[operator]
+        raise _unsaveable(place, f"a {type(value).__qualname__}")
+
+    def _factory(self, factory: Any, place: Place) -> Json:
+        if factory is None or factory in classes.FACTORIES.values():
+            return {"factory": factory and factory.__name__}
+        if classes.is_constant(factory):
+            try:
+                return {"default": self.encode(factory(), place)}
+            except InputError:
+                pass
+        self._warn(place, "default_factory")
+        return {"opaque": True}
+
+    def _attributes(self, value: Any, place: Place) -> Json:
+        if getattr(value, "__dict__", None) is value:
+            return {"attributes": "items"}
+        saved, node = {}, Json()
+        for name, item in classes.attributes_of(value).items():
+            try:
+                saved[name] = self.encode(item, (*place, name))
+            except InputError:
+                node["incomplete"] = True
+                if isinstance(value, classes.REFILLABLE) or classes.field_names(type(value)) is not None:
+                    self._warn(place, f"attribute {name}")
+                else:
+                    self.warnings.append(
+                        f"The checkpoint's {dotted(place)} is a {type(value).__qualname__} whose attributes cannot be "
+                        "saved, so it comes back as a plain value. Save a plain value, and convert it after loading."
+                    )
+        return node | ({"attributes": saved} if saved else {})
+
+    def _warn(self, place: Place, what: str) -> None:
+        # With no indices, so that a list of such values is one warning.
+        where = dotted(tuple("*" if type(key) is int else key for key in place))
+        self.warnings.append(
+            f"The {what} of the checkpoint's {where} cannot be saved. It comes back only through load(state), from "
+            "the value in its place in that state."
+        )
+
+    def _array(self, value: Any, place: Place) -> Json:
+        is_labelled = place and isinstance(place[0], str) and not (self._is_flat and len(place) == 1)
+        label = str(place[0]) if is_labelled else "state"
         # Tied weights are one array under two names.
-        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-        same = (path[:1], self._in_own, value.data_ptr(), value.dtype, value.shape, value.stride()) if is_plain else 0
-        if same in self._seen and value.numel():
-            return self._seen[same]
+        same = (label, self._in_own, identity(value))
+        if same[-1] and same in self._seen:
+            return self._seen[same] | arrays.traits(value)
         try:
             array = arrays.split(value)
         except TypeError as error:
-            raise _unsaveable(path, str(error)) from None
+            raise _unsaveable(place, str(error)) from None
+        if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+            self._warn(place, "class")
         array.replicated &= not self._in_own
-        file = self.files.setdefault(str(path[0]) if path and isinstance(path[0], str) else "state", {})
-        key = _dotted(path) + (f"@rank{self._rank}" if self._in_own else "")
-        while any(key in other for other in self.files.values()):
-            key += "'"
-        file[key] = array
-        node = {"array": key, **array.about}
-        if same:
-            self._seen[same] = node
-        return node
+        array.is_buffer = _is_plain_tensor(value) and value.data_ptr() in self._buffers
+        key = self._add(dotted(place) + (f"@rank{self._rank}" if self._in_own else ""), label, array)
+        self._seen[same] = {"array": key, **array.about}
+        return self._seen[same] | arrays.traits(value)
+
+    def _add(self, name: str, label: str, array: arrays.Array) -> str:
+        key = name
+        while key in self._labels or key == "__metadata__":
+            self._clashes[name] += 1
+            key = f"{name}'{self._clashes[name]}"
+        self.arrays[key], self._labels[key] = array, label
+        return key
 
 
-@dataclasses.dataclass
-class Restorer:
-    fill: Callable[[str], arrays.Fill]
-    own: list[Json]
-    """Each saved rank's `PerRank` values."""
-    rank: int | None
-    """None gives a list with every rank's value."""
-
-    def decode(self, node: Any, like: Any = None, path: tuple[Any, ...] = ()) -> Any:
-        """The saved value, in the form of `like` where there is one."""
-        if isinstance(node, dict) and "own" in node:
-            return self._own(node["own"], like, path)
-        if not arrays.is_array(like) and (opened := _open(like, node)):
-            inside, close = opened
-            return close(self.decode(node, inside, path))
-        if not isinstance(node, dict):
-            return node
-        if "array" in node:
-            if arrays.is_array(like) and "key" not in node and list(like.shape) != node["shape"]:
-                raise InputError(f"{_dotted(path)} has shape {list(like.shape)}, and was saved with {node['shape']}.")
-            return arrays.rebuild(node, self.fill(node["array"]), like)
-        ((kind, saved),) = node.items()
-        if kind == "dict":
-            like = like if isinstance(like, Mapping) else {}
-            items = {self.decode(key): item for key, item in saved}
-            if absent := [key for key, value in like.items() if key not in items and arrays.is_array(value)]:
-                raise InputError(f"The checkpoint has no {_dotted((*path, absent[0]))}. Has the model changed?")
-            return {key: self.decode(item, like.get(key), (*path, key)) for key, item in items.items()}
-        if kind in _SEQUENCES:
-            likes = dict(enumerate(like)) if isinstance(like, list | tuple) else {}
-            values = [self.decode(item, likes.get(index), (*path, index)) for index, item in enumerate(saved)]
-            return deque(values, like.maxlen) if isinstance(like, deque) else _SEQUENCES[kind](values)
-        return float(saved) if kind == "float" else base64.b64decode(saved)
-
-    def _own(self, key: str, like: Any, path: tuple[Any, ...]) -> Any:
-        if self.rank is None:
-            return [self.decode(own.get(key), None, path) for own in self.own]
-        like = like if isinstance(like, PerRank) else PerRank(like)
-        if self.rank < len(self.own) and key in self.own[self.rank]:
-            like.value = self.decode(self.own[self.rank][key], like.value, path)
-        return like
-
-
-def _open(value: Any, saved: Any = None) -> tuple[Any, Callable[[Any], Any]] | None:
-    """For an object that holds state: that state as plain containers, and how to make the object hold another."""
-
-    def after(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda state: (load(state), value)[1]
-
-    if isinstance(value, torch.optim.Optimizer):
-        return _optimizer_state(value, saved), after(value.load_state_dict)
-    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
-        return value.module.state_dict(), after(value.module.load_state_dict)
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return value.state_dict(), after(value.load_state_dict)
-    if isinstance(value, torch.Generator):
-        return value.get_state(), after(value.set_state)
-    if isinstance(value, random.Random):
-        return value.getstate(), after(value.setstate)
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state, after(lambda state: setattr(value.bit_generator, "state", state))
-    if isinstance(value, np.random.RandomState):
-        return value.get_state(legacy=False), after(value.set_state)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return value._asdict(), lambda state: type(value)(**state)  # type: ignore[attr-defined]
-    if value is None or isinstance(value, (Mapping, *_SEQUENCES.values())):
-        return None
-    if "jax" in sys.modules and not (trees := sys.modules["jax"].tree_util).all_leaves([value]):
-        leaves, structure = trees.tree_flatten(value)
-        return leaves, structure.unflatten
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | PerRank):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, lambda s: _with_fields(value, s)
+def identity(value: Any) -> object:
+    """Equal for two live arrays that are the same values in the same memory. None where that is not known."""
+    if _is_plain_tensor(value) and value.numel():
+        return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+    if type(value) is np.ndarray and value.size:
+        return value.ctypes.data, value.dtype, value.shape, value.strides
     return None
 
 
-def _with_fields(value: Any, fields: dict[str, Any]) -> Any:
-    target = copy.copy(value) if value.__dataclass_params__.frozen else value
-    for name, item in fields.items():
-        object.__setattr__(target, name, item)
-    return target
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place)).encode(errors="backslashreplace").decode() or "state"
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer, saved: Any) -> Json:
-    """Before its first step an optimizer has no state to show how it is sharded: that follows the parameters."""
-    state = optimizer.state_dict()
-    if saved and not state["state"]:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for index, slots in dict(saved["dict"])["state"]["dict"]:
-            state["state"][index] = {
-                name: torch.empty_like(parameters[index], dtype=getattr(torch, node["dtype"]))
-                for name, node in slots["dict"]
-                if index < len(parameters) and isinstance(node, dict) and name != "step"
-                if node.get("shape") == list(parameters[index].shape)
-            }
-    return state
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path)) or "state"
-
-
-def _unsaveable(path: tuple[Any, ...], what: str) -> InputError:
+def _unsaveable(place: Place, what: str) -> InputError:
     return InputError(
-        f"The checkpoint's {_dotted(path)} is {what}, which cannot be saved. Use arrays, plain values, containers "
+        f"The checkpoint's {dotted(place)} is {what}, which cannot be saved. Use arrays, plain values, containers "
         "of them, or an object with state_dict() and load_state_dict(); or write a folder and report its path."
     )
