@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,10 @@ from support.runs import is_gone, status_when, wait_for
 from outlast.runs.reader import open_run
 
 SECRET = "open sesame 4711"
+# Of what a template imports, torch's compiler takes nearly half the time, and loop.py has no use for it.
+_CONSTANTS = {
+    "outlast.supervisor.launchers.spawning": {"_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}
+}
 
 
 class Work:
@@ -23,6 +28,14 @@ class Work:
             shutil.copy(Path(__file__).with_name(name), self.folder)
         self.path = self.folder / "run"
         self.environment = {"PASSPHRASE": SECRET}
+
+    def set_constants(self, module, **values):
+        """For the commands that are started from now on."""
+        constants = json.loads(self.environment.get("OUTLAST_TEST_CONSTANTS", "{}")) or _CONSTANTS
+        self.environment["OUTLAST_TEST_CONSTANTS"] = json.dumps(constants | {module: values})
+
+    def shorten_the_lease(self):
+        self.set_constants("outlast.runs.lease", LEASE_SECONDS=8, RENEW_SECONDS=0.5)
 
     def arguments(self, *overrides):
         return ["run", self.folder / "job.yaml", *overrides, "--dir", self.path]
@@ -79,6 +92,14 @@ class Work:
     @staticmethod
     def assert_secret_is_in_no_command_line():
         assert not [p for p in psutil.process_iter(["cmdline"]) if SECRET in " ".join(p.info["cmdline"] or ())]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def changed_constants():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("site")), prepend=os.pathsep)
+        patch.setenv("OUTLAST_TEST_CONSTANTS", json.dumps(_CONSTANTS))
+        yield
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ def main(ctx):
         state, step = ctx.checkpoint.load(state), ctx.checkpoint.step
     place = f"{ctx.rank}/{ctx.world_size} local {ctx.local_rank}/{ctx.local_world_size} node {ctx.node_rank}"
     print(f"rank {place} on {socket.gethostname()} with {os.environ['FLAVOUR']} and {os.environ['PASSPHRASE']}")
+    print(f"threads {torch.get_num_threads()}, GPUs {os.environ.get('CUDA_VISIBLE_DEVICES')}")
     last = False
     while not last:
         step += 1
@@ -27,8 +28,8 @@ def main(ctx):
         state["total"] += share
         last = ctx.broadcast((switches / "finish").exists())
         due = ctx.checkpoint_due(step, last=last)
-        if due and (switches / "slow saves").exists():
-            time.sleep(40)
+        while due and (switches / "hold saves").exists():
+            time.sleep(0.05)
         ctx.report(step, {"total": state["total"].item()}, checkpoint=state if due else None)
 
 

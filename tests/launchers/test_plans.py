@@ -1,8 +1,10 @@
 import pytest
+import torch
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
-from outlast.supervisor.launchers.ray_plans import Demand, Machine
+from outlast.supervisor.launchers.ray_plans import Demand, Machine, actor_variables
+from outlast.workers.machine import take_device
 
 HEAD, FOUR, EIGHT = Machine(cpus=4, gpus=0), Machine(cpus=16, gpus=4), Machine(cpus=32, gpus=8)
 
@@ -52,3 +54,21 @@ def test_a_lost_node_leaves_fewer_ranks_and_any_replacement_restores_them():
 def test_more_than_there_is_is_refused_with_the_cause(settings, cause):
     with pytest.raises(InputError, match=cause):
         Demand.of(job(**settings), [HEAD, FOUR])
+
+
+@pytest.mark.parametrize(
+    ("settings", "reserved", "machines", "device"),
+    [
+        ({}, 1, [FOUR], "cuda:0"),
+        ({}, 0, [FOUR], "cpu"),
+        ({}, 0, [HEAD], "cuda:0"),
+        ({"gpus_per_node": 0}, 0, [HEAD], "cpu"),
+        ({"gpus_per_node": 0, "env": {"CUDA_VISIBLE_DEVICES": "3"}}, 0, [FOUR], "cuda:0"),
+    ],
+)
+def test_an_actor_that_sees_a_gpu_leaves_it_alone_if_it_is_not_ours(monkeypatch, settings, reserved, machines, device):
+    for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    for name, value in actor_variables(job(**settings), 1, reserved, machines).items():
+        monkeypatch.setenv(name, value)
+    assert str(take_device(0)) == device

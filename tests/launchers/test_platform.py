@@ -17,7 +17,7 @@ PLATFORM = "compute.launcher=platform"
 
 @pytest.fixture
 def start_rank(start_command, work):
-    """As Kubeflow does: nothing but a rank, a size and an address."""
+    """With nothing but a rank, a size and an address."""
 
     def start(rank, *overrides):
         place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
@@ -31,7 +31,8 @@ def torchrun(start_process, work):
     def start():
         with socket.create_server(("127.0.0.1", 0)) as free:
             meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-        argv = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", *meeting, "-m", "outlast"]
+        options = ["--nproc-per-node=2", "--shutdown-timeout=1", *meeting]
+        argv = [Path(sys.executable).with_name("torchrun"), *options, "-m", "outlast"]
         return start_process([*argv, *work.arguments(PLATFORM)], work.environment, signal.SIGTERM)
 
     return start
@@ -66,13 +67,18 @@ def test_wrong_input_ends_every_process_with_its_cause(start_rank, work):
 
 
 def test_the_platform_must_have_started_us_as_the_job_says(start_command, start_rank, work):
-    assert "needs RANK" in work.ended(start_command(*work.arguments(PLATFORM), **work.environment), 2)
-    assert "found RANK=2, WORLD_SIZE=2" in work.ended(start_rank(2), 2)
-    assert "the platform's WORLD_SIZE is 2" in work.ended(start_rank(0, "compute.ranks=4"), 2)
+    commands = {
+        "needs RANK": start_command(*work.arguments(PLATFORM), **work.environment),
+        "the platform's WORLD_SIZE is 2": start_rank(0, "compute.ranks=1"),
+    }
+    for cause, command in commands.items():
+        assert cause in work.ended(command, 2)
 
 
 @pytest.mark.slow
 def test_a_rank_that_does_not_see_the_run_folder_is_named(start_rank, work):
+    work.shorten_the_lease()
+    work.set_constants("outlast.supervisor.launchers.mailbox", _FAREWELL_SECONDS=1, START_SKEW_SECONDS=1)
     first = start_rank(0, "compute.hang_timeout=5s")
     work.path = work.folder / "elsewhere"
     second = start_rank(1, "compute.hang_timeout=5s")
@@ -93,6 +99,7 @@ def test_a_signal_to_any_process_saves_and_stops_them_all(start_rank, work):
 
 @pytest.mark.slow
 def test_a_process_that_dies_can_be_replaced_and_none_outlives_the_supervisor(start_rank, work):
+    work.shorten_the_lease()
     first, second = start_rank(0), start_rank(1)
     work.stepping(attempt=1)
     psutil.Process(second.pid).children()[0].kill()
@@ -107,6 +114,7 @@ def test_a_process_that_dies_can_be_replaced_and_none_outlives_the_supervisor(st
 
 @pytest.mark.slow
 def test_a_peer_is_not_blamed_for_a_machine_that_is_not_yet_known_to_be_dead(start_rank, work):
+    work.shorten_the_lease()
     start_rank(0)
     second = start_rank(1)
     rank = work.stepping(attempt=1)["attempts"][0]["pids"][1]
@@ -125,6 +133,7 @@ def test_a_peer_is_not_blamed_for_a_machine_that_is_not_yet_known_to_be_dead(sta
 
 @pytest.mark.slow
 def test_a_stop_does_not_wait_for_a_dead_machine_to_be_given_up(start_rank, work):
+    work.set_constants("outlast.supervisor.launchers.mailbox", _FAREWELL_SECONDS=1)
     first, second = start_rank(0), start_rank(1)
     work.stepping(attempt=1)
     kill_together(psutil.Process(second.pid).children(recursive=True))
@@ -149,18 +158,19 @@ def test_a_model_is_trained_on_s3_and_scored_and_exported_once(s3, start_rank, w
 
 
 @pytest.mark.slow
-def test_a_save_of_forty_seconds_outlasts_torchrun(torchrun, work):
+def test_a_save_outlasts_torchrun(torchrun, work):
     first = torchrun()
     work.kill_a_rank(attempt=1)
     supervisor = work.stepping(attempt=2)["supervisor_pid"]
-    work.switch("slow saves")
+    work.switch("hold saves")
     first.terminate()
     assert "forcefully exiting" in work.ended(first, 1)
     assert not work.status()["checkpoints"]
 
     # A platform may start again at once, while the save is still going on.
-    (work.folder / "slow saves").unlink()
     second = torchrun()
+    wait_for(lambda: f"Waiting for process {supervisor}" in second.output.read_text())
+    (work.folder / "hold saves").unlink()
     status = work.stepping(attempt=3)
     assert status["attempts"][2]["resumes"] == status["attempts"][1]["step"] > 0
     work.switch("finish")

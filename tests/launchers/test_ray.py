@@ -3,10 +3,10 @@ import signal
 import sys
 
 import pytest
-from support.ray import ray_cluster, start_node
+from support.ray import GPU, ray_cluster, start_node
 from support.runs import OUTLAST, wait_for
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ray")]
 _LOOK = """
 import json, ray
 ray.init(logging_level="error")
@@ -62,6 +62,8 @@ def actors_once_nothing_is_left(cluster):
     ],
 )
 def test_what_the_cluster_cannot_give_is_refused(start, work, overrides, cause):
+    if "address" in overrides[0]:
+        work.set_constants("outlast.supervisor.launchers.ray_cluster", _CONNECT_SECONDS=3)
     assert cause in work.ended(start(*overrides), 2)
     assert not work.path.exists()
 
@@ -96,6 +98,7 @@ def test_a_run_outlasts_a_kill_a_stop_and_a_node_that_is_replaced(cluster, start
 
 def test_a_killed_supervisor_leaves_nothing_and_a_cut_link_leaves_fewer_ranks(cluster, start, work):
     settings = ["compute.ranks=4", "compute.min_ranks=2", "checkpoint.every=5steps"]
+    work.shorten_the_lease()
     command = start(*settings)
     work.stepping(attempt=1)
     command.kill()
@@ -118,4 +121,6 @@ def test_a_killed_supervisor_leaves_nothing_and_a_cut_link_leaves_fewer_ranks(cl
         ("lost", 4),
         ("completed", 2),
     ]
+    # Two ranks share an actor of two CPUs, on a node whose GPU Ray does not hand out.
+    assert {line for line in work.logs() if line.startswith("threads ")} == {f"threads 1, GPUs {GPU}"}
     actors_once_nothing_is_left(cluster)

@@ -126,7 +126,7 @@ def test_a_run_saves_before_its_time_limit_and_continues(cluster, login, submit,
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.parametrize("partition", ["cheap", "cheapest"], ids=["with a grace time", "cancelled at once"])
+@pytest.mark.parametrize("partition", ["cheap", "cheapest", "main"], ids=["with a grace time", "cancelled", "requeued"])
 def test_a_preemption_continues_the_run_and_scancel_stops_it(cluster, login, submit, work, partition):
     command = submit(f"compute.partition={partition}")
     work.stepping(attempt=1)

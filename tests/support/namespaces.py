@@ -75,8 +75,6 @@ class Network:
         self.folder, self.environment, self.unshared = folder, {**os.environ, **environment}, folder / "unshared"
         self.hosts = [Host(name, f"10.77.0.{number}", self) for number, name in enumerate(names, 1)]
         self.head = head = self.hosts[0]
-        lines = ["127.0.0.1 localhost\n", *(f"{host.address} {host.name}\n" for host in self.hosts)]
-        (folder / "hosts").write_text("".join(lines))
         self.unshared.mkdir()
         head.run("ip", "link", "add", "eth0", "type", "bridge")
         for host in self.hosts[1:]:
@@ -84,7 +82,10 @@ class Network:
             head.run("ip", "link", "set", f"to-{host.name}", "master", "eth0", "up")
         for host in self.hosts:
             host.run("hostname", host.name)
-            host.run("mount", "--bind", folder / "hosts", "/etc/hosts")
+            # As on Debian and Ubuntu, a host's own name is on loopback.
+            lines = [f"{'127.0.1.1' if other is host else other.address} {other.name}\n" for other in self.hosts]
+            (folder / f"hosts-{host.name}").write_text("".join(["127.0.0.1 localhost\n", *lines]))
+            host.run("mount", "--bind", folder / f"hosts-{host.name}", "/etc/hosts")
             host.run("mount", "-t", "tmpfs", "tmpfs", self.unshared)
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "eth0")
             host.run("ip", "link", "set", "lo", "up")

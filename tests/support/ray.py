@@ -10,6 +10,17 @@ from support.namespaces import Network
 from support.runs import wait_for
 
 ADDRESS = "10.77.0.1:6379"
+GPU = "GPU-of-no-machine"
+_SETTINGS = {
+    "RAY_enable_worker_prestart": "0",
+    # A silent node is given up after about 12 s, not 60.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "3000",
+    "RAY_health_check_failure_threshold": "3",
+    # As in Ray 2.50, an actor that asks for no GPU is shown none unless it says otherwise.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    "CUDA_VISIBLE_DEVICES": GPU,
+}
 
 
 def isolated_environment(home):
@@ -29,8 +40,9 @@ def ray_cluster(folder, cpus):
     # Ray's sockets need a short path.
     with TemporaryDirectory(prefix="ray") as home:
         reaching = {"RAY_ADDRESS": ADDRESS, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        environment = isolated_environment(Path(home)) | reaching | {"RAY_enable_worker_prestart": "0"}
+        environment = isolated_environment(Path(home)) | reaching | _SETTINGS
         with closing(Network(folder, list(cpus), environment)) as network:
+            network.environment.pop("OMP_NUM_THREADS", None)  # Ray then sets its own.
             for host in network.hosts:
                 start_node(host, cpus[host.name], is_head=host is network.head)
             yield network

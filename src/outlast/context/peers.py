@@ -7,8 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -94,8 +96,6 @@ def encode(value: Any) -> bytes:
 def _meet(store: Store, path: str, rank: int, size: int, timeout: float) -> Any:
     """Rank 0 listens on a free port and says where in the run folder, so no launcher has to reserve one."""
     on_one_node = int(os.environ["LOCAL_WORLD_SIZE"]) == size
-    if on_one_node:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
     limit = timedelta(seconds=timeout)
     if rank == 0:
         listener = socket.create_server(("127.0.0.1" if on_one_node else "", 0))
@@ -105,8 +105,31 @@ def _meet(store: Store, path: str, rank: int, size: int, timeout: float) -> Any:
             store.write_json(path, address, durable=False)
         options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     else:
+        pause = 0.02
         while not (address := store.read_json(path)):
-            time.sleep(0.02)
+            time.sleep(pause := min(1.3 * pause, 0.05 if store.is_local else 1))
         options = {}
     os.environ.update(MASTER_ADDR=str(address["host"]), MASTER_PORT=str(address["port"]))
-    return dist.TCPStore(address["host"], address["port"], size, timeout=limit, use_libuv=False, **options)
+    meeting = dist.TCPStore(address["host"], address["port"], size, timeout=limit, use_libuv=False, **options)
+    interface = socket.if_nameindex()[0][1] if on_one_node else _interface(meeting, str(address["host"]), rank, size)
+    # Gloo's own choice is the address of the host's name, which Debian and Ubuntu put on loopback.
+    if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    return meeting
+
+
+def _interface(meeting: Any, host: str, rank: int, size: int) -> str | None:
+    """The network interface that routes to rank 0's machine; on that machine, the one that routes to another's."""
+    ours = {each.address: name for name, addresses in psutil.net_if_addrs().items() for each in addresses}
+    first = socket.gethostbyname(host)
+    meeting.set(f"address/{rank}", _source_address(first))
+    others = (meeting.get(f"address/{other}").decode() for other in range(size))
+    elsewhere = (peer for peer in chain([first], others) if peer not in ours and not peer.startswith("127."))
+    return ours.get(_source_address(next(elsewhere, first)))
+
+
+def _source_address(destination: str) -> str:
+    """Connecting a UDP socket looks the route up, and sends nothing."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((destination, 9))
+        return str(probe.getsockname()[0])

@@ -14,8 +14,8 @@ _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bit
 
 
 def take_device(index: int) -> torch.device:
-    """That GPU, where -1 is the last; the CPU if there are none."""
-    if not torch.cuda.is_available():
+    """That GPU, where -1 is the last; the CPU if there are none, or the launcher has reserved none of them."""
+    if os.environ.get("OUTLAST_RESERVED_GPUS") == "0" or not torch.cuda.is_available():
         return torch.device("cpu")
     if index >= (count := torch.cuda.device_count()):
         raise InputError(f"compute.ranks puts {index + 1} ranks on {platform.node()}, which has {count} GPUs.")

@@ -7,6 +7,7 @@ from outlast.errors import InputError
 from outlast.job.settings import Job
 from outlast.supervisor.claiming import supervise
 from outlast.supervisor.launchers.local import LocalLauncher
+from outlast.supervisor.launchers.platform_places import is_first
 from outlast.supervisor.request import Request
 from outlast.text import needs_extra
 
@@ -34,4 +35,4 @@ def launch(request: Request) -> int:
 
 def is_follower(job: Job) -> bool:
     """Whether a platform has started this process beside another, which supervises the run and speaks for it."""
-    return job.compute.launcher == "platform" and os.environ.get("RANK", "0") != "0"
+    return job.compute.launcher == "platform" and not is_first(os.environ)

@@ -70,12 +70,12 @@ class Agent:
 class Node:
     """Whatever carries the messages takes `orders` when `changed` is set, and calls `hear` or `lose`."""
 
-    def __init__(self) -> None:
+    def __init__(self, changed: threading.Event | None = None) -> None:
         self.orders: Json = {}
         self.report: Json = {}
         self.heard_at = time.monotonic()
         self.is_lost = False
-        self.changed = threading.Event()
+        self.changed = changed or threading.Event()
         self.wake = threading.Event()
         """The supervisor's, once the node has work."""
         self._lock = threading.Lock()

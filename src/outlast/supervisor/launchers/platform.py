@@ -1,4 +1,4 @@
-"""Something else has started `outlast run` once for each rank: torchrun, Azure ML, Kubeflow, SageMaker.
+"""Something else has started `outlast run` once for each rank (torchrun, Azure ML, SageMaker) or pod (Kubeflow).
 
 torchrun kills its workers' process groups 30 s after a signal, which a save may outlast. So the process that was
 started only passes signals on. The work is done by `python -m` of this module, in a session of its own, for which the
@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 
 from outlast.errors import InputError, OutlastError
@@ -23,54 +24,37 @@ from outlast.runs.journal import Journal
 from outlast.supervisor.background import in_background
 from outlast.supervisor.claiming import open_journal, supervise
 from outlast.supervisor.launchers import handover
+from outlast.supervisor.launchers import platform_places as places
 from outlast.supervisor.launchers.interface import Site
-from outlast.supervisor.launchers.mailbox import Leader, follow
+from outlast.supervisor.launchers.mailbox import START_SKEW_SECONDS, Leader, follow
 from outlast.supervisor.launchers.nodes import NodeGroup
+from outlast.supervisor.launchers.platform_places import Place, Process
 from outlast.supervisor.request import Request
 from outlast.supervisor.signals import Signals, StoppedError
 
 log = logging.getLogger("outlast")
-_NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
-# Even a run that ends at once waits this long for all processes, so that each exits with its status.
-_START_SKEW_SECONDS = 60
 
 
 def run_on_platform(request: Request) -> int:
-    given = _given_numbers()
-    if request.job.compute.ranks not in ("auto", given["WORLD_SIZE"]):
-        problem = (
-            f"compute.ranks is {request.job.compute.ranks}, and the platform's WORLD_SIZE is {given['WORLD_SIZE']}."
-        )
-        raise request.job.located(InputError(f"{problem} Leave compute.ranks out.", "compute.ranks"))
-    # Libraries in an eval worker would take these for an invitation to join the ranks.
-    environment = {k: v for k, v in os.environ.items() if k not in _NUMBERS and not k.startswith("TORCHELASTIC_")}
-    if (host := os.environ.get("MASTER_ADDR", "localhost")) not in ("localhost", "127.0.0.1"):
-        environment.setdefault("OUTLAST_HOST", host)
+    place = places.own_place(os.environ)
+    try:
+        places.check_ranks(place, request.job.compute.ranks)
+    except InputError as error:
+        raise request.job.located(error) from None
+    environment = places.passed_on(os.environ)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(handover.command("platform"), env=environment, start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
         answer = in_background(process.stdout.read)
         told: tuple[int | None, bool] = (None, False)
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps([handover.to_hand_over(request), given]).encode() + b"\n")
+            process.stdin.write(json.dumps([handover.to_hand_over(request), asdict(place)]).encode() + b"\n")
             while process.poll() is None:
                 if told != (told := (request.signals.first, request.signals.at_once)):
                     process.stdin.write(json.dumps(told).encode() + b"\n")
                 time.sleep(0.05)
         if process.wait():
-            raise OutlastError(f"The process of rank {given['RANK']} died with status {process.returncode}.")
+            raise OutlastError(f"The process of rank {place.index} died with status {process.returncode}.")
         return handover.exit_status(json.loads(answer.result().splitlines()[-1]))
-
-
-def _given_numbers() -> dict[str, int]:
-    given = {name: os.environ[name] for name in _NUMBERS if name in os.environ}
-    numbers = {name: int(value) for name, value in given.items() if value.isdecimal()}
-    if len(numbers) < len(given) or numbers.get("RANK", -1) not in range(numbers.get("WORLD_SIZE", 0)):
-        found = ", ".join(f"{name}={value}" for name, value in given.items()) or "neither"
-        raise InputError(
-            f"The platform launcher needs RANK from 0 to WORLD_SIZE - 1 in the environment, and found {found}. "
-            "Start it with, for example: torchrun --nproc-per-node 2 -m outlast run job.yaml"
-        )
-    return numbers
 
 
 class PlatformLauncher:
@@ -85,11 +69,14 @@ class PlatformLauncher:
         self._nodes = self._leader.nodes()
         if not (missing := [str(rank) for rank in range(self._size) if rank not in self._nodes]):
             self._waiting_since, self._has_said = None, False
-            return self._size
+            reports = [node.report for node in self._nodes.values()]
+            processes = [Process(Place(**report["place"]), report["host"], report["gpus"]) for report in reports]
+            self._variables = places.ranks_of(processes, self._site.job.compute.ranks)
+            return sum(map(len, self._variables))
         self._waiting_since = self._waiting_since or time.monotonic()
         waited, limit = time.monotonic() - self._waiting_since, self._site.job.compute.hang_timeout
         problem = f"No word from rank {', '.join(missing)} in {self._site.store.url}"
-        if waited > limit.amount:
+        if waited > limit.amount + self._site.store._backend.stale_seconds():
             raise InputError(
                 f"{problem} for {limit} (compute.hang_timeout). Either it is not running, or its machine does not see "
                 "the run folder. Use a shared file system or an s3:// URL."
@@ -100,18 +87,7 @@ class PlatformLauncher:
         return 0
 
     def start_ranks(self, path: str, count: int) -> NodeGroup:
-        """What the platform has not said of a rank's place follows from the host names."""
-        hosts = [node.report["host"] for node in self._nodes.values()]
-        places = {}
-        for rank, node in self._nodes.items():
-            host, given = hosts[rank], node.report["given"]
-            numbers = {
-                "LOCAL_RANK": hosts[:rank].count(host),
-                "LOCAL_WORLD_SIZE": hosts.count(host),
-                "NODE_RANK": given.get("GROUP_RANK", list(dict.fromkeys(hosts)).index(host)),
-            }
-            places[node] = {rank: {name: str(value) for name, value in (numbers | given).items()}}
-        return NodeGroup(self._site, path, "rank", places)
+        return NodeGroup(self._site, path, "rank", dict(zip(self._nodes.values(), self._variables, strict=True)))
 
     def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> NodeGroup:
         return NodeGroup(self._site, path, role, {self._leader.home: {0: {}}})
@@ -123,13 +99,13 @@ class PlatformLauncher:
         """The leader outlives the launcher, to pass on the exit status."""
 
 
-def _take_part(request: Request, given: dict[str, int]) -> int:
-    journal, size = open_journal(request.store), given["WORLD_SIZE"]
-    if given["RANK"]:
-        return handover.exit_status(follow(request, given["RANK"], size, {"given": given}))
-    leader, began = Leader(request, size, {"given": given}), time.monotonic()
+def _take_part(request: Request, place: Place) -> int:
+    journal, size, about = open_journal(request.store), place.count, {"place": asdict(place)}
+    if place.index:
+        return handover.exit_status(follow(request, place.index, size, about))
+    leader, began = Leader(request, size, about), time.monotonic()
     outcome = handover.outcome_of(partial(_lead, request, journal, leader, size))
-    leader.close(outcome, wait_for_all_seconds=began + _START_SKEW_SECONDS - time.monotonic())
+    leader.close(outcome, wait_for_all_seconds=began + START_SKEW_SECONDS - time.monotonic())
     return handover.exit_status(outcome)
 
 
@@ -141,7 +117,7 @@ def _lead(request: Request, journal: Journal, leader: Leader, size: int) -> int:
         while lease.is_supervised(request.store, state) and time.monotonic() < deadline:
             if request.signals.first:
                 raise StoppedError("Stopped while waiting for the run.")
-            time.sleep(0.2)
+            time.sleep(0.2 if request.store.is_local else 1)
             journal.refresh()
     return supervise(request, partial(PlatformLauncher, leader, size))
 
@@ -155,10 +131,10 @@ def _take_signals(lines: Iterator[tuple[int, bool]], signals: Signals) -> None:
 def main() -> None:
     # Not sys.stdin, whose lock the reading thread would hold when Python exits.
     lines = map(json.loads, os.fdopen(os.dup(0)))
-    handed, given = next(lines)
+    handed, place = next(lines)
     with handover.taken_over(handed) as request:
         in_background(partial(_take_signals, lines, request.signals))
-        outcome = handover.outcome_of(partial(_take_part, request, given))
+        outcome = handover.outcome_of(partial(_take_part, request, Place(**place)))
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), f"\n{json.dumps(outcome)}\n".encode())
 

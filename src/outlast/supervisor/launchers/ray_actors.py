@@ -22,9 +22,9 @@ from outlast.supervisor.launchers.spawning import Spawner
 class OutlastNode:
     """The actor. Its children outlive `ray.kill`, but see their lifeline close, and exit."""
 
-    def begin(self, url: str, job: Json, secrets: dict[str, str]) -> None:
-        # Not the constructor's arguments or a runtime environment, both of which Ray stores and shows.
-        os.environ.update(secrets)
+    def begin(self, url: str, job: Json, variables: dict[str, str]) -> None:
+        # Secrets are among them. Ray stores and shows a constructor's arguments, and a runtime environment.
+        os.environ.update(variables)
         os.environ.setdefault("OUTLAST_HOST", ray.util.get_node_ip_address())
         settings = Job.model_validate(job)
         self._spawner = Spawner(settings)
@@ -39,10 +39,13 @@ class OutlastNode:
 
 
 class Actor:
-    """An agent that Ray places by `options`. Its node has no report while it waits for room."""
+    """An agent that Ray places by `options`, and that adds `variables` to its environment.
 
-    def __init__(self, site: Site, options: Json, for_one_task: bool = False) -> None:
-        self.node, self._site, self._for_one_task = Node(), site, for_one_task
+    Its node has no report while it waits for room.
+    """
+
+    def __init__(self, site: Site, options: Json, variables: dict[str, str], for_one_task: bool = False) -> None:
+        self.node, self._site, self._variables, self._for_one_task = Node(), site, variables, for_one_task
         self.node.wake = site.wake
         self.problem: InputError | None = None
         """Why Ray could not start it."""
@@ -59,6 +62,9 @@ class Actor:
         return self._thread
 
     def _serve(self, options: Json) -> None:
+        # Older releases of Ray empty CUDA_VISIBLE_DEVICES for an actor that asks for no GPU, unless told not to.
+        runtime = options.get("runtime_env", {}) | {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+        options = options if options["num_gpus"] else options | {"runtime_env": runtime}
         actor = ray.remote(OutlastNode).options(enable_task_events=False, **options).remote()
         try:
             self._exchange_with(actor)
@@ -77,7 +83,7 @@ class Actor:
     def _exchange_with(self, actor: Any) -> None:
         node, job = self.node, self._site.job
         secrets = {name: os.environ[name] for name in job.compute.secrets}
-        begun = actor.begin.remote(self._site.store.url, job.model_dump(mode="json"), secrets)
+        begun = actor.begin.remote(self._site.store.url, job.model_dump(mode="json"), self._variables | secrets)
         while not ray.wait([begun], timeout=0.2)[0]:
             if self._is_over():
                 return

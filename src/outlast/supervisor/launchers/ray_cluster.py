@@ -21,7 +21,7 @@ from outlast.supervisor.claiming import supervise
 from outlast.supervisor.launchers.interface import Site
 from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks
 from outlast.supervisor.launchers.ray_actors import Actor
-from outlast.supervisor.launchers.ray_plans import Demand, Machine
+from outlast.supervisor.launchers.ray_plans import Demand, Machine, actor_variables
 from outlast.supervisor.request import Request
 from outlast.supervisor.signals import StoppedError
 
@@ -70,11 +70,11 @@ def _machines() -> list[Machine]:
 class _Team:
     """A placement group with an actor in each bundle, one bundle a node. It lasts over attempts, until one is lost."""
 
-    def __init__(self, site: Site, counts: list[int], bundles: list[Machine]) -> None:
+    def __init__(self, site: Site, counts: list[int], bundles: list[Machine], variables: dict[str, str]) -> None:
         self.counts, self.bundles = counts, bundles
         shapes = [{"CPU": bundle.cpus} | ({"GPU": bundle.gpus} if bundle.gpus else {}) for bundle in bundles]
         self._group = ray.util.placement_group(shapes, strategy="STRICT_SPREAD")
-        self.actors = [Actor(site, self._options(index)) for index in range(len(bundles))]
+        self.actors = [Actor(site, self._options(index), variables) for index in range(len(bundles))]
         self.nodes = [actor.node for actor in self.actors]
 
     def _options(self, index: int) -> Json:
@@ -133,13 +133,17 @@ class RayLauncher:
         if any(node.is_lost for node in team.nodes[:1]):
             team = self.keep_up()
         node, need = team.nodes[0], compute and Machine(compute.cpus, compute.gpus)
+        # Once training is over, a worker beside rank 0 has the CPUs of all that node's ranks.
+        threads = self._site.job.compute.env.get("OMP_NUM_THREADS", str(team.bundles[0].cpus))
+        added = {} if need else {"OMP_NUM_THREADS": threads}
         # On a cluster that has shrunk, an eval must not wait for room which the ranks hold while they wait for it.
         if compute and need and need.fits_beside(team.bundles, self._machines):
             options = {"name": f"{label}.{path.rpartition('/')[2]}", "num_cpus": need.cpus, "num_gpus": need.gpus}
             image = {"runtime_env": {"image_uri": compute.image}} if compute.image else {}
-            actor = Actor(self._site, options | image, for_one_task=True)
+            variables = actor_variables(self._site.job, need.cpus, need.gpus, self._machines)
+            actor = Actor(self._site, options | image, variables, for_one_task=True)
             self._evals[actor], node = need, actor.node
-        return _Watched(self, self._site, path, role, {node: {0: {}}})
+        return _Watched(self, self._site, path, role, {node: {0: added}})
 
     def successor(self) -> None:
         return None
@@ -165,7 +169,9 @@ class RayLauncher:
             if not team or not is_whole or counts != team.counts:
                 if team:
                     team.close()
-                team = self._team = _Team(self._site, counts, [self._demand.bundle(count) for count in counts])
+                bundles = [self._demand.bundle(count) for count in counts]
+                variables = actor_variables(self._site.job, self._demand.threads, bundles[0].gpus, self._machines)
+                team = self._team = _Team(self._site, counts, bundles, variables)
         assert team
         self._evals = {actor: need for actor, need in self._evals.items() if not actor.has_ended}
         for actor, need in self._evals.items():

@@ -84,3 +84,14 @@ class Demand:
             if left := self.ranks - sum(counts):
                 counts.append(min(size, left))
         return counts
+
+
+def actor_variables(job: Job, threads: int, gpus: int, machines: list[Machine]) -> dict[str, str]:
+    """For an actor that has reserved `gpus`, and `threads` CPUs for each of its processes."""
+    # Ray's own value is the actor's CPUs, all of which every rank would take.
+    variables = {"OMP_NUM_THREADS": str(threads)}
+    # The GPUs that Ray hands out are others' unless we reserve them, or the job names some itself.
+    are_others = job.compute.gpus_per_node == 0 or any(machine.gpus for machine in machines)
+    if not gpus and are_others and "CUDA_VISIBLE_DEVICES" not in job.compute.env:
+        variables["OUTLAST_RESERVED_GPUS"] = "0"
+    return variables

@@ -17,9 +17,10 @@ from outlast.supervisor.claiming import check, is_already_done, open_journal, wa
 from outlast.supervisor.launchers import handover
 from outlast.supervisor.launchers import slurm_commands as slurm
 from outlast.supervisor.launchers.nodes import unseen
-from outlast.supervisor.launchers.slurm_commands import SlurmError, SlurmJob
+from outlast.supervisor.launchers.slurm_commands import SlurmError
+from outlast.supervisor.launchers.slurm_replies import SlurmJob
 from outlast.supervisor.request import Request
-from outlast.supervisor.signals import StoppedError
+from outlast.supervisor.signals import Signals, StoppedError
 from outlast.trackers.following import catch_up_trackers
 
 log = logging.getLogger("outlast")
@@ -76,9 +77,11 @@ def _attach(request: Request, journal: Journal) -> str | None:
     """The id of the run's job, if it has one that is still wanted."""
     state, store = journal.state, request.store
     for job in slurm.live_jobs(state.run_id) if state.run_id else ():
+        if state.ended:  # Unless another machine has just queued the run again.
+            store.appears(layout.entry(state.entries + 1))
         journal.refresh()
-        handed = store.read_json(request_path(job.id))
-        is_recorded = state.queued == handle(job.id) or (job.state != "PENDING" and not state.queued)
+        handed = store.appears(request_path(job.id)) and store.read_json(request_path(job.id))
+        is_recorded = state.queued == handle(job.id) or (not job.is_waiting and not state.queued)
         if state.ended or not handed or request.take_over or (job.reason == "JobHeldUser" and not is_recorded):
             slurm.call("scancel", job.id)
             _wait_until_gone(request, job.id)
@@ -144,7 +147,7 @@ def _follow(request: Request, journal: Journal, job_id: str) -> int:
             asked_at = time.monotonic()
             with suppress(SlurmError):
                 job_id = _look_after(journal, job_id)
-        time.sleep(0.2 if store.is_local else 1)
+        _pause(signals, 0.2 if store.is_local else 3)
         holder = (state.claim, state.queued)
         if journal.refresh() and holder != (state.claim, state.queued):
             changed_at = time.monotonic()
@@ -152,6 +155,13 @@ def _follow(request: Request, journal: Journal, job_id: str) -> int:
     with suppress(SlurmError, StoppedError):
         _wait_until_gone(request, job_id, seconds=20)
     return ended.exit_status
+
+
+def _pause(signals: Signals, seconds: float) -> None:
+    """A further signal ends it."""
+    deadline, before = time.monotonic() + seconds, (signals.first, signals.at_once)
+    while time.monotonic() < deadline and (signals.first, signals.at_once) == before:
+        time.sleep(0.1)
 
 
 def _look_after(journal: Journal, job_id: str) -> str:
@@ -164,6 +174,9 @@ def _look_after(journal: Journal, job_id: str) -> str:
     if successors := slurm.live_jobs(state.run_id):
         return successors[0].id
     journal.refresh()
+    # The job's last entries were written on another machine, and we have been asking for them while they were absent.
+    while not state.ended and journal.store.appears(layout.entry(state.entries + 1)):
+        journal.refresh()
     if state.ended or (state.queued and state.queued != handle(job_id)):
         return (state.queued or {}).get("slurm job", job_id)
     for stray in slurm.live_jobs(state.run_id, of_evals=True):
@@ -182,11 +195,13 @@ def _ending(journal: Journal, job_id: str, job: SlurmJob | None) -> RunEnded:
     output = slurm.log_file(journal.store, job_id)
     if not job or job.state == "CANCELLED":
         return stopped(f"Slurm job {job_id} {'was cancelled' if job else 'has gone'}")
+    if job.state == "OUT_OF_MEMORY":
+        return stopped(f"Slurm job {job_id} ran out of memory. Ask for more, as in compute.sbatch=[--mem=200G]")
     if job.state != "FAILED" or not journal.state.queued:
         return stopped(f"Slurm job {job_id} ended as {job.state} before the run did; its output is in {output}")
-    if job.status == tasks.NO_RUN_FOLDER or (journal.store.is_local and not output.exists()):
+    if job.status == tasks.NO_RUN_FOLDER or (journal.store.is_local and job.could_not_open_its_output):
         return RunEnded("failed", unseen(job.host, journal.store.url), InputError.exit_status)
-    said = output.read_text(errors="replace")[-1000:].strip() if output.exists() else f"it could not write {output}."
+    said = output.read_text(errors="replace")[-1000:].strip() if output.exists() else f"see {output}."
     return RunEnded("failed", f"Slurm job {job_id} failed on {job.host} before it took up the run: {said}", 1)
 
 

@@ -8,20 +8,19 @@ import signal
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.eval_settings import EvalCompute
 from outlast.job.settings import Job
 from outlast.runs.store import Store
+from outlast.supervisor.launchers import slurm_replies as replies
 from outlast.supervisor.launchers.nodes import spread
+from outlast.supervisor.launchers.slurm_replies import SlurmJob
 
 FOLDER = "slurm"
 # The command comes as the script's arguments, so no shell ever reads a name or a path.
 _SCRIPT = '#!/bin/sh\nexec "$@"\n'
-_ENDED = "COMPLETED FAILED CANCELLED TIMEOUT PREEMPTED NODE_FAIL OUT_OF_MEMORY BOOT_FAIL DEADLINE SPECIAL_EXIT"
-_FIELDS = ("jobid", "state", "reason", "restartcnt", "preempttime", "exit_code", "batchhost", "name")
 _FOR_CLIENTS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _WARNING_SECONDS = 300
 _EVAL_START_SECONDS = 600
@@ -29,27 +28,6 @@ _EVAL_START_SECONDS = 600
 
 class SlurmError(OutlastError):
     """A command failed. The controller may only be busy."""
-
-
-@dataclass(frozen=True)
-class SlurmJob:
-    id: str
-    state: str
-    reason: str
-    restarts: int
-    is_preempted: bool
-    status: int
-    """Negative for a signal."""
-    host: str
-    name: str
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in _ENDED.split()
-
-    @property
-    def is_held_after_requeue(self) -> bool:
-        return self.restarts > 0 and (self.state, self.reason) == ("PENDING", "BeginTime")
 
 
 def call(*argv: str, script: str = "") -> str:
@@ -76,7 +54,10 @@ def submit(store: Store, name: str, options: Sequence[str], command: Sequence[st
     folder.mkdir(parents=True, exist_ok=True)
     output = f"{str(folder).replace('%', '%%')}/{log_file(store, '%j').name}"
     ours = ["--parsable", "--export=ALL", "--open-mode=append", f"--output={output}", f"--job-name={name}"]
-    return call("sbatch", *options, *ours, "/dev/stdin", *command, script=_SCRIPT).strip().partition(";")[0]
+    answer = call("sbatch", *options, *ours, "/dev/stdin", *command, script=_SCRIPT)
+    if not (job_id := replies.submitted_id(answer)):
+        raise SlurmError(f"sbatch named no job: {' '.join(answer.split())}")
+    return job_id
 
 
 def start_early(job: SlurmJob) -> None:
@@ -118,16 +99,7 @@ def live_jobs(run_id: str, of_evals: bool = False) -> list[SlurmJob]:
 
 
 def _listing(*options: str) -> list[SlurmJob]:
-    text = call("squeue", "--all", "--noheader", f"--Format={','.join(f'{name}:|' for name in _FIELDS)}", *options)
-    rows = [line.split("|") for line in text.splitlines()]
-    return [
-        SlurmJob(id, state, reason, int(restarts), preempted[:1].isdigit(), _status(int(code)), host, name)
-        for id, state, reason, restarts, preempted, code, host, name, _ in (r for r in rows if len(r) == 9)
-    ]
-
-
-def _status(wait_status: int) -> int:
-    return -(wait_status & 0x7F) or (wait_status >> 8) & 0xFF
+    return replies.jobs(call("squeue", "--all", "--noheader", f"--Format={replies.LISTING_FORMAT}", *options))
 
 
 def run_options(job: Job) -> list[str]:
@@ -176,15 +148,12 @@ def _options(**values: object) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
 
 
-def _try_out(options: list[str], key: str) -> tuple[str, float]:
+def _try_out(options: list[str], key: str) -> tuple[str | None, float]:
     """The partition that Slurm would choose, and its longest time in seconds: it queues a longer job for ever."""
     try:
         answer = call("sbatch", *options, "--test-only", "/dev/stdin", script=_SCRIPT)
     except SlurmError as error:
         raise InputError(f"Slurm refuses what {key} asks for ({' '.join(options)}): {error}.", key) from None
-    partition = answer.rpartition("in partition ")[2].strip()
-    longest = call("sinfo", "--noheader", f"--partition={partition}", "--format=%l").partition("\n")[0]
-    if not re.fullmatch(r"[\d:-]+", longest):
-        return partition, math.inf
-    parts = reversed(re.split("[:-]", longest))
-    return partition, sum(int(part) * seconds for part, seconds in zip(parts, (1, 60, 3600, 86400), strict=False))
+    if not (partition := replies.chosen_partition(answer)):
+        return None, math.inf
+    return partition, replies.time_limit_seconds(call("sinfo", "--noheader", f"--partition={partition}", "--format=%l"))

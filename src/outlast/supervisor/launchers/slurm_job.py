@@ -37,6 +37,7 @@ from outlast.supervisor.request import Request
 from outlast.supervisor.signals import Signals
 
 _MOST_IDLE_ALLOCATIONS = 3
+_LOOKS_FOR_A_FILE = 20
 
 
 def run(url: str) -> int:
@@ -97,7 +98,7 @@ def _fate(job_id: str, signals: Signals) -> str | None:
         return "requeue" if signals.first == signal.SIGUSR1 else None
     if job.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return "requeued"
-    if job.state == "RUNNING":
+    if job.is_running:
         return "requeue" if signals.first == signal.SIGUSR1 or job.is_preempted else None
     return "resubmit" if job.is_preempted or job.reason == "TimeLimit" else None
 
@@ -159,9 +160,10 @@ def worker(url: str, path: str, role: str) -> int:
 
 
 def _read(url: str, path: str) -> Json:
-    """A file that was written for this job. A shared file system may take a moment to show it."""
-    for _ in range(20):
-        if found := open_to_read(url).read_json(path):
+    """A file that was written for this job, on another machine."""
+    store = open_to_read(url)
+    for _ in range(_LOOKS_FOR_A_FILE):
+        if store.appears(path) and (found := store.read_json(path)):
             return dict(found)
         time.sleep(0.5)
     print(unseen(os.environ["SLURMD_NODENAME"], url), flush=True)

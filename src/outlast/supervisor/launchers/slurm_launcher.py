@@ -20,7 +20,8 @@ from outlast.supervisor.launchers.gpus import gpu_count
 from outlast.supervisor.launchers.interface import Group, Site
 from outlast.supervisor.launchers.mailbox import Leader
 from outlast.supervisor.launchers.nodes import NodeGroup, place_ranks, spread
-from outlast.supervisor.launchers.slurm_commands import SlurmError, SlurmJob
+from outlast.supervisor.launchers.slurm_commands import SlurmError
+from outlast.supervisor.launchers.slurm_replies import SlurmJob
 
 log = logging.getLogger("outlast")
 _MOST_AGENT_STARTS = 4
@@ -115,7 +116,7 @@ class EvalJob:
     @property
     def pids(self) -> list[int]:
         """The job's id stands in, once it has left the queue."""
-        return [int(self._job.id)] if self._job and self._job.state not in ("PENDING", "CONFIGURING") else []
+        return [int(self._job.id)] if self._job and not self._job.is_waiting else []
 
     def poll(self) -> dict[int, int]:
         if self.thread.done():
@@ -126,6 +127,7 @@ class EvalJob:
         return 0
 
     def oom_killed(self) -> bool:
+        """Slurm takes this state from the counter of the job's own cgroup."""
         return bool(self._job and self._job.state == "OUT_OF_MEMORY")
 
     def signal(self, number: int) -> None:
@@ -160,8 +162,7 @@ class EvalJob:
             self._exits = {0: self._status(job) if job else tasks.LOST}
 
     def _status(self, job: SlurmJob) -> int:
-        store = self._site.store
-        if job.state == "FAILED" and store.is_local and not slurm.log_file(store, job.id).exists():
+        if job.could_not_open_its_output and self._site.store.is_local:
             return tasks.NO_RUN_FOLDER
-        known = {"COMPLETED": 0, "FAILED": job.status, "TIMEOUT": tasks.HUNG, "OUT_OF_MEMORY": -signal.SIGKILL}
+        known = {"COMPLETED": 0, "FAILED": job.status or 1, "TIMEOUT": tasks.HUNG, "OUT_OF_MEMORY": -signal.SIGKILL}
         return known.get(job.state, tasks.LOST)

@@ -1,0 +1,18 @@
+"""Gives constants of our modules other values, in every process that has OUTLAST_TEST_CONSTANTS."""
+
+import json
+import os
+from importlib.machinery import SourceFileLoader
+
+CONSTANTS = json.loads(os.environ.get("OUTLAST_TEST_CONSTANTS", "{}"))
+execute = SourceFileLoader.exec_module
+
+
+def execute_and_change(loader, module):
+    execute(loader, module)
+    for name, value in CONSTANTS.get(module.__name__, {}).items():
+        assert hasattr(module, name), f"{module.__name__} has no {name}"
+        setattr(module, name, value)
+
+
+SourceFileLoader.exec_module = execute_and_change
