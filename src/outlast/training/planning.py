@@ -12,8 +12,11 @@ from outlast.job.durations import Duration
 from outlast.job.settings import Job
 from outlast.job.training_settings import Train
 from outlast.training import hub
+from outlast.training.cache import repairs
 from outlast.training.configs import load_config
+from outlast.training.course import Course
 from outlast.training.data import TrainingData, load_data
+from outlast.training.data.rules import RULES
 from outlast.training.hardware import choose_precision
 from outlast.training.model_facts import ModelFacts, describe
 from outlast.training.schedule import Progress, is_timed, make_schedule
@@ -55,7 +58,7 @@ def plan_training(job: Job) -> Plan:
     context = getattr(config, "max_position_embeddings", None) or math.inf
     job = job.changed(data={"seq_len": job.data.seq_len or min(context, 2048 if job.model.pretrained else 512)})
     if not job.trains:
-        return Plan(job, content_of(job, None), facts, [], tokenizer, None, model_facts)
+        return Plan(job, content_of(job, None), facts, repairs.take(), tokenizer, None, model_facts)
 
     if job.train.teacher:
         _check_teacher(job, tokenizer)
@@ -69,15 +72,17 @@ def plan_training(job: Job) -> Plan:
         job = _without_validation(job, warnings)
     facts |= {"examples": len(data.train), "tokens": data.train.tokens, "epoch_examples": data.epoch}
     facts["converses"] |= data.kind != "text"
+    facts["sources"] = [{"tokens": each.prepared.tokens_hash, "date": each.prepared.date} for each in data.sources]
+    warnings += _old_rules(job, data)
     if not is_timed(job.train):
-        schedule = make_schedule(job.train, data, Progress(), None)
+        schedule = make_schedule(job.train, data, Progress(), None, Course.of(job, data).start)
         facts["steps"] = schedule.steps
         if schedule.warmup_steps > schedule.steps:
             warnings.append(
                 f"train.warmup takes {schedule.warmup_steps} steps and the run has {schedule.steps}, "
                 "so the rate never reaches train.lr."
             )
-    return Plan(job, content_of(job, data), facts, warnings, tokenizer, data, model_facts)
+    return Plan(job, content_of(job, data), facts, warnings + repairs.take(), tokenizer, data, model_facts)
 
 
 def content_of(job: Job, data: TrainingData | None) -> dict[str, str]:
@@ -151,6 +156,17 @@ def _check_context(job: Job, data: TrainingData, config: PretrainedConfig, conte
     if not getattr(config, "rope_parameters", None):
         raise InputError(f"{problem}. Set data.seq_len to {context} or less.", "data.seq_len")
     return [f"{problem}. Longer rows are trained, but the export's config will still say {context}."]
+
+
+def _old_rules(job: Job, data: TrainingData) -> list[str]:
+    in_tokens = any(span and span.unit == "tokens" for span in (job.train.duration, job.train.warmup))
+    uneven = data.train.tokens != data.train.longest * len(data.train)
+    if not (RULES[job.data.rules].counts_skipped_tokens and job.data.skip_steps and in_tokens and uneven):
+        return []
+    return [
+        "Version 0.1.0 turned tokens into steps as if data.skip_steps were 0. A run that it began keeps those steps, "
+        "so its count of tokens may end a little off."
+    ]
 
 
 def _unused_settings(train: Train) -> list[str]:

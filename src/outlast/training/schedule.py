@@ -19,6 +19,18 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Start:
+    """The counts at which a run's own order and batch size began: in a branch, its parent's."""
+
+    step: int = 0
+    position: int = 0
+    examples: int = 0
+    tokens: int = 0
+    elsewhere: int = 0
+    """Those of `examples` that came from sources which this run does not read. They are no part of its epochs."""
+
+
+@dataclass(frozen=True)
 class Schedule:
     train: Train
     steps: int
@@ -55,10 +67,17 @@ def is_timed(train: Train) -> bool:
     return any(span and span.unit == "seconds" for span in (train.duration, train.warmup))
 
 
-def make_schedule(train: Train, data: TrainingData, progress: Progress, step_seconds: float | None) -> Schedule:
+def make_schedule(
+    train: Train, data: TrainingData, progress: Progress, step_seconds: float | None, start: Start | None = None
+) -> Schedule:
     """The schedule is the same from any `progress` of one run. It is needed because a branch may change batch_size."""
     assert train.duration and train.batch_size
-    batch_size = train.batch_size
+    batch_size, seen, start = train.batch_size, progress.examples, start or Start()
+
+    def step_of(examples: int) -> int:
+        if start.step and examples <= start.examples:  # in the parent's steps, whose size may have been another
+            return math.ceil(examples * start.step / start.examples)
+        return progress.step + math.ceil((examples - seen) / batch_size)
 
     def end_of(span: Duration) -> tuple[int, int]:
         """The step at which `span` is over, and the examples seen by then."""
@@ -68,15 +87,18 @@ def make_schedule(train: Train, data: TrainingData, progress: Progress, step_sec
             case "seconds":
                 assert step_seconds
                 steps = math.ceil(span.amount / step_seconds)
+            case "tokens" if span.amount < start.tokens:
+                steps = math.ceil(span.amount * start.step / start.tokens)
             case "tokens":
-                steps = progress.step + math.ceil((data.position_after(math.ceil(span.amount)) - seen) / batch_size)
+                stop = data.position_after(math.ceil(span.amount) - start.tokens, start.position)
+                steps = step_of(start.examples + stop - start.position)
             case _:
                 # Rounded first, so that 0.07 epochs of 100 examples are 7.
                 examples = math.ceil(round(span.amount * (data.epoch if span.unit == "epochs" else 1), 6))
-                return progress.step + math.ceil((examples - seen) / batch_size), examples
+                examples += start.elsewhere if span.unit == "epochs" else 0
+                return step_of(examples), examples
         return steps, seen + (steps - progress.step) * batch_size
 
-    seen = progress.examples
     steps, examples = end_of(train.duration)
     warmup = (
         math.ceil(round(train.warmup.amount * steps, 6)) if train.warmup.unit == "share" else end_of(train.warmup)[0]

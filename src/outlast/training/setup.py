@@ -9,12 +9,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from outlast.context import Checkpoint, Context
-from outlast.errors import InputError
+from outlast.context import Context
+from outlast.errors import InputError, OutlastError
 from outlast.job.settings import Job
 from outlast.training.batches import Batch
+from outlast.training.cache import repairs
 from outlast.training.choices import settle_choices
-from outlast.training.data import TrainingData
+from outlast.training.data import TrainingData, load_data
 from outlast.training.forward import Forward
 from outlast.training.learner import Learner
 from outlast.training.objectives import make_objective
@@ -22,18 +23,45 @@ from outlast.training.optimizer import Optimizer
 from outlast.training.parallel import lay_out
 from outlast.training.planning import content_of
 from outlast.training.reference import reference_table
-from outlast.training.schedule import Progress, Schedule, is_timed, make_schedule
+from outlast.training.schedule import Progress, Schedule, Start, is_timed, make_schedule
+
+MAX_WARNINGS = 20
 
 
-def check_content(ctx: Context, job: Job, data: TrainingData) -> None:
-    """A file can change between attempts, and another node can have another copy."""
-    began = ctx.facts["content"]
+def load_same_data(ctx: Context, job: Job, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
+    """A file can change between attempts, and another node can have another copy, or another cache."""
+    began, recorded = ctx.facts["content"], ctx.facts["sources"]
+    data = load_data(job, tokenizer, [source["date"] for source in recorded])
+    pairs = zip(data.sources, recorded, strict=True)
+    others = [now.prepared.source.path for now, then in pairs if now.prepared.tokens_hash != then["tokens"]]
     if changed := [label for label, digest in content_of(job, data).items() if began.get(label) != digest]:
+        files = {"data.train": others or [source.path for source in job.data.train]}
+        files["data.validation"] = job.data.validation if isinstance(job.data.validation, list) else []
+        named = [f"{label} ({', '.join(files[label])})" if label in files else label for label in changed]
         raise InputError(
-            f"{' and '.join(changed)}: the content that rank {ctx.rank} finds is not what this run began with. "
+            f"{' and '.join(named)}: the content that rank {ctx.rank} finds is not what this run began with. "
             "Put the original back, or start a new run with another name.",
             changed[0],
         )
+    if others:
+        raise OutlastError(
+            f"{others[0]}: rank {ctx.rank} gets other tokens from it than this run began with, though the file is the "
+            "same. Use the versions of tokenizers and transformers that it began with, or branch from it with --from."
+        )
+    return data
+
+
+def report_warnings(ctx: Context, learner: Learner, warnings: list[str]) -> None:
+    """Add every rank's repairs of the cache to this attempt's `warnings`, and journal those. All ranks call it."""
+    notes = repairs.take()
+    if ctx.world_size > 1:
+        has_notes = torch.zeros(ctx.world_size, device=learner.device)
+        has_notes[ctx.rank] = len(notes)
+        ranks = learner.over_ranks(has_notes).nonzero().flatten().tolist()
+        notes = [note for rank in ranks for note in ctx.broadcast(notes, rank)]
+    warnings[:] = list(dict.fromkeys(warnings + notes))[:MAX_WARNINGS]
+    if warnings:
+        ctx.record(warning="\n".join(warnings))
 
 
 def make_learner(ctx: Context, job: Job, tokenizer: PreTrainedTokenizerBase, data: TrainingData) -> Learner:
@@ -59,22 +87,14 @@ def _stop_dropout(model: nn.Module) -> None:
                 setattr(module, attribute, 0.0)
 
 
-def starting_point(checkpoint: Checkpoint | None, job: Job) -> Progress:
-    assert job.train.batch_size
-    progress = Progress(**checkpoint.load(keys=["progress"])["progress"]) if checkpoint else Progress()
-    if not checkpoint or checkpoint.branched:
-        progress.position += job.data.skip_steps * job.train.batch_size
-    return progress
-
-
-def settle_schedule(ctx: Context, learner: Learner, data: TrainingData, progress: Progress) -> Schedule:
+def settle_schedule(ctx: Context, learner: Learner, data: TrainingData, progress: Progress, start: Start) -> Schedule:
     train = learner.job.train
     step_seconds = ctx.facts.get("step_seconds")
     if is_timed(train) and not step_seconds:
         with ctx.phase("time a step"):
             step_seconds = ctx.broadcast(_time_a_step(ctx, learner, data))
         ctx.record(step_seconds=step_seconds)
-    schedule = make_schedule(train, data, progress, step_seconds)
+    schedule = make_schedule(train, data, progress, step_seconds, start)
     if ctx.checkpoint and ctx.checkpoint.branched and schedule.steps <= progress.step:
         raise InputError(
             f"train.duration ({train.duration}) counts from the start of the parent run, and is over by step "
@@ -91,7 +111,7 @@ def _time_a_step(ctx: Context, learner: Learner, data: TrainingData) -> float:
     optimizer = Optimizer(learner.layout.weights, learner.job.train, ctx.device)
     times: list[float] = []
     while len(times) < 4 or ctx.broadcast(sum(times[1:]) < 2 and len(times) < 100):
-        began, start = time.perf_counter(), len(times) * size
+        began, start = time.perf_counter(), data.order.origin + len(times) * size
         batch = Batch.of(data.train, data.indices(start, start + size))
         learner.step(0, batch, optimizer, 0.0)["skipped"].item()
         times.append(time.perf_counter() - began)

@@ -5,6 +5,9 @@ import io
 import json
 import lzma
 import random
+import re
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -16,6 +19,7 @@ from transformers import PreTrainedTokenizerFast
 
 from outlast.errors import InputError
 from outlast.training.data import containers, load_data, read_rows
+from outlast.training.data.reading import Source
 
 ROWS = [
     {"prompt": 'Say "hé", twice;\nplease', "completion": " hé, hé"},
@@ -149,6 +153,107 @@ def test_a_row_past_the_size_limit_is_refused_without_being_read_whole(name, sta
         load(write(endless, f"{name}.gz"))
 
 
+LONG = 'x" ],}\\\n' * 40
+SHORT = [{"prompt": prompt, "completion": "a"} for prompt in "12"]
+AROUND = [SHORT[0], {"prompt": LONG * 20, "completion": LONG}, SHORT[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "places"),
+    [
+        ("a.jsonl", AROUND, [":2", ":3"]),
+        ("a.json", json.dumps(AROUND, indent=1), [":6", ":10"]),
+        ("b.json", json.dumps([SHORT[0], {"prompt": [[{}]] * 200_000}, SHORT[1]]), [":1 (row 2)", ":1 (row 3)"]),
+        ("c.json", json.dumps([SHORT[0], {"prompt": LONG * 9000}, SHORT[1]]), [":1 (row 2)", ":1 (row 3)"]),
+        ("a.csv", table(rows=AROUND), [":3", ":844"]),
+        ("b.csv", table(rows=[SHORT[0], {"prompt": "x" * 5000, "completion": LONG}, SHORT[1]]), [":3", ":44"]),
+        ("c.csv", 'prompt,completion\n1,a\n5" ' + "x" * 5000 + ",b\n2,a\n", [":3", ":4"]),
+        ("a.parquet", parquet(AROUND), [":2", ":3"]),
+    ],
+    ids=lambda value: str(value)[:9],
+)
+def test_a_row_past_the_size_limit_is_a_bad_row_like_any_other(name, content, places, write, load, monkeypatch):
+    for module in ("rows", "json_rows", "csv_rows", "parquet_rows"):
+        monkeypatch.setattr(f"outlast.training.data.{module}.MAX_ROW_CHARS", 1000)
+    path = write(content, name)
+    with pytest.raises(InputError, match=rf"{re.escape(name + places[0])}: the row is over the limit.*on_bad_row=skip"):
+        load(path)
+    (source,) = load(path, on_bad_row="skip").sources
+    assert (len(source.whole), source.prepared.bad_rows) == (2, 1)
+    assert source.prepared.source.place(*source.prepared.records[1][["file", "line", "number"]]) == path + places[1]
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.json", '[{"text": "'), ("a.csv", 'text\n"')], ids=str)
+def test_a_long_row_that_never_ends_cannot_be_skipped(name, start, write, load, monkeypatch):
+    for module in ("rows", "json_rows", "csv_rows"):
+        monkeypatch.setattr(f"outlast.training.data.{module}.MAX_ROW_CHARS", 1000)
+    with pytest.raises(InputError, match=r"has no end|quote is left open"):
+        load(write(start + "x" * 600_000, name), on_bad_row="skip")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "x" * (1 << 20), "completion": "a"},
+        {"prompt": "p", "chosen": "a", "rejected": "x" * (1 << 20)},
+        {"messages": [{"role": role, "content": "x" * 20_000} for role in ["user", "assistant"] * 30]},
+    ],
+    ids=["prompt", "pair", "chat"],
+)
+def test_a_conversation_has_a_limit_of_its_own(row, write, load):
+    with pytest.raises(InputError, match=r"jsonl:1: it has 1,\d+,\d+ characters, over the limit of 1,048,576"):
+        load(write([row]))
+
+
+@pytest.mark.parametrize("settings", [{"seq_len": 40}, {"rules": 1}], ids=str)
+def test_the_conversations_limit_yields_to_seq_len_and_to_a_stored_run(settings, write, load, monkeypatch):
+    monkeypatch.setattr("outlast.training.data.loading.MAX_EXAMPLE_CHARS", 100)
+    path = write([{"prompt": "p", "completion": "x" * 200}])
+    with pytest.raises(InputError, match="over the limit of 100"):
+        load(path, seq_len=10, chat_template="none")
+    assert len(load(path, **{"seq_len": 10, "chat_template": "none"} | settings).train) == 1
+
+
+MEASURE = """
+import sys
+from outlast.job.reading import read_job
+from outlast.training.data import load_data
+from outlast.training.tokenizer import load_tokenizer
+def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+job = read_job({"model": {"architecture": {"model_type": "qwen3"}},
+                "data": {"train": sys.argv[1], "seq_len": 64, "on_bad_row": "skip"}})
+tokenizer = load_tokenizer(job)
+tokenizer.add_tokens(["not the fast path for bytes"])
+before = peak()
+prepared = load_data(job, tokenizer).sources[0].prepared
+print(peak() - before, len(prepared.records), prepared.bad_rows)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "content", "rows", "bad"),
+    [
+        ("a.jsonl", lambda: [{"text": "word " * 3_200_000}], 1, 0),
+        ("a.txt", lambda: "x" * 16_000_000, 1, 0),
+        ("a.parquet", lambda: parquet([{"text": "a"}, {"text": "x" * 100_000_000}]), 1, 1),
+        ("b.jsonl", lambda: [{"prompt": "word " * 3_200_000, "completion": "a"}, *SHORT], 2, 1),
+        (
+            "c.jsonl",
+            lambda: [{"messages": [{"role": r, "content": "x" * 90} for r in ["user", "assistant"] * 5000]}],
+            1,
+            0,
+        ),
+        ("a.csv", lambda: "prompt,completion\n" + '"x\n",' * 20_000_000 + "\n1,a\n", 1, 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_no_row_takes_gigabytes(name, content, rows, bad, write):
+    found = subprocess.check_output([sys.executable, "-c", MEASURE, write(content(), name)]).split()
+    megabytes, *counts = map(int, found)
+    assert counts == [rows, bad] and megabytes < 900
+
+
 def test_an_array_longer_than_the_buffer_keeps_its_rows_and_lines(write):
     rows = [{"text": "é" * size, "n": size} for size in [*range(1500), 700_000, 1]]
     found = list(read_rows(write(json.dumps(rows, indent=1), "a.json")))
@@ -157,7 +262,7 @@ def test_an_array_longer_than_the_buffer_keeps_its_rows_and_lines(write):
 
 
 @pytest.mark.parametrize("kind", ["byte level", "metaspace", "prepend"])
-def test_a_text_file_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, make_job, monkeypatch):
+def test_a_document_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, make_job, monkeypatch):
     parts = ["the", " the", " cat", "s", ".\n", "\n", "  ", " é", "数据", " 12", "'s"]
     text = "".join(random.Random(0).choices(parts, k=4000)) + "数据。\n" * 200
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -173,6 +278,11 @@ def test_a_text_file_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, m
     monkeypatch.setattr(containers, "PIECE_CHARS", 50)
     data = load_data(make_job(write(text.replace("\n", "\r\n"), "a.txt"), seq_len=100_000), tokenizer)
     assert data.train[0][0].tokens.tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
+    source = Source(write([{"text": text}]), "data.train", {})
+    assert max(len(entry.meaning.text) for entry in source.entries()) < 500
+    in_a_row = load_data(make_job(source.path, seq_len=100_000), tokenizer)
+    assert in_a_row.train[0][0].tokens.tolist() == data.train[0][0].tokens.tolist()
+    assert len(in_a_row.sources[0].prepared.records) == 1
 
 
 def test_a_folder_and_a_glob_are_read_in_order_of_name(write, load, shown, tmp_path):

@@ -1,4 +1,3 @@
-import os
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outlast.errors import InputError
-from outlast.training.data import batches, file_digest, load_data, load_examples, load_prompts
+from outlast.training.data import batches, load_data, load_examples, load_prompts
 from outlast.training.data.order import Order
 from outlast.training.tokenizer import load_tokenizer
 
@@ -55,6 +54,24 @@ def test_validation_rows_are_held_out_whatever_the_seed(rows, share, held, write
     assert len(validation) == held
     assert sorted(train + validation) == sorted(shown(load(path).train))
     assert shown(load(path, validation=share, seed=5).validation or []) == validation
+
+
+@pytest.mark.parametrize("share", [None, 0.1])
+def test_a_source_withholds_the_same_rows_in_any_mix(share, write, load):
+    a, b = write("x" * 79_999, "a.txt"), write("y" * 60_003, "b.txt")
+    alone = load(a, seq_len=4, validation=share).train.parts[0].left_out.tolist()
+    scored = []
+    for train, place in (([a, b], 0), ([b, a], 1), ([{"path": a, "weight": 9}, {"path": b, "weight": 1}], 0)):
+        data = load(train, seq_len=4, validation=share)
+        assert data.train.parts[place].left_out.tolist() == alone
+        scored.append(data.validation.parts[place].left_out.tolist())
+        assert len(data.validation) == (3500 if share else 499)
+    assert scored[0] == scored[1] == scored[2] and set(scored[0]) <= set(alone)
+
+
+def test_the_first_rules_share_the_validation_rows_out_among_sources(write, load):
+    data = load([write(numbered(15, tag)) for tag in "ab"], validation=0.1, rules=1)
+    assert [part.left_out.tolist() for part in data.train.parts] == [[7, 10], [10]]
 
 
 def test_a_text_file_is_held_out_by_windows_and_by_default_at_most_500(write, load):
@@ -129,18 +146,6 @@ def test_the_cache_and_the_identity_follow_content_not_names(write, load, shown,
     assert "edited" in shown(changed.train)[0]
     assert [label for label in first.content if changed.content[label] != first.content[label]] == ["data.train"]
     assert load(path, chat_template="none").content["chat template"] != first.content["chat template"]
-
-
-def test_a_large_file_is_hashed_once_and_again_when_it_changes(write):
-    path, hashes = write("a" * (2 << 20), "a.txt"), Path(os.environ["OUTLAST_CACHE"]) / "hashes"
-    os.utime(path, (1, 1))
-    first = file_digest(path)
-    (entry,) = (value for value in hashes.glob("*/value") if value.read_text() == first)
-    entry.write_text("remembered")
-    assert file_digest(path) == "remembered"
-    write("b" * (2 << 20), "a.txt")
-    os.utime(path, (2, 2))
-    assert file_digest(path) not in (first, "remembered")
 
 
 def test_ranks_share_one_preparation_and_a_killed_one_is_done_again(write, load):

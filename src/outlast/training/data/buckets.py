@@ -1,13 +1,14 @@
 """Files on S3 and other object stores, copied into the cache."""
 
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
 from outlast.errors import InputError, StorageError
 from outlast.runs.store import Store, open_store
-from outlast.training.cache import cached_folder
+from outlast.training.cache import CacheEntry
 from outlast.training.data.files import DataFile, holds_data
 from outlast.training.data.progress import Progress
 
@@ -30,13 +31,13 @@ def stored_files(url: str, key: str | None) -> list[DataFile]:
 
     def download(item: Any, folder: Path) -> None:
         progress = Progress(f"Downloading {root}/{item['path']}", item["size"])
-        with (folder / _local_name(item["path"])).open("wb") as file:
+        with suppress(FileNotFoundError), (folder / _local_name(item["path"])).open("wb") as file:
             for start in range(0, item["size"], _RANGE_BYTES):
                 file.write(store.read(item["path"], start, min(_RANGE_BYTES, item["size"] - start)))
                 progress.update(file.tell(), f"{file.tell() / 1e6:,.0f} MB")
         progress.finish(f"{item['size'] / 1e6:,.0f} MB")
-        if obstore.head(client, item["path"])["e_tag"] != item["e_tag"]:
-            raise InputError(f"{root}/{item['path']}: it changed while it was read. Try again.", key)
+        if not _exists(store, item["path"]) or obstore.head(client, item["path"])["e_tag"] != item["e_tag"]:
+            raise InputError(f"{root}/{item['path']}: it has changed or gone since it was listed. Try again.", key)
 
     try:
         # The store's own calls come first: they wait out an outage, and explain wrong credentials.
@@ -52,8 +53,8 @@ def stored_files(url: str, key: str | None) -> list[DataFile]:
         files = []
         for item in items:
             version = [root, item["path"], item["size"], item["e_tag"] or str(item["last_modified"])]
-            folder = cached_folder("downloads", version, partial(download, item))
-            files.append(DataFile(f"{root}/{item['path']}", folder / _local_name(item["path"])))
+            copy = CacheEntry("downloads", version, partial(download, item))
+            files.append(DataFile(f"{root}/{item['path']}", copy.folder / _local_name(item["path"]), copy))
     except StorageError as error:
         raise InputError(str(error), key) from None
     except obstore.exceptions.BaseError as error:

@@ -9,41 +9,33 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO, Any
 
 from outlast.errors import InputError
 from outlast.training.data.csv_rows import csv_rows
 from outlast.training.data.files import DataFile
-from outlast.training.data.json_rows import (
-    json_rows,
-)
-from outlast.training.data.rows import (
-    MAX_ROW_CHARS,
-    TOO_LONG,
-    BadRow,
-    Item,
-    Piece,
-    Unreadable,
-    require_utf8,
-    without_nulls,
-)
+from outlast.training.data.json_rows import json_rows
+from outlast.training.data.parquet_rows import parquet_rows
+from outlast.training.data.rows import Item, Piece, Unreadable, require_utf8
 
 PIECE_CHARS = 16 << 10
 
 
-def read_file(file: DataFile, key: str | None = None) -> Iterator[tuple[int, Item, int]]:
+def read_file(file: DataFile, key: str | None = None, bounded: bool = True) -> Iterator[tuple[int, Item, int]]:
     """Each row's line, the row, and how many of the file's bytes have been read."""
     if file.container == "tokens":
         raise InputError(f"{file.name}: a token shard has no rows of text. Give a file of rows here.", key)
     with opened(file, key) as (raw, stream):
         if file.container == "parquet":
-            items = _parquet_rows(stream)
+            items = parquet_rows(stream, bounded)
         else:
             # Bytes that are not UTF-8 become lone surrogates, so that the error can name their line.
             text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-            items = {"text": _text_pieces, "json": json_rows, "csv": csv_rows}[file.container](text)
+            readers: Any = {"text": _text_file, "json": json_rows, "csv": partial(csv_rows, bounded=bounded)}
+            items = readers[file.container](text)
         try:
             for line, item in items:
                 yield line, item, raw.tell()
@@ -57,7 +49,7 @@ def opened(file: DataFile, key: str | None) -> Iterator[tuple[IO[bytes], IO[byte
     try:
         with ExitStack() as stack:
             stream: Any
-            stream = raw = stack.enter_context(file.path.open("rb"))
+            stream = raw = stack.enter_context(file.checked.stream())
             if file.compression:
                 unpack: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _unzstd, ".zip": _unzip}
                 stream = stack.enter_context(unpack[file.compression](raw))
@@ -90,10 +82,10 @@ def _unzip(raw: IO[bytes]) -> IO[bytes]:
 _CUTS = (re.compile(r".*\w(?= \w)", re.S), re.compile(r".*\S\n(?=\S)", re.S))
 
 
-def _text_pieces(text: IO[str]) -> Iterator[tuple[int, Item]]:
-    line, buffer, context = 1, "", ""
+def _pieces(read: Callable[[int], str]) -> Iterator[Piece]:
+    buffer, context = "", ""
     while True:
-        block = text.read(PIECE_CHARS)
+        block = read(PIECE_CHARS)
         buffer += block
         last = len(block) < PIECE_CHARS
         cut = len(buffer) if last else next((found.end() for cut in _CUTS if (found := cut.match(buffer))), 0)
@@ -102,24 +94,23 @@ def _text_pieces(text: IO[str]) -> Iterator[tuple[int, Item]]:
                 continue
             cut = len(buffer)
         piece, buffer = buffer[:cut], buffer[cut:]
-        require_utf8(piece, line)
-        yield line, Piece(piece, context, not context, last)
+        yield Piece(piece, context, not context, last)
         if last:
             return
-        line, context = line + piece.count("\n"), piece[-2:]
+        context = piece[-2:]
 
 
-def _parquet_rows(stream: IO[bytes]) -> Iterator[tuple[int, Item]]:
-    import pyarrow
-    import pyarrow.parquet
+def _text_file(text: IO[str]) -> Iterator[tuple[int, Item]]:
+    line = 1
+    for piece in _pieces(text.read):
+        require_utf8(piece.text, line)
+        yield line, piece
+        line += piece.text.count("\n")
 
-    number = 0
-    try:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        for batch in table.iter_batches(batch_size=256, use_threads=False):
-            for row in batch.to_pylist():
-                number += 1
-                long = batch.nbytes > MAX_ROW_CHARS and len(str(row)) > MAX_ROW_CHARS
-                yield number, BadRow(TOO_LONG) if long else without_nulls(row)
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise Unreadable(number + 1, f"not readable as Parquet ({str(error).rstrip('.')}). Write it again.") from None
+
+def in_pieces(document: Piece) -> Iterator[Piece]:
+    """A row's document, cut as a text file is if it is long."""
+    if len(document.text) <= 16 * PIECE_CHARS:
+        return iter([document])
+    blocks = (document.text[at : at + PIECE_CHARS] for at in range(0, len(document.text), PIECE_CHARS))
+    return _pieces(lambda _: next(blocks, ""))

@@ -1,6 +1,7 @@
 """Turning a batch of rows into tokens."""
 
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -22,8 +23,8 @@ Result = np.ndarray | Encoded | BadRow | Dropped
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self.template = tokenizer, Template(tokenizer)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
+        self.tokenizer, self.template = tokenizer, Template(tokenizer, now)
         self.dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4")
         self.opening = opening_tokens(tokenizer)
         self.is_bytes = len(tokenizer) == 257 and tokenizer.encode(f"e\u0301{END_OF_TEXT}") == [101, 204, 129, 256]
@@ -85,8 +86,7 @@ class Encoder:
             rows = []
             for _, spans, _ in sides:
                 encoding = next(encodings)
-                starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-                learned = np.any([(ends > start) & (starts < end) for start, end in spans], axis=0)
+                learned = _overlapping(encoding.offsets, spans)
                 learned[:1] = False
                 rows.append(Row(np.array(encoding.ids, self.dtype), learned))
             notes = {note for _, _, found in sides for note in found}
@@ -97,3 +97,11 @@ class Encoder:
                 Encoded(tuple(rows), notes) if learns else BadRow("the chat template leaves nothing to learn")
             )
         return results
+
+
+def _overlapping(offsets: list[Span], spans: list[Span]) -> np.ndarray:
+    """Whether each token lies in some span, in memory that does not grow with tokens times turns."""
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    span_starts, span_ends = np.array(sorted(spans), np.int64).T
+    reach = np.maximum.accumulate([-1, *span_ends])
+    return reach[np.searchsorted(span_starts, ends)] > starts

@@ -129,14 +129,14 @@ class Part:
 
     def __init__(self, whole: Windows | Conversations, left_out: np.ndarray | None = None, only: bool = False) -> None:
         self.whole, self.only = whole, only
-        self._left_out = np.empty(0, np.int64) if left_out is None else left_out
-        self._gaps = passing_over(self._left_out)
+        self.left_out = np.empty(0, np.int64) if left_out is None else left_out
+        self._gaps = passing_over(self.left_out)
 
     def __len__(self) -> int:
-        return len(self._left_out) if self.only else len(self.whole) - len(self._left_out)
+        return len(self.left_out) if self.only else len(self.whole) - len(self.left_out)
 
     def locate(self, indices: Any) -> Any:
-        return self._left_out[indices] if self.only else indices + np.searchsorted(self._gaps, indices, "right")
+        return self.left_out[indices] if self.only else indices + np.searchsorted(self._gaps, indices, "right")
 
 
 class Examples:

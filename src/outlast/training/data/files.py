@@ -1,7 +1,12 @@
 """A data file, and what its name says."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
+
+from outlast.errors import InputError
+from outlast.training.cache import CacheEntry, file_content
+from outlast.training.data.checked import CheckedFile
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 CONTAINERS = {
@@ -22,6 +27,23 @@ class DataFile:
     name: str
     """What the user calls it: a path, a URL or a dataset."""
     path: Path
+    copy: CacheEntry | None = None
+    """Where a remote file is kept."""
+
+    @cached_property
+    def checked(self) -> CheckedFile:
+        """The file as it is now. Every read goes through this, so none can see a later change."""
+        if self.copy:
+            return CheckedFile.in_cache(self.copy, self.path.name)
+        return CheckedFile(self.path, file_content(self.path), self._refuse)
+
+    def _refuse(self, error: OSError | None) -> None:
+        if error and not isinstance(error, FileNotFoundError):
+            raise error  # a disk's fault may pass, so another attempt is worth making
+        raise InputError(
+            f"{self.name} has changed or gone since it was first read. Put the original back and repeat the command; "
+            "or, once the file is as you want it, start a new run."
+        )
 
     @property
     def compression(self) -> str:

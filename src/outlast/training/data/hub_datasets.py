@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,7 @@ from huggingface_hub import HfApi
 
 from outlast.errors import InputError
 from outlast.text import needs_extra
-from outlast.training.cache import cache_folder, cached_folder, content_hash, digest, replace_file
+from outlast.training.cache import CacheEntry, cache_folder, content_hash, digest, replace_file, unsealed_folder
 from outlast.training.data.files import DataFile
 from outlast.training.data.rows import without_nulls
 from outlast.training.hub import is_commit
@@ -20,6 +21,9 @@ from outlast.training.hub_retries import passing_fault, patiently
 
 log = logging.getLogger("outlast")
 
+UNCHECKED = "unchecked"
+"""A file of this name marks a copy that was taken from an entry with no hashes."""
+_ROWS = "rows.jsonl"
 _SAVED_SPLIT = ("dataset_info.json", "state.json")
 _DATASET = re.compile(r"(?P<name>.*?)(?::(?P<config>[\w.-]+))??(?::(?P<split>\w+(?:\[[\d:%-]*\])?))?", re.S)
 
@@ -50,31 +54,49 @@ def dataset_file(path: str, key: str | None) -> DataFile:
     """One split, written out once as JSON Lines, so that later starts need neither the library nor its download."""
     name, config, split = _parts(path)
     if Path(name).is_dir():
-        files = [file.relative_to(name) for file in sorted(Path(name).rglob("*")) if file.is_file()]
-        shown = [file for file in files if not any(part.startswith((".", "cache-")) for part in file.parts)]
-        version = digest([(str(file), content_hash(name / file)) for file in shown])
-        return DataFile(path, _rows(name, config, split, version, key))
-    name, _, revision = name.partition("@")
-    return DataFile(path, _hub_rows(name, revision or None, config, split, key))
+        copy = _copy(name, config, split, _folder_version(Path(name)), key)
+    else:
+        name, _, revision = name.partition("@")
+        copy = _hub_copy(name, revision or None, config, split, key)
+    return DataFile(path, copy.folder / _ROWS, copy)
 
 
-def _rows(name: str, config: str | None, split: str, version: str, key: str | None) -> Path:
+def _copy(name: str, config: str | None, split: str, version: str, key: str | None) -> CacheEntry:
+    made_from = [version, config, split]
+
     def fill(folder: Path) -> None:
         # The library's own cache would be a second copy, and it misses changes to a local folder's files.
-        with TemporaryDirectory(dir=folder) as scratch, (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
-            rows = _load(name, config, split, version, scratch, key)
-            file.writelines(json.dumps(without_nulls(row), default=str) + "\n" for row in rows)
+        with TemporaryDirectory(dir=folder) as scratch:
+            try:
+                rows = _load(name, config, split, version, scratch, key)
+            except InputError:
+                # A run that began on this copy has its hash, and must be able to continue without the hub.
+                if not (earlier := unsealed_folder("datasets", made_from) / _ROWS).exists():
+                    raise
+                shutil.copyfile(earlier, folder / _ROWS)
+                (folder / UNCHECKED).touch()
+                return
+            with (folder / _ROWS).open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(without_nulls(row), default=str) + "\n" for row in rows)
+        if Path(name).is_dir() and _folder_version(Path(name)) != version:
+            raise InputError(f"{name} has changed since it was first read. Put it back, or start a new run.", key)
 
-    return cached_folder("datasets", [version, config, split], fill) / "rows.jsonl"
+    return CacheEntry("datasets", made_from, fill)
 
 
-def _hub_rows(name: str, revision: str | None, config: str | None, split: str, key: str | None) -> Path:
+def _folder_version(folder: Path) -> str:
+    files = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
+    shown = [file for file in files if not any(part.startswith((".", "cache-")) for part in file.parts)]
+    return digest([(str(file), content_hash(folder / file)) for file in shown])
+
+
+def _hub_copy(name: str, revision: str | None, config: str | None, split: str, key: str | None) -> CacheEntry:
     """The split at the dataset's commit now; without the hub, at the last commit that it was downloaded from."""
     if revision and is_commit(revision):
-        return _rows(name, config, split, revision, key)
+        return _copy(name, config, split, revision, key)
     # The second is that of any split, which is all that version 0.1.0 noted.
     notes = [cache_folder("dataset_commits") / digest(name, revision, *rest) for rest in ([config, split], [])]
-    last = next((note.read_text() for note in notes if note.exists()), None)
+    last = next(filter(is_commit, (note.read_text(errors="replace") for note in notes if note.exists())), None)
     look_up = partial(HfApi().dataset_info, name, revision=revision, timeout=10)
     try:
         commit = str((look_up() if last else patiently(look_up)).sha)
@@ -89,15 +111,15 @@ def _hub_rows(name: str, revision: str | None, config: str | None, split: str, k
             raise InputError(f"{name}: {problem}. {fix}.", key) from None
         commit = last
     try:
-        rows = _rows(name, config, split, commit, key)
+        copy = _copy(name, config, split, commit, key)
     except InputError as error:
         if not last or last == commit or not passing_fault(error):
             raise
         log.warning("The hub does not serve the newest %s, so this machine's copy is used: commit %s.", name, last)
-        return _rows(name, config, split, last, key)
+        return _copy(name, config, split, last, key)
     if commit != last:
         replace_file(notes[0], commit.encode())
-    return rows
+    return copy
 
 
 def _load(name: str, config: str | None, split: str, version: str, scratch: str, key: str | None) -> Any:

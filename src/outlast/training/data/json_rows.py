@@ -2,8 +2,8 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
-from itertools import chain
 from typing import IO, Any, Self
 
 from outlast.training.data.rows import (
@@ -13,9 +13,10 @@ from outlast.training.data.rows import (
     Item,
     Unreadable,
     encoding_problem,
-    limited_lines,
+    limited_line,
     no_repeats,
     require_utf8,
+    rest_of_line,
 )
 
 MAX_DEPTH = 64
@@ -25,6 +26,7 @@ _TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
 class Written(float):
     """A JSON number that keeps its spelling, so that the answer 1.50 is not learned as 1.5."""
 
+    __slots__ = ("text",)
     text: str
 
     @classmethod
@@ -74,15 +76,20 @@ def json_rows(text: IO[str]) -> Iterator[tuple[int, Item]]:
     line = 1
     while (start := text.read(1)).isspace():
         line += start == "\n"
-    first = start if start == "[" else start + next(limited_lines(text, line), "")
+    first = start if start == "[" else start + limited_line(text)
     if "\0" in first:  # UTF-16, in which every row would be bad
         require_utf8(first, line)
     if first.strip() in ("[", "{"):
         yield from _json_values(text, first, line)
         return
-    for number, row in enumerate(chain([first], limited_lines(text, line + 1)), line):
-        if row.strip():
-            yield number, _json_row(row)
+    row, limit = first, MAX_ROW_CHARS + 1  # the first line's first character was read on its own
+    while row:
+        if len(row) > limit:
+            yield line, BadRow(TOO_LONG)
+            deque(rest_of_line(text, row), maxlen=0)
+        elif row.strip():
+            yield line, _json_row(row)
+        row, line, limit = limited_line(text), line + 1, MAX_ROW_CHARS
 
 
 def _json_values(text: IO[str], buffer: str, line: int) -> Iterator[tuple[int, Item]]:
@@ -110,8 +117,27 @@ def _json_values(text: IO[str], buffer: str, line: int) -> Iterator[tuple[int, I
                 raise Unreadable(line, "the array has no closing ]. The file may have been cut short.") from None
             stop, cause = getattr(error, "pos", at), getattr(error, "msg", "a number is too long").removesuffix(" at")
             if len(buffer) - at > MAX_ROW_CHARS and (stop > len(buffer) - 10 or cause.startswith("Unterminated")):
-                raise Unreadable(line, f"{TOO_LONG}. Split it, or save long text as .txt.") from None
+                yield line, BadRow(TOO_LONG)
+                (buffer, line), at = _past_value(text, buffer[at:], line), 0
+                continue
             line += buffer.count("\n", at, stop)
             raise Unreadable(line, f"not valid JSON ({cause}). Fix it: an array cannot be read past a fault.") from None
         yield line, _json_row(buffer[at:end]) if end - at <= MAX_ROW_CHARS else BadRow(TOO_LONG)
         line, at = line + buffer.count("\n", at, end), end
+
+
+def _past_value(text: IO[str], buffer: str, first_line: int) -> tuple[str, int]:
+    """Pass over the value that `buffer` begins, without holding it. Returns what was read after it, and its line."""
+    marks, line, depth, quoted = re.compile(r'\\.|["{}[\]]', re.S), first_line, 0, False
+    while buffer:
+        if (len(buffer) - len(buffer.rstrip("\\"))) % 2:  # an escape must not be cut in two
+            buffer += text.read(1)
+        for mark in marks.finditer(buffer):
+            if mark[0] == '"':
+                quoted = not quoted
+            elif not quoted:
+                depth += 1 if mark[0] in "{[" else -1
+            if not quoted and not depth:
+                return buffer[mark.end() :], line + buffer.count("\n", 0, mark.end())
+        line, buffer = line + buffer.count("\n"), text.read(1 << 20)
+    raise Unreadable(first_line, "the row has no end. The file may have been cut short.")

@@ -2,8 +2,8 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import PurePath
 
 import numpy as np
@@ -14,13 +14,16 @@ from outlast.job.settings import Job
 from outlast.text import counted
 from outlast.training.cache import digest
 from outlast.training.data.chat_tokens import template_warnings
-from outlast.training.data.examples import CHUNK, Conversations, Examples, Part, Windows
-from outlast.training.data.order import Order, held_out
+from outlast.training.data.examples import Conversations, Examples, Part, Windows
+from outlast.training.data.hub_datasets import UNCHECKED
+from outlast.training.data.order import Order
 from outlast.training.data.preparing import Prepared, prepare, tokenizer_digests
 from outlast.training.data.reading import Source
+from outlast.training.data.rows import MAX_EXAMPLE_CHARS
+from outlast.training.data.rules import RULES
 from outlast.training.data.shapes import Kind
 
-DEFAULT_SHARE, DEFAULT_MOST = 0.02, 500
+CHARS_PER_TOKEN = 8  # more than any tokenizer averages, so that a row which fits data.seq_len is within the limit
 
 _NOTES = {
     "tools_dropped": "the chat template does not show the tool definitions of {rows}. Use one that does, unless "
@@ -62,22 +65,27 @@ class TrainingData:
         """The examples at these positions. Each epoch follows the last without a break."""
         return list(self.order.at(np.arange(start, stop)).tolist())
 
-    def position_after(self, tokens: float) -> int:
-        """The first position at which that many tokens have been seen."""
+    def position_after(self, tokens: float, start: int = 0) -> int:
+        """The first position at which that many tokens have been seen since `start`."""
         if self.train.tokens == self.train.longest * len(self.train):
-            return max(math.ceil(tokens / self.train.longest), 0)
+            return start + max(math.ceil(tokens / self.train.longest), 0)
         # Whole epochs hold the same tokens, unless sources are mixed by weight.
-        epochs = int(max(tokens, 0) // self.train.tokens) if len(self.order.sizes) == 1 else 0
-        start, seen, size = epochs * self.epoch, epochs * self.train.tokens, 1024
+        epochs = int(max(tokens, 0) // self.train.tokens) if len(self.order.sizes) == 1 and not start else 0
+        start, seen, size = start + epochs * self.epoch, epochs * self.train.tokens, 1024
         while seen < tokens:
             sums = seen + np.cumsum(self.train.lengths(self.order.at(np.arange(start, start + size))))
             if sums[-1] >= tokens:
                 return start + int(np.searchsorted(sums, tokens)) + 1
-            start, seen, size = start + size, int(sums[-1]), min(2 * size, CHUNK)
+            start, seen, size = start + size, int(sums[-1]), min(2 * size, 1 << 19)
         return start
 
+    def check_cache(self) -> None:
+        for entry in dict.fromkeys(source.prepared.entry for source in self.sources + self.validation_sources):
+            entry.check()
 
-def load_data(job: Job, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
+
+def load_data(job: Job, tokenizer: PreTrainedTokenizerBase, dates: Sequence[str | None] = ()) -> TrainingData:
+    """`dates` are those that the run's sources were first prepared with."""
     data = job.data
     exact, behaviour = tokenizer_digests(tokenizer)
     sources = []
@@ -86,7 +94,7 @@ def load_data(job: Job, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
         source.columns = data.columns if given.columns is None else given.columns
         # Among several sources, data.columns may be meant for only some.
         source.strict = given.columns is not None or len(data.train) == 1
-        sources.append(_load(source, job, tokenizer, exact))
+        sources.append(_load(source, job, tokenizer, exact, dates[index] if dates else None))
     content = {
         "data.train": _content(sources),
         "tokenizer": behaviour,
@@ -98,8 +106,9 @@ def load_data(job: Job, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
         train, validation = _examples(sources), _examples(others)
         _common_kind(sources + others, "data.validation")
     else:
-        others, held = [], _held_out([len(source.whole) for source in sources], data.validation)
-        train, validation = _examples(sources, held), _examples(sources, held, only=True)
+        others, splits = [], RULES[data.rules].hold_out([len(source.whole) for source in sources], data.validation)
+        train = _examples(sources, [split.withheld for split in splits])
+        validation = _examples(sources, [split.scored for split in splits], only=True)
     kind = _common_kind(sources, "data.train")
     weights = [source.weight for source in data.train if source.weight]
     sizes = [len(part) for part in train.parts] if weights else [len(train)]
@@ -121,12 +130,16 @@ def load_examples(paths: list[str], job: Job, tokenizer: PreTrainedTokenizerBase
 
 def other_source(path: str, job: Job, key: str) -> Source:
     """Validation and eval files may have the training files' columns, or our own names."""
-    return Source(path, key, job.data.columns, skip_bad_rows=job.data.on_bad_row == "skip")
+    data = job.data
+    limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0)) if RULES[data.rules].bounds_rows else None
+    return Source(path, key, data.columns, skip_bad_rows=data.on_bad_row == "skip", limit=limit)
 
 
-def _load(source: Source, job: Job, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str) -> Loaded:
+def _load(
+    source: Source, job: Job, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str, date: str | None = None
+) -> Loaded:
     assert job.model and job.data.seq_len
-    prepared, seq_len = prepare(source, tokenizer, tokenizer_digest), job.data.seq_len
+    prepared, seq_len = prepare(source, tokenizer, tokenizer_digest, date), job.data.seq_len
     if prepared.kind == "text":
         for shard in prepared.shards:
             if shard.largest >= (vocabulary := (job.model.architecture or {}).get("vocab_size") or len(tokenizer)):
@@ -158,17 +171,9 @@ def _content(sources: list[Loaded]) -> str:
 def _examples(sources: list[Loaded], held: list[np.ndarray] | None = None, only: bool = False) -> Examples:
     parts = [Part(source.whole, held[index] if held else None, only) for index, source in enumerate(sources)]
     made_from = [
-        (source.prepared.folder.name, source.prepared.content, source.whole.seq_len, source.kind) for source in sources
+        (source.prepared.key, source.prepared.content, source.whole.seq_len, source.kind) for source in sources
     ]
     return Examples(parts, digest(made_from, list(map(len, parts)), only))
-
-
-def _held_out(sizes: list[int], share: float | None) -> list[np.ndarray]:
-    """Each source gives its part of the validation examples, and keeps at least one to train on."""
-    total = sum(sizes)
-    wanted = min(round(DEFAULT_SHARE * total), DEFAULT_MOST) if share is None else max(round(share * total), share > 0)
-    counts = [after - before for before, after in pairwise(round(wanted * n / total) for n in np.cumsum([0, *sizes]))]
-    return [held_out(size, min(number, size - 1)) for size, number in zip(sizes, counts, strict=True)]
 
 
 def _common_kind(sources: list[Loaded], key: str) -> Kind:
@@ -199,6 +204,16 @@ def _warnings(source: Loaded, job: Job) -> list[str]:
         found.append(f"of {len(whole.records):,}, data.seq_len={whole.seq_len} {' and '.join(costs)}.")
     if prepared.kind != source.kind:
         found.append("the objective is not dpo, so only the chosen reply of each pair is learned.")
+    if prepared.differs_from_unsealed:
+        found.append(
+            "the tokens that version 0.1.0 cached were damaged, or made from a file that changed meanwhile, and were "
+            "rebuilt. Steps that it took may have read them: to be sure of those, start a new run."
+        )
+    if copy := next((f.copy for f in prepared.source.files if f.copy and (f.copy.folder / UNCHECKED).exists()), None):
+        found.append(
+            "the dataset could not be fetched, so the copy that version 0.1.0 cached without a hash is used. "
+            f"To fetch it anew, delete {copy.folder}."
+        )
     names = [PurePath(file.name).name for file in prepared.source.files]
     held = [name for name in names if re.search(r"(^|[^a-z])(test|val|valid|validation|dev|eval)[^a-z]", name.lower())]
     if prepared.source.key.startswith("data.train") and 0 < len(held) < len(names):

@@ -1,5 +1,6 @@
 """Which example comes at each position. All of it is computed from the position, so no order is ever stored."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,32 +30,71 @@ def permuted(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def held_out(size: int, count: int) -> np.ndarray:
-    """One index from each of `count` equal stretches. The seed plays no part, so runs can be compared."""
-    edges = np.linspace(0, size, count + 1).round().astype(np.int64)
-    return edges[:-1] + (scramble(np.arange(count)) % np.diff(edges).astype(np.uint64)).astype(np.int64)
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Pass after pass over `size` examples, each pass in an order of its own."""
+
+    size: int
+    seed: int
+    shuffle: bool
+    number: int
+    """Tells this stream's orders from those of the others."""
+    drawn: int = 0
+    """How many examples it gave before the order's origin."""
+    gaps: np.ndarray | None = None
+    """From `passing_over`: examples that count as the first draws, whatever the first pass's order would be."""
+
+    def at(self, draws: np.ndarray) -> np.ndarray:
+        passes, indices = np.divmod(draws, self.size)
+        if self.gaps is None:
+            return self._shuffled(indices, self.size, passes)
+        first, seen = passes == 0, len(self.gaps)
+        rest = self._shuffled(indices[first] - seen, self.size - seen, passes[first])
+        indices[first] = rest + np.searchsorted(self.gaps, rest, "right")
+        indices[~first] = self._shuffled(indices[~first], self.size, passes[~first])
+        return indices
+
+    def _shuffled(self, indices: np.ndarray, size: int, passes: np.ndarray) -> np.ndarray:
+        keys = scramble(scramble(np.array([self.seed + (self.number << 32)])) + passes.astype(np.uint64))
+        return permuted(indices, size, keys) if self.shuffle else indices
 
 
 @dataclass(frozen=True)
 class Order:
     sizes: list[int]
-    """The examples in each source. Each source goes through epochs of its own."""
+    """The examples in each stream: one for each source if they have weights, and else one for all."""
     weights: list[float]
     seed: int
     shuffle: bool
+    origin: int = 0
+    """The position at which this mix began."""
+    inherited: list[Stream] | None = None
+    """In a branch, the streams as they stood there."""
+
+    @property
+    def streams(self) -> list[Stream]:
+        return self.inherited or [Stream(size, self.seed, self.shuffle, n) for n, size in enumerate(self.sizes)]
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         result, slots, first = np.empty(len(positions), np.int64), np.arange(len(positions)), 0
-        for source, size in enumerate(self.sizes):
-            # A source takes a position whenever its share of the positions so far passes a whole number. The
-            # later sources share out the remaining positions in the same way.
-            share = self.weights[source] / sum(self.weights[source:])
+        positions = positions - self.origin
+        for stream, share in self._shares():
+            # A stream takes a position whenever its share of the positions so far passes a whole number. The
+            # later streams share out the remaining positions in the same way.
             taken = np.floor(positions * share + 0.5).astype(np.int64)
             takes = np.floor((positions + 1) * share + 0.5) > taken
-            epochs, indices = np.divmod(taken[takes], size)
-            if self.shuffle:
-                keys = scramble(scramble(np.array([self.seed + (source << 32)])) + epochs.astype(np.uint64))
-                indices = permuted(indices, size, keys)
-            result[slots[takes]] = first + indices
-            positions, slots, first = (positions - taken)[~takes], slots[~takes], first + size
+            result[slots[takes]] = first + stream.at(stream.drawn + taken[takes])
+            positions, slots, first = (positions - taken)[~takes], slots[~takes], first + stream.size
         return result
+
+    def drawn(self, position: int) -> list[int]:
+        """How many examples each stream has given before that position."""
+        left, counts = position - self.origin, []
+        for stream, share in self._shares():
+            taken = int(np.floor(left * share + 0.5))
+            counts.append(stream.drawn + taken)
+            left -= taken
+        return counts
+
+    def _shares(self) -> Iterator[tuple[Stream, float]]:
+        return ((stream, self.weights[n] / sum(self.weights[n:])) for n, stream in enumerate(self.streams))

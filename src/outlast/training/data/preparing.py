@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from datetime import datetime
+from filecmp import cmp
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,9 @@ import xxhash
 from transformers import PreTrainedTokenizerBase
 
 from outlast.errors import InputError
-from outlast.training.cache import cached_folder, content_hash, digest, remembered
+from outlast.training.cache import CacheEntry, digest, remembered, unsealed_folder
 from outlast.training.data.batches import encoded_batches
+from outlast.training.data.checked import CheckedFile
 from outlast.training.data.encoding import Encoded, Encoder, Result
 from outlast.training.data.examples import RECORD
 from outlast.training.data.on_disk import OnDisk
@@ -20,12 +23,13 @@ from outlast.training.data.progress import Progress
 from outlast.training.data.reading import Entry, Place, Source
 from outlast.training.data.rows import BadRow, Piece
 from outlast.training.data.shapes import Kind, Unrecognised, kind_of
-from outlast.training.data.shards import Shard, open_shard
+from outlast.training.data.shards import Shard
 from outlast.training.data.templates import Dropped
 from outlast.training.tokenizer import opening_tokens
 
 FORMAT = 2  # raise it when the same rows would give other files
 LISTED = 20
+_ARRAYS = ("tokens", "learned", "records")
 _FIX = "Fix the row, or set data.on_bad_row=skip."
 
 
@@ -34,19 +38,27 @@ class Prepared:
     source: Source
     content: str
     """A hash of the files alone."""
-    folder: Path
+    key: str
+    """A hash of the files and of how they are read."""
+    date: str | None
+    """The time that the chat template was told, if it asks."""
+    entry: CacheEntry
     shards: list[Shard]
 
     def __post_init__(self) -> None:
-        summary = json.loads((self.folder / "summary.json").read_text())
+        self.folder = self.entry.folder
+        summary = json.load(CheckedFile.in_cache(self.entry, "summary.json").stream())
         self.kind: Kind = summary["kind"] or "text"
         self.shapes: dict[str, int] = summary["shapes"]
         self.notes: dict[str, int] = summary["notes"]
         self.bad_rows: int = summary["bad_rows"]
         self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
-        self.tokens = OnDisk(self.folder / "tokens", np.dtype(summary["dtype"]))
-        self.learned = OnDisk(self.folder / "learned", np.dtype(bool))
-        self.records = OnDisk(self.folder / "records", RECORD)
+        self.differs_from_unsealed: bool = summary["differs_from_unsealed"]
+        self.tokens, self.learned, self.records = (
+            OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), np.dtype(dtype))
+            for name, dtype in zip(_ARRAYS, (summary["dtype"], bool, RECORD), strict=True)
+        )
+        self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
 
 
 def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
@@ -64,13 +76,27 @@ def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     return exact, remembered("tokenizers", exact, behaviour)
 
 
-def prepare(source: Source, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str) -> Prepared:
-    hashes = [content_hash(file.path) for file in source.files]
+def prepare(
+    source: Source, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str, date: str | None = None
+) -> Prepared:
+    hashes = [file.checked.content.hash for file in source.files]
     files = [(file.ending, file.compression, content) for file, content in zip(source.files, hashes, strict=True)]
     made_from = [FORMAT, files, source.columns, source.strict, tokenizer_digest, tokenizer.chat_template]
-    folder = cached_folder("tokens", made_from, lambda folder: _write(folder, source, Encoder(tokenizer)))
-    shards = [open_shard(file, source.key) for file in source.files if file.container == "tokens"]
-    prepared = Prepared(source, digest(hashes), folder, shards)
+    made_from += [source.limit] if source.limit else []
+    unsealed = unsealed_folder("tokens", made_from)
+
+    def first_prepared() -> str:
+        return (datetime.fromtimestamp(unsealed.stat().st_mtime) if unsealed.exists() else datetime.now()).isoformat()
+
+    def fill(folder: Path) -> None:
+        _write(folder, source, Encoder(tokenizer, datetime.fromisoformat(date) if date else None), unsealed)
+
+    # Made again tomorrow, the entry must hold the same tokens.
+    if not date and "strftime_now" in str(tokenizer.chat_template):
+        date = remembered("dates", made_from, first_prepared)
+    entry = CacheEntry("tokens", [made_from, date], fill)
+    shards = [Shard(file, source.key) for file in source.files if file.container == "tokens"]
+    prepared = Prepared(source, digest(hashes), digest(made_from), date, entry, shards)
     if prepared.bad_rows and not source.skip_bad_rows:
         raise InputError(f"{prepared.first_bad_rows[0]}. {_FIX}")
     if not len(prepared.records) and not shards:
@@ -81,7 +107,7 @@ def prepare(source: Source, tokenizer: PreTrainedTokenizerBase, tokenizer_digest
     return prepared
 
 
-def _write(folder: Path, source: Source, encoder: Encoder) -> None:
+def _write(folder: Path, source: Source, encoder: Encoder, unsealed: Path) -> None:
     progress = Progress(f"Preparing {source.path}", source.size)
     with ExitStack() as stack:
         writer = _Writer(folder, source, stack)
@@ -91,6 +117,9 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
             progress.update(batch[-1][0].bytes_read, f"{writer.written:,} tokens")
     progress.finish(f"{writer.written:,} tokens")
     summary = {name: getattr(writer, name) for name in ("kind", "shapes", "notes", "bad_rows", "first_bad_rows")}
+    summary["differs_from_unsealed"] = any(
+        (unsealed / name).exists() and not cmp(unsealed / name, folder / name, shallow=False) for name in _ARRAYS
+    )
     (folder / "summary.json").write_text(json.dumps(summary | {"dtype": encoder.dtype.str}))
 
 
@@ -102,7 +131,7 @@ class _Writer:
         self.kind: Kind | None = None
         self.shapes, self.notes = Counter[str](), Counter[str]()
         self.first_bad_rows: list[tuple[int | str, ...]] = []
-        names = ("tokens", "learned", "records", "bad_rows.txt")
+        names = (*_ARRAYS, "bad_rows.txt")
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         self._start, self._place, self._hasher = 0, Place(0, 0, 0), xxhash.xxh3_64()
 
@@ -116,7 +145,8 @@ class _Writer:
         assert not isinstance(meaning, BadRow)
         if self.kind not in (None, kind_of(meaning)):
             cause = f"this row's shape is {entry.shape}, but the first row's is {next(iter(self.shapes), 'text')}"
-            return self._refuse(entry.place, BadRow(cause))
+            is_counted = isinstance(meaning, Piece) and not meaning.first and entry.place.number
+            return None if is_counted else self._refuse(entry.place, BadRow(cause))
         self.kind = kind_of(meaning)
         if not isinstance(meaning, Piece) or meaning.first:
             self._start, self._place = self.written, entry.place

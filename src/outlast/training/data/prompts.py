@@ -64,7 +64,7 @@ def _held_out_prompts(job: Job, template: Template, key: str) -> Iterator[Prompt
 
 
 def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
-    for place, _, meaning, _ in source.entries(need_answer=False):
+    for place, _, meaning, _ in source.entries(need_answer=False, whole=True):
         if only is None or (place.file, place.number) in only:
             try:
                 if isinstance(meaning, BadRow):

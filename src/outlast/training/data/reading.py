@@ -7,10 +7,10 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from outlast.errors import InputError
-from outlast.training.data.containers import read_file
+from outlast.training.data.containers import in_pieces, read_file
 from outlast.training.data.files import DataFile
-from outlast.training.data.rows import BadRow, Piece
-from outlast.training.data.shapes import Meaning, interpret
+from outlast.training.data.rows import MAX_EXAMPLE_CHARS, BadRow, Piece
+from outlast.training.data.shapes import Meaning, characters, interpret
 from outlast.training.data.sources import find_files
 
 
@@ -36,6 +36,8 @@ class Source:
     strict: bool = False
     """Whether every row must have `columns`."""
     skip_bad_rows: bool = False
+    limit: int | None = MAX_EXAMPLE_CHARS
+    """The most characters in a row that must be tokenized whole. With None, every row is."""
 
     @cached_property
     def files(self) -> list[DataFile]:
@@ -43,29 +45,41 @@ class Source:
 
     @cached_property
     def size(self) -> int:
-        return sum(file.path.stat().st_size for file in self.files)
+        return sum(file.checked.content.size for file in self.files)
 
     def place(self, file: int, line: int, number: int) -> str:
         return self.files[file].place(line, number)
 
-    def entries(self, need_answer: bool = True) -> Iterator[Entry]:
-        """Every row, good or bad. Blank documents are passed over."""
+    def entries(self, need_answer: bool = True, whole: bool = False) -> Iterator[Entry]:
+        """Every row, good or bad. Blank documents are passed over; long ones come in pieces, unless wanted `whole`."""
         before = 0
         for index, file in enumerate(self.files):
-            rows = read_file(file, self.key) if file.container != "tokens" else ()
+            rows = read_file(file, self.key, bounded=bool(self.limit)) if file.container != "tokens" else ()
             for number, (line, item, done) in enumerate(rows, 1):
                 meaning: Meaning | BadRow
                 try:
                     if isinstance(item, dict):
                         shape, meaning = interpret(item, self.columns, self.strict, need_answer)
+                        self._require_within_limit(meaning, whole)
                     else:
                         shape, meaning = "text", item
                 except BadRow as error:
                     shape, meaning = "", error
-                if not (isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip()):
-                    place = Place(index, line, 0 if isinstance(item, Piece) else number)
+                if isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip():
+                    continue
+                place = Place(index, line, 0 if isinstance(item, Piece) else number)
+                if isinstance(meaning, Piece) and isinstance(item, dict) and self.limit and not whole:
+                    yield from (Entry(place, shape, piece, before + done) for piece in in_pieces(meaning))
+                else:
                     yield Entry(place, shape, meaning, before + done)
-            before += file.path.stat().st_size
+            before += file.checked.content.size
+
+    def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:
+        if self.limit and (whole or not isinstance(meaning, Piece)) and (size := characters(meaning)) > self.limit:
+            raise BadRow(
+                f"it has {size:,} characters, over the limit of {self.limit:,} for a conversation or a prompt "
+                "(split it, or give long text as a document)"
+            )
 
 
 def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:

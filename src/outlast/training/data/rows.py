@@ -1,12 +1,15 @@
 """What reading a file of any kind gives, and the limits that all kinds share."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 MAX_ROW_CHARS = 16 << 20
-TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS >> 20} Mi characters"
+MAX_EXAMPLE_CHARS = 1 << 20
+"""For what cannot be tokenized in pieces. The tokenizer needs some 300 bytes for each token."""
+TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS >> 20} Mi characters (split it, or save long text as .txt)"
 _NOT_UTF8 = re.compile("[\ud800-\udfff]|\0")
 
 
@@ -46,17 +49,19 @@ def require_utf8(text: str, first_line: int) -> None:
 
 def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise BadRow(f"the key {next(name for name in value if names.count(name) > 1)!r} is given twice")
+        counts = Counter(name for name, _ in pairs)
+        raise BadRow(f"the key {next(name for name in value if counts[name] > 1)!r} is given twice")
     return value
 
 
-def limited_lines(text: IO[str], line: int = 1) -> Iterator[str]:
-    while found := text.readline(MAX_ROW_CHARS + 1):
-        if len(found) > MAX_ROW_CHARS:
-            raise Unreadable(line, f"{TOO_LONG}. Split it, or save long text as .txt.")
-        yield found
-        line += 1
+def limited_line(text: IO[str]) -> str:
+    """The next line; or only its start, if that is already longer than `MAX_ROW_CHARS`."""
+    return text.readline(MAX_ROW_CHARS + 1)
+
+
+def rest_of_line(text: IO[str], start: str) -> Iterator[str]:
+    while not start.endswith("\n") and (start := text.readline(1 << 20)):
+        yield start
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:

@@ -38,6 +38,16 @@ def kind_of(meaning: Meaning) -> Kind:
     return "text" if isinstance(meaning, Piece) else "preference" if len(meaning) == 2 else "supervised"
 
 
+def characters(meaning: Meaning) -> int:
+    """A pair counts as its longer side."""
+    if isinstance(meaning, Piece):
+        return len(meaning.text)
+    return max(
+        len(str(side.tools or "")) + sum(len(str(value)) for turn in side.messages for value in turn.values())
+        for side in meaning
+    )
+
+
 def interpret(
     row: dict[str, Any], columns: dict[str, str], strict: bool = False, need_answer: bool = True
 ) -> tuple[str, Meaning]:

@@ -1,62 +1,52 @@
 """Token shards: 1-D `.npy` arrays, read where they lie."""
 
 import shutil
-from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from outlast.errors import InputError
-from outlast.training.cache import cached_folder, content_hash, remembered
+from outlast.training.cache import CacheEntry, remembered
+from outlast.training.data.checked import CheckedFile
 from outlast.training.data.containers import opened
 from outlast.training.data.files import DataFile
+from outlast.training.data.on_disk import OnDisk
 
 _CHUNK = 1 << 22
+_FIX = "Save token ids with numpy.save, as a 1-D array of uint16 or uint32."
 
 
-@dataclass(frozen=True)
-class Shard:
-    name: str
-    path: Path
-    dtype: np.dtype
-    offset: int
-    count: int
-    largest: int = 0
+class Shard(OnDisk):
+    """Its file is opened for each read, since a corpus can have more shards than a process may open."""
 
-    def __len__(self) -> int:
-        return self.count
+    def __init__(self, file: DataFile, key: str) -> None:
+        def unpack(folder: Path) -> None:
+            with opened(file, key) as (_, packed), (folder / "shard.npy").open("wb") as plain:
+                shutil.copyfileobj(packed, plain)
 
-    def __getitem__(self, span: slice) -> np.ndarray:
-        # A map holds its file open, and a corpus can have more shards than a process may open.
-        start, stop, _ = span.indices(self.count)
-        return np.fromfile(self.path, self.dtype, stop - start, offset=self.offset + start * self.dtype.itemsize)
+        plain = file.checked
+        if file.compression:
+            plain = CheckedFile.in_cache(CacheEntry("shards", plain.content.hash, unpack), "shard.npy")
+        plain.read(0, 1)  # checks the block that holds the header
+        try:
+            array = np.lib.format.open_memmap(plain.path, mode="r")
+        except (ValueError, EOFError) as error:
+            raise InputError(f"{file.name}: not a whole .npy file of numbers ({error}). {_FIX}", key) from None
+        if array.ndim != 1 or array.dtype.kind not in "ui" or array.size < 2:
+            raise InputError(f"{file.name}: the array is {array.dtype} of shape {array.shape}. {_FIX}", key)
+        super().__init__(plain, array.dtype, array.offset, array.size)
+        self.name, self._key = file.name, key
 
+    @cached_property
+    def largest(self) -> int:
+        def find() -> str:
+            most = 0
+            for start in range(0, len(self), _CHUNK):
+                chunk = self[start : start + _CHUNK]
+                if chunk.min() < 0:
+                    raise InputError(f"{self.name}: token {start + int(chunk.argmin())} is negative. {_FIX}", self._key)
+                most = max(most, int(chunk.max()))
+            return str(most)
 
-def open_shard(file: DataFile, key: str) -> Shard:
-    content, path = content_hash(file.path), file.path
-
-    def unpack(folder: Path) -> None:
-        with opened(file, key) as (_, packed), (folder / "shard.npy").open("wb") as plain:
-            shutil.copyfileobj(packed, plain)
-
-    if file.compression:
-        path = cached_folder("shards", content, unpack) / "shard.npy"
-    fix = "Save token ids with numpy.save, as a 1-D array of uint16 or uint32."
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{file.name}: not a whole .npy file of numbers ({error}). {fix}", key) from None
-    if array.ndim != 1 or array.dtype.kind not in "ui" or array.size < 2:
-        raise InputError(f"{file.name}: the array is {array.dtype} of shape {array.shape}. {fix}", key)
-    shard = Shard(file.name, path, array.dtype, array.offset, array.size)
-
-    def largest() -> str:
-        most = 0
-        for start in range(0, len(shard), _CHUNK):
-            chunk = shard[start : start + _CHUNK]
-            if chunk.min() < 0:
-                raise InputError(f"{file.name}: token {start + int(chunk.argmin())} is negative. {fix}", key)
-            most = max(most, int(chunk.max()))
-        return str(most)
-
-    return replace(shard, largest=int(remembered("largest", content, largest)))
+        return int(remembered("largest", self.file.content.hash, find))

@@ -54,4 +54,4 @@ def file_digest(path: str | os.PathLike[str]) -> str:
     """A hash of the content of any local file, or of all the files that a data path names."""
     if Path(path).is_file():
         return content_hash(Path(path))
-    return digest([content_hash(file.path) for file in find_files(str(path), None)])
+    return digest([file.checked.content.hash for file in find_files(str(path), None)])

@@ -5,6 +5,9 @@ learned turns, and seeing what differs. So a template needs no generation tags, 
 """
 
 import json
+import re
+from datetime import datetime
+from functools import lru_cache
 from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
@@ -24,15 +27,18 @@ class Dropped(InputError):
 
 
 class Template:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
+        """`now` stands in for the clock, in a template that prints the date."""
+        self.tokenizer, self._now = tokenizer, now
         self.added = added_token_pattern(tokenizer)
         self.endings = [ending for ending in turn_endings(tokenizer) if ending]
         self._shown_roles: set[str] = set()
 
     def render(self, messages: list[Message], tools: list[dict] | None = None, prompt: bool = False) -> str:
         def attempt(turns: list[Message]) -> str:
-            return str(self.tokenizer.apply_chat_template(turns, tools, tokenize=False, add_generation_prompt=prompt))
+            template = self._now and _dated(self.tokenizer.get_chat_template(tools=tools), self._now)
+            options = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
+            return str(self.tokenizer.apply_chat_template(turns, tools, **options))
 
         try:
             try:
@@ -136,6 +142,13 @@ class Template:
             if at >= 0 and not self.added.sub("", text[end:at]).strip():
                 return at + len(ending)
         return end
+
+
+@lru_cache
+def _dated(template: str, now: datetime) -> str:
+    """With each look at the clock written out. transformers passes no function of ours on to a template."""
+    call = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
+    return call.sub(lambda found: f"({found[1]}{now.strftime(found[2])}{found[1]})", template)
 
 
 def _shared(first: str, second: str) -> int:
