@@ -47,8 +47,8 @@ def clock_text(seconds: float) -> str:
 
 
 def plain(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+    """Without the control characters that a terminal would obey, or the lone surrogates that it cannot be sent."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ from outlast.errors import OutlastError
 from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.journal import Journal
+from outlast.runs.polling import intervals
 from outlast.runs.reader import Run
 from outlast.runs.state import RunState
 from outlast.runs.status import open_progress, speed_of
@@ -57,7 +58,7 @@ class _View:
                 self._update()
             if last:
                 return
-            done.wait(0.5 if self._interactive else 1)
+            done.wait(intervals(self._store).followers / (2 if self._interactive and self._store.is_local else 1))
 
     def _update(self) -> None:
         state = self._state = self._state or Journal.open(self._store).state

@@ -69,16 +69,16 @@ def metrics(
     Steps that were lost in a crash and taken again appear once.
     """
     from outlast.runs.spreadsheets import write_csv
-    from outlast.runs.status import scores_by_step
+    from outlast.runs.status import scores_by_step, with_scores
 
     opened = _open(run)
     scores = scores_by_step(opened.status())
     if as_json:
-        sys.stdout.writelines(json.dumps(row | scores.get(row["step"], {})) + "\n" for row in opened.metrics())
+        sys.stdout.writelines(json.dumps(row) + "\n" for row in with_scores(opened.metrics(), scores))
         return
     # Two passes, so that a million rows need no memory.
-    names = list({name: None for row in opened.metrics() for name in row | scores.get(row["step"], {})})
-    rows = (row | scores.get(row["step"], {}) for row in opened.metrics())
+    names = list({name: None for row in with_scores(opened.metrics(), scores) for name in row})
+    rows = with_scores(opened.metrics(), scores)
     if as_csv:
         write_csv(names, ([row.get(name) for name in names] for row in rows))
         return
@@ -145,7 +145,7 @@ def download(
 
 @app.command()
 def verify(run: RunName) -> None:
-    """Check every stored hash: the journal, checkpoints, predictions and exports.
+    """Check every stored hash: the journal, checkpoints, metrics, predictions and exports.
 
     Exits 1 and lists the files that are damaged or missing. It changes nothing.
     """
@@ -160,4 +160,4 @@ def verify(run: RunName) -> None:
         raise typer.Exit(1)
     found = _open(run).status()
     counts = f"{counted(len(found['checkpoints']), 'checkpoint')} and {counted(len(found['exports']), 'export')}"
-    print(f"{store.url} is intact: its journal, {counts}.")
+    print(f"{store.url} is intact: its journal, its metrics, {counts}.")

@@ -127,7 +127,9 @@ def _print_results(status: Json) -> None:
 def _failures(status: Json) -> list[str]:
     failed = [result for result in status["evals"] if result["state"] == "failed"][-3:]
     return [f"eval {result['name']} of step {result['step']} failed: {result['message']}" for result in failed] + [
-        f"export {export['name']} failed: {export['message']}" for export in status["failed_exports"]
+        f"export {export['name']} failed: {export['message']}"
+        + (f" Its files are kept, unpublished, in {_short(export['path'])}" if export.get("path") else "")
+        for export in status["failed_exports"]
     ]
 
 

@@ -27,4 +27,4 @@ class Follower:
         pause = 0.003
         while not self.look(condition):
             time.sleep(pause)
-            pause = min(pause * 1.3, 0.05 if self._journal.store.is_local else 0.25)
+            pause = min(pause * 1.3, 0.05 if self._journal.store.is_local else 1)

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from outlast.context.watchdog import Watchdog
 from outlast.errors import InputError
 from outlast.runs import layout
 from outlast.runs.entries import Json
+from outlast.runs.polling import intervals
 from outlast.runs.store import Store
-from outlast.runs.streams import StreamWriter
+from outlast.runs.streams import StreamWriter, renamed
 
 
 def held_metrics(metrics: Mapping[str, Any]) -> Json:
@@ -48,6 +49,12 @@ def as_numbers(held: Json) -> Json:
     return {name: value.item() if hasattr(value, "item") else value for name, value in held.items()}
 
 
+def _row(step: int, at: float, metrics: Json) -> Json:
+    if metrics.get("step") == step:
+        del metrics["step"]
+    return {"step": step, **renamed(metrics, ("step", "time")), "time": at}
+
+
 class Reporter:
     def __init__(self, store: Store, attempt: int, rank: int, watchdog: Watchdog, device: torch.device) -> None:
         self._store, self._attempt, self._watchdog, self._device = store, attempt, watchdog, device
@@ -56,17 +63,24 @@ class Reporter:
         self._queue: deque[tuple[int, float, Json]] = deque()
         self._recent: deque[Json] = deque(maxlen=30)
         self._latest: Json = {}
-        self._lock = threading.Lock()
+        self._lock, self._progress_lock = threading.Lock(), threading.Lock()
         self._began_at = 0.0
         self.began: float | None = None
         """When the first step began, on the monotonic clock."""
         self.step = 0
+        self.last_step: float | None = None
+        """Where the loop has said that it ends; infinite while it has only said that this is not yet."""
         self.blocked_seconds = self.stepping_seconds = 0.0
         self.facts: Json = {}
         self.phases: dict[str, float] = {}
         self.error: BaseException | None = None
         if self._writes:
-            threading.Thread(target=self._run, name="outlast-reporter", daemon=True).start()
+            # Apart, so that a slow or failing write of metrics does not silence the signs of life.
+            every = intervals(store)
+            for write, seconds in ((self.flush, every.metrics), (self._write_progress, every.progress)):
+                threading.Thread(
+                    target=self._repeat, args=(write, seconds), name="outlast-reporter", daemon=True
+                ).start()
 
     def begin(self) -> None:
         self._began_at, self.began = time.time(), time.monotonic()
@@ -83,12 +97,13 @@ class Reporter:
     def flush(self) -> None:
         with self._lock:
             reports = [self._queue.popleft() for _ in range(len(self._queue))]
-            rows = [{"step": step, **as_numbers(held), "time": at} | {"step": step} for step, at, held in reports]
+            rows = [_row(step, at, as_numbers(held)) for step, at, held in reports]
+            self._stream.write(rows)
+            # After the write: trackers take the step of the latest metrics to be stored.
             if rows:
                 # One sample a flush, so the speed is smoothed over many seconds however short the steps.
                 self._recent.extend(rows[-1:] if self._recent else (rows[0], rows[-1]))
                 self._latest = self._latest | {name: value for row in rows[-20:] for name, value in row.items()}
-            self._stream.write(rows)
 
     def progress(self) -> Json:
         """What the supervisor and `status` are told."""
@@ -98,12 +113,15 @@ class Reporter:
             "step": self.step,
             "beat": self._watchdog.beat,
             "facts": self.facts,
+            "metrics_file": self._stream.stored,
             "phases": dict(self.phases),
             "peak_memory": torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else peak,
         }
         if self.began is not None:
             progress |= {"began": self._began_at, "seconds": self.seconds, "metrics": self._latest}
             progress |= {"stepping_seconds": self.stepping_seconds, "blocked_seconds": self.blocked_seconds}
+        if self.last_step not in (None, math.inf):
+            progress["last_step"] = self.last_step
         first, last = (self._recent[0], self._recent[-1]) if self._recent else ({}, {})
         if last and last["step"] > first["step"] and (elapsed := last["time"] - first["time"]) > 0:
             progress["step_seconds"] = elapsed / (last["step"] - first["step"])
@@ -111,11 +129,21 @@ class Reporter:
                 progress["tokens_per_second"] = (last["tokens"] - first["tokens"]) / elapsed
         return progress
 
-    def _run(self) -> None:
+    def end_phase(self, name: str, seconds: float) -> None:
+        """In set-up it is stored at once: a rank that is killed for memory leaves no other word of where it was."""
+        self.phases[name] = seconds
+        if self._writes and self.began is None:
+            self._write_progress()
+
+    def _write_progress(self) -> None:
+        with self._progress_lock:
+            self._store.write_json(layout.progress(self._attempt), self.progress(), durable=False)
+
+    def _repeat(self, write: Callable[[], None], seconds: float) -> None:
         try:
+            time.sleep(0.5)
             while True:
-                time.sleep(0.5 if self._store.is_local else 1)
-                self.flush()
-                self._store.write_json(layout.progress(self._attempt), self.progress(), durable=False)
+                write()
+                time.sleep(seconds)
         except BaseException as error:
             self.error = error

@@ -131,6 +131,8 @@ class TryEnded:
     """By eval: metrics, spread, notes, and the size and hash of its rows."""
     files: dict[str, Any] = field(default_factory=dict)
     """An export's files, with sizes and hashes."""
+    unscored: bool = False
+    """The export was written whole and not published. Its files stay until another try has written them again."""
 
 
 @dataclass(frozen=True)

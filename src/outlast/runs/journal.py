@@ -15,7 +15,7 @@ from outlast.runs.store import Store, to_json
 
 SNAPSHOT_EVERY = 500
 # Raise this when RunState's fields or its fold change: older snapshots are then passed over.
-_SNAPSHOT_VERSION = 2
+_SNAPSHOT_VERSION = 3
 
 
 class FencedError(OutlastError):
@@ -70,7 +70,7 @@ class Journal:
 
 
 def read_entry(store: Store, number: int) -> tuple[Entry, float]:
-    if found := _read(store, number):
+    if found := _read(store, number) or (store.appears(layout.entry(number)) and _read(store, number)):
         return found
     raise _damaged(store, layout.entry(number), "is missing")
 

@@ -6,6 +6,9 @@ SNAPSHOTS = "snapshots"
 NODES = "nodes"
 TASK = "task.json"
 MANIFEST = "manifest.json"
+CARD = "README.md"
+# `exports/<name>` is the link to the published try, and no name starts with an underscore.
+EXPORT_TRIES = "exports/_tries"
 
 
 def entry(number: int) -> str:
@@ -32,8 +35,12 @@ def progress(attempt_number: int) -> str:
     return f"{attempt(attempt_number)}/progress.json"
 
 
+def checkpoints(attempt_number: int) -> str:
+    return f"{attempt(attempt_number)}/checkpoints"
+
+
 def checkpoint(attempt_number: int, step: int) -> str:
-    return f"{attempt(attempt_number)}/checkpoints/{step:08d}"
+    return f"{checkpoints(attempt_number)}/{step:08d}"
 
 
 def receipts(attempt_number: int) -> str:
@@ -57,8 +64,7 @@ def ending(task_path: str, process: str) -> str:
 
 
 def try_folder(kind: str, name: str, number: int) -> str:
-    # `exports/<name>` is the link to the published try, and no name starts with an underscore.
-    return f"evals/{name}/{number}" if kind == "eval" else f"exports/_tries/{number}"
+    return f"evals/{name}/{number}" if kind == "eval" else f"{EXPORT_TRIES}/{number}"
 
 
 def exported(try_path: str) -> str:

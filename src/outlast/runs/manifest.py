@@ -2,9 +2,10 @@
 
 import json
 
+from outlast.errors import DamagedError
 from outlast.runs import layout
 from outlast.runs.entries import CheckpointCommitted, Json
-from outlast.runs.hashed_files import Stored, digest, read_checked
+from outlast.runs.hashed_files import Stored, check_size, digest, read_checked
 from outlast.runs.store import Store, to_json
 
 
@@ -31,6 +32,16 @@ def write_manifest(store: Store, attempt: int, receipts: list[Json]) -> Checkpoi
 def read_manifest(store: Store, commit: CheckpointCommitted) -> list[Json]:
     """What each rank stored."""
     return list(json.loads(read_checked(store, f"{commit.path}/{layout.MANIFEST}", commit.manifest_hash))["ranks"])
+
+
+def missing_file(store: Store, commit: CheckpointCommitted) -> str | None:
+    """What a copy left out of the checkpoint, or cut short. It reads no tensors."""
+    try:
+        for name, stored in files_of(read_manifest(store, commit)).items():
+            check_size(store, f"{commit.path}/{name}", stored["size"])
+    except DamagedError as error:
+        return str(error)
+    return None
 
 
 def files_of(ranks: list[Json]) -> dict[str, Stored]:

@@ -15,7 +15,7 @@ from outlast.runs.journal import Journal, read_entry
 from outlast.runs.state import Result, RunState, plain
 from outlast.runs.status import exports, open_progress, status_of
 from outlast.runs.store import Store, open_to_read
-from outlast.runs.streams import by_step, read_stream
+from outlast.runs.streams import by_step, merge_streams, read_stream
 
 if TYPE_CHECKING:
     from outlast.context import Checkpoint
@@ -104,7 +104,7 @@ class Run:
 
     def logs(self) -> list[Json]:
         """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
-        return self._logs({})
+        return list(self._logs({}))
 
     def _refreshed(self) -> RunState:
         self._journal.refresh()
@@ -118,19 +118,18 @@ class Run:
             state.apply(entry, time)
             yield {"number": number, "time": time, "kind": type(entry).__name__, "text": text, "fields": plain(entry)}
 
-    def _logs(self, cursor: dict[str, int]) -> list[Json]:
+    def _logs(self, cursor: dict[str, int]) -> Iterator[Json]:
         store = self._store
         tasks = {layout.attempt(attempt.number): f"attempt {attempt.number}" for attempt in self._refreshed().attempts}
         for name in store.names("evals"):
             tasks |= {f"evals/{name}/{number}": f"eval {name}" for number in store.names(f"evals/{name}")}
-        tasks |= {f"exports/_tries/{number}": "export" for number in store.names("exports/_tries")}
-        lines = [
-            line | {"source": f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label}
+        tasks |= {f"{layout.EXPORT_TRIES}/{number}": "export" for number in store.names(layout.EXPORT_TRIES)}
+        sources = {
+            layout.log(path, process): f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label
             for path, label in tasks.items()
             for process in store.names(f"{path}/logs")
-            for line in read_stream(store, layout.log(path, process), cursor)
-        ]
-        return sorted(lines, key=lambda line: line["time"])
+        }
+        return (line | {"source": sources[folder]} for folder, line in merge_streams(store, sources, cursor))
 
     def _commit(self, step: int | None) -> CheckpointCommitted:
         state = self._refreshed()

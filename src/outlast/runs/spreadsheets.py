@@ -13,7 +13,9 @@ def write_csv(names: Sequence[str], rows: Iterable[Sequence[object]], file: Text
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
 
     # csv quotes only the characters of its line ending, and a bare CR in a cell would start a new row.
-    lines = SimpleNamespace(write=lambda line: (file or sys.stdout).write(line.removesuffix("\r\n") + "\n"))
-    writer = csv.writer(lines, lineterminator="\r\n")
+    def write(line: str) -> None:
+        (file or sys.stdout).write(line.removesuffix("\r\n").encode(errors="backslashreplace").decode() + "\n")
+
+    writer = csv.writer(SimpleNamespace(write=write), lineterminator="\r\n")
     writer.writerow(map(cell, names))
     writer.writerows(map(cell, row) for row in rows)

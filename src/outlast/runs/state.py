@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from outlast.job.recorded import upgraded
-from outlast.runs import layout
 from outlast.runs.entries import (
     AttemptEnded,
     AttemptStarted,
@@ -56,11 +55,13 @@ class Attempt:
     committed_step: int = -1
     kept_seconds: float = 0
     """The time of its steps that a checkpoint holds, without the waits for saves."""
+    committed_seconds: float = 0
     void_after: int | None = None
 
     @property
     def seconds(self) -> float:
-        return float(self.progress.get("seconds", 0))
+        """Once it has ended. A power cut can take its progress, but not its commits."""
+        return max(self.progress.get("seconds", 0.0), self.committed_seconds if self.ended else 0)
 
 
 @dataclass
@@ -118,6 +119,8 @@ class RunState:
     results: dict[str, Result] = field(default_factory=dict)
     published: list[str] = field(default_factory=list)
     """The tries of every export that was ever published. People may be using them, so they are never deleted."""
+    unscored_exports: dict[str, str] = field(default_factory=dict)
+    """For work that has none published, the last try that wrote its export whole."""
 
     @property
     def attempt(self) -> Attempt | None:
@@ -223,6 +226,7 @@ class RunState:
         if self.attempt:
             self.attempt.commits, self.attempt.committed_step = self.attempt.commits + 1, entry.step
             self.attempt.kept_seconds = entry.seconds - entry.blocked_seconds
+            self.attempt.committed_seconds = entry.seconds
 
     def _end_attempt(self, entry: AttemptEnded, time: float) -> None:
         attempt = self.attempts[-1]
@@ -238,12 +242,15 @@ class RunState:
         started = next(started for started in self.running if started.number == entry.number)
         self.running.remove(started)
         work = started.work
+        if entry.unscored:
+            self.unscored_exports[work.id] = started.path
         if not entry.final:
             self.setbacks.setdefault(work.id, []).append(entry.outcome)
             return
         self.setbacks.pop(work.id, None)
         if entry.files:
             self.published.append(started.path)
+            self.unscored_exports.pop(work.id, None)
         score = entry.scores.get(work.name, {}) if work.kind == "eval" else {}
         self.results[work.id] = Result(
             work, entry.number, started.path, entry.outcome, time, entry.message, score, entry.files
@@ -267,14 +274,6 @@ class RunState:
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.step <= step]
         self.results = {id: result for id, result in self.results.items() if result.work.step <= step}
         self.reported_scores = [pair for pair in self.reported_scores if pair[0] <= step]
-
-    def dead_checkpoints(self, attempt: Attempt, names: list[str]) -> list[str]:
-        """Of the folders in an attempt's `checkpoints/`, the paths that nothing can ever refer to again."""
-        live = {checkpoint.path for checkpoint in (*self.checkpoints, *self.damaged)}
-        steps = [int(name) for name in names if name.isdigit()]
-        # An open attempt may still be writing past the last commit.
-        steps = [step for step in steps if attempt.outcome != "running" or step <= attempt.committed_step]
-        return [path for step in steps if (path := layout.checkpoint(attempt.number, step)) not in live]
 
     def to_json(self) -> Json:
         return plain(self)

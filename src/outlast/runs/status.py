@@ -1,9 +1,12 @@
 """A run's state as `outlast status --json` shows it."""
 
+from collections.abc import Iterable, Iterator
+
 from outlast.runs import layout, ranking
 from outlast.runs.entries import CheckpointCommitted, Json, Work
 from outlast.runs.state import Result, RunState
 from outlast.runs.store import Store
+from outlast.runs.streams import renamed
 
 
 def open_progress(store: Store, state: RunState) -> Json:
@@ -45,7 +48,9 @@ def status_of(store: Store, state: RunState, progress: Json, supervised: bool) -
         and {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)},
         "evals": _evals(state),
         "exports": [_export(store, state, result) for result in exports(state) if result.state == "completed"],
-        "failed_exports": [{"name": r.work.name, "message": r.message} for r in exports(state) if r.state == "failed"],
+        "failed_exports": [
+            _failed_export(store, state, result) for result in exports(state) if result.state == "failed"
+        ],
         "parent": state.parent and {key: state.parent[key] for key in ("run", "run_id", "step")},
         "changes": state.changes,
         "warnings": list(state.warnings.values()),
@@ -91,6 +96,11 @@ def scores_by_step(status: Json) -> dict[int, Json]:
     return rows
 
 
+def with_scores(rows: Iterable[Json], scores: dict[int, Json]) -> Iterator[Json]:
+    ours = {name for row in scores.values() for name in row} - {"step"}
+    return ((row if ours.isdisjoint(row) else renamed(row, ours)) | scores.get(row["step"], {}) for row in rows)
+
+
 def _evals(state: RunState) -> list[Json]:
     found: dict[Work, Json] = {}
     for checkpoint in state.checkpoints:
@@ -116,6 +126,11 @@ def _export(store: Store, state: RunState, result: Result) -> Json:
         "metrics": scores(state, result.work.step, result.number),
         "spread": scores(state, result.work.step, result.number, "spread"),
     }
+
+
+def _failed_export(store: Store, state: RunState, result: Result) -> Json:
+    kept = state.unscored_exports.get(result.work.id)
+    return {"name": result.work.name, "message": result.message, "path": kept and store.location(layout.exported(kept))}
 
 
 def _progresses(state: RunState, progress: Json) -> list[Json]:

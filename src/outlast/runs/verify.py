@@ -1,15 +1,22 @@
 """Checking every stored hash of a run."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+
+from xxhash import xxh3_128
 
 from outlast.errors import DamagedError
 from outlast.runs import layout
+from outlast.runs.columns import columns_path, to_columns
+from outlast.runs.export_links import stale_links
 from outlast.runs.hashed_files import Stored, check_file
 from outlast.runs.journal import Journal, read_entry
 from outlast.runs.manifest import files_of, read_manifest
-from outlast.runs.state import RunState
+from outlast.runs.salvage import check_journal_is_whole
+from outlast.runs.state import Attempt, RunState
 from outlast.runs.store import Store
+from outlast.runs.streams import SEGMENT_BYTES, rows_in, segment_number, segments
 
 
 def verify(store: Store) -> list[str]:
@@ -19,13 +26,16 @@ def verify(store: Store) -> list[str]:
     if problems:
         return problems
     journal = Journal.open(store)
+    problems = _failure(partial(check_journal_is_whole, journal))
+    problems += [problem for attempt in journal.state.attempts for problem in _damaged_metrics(store, attempt)]
+    problems += stale_links(store, journal.state)
     found = list(_damage(store, journal.state))
     # A live run retires checkpoints while they are being read.
     journal.refresh()
     retired = {path for path, _ in found if "/checkpoints/" in path} - {
         checkpoint.path for checkpoint in (*journal.state.checkpoints, *journal.state.damaged)
     }
-    return [problem for path, problem in found if path not in retired]
+    return problems + [problem for path, problem in found if path not in retired]
 
 
 def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
@@ -43,6 +53,31 @@ def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
     for folder, files in folders:
         for name, stored in files.items():
             yield from ((folder, text) for text in _failure(partial(check_file, store, f"{folder}/{name}", stored)))
+
+
+def _damaged_metrics(store: Store, attempt: Attempt) -> Iterator[str]:
+    """An attempt's progress has a hash of the rows stored by then. The rest, and older runs', are checked for form."""
+    folder, hasher, size, last_step = layout.metrics(attempt.number), xxh3_128(), 0, -1
+    stored = (attempt.progress or store.read_json(layout.progress(attempt.number)) or {}).get("metrics_file")
+    paths = segments(store, folder)
+    for number, path in enumerate(paths, 1):
+        if segment_number(path) != number:
+            yield f"{store.location(folder)}/{number:06d}.jsonl is missing"
+            return
+        data = store.read(path)
+        steps = [row["step"] for row in rows_in(data) if isinstance(row, dict) and isinstance(row.get("step"), int)]
+        if len(steps) != data.count(b"\n") or data[-1:] != b"\n" or (path != paths[-1] and len(data) < SEGMENT_BYTES):
+            yield f"{store.location(path)} is cut short, or has a line that is not a row of metrics"
+            return
+        with suppress(FileNotFoundError):
+            if len(data) >= SEGMENT_BYTES and store.read(columns_path(path)) != to_columns(data):
+                yield f"{store.location(columns_path(path))}, a cache that may be deleted, differs from {path}"
+        hasher.update(data[: max(0, stored["size"] - size)] if stored else b"")
+        size, last_step = size + len(data), steps[-1]
+    if last_step < attempt.committed_step:
+        yield f"{store.location(folder)} lacks the rows up to step {attempt.committed_step}"
+    elif stored and hasher.hexdigest() != stored["hash"]:
+        yield f"{store.location(paths[0] if len(paths) == 1 else folder)} has the wrong hash"
 
 
 def _failure(check: Callable[[], object]) -> list[str]:

@@ -118,14 +118,21 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
         return entry(found.id)
 
     @api.get("/runs/{run}/logs", response_model=messages.Logs)
-    def logs(found: OwnRun, cursor: str = "{}") -> Response:
-        """What the run's ranks, evals and exports printed, in order of time."""
+    def logs(found: OwnRun, cursor: str = "{}", limit: Annotated[int | None, Query(ge=1, le=10**6)] = None) -> Response:
+        """What the run's ranks, evals and exports printed, in order of time: all of it, or the next `limit` lines."""
         try:
             read = _CURSOR.validate_json(cursor)
         except ValidationError:
             raise InputError("cursor: send the one from the last reply, or none.") from None
-        lines = views.logs(found, read)
-        return Response(to_json({"lines": lines, "cursor": json.dumps(read)}), media_type="application/json")
+        lines = islice(views.logs(found, read), limit)
+
+        def reply() -> Iterator[str]:
+            yield '{"lines":['
+            for number, batch in enumerate(iter(lambda: list(islice(lines, 1000)), [])):
+                yield "," * bool(number) + to_json(batch)[1:-1]
+            yield f'],"cursor":{json.dumps(json.dumps(read))}}}'
+
+        return StreamingResponse(reply(), media_type="application/json")
 
     @api.get("/runs/{run}/metrics", response_class=StreamingResponse, responses=_LINES)
     def metrics(found: OwnRun) -> Response:

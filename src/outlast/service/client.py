@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 _PAGE = 1000
 
+_LOG_PAGE_LINES = 5000
+
 
 class Client:
     """A user of a server. `url` and `key` default to `OUTLAST_URL` and `OUTLAST_KEY`.
@@ -149,7 +151,7 @@ class RemoteRun:
 
     def logs(self) -> list[Json]:
         """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
-        return self._logs({})
+        return list(self._logs({}))
 
     def download(self, export: str, folder: str | os.PathLike[str]) -> None:
         """Copy an export's files into `folder`, checking their hashes."""
@@ -171,10 +173,13 @@ class RemoteRun:
             finally:
                 partial.unlink(missing_ok=True)
 
-    def _logs(self, cursor: dict[str, int]) -> list[Json]:
-        reply = self._connection.json("GET", f"{self._path}/logs", cursor=json.dumps(cursor))
-        cursor.update(json.loads(reply["cursor"]))
-        return reply["lines"]
+    def _logs(self, cursor: dict[str, int]) -> Iterator[Json]:
+        while True:
+            reply = self._connection.json("GET", f"{self._path}/logs", cursor=json.dumps(cursor), limit=_LOG_PAGE_LINES)
+            cursor.update(json.loads(reply["cursor"]))
+            yield from reply["lines"]
+            if len(reply["lines"]) < _LOG_PAGE_LINES:
+                return
 
     def _events(self, seen: "RunState") -> Iterator[Json]:
         for event in self._connection.lines(f"{self._path}/events", after=seen.entries):

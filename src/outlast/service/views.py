@@ -49,12 +49,11 @@ class Views:
         state_name = "queued" if waits_for_scheduler else run.state
         return status | entry_of(run) | {"state": state_name}
 
-    def logs(self, run: sa.Row, cursor: dict[str, int]) -> list[Json]:
-        lines = self.open(run.id)._logs(cursor) if self.has_journal(run.id) else []
-        if run.state == "failed" and not lines and not cursor:
+    def logs(self, run: sa.Row, cursor: dict[str, int]) -> Iterator[Json]:
+        yield from self.open(run.id)._logs(cursor) if self.has_journal(run.id) else ()
+        if run.state == "failed" and not cursor:
             cursor["set-up"] = 1
-            return [{"time": run.submitted, "source": "set-up", "text": text} for text in run.message.splitlines()]
-        return lines
+            yield from ({"time": run.submitted, "source": "set-up", "text": text} for text in run.message.splitlines())
 
     def queue(self, viewer: sa.Row, ended: bool, limit: int, offset: int) -> list[Json]:
         """The viewer's unfinished runs in order of turn; or with `ended` all of them, newest first."""

@@ -15,8 +15,10 @@ from outlast.job.recorded import as_recorded
 from outlast.job.settings import Job
 from outlast.runs import layout, lease
 from outlast.runs.entries import Claimed, Json, Warned
+from outlast.runs.export_links import stale_links
 from outlast.runs.journal import FencedError, Journal
 from outlast.runs.reader import open_run
+from outlast.runs.salvage import check_journal_is_whole, salvaged
 from outlast.runs.state import RunState
 from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
 from outlast.supervisor.background import in_background
@@ -39,7 +41,7 @@ def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> in
     journal = open_journal(request.store)
     wait_until_free(request, journal)
     claim, warnings = check(request, journal)
-    if is_already_done(journal.state, claim):
+    if is_already_done(journal.state, claim) and not any(stale_links(request.store, journal.state)):
         catch_up_trackers(request.job, request.store, journal.state.entries)
         return 0
     job, wake = Job.model_validate(claim.job), threading.Event()
@@ -71,6 +73,7 @@ def open_journal(store: Store) -> Journal:
         raise InputError(f"{error} Or choose another folder with --dir.") from None
     journal = Journal.open(store)
     if journal.state.entries:
+        check_journal_is_whole(journal)
         return journal
     foreign = [name for name in names if name != layout.JOURNAL and name not in _NOT_FILES]
     foreign += [name for name in store.names(layout.JOURNAL) if not name.startswith(_PROBE)]
@@ -163,8 +166,10 @@ def _parent(request: Request, state: RunState) -> Json | None:
             return None
         raise InputError(f"{request.store.url} already holds a run. --from starts a new one: add name=<another name>.")
     run = open_run(name)
-    commit = run._commit(run._refreshed().step or None if wanted is None else wanted)
-    return {"run": run.path, "run_id": run._refreshed().run_id, "step": commit.step, "checkpoint": asdict(commit)}
+    theirs = run._refreshed()
+    unlisted = wanted is not None and not theirs.checkpoint(wanted) and salvaged(run._store, theirs, wanted)
+    commit = unlisted or run._commit(theirs.step or None if wanted is None else wanted)
+    return {"run": run.path, "run_id": theirs.run_id, "step": commit.step, "checkpoint": asdict(commit)}
 
 
 def _prove_create_if_absent(store: Store) -> None:

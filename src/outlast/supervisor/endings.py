@@ -11,6 +11,11 @@ from outlast.runs.tasks import STOPPED
 from outlast.supervisor.verdicts import Verdict
 from outlast.text import counted
 
+_TOO_LARGE = (
+    "\nMemory ran out while the data and the model were being loaded, so no smaller micro-batch can help. Use a "
+    "machine with more memory, fewer ranks on it, model.lora with model.quantize=nf4, or compute.parallelism=fsdp."
+)
+
 
 def _is_set_aside(state: RunState, verdict: Verdict | Attempt) -> bool:
     return verdict.cause == "damaged" and any(checkpoint.path in verdict.message for checkpoint in state.damaged)
@@ -30,14 +35,21 @@ def failure_of(state: RunState, job: Job) -> RunEnded | None:
         if attempt.commits:
             failures = [failure for failure in failures if failure.cause != "killed"]
         # The built-in loop answers a lack of memory with a smaller micro-batch, and says when it has none left.
-        handled = _is_set_aside(state, attempt) or (attempt.cause == "out_of_memory" and job.model)
+        handled = _is_set_aside(state, attempt) or (job.model and needs_less_memory(attempt, job))
         if attempt.outcome in ("failed", "hung") and not handled:
             failures.append(attempt)
     if len(failures) <= job.compute.max_failures:
         return None
     first, last = failures[0].message, failures[-1].message
     count = f"{counted(len(failures), 'attempt')} failed; compute.max_failures is {job.compute.max_failures}"
-    return RunEnded("failed", f"{first}\n({count}" + f". The last: {last}" * (last != first) + ")", 1)
+    message = f"{first}\n({count}" + f". The last: {last}" * (last != first) + ")"
+    return RunEnded("failed", message + _TOO_LARGE * bool(job.model and failures[-1].cause == "out_of_memory"), 1)
+
+
+def needs_less_memory(attempt: Attempt, job: Job) -> bool:
+    """Whether it ran out of memory where a smaller micro-batch may help: in the built-in loop, after loading."""
+    is_loaded = "began" in attempt.progress or "load model" in attempt.progress.get("phases", {})
+    return attempt.cause == "out_of_memory" and (is_loaded or not job.model)
 
 
 def _is_out_of_budget(state: RunState, job: Job) -> bool:

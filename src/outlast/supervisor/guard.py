@@ -5,10 +5,10 @@ import time
 from concurrent.futures import wait
 from contextlib import suppress
 
-from outlast.errors import DamagedError, InputError, OutlastError
+from outlast.errors import InputError, OutlastError
 from outlast.runs import lease
-from outlast.runs.entries import Claimed, RunEnded
-from outlast.runs.journal import Journal, read_entry
+from outlast.runs.entries import RunEnded
+from outlast.runs.journal import Journal
 from outlast.supervisor.background import in_background
 from outlast.supervisor.loop import Supervisor
 from outlast.supervisor.signals import Signals, StoppedError
@@ -47,8 +47,5 @@ def guard(supervisor: Supervisor, journal: Journal, signals: Signals) -> RunEnde
 def _keep_lease(journal: Journal, done: threading.Event) -> None:
     claim = journal.state.claim
     while not done.wait(lease.RENEW_SECONDS):
-        with suppress(DamagedError):  # no further entry, as it should be
-            if isinstance(read_entry(journal.store, journal.state.entries + 1)[0], Claimed):
-                return
         with suppress(OutlastError):
             lease.renew(journal.store, claim)

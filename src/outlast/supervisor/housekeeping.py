@@ -1,56 +1,64 @@
 """Deleting what the journal has declared dead, and other chores. Each is safe to repeat."""
 
 import time
-import uuid
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
 from outlast.runs import layout
 from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs.export_links import link_exports
 from outlast.runs.hashed_files import check_file, read_checked, scratch_folder
-from outlast.runs.manifest import files_of, read_manifest
+from outlast.runs.manifest import files_of, missing_file, read_manifest
+from outlast.runs.salvage import is_sealed
 from outlast.runs.state import Attempt, RunState
-from outlast.runs.status import exports
 from outlast.runs.store import Store, open_store
 
 _ORPHAN_GRACE_SECONDS = 5
 
 
 def sweep(store: Store, state: RunState) -> None:
-    if state.parent and state.commits and not any(c.attempt == 0 for c in (*state.checkpoints, *state.damaged)):
+    store.remove_partial_files()
+    is_retired = (
+        state.parent and state.commits and not any(c.attempt == 0 for c in (*state.checkpoints, *state.damaged))
+    )
+    if is_retired and store.names(layout.attempt(0)) and _has_a_successor(store, state):
         store.delete(layout.attempt(0))
     for attempt in state.attempts:
         after_attempt(store, state, attempt)
-    for number in store.names("exports/_tries"):
-        if number.isdigit() and int(number) <= state.tries:
-            after_try(store, state, layout.try_folder("export", "", int(number)))
+    after_export(store, state)
 
 
 def after_attempt(store: Store, state: RunState, attempt: Attempt) -> None:
-    for path in state.dead_checkpoints(attempt, store.names(f"{layout.attempt(attempt.number)}/checkpoints")):
-        store.delete(path)
+    live = {checkpoint.path for checkpoint in (*state.checkpoints, *state.damaged)}
+    for step in (int(name) for name in store.names(layout.checkpoints(attempt.number)) if name.isdigit()):
+        path = layout.checkpoint(attempt.number, step)
+        if step <= attempt.committed_step:
+            is_dead = path not in live and (not is_sealed(store, path) or _has_a_successor(store, state))
+        else:
+            # An open attempt may still be writing it. One with a manifest may have a commit that we have not seen.
+            is_dead = attempt.outcome != "running" and not is_sealed(store, path)
+        if is_dead:
+            store.delete(path)
     if attempt.outcome != "running":
         store.delete(layout.receipts(attempt.number))
 
 
-def after_try(store: Store, state: RunState, path: str) -> None:
-    """An export that was not published loses its files and keeps its log. A published one gets its link."""
-    if not path.startswith("exports/") or any(started.path == path for started in state.running):
-        return
-    if path not in state.published:
-        for name in store.names(path):
-            if name == "model" or name.startswith("scratch-"):
-                store.delete(f"{path}/{name}")
-    for result in exports(state) if store.is_local else ():
-        link, target = Path(store.location(f"exports/{result.work.name}")), layout.exported(path)
-        if result.path == path and result.state == "completed" and (link.is_symlink() or not link.exists()):
-            with suppress(OSError):  # only a convenience, which some file systems cannot give
-                new = link.with_name(f"_link-{uuid.uuid4().hex}")
-                new.symlink_to(target.removeprefix("exports/"))
-                new.replace(link)
+def _has_a_successor(store: Store, state: RunState) -> bool:
+    """In a copy whose journal is newer than its other files, a retired checkpoint may be the only one."""
+    return bool(state.checkpoints) and not missing_file(store, state.checkpoints[-1])
+
+
+def after_export(store: Store, state: RunState) -> None:
+    """A try that has ended without a whole export, or whose export another has replaced, keeps only its log."""
+    kept = {*state.published, *state.unscored_exports.values(), *(started.path for started in state.running)}
+    for number in store.names(layout.EXPORT_TRIES):
+        if number.isdigit() and int(number) <= state.tries and (path := f"{layout.EXPORT_TRIES}/{number}") not in kept:
+            for name in store.names(path):
+                if name == "model" or name.startswith("scratch-"):
+                    store.delete(f"{path}/{name}")
+    link_exports(store, state)
 
 
 def copy_parent(store: Store, parent: Json) -> CheckpointCommitted:

@@ -13,6 +13,7 @@ from outlast.runs.entries import (
     AttemptEnded,
     AttemptStarted,
     CheckpointCommitted,
+    CheckpointDamaged,
     CheckpointRetired,
     Entry,
     RunEnded,
@@ -20,9 +21,12 @@ from outlast.runs.entries import (
     TryStarted,
 )
 from outlast.runs.journal import Journal
+from outlast.runs.manifest import missing_file
+from outlast.runs.polling import Every, intervals
+from outlast.runs.salvage import salvage_hint
 from outlast.supervisor import housekeeping, policy
 from outlast.supervisor.clock import AwakeClock
-from outlast.supervisor.endings import is_training_over
+from outlast.supervisor.endings import is_training_over, needs_less_memory
 from outlast.supervisor.launchers.interface import Group, Launcher
 from outlast.supervisor.policy import Seen
 from outlast.supervisor.verdicts import Verdict
@@ -39,25 +43,27 @@ class Supervisor:
         self._attempt: AttemptWatch | None = None
         self._tries: dict[int, TryWatch] = {}
         self._told_to_stop: Group | None = None
-        self._checked = 0.0
+        self._written_here: CheckpointCommitted | None = None
+        self._intervals = intervals(self._store)
+        self._requests = Every(self._intervals.requests)
         self.stop_reason: str | None = None
         self.kill_time: float | None = None
         """When the ranks will have outstayed the budget, on the monotonic clock."""
 
     def run(self) -> RunEnded:
         self._take_stock()
-        pause, longest_pause = 0.0, 0.2 if self._store.is_local else 0.5
+        pause = 0.0
         while not (self._state.ended or self._state.queued):
             self._wake.clear()
             seen = self._observe()
             seen = replace(seen, successor=self._launcher.successor()) if seen.stop else seen
             if entry := policy.decide(self._state, self._job, seen, self._journal.clock()):
-                self._record_and_act(entry)
+                self._record_and_act(self._in_view_of_the_folder(entry))
                 pause = 0.002
                 continue
             if policy.ranks_should_stop(self._state, self._job, seen):
                 self._tell_ranks_to_stop()
-            pause = min(1.3 * pause + 0.001, 0.02 if self._told_to_stop else longest_pause)
+            pause = min(1.3 * pause + 0.001, self._intervals.receipts / (10 if self._told_to_stop else 1))
             self._wake.wait(pause)
         return self._state.ended or RunEnded("stopped", exit_status=tasks.STOPPED)
 
@@ -88,8 +94,7 @@ class Supervisor:
 
     def _observe(self) -> Seen:
         self._clock.tick()
-        if time.monotonic() - self._checked > 0.5:
-            self._checked = time.monotonic()
+        if self._requests.is_due():
             self._journal.check_held()
             if self._store.read_json(layout.stop_request(self._state.claim)):
                 self.stop("Stopped on request")
@@ -104,10 +109,27 @@ class Supervisor:
             return Seen(self.stop_reason, self._launcher.ranks() if wanted else 0, spare, tries=tries)
         commit, verdict = watch.look(is_stopping=bool(self.stop_reason))
         if self._job.budget.time and not self.kill_time and "began" in watch.progress:
-            used = self._state.used_seconds + watch.progress["seconds"]
+            # Its age is bounded, because another node's clock may be wrong.
+            age = min(max(0, time.time() - watch.progress["time"]), 2 * self._intervals.progress)
+            used = self._state.used_seconds + watch.progress["seconds"] + age
             self.kill_time = time.monotonic() + tasks.kill_after_seconds(self._job.budget.time.amount) - used
         pids = watch.group.pids if watch.group else []
         return Seen(self.stop_reason, 0, spare, pids, watch.progress, commit, verdict, tries)
+
+    def _in_view_of_the_folder(self, entry: Entry) -> Entry:
+        """What is too costly to observe at every turn, and matters to one kind of entry."""
+        state, store = self._state, self._store
+        match entry:
+            case CheckpointRetired() if (latest := state.checkpoints[-1]) != self._written_here:
+                # It was there before us, and a copy may lack its files. Then the older one is all that there is.
+                if problem := missing_file(store, latest):
+                    return CheckpointDamaged(latest.step, problem)
+            case TryEnded(outcome="failed" | "interrupted"):
+                path = next(started.path for started in state.running if started.number == entry.number)
+                return replace(entry, unscored="files" in (store.read_json(layout.ending(path, "export")) or {}))
+            case RunEnded(state="failed") if state.commits and not state.checkpoints:
+                return replace(entry, message=entry.message + salvage_hint(store, state))
+        return entry
 
     def _record_and_act(self, entry: Entry) -> None:
         # Record first: after a crash between the two, files are garbage and processes are strays, and nothing more.
@@ -119,6 +141,7 @@ class Supervisor:
                 self._start_attempt(entry)
             case CheckpointCommitted() if self._attempt:
                 self._attempt.committed(entry.step)
+                self._written_here = self._state.checkpoints[-1] if self._attempt.group else None
             case CheckpointRetired():
                 self._store.delete(next(checkpoint.path for checkpoint in before if checkpoint.step == entry.step))
             case AttemptEnded():
@@ -128,11 +151,12 @@ class Supervisor:
             case TryEnded():
                 if watch := self._tries.pop(entry.number, None):
                     watch.group.kill()
-                housekeeping.after_try(self._store, self._state, started[entry.number].path)
+                if started[entry.number].work.kind == "export":
+                    housekeeping.after_export(self._store, self._state)
 
     def _start_attempt(self, entry: AttemptStarted) -> None:
         path, attempts = layout.attempt(entry.number), self._state.attempts
-        after_out_of_memory = len(attempts) > 1 and attempts[-2].cause == "out_of_memory"
+        after_out_of_memory = len(attempts) > 1 and needs_less_memory(attempts[-2], self._job)
         self._write_task(path, attempt=entry.number, after_out_of_memory=after_out_of_memory)
         group = self._launcher.start_ranks(path, entry.ranks)
         self._attempt = AttemptWatch(self._store, self._job, attempts[-1], group, self._clock)
@@ -172,6 +196,6 @@ class Supervisor:
         if self._state.attempt:
             self._journal.append(AttemptEnded("failed", "input", str(error)))
         for started in list(self._state.running):
-            self._journal.append(TryEnded(started.number, "interrupted"))
+            self._journal.append(self._in_view_of_the_folder(TryEnded(started.number, "interrupted")))
         self._journal.append(ended := RunEnded("failed", str(error), error.exit_status))
         return ended

@@ -21,6 +21,9 @@ class Verdict:
     ending: Json | None = None
 
 
+LEFT_EARLY = Verdict("error", "exited with status 0 before its work was done")
+
+
 def of_process(status: int | None, ending: Json | None, oom_killed: bool = False) -> Verdict:
     if ending:
         return Verdict(ending["cause"], ending.get("message", ""), ending)
@@ -36,7 +39,7 @@ def of_process(status: int | None, ending: Json | None, oom_killed: bool = False
             else Verdict("killed", "killed (SIGKILL)")
         )
     known = {
-        0: Verdict("completed"),
+        0: LEFT_EARLY,
         tasks.HUNG: Verdict("hung", "stalled for longer than its limit; its stack is in the log"),
         tasks.OVER_BUDGET: Verdict("over_budget", "did not end inside the budget, and was killed"),
         tasks.NO_RUN_FOLDER: Verdict("unseen", "cannot see the run folder. Use a shared file system or an s3:// URL"),

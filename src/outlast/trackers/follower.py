@@ -14,6 +14,7 @@ from outlast.job.tracker_settings import Trackers
 from outlast.runs import lease
 from outlast.runs.entries import Json
 from outlast.runs.journal import Journal
+from outlast.runs.polling import intervals
 from outlast.runs.secrets import masker
 from outlast.runs.state import RunState
 from outlast.runs.store import Store, open_to_read
@@ -56,7 +57,7 @@ def follow(run: str, name: str) -> NoReturn:
                 tracker.close(journal.state)
                 store.write_json(files.caught_up(name), journal.state.entries, durable=False)
                 sys.exit(0)
-            pause = POLL_SECONDS
+            pause = intervals(store).followers
         except Exception as error:
             tracker, pause = None, min(2 * pause, LONGEST_PAUSE_SECONDS)
             problem = " ".join(mask(str(error) or type(error).__name__).split())[:500]
@@ -95,14 +96,14 @@ def _claim(store: Store, name: str) -> bool:
     threading.Thread(target=_exit_when_replaced, args=(store, name, ours), daemon=True).start()
     if earlier and earlier != ours and lease.is_here(earlier):
         with suppress(psutil.Error):
-            psutil.Process(earlier["pid"]).wait(2 * POLL_SECONDS)
+            psutil.Process(earlier["pid"]).wait(2 * intervals(store).followers)
     return True
 
 
 def _exit_when_replaced(store: Store, name: str, ours: Json) -> None:
     """Or when the run is deleted."""
     while True:
-        time.sleep(POLL_SECONDS)
+        time.sleep(intervals(store).followers)
         with suppress(OutlastError):
             if store.read_json(files.follower(name)) != ours:
                 os._exit(1)

@@ -7,7 +7,7 @@ from outlast.runs import layout
 from outlast.runs.entries import Json
 from outlast.runs.state import RunState
 from outlast.runs.store import Store
-from outlast.runs.streams import SEGMENT_BYTES, by_step, rows_in, segments
+from outlast.runs.streams import SEGMENT_BYTES, by_step, renamed, rows_in, segments
 
 
 class Steps:
@@ -17,9 +17,10 @@ class Steps:
 
     def take(self, state: RunState, through: float) -> Iterator[Json]:
         """One row a step, from the last one taken. Every report of the step `through` must have been stored."""
+        scores = {f"{result.work.name}/{name}" for result in state.results.values() for name in result.metrics}
         for row in by_step(self._reports(state, self.after, through)):
             self.after = row["step"]
-            yield row
+            yield renamed(row, scores)
 
     def _reports(self, state: RunState, after: int, through: float) -> Iterator[Json]:
         for attempt in state.attempts:

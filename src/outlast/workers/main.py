@@ -9,24 +9,23 @@ import gc
 import io
 import logging
 import os
-import re
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
-from outlast.errors import DamagedError, InputError, OutlastError, StorageError
+from outlast.errors import StorageError
 from outlast.job.settings import Job
 from outlast.runs import layout, tasks
 from outlast.runs.entries import Json
 from outlast.runs.secrets import masker
 from outlast.runs.store import Store, open_store
+from outlast.workers.endings import ending_of
 
 _ROLES = {
     "prepare": "prepare:run_prepare",
@@ -35,8 +34,6 @@ _ROLES = {
     "export": "exporting:run_export",
     "score": "exporting:run_score",
 }
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED", re.I)
-_PEER_LEFT = re.compile(r"Connection (closed|reset|was likely closed)|Broken pipe|NCCL error|Failed to recv|Read error")
 
 
 class Assignment:
@@ -64,7 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         ending = {"cause": "completed", **getattr(import_module(f"outlast.workers.{module}"), function)(assignment)}
     except BaseException as error:
-        ending = _ending(error, masker(os.environ, assignment.job.secrets), quiet=role == "prepare")
+        ending = ending_of(error, masker(os.environ, assignment.job.secrets), quiet=role == "prepare")
     ending["time"] = time.time()
     is_orderly = ending["cause"] in ("completed", "signal", "budget")
     with suppress(StorageError):
@@ -86,6 +83,7 @@ def _exit(status: int) -> NoReturn:
 
 def _read_task(store: Store, path: str) -> tasks.Task:
     """Finding the task, with the run's id, proves that this node sees the supervisor's run folder."""
+    store.appears(f"{path}/{layout.TASK}")
     for _ in range(100):
         found = store.read_json(f"{path}/{layout.TASK}")
         if found and found["run_id"] == os.environ["OUTLAST_RUN_ID"]:
@@ -100,31 +98,3 @@ def _follow(lifeline: int, assignment: Assignment) -> None:
     with suppress(Exception):
         assignment.wind_down(120)
     os.killpg(0, signal.SIGKILL)
-
-
-def _ending(error: BaseException, mask: Callable[[str], str], quiet: bool) -> Json:
-    if isinstance(error, SystemExit) and (hasattr(error, "cause") or not error.code):
-        return {"cause": getattr(error, "cause", "completed")}
-    text, trace = str(error), "".join(traceback.format_exception(error))
-    if isinstance(error, OutlastError):
-        kinds = {DamagedError: "damaged", InputError: "input", StorageError: "error", OutlastError: "fatal"}
-        cause, trace = (
-            next(cause for kind, cause in kinds.items() if isinstance(error, kind)),
-            "" if quiet else f"{text}\n",
-        )
-    else:
-        name = type(error).__name__
-        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
-            cause = "out_of_memory"
-        elif isinstance(error, RuntimeError) and _PEER_LEFT.search(text):
-            cause = "peer"
-        else:
-            cause = "hung" if name == "MissingRankError" else "error"
-        text = f"{name}: {text}"
-    with suppress(OSError):
-        sys.stderr.write(mask(trace))
-    return {
-        "cause": cause,
-        "message": mask(text)[:4000],
-        "key": getattr(error, "key", None) if cause == "input" else None,
-    }

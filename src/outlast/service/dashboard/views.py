@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict, deque
 from dataclasses import replace
+from itertools import chain
 from typing import TextIO
 
 from outlast.runs import layout
@@ -10,7 +11,7 @@ from outlast.runs.entries import Json
 from outlast.runs.reader import Run
 from outlast.runs.spreadsheets import write_csv
 from outlast.runs.state import RunState
-from outlast.runs.status import scores_by_step
+from outlast.runs.status import scores_by_step, with_scores
 from outlast.runs.store import Store, open_to_read
 from outlast.service.dashboard.curves import Curves
 
@@ -66,9 +67,9 @@ class RunView:
         """One row a step, with evals at their own steps."""
         run = Run(self._store)
         scores = scores_by_step(run.status())
-        names = {name: None for rows in ([{"step": 0}], run.metrics(), scores.values()) for row in rows for name in row}
-        baseline = [scores.pop(0)] if 0 in scores else []
-        rows = (row | scores.get(row["step"], {}) for part in (baseline, run.metrics()) for row in part)
+        parts = [{"step": 0}], with_scores(run.metrics(), scores), scores.values()
+        names = {name: None for rows in parts for row in rows for name in row}
+        rows = with_scores(chain([{"step": 0}] * (0 in scores), run.metrics()), scores)
         write_csv(list(names), ([row.get(name) for name in names] for row in rows), file)
 
 
