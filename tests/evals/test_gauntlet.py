@@ -6,6 +6,7 @@ from support.evals import planned, scored, write_rows
 
 from outlast.errors import InputError
 from outlast.evals.checking import check_evals
+from outlast.workers.prepare import prepare
 
 
 def tied_task(folder, label, right, wrong):
@@ -39,6 +40,11 @@ def test_categories_weigh_their_rescaled_benchmarks(tmp_path, model, weighting, 
     assert result.metrics == pytest.approx(expected | {"core": (both + 0.5) / 2})
     assert result.spread["one"] == {"rows": 8, "stderr": pytest.approx(2 * math.sqrt(0.75 * 0.25 / 7))}
     assert result.spread["core"]["rows"] == 10
+
+
+def test_the_best_of_a_category_is_its_highest_whatever_its_name(tmp_path, model):
+    evals = {"it": {"type": "gauntlet", "tasks": tasks_file(tmp_path)}}
+    assert prepare(planned(model, evals=evals, best={"metric": "it/core"}).job)["job"]["best"]["mode"] == "max"
 
 
 def test_what_has_no_score_says_why(tmp_path, model):

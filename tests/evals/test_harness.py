@@ -59,6 +59,7 @@ def test_the_hash_of_a_task_repeats_and_its_metrics_are_known(tmp_path, model):
         return check_evals(planned(model, evals=evals, exports={"m": {"max_drop": {"metric": metric, "relative": 0}}}))
 
     assert check("it/pick/acc") == check("it/pick/acc_norm")
+    assert check("it/pick/acc")[1] == {"it/pick/acc": "max", "it/pick/acc_norm": "max"}
     with pytest.raises(InputError, match="will not report"):
         check("it/pick/accuracy")
 

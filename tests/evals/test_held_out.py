@@ -9,6 +9,7 @@ from outlast.errors import InputError
 from outlast.evals.checking import check_evals
 from outlast.evals.scoring import score_checkpoint
 from outlast.training.data import load_examples
+from outlast.workers.prepare import prepare
 
 
 def test_loss_is_per_learned_token_at_any_batch_size(tmp_path, model):
@@ -51,5 +52,5 @@ def test_an_eval_with_no_rows_is_refused(model):
 
 def test_a_best_that_would_pick_the_worst_gets_a_warning(tmp_path, model):
     data = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0.3}
-    _, warnings = check_evals(planned(model, data=data, best={"metric": "val/loss", "mode": "max"}))
-    assert "the worst loss" in warnings[0]
+    job = planned(model, data=data, best={"metric": "val/loss", "mode": "max"}).job
+    assert any("the worst loss" in warning for warning in prepare(job)["warnings"])

@@ -23,9 +23,7 @@ def pods(require, tmp_path):
 
 def test_each_pod_runs_its_ranks_and_they_meet_on_the_interface_between_the_pods(pods, work):
     with (work.folder / "loop.py").open("a") as loop:
-        loop.write(
-            "if 'RANK' in os.environ:\n    print('gloo', os.getenv('RANK'), os.getenv('GLOO_SOCKET_IFNAME'))\n"
-        )
+        loop.write("if 'RANK' in os.environ:\n    print('gloo', os.getenv('RANK'), os.getenv('GLOO_SOCKET_IFNAME'))\n")
     started = []
     for number, pod in enumerate(pods):
         given = {"RANK": str(number), "WORLD_SIZE": "4", "MASTER_ADDR": pods[0].name, "PET_NODE_RANK": str(number)}

@@ -65,7 +65,7 @@ def test_a_checkpoint_whose_commit_is_lost_can_be_branched_from(run_job, mischie
 def test_entries_that_led_to_no_file_are_made_again(run_job, assert_undisturbed, tmp_path):
     run_job(toy.job())
     cut_journal(tmp_path / "run", "AttemptEnded")
-    assert_undisturbed(run_job(toy.job()))
+    assert_undisturbed(run_job(toy.job(), take_over=True))
 
 
 @pytest.mark.parametrize("keep_last", [1, 2])

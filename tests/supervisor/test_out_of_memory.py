@@ -1,4 +1,5 @@
 import errno
+import json
 import signal
 
 import psutil
@@ -89,10 +90,25 @@ def test_a_kill_counts_only_if_the_counter_rises_as_the_rank_dies(start_job, sys
     assert [attempt["cause"] for attempt in future.result(60).status()["attempts"]] == ["killed", "out_of_memory"]
 
 
+HUGE = """
+import os, torch, transformers
+
+class Huge(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        torch.empty(1 << 50 if "RANK" in os.environ else 0)
+        super().__init__(config)
+"""
+
+
 def test_a_model_too_large_to_load_ends_the_run_and_says_so(run_job, tmp_path):
-    huge = {"model_type": "llama", "hidden_size": 1 << 22, "intermediate_size": 1 << 22, "num_hidden_layers": 1}
-    job = small_job(tiny_model(tmp_path / "base"), write_rows(tmp_path / "rows.jsonl", 8), compute={"max_failures": 1})
-    run = run_job(job | {"model": {"architecture": huge}})
+    base = tiny_model(tmp_path / "base", "llama")
+    (base / "huge.py").write_text(HUGE)
+    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "huge.Huge"}}
+    (base / "config.json").write_text(json.dumps(config))
+    compute = {"max_failures": 1, "env": {"HF_MODULES_CACHE": str(tmp_path / "modules")}}
+    run = run_job(
+        small_job(base, write_rows(tmp_path / "rows.jsonl", 8), compute=compute), "model.trust_remote_code=true"
+    )
     status = run.status()
     assert [attempt["cause"] for attempt in status["attempts"]] == ["out_of_memory"] * 2, status["message"]
     assert run.exit_status == 1 and "no smaller micro-batch can help" in status["message"]

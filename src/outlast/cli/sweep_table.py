@@ -66,7 +66,7 @@ def _score(status: Json) -> tuple[str | None, float | None, int]:
     if best:
         name, _, metric = best["metric"].partition("/")
         untrained = last.get(name, {}).get("metrics", {}).get(metric) if not status["attempts"] else None
-        return best["metric"], (status["best"] or {}).get("value", untrained), 1 if best["mode"] == "min" else -1
+        return best["metric"], (status["best"] or {}).get("value", untrained), -1 if best["mode"] == "max" else 1
     if not evals:
         return "loss", status["latest"].get("loss"), 1
     if not (result := last.get(evals[0])) or not result["metrics"]:

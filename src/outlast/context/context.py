@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +15,7 @@ from outlast.context.reporter import held_metrics
 from outlast.context.saving import Upload
 from outlast.context.stepper import SaveOptions, Stepper
 from outlast.errors import InputError
+from outlast.runs.entries import Json
 from outlast.runs.state import RunState
 
 T = TypeVar("T")
@@ -60,14 +60,14 @@ class Context:
         The budget's clock and the hang timeout start here. `steps` gives the time left, and cadences in `%`.
         """
         if steps is not None:
-            self._stepper.steps = steps
-            self.record(steps=steps)
+            self._stepper.steps = self._stepper.reporter.last_step = steps
+            self._journal({"steps": steps})
         self._stepper.start()
 
     def checkpoint_due(
         self,
         step: int,
-        last: bool = False,
+        last: bool | None = None,
         *,
         examples: float | None = None,
         tokens: float | None = None,
@@ -156,10 +156,11 @@ class Context:
             stored = json.loads(json.dumps(facts))
         except TypeError as error:
             raise InputError(f"record takes what JSON can hold: {error}.") from None
-        # The built-in loop and a rank's set-up record through this method too.
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("outlast.")
+        self._journal(as_journalled(stored) if self._stepper.job.entrypoint else stored)
+
+    def _journal(self, facts: Json) -> None:
         reporter = self._stepper.reporter
-        reporter.facts = reporter.facts | (stored if is_ours else as_journalled(stored))
+        reporter.facts = reporter.facts | facts
         self.facts = self.facts | as_seen_by_loop(self._stepper.task.facts | reporter.facts)
 
     @contextmanager
@@ -167,7 +168,7 @@ class Context:
         """Time a part of set-up, for `outlast status`."""
         began = time.monotonic()
         yield
-        self._stepper.reporter.phases[name] = time.monotonic() - began
+        self._stepper.reporter.end_phase(name, time.monotonic() - began)
 
     def waiting(self) -> AbstractContextManager[None]:
         """Declare a long wait between steps, so that it is not taken for a hang."""

@@ -9,7 +9,7 @@ OURS = frozenset(
         *EXACTNESS,
         *("content", "converses", "epoch_examples", "examples", "expected_memory", "flops_per_token", "hardware"),
         *("matrix_rate", "parameters", "peak_memory", "phases", "prepare_seconds", "step_seconds", "steps", "tokens"),
-        *("model_revision", "model_type", "trained_parameters", "tuned_for", "warning"),
+        *("model_revision", "model_type", "sources", "trained_parameters", "tuned_for", "warning"),
     }
 )
 _LOOP = "loop."

@@ -1,6 +1,7 @@
 """One rank's side of an attempt: what happens at each step boundary, and at each save."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -99,9 +100,11 @@ class Stepper:
                 left = tasks.kill_after_seconds(budget.amount) - self.task.used_seconds
                 self.watchdog.deadline = time.monotonic() + left
 
-    def due(self, step: int, last: bool, counts: dict[str, float]) -> bool:
+    def due(self, step: int, last: bool | None, counts: dict[str, float]) -> bool:
         self._arrive(step, counts, asked=True)
-        self._is_last = last
+        self._is_last = bool(last)
+        if last is not None:
+            self.reporter.last_step = step if last else self.reporter.last_step or math.inf
         return bool(self._due or last or self._stop())
 
     def report(self, step: int, held: Json, checkpoint: Any, options: SaveOptions) -> None:
@@ -123,6 +126,17 @@ class Stepper:
                 pass
         self._blocked_since(began)
         self._raise_background_error()
+
+    def leave(self) -> None:
+        """For a loop that exits with 0, as a library or a signal handler may do anywhere. Raises unless at its end."""
+        step, last_step = self.reporter.step, self.reporter.last_step
+        saved = max(self._saved_step, self._resumed_step)
+        if (step >= last_step) if last_step is not None else (step <= saved or not saved) and not self.signalled_at:
+            return
+        self.settle()
+        if self.signalled_at:
+            raise AttemptOver("signal")
+        raise RuntimeError(f"The loop exited with status 0 at step {step}, before its end. To end early, return.")
 
     def finish(self) -> None:
         self.settle()

@@ -47,7 +47,9 @@ def prepare_generate(spec: GenerateEval, job: Job, tokenizer: Any, config: Any, 
 
     metrics = ["accuracy"] * bool(expected) + ["finished"]
     files = [] if spec.prompts else spec.data or validation_files(job)
-    return Prepared(metrics, digest_of([prompts, expected]), notes, score, files, lambda: rows)
+    return Prepared(
+        metrics, digest_of([prompts, expected]), notes, score, files, lambda: rows, modes={"finished": "max"}
+    )
 
 
 def _rows(spec: GenerateEval, job: Job, tokenizer: Any, key: str) -> list[tuple[str, str, list[int], str | None]]:

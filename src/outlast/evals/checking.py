@@ -12,7 +12,7 @@ from outlast.evals.held_out import prepare_loss
 from outlast.evals.icl import Task
 from outlast.evals.kept_inputs import keep_rows, kept_rows
 from outlast.evals.results import Prepared, Scored
-from outlast.job.directions import usual_mode
+from outlast.job.directions import Mode
 from outlast.job.identity import work_keys
 from outlast.job.settings import Job
 from outlast.training.configs import load_config
@@ -68,23 +68,21 @@ def prepare_as_keyed(job: Job, name: str, tokenizer: Any, config: Any, work_key:
     return replace(copy, score=score)
 
 
-def check_evals(plan: Plan) -> tuple[dict[str, str], list[str]]:
-    """For each model eval a hash of what it scores, and warnings. It keeps a copy of the rows."""
+def check_evals(plan: Plan) -> tuple[dict[str, str], dict[str, Mode], list[str]]:
+    """For each model eval a hash of what it scores; metrics' directions; and warnings. It keeps a copy of the rows."""
     job, config = plan.job, load_config(plan.job, plan.tokenizer)
     prepared = {name: prepare(job, name, plan.tokenizer, config) for name in job.model_evals}
     warnings = [f"Eval {name}: {warning}" for name, each in prepared.items() for warning in each.warnings]
     if job.best and job.best.metric.partition("/")[0] in prepared:
         _check_metric(job.best.metric, prepared, "best.metric")
-        ending, usual = job.best.metric.rpartition("/")[2], usual_mode(job.best.metric)
-        if usual and job.best.mode not in (None, usual):
-            warnings.append(f"best.mode is {job.best.mode}, so the worst {ending} counts as best. Set it to {usual}.")
     for name, export in job.exports.items():
         if export.max_drop:
             _check_metric(export.max_drop.metric, prepared, f"exports.{name}.max_drop.metric")
     for name, each in prepared.items():
         if rows := each.to_keep():
             keep_rows(key_of(job, name, each), rows)
-    return {name: each.digest for name, each in prepared.items()}, warnings
+    modes = {f"{name}/{metric}": mode for name, each in prepared.items() for metric, mode in each.modes.items()}
+    return {name: each.digest for name, each in prepared.items()}, modes, warnings
 
 
 def _check_metric(metric: str, prepared: dict[str, Prepared], key: str) -> None:

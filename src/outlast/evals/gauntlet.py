@@ -89,7 +89,9 @@ def prepare_gauntlet(spec: GauntletEval, job: Job, tokenizer: Any, config: Any, 
     digest = digest_of([listed, [part.digest for part in parts.values()], combined])
     warnings = [f"{label}: {warning}" for label, part in parts.items() for warning in part.warnings]
     read = {"texts": texts, "rows": {label: (task.settings.dataset_uri, task.rows) for label, task in tasks.items()}}
-    return Prepared([*sizes, *combined], digest, notes + warnings, score, files, lambda: read)
+    return Prepared(
+        [*sizes, *combined], digest, notes + warnings, score, files, lambda: read, modes=dict.fromkeys(combined, "max")
+    )
 
 
 def task_files(spec: GauntletEval, workdir: str | None, key: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ import numpy as np
 from outlast.errors import InputError
 from outlast.evals.likelihood import Request, likelihoods
 from outlast.evals.results import Prepared, Scored, digest_of
+from outlast.job.directions import Mode
 from outlast.job.eval_settings import HarnessEval
 from outlast.job.settings import Job
 from outlast.text import did_you_mean, needs_extra
@@ -36,11 +37,15 @@ def prepare_harness(spec: HarnessEval, job: Job, tokenizer: Any, key: str) -> Pr
         if job.data.rules > 1:
             content = {name: content[name] + _rows_hash(task, spec.limit) for name, task in loaded["tasks"].items()}
     metrics = [f"{group}/*" for group in loaded["groups"]]
+    modes: dict[str, Mode] = {}
     for name, task in loaded["tasks"].items():
         filters = [each["name"] for each in task.config.filter_list or [{"name": "none"}]]
         # A task's own code may report what it does not declare.
         declared = ["*"] if task.config.process_results else task.aggregation()
         metrics += [_metric_name(name, metric, each) for metric in declared for each in filters]
+        for metric, higher in task.higher_is_better().items():
+            if higher is not None:
+                modes |= {_metric_name(name, metric, each): "max" if higher else "min" for each in filters}
 
     def score(model: Any, kernels: str) -> Scored:
         from lm_eval.evaluator import evaluate
@@ -50,7 +55,7 @@ def prepare_harness(spec: HarnessEval, job: Job, tokenizer: Any, key: str) -> Pr
             return _scored(evaluate(adapted, loaded, limit=spec.limit, bootstrap_iters=_BOOTSTRAP_SAMPLES), loaded)
 
     data = [file for task in loaded["tasks"].values() for file in _data_of(task)]
-    return Prepared(metrics, digest_of(content), [], score, [*spec.tasks, *data])
+    return Prepared(metrics, digest_of(content), [], score, [*spec.tasks, *data], modes=modes)
 
 
 def _data_of(task: Any) -> list[str]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import xxhash
 
+from outlast.job.directions import Mode
+
 
 @dataclass
 class Scored:
@@ -51,6 +53,8 @@ class Prepared:
     """What was read, as JSON, from which the same eval can be prepared without its files; or None."""
     before_loading: Callable[[str, Any], object] | None = None
     """Takes the precision and device, for work that needs another model and should not share memory with this one."""
+    modes: dict[str, Mode] = field(default_factory=dict)
+    """The direction of each metric whose name may not tell it."""
 
 
 def ratio_stderr(sums: Sequence[float], weights: Sequence[float]) -> float | None:

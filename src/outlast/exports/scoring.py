@@ -13,6 +13,7 @@ from outlast.evals.scoring import Keys, load_folder, precision_for, score_model
 from outlast.exports.card import model_card
 from outlast.job.eval_settings import MaxDrop
 from outlast.job.settings import Job
+from outlast.runs import layout
 from outlast.training.configs import load_config
 from outlast.training.hardware import Device
 from outlast.training.tokenizer import load_tokenizer
@@ -38,7 +39,7 @@ def score_export(
     scores = _scores(job, evals, folder, tokenizer, device, keys)
     precisions = {precision_for(job, spec.precision, device) for spec in evals.values()}
     card = model_card(job, name, folder, step, facts, scores, reference, sorted(precisions))
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    (folder / layout.CARD).write_text(card, encoding="utf-8")
     if gate := job.exports[name].max_drop:
         check_gate(name, gate, scores, reference)
     return scores

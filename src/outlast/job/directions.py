@@ -1,7 +1,10 @@
-"""Whether a metric is better lower or higher, as far as its name tells."""
+"""Whether a metric is better lower or higher."""
 
 import re
+from collections.abc import Mapping
 from typing import Literal
+
+from outlast.job.settings import Job
 
 Mode = Literal["min", "max"]
 
@@ -19,3 +22,15 @@ def usual_mode(metric: str) -> Mode | None:
     if any(re.fullmatch(_LOWER, word) for word in words) or "cross_entropy" in name:
         return "min"
     return "max" if any(re.fullmatch(_HIGHER, word) for word in words) else None
+
+
+def with_direction(job: Job, declared: Mapping[str, Mode]) -> tuple[Job, list[str]]:
+    """The job with a `best.mode`, and warnings. `declared` holds what the built-in evals say of their metrics."""
+    if not job.best:
+        return job, []
+    own = declared.get(job.best.metric) or usual_mode(job.best.metric)
+    if not job.best.mode:
+        return job.changed(best={"mode": own or "min"}), []
+    ending = job.best.metric.rpartition("/")[2]
+    warning = f"best.mode is {job.best.mode}, so the worst {ending} counts as best. Set it to {own}."
+    return job, [warning] if own not in (None, job.best.mode) else []

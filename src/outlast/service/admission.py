@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from outlast.errors import InputError
+from outlast.job.directions import usual_mode
 from outlast.job.paths import Kind, map_paths
 from outlast.job.reading import validate_job
 from outlast.job.section import Section
@@ -87,6 +88,9 @@ def checked_job(tree: Json, rules: Rules) -> tuple[Job, Json]:
 def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
     """The same for the same user, settings and content, however the settings were spelt."""
     settings = Job.model_validate(stored).model_dump(mode="json", exclude_defaults=True)
+    # `min` was once the default, and those runs keep their ids.
+    if (best := settings.get("best", {})).get("mode") == "min" and usual_mode(best["metric"]) == "min":
+        del best["mode"]
     return "r-" + hashlib.sha256(json.dumps([user_id, settings, files], sort_keys=True).encode()).hexdigest()[:16]
 
 

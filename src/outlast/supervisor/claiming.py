@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 
 from outlast.errors import InputError, OutlastError, RefusedError
-from outlast.job.directions import usual_mode
 from outlast.job.identity import differences, identity
 from outlast.job.recorded import as_recorded
 from outlast.job.settings import Job
@@ -112,7 +111,7 @@ def check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
     state, store = journal.state, request.store
     parent = _parent(request, state)
     earlier = state.job if state.claim else parent and open_run(parent["run"]).settings
-    prepared = prepare(request, _with_direction(as_recorded(request.job, earlier) if earlier else request.job))
+    prepared = prepare(request, as_recorded(request.job, earlier) if earlier else request.job)
     job = Job.model_validate(prepared["job"])
     if not state.entries:
         _prove_create_if_absent(store)
@@ -148,12 +147,6 @@ def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:
     lines = [f"  {job.place(key.removeprefix('the content of '))}: {text}" for key, text in changed.items()]
     if lines:
         raise InputError("\n".join([f"{problem}:", *lines, fix]))
-
-
-def _with_direction(job: Job) -> Job:
-    if not job.best or job.best.mode:
-        return job
-    return job.changed(best={"mode": usual_mode(job.best.metric) or "min"})
 
 
 def _parent(request: Request, state: RunState) -> Json | None:

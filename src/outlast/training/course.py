@@ -56,7 +56,7 @@ def starting_point(ctx: Context, job: Job, data: TrainingData) -> tuple[Progress
         return Progress(position=_skipped(job)), Course.of(job, data), []
     counts = checkpoint.load(keys=["progress"])["progress"]
     course = Course.load(counts.pop("course")) if "course" in counts else None
-    progress, warnings = Progress(**counts), []
+    progress, warnings = Progress(**counts), list[str]()
     if not course:
         course, warnings = _course_before_they_were_saved(ctx, job, data)
     if not checkpoint.branched:

@@ -10,8 +10,6 @@ from outlast.runs.hashed_files import put_bytes, put_folder, scratch_folder
 from outlast.workers.main import Assignment
 from outlast.workers.tries import Try, local_copy
 
-_CARD = "README.md"
-
 
 def run_export(assignment: Assignment) -> Json:
     this = Try(assignment)
@@ -32,5 +30,5 @@ def run_score(assignment: Assignment) -> Json:
         scored = score_export(
             job, work.name, folder, reference, assignment.task.facts, work.step, this.device, state.keys
         )
-        files[_CARD] = put_bytes(this.store, f"{path}/{_CARD}", (folder / _CARD).read_bytes())
+        files[layout.CARD] = put_bytes(this.store, f"{path}/{layout.CARD}", (folder / layout.CARD).read_bytes())
     return {"files": files, "scores": {name: this.store_score(name, score) for name, score in scored.items()}}

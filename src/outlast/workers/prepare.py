@@ -3,6 +3,7 @@
 import shutil
 
 from outlast.errors import InputError
+from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
 from outlast.job.settings import Job
 from outlast.runs.entries import Json
@@ -24,12 +25,13 @@ def prepare(job: Job) -> Json:
             raise InputError(f"evals.{name}.argv: no program {spec.argv[0]} can be run here.", f"evals.{name}.argv")
     if job.entrypoint:
         load_function(job.entrypoint, "entrypoint")
+        job, warnings = with_direction(job, {})
         return {
             "job": job.model_dump(mode="json"),
             "content": {},
             "keys": work_keys(job, {}),
             "facts": {},
-            "warnings": [],
+            "warnings": warnings,
         }
 
     from outlast.evals.checking import check_evals
@@ -38,12 +40,13 @@ def prepare(job: Job) -> Json:
     from outlast.training.planning import plan_training
 
     plan = plan_training(job)
-    eval_content, eval_warnings = check_evals(plan)
+    eval_content, modes, eval_warnings = check_evals(plan)
+    job, warnings = with_direction(plan.job, modes)
     keep_template(plan.job, plan.tokenizer.chat_template)
     return {
-        "job": plan.job.model_dump(mode="json"),
+        "job": job.model_dump(mode="json"),
         "content": plan.content,
         "keys": work_keys(plan.job, eval_content),
         "facts": plan.facts,
-        "warnings": [*plan.warnings, *eval_warnings, *check_exports(plan.job, plan.tokenizer)],
+        "warnings": [*plan.warnings, *eval_warnings, *warnings, *check_exports(plan.job, plan.tokenizer)],
     }

@@ -38,13 +38,14 @@ def run_rank(assignment: Assignment) -> Json:
         from outlast.training.loop import train
 
         loop = partial(train, job=job)
-    ctx.record(threads=torch.get_num_threads(), ranks=ctx.world_size, **machine.describe(device))
+    ctx._journal({"threads": torch.get_num_threads(), "ranks": ctx.world_size, **machine.describe(device)})
     stepper.reporter.phases["start ranks"] = time.monotonic() - began
     try:
         loop(ctx)
     except SystemExit as leaving:
         if leaving.code:
             raise
+        stepper.leave()
     stepper.finish()
     return {}
 

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from outlast.errors import InputError
+from outlast.job.recorded import as_recorded, upgraded
+from outlast.job.settings import Job
 from outlast.runs import layout, lease, tasks
 from outlast.runs.entries import Json, Queued, RunEnded
 from outlast.runs.journal import FencedError, Journal
@@ -86,7 +88,7 @@ def _attach(request: Request, journal: Journal) -> str | None:
             slurm.call("scancel", job.id)
             _wait_until_gone(request, job.id)
             journal.refresh()
-        elif handed["job"] != request.job.model_dump(mode="json"):
+        elif not _is_same_job(request.job, handed["job"]):
             raise InputError(
                 f"{store.url} is in Slurm job {job.id}, under other settings. "
                 "End that with outlast stop first, or replace it with --take-over."
@@ -97,6 +99,12 @@ def _attach(request: Request, journal: Journal) -> str | None:
             log.warning("Following Slurm job %s, which is %s.", job.id, job.state.lower())
             return job.id
     return None
+
+
+def _is_same_job(job: Job, handed: Json) -> bool:
+    """Whichever release handed it over, with that release's defaults."""
+    earlier = Job.model_validate(upgraded(handed))
+    return as_recorded(job, earlier.model_dump(mode="json")).model_dump() == earlier.model_dump()
 
 
 def _check_and_submit(request: Request, journal: Journal) -> str | None:

@@ -56,7 +56,7 @@ class Prepared:
         self.differs_from_unsealed: bool = summary["differs_from_unsealed"]
         self.tokens, self.learned, self.records = (
             OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), np.dtype(dtype))
-            for name, dtype in zip(_ARRAYS, (summary["dtype"], bool, RECORD), strict=True)
+            for name, dtype in zip(_ARRAYS, (summary["dtype"], "bool", RECORD), strict=True)
         )
         self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
 
