@@ -11,7 +11,6 @@ from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.runs.local_store import LocalStore
 from outlast.runs.store import Store
-from outlast.supervisor import clock
 from outlast.supervisor.launchers import mailbox
 from outlast.supervisor.signals import Signals, StoppedError
 
@@ -26,8 +25,7 @@ class World(LocalStore):
         self.now, self.requests = 0.0, []
         self.seats_at, self.dies_at, self.ends_at = 5, 1000, 200
         self.remembers_seconds, self.looks_absent = 0, (0, 0)
-        for module in (mailbox, clock):
-            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(mailbox, "time", SimpleNamespace(monotonic=lambda: self.now))
         waiting = type("Event", (threading.Event,), {"wait": lambda _, seconds: self.pass_time(seconds)})
         monkeypatch.setattr(mailbox, "threading", SimpleNamespace(Event=waiting))
 

@@ -37,7 +37,7 @@ def test_from_a_new_user_to_a_downloaded_model_by_commands(tmp_path, shared_temp
         job = write_job(tmp_path, small_job(tmp_path, name="<b>$(x)"))
         run = json.loads(command("submit", job, "--json"))["run"]
         assert "submitted before" in command("submit", job)
-        assert run in command("queue")
+        assert run in command("queue", "--all")
         assert "Another server" in command("serve", "--dir", "lab", "--port", "0", status=2)
         command("logs", "--follow", run)
         status = json.loads(command("status", run, "--json"))

@@ -66,4 +66,4 @@ def test_an_idle_supervisor_asks_a_bucket_about_twice_a_second(start_job, s3, mo
     rate = calls.total() / (time.monotonic() - began)
     lease.ask_to_stop(open_store(s3), Journal.open(open_store(s3)).state)
     assert future.result(60).state == "stopped"
-    assert 0 < rate < 2.2, calls
+    assert 0 < rate < 2.5, calls

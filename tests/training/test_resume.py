@@ -87,7 +87,7 @@ def test_a_rank_refuses_data_that_changed_between_attempts(run_job, tmp_path, mo
     swap = f"evals.kill.params.replace={[other, rows]}"
     run = run_job(small_job(model, rows, train={"duration": "4steps"}), *kills(tmp_path / "run", [1]), swap)
     assert (run.exit_status, run.status()["step"]) == (2, 1)
-    assert "data.train: the content that rank 0 finds" in run.status()["message"]
+    assert "rows.jsonl): the content that rank 0 finds" in run.status()["message"]
 
 
 def test_a_time_is_turned_into_steps_once_and_measuring_it_changes_nothing(run_job, tmp_path, model, rows):

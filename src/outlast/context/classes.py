@@ -37,7 +37,7 @@ def field_names(cls: type) -> tuple[str, ...] | None:
     if issubclass(cls, tuple):
         return getattr(cls, "_fields", None)
     is_record = dataclasses.is_dataclass(cls) and not issubclass(cls, (Mapping, Enum, *SEQUENCES.values()))
-    return tuple(field.name for field in dataclasses.fields(cls)) if is_record else None
+    return tuple(field.name for field in dataclasses.fields(cls)) if is_record else None  # type: ignore[arg-type]
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

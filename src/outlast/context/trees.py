@@ -136,7 +136,8 @@ class Flattener:
             return {"dict": [[self.encode(k, place), self.encode(v, (*place, k))] for k, v in value.items()]}
         for name, kind in classes.SEQUENCES.items():
             if isinstance(value, kind):
-                return {name: [self.encode(item, (*place, index)) for index, item in enumerate(value)]}
+                items: Any = value
+                return {name: [self.encode(item, (*place, index)) for index, item in enumerate(items)]}
         for kind, plain in _SCALARS.items():
             if isinstance(value, kind):
                 return {"value": self.encode(plain(value), place)}  # type: ignore[operator]

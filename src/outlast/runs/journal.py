@@ -8,7 +8,7 @@ from typing import Any
 
 from outlast.errors import DamagedError, InputError, OutlastError
 from outlast.runs import layout
-from outlast.runs.entries import Entry, Json, entry_from
+from outlast.runs.entries import Claimed, Entry, Json, entry_from
 from outlast.runs.hashed_files import digest
 from outlast.runs.state import RunState, plain
 from outlast.runs.store import Store, to_json
@@ -50,6 +50,11 @@ class Journal:
 
     def check_held(self) -> None:
         if _read(self.store, self.state.entries + 1):
+            raise self._fenced()
+
+    def check_not_claimed(self) -> None:
+        """For another thread than the one that appends, whose entry may be stored and not yet folded."""
+        if (found := _read(self.store, self.state.entries + 1)) and isinstance(found[0], Claimed):
             raise self._fenced()
 
     def append(self, entry: Entry) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from outlast.job.recorded import upgraded
+from outlast.runs import layout
 from outlast.runs.entries import (
     AttemptEnded,
     AttemptStarted,
@@ -274,6 +275,14 @@ class RunState:
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.step <= step]
         self.results = {id: result for id, result in self.results.items() if result.work.step <= step}
         self.reported_scores = [pair for pair in self.reported_scores if pair[0] <= step]
+
+    def dead_checkpoints(self, attempt: Attempt, names: list[str]) -> dict[str, int]:
+        """Of the folders in an attempt's `checkpoints/`, the paths and steps that this journal can never use again."""
+        live = {checkpoint.path for checkpoint in (*self.checkpoints, *self.damaged)}
+        steps = [int(name) for name in names if name.isdigit()]
+        # An open attempt may still be writing past the last commit.
+        steps = [step for step in steps if attempt.outcome != "running" or step <= attempt.committed_step]
+        return {path: step for step in steps if (path := layout.checkpoint(attempt.number, step)) not in live}
 
     def to_json(self) -> Json:
         return plain(self)

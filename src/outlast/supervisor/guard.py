@@ -48,4 +48,5 @@ def _keep_lease(journal: Journal, done: threading.Event) -> None:
     claim = journal.state.claim
     while not done.wait(lease.RENEW_SECONDS):
         with suppress(OutlastError):
+            journal.check_not_claimed()
             lease.renew(journal.store, claim)

@@ -31,15 +31,9 @@ def sweep(store: Store, state: RunState) -> None:
 
 
 def after_attempt(store: Store, state: RunState, attempt: Attempt) -> None:
-    live = {checkpoint.path for checkpoint in (*state.checkpoints, *state.damaged)}
-    for step in (int(name) for name in store.names(layout.checkpoints(attempt.number)) if name.isdigit()):
-        path = layout.checkpoint(attempt.number, step)
-        if step <= attempt.committed_step:
-            is_dead = path not in live and (not is_sealed(store, path) or _has_a_successor(store, state))
-        else:
-            # An open attempt may still be writing it. One with a manifest may have a commit that we have not seen.
-            is_dead = attempt.outcome != "running" and not is_sealed(store, path)
-        if is_dead:
+    for path, step in state.dead_checkpoints(attempt, store.names(layout.checkpoints(attempt.number))).items():
+        # A sealed one past the last commit may have a commit that this copy of the journal lacks.
+        if not is_sealed(store, path) or (step <= attempt.committed_step and _has_a_successor(store, state)):
             store.delete(path)
     if attempt.outcome != "running":
         store.delete(layout.receipts(attempt.number))

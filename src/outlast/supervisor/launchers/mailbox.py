@@ -36,7 +36,7 @@ _LETTER = r"(leader|node)-[0-9a-f]{16}\.json"
 class _Mailbox:
     def __init__(self, store: Store, kind: str) -> None:
         self.name = f"{kind}-{uuid.uuid4().hex[:16]}.json"
-        self._store, self._clock = store, AwakeClock(store)
+        self._store, self._clock = store, AwakeClock(store, time.monotonic)
         self._pauses = (0.2, 0.2) if store.is_local else (0.4, _IDLE_PAUSE_SECONDS)
         self._pause = self._pauses[0]
         self._stale_seconds = store._backend.stale_seconds()

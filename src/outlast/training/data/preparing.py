@@ -55,8 +55,8 @@ class Prepared:
         self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
         self.differs_from_unsealed: bool = summary["differs_from_unsealed"]
         self.tokens, self.learned, self.records = (
-            OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), np.dtype(dtype))
-            for name, dtype in zip(_ARRAYS, (summary["dtype"], "bool", RECORD), strict=True)
+            OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), dtype)
+            for name, dtype in zip(_ARRAYS, (np.dtype(summary["dtype"]), np.dtype(bool), RECORD), strict=True)
         )
         self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
 
