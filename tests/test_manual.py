@@ -36,7 +36,7 @@ def clone(tmp_path):
     (tmp_path / "job.yaml").write_text(next(text for _, language, text in blocks(PAGES[0]) if language == "yaml"))
     for job in tmp_path.rglob("*.yaml"):
         job.write_text(job.read_text().replace(MODEL, model))
-    rows = [{"instruction": f"Count {n}.", "input": "", "output": str(n)} for n in range(9)]
+    rows = [{"instruction": f"Count {n}.", "input": "", "output": str(n)} for n in range(26)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return tmp_path
 
