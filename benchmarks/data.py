@@ -31,14 +31,15 @@ def write_text(path: Path, size: int) -> None:
 
 
 def prepare(job_file: str) -> None:
+    from outlast.data.loading import load_data
     from outlast.job.reading import read_job
-    from outlast.training.data import load_data
-    from outlast.training.tokenizer import load_tokenizer
+    from outlast.job.resolved import ModelJob
+    from outlast.models.tokenizer import load_tokenizer
 
-    job = read_job(job_file)
-    tokenizer = load_tokenizer(job)
+    job = ModelJob.of(read_job(job_file))
+    tokenizer = load_tokenizer(job.model_spec)
     start = time.perf_counter()
-    load_data(job, tokenizer)
+    load_data(job.data_spec(pairs=False), tokenizer)
     print(time.perf_counter() - start)
 
 

@@ -31,17 +31,19 @@ def scoring(options):
     from outlast.evals import icl_rows
     from outlast.evals.icl import Task
     from outlast.job.reading import read_job
-    from outlast.training.hardware import choose_precision
-    from outlast.training.kernels.paths import choose_path
-    from outlast.training.model import load_trained
-    from outlast.training.tokenizer import load_tokenizer
+    from outlast.job.resolved import ModelJob
+    from outlast.models.hardware import choose_precision
+    from outlast.models.kernels.paths import choose_path
+    from outlast.models.loading import load_trained
+    from outlast.models.tokenizer import load_tokenizer
 
     settings = {"type": "icl", "dataset_uri": str(data_folder() / "eval/piqa.jsonl"), "num_fewshot": 5}
     settings |= {"icl_task_type": "multiple_choice", "continuation_delimiter": "\nAnswer: "}
     job = read_job({"model": {"pretrained": MODEL}, "train": {"kernels": options.kernels}, "evals": {"piqa": settings}})
-    spec, tokenizer, precision = job.evals["piqa"], load_tokenizer(job), choose_precision(options.precision, "cpu")
-    model = load_trained(job, tokenizer, None, precision, "cpu")
-    kernels = choose_path(model.config, job)[0]
+    start = ModelJob.of(job).model_spec
+    spec, tokenizer, precision = job.evals["piqa"], load_tokenizer(start), choose_precision(options.precision, "cpu")
+    model = load_trained(start, tokenizer, None, precision, "cpu")
+    kernels = choose_path(model.config, start)[0]
     task = Task(spec, options.rows, tokenizer, model.config, "evals.piqa")
     requests = []
     for row, picks in zip(task.scored_rows, icl_rows.fewshot_picks(len(task.rows), 5, 1234), strict=False):
@@ -103,11 +105,12 @@ WRITER = """
 import re, sys, tempfile
 from pathlib import Path
 import compressed_tensors.compressors
-from outlast.exports.tensors import Layout
-from outlast.exports.writing import write_export
+from outlast.exports.exporting import write_export
+from outlast.exports.tensors import Source
+from outlast.job.resolved import ModelJob
 from outlast.job.reading import read_job
-from outlast.training.hub import model_folder
-from outlast.training.tokenizer import load_tokenizer
+from outlast.models.hub import model_folder
+from outlast.models.tokenizer import load_tokenizer
 
 def resident(field):
     return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -115,12 +118,13 @@ def resident(field):
 name, *formats = sys.argv[1:]
 job = read_job({"model": {"pretrained": name}, "exports": {each: {"format": each} for each in formats}})
 size = (model_folder(name, weights=True, key="model")[0] / "model.safetensors").stat().st_size
-Layout(job, load_tokenizer(job))  # finishes the imports
+spec = ModelJob.of(job).model_spec
+Source(spec, load_tokenizer(spec)).layout  # finishes the imports
 before = resident("VmRSS")
 for each in formats:
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     with tempfile.TemporaryDirectory() as folder:
-        write_export(job, each, None, Path(folder), {})
+        write_export(Source(spec, load_tokenizer(spec)), job.exports[each], each, Path(folder))
     print(f"| {each} | {(resident('VmHWM') - before) / size:.2f} |")
 """
 

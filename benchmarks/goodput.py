@@ -21,7 +21,8 @@ from pathlib import Path
 from measure import data_folder, spread
 
 import outlast
-from outlast.supervisor.background import in_background
+from outlast.launchers.background import in_background
+from outlast.runs.store import open_store
 
 # The signal, and the checkpoints' cadence.
 CASES = {"notice": (signal.SIGTERM, "60s"), "kill": (signal.SIGKILL, "5s")}
@@ -53,7 +54,7 @@ def step_seconds(status: dict) -> float:
 
 
 def stop(run: Path) -> None:
-    outlast.open(run)._store.write_json("claims/1/stop.json", {"time": time.time()})
+    open_store(run).write_json("claims/1/stop.json", {"time": time.time()})
 
 
 def disturbed(settings: dict, run: Path, number: int, period: float, faults: int) -> dict:

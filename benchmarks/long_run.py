@@ -16,6 +16,7 @@ import psutil
 from measure import OUTLAST, measure, spread
 
 import outlast
+from outlast.runs.reader import journal_of
 
 
 def loop(ctx: "outlast.Context") -> None:
@@ -64,7 +65,7 @@ def main() -> None:
         done.touch()
         command.wait()
         ended = outlast.open(run)
-        print(f"{sum(1 for _ in ended.metrics()):,} metric rows, {ended._refreshed().commits:,} commits")
+        print(f"{sum(1 for _ in ended.metrics()):,} metric rows, {journal_of(ended).state.commits:,} commits")
 
 
 if __name__ == "__main__":

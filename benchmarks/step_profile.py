@@ -1,7 +1,7 @@
 """Where a step's time goes, for the two workloads of training.py, in this process.
 
 Each of our kernels and each of torch's operations is timed by torch's profiler, without what it calls. The last line
-compares the step's products with this machine's matrix rate, which is the limit for any trainer.
+compares the step's matmuls with this machine's peak FLOP/s, which is the limit for any trainer.
 """
 
 import tempfile
@@ -13,18 +13,17 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from training_jobs import arguments, fine_tuning, pretraining
 
+from outlast.data.batches import Batch
 from outlast.job.reading import read_job
-from outlast.training.batches import Batch
-from outlast.training.choices import Choices
-from outlast.training.forward import Forward
-from outlast.training.hardware import choose_precision, matrix_rate
-from outlast.training.kernels import native
+from outlast.models.forward import Forward
+from outlast.models.hardware import choose_precision, peak_flops
+from outlast.models.kernels import native
 from outlast.training.learner import Learner
-from outlast.training.memory import choose_tuning
-from outlast.training.objectives import NextToken
+from outlast.training.objectives import objective_of
 from outlast.training.optimizer import Optimizer
 from outlast.training.parallel import lay_out
 from outlast.training.planning import plan_training
+from outlast.training.tuning import choose_tuning
 
 CPU, STEPS, BUILT = torch.device("cpu"), 3, native.library
 
@@ -40,10 +39,9 @@ class Timed:
 def show(name: str, settings: dict, precision: str) -> None:
     plan = plan_training(read_job(settings))
     job, data = plan.job, plan.data
-    tuning = choose_tuning(job, plan.model_facts, data.train.longest, precision, CPU, 1, 1)
-    choices = Choices(precision, tuning.micro_batch_tokens, False, tuning.kernels)
-    layout = lay_out(job, plan.tokenizer, precision, CPU, 0, 1)
-    learner = Learner(job, layout, Forward(layout.model, precision, choices.kernels), NextToken(), choices, CPU)
+    tuning = choose_tuning(job, plan.sizes, data.train.longest, precision, CPU, 1, 1)
+    layout = lay_out(job.model_spec, plan.tokenizer, precision, CPU, 0, 1)
+    learner = Learner(layout, Forward(layout.model, precision, tuning.kernels), objective_of(job), tuning, CPU, 0)
     optimizer, size = Optimizer(layout.weights, job.train, CPU), job.train.batch_size
     first, *batches = (Batch.of(data.train, data.indices(n * size, (n + 1) * size)) for n in range(STEPS))
     learner.step(0, first, optimizer, job.train.lr)
@@ -56,8 +54,8 @@ def show(name: str, settings: dict, precision: str) -> None:
     for event in sorted(profiled.key_averages(), key=lambda event: -event.self_cpu_time_total)[:12]:
         print(f"| {event.key} | {event.self_cpu_time_total / 1e6 / seconds:.1%} |")
     speed = sum(batch.tokens for batch in batches) / seconds
-    limit = matrix_rate(CPU, precision) / plan.model_facts.flops_per_token
-    print(f"\n{speed:,.0f} tokens/s, where the matrix rate would give {limit:,.0f}.")
+    limit = peak_flops(CPU, precision) / plan.sizes.flops_per_token
+    print(f"\n{speed:,.0f} tokens/s, where an MFU of 100% would give {limit:,.0f}.")
 
 
 def main() -> None:

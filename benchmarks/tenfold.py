@@ -1,6 +1,6 @@
 """The built-in loop at ten times the data, the steps or the checkpoints: do a step's time and the memory stay level?
 
-The model is tiny, so that whatever grows with the run is not hidden behind its products. The first job takes 400 steps
+The model is tiny, so that whatever grows with the run is not hidden behind its matmuls. The first job takes 400 steps
 of 4 shuffled conversations out of 40,000, and saves 20 checkpoints, which are all kept. For 200 checkpoints it saves at
 the same cadence for 4,000 steps. The data is prepared beforehand; data.py measures that. A step's time is the median
 over the run's last 300, and memory is the peak PSS.

@@ -25,8 +25,9 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 def prepare(precision: str, gpu: bool = False) -> str:
     """Downloads the model and builds the kernels, which a machine does once, and resolves `precision`."""
     code = f"""
-from outlast.training import hardware, hub
-from outlast.training.kernels import native
+from outlast.models import hardware
+from outlast.models import hub
+from outlast.models.kernels import native
 hub.model_folder({MODEL!r}, weights=True, key="model")
 precision = hardware.choose_precision({precision!r}, {"cuda" if gpu else "cpu"!r})
 native.library(hardware.DTYPES[precision])

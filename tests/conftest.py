@@ -84,7 +84,7 @@ def run_job(spawner, tmp_path):
 @pytest.fixture
 def start_job(run_job):
     """`run_job` in a thread, for tests that meddle with a live run. It returns a Future."""
-    from outlast.supervisor.background import in_background
+    from outlast.launchers.background import in_background
 
     return lambda *arguments, **options: in_background(lambda: run_job(*arguments, **options))
 

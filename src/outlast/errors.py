@@ -1,4 +1,4 @@
-"""The errors that are shown without a traceback."""
+"""Our errors. An `OutlastError` is shown without a traceback."""
 
 
 class OutlastError(Exception):
@@ -26,4 +26,12 @@ class RefusedError(StorageError):
 
 
 class DamagedError(OutlastError):
-    """A stored file is missing or has the wrong hash, on two reads."""
+    """A stored file is missing or has the wrong hash, on two reads. `location` is its path or URL."""
+
+    def __init__(self, message: str, location: str = "") -> None:
+        super().__init__(message)
+        self.location = location
+
+
+class MissingRankError(TimeoutError):
+    """A rank did not come to where the others wait."""

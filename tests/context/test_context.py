@@ -5,8 +5,8 @@ import pytest
 from safetensors.torch import load_file
 
 from outlast import InputError
-from outlast.context import facts
 from outlast.errors import DamagedError
+from outlast.runs import facts
 
 LOOPS = Path(__file__).with_name("loops.py")
 

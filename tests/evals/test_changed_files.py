@@ -8,19 +8,21 @@ from pathlib import Path
 import pytest
 from support.evals import lively_model, planned, uneven_rows, write_rows
 from support.harness_tasks import MULTIPLE_CHOICE, harness_task
+from support.jobs import check_evals, score_checkpoint, spec_of
 
+from outlast.cli.export_folder import export_model
+from outlast.cli.run_models import model_at
 from outlast.errors import InputError, OutlastError
-from outlast.evals.checking import check_evals
-from outlast.evals.kept_inputs import as_it_began, check_models
-from outlast.evals.run_models import model_at
-from outlast.evals.scoring import score_checkpoint
-from outlast.exports.on_demand import export_model
 from outlast.job.eval_settings import Export
 from outlast.job.identity import work_keys
 from outlast.job.reading import read_job
+from outlast.job.resolved import ModelJob
 from outlast.job.settings import Job
-from outlast.training.tokenizer import load_tokenizer
+from outlast.models.tokenizer import load_tokenizer
+from outlast.runs.entries import Cause
+from outlast.runs.messages import Ending
 from outlast.workers.prepare import prepare
+from outlast.workers.run_inputs import as_it_began, check_models
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
 
@@ -57,7 +59,7 @@ def begin(model, **given):
     plan = planned(model, **given)
     keys = work_keys(plan.job, check_evals(plan)[0])
     job = Job.model_validate(plan.job.model_dump(mode="json"))
-    return lambda: score_checkpoint(job, "it", None, "cpu", keys)
+    return lambda: score_checkpoint(job, "it", None, keys)
 
 
 def lines(file):
@@ -135,7 +137,7 @@ def test_a_run_keeps_its_chat_template_and_refuses_another_model_or_tokenizer(tm
     began = prepare(read_job({"model": model, "data": data}))
 
     def reread():
-        return load_tokenizer(as_it_began(Job.model_validate(began["job"]), began["content"]))
+        return load_tokenizer(spec_of(as_it_began(ModelJob.model_validate(began.job), began.content)))
 
     template.write_text("Now: " + TEMPLATE)
     assert reread().chat_template == TEMPLATE
@@ -189,9 +191,12 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
     shutil.rmtree(cache / "eval_rows")
     known = {each["name"]: each for each in status["evals"] if each["step"] == 2}
     references = []
-    monkeypatch.setattr(
-        "outlast.exports.on_demand._in_new_process", lambda _, asked: references.append(asked["reference"])
-    )
+
+    def fail(spawner, folder, role, task):
+        references.append(task.scoring.reference)
+        return Ending(Cause.ERROR)
+
+    monkeypatch.setattr("outlast.supervisor.single_tasks.run_task", fail)
     with pytest.raises(OutlastError, match="was written whole and is kept"):
         export_model(model_at(run, 2), Export(), tmp_path / "out", known, score=True)
     assert references[0]["it"]["spread"]["loss"]["rows"] == 3 and (tmp_path / "out/model.safetensors").exists()

@@ -3,9 +3,9 @@ import math
 
 import pytest
 from support.evals import planned, scored, write_rows
+from support.jobs import check_evals
 
 from outlast.errors import InputError
-from outlast.evals.checking import check_evals
 from outlast.workers.prepare import prepare
 
 
@@ -44,7 +44,7 @@ def test_categories_weigh_their_rescaled_benchmarks(tmp_path, model, weighting, 
 
 def test_the_best_of_a_category_is_its_highest_whatever_its_name(tmp_path, model):
     evals = {"it": {"type": "gauntlet", "tasks": tasks_file(tmp_path)}}
-    assert prepare(planned(model, evals=evals, best={"metric": "it/core"}).job)["job"]["best"]["mode"] == "max"
+    assert prepare(planned(model, evals=evals, best={"metric": "it/core"}).job).job["best"]["mode"] == "max"
 
 
 def test_what_has_no_score_says_why(tmp_path, model):

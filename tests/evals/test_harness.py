@@ -4,9 +4,9 @@ import random
 import pytest
 from support.evals import planned, scored, words, write_rows
 from support.harness_tasks import LAST_WORD, MULTIPLE_CHOICE, harness_task
+from support.jobs import check_evals
 
 from outlast.errors import InputError
-from outlast.evals.checking import check_evals
 from outlast.evals.harness import _folders
 
 ROLLING = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "context"}

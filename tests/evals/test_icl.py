@@ -4,14 +4,14 @@ import random
 import pytest
 import torch
 from support.evals import planned, scored, words, write_rows
+from support.jobs import check_evals
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast.errors import InputError
-from outlast.evals.checking import check_evals
 from outlast.evals.icl import Task, judge_output
 from outlast.evals.icl_rows import fewshot_picks
 from outlast.job.eval_settings import IclTask
-from outlast.training.configs import load_config
+from outlast.models.configs import load_config
 
 GENERATION = "generation_task_with_answers"
 STYLE = {"prompt_string": "Go.", "example_delimiter": "\n\n", "continuation_delimiter": "\nA: "}
@@ -171,7 +171,7 @@ def test_the_length_limit_covers_the_aliases_and_an_older_run_says_that_its_own_
     path = write_rows(tmp_path / "task.jsonl", rows)
     spec = IclTask(dataset_uri=path, icl_task_type="generation_task_with_answers", **settings)
     plan = planned(model)
-    tokenizer, config = plan.tokenizer, load_config(plan.job, plan.tokenizer)
+    tokenizer, config = plan.tokenizer, load_config(plan.job.model_spec, plan.tokenizer)
     old, new = (Task(spec, 1, tokenizer, config, "evals.it", rules) for rules in (1, 2))
     assert (old.generation["max_new_tokens"], new.generation["max_new_tokens"]) == limits
     assert old.prepared().digest != new.prepared().digest and not new.prepared().warnings

@@ -5,8 +5,8 @@ import torch
 from support.evals import EXPERTS, lively_model
 from transformers import AutoModelForCausalLM
 
-from outlast.evals.likelihood import SHARING_MODEL_TYPES, Request, likelihoods
-from outlast.training.kernels.paths import FUSED_TYPES
+from outlast.evals.likelihood import Request, likelihoods
+from outlast.models.families import FAMILIES
 
 SETTINGS = {
     "gemma2": {"final_logit_softcapping": 3.0, "sliding_window": 16},
@@ -36,11 +36,11 @@ def random_rows(count):
     return rows
 
 
-@pytest.mark.parametrize("model_type", [*sorted(SHARING_MODEL_TYPES), "bloom", "mamba"])
+@pytest.mark.parametrize("model_type", [*FAMILIES, "bloom", "mamba"])
 def test_shared_contexts_give_the_plain_forward_pass(tmp_path, model_type):
     model = AutoModelForCausalLM.from_pretrained(lively_model(tmp_path, model_type, **SETTINGS.get(model_type, {})))
     rows = random_rows(7)
-    paths = ["plain", "fused"] if model_type in FUSED_TYPES else ["plain"]
+    paths = ["plain", "fused"] if model_type in FAMILIES and FAMILIES[model_type].fuses else ["plain"]
     found = [likelihoods(model, kernels, rows, batch_size) for kernels in paths for batch_size in (1, 3, None)]
     for number, row in enumerate(rows):
         for index, (context, continuation) in enumerate(row):

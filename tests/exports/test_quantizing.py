@@ -1,31 +1,30 @@
 import json
-from dataclasses import asdict
 
 import pytest
 from safetensors.torch import load_file, save_file
 from support.evals import EXPERTS, lively_model, planned, uneven_rows
+from support.jobs import write_export
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError, OutlastError
-from outlast.evals.results import Scored
-from outlast.evals.scoring import load_folder, score_checkpoint
-from outlast.exports.checking import check_exports
-from outlast.exports.scoring import check_gate, score_export
-from outlast.exports.writing import write_export
+from outlast.exports.exporting import check_exports, check_gate
+from outlast.exports.tensors import Source
 from outlast.job.eval_settings import MaxDrop
+from outlast.models.hub import model_digest
+from outlast.models.loading import load_folder
 
 # The root-mean-square error that each format may leave in normally distributed weights, as a share of theirs.
 ERRORS = {"int8": 0.008, "fp8": 0.035, "int4": 0.11, "w4a8": 0.11}
 
 
 def warnings_of(plan):
-    return check_exports(plan.job, plan.tokenizer)
+    return check_exports(Source(plan.job.model_spec, plan.tokenizer), plan.job.exports)
 
 
 def written(base, folder, **export):
     plan = planned(base, exports={"it": export})
     folder.mkdir()
-    write_export(plan.job, "it", None, folder, {})
+    write_export(plan.job, "it", None, folder)
     return plan, folder
 
 
@@ -34,7 +33,7 @@ def written(base, folder, **export):
 def test_every_layer_is_quantized_and_read_back_near_its_value(tmp_path, format, model_type):
     base = lively_model(tmp_path / "base", model_type, **EXPERTS)
     plan, folder = written(base, tmp_path / "export", format=format)
-    loaded = load_folder(plan.job, folder, plan.tokenizer, "fp32", "cpu").state_dict()
+    loaded = load_folder(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu").state_dict()
     for name, weight in AutoModelForCausalLM.from_pretrained(base).state_dict().items():
         error = (loaded[name] - weight).norm() / weight.norm().clamp(min=1e-9)
         rounded = ".layers." in name and weight.ndim > 1 and not name.endswith(".gate.weight")
@@ -73,7 +72,7 @@ def test_zeros_stay_zeros_and_nan_is_refused(tmp_path, format):
     weights[name][:3] = 0
     save_file(weights, base / "model.safetensors")
     plan, folder = written(base, tmp_path / "export", format=format)
-    assert not load_folder(plan.job, folder, plan.tokenizer, "fp32", "cpu").state_dict()[name][:3].any()
+    assert not load_folder(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu").state_dict()[name][:3].any()
     weights[name][5, 5] = float("nan")
     save_file(weights, base / "model.safetensors")
     with pytest.raises(OutlastError, match=r"up_proj\.weight holds NaN"):
@@ -94,8 +93,7 @@ def test_zeros_stay_zeros_and_nan_is_refused(tmp_path, format):
     ],
 )
 def test_the_gate_knows_which_way_is_worse(before, after, lower_is_better, message):
-    scores = {"val": Scored()}
-    scores["val"].add("x", after, 5, None, lower_is_better)
+    scores = {"val": {"metrics": {"x": after}, "spread": {"x": {"lower_is_better": lower_is_better}}}}
     arguments = "it", MaxDrop(metric="val/x", relative=0.01), scores, {"val": {"metrics": {"x": before}}}
     if message:
         with pytest.raises(OutlastError, match=message):
@@ -104,19 +102,17 @@ def test_the_gate_knows_which_way_is_worse(before, after, lower_is_better, messa
         assert check_gate(*arguments) is None
 
 
-def test_the_card_has_both_scores_and_no_local_path_or_markup(tmp_path):
-    plan = planned(
-        lively_model(tmp_path / "base"),
-        name="<script>a|b",
-        evals={"val": {"type": "loss", "data": uneven_rows(tmp_path / "rows.jsonl")}},
-        exports={"it": {"format": "int4"}},
-    )
-    (folder := tmp_path / "export").mkdir()
-    write_export(plan.job, "it", None, folder, {})
-    before = score_checkpoint(plan.job, "val", None, "cpu")
-    after = score_export(plan.job, "it", folder, {"val": asdict(before)}, {"content": plan.content}, 0, "cpu")["val"]
-    card = (folder / "README.md").read_text()
+def test_the_card_has_both_scores_and_no_local_path_or_markup(tmp_path, run_job):
+    job = {
+        "name": "<script>a|b",
+        "model": {"pretrained": lively_model(tmp_path / "base")},
+        "evals": {"val": {"type": "loss", "data": uneven_rows(tmp_path / "rows.jsonl")}},
+        "exports": {"it": {"format": "int4"}},
+    }
+    status = run_job(job).status()
+    before, after = status["evals"][0]["metrics"]["loss"], status["exports"][0]["metrics"]["val/loss"]
+    card = (tmp_path / "run/exports/it/README.md").read_text()
     line = next(line for line in card.splitlines() if line.startswith("| val/loss | 7 |"))
-    assert before.metrics != after.metrics and all(f"{each.metrics['loss']:.4f} ±" in line for each in (before, after))
-    assert plan.content["model.pretrained"] in card and "Groups of 32, asymmetric" in card and "kB" in card
+    assert before != after and all(f"{each:.4f} ±" in line for each in (before, after))
+    assert model_digest(str(tmp_path / "base")) in card and "Groups of 32, asymmetric" in card and "kB" in card
     assert str(tmp_path) not in card and "<script>" not in card

@@ -5,11 +5,9 @@ import sys
 
 import pytest
 from support.evals import planned
+from support.jobs import data_of, score_checkpoint, score_export, write_export
 
-from outlast.evals.scoring import score_checkpoint
-from outlast.exports.scoring import score_export
-from outlast.exports.writing import write_export
-from outlast.training.data import load_examples
+from outlast.data.loading import load_examples
 
 STOCK = """
 import json, sys, torch
@@ -31,19 +29,19 @@ def test_smollm2_keeps_its_perplexity_in_a_fraction_of_its_size(tmp_path, real_d
         evals={"text": {"type": "loss", "data": text, "limit": 4}},
         exports={name: {"format": name} for name in ("hf", "int8", "int4")},
     )
-    sizes, perplexities = {}, {"hf": score_checkpoint(plan.job, "text", None, "cpu").metrics["perplexity"]}
+    sizes, perplexities = {}, {"hf": score_checkpoint(plan.job, "text", None).metrics["perplexity"]}
     for name in plan.job.exports:
         (folder := tmp_path / "written").mkdir()
-        write_export(plan.job, name, None, folder, {})
+        write_export(plan.job, name, None, folder)
         if name != "hf":
-            perplexities[name] = score_export(plan.job, name, folder, {}, {}, 0, "cpu")["text"].metrics["perplexity"]
+            perplexities[name] = score_export(plan.job, name, folder)["text"].metrics["perplexity"]
         sizes[name] = sum(file.stat().st_size for file in folder.iterdir())
         shutil.move(folder, tmp_path / name)
     print(sizes, perplexities, flush=True)
     assert perplexities["int8"] <= 1.01 * perplexities["hf"] and sizes["int8"] <= 0.65 * sizes["hf"]
     assert perplexities["int4"] <= 1.25 * perplexities["hf"] and sizes["int4"] <= 0.5 * sizes["hf"]
 
-    examples = load_examples([text], plan.job, plan.tokenizer, "data")
+    examples = load_examples([text], data_of(plan.job), plan.tokenizer, "data")
     windows = json.dumps([examples[index][0].tokens.tolist() for index in range(4)])
     command = [sys.executable, "-c", STOCK, "int8", "int4"]
     stock = subprocess.run(command, input=windows, cwd=tmp_path, capture_output=True, text=True, check=True).stdout

@@ -7,23 +7,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.evals import EXPERTS, lively_model, moved_weights, planned, uneven_rows
+from support.jobs import data_of, score_checkpoint, score_export, write_export
 from support.models import TINY
 from transformers import AutoModelForCausalLM
 
-from outlast.evals.scoring import score_checkpoint
+from outlast.data.loading import load_data
 from outlast.exports import tensors
-from outlast.exports.scoring import score_export
 from outlast.exports.shards import write_weights
-from outlast.exports.writing import write_export
-from outlast.training.data import load_data
-from outlast.training.model import load_trained
+from outlast.models.loading import load_trained
 
 TOKENS = torch.arange(40, 70)[None]
 
 
 def exported(plan, name, weights, folder, precision="fp32"):
     folder.mkdir()
-    write_export(plan.job, name, weights, folder, {"precision": precision})
+    write_export(plan.job, name, weights, folder, precision)
     return folder
 
 
@@ -51,7 +49,7 @@ def test_a_streamed_export_has_the_checkpoints_logits(tmp_path, monkeypatch, mod
     folder = exported(plan, "model", weights, tmp_path / "export")
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    unmerged = load_trained(plan.job, plan.tokenizer, weights, "fp32", "cpu", merge=False)
+    unmerged = load_trained(plan.job.model_spec, plan.tokenizer, weights, "fp32", "cpu", merge=False)
     torch.testing.assert_close(model(TOKENS).logits, unmerged(TOKENS).logits, atol=2e-4, rtol=0)
     assert not torch.allclose(model(TOKENS).logits, AutoModelForCausalLM.from_pretrained(base)(TOKENS).logits)
 
@@ -70,10 +68,10 @@ def test_a_bf16_run_is_stored_in_bf16_and_repeats_its_loss(tmp_path):
     data, evals = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0.3}, {"val": {"precision": "bf16"}}
     plan = planned(model, data=data, evals=evals, exports={"model": {}, "lora": {"format": "adapter"}})
     weights = moved_weights(plan)
-    recorded = score_checkpoint(plan.job, "val", weights, "cpu").metrics
+    recorded = score_checkpoint(plan.job, "val", weights).metrics
     for name in plan.job.exports:
         folder = exported(plan, name, weights, tmp_path / name, "bf16")
-        assert score_export(plan.job, name, folder, {}, {}, 1, "cpu")["val"].metrics == recorded
+        assert score_export(plan.job, name, folder)["val"].metrics == recorded
     assert {tensor.dtype for tensor in load_file(tmp_path / "model/model.safetensors").values()} == {torch.bfloat16}
 
 
@@ -95,7 +93,7 @@ print(json.dumps(results))
 
 
 def overfitted(plan):
-    model = load_trained(plan.job, plan.tokenizer, None, "fp32", "cpu")
+    model = load_trained(plan.job.model_spec, plan.tokenizer, None, "fp32", "cpu")
     optimizer, tokens = torch.optim.Adam(model.parameters(), 1e-2), torch.tensor([held_out(plan)[0]])
     for _ in range(60):
         optimizer.zero_grad()
@@ -105,7 +103,7 @@ def overfitted(plan):
 
 
 def held_out(plan):
-    (row,) = load_data(plan.job, plan.tokenizer).validation[0]
+    (row,) = load_data(data_of(plan.job), plan.tokenizer).validation[0]
     tokens = row.tokens.tolist()
     return tokens, [token if learned else -100 for token, learned in zip(tokens, row.learned, strict=True)]
 
@@ -121,7 +119,7 @@ def test_each_format_copied_elsewhere_loads_without_us_repeats_its_score_and_sto
     for plan, weights in ((scratch, overfitted(scratch)), (tuned, adapters)):
         for name in plan.job.exports:
             folder = exported(plan, name, weights, tmp_path / "written")
-            recorded[name] = score_export(plan.job, name, folder, {}, {}, 1, "cpu")["val"].metrics["loss"]
+            recorded[name] = score_export(plan.job, name, folder)["val"].metrics["loss"]
             shutil.move(folder, tmp_path / name)
             inputs[name] = held_out(plan)
 
@@ -132,7 +130,7 @@ def test_each_format_copied_elsewhere_loads_without_us_repeats_its_score_and_sto
     assert {name: result["loss"] for name, result in stock.items()} == pytest.approx(recorded, rel=1e-4)
     assert len({recorded[name] for name in formats}) == 5
     assert {stock[name]["reply"] for name in formats} == {"hello<|endoftext|>"}
-    unmerged = load_trained(tuned.job, tuned.tokenizer, adapters, "fp32", "cpu", merge=False)
+    unmerged = load_trained(tuned.job.model_spec, tuned.tokenizer, adapters, "fp32", "cpu", merge=False)
     logits = unmerged(torch.tensor([inputs["merged"][0]])).logits[0, -1].tolist()
     assert stock["merged"]["logits"] == pytest.approx(logits, abs=1e-4)
     assert stock["adapter"]["logits"] == pytest.approx(logits, abs=1e-4)

@@ -13,9 +13,7 @@ from outlast.runs.reader import open_run
 
 SECRET = "open sesame 4711"
 # Of what a template imports, torch's compiler takes nearly half the time, and loop.py has no use for it.
-_CONSTANTS = {
-    "outlast.supervisor.launchers.spawning": {"_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}
-}
+_CONSTANTS = {"outlast.launchers.spawning": {"_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}}
 
 
 class Work:

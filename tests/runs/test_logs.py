@@ -4,9 +4,9 @@ import tracemalloc
 from itertools import islice
 
 from outlast.errors import StorageError
+from outlast.launchers import output
 from outlast.runs.store import open_store
 from outlast.runs.streams import StreamWriter, merge_streams, read_stream
-from outlast.supervisor.launchers import output
 
 
 def printed(store, data, then=lambda: None):

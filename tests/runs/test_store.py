@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from outlast.errors import InputError, StorageError
-from outlast.runs.hashed_files import check_file, put_bytes, remove_leftovers
+from outlast.runs.hashed_files import check_file, put_bytes
 from outlast.runs.local_store import LocalStore
 from outlast.runs.store import Store, open_store
 from outlast.runs.streams import SEGMENT_BYTES, StreamWriter, read_stream
@@ -114,8 +114,8 @@ def test_what_a_killed_writer_left_is_removed(tmp_path):
 
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path]).returncode == -signal.SIGKILL
     assert len(files()) == 3
-    remove_leftovers(open_store(tmp_path), "try")
-    assert files() == {tmp_path / "try/kept/scratch-notes"}
+    open_store(tmp_path).remove_partial_files("try")
+    assert len(files()) == 2 and not any(path.name.endswith("partial") for path in files())
 
 
 def test_a_live_write_outlasts_the_removal_of_its_partial_file(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from support.models import tiny_model
 from support.runs import status_when
 from support.training import small_job, write_rows
 
-from outlast.supervisor.launchers import oom_kills
+from outlast.launchers import oom_kills
 from outlast.workers.endings import is_out_of_memory
 
 

@@ -11,6 +11,7 @@ from outlast.runs import ranking
 from outlast.runs.entries import (
     AttemptEnded,
     AttemptStarted,
+    Cause,
     CheckpointCommitted,
     CheckpointRetired,
     Claimed,
@@ -18,9 +19,9 @@ from outlast.runs.entries import (
     Warned,
 )
 from outlast.runs.journal import FencedError, Journal
+from outlast.runs.messages import Ending, Progress
 from outlast.runs.store import Store
 from outlast.supervisor.policy import Seen, decide
-from outlast.supervisor.verdicts import Verdict
 
 STEPS = 24
 
@@ -66,26 +67,28 @@ class World:
         roll, state = self.chance.random, self.state
         seen = {"tries": {}, "stop": "asked" if stormy and roll() < 0.01 else None}
         if attempt := state.attempt:
-            seen["progress"] = {"facts": {"evals_fit": attempt.number % 3 > 0}}
+            seen["progress"] = Progress(facts={"evals_fit": attempt.number % 3 > 0})
             step = max(attempt.resumes, attempt.committed_step) + self.chance.choice([1, 2])
             step -= step % 2 and step - 2 >= max(attempt.resumes, attempt.committed_step)
             if step > STEPS:
-                seen["attempt"] = Verdict("completed")
+                seen["attempt"] = Ending(Cause.COMPLETED)
             elif roll() < 0.4:
                 seen["commit"] = CheckpointCommitted(attempt.number, step, "", 0, due={} if step % 2 else {"val": {}})
             if stormy and roll() < 0.08:
-                seen["attempt"] = Verdict(self.chance.choice(["killed", "signal", "hung", "lost", "error"]), "fault")
+                seen["attempt"] = Ending(
+                    Cause(self.chance.choice(["killed", "signal", "hung", "lost", "error"])), "fault"
+                )
             elif stormy and roll() < 0.05 and not attempt.commits and len(state.checkpoints) > 1:
                 seen |= {
                     "commit": None,
-                    "attempt": Verdict("damaged", path := state.checkpoints[-1].path, {"message": path}),
+                    "attempt": Ending(Cause.DAMAGED, damaged=f"{state.checkpoints[-1].path}/manifest.json"),
                 }
         for started in state.running:
             scores = {"val": {"metrics": {"loss": self.losses[started.work.step]}}}
             if roll() < 0.3:
-                seen["tries"][started.number] = Verdict("completed", "", {"scores": scores})
+                seen["tries"][started.number] = Ending(Cause.COMPLETED, scores=scores)
             elif stormy and roll() < 0.05:
-                seen["tries"][started.number] = Verdict("killed")
+                seen["tries"][started.number] = Ending(Cause.KILLED)
         return Seen(**seen)
 
     def turn(self, seen):
@@ -151,7 +154,7 @@ def test_restarts_wait_only_while_nothing_is_committed():
         world.turn(Seen())
         if step:
             world.turn(Seen(commit=CheckpointCommitted(world.state.attempt.number, step, "", 0)))
-        world.turn(Seen(attempt=Verdict("error", "fault")))
+        world.turn(Seen(attempt=Ending(Cause.ERROR, "fault")))
         began = world.now
         while not decide(world.state, world.job, Seen(), world.now):
             world.now += 0.25
@@ -166,5 +169,5 @@ def test_kills_are_forgiven_after_a_commit_and_errors_are_not():
             world.turn(Seen())
             if not world.state.ended:
                 world.turn(Seen(commit=CheckpointCommitted(step, step, "", 0)))
-                world.turn(Seen(attempt=Verdict(cause, "fault")))
+                world.turn(Seen(attempt=Ending(Cause(cause), "fault")))
         assert len(world.state.attempts) == attempts

@@ -5,10 +5,10 @@ import random
 
 import torch
 
-from outlast.evals.scoring import score_checkpoint
 from outlast.job.reading import read_job
-from outlast.training.model import build_model, trained_weights
+from outlast.models.loading import build_model, trained_weights
 from outlast.training.planning import plan_training
+from support.jobs import score_checkpoint
 from support.models import tiny_model
 
 WORDS = ["red", "fox", "jumps", "over", "a", "lazy", "dog", "é", "12", "the", "river,"]
@@ -41,10 +41,10 @@ def planned(model, **sections):
 
 def scored(model, **settings):
     """One eval, on the model as it is."""
-    return score_checkpoint(planned(model, evals={"it": settings}).job, "it", None, "cpu")
+    return score_checkpoint(planned(model, evals={"it": settings}).job, "it", None)
 
 
 def moved_weights(plan):
     """A checkpoint's weights, each some way from where it started."""
-    weights = trained_weights(build_model(plan.job, plan.tokenizer, "fp32", "cpu"))
+    weights = trained_weights(build_model(plan.job.model_spec, plan.tokenizer, "fp32", "cpu"))
     return {name: weight.detach() + 0.05 * torch.randn_like(weight) for name, weight in weights.items()}

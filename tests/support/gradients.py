@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from outlast.job.training_settings import Lora
-from outlast.training.adapters import add_adapters
-from outlast.training.data import Row
+from outlast.models.adapters import add_adapters
+from outlast.models.rows import Row
 
 VOCABULARY = 101
 SIZES = {

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from outlast.job.reading import read_job
-from outlast.supervisor.launchers.spawning import Spawner
+from outlast.launchers.spawning import Spawner
 
 
 def python_path_with(folder):

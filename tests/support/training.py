@@ -6,12 +6,13 @@ import random
 import torch
 
 from outlast.job.reading import read_job
-from outlast.training.choices import Choices
-from outlast.training.forward import Forward
+from outlast.models.forward import Forward
 from outlast.training.learner import Learner
-from outlast.training.objectives import make_objective
+from outlast.training.objectives import objective_of
 from outlast.training.parallel import lay_out
 from outlast.training.planning import plan_training
+from outlast.training.tuning import Tuning
+from support.jobs import spec_of
 
 CPU = torch.device("cpu")
 
@@ -47,11 +48,12 @@ def plan_of(job):
 
 def learner_of(plan, micro_batch_tokens=4096):
     """One rank's learner, in this process."""
-    job, kernels = plan.job, plan.model_facts.kernels
-    layout = lay_out(job, plan.tokenizer, "fp32", CPU, 0, 1)
-    objective = make_objective(job, plan.tokenizer, layout.model, len(plan.data.train), "fp32", CPU)
-    choices = Choices("fp32", micro_batch_tokens, False, kernels)
-    return Learner(job, layout, Forward(layout.model, "fp32", kernels), objective, choices, CPU)
+    job, kernels = plan.job, plan.sizes.kernels
+    layout = lay_out(spec_of(job), plan.tokenizer, "fp32", CPU, 0, 1)
+    objective, tuning = objective_of(job), Tuning("fp32", micro_batch_tokens, False, kernels)
+    objective.before_training(layout.model, len(plan.data.train))
+    objective.load(plan.tokenizer, layout.model.config, "fp32", CPU)
+    return Learner(layout, Forward(layout.model, "fp32", kernels), objective, tuning, CPU, job.seed)
 
 
 def assert_same_gradients(ours, theirs, tolerance=1e-5):

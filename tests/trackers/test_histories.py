@@ -98,11 +98,11 @@ def test_tensorboard_on_s3_is_finished_even_if_its_process_was_killed(tmp_path, 
 
 
 def test_tensorboard_goes_back_over_many_files_and_orders_evals(tmp_path, monkeypatch):
-    from outlast.trackers import tensorboard_files
+    from outlast.trackers import tensorboard as tensorboard_files
 
     monkeypatch.setattr(tensorboard_files, "_FILE_BYTES", 1)
     store, state = open_store(tmp_path / "run"), RunState(keys={"eval/val": "key"})
-    tracker = tensorboard_files.TensorBoardFiles(store)
+    tracker = tensorboard_files.TensorBoardFiles(store, None, True)
 
     def attempt(number, resumes, last):
         state.apply(AttemptStarted(number, 1, resumes), 0)

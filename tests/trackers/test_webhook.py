@@ -11,7 +11,7 @@ from support.trackers import SECRET, follower_pid, has_caught_up
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
-from outlast.trackers.following import check_trackers
+from outlast.supervisor.start import check_environment
 
 
 def hooked(tmp_path, receiver, steps=20, **options):
@@ -133,4 +133,4 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, name):
     job = read_job(gated_job(tmp_path, 1, trackers={name: True}))
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(InputError, match=rf"pip install '.\[{name}\]'"):
-        check_trackers(job)
+        check_environment(job)

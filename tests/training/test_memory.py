@@ -3,16 +3,18 @@
 import pytest
 import torch
 from support.gradients import random_rows
+from support.jobs import spec_of
 from support.models import tiny_model
 from support.training import plan_of, small_job, write_rows
 
 from outlast.job.reading import read_job
-from outlast.training import memory
-from outlast.training.forward import Forward
-from outlast.training.hardware import choose_precision, matrix_rate, room_in_control_groups
-from outlast.training.model import build_model
-from outlast.training.model_facts import describe
-from outlast.training.tokenizer import bytes_tokenizer
+from outlast.job.resolved import TrainingJob
+from outlast.models.forward import Forward
+from outlast.models.hardware import choose_precision, peak_flops, room_in_control_groups
+from outlast.models.loading import build_model
+from outlast.models.sizes import describe
+from outlast.models.tokenizer import bytes_tokenizer
+from outlast.training import memory, tuning
 
 TOKENIZER = bytes_tokenizer()
 GB = 10**9
@@ -22,12 +24,14 @@ BILLION = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192
 @pytest.fixture(scope="module")
 def tune():
     job = {"model": {"architecture": BILLION}, "data": {"train": "text.txt"}, "train": {"batch_size": 64}}
-    facts = describe(read_job(job, ["compute.parallelism=fsdp"]), TOKENIZER)
+    facts = describe(spec_of(read_job(job, ["compute.parallelism=fsdp"])), TOKENIZER)
 
     def tune(free, *overrides, ranks=1, longest=512):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(memory, "available_memory", lambda device: free)
-            return memory.choose_tuning(read_job(job, overrides), facts, longest, "bf16", "cpu", ranks, ranks)
+            patch.setattr(tuning, "available_memory", lambda device: free)
+            return tuning.choose_tuning(
+                TrainingJob.of(read_job(job, overrides)), facts, longest, "bf16", "cpu", ranks, ranks
+            )
 
     return tune
 
@@ -54,9 +58,11 @@ def test_ranks_share_the_machine_and_sharding_divides_the_state(tune):
 
 def test_a_teacher_is_counted(tmp_path):
     job = {"model": {"pretrained": str(tiny_model(tmp_path))}, "data": {"train": "text.txt"}}
-    alone, taught = read_job(job), read_job(job | {"train": {"teacher": str(tmp_path)}})
-    sizes = [memory.state_bytes(each, describe(each, TOKENIZER), "fp32", 1, True) for each in (alone, taught)]
-    assert sizes[1] - sizes[0] == 4 * describe(alone, TOKENIZER).parameters
+    sizes, expected = describe(spec_of(read_job(job)), TOKENIZER), []
+    for train in ({"batch_size": 1}, {"batch_size": 1, "teacher": str(tmp_path)}):
+        each = TrainingJob.of(read_job(job | {"train": train}))
+        expected.append(tuning.choose_tuning(each, sizes, 64, "fp32", "cpu", 1, 1).expected_memory)
+    assert expected[1] - expected[0] == 4 * sizes.parameters
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -77,7 +83,7 @@ def test_the_estimate_of_activations_is_above_what_is_saved_and_near_it(
 ):
     folder = tiny_model(tmp_path, model_type, hidden_size=64, intermediate_size=192, num_hidden_layers=8)
     job = read_job({"model": {"pretrained": str(folder), "lora": lora}, "data": {"train": "text.txt"}}, [override])
-    facts, model, saved = describe(job, TOKENIZER), build_model(job, TOKENIZER, precision, "cpu"), {}
+    facts, model, saved = describe(spec_of(job), TOKENIZER), build_model(spec_of(job), TOKENIZER, precision, "cpu"), {}
 
     def keep(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -87,7 +93,7 @@ def test_the_estimate_of_activations_is_above_what_is_saved_and_near_it(
         Forward(model, precision, facts.kernels).summed_loss(random_rows(200, 200, 200))
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     held = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-    assert 1 < memory.activation_bytes(job, facts, precision, 600, 200, False, False) / held < 2.2
+    assert 1 < memory.activation_bytes(spec_of(job), facts, precision, 600, 200, False, False) / held < 2.2
 
 
 @pytest.mark.parametrize(
@@ -126,5 +132,5 @@ def test_asking_for_bf16_where_it_is_emulated_gets_a_warning(precision, warns, m
     assert any("emulates" in warning for warning in plan_of(job).warnings) == warns
 
 
-def test_a_recent_matrix_rate_is_reused():
-    assert matrix_rate("cpu", "fp32") == matrix_rate("cpu", "fp32") > 0
+def test_a_recent_peak_is_reused():
+    assert peak_flops("cpu", "fp32") == peak_flops("cpu", "fp32") > 0

@@ -7,8 +7,8 @@ from support.models import tiny_model
 from support.runs import untimed_metrics
 from support.training import plan_of, small_job, write_rows
 
+from outlast.data.batches import Batch
 from outlast.errors import InputError
-from outlast.training.batches import Batch
 
 
 @pytest.fixture(scope="module")

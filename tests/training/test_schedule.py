@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from outlast.job.training_settings import Train
-from outlast.training.schedule import Progress, Start, make_schedule
+from outlast.training.schedule import Counts, Start, make_schedule
 
 # 100 examples of 10 tokens.
 DATA = SimpleNamespace(epoch=100, position_after=lambda tokens, start: start - (-tokens // 10))
@@ -11,7 +11,7 @@ DATA = SimpleNamespace(epoch=100, position_after=lambda tokens, start: start - (
 
 def schedule_of(progress=None, step_seconds=None, start=None, **train):
     settings = Train(**{"batch_size": 8, "lr": 1.0, "duration": "100steps"} | train)
-    return make_schedule(settings, DATA, progress or Progress(), step_seconds, start)
+    return make_schedule(settings, DATA, progress or Counts(), step_seconds, start)
 
 
 @pytest.mark.parametrize(
@@ -31,22 +31,22 @@ def schedule_of(progress=None, step_seconds=None, start=None, **train):
 def test_each_unit_gives_its_steps_from_any_point_of_the_run(duration, steps, examples):
     first = schedule_of(duration=duration, step_seconds=2)
     assert (first.steps, first.examples) == (steps, examples)
-    progress = Progress(position=40)
+    progress = Counts(position=40)
     for step in range(1, steps + 1):
         start, stop = first.next_positions(progress)
         assert start < stop
-        progress = Progress(step, stop, progress.examples + stop - start)
+        progress = Counts(step, stop, progress.examples + stop - start)
         assert schedule_of(progress, duration=duration, step_seconds=2) == first
     assert (progress.examples, progress.position) == (examples, 40 + examples)
 
 
 def test_a_branch_with_another_batch_size_still_ends_on_the_epoch():
-    schedule = schedule_of(Progress(step=5, position=40, examples=40), duration="1epoch", batch_size=16)
+    schedule = schedule_of(Counts(step=5, position=40, examples=40), duration="1epoch", batch_size=16)
     assert (schedule.steps, schedule.examples) == (9, 100)
 
 
 def test_a_branchs_epochs_leave_out_the_examples_of_sources_that_it_does_not_read():
-    progress, start = Progress(step=30, position=240, examples=240), Start(30, 240, 240, 2400, elsewhere=200)
+    progress, start = Counts(step=30, position=240, examples=240), Start(30, 240, 240, 2400, elsewhere=200)
     assert schedule_of(progress, start=start, duration="1epoch").examples == 300
     assert schedule_of(progress, start=start, duration="250examples").examples == 250
 
@@ -54,7 +54,7 @@ def test_a_branchs_epochs_leave_out_the_examples_of_sources_that_it_does_not_rea
 @pytest.mark.parametrize("warmup", ["80examples", "400tokens"])
 def test_a_branch_counts_its_parents_steps_and_tokens_as_they_were(warmup):
     # The parent's examples had 5 tokens, and its steps 8 examples.
-    progress, start = Progress(30, 240, 240, 1200), Start(30, 240, 240, 1200)
+    progress, start = Counts(30, 240, 240, 1200), Start(30, 240, 240, 1200)
     schedule = schedule_of(progress, start=start, duration="1400tokens", warmup=warmup, batch_size=2)
     assert (schedule.steps, schedule.warmup_steps) == (40, 10)
 
@@ -66,7 +66,7 @@ def test_warmup_takes_any_unit(warmup):
 
 
 def test_a_short_last_step_does_not_move_the_warmup():
-    ended = Progress(step=13, position=100, examples=100)
+    ended = Counts(step=13, position=100, examples=100)
     assert schedule_of(ended, duration="1epoch", warmup="10steps") == schedule_of(duration="1epoch", warmup="10steps")
 
 

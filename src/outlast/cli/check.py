@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from outlast.cli.arguments import AsJson, JobFile, Overrides
-from outlast.errors import InputError
 
 app = typer.Typer()
 
@@ -41,10 +40,8 @@ def check(
     from outlast.cli.check_report import build_report
     from outlast.cli.check_view import print_report
 
-    try:
+    with job.locating():
         report = build_report(job, samples)
-    except InputError as error:
-        raise job.located(error) from None
     if as_json:
         print(json.dumps(report))
     else:

@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from outlast.job.resolved import TrainingJob
 from outlast.job.settings import Job
 from outlast.workers.prepare import prepare
 
@@ -17,7 +18,7 @@ Report = dict[str, Any]
 def build_report(job: Job, samples: int) -> Report:
     with redirect_stdout(sys.stderr):  # the user's own modules may print as they are imported
         prepared = prepare(job)
-    report = {"job": prepared["job"], **prepared["facts"], "warnings": list(prepared["warnings"])}
+    report = {"job": prepared.job, **prepared.facts, "warnings": list(prepared.warnings)}
     if job.entrypoint:
         return report
 
@@ -37,31 +38,31 @@ def _machine(plan: "Plan") -> Report:
     """What the run would choose here. Under Slurm or Ray it chooses again, on the machines that it gets."""
     import torch
 
-    from outlast.training.hardware import available_memory, choose_precision
-    from outlast.training.memory import choose_tuning
+    from outlast.models.hardware import available_memory, choose_precision
+    from outlast.training.tuning import choose_tuning
 
     assert plan.data
-    job, gpus = plan.job, torch.cuda.device_count()
+    job, gpus = TrainingJob.of(plan.job), torch.cuda.device_count()
     nodes = job.compute.nodes
     ranks = nodes * max(job.compute.gpus_per_node or gpus, 1) if job.compute.ranks == "auto" else job.compute.ranks
     device, local_ranks = "cuda" if gpus else "cpu", -(-ranks // nodes)
     precision = choose_precision(job.train.precision, device)
-    tuning = choose_tuning(job, plan.model_facts, plan.data.train.longest, precision, device, ranks, local_ranks)
+    tuning = choose_tuning(job, plan.sizes, plan.data.train.longest, precision, device, ranks, local_ranks)
     return asdict(tuning) | {
         "device": device,
         "ranks": ranks,
-        "precision": precision,
-        "kernels_reason": plan.model_facts.kernels_reason,
+        "kernels_reason": plan.sizes.kernels_reason,
         "needed_memory": tuning.expected_memory * (1 if gpus else local_ranks),
         "available_memory": available_memory(device),
     }
 
 
 def _data(plan: "Plan", samples: int) -> Report:
+    from outlast.data import report
+    from outlast.data.overlap import shared_rows
     from outlast.evals.gauntlet import task_files
-    from outlast.training.data import report
-    from outlast.training.data.overlap import shared_rows
-    from outlast.training.tokenizer import stop_token_ids, template_source
+    from outlast.models.tokenizer import stop_token_ids, template_source
+    from outlast.training.objectives import data_spec
 
     job, data, tokenizer = plan.job, plan.data, plan.tokenizer
     assert data
@@ -76,12 +77,12 @@ def _data(plan: "Plan", samples: int) -> Report:
         "train": {"examples": len(data.train), "tokens": data.train.tokens, "longest": data.train.longest},
         "validation": {"examples": len(held_out), "tokens": held_out.tokens} if held_out else None,
         "vocabulary": len(tokenizer),
-        "chat_template": template_source(job, tokenizer),
+        "chat_template": template_source(job.model_spec, tokenizer),
         "stop_tokens": tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)),
         "lengths": report.lengths(data.sources),
         "truncation": report.truncation(data.sources),
         "duplicates": report.duplicates(data.sources),
-        "shared": shared_rows(job, data, tasks),
+        "shared": shared_rows(data_spec(job), data, job.evals, tasks),
         "samples": report.samples(data, tokenizer, samples),
     }
 

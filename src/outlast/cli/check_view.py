@@ -103,9 +103,7 @@ def _data(report: Report) -> Iterator[Line]:
         yield name, f"{counted(part['examples'], noun)}, {part['tokens']:,} tokens" if part else "none"
     if data["kind"] != "text":
         learned = data["truncation"]["learned_tokens"] - data["truncation"]["learned_tokens_lost"]
-        held = (
-            data["validation"]["tokens"] if data["validation"] and not isinstance(settings["validation"], list) else 0
-        )
+        held = 0 if not data["validation"] or isinstance(settings["validation"], list) else data["validation"]["tokens"]
         yield "learned", f"{min(learned / (data['train']['tokens'] + held), 1):.0%} of the tokens"
         yield "chat template", f"{data['chat_template']}; stops at {' or '.join(data['stop_tokens'])}"
 
@@ -176,15 +174,11 @@ def _training(report: Report) -> Iterator[Line]:
     def setting(key: str, text: str) -> Text:
         return _text(text).append("  (default)" if f"train.{key}" in report["defaults"] else "", "dim")
 
-    yield (
-        "objective",
-        setting("objective", train["objective"] + (f" from {train['teacher']}" if train["teacher"] else "")),
-    )
+    teacher = f" from {train['teacher']}" if train["teacher"] else ""
+    yield "objective", setting("objective", train["objective"] + teacher)
     steps = counted(report["steps"], "step") if "steps" in report else "the steps are counted when the run starts"
-    yield (
-        "duration",
-        setting("duration", steps if train["duration"].endswith("steps") else f"{train['duration']}: {steps}"),
-    )
+    duration = steps if train["duration"].endswith("steps") else f"{train['duration']}: {steps}"
+    yield "duration", setting("duration", duration)
     yield "batch size", setting("batch_size", f"{train['batch_size']:,}")
     yield "learning rate", setting("lr", f"{train['lr']:g}")
     yield "schedule", f"{train['optimizer']}, warm-up of {train['warmup']}, then {train['schedule']}"

@@ -9,14 +9,10 @@ from typing import Any
 
 from outlast.cli.summary import speed_text
 from outlast.errors import OutlastError
-from outlast.runs import layout
-from outlast.runs.entries import Json
-from outlast.runs.journal import Journal
+from outlast.runs import Journal, RunState, layout, open_to_read
 from outlast.runs.polling import intervals
-from outlast.runs.reader import Run
-from outlast.runs.state import RunState
+from outlast.runs.reader import Run, events_after
 from outlast.runs.status import open_progress, speed_of
-from outlast.runs.store import open_to_read
 from outlast.runs.streams import read_stream
 from outlast.text import clock_text, metrics_text, plain
 
@@ -63,18 +59,22 @@ class _View:
     def _update(self) -> None:
         state = self._state = self._state or Journal.open(self._store).state
         self._run = self._run or Run(self._store)
-        for event in self._run._events(state):
+        changes = len(state.changes)
+        for event in events_after(self._run, state):
             if event["kind"] == "AttemptEnded":
                 self._print_output(state)
-            self._print_event(event)
+            if event["kind"] == "TryEnded" and event["fields"]["outcome"] == "completed":
+                self._last_eval = event["text"]
+            if changes != (changes := len(state.changes)) or event["kind"] in _SHOWN:
+                self._print(event["text"])
         self._print_output(state)
         if not state.attempt:
             if self._live:
                 self._draw([f"{started.work.kind} {started.work.name} is running" for started in state.running])
             return
         progress = open_progress(self._store, state)
-        step, steps = progress.get("step", state.step), state.facts.get("steps")
-        latest = {name: value for name, value in progress.get("metrics", {}).items() if name not in ("step", "time")}
+        step, steps = progress.step if progress else state.step, state.known.steps
+        latest = {name: value for name, value in progress.metrics.items() if name not in ("step", "time")}
         latest = {name: latest[name] for name in ("loss", "lr") if name in latest} or latest
         speed = speed_text(speed_of(state, progress) | {"matrix_share": None})
         where = f"step {step}" + f"/{steps}" * bool(steps)
@@ -87,12 +87,6 @@ class _View:
         elif latest and step != self._printed[1] and time.monotonic() - self._printed[0] > _LINE_EVERY_SECONDS:
             self._printed = (time.monotonic(), step)
             self._print(line + f"; last commit: step {state.step}" * bool(state.checkpoints))
-
-    def _print_event(self, event: Json) -> None:
-        if event["kind"] == "TryEnded" and event["fields"]["outcome"] == "completed":
-            self._last_eval = event["text"]
-        if event["kind"] in _SHOWN or (event["kind"] == "FactsRecorded" and " changed from " in event["text"]):
-            self._print(event["text"])
 
     def _print_output(self, state: RunState) -> None:
         """People who write their own loop expect to see what it prints."""

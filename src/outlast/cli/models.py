@@ -1,26 +1,22 @@
 """`outlast eval`, `export`, `chat` and `diff`."""
 
 import json
-import math
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from outlast.cli.arguments import AsJson, JobFile, Overrides, RunName
 from outlast.cli.text import print_table
 from outlast.errors import InputError
+from outlast.runs import to_json
 from outlast.text import score_text
 
 app = typer.Typer()
 
-Step = Annotated[
-    int | None,
-    typer.Option(
-        min=0, metavar="N", help="A kept checkpoint; 0 is the starting model. By default the best, or the last."
-    ),
-]
+_STEP = "A kept checkpoint; 0 is the starting model. By default the best, or the last."
+Step = Annotated[int | None, typer.Option(min=0, metavar="N", help=_STEP)]
 Side = Annotated[str, typer.Argument(help="A step (0 is the starting model), or an export's name.")]
 
 
@@ -47,14 +43,13 @@ def evaluate(
     model = model and absolute(model, "model", Path.cwd())
     tree = parse_yaml(read_text(job_file), str(job_file))[0]
     lacks_model = isinstance(tree, dict) and not tree.get("model")
-    job = read_job(
-        job_file, [f"model.pretrained={json.dumps(model)}"] * bool(model and lacks_model) + (overrides or [])
-    )
+    named = [f"model.pretrained={json.dumps(model)}"] if model and lacks_model else []
+    job = read_job(job_file, named + (overrides or []))
 
-    from outlast.evals import standalone
+    from outlast.cli import eval_scores
 
     try:
-        scores = dict(standalone.evaluate(job, model))
+        scores = eval_scores.evaluate(job, model)
     except InputError as error:
         raise error if error.key == "--model" else job.located(error) from None
     for name, spec in job.evals.items():
@@ -62,7 +57,7 @@ def evaluate(
         for note in scores[name].notes if name in scores else skipped:
             print(f"{name}: {note}", file=sys.stderr)
     if as_json:
-        print(json.dumps({name: _finite(scored.metrics) for name, scored in scores.items()}))
+        print(json.dumps(json.loads(to_json({name: scored.metrics for name, scored in scores.items()}))))
         return
     rows = [
         (f"{name}/{metric}", str(scored.spread[metric]["rows"]), score_text(value, scored.spread[metric]))
@@ -95,27 +90,27 @@ def export(
     """
     from typing import get_args
 
-    from outlast.job.eval_settings import Export
-    from outlast.runs.reader import open_run
+    from outlast.job.eval_settings import GROUPED_FORMATS, Export
+    from outlast.runs.reader import journal_of, open_run
 
     if format not in (formats := get_args(Export.model_fields["format"].annotation)):
         raise InputError(f"--format {format}: no such format. Use one of {', '.join(formats)}.")
-    if group_size and format not in ("int4", "w4a8"):
+    if group_size and format not in GROUPED_FORMATS:
         raise InputError(f"--group-size: {format} has no groups. Leave it out, or use int4 or w4a8.")
     opened = open_run(run)
     _refuse_occupied(to)
 
-    from outlast.evals.run_models import model_at
+    from outlast.cli.export_folder import export_model
+    from outlast.cli.run_models import model_at
     from outlast.exports.card import score_rows, weights_text
-    from outlast.exports.on_demand import export_model
 
     model = model_at(opened, step)
     target = to or Path(f"{model.job.name}-{model.step}-{format}")
     _refuse_occupied(target)
-    results = (each for each in opened.status()["evals"] if (each["step"], each["state"]) == (model.step, "completed"))
+    known = journal_of(opened).state.scores(model.step)
     settings = Export.model_validate({"format": format, "group_size": group_size})
     print(f"Exporting step {model.step} as {format}.", file=sys.stderr)
-    scores, reference = export_model(model, settings, target.resolve(), {r["name"]: r for r in results}, not no_score)
+    scores, reference = export_model(model, settings, target.resolve(), known, not no_score)
     if scores:
         print_table([("metric", "rows", f"step {model.step}", format, "change"), *score_rows(scores, reference)])
     print(f"Wrote {target}: {weights_text(target)}, and a card in README.md.")
@@ -143,7 +138,7 @@ def chat(
         raise InputError("Give --step or --export, not both: an export is of one step.")
     opened = open_run(run)
 
-    from outlast.evals.chatting import Chat
+    from outlast.cli.chat_session import Chat
 
     session = Chat(opened, step, export)
     at_terminal = prompt is None and sys.stdin.isatty()
@@ -178,23 +173,20 @@ def diff(
       outlast diff my-run 0 200                    what training changed
       outlast diff my-run model small --eval copa  what quantizing changed
     """
-    from outlast.evals.differences import differing, report
+    from outlast.cli.diff_report import differing, report
     from outlast.runs.reader import open_run
 
     opened = open_run(run)
     evals = opened.settings["evals"]
     kinds = {name: spec["type"] for name, spec in evals.items() if spec["type"] not in ("python", "command")}
     if not kinds or only not in (None, *kinds):
-        raise InputError(
-            f"{opened.path} has no eval {only or 'that stores rows'}. It has: {', '.join(kinds) or 'none'}."
-        )
+        names = ", ".join(kinds) or "none"
+        raise InputError(f"{opened.path} has no eval {only or 'that stores rows'}. It has: {names}.")
     found, problems = {}, []
     for name in [only] if only else kinds:
         try:
-            found[name] = [
-                opened.predictions(name, int(side)) if side.isdecimal() else opened.predictions(name, export=side)
-                for side in (a, b)
-            ]
+            sides = [(int(side), None) if side.isdecimal() else (None, side) for side in (a, b)]
+            found[name] = [opened.predictions(name, *side) for side in sides]
         except InputError as error:
             problems.append(str(error))
     if not found:
@@ -217,7 +209,3 @@ def _refuse_occupied(folder: Path | None) -> None:
         raise InputError("--to takes a local folder, not a URL. Export there, then copy it.")
     if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is in use, and nothing is overwritten. Name a new or empty folder with --to.")
-
-
-def _finite(metrics: dict[str, float]) -> dict[str, Any]:
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

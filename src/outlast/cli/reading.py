@@ -26,6 +26,8 @@ AnyRun = Annotated[
     typer.Argument(metavar="RUN", help="A run's folder or URL, its name under ./runs, or an id from outlast submit."),
 ]
 AsLines = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+Rank = Annotated[int | None, typer.Option(help="Only this rank's lines.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")]
 
 
@@ -37,6 +39,11 @@ def _open(run: str) -> "Run | RemoteRun":
     from outlast.runs.reader import open_run
 
     return open_run(run)
+
+
+def _reader(run: "Run | RemoteRun") -> Any:
+    """The module that reads such a run."""
+    return sys.modules[type(run).__module__]
 
 
 def _followed(run: "Run | RemoteRun", follow: bool, news: Callable[[], Iterable[Any]]) -> Iterator[Any]:
@@ -59,11 +66,7 @@ def status(run: AnyRun, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def metrics(
-    run: AnyRun,
-    as_json: AsLines = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
-) -> None:
+def metrics(run: AnyRun, as_json: AsLines = False, as_csv: AsCsv = False) -> None:
     """Print one row a step: loss, gradient norm, rate, tokens, and evals at their own steps.
 
     Steps that were lost in a crash and taken again appear once.
@@ -89,31 +92,22 @@ def metrics(
 
 
 @app.command()
-def logs(
-    run: AnyRun,
-    rank: Annotated[int | None, typer.Option(help="Only this rank's lines.")] = None,
-    follow: Follow = False,
-    as_json: AsLines = False,
-) -> None:
+def logs(run: AnyRun, rank: Rank = None, follow: Follow = False, as_json: AsLines = False) -> None:
     """Print what a run's ranks, evals and exports printed, in order of time."""
     opened, cursor = _open(run), dict[str, int]()
-    for line in _followed(opened, follow, lambda: opened._logs(cursor)):
+    for line in _followed(opened, follow, lambda: _reader(opened).logs_after(opened, cursor)):
         if rank is None or line["source"].endswith(f" rank {rank}"):
             text = f"{clock_time(line['time'])} [{line['source']}] {plain(line['text'])}"
             print(json.dumps(line) if as_json else text, flush=follow)
 
 
 @app.command()
-def events(
-    run: AnyRun,
-    follow: Follow = False,
-    as_json: AsLines = False,
-) -> None:
+def events(run: AnyRun, follow: Follow = False, as_json: AsLines = False) -> None:
     """Print every decision in a run's journal: attempts, commits, evals, faults and endings."""
-    from outlast.runs.state import RunState
+    from outlast.runs import RunState
 
     opened, seen = _open(run), RunState()
-    for event in _followed(opened, follow, lambda: opened._events(seen)):
+    for event in _followed(opened, follow, lambda: _reader(opened).events_after(opened, seen)):
         print(json.dumps(event) if as_json else f"{clock_time(event['time'])} {plain(event['text'])}", flush=follow)
 
 
@@ -149,9 +143,8 @@ def verify(run: RunName) -> None:
 
     Exits 1 and lists the files that are damaged or missing. It changes nothing.
     """
-    from outlast.runs import layout
+    from outlast.runs import layout, open_to_read
     from outlast.runs.reader import locate
-    from outlast.runs.store import open_to_read
     from outlast.runs.verify import verify as find_problems
 
     store = open_to_read(locate(run))

@@ -1,5 +1,6 @@
 """`outlast run` and `stop`."""
 
+import os
 import time
 from contextlib import closing, nullcontext
 from typing import Annotated
@@ -38,14 +39,14 @@ def run(
     from outlast.cli.live import watching
     from outlast.cli.summary import print_ending
     from outlast.job.reading import read_job
+    from outlast.launchers import LAUNCHERS
+    from outlast.launchers.spawning import Spawner
     from outlast.runs.reader import Run
-    from outlast.supervisor.launchers.choosing import is_follower
-    from outlast.supervisor.launchers.spawning import Spawner
     from outlast.supervisor.start import start, store_for
 
     settings = read_job(job, overrides or ())
     store = store_for(settings, folder)
-    speaks = not is_follower(settings)
+    speaks = LAUNCHERS[settings.compute.launcher].leads(os.environ)
     with closing(Spawner(settings)) as spawner, watching(store.url) if speaks else nullcontext():
         status = start(settings, store, spawner, take_over, parent)
     if speaks:
@@ -62,13 +63,14 @@ def stop(
     Works from any machine that can write to the run's folder. Repeat `outlast run` to continue.
     """
     from outlast.runs import lease
-    from outlast.runs.reader import open_run
+    from outlast.runs.reader import journal_of, open_run
 
     opened = open_run(run)
     if opened.state in ("running", "queued"):
-        lease.ask_to_stop(opened._store, state := opened._refreshed())
-        claim = state.claim
-        while wait and opened.state == "running" and opened._refreshed().claim == claim:
+        journal = journal_of(opened)
+        lease.ask_to_stop(journal.store, journal.state)
+        claim = journal.state.claim
+        while wait and opened.state == "running" and journal_of(opened).state.claim == claim:
             time.sleep(0.2)
     status = opened.status()
     asked = " and has been asked to stop" * (status["state"] in ("running", "queued"))

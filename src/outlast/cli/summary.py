@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 
 from outlast.cli.text import print_table
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.runs.events import change_text
 from outlast.text import clock_text, metrics_text, number_text, plain, score_text, size_text
 
@@ -25,9 +25,7 @@ def print_status(status: Json) -> None:
     print(_headline(status))
     latest = {name: value for name, value in status["latest"].items() if name not in ("step", "time")}
     outcomes = Counter(attempt["outcome"] for attempt in status["attempts"])
-    memory = [
-        f"{size_text(facts[f'{kind}_memory'])} {kind}" for kind in ("expected", "peak") if facts.get(f"{kind}_memory")
-    ]
+    memory = [f"{size_text(size)} {kind}" for kind in ("expected", "peak") if (size := facts.get(f"{kind}_memory"))]
     times = [f"{label} {clock_text(spent[key])}" for key, label in _SPENT.items() if spent[key] >= 0.05]
     budget, best, parent = status["settings"]["budget"]["time"], status["best"], status["parent"]
     lines = {
@@ -81,7 +79,7 @@ def speed_text(speed: Json) -> str:
     parts = [
         speed["tokens_per_second"] and f"{speed['tokens_per_second']:,.0f} tokens/s",
         speed["step_seconds"] and f"{speed['step_seconds']:.3g} s a step",
-        speed["matrix_share"] and f"{speed['matrix_share']:.0%} of the machine's matrix rate",
+        speed["matrix_share"] and f"MFU {speed['matrix_share']:.0%}",
         speed["seconds_left"] and f"{clock_text(speed['seconds_left'])} left",
     ]
     return ", ".join(filter(None, parts))

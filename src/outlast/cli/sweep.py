@@ -60,9 +60,9 @@ def sweep(
 def _here(points: list["Point"], folder: str) -> Statuses:
     """One after another. A run that fails does not end the sweep, and one that is stopped does."""
     from outlast.cli.live import watching
+    from outlast.launchers.signals import StoppedError
+    from outlast.launchers.spawning import Spawner
     from outlast.runs.reader import Run
-    from outlast.supervisor.launchers.spawning import Spawner
-    from outlast.supervisor.signals import StoppedError
     from outlast.supervisor.start import start, store_for
 
     statuses: Statuses = {}
@@ -87,7 +87,7 @@ def _here(points: list["Point"], folder: str) -> Statuses:
 
 def _on_server(points: list["Point"]) -> Statuses:
     """Submit as many as the balance holds, and more as refunds come."""
-    from outlast.service.client import Client
+    from outlast.service.client import Client, submit_job
     from outlast.service.protocol import RefusedError
 
     client, todo = Client(patience=600), [point.job for point in points]
@@ -97,7 +97,7 @@ def _on_server(points: list["Point"]) -> Statuses:
     while todo or waiting:
         while todo:
             try:
-                run = client._submit(todo[0])["run"]
+                run = submit_job(client, todo[0])["run"]
             except RefusedError as error:
                 if not (statuses or waiting):
                     raise

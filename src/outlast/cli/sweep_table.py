@@ -8,7 +8,7 @@ from typing import Any
 from outlast.cli.sweep_grid import Point
 from outlast.cli.text import print_table
 from outlast.errors import InputError
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.runs.spreadsheets import write_csv
 from outlast.text import number_text, plain
 
@@ -60,9 +60,8 @@ def _score(status: Json) -> tuple[str | None, float | None, int]:
     if "settings" not in status:
         return None, None, 1
     best, evals = status["settings"]["best"], list(status["settings"]["evals"])
-    last = {
-        e["name"]: e for e in status["evals"] if e["state"] == "completed" and (e["step"] or not status["attempts"])
-    }
+    done = (each for each in status["evals"] if each["state"] == "completed")
+    last = {each["name"]: each for each in done if each["step"] or not status["attempts"]}
     if best:
         name, _, metric = best["metric"].partition("/")
         untrained = last.get(name, {}).get("metrics", {}).get(metric) if not status["attempts"] else None

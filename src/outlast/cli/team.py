@@ -25,9 +25,9 @@ def submit(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -
       outlast submit job.yaml budget.time=30min
     """
     from outlast.job.reading import read_job
-    from outlast.service.client import Client
+    from outlast.service.client import Client, submit_job
 
-    entry = Client()._submit(read_job(job, overrides or ()))
+    entry = submit_job(Client(), read_job(job, overrides or ()))
     if as_json:
         print(json.dumps(entry))
         return
@@ -61,9 +61,8 @@ def queue(
         for entry in entries
     ]
     head = ["run", "name", "user", "state", "ranks", "reserved", "charged", "submitted"]
-    print_table([head, *rows]) if rows else print(
-        "No runs." if every else "No unfinished runs. --all shows the others."
-    )
+    nothing = "No runs." if every else "No unfinished runs. --all shows the others."
+    print_table([head, *rows]) if rows else print(nothing)
     print()
     print_accounts([client.account()])
 
@@ -101,12 +100,8 @@ def _entry_text(entry: dict[str, Any]) -> str:
 def print_accounts(accounts: list[dict[str, Any]]) -> None:
 
     amounts = ("budget", "charged", "reserved", "balance")
-    rows = [
-        [
-            account["name"],
-            *("-" * (account[f"{key}_seconds"] < 0) + clock_text(abs(account[f"{key}_seconds"])) for key in amounts),
-            ", ".join(flag for flag in ("admin", "trusted", "revoked") if account[flag]),
-        ]
-        for account in accounts
-    ]
+    rows = []
+    for account in accounts:
+        times = ["-" * (each < 0) + clock_text(abs(each)) for each in (account[f"{k}_seconds"] for k in amounts)]
+        rows.append([account["name"], *times, ", ".join(filter(account.get, ("admin", "trusted", "revoked")))])
     print_table([["user", *amounts, ""], *rows])

@@ -66,9 +66,8 @@ class Agreement:
         self._collect()
         agreed = self._receive(self._send(what, values), timeout)
         if "finished" in agreed:
-            raise InputError(
-                f"Rank {agreed['finished']} returned before {what}. Every rank must report the same steps."
-            )
+            fix = "Every rank must report the same steps."
+            raise InputError(f"Rank {agreed['finished']} returned before {what}. {fix}")
         return agreed
 
     def _send(self, what: str, values: dict[str, int]) -> Exchange:

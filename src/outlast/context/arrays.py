@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from outlast.context.tensor_files import SAFETENSORS_DTYPES
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.runs.hashed_files import digest
 
 Fill = Callable[[Sequence[int], torch.Tensor], None]
@@ -77,11 +77,8 @@ def traits(value: Any) -> Json:
     """What a tensor has besides its values."""
     if not isinstance(value, torch.Tensor):
         return {}
-    found = {
-        "cuda": value.is_cuda,
-        "parameter": isinstance(value, torch.nn.Parameter),
-        "requires_grad": value.requires_grad and value.is_leaf,
-    }
+    is_parameter, is_trained = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
+    found = {"cuda": value.is_cuda, "parameter": is_parameter, "requires_grad": is_trained}
     return {name: True for name, has in found.items() if has}
 
 

@@ -16,13 +16,11 @@ from outlast.context import folders, generators
 from outlast.context.arrays import Fill
 from outlast.context.restoring import Restorer
 from outlast.errors import DamagedError, InputError
-from outlast.runs import scratch
-from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs import Json, RunState, Store, scratch
+from outlast.runs.entries import CheckpointCommitted
 from outlast.runs.hashed_files import check_size, digest, get_folder, read_checked
 from outlast.runs.manifest import files_of, read_manifest
-from outlast.runs.state import RunState
 from outlast.runs.status import scores
-from outlast.runs.store import Store
 
 _BLOCK_BYTES = 8 << 20
 
@@ -83,10 +81,8 @@ class Checkpoint:
         if self._commit.location or not any("/" in name for name in files):
             raise InputError(f"Checkpoint {self.step} holds no folder. Use its load() or its path.")
         taken: set[str] = set()
-        folder, first = (
-            scratch.folder() if target is None else Path(target),
-            self._own_part.get("folder_of", self._rank),
-        )
+        folder = scratch.folder() if target is None else Path(target)
+        first = self._own_part.get("folder_of", self._rank)
         # A rank's next attempt takes over what a kill left half fetched.
         reader = uuid.uuid4().hex if self._rank is None else str(self._rank)
         for rank in sorted(range(len(self._ranks)), key=lambda rank: rank != first):
@@ -100,10 +96,6 @@ class Checkpoint:
             taken.update(new)
         self._restore_generators()
         return folder
-
-    def _tensors(self, key: str) -> Mapping[str, torch.Tensor]:
-        """The tensors under a top-level key, each read when it is asked for."""
-        return _LazyTensors(dict(dict(self._ranks[0]["tree"]["dict"])[key]["dict"]), self._restorer())
 
     def _restore_generators(self) -> None:
         if self._own_part:
@@ -139,17 +131,14 @@ class Checkpoint:
     def _fill(self, key: str, pieces: list[Json], offsets: Sequence[int], target: torch.Tensor) -> None:
         filled = 0
         for piece in pieces:
-            spans = [
-                (max(ours, theirs), min(ours + our_size, theirs + their_size))
-                for ours, our_size, theirs, their_size in zip(
-                    offsets, target.shape, piece["offsets"], piece["shape"], strict=True
-                )
-            ]
+            sides = zip(offsets, target.shape, piece["offsets"], piece["shape"], strict=True)
+            spans = [(max(ours, theirs), min(ours + size, theirs + other)) for ours, size, theirs, other in sides]
             if all(start < stop for start, stop in spans):
                 target[_within(spans, offsets)] = self._read(piece)[_within(spans, piece["offsets"])]
                 filled += math.prod(stop - start for start, stop in spans)
         if filled != target.numel():
-            raise DamagedError(f"{self.path}: its shards hold {filled} of the {target.numel()} values wanted of {key}")
+            problem = f"its shards hold {filled} of the {target.numel()} values wanted of {key}"
+            raise DamagedError(f"{self.path}: {problem}", self.path)
 
     def _read(self, piece: Json) -> torch.Tensor:
         file, data = piece["file"], b""
@@ -165,6 +154,19 @@ class Checkpoint:
             data = read_checked(self._store, file["path"], piece["hash"], piece["start"], piece["size"])
         with warnings.catch_warnings(action="ignore"):  # about a read-only buffer, which is only copied from
             return torch.frombuffer(data, dtype=getattr(torch, piece["dtype"])).view(piece["shape"])
+
+
+# For outlast's own use. As methods, these would be a promise to users.
+
+
+def rank_parts(checkpoint: Checkpoint) -> list[Json]:
+    """What each rank stored."""
+    return checkpoint._ranks
+
+
+def lazy_tensors(checkpoint: Checkpoint, key: str) -> Mapping[str, torch.Tensor]:
+    """The tensors under a top-level key, each read when it is asked for."""
+    return _LazyTensors(dict(dict(checkpoint._ranks[0]["tree"]["dict"])[key]["dict"]), checkpoint._restorer())
 
 
 def _within(spans: list[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:

@@ -10,13 +10,12 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from outlast.context.checkpoint import Checkpoint
-from outlast.context.facts import as_journalled, as_seen_by_loop
 from outlast.context.reporter import held_metrics
 from outlast.context.saving import Upload
 from outlast.context.stepper import SaveOptions, Stepper
 from outlast.errors import InputError
-from outlast.runs.entries import Json
-from outlast.runs.state import RunState
+from outlast.runs import Json, RunState
+from outlast.runs.facts import as_journalled, as_seen_by_loop
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ class Context:
         self._stepper, task, job = stepper, stepper.task, stepper.job
         self.name, self.run_id, self.attempt, self.seed = job.name, task.run_id, task.attempt, job.seed
         self.params, self.after_out_of_memory = job.params, task.after_out_of_memory
-        self.facts = as_seen_by_loop(task.facts)
+        self.facts = as_seen_by_loop(task.facts | stepper.reporter.facts)
         self.rank, self.world_size = stepper.rank, stepper.peers.size
         self.local_rank, self.local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         self.node_rank, self.device, self.checkpoint = int(os.environ["NODE_RANK"]), stepper.device, stepper.checkpoint
@@ -117,8 +116,8 @@ class Context:
 
         with self.waiting():
             if wait_for == "evaluated":
-                stepper.follower.wait_until(lambda state: not state.backlog() or stepper.signalled_at)
-            return stepper.follower.look(listed)
+                stepper.journal.wait_until(lambda state: not state.backlog() or stepper.signalled_at)
+            return stepper.journal.look(listed)
 
     def shard(
         self,
@@ -173,3 +172,8 @@ class Context:
     def waiting(self) -> AbstractContextManager[None]:
         """Declare a long wait between steps, so that it is not taken for a hang."""
         return self._stepper.watchdog.waiting()
+
+
+def stepper_of(ctx: Context) -> Stepper:
+    """For outlast's own integrations. As an attribute, it would be a promise to users."""
+    return ctx._stepper

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.runs import scratch
+from outlast.runs import Store, scratch
 from outlast.runs.hashed_files import Stored, get_folder
-from outlast.runs.store import Store
+from outlast.runs.local_store import link_or_copy
 
 _OURS = ".outlast-rank-"
 
@@ -26,9 +26,8 @@ def stage(
     if folder:
         folder = folder.resolve()
         if not folder.is_dir() or Path.cwd().is_relative_to(folder):
-            raise InputError(
-                f"The checkpoint {folder} must be a folder of its own. For a URL, report outlast.Location(url)."
-            )
+            fix = "For a URL, report outlast.Location(url)."
+            raise InputError(f"The checkpoint {folder} must be a folder of its own. {fix}")
         # A path says nothing: nodes have folders of their own under one, and mount one folder under several.
         # Ranks that cannot leave or see a mark each take a copy, which costs only space.
         with suppress(OSError):
@@ -55,14 +54,7 @@ def _snapshot(folder: Path, keep: bool) -> Path:
     staged = scratch.folder() / folder.name
     stays = keep or any(path.is_symlink() for path in folder.rglob("*"))
     ignore = shutil.ignore_patterns(f"{_OURS}*")
-    return shutil.copytree(folder, staged, ignore=ignore, copy_function=shutil.copy2 if stays else _link_or_copy)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+    return shutil.copytree(folder, staged, ignore=ignore, copy_function=shutil.copy2 if stays else link_or_copy)
 
 
 def fetch(store: Store, path: str, files: Mapping[str, Stored], target: Path, reader: str) -> None:

@@ -14,16 +14,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from outlast.errors import InputError
-from outlast.runs.store import Store
+from outlast.errors import InputError, MissingRankError
+from outlast.runs import Store
 
 _NOTHING = -(2**62)
 # Waits are bounded by us or by the watchdog, both of which can say who is missing.
 _NEVER = timedelta(days=7)
-
-
-class MissingRankError(TimeoutError):
-    """A rank did not come to where the others wait."""
 
 
 @dataclass

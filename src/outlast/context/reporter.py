@@ -15,10 +15,8 @@ import torch
 from outlast.context.arrays import is_array
 from outlast.context.watchdog import Watchdog
 from outlast.errors import InputError
-from outlast.runs import layout
-from outlast.runs.entries import Json
+from outlast.runs import Json, Progress, Store, layout
 from outlast.runs.polling import intervals
-from outlast.runs.store import Store
 from outlast.runs.streams import StreamWriter, renamed
 
 
@@ -31,13 +29,11 @@ def held_metrics(metrics: Mapping[str, Any]) -> Json:
         if value is None or isinstance(value, float | int | str):
             continue
         if not is_array(value) and not isinstance(value, numbers.Real):
-            raise InputError(
-                f"The metric {name} is a {type(value).__name__}. Report numbers, text or one-element tensors."
-            )
+            fix = "Report numbers, text or one-element tensors."
+            raise InputError(f"The metric {name} is a {type(value).__name__}. {fix}")
         if math.prod(getattr(value, "shape", ())) != 1:
-            raise InputError(
-                f"The metric {name} has shape {list(value.shape)}. Reduce it to one number, as with .mean()."
-            )
+            fix = "Reduce it to one number, as with .mean()."
+            raise InputError(f"The metric {name} has shape {list(value.shape)}. {fix}")
         if isinstance(value, torch.Tensor):
             held[name] = value.detach().clone()
         else:
@@ -64,7 +60,7 @@ class Reporter:
         self._recent: deque[Json] = deque(maxlen=30)
         self._latest: Json = {}
         self._lock, self._progress_lock = threading.Lock(), threading.Lock()
-        self._began_at = 0.0
+        self._began_at: float | None = None
         self.began: float | None = None
         """When the first step began, on the monotonic clock."""
         self.step = 0
@@ -78,9 +74,7 @@ class Reporter:
             # Apart, so that a slow or failing write of metrics does not silence the signs of life.
             every = intervals(store)
             for write, seconds in ((self.flush, every.metrics), (self._write_progress, every.progress)):
-                threading.Thread(
-                    target=self._repeat, args=(write, seconds), name="outlast-reporter", daemon=True
-                ).start()
+                threading.Thread(None, self._repeat, "outlast-reporter", (write, seconds), daemon=True).start()
 
     def begin(self) -> None:
         self._began_at, self.began = time.time(), time.monotonic()
@@ -105,29 +99,33 @@ class Reporter:
                 self._recent.extend(rows[-1:] if self._recent else (rows[0], rows[-1]))
                 self._latest = self._latest | {name: value for row in rows[-20:] for name, value in row.items()}
 
-    def progress(self) -> Json:
+    def progress(self) -> Progress:
         """What the supervisor and `status` are told."""
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        progress = {
-            "time": time.time(),
-            "step": self.step,
-            "beat": self._watchdog.beat,
-            "facts": self.facts,
-            "metrics_file": self._stream.stored,
-            "phases": dict(self.phases),
-            "peak_memory": torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else peak,
-        }
-        if self.began is not None:
-            progress |= {"began": self._began_at, "seconds": self.seconds, "metrics": self._latest}
-            progress |= {"stepping_seconds": self.stepping_seconds, "blocked_seconds": self.blocked_seconds}
-        if self.last_step not in (None, math.inf):
-            progress["last_step"] = self.last_step
+        peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else peak
+        pace = rate = None
         first, last = (self._recent[0], self._recent[-1]) if self._recent else ({}, {})
         if last and last["step"] > first["step"] and (elapsed := last["time"] - first["time"]) > 0:
-            progress["step_seconds"] = elapsed / (last["step"] - first["step"])
+            pace = elapsed / (last["step"] - first["step"])
             if all(isinstance(row.get("tokens"), int | float) for row in (first, last)):
-                progress["tokens_per_second"] = (last["tokens"] - first["tokens"]) / elapsed
-        return progress
+                rate = (last["tokens"] - first["tokens"]) / elapsed
+        return Progress(
+            time=time.time(),
+            step=self.step,
+            beat=self._watchdog.beat,
+            facts=self.facts,
+            metrics_file=self._stream.stored,
+            phases=dict(self.phases),
+            peak_memory=peak,
+            began=self._began_at,
+            seconds=self.seconds,
+            metrics=self._latest,
+            stepping_seconds=self.stepping_seconds,
+            blocked_seconds=self.blocked_seconds,
+            last_step=None if self.last_step == math.inf else self.last_step,
+            step_seconds=pace,
+            tokens_per_second=rate,
+        )
 
     def end_phase(self, name: str, seconds: float) -> None:
         """In set-up it is stored at once: a rank that is killed for memory leaves no other word of where it was."""

@@ -16,7 +16,7 @@ from outlast.context import arrays, classes
 from outlast.context.stateful import open_object
 from outlast.context.trees import PerRank, Place, dotted, identity
 from outlast.errors import InputError
-from outlast.runs.entries import Json
+from outlast.runs import Json
 
 
 class Restorer:

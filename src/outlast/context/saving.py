@@ -4,17 +4,17 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from outlast.context.follower import Follower
+from outlast.context.journal_view import JournalView
 from outlast.context.reporter import Reporter, as_numbers
 from outlast.context.staging import StagedFile, Staging
-from outlast.runs import layout
-from outlast.runs.entries import Json
+from outlast.runs import Json, Store, layout
+from outlast.runs.entries import CheckpointCommitted
+from outlast.runs.envelope import seal
 from outlast.runs.hashed_files import put_bytes, put_folder
-from outlast.runs.manifest import seal_receipt
-from outlast.runs.store import Store
+from outlast.runs.messages import Receipt
 
 Upload = Callable[[Path, int], str]
 _UPLOAD_TRIES = 4
@@ -29,8 +29,7 @@ class Location:
 
 @dataclass
 class Save:
-    commit: Json
-    """The fields of the journal's entry that the ranks know."""
+    commit: CheckpointCommitted
     contents: Json
     """This rank's part of the manifest, so far without its files."""
     staged: list[StagedFile]
@@ -42,9 +41,9 @@ class Saver:
     """One save at a time, which bounds memory and disk. It uses no collective."""
 
     def __init__(
-        self, store: Store, follower: Follower, reporter: Reporter, staging: Staging, attempt: int, rank: int
+        self, store: Store, journal: JournalView, reporter: Reporter, staging: Staging, attempt: int, rank: int
     ) -> None:
-        self._store, self._follower, self._reporter = store, follower, reporter
+        self._store, self._journal, self._reporter = store, journal, reporter
         self._staging, self._attempt, self._rank = staging, attempt, rank
         self._saves = 0
         self.error: BaseException | None = None
@@ -66,7 +65,7 @@ class Saver:
         try:
             self._write(save)
             self.written.set()
-            self._follower.wait_until(lambda state: state.attempts[self._attempt - 1].commits >= self._saves)
+            self._journal.wait_until(lambda state: state.attempts[self._attempt - 1].commits >= self._saves)
             self.seconds = time.monotonic() - began
         except BaseException as error:
             self.error = error
@@ -77,8 +76,7 @@ class Saver:
     def _write(self, save: Save) -> None:
         self._staging.wait()
         self._reporter.flush()
-        save.commit["metrics"] = as_numbers(save.commit["metrics"])
-        step = save.commit["step"]
+        step, commit = save.commit.step, replace(save.commit, metrics=as_numbers(save.commit.metrics))
         path, files, tensors = layout.checkpoint(self._attempt, step), {}, {}
         for file in save.staged:
             files[file.name] = put_bytes(self._store, f"{path}/{file.name}", file.data)
@@ -86,15 +84,14 @@ class Saver:
         if save.folder:
             try:
                 if save.upload:
-                    save.commit["location"] = _upload(save.upload, save.folder, step)
+                    commit = replace(commit, location=_upload(save.upload, save.folder, step))
                 else:
                     stored = put_folder(self._store, f"{path}/folder-{self._rank}", save.folder)
                     files |= {f"folder-{self._rank}/{name}": file for name, file in stored.items()}
             finally:
                 shutil.rmtree(save.folder.parent, ignore_errors=True)
-        contents = save.contents | {"files": files, "tensors": tensors}
-        receipt = {"commit": save.commit, "contents": contents, "progress": self._reporter.progress()}
-        self._store.write(layout.receipt(self._attempt, step, self._rank), seal_receipt(receipt))
+        receipt = Receipt(commit, save.contents | {"files": files, "tensors": tensors}, self._reporter.progress())
+        self._store.write(layout.receipt(self._attempt, step, self._rank), seal(receipt))
 
 
 def _upload(upload: Upload, folder: Path, step: int) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from outlast.context.arrays import Array, copy_bytes
 from outlast.context.tensor_files import header
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.runs.hashed_files import digest
 
 Copy = tuple[Any, torch.Tensor]

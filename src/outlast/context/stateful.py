@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from outlast.context.classes import SEQUENCES
-from outlast.runs.entries import Json
+from outlast.runs import Json
 
 
 def open_object(value: Any, saved: Any = None) -> tuple[Any, Callable[[Any], Any]] | None:

@@ -18,8 +18,8 @@ import torch
 from outlast.context import arrays, folders, generators
 from outlast.context.agreement import FIELDS, Agreement
 from outlast.context.cadences import Cadences
-from outlast.context.checkpoint import Checkpoint
-from outlast.context.follower import Follower
+from outlast.context.checkpoint import Checkpoint, rank_parts
+from outlast.context.journal_view import JournalView
 from outlast.context.peers import Peers
 from outlast.context.reporter import Reporter
 from outlast.context.saving import Location, Save, Saver, Upload
@@ -29,13 +29,10 @@ from outlast.context.trees import Flattener
 from outlast.context.watchdog import Watchdog
 from outlast.errors import InputError
 from outlast.job.settings import Job
-from outlast.runs import layout, tasks
-from outlast.runs.entries import Json
-from outlast.runs.journal import Journal
-from outlast.runs.state import RunState
-from outlast.runs.store import Store
+from outlast.runs import Cause, Facts, Journal, Json, RunState, Store, layout, messages
+from outlast.runs.entries import CheckpointCommitted
 
-_STOPS = ("budget", "signal")
+_STOPS = (Cause.BUDGET, Cause.SIGNAL)
 # How long a stop waits for a loop that saves when it likes, and never asks `checkpoint_due`.
 _UNASKED_STOP_SECONDS = 20
 _MOST_WARNINGS = 10
@@ -44,8 +41,8 @@ _MOST_WARNINGS = 10
 class AttemptOver(SystemExit):
     """Raised by the report that ends an attempt. `except Exception` does not catch it."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(tasks.STOPPED)
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(messages.STOPPED)
         self.cause = cause
 
 
@@ -59,16 +56,16 @@ class SaveOptions:
 
 
 class Stepper:
-    def __init__(self, store: Store, task: tasks.Task, job: Job, device: torch.device) -> None:
+    def __init__(self, store: Store, task: messages.Task, job: Job, device: torch.device) -> None:
         self.store, self.task, self.job, self.device = store, task, job, device
         self.rank = int(os.environ["RANK"])
         self._hang_seconds, setup_seconds = job.compute.hang_timeout.amount, job.compute.setup_timeout.amount
         self.watchdog = Watchdog(setup_seconds, tick_seconds=min(0.5, self._hang_seconds / 10))
         self.reporter = Reporter(store, task.attempt, self.rank, self.watchdog, device)
-        self.follower = Follower(Journal.open(store))
+        self.journal = JournalView(Journal.open(store))
         self._staging = Staging(self.rank, device)
-        self.saver = Saver(store, self.follower, self.reporter, self._staging, task.attempt, self.rank)
-        self.steps: int | None = task.facts.get("steps")
+        self.saver = Saver(store, self.journal, self.reporter, self._staging, task.attempt, self.rank)
+        self.steps = Facts.load(task.facts).steps
         self.signalled_at: float | None = None
         self.orphaned = False
         """The supervisor has gone. The process ends once the save in flight is written."""
@@ -80,8 +77,8 @@ class Stepper:
 
     def join(self) -> None:
         """The part of starting that can fail, or wait for other ranks."""
-        self.checkpoint = self.follower.look(self._resumed, refresh=False)
-        saved = self.checkpoint._ranks[0] if self.checkpoint else {"counts": {}, "positions": {}}
+        self.checkpoint = self.journal.look(self._resumed, refresh=False)
+        saved = rank_parts(self.checkpoint)[0] if self.checkpoint else {"counts": {}, "positions": {}}
         self.reporter.step = self._resumed_step = self.checkpoint.step if self.checkpoint else 0
         self._cadences = Cadences(self.job, saved["counts"], self.task.used_seconds)
         flags = [f"flag {name}" for name in (*_STOPS, "give up", *self._cadences.timed)]
@@ -97,7 +94,7 @@ class Stepper:
             self.watchdog.beat += 1
             self.watchdog.limit_seconds = self._hang_seconds
             if budget := self.job.budget.time:
-                left = tasks.kill_after_seconds(budget.amount) - self.task.used_seconds
+                left = messages.kill_after_seconds(budget.amount) - self.task.used_seconds
                 self.watchdog.deadline = time.monotonic() + left
 
     def due(self, step: int, last: bool | None, counts: dict[str, float]) -> bool:
@@ -135,7 +132,7 @@ class Stepper:
             return
         self.settle()
         if self.signalled_at:
-            raise AttemptOver("signal")
+            raise AttemptOver(Cause.SIGNAL)
         raise RuntimeError(f"The loop exited with status 0 at step {step}, before its end. To end early, return.")
 
     def finish(self) -> None:
@@ -143,9 +140,8 @@ class Stepper:
         self.agreement.finish()
         saved = max(self._saved_step, self._resumed_step)
         if self.reporter.step > saved:
-            message = (
-                f"The loop returned at step {self.reporter.step}, and no checkpoint holds the steps after {saved}."
-            )
+            step = self.reporter.step
+            message = f"The loop returned at step {step}, and no checkpoint holds the steps after {saved}."
             self.warn(f"{message} Pass last=True to checkpoint_due.")
 
     def warn(self, message: str) -> None:
@@ -190,14 +186,14 @@ class Stepper:
             self._due |= fired
             self.agreement.flags -= fired
 
-    def _stop(self) -> str | None:
+    def _stop(self) -> Cause | None:
         return next((cause for cause in _STOPS if cause in self.agreement.flags), None)
 
     def _own_flags(self) -> set[str]:
         used = self.task.used_seconds + self.reporter.seconds
         flags = self._cadences.by_clock(used) if self.rank == 0 else set()
         if self.signalled_at is not None:
-            flags.add("signal")
+            flags.add(Cause.SIGNAL)
             if time.monotonic() - self.signalled_at > _UNASKED_STOP_SECONDS:
                 flags.add("give up")
         if budget := self.job.budget.time:
@@ -205,7 +201,7 @@ class Stepper:
             until_next_chance = 1.25 * self._step_seconds + (1.5 if self.peers.size > 1 else 0)
             # The save in flight and the last one both have to commit.
             if used + until_next_chance + 2.5 * save_seconds + 0.5 >= budget.amount:
-                flags.add("budget")
+                flags.add(Cause.BUDGET)
             if used >= budget.amount:
                 flags.add("give up")
         return flags
@@ -238,17 +234,15 @@ class Stepper:
         contents: Json = {"tree": tree if self.rank == 0 else None, "has_types": True}
         contents |= {"own": flattener.own, "copies": flattener.copies}
         contents |= {"counts": dict(self._cadences.counts), "positions": dict(self.sharder.positions)}
-        save = Save({}, contents, self._staging.stage(flattener.files, 1 if "lacks" in agreed else self.peers.size))
+        location = checkpoint.uri if isinstance(checkpoint, Location) else None
+        commit = self._commit(step, held, options, location, seconds)
+        save = Save(commit, contents, self._staging.stage(flattener.files, 1 if "lacks" in agreed else self.peers.size))
         if "folder" in agreed:
             name, barrier = f"{self.task.run_id}-{self.task.attempt}-{step}", partial(self.agreement.within_save, step)
             with self.watchdog.waiting():
-                save.folder, contents["folder_of"] = folders.stage(
-                    folder, options.keep_folder, name, self.rank, barrier
-                )
+                taken = folders.stage(folder, options.keep_folder, name, self.rank, barrier)
+                save.folder, contents["folder_of"] = taken
             save.upload = options.upload
-        save.commit = self._commit(step, held, options) | {"seconds": seconds}
-        if isinstance(checkpoint, Location):
-            save.commit["location"] = checkpoint.uri
         self.saver.begin(save)
         self._saved_step, self._due = step, set()
         self._blocked_since(began)
@@ -270,15 +264,17 @@ class Stepper:
                 hold = not self.saver.idle.wait(0.02)
                 self._raise_background_error()
                 if not hold and self.rank == 0 and not self._stop():
-                    hold = self.follower.look(RunState.backlog, refresh=False) >= limit
-                    if hold and (hold := self.follower.look(RunState.backlog) >= limit):
+                    hold = self.journal.look(RunState.backlog, refresh=False) >= limit
+                    if hold and (hold := self.journal.look(RunState.backlog) >= limit):
                         time.sleep(0.05 if self.store.is_local else 0.25)
                 agreed = self.agreement.at_save(step, mine | ({"hold": 1} if hold else {}))
                 if "hold" not in agreed:
                     self._take_clock_flags()
                     return agreed
 
-    def _commit(self, step: int, held: Json, options: SaveOptions) -> Json:
+    def _commit(
+        self, step: int, held: Json, options: SaveOptions, location: str | None, seconds: float
+    ) -> CheckpointCommitted:
         if unknown := [name for name in options.evals if name not in self.job.evals]:
             raise InputError(f"The report asks for the eval {unknown[0]}, which the job's evals section does not have.")
         due: Json = {name: {} for name in self.job.evals if self._is_last or f"evals.{name}.every" in self._due}
@@ -286,14 +282,16 @@ class Stepper:
             due |= json.loads(json.dumps({name: dict(params) for name, params in options.evals.items()}))
         except TypeError as error:
             raise InputError(f"An eval's parameters must be what JSON can hold: {error}.") from None
-        return {
-            "step": step,
-            "metrics": held,
-            "due": due,
-            "milestone": "checkpoint.keep_every" in self._due,
-            "name": options.name,
-            "blocked_seconds": self.reporter.blocked_seconds,
-        }
+        return CheckpointCommitted(
+            step=step,
+            metrics=held,
+            due=due,
+            milestone="checkpoint.keep_every" in self._due,
+            name=options.name,
+            location=location,
+            seconds=seconds,
+            blocked_seconds=self.reporter.blocked_seconds,
+        )
 
     def _blocked_since(self, began: float) -> None:
         blocked = time.monotonic() - began

@@ -20,7 +20,7 @@ import torch
 from outlast.context import arrays, classes
 from outlast.context.stateful import open_object
 from outlast.errors import InputError
-from outlast.runs.entries import Json
+from outlast.runs import Json
 
 Place = tuple[Any, ...]
 """The keys that lead from the top of a tree to a value."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from outlast.runs import tasks
+from outlast.runs import messages
 
 
 class Watchdog:
@@ -38,9 +38,9 @@ class Watchdog:
             # Ticks, not the clock: a process that was paused as a whole has not hung.
             seen, silent = self.beat, silent + self._tick_seconds if self.beat == seen else 0
             if silent > self.limit_seconds:
-                _exit(tasks.HUNG, f"No step has ended for {self.limit_seconds:g} s. Every thread's stack follows.")
+                _exit(messages.HUNG, f"No step has ended for {self.limit_seconds:g} s. Every thread's stack follows.")
             if time.monotonic() > self.deadline:
-                _exit(tasks.OVER_BUDGET, "Training did not end inside its budget. Every thread's stack follows.")
+                _exit(messages.OVER_BUDGET, "Training did not end inside its budget. Every thread's stack follows.")
 
 
 def _exit(status: int, reason: str) -> NoReturn:

@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeInt, ValidationError
 
 from outlast.errors import InputError
 from outlast.evals.icl import Task
-from outlast.evals.results import Prepared, Scored, digest_of
+from outlast.evals.results import Inputs, Prepared, Scored, digest_of
 from outlast.job.eval_settings import GauntletEval, IclTask
 from outlast.job.section import Section
-from outlast.job.settings import Job, place_of
+from outlast.job.settings import place_of
 from outlast.job.yaml_files import parse_yaml, read_text
 
 S = TypeVar("S", bound=Section)
@@ -48,19 +48,19 @@ class _Term(NamedTuple):
     offset: float
 
 
-def prepare_gauntlet(spec: GauntletEval, job: Job, tokenizer: Any, config: Any, key: str, kept: Any = None) -> Prepared:
+def prepare_gauntlet(spec: GauntletEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
     texts = kept["texts"] if kept else {name: _text(spec, name, key) for name in ("tasks", "gauntlet")}
     tree, places = _parsed(texts["tasks"], spec.tasks)
-    roots = _roots(spec, job.workdir)
+    roots = _roots(spec, inputs.workdir)
     tasks, absent, files = {}, [], [spec.tasks, *filter(None, [spec.gauntlet])]
     for label, settings in _listed_tasks(tree, places).items():
         path, rows = kept["rows"].get(label, (None, None)) if kept else (_find(settings.dataset_uri, roots), None)
         files.append(path or settings.dataset_uri)
         if path:
-            found = settings.model_copy(
-                update={"dataset_uri": path, "batch_size": spec.batch_size or settings.batch_size}
-            )
-            tasks[label] = Task(found, spec.limit, tokenizer, config, f"{key}.tasks", job.data.rules, rows)
+            batch_size = spec.batch_size or settings.batch_size
+            found = settings.model_copy(update={"dataset_uri": path, "batch_size": batch_size})
+            rules = inputs.data.rules
+            tasks[label] = Task(found, spec.limit, inputs.tokenizer, inputs.config, f"{key}.tasks", rules, rows)
         else:
             absent.append(f"{label} ({settings.dataset_uri.rpartition('/')[2]})")
     where = " or ".join(dict.fromkeys(map(str, roots)))
@@ -175,14 +175,11 @@ def _combinations(gauntlet: Gauntlet, sizes: dict[str, int]) -> tuple[dict[str, 
             {"EQUAL": 1, "SAMPLE_SZ": rows, "LOG_SAMPLE_SZ": max(math.log2(rows), 1)}[gauntlet.weighting]
             for rows in (sizes[benchmark.metric] for benchmark in category.benchmarks)
         ]
-        combined[category.name] = [
-            _Term(
-                benchmark.metric,
-                weight / sum(weights) / (1 - benchmark.random_baseline * gauntlet.rescale_accuracy),
-                benchmark.random_baseline * gauntlet.subtract_random_baseline,
-            )
-            for benchmark, weight in zip(category.benchmarks, weights, strict=True)
-        ]
+        combined[category.name] = []
+        for benchmark, weight in zip(category.benchmarks, weights, strict=True):
+            scale = weight / sum(weights) / (1 - benchmark.random_baseline * gauntlet.rescale_accuracy)
+            offset = benchmark.random_baseline * gauntlet.subtract_random_baseline
+            combined[category.name].append(_Term(benchmark.metric, scale, offset))
     for average, members in gauntlet.averages.items():
         if missing := [name for name in members if name not in combined]:
             notes.append(f"{average} has no score: it lacks {', '.join(missing)}.")

@@ -16,25 +16,24 @@ import numpy as np
 
 from outlast.errors import InputError
 from outlast.evals.likelihood import Request, likelihoods
-from outlast.evals.results import Prepared, Scored, digest_of
+from outlast.evals.results import Inputs, Prepared, Scored, digest_of
 from outlast.job.directions import Mode
 from outlast.job.eval_settings import HarnessEval
-from outlast.job.settings import Job
+from outlast.models.hub_retries import patiently
 from outlast.text import did_you_mean, needs_extra
-from outlast.training.hub_retries import patiently
 
 _SEED = 1234  # the harness's own default
 _BOOTSTRAP_SAMPLES = 1000
 _GENERATION_ROWS = 8
 
 
-def prepare_harness(spec: HarnessEval, job: Job, tokenizer: Any, key: str) -> Prepared:
+def prepare_harness(spec: HarnessEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
     if not importlib.util.find_spec("lm_eval"):
         raise InputError(f"{key} {needs_extra('harness')}", key)
-    with _harness_run(job.workdir):
+    with _harness_run(inputs.workdir):
         loaded = _load(spec, f"{key}.tasks")
         content = {name: _content(task, spec.limit, f"{key}.tasks") for name, task in loaded["tasks"].items()}
-        if job.data.rules > 1:
+        if inputs.data.rules > 1:
             content = {name: content[name] + _rows_hash(task, spec.limit) for name, task in loaded["tasks"].items()}
     metrics = [f"{group}/*" for group in loaded["groups"]]
     modes: dict[str, Mode] = {}
@@ -50,8 +49,8 @@ def prepare_harness(spec: HarnessEval, job: Job, tokenizer: Any, key: str) -> Pr
     def score(model: Any, kernels: str) -> Scored:
         from lm_eval.evaluator import evaluate
 
-        with _harness_run(job.workdir):
-            adapted = _adapted(model, kernels, tokenizer, spec.batch_size)
+        with _harness_run(inputs.workdir):
+            adapted = _adapted(model, kernels, inputs.tokenizer, spec.batch_size)
             return _scored(evaluate(adapted, loaded, limit=spec.limit, bootstrap_iters=_BOOTSTRAP_SAMPLES), loaded)
 
     data = [file for task in loaded["tasks"].values() for file in _data_of(task)]
@@ -198,13 +197,10 @@ def _scored(results: dict[str, Any], loaded: dict[str, Any]) -> Scored:
             metric, comma, filter_name = name.partition(",")
             if comma and not metric.endswith("_stderr") and isinstance(value, int | float | np.number):
                 stderr = values.get(f"{metric}_stderr,{filter_name}")
-                scored.add(
-                    _metric_name(task, metric, filter_name),
-                    float(value),
-                    values.get("sample_len", 0),
-                    float(stderr) if isinstance(stderr, int | float) else None,
-                    results["higher_is_better"].get(task, {}).get(metric) is False,
-                )
+                stderr = float(stderr) if isinstance(stderr, int | float) else None
+                is_loss = results["higher_is_better"].get(task, {}).get(metric) is False
+                rows = values.get("sample_len", 0)
+                scored.add(_metric_name(task, metric, filter_name), float(value), rows, stderr, is_loss)
     for task, samples in results["samples"].items():
         scored.rows += [_row(loaded["tasks"][task], sample) for sample in samples]
     return scored

@@ -9,15 +9,20 @@ import torch
 from transformers import GenerationConfig
 
 from outlast.errors import InputError
-from outlast.evals.generation import context_limit, generate
 from outlast.evals.icl_rows import Row, fewshot_picks, preamble, questions, read_task, worked_answer
 from outlast.evals.likelihood import Likelihood, Request, likelihoods
-from outlast.evals.results import Prepared, Scored, digest_of
-from outlast.job.eval_settings import IclTask
+from outlast.evals.results import Inputs, Prepared, Scored, digest_of
+from outlast.job.eval_settings import IclEval, IclTask
+from outlast.models.generation import context_limit, generate
 
 _PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation + "‘’´", " "))
 # llm-foundry's allowance for a chain of thought longer than any in the file.
 _EXTRA_THOUGHT_TOKENS = 10
+
+
+def prepare_icl(spec: IclEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
+    task = Task(spec, spec.limit, inputs.tokenizer, inputs.config, f"{key}.dataset_uri", inputs.data.rules, kept)
+    return task.prepared()
 
 
 class Task:
@@ -172,9 +177,8 @@ class Task:
         task, room = self.settings, self.max_len - self.generation["max_new_tokens"]
         prompts = [context[-room:] for (context,) in contexts]
         torch.manual_seed(task.fewshot_random_seed)  # generation_kwargs may ask for sampling
-        outputs = generate(
-            model, self.tokenizer, prompts, self.generation, task.batch_size, task.early_stopping_criteria
-        )
+        stops = task.early_stopping_criteria
+        outputs = generate(model, self.tokenizer, prompts, self.generation, task.batch_size, stops)
         results = [judge_output(task, row, output.text) for row, output in zip(self.scored_rows, outputs, strict=True)]
         return results, sum(len(context) > room for (context,) in contexts)
 

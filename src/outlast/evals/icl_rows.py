@@ -4,9 +4,9 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from outlast.data.reading import read_rows
 from outlast.errors import InputError
 from outlast.job.eval_settings import IclTask
-from outlast.training.data import read_rows
 
 Row = dict[str, Any]
 
@@ -63,9 +63,8 @@ def _gold(value: Any, options: int, place: str) -> int:
     for index in range(options):
         if not isinstance(value, bool) and value in (index, str(index)):
             return index
-    raise InputError(
-        f"{place}: gold is {value!r:.60}, and the row has {options} options. Give a number from 0 to {options - 1}."
-    )
+    fix = f"Give a number from 0 to {options - 1}."
+    raise InputError(f"{place}: gold is {value!r:.60}, and the row has {options} options. {fix}")
 
 
 def fewshot_picks(rows: int, shots: int, seed: int) -> Iterator[list[int]]:

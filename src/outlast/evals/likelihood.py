@@ -12,15 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from outlast.training.data import Row
-from outlast.training.forward import Forward
-from outlast.training.hardware import DTYPES
+from outlast.models.families import family_of
+from outlast.models.forward import Forward
+from outlast.models.hardware import DTYPES
+from outlast.models.rows import Row
 
-# These take position from `position_ids` alone and obey a 4-D mask. Each has a test against the plain forward pass.
-SHARING_MODEL_TYPES = frozenset(
-    {"cohere", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2"}
-    | {"phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"}
-)
 # On a CPU, larger batches leave the cache and gain nothing.
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 _LOGIT_ROWS = 128
@@ -97,7 +93,7 @@ def precision_of(model: Any) -> str:
 
 def _sharing_reach(config: Any) -> float:
     """The longest request that a tree scores exactly: our mask has no window, and some rotations depend on length."""
-    if config.model_type not in SHARING_MODEL_TYPES:
+    if not family_of(config).shares_prefixes:
         return 0
     limits = (getattr(config, name, None) for name in ("sliding_window", "original_max_position_embeddings"))
     return min(limit or math.inf for limit in limits)

@@ -1,14 +1,38 @@
-"""What an eval is once its files are read, and what it returns."""
+"""What an eval is prepared with, what it is once its files are read, and what it returns."""
 
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import xxhash
 
 from outlast.job.directions import Mode
+from outlast.job.resolved import DataSpec
+
+
+class Scorer(Protocol):
+    """The job's objective on some examples, which the `loss` eval is handed."""
+
+    metrics: tuple[str, ...]
+    lower_is_better: tuple[str, ...]
+    log_perplexity: str | None
+
+    def before_loading(self, precision: str, device: Any) -> None: ...
+
+    def score(self, model: Any, kernels: str, batch_size: int | None) -> list[dict[str, float]]:
+        """For each example its sums. A metric's mean is its total over the total of "weight"."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    data: DataSpec
+    tokenizer: Any
+    config: Any
+    scorer: Callable[[Any], Scorer]
+    workdir: str | None
+    places: dict[str, str]
 
 
 @dataclass

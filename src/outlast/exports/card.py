@@ -6,65 +6,56 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
-from typing import Any
 
-from outlast.evals.results import Scored
-from outlast.exports.quantizing import FORMATS, short_names
+from outlast.exports.formats import FORMATS
 from outlast.job.paths import map_paths
-from outlast.job.settings import Job
+from outlast.job.resolved import ModelJob
+from outlast.runs.entries import Score
+from outlast.runs.messages import Scoring
 from outlast.text import score_text, size_text
+
+Scores = Mapping[str, Score]
 
 
 def model_card(
-    job: Job,
-    name: str,
-    folder: Path,
-    step: int,
-    facts: Mapping[str, Any],
-    scores: Mapping[str, Scored],
-    reference: Mapping[str, Mapping[str, Any]],
-    precisions: Sequence[str],
+    job: ModelJob, asked: Scoring, folder: Path, content: Mapping[str, str], scores: Scores, precisions: Sequence[str]
 ) -> str:
-    assert job.model
-    kind, base = job.exports[name].format, job.model.pretrained
-    front = {"library_name": "peft" if kind == "adapter" else "transformers", "pipeline_tag": "text-generation"}
+    name, step, reference = asked.export, asked.step, asked.reference
+    kind, base = FORMATS[job.exports[name].format], job.model.pretrained
+    library, loader = kind.loader
+    front = {"library_name": library, "pipeline_tag": "text-generation"}
     if base and base == _public(base):
         front["base_model"] = base
-    libraries = ["transformers", *(["peft"] if kind == "adapter" else ["compressed-tensors"] * (kind in FORMATS))]
     about = [
         ("Base model", _public(base) if base else "none: trained from scratch"),
         *([("Revision", job.model.revision)] if job.model.revision else []),
         ("Training", f"{job.train.objective}, step {step}" if step else "none"),
-        *_format_rows(job, kind, folder),
+        *kind.describe(job.model_spec, folder),
         ("Size", weights_text(folder)),
-        ("Seen to load in", " with ".join(f"{library} {version(library)}" for library in libraries)),
+        ("Seen to load in", " with ".join(f"{each} {version(each)}" for each in kind.libraries)),
     ]
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---", ""]
     lines += [f"# {_text(job.name)}: {name}", "", *_table(("", ""), about), "", "## Scores", ""]
     if scores:
         lines += [f"Scored from these files in a new process, in {' and '.join(precisions)}. ± is one standard error."]
-        header = ("Metric", "Rows", "Unquantized" if kind in FORMATS else "Checkpoint", "This export", "Change")
+        header = ("Metric", "Rows", kind.compared_with, "This export", "Change")
         lines += ["", *_table(header, score_rows(scores, reference))]
-        lines += [f"\n{_text(f'{each}: {note}')}" for each, scored in scores.items() for note in scored.notes]
+        lines += [f"\n{_text(f'{each}: {note}')}" for each, scored in scores.items() for note in scored["notes"]]
     else:
         lines += ["The job has no evals. The files were loaded in a new process, and not scored."]
-    loader = "peft import AutoPeftModelForCausalLM" if kind == "adapter" else "transformers import AutoModelForCausalLM"
-    lines += ["", "## Use", "", f"```python\nfrom {loader}", "from transformers import AutoTokenizer", ""]
-    lines += [
-        f"model = {loader.split()[-1]}.from_pretrained(folder)",
-        "tokenizer = AutoTokenizer.from_pretrained(folder)",
-    ]
-    lines += ["```", "", "## Inputs", "", *_table(("Input", "Hash"), facts.get("content", {}).items())]
+    lines += ["", "## Use", "", f"```python\nfrom {library} import {loader}", "from transformers import AutoTokenizer"]
+    lines += ["", f"model = {loader}.from_pretrained(folder)", "tokenizer = AutoTokenizer.from_pretrained(folder)"]
+    lines += ["```", "", "## Inputs", "", *_table(("Input", "Hash"), content.items())]
     return "\n".join([*lines, "", "## Settings", "", "```json", _settings(job, name), "```", ""])
 
 
-def score_rows(scores: Mapping[str, Scored], reference: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, ...]]:
+def score_rows(scores: Scores, reference: Scores) -> list[tuple[str, ...]]:
     """Metric, rows, the reference's score, the export's, and the change."""
     rows: list[tuple[str, ...]] = []
     for name, scored in scores.items():
         known = reference.get(name, {})
-        for metric, after in scored.metrics.items():
-            before, spread = known.get("metrics", {}).get(metric), scored.spread[metric]
+        for metric, after in scored["metrics"].items():
+            before, spread = known.get("metrics", {}).get(metric), scored["spread"][metric]
             was = "-" if before is None else score_text(before, known.get("spread", {}).get(metric))
             change = f"{(after - before) / abs(before):+.2%}" if before else "-"
             rows.append((f"{name}/{metric}", str(spread["rows"]), was, score_text(after, spread), change))
@@ -75,27 +66,12 @@ def weights_text(folder: Path) -> str:
     return f"{size_text(sum(file.stat().st_size for file in folder.glob('*.safetensors')))} of weights"
 
 
-def _format_rows(job: Job, kind: str, folder: Path) -> list[tuple[str, str]]:
-    assert job.model
-    if kind == "adapter":
-        over = " Load the base model in bitsandbytes' nf4, as it was in training." if job.model.quantize else ""
-        return [("Format", f"peft adapters.{over}")]
-    config = json.loads((folder / "config.json").read_bytes())
-    if kind not in FORMATS:
-        return [("Format", f"transformers, {config['dtype']}")]
-    weights = config["quantization_config"]["config_groups"]["group_0"]["weights"]
-    group = f" Groups of {weights['group_size']}, {'a' * (not weights['symmetric'])}symmetric." * ("4" in kind)
-    ignored = short_names(config["quantization_config"]["ignore"])
-    kept = f"embeddings, norms, biases, {ignored}"
-    return [("Format", f"compressed-tensors: {FORMATS[kind]}.{group}"), (f"Kept in {config['dtype']}", kept)]
-
-
 def _public(path: str) -> str:
     """A card travels with the model, so it names files without the folders or buckets that held them."""
     return f".../{PurePath(path).name}" if "://" in path or PurePath(path).is_absolute() else path
 
 
-def _settings(job: Job, name: str) -> str:
+def _settings(job: ModelJob, name: str) -> str:
     sections = {"seed", "model", "data", *(["train"] if job.trains else [])}
     tree = job.model_dump(mode="json", include=sections, exclude_none=True)
     tree["evals"] = {

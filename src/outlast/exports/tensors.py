@@ -1,6 +1,7 @@
 """A checkpoint's model, adapters merged, as a stream of tensors under the names that its files use."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,18 +12,20 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from outlast.job.settings import Job
-from outlast.training.adapters import import_bitsandbytes
-from outlast.training.hub import model_folder, weight_files
-from outlast.training.model import build_model, load_trained, trained_weights
+from outlast.job.resolved import ModelSpec
+from outlast.models.adapters import import_bitsandbytes
+from outlast.models.configs import load_config
+from outlast.models.hardware import DTYPES, choose_precision
+from outlast.models.hub import model_folder, weight_files
+from outlast.models.loading import build_model, load_trained, trained_weights
 
 
 class Layout:
     """The model without its weights: which tensors it has, and what they are called in a file."""
 
-    def __init__(self, job: Job, tokenizer: Any) -> None:
+    def __init__(self, spec: ModelSpec, tokenizer: Any) -> None:
         with torch.random.fork_rng(devices=[]):
-            self.adapted = cast(Any, build_model(job, tokenizer, "fp32", "meta"))
+            self.adapted = cast(Any, build_model(spec, tokenizer, "fp32", "meta"))
         self.model: Any = self.adapted.get_base_model() if hasattr(self.adapted, "peft_config") else self.adapted
         self.adapters = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, LoraLayer)}
         ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
@@ -49,6 +52,25 @@ class Layout:
         return {name: tensor} if name in self.stored else self.as_stored({name: tensor})
 
 
+class Source:
+    """What is exported: a checkpoint's weights and the precision of its training, or else the starting model."""
+
+    def __init__(
+        self, spec: ModelSpec, tokenizer: Any, weights: Mapping[str, Tensor] | None = None, precision: str | None = None
+    ) -> None:
+        self.spec, self.tokenizer, self.weights = spec, tokenizer, weights
+        name, self.config = spec.pretrained, load_config(spec, tokenizer)
+        found = model_folder(name, spec.revision, weights=False, key="model.pretrained") if name else (None, None)
+        self.folder, self.commit = found
+        # A trained model is stored as it was computed, so that loading it repeats its scores. Others keep their type.
+        computed = DTYPES[precision or choose_precision(spec.precision, "cpu")]
+        self.dtype: torch.dtype = computed if weights is not None else self.config.dtype or torch.float32
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.spec, self.tokenizer)
+
+
 class _Files:
     """The pretrained model's safetensors."""
 
@@ -58,9 +80,8 @@ class _Files:
         for file in filter(Path.exists, files):
             with safe_open(file, "pt") as opened:
                 # A base model's files, such as GPT-2's, leave the prefix out.
-                self._places |= {
-                    alias: (file, name) for name in opened.offset_keys() for alias in (name, prefix + name)
-                }
+                names = opened.offset_keys()
+                self._places |= {alias: (file, name) for name in names for alias in (name, prefix + name)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -72,15 +93,13 @@ class _Files:
             return opened.get_tensor(stored_name)
 
 
-def stream_tensors(
-    job: Job, tokenizer: Any, layout: Layout, weights: Mapping[str, Tensor] | None, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    """Each of `layout.stored`. Merged layers are in `dtype`; the others are as they were saved."""
-    assert job.model
-    name, folder = job.model.pretrained, None
-    full = weights if weights is not None and not job.model.lora else {}
+def stream_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
+    """Each of `layout.stored`. Merged layers are in the source's dtype; the others are as they were saved."""
+    spec, tokenizer, layout, weights, dtype = source.spec, source.tokenizer, source.layout, source.weights, source.dtype
+    name, folder = spec.pretrained, None
+    full = weights if weights is not None and not spec.lora else {}
     if name:
-        folder, _ = model_folder(name, job.model.revision, weights=True, key="model.pretrained")
+        folder, _ = model_folder(name, spec.revision, weights=True, key="model.pretrained")
     files = _Files(folder, f"{layout.model.base_model_prefix}.")
     trained = set(full)
     parts = {name: layout.stored_parts(name, tensor.to("meta")) for name, tensor in layout.tensors.items()}
@@ -95,7 +114,7 @@ def stream_tensors(
     if not (separable and plain_adapters and all(map(at_hand, layout.tensors))):
         # Pickled weights, or a layout that transformers converts as it loads: only the whole model will do.
         precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-        state = load_trained(job, tokenizer, weights, precision, "cpu").state_dict()
+        state = load_trained(spec, tokenizer, weights, precision, "cpu").state_dict()
         yield from layout.as_stored({name: state[name] for name in layout.tensors}).items()
         return
 
@@ -105,9 +124,9 @@ def stream_tensors(
         if name in trained or not folder:
             yield from layout.stored_parts(name, full[name] if name in trained else blank).items()
             continue
-        for part, source in zip(parts[name], sources, strict=True):
-            tensor = files.read(source)
-            if job.model.quantize and name.endswith(".weight"):
+        for part, stored in zip(parts[name], sources, strict=True):
+            tensor = files.read(stored)
+            if spec.quantize and name.endswith(".weight"):
                 tensor = _as_training_saw_it(tensor.to(dtype), layout.model, path)
             if weights is not None and path in layout.adapters:
                 layer = layout.adapters[path]

@@ -11,7 +11,9 @@ from outlast.job.section import Section
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
-class Compute(Section):
+class Resources(Section):
+    """What every launcher is asked for."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     launcher: Literal["local", "slurm", "ray", "platform"] = "local"
@@ -26,8 +28,6 @@ class Compute(Section):
     """Slurm and Ray: GPUs to ask for on each."""
     threads: PositiveInt | None = None
     """CPU threads for each rank. By default `OMP_NUM_THREADS`, or the rank's share of the cores."""
-    min_ranks: PositiveInt | None = None
-    """Ray: go on with as few ranks as this when a node is lost."""
     max_failures: NonNegativeInt = 3
     """Restarts after failures, for one `outlast run`. Preemptions never count, and kills only until the next commit."""
     hang_timeout: Time = Duration(600, "seconds")
@@ -40,6 +40,15 @@ class Compute(Section):
     """Environment variables for ranks and workers. They are recorded in the run."""
     secrets: list[Variable] = []
     """Names of variables to forward. Their values are never recorded, and are masked in logs."""
+
+    @model_validator(mode="after")
+    def _fills_nodes(self) -> Self:
+        if self.ranks != "auto" and self.ranks < self.nodes:
+            raise InputError(f"{self.ranks} ranks cannot fill compute.nodes, which is {self.nodes}", "compute.ranks")
+        return self
+
+
+class Slurm(Resources):
     partition: str | None = None
     """Slurm: the partition."""
     account: str | None = None
@@ -50,6 +59,18 @@ class Compute(Section):
     """Slurm: the length of one allocation. The run continues in the next."""
     sbatch: list[str] = []
     """Slurm: further arguments for `sbatch`, such as `--mem=200G`. They override what the other keys ask for."""
+
+    @model_validator(mode="after")
+    def _has_gpus(self) -> Self:
+        gpus = self.nodes * (self.gpus_per_node or 0)
+        if self.launcher == "slurm" and self.ranks != "auto" and 0 < gpus < self.ranks:
+            raise InputError(f"{self.ranks} ranks need a GPU each, and compute asks for {gpus}", "compute.ranks")
+        return self
+
+
+class Ray(Resources):
+    min_ranks: PositiveInt | None = None
+    """Ray: go on with as few ranks as this when a node is lost."""
     address: str | None = None
     """Ray: the cluster's address. By default `RAY_ADDRESS`, or the cluster on this machine."""
 
@@ -57,13 +78,10 @@ class Compute(Section):
     def _consistent(self) -> Self:
         if self.address == "local":
             raise InputError("compute.address must name a cluster that is running, as HOST:PORT", "compute.address")
-        if self.ranks == "auto":
-            return self
-        if self.ranks < self.nodes:
-            raise InputError(f"{self.ranks} ranks cannot fill compute.nodes, which is {self.nodes}", "compute.ranks")
-        if (self.min_ranks or 0) > self.ranks:
+        if self.ranks != "auto" and (self.min_ranks or 0) > self.ranks:
             raise InputError(f"compute.min_ranks is more than the {self.ranks} ranks", "compute.min_ranks")
-        if self.gpus_per_node and self.launcher == "slurm" and self.ranks > self.nodes * self.gpus_per_node:
-            gpus = self.nodes * self.gpus_per_node
-            raise InputError(f"{self.ranks} ranks need a GPU each, and compute asks for {gpus}", "compute.ranks")
         return self
+
+
+class Compute(Ray, Slurm):
+    """A job may hold every launcher's keys, so that one override moves it to another."""

@@ -9,11 +9,9 @@ from pydantic import AfterValidator, PlainSerializer, PlainValidator, WithJsonSc
 
 Unit = Literal["steps", "epochs", "examples", "tokens", "seconds", "share"]
 
+_COUNTS: tuple[Unit, ...] = ("steps", "epochs", "examples", "tokens")
 _UNITS: dict[str, tuple[Unit, float]] = {
-    **dict.fromkeys(("step", "steps"), ("steps", 1)),
-    **dict.fromkeys(("epoch", "epochs"), ("epochs", 1)),
-    **dict.fromkeys(("example", "examples"), ("examples", 1)),
-    **dict.fromkeys(("token", "tokens"), ("tokens", 1)),
+    **{name: (unit, 1) for unit in _COUNTS for name in (unit.removesuffix("s"), unit)},
     **dict.fromkeys(("s", "sec", "second", "seconds"), ("seconds", 1)),
     **dict.fromkeys(("m", "min", "minute", "minutes"), ("seconds", 60)),
     **dict.fromkeys(("h", "hour", "hours"), ("seconds", 3600)),

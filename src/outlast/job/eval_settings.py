@@ -3,15 +3,8 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from outlast.job.durations import Cadence, Duration, Time
 from outlast.job.section import Name, OneOrMore, Section, Texts
@@ -39,7 +32,7 @@ class Eval(Section):
     batch_size: PositiveInt | None = None
     """Rows in one forward pass. It changes speed and memory, not the score."""
     precision: Precision = "auto"
-    """What products are computed in. `auto` is fp32 if `train.precision` is, and else bf16 where the device has it."""
+    """What matmuls are computed in. `auto` is fp32 if `train.precision` is, and else bf16 where the device has it."""
     baseline: bool = True
     """Also score the pretrained model, as step 0."""
     timeout: Time = Duration(7200, "seconds")
@@ -116,7 +109,7 @@ class Pattern(Section):
     regex: str
     """Its first group, or else its whole match, is taken from the output and from the row's answer."""
 
-    @field_validator("regex")
+    @pydantic.field_validator("regex")
     @classmethod
     def _compiles(cls, regex: str) -> str:
         try:
@@ -202,6 +195,9 @@ class MaxDrop(Section):
     """How much worse than the checkpoint the export may score: 0.01 is 1%."""
 
 
+GROUPED_FORMATS = ("int4", "w4a8")
+
+
 class Export(Section):
     format: Literal["hf", "adapter", "int8", "int4", "fp8", "w4a8"] = "hf"
     """What to write."""
@@ -214,6 +210,6 @@ class Export(Section):
 
     @model_validator(mode="after")
     def _grouped(self) -> Self:
-        if self.group_size and self.format not in ("int4", "w4a8"):
+        if self.group_size and self.format not in GROUPED_FORMATS:
             raise ValueError(f"{self.format} has no groups. Remove group_size, or use int4 or w4a8")
         return self

@@ -8,6 +8,7 @@ from typing import Any
 from xxhash import xxh3_64
 
 from outlast.job.paths import map_paths
+from outlast.job.section import Section
 from outlast.job.settings import Job
 
 _IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
@@ -25,26 +26,21 @@ def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """For each key whose value differs, a sentence."""
-    return {
-        key: f"{key} has changed"
-        if key.startswith("the content")
-        else f"{key} was {old.get(key)}, and is now {new.get(key)}"
-        for key in {**old, **new}
-        if old.get(key) != new.get(key)
-    }
+    changed = {k: f"was {old.get(k)}, and is now {new.get(k)}" for k in {**old, **new} if old.get(k) != new.get(k)}
+    return {key: f"{key} {'has changed' if key.startswith('the content') else how}" for key, how in changed.items()}
 
 
 def work_keys(job: Job, eval_content: Mapping[str, str]) -> dict[str, str]:
     """A hash for each `eval/<name>` and `export/<name>`. A result stands while its hash does."""
-    keys = {}
-    for kind, section in (("eval", job.evals), ("export", job.exports)):
-        for name, spec in section.items():
-            # Defaults are left out, so that a key added in a later release voids no result.
-            given = spec.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
-            named = map_paths({f"{kind}s": {name: given}}, lambda _, __, path: _name(path))
-            content = eval_content.get(name) if kind == "eval" else None
-            keys[f"{kind}/{name}"] = xxh3_64(json.dumps([named, content], sort_keys=True).encode()).hexdigest()
-    return keys
+    evals = {f"eval/{name}": work_key("eval", name, spec, eval_content.get(name)) for name, spec in job.evals.items()}
+    return evals | {f"export/{name}": work_key("export", name, spec, None) for name, spec in job.exports.items()}
+
+
+def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:
+    # Defaults are left out, so that a key added in a later release voids no result.
+    given = spec.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
+    named = map_paths({f"{kind}s": {name: given}}, lambda _, __, path: _name(path))
+    return xxh3_64(json.dumps([named, content], sort_keys=True).encode()).hexdigest()
 
 
 def _name(path: str) -> str:

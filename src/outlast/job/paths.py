@@ -10,26 +10,23 @@ from typing import Any, Literal
 Kind = Literal["file", "data", "model", "code"]
 
 # List indices are left out of these keys.
-_KINDS: dict[str, Kind] = {
-    "workdir": "file",
-    "entrypoint": "code",
-    "model.pretrained": "model",
-    "model.tokenizer": "model",
-    "train.teacher": "model",
-    "data.train": "data",
-    "data.train.path": "data",
-    "data.validation": "data",
-    "data.chat_template": "file",
-    "evals.*.data": "data",
-    "evals.*.data.*": "data",
-    "evals.*.dataset_uri": "file",
-    "evals.*.tasks": "model",
-    "evals.*.gauntlet": "file",
-    "evals.*.data_root": "file",
-    "evals.*.function": "code",
+_KINDS: dict[Kind, tuple[str, ...]] = {
+    "file": ("workdir", "data.chat_template", "evals.*.dataset_uri", "evals.*.gauntlet", "evals.*.data_root"),
+    "data": ("data.train", "data.train.path", "data.validation", "evals.*.data", "evals.*.data.*"),
+    "model": ("model.pretrained", "model.tokenizer", "train.teacher", "evals.*.tasks"),
+    "code": ("entrypoint", "evals.*.function"),
 }
 _NOT_PATHS = {"model.tokenizer": "bytes", "data.chat_template": "none", "data.validation": r"[\d.]+(e-?\d+)? ?%?"}
 _FILE_ENDING = r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|arrow|npy|ya?ml|gz|bz2|xz|zst|zip)$"
+# Azure writes the container where other URLs have a user's name.
+_AZURE_CONTAINER = re.compile(
+    r"\b(?:abfss?|az)://[\w$-]+@[\w-]+\.(?:dfs|blob)\.(?:core\.windows\.net|fabric\.microsoft\.com)(?![\w.:@-])"
+)
+
+
+def names_a_user(text: str) -> bool:
+    """Whether a URL in the text has a user's name, a key or a password before its host."""
+    return bool(re.search(r"://[^/\n]*@", _AZURE_CONTAINER.sub("", text)))
 
 
 def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str | int, ...] = ()) -> Any:
@@ -40,8 +37,8 @@ def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str
         return [map_paths(value, change, (*key, index)) for index, value in enumerate(tree)]
     names = [part for part in key if isinstance(part, str)]
     if isinstance(tree, str) and not re.fullmatch(_NOT_PATHS.get(".".join(names), "(?!)"), tree):
-        for pattern, kind in _KINDS.items():
-            if pattern.count(".") == len(names) - 1 and fnmatchcase(".".join(names), pattern):
+        for kind, patterns in _KINDS.items():
+            if any(each.count(".") == len(names) - 1 and fnmatchcase(".".join(names), each) for each in patterns):
                 return change(".".join(map(str, key)), kind, tree)
     return tree
 

@@ -51,14 +51,12 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
 def validate_job(tree: dict[str, Any], places: dict[str, str]) -> Job:
     expanded_size(tree, place_of("", places))
     try:
-        job = Job.model_validate(tree)
+        return Job.model_validate(tree).placed(places)
     except ValidationError as error:
         # Each member of a union complains about the same key; the first is enough.
         problems = dict(reversed([_explain(detail, tree) for detail in error.errors()[:_EXPLAINED]]))
         lines = [f"{place_of(key, places)}: {text}" for key, text in reversed(problems.items())]
         raise InputError("\n".join(lines[:10])) from None
-    job._places = places
-    return job
 
 
 def _as_json(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -129,14 +127,9 @@ def _explain(detail: ErrorDetails, tree: Any) -> tuple[str, str]:
 
 
 _OTHER_NAMES = {
-    "learning_rate": "train.lr",
-    "epochs": "train.duration",
-    "num_train_epochs": "train.duration",
-    "max_steps": "train.duration",
-    "steps": "train.duration",
-    "max_length": "data.seq_len",
-    "max_seq_len": "data.seq_len",
-    "r": "model.lora.rank",
+    **{"learning_rate": "train.lr", "r": "model.lora.rank"},
+    **dict.fromkeys(("epochs", "num_train_epochs", "max_steps", "steps"), "train.duration"),
+    **dict.fromkeys(("max_length", "max_seq_len"), "data.seq_len"),
 }
 
 

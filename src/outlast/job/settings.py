@@ -1,6 +1,8 @@
 """A whole job."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
@@ -8,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_vali
 from outlast.errors import InputError
 from outlast.job.compute_settings import Compute
 from outlast.job.durations import Cadence, Duration, Time
-from outlast.job.eval_settings import AnyEval, Best, Export, ModelEval
+from outlast.job.eval_settings import AnyEval, Best, EvalCompute, Export, ModelEval
 from outlast.job.section import Name, Section
 from outlast.job.tracker_settings import Trackers
 from outlast.job.training_settings import Data, Model, Train
@@ -78,16 +80,24 @@ class Job(Section):
         """All but the `python` and `command` evals, which take a checkpoint and not a model."""
         return {name: spec for name, spec in self.evals.items() if isinstance(spec, ModelEval)}
 
+    @property
+    def eval_compute(self) -> dict[str, EvalCompute]:
+        """Of the evals that have resources of their own."""
+        return {name: spec.compute for name, spec in self.evals.items() if spec.compute}
+
     def changed(self, **sections: dict[str, Any]) -> Self:
         """A copy with those settings of those sections replaced. It is not validated again."""
         copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         return self.model_copy(update=copies)
 
-    def about(self, pretrained: str | None, revision: str | None = None) -> Self:
-        """A job about another model, taken as it is."""
-        assert self.model
-        model = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.model.trust_remote_code)
-        return self.model_copy(update={"model": model}).changed(data={"train": []})
+    def placed(self, places: dict[str, str]) -> Self:
+        self._places = places
+        return self
+
+    @property
+    def places(self) -> dict[str, str]:
+        """Where each key was written."""
+        return self._places
 
     def place(self, key: str) -> str:
         """Where `key`, or else the nearest section around it, was written: `job.yaml:14`."""
@@ -96,6 +106,13 @@ class Job(Section):
     def located(self, error: InputError) -> InputError:
         """`error`, with the file and line of its setting in front."""
         return InputError(f"{self.place(error.key)}: {error}") if error.key and self._places else error
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self.located(error) from None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,10 +1,12 @@
 """The `trackers` section."""
 
+import os
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from outlast.errors import InputError
 from outlast.job.durations import Duration, Time
 from outlast.job.section import Section
 
@@ -24,10 +26,20 @@ def is_web_address(url: str) -> bool:
         has_host = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
-    return has_host and "@" not in parts.netloc and all("!" <= letter <= "~" for letter in url)
+    return has_host and "@" not in parts.netloc and all("!" <= char <= "~" for char in url)
 
 
-class Wandb(Section):
+class Tracker(Section):
+    @property
+    def secrets(self) -> list[str]:
+        """The environment variables that it needs, and whose values must never be shown."""
+        return []
+
+    def check_environment(self) -> None:
+        """Raises InputError if those are not as it needs them."""
+
+
+class Wandb(Tracker):
     project: str = Field("outlast", pattern=r"^[^/\\#?%:]+$", max_length=128)
     """The W&B project."""
     entity: str | None = None
@@ -36,7 +48,7 @@ class Wandb(Section):
     """Also report each layer's gradient norm."""
 
 
-class Webhook(Section):
+class Webhook(Tracker):
     url: str | None = None
     """Where to post the run's events. It is recorded in the run."""
     url_env: Variable | None = None
@@ -62,6 +74,23 @@ class Webhook(Section):
             raise ValueError("give either url or url_env")
         return self
 
+    @property
+    def secrets(self) -> list[str]:
+        return [name for name in (self.secret_env, self.url_env) if name]
+
+    def check_environment(self) -> None:
+        for key, variable in (
+            ("trackers.webhook.secret_env", self.secret_env),
+            ("trackers.webhook.url_env", self.url_env),
+        ):
+            if variable and not os.environ.get(variable):
+                # A secret pasted in place of its variable's name must not be repeated.
+                shown = variable if variable.isupper() else "a variable"
+                raise InputError(f"{key} names {shown}, which is not set. Export it.", key)
+        if self.url_env and not is_web_address(os.environ[self.url_env]):
+            problem = f"{self.url_env} must hold an http:// or https:// URL, in ASCII, with no space and no user name."
+            raise InputError(problem, "trackers.webhook.url_env")
+
 
 def _switch_as_section(value: Any) -> Any:
     return {} if value is True else None if value is False else value
@@ -81,6 +110,13 @@ class Trackers(Section):
         return [name for name, settings in self if settings]
 
     @property
+    def sections(self) -> list[Tracker]:
+        return [settings for _, settings in self if isinstance(settings, Tracker)]
+
+    @property
     def secrets(self) -> list[str]:
-        """The environment variables that the trackers need, and whose values must never be shown."""
-        return [name for name in (self.webhook.secret_env, self.webhook.url_env) if name] if self.webhook else []
+        return [name for settings in self.sections for name in settings.secrets]
+
+    @property
+    def layer_grad_norms(self) -> bool:
+        return any(getattr(settings, "layer_grad_norms", False) for settings in self.sections)

@@ -3,16 +3,8 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from outlast.job.durations import Cadence, Duration, Span
 from outlast.job.section import OneOrMore, Section, Texts, as_list
@@ -78,7 +70,7 @@ def _our_fields(columns: dict[str, str]) -> dict[str, str]:
     return columns
 
 
-Columns = Annotated[dict[str, str], AfterValidator(_our_fields)]
+Columns = Annotated[dict[str, str], pydantic.AfterValidator(_our_fields)]
 
 
 class Source(Section):
@@ -99,9 +91,9 @@ def _percent(value: Any) -> Any:
 
 
 class Data(Section):
-    train: Annotated[list[Source], BeforeValidator(_sources)] = []
+    train: Annotated[list[Source], pydantic.BeforeValidator(_sources)] = []
     """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
-    validation: Annotated[Fraction | Annotated[list[str], OneOrMore] | None, BeforeValidator(_percent)] = None
+    validation: Annotated[Fraction | Annotated[list[str], OneOrMore] | None, pydantic.BeforeValidator(_percent)] = None
     """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
     columns: Columns = {}
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
@@ -135,7 +127,7 @@ class Train(Section):
     lr: PositiveFloat | None = None
     """The peak learning rate. By default set from the objective and from which weights are trained."""
     precision: Precision = "auto"
-    """What products are computed in. Trained weights, their gradients and optimizer state are always fp32."""
+    """What matmuls are computed in. Trained weights, their gradients and optimizer state are always fp32."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """The optimizer."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)

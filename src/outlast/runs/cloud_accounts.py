@@ -44,10 +44,8 @@ def _aws(url: str) -> dict[str, Any]:
     """The environment comes before the profile, as it does for `aws`."""
     has_keys = bool(_variable("AWS_ACCESS_KEY_ID")) or _is_true("AWS_SKIP_SIGNATURE")
     has_region = bool(_variable("AWS_REGION", "AWS_DEFAULT_REGION"))
-    files = (
-        _variable("AWS_CONFIG_FILE") or "~/.aws/config",
-        _variable("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials",
-    )
+    config = _variable("AWS_CONFIG_FILE") or "~/.aws/config"
+    files = config, _variable("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials"
     has_profile = _variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE") or any(_user_file(name) for name in files)
     settings: dict[str, Any] = {}
     # obstore finds a machine's role too, but would ask the metadata service where that is switched off.

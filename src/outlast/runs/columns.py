@@ -8,17 +8,11 @@ import json
 import struct
 from contextlib import suppress
 
-from outlast.runs.store import Store
-
 DOUBLE = "<f8"
 
 
 def columns_path(segment: str) -> str:
     return segment.replace("/metrics/", "/columns/").removesuffix(".jsonl") + ".f64"
-
-
-def write_columns(store: Store, segment: str, data: bytes) -> None:
-    store.write(columns_path(segment), to_columns(data), durable=False)
 
 
 def to_columns(data: bytes) -> bytes:

@@ -1,13 +1,56 @@
 """The decisions that a journal holds. Their names and fields are part of the stored format."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from enum import StrEnum, auto
+from typing import Literal, TypedDict
 
 from outlast.runs import layout
+from outlast.runs.hashed_files import Stored
+from outlast.runs.records import Json
 
-Json = dict[str, Any]
 Outcome = Literal["running", "completed", "preempted", "stopped", "failed", "hung", "lost"]
-Ending = Literal["completed", "stopped", "out_of_budget", "failed"]
+Files = dict[str, Stored]
+
+
+class Cause(StrEnum):
+    """Why a process, an attempt or a try ended."""
+
+    COMPLETED = auto()
+    SIGNAL = auto()
+    BUDGET = auto()
+    OVER_BUDGET = auto()
+    KILLED = auto()
+    LOST = auto()
+    HUNG = auto()
+    PEER = auto()  # another rank left
+    UNSEEN = auto()  # its machine does not see the run folder
+    INPUT = auto()
+    FATAL = auto()  # trying again would only repeat it
+    DAMAGED = auto()
+    OUT_OF_MEMORY = auto()
+    ERROR = auto()
+
+    @property
+    def is_orderly(self) -> bool:
+        return self in (Cause.COMPLETED, Cause.SIGNAL, Cause.BUDGET)
+
+    @property
+    def is_final(self) -> bool:
+        return self in (Cause.INPUT, Cause.FATAL, Cause.UNSEEN)
+
+
+class Holder(TypedDict):
+    host: str
+    machine: str
+    pid: int
+    born: int | None
+
+
+class Score(TypedDict, total=False):
+    metrics: Json
+    spread: dict[str, Json]
+    notes: list[str]
+    rows: Stored
 
 
 @dataclass(frozen=True)
@@ -24,7 +67,7 @@ class Claimed:
     """A supervisor took the run, and every earlier one lost it."""
 
     run_id: str
-    holder: Json
+    holder: Holder
     job: Json
     content: dict[str, str]
     """Hashes of the data, tokenizer and model."""
@@ -54,11 +97,11 @@ class FactsRecorded:
 
 @dataclass(frozen=True)
 class CheckpointCommitted:
-    attempt: int
+    attempt: int = 0
     """0 for a checkpoint copied from the parent run."""
-    step: int
-    manifest_hash: str
-    size: int
+    step: int = 0
+    manifest_hash: str = ""
+    size: int = 0
     metrics: Json = field(default_factory=dict)
     due: dict[str, Json] = field(default_factory=dict)
     """The evals to run on it, with the parameters that the report gave each."""
@@ -89,7 +132,7 @@ class CheckpointDamaged:
 @dataclass(frozen=True)
 class AttemptEnded:
     outcome: Outcome
-    cause: str
+    cause: Cause
     message: str = ""
     progress: Json = field(default_factory=dict)
 
@@ -127,10 +170,8 @@ class TryEnded:
     final: bool = False
     """Whether this is the work's result. If not, it is tried again."""
     message: str = ""
-    scores: dict[str, Json] = field(default_factory=dict)
-    """By eval: metrics, spread, notes, and the size and hash of its rows."""
-    files: dict[str, Any] = field(default_factory=dict)
-    """An export's files, with sizes and hashes."""
+    scores: dict[str, Score] = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
     unscored: bool = False
     """The export was written whole and not published. Its files stay until another try has written them again."""
 
@@ -143,30 +184,12 @@ class Warned:
 
 @dataclass(frozen=True)
 class RunEnded:
-    state: Ending
+    state: Literal["completed", "stopped", "out_of_budget", "failed"]
     message: str = ""
     exit_status: int = 0
 
 
-Entry = (
-    Queued
-    | Claimed
-    | AttemptStarted
-    | RanksStarted
-    | FactsRecorded
-    | CheckpointCommitted
-    | CheckpointRetired
-    | CheckpointDamaged
-    | AttemptEnded
-    | TryStarted
-    | TryEnded
-    | Warned
-    | RunEnded
-)
-_KINDS = {kind.__name__: kind for kind in Entry.__args__}
-
-
-def entry_from(kind: str, fields: Json) -> Entry:
-    if kind == "TryStarted":
-        fields = fields | {"work": Work(**fields["work"])}
-    return _KINDS[kind](**fields)
+AttemptEntry = AttemptStarted | RanksStarted | FactsRecorded | AttemptEnded
+CheckpointEntry = CheckpointCommitted | CheckpointRetired | CheckpointDamaged
+Entry = Queued | Claimed | AttemptEntry | CheckpointEntry | TryStarted | TryEnded | Warned | RunEnded
+KINDS = {kind.__name__: kind for kind in Entry.__args__}

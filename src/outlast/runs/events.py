@@ -1,63 +1,46 @@
 """Journal entries as sentences."""
 
-from outlast.runs.entries import (
-    AttemptEnded,
-    AttemptStarted,
-    CheckpointCommitted,
-    CheckpointDamaged,
-    CheckpointRetired,
-    Claimed,
-    Entry,
-    FactsRecorded,
-    Queued,
-    RanksStarted,
-    RunEnded,
-    TryEnded,
-    TryStarted,
-    Warned,
-    Work,
-)
-from outlast.runs.state import EXACTNESS, RunState
+from outlast.runs import entries
+from outlast.runs.entries import Entry, Work
+from outlast.runs.facts import EXACTNESS
+from outlast.runs.state import RunState
 from outlast.text import counted, metrics_text
 
 
 def describe(entry: Entry, before: RunState) -> str:
     match entry:
-        case Queued():
+        case entries.Queued():
             return "queued: " + ", ".join(f"{key} {value}" for key, value in entry.handle.items())
-        case Claimed():
+        case entries.Claimed():
             return f"claimed by process {entry.holder['pid']} on {entry.holder['host']}"
-        case AttemptStarted():
+        case entries.AttemptStarted():
             ranks = counted(entry.ranks, "rank")
             return f"attempt {entry.number} started on {ranks}" + f", from step {entry.resumes}" * bool(entry.resumes)
-        case RanksStarted():
+        case entries.RanksStarted():
             return f"ranks are processes {', '.join(map(str, entry.pids))}"
-        case FactsRecorded():
-            changed = [
-                change_text(name, before.facts[name], value)
-                for name, value in entry.facts.items()
-                if name in EXACTNESS and name in before.facts
-            ]
+        case entries.FactsRecorded():
+            exact = (name for name in entry.facts if name in EXACTNESS and name in before.facts)
+            changed = [change_text(name, before.facts[name], entry.facts[name]) for name in exact]
             return "; ".join(changed) or f"recorded {', '.join(entry.facts)}"
-        case CheckpointCommitted():
+        case entries.CheckpointCommitted():
             return f"checkpoint {entry.step} committed"
-        case CheckpointRetired():
+        case entries.CheckpointRetired():
             return f"checkpoint {entry.step} retired"
-        case CheckpointDamaged():
+        case entries.CheckpointDamaged():
             return f"checkpoint {entry.step} is damaged and set aside: {entry.problem}"
-        case AttemptEnded():
+        case entries.AttemptEnded():
             return f"attempt {len(before.attempts)} {entry.outcome}" + f": {entry.message}" * bool(entry.message)
-        case TryStarted():
+        case entries.TryStarted():
             return f"{_work_text(entry.work)} started"
-        case TryEnded():
+        case entries.TryEnded():
             work = next(started.work for started in before.running if started.number == entry.number)
             own = work.kind == "eval"
             found = {k if own else f"{e}/{k}": v for e, s in entry.scores.items() for k, v in s["metrics"].items()}
             detail = entry.message or metrics_text(found)
             return f"{_work_text(work)} {entry.outcome}" + f": {detail}" * bool(detail)
-        case Warned():
+        case entries.Warned():
             return f"warning: {entry.message}"
-        case RunEnded():
+        case entries.RunEnded():
             return f"run {entry.state.replace('_', ' ')}" + f": {entry.message}" * bool(entry.message)
 
 

@@ -84,7 +84,7 @@ def check_file(store: Store, path: str, stored: Stored, copy_to: Path | None = N
 def get_folder(store: Store, path: str, files: Mapping[str, Stored], folder: Path) -> None:
     for name, stored in files.items():
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
-            raise DamagedError(f"{store.location(path)} lists a file outside itself: {name}")
+            raise DamagedError(f"{store.location(path)} lists a file outside itself: {name}", store.location(path))
         check_file(store, f"{path}/{name}", stored, copy_to=folder / name)
 
 
@@ -102,14 +102,6 @@ def scratch_folder(store: Store, path: str) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def remove_leftovers(store: Store, path: str) -> None:
-    """Remove the scratch folders and partial files of an attempt or a try whose processes have ended."""
-    for name in store.names(path) if store.is_local else ():
-        if name.startswith(_SCRATCH):
-            store.delete(f"{path}/{name}")
-    store.remove_partial_files(path)
 
 
 @contextmanager
@@ -131,4 +123,4 @@ def _twice(store: Store, path: str, read: Callable[[], T]) -> T:
                 break
         except DamagedError as error:
             problem = str(error)
-    raise DamagedError(f"{store.location(path)} {problem}")
+    raise DamagedError(f"{store.location(path)} {problem}", store.location(path))

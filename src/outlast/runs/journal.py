@@ -8,14 +8,15 @@ from typing import Any
 
 from outlast.errors import DamagedError, InputError, OutlastError
 from outlast.runs import layout
-from outlast.runs.entries import Claimed, Entry, Json, entry_from
-from outlast.runs.hashed_files import digest
-from outlast.runs.state import RunState, plain
-from outlast.runs.store import Store, to_json
+from outlast.runs.entries import KINDS, Claimed, Entry
+from outlast.runs.envelope import seal, unseal
+from outlast.runs.records import Json, decoder
+from outlast.runs.state import RunState
+from outlast.runs.store import Store
 
 SNAPSHOT_EVERY = 500
 # Raise this when RunState's fields or its fold change: older snapshots are then passed over.
-_SNAPSHOT_VERSION = 3
+_SNAPSHOT_VERSION = 4
 
 
 class FencedError(OutlastError):
@@ -60,13 +61,13 @@ class Journal:
     def append(self, entry: Entry) -> None:
         number, now = self.state.entries + 1, self.clock()
         body = {"number": number, "time": now, "token": uuid.uuid4().hex, "kind": type(entry).__name__}
-        sealed = _seal(body | {"fields": plain(entry)})
+        sealed = seal(body | {"fields": entry})
         if not self.store.create(layout.entry(number), sealed):
             raise self._fenced()
         # Fold what was stored, not what was meant, so that every reader has our state.
         self.state.apply(*_entry(json.loads(sealed)["body"]))
         if number % SNAPSHOT_EVERY == 0:
-            self.store.write(layout.snapshot(number), _seal({"version": _SNAPSHOT_VERSION, **self.state.to_json()}))
+            self.store.write(layout.snapshot(number), seal({"version": _SNAPSHOT_VERSION, **vars(self.state)}))
             for name in self.store.names(layout.SNAPSHOTS)[:-2]:
                 self.store.delete(f"{layout.SNAPSHOTS}/{name}")
 
@@ -90,12 +91,12 @@ def _read(store: Store, number: int) -> tuple[Entry, float] | None:
         raise _damaged(store, path, "has the wrong checksum")
     try:
         return _entry(body)
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise InputError(f"{store.location(path)} was written by a newer outlast. Upgrade to open the run.") from None
 
 
 def _entry(body: Json) -> tuple[Entry, float]:
-    return entry_from(body["kind"], body["fields"]), body["time"]
+    return decoder(KINDS[body["kind"]])(body["fields"]), body["time"]
 
 
 def _damaged(store: Store, path: str, problem: str) -> DamagedError:
@@ -104,25 +105,8 @@ def _damaged(store: Store, path: str, problem: str) -> DamagedError:
     )
 
 
-def _seal(body: Json) -> bytes:
-    text = to_json(body).encode()
-    return b'{"format":%d,"checksum":"%s","body":%s}\n' % (layout.FORMAT, digest(text).encode(), text)
-
-
 def _unseal(store: Store, path: str) -> Any:
-    data = store.read(path)
-    try:
-        sealed = json.loads(data)
-        version, checksum = int(sealed["format"]), sealed.get("checksum")
-    except (ValueError, KeyError, TypeError):
-        return None
-    if version > layout.FORMAT:
-        raise InputError(
-            f"{store.location(path)} has format {version}, and this outlast reads up to format {layout.FORMAT}. "
-            "Upgrade outlast to open the run."
-        )
-    intact = version == layout.FORMAT and digest(data.partition(b',"body":')[2][:-2]) == checksum
-    return sealed.get("body") if intact else None
+    return unseal(store.read(path), store.location(path))
 
 
 def _latest_snapshot(store: Store) -> RunState:
@@ -132,7 +116,7 @@ def _latest_snapshot(store: Store) -> RunState:
         except FileNotFoundError:
             continue
         if saved and saved.pop("version") == _SNAPSHOT_VERSION and _read(store, number):
-            return RunState.from_json(saved)
+            return decoder(RunState)(saved)
     return RunState()
 
 

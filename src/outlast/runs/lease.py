@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from outlast.runs import layout
-from outlast.runs.entries import Json
+from outlast.runs.entries import Holder
 from outlast.runs.state import RunState
 from outlast.runs.store import Store
 
@@ -16,11 +16,11 @@ RENEW_SECONDS = 3.0
 LEASE_SECONDS = 30.0
 
 
-def this_process() -> Json:
+def this_process() -> Holder:
     return {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
 
 
-def is_here(holder: Json) -> bool:
+def is_here(holder: Holder) -> bool:
     """Whether the holder's process id means something to us."""
     return (holder["host"], holder["machine"]) == (socket.gethostname(), _machine())
 
@@ -37,7 +37,7 @@ def is_supervised(store: Store, state: RunState) -> bool:
     if not state.claim or state.ended or state.queued:
         return False
     if is_here(state.holder):
-        return _born(state.holder["pid"]) == state.holder["born"] and not has_left(store, state)
+        return _born(state.holder["pid"]) == state.holder["born"] and renewed(store, state) != 0
     return time.time() - renewed(store, state) < LEASE_SECONDS
 
 
@@ -51,10 +51,6 @@ def ask_to_stop(store: Store, state: RunState) -> None:
     store.write_json(layout.stop_request(state.claim + bool(state.queued)), {"time": time.time()})
 
 
-def has_left(store: Store, state: RunState) -> bool:
-    return renewed(store, state) == 0
-
-
 def _machine() -> str:
     """Cloned machines and containers can share a host name, and not their process ids."""
     boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
@@ -65,10 +61,7 @@ def _born(pid: int) -> int | None:
     """Tells a process from a later one with its id. Counted from boot, so that setting the clock changes nothing."""
     try:
         process = psutil.Process(pid)
-        return (
-            None
-            if process.status() == psutil.STATUS_ZOMBIE
-            else round((process.create_time() - psutil.boot_time()) * 100)
-        )
+        is_dead = process.status() == psutil.STATUS_ZOMBIE
+        return None if is_dead else round((process.create_time() - psutil.boot_time()) * 100)
     except psutil.Error:
         return None

@@ -92,7 +92,7 @@ class LocalStore:
         partial = folder / f".{uuid.uuid4().hex}{_PARTIAL}"
         try:
             if isinstance(data, Path):
-                _link_or_copy(data, partial)
+                link_or_copy(data, partial)
             else:
                 partial.write_bytes(data)
             if durable:
@@ -126,7 +126,7 @@ def _files(folder: Path) -> Iterator[Path]:
     return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def link_or_copy(source: Path | str, target: Path | str) -> None:
     try:
         os.link(source, target)
     except OSError:

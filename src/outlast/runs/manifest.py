@@ -1,32 +1,32 @@
 """A checkpoint's manifest: the receipts of all its ranks, in one file that the commit names by hash."""
 
 import json
+from contextlib import suppress
+from dataclasses import replace
 
 from outlast.errors import DamagedError
 from outlast.runs import layout
-from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs.entries import CheckpointCommitted
+from outlast.runs.envelope import unseal
 from outlast.runs.hashed_files import Stored, check_size, digest, read_checked
+from outlast.runs.messages import Receipt
+from outlast.runs.records import Json
 from outlast.runs.store import Store, to_json
 
 
-def seal_receipt(receipt: Json) -> bytes:
-    return to_json({"checksum": digest(to_json(receipt).encode()), "receipt": receipt}).encode()
-
-
-def read_receipt(store: Store, path: str) -> Json | None:
+def read_receipt(store: Store, path: str) -> Receipt | None:
     """None if it is missing or damaged; either way its checkpoint is not complete."""
-    sealed = store.read_json(path)
-    intact = isinstance(sealed, dict) and sealed.get("checksum") == digest(to_json(sealed.get("receipt")).encode())
-    return sealed["receipt"] if intact else None
+    with suppress(FileNotFoundError):
+        return (saved := unseal(store.read(path), store.location(path))) and Receipt.load(saved)
+    return None
 
 
-def write_manifest(store: Store, attempt: int, receipts: list[Json]) -> CheckpointCommitted:
-    """Returns the entry that would publish it. Rival supervisors write the same bytes."""
-    data = to_json({"format": layout.FORMAT, "ranks": [receipt["contents"] for receipt in receipts]}).encode()
-    size = sum(file["size"] for receipt in receipts for file in receipt["contents"]["files"].values())
-    commit = CheckpointCommitted(attempt=attempt, manifest_hash=digest(data), size=size, **receipts[0]["commit"])
-    store.write(f"{commit.path}/{layout.MANIFEST}", data)
-    return commit
+def manifest_of(attempt: int, receipts: list[Receipt]) -> tuple[CheckpointCommitted, bytes]:
+    """The entry that would publish a checkpoint, and its manifest. Rival supervisors make the same bytes."""
+    ranks = [receipt.contents for receipt in receipts]
+    data = to_json({"format": layout.FORMAT, "ranks": ranks}).encode()
+    size = sum(file["size"] for file in files_of(ranks).values())
+    return replace(receipts[0].commit, attempt=attempt, manifest_hash=digest(data), size=size), data
 
 
 def read_manifest(store: Store, commit: CheckpointCommitted) -> list[Json]:

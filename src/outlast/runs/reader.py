@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from outlast.errors import InputError
 from outlast.runs import layout, lease, ranking
-from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs.entries import CheckpointCommitted
 from outlast.runs.events import describe
 from outlast.runs.hashed_files import get_folder, read_checked
 from outlast.runs.journal import Journal, read_entry
-from outlast.runs.state import Result, RunState, plain
+from outlast.runs.records import Json
+from outlast.runs.state import Result, RunState
 from outlast.runs.status import exports, open_progress, status_of
-from outlast.runs.store import Store, open_to_read
+from outlast.runs.store import Store, open_to_read, to_json
 from outlast.runs.streams import by_step, merge_streams, read_stream
 
 if TYPE_CHECKING:
@@ -42,28 +43,28 @@ class Run:
     @property
     def exit_status(self) -> int | None:
         """What `outlast run` exited with; None while the run has not ended."""
-        ended = self._refreshed().ended
+        ended = journal_of(self).state.ended
         return ended.exit_status if ended else None
 
     @property
     def settings(self) -> Json:
         """The job, with every default filled in."""
-        return self._refreshed().job
+        return journal_of(self).state.job
 
     def status(self) -> Json:
         """What `outlast status --json` prints."""
-        state = self._refreshed()
+        state = journal_of(self).state
         supervised = lease.is_supervised(self._store, state)
         if not supervised:
             # It may have ended the run and exited between our two looks.
-            state = self._refreshed()
+            state = journal_of(self).state
         return status_of(self._store, state, open_progress(self._store, state), supervised)
 
     def metrics(self) -> Iterator[Json]:
         """One row a step, in order. Steps that were lost and taken again appear once."""
         return by_step(
             row
-            for attempt in list(self._refreshed().attempts)
+            for attempt in list(journal_of(self).state.attempts)
             if attempt.void_after is None or attempt.void_after >= attempt.resumes
             for row in read_stream(self._store, layout.metrics(attempt.number))
             if attempt.void_after is None or row["step"] <= attempt.void_after
@@ -71,79 +72,87 @@ class Run:
 
     def checkpoints(self) -> list["Checkpoint"]:
         """Those that are kept, by rising step."""
-        return [self.checkpoint(commit.step) for commit in self._refreshed().checkpoints]
+        return [self.checkpoint(commit.step) for commit in journal_of(self).state.checkpoints]
 
     def checkpoint(self, step: int | None = None) -> "Checkpoint":
         """The one at `step`; by default the best, or the last where no best is named."""
         from outlast.context import Checkpoint
 
-        return Checkpoint(self._store, self._commit(step), self._journal.state)
+        return Checkpoint(self._store, commit_at(self, step), self._journal.state)
 
     def predictions(self, eval: str, step: int | None = None, export: str | None = None) -> list[Json]:
         """An eval's rows for the checkpoint at `step` (0 is the starting model), or for an export."""
-        state = self._refreshed()
-        published = self._export(export) if export else None
-        step = published.work.step if published else self._commit(None).step if step is None else step
+        state = journal_of(self).state
+        published = export_named(self, export) if export else None
+        step = published.work.step if published else commit_at(self, None).step if step is None else step
         result = state.results.get(state.work("eval", eval, step, published and published.number).id)  # type: ignore[arg-type]
         if not result or "rows" not in result.score:
             steps = [e["step"] for e in self.status()["evals"] if e["name"] == eval and e["state"] == "completed"]
-            raise InputError(
-                f"{self.path}: eval {eval} has no rows for {export or f'step {step}'}. Its steps: {steps}."
-            )
+            model = export or f"step {step}"
+            raise InputError(f"{self.path}: eval {eval} has no rows for {model}. Its steps: {steps}.")
         data = read_checked(self._store, layout.rows(result.path, eval), result.score["rows"]["hash"])
         return [json.loads(line) for line in data.splitlines()]
 
     def download(self, export: str, folder: str | os.PathLike[str]) -> None:
         """Copy an export's files into `folder`, checking their hashes."""
-        result = self._export(export)
+        result = export_named(self, export)
         get_folder(self._store, layout.exported(result.path), result.files, Path(folder))
 
     def events(self) -> Iterator[Json]:
         """Every decision in order: `number`, `time`, `kind`, a sentence as `text`, and its `fields`."""
-        return self._events(RunState())
+        return events_after(self, RunState())
 
     def logs(self) -> list[Json]:
         """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
-        return list(self._logs({}))
+        return list(logs_after(self, {}))
 
-    def _refreshed(self) -> RunState:
-        self._journal.refresh()
-        return self._journal.state
 
-    def _events(self, state: RunState) -> Iterator[Json]:
-        """The events after those in `state`, which is brought up to date as they are taken."""
-        for number in range(state.entries + 1, self._refreshed().entries + 1):
-            entry, time = read_entry(self._store, number)
-            text = describe(entry, state)
-            state.apply(entry, time)
-            yield {"number": number, "time": time, "kind": type(entry).__name__, "text": text, "fields": plain(entry)}
+# For outlast's own commands. As methods, these would be a promise to users.
 
-    def _logs(self, cursor: dict[str, int]) -> Iterator[Json]:
-        store = self._store
-        tasks = {layout.attempt(attempt.number): f"attempt {attempt.number}" for attempt in self._refreshed().attempts}
-        for name in store.names("evals"):
-            tasks |= {f"evals/{name}/{number}": f"eval {name}" for number in store.names(f"evals/{name}")}
-        tasks |= {f"{layout.EXPORT_TRIES}/{number}": "export" for number in store.names(layout.EXPORT_TRIES)}
-        sources = {
-            layout.log(path, process): f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label
-            for path, label in tasks.items()
-            for process in store.names(f"{path}/logs")
-        }
-        return (line | {"source": sources[folder]} for folder, line in merge_streams(store, sources, cursor))
 
-    def _commit(self, step: int | None) -> CheckpointCommitted:
-        state = self._refreshed()
-        last = state.checkpoint(state.step)
-        if commit := (ranking.chosen(state) or last) if step is None else state.checkpoint(step):
-            return commit
-        kept = ", ".join(str(checkpoint.step) for checkpoint in state.checkpoints) or "none"
-        raise InputError(f"{self.path} keeps no checkpoint{f' at step {step}' * (step is not None)}. Kept: {kept}.")
+def journal_of(run: Run) -> Journal:
+    run._journal.refresh()
+    return run._journal
 
-    def _export(self, name: str) -> Result:
-        published = {result.work.name: result for result in exports(self._refreshed()) if result.state == "completed"}
-        if name not in published:
-            raise InputError(f"{self.path} has no export named {name}. It has: {', '.join(published) or 'none'}.")
-        return published[name]
+
+def events_after(run: Run, state: RunState) -> Iterator[Json]:
+    """The events after those in `state`, which is brought up to date as they are taken."""
+    for number in range(state.entries + 1, journal_of(run).state.entries + 1):
+        entry, time = read_entry(run._store, number)
+        text = describe(entry, state)
+        state.apply(entry, time)
+        fields = json.loads(to_json(entry))
+        yield {"number": number, "time": time, "kind": type(entry).__name__, "text": text, "fields": fields}
+
+
+def logs_after(run: Run, cursor: dict[str, int]) -> Iterator[Json]:
+    store = run._store
+    tasks = {layout.attempt(attempt.number): f"attempt {attempt.number}" for attempt in journal_of(run).state.attempts}
+    for name in store.names("evals"):
+        tasks |= {f"evals/{name}/{number}": f"eval {name}" for number in store.names(f"evals/{name}")}
+    tasks |= {f"{layout.EXPORT_TRIES}/{number}": "export" for number in store.names(layout.EXPORT_TRIES)}
+    sources = {
+        layout.log(path, process): f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label
+        for path, label in tasks.items()
+        for process in store.names(f"{path}/logs")
+    }
+    return (line | {"source": sources[folder]} for folder, line in merge_streams(store, sources, cursor))
+
+
+def commit_at(run: Run, step: int | None) -> CheckpointCommitted:
+    state = journal_of(run).state
+    last = state.checkpoint(state.step)
+    if commit := (ranking.chosen(state) or last) if step is None else state.checkpoint(step):
+        return commit
+    kept = ", ".join(str(checkpoint.step) for checkpoint in state.checkpoints) or "none"
+    raise InputError(f"{run.path} keeps no checkpoint{f' at step {step}' * (step is not None)}. Kept: {kept}.")
+
+
+def export_named(run: Run, name: str) -> Result:
+    published = {result.work.name: result for result in exports(journal_of(run).state) if result.state == "completed"}
+    if name not in published:
+        raise InputError(f"{run.path} has no export named {name}. It has: {', '.join(published) or 'none'}.")
+    return published[name]
 
 
 def locate(run: str | os.PathLike[str]) -> str:

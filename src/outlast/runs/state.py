@@ -1,41 +1,15 @@
 """A run's state: a pure fold over its journal."""
 
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from outlast.job.recorded import upgraded
+from outlast.runs import entries as kinds
 from outlast.runs import layout
-from outlast.runs.entries import (
-    AttemptEnded,
-    AttemptStarted,
-    CheckpointCommitted,
-    CheckpointDamaged,
-    CheckpointRetired,
-    Claimed,
-    Entry,
-    FactsRecorded,
-    Json,
-    Outcome,
-    Queued,
-    RanksStarted,
-    RunEnded,
-    TryEnded,
-    TryStarted,
-    Warned,
-    Work,
-)
-
-# While these stay as they are, a resumed run repeats the bits of an undisturbed one.
-EXACTNESS = (
-    "precision",
-    "micro_batch_tokens",
-    "activation_checkpointing",
-    "kernels",
-    "threads",
-    "ranks",
-    "processor",
-    "packages",
-)
+from outlast.runs.entries import Cause, CheckpointCommitted, Files, Holder, RunEnded, Score, TryStarted, Work
+from outlast.runs.facts import EXACTNESS, Facts
+from outlast.runs.messages import Progress
+from outlast.runs.records import Json
 
 
 @dataclass
@@ -47,22 +21,24 @@ class Attempt:
     started: float
     pids: list[int] = field(default_factory=list)
     pids_known: float = 0
-    outcome: Outcome = "running"
-    cause: str = ""
+    outcome: kinds.Outcome = "running"
+    cause: Cause | None = None
     message: str = ""
     ended: float | None = None
-    progress: Json = field(default_factory=dict)
+    progress: Progress = field(default_factory=Progress)
     commits: int = 0
     committed_step: int = -1
     kept_seconds: float = 0
     """The time of its steps that a checkpoint holds, without the waits for saves."""
     committed_seconds: float = 0
     void_after: int | None = None
+    met_damage: bool = False
+    """Whether a checkpoint was set aside while it ran."""
 
     @property
     def seconds(self) -> float:
         """Once it has ended. A power cut can take its progress, but not its commits."""
-        return max(self.progress.get("seconds", 0.0), self.committed_seconds if self.ended else 0)
+        return max(self.progress.seconds, self.committed_seconds if self.ended else 0)
 
 
 @dataclass
@@ -74,8 +50,8 @@ class Result:
     state: str
     time: float
     message: str = ""
-    score: Json = field(default_factory=dict)
-    files: Json = field(default_factory=dict)
+    score: Score = field(default_factory=Score)
+    files: Files = field(default_factory=dict)
 
     @property
     def metrics(self) -> Json:
@@ -98,7 +74,7 @@ class RunState:
     queued: Json | None = None
     claim: int = 0
     claimed: float = 0
-    holder: Json = field(default_factory=dict)
+    holder: Holder = field(default_factory=lambda: Holder(host="", machine="", pid=0, born=None))
     ended: RunEnded | None = None
     attempts: list[Attempt] = field(default_factory=list)
     trained: bool = False
@@ -137,6 +113,10 @@ class RunState:
         return sum(attempt.seconds for attempt in self.attempts)
 
     @property
+    def known(self) -> Facts:
+        return Facts.load(self.facts_for_workers)
+
+    @property
     def facts_for_workers(self) -> Json:
         return self.facts | {"content": self.content}
 
@@ -155,23 +135,28 @@ class RunState:
         due = (self.work("eval", name, checkpoint.step) for name in checkpoint.due)
         return [work for work in due if work.key and work.id not in self.results]
 
+    def scores(self, step: int) -> dict[str, Score]:
+        """Of the evals that have completed on that checkpoint."""
+        results = (self.results.get(self.work("eval", name, step).id) for name in self.job["evals"])
+        return {result.work.name: result.score for result in results if result and result.state == "completed"}
+
     def backlog(self) -> int:
         return sum(bool(self.unscored(checkpoint)) for checkpoint in self.checkpoints)
 
-    def apply(self, entry: Entry, time: float) -> None:
+    def apply(self, entry: kinds.Entry, time: float) -> None:
         self.entries, self.created, self.updated = self.entries + 1, self.created or time, time
         match entry:
-            case Queued():
+            case kinds.Queued():
                 self._reopen()
                 self.run_id, self.job, self.queued = entry.run_id, self.job or entry.job, entry.handle
-            case Claimed():
+            case kinds.Claimed():
                 self._claim(entry, time)
-            case AttemptStarted():
+            case kinds.AttemptStarted():
                 self._void_after(entry.resumes)
                 self.attempts.append(Attempt(entry.number, self.claim, entry.ranks, entry.resumes, time))
-            case RanksStarted():
+            case kinds.RanksStarted():
                 self.attempts[-1].pids, self.attempts[-1].pids_known = entry.pids, time
-            case FactsRecorded():
+            case kinds.FactsRecorded():
                 for name, value in entry.facts.items():
                     if name in EXACTNESS and self.facts.get(name, value) != value:
                         change = {"attempt": len(self.attempts), "name": name, "old": self.facts[name], "new": value}
@@ -179,27 +164,29 @@ class RunState:
                 self.facts = self.facts | entry.facts
             case CheckpointCommitted():
                 self._commit(entry, time)
-            case CheckpointRetired():
+            case kinds.CheckpointRetired():
                 self.checkpoints = [kept for kept in self.checkpoints if kept.step != entry.step]
-            case CheckpointDamaged():
+            case kinds.CheckpointDamaged():
                 if entry.step == self.step:
                     self.trained = False
+                if self.attempt:
+                    self.attempt.met_damage = True
                 self.damaged += [kept for kept in self.checkpoints if kept.step == entry.step]
                 self.checkpoints = [kept for kept in self.checkpoints if kept.step != entry.step]
                 self.warnings[f"damage {entry.step}"] = f"Checkpoint {entry.step} is set aside: {entry.problem}."
-            case AttemptEnded():
+            case kinds.AttemptEnded():
                 self._end_attempt(entry, time)
             case TryStarted():
                 self.tries = entry.number
                 self.running.append(entry)
-            case TryEnded():
+            case kinds.TryEnded():
                 self._end_try(entry, time)
-            case Warned():
+            case kinds.Warned():
                 self.warnings[entry.topic] = entry.message
             case RunEnded():
                 self.ended, self.queued = entry, None
 
-    def _claim(self, entry: Claimed, time: float) -> None:
+    def _claim(self, entry: kinds.Claimed, time: float) -> None:
         self._reopen()
         self.claim, self.claimed, self.holder, self.queued = self.claim + 1, time, entry.holder, None
         self.run_id, self.job, self.content, self.keys = entry.run_id, upgraded(entry.job), entry.content, entry.keys
@@ -229,17 +216,17 @@ class RunState:
             self.attempt.kept_seconds = entry.seconds - entry.blocked_seconds
             self.attempt.committed_seconds = entry.seconds
 
-    def _end_attempt(self, entry: AttemptEnded, time: float) -> None:
+    def _end_attempt(self, entry: kinds.AttemptEnded, time: float) -> None:
         attempt = self.attempts[-1]
         attempt.outcome, attempt.cause, attempt.message = entry.outcome, entry.cause, entry.message
-        attempt.ended, attempt.progress = time, entry.progress
-        self.exhausted_budget = self.job["budget"]["time"] if entry.cause == "budget" else None
+        attempt.ended, attempt.progress = time, Progress.load(entry.progress)
+        self.exhausted_budget = self.job["budget"]["time"] if entry.cause is Cause.BUDGET else None
         last_is_damaged = any(c.attempt == attempt.number and c.step > self.step for c in self.damaged)
         self.trained = entry.outcome == "completed" and not last_is_damaged
         if self.trained:
-            attempt.kept_seconds = entry.progress.get("stepping_seconds", 0)
+            attempt.kept_seconds = attempt.progress.stepping_seconds
 
-    def _end_try(self, entry: TryEnded, time: float) -> None:
+    def _end_try(self, entry: kinds.TryEnded, time: float) -> None:
         started = next(started for started in self.running if started.number == entry.number)
         self.running.remove(started)
         work = started.work
@@ -253,9 +240,8 @@ class RunState:
             self.published.append(started.path)
             self.unscored_exports.pop(work.id, None)
         score = entry.scores.get(work.name, {}) if work.kind == "eval" else {}
-        self.results[work.id] = Result(
-            work, entry.number, started.path, entry.outcome, time, entry.message, score, entry.files
-        )
+        result = Result(work, entry.number, started.path, entry.outcome, time, entry.message, score, entry.files)
+        self.results[work.id] = result
         for name, score in entry.scores.items() if work.kind == "export" else ():
             scored = self.work("eval", name, work.step, entry.number)
             self.results[scored.id] = Result(scored, entry.number, started.path, "completed", time, score=score)
@@ -283,28 +269,3 @@ class RunState:
         # An open attempt may still be writing past the last commit.
         steps = [step for step in steps if attempt.outcome != "running" or step <= attempt.committed_step]
         return {path: step for step in steps if (path := layout.checkpoint(attempt.number, step)) not in live}
-
-    def to_json(self) -> Json:
-        return plain(self)
-
-    @classmethod
-    def from_json(cls, saved: Json) -> "RunState":
-        state = cls(**saved)
-        state.ended = saved["ended"] and RunEnded(**saved["ended"])
-        state.attempts = [Attempt(**attempt) for attempt in saved["attempts"]]
-        state.checkpoints = [CheckpointCommitted(**checkpoint) for checkpoint in saved["checkpoints"]]
-        state.damaged = [CheckpointCommitted(**checkpoint) for checkpoint in saved["damaged"]]
-        state.running = [TryStarted(started["number"], Work(**started["work"])) for started in saved["running"]]
-        state.results = {id: Result(**r | {"work": Work(**r["work"])}) for id, r in saved["results"].items()}
-        return state
-
-
-def plain(value: Any) -> Any:
-    """`dataclasses.asdict` without its deep copies, which would take seconds for a long run."""
-    if is_dataclass(value):
-        return {name: plain(item) for name, item in vars(value).items()}
-    if isinstance(value, list) and value and is_dataclass(value[0]):
-        return [plain(item) for item in value]
-    if isinstance(value, dict) and value and is_dataclass(next(iter(value.values()))):
-        return {name: plain(item) for name, item in value.items()}
-    return value

@@ -1,44 +1,52 @@
 """A run's state as `outlast status --json` shows it."""
 
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from outlast.runs import layout, ranking
-from outlast.runs.entries import CheckpointCommitted, Json, Work
+from outlast.runs.entries import CheckpointCommitted, Work
+from outlast.runs.messages import Progress
+from outlast.runs.records import Json
 from outlast.runs.state import Result, RunState
 from outlast.runs.store import Store
 from outlast.runs.streams import renamed
 
 
-def open_progress(store: Store, state: RunState) -> Json:
-    """The open attempt's progress, or nothing."""
-    return (state.attempt and store.read_json(layout.progress(state.attempt.number))) or {}
+def open_progress(store: Store, state: RunState) -> Progress:
+    """The open attempt's, if there is one."""
+    return stored_progress(store, state.attempt.number) if state.attempt else Progress()
 
 
-def status_of(store: Store, state: RunState, progress: Json, supervised: bool) -> Json:
-    """`progress` is the open attempt's, or empty."""
-    last = progress or (state.attempts[-1].progress if state.attempts else {})
+def stored_progress(store: Store, attempt: int) -> Progress:
+    return store.read_message(layout.progress(attempt), Progress) or Progress()
+
+
+def status_of(store: Store, state: RunState, progress: Progress, supervised: bool) -> Json:
+    """`progress` is the open attempt's."""
+    last = progress or (state.attempts[-1].progress if state.attempts else progress)
+    peak_memory = max((each.peak_memory for each in _progresses(state, progress)), default=0) or None
     best = ranking.chosen(state) if state.job.get("best") else None
-    name = (
-        state.ended.state if state.ended else "queued" if state.queued else "running" if supervised else "interrupted"
-    )
+    unended = "queued" if state.queued else "running" if supervised else "interrupted"
+    name = state.ended.state if state.ended else unended
     return {
         "name": state.job["name"],
         "run_id": state.run_id,
         "path": store.url,
         "state": name,
         "message": state.ended.message if state.ended else "",
-        "step": max(state.step, last.get("step", 0) if name == "running" or state.trained else 0),
-        "steps": state.facts.get("steps"),
-        "used_seconds": state.used_seconds + progress.get("seconds", 0),
+        "step": max(state.step, last.step if name == "running" or state.trained else 0),
+        "steps": state.known.steps,
+        "used_seconds": state.used_seconds + progress.seconds,
         "created": state.created,
-        "updated": max(state.updated, progress.get("time", 0)),
-        "supervisor_pid": state.holder.get("pid"),
-        "supervisor_host": state.holder.get("host"),
-        "latest": last.get("metrics", {}),
+        "updated": max(state.updated, progress.time),
+        "supervisor_pid": state.holder["pid"] or None,
+        "supervisor_host": state.holder["host"] or None,
+        "latest": last.metrics,
         "speed": speed_of(state, progress),
         "time": _time_spent(state, progress),
         "attempts": [
-            {key: getattr(attempt, key) for key in _ATTEMPT_KEYS} | {"step": attempt.progress.get("step")}
+            {key: getattr(attempt, key) for key in _ATTEMPT_KEYS}
+            | {"cause": str(attempt.cause or ""), "step": attempt.progress.step if attempt.progress else None}
             for attempt in state.attempts
         ],
         "checkpoints": [checkpoint_status(store, state, checkpoint) for checkpoint in state.checkpoints],
@@ -54,7 +62,7 @@ def status_of(store: Store, state: RunState, progress: Json, supervised: bool) -
         "parent": state.parent and {key: state.parent[key] for key in ("run", "run_id", "step")},
         "changes": state.changes,
         "warnings": list(state.warnings.values()),
-        "facts": state.facts | {"peak_memory": _peak_memory(state, progress), "phases": last.get("phases", {})},
+        "facts": state.facts | {"peak_memory": peak_memory, "phases": last.phases},
         "settings": state.job,
     }
 
@@ -71,17 +79,14 @@ def exports(state: RunState) -> list[Result]:
 
 
 def checkpoint_status(store: Store, state: RunState, checkpoint: CheckpointCommitted) -> Json:
-    return {
-        "step": checkpoint.step,
-        "path": checkpoint.location or store.location(checkpoint.path),
-        "name": checkpoint.name,
-        "size": checkpoint.size,
-        "milestone": checkpoint.milestone,
-        "metrics": checkpoint.metrics | scores(state, checkpoint.step),
-    }
+    path, metrics = checkpoint.location or store.location(checkpoint.path), scores(state, checkpoint.step)
+    copied = {key: getattr(checkpoint, key) for key in ("step", "name", "size", "milestone")}
+    return copied | {"path": path, "metrics": checkpoint.metrics | metrics}
 
 
-def scores(state: RunState, step: int, of_export: int | None = None, part: str = "metrics") -> Json:
+def scores(
+    state: RunState, step: int, of_export: int | None = None, part: Literal["metrics", "spread"] = "metrics"
+) -> Json:
     """Every eval's metrics (or spread) for one model, as `<eval>/<metric>`."""
     results = (state.results.get(state.work("eval", name, step, of_export).id) for name in state.job["evals"])
     return {f"{r.work.name}/{name}": value for r in results if r for name, value in r.score.get(part, {}).items()}
@@ -133,47 +138,39 @@ def _failed_export(store: Store, state: RunState, result: Result) -> Json:
     return {"name": result.work.name, "message": result.message, "path": kept and store.location(layout.exported(kept))}
 
 
-def _progresses(state: RunState, progress: Json) -> list[Json]:
-    return [attempt.progress or (progress if attempt is state.attempt else {}) for attempt in state.attempts]
+def _progresses(state: RunState, progress: Progress) -> list[Progress]:
+    return [attempt.progress or (progress if attempt is state.attempt else Progress()) for attempt in state.attempts]
 
 
-def _peak_memory(state: RunState, progress: Json) -> int | None:
-    return max((each.get("peak_memory", 0) for each in _progresses(state, progress)), default=0) or None
-
-
-def speed_of(state: RunState, progress: Json) -> Json:
-    last = next((each for each in reversed(_progresses(state, progress)) if each.get("step_seconds")), {})
-    rate, flops, peak = (
-        last.get("tokens_per_second"),
-        state.facts.get("flops_per_token"),
-        state.facts.get("matrix_rate"),
-    )
-    steps = state.facts.get("steps")
+def speed_of(state: RunState, progress: Progress) -> Json:
+    last = next((each for each in reversed(_progresses(state, progress)) if each.step_seconds), Progress())
+    facts, rate, pace = state.known, last.tokens_per_second, last.step_seconds
+    flops, peak = facts.flops_per_token, facts.matrix_rate
     return {
-        "step_seconds": last.get("step_seconds"),
+        "step_seconds": pace,
         "tokens_per_second": rate,
-        "matrix_share": rate * flops / (peak * state.facts.get("ranks", 1)) if rate and flops and peak else None,
-        "seconds_left": (steps - last["step"]) * last["step_seconds"] if steps and last and progress else None,
+        "matrix_share": rate * flops / (peak * (facts.ranks or 1)) if rate and flops and peak else None,  # MFU
+        "seconds_left": (facts.steps - last.step) * pace if facts.steps and pace and progress else None,
     }
 
 
-def _time_spent(state: RunState, progress: Json) -> Json:
+def _time_spent(state: RunState, progress: Progress) -> Json:
     """Where the wall time went. Goodput is the time of kept steps over the time from the first step to the last."""
     spent = dict.fromkeys(("training", "setup", "blocked", "lost", "restarts", "paused"), 0.0)
-    spent["setup"] = state.facts.get("prepare_seconds", 0)
+    spent["setup"] = state.known.prepare_seconds
     first = last = previous = None
     for attempt, each in zip(state.attempts, _progresses(state, progress), strict=True):
-        if "began" not in each:
+        if each.began is None:
             continue
-        stepping = each["stepping_seconds"]
+        stepping = each.stepping_seconds
         kept = stepping if attempt is state.attempt else attempt.kept_seconds
         spent["training"] += kept
         spent["lost"] += max(0, stepping - kept)
-        spent["blocked"] += each["blocked_seconds"]
+        spent["blocked"] += each.blocked_seconds
         if last is None or previous is None:
-            spent["setup"] += each["began"] - state.attempts[0].started
+            spent["setup"] += each.began - state.attempts[0].started
         else:
-            spent["restarts" if attempt.claim == previous.claim else "paused"] += max(0, each["began"] - last)
-        first, last, previous = first or each["began"], each["began"] + stepping + each["blocked_seconds"], attempt
+            spent["restarts" if attempt.claim == previous.claim else "paused"] += max(0, each.began - last)
+        first, last, previous = first or each.began, each.began + stepping + each.blocked_seconds, attempt
     wall = last - first if first and last else 0
     return spent | {"goodput": min(1.0, spent["training"] / wall) if wall > 0 else None}

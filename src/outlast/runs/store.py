@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from outlast.errors import InputError, RefusedError, StorageError
-from outlast.job.urls import names_a_user
+from outlast.job.paths import names_a_user
 from outlast.runs.local_store import LocalStore
+from outlast.runs.records import Message, fields_of
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Message)
 log = logging.getLogger("outlast")
 _HOPELESS = (errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR)
 READER_PATIENCE_SECONDS = 5.0
@@ -59,8 +61,19 @@ class Store:
         except (FileNotFoundError, ValueError):
             return None
 
+    def read_message(self, path: str, kind: type[M]) -> M | None:
+        return kind.load(saved) if (saved := self.read_json(path)) else None
+
+    def stale_seconds(self) -> float:
+        return self._backend.stale_seconds()
+
     def size(self, path: str) -> int:
         return self._retry(path, lambda: self._backend.size(path))
+
+    def exists(self, path: str) -> bool:
+        with suppress(FileNotFoundError):
+            return self.size(path) >= 0
+        return False
 
     def appears(self, path: str) -> bool:
         """Whether an expected file is there. A no takes a minute on a network file system, and no time elsewhere.
@@ -68,9 +81,7 @@ class Store:
         Ask before calling a file missing. Of many missing files, only the first is waited for.
         """
         began, seconds = time.monotonic(), None
-        while True:
-            with suppress(FileNotFoundError):
-                return self.size(path) >= 0
+        while not self.exists(path):
             seconds = self._backend.stale_seconds() if seconds is None else seconds
             if began - self._waited_in_vain < seconds:
                 return False
@@ -78,6 +89,7 @@ class Store:
                 self._waited_in_vain = time.monotonic()
                 return False
             time.sleep(0.25)
+        return True
 
     def names(self, folder: str = "") -> list[str]:
         """The files and folders directly in `folder`, sorted; none if it is missing."""
@@ -168,6 +180,6 @@ def explained(error: OSError) -> str:
 def to_json(value: Any) -> str:
     """Strict JSON: NaN and the infinities become null."""
     try:
-        return json.dumps(value, allow_nan=False, separators=(",", ":"))
+        return json.dumps(value, allow_nan=False, separators=(",", ":"), default=fields_of)
     except ValueError:
-        return to_json(json.loads(json.dumps(value), parse_constant=lambda _: None))
+        return to_json(json.loads(json.dumps(value, default=fields_of), parse_constant=lambda _: None))

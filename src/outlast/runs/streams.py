@@ -9,9 +9,9 @@ from itertools import groupby
 
 from xxhash import xxh3_128
 
-from outlast.runs.columns import write_columns
-from outlast.runs.entries import Json
+from outlast.runs.columns import columns_path, to_columns
 from outlast.runs.hashed_files import Stored
+from outlast.runs.records import Json
 from outlast.runs.store import Store, to_json
 
 SEGMENT_BYTES = 256 * 1024
@@ -45,7 +45,7 @@ class StreamWriter:
         if len(data) >= SEGMENT_BYTES:
             self._number, self._segment, self._stored_bytes = self._number + 1, bytearray(), 0
             if self._columns:
-                write_columns(self._store, path, data)
+                self._store.write(columns_path(path), to_columns(data), durable=False)
 
 
 def segments(store: Store, folder: str) -> list[str]:

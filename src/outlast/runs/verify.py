@@ -15,6 +15,7 @@ from outlast.runs.journal import Journal, read_entry
 from outlast.runs.manifest import files_of, read_manifest
 from outlast.runs.salvage import check_journal_is_whole
 from outlast.runs.state import Attempt, RunState
+from outlast.runs.status import stored_progress
 from outlast.runs.store import Store
 from outlast.runs.streams import SEGMENT_BYTES, rows_in, segment_number, segments
 
@@ -58,7 +59,7 @@ def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
 def _damaged_metrics(store: Store, attempt: Attempt) -> Iterator[str]:
     """An attempt's progress has a hash of the rows stored by then. The rest, and older runs', are checked for form."""
     folder, hasher, size, last_step = layout.metrics(attempt.number), xxh3_128(), 0, -1
-    stored = (attempt.progress or store.read_json(layout.progress(attempt.number)) or {}).get("metrics_file")
+    stored = (attempt.progress or stored_progress(store, attempt.number)).metrics_file
     paths = segments(store, folder)
     for number, path in enumerate(paths, 1):
         if segment_number(path) != number:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from outlast.errors import InputError
 from outlast.job.durations import Duration
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.service.database import users
 
 _MOST_HOURS = 10**9

@@ -16,7 +16,7 @@ from outlast.job.reading import validate_job
 from outlast.job.section import Section
 from outlast.job.settings import Job
 from outlast.job.yaml_files import MAX_DEPTH
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.service.protocol import UPLOAD, RefusedError, is_allowed, is_inner_path, is_run_id, without_split
 from outlast.service.rules import Rules
 
@@ -72,9 +72,8 @@ def checked_job(tree: Json, rules: Rules) -> tuple[Job, Json]:
     except (ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"The job holds a value that cannot be used ({type(error).__name__}).") from None
     if not job.budget.time:
-        raise InputError(
-            "A submitted job needs a budget to reserve. Add, for example, budget.time=30min.", "budget.time"
-        )
+        fix = "Add, for example, budget.time=30min."
+        raise InputError(f"A submitted job needs a budget to reserve. {fix}", "budget.time")
     stored = job.model_dump(mode="json", exclude_unset=True) | {"name": job.name}
     choices = (job.compute.ranks, rules.settings.get("compute", {}).get("ranks"), 1)
     ranks = next(choice for choice in choices if isinstance(choice, int))
@@ -153,9 +152,8 @@ def check_paths(
             if not is_allowed(name, rules.allowed) or ".." in path.split("/"):
                 allowed = ", ".join(rules.allowed) or "only uploads"
                 fix = "Ask the administrator to add it with outlast serve --allow."
-                raise RefusedError(
-                    403, f"{key}: {name} is not allowed on this server, which allows {allowed}. {fix}", key
-                )
+                cause = f"{key}: {name} is not allowed on this server, which allows {allowed}."
+                raise RefusedError(403, f"{cause} {fix}", key)
         return path
 
     map_paths(stored, check)

@@ -13,10 +13,9 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field, TypeAdapter, ValidationError
 
 from outlast.errors import InputError
-from outlast.runs import layout
-from outlast.runs.entries import Json
-from outlast.runs.state import Result, RunState
-from outlast.runs.store import to_json
+from outlast.runs import Json, RunState, layout, to_json
+from outlast.runs.reader import events_after, export_named
+from outlast.runs.state import Result
 from outlast.service import accounts, ledger, messages, submitting, uploads
 from outlast.service.dashboard.routes import dashboard_router
 from outlast.service.limits import RateLimit, Turns
@@ -63,7 +62,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
 
     def published(run: sa.Row, export: str) -> Result:
         try:
-            return views.open(run.id)._export(export)
+            return export_named(views.open(run.id), export)
         except InputError as error:
             raise RefusedError(404, str(error).replace(str(rules.run_folder(run.id)), run.id)) from None
 
@@ -142,7 +141,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
     @api.get("/runs/{run}/events", response_class=StreamingResponse, responses=_LINES)
     def events(found: OwnRun, after: Annotated[int, Query(ge=0)] = 0) -> Response:
         """One JSON line for each decision in the journal with a `number` above `after`."""
-        every = views.open(found.id)._events(RunState()) if views.has_journal(found.id) else ()
+        every = events_after(views.open(found.id), RunState()) if views.has_journal(found.id) else ()
         return _lines(event for event in every if event["number"] > after)
 
     @api.get("/runs/{run}/exports/{export}", response_model=dict[str, messages.ExportedFile])

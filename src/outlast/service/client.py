@@ -18,7 +18,7 @@ from outlast.service.protocol import LIVE, RefusedError, is_inner_path
 
 if TYPE_CHECKING:
     from outlast.job.settings import Job
-    from outlast.runs.state import RunState
+    from outlast.runs import RunState
 
 Json = dict[str, Any]
 _PAGE = 1000
@@ -48,7 +48,7 @@ class Client:
         """Send a job file or dict with its local files. An identical job gives the run that it made before."""
         from outlast.job.reading import read_job
 
-        return self.open(self._submit(read_job(job, overrides))["run"])
+        return self.open(submit_job(self, read_job(job, overrides))["run"])
 
     def queue(self, all: bool = False) -> list[Json]:
         """Your unfinished runs in order of turn; with `all`, ended ones too, newest first."""
@@ -61,24 +61,6 @@ class Client:
     def open(self, run: str) -> "RemoteRun":
         """A run, by the id that submitting gave."""
         return RemoteRun(self._connection, run)
-
-    def _submit(self, job: "Job") -> Json:
-        from outlast.service.packing import pack
-
-        account = self.account()
-        try:
-            tree, files = pack(job, account)
-            if (size := sum(file.stat().st_size for file in set(files.values()))) > account["upload_bytes"]:
-                raise InputError(
-                    f"The job's files take {size / 1e6:,.1f} MB, and the server's limit is "
-                    f"{account['upload_bytes'] / 1e6:,.0f} MB. Put them in a folder that it allows, or send less."
-                )
-            return self._send(tree, files)
-        except OSError as error:
-            raise InputError(f"{error.filename}: {error.strerror}. Check the path.") from None
-        except InputError as error:
-            error.args = job.located(error).args
-            raise
 
     def _send(self, tree: Json, files: Mapping[str, Path]) -> Json:
         """The server checks the job first, and then asks for the files that it lacks."""
@@ -151,7 +133,7 @@ class RemoteRun:
 
     def logs(self) -> list[Json]:
         """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
-        return list(self._logs({}))
+        return list(logs_after(self, {}))
 
     def download(self, export: str, folder: str | os.PathLike[str]) -> None:
         """Copy an export's files into `folder`, checking their hashes."""
@@ -173,15 +155,39 @@ class RemoteRun:
             finally:
                 partial.unlink(missing_ok=True)
 
-    def _logs(self, cursor: dict[str, int]) -> Iterator[Json]:
-        while True:
-            reply = self._connection.json("GET", f"{self._path}/logs", cursor=json.dumps(cursor), limit=_LOG_PAGE_LINES)
-            cursor.update(json.loads(reply["cursor"]))
-            yield from reply["lines"]
-            if len(reply["lines"]) < _LOG_PAGE_LINES:
-                return
 
-    def _events(self, seen: "RunState") -> Iterator[Json]:
-        for event in self._connection.lines(f"{self._path}/events", after=seen.entries):
-            seen.entries = event["number"]
-            yield event
+# For outlast's own commands. As methods, these would be a promise to users.
+
+
+def submit_job(client: Client, job: "Job") -> Json:
+    from outlast.service.packing import pack
+
+    account = client.account()
+    try:
+        tree, files = pack(job, account)
+        if (size := sum(file.stat().st_size for file in set(files.values()))) > account["upload_bytes"]:
+            raise InputError(
+                f"The job's files take {size / 1e6:,.1f} MB, and the server's limit is "
+                f"{account['upload_bytes'] / 1e6:,.0f} MB. Put them in a folder that it allows, or send less."
+            )
+        return client._send(tree, files)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Check the path.") from None
+    except InputError as error:
+        error.args = job.located(error).args
+        raise
+
+
+def logs_after(run: RemoteRun, cursor: dict[str, int]) -> Iterator[Json]:
+    while True:
+        reply = run._connection.json("GET", f"{run._path}/logs", cursor=json.dumps(cursor), limit=_LOG_PAGE_LINES)
+        cursor.update(json.loads(reply["cursor"]))
+        yield from reply["lines"]
+        if len(reply["lines"]) < _LOG_PAGE_LINES:
+            return
+
+
+def events_after(run: RemoteRun, seen: "RunState") -> Iterator[Json]:
+    for event in run._connection.lines(f"{run._path}/events", after=seen.entries):
+        seen.entries = event["number"]
+        yield event

@@ -93,9 +93,8 @@ class Connection:
                 raise self._refusal(error) from None
             except (OSError, HTTPException, ValueError) as error:
                 cause = getattr(error, "reason", error)
-                raise UnreachableError(
-                    f"{self.url} does not answer ({cause}). Check OUTLAST_URL, and the server."
-                ) from None
+                fix = "Check OUTLAST_URL, and the server."
+                raise UnreachableError(f"{self.url} does not answer ({cause}). {fix}") from None
 
     def _refusal(self, error: HTTPError) -> OutlastError:
         try:

@@ -10,11 +10,8 @@ from collections import Counter
 import sqlalchemy as sa
 
 from outlast.errors import DamagedError, InputError, StorageError
-from outlast.runs import layout, lease
-from outlast.runs.journal import Journal
-from outlast.runs.state import RunState
+from outlast.runs import Journal, RunState, Store, layout, lease, open_to_read
 from outlast.runs.status import open_progress
-from outlast.runs.store import Store, open_to_read
 from outlast.service import ledger, processes, sharing
 from outlast.service.rules import Rules
 
@@ -81,7 +78,7 @@ class Dispatcher:
 
     def _end_or_start(self, run: sa.Row, store: Store, state: RunState, exit_status: int | None) -> None:
         ended = state.ended if state.entries > run.old_entries else None
-        used = state.used_seconds + open_progress(store, state).get("seconds", 0)
+        used = state.used_seconds + open_progress(store, state).seconds
         if ended and ended.state != "stopped":
             self._settle(run, ended.state, ended.message, used)
         elif run.cancelled and not state.queued:  # A job that waits in Slurm needs a process to take it out.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.service.accounts import balance, milliseconds
 from outlast.service.database import charges, runs, users
 from outlast.service.protocol import LIVE, RefusedError
@@ -127,9 +127,8 @@ def _reserve(connection: sa.Connection, user_id: int, job: Json, paid: int) -> i
     needed = check_balance(connection.execute(sa.select(users).where(users.c.id == user_id)).one(), job, paid)
     waiting = sa.select(sa.func.count()).where(runs.c.state.in_(LIVE), runs.c.user_id == user_id)
     if connection.execute(waiting).scalar_one() >= MOST_UNFINISHED:
-        raise RefusedError(
-            402, f"You have {MOST_UNFINISHED} unfinished runs, which is the limit. Wait, or cancel some."
-        )
+        fix = "Wait, or cancel some."
+        raise RefusedError(402, f"You have {MOST_UNFINISHED} unfinished runs, which is the limit. {fix}")
     connection.execute(users.update().where(users.c.id == user_id).values(reserved=users.c.reserved + needed))
     return needed
 

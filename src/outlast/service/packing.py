@@ -16,8 +16,7 @@ from outlast.errors import InputError
 from outlast.job.paths import Kind, map_paths
 from outlast.job.settings import Job
 from outlast.job.yaml_files import parse_yaml, read_text
-from outlast.runs import layout
-from outlast.runs.entries import Json
+from outlast.runs import Json, layout
 from outlast.runs.reader import open_run
 from outlast.service.protocol import MOST_FILES, UPLOAD, is_allowed, is_model_file, without_split
 

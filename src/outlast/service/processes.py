@@ -17,7 +17,7 @@ from fnmatch import fnmatchcase
 from typing import IO
 
 from outlast.job.paths import Kind, map_paths
-from outlast.runs.entries import Json
+from outlast.runs import Json
 from outlast.runs.secrets import looks_secret, masker
 from outlast.service.protocol import UPLOAD, is_run_id
 from outlast.service.rules import Rules, cores
@@ -107,12 +107,9 @@ def _for_ranks(compute: Json, ranks: int) -> Json:
 
 
 def environment_for(rules: Rules, ours: Mapping[str, str]) -> dict[str, str]:
-    environment = {
-        name: value
-        for name, value in ours.items()
-        if name in rules.secrets
-        or (not looks_secret(name) and any(fnmatchcase(name.upper(), pattern) for pattern in _INHERITED.split()))
-    }
+    inherited = {name for name in ours if any(fnmatchcase(name.upper(), pattern) for pattern in _INHERITED.split())}
+    passed = {*rules.secrets, *(name for name in inherited if not looks_secret(name))}
+    environment = {name: value for name, value in ours.items() if name in passed}
     if rules.settings.get("compute", {}).get("launcher", "local") == "local":
         environment.setdefault("OMP_NUM_THREADS", str(max(cores() // rules.slots, 1)))
     return environment

@@ -44,11 +44,8 @@ def is_model_file(name: str) -> bool:
 def is_inner_path(name: str) -> bool:
     """Whether `name`, joined to a folder, stays inside it and can be created there."""
     parts = name.split("/")
-    return (
-        not _NOT_TEXT.search(name)
-        and len(name.encode()) <= 1024
-        and all(part not in ("", ".", "..") and len(part.encode()) <= 255 for part in parts)
-    )
+    is_plain = all(part not in ("", ".", "..") and len(part.encode(errors="replace")) <= 255 for part in parts)
+    return not _NOT_TEXT.search(name) and len(name.encode()) <= 1024 and is_plain
 
 
 def without_split(path: str) -> str:

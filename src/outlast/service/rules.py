@@ -9,8 +9,8 @@ import psutil
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
-from outlast.runs.entries import Json
-from outlast.supervisor.launchers.gpus import gpu_count
+from outlast.launchers.gpus import gpu_count
+from outlast.runs import Json
 from outlast.supervisor.start import check_environment
 
 
@@ -55,7 +55,7 @@ def read_rules(
     if compute.launcher == "platform":
         raise InputError("A platform starts its own processes, so a server cannot use it. Choose local, slurm or ray.")
     check_environment(job)
-    count = gpu_count(job) if compute.launcher == "local" else 0
+    count = gpu_count(job.compute) if compute.launcher == "local" else 0
     visible = (os.environ | compute.env).get("CUDA_VISIBLE_DEVICES", "").split(",")
     gpus = tuple(visible if visible[0] else map(str, range(count)))[:count]
     if compute.launcher != "local" and not slots:
@@ -65,9 +65,8 @@ def read_rules(
     folder = folder.resolve()
     settings = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_unset=True)
     allowed = tuple(_allowed(entry, folder) for entry in allow)
-    return Rules(
-        folder, slots or count or cores(), allowed, upload_mb * 10**6, rate, settings, tuple(job.secrets), gpus
-    )
+    slots = slots or count or cores()
+    return Rules(folder, slots, allowed, upload_mb * 10**6, rate, settings, tuple(job.secrets), gpus)
 
 
 def cores() -> int:

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 
 import outlast
 from outlast.errors import InputError, OutlastError, StorageError
-from outlast.runs.store import to_json
+from outlast.runs import to_json
 from outlast.service import processes, uploads
 from outlast.service.api import routers
 from outlast.service.api_page import api_page

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 
 from outlast.errors import InputError
-from outlast.runs.entries import Json
-from outlast.runs.journal import Journal
-from outlast.runs.store import open_to_read
+from outlast.runs import Journal, Json, open_to_read
 from outlast.service import accounts, admission, inspection, ledger, uploads
 from outlast.service.protocol import LIVE, RefusedError
 from outlast.service.rules import Rules
@@ -41,13 +39,10 @@ def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> N
         return
     if run.state == "completed":
         raise RefusedError(409, f"{run.id} is completed, so there is nothing to continue.")
-    before, after = (
-        accounts.milliseconds(limit) for limit in (stored["budget"]["time"], time or stored["budget"]["time"])
-    )
+    limit = time or stored["budget"]["time"]
+    before, after = accounts.milliseconds(stored["budget"]["time"]), accounts.milliseconds(limit)
     if not after or after * run.ranks < run.charged or (run.state == "out_of_budget" and after <= before):
-        raise RefusedError(
-            409, f"{run.id} has used up {time or stored['budget']['time']}. Give a larger total with --time."
-        )
+        raise RefusedError(409, f"{run.id} has used up {limit}. Give a larger total with --time.")
     if time:
         stored["budget"]["time"] = f"{after / 1000:.3f}s"
     journal = Journal.open(open_to_read(rules.run_folder(run.id)))

@@ -8,12 +8,9 @@ import sqlalchemy as sa
 
 from outlast.errors import InputError
 from outlast.job.settings import Job
-from outlast.runs import layout
-from outlast.runs.entries import Json
-from outlast.runs.reader import Run
-from outlast.runs.state import RunState
+from outlast.runs import Json, Progress, RunState, layout, open_store, open_to_read
+from outlast.runs.reader import Run, logs_after
 from outlast.runs.status import status_of
-from outlast.runs.store import open_store, open_to_read
 from outlast.service import ledger, processes, sharing
 from outlast.service.protocol import LIVE, is_run_id
 from outlast.service.rules import Rules
@@ -43,14 +40,14 @@ class Views:
         else:
             job = Job.model_validate(processes.runnable_job(self._rules, run.id, ledger.job_of(self._engine, run.id)))
             state = RunState(job=job.model_dump(mode="json"), created=run.submitted, updated=run.submitted)
-            status = status_of(open_store(self._rules.run_folder(run.id)), state, {}, supervised=False)
+            status = status_of(open_store(self._rules.run_folder(run.id)), state, Progress(), supervised=False)
         # A run shows as ended only once it has been charged, so a client that sees the end also sees the refund.
         waits_for_scheduler = run.state == "running" and status["state"] == "queued"
         state_name = "queued" if waits_for_scheduler else run.state
         return status | entry_of(run) | {"state": state_name}
 
     def logs(self, run: sa.Row, cursor: dict[str, int]) -> Iterator[Json]:
-        yield from self.open(run.id)._logs(cursor) if self.has_journal(run.id) else ()
+        yield from logs_after(self.open(run.id), cursor) if self.has_journal(run.id) else ()
         if run.state == "failed" and not cursor:
             cursor["set-up"] = 1
             yield from ({"time": run.submitted, "source": "set-up", "text": text} for text in run.message.splitlines())
@@ -68,14 +65,9 @@ class Views:
 
 
 def entry_of(run: sa.Row) -> Json:
-    return {
-        "run": run.id,
-        **{
-            name: getattr(run, name) for name in ("name", "user", "state", "message", "ranks", "submitted", "cancelled")
-        },
-        "reserved_seconds": run.reserved / 1000,
-        "charged_seconds": run.charged / 1000,
-    }
+    copied = ("name", "user", "state", "message", "ranks", "submitted", "cancelled")
+    seconds = {"reserved_seconds": run.reserved / 1000, "charged_seconds": run.charged / 1000}
+    return {"run": run.id, **{name: getattr(run, name) for name in copied}, **seconds}
 
 
 class Visible(Mapping[str, str]):

@@ -12,22 +12,20 @@ from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity
 from outlast.job.recorded import as_recorded
 from outlast.job.settings import Job
-from outlast.runs import layout, lease
-from outlast.runs.entries import Claimed, Json, Warned
+from outlast.launchers.background import in_background
+from outlast.launchers.interface import Launcher, Request, Site
+from outlast.launchers.signals import StoppedError
+from outlast.runs import Journal, Json, RunState, Store, layout, lease, open_store
+from outlast.runs.entries import Claimed, Warned
 from outlast.runs.export_links import stale_links
-from outlast.runs.journal import FencedError, Journal
-from outlast.runs.reader import open_run
+from outlast.runs.journal import FencedError
+from outlast.runs.reader import commit_at, journal_of, open_run
 from outlast.runs.salvage import check_journal_is_whole, salvaged
-from outlast.runs.state import RunState
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
-from outlast.supervisor.background import in_background
-from outlast.supervisor.guard import guard
-from outlast.supervisor.launchers.interface import Launcher, Site
+from outlast.runs.store import READER_PATIENCE_SECONDS
 from outlast.supervisor.loop import Supervisor
-from outlast.supervisor.preparing import prepare
-from outlast.supervisor.request import Request
-from outlast.supervisor.signals import StoppedError
-from outlast.trackers.following import catch_up_trackers, trackers_following
+from outlast.supervisor.main_thread import guard
+from outlast.supervisor.single_tasks import prepare
+from outlast.trackers.processes import catch_up_trackers, feeding_trackers
 
 log = logging.getLogger("outlast")
 # A platform's processes look for each other in the folder before it holds a run.
@@ -38,11 +36,9 @@ _PROBE = "probe-"
 def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> int:
     """Take the run to an ending, in this process. Returns the exit status."""
     journal = open_journal(request.store)
-    wait_until_free(request, journal)
-    claim, warnings = check(request, journal)
-    if is_already_done(journal.state, claim) and not any(stale_links(request.store, journal.state)):
-        catch_up_trackers(request.job, request.store, journal.state.entries)
+    if not (checked := next_claim(request, journal)):
         return 0
+    claim, warnings = checked
     job, wake = Job.model_validate(claim.job), threading.Event()
     with closing(make_launcher(Site(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
         try:
@@ -52,7 +48,7 @@ def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> in
         for warning in warnings:
             if warning not in journal.state.warnings:
                 journal.append(Warned(warning, warning))
-        with trackers_following(job, request.store.url):
+        with feeding_trackers(job.trackers, request.store.url):
             try:
                 return guard(Supervisor(journal, job, launcher, wake), journal, request.signals).exit_status
             except BaseException as error:
@@ -84,7 +80,17 @@ def open_journal(store: Store) -> Journal:
     return journal
 
 
-def wait_until_free(request: Request, journal: Journal) -> None:
+def next_claim(request: Request, journal: Journal) -> tuple[Claimed, list[str]] | None:
+    """The claim to append, and warnings. None if the run has nothing left to do."""
+    _wait_until_free(request, journal)
+    claim, warnings = _check(request, journal)
+    if _is_already_done(journal.state, claim) and not any(stale_links(request.store, journal.state)):
+        catch_up_trackers(request.job.trackers, request.store, journal.state.entries)
+        return None
+    return claim, warnings
+
+
+def _wait_until_free(request: Request, journal: Journal) -> None:
     """A holder elsewhere is alive if it renews its lease, and dead if it lets that run out while we watch."""
     state, store = journal.state, request.store
     if request.take_over or not lease.is_supervised(store, state):
@@ -106,37 +112,35 @@ def wait_until_free(request: Request, journal: Journal) -> None:
         )
 
 
-def check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
-    """Run set-up, and refuse a job that is not this run's. Returns the claim to append, and warnings."""
+def _check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
+    """Run set-up, and refuse a job that is not this run's."""
     state, store = journal.state, request.store
     parent = _parent(request, state)
     earlier = state.job if state.claim else parent and open_run(parent["run"]).settings
     prepared = prepare(request, as_recorded(request.job, earlier) if earlier else request.job)
-    job = Job.model_validate(prepared["job"])
+    job = Job.model_validate(prepared.job)
     if not state.entries:
         _prove_create_if_absent(store)
     if journal.refresh():
-        wait_until_free(request, journal)
+        _wait_until_free(request, journal)
     if state.claim:
-        changed = differences(
-            identity(Job.model_validate(state.job), state.content), identity(job, prepared["content"])
-        )
+        changed = differences(identity(Job.model_validate(state.job), state.content), identity(job, prepared.content))
         _refuse(request.job, changed, f"{store.url} began with other settings or data", _HOW_TO_CHANGE)
     elif earlier:
         changed = differences(identity(Job.model_validate(earlier), {}), identity(job, {}))
         fixed = {k: v for k, v in changed.items() if k.startswith(("model", "train.optimizer")) and "dropout" not in k}
         _refuse(request.job, fixed, "A branch keeps its parent's model and optimizer", "Put those back.")
     # What a rank has since found out, such as the steps that fit a time, stands.
-    facts = {name: value for name, value in prepared["facts"].items() if name not in state.facts}
+    facts = {name: value for name, value in prepared.facts.items() if name not in state.facts}
     run_id = state.run_id or uuid.uuid4().hex[:16]
-    claim = Claimed(run_id, lease.this_process(), prepared["job"], prepared["content"], prepared["keys"], facts, parent)
-    return claim, prepared["warnings"]
+    claim = Claimed(run_id, lease.this_process(), prepared.job, prepared.content, prepared.keys, facts, parent)
+    return claim, prepared.warnings
 
 
 _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again, with --from RUN to keep its progress."
 
 
-def is_already_done(state: RunState, claim: Claimed) -> bool:
+def _is_already_done(state: RunState, claim: Claimed) -> bool:
     completed = state.ended is not None and state.ended.state == "completed"
     unchanged = completed and (Job.model_validate(state.job), state.keys) == (Job.model_validate(claim.job), claim.keys)
     return unchanged and all(result.state == "completed" for result in state.results.values())
@@ -159,9 +163,9 @@ def _parent(request: Request, state: RunState) -> Json | None:
             return None
         raise InputError(f"{request.store.url} already holds a run. --from starts a new one: add name=<another name>.")
     run = open_run(name)
-    theirs = run._refreshed()
-    unlisted = wanted is not None and not theirs.checkpoint(wanted) and salvaged(run._store, theirs, wanted)
-    commit = unlisted or run._commit(theirs.step or None if wanted is None else wanted)
+    theirs = journal_of(run).state
+    unlisted = wanted is not None and not theirs.checkpoint(wanted) and salvaged(journal_of(run).store, theirs, wanted)
+    commit = unlisted or commit_at(run, theirs.step or None if wanted is None else wanted)
     return {"run": run.path, "run_id": theirs.run_id, "step": commit.step, "checkpoint": asdict(commit)}
 
 

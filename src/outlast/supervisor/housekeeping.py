@@ -6,23 +6,20 @@ from dataclasses import replace
 
 import psutil
 
-from outlast.runs import layout
-from outlast.runs.entries import CheckpointCommitted, Json
+from outlast.runs import Json, RunState, Store, layout, open_store
+from outlast.runs.entries import CheckpointCommitted
 from outlast.runs.export_links import link_exports
 from outlast.runs.hashed_files import check_file, read_checked, scratch_folder
 from outlast.runs.manifest import files_of, missing_file, read_manifest
 from outlast.runs.salvage import is_sealed
-from outlast.runs.state import Attempt, RunState
-from outlast.runs.store import Store, open_store
+from outlast.runs.state import Attempt
 
 _ORPHAN_GRACE_SECONDS = 5
 
 
 def sweep(store: Store, state: RunState) -> None:
     store.remove_partial_files()
-    is_retired = (
-        state.parent and state.commits and not any(c.attempt == 0 for c in (*state.checkpoints, *state.damaged))
-    )
+    is_retired = state.parent and state.commits and all(c.attempt for c in (*state.checkpoints, *state.damaged))
     if is_retired and store.names(layout.attempt(0)) and _has_a_successor(store, state):
         store.delete(layout.attempt(0))
     for attempt in state.attempts:

@@ -3,33 +3,24 @@
 import signal
 import threading
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.settings import Job
-from outlast.runs import layout, tasks
-from outlast.runs.entries import (
-    AttemptEnded,
-    AttemptStarted,
-    CheckpointCommitted,
-    CheckpointDamaged,
-    CheckpointRetired,
-    Entry,
-    RunEnded,
-    TryEnded,
-    TryStarted,
-)
-from outlast.runs.journal import Journal
+from outlast.launchers.clock import AwakeClock
+from outlast.launchers.interface import Group, Launcher
+from outlast.runs import Cause, Ending, Journal, Task, entries, layout, messages
+from outlast.runs.entries import CheckpointCommitted, Entry, RunEnded, TryEnded, TryStarted
 from outlast.runs.manifest import missing_file
+from outlast.runs.messages import Scoring
 from outlast.runs.polling import Every, intervals
 from outlast.runs.salvage import salvage_hint
 from outlast.supervisor import housekeeping, policy
-from outlast.supervisor.clock import AwakeClock
-from outlast.supervisor.endings import is_training_over, needs_less_memory
-from outlast.supervisor.launchers.interface import Group, Launcher
+from outlast.supervisor.exits import ABANDONED
 from outlast.supervisor.policy import Seen
-from outlast.supervisor.verdicts import Verdict
+from outlast.supervisor.run_endings import is_training_over, needs_less_memory
 from outlast.supervisor.watching import AttemptWatch, TryWatch
 
 
@@ -55,17 +46,17 @@ class Supervisor:
         pause = 0.0
         while not (self._state.ended or self._state.queued):
             self._wake.clear()
-            seen = self._observe()
-            seen = replace(seen, successor=self._launcher.successor()) if seen.stop else seen
+            self._heed_requests()
+            seen = self._observe(self._reserve_ranks())
+            self._set_kill_timer(seen.progress)
             if entry := policy.decide(self._state, self._job, seen, self._journal.clock()):
                 self._record_and_act(self._in_view_of_the_folder(entry))
                 pause = 0.002
                 continue
-            if policy.ranks_should_stop(self._state, self._job, seen):
-                self._tell_ranks_to_stop()
+            self._tend(seen)
             pause = min(1.3 * pause + 0.001, self._intervals.receipts / (10 if self._told_to_stop else 1))
             self._wake.wait(pause)
-        return self._state.ended or RunEnded("stopped", exit_status=tasks.STOPPED)
+        return self._state.ended or RunEnded("stopped", exit_status=messages.STOPPED)
 
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
@@ -86,47 +77,62 @@ class Supervisor:
         """Finish what an earlier supervisor left half done."""
         if attempt := self._state.attempt:
             housekeeping.end_orphans(attempt)
-            self._attempt = AttemptWatch(self._store, self._job, attempt, None, self._clock)
+            self._attempt = AttemptWatch(self._store, self._job.compute, attempt, None, self._clock)
         if self._state.parent and not self._state.commits:
             self._journal.append(housekeeping.copy_parent(self._store, self._state.parent))
         self._journal.check_held()
         housekeeping.sweep(self._store, self._state)
 
-    def _observe(self) -> Seen:
-        self._clock.tick()
+    def _heed_requests(self) -> None:
         if self._requests.is_due():
             self._journal.check_held()
             if self._store.read_json(layout.stop_request(self._state.claim)):
                 self.stop("Stopped on request")
-        lost = Verdict("lost", "its supervisor went away")
-        looks = {
-            t.number: self._tries[t.number].look() if t.number in self._tries else lost for t in self._state.running
-        }
-        tries = {number: verdict for number, verdict in looks.items() if verdict}
-        spare = self._launcher.has_spare_device
-        if not (watch := self._attempt):
-            wanted = not self.stop_reason and not is_training_over(self._state, self._job)
-            return Seen(self.stop_reason, self._launcher.ranks() if wanted else 0, spare, tries=tries)
-        commit, verdict = watch.look(is_stopping=bool(self.stop_reason))
-        if self._job.budget.time and not self.kill_time and "began" in watch.progress:
+
+    def _reserve_ranks(self) -> int:
+        is_wanted = not (self._attempt or self.stop_reason or is_training_over(self._state, self._job))
+        return self._launcher.reserve_ranks() if is_wanted else 0
+
+    def _observe(self, ranks: int) -> Seen:
+        """It writes, starts and signals nothing."""
+        self._clock.tick()
+        numbers = (started.number for started in self._state.running)
+        tries = {n: ending for n in numbers if (ending := self._tries[n].look() if n in self._tries else ABANDONED)}
+        seen = Seen(ranks=ranks, spare_device=self._launcher.has_spare_device, tries=tries)
+        if watch := self._attempt:
+            commit, ending = watch.look(is_stopping=bool(self.stop_reason))
+            pids = watch.group.pids if watch.group else []
+            seen = replace(seen, pids=pids, progress=watch.progress, commit=commit, attempt=ending)
+        return replace(seen, stop=self.stop_reason, successor=self._launcher.successor()) if self.stop_reason else seen
+
+    def _set_kill_timer(self, progress: messages.Progress) -> None:
+        if self._job.budget.time and not self.kill_time and progress.began:
             # Its age is bounded, because another node's clock may be wrong.
-            age = min(max(0, time.time() - watch.progress["time"]), 2 * self._intervals.progress)
-            used = self._state.used_seconds + watch.progress["seconds"] + age
-            self.kill_time = time.monotonic() + tasks.kill_after_seconds(self._job.budget.time.amount) - used
-        pids = watch.group.pids if watch.group else []
-        return Seen(self.stop_reason, 0, spare, pids, watch.progress, commit, verdict, tries)
+            age = min(max(0, time.time() - progress.time), 2 * self._intervals.progress)
+            used = self._state.used_seconds + progress.seconds + age
+            self.kill_time = time.monotonic() + messages.kill_after_seconds(self._job.budget.time.amount) - used
+
+    def _tend(self, seen: Seen) -> None:
+        """The acts that need no entry."""
+        if policy.ranks_should_stop(self._state, self._job, seen):
+            self._tell_ranks_to_stop()
+        for watch in self._tries.values():
+            watch.advance()
+            if not watch.group.pids:
+                self._launcher.tend_waiting_worker()
 
     def _in_view_of_the_folder(self, entry: Entry) -> Entry:
         """What is too costly to observe at every turn, and matters to one kind of entry."""
         state, store = self._state, self._store
         match entry:
-            case CheckpointRetired() if (latest := state.checkpoints[-1]) != self._written_here:
+            case entries.CheckpointRetired() if (latest := state.checkpoints[-1]) != self._written_here:
                 # It was there before us, and a copy may lack its files. Then the older one is all that there is.
                 if problem := missing_file(store, latest):
-                    return CheckpointDamaged(latest.step, problem)
+                    return entries.CheckpointDamaged(latest.step, problem)
             case TryEnded(outcome="failed" | "interrupted"):
                 path = next(started.path for started in state.running if started.number == entry.number)
-                return replace(entry, unscored="files" in (store.read_json(layout.ending(path, "export")) or {}))
+                written = store.read_message(layout.ending(path, "export"), Ending)
+                return replace(entry, unscored=bool(written and written.files))
             case RunEnded(state="failed") if state.commits and not state.checkpoints:
                 return replace(entry, message=entry.message + salvage_hint(store, state))
         return entry
@@ -135,16 +141,18 @@ class Supervisor:
         # Record first: after a crash between the two, files are garbage and processes are strays, and nothing more.
         before = list(self._state.checkpoints)
         started = {started.number: started for started in self._state.running}
+        if isinstance(entry, CheckpointCommitted) and self._attempt:
+            self._attempt.write_manifest(entry)
         self._journal.append(entry)
         match entry:
-            case AttemptStarted():
+            case entries.AttemptStarted():
                 self._start_attempt(entry)
             case CheckpointCommitted() if self._attempt:
                 self._attempt.committed(entry.step)
                 self._written_here = self._state.checkpoints[-1] if self._attempt.group else None
-            case CheckpointRetired():
+            case entries.CheckpointRetired():
                 self._store.delete(next(checkpoint.path for checkpoint in before if checkpoint.step == entry.step))
-            case AttemptEnded():
+            case entries.AttemptEnded():
                 self._end_attempt(entry)
             case TryStarted():
                 self._start_try(entry)
@@ -154,14 +162,14 @@ class Supervisor:
                 if started[entry.number].work.kind == "export":
                     housekeeping.after_export(self._store, self._state)
 
-    def _start_attempt(self, entry: AttemptStarted) -> None:
+    def _start_attempt(self, entry: entries.AttemptStarted) -> None:
         path, attempts = layout.attempt(entry.number), self._state.attempts
         after_out_of_memory = len(attempts) > 1 and needs_less_memory(attempts[-2], self._job)
         self._write_task(path, attempt=entry.number, after_out_of_memory=after_out_of_memory)
         group = self._launcher.start_ranks(path, entry.ranks)
-        self._attempt = AttemptWatch(self._store, self._job, attempts[-1], group, self._clock)
+        self._attempt = AttemptWatch(self._store, self._job.compute, attempts[-1], group, self._clock)
 
-    def _end_attempt(self, entry: AttemptEnded) -> None:
+    def _end_attempt(self, entry: entries.AttemptEnded) -> None:
         if self._attempt and (group := self._attempt.group):
             if entry.outcome == "hung":
                 group.signal(signal.SIGUSR2)  # Each rank dumps its stacks.
@@ -171,8 +179,9 @@ class Supervisor:
         housekeeping.after_attempt(self._store, self._state, self._state.attempts[-1])
 
     def _start_try(self, entry: TryStarted) -> None:
-        work = entry.work
-        self._write_task(entry.path, beside_ranks=bool(self._state.attempt))
+        work, state = entry.work, self._state
+        scoring = Scoring(work.name, work.step, state.keys, state.scores(work.step)) if work.kind == "export" else None
+        self._write_task(entry.path, beside_ranks=bool(state.attempt), scoring=scoring)
         compute = self._job.evals[work.name].compute if work.kind == "eval" else None
         timeout = (self._job.evals if work.kind == "eval" else self._job.exports)[work.name].timeout
         label = f"{self._job.name}-{work.name}-step{work.step}"
@@ -180,10 +189,10 @@ class Supervisor:
         stages = ["eval"] if work.kind == "eval" else ["export", "score"]
         self._tries[entry.number] = TryWatch(self._store, entry.path, stages, start, timeout.amount, self._clock)
 
-    def _write_task(self, path: str, **fields: object) -> None:
+    def _write_task(self, path: str, **fields: Any) -> None:
         state = self._state
-        task = tasks.Task(state.run_id, state.job, state.facts_for_workers, used_seconds=state.used_seconds)
-        self._store.write_json(f"{path}/{layout.TASK}", asdict(task) | fields, durable=False)
+        task = Task(state.run_id, state.job, state.facts_for_workers, used_seconds=state.used_seconds, **fields)
+        self._store.write_json(f"{path}/{layout.TASK}", task, durable=False)
 
     def _tell_ranks_to_stop(self) -> None:
         if (watch := self._attempt) and watch.group and watch.group.pids and self._told_to_stop is not watch.group:
@@ -194,7 +203,7 @@ class Supervisor:
         """End the run because the launcher cannot do what the job asks."""
         self.kill_all()
         if self._state.attempt:
-            self._journal.append(AttemptEnded("failed", "input", str(error)))
+            self._journal.append(entries.AttemptEnded("failed", Cause.INPUT, str(error)))
         for started in list(self._state.running):
             self._journal.append(self._in_view_of_the_folder(TryEnded(started.number, "interrupted")))
         self._journal.append(ended := RunEnded("failed", str(error), error.exit_status))

@@ -6,42 +6,25 @@ from itertools import takewhile
 
 from outlast.job.durations import Duration
 from outlast.job.settings import Job
-from outlast.runs import ranking
-from outlast.runs.entries import (
-    AttemptEnded,
-    AttemptStarted,
-    CheckpointCommitted,
-    CheckpointDamaged,
-    CheckpointRetired,
-    Entry,
-    FactsRecorded,
-    Json,
-    Outcome,
-    Queued,
-    RanksStarted,
-    RunEnded,
-    TryEnded,
-    TryStarted,
-    Warned,
-    Work,
-)
-from outlast.runs.state import Attempt, RunState
-from outlast.runs.tasks import STOPPED
-from outlast.supervisor.endings import ending_of, failure_of, is_training_over
-from outlast.supervisor.verdicts import Verdict
+from outlast.runs import Cause, Ending, Json, Progress, RunState, entries, ranking
+from outlast.runs.entries import CheckpointCommitted, Entry, Outcome, TryEnded, Warned, Work
+from outlast.runs.messages import STOPPED
+from outlast.runs.records import fields_of
+from outlast.runs.state import Attempt
+from outlast.supervisor.run_endings import ending_of, failure_of, is_training_over
 from outlast.text import clock_text
 
 TRIES = 2
 # Being killed is not a try's own error, but a worker that the system kills every time must end somewhere.
 MOST_INTERRUPTIONS = 10
 MOST_REMOTE_TRIES = 4
-_OUTCOMES: dict[str, Outcome] = {
-    "completed": "completed",
-    "signal": "preempted",
-    "budget": "stopped",
-    "over_budget": "stopped",
-    "hung": "hung",
-    "lost": "lost",
+_OUTCOMES: dict[Cause, Outcome] = {
+    Cause.COMPLETED: "completed",
+    Cause.SIGNAL: "preempted",
+    Cause.BUDGET: "stopped",
+    Cause.OVER_BUDGET: "stopped",
+    Cause.HUNG: "hung",
+    Cause.LOST: "lost",
 }
 
 
@@ -53,11 +36,11 @@ class Seen:
     """How many a new attempt would have; 0 while there is no room for one."""
     spare_device: bool = False
     pids: list[int] = field(default_factory=list)
-    progress: Json = field(default_factory=dict)
+    progress: Progress = field(default_factory=Progress)
     commit: CheckpointCommitted | None = None
     """A checkpoint of the open attempt whose receipts are all there."""
-    attempt: Verdict | None = None
-    tries: dict[int, Verdict] = field(default_factory=dict)
+    attempt: Ending | None = None
+    tries: dict[int, Ending] = field(default_factory=dict)
     successor: Json | None = None
     """With a stop: the queued job that will continue the run."""
 
@@ -74,27 +57,27 @@ def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[En
         yield from _about_the_attempt(state, state.attempt, job, seen)
     failure = failure_of(state, job)
     yield from _ended_tries(state, seen, cancel=bool(seen.stop or failure))
-    yield from (CheckpointRetired(checkpoint.step) for checkpoint in checkpoints_to_retire(state, job))
+    yield from (entries.CheckpointRetired(checkpoint.step) for checkpoint in checkpoints_to_retire(state, job))
     over = not state.attempt and is_training_over(state, job)
     todo = list(_work_to_do(state, job, over))
     if over and not todo:
         yield ending_of(state, job)
     if not state.attempt and not failure and seen.successor:
-        yield Queued(state.run_id, state.job, seen.successor)
+        yield entries.Queued(state.run_id, state.job, seen.successor)
     if not state.attempt and (failure or seen.stop):
-        yield failure or RunEnded("stopped", f"{seen.stop}. Repeat the command to continue", STOPPED)
+        yield failure or entries.RunEnded("stopped", f"{seen.stop}. Repeat the command to continue", STOPPED)
     if failure or seen.stop:
         return
     taking_turns = _takes_turns(state, seen)
     local = [work for work in todo if not _has_own_compute(job, work)]
     if not state.attempt and not over and seen.ranks and now >= _restart_time(state) and not (taking_turns and local):
-        yield AttemptStarted(len(state.attempts) + 1, seen.ranks, state.step)
+        yield entries.AttemptStarted(len(state.attempts) + 1, seen.ranks, state.step)
     running = [started.work for started in state.running]
     remote = sum(_has_own_compute(job, work) for work in running)
     local_is_free = remote == len(running) and not (taking_turns and state.attempt)
     for work in todo:
         if work not in running and (remote < MOST_REMOTE_TRIES if _has_own_compute(job, work) else local_is_free):
-            yield TryStarted(state.tries + 1, work)
+            yield entries.TryStarted(state.tries + 1, work)
 
 
 def ranks_should_stop(state: RunState, job: Job, seen: Seen) -> bool:
@@ -112,65 +95,62 @@ def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted
 
 
 def _damage(state: RunState, seen: Seen) -> Iterator[Entry]:
-    for verdict in (seen.attempt, *seen.tries.values()):
-        if verdict and verdict.cause == "damaged":
-            problem = verdict.ending["message"] if verdict.ending else verdict.message
-            yield from (CheckpointDamaged(c.step, problem) for c in state.checkpoints if c.path in problem)
+    for ending in filter(None, (seen.attempt, *seen.tries.values())):
+        found = (c for c in state.checkpoints if f"{ending.damaged}/".startswith(f"{c.path}/"))
+        yield from (entries.CheckpointDamaged(checkpoint.step, ending.message) for checkpoint in found)
 
 
 def _about_the_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) -> Iterator[Entry]:
     if seen.pids and not attempt.pids:
-        yield RanksStarted(seen.pids)
-    facts = dict(seen.progress.get("facts", {}))
+        yield entries.RanksStarted(seen.pids)
+    facts = dict(seen.progress.facts)
     if (warning := facts.pop("warning", None)) and state.warnings.get("loop") != warning:
         yield Warned("loop", warning)
     if news := {name: value for name, value in facts.items() if name not in state.facts or state.facts[name] != value}:
-        yield FactsRecorded(news)
+        yield entries.FactsRecorded(news)
     if seen.commit:
         yield seen.commit
-    if verdict := seen.attempt:
-        outcome = _OUTCOMES.get(verdict.cause, "failed")
-        if (seen.stop and not seen.successor and verdict.cause in ("signal", "killed")) or (
+    if ending := seen.attempt:
+        outcome = _OUTCOMES.get(ending.cause, "failed")
+        if (seen.stop and not seen.successor and ending.cause in (Cause.SIGNAL, Cause.KILLED)) or (
             outcome == "preempted" and ranking.patience_ends(state)
         ):
             outcome = "stopped"
-        progress = {name: value for name, value in seen.progress.items() if name not in ("facts", "beat")}
-        yield AttemptEnded(
-            outcome, "budget" if verdict.cause == "over_budget" else verdict.cause, verdict.message, progress
-        )
+        said = fields_of(seen.progress) if seen.progress else {}
+        progress = {name: value for name, value in said.items() if name not in ("facts", "beat")}
+        message = f"rank {ending.rank}: " * (ending.rank is not None and bool(ending.message)) + ending.message
+        cause = Cause.BUDGET if ending.cause is Cause.OVER_BUDGET else ending.cause
+        yield entries.AttemptEnded(outcome, cause, message, progress)
     if job.budget.time and "budget" not in state.warnings:
         yield from _budget_warning(state, job.budget.time, seen.progress)
 
 
-def _budget_warning(state: RunState, budget: Duration, progress: Json) -> Iterator[Entry]:
-    steps, pace = state.facts.get("steps"), progress.get("step_seconds")
-    if steps and pace and progress["seconds"] >= min(60, budget.amount / 4):
-        needed = state.used_seconds + progress["seconds"] + (steps - progress["step"]) * pace
+def _budget_warning(state: RunState, budget: Duration, progress: Progress) -> Iterator[Entry]:
+    steps, pace = state.known.steps, progress.step_seconds
+    if steps and pace and progress.seconds >= min(60, budget.amount / 4):
+        needed = state.used_seconds + progress.seconds + (steps - progress.step) * pace
         if needed > budget.amount:
-            yield Warned(
-                "budget",
-                f"At this speed {steps} steps take {clock_text(needed)}, and budget.time is {budget}. "
-                "Training will stop early; raise the budget and repeat the command to continue.",
-            )
+            cause = f"At this speed {steps} steps take {clock_text(needed)}, and budget.time is {budget}."
+            fix = "Training will stop early; raise the budget and repeat the command to continue."
+            yield Warned("budget", f"{cause} {fix}")
 
 
 def _ended_tries(state: RunState, seen: Seen, cancel: bool) -> Iterator[Entry]:
     for started in state.running:
-        work, verdict = started.work, seen.tries.get(started.number)
+        work, ending = started.work, seen.tries.get(started.number)
         setbacks = state.setbacks.get(work.id, [])
         if work.step and not state.checkpoint(work.step) and not work.of_export:
             yield TryEnded(started.number, "failed", True, f"checkpoint {work.step} is damaged")
-        elif verdict and verdict.cause == "completed" and verdict.ending:
-            made = verdict.ending
-            yield TryEnded(started.number, "completed", True, "", made.get("scores", {}), made.get("files", {}))
+        elif ending and ending.cause is Cause.COMPLETED:
+            yield TryEnded(started.number, "completed", True, "", ending.scores, ending.files)
         elif cancel or not state.is_current(work):
             yield TryEnded(started.number, "interrupted")
-        elif verdict and verdict.cause in ("signal", "killed", "lost"):
+        elif ending and ending.cause in (Cause.SIGNAL, Cause.KILLED, Cause.LOST):
             final = setbacks.count("interrupted") + 1 >= MOST_INTERRUPTIONS
-            yield TryEnded(started.number, "failed" if final else "interrupted", final, verdict.message)
-        elif verdict:
-            final = verdict.cause in ("input", "fatal", "unseen") or setbacks.count("failed") + 1 >= TRIES
-            yield TryEnded(started.number, "failed", final, verdict.message or "exited without a result")
+            yield TryEnded(started.number, "failed" if final else "interrupted", final, ending.message)
+        elif ending:
+            final = ending.cause.is_final or setbacks.count("failed") + 1 >= TRIES
+            yield TryEnded(started.number, "failed", final, ending.message or "exited without a result")
 
 
 def _restart_time(state: RunState) -> float:
@@ -182,11 +162,11 @@ def _restart_time(state: RunState) -> float:
 
 
 def _takes_turns(state: RunState, seen: Seen) -> bool:
-    return state.facts.get("evals_fit") is False and not seen.spare_device
+    return state.known.evals_fit is False and not seen.spare_device
 
 
 def _has_own_compute(job: Job, work: Work) -> bool:
-    return work.kind == "eval" and work.name in job.evals and job.evals[work.name].compute is not None
+    return work.kind == "eval" and work.name in job.eval_compute
 
 
 def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:

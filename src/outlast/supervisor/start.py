@@ -3,20 +3,24 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.job.settings import Job
+from outlast.launchers import LAUNCHERS
+from outlast.launchers.interface import Request
+from outlast.launchers.signals import Signals
+from outlast.launchers.spawning import Spawner
+from outlast.runs import Store, open_store
 from outlast.runs.reader import Run
 from outlast.runs.secrets import looks_secret
-from outlast.runs.store import Store, open_store
-from outlast.supervisor.launchers.choosing import launch
-from outlast.supervisor.launchers.spawning import Spawner
-from outlast.supervisor.request import Request
-from outlast.supervisor.signals import Signals
-from outlast.trackers.following import check_trackers
+from outlast.supervisor import claiming
+from outlast.text import needs_extra
+from outlast.trackers.processes import check_trackers
 
 
 def run(
@@ -48,17 +52,20 @@ def store_for(job: Job, folder: str | os.PathLike[str] | None) -> Store:
 def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, parent: str | None = None) -> int:
     """Returns the exit status."""
     check_environment(job)
+    kind = LAUNCHERS[job.compute.launcher]
+    if kind.extra and not find_spec(kind.extra):
+        problem = f"compute.launcher is {job.compute.launcher}, which {needs_extra(kind.extra)}"
+        raise job.located(InputError(problem, "compute.launcher"))
     with Signals().caught() as signals:
-        return launch(Request(job, store, spawner, signals, take_over, parent))
+        return import_module(kind.module).launch(Request(job, store, spawner, signals, take_over, parent), claiming)
 
 
 def check_environment(job: Job) -> None:
-    for name in job.compute.secrets:
-        if name not in os.environ:
-            raise job.located(
-                InputError(f"compute.secrets names {name}, which is not set. Export it.", "compute.secrets")
-            )
-    for name in filter(looks_secret, job.compute.env):
-        problem = f"compute.env is recorded in the run, and {name} looks like a secret. Name it in compute.secrets."
-        raise job.located(InputError(problem, f"compute.env.{name}"))
-    check_trackers(job)
+    with job.locating():
+        for name in job.compute.secrets:
+            if name not in os.environ:
+                raise InputError(f"compute.secrets names {name}, which is not set. Export it.", "compute.secrets")
+        for name in filter(looks_secret, job.compute.env):
+            problem = f"compute.env is recorded in the run, and {name} looks like a secret. Name it in compute.secrets."
+            raise InputError(problem, f"compute.env.{name}")
+        check_trackers(job.trackers)

@@ -1,23 +1,22 @@
-"""Watching the processes of an attempt and of a try."""
+"""Watching the processes of an attempt and of a try. A `look` only reads."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
-from outlast.job.settings import Job
-from outlast.runs import layout
-from outlast.runs.entries import CheckpointCommitted, Json
-from outlast.runs.manifest import read_receipt, write_manifest
+from outlast.job.compute_settings import Resources
+from outlast.launchers.clock import AwakeClock
+from outlast.launchers.interface import Group
+from outlast.runs import Cause, Ending, Progress, Store, layout
+from outlast.runs.entries import CheckpointCommitted
+from outlast.runs.manifest import manifest_of, read_receipt
+from outlast.runs.messages import LOST
 from outlast.runs.polling import Every, intervals
 from outlast.runs.state import Attempt
-from outlast.runs.store import Store
+from outlast.runs.status import stored_progress
 from outlast.runs.streams import rows_in, segments
-from outlast.runs.tasks import LOST
-from outlast.supervisor import verdicts
-from outlast.supervisor.clock import AwakeClock
-from outlast.supervisor.launchers.interface import Group
-from outlast.supervisor.verdicts import Verdict
+from outlast.supervisor import exits
 
 # A rank whose files are late may only have a slower disk or link, so it gets this and ten hang timeouts for each.
 LATE_SAVE_SECONDS = 60
@@ -26,29 +25,36 @@ LATE_SAVE_SECONDS = 60
 class AttemptWatch:
     """`group` is None for the attempt of an earlier supervisor, of which only complete checkpoints are wanted."""
 
-    def __init__(self, store: Store, job: Job, attempt: Attempt, group: Group | None, clock: AwakeClock) -> None:
-        self._store, self._job, self._attempt, self.group, self._clock = store, job, attempt, group, clock
+    def __init__(
+        self, store: Store, compute: Resources, attempt: Attempt, group: Group | None, clock: AwakeClock
+    ) -> None:
+        self._store, self._compute, self._attempt, self.group, self._clock = store, compute, attempt, group, clock
         self._path = layout.attempt(attempt.number)
-        self._ended: dict[int, Verdict] = {}
+        self._ended: dict[int, Ending] = {}
         self._first_end: float | None = None
         self._beat_at, self._partial_since = clock.seconds, clock.seconds
         self._late_ranks: list[int] = []
         self._files_seen: list[str] = []
         self._progress_reads = Every(intervals(store).progress)
-        self.progress: Json = {}
+        self._manifest = b""
+        self.progress = Progress()
         self.killed_for_budget = False
         if not group:
-            self._note_progress(store.read_json(layout.progress(attempt.number)))
+            self._note_progress(stored_progress(store, attempt.number))
             self._note_stored_rows()
 
-    def look(self, is_stopping: bool) -> tuple[CheckpointCommitted | None, Verdict | None]:
+    def look(self, is_stopping: bool) -> tuple[CheckpointCommitted | None, Ending | None]:
         # A run that is stopping has a grace time, which waiting for a silent node would use up.
         news_time = time.monotonic() - (self.group.silent_seconds() if self.group and not is_stopping else 0)
         # Exits first: a rank that has exited has left all the receipts that it ever will.
         self._note_exits()
         if self._ended or self._progress_reads.is_due():
-            self._note_progress(self._store.read_json(layout.progress(self._attempt.number)))
-        return self._complete_checkpoint(), self._verdict(news_time)
+            self._note_progress(stored_progress(self._store, self._attempt.number))
+        return self._complete_checkpoint(), self._ending(news_time)
+
+    def write_manifest(self, commit: CheckpointCommitted) -> None:
+        """Of the checkpoint that the last look found."""
+        self._store.write(f"{commit.path}/{layout.MANIFEST}", self._manifest)
 
     def committed(self, step: int) -> None:
         """The manifest now stands for the step's receipts."""
@@ -56,22 +62,23 @@ class AttemptWatch:
             self._store.delete(layout.receipt(self._attempt.number, step, rank))
 
     def _note_exits(self) -> None:
-        exits = self.group.poll() if self.group else dict.fromkeys(range(self._attempt.ranks), LOST)
-        if exits.keys() <= self._ended.keys():
+        statuses = self.group.poll() if self.group else dict.fromkeys(range(self._attempt.ranks), LOST)
+        if statuses.keys() <= self._ended.keys():
             return
         # A rank says why it fails before it exits, so this finds the first error even if we hear of its exit second.
         for rank in set(range(self._attempt.ranks)) - set(self._ended):
-            ending = _ending(self._store, self._path, f"rank-{rank}", exits.get(rank))
-            if rank in exits or (ending and ending["cause"] not in ("completed", "signal", "budget")):
-                oom_killed = bool(self.group and self.group.oom_killed())
-                self._ended[rank] = verdicts.of_process(exits.get(rank), ending, oom_killed)
-                self._note_progress(ending and rank == 0 and ending.get("progress"))
-        if any(verdict.cause != "completed" for verdict in self._ended.values()):
+            said = _own_word(self._store, self._path, f"rank-{rank}", statuses.get(rank))
+            if said and (rank in statuses or not said.cause.is_orderly):
+                self._ended[rank] = said
+                self._note_progress(said.progress if rank == 0 else None)
+            elif rank in statuses:
+                self._ended[rank] = exits.of_status(statuses[rank], bool(self.group and self.group.oom_killed()))
+        if any(ending.cause is not Cause.COMPLETED for ending in self._ended.values()):
             self._first_end = self._first_end or time.monotonic()
 
-    def _note_progress(self, progress: object) -> None:
-        if isinstance(progress, dict) and progress["time"] >= self.progress.get("time", 0):
-            if progress["beat"] != self.progress.get("beat"):
+    def _note_progress(self, progress: Progress | None) -> None:
+        if progress and progress.time >= self.progress.time:
+            if progress.beat != self.progress.beat or not self.progress:
                 self._beat_at = self._clock.seconds
             self.progress = progress
 
@@ -79,11 +86,10 @@ class AttemptWatch:
         """A power cut takes the progress, or leaves an old one. The metrics are durable, and they have times too."""
         paths = segments(self._store, layout.metrics(self._attempt.number))
         rows = [row for path in paths[:1] + paths[-1:] for row in rows_in(self._store.read(path))]
-        if rows and rows[-1]["time"] > self.progress.get("time", 0):
-            began, last = self.progress.get("began", rows[0]["time"]), rows[-1]
-            seconds = {"seconds": last["time"] - began, "stepping_seconds": last["time"] - began}
-            known = {"beat": 0, "blocked_seconds": 0} | self.progress
-            self.progress = known | seconds | {"began": began, "time": last["time"], "step": last["step"]}
+        if rows and (last := rows[-1]["time"]) > self.progress.time:
+            began = self.progress.began or rows[0]["time"]
+            progress = replace(self.progress, began=began, time=last, step=rows[-1]["step"])
+            self.progress = replace(progress, seconds=last - began, stepping_seconds=last - began)
 
     def _complete_checkpoint(self) -> CheckpointCommitted | None:
         number, everyone = self._attempt.number, set(range(self._attempt.ranks))
@@ -108,38 +114,39 @@ class AttemptWatch:
         if self._late_ranks:
             return None
         receipts = [receipt for receipt in found if receipt]
-        self._note_progress(receipts[0]["progress"])
-        return write_manifest(self._store, number, receipts)
+        self._note_progress(receipts[0].progress)
+        commit, self._manifest = manifest_of(number, receipts)
+        return commit
 
-    def _verdict(self, news_time: float) -> Verdict | None:
+    def _ending(self, news_time: float) -> Ending | None:
         """`news_time` is when every node was last known to live. A silent one may be why a rank has failed."""
         since_first = news_time - self._first_end if self._first_end else 0
         ended = self._ended
-        if self.progress.get("last_step", math.inf) <= self._attempt.committed_step:
+        if self.progress.last_step is not None and self.progress.last_step <= self._attempt.committed_step:
             # Some loops leave by `os._exit(0)` after their last save, to skip a library's teardown.
-            ended = {rank: Verdict("completed") if v is verdicts.LEFT_EARLY else v for rank, v in ended.items()}
-        verdict = verdicts.of_attempt(self._attempt.ranks, ended, since_first)
-        if self.killed_for_budget and not (verdict and verdict.cause == "completed"):
+            ended = {rank: Ending(Cause.COMPLETED) if v is exits.LEFT_EARLY else v for rank, v in ended.items()}
+        ending = exits.of_attempt(self._attempt.ranks, ended, since_first)
+        if self.killed_for_budget and not (ending and ending.cause is Cause.COMPLETED):
             # They were alive until we killed them, whatever they last wrote.
-            self.progress = self.progress | {"seconds": time.time() - self.progress["began"]}
-            return Verdict("over_budget", "the ranks did not end inside the budget, and were killed")
+            self.progress = replace(self.progress, seconds=time.time() - (self.progress.began or 0))
+            return Ending(Cause.OVER_BUDGET, "the ranks did not end inside the budget, and were killed")
         if not self.group:
             # Whatever its ranks did after losing their supervisor, only finishing counts.
-            return verdict if verdict and verdict.cause == "completed" else Verdict("lost", "its supervisor went away")
-        return verdict or self._hang()
+            return ending if ending and ending.cause is Cause.COMPLETED else exits.ABANDONED
+        return ending or self._hang()
 
-    def _hang(self) -> Verdict | None:
+    def _hang(self) -> Ending | None:
         """A rank's own watchdog comes first. This is for ranks so stuck that it cannot run."""
         assert self.group
         if not self.group.pids:
             self._beat_at = self._clock.seconds
-        compute = self._job.compute
-        limit = (compute.hang_timeout if "began" in self.progress else compute.setup_timeout).amount
+        compute = self._compute
+        limit = (compute.hang_timeout if self.progress.began else compute.setup_timeout).amount
         if self._clock.seconds - self._beat_at > 1.2 * limit + 4 + 2 * intervals(self._store).progress:
-            return Verdict("hung", f"no sign of progress for {limit:g} s; the ranks' stacks are in the log")
+            return Ending(Cause.HUNG, f"no sign of progress for {limit:g} s; the ranks' stacks are in the log")
         late_limit = 10 * compute.hang_timeout.amount + LATE_SAVE_SECONDS
         if self._late_ranks and self._clock.seconds - self._partial_since > late_limit:
-            return Verdict("hung", f"the checkpoint files of rank {self._late_ranks[0]} never arrived")
+            return Ending(Cause.HUNG, f"the checkpoint files of rank {self._late_ranks[0]} never arrived")
         return None
 
 
@@ -151,27 +158,30 @@ class TryWatch:
     ) -> None:
         self._store, self._path, self._stages, self._start = store, path, stages, start
         self._limit, self._clock, self._began = limit, clock, clock.seconds
-        self.group = start(stages[0])
+        self.group, self._is_between_stages = start(stages[0]), False
 
-    def look(self) -> Verdict | None:
-        exits = self.group.poll()
-        if not exits:
+    def look(self) -> Ending | None:
+        statuses = self.group.poll()
+        if not statuses:
             if not self.group.pids:  # still in a queue
                 self._began = self._clock.seconds
             timed_out = self._clock.seconds - self._began > self._limit
-            return Verdict("hung", f"ran for longer than its timeout of {self._limit:g} s") if timed_out else None
-        ending = _ending(self._store, self._path, self._stages[0], exits[0])
-        verdict = verdicts.of_process(exits[0], ending, self.group.oom_killed())
-        if verdict.cause != "completed" or len(self._stages) == 1:
-            return verdict
-        self.group.kill()
-        self._stages = self._stages[1:]
-        self.group = self._start(self._stages[0])
-        return None
+            return Ending(Cause.HUNG, f"ran for longer than its timeout of {self._limit:g} s") if timed_out else None
+        said = _own_word(self._store, self._path, self._stages[0], statuses[0])
+        ending = said or exits.of_status(statuses[0], self.group.oom_killed())
+        self._is_between_stages = ending.cause is Cause.COMPLETED and len(self._stages) > 1
+        return None if self._is_between_stages else ending
+
+    def advance(self) -> None:
+        """Start the next stage, if the last look found it due."""
+        if self._is_between_stages:
+            self.group.kill()
+            self._stages, self._is_between_stages = self._stages[1:], False
+            self.group = self._start(self._stages[0])
 
 
-def _ending(store: Store, path: str, process: str, status: int | None) -> Json | None:
+def _own_word(store: Store, path: str, process: str, status: int | None) -> Ending | None:
     """A process that exits with 0 or 1 has as a rule left one, which a network file system may be slow to show."""
     if status in (0, 1):
         store.appears(layout.ending(path, process))
-    return store.read_json(layout.ending(path, process))
+    return store.read_message(layout.ending(path, process), Ending)

@@ -5,7 +5,7 @@ TENSORBOARD = f"{FOLDER}/tensorboard"
 WEBHOOK_CURSOR = f"{FOLDER}/webhook-cursor.json"
 
 
-def follower(name: str) -> str:
+def owner(name: str) -> str:
     """Which process feeds this tracker. Any other one exits."""
     return f"{FOLDER}/{name}-follower.json"
 

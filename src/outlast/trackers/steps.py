@@ -3,10 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from outlast.runs import layout
-from outlast.runs.entries import Json
-from outlast.runs.state import RunState
-from outlast.runs.store import Store
+from outlast.runs import Json, RunState, Store, layout
 from outlast.runs.streams import SEGMENT_BYTES, by_step, renamed, rows_in, segments
 
 

@@ -10,18 +10,17 @@ import urllib.request
 
 from outlast.errors import OutlastError
 from outlast.job.tracker_settings import Webhook
-from outlast.runs.entries import AttemptEnded, Claimed, Entry, Json, RunEnded, TryEnded, Work
+from outlast.runs import Json, Progress, RunState, Store, to_json
+from outlast.runs.entries import AttemptEnded, Claimed, Entry, RunEnded, TryEnded, Work
 from outlast.runs.journal import read_entry
-from outlast.runs.state import RunState
 from outlast.runs.status import open_progress, status_of
-from outlast.runs.store import Store, to_json
-from outlast.trackers import files
+from outlast.trackers import Tracker, files
 
 TIMEOUT_SECONDS = 10
 
 
-class WebhookSender:
-    def __init__(self, store: Store, settings: Webhook) -> None:
+class WebhookSender(Tracker):
+    def __init__(self, store: Store, state: RunState, settings: Webhook) -> None:
         self._store, self._heartbeat_seconds = store, settings.heartbeat.amount
         self._url = settings.url or os.environ[settings.url_env or ""]
         self._secret = os.fsencode(os.environ[settings.secret_env])
@@ -44,14 +43,11 @@ class WebhookSender:
             progress = {key: status[key] for key in ("step", "steps", "used_seconds", "latest", "speed")}
             self._post({"id": f"{state.run_id}-beat-{now:.3f}", "time": now, "event": "heartbeat", **progress})
 
-    def close(self, state: RunState) -> None:
-        """Nothing is held back."""
-
     def _event(self, entry: Entry, works: dict[int, Work]) -> Json | None:
         state = self._state
         match entry:
             case Claimed():
-                where = {"step": state.step, "steps": state.facts.get("steps")}
+                where = {"step": state.step, "steps": state.known.steps}
                 return {"event": "started", "continued": state.claim > 1, **where}
             case AttemptEnded(outcome="preempted" | "lost" | "failed" | "hung"):
                 event = "preempted" if entry.outcome in ("preempted", "lost") else "attempt_failed"
@@ -63,7 +59,7 @@ class WebhookSender:
                 found = {"state": result.state, "metrics": result.metrics, "message": result.message}
                 return {"event": "validation", "eval": work.name, "step": work.step, **found}
             case RunEnded():
-                status = status_of(self._store, state, {}, supervised=False)
+                status = status_of(self._store, state, Progress(), supervised=False)
                 why = {"reason": entry.state, "message": entry.message}
                 where = {key: status[key] for key in ("step", "steps", "used_seconds")}
                 results = {key: status[key] for key in ("latest", "best", "evals", "checkpoints", "exports")}

@@ -3,40 +3,41 @@
 from dataclasses import asdict
 from typing import Any
 
+from outlast.cache import repairs
 from outlast.context import Context
+from outlast.data.batches import Batch
 from outlast.errors import OutlastError
-from outlast.job.settings import Job
-from outlast.training.batches import Batch
-from outlast.training.cache import repairs
-from outlast.training.course import starting_point
-from outlast.training.objectives import Dpo
+from outlast.job.resolved import TrainingJob
+from outlast.models.tokenizer import load_tokenizer
+from outlast.runs.messages import LOAD_MODEL
+from outlast.training.data_position import starting_point
 from outlast.training.optimizer import Optimizer
-from outlast.training.schedule import Progress
-from outlast.training.setup import load_same_data, make_learner, report_warnings, score_reference, settle_schedule
-from outlast.training.tokenizer import load_tokenizer
+from outlast.training.schedule import Counts
+from outlast.training.setup import deterministic_kernels, load_same_data, make_learner, report_warnings, settle_schedule
 
 MAX_SKIPPED_IN_A_ROW = 10
 
 
-def train(ctx: Context, job: Job) -> None:
+def train(ctx: Context, job: TrainingJob) -> None:
     """Train `job`, which `plan_training` has resolved, from `ctx.checkpoint` to its last step."""
+    with deterministic_kernels(job.train.deterministic):
+        _train(ctx, job)
+
+
+def _train(ctx: Context, job: TrainingJob) -> None:
     with ctx.phase("load data"):
-        tokenizer = load_tokenizer(job)
+        tokenizer = load_tokenizer(job.model_spec)
         data = load_same_data(ctx, job, tokenizer)
         progress, course, warnings = starting_point(ctx, job, data)
         data.order, saved_course = course.mix.order, course.saved()
-    with ctx.phase("load model"):
+    with ctx.phase(LOAD_MODEL):
         learner = make_learner(ctx, job, tokenizer, data)
-    schedule = settle_schedule(ctx, learner, data, progress, course.start)
+    schedule = settle_schedule(ctx, job.train, learner, data, progress, course.start)
     optimizer = Optimizer(learner.layout.weights, job.train, ctx.device)
 
     state: dict[str, Any] = {"model": learner.layout.weights, "optimizer": optimizer.state}
-    if isinstance(learner.objective, Dpo):
-        # Checkpoints carry it, so an attempt on another machine does not compute it again.
-        state["reference"] = learner.objective.reference
-        if not ctx.checkpoint or ctx.checkpoint.branched:
-            with ctx.phase("reference"):
-                state["reference"].copy_(score_reference(learner, data, schedule, progress))
+    to_come = range(progress.position, progress.position + schedule.examples - progress.examples)
+    state |= learner.objective.state(ctx, learner, data, to_come)
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
             keys = ("model", "optimizer") if ctx.checkpoint.branched else state
@@ -52,7 +53,7 @@ def train(ctx: Context, job: Job) -> None:
         batch = Batch.of(data.train, data.indices(start, stop))
         lr = schedule.lr(step)
         metrics = learner.step(step, batch, optimizer, lr)
-        progress = Progress(step, stop, progress.examples + stop - start, progress.tokens + batch.tokens)
+        progress = Counts(step, stop, progress.examples + stop - start, progress.tokens + batch.tokens)
 
         last, epochs = step == schedule.steps, (progress.examples - course.start.elsewhere) / data.epoch
         due = ctx.checkpoint_due(step, last=last, examples=progress.examples, tokens=progress.tokens, epochs=epochs)

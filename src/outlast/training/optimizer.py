@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,39 @@ from outlast.job.training_settings import Train
 from outlast.training.parallel import local
 
 
+class Rule(NamedTuple):
+    update: Callable[..., None]
+    """Takes `train`, then lists of weights, gradients, counts of updates and each moment, then torch's keywords."""
+    moments: Callable[[Train], tuple[str, ...]]
+    settings: tuple[str, ...]
+    """The keys of `train` that only it reads."""
+    lr_scale: float = 1
+    """Of its default rate over AdamW's."""
+
+
+def _adamw(train: Train, weights: Any, grads: Any, updates: Any, first: Any, second: Any, **shared: Any) -> None:
+    beta1, beta2 = train.betas
+    adamw(weights, grads, first, second, [], updates, beta1=beta1, beta2=beta2, eps=train.eps, amsgrad=False, **shared)
+
+
+def _sgd(train: Train, weights: Any, grads: Any, updates: Any, buffers: Any = None, **shared: Any) -> None:
+    buffers = buffers or [None] * len(weights)
+    sgd(weights, grads, buffers, momentum=train.momentum, dampening=0, nesterov=False, **shared)
+
+
+OPTIMIZERS = {
+    "adamw": Rule(_adamw, lambda train: ("exp_avg", "exp_avg_sq"), ("betas", "eps")),
+    # AdamW moves each weight by about lr; a clipped SGD step shares lr among all of them.
+    "sgd": Rule(_sgd, lambda train: ("momentum",) if train.momentum else (), ("momentum",), lr_scale=100),
+}
+
+
 class Optimizer:
     """State is keyed by the weights' names and shaped like them, so any layout of ranks can load it."""
 
     def __init__(self, weights: Mapping[str, Tensor], train: Train, device: torch.device) -> None:
         self.weights, self.train = weights, train
-        moments = ("exp_avg", "exp_avg_sq") if train.optimizer == "adamw" else ("momentum",) if train.momentum else ()
+        moments = OPTIMIZERS[train.optimizer].moments(train)
         self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in moments}
         # The fused kernel wants a count of updates for each weight.
         self.updates = torch.zeros(len(weights), device=device)
@@ -48,29 +75,16 @@ class Optimizer:
         """Apply this rank's `gradients`, in the order of the weights. `norm` and `loss` are over all ranks."""
         train = self.train
         skip = ~(norm + loss).isfinite()
-        shared: dict[str, Any] = {
-            "lr": lr,
-            "fused": True,
-            "maximize": False,
-            "found_inf": skip.float(),
-            "grad_scale": (norm / train.clip_norm).clamp(min=1) if train.clip_norm else None,
-        }
+        scale = (norm / train.clip_norm).clamp(min=1) if train.clip_norm else None
+        shared = {"lr": lr, "fused": True, "maximize": False, "found_inf": skip.float(), "grad_scale": scale}
         weights = [local(weight) for weight in self.weights.values()]
         moments = [[local(moment) for moment in kind.values()] for kind in self.moments.values()]
         columns = [weights, gradients, list(self.updates.unbind()), *moments]
         for decays in (True, False):
             rows = [row for row in zip(*columns, strict=True) if (row[0].ndim > 1) == decays and row[0].numel()]
-            if not rows:
-                continue
-            group, grads, updates, *averages = map(list, zip(*rows, strict=True))
-            shared["weight_decay"] = train.weight_decay if decays else 0.0
-            if train.optimizer == "adamw":
-                (first, second), (beta1, beta2) = averages, train.betas
-                shared |= {"beta1": beta1, "beta2": beta2, "eps": train.eps, "amsgrad": False}
-                adamw(group, grads, first, second, [], updates, **shared)
-            else:
-                buffers = averages[0] if averages else [None] * len(group)
-                sgd(group, grads, buffers, momentum=train.momentum, dampening=0, nesterov=False, **shared)
+            if rows:
+                shared["weight_decay"] = train.weight_decay if decays else 0.0
+                OPTIMIZERS[train.optimizer].update(train, *map(list, zip(*rows, strict=True)), **shared)
         self.skipped += skip
         self.skipped_in_a_row.add_(1).mul_(skip)
 

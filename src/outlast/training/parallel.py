@@ -15,11 +15,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedTokenizerBase
 
-from outlast.job.settings import Job
-from outlast.training.batches import Batch
-from outlast.training.model import build_model, trained_weights
+from outlast.data.batches import Batch
+from outlast.job.resolved import ModelSpec
+from outlast.models.loading import build_model, trained_weights
 
-Values = dict[str, Tensor]
 # A small model still gets four, so that summing overlaps its backward pass.
 BUCKET_ELEMENTS = 2**23
 
@@ -160,16 +159,13 @@ class Sharded:
 Layout = Replicated | Sharded
 
 
-def is_sharded(job: Job, ranks: int) -> bool:
-    return job.compute.parallelism == "fsdp" and ranks > 1
-
-
 def lay_out(
-    job: Job, tokenizer: PreTrainedTokenizerBase, precision: str, device: torch.device, rank: int, ranks: int
+    spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str, device: torch.device, rank: int, ranks: int
 ) -> Layout:
     """Build the starting model. Building is seeded, so replicas agree without a broadcast."""
-    build = partial(build_model, job, tokenizer, precision)
-    return Sharded(build, rank, ranks, device) if is_sharded(job, ranks) else Replicated(build(device), rank, ranks)
+    build = partial(build_model, spec, tokenizer, precision)
+    is_sharded = spec.is_sharded and ranks > 1
+    return Sharded(build, rank, ranks, device) if is_sharded else Replicated(build(device), rank, ranks)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from outlast.data.loading import TrainingData
 from outlast.job.durations import Duration
-from outlast.job.training_settings import Train
-from outlast.training.data import TrainingData
+from outlast.job.resolved import Recipe
 
 
 @dataclass
-class Progress:
+class Counts:
     """Counts over all ranks. `position` runs ahead of `examples` by what `data.skip_steps` passed over."""
 
     step: int = 0
@@ -32,19 +32,17 @@ class Start:
 
 @dataclass(frozen=True)
 class Schedule:
-    train: Train
+    train: Recipe
     steps: int
     examples: int
     warmup_steps: int
 
-    def next_positions(self, progress: Progress) -> tuple[int, int]:
+    def next_positions(self, progress: Counts) -> tuple[int, int]:
         """Where in the data's order the next step starts and stops. Only the last step can be short."""
-        assert self.train.batch_size
         return progress.position, progress.position + min(self.train.batch_size, self.examples - progress.examples)
 
     def lr(self, step: int) -> float:
         """The rate of a step, counted from 1."""
-        assert self.train.lr
         if step <= self.warmup_steps:
             return self.train.lr * step / self.warmup_steps
         # With no warm-up the peak is step 1, as it is with a warm-up of one step.
@@ -62,16 +60,15 @@ class Schedule:
         return self.train.lr * (1 - (1 - self.train.final_lr_ratio) * (1 - height))
 
 
-def is_timed(train: Train) -> bool:
+def is_timed(train: Recipe) -> bool:
     """Whether the schedule depends on the measured time of a step."""
     return any(span and span.unit == "seconds" for span in (train.duration, train.warmup))
 
 
 def make_schedule(
-    train: Train, data: TrainingData, progress: Progress, step_seconds: float | None, start: Start | None = None
+    train: Recipe, data: TrainingData, progress: Counts, step_seconds: float | None, start: Start | None = None
 ) -> Schedule:
     """The schedule is the same from any `progress` of one run. It is needed because a branch may change batch_size."""
-    assert train.duration and train.batch_size
     batch_size, seen, start = train.batch_size, progress.examples, start or Start()
 
     def step_of(examples: int) -> int:
@@ -100,7 +97,6 @@ def make_schedule(
         return steps, seen + (steps - progress.step) * batch_size
 
     steps, examples = end_of(train.duration)
-    warmup = (
-        math.ceil(round(train.warmup.amount * steps, 6)) if train.warmup.unit == "share" else end_of(train.warmup)[0]
-    )
+    is_share = train.warmup.unit == "share"
+    warmup = math.ceil(round(train.warmup.amount * steps, 6)) if is_share else end_of(train.warmup)[0]
     return Schedule(train, steps, examples, max(warmup, 0))

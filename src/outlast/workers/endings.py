@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from outlast.errors import DamagedError, InputError, OutlastError, StorageError
-from outlast.runs.entries import Json
+from outlast.errors import DamagedError, InputError, MissingRankError, OutlastError, StorageError
+from outlast.runs import Cause, Ending
 
 # How allocators' own messages begin, where their errors have no type of their own.
 _ALLOCATION_FAILED = re.compile(
@@ -20,32 +20,26 @@ _ALLOCATION_FAILED = re.compile(
 _PEER_LEFT = re.compile(r"Connection (closed|reset|was likely closed)|Broken pipe|NCCL error|Failed to recv|Read error")
 
 
-def ending_of(error: BaseException, mask: Callable[[str], str], quiet: bool) -> Json:
-    if isinstance(error, SystemExit) and hasattr(error, "cause"):
-        return {"cause": error.cause}
-    text, trace = str(error), "".join(traceback.format_exception(error))
-    if isinstance(error, OutlastError):
-        kinds = {DamagedError: "damaged", InputError: "input", StorageError: "error", OutlastError: "fatal"}
-        cause, trace = (
-            next(cause for kind, cause in kinds.items() if isinstance(error, kind)),
-            "" if quiet else f"{text}\n",
-        )
-    else:
-        name = type(error).__name__
-        if is_out_of_memory(error):
-            cause = "out_of_memory"
-        elif isinstance(error, RuntimeError) and _PEER_LEFT.search(text):
-            cause = "peer"
-        else:
-            cause = "hung" if name == "MissingRankError" else "error"
-        text = f"{name}: {text}"
+def ending_of(error: BaseException, run: str, mask: Callable[[str], str], quiet: bool) -> Ending:
+    """`run` is the run folder's URL."""
+    if isinstance(error, SystemExit) and isinstance(cause := getattr(error, "cause", None), Cause):
+        return Ending(cause)
+    is_ours = isinstance(error, OutlastError)
     with suppress(OSError):
-        sys.stderr.write(mask(trace))
-    return {
-        "cause": cause,
-        "message": mask(text)[:4000],
-        "key": getattr(error, "key", None) if cause == "input" else None,
-    }
+        sys.stderr.write(mask(f"{error}\n" * (not quiet) if is_ours else "".join(traceback.format_exception(error))))
+    message = mask(str(error) if is_ours else f"{type(error).__name__}: {error}")[:4000]
+    match error:
+        case DamagedError():
+            return Ending(Cause.DAMAGED, message, damaged=error.location.removeprefix(f"{run}/"))
+        case InputError():
+            return Ending(Cause.INPUT, message, key=error.key)
+        case OutlastError():
+            return Ending(Cause.ERROR if isinstance(error, StorageError) else Cause.FATAL, message)
+        case _ if is_out_of_memory(error):
+            return Ending(Cause.OUT_OF_MEMORY, message)
+        case RuntimeError() if _PEER_LEFT.search(str(error)):
+            return Ending(Cause.PEER, message)
+    return Ending(Cause.HUNG if isinstance(error, MissingRankError) else Cause.ERROR, message)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,19 +8,20 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from outlast.context.checkpoint import rank_parts
 from outlast.context.reporter import as_numbers, held_metrics
 from outlast.errors import OutlastError
 from outlast.job.eval_settings import CommandEval
-from outlast.runs import layout
-from outlast.runs.entries import Json
+from outlast.job.resolved import ModelJob
+from outlast.runs import Cause, Ending, layout, to_json
+from outlast.runs.entries import Score
 from outlast.runs.manifest import files_of
-from outlast.runs.store import to_json
 from outlast.workers.main import Assignment
-from outlast.workers.tries import Try, local_copy
+from outlast.workers.tries import Try, local_copy, store_score
 from outlast.workers.user_code import load_function
 
 
-def run_eval(assignment: Assignment) -> Json:
+def run_eval(assignment: Assignment) -> Ending:
     this = Try(assignment)
     name, job = this.work.name, this.job
     spec = job.evals[name]
@@ -30,44 +31,45 @@ def run_eval(assignment: Assignment) -> Json:
             score = _own_score(name, function(this.checkpoint, job.params | spec.params | this.params))
         elif spec.type == "command":
             score = _own_score(name, _run_command(this, spec, stack))
-        elif this.work.of_export:
-            from outlast.exports.scoring import score_folder
-
-            export = next(r for r in this.state.results.values() if r.number == this.work.of_export and r.files)
-            folder = local_copy(this.store, layout.exported(export.path), export.files, stack)
-            job = stack.enter_context(this.unchanged_inputs(name))
-            score = this.store_score(name, score_folder(job, name, folder, this.device, this.state.keys))
         else:
-            from outlast.evals.scoring import score_checkpoint
-
-            job = stack.enter_context(this.unchanged_inputs(name))
-            score = this.store_score(name, score_checkpoint(job, name, this.weights(), this.device, this.state.keys))
-    return {"scores": {name: score}}
+            score = store_score(assignment, name, _score_model(this, name, stack))
+    return Ending(Cause.COMPLETED, scores={name: score})
 
 
-def _own_score(name: str, returned: Any) -> Json:
+def _score_model(this: Try, name: str, stack: ExitStack) -> Any:
+    from outlast.exports.exporting import score_export
+    from outlast.training.validation import evaluator_of
+    from outlast.workers.run_inputs import unchanged_inputs
+
+    job = stack.enter_context(unchanged_inputs(ModelJob.of(this.job), this.state.content, [name]))
+    evaluator = evaluator_of(job, this.state.keys)
+    if not this.work.of_export:
+        return evaluator.score_weights([name], this.weights(), this.device)[name]
+    export = next(r for r in this.state.results.values() if r.number == this.work.of_export and r.files)
+    folder = local_copy(this.store, layout.exported(export.path), export.files, stack)
+    return score_export(evaluator, [name], job.exports[export.work.name], export.work.name, folder, this.device)[name]
+
+
+def _own_score(name: str, returned: Any) -> Score:
     if not isinstance(returned, Mapping):
         raise OutlastError(f"The eval {name} must give a dict of numbers, not {returned!r:.80}.")
     return {"metrics": as_numbers(held_metrics(returned))}
 
 
 def _run_command(this: Try, spec: CommandEval, stack: ExitStack) -> Any:
-    checkpoint = this.checkpoint
-    if not checkpoint:
+    checkpoint, commit = this.checkpoint, this.commit
+    if not (checkpoint and commit):
         place = str(this.job.model and this.job.model.pretrained)
-    elif checkpoint._commit.location:
+    elif commit.location:
         place = checkpoint.path
-    elif checkpoint._ranks[0]["tree"] is None:
+    elif rank_parts(checkpoint)[0]["tree"] is None:
         place = str(checkpoint.folder())
     else:
-        place = str(local_copy(this.store, checkpoint._commit.path, files_of(checkpoint._ranks), stack))
+        place = str(local_copy(this.store, commit.path, files_of(rank_parts(checkpoint)), stack))
     step = str(this.work.step)
     argv = [argument.replace("{step}", step).replace("{checkpoint}", place) for argument in spec.argv]
-    given = {
-        "OUTLAST_CHECKPOINT": place,
-        "OUTLAST_STEP": step,
-        "OUTLAST_PARAMS": to_json(this.job.params | this.params),
-    }
+    params = to_json(this.job.params | this.params)
+    given = {"OUTLAST_CHECKPOINT": place, "OUTLAST_STEP": step, "OUTLAST_PARAMS": params}
     done = subprocess.run(argv, env=os.environ | given, stdout=subprocess.PIPE, text=True, errors="replace")
     sys.stdout.write(done.stdout)
     if done.returncode:

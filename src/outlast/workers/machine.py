@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from outlast.errors import InputError
-from outlast.runs.entries import Json
+from outlast.runs import Json
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
 
@@ -35,12 +35,9 @@ def describe(device: torch.device) -> Json:
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     cpu = f"{name} ({torch.backends.cpu.get_cpu_capability()})"
     versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules}
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return {
         "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "packages": {"outlast": sys.modules["outlast"].__version__, "python": platform.python_version(), **versions},
-        "hardware": {
-            "cores": os.cpu_count(),
-            "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-            "gpus": torch.cuda.device_count(),
-        },
+        "hardware": {"cores": os.cpu_count(), "memory": memory, "gpus": torch.cuda.device_count()},
     }

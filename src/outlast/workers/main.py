@@ -16,34 +16,28 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
+from dataclasses import replace
+from pkgutil import resolve_name
 from typing import NoReturn
 
 from outlast.errors import StorageError
 from outlast.job.settings import Job
-from outlast.runs import layout, tasks
-from outlast.runs.entries import Json
+from outlast.runs import Cause, Progress, Store, layout, messages, open_store
 from outlast.runs.secrets import masker
-from outlast.runs.store import Store, open_store
 from outlast.workers.endings import ending_of
 
-_ROLES = {
-    "prepare": "prepare:run_prepare",
-    "rank": "rank:run_rank",
-    "eval": "evaluating:run_eval",
-    "export": "exporting:run_export",
-    "score": "exporting:run_score",
-}
+_ROLES = {"prepare": "prepare", "rank": "rank", "eval": "evaluating", "export": "exporting", "score": "exporting"}
+"""The module of each `run_<role>`."""
 
 
 class Assignment:
     """A task, and what must happen however it ends."""
 
-    def __init__(self, store: Store, path: str, task: tasks.Task) -> None:
+    def __init__(self, store: Store, path: str, task: messages.Task) -> None:
         self.store, self.path, self.task = store, path, task
         self.job = Job.model_validate(task.job)
-        self.wind_down: Callable[[float], Json] = lambda seconds: {}
-        """Finishes writes within about that time, and returns more fields for the ending."""
+        self.wind_down: Callable[[float], Progress | None] = lambda seconds: None
+        """Finishes writes within about that time, and returns a rank's last progress."""
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -57,18 +51,16 @@ def main(arguments: list[str] | None = None) -> None:
     store = open_store(run)
     assignment = Assignment(store, path, _read_task(store, path))
     threading.Thread(target=_follow, args=(lifeline, assignment), name="outlast-lifeline", daemon=True).start()
-    module, function = _ROLES[role].split(":")
     try:
-        ending = {"cause": "completed", **getattr(import_module(f"outlast.workers.{module}"), function)(assignment)}
+        ending = resolve_name(f"outlast.workers.{_ROLES[role]}:run_{role}")(assignment)
     except BaseException as error:
-        ending = ending_of(error, masker(os.environ, assignment.job.secrets), quiet=role == "prepare")
-    ending["time"] = time.time()
-    is_orderly = ending["cause"] in ("completed", "signal", "budget")
+        ending = ending_of(error, store.url, masker(os.environ, assignment.job.secrets), quiet=role == "prepare")
+    ending, cause = replace(ending, time=time.time()), ending.cause
     with suppress(StorageError):
-        ending |= assignment.wind_down(60 if is_orderly else 5)
+        ending = replace(ending, progress=assignment.wind_down(60 if cause.is_orderly else 5))
     process = f"rank-{os.environ['RANK']}" if role == "rank" else role
     store.write_json(layout.ending(path, process), ending, durable=False)
-    _exit(0 if ending["cause"] == "completed" else tasks.STOPPED if is_orderly else 1)
+    _exit(0 if cause is Cause.COMPLETED else messages.STOPPED if cause.is_orderly else 1)
 
 
 def _exit(status: int) -> NoReturn:
@@ -81,16 +73,16 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _read_task(store: Store, path: str) -> tasks.Task:
+def _read_task(store: Store, path: str) -> messages.Task:
     """Finding the task, with the run's id, proves that this node sees the supervisor's run folder."""
     store.appears(f"{path}/{layout.TASK}")
     for _ in range(100):
-        found = store.read_json(f"{path}/{layout.TASK}")
-        if found and found["run_id"] == os.environ["OUTLAST_RUN_ID"]:
-            return tasks.Task(**found)
+        found = store.read_message(f"{path}/{layout.TASK}", messages.Task)
+        if found and found.run_id == os.environ["OUTLAST_RUN_ID"]:
+            return found
         time.sleep(0.1)
     print(f"{socket.gethostname()} does not see {store.location(path)}.", file=sys.stderr)
-    sys.exit(tasks.NO_RUN_FOLDER)
+    sys.exit(messages.NO_RUN_FOLDER)
 
 
 def _follow(lifeline: int, assignment: Assignment) -> None:

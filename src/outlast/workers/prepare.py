@@ -6,17 +6,17 @@ from outlast.errors import InputError
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
 from outlast.job.settings import Job
-from outlast.runs.entries import Json
+from outlast.runs import Cause, Ending
+from outlast.runs.messages import Resolved
 from outlast.workers.main import Assignment
 from outlast.workers.user_code import enter_workdir, load_function
 
 
-def run_prepare(assignment: Assignment) -> Json:
-    return prepare(assignment.job)
+def run_prepare(assignment: Assignment) -> Ending:
+    return Ending(Cause.COMPLETED, resolved=prepare(assignment.job))
 
 
-def prepare(job: Job) -> Json:
-    """The resolved job, the hashes that identify it and its work, facts about it, and warnings."""
+def prepare(job: Job) -> Resolved:
     enter_workdir(job)
     for name, spec in job.evals.items():
         if spec.type == "python":
@@ -26,27 +26,18 @@ def prepare(job: Job) -> Json:
     if job.entrypoint:
         load_function(job.entrypoint, "entrypoint")
         job, warnings = with_direction(job, {})
-        return {
-            "job": job.model_dump(mode="json"),
-            "content": {},
-            "keys": work_keys(job, {}),
-            "facts": {},
-            "warnings": warnings,
-        }
+        return Resolved(job.model_dump(mode="json"), {}, work_keys(job, {}), {}, warnings)
 
-    from outlast.evals.checking import check_evals
-    from outlast.evals.kept_inputs import keep_template
-    from outlast.exports.checking import check_exports
+    from outlast.exports.exporting import check_exports
+    from outlast.exports.tensors import Source
     from outlast.training.planning import plan_training
+    from outlast.training.validation import evaluator_of
+    from outlast.workers.run_inputs import keep_template
 
     plan = plan_training(job)
-    eval_content, modes, eval_warnings = check_evals(plan)
+    content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
     job, warnings = with_direction(plan.job, modes)
-    keep_template(plan.job, plan.tokenizer.chat_template)
-    return {
-        "job": job.model_dump(mode="json"),
-        "content": plan.content,
-        "keys": work_keys(plan.job, eval_content),
-        "facts": plan.facts,
-        "warnings": [*plan.warnings, *eval_warnings, *warnings, *check_exports(plan.job, plan.tokenizer)],
-    }
+    keep_template(job.data.chat_template, plan.tokenizer.chat_template)
+    warnings += check_exports(Source(plan.job.model_spec, plan.tokenizer), job.exports)
+    warnings = plan.warnings + eval_warnings + warnings
+    return Resolved(job.model_dump(mode="json"), plan.content, work_keys(job, content), plan.facts, warnings)

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 from support.harness_tasks import MULTIPLE_CHOICE, harness_task
+from support.jobs import spec_of
 from support.models import tiny_model
 
 from outlast.job.importers.converting import convert
 from outlast.job.reading import read_job
-from outlast.training.model_facts import describe
-from outlast.training.tokenizer import load_tokenizer
+from outlast.models.sizes import describe
+from outlast.models.tokenizer import load_tokenizer
 
 
 def save(path, rows):
@@ -59,7 +60,7 @@ def test_a_foundry_job_trains_scores_its_gauntlet_and_exports(imported, run_job,
 def test_every_sample_imports_with_no_values_and_cs336_has_its_parameters(real_data, imported):
     jobs = {path.name: read_job(imported(path)) for path in (real_data / "configs").iterdir()}
     job = jobs["cs336_training_config.json"]
-    assert describe(job, load_tokenizer(job)).parameters == 51_389_888
+    assert describe(spec_of(job), load_tokenizer(spec_of(job))).parameters == 51_389_888
 
 
 @pytest.mark.slow

@@ -16,14 +16,8 @@ _PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")
 _OPEN, _CLOSE = "\ue000", "\ue001"
 _SLOT = re.compile(rf"{_OPEN}(\w+){_CLOSE}|\$\{{([^${{}}]+)\}}")
 _SECRET = re.compile(r"(^|[._])(token|api_key|secret|password|access_key)\w*(?<!tokenizer)(?<!tokens)$", re.I)
-_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    bool: "true or false",
-    list: "a list",
-    dict: "a mapping",
-}
+_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list"}
+_NAMES |= {dict: "a mapping"}
 
 
 class Values:

@@ -55,9 +55,5 @@ def _optimizer(config: Config, draft: Draft) -> None:
     draft.set("train.final_lr_ratio", take("lr_scheduler.final_lr_frac"))
     config.take_if("optimizer_config.lr_scheduler.init_value", 0)
     config.take_if("optimizer_config.eps_root", 0)
-    config.explain(
-        {
-            "optimizer_config.eps_root": "PyTorch's AdamW has no such term",
-            "optimizer_config.lr_scheduler.init_value": "warm-up starts from zero",
-        }
-    )
+    config.explain({"optimizer_config.eps_root": "PyTorch's AdamW has no such term"})
+    config.explain({"optimizer_config.lr_scheduler.init_value": "warm-up starts from zero"})

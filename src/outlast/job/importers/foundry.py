@@ -37,9 +37,8 @@ def _time(config: Config, key: str) -> str | None:
     try:
         return str(Duration.parse(text))
     except ValueError:
-        raise config.error(
-            key, f"is {text!r}. Write a number and ep, ba, sp, tok, dur or sec, or a time like 1h30m"
-        ) from None
+        fix = "Write a number and ep, ba, sp, tok, dur or sec, or a time like 1h30m"
+        raise config.error(key, f"is {text!r}. {fix}") from None
 
 
 def import_training(config: Config, draft: Draft) -> None:
@@ -85,9 +84,8 @@ def import_model(config: Config, draft: Draft) -> None:
         draft.notes.append("The model is transformers' MPT, which has ALiBi and no biases whatever the file says.")
     elif kind == "hf_causal_lm" and config.take(f"{model}.pretrained", bool, True):
         draft.set("model.pretrained", name or config.values.get("model"))
-        config.explain(
-            {f"{model}.trust_remote_code": "set model.trust_remote_code yourself, once you have read the code"}
-        )
+        advice = "set model.trust_remote_code yourself, once you have read the code"
+        config.explain({f"{model}.trust_remote_code": advice})
     elif kind == "hf_causal_lm":
         overrides = config.take(f"{model}.config_overrides", dict, {})
         draft.set("model.architecture", {"model_type": config.values.get("model_type"), **overrides})
@@ -193,9 +191,8 @@ def import_tasks(configs: list[Config], draft: Draft) -> None:
     shared: dict[str, Any] = {}
     if main:
         beside = "async_eval" in main.peek("callbacks", dict, {})
-        shared = _cadence(
-            main, "callbacks.async_eval.interval" if beside else "eval_interval", "icl_subset_num_batches"
-        )
+        interval = "callbacks.async_eval.interval" if beside else "eval_interval"
+        shared = _cadence(main, interval, "icl_subset_num_batches")
         if beside and (gpus := main.take("callbacks.async_eval.compute.gpus", int)):
             shared["compute"] = {"gpus": gpus}
     if isinstance(tasks, Config) and tasks is main and not gauntlet:
@@ -225,8 +222,6 @@ def _task(config: Config, key: str, shared: dict[str, Any], draft: Draft) -> Non
     name = re.sub(r"[^A-Za-z0-9_-]", "_", config.take(f"{key}.label", str, "task"))
     if name in draft.tree.get("evals", {}):
         raise config.error(f"{key}.label", f"is {name}, which another eval has. Give each task its own")
-    settings = {
-        field: config.take(f"{key}.{field}") for field in config.peek(key, dict) if field in IclTask.model_fields
-    }
+    settings = {name: config.take(f"{key}.{name}") for name in config.peek(key, dict) if name in IclTask.model_fields}
     settings = {field: value for field, value in settings.items() if field != "label" and value is not None}
     draft.set(f"evals.{name}", {"type": "icl", **shared, **settings})

@@ -72,9 +72,8 @@ def import_training(config: Config, draft: Draft) -> None:
     draft.set("train.duration", f"{epochs * steps}steps" if steps else f"{epochs}epochs")
     if steps:
         draft.notes.append("The duration takes max_steps_per_epoch to be reached in every epoch.")
-    draft.set(
-        "train.batch_size", config.take("batch_size", int, 1) * config.take("gradient_accumulation_steps", int, 1)
-    )
+    batch_size = config.take("batch_size", int, 1) * config.take("gradient_accumulation_steps", int, 1)
+    draft.set("train.batch_size", batch_size)
     draft.notes.append("train.batch_size is one device's step. If you ran on several, multiply it by their number.")
     _optimizer(config, draft)
     draft.set("train.activation_checkpointing", config.take("enable_activation_checkpointing", bool))
@@ -99,9 +98,8 @@ def _lora(config: Config, draft: Draft) -> None:
     draft.set("model.lora.dora", config.take("model.use_dora", bool) or None)
     if config.take("model.quantize_base", bool) or _label(config, "model").startswith("qlora"):
         draft.set("model.quantize", "nf4")
-    targets = [
-        "o_proj" if name == "output_proj" else str(name) for name in config.take("model.lora_attn_modules", list, [])
-    ]
+    named = config.take("model.lora_attn_modules", list, [])
+    targets = ["o_proj" if name == "output_proj" else str(name) for name in named]
     targets += ["gate_proj", "up_proj", "down_proj"] if config.take("model.apply_lora_to_mlp", bool) else []
     targets += ["lm_head"] if config.take("model.apply_lora_to_output", bool) else []
     draft.set_lora_targets(targets, config.peek("model._component_", str, ""))
@@ -153,13 +151,9 @@ def _sources(config: Config, key: str) -> list[dict[str, Any]]:
         config.take(f"{key}._component_")
     config.take_if(f"{key}.train_on_input", False)
     config.take_if(f"{key}.packed", False)
-    config.explain(
-        {
-            f"{key}._component_": "its own prompt format is not applied; check the rows with `outlast check`",
-            f"{key}.train_on_input": "only replies are learned",
-            f"{key}.packed": "rows are always packed, and train.batch_size counts rows",
-        }
-    )
+    config.explain({f"{key}._component_": "its own prompt format is not applied; check the rows with `outlast check`"})
+    config.explain({f"{key}.train_on_input": "only replies are learned"})
+    config.explain({f"{key}.packed": "rows are always packed, and train.batch_size counts rows"})
     columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs and (ours, str(theirs)) not in _KNOWN}
     return [{"path": path, "columns": columns} for path in paths]
 

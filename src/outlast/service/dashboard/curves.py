@@ -8,11 +8,9 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.runs import layout
+from outlast.runs import Json, Store, layout
 from outlast.runs.columns import DOUBLE, columns_path, from_columns, to_columns
-from outlast.runs.entries import Json
 from outlast.runs.state import Attempt
-from outlast.runs.store import Store
 from outlast.runs.streams import SEGMENT_BYTES, segments
 
 Numbers = NDArray[np.float64]
@@ -87,11 +85,8 @@ def thin(series: Series, start: float, end: float, buckets: int, harmonic: bool 
     with np.errstate(all="ignore"):
         means = np.add.reduceat(1 / values if harmonic else values, starts) / np.diff(starts, append=len(values))
         means = 1 / means if harmonic else means
-    return {
-        "steps": steps[picks].astype(int).tolist(),
-        "values": values[picks].tolist(),
-        "means": means[picks // width].tolist(),
-    }
+    picked = {"steps": steps[picks].astype(int), "values": values[picks], "means": means[picks // width]}
+    return {name: numbers.tolist() for name, numbers in picked.items()}
 
 
 def _arrays(data: bytes) -> Columns:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import TextIO
 
 from outlast.errors import OutlastError
-from outlast.runs import layout
-from outlast.runs.entries import Json
-from outlast.runs.reader import Run
+from outlast.runs import Json, layout, open_to_read
+from outlast.runs.reader import Run, journal_of
 from outlast.runs.spreadsheets import write_csv
-from outlast.runs.store import Store, open_to_read
 from outlast.service.dashboard.views import identity_of
 
 MOST_ROWS = 10_000
@@ -33,10 +30,10 @@ class Listing:
         try:
             store = open_to_read(location)
             identity, known = identity_of(store), self._ended.get(location)
-            if known and known[0] == identity and not _has_entry(store, known[1] + 1):
+            if known and known[0] == identity and not store.exists(layout.entry(known[1] + 1)):
                 return known[2]
             run = Run(store)
-            state = run._refreshed()
+            state = journal_of(run).state
             entries, ended, row = state.entries, state.ended, _row_of(run.status())
         except FileNotFoundError:
             return {"state": "not_started"}
@@ -51,12 +48,6 @@ class Listing:
 
 def write_rows(rows: Sequence[Json], file: TextIO) -> None:
     write_csv(_COLUMNS, ([row.get(name) for name in _COLUMNS] for row in rows), file)
-
-
-def _has_entry(store: Store, number: int) -> bool:
-    with suppress(FileNotFoundError):
-        return store.size(layout.entry(number)) >= 0
-    return False
 
 
 def _row_of(status: Json) -> Json:

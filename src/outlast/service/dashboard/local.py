@@ -11,9 +11,9 @@ from fastapi import FastAPI
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from outlast.errors import InputError, OutlastError
-from outlast.runs import layout
+from outlast.runs import Store, layout, open_store
 from outlast.runs.journal import read_entry
-from outlast.runs.store import READER_PATIENCE_SECONDS, Store, open_store
+from outlast.runs.store import READER_PATIENCE_SECONDS
 from outlast.service.dashboard.routes import dashboard_router
 
 DEEPEST = 3
@@ -78,9 +78,8 @@ def serve_dashboard(folder: str, port: int) -> None:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         problem = (error.strerror or "").partition(" (")[0]
-        raise InputError(
-            f"Port {port}: {problem}. Choose another with --port, or any free one with --port 0."
-        ) from None
+        fix = "Choose another with --port, or any free one with --port 0."
+        raise InputError(f"Port {port}: {problem}. {fix}") from None
     print(f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}/  (Ctrl-C ends it)", flush=True)
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
     with suppress(KeyboardInterrupt):

@@ -10,8 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 
 from outlast.errors import InputError, OutlastError
-from outlast.runs.entries import Json
-from outlast.runs.store import to_json
+from outlast.runs import Json, to_json
 from outlast.service.dashboard.listing import MOST_ROWS, Listing, write_rows
 from outlast.service.dashboard.views import RunView, Views
 
@@ -28,6 +27,7 @@ _PROBLEMS: dict[int | str, Json] = {
     409: {"description": "The run's folder is damaged or cannot be read."},
 }
 Count = Annotated[int, Query(ge=0, le=2**53)]
+Buckets = Annotated[int, Query(ge=1, le=4000)]
 Limit = Annotated[int, Query(ge=1, le=MOST_ROWS)]
 
 
@@ -64,12 +64,7 @@ def dashboard_router(visible: Callable[..., Any]) -> APIRouter:
         return _json(view.status())
 
     @api.get("/curves")
-    def run_curves(
-        view: View,
-        start: Count = 0,
-        end: Count = 2**53,
-        buckets: Annotated[int, Query(ge=1, le=4000)] = 500,
-    ) -> Response:
+    def run_curves(view: View, start: Count = 0, end: Count = 2**53, buckets: Buckets = 500) -> Response:
         """Each metric between two steps. A long series keeps the lowest and highest point of each bucket."""
         return _json(view.series(start, end, buckets))
 

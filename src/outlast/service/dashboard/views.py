@@ -6,13 +6,10 @@ from dataclasses import replace
 from itertools import chain
 from typing import TextIO
 
-from outlast.runs import layout
-from outlast.runs.entries import Json
-from outlast.runs.reader import Run
+from outlast.runs import Json, RunState, Store, layout, open_to_read
+from outlast.runs.reader import Run, events_after, journal_of, logs_after
 from outlast.runs.spreadsheets import write_csv
-from outlast.runs.state import RunState
 from outlast.runs.status import scores_by_step, with_scores
-from outlast.runs.store import Store, open_to_read
 from outlast.service.dashboard.curves import Curves
 
 MOST_VIEWS = 32
@@ -39,20 +36,20 @@ class RunView:
 
     def series(self, start: int, end: int, buckets: int) -> Json:
         with self._lock:
-            attempts = [replace(attempt) for attempt in self._run._refreshed().attempts]
+            attempts = [replace(attempt) for attempt in journal_of(self._run).state.attempts]
         with self._curves_lock:
             return self.curves.thinned(attempts, start, end, buckets)
 
     def events(self, after: int) -> list[Json]:
         with self._lock:
-            for event in self._run._events(self._told):
+            for event in events_after(self._run, self._told):
                 fields = event.pop("fields")
                 self._events.append(event | {key: fields[key] for key in ("step", "outcome") if key in fields})
             return self._events[after:]
 
     def logs(self, contains: str) -> Json:
         with self._lock:
-            self._log.extend(self._run._logs(self._log_cursor))
+            self._log.extend(logs_after(self._run, self._log_cursor))
             wanted = contains.lower()
             found = [line for line in self._log if not wanted or wanted in f"{line['source']} {line['text']}".lower()]
         return {"lines": sorted(found[-SHOWN_LOG_LINES:], key=lambda line: line["time"]), "total": len(found)}

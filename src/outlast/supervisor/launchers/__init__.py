@@ -1,1 +1,1 @@
-"""The ways to start ranks and workers. Private: see `outlast` for the public names."""
+"""Only for the batch scripts that version 0.1.0 queued, which name `slurm_job`."""

@@ -1,0 +1,96 @@
+"""Rows as prompts to answer, for generation."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from outlast.data.examples import Conversations
+from outlast.data.loading import load_data, other_source
+from outlast.data.readers.rows import BadRow, Piece
+from outlast.data.reading import Source
+from outlast.data.shapes import Meaning
+from outlast.data.templates import Template
+from outlast.errors import InputError
+from outlast.job.resolved import DataSpec
+from outlast.models.tokenizer import opening_tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    """Ready for generation: through the chat template, up to where the assistant begins."""
+    text: str
+    """The last user turn."""
+    answer: str | None
+    place: str
+
+
+def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    try:
+        return list(tokenizer.encode(Template(tokenizer).render(messages, prompt=True), add_special_tokens=False))
+    except BadRow as error:
+        raise InputError(f"{error}.", "data.chat_template") from None
+
+
+def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> list[Prompt]:
+    """Each row up to its last reply. Without `paths`, the validation rows."""
+    template = Template(tokenizer)
+    if paths is None:
+        return list(_held_out_prompts(spec, template, key))
+    prompts = [prompt for path in paths for prompt in _prompts(other_source(path, spec, key), template)]
+    if not prompts:
+        raise InputError(f"{key}: {', '.join(paths)} has no rows.", key)
+    return prompts
+
+
+def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[Prompt]:
+    data = load_data(spec, template.tokenizer) if spec.train else None
+    if not data or not data.validation:
+        raise InputError(f"{key}: the job has no validation rows. Give this eval data of its own.", key)
+    for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
+        source, indices = loaded.prepared.source, [int(part.locate(index)) for index in range(len(part))]
+        if isinstance(loaded.whole, Conversations):
+            records = [loaded.whole.records_at(index) for index in indices]
+            yield from _prompts(source, template, {(int(record["file"]), int(record["number"])) for record in records})
+            continue
+        for index in indices:  # running text: the second half of a window answers the first
+            tokens = loaded.whole.example(index)[0].tokens.tolist()
+            asked, rest = tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :]
+            decode = template.tokenizer.decode
+            yield Prompt(asked, decode(asked), decode(rest, skip_special_tokens=True), f"{source.path}: window {index}")
+
+
+def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
+    for place, _, meaning, _ in source.entries(need_answer=False, whole=True):
+        if only is None or (place.file, place.number) in only:
+            try:
+                if isinstance(meaning, BadRow):
+                    raise meaning
+                yield _prompt(meaning, template, source.place(*place))
+            except BadRow as error:
+                if not source.skip_bad_rows:
+                    raise InputError(f"{source.place(*place)}: {error}. Fix the row.", source.key) from None
+
+
+def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:
+    encode = template.tokenizer.encode
+    if isinstance(meaning, Piece):
+        tokens = opening_tokens(template.tokenizer) + encode(meaning.text, add_special_tokens=False)
+        return Prompt(tokens, meaning.text, None, place)
+    messages, learned = meaning[0].messages, meaning[0].learned
+    answered = bool(learned) and messages[-1]["role"] != "user"
+    asked = messages[: learned[-1]] if answered else messages
+    answer = None
+    if answered:
+        reply = messages[learned[-1]]
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ())]
+        answer = "\n".join(filter(None, [reply["content"], *calls]))
+    tokens = encode(template.render(asked, meaning[0].tools, prompt=True), add_special_tokens=False)
+    return Prompt(tokens, _question(asked), answer, place)
+
+
+def _question(messages: list[dict[str, Any]]) -> str:
+    return str(next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), ""))

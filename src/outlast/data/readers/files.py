@@ -1,0 +1,65 @@
+"""A data file, and what its name says."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+
+from outlast.cache import CacheEntry, file_content
+from outlast.data.readers.checked import CheckedFile
+from outlast.errors import InputError
+
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
+CONTAINERS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+CONTAINERS |= {".parquet": "parquet", ".npy": "tokens"}
+ENDINGS = f"{', '.join(CONTAINERS)}, each also with {', '.join(COMPRESSIONS)}"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    """What the user calls it: a path, a URL or a dataset."""
+    path: Path
+    copy: CacheEntry | None = None
+    """Where a remote file is kept."""
+
+    @cached_property
+    def checked(self) -> CheckedFile:
+        """The file as it is now. Every read goes through this, so none can see a later change."""
+        if self.copy:
+            return CheckedFile.in_cache(self.copy, self.path.name)
+        return CheckedFile(self.path, file_content(self.path), self._refuse)
+
+    def _refuse(self, error: OSError | None) -> None:
+        if error and not isinstance(error, FileNotFoundError):
+            raise error  # a disk's fault may pass, so another attempt is worth making
+        raise InputError(
+            f"{self.name} has changed or gone since it was first read. Put the original back and repeat the command; "
+            "or, once the file is as you want it, start a new run."
+        )
+
+    @property
+    def compression(self) -> str:
+        return suffix if (suffix := self.path.suffix.lower()) in COMPRESSIONS else ""
+
+    @property
+    def ending(self) -> str:
+        return _ending(self.path.name)
+
+    @property
+    def container(self) -> str:
+        # Markdown is text when asked for by name. In a folder it is the README.
+        return "text" if self.ending == ".md" else CONTAINERS.get(self.ending, "")
+
+    def place(self, line: int, number: int = 0) -> str:
+        """`file:line`, with the row's number where rows share lines."""
+        return f"{self.name}:{line}" + (f" (row {number})" if number > line else "")
+
+
+def _ending(name: str) -> str:
+    path = PurePath(name.lower())
+    return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
+
+
+def holds_data(relative: str) -> bool:
+    """Whether a file met in a folder is read: hidden files and the likes of `_SUCCESS` and README.md are not."""
+    return _ending(relative) in CONTAINERS and not any(part.startswith((".", "_")) for part in relative.split("/"))

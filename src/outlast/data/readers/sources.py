@@ -1,0 +1,48 @@
+"""From a path in a job to the local files that hold its rows."""
+
+import glob
+import re
+from pathlib import Path
+
+from outlast.data.readers.buckets import stored_files
+from outlast.data.readers.files import ENDINGS, DataFile, holds_data
+from outlast.data.readers.hub_datasets import dataset_file, is_dataset
+from outlast.errors import InputError
+
+
+def find_files(path: str, key: str | None) -> list[DataFile]:
+    """The files of a path, in order of name. Remote ones are downloaded into the cache."""
+    try:
+        if "://" in path:
+            files = stored_files(path, key)
+        elif is_dataset(path):
+            files = [dataset_file(path, key)]
+        else:
+            files = [DataFile(str(file), file) for file in _local_files(path, key)]
+        for file in files:
+            file.path.open("rb").close()
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}. Check the path.", key) from None
+    if not files:
+        raise InputError(f"{path}: no data file is there. Data files end in {ENDINGS}.", key)
+    for file in files:
+        if not file.container:
+            fix = "Save the sheet as CSV UTF-8." if ".xls" in file.ending else f"Data files end in {ENDINGS}."
+            raise InputError(f"{file.name}: the name does not say what kind of file this is. {fix}", key)
+    return files
+
+
+def _local_files(path: str, key: str | None) -> list[Path]:
+    if Path(path).is_file():
+        return [Path(path)]
+    if Path(path).is_dir():
+        inside = (file for file in Path(path).rglob("*") if holds_data(file.relative_to(path).as_posix()))
+        return sorted(file for file in inside if not file.is_dir())
+    if Path(path).exists():
+        raise InputError(f"{path}: a pipe or a device cannot be read again on resume. Save it to a file.", key)
+    if not re.search(r"[*?[]", path):
+        raise InputError(f"{path}: no such file or folder. Check the path; it is relative to the job file.", key)
+    # The folders that exist are taken as written, so a job under `runs [old]/` can still use a glob.
+    root = next(parent for parent in Path(path).parents if parent.is_dir())
+    matches = glob.glob(str(Path(path).relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (hides dotfiles)
+    return sorted(root / match for match in matches if (root / match).is_file())

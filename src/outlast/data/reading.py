@@ -1,0 +1,91 @@
+"""One path of a job, as a stream of what its rows mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import Any, NamedTuple
+
+from outlast.data.readers.containers import in_pieces, read_file
+from outlast.data.readers.files import DataFile
+from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Piece
+from outlast.data.readers.sources import find_files
+from outlast.data.shapes import Meaning, characters, interpret
+from outlast.errors import InputError
+
+
+class Place(NamedTuple):
+    file: int
+    line: int
+    number: int
+    """Of the row in its file, from 1; 0 in a text file."""
+
+
+class Entry(NamedTuple):
+    place: Place
+    shape: str
+    meaning: Meaning | BadRow
+    bytes_read: int
+
+
+@dataclass
+class Source:
+    path: str
+    key: str
+    columns: dict[str, str]
+    strict: bool = False
+    """Whether every row must have `columns`."""
+    skip_bad_rows: bool = False
+    limit: int | None = MAX_EXAMPLE_CHARS
+    """The most characters in a row that must be tokenized whole. With None, every row is."""
+
+    @cached_property
+    def files(self) -> list[DataFile]:
+        return find_files(self.path, self.key)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.checked.content.size for file in self.files)
+
+    def place(self, file: int, line: int, number: int) -> str:
+        return self.files[file].place(line, number)
+
+    def entries(self, need_answer: bool = True, whole: bool = False) -> Iterator[Entry]:
+        """Every row, good or bad. Blank documents are passed over; long ones come in pieces, unless wanted `whole`."""
+        before = 0
+        for index, file in enumerate(self.files):
+            rows = read_file(file, self.key, bounded=bool(self.limit)) if file.container != "tokens" else ()
+            for number, (line, item, done) in enumerate(rows, 1):
+                meaning: Meaning | BadRow
+                try:
+                    if isinstance(item, dict):
+                        shape, meaning = interpret(item, self.columns, self.strict, need_answer)
+                        self._require_within_limit(meaning, whole)
+                    else:
+                        shape, meaning = "text", item
+                except BadRow as error:
+                    shape, meaning = "", error
+                if isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip():
+                    continue
+                place = Place(index, line, 0 if isinstance(item, Piece) else number)
+                if isinstance(meaning, Piece) and isinstance(item, dict) and self.limit and not whole:
+                    yield from (Entry(place, shape, piece, before + done) for piece in in_pieces(meaning))
+                else:
+                    yield Entry(place, shape, meaning, before + done)
+            before += file.checked.content.size
+
+    def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:
+        if self.limit and (whole or not isinstance(meaning, Piece)) and (size := characters(meaning)) > self.limit:
+            raise BadRow(
+                f"it has {size:,} characters, over the limit of {self.limit:,} for a conversation or a prompt "
+                "(split it, or give long text as a document)"
+            )
+
+
+def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place, `file:line`. A text file comes as `{"text": ...}` pieces."""
+    for file in find_files(str(path), key):
+        for number, (line, item, _) in enumerate(read_file(file, key), 1):
+            if isinstance(item, BadRow):
+                raise InputError(f"{file.place(line, number)}: {item}. Fix the row.", key)
+            yield file.place(line, number), {"text": item.text} if isinstance(item, Piece) else item

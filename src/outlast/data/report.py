@@ -1,0 +1,123 @@
+"""What `outlast check` says about a job's data, as plain values."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from outlast.data.examples import Conversations, chunks
+from outlast.data.loading import Loaded, TrainingData
+from outlast.models.rows import Row
+
+BINS = 10
+LISTED = 3
+
+
+def describe_source(source: Loaded) -> dict[str, Any]:
+    prepared, whole = source.prepared, source.whole
+    return {
+        "path": prepared.source.path,
+        "files": len(prepared.source.files),
+        "shapes": prepared.shapes | ({"token shard": len(prepared.shards)} if prepared.shards else {}),
+        "rows": len(prepared.records),
+        "tokens": len(prepared.tokens) + sum(map(len, prepared.shards)),
+        "examples": len(whole),
+        "bad_rows": {"count": prepared.bad_rows, "first": prepared.first_bad_rows},
+    }
+
+
+def _place(source: Loaded, record: Any) -> str:
+    return source.prepared.source.place(int(record["file"]), int(record["line"]), int(record["number"]))
+
+
+def _lengths(source: Loaded) -> np.ndarray:
+    records = source.prepared.records
+    return np.maximum(records["length"], records["second"]) if source.kind == "preference" else records["length"]
+
+
+def lengths(sources: list[Loaded]) -> dict[str, Any] | None:
+    """Tokens in each row or document before any cut. A pair counts as its longer side."""
+    found = np.concatenate([_lengths(source) for source in sources])
+    if not len(found):
+        return None
+    seq_len, least, most = sources[0].whole.seq_len, int(found.min()), int(found.max())
+    median, p90, p99 = map(int, np.quantile(found, [0.5, 0.9, 0.99], method="inverted_cdf"))
+    # The bins are spent on the bulk of the rows; a long tail gets one. seq_len is an edge, so no bin is partly cut.
+    width = next(w for power in range(19) for w in (10**power, 2 * 10**power, 5 * 10**power) if w * BINS >= p99 - least)
+    edges = {*range((least - 1) // width * width, p99 + width, width), *([seq_len] if least <= seq_len < most else [])}
+    tops = [*sorted(edge for edge in edges if least <= edge < most), most]
+    counts = np.bincount(np.searchsorted(tops, found), minlength=len(tops))
+    bins = zip([least, *(top + 1 for top in tops)], tops, counts.tolist(), strict=False)
+    histogram = [{"from": low, "to": high, "rows": rows} for low, high, rows in bins]
+    return {"min": least, "median": median, "p90": p90, "p99": p99, "max": most, "histogram": histogram}
+
+
+def truncation(sources: list[Loaded]) -> dict[str, Any]:
+    """What seq_len costs. Running text is split and loses nothing."""
+    totals = dict.fromkeys(("shortened", "dropped", "learned_tokens", "learned_tokens_lost"), 0)
+    places: list[str] = []
+    for source in sources:
+        rows = source.whole
+        if not isinstance(rows, Conversations):
+            totals["learned_tokens"] += len(source.prepared.tokens) + sum(map(len, source.prepared.shards))
+            continue
+        totals["shortened"] += rows.shortened
+        totals["dropped"] += len(rows.dropped)
+        places += [_place(source, rows.records[index]) for index in rows.dropped[:LISTED]]
+        for indices in chunks(len(rows.records)):
+            records = rows.records[indices]
+            starts = records["start"]
+            stops = starts + records["length"] + (records["second"] if rows.pairs else 0)
+            for start, stop, dropped in zip(starts, stops, np.isin(indices, rows.dropped), strict=True):
+                learned = rows.learned[start:stop]
+                totals["learned_tokens"] += int(np.count_nonzero(learned))
+                if dropped or not rows.pairs:
+                    totals["learned_tokens_lost"] += int(np.count_nonzero(learned[0 if dropped else rows.seq_len :]))
+    return {**totals, "first_dropped": places[:LISTED]}
+
+
+def duplicates(sources: list[Loaded]) -> dict[str, Any]:
+    """Rows whose tokens an earlier row also has."""
+    hashes = np.concatenate([source.prepared.records["hash"] for source in sources])
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(firsts[groups] != np.arange(len(hashes)))
+
+    def place(index: int) -> str:
+        for source in sources:
+            if index < len(source.prepared.records):
+                break
+            index -= len(source.prepared.records)
+        return _place(source, source.prepared.records[index])
+
+    first = [{"row": place(index), "same_as": place(firsts[groups[index]])} for index in repeats[:LISTED]]
+    return {"count": len(repeats), "first": first}
+
+
+def samples(data: TrainingData, tokenizer: PreTrainedTokenizerBase, count: int) -> list[dict[str, Any]]:
+    """The first examples that training takes; and one of each source, if those leave it out."""
+    chosen = list(dict.fromkeys(data.indices(0, min(count, data.epoch))))
+    seen = {data.train.locate(index)[0] for index in chosen}
+    chosen += [int(first) for number, first in enumerate(data.train.firsts[:-1]) if count and number not in seen]
+    found = []
+    for index in chosen:
+        number, inner = data.train.locate(index)
+        source = data.sources[number]
+        if isinstance(source.whole, Conversations):
+            place = _place(source, source.whole.records_at(inner))
+        else:
+            place = f"{source.prepared.source.path}, window {inner:,}"
+        found.append({"place": place, "rows": [_shown(row, tokenizer) for row in data.train[index]]})
+    return found
+
+
+def _shown(row: Row, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    tokens, pieces, at, before = row.tokens.tolist(), [], 0, ""
+    for learned, group in groupby(row.learned.tolist()):
+        at += len(list(group))
+        # Decoded alone, a piece can lose its leading space, or split a character.
+        text = tokenizer.decode(tokens[:at], clean_up_tokenization_spaces=False)
+        text = text.rstrip("\ufffd") if at < len(tokens) else text
+        pieces.append({"text": text[len(before) :], "learned": learned})
+        before = text
+    return {"tokens": tokens, "learned": row.learned.tolist(), "pieces": pieces}

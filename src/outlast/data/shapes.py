@@ -1,0 +1,172 @@
+"""What a row means: a document, a conversation, or a pair of them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from outlast.data.readers.rows import BadRow, Piece
+from outlast.data.turns import REASONING, Message, as_text, decoded, is_turns, read_tools, read_turns
+from outlast.models.tokenizer import END_OF_TEXT
+
+Kind = Literal["text", "supervised", "preference"]
+
+# In order of precedence: the fields that tell a shape, and the others that it reads.
+SHAPES = {
+    "OpenAI preference": (("preferred_output", "non_preferred_output"), ("input", "messages")),
+    "preference": (("chosen", "rejected"), ("prompt", "instruction", "input", "messages", "conversations", "history")),
+    "OpenAI chat": (("messages",), ()),
+    "ShareGPT": (("conversations",), ()),
+    "prompt and completion": (("prompt", "completion"), ()),
+    "Alpaca": (("instruction", "output"), ("input", "history")),
+    "text": (("text",), ()),
+}
+_ALIASES = {"chosen_conversations": "chosen", "rejected_conversations": "rejected", "functions": "tools"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    learned: list[int] = field(default_factory=list)
+    """The indices of the turns to learn."""
+    tools: list[dict[str, Any]] | None = None
+
+
+Meaning = Piece | tuple[Conversation, ...]
+
+
+def kind_of(meaning: Meaning) -> Kind:
+    return "text" if isinstance(meaning, Piece) else "preference" if len(meaning) == 2 else "supervised"
+
+
+def characters(meaning: Meaning) -> int:
+    """A pair counts as its longer side."""
+    if isinstance(meaning, Piece):
+        return len(meaning.text)
+    return max(
+        len(str(side.tools or "")) + sum(len(str(value)) for turn in side.messages for value in turn.values())
+        for side in meaning
+    )
+
+
+def interpret(
+    row: dict[str, Any], columns: dict[str, str], strict: bool = False, need_answer: bool = True
+) -> tuple[str, Meaning]:
+    """The row's shape and meaning. Unless `strict`, a row with none of `columns` is read under its own names."""
+    lowered = {name.strip().lower(): value for name, value in row.items()}
+    fields = {_ALIASES.get(name, name): value for name, value in (lowered | row).items()}
+    mapped = {ours: theirs for ours, theirs in columns.items() if theirs in row or theirs.lower() in lowered}
+    fields = {name: value for name, value in fields.items() if name not in mapped.values()}
+    if "prompt" in fields and "response" in fields:  # llm-foundry's name
+        fields.setdefault("completion", fields["response"])
+    fields |= {ours: row.get(theirs, lowered.get(theirs.lower())) for ours, theirs in mapped.items()}
+    fields = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in fields.items()}
+    missing = {ours: theirs for ours, theirs in columns.items() if ours not in mapped}
+    needed = [theirs for ours, theirs in missing.items() if ours not in ("input", "system", "tools", "history")]
+    if needed and strict:
+        raise Unrecognised(f"data.columns names {needed[0]!r}, but the row's fields are {_listed(row)}")
+    shape = _shape(fields, set(mapped), need_answer)
+    if shape is None:
+        raise Unrecognised(_unrecognised(row))
+    return shape, _meaning(shape, fields, need_answer)
+
+
+class Unrecognised(BadRow):
+    """The row's fields fit no shape."""
+
+
+def _listed(row: dict[str, Any]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(row)[:12]) or "none"
+
+
+def _unrecognised(row: dict[str, Any]) -> str:
+    names = [name for name, value in row.items() if isinstance(value, str | None) and name.lower() != "id"]
+    names = [name for name in names if len(name) < 40]
+    if "role" in row or "from" in row:
+        hint = 'these are one turn\'s, and each conversation must be written as {"messages": [...]}'
+    elif len(names) < 2 and any(isinstance(value, list) and len(value) > 1 for value in row.values()):
+        hint = "if one of them holds the rows, save that list alone; for a list of turns, use data.columns.messages"
+    elif len(names) == 1:
+        hint = f"if it is running text, set data.columns: {{text: {names[0]}}}"
+    else:
+        first, second = names[:2] or ("question", "answer")
+        hint = f"name yours, as in data.columns: {{prompt: {first}, completion: {second}}}"
+    return f"the fields {_listed(row)} fit no known shape; {hint}"
+
+
+def _shape(fields: dict[str, Any], mapped: set[str], need_answer: bool) -> str | None:
+    """The first shape that reads every mapped column and is filled in; failing that, one that the row has names of."""
+    shapes = {name: own for name, (own, other) in SHAPES.items() if mapped <= {*own, *other, "system", "tools"}}
+    for name, own in shapes.items():
+        # Half a pair is a fault, not an Alpaca row.
+        if (any if "preference" in name else all)(fields.get(part) is not None for part in own):
+            return name
+    for name, own in shapes.items():
+        if all(part in fields for part in own) or (not need_answer and fields.get(own[0]) is not None):
+            return name
+    return None
+
+
+def _meaning(shape: str, fields: dict[str, Any], need_answer: bool) -> Meaning:
+    if shape == "text":
+        return Piece(as_text(fields["text"], "text"))
+    if shape == "OpenAI preference" and isinstance(request := fields.get("input"), dict):
+        fields = {"tools": request.get("tools"), **fields, "input": None, "messages": request.get("messages")}
+    tools, own = read_tools(fields.get("tools")), SHAPES[shape][0]
+    if shape in ("OpenAI chat", "ShareGPT"):
+        return (_conversation(read_turns(fields[own[0]], own[0]), 0, fields, tools, need_answer),)
+    prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]))
+    sides = []
+    for name in own if "preference" in shape else own[1:]:
+        reply = _reply(fields.get(name), name, need_answer)
+        # A side that has a user turn at its start is the whole conversation.
+        whole = bool(reply) and reply[0]["role"] in ("system", "user") and (not prompt or prompt[-1]["role"] == "user")
+        if not whole and not prompt:
+            raise BadRow(f"{name} has no prompt beside it" if "preference" in shape else f"{own[0]} is empty")
+        turns = reply if whole else prompt + reply
+        first = len(turns) - 1 if "preference" in shape or whole else len(prompt)
+        sides.append(_conversation(turns, first, fields, tools, need_answer))
+    return tuple(sides)
+
+
+def _prompt(fields: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
+    given = {name: value for name in names if (value := fields.get(name)) not in (None, "", [])}
+    for name in ("messages", "conversations", "prompt"):
+        if name in given and (name != "prompt" or is_turns(given[name])):
+            return read_turns(given[name], name)
+    parts = ["prompt"] if "prompt" in given else [name for name in ("instruction", "input") if name in given]
+    texts = [text for name in parts if (text := as_text(given[name], name)).strip()]
+    history = decoded(given.get("history", []), "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow("history must be a list of [question, answer] pairs")
+    roles = ("user", "assistant")
+    turns = [{"role": role, "content": as_text(pair[i], "history")} for pair in history for i, role in enumerate(roles)]
+    return [*turns, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
+
+
+def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
+    if is_turns(value):
+        return read_turns(value, name)
+    text = as_text(value, name)
+    if text.rstrip().endswith(END_OF_TEXT):
+        text = text.rstrip().removesuffix(END_OF_TEXT)
+    if need_answer and not text.strip():
+        raise BadRow(f"{name} is {'missing or null' if value is None else 'empty'}")
+    return [{"role": "assistant", "content": text}] if text.strip() else []
+
+
+def _conversation(
+    turns: list[Message], first: int, fields: dict[str, Any], tools: Any, need_answer: bool
+) -> Conversation:
+    """Assistant turns from index `first` on are learned."""
+    if not turns:
+        raise BadRow("the conversation is empty")
+    if turns[0]["role"] != "system" and (system := as_text(fields.get("system"), "system")).strip():
+        turns, first = [{"role": "system", "content": system}, *turns], first + 1
+    learned = [i for i, it in enumerate(turns[first:], first) if it["role"] == "assistant" and it.get("weight", 1)]
+    if need_answer and not learned:
+        last = "the last turn is not an assistant's to learn"
+        raise BadRow("no assistant turn to learn from" if first <= 1 else last)
+    for index in learned if need_answer else ():
+        if not any(str(turns[index].get(name, "")).strip() for name in ("content", "tool_calls", *REASONING)):
+            raise BadRow(f"turn {index + 1}, the assistant's, is empty")
+    return Conversation([{name: turn[name] for name in turn if name != "weight"} for turn in turns], learned, tools)

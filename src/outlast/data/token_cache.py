@@ -1,0 +1,185 @@
+"""Tokenizing one source into the cache, as a stream. Nothing here depends on `seq_len`."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from datetime import datetime
+from filecmp import cmp
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from transformers import PreTrainedTokenizerBase
+
+from outlast.cache import CacheEntry, digest, remembered, unsealed_folder
+from outlast.data.encoding import Encoded, Encoder, Result
+from outlast.data.encoding_pool import encoded_batches
+from outlast.data.examples import RECORD
+from outlast.data.on_disk import OnDisk
+from outlast.data.readers.checked import CheckedFile
+from outlast.data.readers.progress import Progress
+from outlast.data.readers.rows import BadRow, Piece
+from outlast.data.reading import Entry, Place, Source
+from outlast.data.shapes import Kind, Unrecognised, kind_of
+from outlast.data.shards import Shard
+from outlast.data.templates import Dropped
+from outlast.errors import InputError
+from outlast.models.tokenizer import opening_tokens
+
+FORMAT = 2  # raise it when the same rows would give other files
+LISTED = 20
+_ARRAYS = ("tokens", "learned", "records")
+_FIX = "Fix the row, or set data.on_bad_row=skip."
+
+
+@dataclass
+class Prepared:
+    source: Source
+    content: str
+    """A hash of the files alone."""
+    key: str
+    """A hash of the files and of how they are read."""
+    date: str | None
+    """The time that the chat template was told, if it asks."""
+    entry: CacheEntry
+    shards: list[Shard]
+
+    def __post_init__(self) -> None:
+        self.folder = self.entry.folder
+        summary = json.load(CheckedFile.in_cache(self.entry, "summary.json").stream())
+        self.kind: Kind = summary["kind"] or "text"
+        self.shapes: dict[str, int] = summary["shapes"]
+        self.notes: dict[str, int] = summary["notes"]
+        self.bad_rows: int = summary["bad_rows"]
+        self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
+        self.differs_from_unsealed: bool = summary["differs_from_unsealed"]
+        self.tokens, self.learned, self.records = (
+            OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), dtype)
+            for name, dtype in zip(_ARRAYS, (np.dtype(summary["dtype"]), np.dtype(bool), RECORD), strict=True)
+        )
+        self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
+
+
+def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
+    """A hash of all of the tokenizer, for the cache; and one of its behaviour, which a library upgrade leaves alone."""
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    ends = [opening_tokens(tokenizer), tokenizer.bos_token, tokenizer.eos_token]
+    exact = digest(xxhash.xxh3_128_hexdigest(backend.to_str().encode()), ends)
+    sample = "It's 12,345.67\u00a0km:\r\n\n  ﬁne e\u0301 Ünïcode 数据 🙂\tend "
+
+    def behaviour() -> str:
+        return digest(tokenizer.get_vocab(), tokenizer.encode(sample), ends)
+
+    return exact, remembered("tokenizers", exact, behaviour)
+
+
+def prepare(
+    source: Source, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str, date: str | None = None
+) -> Prepared:
+    hashes = [file.checked.content.hash for file in source.files]
+    files = [(file.ending, file.compression, content) for file, content in zip(source.files, hashes, strict=True)]
+    made_from = [FORMAT, files, source.columns, source.strict, tokenizer_digest, tokenizer.chat_template]
+    made_from += [source.limit] if source.limit else []
+    unsealed = unsealed_folder("tokens", made_from)
+
+    def first_prepared() -> str:
+        return (datetime.fromtimestamp(unsealed.stat().st_mtime) if unsealed.exists() else datetime.now()).isoformat()
+
+    def fill(folder: Path) -> None:
+        _write(folder, source, Encoder(tokenizer, datetime.fromisoformat(date) if date else None), unsealed)
+
+    # Made again tomorrow, the entry must hold the same tokens.
+    if not date and "strftime_now" in str(tokenizer.chat_template):
+        date = remembered("dates", made_from, first_prepared)
+    entry = CacheEntry("tokens", [made_from, date], fill)
+    shards = [Shard(file, source.key) for file in source.files if file.container == "tokens"]
+    prepared = Prepared(source, digest(hashes), digest(made_from), date, entry, shards)
+    if prepared.bad_rows and not source.skip_bad_rows:
+        raise InputError(f"{prepared.first_bad_rows[0]}. {_FIX}")
+    if not len(prepared.records) and not shards:
+        first = f" All {prepared.bad_rows:,} are bad, as in {prepared.first_bad_rows[0]}." if prepared.bad_rows else ""
+        raise InputError(f"{source.path}: no row to use.{first or ' The data is empty.'}", source.key)
+    if shards and prepared.kind != "text":
+        raise InputError(f"{source.path}: token shards lie beside conversations. List each as a source.", source.key)
+    return prepared
+
+
+def _write(folder: Path, source: Source, encoder: Encoder, unsealed: Path) -> None:
+    progress = Progress(f"Preparing {source.path}", source.size)
+    with ExitStack() as stack:
+        writer = _Writer(folder, source, stack)
+        for batch in stack.enter_context(closing(encoded_batches(source, encoder))):
+            for entry, result in batch:
+                writer.add(entry, result)
+            progress.update(batch[-1][0].bytes_read, f"{writer.written:,} tokens")
+    progress.finish(f"{writer.written:,} tokens")
+    summary = {name: getattr(writer, name) for name in ("kind", "shapes", "notes", "bad_rows", "first_bad_rows")}
+    summary["differs_from_unsealed"] = any(
+        (unsealed / name).exists() and not cmp(unsealed / name, folder / name, shallow=False) for name in _ARRAYS
+    )
+    (folder / "summary.json").write_text(json.dumps(summary | {"dtype": encoder.dtype.str}))
+
+
+class _Writer:
+    """Appends to a cache entry's files: all tokens end to end, whether each is learned, and a record for each row."""
+
+    def __init__(self, folder: Path, source: Source, stack: ExitStack) -> None:
+        self.source, self.written, self.bad_rows = source, 0, 0
+        self.kind: Kind | None = None
+        self.shapes, self.notes = Counter[str](), Counter[str]()
+        self.first_bad_rows: list[tuple[int | str, ...]] = []
+        names = (*_ARRAYS, "bad_rows.txt")
+        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        self._start, self._place, self._hasher = 0, Place(0, 0, 0), xxhash.xxh3_64()
+
+    def add(self, entry: Entry, result: Result) -> None:
+        meaning = entry.meaning
+        if isinstance(result, Dropped):
+            fix = "Set data.chat_template to a Jinja file that renders them."
+            raise InputError(f"{self.source.place(*entry.place)}: {result}. {fix}")
+        if isinstance(result, BadRow):
+            return self._refuse(entry.place, result)
+        assert not isinstance(meaning, BadRow)
+        if self.kind not in (None, kind_of(meaning)):
+            cause = f"this row's shape is {entry.shape}, but the first row's is {next(iter(self.shapes), 'text')}"
+            is_counted = isinstance(meaning, Piece) and not meaning.first and entry.place.number
+            return None if is_counted else self._refuse(entry.place, BadRow(cause))
+        self.kind = kind_of(meaning)
+        if not isinstance(meaning, Piece) or meaning.first:
+            self._start, self._place = self.written, entry.place
+            self._hasher.reset()
+        for tokens in [row.tokens for row in result.rows] if isinstance(result, Encoded) else [result]:
+            self._files["tokens"].write(tokens.data)
+            self._hasher.update(tokens.data)
+            self.written += len(tokens)
+        if isinstance(result, Encoded):
+            self._files["learned"].writelines(row.learned.data for row in result.rows)
+            self.notes.update(result.notes)
+        if not isinstance(meaning, Piece) or meaning.last:
+            sizes = _sizes(result) if isinstance(result, Encoded) else (self.written - self._start, 0, 0)
+            record = np.array((self._start, *sizes, *self._place, self._hasher.intdigest()), RECORD)
+            self._files["records"].write(record.tobytes())
+            self.shapes[entry.shape] += 1
+        return None
+
+    def _refuse(self, place: Place, error: BadRow) -> None:
+        problem = f"{self.source.place(*place)}: {error}"
+        if not self.source.skip_bad_rows:
+            # When the very first row fits no shape, skipping is no way out.
+            is_first = isinstance(error, Unrecognised) and not self.kind
+            raise InputError(f"{problem}." if is_first else f"{problem}. {_FIX}")
+        self._files["bad_rows.txt"].write(f"{problem}\n".encode(errors="replace"))
+        self.bad_rows += 1
+        if self.bad_rows <= LISTED:
+            self.first_bad_rows.append((*place, str(error)))
+
+
+def _sizes(encoded: Encoded) -> tuple[int, int, int]:
+    first, *second = encoded.rows
+    prompt = min(int(row.learned.argmax()) for row in encoded.rows)
+    if second and len(differing := np.flatnonzero(first.tokens[:prompt] != second[0].tokens[:prompt])):
+        prompt = int(differing[0])
+    return len(first.tokens), len(second[0].tokens) if second else 0, prompt

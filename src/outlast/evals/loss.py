@@ -1,0 +1,134 @@
+"""The `loss` eval: the job's objective on rows that it does not train on."""
+
+import math
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from outlast.data.examples import Example, Examples
+from outlast.data.loading import load_data, load_examples
+from outlast.errors import InputError
+from outlast.evals.results import Inputs, Prepared, Scored, Scorer, digest_of, ratio_stderr
+from outlast.job.eval_settings import LossEval
+from outlast.job.resolved import DataSpec
+from outlast.models.rows import Row
+
+_SHOWN_TOKENS = 40
+_MOST_KEPT_TOKENS = 4_000_000
+
+
+def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
+    tokenizer = inputs.tokenizer
+    chosen, digest = _restored(kept) if kept else _read(spec, inputs.data, tokenizer, key)
+    scorers = {name: inputs.scorer(examples) for name, examples in chosen.items()}
+    first, *others = scorers.values()
+    if any(other.metrics != first.metrics for other in others):
+        raise InputError(f"{key}.data mixes preference pairs with other rows. Give each kind its own eval.", key)
+    names = [*first.metrics, *(["perplexity"] if first.log_perplexity else [])]
+    prefixes = ["", *(f"{name}/" for name in chosen if name)]
+
+    def score(model: Any, kernels: str) -> Scored:
+        scored, parts = Scored(), {name: each.score(model, kernels, spec.batch_size) for name, each in scorers.items()}
+        _summarize(scored, "", [row for rows in parts.values() for row in rows], first)
+        for name, rows in parts.items():
+            if name:
+                _summarize(scored, f"{name}/", rows, first)
+            scored.rows += [
+                _stored_row(f"{name}/{index}" if name else str(index), chosen[name][index], row, tokenizer)
+                for index, row in enumerate(rows)
+            ]
+        return scored
+
+    def before_loading(precision: str, device: Any) -> None:
+        for each in scorers.values():
+            each.before_loading(precision, device)
+
+    metrics = [prefix + name for prefix in prefixes for name in names]
+    files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
+    files = files or validation_files(inputs.data)
+    return Prepared(metrics, digest, [], score, files, lambda: _to_keep(chosen, digest), before_loading)
+
+
+def validation_files(data: DataSpec) -> list[str]:
+    return data.validation if isinstance(data.validation, list) else [source.path for source in data.train]
+
+
+def _read(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> tuple[dict[str, Any], str]:
+    """The examples to score, by set, and their hash."""
+    sets = _example_sets(spec, data, tokenizer, key)
+    most = spec.limit or math.inf
+    chosen = {name: list(islice(each, spec.limit)) if most < len(each) else each for name, each in sets.items()}
+    if data.rules == 1:  # Its results are stored under the names of the token cache's entries.
+        return chosen, digest_of({name: examples.digest for name, examples in sets.items()})
+    return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()})
+
+
+def _hash_of(examples: Iterable[Example]) -> str:
+    """Of the tokens alone, so that no upgrade of a library or of the cache voids a result."""
+    hashed = xxhash.xxh3_128()
+    for example in examples:
+        for row in example:
+            hashed.update(f"{len(example)},{len(row.tokens)};".encode())
+            hashed.update(row.tokens.astype("<i8").tobytes() + row.learned.tobytes())
+    return hashed.hexdigest()
+
+
+def _to_keep(chosen: dict[str, Any], digest: str) -> Any:
+    sets: dict[str, list[Any]] = {name: [] for name in chosen}
+    tokens = 0
+    for name, examples in chosen.items():
+        for example in examples:
+            if (tokens := tokens + sum(len(row.tokens) for row in example)) > _MOST_KEPT_TOKENS:
+                return None
+            sets[name].append([(row.tokens.tolist(), row.learned.astype(int).tolist()) for row in example])
+    return {"sets": sets, "digest": digest}
+
+
+def _restored(kept: Any) -> tuple[dict[str, Any], str]:
+    def example(rows: Any) -> Example:
+        return tuple(Row(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
+
+    return {name: list(map(example, examples)) for name, examples in kept["sets"].items()}, kept["digest"]
+
+
+def _example_sets(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> dict[str, Examples]:
+    """By the name that its metrics get; a single unnamed set has none."""
+    if not spec.data:
+        held_out: Examples | None = None
+        if data.train:
+            held_out = load_data(data, tokenizer).validation
+        elif isinstance(data.validation, list):
+            held_out = load_examples(data.validation, data, tokenizer, "data.validation")
+        if not held_out:
+            raise InputError(f"{key} has no rows to score. Give it data, or give the job data.validation.", key)
+        return {"": held_out}
+    if isinstance(spec.data, dict):
+        files = spec.data
+    else:
+        files = {PurePath(path).name.partition(".")[0] if len(spec.data) > 1 else "": path for path in spec.data}
+        if len(files) < len(spec.data):
+            raise InputError(f"two files of {key}.data have one name. Name them, as data: {{a: ..., b: ...}}.", key)
+    return {name: load_examples([path], data, tokenizer, f"{key}.data") for name, path in files.items()}
+
+
+def _summarize(scored: Scored, prefix: str, rows: list[dict[str, float]], scorer: Scorer) -> None:
+    weights = [row["weight"] for row in rows]
+    for name in scorer.metrics:
+        sums = [row[name] for row in rows]
+        mean, stderr = sum(sums) / sum(weights), ratio_stderr(sums, weights)
+        scored.add(prefix + name, mean, len(rows), stderr, name in scorer.lower_is_better)
+        if name == scorer.log_perplexity:
+            perplexity = math.inf if mean > 700 else math.exp(mean)
+            scored.add(f"{prefix}perplexity", perplexity, len(rows), stderr and stderr * perplexity, True)
+
+
+def _stored_row(name: str, example: Example, sums: dict[str, float], tokenizer: Any) -> dict[str, Any]:
+    tokens, start = example[0].tokens, int(example[0].learned.argmax())
+    # Rows often begin alike, with a system prompt, so show where the learned text starts.
+    excerpt = tokens[max(0, start - _SHOWN_TOKENS) : start + _SHOWN_TOKENS].tolist()
+    means = {key: total / sums["weight"] for key, total in sums.items() if key != "weight" and math.isfinite(total)}
+    return {"id": name, "input": tokenizer.decode(excerpt), "weight": sums["weight"], **means}

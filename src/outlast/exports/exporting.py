@@ -1,0 +1,56 @@
+"""An export's life: checked before training, written, scored from its own files, and held to its gate."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+
+from outlast.errors import InputError, OutlastError
+from outlast.evals.evaluator import Evaluator
+from outlast.evals.results import Scored
+from outlast.exports.formats import FORMATS
+from outlast.exports.tensors import Source
+from outlast.job.eval_settings import Export, MaxDrop
+from outlast.models.configs import is_quantized
+from outlast.models.hardware import Device, eval_precision
+from outlast.runs.entries import Score
+
+
+def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
+    """Raises InputError for an export that could not be written, and returns warnings."""
+    if exports and is_quantized(source.config):
+        fix = "Export from the unquantized one, or only score it."
+        raise InputError(f"this model is stored quantized. {fix}", "exports")
+    return [warning for name, each in exports.items() for warning in FORMATS[each.format].check(source, each, name)]
+
+
+def write_export(source: Source, export: Export, name: str, folder: Path) -> None:
+    FORMATS[export.format].write(source, export, name, folder)
+
+
+def score_export(
+    evaluator: Evaluator, evals: Iterable[str], export: Export, name: str, folder: Path, device: Device
+) -> dict[str, Scored]:
+    """Call it in another process than the writer's. With no evals, the files are only loaded."""
+    kind, spec, tokenizer = FORMATS[export.format], evaluator.model, evaluator.inputs.tokenizer
+    kind.check_tokenizer(spec, name, folder, tokenizer)
+    load = partial(kind.load, spec, folder, tokenizer)
+    if not evals:
+        load(eval_precision("auto", spec.precision, device), device)
+    return evaluator.score(evals, load, device)
+
+
+def check_gate(name: str, gate: MaxDrop, scores: Mapping[str, Score], reference: Mapping[str, Score]) -> None:
+    eval_name, _, metric = gate.metric.partition("/")
+    before = reference.get(eval_name, {}).get("metrics", {}).get(metric)
+    after = scores[eval_name]["metrics"].get(metric)
+    if before is None or after is None or not math.isfinite(before + after):
+        missing = "the export" if before is not None and math.isfinite(before) else "the unquantized model"
+        raise OutlastError(f"Export {name} fails its gate: {missing} has no finite {gate.metric} to compare.")
+    lost = after - before if scores[eval_name]["spread"][metric].get("lower_is_better") else before - after
+    if lost > gate.relative * abs(before):
+        share = f"{lost / abs(before) * 100:.3g}%" if before else f"{lost:.3g}"
+        raise OutlastError(
+            f"Export {name} fails its gate: {gate.metric} went from {before:.6g} to {after:.6g}, {share} worse, "
+            f"and max_drop allows {gate.relative * 100:.3g}%. Use more bits or a smaller group_size, or allow more."
+        )

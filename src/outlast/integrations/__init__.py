@@ -1,0 +1,1 @@
+"""Other libraries' loops under outlast. Private: see `outlast` for the public names."""

@@ -1,0 +1,74 @@
+"""A job's settings as the code that works on a model takes them: only what it needs, and with nothing left open."""
+
+from typing import Any, Literal, Self
+
+from outlast.job.durations import Cadence
+from outlast.job.settings import Job
+from outlast.job.training_settings import Data, Model, Precision, Train
+
+
+class ModelSpec(Model):
+    """All that decides a model's starting weights, its tokenizer and its kernels."""
+
+    seed: int
+    chat_template: str | None
+    precision: Precision
+    kernels: Literal["auto", "plain"]
+    is_sharded: bool
+
+    def changed(self, **settings: Any) -> Self:
+        return self.model_copy(update=settings)
+
+    def about(self, pretrained: str, revision: str | None = None) -> Self:
+        """Another model, taken as it is."""
+        other = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.trust_remote_code)
+        return self.changed(**dict(other))
+
+
+class DataSpec(Data):
+    """All that decides the examples, beside the tokenizer."""
+
+    seq_len: int
+    seed: int
+    pairs: bool
+    """Whether a preference row gives both its sides, or only the chosen one."""
+    vocab_size: int | None
+    """Where the model's is not the tokenizer's."""
+
+
+class Recipe(Train):
+    duration: Cadence
+    batch_size: int
+    lr: float
+
+
+class ModelJob(Job):
+    """A job that has a model, and no loop of its own."""
+
+    model: Model
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        assert job.model
+        return cls.model_construct(**dict(job)).placed(job.places)
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        train, is_sharded = self.train, self.compute.parallelism == "fsdp"
+        run = {"precision": train.precision, "kernels": train.kernels, "is_sharded": is_sharded}
+        run |= {"seed": self.seed, "chat_template": self.data.chat_template}
+        return ModelSpec.model_construct(**dict(self.model) | run)
+
+    def data_spec(self, pairs: bool) -> DataSpec:
+        vocab_size = (self.model.architecture or {}).get("vocab_size")
+        return DataSpec.model_construct(**dict(self.data), seed=self.seed, pairs=pairs, vocab_size=vocab_size)
+
+
+class TrainingJob(ModelJob):
+    """One that trains, once planning has filled in its defaults."""
+
+    train: Recipe
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return super().of(job.model_copy(update={"train": Recipe.model_construct(**dict(job.train))}))

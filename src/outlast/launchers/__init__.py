@@ -1,0 +1,25 @@
+"""The ways to start ranks and workers. Private: see `outlast` for the public names.
+
+A launcher's module has `launch(request, supervision)`, which does this process's part in a run and returns the exit
+status. One that starts `python -m outlast.supervisor LAUNCHER ...` elsewhere also has `main(arguments, supervision)`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from outlast.launchers import platform_places
+
+
+class Kind(NamedTuple):
+    module: str
+    extra: str | None = None
+    leads: Callable[[Mapping[str, str]], bool] = lambda environment: True
+    """Whether this is the command that speaks for the run, where several are started at once."""
+
+
+LAUNCHERS = {
+    "local": Kind("outlast.launchers.local"),
+    "platform": Kind("outlast.launchers.platform", leads=platform_places.is_first),
+    "ray": Kind("outlast.launchers.ray.launcher", extra="ray"),
+    "slurm": Kind("outlast.launchers.slurm.batch_job"),
+}

@@ -1,0 +1,1 @@
+"""Finding, loading and running a model. Private: see `outlast` for the public names."""

@@ -1,0 +1,54 @@
+"""What is true of each family of models, by `model_type`. Tests hold each row to the model's own forward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Family:
+    packs: bool = True
+    """Whether rows can be laid end to end, with our attention in place of its own."""
+    shares_prefixes: bool = True
+    """Whether it takes position from `position_ids` alone and obeys a 4-D mask, so that evals can score a tree."""
+    logits: Callable[[Tensor, Any], Tensor] = lambda logits, config: logits
+    """What it does after its output layer."""
+    fuses: bool = False
+    """Whether its blocks are Llama's, but for the three traits below. The CPU's kernels and Liger's then fit."""
+    norms_heads: bool = False
+    joins_projections: bool = False
+    """It has `qkv_proj` and `gate_up_proj`."""
+    windows_every_layer: bool = False
+    """The sliding window is the config's, and not each layer's own."""
+
+
+def _soft_capped(logits: Tensor, config: Any) -> Tensor:
+    return torch.tanh(logits / cap) * cap if (cap := config.final_logit_softcapping) else logits
+
+
+FAMILIES = {
+    "cohere": Family(logits=lambda logits, config: logits * config.logit_scale),
+    "gemma": Family(shares_prefixes=False),
+    "gemma2": Family(logits=_soft_capped),
+    "gemma3_text": Family(logits=_soft_capped),
+    "gpt2": Family(),
+    "gpt_neox": Family(),
+    "granite": Family(logits=lambda logits, config: logits / config.logits_scaling),
+    "llama": Family(fuses=True),
+    "mistral": Family(fuses=True, windows_every_layer=True),
+    "mixtral": Family(),
+    "olmo2": Family(),
+    "phi3": Family(fuses=True, joins_projections=True, windows_every_layer=True),
+    "qwen2": Family(fuses=True),
+    "qwen3": Family(fuses=True, norms_heads=True),
+    "qwen3_moe": Family(),
+    "smollm3": Family(),
+}
+
+
+def family_of(config: Any) -> Family:
+    """One with no row runs as transformers has it."""
+    return FAMILIES.get(config.model_type) or Family(packs=False, shares_prefixes=False)

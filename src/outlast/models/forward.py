@@ -1,0 +1,137 @@
+"""One micro-batch's forward pass, from rows to losses, on the path that was chosen for the model."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from outlast.models.families import family_of
+from outlast.models.hardware import DTYPES
+from outlast.models.kernels import cuda
+from outlast.models.kernels.fused import FusedModel
+from outlast.models.kernels.losses import chunk_size
+from outlast.models.kernels.packing import Pack, attention_within_rows, to_device
+from outlast.models.kernels.paths import why_not_fused
+from outlast.models.rows import Row
+
+
+class Forward:
+    """Each call is one micro-batch. Between calls the model can be used as a stock model, as for generating."""
+
+    def __init__(self, model: Any, precision: str, kernels: str, activation_checkpointing: bool = False) -> None:
+        self._model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self._config, self._dtype = self._model.config, DTYPES[precision]
+        self._device = next(model.parameters()).device
+        self._is_plain, self._after_head = kernels == "plain", family_of(self._config).logits
+        self._fused: FusedModel | None = None
+        if kernels == "fused" and self._device.type == "cpu":
+            if reason := why_not_fused(self._config, self._dtype):
+                # A run that began on the fused path can continue on a machine with no compiler.
+                warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
+            else:
+                self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
+        self._chunk_losses: Callable[[Forward, Tensor, Tensor], Tensor] = _chunk_losses
+        if self._device.type == "cuda" and not self._is_plain:
+            has_liger = cuda.use_liger(self._model)
+            if cuda.should_compile(self._model):
+                self.compile(layers=not has_liger)
+        if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
+            again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
+            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
+            self._model.activation_checkpointing_enable(options)
+
+    def compile(self, layers: bool) -> None:
+        """The loss, and if `layers` the norms and MLPs."""
+        self._chunk_losses = cuda.compiled(_chunk_losses)
+        if layers:
+            cuda.compile_norms_and_mlps(self._model)
+
+    def summed_loss(self, rows: Sequence[Row]) -> Tensor:
+        """Cross-entropy, summed over the learned tokens.
+
+        A mixture of experts whose config sets `output_router_logits` adds its balancing loss while it trains.
+        """
+        if self._model.training and getattr(self._config, "output_router_logits", False):
+            states, output = self._plain(rows)
+            balance = self._config.router_aux_loss_coef * output.aux_loss
+            return self._losses(states, rows, summed=True) + len(states) * balance
+        return self._losses(self.learned_states(rows), rows, summed=True)
+
+    def log_probs(self, rows: Sequence[Row]) -> Tensor:
+        """The log-probability of each row's learned tokens."""
+        losses = self._losses(self.learned_states(rows), rows, summed=False)
+        return -torch.stack([part.sum() for part in losses.split([int(row.learned.sum()) for row in rows])])
+
+    def learned_states(self, rows: Sequence[Row]) -> Tensor:
+        """What predicts each learned token, in order. `logits` takes any slice of it."""
+        if len(rows) > 1 and self._rope_would_differ(rows):
+            return torch.cat([self.learned_states([row]) for row in rows])
+        if self._is_plain:
+            return self._plain(rows)[0]
+        if self._fused:
+            return self._fused.states(rows)
+        pack = Pack.of(rows, self._device)
+        with self._autocast(), attention_within_rows(self._config):
+            inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None], "pack": pack}
+            output = self._model.base_model(**inputs, use_cache=False)
+        return output.last_hidden_state[0].index_select(0, pack.predicting)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """In fp32, with the model's scaling and soft-capping."""
+        if self._is_plain:
+            return states.float()
+        with self._autocast():
+            logits = self._model.get_output_embeddings()(states).float()
+        return self._after_head(logits, self._config)
+
+    def weights_changed(self) -> None:
+        """Drops the copies of weights that were made for the micro-batches of one step."""
+        if self._fused:
+            self._fused.weights_changed()
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+
+    def _rope_would_differ(self, rows: Sequence[Row]) -> bool:
+        """LongRoPE takes its frequencies from the longest row of a call, which would change them for the short ones."""
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        # Every rank of a sharded model must call its layers equally often.
+        if rope.get("rope_type") != "longrope" or any(isinstance(part, FSDPModule) for part in self._model.modules()):
+            return False
+        return len({len(row.tokens) > rope["original_max_position_embeddings"] for row in rows}) > 1
+
+    def _plain(self, rows: Sequence[Row]) -> tuple[Tensor, Any]:
+        tokens, real, learned = np.zeros((3, len(rows), max(len(row.tokens) for row in rows)), np.int64)
+        for index, row in enumerate(rows):
+            length = len(row.tokens)
+            tokens[index, :length], real[index, :length], learned[index, :length] = row.tokens, 1, row.learned
+        inputs = {"input_ids": to_device(tokens, self._device), "attention_mask": to_device(real, self._device)}
+        with self._autocast():
+            output = self._model(**inputs, use_cache=False)
+        predicting = to_device(np.flatnonzero(learned) - 1, self._device)
+        return output.logits.flatten(0, 1).index_select(0, predicting), output
+
+    def _losses(self, states: Tensor, rows: Sequence[Row], summed: bool) -> Tensor:
+        targets = to_device(np.concatenate([row.tokens[row.learned] for row in rows]), self._device)
+        if self._fused and self._fused.has_loss(summed):
+            return self._fused.loss(states, targets, summed)
+        of_chunk = partial(self._chunk_losses, self)
+        size = len(states) if self._is_plain else chunk_size(len(states), self._config.vocab_size, states.is_cuda)
+        if size >= len(states):
+            losses = of_chunk(states, targets)
+        else:
+            chunks = zip(states.split(size), targets.split(size), strict=True)
+            losses = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        return losses.sum() if summed else losses
+
+
+def _chunk_losses(forward: Forward, states: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(forward.logits(states), targets, reduction="none")

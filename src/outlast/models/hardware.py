@@ -1,0 +1,79 @@
+"""What this machine can do: its precision, its free memory and its peak FLOP/s."""
+
+import platform
+import time
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from outlast.cache import cache_folder, digest, replace_file
+
+Device = torch.device | str
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def choose_precision(setting: str, device: Device) -> Literal["bf16", "fp32"]:
+    """`auto` is bf16 only where the hardware multiplies in it: emulated, it is many times slower than fp32."""
+    return "bf16" if setting == "bf16" or (setting == "auto" and _has_bf16(device)) else "fp32"
+
+
+def eval_precision(setting: str, trained: str, device: Device) -> str:
+    """`trained` is `train.precision`."""
+    return choose_precision("fp32" if setting == "auto" and trained == "fp32" else setting, device)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _has_bf16(device: Device) -> bool:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+
+
+def available_memory(device: Device) -> int:
+    """Bytes that this process could still take, within the limit of its container or Slurm job."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *room_in_control_groups(Path("/"))])
+
+
+def room_in_control_groups(root: Path) -> list[int]:
+    """What is left under each memory limit above this process. Cached files do not count: they give way."""
+    membership = root / "proc/self/cgroup"
+    rooms = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit_name, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+            if (folder / limit_name).exists() and (limit := (folder / limit_name).read_text().strip()) != "max":
+                counts = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                rooms.append(max(0, int(limit) - int(counts.get(held, 0))))
+    return rooms
+
+
+def peak_flops(device: Device, precision: str) -> float:
+    """FLOP/s of a large matmul in torch on this process's threads: the best of all short trials on this machine."""
+    on_gpu = torch.device(device).type == "cuda"
+    processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+    machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)
+    file = cache_folder("peak_flops") / digest(machine)
+    best = float(file.read_text()) if file.exists() else 0
+    # A trial on a busy machine reads low, so none is the last.
+    if not best or time.time() - file.stat().st_mtime > 600:
+        size = 8192 if on_gpu else 1024
+        left, right = (torch.full((size, size), 0.37, dtype=DTYPES[precision], device=device) for _ in range(2))
+        seconds: list[float] = []
+        while len(seconds) < 2 or sum(seconds) < 0.2:
+            start = time.perf_counter()
+            (left @ right.T)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        best = max(best, 2 * size**3 / min(seconds))
+        replace_file(file, str(best).encode())
+    return best

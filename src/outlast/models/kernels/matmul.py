@@ -1,0 +1,77 @@
+"""Matmuls on the fused path: our own kernel where it beats torch's libraries, and theirs elsewhere."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from outlast.models.hardware import choose_precision
+from outlast.models.kernels.allocating import activations, scratch
+from outlast.models.kernels.native import call
+
+# The kernel's panels are at most 64 wide, and a block of them has to stay in the second-level cache.
+BLOCK_WORDS = 3 * 2**15
+DEEPEST_WORDS = 1600
+_STORED, _FLOATS, _TURNED_FLOATS = range(3)
+
+Term = tuple[Tensor, Tensor]
+
+
+def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None, adapter: Term | None = None) -> Tensor:
+    """`left @ right`, plus the matmul of the two in `adapter`, added in place to `onto`. Not differentiable."""
+    terms = [(left, right), adapter] if adapter else [(left, right)]
+    # A deep matmul is summed in parts, each of which bf16 would round.
+    is_exact = left.dtype == torch.float32 or len(right) <= 2 * DEEPEST_WORDS
+    if not is_exact or not all(_suits(*term) for term in terms):
+        for term in reversed(terms):
+            onto = term[0] @ term[1] if onto is None else onto.addmm_(*term)
+        assert onto is not None
+        return onto
+    out = activations((len(left), right.shape[1]), left.dtype) if onto is None else onto
+    return _multiply(terms, out, _STORED, add=onto is not None)
+
+
+def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`d_y.T @ x` in fp32, added in place to `onto`. Only the narrower of the two is transposed."""
+    turned = x.shape[1] < d_y.shape[1]
+    narrow, right = (x, d_y) if turned else (d_y, x)
+    if not _has_kernel(x.dtype) or not _suits(left := _transposed(narrow), right):
+        return (d_y.T @ x).float() if onto is None else onto.add_(d_y.T @ x)
+    out = torch.empty(d_y.shape[1], x.shape[1]) if onto is None else onto
+    return _multiply([(left, right)], out, _TURNED_FLOATS if turned else _FLOATS, add=onto is not None)
+
+
+def _multiply(terms: list[Term], out: Tensor, form: int, add: bool) -> Tensor:
+    (left, right), *adapter = terms
+    parts = -(-len(right) * left.itemsize // (4 * DEEPEST_WORDS))
+    depth = -(-len(right) // (32 * parts)) * 32
+    room = max(BLOCK_WORDS, 16 * left.itemsize * (depth + sum(len(up) for _, up in adapter)))
+    for start in range(0, len(right), depth):
+        terms = [(left[:, start : start + depth], right[start : start + depth]), *adapter] if parts > 1 else terms
+        described = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), len(b), a.stride(0), *b.stride())]
+        described += [0] * (12 - len(described))
+        call("matmul", left.dtype, len(left), right.shape[1], form, add, out, scratch(room), room, *described)
+        adapter, add = [], True
+    return out
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    rows, columns = matrix.shape
+    if not (matrix.is_contiguous() and rows >= 32 and rows % 2 == columns % 16 == 0):
+        return matrix.T.contiguous()
+    out = matrix.new_empty(columns, rows)
+    call("transpose", matrix.dtype, rows, columns, matrix, out)
+    return out
+
+
+@cache
+def _has_kernel(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return choose_precision("auto", "cpu") == "bf16" and not torch.cpu._is_amx_tile_supported()
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _suits(left: Tensor, right: Tensor) -> bool:
+    assert left.dtype == right.dtype and left.shape[1] == len(right)
+    in_words = left.dtype == torch.float32 or not (len(right) % 2 or left.stride(0) % 2 or left.storage_offset() % 2)
+    return _has_kernel(left.dtype) and in_words and left.stride(1) == 1 and 1 in right.stride() and len(right) > 0

@@ -1,0 +1,52 @@
+"""Which path a model takes."""
+
+import torch
+from transformers import PretrainedConfig
+
+from outlast.job.resolved import ModelSpec
+from outlast.models.families import family_of
+from outlast.models.hardware import DTYPES, choose_precision
+from outlast.models.kernels.native import NotCompiled, library
+
+
+def choose_path(config: PretrainedConfig, spec: ModelSpec) -> tuple[str, str]:
+    """The fastest path that covers this model, and the reason for it."""
+    if spec.kernels == "plain":
+        return "plain", "train.kernels is plain"
+    if reason := why_not_packed(config):
+        return "plain", reason
+    if spec.is_sharded:
+        return "packed", "sharding needs the model's own layers"
+    if torch.cuda.is_available():
+        return "packed", "the fused kernels are for CPUs"
+    if reason := why_not_fused(config, DTYPES[choose_precision(spec.precision, "cpu")]):
+        return "packed", reason
+    return "fused", f"{config.model_type} has fused CPU kernels"
+
+
+def why_not_packed(config: PretrainedConfig) -> str | None:
+    if not type(config).__module__.startswith("transformers.models."):
+        return "the model runs code of its own"
+    if not family_of(config).packs:
+        return f"{config.model_type} has no gradient test"
+    if not getattr(config, "is_causal", True):
+        return "the config turns is_causal off"
+    for setting in ("output_router_logits", "use_bidirectional_attention", "add_cross_attention", "is_heterogeneous"):
+        if getattr(config, setting, False):
+            return f"the config sets {setting}"
+    return None
+
+
+def why_not_fused(config: PretrainedConfig, dtype: torch.dtype) -> str | None:
+    if not family_of(config).fuses:
+        return f"{config.model_type} has a gradient test, but no fused kernels"
+    if config.hidden_act != "silu":
+        return f"the fused kernels have no {config.hidden_act}"
+    for setting in ("attention_dropout", "resid_pdrop"):
+        if getattr(config, setting, 0):
+            return f"the fused kernels have no {setting}"
+    try:
+        library(dtype)
+    except NotCompiled as error:
+        return str(error)
+    return None

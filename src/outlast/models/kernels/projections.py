@@ -1,0 +1,121 @@
+"""Linear layers that share an input, with their LoRA adapters, as one step of autograd."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from outlast.models.kernels.matmul import matmul, weight_gradient
+
+
+@dataclass(frozen=True)
+class Copies:
+    """The layers' weights in the dtype of the matmuls, made once a step. Frozen weights are already in it."""
+
+    weights: list[Tensor]
+    biases: list[Tensor | None]
+    down: Tensor | None
+    """Every adapter's A, stacked."""
+    ups: list[Tensor | None]
+    """Each layer's B, scaled."""
+    scales: list[float]
+
+
+class Projections:
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
+        self._layers, self._dtype = layers, dtype
+        self._copies: Copies | None = None
+        self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
+
+    def __call__(self, x: Tensor, remake: Callable[..., Tensor] = torch.detach, *sources: Tensor) -> Sequence[Tensor]:
+        """`remake(*sources)` gives `x` again for the backward pass, from tensors that are kept anyway."""
+        if self._parts is None:
+            with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+                return [layer(x).to(self._dtype) for layer in self._layers]
+        self._copies = self._copies or self._copy(self._parts)
+        parameters = (weight for parts in self._parts for weight in parts)
+        return _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
+
+    def weights_changed(self) -> None:
+        self._copies = None
+
+    @torch.no_grad()
+    def _copy(self, parts: list[list[Any]]) -> Copies:
+        weights, biases, downs, ups = zip(*parts, strict=True)
+        scales = [layer.scaling["default"] if isinstance(layer, LoraLinear) else 0.0 for layer in self._layers]
+        stack = [down for down in downs if down is not None]
+        return Copies(
+            weights=[weight.detach().to(self._dtype) for weight in weights],
+            biases=[None if bias is None else bias.detach().to(self._dtype) for bias in biases],
+            down=torch.cat(stack).to(self._dtype) if stack else None,
+            ups=[None if up is None else (up * scale).to(self._dtype) for up, scale in zip(ups, scales, strict=True)],
+            scales=scales,
+        )
+
+
+def _is_simple(layer: Any) -> bool:
+    """Quantized layers, DoRA and adapters with dropout keep their own forward pass."""
+    if type(layer) is LoraLinear:
+        plain = not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
+        return plain and type(layer.base_layer) is nn.Linear
+    return type(layer) is nn.Linear
+
+
+def _parts_of(layer: Any) -> list[Any]:
+    if isinstance(layer, LoraLinear):
+        return [*_parts_of(layer.base_layer)[:2], layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+    return [layer.weight, layer.bias, None, None]
+
+
+def _by_layer(stacked: Tensor, copies: Copies, dim: int) -> Sequence[Tensor]:
+    return stacked.split([0 if up is None else up.shape[1] for up in copies.ups], dim)
+
+
+class _Project(Function):
+    """The parameters (weight, bias, A and B of each layer) are inputs only so that their gradients reach them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        copies: Copies,
+        remake: Callable[..., Tensor],
+        sources: Sequence[Tensor],
+        x: Tensor,
+        *parameters: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        low = x[:, :0] if copies.down is None else matmul(x, copies.down.T)
+        outputs, parts = [], _by_layer(low, copies, 1)
+        for weight, bias, up, part in zip(copies.weights, copies.biases, copies.ups, parts, strict=True):
+            y = matmul(x, weight.T, adapter=None if up is None else (part, up.T))
+            outputs.append(y if bias is None else y.add_(bias))
+        ctx.copies, ctx.remake = copies, remake
+        ctx.save_for_backward(low, *sources)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (low, *sources), copies = ctx.saved_tensors, ctx.copies
+        x, (to_x, *wanted) = ctx.remake(*sources), ctx.needs_input_grad[3:]
+        d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
+        d_x, adapter, d_downs = None, None, _by_layer(low, copies, 1)
+        if copies.down is not None:
+            pairs = zip(d_outputs, copies.ups, strict=True)
+            d_low = torch.cat([matmul(d_y, up) for d_y, up in pairs if up is not None], 1)
+            d_downs = _by_layer(weight_gradient(d_low, x), copies, 0)
+            adapter = d_low, copies.down
+        gradients: list[Tensor | None] = []
+        for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
+            if to_x:
+                d_x, adapter = matmul(d_y, copies.weights[n], d_x, adapter), None
+            to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
+            gradients += [
+                weight_gradient(d_y, x) if to_weight else None,
+                d_y.sum(0, dtype=torch.float32) if to_bias else None,
+                d_downs[n] if to_down else None,
+                weight_gradient(d_y, part).mul_(copies.scales[n]) if to_up else None,
+            ]
+        return None, None, None, d_x, *gradients

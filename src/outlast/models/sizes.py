@@ -1,0 +1,78 @@
+"""A model's sizes and costs, found without loading its weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from outlast.job.resolved import ModelSpec
+from outlast.models import adapters
+from outlast.models.configs import load_config
+from outlast.models.kernels.paths import choose_path
+from outlast.models.loading import empty_model, trained_weights
+
+SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    model_type: str
+    parameters: int
+    """Of the model itself, without adapters."""
+    trained_parameters: int
+    flops_per_token: int
+    """Of the matmuls with weights in one token's forward and backward pass. Attention is left out."""
+    kernels: str
+    kernels_reason: str
+    layers: int
+    width: int
+    heads_with_scores: int
+    """Attention heads whose every score is kept for the backward pass, as under soft-capping or dropout."""
+    vocab_size: int
+    embedding_parameters: int
+    """Of the embeddings and the output layer, which are never quantized."""
+    layer_outputs: int
+    """How many values the linear layers of one block produce for a token."""
+
+
+def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
+    """Loads no weights, and raises InputError for whatever in `spec` would fail later."""
+    if spec.quantize:
+        adapters.check_nf4(spec)
+    config = load_config(spec, tokenizer)
+    text = config.get_text_config()
+    with torch.random.fork_rng(devices=[]):
+        model = empty_model(spec, config, torch.float32)
+        parameters = model.num_parameters()
+        head = model.get_output_embeddings().weight
+        ends = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} | {head}
+        matrices = [weight for weight in model.parameters() if weight.ndim > 1 and weight not in ends]
+        if spec.lora:
+            model = adapters.add_adapters(model, spec.lora)
+    trained = sum(weight.numel() for weight in trained_weights(model).values())
+
+    def used(weight: Tensor) -> float:
+        """A token passes through only some of a stack of experts."""
+        chosen = getattr(text, "num_experts_per_tok", None) or len(weight)
+        return min(1, chosen / len(weight)) if weight.ndim > 2 else 1
+
+    multiplied = head.numel() + sum(weight.numel() * used(weight) for weight in matrices)
+    layers, width = getattr(text, "num_hidden_layers", 1), head.shape[1]
+    outputs = sum(weight.numel() * used(weight) / weight.shape[-1] for weight in matrices)
+    keeps_scores = config._attn_implementation == "eager" or any(getattr(text, key, 0) for key in SCORE_SETTINGS)
+    kernels, reason = choose_path(config, spec)
+    return ModelSizes(
+        model_type=config.model_type,
+        parameters=parameters,
+        trained_parameters=trained,
+        flops_per_token=int(4 * multiplied + 6 * trained if spec.lora else 6 * multiplied),
+        kernels=kernels,
+        kernels_reason=reason,
+        layers=layers,
+        width=width,
+        heads_with_scores=getattr(text, "num_attention_heads", 0) if keeps_scores else 0,
+        vocab_size=len(head),
+        embedding_parameters=sum(weight.numel() for weight in ends),
+        layer_outputs=int(outputs / layers),
+    )

@@ -1,0 +1,29 @@
+"""JSON under a checksum, for whatever must not be believed once it is damaged."""
+
+import json
+from typing import Any
+
+from outlast.errors import InputError
+from outlast.runs.hashed_files import digest
+from outlast.runs.layout import FORMAT
+from outlast.runs.store import to_json
+
+
+def seal(body: Any) -> bytes:
+    text = to_json(body).encode()
+    return b'{"format":%d,"checksum":"%s","body":%s}\n' % (FORMAT, digest(text).encode(), text)
+
+
+def unseal(data: bytes, place: object) -> Any:
+    """The body, or None if it is damaged."""
+    try:
+        sealed = json.loads(data)
+        # Version 0.1.0's receipts have another name for the body, and no format.
+        name, version = ("receipt", FORMAT) if "receipt" in sealed else ("body", int(sealed["format"]))
+    except (ValueError, KeyError, TypeError):
+        return None
+    if version > FORMAT:
+        cause = f"{place} has format {version}, and this outlast reads up to format {FORMAT}."
+        raise InputError(f"{cause} Upgrade outlast to open the run.")
+    text = data.partition(b',"%s":' % name.encode())[2].removesuffix(b"\n")[:-1]
+    return sealed.get(name) if version == FORMAT and digest(text) == sealed.get("checksum") else None

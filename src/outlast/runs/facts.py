@@ -1,0 +1,48 @@
+"""What set-up and the ranks find out about a run. A loop's own facts share the journal, and never take these names."""
+
+from dataclasses import dataclass, field, fields
+
+from outlast.runs.records import Json, Message
+
+
+@dataclass(frozen=True)
+class Facts(Message):
+    content: dict[str, str] = field(default_factory=dict)
+    sources: list[Json] = field(default_factory=list)
+    flops_per_token: int | None = None
+    converses: bool = True
+    steps: int | None = None
+    prepare_seconds: float = 0
+    step_seconds: float | None = None
+    tuned_for: str | None = None
+    evals_fit: bool | None = None
+    matrix_rate: float | None = None
+    """The peak FLOP/s of one rank, of which MFU is a share."""
+    precision: str | None = None
+    threads: int | None = None
+    ranks: int | None = None
+
+
+# While these stay as they are, a resumed run repeats the bits of an undisturbed one.
+EXACTNESS = (
+    *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels"),
+    *("threads", "ranks", "processor", "packages"),
+)
+_ONLY_SHOWN = (
+    *("model_type", "model_revision", "parameters", "trained_parameters", "examples", "epoch_examples", "tokens"),
+    *("expected_memory", "hardware", "peak_memory", "phases", "warning"),
+)
+# By `evals_fit` a loop may speak to the supervisor.
+OURS = {*(each.name for each in fields(Facts)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}
+_LOOP = "loop."
+
+
+def as_journalled(facts: Json) -> Json:
+    """A loop's facts, under names that are not ours."""
+    return {_LOOP + name if name in OURS or name.startswith(_LOOP) else name: value for name, value in facts.items()}
+
+
+def as_seen_by_loop(journalled: Json) -> Json:
+    """Under a name that both use, a loop finds its own."""
+    own = {name.removeprefix(_LOOP): value for name, value in journalled.items() if name.startswith(_LOOP)}
+    return {name: value for name, value in journalled.items() if not name.startswith(_LOOP)} | own

@@ -1,0 +1,52 @@
+"""From how processes exited and what they said, to how an attempt or a try ended. Pure."""
+
+import math
+import signal
+from dataclasses import replace
+
+from outlast.runs import Cause, Ending, messages
+
+_NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_OWN = (Cause.INPUT, Cause.FATAL, Cause.DAMAGED, Cause.OUT_OF_MEMORY, Cause.ERROR)
+_MAY_BE_AN_ECHO = (Cause.HUNG, Cause.BUDGET, Cause.SIGNAL, Cause.PEER)
+# The first of these that any rank shows explains the rest: its peers then fail because it has left.
+_PRECEDENCE = (Cause.UNSEEN, Cause.OVER_BUDGET, _OWN, Cause.KILLED, Cause.LOST, *_MAY_BE_AN_ECHO, Cause.COMPLETED)
+SETTLE_SECONDS = 1.5
+
+LEFT_EARLY = Ending(Cause.ERROR, "exited with status 0 before its work was done")
+ABANDONED = Ending(Cause.LOST, "its supervisor went away")
+_BY_STATUS = {
+    0: LEFT_EARLY,
+    **dict.fromkeys((messages.STOPPED, *(-number for number in _NOTICES)), Ending(Cause.SIGNAL)),
+    -signal.SIGKILL: Ending(Cause.KILLED, "killed (SIGKILL)"),
+    messages.LOST: Ending(Cause.LOST, "its machine or its supervisor went away"),
+    messages.HUNG: Ending(Cause.HUNG, "stalled for longer than its limit; its stack is in the log"),
+    messages.OVER_BUDGET: Ending(Cause.OVER_BUDGET, "did not end inside the budget, and was killed"),
+    messages.NO_RUN_FOLDER: Ending(Cause.UNSEEN, "cannot see the run folder. Use a shared file system or an s3:// URL"),
+}
+
+
+def of_status(status: int, oom_killed: bool = False) -> Ending:
+    """For a process that left no word."""
+    if status == -signal.SIGKILL and oom_killed:
+        return Ending(Cause.OUT_OF_MEMORY, "killed for lack of memory")
+    if status in _BY_STATUS:
+        return _BY_STATUS[status]
+    died = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    return Ending(Cause.ERROR, died)
+
+
+def of_attempt(ranks: int, ended: dict[int, Ending], since_first_seconds: float) -> Ending | None:
+    """None while it is too early to say. `since_first_seconds` counts from the first rank that did not complete."""
+
+    def order(rank: int) -> tuple[int, float]:
+        cause = ended[rank].cause
+        # Of equal causes the earliest; but a rank that names a missing one knows more than its watchdog.
+        time = ended[rank].time or (math.inf if cause is Cause.HUNG else 0)
+        return _PRECEDENCE.index(_OWN if cause in _OWN else cause), time
+
+    if not ended:
+        return None
+    first = ended[rank := min(ended, key=order)]
+    is_early = first.cause in _MAY_BE_AN_ECHO and since_first_seconds < SETTLE_SECONDS
+    return None if len(ended) < ranks and (first.cause is Cause.COMPLETED or is_early) else replace(first, rank=rank)

@@ -1,0 +1,88 @@
+"""Distillation: cross-entropy, mixed with the forward KL from a teacher's distribution."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from outlast.data.batches import Batch
+from outlast.data.loading import TrainingData
+from outlast.errors import InputError
+from outlast.job.resolved import ModelSpec
+from outlast.job.training_settings import Train
+from outlast.models.configs import read_config
+from outlast.models.forward import Forward
+from outlast.models.kernels.paths import choose_path
+from outlast.models.loading import load_trained
+from outlast.models.tokenizer import load_tokenizer
+from outlast.training.objectives.base import Objective, Values
+
+CHUNK_LOGITS = 2**23
+_KEY = "train.teacher"
+
+
+class Distill(Objective):
+    metrics = lower_is_better = ("loss", "cross_entropy", "kl")
+    log_perplexity = "cross_entropy"
+    compares_models = True
+    settings = ("kd_ratio", "temperature")
+
+    def __init__(self, train: Train, spec: ModelSpec) -> None:
+        super().__init__(train, spec)
+        self.other_models = {_KEY: spec.about(str(train.teacher))}
+
+    @staticmethod
+    def suits(train: Train, has_pairs: bool) -> bool:
+        return bool(train.teacher)
+
+    def check(self, tokenizer: Any, data: TrainingData) -> None:
+        read_config(self.other_models[_KEY], _KEY)
+        try:
+            theirs = load_tokenizer(self.other_models[_KEY]).get_vocab()
+        except InputError as error:
+            raise InputError(f"the teacher's tokenizer is needed to compare it: {error}", _KEY) from None
+        ours = tokenizer.get_vocab()
+        if differing := sorted(token for token, index in ours.items() if theirs.get(token) != index):
+            raise InputError(
+                f"the teacher {self.train.teacher} has another tokenizer: {len(differing):,} of the "
+                f"student's {len(ours):,} tokens, such as {differing[0]!r}, have another id there or none. Choose a "
+                "teacher of the student's family, or for a student from scratch set model.tokenizer to the teacher.",
+                _KEY,
+            )
+
+    def load(self, tokenizer: Any, config: Any, precision: str, device: torch.device) -> None:
+        teacher: Any = load_trained(self.other_models[_KEY], tokenizer, None, precision, device).requires_grad_(False)
+        self.teacher = Forward(teacher, precision, choose_path(teacher.config, self.spec)[0])
+        # The ids that both have. One tokenizer's models are often padded to different sizes.
+        self.vocabulary = min(each.get_text_config().vocab_size for each in (teacher.config, config))
+
+    def measure(self, forward: Forward, batch: Batch) -> Values:
+        """Values for each learned token. A chunk's logits are dropped at once, and made again for its gradient."""
+        rows = batch.first_rows
+        with torch.no_grad():
+            taught = self.teacher.learned_states(rows)
+        states = forward.learned_states(rows)
+        targets = torch.cat([torch.tensor(row.tokens[row.learned], dtype=torch.int64) for row in rows])
+        size = max(CHUNK_LOGITS // self.vocabulary, 128)
+        chunks = (part.split(size) for part in (states, taught, targets.to(states.device, non_blocking=True)))
+        parts = [
+            checkpoint(self._chunk, forward, *chunk, use_reentrant=False, preserve_rng_state=False)
+            for chunk in zip(*chunks, strict=True)
+        ]
+        cross_entropy, kl = torch.cat(parts, 1)
+        ratio = self.train.kd_ratio
+        # A softer target has gradients smaller by the square of the temperature. This gives them back.
+        loss = (1 - ratio) * cross_entropy + ratio * self.train.temperature**2 * kl
+        return {"loss": loss, "cross_entropy": cross_entropy, "kl": kl}
+
+    def _chunk(self, forward: Forward, states: Tensor, taught: Tensor, targets: Tensor) -> Tensor:
+        def softened(logits: Tensor) -> Tensor:
+            return (logits[:, : self.vocabulary].float() / self.train.temperature).log_softmax(-1)
+
+        with torch.no_grad():
+            teacher = softened(self.teacher.logits(taught))
+        logits = forward.logits(states).float()
+        kl = F.kl_div(softened(logits), teacher, reduction="none", log_target=True).sum(-1)
+        return torch.stack([F.cross_entropy(logits, targets, reduction="none"), kl])

@@ -1,0 +1,18 @@
+"""Cross-entropy on the learned tokens."""
+
+from outlast.data.batches import Batch
+from outlast.job.training_settings import Train
+from outlast.models.forward import Forward
+from outlast.training.objectives.base import Objective, Values
+
+
+class NextToken(Objective):
+    @staticmethod
+    def suits(train: Train, has_pairs: bool) -> bool:
+        return True
+
+    def measure(self, forward: Forward, batch: Batch) -> Values:
+        return {"loss": forward.summed_loss(batch.first_rows)}
+
+    def measure_each(self, forward: Forward, batch: Batch) -> Values:
+        return {"loss": -forward.log_probs(batch.first_rows)}

@@ -1,0 +1,189 @@
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+from safetensors.torch import load_file, save_file
+from support.jobs import data_of, spec_of
+from support.models import tiny_model
+
+from outlast.data.loading import load_data
+from outlast.data.prompts import prompt_tokens
+from outlast.data.shapes import interpret
+from outlast.data.templates import Template
+from outlast.errors import InputError
+from outlast.models.tokenizer import bytes_tokenizer, load_tokenizer, stop_token_ids
+
+TURNS = [
+    {"role": "user", "content": "Say yes"},
+    {"role": "assistant", "content": "yes"},
+    {"role": "user", "content": "assistant"},
+    {"role": "assistant", "content": " assistant "},
+]
+CALL = {"type": "function", "id": "abcdefgh1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+TOOL_TURNS = [
+    {"role": "user", "content": "QUESTION"},
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefgh1", "name": "weather"},
+    {"role": "assistant", "content": "ANSWER"},
+]
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
+)
+
+
+def chat_tokenizer(template, adds_bos=False):
+    tokenizer = bytes_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": ["<|start|>", "<|end|>"]})
+    if adds_bos:
+        tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
+        )
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (CHATML, ["yes<|end|>", " assistant <|end|>"]),
+        (CHATML.replace("m.content", "m.content | trim"), ["yes<|end|>", "assistant<|end|>"]),
+        (
+            CHATML.replace("{{ m.content", "{{ '<think></think>' if loop.last }}{{ m.content"),
+            ["yes<|end|>", " assistant <|end|>"],
+        ),
+        (CHATML.replace("<|end|>", "{{ eos_token if loop.last else '<|end|>' }}"), ["yes<|end|>", " assistant ¶"]),
+        (CHATML.replace("<|end|>", " <|end|>") + "{{ eos_token }}", ["yes <|end|>", " assistant  <|end|>"]),
+    ],
+    ids=["no generation markers", "trims", "prefixes the last turn", "ends the last turn otherwise", "adds an EOS"],
+)
+def test_ids_are_the_templates_and_only_assistant_text_is_learned(template, expected, write, make_job, shown):
+    tokenizer = chat_tokenizer(template)
+    data = load_data(data_of(make_job(write([{"messages": TURNS}]))), tokenizer)
+    assert data.train[0][0].tokens.tolist() == tokenizer.apply_chat_template(TURNS)["input_ids"]
+    assert re.findall("«(.*?)»", shown(data.train, tokenizer)[0]) == expected
+
+
+@pytest.mark.parametrize("template", ["{{ bos_token }}" + CHATML, None, "none", "text"])
+def test_there_is_one_bos_and_the_stop_token_is_learned_though_it_is_the_pad(template, write, make_job, tmp_path):
+    chat_tokenizer(template if template and "{" in template else None, adds_bos=True).save_pretrained(tmp_path / "t")
+    model = {"architecture": {"model_type": "qwen3"}, "tokenizer": str(tmp_path / "t")}
+    path = write([{"text": "one"} if template == "text" else {"messages": TURNS[:2]}])
+    job = make_job(path, model=model, chat_template="none" if template == "none" else None)
+    tokenizer = load_tokenizer(spec_of(job))
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+    (row,) = load_data(data_of(job), tokenizer).train[0]
+    assert (row.tokens == tokenizer.bos_token_id).nonzero()[0].tolist() == [0]
+    assert row.tokens[row.learned][-1] == stop_token_ids(tokenizer)[0]
+    if template != "text":
+        assert prompt_tokens(TURNS[:1], tokenizer) == row.tokens[: row.learned.argmax()].tolist()
+
+
+def test_an_overfitted_model_stops(write, make_job, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    from outlast.models.forward import Forward
+
+    job = make_job(write([{"prompt": "Q", "completion": "yes"}]), model={"pretrained": str(tiny_model(tmp_path / "m"))})
+    tokenizer, model = load_tokenizer(spec_of(job)), AutoModelForCausalLM.from_pretrained(tmp_path / "m")
+    example, forward = load_data(data_of(job), tokenizer).train[0], Forward(model, "fp32", "plain")
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        optimizer.zero_grad()
+        forward.summed_loss(example).backward()
+        optimizer.step()
+    prompt = prompt_tokens([{"role": "user", "content": "Q"}], tokenizer)
+    output = model.generate(torch.tensor([prompt]), max_new_tokens=20, eos_token_id=stop_token_ids(tokenizer))
+    assert tokenizer.decode(output[0, len(prompt) :]) == "yes<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "turns", "lost"),
+    [
+        (CHATML, TOOL_TURNS, "tool calls"),
+        (CHATML.replace("messages", "messages if m.role != 'tool'"), TOOL_TURNS, "tool calls or their results"),
+        (
+            CHATML.replace("messages", "messages if m.role != 'system'"),
+            [{"role": "system", "content": "S!"}, *TURNS],
+            "system turns",
+        ),
+    ],
+)
+def test_a_template_that_drops_part_of_a_row_is_an_error_even_when_skipping(template, turns, lost, write, make_job):
+    job = make_job(write([{"messages": TURNS}, {"messages": turns}]), on_bad_row="skip")
+    with pytest.raises(InputError, match=rf":2: the chat template drops {lost}, .*Set data\.chat_template"):
+        load_data(data_of(job), chat_tokenizer(template))
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "warning"),
+    [
+        (CHATML, {"messages": TURNS, "tools": [{"name": "f"}]}, "does not show the tool definitions of 1 row"),
+        (CHATML, {"messages": [TURNS[0], {**TURNS[1], "reasoning_content": "hm"}]}, "leaves out the reasoning"),
+        (CHATML, {"prompt": "<|start|>user\nQ<|end|>", "completion": "A"}, "holds special tokens"),
+        (CHATML, {"messages": [{"role": "user", "content": ""}, TURNS[1]]}, "a user turn is empty"),
+        (CHATML, {"prompt": "Q", "chosen": "A", "rejected": "A"}, "chosen and rejected are the same"),
+        (CHATML.replace("<|end|>", "<|stop|>"), {"messages": TURNS}, "will not learn to stop"),
+    ],
+)
+def test_what_would_go_unseen_is_warned_of(template, row, warning, write, make_job):
+    (found,) = load_data(data_of(make_job(write([row]))), chat_tokenizer(template)).warnings
+    assert warning in found
+
+
+def test_lora_on_chat_tokens_that_were_never_trained_warns_first(write, load, tmp_path):
+    folder, path = tiny_model(tmp_path / "base", vocab_size=260), write([{"messages": TURNS}])
+    model = {"pretrained": str(folder), "lora": {}}
+    chat_tokenizer(None).save_pretrained(folder)
+    assert not load(path, model=model).warnings
+    (warning,) = load(path, model=model, chat_template=write(CHATML, "chatml.jinja")).warnings
+    assert "uses <|start|>, <|end|>, which" in warning
+
+    chat_tokenizer(CHATML).save_pretrained(folder)  # a base model that comes with a template
+    assert not load(path, model=model).warnings
+    for untrained in (0.0, 0.02):
+        weights = load_file(folder / "model.safetensors")
+        weights["model.embed_tokens.weight"][258:] = untrained
+        save_file(weights, folder / "model.safetensors")
+        assert "never to have been trained" in load(path, model=model).warnings[0]
+    assert not load(path, model={"pretrained": str(folder)}).warnings
+
+    (folder / "model.safetensors").unlink()  # as with a hub model before its download
+    assert "uses <|end|>, which" in load(path, model=model).warnings[0]
+    (folder / "generation_config.json").write_text('{"eos_token_id": [256, 259]}')
+    assert not load(path, model=model).warnings
+
+
+@pytest.mark.slow
+def test_a_real_instruct_model_gets_no_such_warning_and_its_base_does(write, load):
+    path, instruct = write([{"messages": TURNS}]), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    from outlast.models.hub import model_folder
+
+    for name in (instruct, "HuggingFaceTB/SmolLM2-135M"):
+        model_folder(name, weights=True, key="model")
+        warnings = load(path, model={"pretrained": name, "tokenizer": instruct, "lora": {}}).warnings
+        assert len(warnings) == (name != instruct)
+
+
+PUBLISHED = (
+    "deepseekv3 gemma4 glm4moe gptoss llama3_1 llama3_2 mistral_large_4 olmo3_instruct qwen2_5 qwen3 qwen3_coder"
+)
+
+
+@pytest.mark.parametrize("name", PUBLISHED.split())
+def test_published_templates_learn_calls_and_answers_and_nothing_else(name):
+    path = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+    if not path.exists():
+        pytest.skip("this version of TRL lacks the template")
+    tokenizer = chat_tokenizer(path.read_text())
+    tokenizer.add_tokens(sorted(set(re.findall(r"<[|｜][^<> ]{1,30}>|<[a-z_]+\|>", tokenizer.chat_template))))
+    tool = {"name": "weather", "description": "TOOL", "parameters": {"type": "object", "properties": {}}}
+    text, spans, _ = Template(tokenizer).mark(interpret({"messages": TOOL_TURNS, "tools": [tool]}, {})[1][0])
+    call, answer = (text[start:end] for start, end in spans)
+    assert "weather" in call and "Oslo" in call and "\\" not in call
+    assert not re.search(r"QUESTION|RESULT|ANSWER|\bTOOL\b|assistant", call)
+    assert re.fullmatch(r"ANSWER(<[^<>]+>)?", answer)
+    assert name == "glm4moe" or answer != "ANSWER"  # GLM ends a turn only by beginning the next

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+import torch
+from support.evals import lively_model, planned, scored, uneven_rows, write_rows
+from support.jobs import check_evals, score_checkpoint
+from transformers import AutoModelForCausalLM
+
+from outlast.errors import InputError
+from outlast.evals.generate import extract
+from outlast.job.eval_settings import Pattern
+
+
+def test_answers_are_greedy_through_the_template_at_any_batch_size(tmp_path):
+    model = lively_model(tmp_path / "model", chat_template="{% for m in messages %}<{{ m.content }}>{% endfor %}")
+    stock, tokenizer, rows = AutoModelForCausalLM.from_pretrained(model), planned(model).tokenizer, []
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "repetition_penalty": 9.0}))
+    for number in range(7):
+        prompt, new = "ab" * (number + 1), []
+        tokens = tokenizer.encode(f"<{prompt}>")
+        while len(new) < 12 and (token := int(stock(torch.tensor([tokens + new])).logits[0, -1].argmax())) != 256:
+            new.append(token)
+        rows.append({"prompt": prompt, "completion": tokenizer.decode(new) + ("" if number < 5 else "wrong")})
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    for batch_size in (1, 3, 7):
+        result = scored(model, type="generate", data=path, max_new_tokens=12, batch_size=batch_size)
+        assert [row["correct"] for row in result.rows] == [True] * 5 + [False] * 2
+        assert result.metrics["accuracy"] == 5 / 7
+
+
+def test_prompts_without_answers_are_stored_and_not_scored(tmp_path, model):
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hello"}])
+    from_file = scored(model, type="generate", data=path, max_new_tokens=5)
+    assert from_file == scored(model, type="generate", prompts=["Hello"], max_new_tokens=5)
+    assert set(from_file.metrics) == {"finished"} and from_file.rows[0]["prediction"]
+
+
+def test_the_validation_rows_are_the_default(tmp_path, model):
+    data = {"train": uneven_rows(tmp_path / "rows.jsonl", 10), "validation": 0.3}
+    plan = planned(model, data=data, evals={"it": {"type": "generate", "max_new_tokens": 2}})
+    assert score_checkpoint(plan.job, "it", None).spread["accuracy"]["rows"] == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("9 * 2 = $<<9*2=18>>18\n#### 18", "18"),
+        ("It costs $1,200.50.", "1200.5"),
+        ("72.00 clips", "72"),
+        ("100", "100"),
+        ("down to -5.", "-5"),
+        ("a loss of -$5", "-5"),
+        ("10-3", "3"),
+        ("1,2,3", "3"),
+        ("about .5", "0.5"),
+        ("so...7", "7"),
+        ("none", None),
+    ],
+)
+def test_the_last_number_is_read_as_people_write_it(text, number):
+    assert extract(text, "last_number") == number
+
+
+def test_a_pattern_gives_its_group_or_its_whole_match():
+    assert extract("Answer: B, not C", Pattern(regex=r"Answer: (\w)")) == "B"
+    assert extract("so yes, or no", Pattern(regex="yes|no")) == "yes"
+    assert extract("maybe", Pattern(regex="yes|no")) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"match": "last_number"}, r"rows\.jsonl:2: the answer holds no number"),
+        ({"match": "exact"}, r"rows\.jsonl:3: the row has no answer"),
+        ({"match": "number"}, "Write exact, last_number"),
+        ({"match": {"regex": "("}}, "not a regular expression"),
+        ({"match": "none", "max_new_tokens": 5000}, "4096 positions"),
+    ],
+)
+def test_what_could_not_be_scored_is_refused(tmp_path, model, settings, message):
+    rows = [{"prompt": "a", "completion": "1"}, {"prompt": "b", "completion": "one"}, {"prompt": "c"}]
+    spec = {"type": "generate", "data": write_rows(tmp_path / "rows.jsonl", rows), **settings}
+    with pytest.raises(InputError, match=message):
+        check_evals(planned(model, evals={"it": spec}))

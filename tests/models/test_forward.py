@@ -1,0 +1,243 @@
+"""Every path gives the loss and the gradients of transformers' own forward pass."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
+
+from outlast.data.batches import micro_batches
+from outlast.models.families import FAMILIES
+from outlast.models.forward import Forward
+from outlast.models.kernels import losses
+from outlast.models.rows import Row
+
+pytestmark = pytest.mark.filterwarnings("error:Taking the packed path")
+
+PATHS = ["plain", "packed", "fused"]
+every_path = pytest.mark.parametrize("kernels", PATHS)
+full_and_lora = pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+
+
+def paths_of(model_type):
+    return PATHS if FAMILIES[model_type].fuses else PATHS[:2]
+
+
+@full_and_lora
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.packs])
+def test_packed_and_unpacked_steps_give_stock_gradients(model_type, lora):
+    model, rows = random_model(model_type, lora), random_rows(70, 2, 33)
+    expected = gradients(model, stock_losses(model, rows).sum())
+    for kernels in paths_of(model_type):
+        forward = Forward(model, "fp32", kernels)
+        assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)
+        assert_same_gradients(gradients(model, sum(forward.summed_loss([row]) for row in rows)), expected)
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.packs])
+@torch.no_grad()
+def test_a_packed_row_has_the_logits_that_it_has_alone(model_type):
+    model = random_model(model_type)
+    (first, second), (other,) = random_rows(21, 45), random_rows(21, seed=1)
+    alone = model(torch.tensor(second.tokens)[None]).logits[0, :-1][second.learned[1:]]
+    for kernels in paths_of(model_type):
+        forward = Forward(model, "fp32", kernels)
+        for before in (first, other):
+            logits = forward.logits(forward.learned_states([before, second]))
+            torch.testing.assert_close(logits[-len(alone) :], alone, atol=1e-4, rtol=1e-4)
+
+
+@every_path
+@full_and_lora
+def test_each_rows_log_probability_takes_its_own_weight(kernels, lora, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
+    model, rows, weights = random_model("llama", lora), random_rows(250, 9, 240), torch.tensor([1.0, -2.0, 0.3])
+    assert losses.chunk_size(learned := sum(row.learned.sum() for row in rows), 101) < learned
+    forward, stock = Forward(model, "fp32", kernels), lambda: stock_losses(model, rows)
+    assert_same_gradients(gradients(model, forward.log_probs(rows) @ weights), gradients(model, -stock() @ weights))
+    assert_same_gradients(gradients(model, forward.summed_loss(rows) / 7), gradients(model, stock().sum() / 7))
+
+
+@pytest.mark.parametrize("kernels", PATHS[1:])
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"dora": True},
+        {"targets": ["q_proj", "v_proj"]},
+        {"targets": ["down_proj"]},
+        {"targets": ["embed_tokens", "lm_head"]},
+    ],
+    ids=str,
+)
+def test_dora_and_chosen_targets_give_stock_gradients(kernels, lora):
+    model, rows = random_model("llama", lora), random_rows(30, 12)
+    found = gradients(model, Forward(model, "fp32", kernels).summed_loss(rows))
+    assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+
+
+@every_path
+def test_lora_dropout_draws_the_masks_that_peft_draws(kernels):
+    model, rows = random_model("llama", {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}), random_rows(32)
+    torch.manual_seed(1)
+    expected = gradients(model, stock_losses(model, rows).sum())
+    forward = Forward(model, "fp32", kernels)
+    torch.manual_seed(1)
+    assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)
+    assert forward.summed_loss(rows) != expected["loss"]
+
+
+@every_path
+@pytest.mark.parametrize("lora", [None, {}, {"dropout": 0.3}], ids=str)
+def test_activation_checkpointing_keeps_less_and_changes_no_bit(kernels, lora):
+    def step(checkpointing):
+        model, kept = random_model("qwen3", lora, num_hidden_layers=4, layer_types=None), []
+        forward = Forward(model, "fp32", kernels, checkpointing)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (kept.append(t.numel()), t)[1], lambda t: t):
+            loss = forward.summed_loss(random_rows(40, 25))
+        return gradients(model, loss), sum(kept)
+
+    (found, less), (expected, more) = step(True), step(False)
+    assert_same_gradients(found, expected, tolerance=0)
+    assert less < more / 3
+
+
+@full_and_lora
+@pytest.mark.parametrize("model_type", ["qwen3", "phi3", "gpt2", "mixtral"])
+def test_bf16_gives_fp32_gradients_that_are_near_the_exact_ones(model_type, lora):
+    model, rows = random_model(model_type, lora, initializer_range=0.02, num_experts_per_tok=4), random_rows(70, 33)
+    expected = gradients(model, stock_losses(model, rows).sum())
+    for kernels in paths_of(model_type):
+        found = gradients(model, Forward(model, "bf16", kernels).summed_loss(rows))
+        assert {value.dtype for value in found.values()} == {torch.float32}
+        assert_same_gradients(found, expected, tolerance=0.06)
+
+
+@every_path
+@full_and_lora
+def test_changed_weights_are_used(kernels, lora):
+    model, rows = random_model("llama", lora), random_rows(20)
+    forward = Forward(model, "bf16", kernels)
+    before = forward.summed_loss(rows)
+    for weight in model.parameters():
+        weight.data.mul_(1.1 if weight.requires_grad else 1)
+    forward.weights_changed()
+    assert before != forward.summed_loss(rows) == Forward(model, "bf16", kernels).summed_loss(rows)
+
+
+@every_path
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 6,
+            "long_factor": [4.0] * 6,
+            "factor": 8.0,
+            "original_max_position_embeddings": 32,
+        },
+    ],
+    ids=["yarn", "longrope"],
+)
+def test_scaled_positions_do_not_depend_on_the_rest_of_the_micro_batch(kernels, rope):
+    model, rows = random_model("llama", rope_parameters={"rope_theta": 1e4, **rope}), random_rows(20, 50)
+    found = gradients(model, Forward(model, "fp32", kernels).summed_loss(rows))
+    assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+
+
+def test_a_balancing_loss_that_the_config_asks_for_is_trained():
+    model, (row,) = random_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), random_rows(30)
+    tokens = torch.tensor(row.tokens)[None]
+    mean = model(tokens, labels=tokens.masked_fill(~torch.tensor(row.learned), -100)).loss
+    found = Forward(model, "fp32", "plain").summed_loss([row]) / row.learned.sum()
+    assert_same_gradients(gradients(model, found), gradients(model, mean))
+
+
+@every_path
+@full_and_lora
+def test_rows_with_nothing_to_learn_give_zero(kernels, lora):
+    model = random_model("llama", lora)
+    loss = Forward(model, "fp32", kernels).summed_loss([Row(np.arange(5), np.zeros(5, bool))])
+    assert not any(value.any() for value in gradients(model, loss).values())
+
+
+@every_path
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_weight_that_is_not_finite_shows_in_the_loss(kernels, precision):
+    for name in ("layers.0.self_attn.k_proj", "layers.1.mlp.gate_proj", "layers.1.input_layernorm"):
+        model = random_model("llama")
+        model.model.get_submodule(name).weight.data.view(-1)[0] = torch.nan
+        assert Forward(model, precision, kernels).summed_loss(random_rows(40)).isnan()
+
+
+@every_path
+def test_the_model_still_generates_between_steps(kernels):
+    model, prompt = random_model("qwen3").eval(), torch.tensor([[5, 6, 7]])
+    before = model.generate(prompt, max_new_tokens=4, do_sample=False)
+    Forward(model, "fp32", kernels).summed_loss(random_rows(20, 9)).backward()
+    assert model.generate(prompt, max_new_tokens=4, do_sample=False).equal(before)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.lists(st.integers(2, 40), min_size=1, max_size=2), max_size=12), st.integers(1, 120), st.booleans())
+def test_micro_batches_keep_every_example_in_order_and_within_the_limit(lengths, limit, padded):
+    examples = [tuple(random_rows(*pair)) for pair in lengths]
+    parts = micro_batches(examples, limit, "plain" if padded else "packed")
+    assert [id(example) for part in parts for example in part] == list(map(id, examples))
+    for part in parts:
+        sizes = [len(row.tokens) for example in part for row in example]
+        assert len(part) == 1 or (len(sizes) * max(sizes) if padded else sum(sizes)) <= limit
+
+
+def test_micro_batches_are_even():
+    parts = micro_batches([(row,) for row in random_rows(*[10] * 8)], 70, "packed")
+    assert [len(part) for part in parts] == [4, 4]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.06)])
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.packs])
+def test_cuda_gives_stock_gradients(model_type, precision, tolerance):
+    sizes = {"hidden_size": 64, "head_dim": 16, "initializer_range": 0.02, "num_experts_per_tok": 4}
+    model, rows = random_model(model_type, **sizes).cuda(), random_rows(70, 2, 33)
+    found = gradients(model, Forward(model, precision, "packed").summed_loss(rows))
+    assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda_never_waits_for_the_host():
+    forward = Forward(random_model("llama", head_dim=16).cuda(), "bf16", "packed")
+    forward.summed_loss(random_rows(70, 33)).backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = forward.summed_loss(random_rows(41, 58))
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_the_compiled_layers_of_a_gpu_give_stock_gradients_on_a_cpu(backend, checkpointing, monkeypatch):
+    """`aot_eager` traces the same graphs, forward and backward, and leaves out the minutes of the C++ compiler."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
+    stock, model = (random_model("qwen3", lora={}) for _ in range(2))
+    forward = Forward(model, "fp32", "packed", checkpointing)
+    forward.compile(layers=True)
+    for stance, rows in (("default", random_rows(250, 230, 33)), ("fail_on_recompile", random_rows(241, 199, 70))):
+        with torch.compiler.set_stance(stance):
+            found = gradients(model, forward.summed_loss(rows))
+        assert_same_gradients(found, gradients(stock, stock_losses(stock, rows).sum()))
+    frames = torch._dynamo.utils.counters["frames"]
+    assert frames["ok"] == frames["total"] and not torch._dynamo.config.suppress_errors
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3

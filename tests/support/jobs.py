@@ -1,0 +1,33 @@
+"""From a whole job to what its parts take, and those parts called in this process as a worker would."""
+
+from outlast.exports import exporting
+from outlast.exports.tensors import Source
+from outlast.job.resolved import ModelJob
+from outlast.models.tokenizer import load_tokenizer
+from outlast.training.objectives import data_spec
+from outlast.training.validation import evaluator_of
+
+
+def spec_of(job):
+    return ModelJob.of(job).model_spec
+
+
+def data_of(job):
+    return data_spec(ModelJob.of(job))
+
+
+def check_evals(plan):
+    return evaluator_of(plan.job).check(plan.job.best, plan.job.exports)
+
+
+def score_checkpoint(job, name, weights, keys=None):
+    return evaluator_of(ModelJob.of(job), keys).score_weights([name], weights, "cpu")[name]
+
+
+def write_export(job, name, weights, folder, precision=None):
+    source = Source(spec_of(job), load_tokenizer(spec_of(job)), weights, precision)
+    exporting.write_export(source, job.exports[name], name, folder)
+
+
+def score_export(job, name, folder):
+    return exporting.score_export(evaluator_of(job), job.model_evals, job.exports[name], name, folder, "cpu")

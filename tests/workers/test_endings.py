@@ -1,0 +1,38 @@
+"""From an exception to an ending, through its file, to the supervisor's decision."""
+
+import pytest
+
+from outlast.errors import DamagedError, InputError, MissingRankError, OutlastError, StorageError
+from outlast.job.reading import read_job
+from outlast.runs import Cause, Ending, RunState, open_store
+from outlast.runs.entries import CheckpointCommitted, CheckpointDamaged
+from outlast.supervisor.policy import Seen, decide
+from outlast.workers.endings import ending_of
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (InputError("wrong", "train.lr"), Cause.INPUT),
+        (StorageError("away"), Cause.ERROR),
+        (OutlastError("diverged"), Cause.FATAL),
+        (MemoryError(), Cause.OUT_OF_MEMORY),
+        (RuntimeError("Connection reset by peer"), Cause.PEER),
+        (MissingRankError("rank 1"), Cause.HUNG),
+        (SystemExit(3), Cause.ERROR),
+    ],
+)
+def test_an_ending_comes_back_from_its_file_with_its_cause(tmp_path, error, cause):
+    store, ending = open_store(tmp_path), ending_of(error, "/run", str, quiet=True)
+    store.write_json("ending.json", ending)
+    read = store.read_message("ending.json", Ending)
+    assert read == ending and read.cause is cause and read.key == getattr(error, "key", None)
+
+
+@pytest.mark.parametrize(("folder", "is_set_aside"), [("/run", True), ("/another-run", False)])
+def test_only_damage_to_its_own_files_sets_a_checkpoint_aside(folder, is_set_aside):
+    job = read_job({"entrypoint": "loop:main"})
+    state = RunState(job=job.model_dump(mode="json"), checkpoints=[commit := CheckpointCommitted(1, 10)])
+    error = DamagedError(f"{folder}/{commit.path}/a has the wrong hash", f"{folder}/{commit.path}/a")
+    entry = decide(state, job, Seen(tries={1: ending_of(error, "/run", str, quiet=True)}), 0)
+    assert isinstance(entry, CheckpointDamaged) == is_set_aside
