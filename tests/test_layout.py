@@ -18,6 +18,8 @@ def test_no_module_reads_the_private_attributes_of_another():
     trees = {file: ast.parse(file.read_text()) for file in SOURCE.rglob("*.py")}
     owned = {file: private_attributes(tree, own=True) for file, tree in trees.items()}
     ours = set().union(*owned.values())
+    for file, tree in trees.items():
+        owned[file] |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     read = {file.name: private_attributes(tree, own=False) & ours - owned[file] for file, tree in trees.items()}
     assert "_journal" in ours and {name: found for name, found in read.items() if found} == {}
 

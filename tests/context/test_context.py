@@ -75,7 +75,7 @@ def test_a_loops_facts_come_back_and_are_never_taken_for_ours(run_job):
 def test_every_fact_that_outlast_reads_is_known_to_be_ours():
     source = "".join(file.read_text() for file in Path(facts.__file__).parents[1].rglob("*.py"))
     read = re.findall(r"""facts(?:"\])?(?:\.get\(|\.pop\(|\[)["'](\w+)["']""", source)
-    assert set(read) - facts.OURS == {"evals_fit"}
+    assert read and set(read) <= facts.OURS
 
 
 @pytest.mark.parametrize("kind", ["sequence", "iterable", "hf", "hf_stream"])

@@ -61,7 +61,7 @@ def root(tmp_path, monkeypatch):
 @pytest.fixture
 def silent(monkeypatch):
     """Damage leaves no trace in a file's times, as when a disk decays."""
-    monkeypatch.setattr(cache, "_stamp", lambda path: [path.stat().st_size, 0, 0])
+    monkeypatch.setattr(cache, "stamp_of", lambda path: [path.stat().st_size, 0, 0])
 
 
 def npy(tokens):

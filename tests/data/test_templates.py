@@ -15,6 +15,7 @@ from outlast.data.shapes import interpret
 from outlast.data.templates import Template
 from outlast.errors import InputError
 from outlast.models.tokenizer import bytes_tokenizer, load_tokenizer, stop_token_ids
+from outlast.training.template_warnings import template_warnings
 
 TURNS = [
     {"role": "user", "content": "Say yes"},
@@ -130,41 +131,51 @@ def test_a_template_that_drops_part_of_a_row_is_an_error_even_when_skipping(temp
     ],
 )
 def test_what_would_go_unseen_is_warned_of(template, row, warning, write, make_job):
-    (found,) = load_data(data_of(make_job(write([row]))), chat_tokenizer(template)).warnings
+    job, tokenizer = make_job(write([row])), chat_tokenizer(template)
+    (found,) = load_data(data_of(job), tokenizer).warnings + template_warnings(spec_of(job), tokenizer)
     assert warning in found
 
 
-def test_lora_on_chat_tokens_that_were_never_trained_warns_first(write, load, tmp_path):
+@pytest.fixture
+def warnings_of(make_job):
+    def warnings_of(path, **settings):
+        spec = spec_of(make_job(path, **settings))
+        return template_warnings(spec, load_tokenizer(spec))
+
+    return warnings_of
+
+
+def test_lora_on_chat_tokens_that_were_never_trained_warns_first(write, warnings_of, tmp_path):
     folder, path = tiny_model(tmp_path / "base", vocab_size=260), write([{"messages": TURNS}])
     model = {"pretrained": str(folder), "lora": {}}
     chat_tokenizer(None).save_pretrained(folder)
-    assert not load(path, model=model).warnings
-    (warning,) = load(path, model=model, chat_template=write(CHATML, "chatml.jinja")).warnings
+    assert not warnings_of(path, model=model)
+    (warning,) = warnings_of(path, model=model, chat_template=write(CHATML, "chatml.jinja"))
     assert "uses <|start|>, <|end|>, which" in warning
 
     chat_tokenizer(CHATML).save_pretrained(folder)  # a base model that comes with a template
-    assert not load(path, model=model).warnings
+    assert not warnings_of(path, model=model)
     for untrained in (0.0, 0.02):
         weights = load_file(folder / "model.safetensors")
         weights["model.embed_tokens.weight"][258:] = untrained
         save_file(weights, folder / "model.safetensors")
-        assert "never to have been trained" in load(path, model=model).warnings[0]
-    assert not load(path, model={"pretrained": str(folder)}).warnings
+        assert "never to have been trained" in warnings_of(path, model=model)[0]
+    assert not warnings_of(path, model={"pretrained": str(folder)})
 
     (folder / "model.safetensors").unlink()  # as with a hub model before its download
-    assert "uses <|end|>, which" in load(path, model=model).warnings[0]
+    assert "uses <|end|>, which" in warnings_of(path, model=model)[0]
     (folder / "generation_config.json").write_text('{"eos_token_id": [256, 259]}')
-    assert not load(path, model=model).warnings
+    assert not warnings_of(path, model=model)
 
 
 @pytest.mark.slow
-def test_a_real_instruct_model_gets_no_such_warning_and_its_base_does(write, load):
+def test_a_real_instruct_model_gets_no_such_warning_and_its_base_does(write, warnings_of):
     path, instruct = write([{"messages": TURNS}]), "HuggingFaceTB/SmolLM2-135M-Instruct"
     from outlast.models.hub import model_folder
 
     for name in (instruct, "HuggingFaceTB/SmolLM2-135M"):
         model_folder(name, weights=True, key="model")
-        warnings = load(path, model={"pretrained": name, "tokenizer": instruct, "lora": {}}).warnings
+        warnings = warnings_of(path, model={"pretrained": name, "tokenizer": instruct, "lora": {}})
         assert len(warnings) == (name != instruct)
 
 

@@ -21,6 +21,7 @@ from outlast.job.settings import Job
 from outlast.models.tokenizer import load_tokenizer
 from outlast.runs.entries import Cause
 from outlast.runs.messages import Ending
+from outlast.supervisor.single_tasks import run_task
 from outlast.workers.prepare import prepare
 from outlast.workers.run_inputs import as_it_began, check_models
 
@@ -192,7 +193,9 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
     known = {each["name"]: each for each in status["evals"] if each["step"] == 2}
     references = []
 
-    def fail(spawner, folder, role, task):
+    def fail(spawner, folder, role, task, *check):
+        if role != "score":
+            return run_task(spawner, folder, role, task, *check)
         references.append(task.scoring.reference)
         return Ending(Cause.ERROR)
 

@@ -14,6 +14,7 @@ from outlast.models.configs import load_config
 from outlast.models.loading import build_model, load_trained, trained_weights
 from outlast.models.sizes import describe
 from outlast.models.tokenizer import bytes_tokenizer
+from outlast.training.planning import plan_training
 
 TOKENIZER = bytes_tokenizer()
 
@@ -106,7 +107,7 @@ def test_a_folder_that_cannot_be_trained_says_why(tmp_path, config, message):
     if config:
         (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
-        describe(spec_of(pretrained(tmp_path)), TOKENIZER)
+        plan_training(pretrained(tmp_path, tokenizer="bytes"))
 
 
 @pytest.mark.parametrize("fault", ["missing", "reshaped", "cut short"])

@@ -53,7 +53,8 @@ class Evaluator:
     def score(self, names: Iterable[str], load: Callable[[str, Device], Any], device: Device) -> dict[str, Scored]:
         """Check every eval, then score each. `load` is called once for each precision that they need."""
         prepared = {name: self.prepare_as_keyed(name) for name in names}
-        precisions, scores = {name: self.precision(name, device) for name in prepared}, {}
+        precisions = {name: self.precision(name, device) for name in prepared}
+        scores: dict[str, Scored] = {}
         for precision in dict.fromkeys(precisions.values()):
             evals = {name: each for name, each in prepared.items() if precisions[name] == precision}
             for each in evals.values():

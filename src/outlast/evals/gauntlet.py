@@ -166,7 +166,8 @@ def _gauntlet(tree: dict[str, Any], places: dict[str, str]) -> Gauntlet:
 
 def _combinations(gauntlet: Gauntlet, sizes: dict[str, int]) -> tuple[dict[str, list[_Term]], list[str]]:
     """The terms of each category and average that can be scored, and what to say of the others."""
-    combined, notes = {}, []
+    combined: dict[str, list[_Term]] = {}
+    notes = []
     for category in gauntlet.categories:
         if missing := [f"{b.name} ({b.num_fewshot}-shot)" for b in category.benchmarks if b.metric not in sizes]:
             notes.append(f"{category.name} has no score: it lacks {', '.join(missing)}.")

@@ -61,7 +61,8 @@ class Source:
         self.spec, self.tokenizer, self.weights = spec, tokenizer, weights
         name, self.config = spec.pretrained, load_config(spec, tokenizer)
         found = model_folder(name, spec.revision, weights=False, key="model.pretrained") if name else (None, None)
-        self.folder, self.commit = found
+        self.folder: Path | None = found[0]
+        self.commit: str | None = found[1]
         # A trained model is stored as it was computed, so that loading it repeats its scores. Others keep their type.
         computed = DTYPES[precision or choose_precision(spec.precision, "cpu")]
         self.dtype: torch.dtype = computed if weights is not None else self.config.dtype or torch.float32

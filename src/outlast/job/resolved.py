@@ -1,6 +1,6 @@
 """A job's settings as the code that works on a model takes them: only what it needs, and with nothing left open."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from outlast.job.durations import Cadence
 from outlast.job.settings import Job
@@ -50,12 +50,12 @@ class ModelJob(Job):
     @classmethod
     def of(cls, job: Job) -> Self:
         assert job.model
-        return cls.model_construct(**dict(job)).placed(job.places)
+        return cast(Self, cls.model_construct(**dict(job)).placed(job.places))
 
     @property
     def model_spec(self) -> ModelSpec:
         train, is_sharded = self.train, self.compute.parallelism == "fsdp"
-        run = {"precision": train.precision, "kernels": train.kernels, "is_sharded": is_sharded}
+        run: dict[str, Any] = {"precision": train.precision, "kernels": train.kernels, "is_sharded": is_sharded}
         run |= {"seed": self.seed, "chat_template": self.data.chat_template}
         return ModelSpec.model_construct(**dict(self.model) | run)
 

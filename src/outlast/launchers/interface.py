@@ -61,7 +61,7 @@ class Group(Protocol):
         """End them and whatever they started. Safe to repeat."""
 
 
-class Launcher(Protocol):
+class Launcher:
     """Its constructor and methods raise InputError when the job asks for more than there is."""
 
     has_spare_device: bool = False
@@ -69,10 +69,13 @@ class Launcher(Protocol):
 
     def reserve_ranks(self) -> int:
         """Make room for the next attempt. Returns how many ranks it gets; 0 to be asked again later."""
+        raise NotImplementedError
 
-    def start_ranks(self, path: str, count: int) -> Group: ...
+    def start_ranks(self, path: str, count: int) -> Group:
+        raise NotImplementedError
 
-    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Group: ...
+    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Group:
+        raise NotImplementedError
 
     def tend_waiting_worker(self) -> None:
         """Called again and again while a worker has not started."""

@@ -61,4 +61,4 @@ def patience_ends(state: RunState) -> int | None:
 
 
 def _sign(state: RunState) -> int:
-    return 1 if state.job["best"]["mode"] == "min" else -1
+    return -1 if state.job["best"]["mode"] == "max" else 1

@@ -18,7 +18,7 @@ class Message:
 
     @classmethod
     def load(cls, saved: Json) -> Self:
-        return decoder(cls)(saved)
+        return decoder(cls)(saved)  # type: ignore[arg-type]
 
 
 def fields_of(value: Any) -> Json:

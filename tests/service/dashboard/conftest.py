@@ -24,8 +24,11 @@ def _is_harmless(line):
 
 
 @pytest.fixture
-def page(browser):
-    """A page that must raise no error, break no content policy, and ask only loopback for anything."""
+def page(browser, serve):
+    """A page that must raise no error, break no content policy, and ask only loopback for anything.
+
+    It takes `serve` so as to be closed before its server is.
+    """
     from playwright.sync_api import expect
 
     expect.set_options(timeout=120_000)
