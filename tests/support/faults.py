@@ -60,7 +60,7 @@ def _rule_for(store, op, path):
 
 
 def _faulty(op, real):
-    def operation(store, path, *arguments):
+    def operation(store, path, *arguments, **options):
         rule = _rule_for(store, op, path)
         match rule.get("action"):
             case "error" | "full" as action:
@@ -74,7 +74,7 @@ def _faulty(op, real):
             case "pause":
                 signal.raise_signal(signal.SIGSTOP)
         try:
-            return real(store, path, *arguments)
+            return real(store, path, *arguments, **options)
         finally:
             if rule.get("action") == "kill_after":
                 signal.raise_signal(signal.SIGKILL)
