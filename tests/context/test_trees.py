@@ -66,8 +66,8 @@ class Saved:
         self.tree = json.loads(json.dumps(self.flattener.encode(state), allow_nan=False))
 
     def load(self, like=None, has_types=True):
-        def fill(key):
-            ((_, data),) = self.flattener.arrays[key].pieces
+        def fill(node):
+            ((_, data),) = self.flattener.arrays[node["array"]].pieces
             return lambda offsets, target: target.copy_(data if torch.is_tensor(data) else torch.tensor(data))
 
         ranks = [{"own": self.flattener.own, "has_types": has_types}]

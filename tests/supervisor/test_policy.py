@@ -171,3 +171,21 @@ def test_kills_are_forgiven_after_a_commit_and_errors_are_not():
                 world.turn(Seen(commit=CheckpointCommitted(step, step, "", 0)))
                 world.turn(Seen(attempt=Ending(Cause(cause), "fault")))
         assert len(world.state.attempts) == attempts
+
+
+@pytest.mark.parametrize("starved", ["eval", "ranks"])
+def test_memory_that_runs_out_beside_an_eval_is_held_against_neither_and_they_then_take_turns(starved):
+    world, out = World(model_job("compute.max_failures=0", "evals.val.baseline=false")), Ending(Cause.OUT_OF_MEMORY)
+    world.turn(Seen())
+    world.turn(Seen(commit=CheckpointCommitted(1, 2, "", 0, due={"val": {}})))
+    world.turn(Seen())
+    assert world.state.attempt and world.state.running
+    world.turn(Seen(tries={1: out}) if starved == "eval" else Seen(attempt=out))
+    world.turn(Seen())
+    state = world.state
+    assert state.known.takes_turns and not state.ended and bool(state.attempt) != bool(state.running)
+    assert (
+        list(state.setbacks.values()) == [["interrupted"]]
+        if starved == "eval"
+        else state.attempts[0].outcome == "preempted"
+    )

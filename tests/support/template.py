@@ -15,9 +15,9 @@ def python_path_with(folder):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
-def shared_spawner():
+def shared_spawner(first=None):
     spawner = Spawner(read_job({"model": {"pretrained": "any"}}))
-    spawner._modules = [*spawner._modules, "support.preloading"]
+    spawner._modules = [*filter(None, [first]), *spawner._modules, "support.preloading"]
     spawner._environment["PYTHONPATH"] = python_path_with(Path(__file__).parents[1])
     return spawner
 

@@ -26,12 +26,9 @@ def tune():
     job = {"model": {"architecture": BILLION}, "data": {"train": "text.txt"}, "train": {"batch_size": 64}}
     facts = describe(spec_of(read_job(job, ["compute.parallelism=fsdp"])), TOKENIZER)
 
-    def tune(free, *overrides, ranks=1, longest=512):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(tuning, "available_memory", lambda device: free)
-            return tuning.choose_tuning(
-                TrainingJob.of(read_job(job, overrides)), facts, longest, "bf16", "cpu", ranks, ranks
-            )
+    def tune(free, *overrides, ranks=1, longest=512, device="cpu", nodes=1):
+        each = TrainingJob.of(read_job(job, overrides))
+        return tuning.choose_tuning(each, facts, longest, "bf16", device, ranks, ranks // nodes, free)
 
     return tune
 
@@ -51,9 +48,25 @@ def test_the_longest_row_always_fits_and_settings_are_obeyed(tune):
 
 
 def test_ranks_share_the_machine_and_sharding_divides_the_state(tune):
-    whole, sharded = tune(100 * GB, ranks=4), tune(100 * GB, "compute.parallelism=fsdp", ranks=4)
+    whole, sharded = (
+        tune(100 * GB, "compute.parallelism=ddp", ranks=4),
+        tune(100 * GB, "compute.parallelism=fsdp", ranks=4),
+    )
     assert whole.activation_checkpointing and not sharded.activation_checkpointing
     assert sharded.expected_memory < 25 * GB < whole.expected_memory
+
+
+def test_a_gpu_recomputes_before_its_micro_batch_gets_tiny(tune):
+    tunings = [tune(free * GB // 8, device="cuda", longest=256) for free in range(640, 200, -1)]
+    assert min(each.micro_batch_tokens for each in tunings if not each.activation_checkpointing) >= 1024
+    assert any(each.activation_checkpointing and each.micro_batch_tokens >= 4096 for each in tunings)
+
+
+def test_auto_shards_no_more_than_it_must(tune):
+    tunings = [tune(free * GB // 2, device="cuda", ranks=8, nodes=4) for free in range(80, 10, -1)]
+    kinds = dict.fromkeys((each.parallelism, each.shard_ranks) for each in tunings)
+    assert list(kinds) == [("ddp", 1), ("hsdp", 2), ("fsdp", 8)]
+    assert tunings[0].pinned_memory == tunings[-1].pinned_memory > GB
 
 
 def test_a_teacher_is_counted(tmp_path):

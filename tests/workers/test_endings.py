@@ -1,11 +1,15 @@
 """From an exception to an ending, through its file, to the supervisor's decision."""
 
+import signal
+
 import pytest
 
 from outlast.errors import DamagedError, InputError, MissingRankError, OutlastError, StorageError
 from outlast.job.reading import read_job
 from outlast.runs import Cause, Ending, RunState, open_store
 from outlast.runs.entries import CheckpointCommitted, CheckpointDamaged
+from outlast.runs.messages import LOST
+from outlast.supervisor import exits
 from outlast.supervisor.policy import Seen, decide
 from outlast.workers.endings import ending_of
 
@@ -36,3 +40,12 @@ def test_only_damage_to_its_own_files_sets_a_checkpoint_aside(folder, is_set_asi
     error = DamagedError(f"{folder}/{commit.path}/a has the wrong hash", f"{folder}/{commit.path}/a")
     entry = decide(state, job, Seen(tries={1: ending_of(error, "/run", str, quiet=True)}), 0)
     assert isinstance(entry, CheckpointDamaged) == is_set_aside
+
+
+@pytest.mark.parametrize("first", [-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGABRT, 1, LOST, "said"])
+def test_when_nccl_aborts_the_survivors_the_rank_that_died_first_is_named(first):
+    own = Ending(Cause.ERROR, "ValueError: its own", time=5.0) if first == "said" else exits.of_status(first)
+    echoes = {0: exits.of_status(-signal.SIGABRT), 1: Ending(Cause.PEER, "NCCL error", time=1.0)}
+    assert exits.of_attempt(4, {3: own} | echoes, 9).rank == 3
+    if first != -signal.SIGABRT:
+        assert exits.of_attempt(4, echoes, 0.1) is None and exits.of_attempt(4, echoes | {3: own}, 0.2).rank == 3

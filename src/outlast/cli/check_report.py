@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings import Job
-from outlast.workers.prepare import prepare
+from outlast.workers.prepare import gpu_warnings, prepare
 
 if TYPE_CHECKING:
     from outlast.training.planning import Plan
 
 Report = dict[str, Any]
+_NODE_GPUS = 8
 
 
-def build_report(job: Job, samples: int) -> Report:
+def build_report(job: Job, samples: int, gpu_bytes: int | None = None) -> Report:
     with redirect_stdout(sys.stderr):  # the user's own modules may print as they are imported
         prepared = prepare(job)
     report = {"job": prepared.job, **prepared.facts, "warnings": list(prepared.warnings)}
+    report["warnings"] += [] if gpu_bytes else gpu_warnings(job.compute)
     if job.entrypoint:
         return report
 
@@ -29,31 +31,42 @@ def build_report(job: Job, samples: int) -> Report:
         chosen = ("objective", "duration", "batch_size", "lr")
         report["defaults"] = [f"train.{key}" for key in chosen if getattr(job.train, key) is None]
         report["defaults"] += [] if job.data.seq_len else ["data.seq_len"]
-        report |= {"machine": _machine(plan), "data": _data(plan, samples)}
+        report |= {"machine": _machine(plan, gpu_bytes), "data": _data(plan, samples)}
         report["warnings"] += _warnings(report)
     return report
 
 
-def _machine(plan: "Plan") -> Report:
-    """What the run would choose here. Under Slurm or Ray it chooses again, on the machines that it gets."""
+def _machine(plan: "Plan", gpu_bytes: int | None) -> Report:
+    """What the run would choose here, or on GPUs of that size. It chooses again on the machines that it gets."""
     import torch
 
-    from outlast.models.hardware import available_memory, choose_precision
+    from outlast.models.hardware import USABLE_SHARE, available_memory, choose_precision
     from outlast.training.tuning import choose_tuning
+    from outlast.training.validation import check_scoring_fits
 
     assert plan.data
-    job, gpus = TrainingJob.of(plan.job), torch.cuda.device_count()
-    nodes = job.compute.nodes
-    ranks = nodes * max(job.compute.gpus_per_node or gpus, 1) if job.compute.ranks == "auto" else job.compute.ranks
-    device, local_ranks = "cuda" if gpus else "cpu", -(-ranks // nodes)
-    precision = choose_precision(job.train.precision, device)
-    tuning = choose_tuning(job, plan.sizes, plan.data.train.longest, precision, device, ranks, local_ranks)
+    job, gpus = TrainingJob.of(plan.job), 1 if gpu_bytes else torch.cuda.device_count() * torch.cuda.is_available()
+    compute, device = job.compute, "cuda" if gpus else "cpu"
+    ranks = compute.nodes * max(compute.gpus_per_node or gpus, 1) if compute.ranks == "auto" else compute.ranks
+    local_ranks = min(-(-ranks // compute.nodes), compute.gpus_per_node or (_NODE_GPUS if gpu_bytes else ranks))
+    # Every GPU that is still made has bf16.
+    precision = "bf16" if gpu_bytes and job.train.precision == "auto" else choose_precision(job.train.precision, device)
+    free = gpu_bytes or available_memory(device)
+    tuning = choose_tuning(job, plan.sizes, plan.data.train.longest, precision, device, ranks, local_ranks, free)
+    needed = tuning.expected_memory * (1 if gpus else local_ranks)
+    fits, is_as_described = needed <= free * USABLE_SHARE, tuning.kernels == plan.sizes.kernels
+    if fits and gpus and (gpu_bytes or compute.launcher == "local"):
+        check_scoring_fits(job, plan.tokenizer, precision, free, max(compute.gpus_per_node or gpus, local_ranks))
     return asdict(tuning) | {
         "device": device,
+        "is_here": not gpu_bytes,
         "ranks": ranks,
-        "kernels_reason": plan.sizes.kernels_reason,
-        "needed_memory": tuning.expected_memory * (1 if gpus else local_ranks),
-        "available_memory": available_memory(device),
+        "kernels_reason": plan.sizes.kernels_reason
+        if is_as_described
+        else "the fused kernels are for whole models on CPUs",
+        "needed_memory": needed,
+        "available_memory": free,
+        "fits": fits,
     }
 
 
@@ -95,7 +108,12 @@ def _warnings(report: Report) -> list[str]:
         for found in report["data"]["shared"]
         if found["shared"]
     ]
-    if machine["needed_memory"] > machine["available_memory"] and report["job"]["compute"]["launcher"] == "local":
+    if not machine["is_here"] and not machine["fits"]:
+        warnings.append(
+            "The run is not expected to fit on such GPUs. Use more of them, lower data.seq_len, or use model.lora or "
+            "model.quantize."
+        )
+    elif machine["needed_memory"] > machine["available_memory"] and report["job"]["compute"]["launcher"] == "local":
         warnings.append(
             "The run is expected to need more memory than this machine has free. Lower data.seq_len, or use "
             "model.lora, model.quantize or compute.parallelism=fsdp."

@@ -183,12 +183,18 @@ def _training(report: Report) -> Iterator[Line]:
     yield "learning rate", setting("lr", f"{train['lr']:g}")
     yield "schedule", f"{train['optimizer']}, warm-up of {train['warmup']}, then {train['schedule']}"
     yield "device", f"{machine['device']}, {machine['precision']}, {counted(machine['ranks'], 'rank')}"
+    if machine["ranks"] > 1:
+        group = f", each copy over {machine['shard_ranks']} ranks" if machine["parallelism"] == "hsdp" else ""
+        yield "parallelism", machine["parallelism"] + group
     yield "kernels", f"{machine['kernels']}: {machine['kernels_reason']}"
     again = ", with activation checkpointing" if machine["activation_checkpointing"] else ""
     yield "micro-batch", f"up to {machine['micro_batch_tokens']:,} tokens{again}"
     needed, free = machine["needed_memory"], machine["available_memory"]
-    memory = f"{needed / 1e9:,.1f} GB expected; this machine has {free / 1e9:,.1f} GB free"
-    yield "memory", Text(memory + (" on a GPU" if machine["device"] == "cuda" else ""), "red" if needed > free else "")
+    there = "this machine has" if machine["is_here"] else "such a GPU has"
+    memory = f"{needed / 1e9:,.1f} GB expected; {there} {free / 1e9:,.1f} GB free"
+    if machine["device"] == "cuda":
+        memory = f"for each rank {memory}; and {machine['pinned_memory'] / 1e9:,.1f} GB of pinned main memory"
+    yield "memory", Text(memory, "" if machine["fits"] else "red")
 
 
 def _results(job: Report) -> Iterator[Line]:

@@ -1,12 +1,10 @@
 """A committed checkpoint, to be read."""
 
-import math
 import os
 import uuid
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +12,14 @@ import torch
 
 from outlast.context import folders, generators
 from outlast.context.arrays import Fill
+from outlast.context.pieces import Pieces
 from outlast.context.restoring import Restorer
-from outlast.errors import DamagedError, InputError
+from outlast.errors import InputError
 from outlast.runs import Json, RunState, Store, scratch
 from outlast.runs.entries import CheckpointCommitted
-from outlast.runs.hashed_files import check_size, digest, get_folder, read_checked
-from outlast.runs.manifest import files_of, read_manifest
+from outlast.runs.hashed_files import get_folder
+from outlast.runs.manifest import Parts
 from outlast.runs.status import scores
-
-_BLOCK_BYTES = 8 << 20
 
 
 class Checkpoint:
@@ -42,8 +39,6 @@ class Checkpoint:
         self.step, self.name, self.branched = commit.step, commit.name, commit.attempt == 0
         self.path = commit.location or store.location(commit.path)
         self.metrics = commit.metrics | scores(state, commit.step)
-        self._opened: set[str] = set()
-        self._block = lru_cache(maxsize=4)(lambda path, n: store.read(path, n * _BLOCK_BYTES, _BLOCK_BYTES))
 
     def __repr__(self) -> str:
         return f"Checkpoint(step={self.step}, path={self.path!r})"
@@ -77,7 +72,7 @@ class Checkpoint:
 
         The ranks' files are merged; where names clash a rank gets its own. On a rank, its generators are restored.
         """
-        files = files_of(self._ranks)
+        files = self._ranks.files
         if self._commit.location or not any("/" in name for name in files):
             raise InputError(f"Checkpoint {self.step} holds no folder. Use its load() or its path.")
         taken: set[str] = set()
@@ -102,14 +97,18 @@ class Checkpoint:
             generators.restore(self._restorer().decode({"own": generators.KEY}).value)
 
     @cached_property
-    def _ranks(self) -> list[Json]:
-        return read_manifest(self._store, self._commit)
+    def _ranks(self) -> Parts:
+        return Parts(self._store, self._commit)
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces(self._store, self._commit.path, self._ranks)
 
     def _restorer(self, continuing: bool = False) -> Restorer:
         copies = self._own_part.get("copies", {})
 
-        def fill(key: str) -> Fill:
-            return partial(self._fill, key, self._pieces.get(copies.get(key, key), []))
+        def fill(node: Json) -> Fill:
+            return partial(self._pieces.fill, copies.get(node["array"], node["array"]), node["shape"])
 
         return Restorer(fill, self._ranks, self._rank, continuing)
 
@@ -118,48 +117,11 @@ class Checkpoint:
         """What this rank stored, if it was there."""
         return self._ranks[self._rank] if self._rank is not None and self._rank < len(self._ranks) else {}
 
-    @cached_property
-    def _pieces(self) -> dict[str, list[Json]]:
-        pieces: dict[str, list[Json]] = {}
-        for rank in self._ranks:
-            for name, hashes in rank["tensors"].items():
-                file = {"path": f"{self._commit.path}/{name}", "size": rank["files"][name]["size"], **hashes}
-                for piece in hashes["pieces"]:
-                    pieces.setdefault(piece["key"], []).append(piece | {"file": file})
-        return pieces
-
-    def _fill(self, key: str, pieces: list[Json], offsets: Sequence[int], target: torch.Tensor) -> None:
-        filled = 0
-        for piece in pieces:
-            sides = zip(offsets, target.shape, piece["offsets"], piece["shape"], strict=True)
-            spans = [(max(ours, theirs), min(ours + size, theirs + other)) for ours, size, theirs, other in sides]
-            if all(start < stop for start, stop in spans):
-                target[_within(spans, offsets)] = self._read(piece)[_within(spans, piece["offsets"])]
-                filled += math.prod(stop - start for start, stop in spans)
-        if filled != target.numel():
-            problem = f"its shards hold {filled} of the {target.numel()} values wanted of {key}"
-            raise DamagedError(f"{self.path}: {problem}", self.path)
-
-    def _read(self, piece: Json) -> torch.Tensor:
-        file, data = piece["file"], b""
-        if file["path"] not in self._opened:
-            check_size(self._store, file["path"], file["size"])
-            read_checked(self._store, file["path"], file["header_hash"], 0, file["header_size"])
-            self._opened.add(file["path"])
-        block, start = divmod(piece["start"], _BLOCK_BYTES)
-        # A request for each of a thousand small tensors would take most of a restart.
-        if not self._store.is_local and piece["size"] < _BLOCK_BYTES // 8:
-            data = self._block(file["path"], block)[start : start + piece["size"]]
-        if not data or digest(data) != piece["hash"]:
-            data = read_checked(self._store, file["path"], piece["hash"], piece["start"], piece["size"])
-        with warnings.catch_warnings(action="ignore"):  # about a read-only buffer, which is only copied from
-            return torch.frombuffer(data, dtype=getattr(torch, piece["dtype"])).view(piece["shape"])
-
 
 # For outlast's own use. As methods, these would be a promise to users.
 
 
-def rank_parts(checkpoint: Checkpoint) -> list[Json]:
+def rank_parts(checkpoint: Checkpoint) -> Parts:
     """What each rank stored."""
     return checkpoint._ranks
 
@@ -167,10 +129,6 @@ def rank_parts(checkpoint: Checkpoint) -> list[Json]:
 def lazy_tensors(checkpoint: Checkpoint, key: str) -> Mapping[str, torch.Tensor]:
     """The tensors under a top-level key, each read when it is asked for."""
     return _LazyTensors(dict(dict(checkpoint._ranks[0]["tree"]["dict"])[key]["dict"]), checkpoint._restorer())
-
-
-def _within(spans: list[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(spans, origin, strict=True))
 
 
 class _LazyTensors(Mapping[str, torch.Tensor]):

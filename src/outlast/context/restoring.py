@@ -4,7 +4,7 @@ import base64
 import copy
 import warnings
 from collections import UserDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -23,11 +23,11 @@ class Restorer:
     """For one load."""
 
     def __init__(
-        self, fill: Callable[[str], arrays.Fill], ranks: list[Json], rank: int | None, continuing: bool = False
+        self, fill: Callable[[Json], arrays.Fill], ranks: Sequence[Json], rank: int | None, continuing: bool = False
     ) -> None:
         """A `rank` of None gives a list for each `PerRank`. Unless `continuing`, named tuples and dataclasses are
         dicts, and tensors are plain and on the CPU."""
-        self._fill, self._own, self._rank, self._continuing = fill, [each["own"] for each in ranks], rank, continuing
+        self._fill, self._ranks, self._rank, self._continuing = fill, ranks, rank, continuing
         self._wants_records = continuing
         self._has_types = ranks[0].get("has_types", False)
         self._defined = cache(classes.defined_classes)
@@ -144,7 +144,7 @@ class Restorer:
         return given or (partial(copy.deepcopy, self._with_classes(node["default"])) if "default" in node else None)
 
     def _array(self, node: Json, like: Any, place: Place) -> Any:
-        key, fill = node["array"], self._fill(node["array"])
+        key, fill = node["array"], self._fill(node)
         if not arrays.is_array(like):
             array = arrays.rebuild(node, fill, None)
             return arrays.with_traits(array, node) if self._continuing else array
@@ -162,10 +162,10 @@ class Restorer:
 
     def _per_rank(self, key: str, like: Any, place: Place) -> Any:
         if self._rank is None:
-            return [self.decode(own.get(key), None, place) for own in self._own]
+            return [self.decode(part["own"].get(key), None, place) for part in self._ranks]
         like = like if isinstance(like, PerRank) else PerRank(like)
-        if self._rank < len(self._own) and key in self._own[self._rank]:
-            like.value = self.decode(self._own[self._rank][key], like.value, place)
+        if self._rank < len(self._ranks) and key in (own := self._ranks[self._rank]["own"]):
+            like.value = self.decode(own[key], like.value, place)
         return like
 
 

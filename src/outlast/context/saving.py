@@ -9,11 +9,12 @@ from pathlib import Path
 
 from outlast.context.journal_view import JournalView
 from outlast.context.reporter import Reporter, as_numbers
-from outlast.context.staging import StagedFile, Staging
+from outlast.context.staging import StagedFile, Staging, boxes_of
 from outlast.runs import Json, Store, layout
 from outlast.runs.entries import CheckpointCommitted
 from outlast.runs.envelope import seal
 from outlast.runs.hashed_files import put_bytes, put_folder
+from outlast.runs.manifest import store_part
 from outlast.runs.messages import Receipt
 
 Upload = Callable[[Path, int], str]
@@ -33,6 +34,7 @@ class Save:
     contents: Json
     """This rank's part of the manifest, so far without its files."""
     staged: list[StagedFile]
+    ranks: int
     folder: Path | None = None
     upload: Upload | None = None
 
@@ -90,7 +92,9 @@ class Saver:
                     files |= {f"folder-{self._rank}/{name}": file for name, file in stored.items()}
             finally:
                 shutil.rmtree(save.folder.parent, ignore_errors=True)
-        receipt = Receipt(commit, save.contents | {"files": files, "tensors": tensors}, self._reporter.progress())
+        part = save.contents | {"files": files, "tensors": tensors}
+        item = store_part(self._store, path, self._rank, save.ranks, part, boxes_of(save.staged))
+        receipt = Receipt(commit, item, self._reporter.progress())
         self._store.write(layout.receipt(self._attempt, step, self._rank), seal(receipt))
 
 

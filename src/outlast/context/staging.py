@@ -1,7 +1,9 @@
 """The one copy that a save blocks for: arrays go into reused buffers that already are safetensors files."""
 
 import math
+import mmap
 import re
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from outlast.context.arrays import Array, copy_bytes
 from outlast.context.tensor_files import header
 from outlast.runs import Json
 from outlast.runs.hashed_files import digest
+from outlast.runs.manifest import Box, box_of, shape_name
 
 Copy = tuple[Any, torch.Tensor]
 """An array, and the bytes that it goes to."""
@@ -22,11 +25,35 @@ class StagedFile:
     data: memoryview
     header_size: int
     pieces: list[Json]
+    shapes: dict[str, list[int]]
+    """Of the whole arrays, by key."""
 
     def hashes(self) -> Json:
         """The header's and each piece's, so that a reader can check just the ranges that it needs."""
         pieces = [p | {"hash": digest(self.data[p["start"] : p["start"] + p["size"]])} for p in self.pieces]
         return {"header_size": self.header_size, "header_hash": digest(self.data[: self.header_size]), "pieces": pieces}
+
+
+def boxes_of(files: list[StagedFile]) -> dict[str, Box]:
+    """For each shape of array, the smallest box around all the pieces of such arrays."""
+    boxes: dict[str, Box] = {}
+    for file in files:
+        for piece in file.pieces:
+            name, box = shape_name(file.shapes[piece["key"]]), box_of(piece["offsets"], piece["shape"])
+            before = boxes.get(name, box)
+            boxes[name] = list(map(min, box[0], before[0])), list(map(max, box[1], before[1]))
+    return boxes
+
+
+def pinned(size: int) -> torch.Tensor:
+    """Bytes that a GPU can copy to while the host goes on. `pin_memory` would round them up to a power of two."""
+    # A mapping of its own, since CUDA locks whole pages and refuses one that is locked already.
+    pages, runtime = mmap.mmap(-1, size, mmap.MAP_PRIVATE), torch.cuda.cudart()
+    pages.madvise(mmap.MADV_DONTFORK)  # Else a fork, as of a data loader, would copy them all.
+    buffer = torch.frombuffer(pages, dtype=torch.uint8)
+    torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
+    weakref.finalize(buffer, lambda at, _: runtime.cudaHostUnregister(at), buffer.data_ptr(), pages).atexit = False
+    return buffer
 
 
 class Staging:
@@ -77,7 +104,7 @@ class Staging:
         )
         size = len(start) + sum(part[3].nbytes for part in parts)
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = torch.empty(size, dtype=torch.uint8, pin_memory=self._side is not None)
+            self._buffers[name] = pinned(size) if self._side else torch.empty(size, dtype=torch.uint8)
         buffer, pieces, at = self._buffers[name][:size], [], len(start)
         view = buffer.numpy().data
         view[:at] = start
@@ -86,7 +113,7 @@ class Staging:
             pieces.append(piece | {"start": at, "size": data.nbytes})
             copies.append((data, buffer[at : at + data.nbytes]))
             at += data.nbytes
-        return StagedFile(name, view, len(start), pieces)
+        return StagedFile(name, view, len(start), pieces, {key: array.about["shape"] for key, array in arrays.items()})
 
     def _copy_aside(self, copies: list[Copy]) -> None:
         """The host waits for nothing. The loop's stream may change the arrays, so it waits until they have been read.

@@ -236,7 +236,8 @@ class Stepper:
         contents |= {"counts": dict(self._cadences.counts), "positions": dict(self.sharder.positions)}
         location = checkpoint.uri if isinstance(checkpoint, Location) else None
         commit = self._commit(step, held, options, location, seconds)
-        save = Save(commit, contents, self._staging.stage(flattener.files, 1 if "lacks" in agreed else self.peers.size))
+        staged = self._staging.stage(flattener.files, 1 if "lacks" in agreed else self.peers.size)
+        save = Save(commit, contents, staged, self.peers.size)
         if "folder" in agreed:
             name, barrier = f"{self.task.run_id}-{self.task.attempt}-{step}", partial(self.agreement.within_save, step)
             with self.watchdog.waiting():

@@ -18,9 +18,8 @@ from outlast.job.directions import Mode
 from outlast.job.eval_settings import Best, Export, ModelEval
 from outlast.job.identity import work_key
 from outlast.job.resolved import ModelSpec
-from outlast.models.configs import is_quantized
 from outlast.models.hardware import Device, eval_precision
-from outlast.models.kernels.paths import choose_path
+from outlast.models.kernels.paths import path_of
 from outlast.models.loading import load_model
 
 EVALS: dict[str, Callable[[Any, Inputs, str, Any], Prepared]] = {
@@ -61,9 +60,7 @@ class Evaluator:
                 if each.before_loading:
                     each.before_loading(precision, device)
             model = load(precision, device)
-            # The tuned kernels read weights directly, and would leave out a format's rounding of activations.
-            kernels = "plain" if is_quantized(model.config) else choose_path(model.config, self.model)[0]
-            scores |= {name: each.score(model, kernels) for name, each in evals.items()}
+            scores |= {name: each.score(model, path_of(model, self.model)) for name, each in evals.items()}
             del model
         return scores
 

@@ -14,7 +14,7 @@ import torch
 
 from outlast.models.families import family_of
 from outlast.models.forward import Forward
-from outlast.models.hardware import DTYPES
+from outlast.models.hardware import PRECISIONS
 from outlast.models.rows import Row
 
 # On a CPU, larger batches leave the cache and gain nothing.
@@ -88,7 +88,7 @@ def likelihoods(
 
 
 def precision_of(model: Any) -> str:
-    return next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
+    return PRECISIONS[model.dtype]
 
 
 def _sharing_reach(config: Any) -> float:
@@ -162,7 +162,7 @@ def _logits_at(model: Any, inputs: dict[str, torch.Tensor], places: torch.Tensor
 
     def narrow(_: Any, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
         narrowed.append(True)
-        return arguments[0].flatten(0, 1)[places][None]
+        return arguments[0].flatten(0, 1)[places.to(arguments[0].device)][None]
 
     with model.get_output_embeddings().register_forward_pre_hook(narrow):
         logits = model(**inputs, use_cache=False).logits

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from outlast.job.resolved import ModelSpec
 from outlast.models.adapters import import_bitsandbytes
 from outlast.models.configs import load_config
-from outlast.models.hardware import DTYPES, choose_precision
+from outlast.models.hardware import DTYPES, PRECISIONS, choose_precision
 from outlast.models.hub import model_folder, weight_files
 from outlast.models.loading import build_model, load_trained, trained_weights
 
@@ -114,8 +114,7 @@ def stream_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
     plain_adapters = all(len(parts.get(f"{name}.weight", ())) == 1 for name in layout.adapters)
     if not (separable and plain_adapters and all(map(at_hand, layout.tensors))):
         # Pickled weights, or a layout that transformers converts as it loads: only the whole model will do.
-        precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-        state = load_trained(spec, tokenizer, weights, precision, "cpu").state_dict()
+        state = load_trained(spec, tokenizer, weights, PRECISIONS.get(dtype, "fp32"), "cpu").state_dict()
         yield from layout.as_stored({name: state[name] for name in layout.tensors}).items()
         return
 

@@ -1,5 +1,6 @@
 """The `compute` section."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, model_validator
@@ -20,8 +21,11 @@ class Resources(Section):
     """What starts the ranks. `platform` is for torchrun and others that start one process for each rank."""
     ranks: PositiveInt | Literal["auto"] = "auto"
     """Training processes, over all nodes. `auto` takes every GPU, or one rank a node where there are none."""
-    parallelism: Literal["ddp", "fsdp"] = "ddp"
-    """`ddp` keeps the whole model on each rank; `fsdp` shards it."""
+    parallelism: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
+    """`ddp` keeps the whole model on each rank, `fsdp` shards it over all, and `hsdp` over each `shard_ranks` of them.
+    `auto` is `ddp` if the model fits, and else shards."""
+    shard_ranks: PositiveInt | None = None
+    """`hsdp`: the ranks that share one copy of the model. By default a node's."""
     nodes: PositiveInt = 1
     """Slurm and Ray: the machines to spread the ranks over. Left at 1, Ray uses as few as hold them."""
     gpus_per_node: NonNegativeInt | None = None
@@ -45,6 +49,10 @@ class Resources(Section):
     def _fills_nodes(self) -> Self:
         if self.ranks != "auto" and self.ranks < self.nodes:
             raise InputError(f"{self.ranks} ranks cannot fill compute.nodes, which is {self.nodes}", "compute.ranks")
+        if self.shard_ranks and self.ranks != "auto" and self.ranks % self.shard_ranks:
+            raise InputError(
+                f"{self.ranks} ranks do not divide into groups of {self.shard_ranks}", "compute.shard_ranks"
+            )
         return self
 
 
@@ -59,6 +67,11 @@ class Slurm(Resources):
     """Slurm: the length of one allocation. The run continues in the next."""
     sbatch: list[str] = []
     """Slurm: further arguments for `sbatch`, such as `--mem=200G`. They override what the other keys ask for."""
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        by_hand = any(re.match(r"-G|--gpus|--gres=(\S*,)?gpu|gpu:", argument) for argument in self.sbatch)
+        return bool(self.gpus_per_node) or (by_hand and self.launcher == "slurm")
 
     @model_validator(mode="after")
     def _has_gpus(self) -> Self:

@@ -23,4 +23,6 @@ def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
     # Whatever the hub's branch has moved to.
     if model["pretrained"] == job.model.pretrained and not re.fullmatch("[0-9a-f]{40}", job.model.revision or ""):
         job = job.changed(model={"revision": model["revision"]})
+    if job.compute.parallelism == "auto":
+        job = job.changed(compute={"parallelism": recorded["compute"]["parallelism"]})
     return job.changed(data={"rules": recorded["data"]["rules"]})

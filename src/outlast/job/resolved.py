@@ -15,6 +15,7 @@ class ModelSpec(Model):
     precision: Precision
     kernels: Literal["auto", "plain"]
     is_sharded: bool
+    """Whether the job says so. `auto` may shard it too."""
 
     def changed(self, **settings: Any) -> Self:
         return self.model_copy(update=settings)
@@ -54,7 +55,7 @@ class ModelJob(Job):
 
     @property
     def model_spec(self) -> ModelSpec:
-        train, is_sharded = self.train, self.compute.parallelism == "fsdp"
+        train, is_sharded = self.train, self.compute.parallelism in ("fsdp", "hsdp")
         run: dict[str, Any] = {"precision": train.precision, "kernels": train.kernels, "is_sharded": is_sharded}
         run |= {"seed": self.seed, "chat_template": self.data.chat_template}
         return ModelSpec.model_construct(**dict(self.model) | run)

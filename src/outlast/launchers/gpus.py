@@ -4,21 +4,29 @@ import os
 import shutil
 import subprocess
 from functools import cache
+from pathlib import Path
 
 from outlast.job.compute_settings import Resources
 
 
 @cache
-def _installed_gpus() -> int:
+def listing() -> str:
+    """What nvidia-smi says of the GPUs, or of why it cannot reach them."""
     if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+        return "nvidia-smi is not installed"
+    return subprocess.run(["nvidia-smi", "-L"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
 def gpu_count(compute: Resources) -> int:
-    """The GPUs that the job's processes will see on this machine, found without torch."""
+    """The GPUs that the job's processes will see on this machine."""
+    return _visible(compute, sum(line.startswith("GPU ") for line in listing().splitlines()))
+
+
+def has_gpus(compute: Resources) -> bool:
+    """Also where a broken driver keeps them from being counted."""
+    return bool(gpu_count(compute) or _visible(compute, Path("/dev/nvidia0").exists()))
+
+
+def _visible(compute: Resources, installed: int) -> int:
     visible = (os.environ | compute.env).get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return _installed_gpus()
-    return sum(name not in ("", "-1") for name in visible.split(",")) if _installed_gpus() else 0
+    return installed if visible is None or not installed else sum(name not in ("", "-1") for name in visible.split(","))

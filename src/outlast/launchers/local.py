@@ -3,7 +3,7 @@
 from outlast.errors import InputError
 from outlast.job.eval_settings import EvalCompute
 from outlast.launchers.children import Children, rank_variables
-from outlast.launchers.gpus import gpu_count
+from outlast.launchers.gpus import gpu_count, listing
 from outlast.launchers.interface import Launcher, Request, Site, Supervision
 
 _MOST_CPU_RANKS = 256
@@ -24,7 +24,9 @@ class LocalLauncher(Launcher):
             raise InputError("compute.nodes is more than this one machine. Set compute.launcher to slurm or ray.")
         if (compute.gpus_per_node or 0) > gpus or self._ranks > (gpus or _MOST_CPU_RANKS):
             asked = f"{compute.gpus_per_node} GPUs" if compute.gpus_per_node else f"{self._ranks} ranks"
-            raise InputError(f"compute asks for {asked}, and this machine has {gpus} GPUs. Ask for fewer.")
+            said = " ".join(listing().split())[:200]
+            cause = "" if "GPU 0" in said else f" ({said})"
+            raise InputError(f"compute asks for {asked}, and this machine has {gpus} GPUs{cause}. Ask for fewer.")
 
     def reserve_ranks(self) -> int:
         return self._ranks

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Lora
+from outlast.models.configs import is_quantized
 from outlast.text import did_you_mean, needs_extra
 
 FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -48,7 +50,20 @@ def name_in_adapter_file(name: str) -> str:
     return name.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector").replace(".default", "")
 
 
+def magnitudes(model: nn.Module) -> Iterator[tuple[Any, Any, int]]:
+    """Each of DoRA's, with the weight and the dimension over whose norms it begins."""
+    for layer in model.modules():
+        if vectors := getattr(layer, "lora_magnitude_vector", None):
+            base: Any = layer.base_layer
+            yield vectors["default"].weight, base.weight, int(isinstance(base, nn.Linear))
+
+
 def merged(adapted: PeftModel) -> PreTrainedModel:
+    """Over 4-bit weights, whose rounding would swallow them, the adapters stay in the model as layers."""
+    if is_quantized(adapted.config):
+        model = adapted.get_base_model()
+        del model.peft_config
+        return model
     ends = adapted.get_input_embeddings(), adapted.get_output_embeddings()
     if ends[0].weight is ends[1].weight and any(hasattr(end, "base_layer") for end in ends):
         # Merged into a shared matrix, the adapter of one end would change the other too.
@@ -66,11 +81,10 @@ def check_nf4(spec: ModelSpec) -> None:
         raise InputError("4-bit weights cannot be sharded. Use ddp, or remove model.quantize.", "model.quantize")
 
 
-def nf4_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
     """What makes `from_pretrained` quantize each linear layer but the output as it reads it."""
     import_bitsandbytes()
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return {"quantization_config": config, "device_map": {"": device}}
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 def keep_trainable(quantized: PreTrainedModel) -> None:

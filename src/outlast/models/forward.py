@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from outlast.models.kernels import cuda
 from outlast.models.kernels.fused import FusedModel
 from outlast.models.kernels.losses import chunk_size
 from outlast.models.kernels.packing import Pack, attention_within_rows, to_device
-from outlast.models.kernels.paths import why_not_fused
+from outlast.models.kernels.paths import why_not_fused, why_padding_matters
 from outlast.models.rows import Row
 
 
@@ -39,10 +40,14 @@ class Forward:
             else:
                 self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
         self._chunk_losses: Callable[[Forward, Tensor, Tensor], Tensor] = _chunk_losses
-        if self._device.type == "cuda" and not self._is_plain:
-            has_liger = cuda.use_liger(self._model)
-            if cuda.should_compile(self._model):
-                self.compile(layers=not has_liger)
+        is_tuned = self._device.type == "cuda" and not self._is_plain
+        self.gpu_kernels, self.warnings = (
+            cuda.working_kernels(self._model, self._dtype, self._device) if is_tuned else ([], [])
+        )
+        if cuda.LIGER in self.gpu_kernels:
+            cuda.use_liger(self._model)
+        if cuda.COMPILER in self.gpu_kernels:
+            self.compile(layers=cuda.LIGER not in self.gpu_kernels)
         if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
             again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
@@ -78,7 +83,7 @@ class Forward:
             return self._plain(rows)[0]
         if self._fused:
             return self._fused.states(rows)
-        pack = Pack.of(rows, self._device)
+        pack = Pack.of(rows, self._device, cuda.FLASH in self.gpu_kernels)
         with self._autocast(), attention_within_rows(self._config):
             inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None], "pack": pack}
             output = self._model.base_model(**inputs, use_cache=False)
@@ -98,7 +103,8 @@ class Forward:
             self._fused.weights_changed()
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+        is_mixed = self._dtype != torch.float32
+        return torch.autocast(self._device.type, self._dtype if is_mixed else None, enabled=is_mixed)
 
     def _rope_would_differ(self, rows: Sequence[Row]) -> bool:
         """LongRoPE takes its frequencies from the longest row of a call, which would change them for the short ones."""
@@ -113,8 +119,13 @@ class Forward:
         for index, row in enumerate(rows):
             length = len(row.tokens)
             tokens[index, :length], real[index, :length], learned[index, :length] = row.tokens, 1, row.learned
-        inputs = {"input_ids": to_device(tokens, self._device), "attention_mask": to_device(real, self._device)}
-        with self._autocast():
+        inputs = {"input_ids": to_device(tokens, self._device)}
+        # transformers would wait for a GPU to look at the mask. Padding comes last, so a causal model needs none.
+        if self._device.type == "cpu" or why_padding_matters(self._config):
+            inputs["attention_mask"] = to_device(real, self._device)
+        # Given no mask, it would wait to see whether the positions, which it made itself, are of packed rows.
+        unpacked = patch("transformers.masking_utils.find_packed_sequence_indices", lambda *_: None, create=True)
+        with self._autocast(), unpacked:
             output = self._model(**inputs, use_cache=False)
         predicting = to_device(np.flatnonzero(learned) - 1, self._device)
         return output.logits.flatten(0, 1).index_select(0, predicting), output

@@ -3,7 +3,6 @@
 import platform
 import time
 from pathlib import Path
-from typing import Literal
 
 import psutil
 import torch
@@ -11,12 +10,17 @@ import torch
 from outlast.cache import cache_folder, digest, replace_file
 
 Device = torch.device | str
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+USABLE_SHARE = 0.85
+"""Of free memory. The rest is for fragmentation, and for what estimates miss."""
 
 
-def choose_precision(setting: str, device: Device) -> Literal["bf16", "fp32"]:
+def choose_precision(setting: str, device: Device) -> str:
     """`auto` is bf16 only where the hardware multiplies in it: emulated, it is many times slower than fp32."""
-    return "bf16" if setting == "bf16" or (setting == "auto" and _has_bf16(device)) else "fp32"
+    if setting != "auto":
+        return setting
+    return "bf16" if _has_bf16(device) else "fp16" if torch.device(device).type == "cuda" else "fp32"
 
 
 def eval_precision(setting: str, trained: str, device: Device) -> str:
@@ -37,7 +41,10 @@ def _has_bf16(device: Device) -> bool:
 def available_memory(device: Device) -> int:
     """Bytes that this process could still take, within the limit of its container or Slurm job."""
     if torch.device(device).type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = torch.cuda.get_per_process_memory_fraction(torch.device(device).index) * total
+        # What torch's allocator has cached is ours to use again.
+        return int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(device)
     return min([psutil.virtual_memory().available, *room_in_control_groups(Path("/"))])
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+from accelerate import dispatch_model, init_empty_weights
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from outlast.models import adapters
 from outlast.models.configs import BAD_VALUES, first_line, is_quantized, load_config
 from outlast.models.hardware import DTYPES, Device
 from outlast.models.hub import model_folder
+from outlast.models.placement import Placement, place
+from outlast.runs import scratch
 
 ADAPTER_CONFIG = "adapter_config.json"
 Weights = Mapping[str, Tensor] | None
@@ -34,9 +36,15 @@ def build_model(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: 
     device, config = torch.device(device), load_config(spec, tokenizer)
     dtype = DTYPES[precision] if spec.lora else torch.float32
     torch.manual_seed(spec.seed)
-    model = empty_model(spec, config, dtype) if device.type == "meta" else _starting(spec, config, dtype, device)
+    is_empty = device.type == "meta"
+    return trainable(
+        spec, empty_model(spec, config, dtype) if is_empty else starting_model(spec, config, dtype, {"": device})
+    )
+
+
+def trainable(spec: ModelSpec, model: Any) -> nn.Module:
     if spec.lora:
-        torch.manual_seed(spec.seed)
+        torch.default_generator.manual_seed(spec.seed)
         model = adapters.add_adapters(model, spec.lora)
     for weight in trained_weights(model).values():
         weight.data = weight.data.float()
@@ -50,21 +58,25 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def load_trained(
-    spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str, device: Device, merge: bool = True
+    spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str, device: Device | Placement, merge: bool = True
 ) -> nn.Module:
     """A stock model in eval mode with a checkpoint's `weights`, or the starting model. Generators are left alone.
 
-    Under `model.quantize` the frozen weights have the values that training saw, but are no longer held in 4 bits.
+    Under `model.quantize` the frozen weights have the values that training saw. Only a placement keeps them in 4 bits,
+    and the adapters then stay apart.
     """
-    device, dtype = torch.device(device), DTYPES[precision]
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
-        torch.manual_seed(spec.seed)
-        model = _starting(spec, load_config(spec, tokenizer), dtype, device)
-        if spec.quantize:
+    placement = device if isinstance(device, Placement) else Placement({"": torch.device(device)})
+    config, dtype = load_config(spec, tokenizer), DTYPES[precision]
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(spec.seed)
+        if weights is not None and not spec.pretrained and "cpu" not in map(str, placement.device_map.values()):
+            return _assembled(empty_model(spec, config, dtype), weights, placement).eval()
+        model = starting_model(spec, config, dtype, placement.device_map)
+        if spec.quantize and not placement.in_4_bits:
             model = model.dequantize(dtype)
         lora = spec.lora if weights is not None or not merge else None
         if lora:
-            torch.manual_seed(spec.seed)
+            torch.default_generator.manual_seed(spec.seed)
             model = adapters.add_adapters(model, lora)
         if weights is not None:
             for name, weight in trained_weights(model).items():
@@ -72,13 +84,28 @@ def load_trained(
         return (adapters.merged(model) if lora and merge else model).eval()
 
 
+def _assembled(empty: Any, weights: Mapping[str, Tensor], placement: Placement) -> nn.Module:
+    """A model that was trained from scratch, one weight at a time, so that main memory never holds it."""
+    for name, blank in trained_weights(empty).items():
+        device = next(at for unit, at in placement.device_map.items() if f"{name}.".startswith(unit and f"{unit}."))
+        module, _, key = name.rpartition(".")
+        setattr(empty.get_submodule(module), key, nn.Parameter(weights[name].to(device, blank.dtype)))
+    empty.tie_weights()
+    return dispatch_model(empty, placement.device_map)
+
+
 def load_model(spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str, device: Device) -> Any:
-    """`load_trained`, also for a model that is stored quantized."""
-    if not is_quantized(load_config(spec, tokenizer)):
-        return load_trained(spec, tokenizer, weights, precision, device)
+    """`load_trained` where it fits, also for a model that is stored quantized."""
+    config, device = load_config(spec, tokenizer), torch.device(device)
+    with torch.random.fork_rng(devices=[]):
+        empty = empty_model(spec, config, DTYPES[precision])
+    is_as_stored = bool(spec.pretrained) and weights is None and not spec.quantize
+    placement = place(empty, device, may_quantize=bool(spec.quantize), may_offload=is_as_stored)
+    if not is_quantized(config):
+        return load_trained(spec, tokenizer, weights, precision, placement)
     # compressed-tensors draws four progress bars that have no switch, and unpacks its weights in the first pass.
     with redirect_stderr(io.StringIO()), torch.no_grad():
-        model = load_trained(spec, tokenizer, weights, precision, device)
+        model = load_trained(spec, tokenizer, weights, precision, placement)
         model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device))
     return model
 
@@ -88,7 +115,7 @@ def load_folder(spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, d
     model = load_model(whole_model_of(spec, folder), tokenizer, None, precision, device)
     if (folder / ADAPTER_CONFIG).is_file():
         with adapters.bitsandbytes_only_if_quantized(model):
-            model = adapters.merged(PeftModel.from_pretrained(model, folder)).eval()
+            model = adapters.merged(PeftModel.from_pretrained(model, folder, torch_device="cpu")).eval()
     return model
 
 
@@ -104,12 +131,12 @@ def whole_model_of(spec: ModelSpec, folder: Path) -> ModelSpec:
 
 def empty_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     with init_empty_weights(include_buffers=False):
-        model = _from_config(spec, config, dtype)
+        model = from_config(spec, config, dtype)
     model.tie_weights()
     return model
 
 
-def _from_config(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def from_config(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     try:
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
     except BAD_VALUES as error:
@@ -119,15 +146,15 @@ def _from_config(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) 
         raise InputError(f"{key} makes no {config.model_type} model: {first_line(error)}.", key) from error
 
 
-def _starting(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    name, key = spec.pretrained, "model.pretrained"
+def starting_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype, device_map: dict[str, Any]) -> Any:
+    name, key, is_on_cpu = spec.pretrained, "model.pretrained", {*map(str, device_map.values())} == {"cpu"}
     if not name:
         # Drawn in fp32 on the CPU, so that a seed gives the same model everywhere. Buffers keep their precision.
-        model = _from_config(spec, config, torch.float32)
+        model = from_config(spec, config, torch.float32)
         for weight in model.parameters():
             weight.data = weight.data.to(dtype)
         model.config.dtype = dtype
-        return model.to(device)
+        return model if is_on_cpu else dispatch_model(model, device_map)
     folder, _ = model_folder(name, spec.revision, weights=True, key=key)
     logging.disable_progress_bar()
     try:
@@ -138,7 +165,12 @@ def _starting(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype, dev
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **(adapters.nf4_options(dtype, device) if spec.quantize else {}),
+            device_map=None if is_on_cpu and not spec.quantize else device_map,
+            # Only for offloaded weights that cannot be read again from their files as they are.
+            offload_folder=scratch.folder() if "disk" in device_map.values() else None,
+            # Else it fetches kernels for the device from the hub, when it can reach it.
+            use_kernels=False,
+            **({"quantization_config": adapters.nf4_config(dtype)} if spec.quantize else {}),
         )
     except SafetensorError as error:
         cause = f"{name}: its weights cannot be read ({error})"
@@ -149,4 +181,4 @@ def _starting(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype, dev
     if spec.quantize:
         adapters.keep_trainable(model)
     model.name_or_path = model.config.name_or_path = name
-    return model.to(device)
+    return model

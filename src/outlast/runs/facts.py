@@ -16,6 +16,9 @@ class Facts(Message):
     step_seconds: float | None = None
     tuned_for: str | None = None
     evals_fit: bool | None = None
+    takes_turns: bool = False
+    """Memory has run out with an eval beside the ranks, whatever was expected."""
+    expected_memory: int = 0
     matrix_rate: float | None = None
     """The peak FLOP/s of one rank, of which MFU is a share."""
     precision: str | None = None
@@ -25,12 +28,13 @@ class Facts(Message):
 
 # While these stay as they are, a resumed run repeats the bits of an undisturbed one.
 EXACTNESS = (
-    *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels"),
+    *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels", "gpu_kernels"),
+    *("parallelism", "shard_ranks", "mixed_precision", "reduces_once"),
     *("threads", "ranks", "processor", "packages"),
 )
 _ONLY_SHOWN = (
     *("model_type", "model_revision", "parameters", "trained_parameters", "examples", "epoch_examples", "tokens"),
-    *("expected_memory", "hardware", "peak_memory", "phases", "warning"),
+    *("pinned_memory", "hardware", "peak_memory", "phases", "warning"),
 )
 # By `evals_fit` a loop may speak to the supervisor.
 OURS = {*(each.name for each in fields(Facts)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}

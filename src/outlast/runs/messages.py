@@ -41,6 +41,8 @@ class Task(Message):
     after_out_of_memory: bool = False
     beside_ranks: bool = False
     """For a try: training is under way, so take one core."""
+    ranks_memory: int | None = None
+    """For a try: the bytes of its GPU that it must leave to a rank. None when no rank will run, on any GPU."""
     scoring: Scoring | None = None
 
 

@@ -6,7 +6,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -21,6 +22,7 @@ M = TypeVar("M", bound=Message)
 log = logging.getLogger("outlast")
 _HOPELESS = (errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR)
 READER_PATIENCE_SECONDS = 5.0
+_AT_ONCE = 32
 
 
 class Backend(Protocol):
@@ -120,6 +122,13 @@ class Store:
         """Remove a file or a whole folder, if it is there."""
         assert path.strip("/"), "the run folder itself is never deleted"
         self._retry(path, lambda: self._backend.delete(path))
+
+    def each(self, operation: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """For many small operations, which would spend their time waiting one after another."""
+        if len(items := list(items)) < 4:
+            return list(map(operation, items))
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            return list(pool.map(operation, items))
 
     def remove_partial_files(self, folder: str = "") -> None:
         """Remove what killed writes have left under `folder`. A live write that loses its file starts again."""

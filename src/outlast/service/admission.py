@@ -87,9 +87,11 @@ def checked_job(tree: Json, rules: Rules) -> tuple[Job, Json]:
 def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
     """The same for the same user, settings and content, however the settings were spelt."""
     settings = Job.model_validate(stored).model_dump(mode="json", exclude_defaults=True)
-    # `min` was once the default, and those runs keep their ids.
+    # `min` and `ddp` were once defaults, and those runs keep their ids.
     if (best := settings.get("best", {})).get("mode") == "min" and usual_mode(best["metric"]) == "min":
         del best["mode"]
+    if settings.get("compute", {}).get("parallelism") == "ddp":
+        del settings["compute"]["parallelism"]
     return "r-" + hashlib.sha256(json.dumps([user_id, settings, files], sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -15,7 +15,10 @@ SETTLE_SECONDS = 1.5
 
 LEFT_EARLY = Ending(Cause.ERROR, "exited with status 0 before its work was done")
 ABANDONED = Ending(Cause.LOST, "its supervisor went away")
+# NCCL's watchdog aborts every rank that outlives a peer.
+_ABORTED = Ending(Cause.ERROR, f"died of signal {signal.SIGABRT} ({signal.strsignal(signal.SIGABRT)})")
 _BY_STATUS = {
+    -signal.SIGABRT: _ABORTED,
     0: LEFT_EARLY,
     **dict.fromkeys((messages.STOPPED, *(-number for number in _NOTICES)), Ending(Cause.SIGNAL)),
     -signal.SIGKILL: Ending(Cause.KILLED, "killed (SIGKILL)"),
@@ -39,14 +42,17 @@ def of_status(status: int, oom_killed: bool = False) -> Ending:
 def of_attempt(ranks: int, ended: dict[int, Ending], since_first_seconds: float) -> Ending | None:
     """None while it is too early to say. `since_first_seconds` counts from the first rank that did not complete."""
 
-    def order(rank: int) -> tuple[int, float]:
+    def order(rank: int) -> tuple[float, float]:
         cause = ended[rank].cause
-        # Of equal causes the earliest; but a rank that names a missing one knows more than its watchdog.
+        # Of equal causes the earliest, and else the first that was seen to end. But a rank that names a missing one
+        # knows more than its watchdog.
         time = ended[rank].time or (math.inf if cause is Cause.HUNG else 0)
+        if ended[rank] is _ABORTED:
+            return _PRECEDENCE.index(Cause.PEER) - 0.5, time
         return _PRECEDENCE.index(_OWN if cause in _OWN else cause), time
 
     if not ended:
         return None
     first = ended[rank := min(ended, key=order)]
-    is_early = first.cause in _MAY_BE_AN_ECHO and since_first_seconds < SETTLE_SECONDS
+    is_early = (first.cause in _MAY_BE_AN_ECHO or first is _ABORTED) and since_first_seconds < SETTLE_SECONDS
     return None if len(ended) < ranks and (first.cause is Cause.COMPLETED or is_early) else replace(first, rank=rank)

@@ -181,13 +181,22 @@ class Supervisor:
     def _start_try(self, entry: TryStarted) -> None:
         work, state = entry.work, self._state
         scoring = Scoring(work.name, work.step, state.keys, state.scores(work.step)) if work.kind == "export" else None
-        self._write_task(entry.path, beside_ranks=bool(state.attempt), scoring=scoring)
         compute = self._job.evals[work.name].compute if work.kind == "eval" else None
+        ranks_memory = self._ranks_memory(has_own_gpu=bool(compute and compute.gpus))
+        self._write_task(entry.path, beside_ranks=bool(state.attempt), ranks_memory=ranks_memory, scoring=scoring)
         timeout = (self._job.evals if work.kind == "eval" else self._job.exports)[work.name].timeout
         label = f"{self._job.name}-{work.name}-step{work.step}"
         start = partial(self._launcher.start_worker, entry.path, label=label, compute=compute)
         stages = ["eval"] if work.kind == "eval" else ["export", "score"]
         self._tries[entry.number] = TryWatch(self._store, entry.path, stages, start, timeout.amount, self._clock)
+
+    def _ranks_memory(self, has_own_gpu: bool) -> int | None:
+        state, is_spare = self._state, self._launcher.has_spare_device
+        will_train = not (is_training_over(state, self._job) or policy.takes_turns(state, Seen(spare_device=is_spare)))
+        if not (state.attempt or will_train):
+            return None
+        peak = self._attempt.progress.peak_memory if self._attempt else 0
+        return 0 if is_spare or has_own_gpu or not self._job.model else max(state.known.expected_memory, peak)
 
     def _write_task(self, path: str, **fields: Any) -> None:
         state = self._state

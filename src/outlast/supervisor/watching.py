@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from outlast.job.compute_settings import Resources
 from outlast.launchers.clock import AwakeClock
@@ -58,16 +59,19 @@ class AttemptWatch:
 
     def committed(self, step: int) -> None:
         """The manifest now stands for the step's receipts."""
-        for rank in range(self._attempt.ranks):
-            self._store.delete(layout.receipt(self._attempt.number, step, rank))
+        self._store.each(self._store.delete, self._receipts(step))
+
+    def _receipts(self, step: int) -> list[str]:
+        return [layout.receipt(self._attempt.number, step, rank) for rank in range(self._attempt.ranks)]
 
     def _note_exits(self) -> None:
         statuses = self.group.poll() if self.group else dict.fromkeys(range(self._attempt.ranks), LOST)
         if statuses.keys() <= self._ended.keys():
             return
         # A rank says why it fails before it exits, so this finds the first error even if we hear of its exit second.
-        for rank in set(range(self._attempt.ranks)) - set(self._ended):
-            said = _own_word(self._store, self._path, f"rank-{rank}", statuses.get(rank))
+        ranks = sorted(set(range(self._attempt.ranks)) - set(self._ended))
+        words = self._store.each(lambda n: _own_word(self._store, self._path, f"rank-{n}", statuses.get(n)), ranks)
+        for rank, said in zip(ranks, words, strict=True):
             if said and (rank in statuses or not said.cause.is_orderly):
                 self._ended[rank] = said
                 self._note_progress(said.progress if rank == 0 else None)
@@ -109,7 +113,7 @@ class AttemptWatch:
             self._partial_since, self._files_seen = self._clock.seconds, files
         if self._late_ranks:
             return None
-        found = [read_receipt(self._store, layout.receipt(number, first, rank)) for rank in sorted(everyone)]
+        found = self._store.each(partial(read_receipt, self._store), self._receipts(first))
         self._late_ranks = [rank for rank, receipt in enumerate(found) if not receipt]
         if self._late_ranks:
             return None

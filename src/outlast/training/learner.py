@@ -31,8 +31,11 @@ class Learner:
     def step(self, number: int, batch: Batch, optimizer: Optimizer, lr: float) -> Values:
         """Train on `batch`. The metrics stay on the device."""
         self._seed_dropout(number)
-        gradients, metrics = self.gradients(batch)
+        scale = optimizer.loss_scale.scale.clone() if optimizer.loss_scale else None
+        gradients, metrics = self.gradients(batch, scale)
         squares = self.layout.over_shards(squared_norms(gradients))
+        if scale is not None:
+            squares, metrics["loss_scale"] = squares / scale.square(), scale
         metrics["grad_norm"] = squares.sum().sqrt()
         optimizer.step(gradients, metrics["grad_norm"], metrics["loss"], lr)
         self.forward.weights_changed()
@@ -40,8 +43,8 @@ class Learner:
             metrics |= layer_norms(self.layout.weights, squares)
         return metrics | {"skipped": optimizer.skipped.clone()}
 
-    def gradients(self, batch: Batch) -> tuple[list[Tensor], Values]:
-        """The gradients of the batch's mean loss, and the means of the objective's metrics."""
+    def gradients(self, batch: Batch, scale: Tensor | None = None) -> tuple[list[Tensor], Values]:
+        """The gradients of the batch's mean loss, times `scale`; and the means of the objective's metrics."""
         names = self.objective.metrics
         weight = max(sum(map(self.objective.weight, batch.examples)), 1)
         means = torch.zeros(len(names), device=self.device)
@@ -49,7 +52,7 @@ class Learner:
         share = self.share(batch)
         for count, part in enumerate(share, 1):
             shares = self.layout.call(partial(self._sums, part)) * (part.counts / weight)
-            self.layout.backward(shares[0], last=count == len(share))
+            self.layout.backward(shares[0] if scale is None else shares[0] * scale, last=count == len(share))
             means += shares.detach()
         # The gradients first: some of their sums may have begun, and all ranks must keep one order.
         gradients = self.layout.gradients()

@@ -31,21 +31,25 @@ def _train(ctx: Context, job: TrainingJob) -> None:
         progress, course, warnings = starting_point(ctx, job, data)
         data.order, saved_course = course.mix.order, course.saved()
     with ctx.phase(LOAD_MODEL):
-        learner = make_learner(ctx, job, tokenizer, data)
+        learner = make_learner(ctx, job, tokenizer, data, warnings)
     schedule = settle_schedule(ctx, job.train, learner, data, progress, course.start)
-    optimizer = Optimizer(learner.layout.weights, job.train, ctx.device)
+    optimizer = Optimizer(learner.layout.weights, job.train, ctx.device, learner.tuning.precision)
 
     state: dict[str, Any] = {"model": learner.layout.weights, "optimizer": optimizer.state}
     to_come = range(progress.position, progress.position + schedule.examples - progress.examples)
     state |= learner.objective.state(ctx, learner, data, to_come)
+    if optimizer.loss_scale:
+        state["loss_scale"] = optimizer.loss_scale.state
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
-            keys = ("model", "optimizer") if ctx.checkpoint.branched else state
-            ctx.checkpoint.load({key: state[key] for key in keys})
+            keys = state.keys() & ({"model", "optimizer", "loss_scale"} if ctx.checkpoint.branched else state.keys())
+            # It has none if it was trained in another precision.
+            keys -= {"loss_scale"} - ctx.checkpoint.metrics.keys()
+            ctx.checkpoint.load({key: state[key] for key in state if key in keys})
             learner.forward.weights_changed()
 
     patience = min(MAX_SKIPPED_IN_A_ROW, schedule.steps // 2 + 1)
-    report_warnings(ctx, learner, warnings)
+    report_warnings(ctx, warnings)
     repairs.waiting = ctx.waiting
     ctx.start(schedule.steps)
     for step in range(progress.step + 1, schedule.steps + 1):
@@ -59,13 +63,15 @@ def _train(ctx: Context, job: TrainingJob) -> None:
         due = ctx.checkpoint_due(step, last=last, examples=progress.examples, tokens=progress.tokens, epochs=epochs)
         if (last or step % patience == 0) and optimizer.is_stuck(patience, wait=last):
             raise OutlastError(_diverged(step, int(optimizer.skipped_in_a_row)))
+        if last and int(optimizer.skipped) == step:
+            raise OutlastError(_diverged(step, step))
         if due:
             state["progress"] = asdict(progress) | {"course": saved_course}
         counts = {"lr": lr, "tokens": progress.tokens, "epoch": epochs}
         ctx.report(step, metrics | counts, checkpoint=state if due else None)
         if due:
             data.check_cache()
-            report_warnings(ctx, learner, warnings)
+            report_warnings(ctx, warnings)
 
 
 def _diverged(step: int, skipped: int) -> str:

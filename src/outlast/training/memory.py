@@ -1,27 +1,48 @@
 """How much memory training takes."""
 
+from typing import Any
+
 from outlast.job.resolved import ModelSpec
 from outlast.models.hardware import DTYPES
 from outlast.models.kernels.losses import chunk_size
+from outlast.models.placement import NF4_BYTES, blocks_of
 from outlast.models.sizes import ModelSizes
 
 # Python with torch and transformers, or on CUDA the context and the libraries' workspaces.
 PROCESS_BYTES = 600 * 2**20
 
 
-def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, moments: int, ranks: int, staged_here: bool) -> int:
-    """Weights, gradients, optimizer state, and the copy that a checkpoint is written from."""
-    size = DTYPES[precision].itemsize
-    saved = 4 * (1 + moments)
-    total = sizes.trained_parameters * (saved + 4 + (saved if staged_here else 0) + (2 if precision == "bf16" else 0))
-    if spec.lora:
-        in_layers = sizes.parameters - sizes.embedding_parameters
-        # nf4 keeps an fp32 scale for each 64 weights.
-        total += sizes.embedding_parameters * size + int(in_layers * (0.5 + 4 / 64 if spec.quantize else size))
-    if spec.is_sharded:
-        whole = sizes.embedding_parameters + 2 * (sizes.parameters - sizes.embedding_parameters) // sizes.layers
-        total = total // ranks + 8 * whole
-    return total
+def saved_bytes(sizes: ModelSizes, moments: int) -> int:
+    """Of a checkpoint, and so of the buffers in main memory that it is written from."""
+    return sizes.trained_parameters * 4 * (1 + moments)
+
+
+def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, moments: int) -> int:
+    """Weights, gradients and optimizer state, before any sharding."""
+    size, in_layers = DTYPES[precision].itemsize, sizes.parameters - sizes.embedding_parameters
+    frozen = sizes.embedding_parameters * size + in_layers * (NF4_BYTES if spec.quantize else size) if spec.lora else 0
+    return saved_bytes(sizes, moments) + 4 * sizes.trained_parameters + int(frozen)
+
+
+def whole_bytes(sizes: ModelSizes, precision: str, activations: int) -> int:
+    """The peak of a step beyond the state, without sharding: activations, and trained weights in 16 bits."""
+    return activations + (0 if precision == "fp32" else 2 * sizes.trained_parameters)
+
+
+def sharded_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, activations: int, unmade: int) -> int:
+    """The same with sharding. `unmade` is the shards of gradients that appear only as the activations go."""
+    size, ends = DTYPES[precision].itemsize, sizes.embedding_parameters
+    # A whole gradient is made in the precision of the matmuls, and copied to fp32 to be summed.
+    gradient = 0 if spec.lora else size + 4
+    # Throughout the backward pass: both ends with the output layer's gradient, this layer with its own, and the next.
+    whole = ends * size * (1 if spec.lora else 1.5) + (sizes.parameters - ends) / sizes.layers * (2 * size + gradient)
+    return int(max(whole + max(activations - unmade, 0), ends * gradient))
+
+
+def gathered_bytes(frozen: Any) -> int:
+    """What a rank holds whole of a sharded model that is not trained: its embeddings, and two layers."""
+    layers = [sum(weight.nbytes for weight in block.parameters()) for block in blocks_of(frozen)]
+    return sum(weight.nbytes for weight in frozen.parameters()) - sum(layers) + 2 * max(layers, default=0)
 
 
 def activation_bytes(
@@ -34,8 +55,12 @@ def activation_bytes(
         layer = tokens * 1.4 * size * sizes.layer_outputs
     else:
         scores = 12 * sizes.heads_with_scores * longest_row
-        layer = tokens * (3 * size * sizes.layer_outputs + 24 * sizes.width + scores)
+        # On a CPU, attention keeps fp32 copies. Sharded, the residual stream has the precision of the matmuls.
+        stream = 6 * (size if on_gpu and spec.is_sharded else 4) * sizes.width
+        layer = tokens * ((2 if on_gpu else 3) * size * sizes.layer_outputs + stream + scores)
     kept = tokens * 4 * sizes.width if checkpointing else layer
     predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu)
     per_logit = size if sizes.kernels == "fused" else 14
-    return int(sizes.layers * kept + 2 * layer + per_logit * predicted * sizes.vocab_size)
+    passing = 2 * layer, per_logit * predicted * sizes.vocab_size
+    # malloc seldom has the one's memory at hand for the other.
+    return int(sizes.layers * kept + (max(passing) if on_gpu else sum(passing)))

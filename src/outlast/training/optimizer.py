@@ -41,11 +41,27 @@ OPTIMIZERS = {
 }
 
 
+class LossScale:
+    """fp16 would round small gradients to zero, so the loss is multiplied by as much as does not overflow."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.scale = torch.full((), 2.0**16, device=device)
+        self.state = {"scale": self.scale, "good_steps": torch.zeros((), dtype=torch.int32, device=device)}
+
+    def update(self, overflowed: Tensor) -> None:
+        """Halves it after an overflow, down to 1, and doubles it after 2,000 steps without one."""
+        torch._amp_update_scale_(self.scale, self.state["good_steps"], overflowed.float(), 2.0, 0.5, 2000)
+        self.scale.clamp_(min=1)
+
+
 class Optimizer:
     """State is keyed by the weights' names and shaped like them, so any layout of ranks can load it."""
 
-    def __init__(self, weights: Mapping[str, Tensor], train: Train, device: torch.device) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], train: Train, device: torch.device, precision: str = "fp32"
+    ) -> None:
         self.weights, self.train = weights, train
+        self.loss_scale = LossScale(device) if precision == "fp16" else None
         moments = OPTIMIZERS[train.optimizer].moments(train)
         self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in moments}
         # The fused kernel wants a count of updates for each weight.
@@ -72,10 +88,18 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], norm: Tensor, loss: Tensor, lr: float) -> None:
-        """Apply this rank's `gradients`, in the order of the weights. `norm` and `loss` are over all ranks."""
+        """Apply this rank's `gradients`, in the order of the weights. `norm` and `loss` are over all ranks.
+
+        Only the gradients carry the loss scale.
+        """
         train = self.train
-        skip = ~(norm + loss).isfinite()
+        skip = is_fault = ~(norm + loss).isfinite()
         scale = (norm / train.clip_norm).clamp(min=1) if train.clip_norm else None
+        if self.loss_scale:
+            # Finding the scale takes some overflows, which are no sign of divergence.
+            is_fault = skip & (~loss.isfinite() | (self.loss_scale.scale <= 1))
+            scale = self.loss_scale.scale * (1 if scale is None else scale)
+            self.loss_scale.update(skip)
         shared = {"lr": lr, "fused": True, "maximize": False, "found_inf": skip.float(), "grad_scale": scale}
         weights = [local(weight) for weight in self.weights.values()]
         moments = [[local(moment) for moment in kind.values()] for kind in self.moments.values()]
@@ -86,7 +110,7 @@ class Optimizer:
                 shared["weight_decay"] = train.weight_decay if decays else 0.0
                 OPTIMIZERS[train.optimizer].update(train, *map(list, zip(*rows, strict=True)), **shared)
         self.skipped += skip
-        self.skipped_in_a_row.add_(1).mul_(skip)
+        self.skipped_in_a_row.add_(1).mul_(is_fault)
 
 
 def squared_norms(gradients: list[Tensor]) -> Tensor:

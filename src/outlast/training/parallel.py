@@ -1,23 +1,28 @@
-"""Sharing one step among ranks: the whole model on each (DDP), or a shard of it (FSDP2).
+"""Sharing one step among ranks: the whole model on each (DDP), or a shard of it (FSDP2, and HSDP with replicas).
 
 Every rank knows the whole step's examples, so each can weight its own without a collective. Gradients are summed.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.batches import Batch
 from outlast.job.resolved import ModelSpec
+from outlast.models.adapters import magnitudes
+from outlast.models.hardware import DTYPES
 from outlast.models.loading import build_model, trained_weights
+from outlast.models.placement import blocks_of
+from outlast.models.slices import sliced_model
 
 # A small model still gets four, so that summing overlaps its backward pass.
 BUCKET_ELEMENTS = 2**23
@@ -103,29 +108,58 @@ class _Root(nn.Module):
         return measure()
 
 
-class Sharded:
-    """A shard of every weight on each rank, with FSDP2. Only rank 0 ever holds the whole model, in main memory."""
+@dataclass(frozen=True)
+class Sharding:
+    group_ranks: int
+    """How many neighbouring ranks share one copy of the model."""
+    mixed_precision: bool
+    """Weights are gathered in the precision of the matmuls. Gradients are always summed in fp32."""
+    reduces_once: bool
+    """Whole gradients are held through a step's micro-batches, and summed over ranks after the last."""
 
-    def __init__(self, build: Callable[[torch.device], nn.Module], rank: int, ranks: int, device: torch.device) -> None:
-        self.model, self.rank, self.ranks = build(torch.device("meta")), rank, ranks
+
+class Sharded:
+    """A shard of every weight on each rank, with FSDP2. No rank ever holds the whole model."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Any,
+        precision: str,
+        mesh: DeviceMesh,
+        sharding: Sharding,
+        draws: bool,
+        learns: bool = True,
+    ) -> None:
+        self.rank, self.ranks, self._mesh, self._sharding = dist.get_rank(), mesh.size(), mesh, sharding
+        dtype = torch.float32 if learns and not spec.lora else DTYPES[precision]
+        self.model, slices = sliced_model(spec, tokenizer, dtype, self._cut, draws)
+        if not learns:
+            self.model.requires_grad_(False).eval()
+        gathered = DTYPES[precision] if sharding.mixed_precision and learns else None
+        policy = MixedPrecisionPolicy(gathered, gathered and torch.float32, cast_forward_inputs=False)
         self._root: Any = _Root(self.model)
-        mesh = init_device_mesh(device.type, (ranks,))
-        for block in _blocks(self.model):
-            fully_shard(block, mesh=mesh)
-        fully_shard(self._root, mesh=mesh)
-        self._root.to_empty(device=device)
-        whole = _tensors(build(torch.device("cpu"))) if rank == 0 else {}
+        for module in (*blocks_of(self.model), self._root):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        buffers = dict(self.model.named_buffers())
+        self._root.to_empty(device=mesh.device_type)
         with torch.no_grad():
-            for name, tensor in _tensors(self.model).items():
-                source = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                if rank == 0:
-                    source.copy_(whole.pop(name))
-                if isinstance(tensor, DTensor):
-                    local(tensor).copy_(local(distribute_tensor(source, mesh, tensor.placements)))
-                else:
-                    dist.broadcast(source, 0)
-                    tensor.copy_(source)
+            for name, buffer in self.model.named_buffers():
+                buffer.copy_(buffers[name])
+            for name, weight in self.model.named_parameters():
+                local(weight).copy_(slices.pop(name) if name in slices else torch.zeros(()))
+            for magnitude, weight, dim in magnitudes(self.model):
+                local(magnitude).copy_(self._cut(torch.linalg.norm(weight.full_tensor(), dim=dim)))
         self.weights = trained_weights(self.model)
+
+    def _cut(self, whole: Tensor) -> Tensor:
+        rows = -(-len(whole) // self._sharding.group_ranks)
+        start = self.rank % self._sharding.group_ranks * rows
+        return whole[start : start + rows]
+
+    def beside(self, spec: ModelSpec, tokenizer: Any, precision: str) -> "Sharded":
+        """A frozen model, such as a teacher, sharded like this one."""
+        return Sharded(spec, tokenizer, precision, self._mesh, self._sharding, draws=True, learns=False)
 
     def share(self, split: list[list[Batch]]) -> list[Batch]:
         """Every pass is a collective, so a rank with fewer micro-batches than another adds fillers."""
@@ -134,7 +168,8 @@ class Sharded:
 
     def call(self, measure: Callable[[], Tensor]) -> Tensor:
         values: Tensor = self._root(measure)
-        if not torch.is_grad_enabled():
+        # A frozen model keeps its output layer whole: it is used again in the other model's backward pass.
+        if self.weights and not torch.is_grad_enabled():
             self._root.reshard()
         return values
 
@@ -143,6 +178,8 @@ class Sharded:
             weight.grad = None
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        self._root.set_requires_gradient_sync(last or not self._sharding.reduces_once)
+        self._root.set_requires_all_reduce(last)
         # FSDP takes the mean over ranks.
         (loss * self.ranks).backward()
 
@@ -152,7 +189,7 @@ class Sharded:
             return [local(torch.zeros_like(w) if w.grad is None else w.grad) for w in self.weights.values()]
 
     def over_shards(self, sums: Tensor) -> Tensor:
-        dist.all_reduce(sums)
+        dist.all_reduce(sums, group=self._mesh.get_group("shard"))
         return sums
 
 
@@ -160,20 +197,19 @@ Layout = Replicated | Sharded
 
 
 def lay_out(
-    spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str, device: torch.device, rank: int, ranks: int
+    spec: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    precision: str,
+    device: torch.device,
+    rank: int,
+    ranks: int,
+    sharding: Sharding | None = None,
+    draws: bool = True,
 ) -> Layout:
     """Build the starting model. Building is seeded, so replicas agree without a broadcast."""
-    build = partial(build_model, spec, tokenizer, precision)
-    is_sharded = spec.is_sharded and ranks > 1
-    return Sharded(build, rank, ranks, device) if is_sharded else Replicated(build(device), rank, ranks)
-
-
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost module lists: a transformer's layers."""
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in _blocks(child)]
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+    if not sharding:
+        return Replicated(build_model(spec, tokenizer, precision, device), rank, ranks)
+    sizes = {"replicate": ranks // sharding.group_ranks} if ranks > sharding.group_ranks else {}
+    sizes["shard"] = sharding.group_ranks
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return Sharded(spec, tokenizer, precision, mesh, sharding, draws)

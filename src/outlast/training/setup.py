@@ -5,8 +5,10 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import PreTrainedTokenizerBase
 
 from outlast.cache import repairs
@@ -49,13 +51,14 @@ def load_same_data(ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenize
     return data
 
 
-def report_warnings(ctx: Context, learner: Learner, warnings: list[str]) -> None:
+def report_warnings(ctx: Context, warnings: list[str]) -> None:
     """Add every rank's repairs of the cache to this attempt's `warnings`, and journal those. All ranks call it."""
     notes = repairs.take()
     if ctx.world_size > 1:
-        has_notes = torch.zeros(ctx.world_size, device=learner.device)
+        has_notes = torch.zeros(ctx.world_size)  # in main memory, so that nothing waits for a GPU
         has_notes[ctx.rank] = len(notes)
-        ranks = learner.over_ranks(has_notes).nonzero().flatten().tolist()
+        dist.all_reduce(has_notes)
+        ranks = has_notes.nonzero().flatten().tolist()
         notes = [note for rank in ranks for note in ctx.broadcast(notes, rank)]
     warnings[:] = list(dict.fromkeys(warnings + notes))[:MAX_WARNINGS]
     if warnings:
@@ -75,12 +78,16 @@ def deterministic_kernels(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def make_learner(ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenizerBase, data: TrainingData) -> Learner:
-    tuning, objective = settle_tuning(ctx, job, tokenizer, data.train.longest), objective_of(job)
-    layout = lay_out(job.model_spec, tokenizer, tuning.precision, ctx.device, ctx.rank, ctx.world_size)
+def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingData, warnings: list[str]) -> Learner:
+    """It adds to `warnings` for each kernel that failed its trial."""
+    tuning, objective = settle_tuning(ctx, job, tokenizer, data.train.longest, warnings), objective_of(job)
+    place = ctx.device, ctx.rank, ctx.world_size
+    layout = lay_out(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
     objective.before_training(layout.model, len(data.train))
     forward = Forward(layout.model, tuning.precision, tuning.kernels, tuning.activation_checkpointing)
-    objective.load(tokenizer, layout.model.config, tuning.precision, ctx.device)
+    ctx.record(gpu_kernels=", ".join(forward.gpu_kernels))
+    warnings += forward.warnings
+    objective.load(tokenizer, layout.model.config, tuning.precision, ctx.device, layout)
     return Learner(layout, forward, objective, tuning, ctx.device, job.seed, job.trackers.layer_grad_norms)
 
 
@@ -104,7 +111,7 @@ def settle_schedule(
 
 def _time_a_step(ctx: Context, train: Recipe, learner: Learner, data: TrainingData) -> float:
     """Take some of the first steps at a rate of zero, which leaves the weights as they are."""
-    size, optimizer = train.batch_size, Optimizer(learner.layout.weights, train, ctx.device)
+    size, optimizer = train.batch_size, Optimizer(learner.layout.weights, train, ctx.device, learner.tuning.precision)
     times: list[float] = []
     while len(times) < 4 or ctx.broadcast(sum(times[1:]) < 2 and len(times) < 100):
         began, start = time.perf_counter(), data.order.origin + len(times) * size

@@ -5,16 +5,22 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from outlast.data.batches import Batch, split_step
 from outlast.data.examples import AnyExamples
+from outlast.errors import InputError
 from outlast.evals.evaluator import Evaluator, Keys
 from outlast.evals.likelihood import precision_of
 from outlast.evals.results import Inputs
 from outlast.job.resolved import ModelJob
 from outlast.models.configs import load_config
 from outlast.models.forward import Forward
+from outlast.models.hardware import DTYPES, USABLE_SHARE
+from outlast.models.loading import empty_model
+from outlast.models.placement import fit
 from outlast.models.tokenizer import load_tokenizer
+from outlast.text import counted
 from outlast.training.objectives import NextToken, data_spec, objective_of
 from outlast.training.objectives.base import EVAL_TOKENS, Objective
 
@@ -25,6 +31,26 @@ def evaluator_of(job: ModelJob, keys: Keys = None, tokenizer: Any = None, config
     config, scorer = config or load_config(job.model_spec, tokenizer), partial(Validation, job, tokenizer)
     inputs = Inputs(data_spec(job), tokenizer, config, scorer, job.workdir, job.places)
     return Evaluator(job.model_evals, job.model_spec, inputs, keys)
+
+
+def check_scoring_fits(job: ModelJob, tokenizer: Any, precision: str, gpu_bytes: int, gpus: int) -> None:
+    """A checkpoint is scored on one node, with that many GPUs. An export can also be read from the disk as it runs."""
+    shared = [name for name in job.model_evals if name not in job.eval_compute]
+    counts = {name: own.gpus for name, own in job.eval_compute.items() if own.gpus and name in job.model_evals}
+    if not (counts := counts | dict.fromkeys(shared, gpus)):
+        return
+    specs, name = [job.model_spec, *objective_of(job).other_models.values()], min(counts, key=counts.__getitem__)
+    with torch.random.fork_rng(devices=[]):
+        models = nn.ModuleDict(
+            {str(n): empty_model(each, load_config(each, tokenizer), DTYPES[precision]) for n, each in enumerate(specs)}
+        )
+    if not fit(models, [(index, gpu_bytes * USABLE_SHARE) for index in range(counts[name])], bool(job.model.quantize)):
+        raise InputError(
+            f"Eval {name} could not score this model, which does not fit on {counted(counts[name], 'GPU')} of "
+            f"{gpu_bytes / 1e9:.0f} GB. Give each node more GPUs, or the eval more with evals.{name}.compute.gpus; or "
+            "remove it (for val, set data.validation=0).",
+            f"evals.{name}",
+        )
 
 
 class Validation:

@@ -17,7 +17,10 @@ _ALLOCATION_FAILED = re.compile(
     r"|CUDA driver error: out of memory|cuDNN error: CUDNN_STATUS_ALLOC_FAILED|Triton Error \[CUDA\]: out of memory"
     r"|MPS backend out of memory \(|RESOURCE_EXHAUSTED: Out of memory|std::bad_alloc$"
 )
-_PEER_LEFT = re.compile(r"Connection (closed|reset|was likely closed)|Broken pipe|NCCL error|Failed to recv|Read error")
+_PEER_LEFT = re.compile(
+    r"Connection (closed|reset|was likely closed)|Broken pipe|Failed to recv|Read error"
+    r"|NCCL (error|communicator was aborted)"
+)
 
 
 def ending_of(error: BaseException, run: str, mask: Callable[[str], str], quiet: bool) -> Ending:

@@ -15,7 +15,6 @@ from outlast.job.eval_settings import CommandEval
 from outlast.job.resolved import ModelJob
 from outlast.runs import Cause, Ending, layout, to_json
 from outlast.runs.entries import Score
-from outlast.runs.manifest import files_of
 from outlast.workers.main import Assignment
 from outlast.workers.tries import Try, local_copy, store_score
 from outlast.workers.user_code import load_function
@@ -65,7 +64,7 @@ def _run_command(this: Try, spec: CommandEval, stack: ExitStack) -> Any:
     elif rank_parts(checkpoint)[0]["tree"] is None:
         place = str(checkpoint.folder())
     else:
-        place = str(local_copy(this.store, commit.path, files_of(rank_parts(checkpoint)), stack))
+        place = str(local_copy(this.store, commit.path, rank_parts(checkpoint).files, stack))
     step = str(this.work.step)
     argv = [argument.replace("{step}", step).replace("{checkpoint}", place) for argument in spec.argv]
     params = to_json(this.job.params | this.params)

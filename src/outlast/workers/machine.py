@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 from outlast.errors import InputError
+from outlast.job.compute_settings import Resources
+from outlast.launchers.gpus import has_gpus
 from outlast.runs import Json
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
@@ -21,6 +23,36 @@ def take_device(index: int) -> torch.device:
         raise InputError(f"compute.ranks puts {index + 1} ranks on {platform.node()}, which has {count} GPUs.")
     torch.cuda.set_device(index % count)
     return torch.device("cuda", index % count)
+
+
+def check_gpu(device: torch.device, compute: Resources, is_asked_for: bool) -> str | None:
+    """Raises InputError if a GPU that was asked for or taken cannot be used. Returns a warning of one left idle."""
+    is_there = is_asked_for or (os.environ.get("OUTLAST_RESERVED_GPUS") != "0" and has_gpus(compute))
+    if not (is_there or device.type == "cuda") or not (cause := _why_unusable(device)):
+        return None
+    if is_asked_for or device.type == "cuda":
+        fix = "Mend that, or " + ("ask for no GPUs." if is_asked_for else "set CUDA_VISIBLE_DEVICES to nothing.")
+        raise InputError(f"No GPU can be used on {platform.node()}: {cause}. {fix}", "compute.gpus_per_node")
+    return f"{platform.node()} has GPUs, but its CPU is used: {cause}."
+
+
+def _why_unusable(device: torch.device) -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is a build without CUDA"
+    try:
+        # A GPU that this build has no kernels for is available until its first use.
+        torch.ones(1, device=device if device.type == "cuda" else "cuda").add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    return None
+
+
+def share_gpu(device: torch.device, ranks_memory: int | None) -> torch.device:
+    """Beside ranks, a worker keeps to its GPU, and runs out of memory before they would. Alone, it may use all."""
+    if ranks_memory:
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(max(0.0, 0.95 - 1.1 * ranks_memory / total), device)
+    return torch.device("cuda") if ranks_memory is None else device
 
 
 def default_threads(processes: int) -> int:

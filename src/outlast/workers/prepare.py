@@ -2,18 +2,32 @@
 
 import shutil
 
+import torch
+
 from outlast.errors import InputError
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
-from outlast.job.settings import Job
+from outlast.job.settings import Compute, Job
 from outlast.runs import Cause, Ending
 from outlast.runs.messages import Resolved
+from outlast.workers import machine
 from outlast.workers.main import Assignment
 from outlast.workers.user_code import enter_workdir, load_function
 
 
 def run_prepare(assignment: Assignment) -> Ending:
-    return Ending(Cause.COMPLETED, resolved=prepare(assignment.job))
+    resolved = prepare(assignment.job)
+    resolved.warnings.extend(gpu_warnings(assignment.job.compute) if assignment.job.compute.asks_for_gpus else ())
+    return Ending(Cause.COMPLETED, resolved=resolved)
+
+
+def gpu_warnings(compute: Compute) -> list[str]:
+    """Only where the ranks run is it an error. Another machine may have no GPU, but it often has their torch."""
+    if compute.launcher == "local":
+        return list(filter(None, [machine.check_gpu(torch.device("cpu"), compute, compute.asks_for_gpus)]))
+    if not compute.asks_for_gpus or torch.backends.cuda.is_built():
+        return []
+    return [f"The job asks for GPUs, and torch {torch.__version__} here has no CUDA. The nodes need another build."]
 
 
 def prepare(job: Job) -> Resolved:

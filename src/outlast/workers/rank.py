@@ -21,6 +21,7 @@ def run_rank(assignment: Assignment) -> Ending:
     job, task, began = assignment.job, assignment.task, time.monotonic()
     enter_workdir(job)
     device = machine.take_device(int(os.environ["LOCAL_RANK"]))
+    warning = machine.check_gpu(device, job.compute, job.compute.asks_for_gpus)
     stepper = Stepper(assignment.store, task, job, device)
     assignment.wind_down = partial(_wind_down, stepper)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -39,6 +40,8 @@ def run_rank(assignment: Assignment) -> Ending:
 
         loop = partial(train, job=TrainingJob.of(job))
     stepper.reporter.facts = {"threads": torch.get_num_threads(), "ranks": ranks, **machine.describe(device)}
+    if warning:
+        stepper.warn(warning)
     stepper.reporter.phases["start ranks"] = time.monotonic() - began
     try:
         loop(Context(stepper))

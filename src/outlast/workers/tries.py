@@ -1,5 +1,6 @@
 """What the workers of evals and exports share."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from outlast.context import Checkpoint, generators
 from outlast.context.checkpoint import lazy_tensors
 from outlast.errors import OutlastError
+from outlast.job.eval_settings import EvalCompute
 from outlast.runs import Journal, Json, RunState, Store, layout, to_json
 from outlast.runs.entries import Files, Score, Work
 from outlast.runs.hashed_files import get_folder, put_bytes
@@ -19,9 +21,13 @@ from outlast.workers.main import Assignment
 from outlast.workers.user_code import enter_workdir
 
 
-def take_machine(assignment: Assignment, cpus: int | None = None) -> torch.device:
+def take_machine(assignment: Assignment, own: EvalCompute | None = None) -> torch.device:
     device = machine.take_device(-1)  # Ranks take GPUs from the first.
-    torch.set_num_threads(cpus or (1 if assignment.task.beside_ranks else machine.default_threads(1)))
+    if warning := machine.check_gpu(device, assignment.job.compute, is_asked_for=False):
+        print(warning, file=sys.stderr)
+    if device.type == "cuda":
+        device = machine.share_gpu(device, assignment.task.ranks_memory)
+    torch.set_num_threads(own.cpus if own else 1 if assignment.task.beside_ranks else machine.default_threads(1))
     generators.seed(assignment.job.seed)
     enter_workdir(assignment.job)
     return device
@@ -38,7 +44,7 @@ class Try:
         self.checkpoint = Checkpoint(self.store, self.commit, self.state) if self.commit else None
         self.params: Json = self.commit.due.get(self.work.name, {}) if self.commit else {}
         own = self.job.eval_compute.get(self.work.name) if self.work.kind == "eval" else None
-        self.device = take_machine(assignment, own.cpus if own else None)
+        self.device = take_machine(assignment, own)
 
     def weights(self) -> Mapping[str, torch.Tensor] | None:
         """None is the starting model."""

@@ -183,14 +183,14 @@ def test_the_reference_is_computed_once_and_a_damaged_block_again(model, pairs, 
 
 def test_an_eval_never_holds_the_reference_model_beside_its_own(pairs, tmp_path, monkeypatch):
     model = tiny_model(tmp_path, seed=7)
-    plan, loaded, load = plan_of(small_job(model, pairs)), [], dpo.load_trained
+    plan, loaded, load = plan_of(small_job(model, pairs)), [], dpo.load_model
 
     def watched(*arguments):
         starting = load(*arguments)
         loaded.append(weakref.ref(starting.get_input_embeddings().weight))
         return starting
 
-    monkeypatch.setattr(dpo, "load_trained", watched)
+    monkeypatch.setattr(dpo, "load_model", watched)
     Validation(plan.job, plan.tokenizer, plan.data.train).before_loading("fp32", CPU)
     assert [weight() for weight in loaded] == [None]
     scores = validated(plan, stock(model))

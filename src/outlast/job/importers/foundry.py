@@ -50,8 +50,8 @@ def import_training(config: Config, draft: Draft) -> None:
     _data(config, draft)
     draft.set("train.duration", _time(config, "max_duration"))
     draft.set("train.batch_size", config.take("global_train_batch_size", int))
-    if config.peek("precision") in ("amp_bf16", "fp32"):
-        draft.set("train.precision", "fp32" if config.take("precision") == "fp32" else "auto")
+    if config.peek("precision") in ("amp_bf16", "amp_fp16", "fp32"):
+        draft.set("train.precision", {"amp_bf16": "auto", "amp_fp16": "fp16", "fp32": "fp32"}[config.take("precision")])
     _optimizer(config, draft)
     if config.peek("fsdp_config", dict):
         sharded = config.peek("fsdp_config.sharding_strategy") != "NO_SHARD"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, PretrainedConfig
 
+from outlast.models.kernels.cuda import flash
 from outlast.models.rows import Row
 
 
@@ -24,9 +25,10 @@ class Pack:
     """Where each row starts, and where the last one ends."""
     predicting: Tensor
     """The places whose next token is learned."""
+    has_flash: bool
 
     @classmethod
-    def of(cls, rows: Sequence[Row], device: torch.device) -> Self:
+    def of(cls, rows: Sequence[Row], device: torch.device, has_flash: bool = False) -> Self:
         lengths = [len(row.tokens) for row in rows]
         return cls(
             tokens=to_device(np.concatenate([row.tokens for row in rows]), device),
@@ -34,12 +36,16 @@ class Pack:
             lengths=lengths,
             starts=to_device(np.cumsum([0, *lengths]), device).int(),
             predicting=to_device(np.flatnonzero(np.concatenate([row.learned for row in rows])) - 1, device),
+            has_flash=has_flash,
         )
 
 
 def to_device(numbers: np.ndarray, device: torch.device) -> Tensor:
+    return send(torch.from_numpy(numbers.astype(np.int64)), device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory on CUDA, so that the host does not wait for the copy."""
-    tensor = torch.from_numpy(numbers.astype(np.int64))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
@@ -71,8 +77,9 @@ def _attend(
     """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width], as transformers' own functions do."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    if query.is_cuda and dtype == torch.bfloat16 and not dropout and not softcap and query.shape[-1] % 8 == 0:
-        return _flash(query.to(dtype), key.to(dtype), value.to(dtype), pack, scaling, sliding_window), None
+    if pack.has_flash and not softcap:
+        query, key, value = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
+        return flash(query, key, value, pack.starts, max(pack.lengths), scaling, dropout, sliding_window)[None], None
     # On a CPU the backward pass of attention takes twice as long in bf16 as in fp32.
     parts = [part.to(dtype if query.is_cuda else torch.float32).split(pack.lengths, 2) for part in (query, key, value)]
     with torch.autocast(device, enabled=False):
@@ -96,15 +103,3 @@ def _one_row(
     return functional.scaled_dot_product_attention(
         query, key, value, visible, dropout, is_causal=visible is None, scale=scale, enable_gqa=not query.is_cuda
     )
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float, window: int | None) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    longest, reach = max(pack.lengths), (window - 1 if window else -1, 0)
-    attended = varlen_attn(
-        query, key, value, pack.starts, pack.starts, longest, longest, scale=scale, window_size=reach, enable_gqa=True
-    )
-    assert isinstance(attended, Tensor)
-    return attended[None]

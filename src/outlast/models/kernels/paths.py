@@ -1,9 +1,12 @@
 """Which path a model takes."""
 
+from typing import Any
+
 import torch
 from transformers import PretrainedConfig
 
 from outlast.job.resolved import ModelSpec
+from outlast.models.configs import is_quantized
 from outlast.models.families import family_of
 from outlast.models.hardware import DTYPES, choose_precision
 from outlast.models.kernels.native import NotCompiled, library
@@ -24,11 +27,24 @@ def choose_path(config: PretrainedConfig, spec: ModelSpec) -> tuple[str, str]:
     return "fused", f"{config.model_type} has fused CPU kernels"
 
 
+def path_of(model: Any, spec: ModelSpec) -> str:
+    """For a model that was loaded to be scored."""
+    # The tuned kernels read weights directly. They would leave out a format's rounding of activations, and the hooks
+    # that carry tensors between devices.
+    is_spread = len({weight.device for weight in model.parameters()}) > 1
+    return "plain" if is_quantized(model.config) or is_spread else choose_path(model.config, spec)[0]
+
+
 def why_not_packed(config: PretrainedConfig) -> str | None:
+    if type(config).__module__.startswith("transformers.models.") and not family_of(config).packs:
+        return f"{config.model_type} has no gradient test"
+    return why_padding_matters(config)
+
+
+def why_padding_matters(config: PretrainedConfig) -> str | None:
+    """Why a row's loss may depend on the tokens that come after it."""
     if not type(config).__module__.startswith("transformers.models."):
         return "the model runs code of its own"
-    if not family_of(config).packs:
-        return f"{config.model_type} has no gradient test"
     if not getattr(config, "is_causal", True):
         return "the config turns is_causal off"
     for setting in ("output_router_logits", "use_bidirectional_attention", "add_cross_attention", "is_heterogeneous"):
@@ -40,6 +56,8 @@ def why_not_packed(config: PretrainedConfig) -> str | None:
 def why_not_fused(config: PretrainedConfig, dtype: torch.dtype) -> str | None:
     if not family_of(config).fuses:
         return f"{config.model_type} has a gradient test, but no fused kernels"
+    if dtype == torch.float16:
+        return "the fused kernels have no fp16"
     if config.hidden_act != "silu":
         return f"the fused kernels have no {config.hidden_act}"
     for setting in ("attention_dropout", "resid_pdrop"):

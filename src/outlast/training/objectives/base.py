@@ -16,6 +16,7 @@ from outlast.data.loading import TrainingData
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Train
 from outlast.models.forward import Forward
+from outlast.training.parallel import Layout
 
 if TYPE_CHECKING:
     from outlast.training.learner import Learner
@@ -50,8 +51,10 @@ class Objective:
     def check(self, tokenizer: Any, data: TrainingData) -> None:
         """Raises InputError for what would fail later."""
 
-    def load(self, tokenizer: Any, config: Any, precision: str, device: torch.device) -> None:
-        """Its other models, to stand beside one of that config."""
+    def load(
+        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: Layout | None = None
+    ) -> None:
+        """Its other models, to stand beside one of that config: in training, one with that layout."""
 
     def before_training(self, model: nn.Module, examples: int) -> None:
         """On the starting model, before its first forward pass."""

@@ -1,7 +1,10 @@
 """Distillation: cross-entropy, mixed with the forward KL from a teacher's distribution."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,12 +15,14 @@ from outlast.data.loading import TrainingData
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Train
-from outlast.models.configs import read_config
+from outlast.models.configs import is_quantized, read_config
 from outlast.models.forward import Forward
-from outlast.models.kernels.paths import choose_path
-from outlast.models.loading import load_trained
+from outlast.models.kernels.packing import to_device
+from outlast.models.kernels.paths import choose_path, path_of
+from outlast.models.loading import load_model, load_trained
 from outlast.models.tokenizer import load_tokenizer
 from outlast.training.objectives.base import Objective, Values
+from outlast.training.parallel import Layout, Sharded
 
 CHUNK_LOGITS = 2**23
 _KEY = "train.teacher"
@@ -52,9 +57,20 @@ class Distill(Objective):
                 _KEY,
             )
 
-    def load(self, tokenizer: Any, config: Any, precision: str, device: torch.device) -> None:
-        teacher: Any = load_trained(self.other_models[_KEY], tokenizer, None, precision, device).requires_grad_(False)
-        self.teacher = Forward(teacher, precision, choose_path(teacher.config, self.spec)[0])
+    def load(
+        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: Layout | None = None
+    ) -> None:
+        spec = self.other_models[_KEY]
+        teacher: Any
+        self._call: Callable[[Callable[[], Tensor]], Tensor] = operator.call
+        if isinstance(layout, Sharded) and not is_quantized(read_config(spec, _KEY)):
+            sharded = layout.beside(spec, tokenizer, precision)
+            teacher, self._call = sharded.model, sharded.call
+            path = choose_path(teacher.config, spec.changed(is_sharded=True))[0]
+        else:
+            teacher = (load_trained if layout else load_model)(spec, tokenizer, None, precision, device)
+            path = path_of(teacher.requires_grad_(False), spec)
+        self.teacher = Forward(teacher, precision, path)
         # The ids that both have. One tokenizer's models are often padded to different sizes.
         self.vocabulary = min(each.get_text_config().vocab_size for each in (teacher.config, config))
 
@@ -62,11 +78,11 @@ class Distill(Objective):
         """Values for each learned token. A chunk's logits are dropped at once, and made again for its gradient."""
         rows = batch.first_rows
         with torch.no_grad():
-            taught = self.teacher.learned_states(rows)
+            taught = self._call(lambda: self.teacher.learned_states(rows))
         states = forward.learned_states(rows)
-        targets = torch.cat([torch.tensor(row.tokens[row.learned], dtype=torch.int64) for row in rows])
+        targets = to_device(np.concatenate([row.tokens[row.learned] for row in rows]), states.device)
         size = max(CHUNK_LOGITS // self.vocabulary, 128)
-        chunks = (part.split(size) for part in (states, taught, targets.to(states.device, non_blocking=True)))
+        chunks = (part.split(size) for part in (states, taught, targets))
         parts = [
             checkpoint(self._chunk, forward, *chunk, use_reentrant=False, preserve_rng_state=False)
             for chunk in zip(*chunks, strict=True)
@@ -82,7 +98,7 @@ class Distill(Objective):
             return (logits[:, : self.vocabulary].float() / self.train.temperature).log_softmax(-1)
 
         with torch.no_grad():
-            teacher = softened(self.teacher.logits(taught))
+            teacher = softened(self.teacher.logits(taught)).to(states.device)
         logits = forward.logits(states).float()
         kl = F.kl_div(softened(logits), teacher, reduction="none", log_target=True).sum(-1)
         return torch.stack([F.cross_entropy(logits, targets, reduction="none"), kl])

@@ -21,8 +21,9 @@ from outlast.errors import InputError
 from outlast.job.training_settings import Train
 from outlast.models.forward import Forward
 from outlast.models.hub import model_digest
-from outlast.models.kernels.paths import choose_path
-from outlast.models.loading import load_trained
+from outlast.models.kernels.packing import send
+from outlast.models.kernels.paths import path_of
+from outlast.models.loading import load_model
 from outlast.training.objectives.base import EVAL_TOKENS, Objective, Values
 
 if TYPE_CHECKING:
@@ -82,8 +83,8 @@ class Dpo(Objective):
     def before_scoring(self, examples: AnyExamples, tokenizer: Any, precision: str, device: torch.device) -> None:
         @cache
         def starting_model() -> tuple[Forward, str]:
-            model = load_trained(self.spec, tokenizer, None, precision, device)
-            kernels = choose_path(model.config, self.spec)[0]
+            model = load_model(self.spec, tokenizer, None, precision, device)
+            kernels = path_of(model, self.spec)
             return Forward(model, precision, kernels), kernels
 
         def log_probs(batch: Batch) -> Tensor:
@@ -101,7 +102,7 @@ class Dpo(Objective):
 
     def measure(self, forward: Forward, batch: Batch) -> Values:
         policy = _log_probs(forward, batch)
-        reference = self.reference[batch.indices].to(policy.device, non_blocking=True)
+        reference = send(self.reference[batch.indices], policy.device)
         chosen, rejected = (self.train.beta * (policy - reference)).unbind(1)
         margin, wrong = chosen - rejected, self.train.label_smoothing
         return {

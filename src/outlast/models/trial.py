@@ -1,0 +1,46 @@
+"""Trying a tuned path on one small layer of the model, before a run depends on it."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outlast.job.resolved import ModelSpec
+from outlast.models.forward import Forward
+from outlast.models.hardware import DTYPES
+from outlast.models.kernels.cuda import failure_of
+from outlast.models.loading import from_config, trainable
+from outlast.models.rows import Row
+
+_PATHS = ("fused", "packed", "plain")
+_SMALL = {"num_hidden_layers": 1, "vocab_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+
+
+def working_path(
+    spec: ModelSpec, config: Any, path: str, precision: str, device: torch.device
+) -> tuple[str, list[str]]:
+    """`path` or the next that works, and why those before it did not."""
+    warnings: list[str] = []
+    for each in _PATHS[_PATHS.index(path) :] if path != "plain" else ():
+        if not (failure := failure_of(partial(_loss, spec, config, each, precision, device))):
+            return each, warnings
+        warnings.append(f"Going on without the {each} path, which failed its trial: {failure}.")
+    # Where the model's own forward pass fails too, the fault is not the path's.
+    return path, []
+
+
+def _loss(spec: ModelSpec, config: Any, path: str, precision: str, device: torch.device) -> Tensor:
+    config = copy.deepcopy(config)
+    config.update({key: value for key, value in _SMALL.items() if hasattr(config, key)} | {"pad_token_id": None})
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:1]
+    if spec.lora:  # Its targets may name other layers.
+        spec = spec.changed(lora=spec.lora.model_copy(update={"targets": None}))
+    with torch.random.fork_rng(devices=[]):
+        model = from_config(spec, config, DTYPES[precision] if spec.lora else torch.float32)
+        model = trainable(spec, model).to(device).eval()
+    rows = [Row(np.arange(length), np.arange(length) > 1) for length in (7, 4)]
+    return Forward(model, precision, path).summed_loss(rows)
