@@ -46,10 +46,9 @@ test-cluster: .venv/installed-dev
 test-long: .venv/installed-dev tools
 	$(PYTEST) -m "long and not gpu"
 
-gpu: .venv/installed-dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU was found.')"
-	OUTLAST_TEST_GPUS=$${CUDA_VISIBLE_DEVICES:-0} $(PYTEST) -m gpu
-	$(BIN)/python benchmarks/training.py --gpu --steps 100
+# With whichever Python has our dependencies. It installs and downloads nothing.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

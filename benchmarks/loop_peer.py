@@ -14,7 +14,7 @@ def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
 
 def train(job, folder: Path, tuning) -> None:
     model, rows = load_model(job, tuning).to(DEVICE).train(), load_rows(job, job["data"]["train"])
-    if "pretrained" in job["model"]:
+    if "input_ids" not in rows[0]:
         tokenizer = AutoTokenizer.from_pretrained(job["model"]["pretrained"])
         for row in rows:
             row["asked"] = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"])

@@ -32,7 +32,7 @@ def train(job, folder: Path, tuning) -> None:
         save_total_limit=2,
     )
     # Windows of bytes need no tokenizer, but the trainer asks for one.
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(job["model"].get("pretrained", MODEL))
     trainer = SFTTrainer(
         load_model(job, tuning),
         config,

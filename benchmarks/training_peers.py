@@ -30,9 +30,13 @@ def load_model(job, tuning):
     if "architecture" in job["model"]:
         config = AutoConfig.for_model(**job["model"]["architecture"])
         model = base = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    elif "lora" not in job["model"]:
+        model = base = AutoModelForCausalLM.from_pretrained(
+            job["model"]["pretrained"], dtype=torch.float32, device_map=DEVICE
+        )
     else:
         dtype = torch.bfloat16 if job["train"]["precision"] == "bf16" else torch.float32
-        base = AutoModelForCausalLM.from_pretrained(job["model"]["pretrained"], dtype=dtype)
+        base = AutoModelForCausalLM.from_pretrained(job["model"]["pretrained"], dtype=dtype, device_map=DEVICE)
         rank, alpha = job["model"]["lora"]["rank"], job["model"]["lora"]["alpha"]
         lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
         model = get_peft_model(base, lora)
@@ -41,7 +45,7 @@ def load_model(job, tuning):
                 # Autocast would cast them straight back.
                 module.cast_input_dtype_enabled = False
     # Windows have one shape, and conversations a new one in each pass.
-    dynamic = "pretrained" in job["model"]
+    dynamic = "lora" in job["model"]
     if tuning["compile"] == "model":
         model.compile(dynamic=dynamic)
     if tuning["compile"] == "layers":
@@ -53,12 +57,15 @@ def load_model(job, tuning):
 
 def load_rows(job, path):
     """Windows of bytes, or conversations and pairs in TRL's forms, which are sorted by length within each step."""
-    if "architecture" in job["model"]:
+    if str(path).endswith(".txt"):
         text, size = Path(path).read_bytes(), job["data"]["seq_len"]
         return [{"input_ids": list(text[start : start + size])} for start in range(0, len(text) - size + 1, size)]
     lines, size = Path(path).read_text().splitlines(), job["train"]["batch_size"]
     steps = (sorted(lines[start : start + size], key=len) for start in range(0, len(lines), size))
     rows = [json.loads(line) for step in steps for line in step]
+    if job["model"].get("tokenizer") == "bytes":
+        tokens = ((list(row["prompt"].encode()), [*row["completion"].encode(), 256]) for row in rows)
+        return [{"input_ids": q + a, "labels": [-100] * len(q) + a, "asked": len(q)} for q, a in tokens]
     return [
         {"prompt": row["messages"][:1], "completion": row["messages"][1:]} if "messages" in row else row for row in rows
     ]
@@ -82,6 +89,7 @@ def trl_settings(job, folder: Path, tuning) -> dict:
         "per_device_train_batch_size": at_once,
         "per_device_eval_batch_size": at_once,
         "gradient_accumulation_steps": job["train"]["batch_size"] // at_once,
+        "use_liger_kernel": tuning.get("liger", False),
         "optim": "adamw_torch_fused",
         "learning_rate": job["train"]["lr"],
         "adam_beta2": 0.95,

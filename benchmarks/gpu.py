@@ -1,0 +1,279 @@
+"""One report on this machine's first GPU: the GPU tests, a kill with an exact resume, and speed beside the peers.
+
+It downloads nothing and installs nothing. Models are real configs with random weights, and rows are random bytes.
+A step is 8 rows: windows of 2,048 tokens in full training, and for LoRA of rank 16 on every linear layer, 256 to 2,048
+tokens of which the second half is learned. Every contender is a new process with the same rows and precision.
+
+The peers are a transformers loop with compiled layers and loss, and TRL with Liger where both are installed. Each gets
+the most rows in a pass that fit, and time spent compiling is not counted. MFU counts the matmuls with weights, against
+the data sheet's dense rate, or for a GPU that is not listed here its measured one. Memory is what torch allocated.
+
+What does not fit into the time is reported as not run: first TRL, then the loop.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+BEGAN, ROOT = time.monotonic(), Path(__file__).absolute().parents[1]
+sys.path[:0] = [str(ROOT / "src"), str(ROOT / "tests")]
+
+import torch  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
+from support.configs import CONFIGS  # noqa: E402
+from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
+
+import outlast  # noqa: E402
+from outlast.models.hardware import available_memory, choose_precision, default_device, peak_flops  # noqa: E402
+from outlast.models.tokenizer import bytes_tokenizer  # noqa: E402
+
+DENSE_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+TINY = CONFIGS["Qwen2.5-0.5B"] | {
+    "hidden_size": 112,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "vocab_size": 512,
+}
+ROWS, WARM_UP, TIMED = 8, 5, 15
+Figures = dict[str, float] | str
+"""Or why there are none."""
+
+
+class Bench:
+    def __init__(self, folder: Path, seconds: float, is_tiny: bool) -> None:
+        self.folder, self.deadline, self.is_tiny = folder, BEGAN + seconds, is_tiny
+        self.device, self.length = default_device(), 128 if is_tiny else 2048
+        # The peers have no loss scale.
+        self.precision = choose_precision("auto", self.device).replace("fp16", "fp32")
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+        self.environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": first, "OUTLAST_TEST_GPUS": first}
+        self.environment |= {
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "OUTLAST_CACHE": str(folder / "cache"),
+        }
+        chance = random.Random(0)
+
+        def text(length: int) -> str:
+            return "".join(chance.choices(string.ascii_letters, k=length))
+
+        count = ROWS * (WARM_UP + TIMED)
+        (folder / "text.txt").write_text(text(self.length * (count + 1)))
+        halves = (chance.randint(self.length // 16, self.length // 2 - 1) for _ in range(count))
+        rows = ({"prompt": text(half), "completion": text(half)} for half in halves)
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def python(self, *arguments: object, watch: Callable[[], bool] = lambda: False) -> tuple[int | None, str]:
+        """Its status and output. It is killed, and has no status, at the deadline or when `watch` says so."""
+        with tempfile.TemporaryFile("w+") as output:
+            options = {"stdout": output, "stderr": output, "env": self.environment, "start_new_session": True}
+            with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, **options) as process:
+                while (status := process.poll()) is None and time.monotonic() < self.deadline and not watch():
+                    time.sleep(0.1)
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            output.seek(0)
+            return status, output.read()
+
+    def train(self, name: str, job: dict, watch: Callable[[dict], bool]) -> tuple[int | None, str]:
+        def look() -> bool:
+            with suppress(outlast.OutlastError):
+                return watch(outlast.open(self.folder / name).status())
+            return False
+
+        (file := self.folder / f"{name}.json").write_text(json.dumps(job))
+        return self.python("-m", "outlast", "run", file, "--dir", self.folder / name, watch=look)
+
+    def job(self, model: dict, steps: int, **train: object) -> dict:
+        rows = self.folder / ("rows.jsonl" if "lora" in model else "text.txt")
+        return {
+            "model": model | {"tokenizer": "bytes"},
+            "data": {
+                "train": str(rows),
+                "seq_len": self.length,
+                "validation": 0,
+                "shuffle": False,
+                "chat_template": "none",
+            },
+            "train": {
+                "duration": f"{steps}steps",
+                "batch_size": ROWS,
+                "lr": 1e-5,
+                "precision": self.precision,
+                **train,
+            },
+            "exports": {},
+        }
+
+    def write_model(self, name: str) -> None:
+        config = AutoConfig.for_model(**TINY if self.is_tiny else CONFIGS[name], dtype="bfloat16", eos_token_id=256)
+        with torch.device("meta"):
+            shapes = {key: each.shape for key, each in AutoModelForCausalLM.from_config(config).named_parameters()}
+        blank = {"dtype": torch.bfloat16, "device": self.device}
+        drawn = (
+            (key, torch.empty(shape, **blank).normal_(float("norm" in key), 0.02).cpu())
+            for key, shape in shapes.items()
+        )
+        config.save_pretrained(self.folder / name)
+        bytes_tokenizer().save_pretrained(self.folder / name)
+        save_file(dict(drawn), self.folder / name / "model.safetensors", {"format": "pt"})
+
+
+def tests(bench: Bench, *selection: str) -> str:
+    status, output = bench.python("-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *selection)
+    lines = output.strip().splitlines() or [""]
+    failed = "".join(f"\n  - {line[:300]}" for line in lines if line.startswith(("FAILED", "ERROR")))
+    return f"- `{' '.join(selection)}`: {'out of time' if status is None else lines[-1]}{failed}"
+
+
+def kill_and_resume(bench: Bench) -> str:
+    job = bench.job({"architecture": TINY | {"attention_dropout": 0.1}}, 60, deterministic=True, lr=1e-3)
+    job["checkpoint"], killed = {"every": "5steps"}, []
+
+    def strike(status: dict) -> bool:
+        if status["checkpoints"] and not killed:
+            killed.append(status["checkpoints"][-1]["step"])
+            with suppress(ProcessLookupError):
+                os.kill(status["attempts"][-1]["pids"][0], signal.SIGKILL)
+        return False
+
+    with ThreadPoolExecutor() as pool:
+        ends = list(pool.map(bench.train, ("calm", "killed"), (job, job), (lambda _: False, strike)))
+    if failed := [output for status, output in ends if status != 0]:
+        return f"FAILED: {_last_words(failed[0])}"
+    calm, resumed = (outlast.open(bench.folder / name) for name in ("calm", "killed"))
+    ours, theirs = (run.checkpoint().load(keys=["model"])["model"] for run in (calm, resumed))
+    losses = [[row["loss"] for row in run.metrics()] for run in (calm, resumed)]
+    is_same = losses[0] == losses[1] and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    if len(attempts := resumed.status()["attempts"]) < 2:
+        return "FAILED: the run ended before the kill"
+    verdict = "The same losses and weights, bit for bit" if is_same else "FAILED: other losses or weights"
+    return f"{verdict}, after a SIGKILL and a resume from step {attempts[1]['resumes']} of 60."
+
+
+def ours(bench: Bench, name: str, job: dict) -> Figures:
+    """It is ended after the timed steps, before it would save."""
+    endless = job | {"train": job["train"] | {"duration": "100000steps"}}
+    _, output = bench.train(name, endless, lambda status: status["latest"].get("step", 0) >= WARM_UP + TIMED)
+    with suppress(outlast.OutlastError, IndexError):
+        run = outlast.open(bench.folder / name)
+        facts, speed = run.status()["facts"], _speed(list(run.metrics()))
+        return {"speed": speed, "memory": facts["peak_memory"], "flops": facts["flops_per_token"]}
+    return _last_words(output) if time.monotonic() < bench.deadline else "out of time"
+
+
+def peer(bench: Bench, kind: str, name: str, job: dict, is_small: bool) -> Figures:
+    (file := bench.folder / f"{name}-{kind}.json").write_text(json.dumps(job))
+    # Trying more rows for a large model would only cost time.
+    for rows in (8, 4, 2, 1)[0 if is_small else 1 :]:
+        tuning = {
+            "batch": f"{rows}flat" if kind == "trl" and "lora" in job["model"] else str(rows),
+            "allocator": "stock",
+        }
+        tuning |= {"compile": "no", "liger": True} if kind == "trl" else {"compile": "layers"}
+        status, output = bench.python(ROOT / "benchmarks/peer.py", kind, file, json.dumps(tuning))
+        if status == 0:
+            lines = [json.loads(line) for line in output.splitlines() if line.startswith('{"step')]
+            return {"speed": _speed(lines), "memory": lines[-1].get("gpu_bytes", 0)}
+        if status is None or "OutOfMemoryError" not in output:
+            break
+    return "out of time" if status is None else _last_words(output)
+
+
+def _speed(rows: list[dict]) -> float:
+    first, last = rows[WARM_UP - 1], rows[WARM_UP + TIMED - 1]
+    return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+
+
+def _last_words(output: str) -> str:
+    return (output.strip().splitlines() or ["no output"])[-1][:300].replace("|", "/")
+
+
+def table(results: dict[str, dict[str, Figures]], peak: float) -> list[str]:
+    lines = ["| Workload | Contender | Tokens/s | MFU | GB | outlast over it |", "|---|---|---|---|---|---|"]
+    for workload, row in results.items():
+        own = row["outlast"] if isinstance(row["outlast"], dict) else {}
+        for contender, each in row.items():
+            cells = [f"not run: {each}", "", "", ""]
+            if isinstance(each, dict):
+                mfu, ratio = (
+                    (f"{own['flops'] * each['speed'] / peak:.1%}", f"{own['speed'] / each['speed']:.2f}")
+                    if own
+                    else ("", "")
+                )
+                cells = [f"{each['speed']:,.0f}", mfu, f"{each['memory'] / 1e9:.1f}", ratio]
+            lines.append(f"| {workload} | {contender} | {' | '.join(cells)} |")
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--minutes", type=float, default=7.5)
+    parser.add_argument("--tiny", action="store_true", help="tiny models on any device, to try this script itself")
+    options = parser.parse_args()
+    if not (options.tiny or torch.cuda.is_available()):
+        sys.exit(f"torch {torch.__version__} finds no GPU. `nvidia-smi` and `outlast check` say why.")
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch), 60 * options.minutes, options.tiny)
+        device = "a CPU" if bench.device.type == "cpu" else torch.cuda.get_device_name()
+        listed = [rate * 1e12 for name, rate in DENSE_TFLOPS.items() if name in device and bench.precision == "bf16"]
+        peak, free = listed[0] if listed else peak_flops(bench.device, bench.precision), available_memory(bench.device)
+        # Full training takes 18 bytes a weight, and a third as much again to work in.
+        sizes = {"Llama-3.1-8B": 8.0e9, "Llama-3.2-3B": 3.2e9, "Qwen2.5-1.5B": 1.5e9}
+        largest = [name for name, size in sizes.items() if 24 * size < free][:1]
+        workloads = [("LoRA", "Qwen2.5-0.5B"), ("Full", "Qwen2.5-0.5B"), ("LoRA", "Llama-3.1-8B")]
+        workloads += [("Full", name) for name in largest]
+        selections = [
+            ("tests/models/test_forward.py", "tests/context/test_staging.py"),
+            *(("tests/training/test_on_gpu.py", "-k", word) for word in ("tuned", "not tuned")),
+        ]
+        with ThreadPoolExecutor(8) as pool:
+            tested = [pool.submit(tests, bench, *each) for each in selections]
+            resumed = pool.submit(kill_and_resume, bench)
+            for name in dict.fromkeys(name for _, name in workloads):
+                bench.write_model(name)
+        torch.cuda.empty_cache()
+        head = [
+            f"# outlast {outlast.__version__} on {device}" + ", with tiny stand-ins for the models" * options.tiny,
+            "",
+            f"torch {torch.__version__}, {bench.precision}, {peak / 1e12:.4g} TFLOP/s.",
+        ]
+        head += ["", "## Tests", "", *(each.result() for each in tested), "", "## A kill", "", resumed.result(), ""]
+        contenders = {"outlast": None, "compiled loop": "loop"}
+        contenders |= {"TRL with Liger": "trl"} if find_spec("trl") and find_spec("liger_kernel") else {}
+        results: dict[str, dict[str, Figures]] = {f"{kind}, {name}": {} for kind, name in workloads}
+        for label, contender in contenders.items():
+            for kind, name in workloads:
+                lora = {"lora": {"rank": 16, "alpha": 32}} if kind == "LoRA" else {}
+                job, run = (
+                    bench.job({"pretrained": str(bench.folder / name), **lora}, WARM_UP + TIMED),
+                    f"{kind}-{name}",
+                )
+                figures = peer(bench, contender, run, job, "0.5B" in name) if contender else ours(bench, run, job)
+                results[f"{kind}, {name}"][label] = figures
+                rows = table({key: row for key, row in results.items() if row}, peak)
+                tail = [
+                    "",
+                    f"It took {time.monotonic() - BEGAN:.0f} s.",
+                    "The goal is 1.5x the best peer, and 45% MFU in full training.",
+                ]
+                options.out.write_text("\n".join([*head, "## Speed", "", *rows, *tail, ""]))
+    print(options.out.read_text())
+
+
+if __name__ == "__main__":
+    main()
