@@ -96,13 +96,13 @@ def test_a_job_is_trained_scored_quantized_and_tracked_on_s3(programs, s3, tmp_p
         "cli/test_commands.py",
         "exports/test_quantizing.py",
         "job/test_reading.py",
-        "launchers/test_ray.py::test_a_run_outlasts_a_kill_a_stop_and_a_node_that_is_replaced",
+        "launchers/ray/test_cluster.py::test_a_run_outlasts_a_kill_a_stop_and_a_node_that_is_replaced",
         "runs/test_object_store.py",
         "service/test_database.py",
         "service/test_server.py::test_from_a_new_user_to_a_downloaded_model_by_commands",
         "trackers/test_histories.py",
-        "training/data/test_containers.py",
-        "training/data/test_remote.py",
+        "data/readers/test_containers.py",
+        "data/readers/test_remote.py",
     ],
 )
 def test_the_tests_of_what_that_job_does_not_reach_pass(programs, tests):
