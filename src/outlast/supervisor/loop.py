@@ -192,7 +192,7 @@ class Supervisor:
 
     def _ranks_memory(self, has_own_gpu: bool) -> int | None:
         state, is_spare = self._state, self._launcher.has_spare_device
-        will_train = not (is_training_over(state, self._job) or policy.takes_turns(state, Seen(spare_device=is_spare)))
+        will_train = not (is_training_over(state, self._job) or policy.takes_turns(state, is_spare))
         if not (state.attempt or will_train):
             return None
         peak = self._attempt.progress.peak_memory if self._attempt else 0

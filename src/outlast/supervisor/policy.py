@@ -69,7 +69,7 @@ def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[En
         yield failure or entries.RunEnded("stopped", f"{seen.stop}. Repeat the command to continue", STOPPED)
     if failure or seen.stop:
         return
-    taking_turns = takes_turns(state, seen)
+    taking_turns = takes_turns(state, seen.spare_device)
     local = [work for work in todo if not _has_own_compute(job, work)]
     if not state.attempt and not over and seen.ranks and now >= _restart_time(state) and not (taking_turns and local):
         yield entries.AttemptStarted(len(state.attempts) + 1, seen.ranks, state.step)
@@ -83,7 +83,7 @@ def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[En
 
 def ranks_should_stop(state: RunState, job: Job, seen: Seen) -> bool:
     """Whether the ranks should save and exit. Where memory cannot hold an eval beside them, they make way for it."""
-    turn_is_over = takes_turns(state, seen) and state.backlog() >= job.compute.eval_backlog
+    turn_is_over = takes_turns(state, seen.spare_device) and state.backlog() >= job.compute.eval_backlog
     return bool(seen.stop or turn_is_over or ranking.patience_ends(state))
 
 
@@ -103,13 +103,18 @@ def _damage(state: RunState, seen: Seen) -> Iterator[Entry]:
 
 def _crowding(state: RunState, job: Job, seen: Seen) -> Iterator[Entry]:
     """Memory that runs out while an eval is beside the ranks is held against neither. From then on they take turns."""
-    beside = [started.number for started in state.running if not _has_own_compute(job, started.work)]
+    beside = _local_tries(state, job)
     if not (job.model and state.attempt and beside):
         return
     starved = [number for number in beside if _is_out_of_memory(seen.tries.get(number))]
     if (starved or (_is_out_of_memory(seen.attempt) and not seen.spare_device)) and not state.known.takes_turns:
         yield entries.FactsRecorded({"takes_turns": True})
     yield from (TryEnded(number, "interrupted", message="ran out of memory beside the ranks") for number in starved)
+
+
+def _local_tries(state: RunState, job: Job) -> list[int]:
+    """The running ones that share the ranks' machine."""
+    return [started.number for started in state.running if not _has_own_compute(job, started.work)]
 
 
 def _is_out_of_memory(ending: Ending | None) -> bool:
@@ -127,8 +132,7 @@ def _about_the_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) 
     if seen.commit:
         yield seen.commit
     if ending := seen.attempt:
-        has_company = any(not _has_own_compute(job, started.work) for started in state.running)
-        if _is_out_of_memory(ending) and state.known.takes_turns and has_company:
+        if _is_out_of_memory(ending) and state.known.takes_turns and _local_tries(state, job):
             ending = replace(ending, cause=Cause.SIGNAL, message="ran out of memory beside an eval")
         outcome = _OUTCOMES.get(ending.cause, "failed")
         if (seen.stop and not seen.successor and ending.cause in (Cause.SIGNAL, Cause.KILLED)) or (
@@ -180,8 +184,8 @@ def _restart_time(state: RunState) -> float:
     return barren[0].ended + min(30, 0.25 * 2 ** min(len(barren) - 1, 10))
 
 
-def takes_turns(state: RunState, seen: Seen) -> bool:
-    return state.known.takes_turns or (state.known.evals_fit is False and not seen.spare_device)
+def takes_turns(state: RunState, has_spare_device: bool) -> bool:
+    return state.known.takes_turns or (state.known.evals_fit is False and not has_spare_device)
 
 
 def _has_own_compute(job: Job, work: Work) -> bool:
