@@ -32,7 +32,7 @@ class Eval(Section):
     batch_size: PositiveInt | None = None
     """Rows in one forward pass. It changes speed and memory, not the score."""
     precision: Precision = "auto"
-    """What matmuls are computed in. `auto` is fp32 if `train.precision` is, and else as `auto` is there."""
+    """What matmuls are computed in. `auto` is fp32 if `train.precision` is, and else chosen for the device."""
     baseline: bool = True
     """Also score the pretrained model, as step 0."""
     timeout: Time = Duration(7200, "seconds")
