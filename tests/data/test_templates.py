@@ -1,6 +1,4 @@
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -11,10 +9,9 @@ from support.models import tiny_model
 
 from outlast.data.loading import load_data
 from outlast.data.prompts import prompt_tokens
-from outlast.data.shapes import interpret
-from outlast.data.templates import Template
 from outlast.errors import InputError
-from outlast.models.tokenizer import bytes_tokenizer, load_tokenizer, stop_token_ids
+from outlast.models.replies import stop_token_ids
+from outlast.models.tokenizer import bytes_tokenizer, load_tokenizer
 from outlast.training.template_warnings import template_warnings
 
 TURNS = [
@@ -61,9 +58,11 @@ def chat_tokenizer(template, adds_bos=False):
     ],
     ids=["no generation markers", "trims", "prefixes the last turn", "ends the last turn otherwise", "adds an EOS"],
 )
-def test_ids_are_the_templates_and_only_assistant_text_is_learned(template, expected, write, make_job, shown):
+def test_under_older_rules_ids_are_the_templates_and_only_assistant_text_is_learned(
+    template, expected, write, make_job, shown
+):
     tokenizer = chat_tokenizer(template)
-    data = load_data(data_of(make_job(write([{"messages": TURNS}]))), tokenizer)
+    data = load_data(data_of(make_job(write([{"messages": TURNS}]), rules=2)), tokenizer)
     assert data.train[0][0].tokens.tolist() == tokenizer.apply_chat_template(TURNS)["input_ids"]
     assert re.findall("«(.*?)»", shown(data.train, tokenizer)[0]) == expected
 
@@ -177,24 +176,3 @@ def test_a_real_instruct_model_gets_no_such_warning_and_its_base_does(write, war
         model_folder(name, weights=True, key="model")
         warnings = warnings_of(path, model={"pretrained": name, "tokenizer": instruct, "lora": {}})
         assert len(warnings) == (name != instruct)
-
-
-PUBLISHED = (
-    "deepseekv3 gemma4 glm4moe gptoss llama3_1 llama3_2 mistral_large_4 olmo3_instruct qwen2_5 qwen3 qwen3_coder"
-)
-
-
-@pytest.mark.parametrize("name", PUBLISHED.split())
-def test_published_templates_learn_calls_and_answers_and_nothing_else(name):
-    path = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
-    if not path.exists():
-        pytest.skip("this version of TRL lacks the template")
-    tokenizer = chat_tokenizer(path.read_text())
-    tokenizer.add_tokens(sorted(set(re.findall(r"<[|｜][^<> ]{1,30}>|<[a-z_]+\|>", tokenizer.chat_template))))
-    tool = {"name": "weather", "description": "TOOL", "parameters": {"type": "object", "properties": {}}}
-    text, spans, _ = Template(tokenizer).mark(interpret({"messages": TOOL_TURNS, "tools": [tool]}, {})[1][0])
-    call, answer = (text[start:end] for start, end in spans)
-    assert "weather" in call and "Oslo" in call and "\\" not in call
-    assert not re.search(r"QUESTION|RESULT|ANSWER|\bTOOL\b|assistant", call)
-    assert re.fullmatch(r"ANSWER(<[^<>]+>)?", answer)
-    assert name == "glm4moe" or answer != "ANSWER"  # GLM ends a turn only by beginning the next

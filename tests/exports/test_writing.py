@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from outlast.data.loading import load_data
 from outlast.exports import tensors
-from outlast.exports.shards import write_weights
 from outlast.models.loading import load_trained
+from outlast.models.weight_files import write_weights
 
 TOKENS = torch.arange(40, 70)[None]
 

@@ -4,7 +4,8 @@ from transformers import AutoTokenizer
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
-from outlast.models.tokenizer import load_tokenizer, stop_token_ids
+from outlast.models.replies import stop_token_ids
+from outlast.models.tokenizer import load_tokenizer
 
 
 def load(tokenizer=None, **data):

@@ -1,25 +1,51 @@
 """`outlast chat`: greedy answers from a run's model, printed as they come."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import TextStreamer
+from transformers.generation.streamers import BaseStreamer
 
 from outlast.cli.run_models import job_and_facts, model_at
 from outlast.data.prompts import prompt_tokens
 from outlast.errors import InputError
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import Output, context_limit, generate
 from outlast.models.hardware import default_device, eval_precision
 from outlast.models.loading import load_folder, load_model
+from outlast.models.replies import PROMPT_END, replies_of
 from outlast.models.tokenizer import load_tokenizer, opening_tokens
 from outlast.runs.reader import Run
 from outlast.runs.scratch import temporary_folder
 from outlast.text import printable
 
 
-class _Printer(TextStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        print(printable(text), end="\n" * stream_end, flush=True)
+class _Printer(BaseStreamer):
+    """The answer goes to standard output, and any reasoning to standard error."""
+
+    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
+        self._tokenizer, self._replies = tokenizer, replies_of(ChatTemplate(tokenizer))
+        self._prompt, self._start, self._tokens = tokenizer.decode(prompt[-PROMPT_END:]), len(prompt), list[int]()
+        self._stops = set(tokenizer.convert_tokens_to_ids(list(self._replies.stops)))
+        self.reasoning = self.answer = ""
+
+    def put(self, value: Any) -> None:
+        self._tokens += value.flatten().tolist()
+        self._show(is_whole=False)
+
+    def end(self) -> None:
+        self._show(is_whole=True)
+        print(flush=True)
+
+    def _show(self, is_whole: bool) -> None:
+        text = self._tokenizer.decode([token for token in self._tokens[self._start :] if token not in self._stops])
+        # A character may take several tokens.
+        reasoning, answer = self._replies.split(self._prompt, text if is_whole else text.rstrip("\ufffd"), is_whole)
+        if not self.answer:
+            end = "\n" if reasoning and (answer or is_whole) else ""
+            print(printable(reasoning[len(self.reasoning) :]), end=end, file=sys.stderr, flush=True)
+        print(printable(answer[len(self.answer) :]), end="", flush=True)
+        self.reasoning, self.answer = max(self.reasoning, reasoning, key=len), max(self.answer, answer, key=len)
 
 
 class Chat:
@@ -29,7 +55,7 @@ class Chat:
         precision = eval_precision("auto", job.train.precision, device)
         if export:
             # The export has its own template, so the file that it came from may be gone.
-            spec = job.model_spec.changed(chat_template=None)
+            spec = job.model_spec.changed(chat_template=None, system=None, template_kwargs={})
             stored = next((each["path"] for each in run.status()["exports"] if each["name"] == export), "")
             with temporary_folder() as scratch:
                 folder = Path(stored) if Path(stored).is_absolute() else scratch
@@ -54,10 +80,10 @@ class Chat:
             messages = messages[2:]
         if len(tokens) >= limit:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and the model takes {limit:,}. Shorten it.")
-        printer = _Printer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        printer = _Printer(self.tokenizer, tokens)
         settings = {"max_new_tokens": min(max_new_tokens, limit - len(tokens))}
         (output,) = generate(self.model, self.tokenizer, [tokens], settings, streamer=printer)
-        self.messages = [] if self.continues_text else [*messages, {"role": "assistant", "content": output.text}]
+        self.messages = [] if self.continues_text else [*messages, {"role": "assistant", "content": printer.answer}]
         return output
 
     def _tokens(self, messages: list[dict[str, Any]]) -> list[int]:

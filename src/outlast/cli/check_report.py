@@ -74,7 +74,8 @@ def _data(plan: "Plan", samples: int) -> Report:
     from outlast.data import report
     from outlast.data.overlap import shared_rows
     from outlast.evals.gauntlet import task_files
-    from outlast.models.tokenizer import stop_token_ids, template_source
+    from outlast.models.replies import stop_token_ids
+    from outlast.models.tokenizer import template_source
     from outlast.training.objectives import data_spec
 
     job, data, tokenizer = plan.job, plan.data, plan.tokenizer

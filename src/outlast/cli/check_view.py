@@ -81,7 +81,7 @@ def _model(report: Report) -> Iterator[Line]:
     yield "parameters", f"{report['parameters']:,}"
     if lora := model["lora"]:
         method = ("4-bit base, " if model["quantize"] else "") + ("DoRA" if lora["dora"] else "LoRA")
-        targets = ", ".join(lora["targets"] or ["every linear layer"])
+        targets = ", ".join(lora["targets"] or ["the hidden layers"])
         share = _share(report["trained_parameters"], report["parameters"])
         yield "trained", f"{report['trained_parameters']:,} ({share}): {method} of rank {lora['rank']} on {targets}"
     else:
@@ -97,6 +97,10 @@ def _data(report: Report) -> Iterator[Line]:
         nouns = {"text": "text document", "token shard": "token shard"}
         shapes = ", ".join(counted(rows, nouns.get(shape, f"{shape} row")) for shape, rows in source["shapes"].items())
         yield "", f"{shapes}; {source['tokens']:,} tokens"
+        if source["sequences"] > source["rows"]:
+            yield "", f"as {source['sequences']:,} sequences, since the template changes replies once they are history"
+        if source["unused_columns"]:
+            yield "unused columns", ", ".join(source["unused_columns"])
     noun = "window" if data["kind"] == "text" else "example"
     for name in ("train", "validation"):
         part = data[name]

@@ -1,7 +1,6 @@
 """`outlast eval`: a job's evals on any model, outside any run."""
 
 from functools import partial
-from pathlib import Path
 
 from outlast.errors import InputError
 from outlast.evals.results import Scored
@@ -11,7 +10,7 @@ from outlast.job.training_settings import Model
 from outlast.models.configs import load_config
 from outlast.models.hardware import default_device
 from outlast.models.hub import model_folder
-from outlast.models.loading import ADAPTER_CONFIG, load_folder, whole_model_of
+from outlast.models.loading import load_folder, whole_model_of
 from outlast.models.tokenizer import load_tokenizer
 from outlast.training.objectives import objective_of
 from outlast.training.planning import plan_training
@@ -27,7 +26,7 @@ def evaluate(job: Job, name: str | None) -> dict[str, Scored]:
     if not name:
         job = _planned(job)
         return evaluator_of(job).score_weights(job.model_evals, None, default_device())
-    folder, _ = model_folder(name, weights=not (Path(name) / ADAPTER_CONFIG).is_file(), key="--model")
+    folder, _ = model_folder(name, weights=True, key="--model")
     subject = whole_model_of(own := ModelJob.of(job).model_spec, folder)
     tokenizer = load_tokenizer(own.about(str(folder)) if (folder / "tokenizer_config.json").is_file() else subject)
     # The job's own plan fixes the held-out rows, their length and the objective, as they are in a run of it.

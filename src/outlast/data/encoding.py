@@ -1,21 +1,30 @@
 """Turning a batch of rows into tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from outlast.data.marked_spans import Dropped, Span
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.shapes import Conversation, Meaning
-from outlast.data.templates import Dropped, Span, Template
+from outlast.data.templates import Sequence, Template
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.rows import Row
 from outlast.models.tokenizer import END_OF_TEXT, opening_tokens
+
+_CHARS_AT_ONCE = 2 << 20
+_PROMPT_END = 12  # the characters that decide its last token
 
 
 @dataclass(frozen=True)
 class Encoded:
-    rows: tuple[Row, ...]
+    examples: list[tuple[Row, ...]]
+    """A pair, or each of a conversation's sequences."""
     notes: set[str] = field(default_factory=set)
 
 
@@ -23,8 +32,9 @@ Result = np.ndarray | Encoded | BadRow | Dropped
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
-        self.tokenizer, self.template = tokenizer, Template(tokenizer, now)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None, by_turn: bool) -> None:
+        self.tokenizer, self.template = tokenizer, Template(ChatTemplate(tokenizer, now), by_turn)
+        self._last_tokens: dict[str, list[int]] = {}
         self.dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4")
         self.opening = opening_tokens(tokenizer)
         self.is_bytes = len(tokenizer) == 257 and tokenizer.encode(f"e\u0301{END_OF_TEXT}") == [101, 204, 129, 256]
@@ -61,44 +71,84 @@ class Encoder:
                 return text.rstrip().removesuffix(ending)
         return text
 
-    def _mark(self, conversation: Conversation) -> tuple[str, list[Span], set[str]]:
+    def _sequences(self, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
         messages = list(conversation.messages)
         for index in conversation.learned:
             messages[index] = {**messages[index], "content": self._without_end(messages[index]["content"])}
-        return self.template.mark(replace(conversation, messages=messages))
+        return self.template.sequences(replace(conversation, messages=messages))
 
     def _conversations(self, examples: list[tuple[Conversation, ...]]) -> list[Encoded | BadRow | Dropped]:
-        marked: list[list[tuple[str, list[Span], set[str]]] | BadRow | Dropped] = []
+        rendered: list[list[tuple[list[Sequence], set[str]]] | BadRow | Dropped] = []
         for example in examples:
             try:
-                marked.append([self._mark(conversation) for conversation in example])
+                rendered.append([self._sequences(conversation) for conversation in example])
             except (BadRow, Dropped) as error:
-                marked.append(error)
-        texts = [text for sides in marked if isinstance(sides, list) for text, _, _ in sides]
-        encodings = iter(self.tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False))
+                rendered.append(error)
+        texts = (it.text for sides in rendered if isinstance(sides, list) for found, _ in sides for it in found)
+        encodings = self._encodings(texts)
         results: list[Encoded | BadRow | Dropped] = []
-        for sides in marked:
+        for sides in rendered:
             if not isinstance(sides, list):
                 results.append(sides)
                 continue
-            rows = []
-            for _, spans, _ in sides:
-                encoding = next(encodings)
-                learned = _overlapping(encoding.offsets, spans)
-                learned[:1] = False
-                rows.append(Row(np.array(encoding.ids, self.dtype), learned))
-            notes = {note for _, _, found in sides for note in found}
-            if len(rows) == 2 and sides[0][0] == sides[1][0]:
+            rows = [[self._row(sequence, next(encodings)) for sequence in sequences] for sequences, _ in sides]
+            notes = {note for _, found in sides for note in found}
+            if len(sides) == 2 and sides[0][0] == sides[1][0]:
                 notes.add("same_sides")
-            learns = all(row.learned.any() for row in rows)
+            learns = all(row.learned.any() for side in rows for row in side)
             nothing = "the chat template leaves nothing to learn"
-            results.append(Encoded(tuple(rows), notes) if learns else BadRow(nothing))
+            results.append(Encoded(list(zip(*rows, strict=True)), notes) if learns else BadRow(nothing))
         return results
 
+    def _encodings(self, texts: Iterator[str]) -> Iterator[Any]:
+        """A few at a time: a conversation's sequences can be many times its own size."""
+        batch, size = list[str](), 0
+        for text in chain(texts, [None]):
+            if text is None or size > _CHARS_AT_ONCE:
+                yield from self.tokenizer.backend_tokenizer.encode_batch(batch, add_special_tokens=False)
+                batch, size = [], 0
+            if text is not None:
+                batch.append(text)
+                size += len(text)
 
-def _overlapping(offsets: list[Span], spans: list[Span]) -> np.ndarray:
+    def _row(self, sequence: Sequence, encoding: Any) -> Row:
+        tokens, offsets = encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        starts = [start for start, _ in sequence.spans if start] if self.template.by_turn else []
+        places = np.searchsorted(offsets[:, 0], starts, "left")
+        cuts = [
+            start
+            for start, at in zip(starts, places, strict=True)
+            if tokens[max(at - 1, 0) : at] != self._last_token(sequence.text[max(start - _PROMPT_END, 0) : start])
+        ]
+        if cuts:
+            tokens, offsets = self._in_parts(sequence.text, cuts, tokens) or (tokens, offsets)
+        learned = _overlapping(offsets, sequence.spans)
+        learned[:1] = False
+        return Row(np.array(tokens, self.dtype), learned)
+
+    def _last_token(self, text: str) -> list[int]:
+        if (token := self._last_tokens.get(text)) is None:
+            token = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids[-1:]
+            self._last_tokens = self._last_tokens | {text: token} if len(self._last_tokens) < 64 else {}
+        return token
+
+    def _in_parts(self, text: str, cuts: list[int], whole: list[int]) -> tuple[list[int], np.ndarray] | None:
+        """A server tokenizes a prompt alone, so no token may reach from it into the reply."""
+        backend, tokens, offsets = self.tokenizer.backend_tokenizer, [], []
+        for start, stop in pairwise([0, *cuts, len(text)]):
+            # After a special token, a tokenizer does not add the space with which it may begin a text.
+            lead = self.tokenizer.eos_token if start else ""
+            part = backend.encode(lead + text[start:stop], add_special_tokens=False)
+            tokens += part.ids[bool(lead) :]
+            offsets += [
+                (left + start - len(lead), right + start - len(lead)) for left, right in part.offsets[bool(lead) :]
+            ]
+        return (tokens, np.array(offsets)) if backend.decode(tokens, False) == backend.decode(whole, False) else None
+
+
+def _overlapping(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
     """Whether each token lies in some span, in memory that does not grow with tokens times turns."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    starts, ends = offsets.T
     span_starts, span_ends = np.array(sorted(spans), np.int64).T
     reach = np.maximum.accumulate([-1, *span_ends])
     return reach[np.searchsorted(span_starts, ends)] > starts

@@ -13,7 +13,7 @@ from outlast.models.rows import Row
 CHUNK = 1 << 15  # examples looked at together, so that memory stays level
 MIN_PAIR_PROMPT = 8
 
-# One for each document, conversation or pair. `second` is the length of a pair's rejected side, which follows the
+# One for each document, sequence or pair. `second` is the length of a pair's rejected side, which follows the
 # chosen one. `prompt` counts the tokens before the first learned one; in a pair, those that both sides share.
 RECORD = np.dtype(
     [(name, "<i8") for name in ("start", "length")]

@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from outlast.cache import digest
+from outlast.data.columns import Columns, listed, names_column
 from outlast.data.examples import Conversations, Examples, Part, Windows
+from outlast.data.holding_out import Split
 from outlast.data.order import Order
 from outlast.data.readers.hub_datasets import UNCHECKED
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
@@ -20,14 +22,23 @@ from outlast.data.shapes import Kind
 from outlast.data.token_cache import Prepared, prepare, tokenizer_digests
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.text import counted
+from outlast.text import counted, did_you_mean
 
 CHARS_PER_TOKEN = 8  # more than any tokenizer averages, so that a row which fits data.seq_len is within the limit
 
+# What corpora keep beside their text.
+_METADATA = re.compile(
+    r"(.*_)?(u?u?id|idx|index|url|source|meta|metadata|date|timestamp|dump|path|file|filename|count|license|hash)|",
+    re.IGNORECASE,
+)
 _NOTES = {
     "tools_dropped": "the chat template does not show the tool definitions of {rows}. Use one that does, unless "
     "the system turn describes the tools",
     "reasoning_dropped": "the chat template leaves out the reasoning of {rows}, so it is not learned",
+    "reasoning_off": "the chat template's prompt turns thinking off, so the reasoning of {rows} is not learned. To "
+    "learn it, set the template's switch, as in data.template_kwargs: {{enable_thinking: true}}",
+    "text_dropped": "the chat template leaves out the text beside a tool call in {rows}, so it is not learned",
+    "kwargs_unread": "the chat template does not read all the chat_template_kwargs of {rows}",
     "special_tokens": "the text of {rows} holds special tokens. If it is already in a chat format, set "
     "data.chat_template=none",
     "empty_turn": "a user turn is empty in {rows}",
@@ -89,10 +100,15 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
     sources = []
     for index, given in enumerate(data.train):
         source = other_source(given.path, data, f"data.train.{index}")
-        source.columns = data.columns if given.columns is None else given.columns
-        # Among several sources, data.columns may be meant for only some.
-        source.strict = given.columns is not None or len(data.train) == 1
+        # Among several sources, data.columns and data.format may be meant for only some.
+        if given.columns is not None or given.format is not None:
+            source.columns = replace(
+                source.columns, renamed=given.columns or {}, formats=given.format or {}, strict=True
+            )
+        source.columns = replace(source.columns, strict=source.columns.strict or len(data.train) == 1)
         sources.append(_load(source, data, tokenizer, exact, dates[index] if dates else None))
+    if RULES[data.rules].reads_all:
+        _require_columns([source.prepared for source in sources])
     content = {"data.train": _content(sources), "tokenizer": behaviour}
     content["chat template"] = digest(tokenizer.chat_template)
     if isinstance(data.validation, list):
@@ -101,7 +117,7 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
         train, validation = _examples(sources), _examples(others)
         _common_kind(sources + others, "data.validation")
     else:
-        others, splits = [], RULES[data.rules].hold_out([len(source.whole) for source in sources], data.validation)
+        others, splits = [], _splits(sources, data.rules, data.validation)
         train = _examples(sources, [split.withheld for split in splits])
         validation = _examples(sources, [split.scored for split in splits], only=True)
     kind = _common_kind(sources, "data.train")
@@ -121,8 +137,44 @@ def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokeniz
 
 def other_source(path: str, data: DataSpec, key: str) -> Source:
     """Validation and eval files may have the training files' columns, or our own names."""
-    limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0)) if RULES[data.rules].bounds_rows else None
-    return Source(path, key, data.columns, skip_bad_rows=data.on_bad_row == "skip", limit=limit)
+    rules = RULES[data.rules]
+    limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0)) if rules.bounds_rows else None
+    columns = Columns(data.columns, data.format, reads_all=rules.reads_all)
+    return Source(path, key, columns, data.on_bad_row == "skip", limit, rules.by_turn)
+
+
+def _require_columns(sources: list[Prepared]) -> None:
+    """A source's own settings are about its files, and the job's about any that they reach."""
+    for each in sources:
+        columns = each.source.columns
+        found = dict.fromkeys(name for it in sources if it.source.columns == columns for name in it.columns)
+        for name, setting in columns.named:
+            if not any(names_column(name, column) for column in found):
+                cause = f"data.{setting} names {name!r}, which no training file has."
+                raise InputError(
+                    f"{cause}{did_you_mean(name, found)} The columns are {listed(found)}.", f"data.{setting}"
+                )
+
+
+def _splits(sources: list[Loaded], rules: int, share: float | None) -> list[Split]:
+    """By rows: the sequences of a conversation repeat one another, so they stay on one side."""
+    firsts = [_first_sequences(source) for source in sources]
+    sizes = [len(source.whole) if at is None else len(at) - 1 for source, at in zip(sources, firsts, strict=True)]
+
+    def sequences(rows: np.ndarray, at: np.ndarray) -> np.ndarray:
+        return np.concatenate([rows[:0], *(np.arange(at[row], at[row + 1]) for row in rows)])
+
+    splits = zip(RULES[rules].hold_out(sizes, share), firsts, strict=True)
+    return [split if at is None else Split(*(sequences(rows, at) for rows in split)) for split, at in splits]
+
+
+def _first_sequences(source: Loaded) -> np.ndarray | None:
+    """Where each row's examples begin, and where the last ends. None if every row is one example."""
+    whole = source.whole
+    if not isinstance(whole, Conversations) or source.prepared.rows == len(whole.records):
+        return None
+    files, numbers = (np.delete(whole.records[name], whole.dropped) for name in ("file", "number"))
+    return np.flatnonzero(np.r_[True, (np.diff(files) != 0) | (np.diff(numbers) != 0), True])
 
 
 def _load(
@@ -171,8 +223,20 @@ def _warnings(source: Loaded) -> list[str]:
     found = [_NOTES[note].format(rows=counted(rows, "row")) + "." for note, rows in sorted(prepared.notes.items())]
     if prepared.bad_rows:
         rest = f"\n  All are listed in {prepared.folder / 'bad_rows.txt'}" if prepared.bad_rows > 5 else ""
-        listed = "".join(f"\n  {row}" for row in prepared.first_bad_rows[:5])
-        found.append(f"skipped {counted(prepared.bad_rows, 'bad row')}:{listed}{rest}")
+        first = "".join(f"\n  {row}" for row in prepared.first_bad_rows[:5])
+        found.append(f"skipped {counted(prepared.bad_rows, 'bad row')}:{first}{rest}")
+    if passed := prepared.source.found[1]:
+        named = ", ".join(passed[:5]) + (", ..." if len(passed) > 5 else "")
+        found.append(f"passed over {counted(len(passed), 'file')}: {named}. To read one, name it by a path or a glob.")
+    is_unasked = prepared.kind == "text" and "text" not in {
+        *prepared.source.columns.renamed,
+        *prepared.source.columns.formats,
+    }
+    if is_unasked and (unused := [name for name in prepared.unused_columns if not _METADATA.fullmatch(name)]):
+        found.append(
+            f"text is learned as running text, without {listed(unused)}. To learn to answer with a column, set "
+            f"data.columns: {{prompt: text, completion: {unused[0][:40]}}}; if running text is meant, {{text: text}}."
+        )
     if isinstance(whole, Conversations) and (whole.shortened or len(whole.dropped)):
         noun, lose = ("pair", "the start of the prompt") if whole.pairs else ("row", "the end, with the stop token")
         costs = [f"cuts {counted(whole.shortened, noun)} (losing {lose})"] if whole.shortened else []

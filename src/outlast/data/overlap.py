@@ -113,7 +113,7 @@ def _held_out_sets(
 
 def _texts(source: Source, rows: set[tuple[int, int]] | None = None, among: bool = False) -> Texts:
     """Of the rows that are `among` these, or else of the others."""
-    for place, _, meaning, _ in source.entries(need_answer=False):
+    for place, _, meaning, *_ in source.entries(need_answer=False):
         if not isinstance(meaning, BadRow) and ((place.file, place.number) in (rows or ())) == among:
             if isinstance(meaning, Piece):
                 yield source.place(*place), meaning.text

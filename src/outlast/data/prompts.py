@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.examples import Conversations
 from outlast.data.loading import load_data, other_source
+from outlast.data.marked_spans import Dropped
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source
+from outlast.data.rules import RULES
 from outlast.data.shapes import Meaning
 from outlast.data.templates import Template
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
+from outlast.models.chat_template import ChatTemplate, Refused
 from outlast.models.tokenizer import opening_tokens
 
 
@@ -30,14 +33,14 @@ class Prompt:
 
 def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     try:
-        return list(tokenizer.encode(Template(tokenizer).render(messages, prompt=True), add_special_tokens=False))
-    except BadRow as error:
+        return list(tokenizer.encode(ChatTemplate(tokenizer).render(messages, prompt=True), add_special_tokens=False))
+    except Refused as error:
         raise InputError(f"{error}.", "data.chat_template") from None
 
 
 def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> list[Prompt]:
     """Each row up to its last reply. Without `paths`, the validation rows."""
-    template = Template(tokenizer)
+    template = Template(ChatTemplate(tokenizer), RULES[spec.rules].by_turn)
     if paths is None:
         return list(_held_out_prompts(spec, template, key))
     prompts = [prompt for path in paths for prompt in _prompts(other_source(path, spec, key), template)]
@@ -64,13 +67,13 @@ def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[
 
 
 def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
-    for place, _, meaning, _ in source.entries(need_answer=False, whole=True):
+    for place, _, meaning, *_ in source.entries(need_answer=False, whole=True):
         if only is None or (place.file, place.number) in only:
             try:
                 if isinstance(meaning, BadRow):
                     raise meaning
                 yield _prompt(meaning, template, source.place(*place))
-            except BadRow as error:
+            except (BadRow, Dropped) as error:
                 if not source.skip_bad_rows:
                     raise InputError(f"{source.place(*place)}: {error}. Fix the row.", source.key) from None
 
@@ -84,11 +87,13 @@ def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:
     answered = bool(learned) and messages[-1]["role"] != "user"
     asked = messages[: learned[-1]] if answered else messages
     answer = None
-    if answered:
+    if answered and template.by_turn:
+        answer = template.answer(meaning[0], learned[-1])
+    elif answered:
         reply = messages[learned[-1]]
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ())]
         answer = "\n".join(filter(None, [reply["content"], *calls]))
-    tokens = encode(template.render(asked, meaning[0].tools, prompt=True), add_special_tokens=False)
+    tokens = encode(template.prompt(replace(meaning[0], messages=asked)), add_special_tokens=False)
     return Prompt(tokens, _question(asked), answer, place)
 
 

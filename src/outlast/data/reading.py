@@ -1,11 +1,12 @@
 """One path of a job, as a stream of what its rows mean."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from typing import Any, NamedTuple
 
+from outlast.data.columns import Columns
 from outlast.data.readers.containers import in_pieces, read_file
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Piece
@@ -26,22 +27,26 @@ class Entry(NamedTuple):
     shape: str
     meaning: Meaning | BadRow
     bytes_read: int
+    columns: tuple[str, ...] = ()
 
 
 @dataclass
 class Source:
     path: str
     key: str
-    columns: dict[str, str]
-    strict: bool = False
-    """Whether every row must have `columns`."""
+    columns: Columns = field(default_factory=Columns)
     skip_bad_rows: bool = False
     limit: int | None = MAX_EXAMPLE_CHARS
     """The most characters in a row that must be tokenized whole. With None, every row is."""
+    by_turn: bool = True
 
     @cached_property
+    def found(self) -> tuple[list[DataFile], list[str]]:
+        return find_files(self.path, self.key, self.columns.reads_all)
+
+    @property
     def files(self) -> list[DataFile]:
-        return find_files(self.path, self.key)
+        return self.found[0]
 
     @cached_property
     def size(self) -> int:
@@ -59,7 +64,7 @@ class Source:
                 meaning: Meaning | BadRow
                 try:
                     if isinstance(item, dict):
-                        shape, meaning = interpret(item, self.columns, self.strict, need_answer)
+                        shape, meaning = interpret(item, self.columns, need_answer)
                         self._require_within_limit(meaning, whole)
                     else:
                         shape, meaning = "text", item
@@ -68,10 +73,11 @@ class Source:
                 if isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip():
                     continue
                 place = Place(index, line, 0 if isinstance(item, Piece) else number)
+                names = tuple(item) if isinstance(item, dict) else ()
                 if isinstance(meaning, Piece) and isinstance(item, dict) and self.limit and not whole:
-                    yield from (Entry(place, shape, piece, before + done) for piece in in_pieces(meaning))
+                    yield from (Entry(place, shape, piece, before + done, names) for piece in in_pieces(meaning))
                 else:
-                    yield Entry(place, shape, meaning, before + done)
+                    yield Entry(place, shape, meaning, before + done, names)
             before += file.checked.content.size
 
     def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:
@@ -84,7 +90,7 @@ class Source:
 
 def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row with its place, `file:line`. A text file comes as `{"text": ...}` pieces."""
-    for file in find_files(str(path), key):
+    for file in find_files(str(path), key)[0]:
         for number, (line, item, _) in enumerate(read_file(file, key), 1):
             if isinstance(item, BadRow):
                 raise InputError(f"{file.place(line, number)}: {item}. Fix the row.", key)

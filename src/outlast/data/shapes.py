@@ -1,11 +1,13 @@
 """What a row means: a document, a conversation, or a pair of them."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from outlast.data.columns import Columns, Unrecognised, listed
 from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.turns import REASONING, Message, as_text, decoded, is_turns, read_tools, read_turns
+from outlast.data.turns import as_text, decoded, is_turns, read_tools, read_turns
+from outlast.job.training_settings import template_variables
+from outlast.models.chat_template import REASONING, Message
 from outlast.models.tokenizer import END_OF_TEXT
 
 Kind = Literal["text", "supervised", "preference"]
@@ -20,7 +22,9 @@ SHAPES = {
     "Alpaca": (("instruction", "output"), ("input", "history")),
     "text": (("text",), ()),
 }
-_ALIASES = {"chosen_conversations": "chosen", "rejected_conversations": "rejected", "functions": "tools"}
+_KWARGS = "chat_template_kwargs"
+_BESIDE = ("system", "tools", _KWARGS)
+_ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Conversation:
     learned: list[int] = field(default_factory=list)
     """The indices of the turns to learn."""
     tools: list[dict[str, Any]] | None = None
+    kwargs: dict[str, Any] | None = None
+    """The template's variables."""
 
 
 Meaning = Piece | tuple[Conversation, ...]
@@ -48,49 +54,42 @@ def characters(meaning: Meaning) -> int:
     )
 
 
-def interpret(
-    row: dict[str, Any], columns: dict[str, str], strict: bool = False, need_answer: bool = True
-) -> tuple[str, Meaning]:
-    """The row's shape and meaning. Unless `strict`, a row with none of `columns` is read under its own names."""
-    lowered = {name.strip().lower(): value for name, value in row.items()}
-    fields = {_ALIASES.get(name, name): value for name, value in (lowered | row).items()}
-    mapped = {ours: theirs for ours, theirs in columns.items() if theirs in row or theirs.lower() in lowered}
-    fields = {name: value for name, value in fields.items() if name not in mapped.values()}
-    if "prompt" in fields and "response" in fields:  # llm-foundry's name
-        fields.setdefault("completion", fields["response"])
-    fields |= {ours: row.get(theirs, lowered.get(theirs.lower())) for ours, theirs in mapped.items()}
-    fields = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in fields.items()}
-    missing = {ours: theirs for ours, theirs in columns.items() if ours not in mapped}
-    needed = [theirs for ours, theirs in missing.items() if ours not in ("input", "system", "tools", "history")]
-    if needed and strict:
-        raise Unrecognised(f"data.columns names {needed[0]!r}, but the row's fields are {_listed(row)}")
-    shape = _shape(fields, set(mapped), need_answer)
+def interpret(row: dict[str, Any], columns: Columns, need_answer: bool = True) -> tuple[str, Meaning]:
+    """The row's shape and meaning."""
+    fields, mapped = columns.fields(row, need_answer)
+    shape = _shape(fields, mapped, need_answer)
     if shape is None:
-        raise Unrecognised(_unrecognised(row))
-    return shape, _meaning(shape, fields, need_answer)
+        raise Unrecognised(f"the fields {listed(row)} fit no known shape; {_hint(row, mapped)}")
+    return shape, _meaning(shape, fields, need_answer, columns.reads_all)
 
 
-class Unrecognised(BadRow):
-    """The row's fields fit no shape."""
+def fields_of(shape: str) -> list[str]:
+    """All that it reads."""
+    return [*SHAPES[shape][0], *SHAPES[shape][1], *(_BESIDE if shape != "text" else ())]
 
 
-def _listed(row: dict[str, Any]) -> str:
-    return ", ".join(repr(name[:40]) for name in list(row)[:12]) or "none"
-
-
-def _unrecognised(row: dict[str, Any]) -> str:
-    names = [name for name, value in row.items() if isinstance(value, str | None) and name.lower() != "id"]
-    names = [name for name in names if len(name) < 40]
+def _hint(row: dict[str, Any], mapped: set[str]) -> str:
+    """It names a user's column only where no other could be meant."""
+    nested = [name for name, value in row.items() if isinstance(value, list | dict) and value]
+    names = [name for name in row if name.lower() != "id" and name not in nested]
+    plain = [name for name in names if len(name) < 40 and isinstance(row[name], str | None)] == names
     if "role" in row or "from" in row:
-        hint = 'these are one turn\'s, and each conversation must be written as {"messages": [...]}'
-    elif len(names) < 2 and any(isinstance(value, list) and len(value) > 1 for value in row.values()):
-        hint = "if one of them holds the rows, save that list alone; for a list of turns, use data.columns.messages"
-    elif len(names) == 1:
-        hint = f"if it is running text, set data.columns: {{text: {names[0]}}}"
-    else:
-        first, second = names[:2] or ("question", "answer")
-        hint = f"name yours, as in data.columns: {{prompt: {first}, completion: {second}}}"
-    return f"the fields {_listed(row)} fit no known shape; {hint}"
+        return 'these are one turn\'s, and each conversation must be written as {"messages": [...]}'
+    if mapped:
+        return f"the job gives {' and '.join(sorted(mapped))}, and needs a prompt and a completion, or else text"
+    if turns := [name for name in nested if is_turns(row[name])]:
+        return f"for its turns, set data.columns: {{messages: {turns[0][:40]}}}"
+    if nested:
+        return (
+            f"{listed(nested)} holds more values. If those are the rows, save that list alone; else name the parts "
+            'to learn by their paths, as in data.format: {prompt: "{a.b}", completion: "{c.0.d}"}'
+        )
+    if plain and len(names) == 1:
+        return f"if it is running text, set data.columns: {{text: {names[0]}}}"
+    if plain and len(names) == 2:
+        first, second = sorted(names, key=lambda name: name.lower() in _ANSWER_NAMES)
+        return f"name yours, as in data.columns: {{prompt: {first}, completion: {second}}}"
+    return "name yours, as in data.columns: {prompt: question, completion: answer}, or build them with data.format"
 
 
 def _shape(fields: dict[str, Any], mapped: set[str], need_answer: bool) -> str | None:
@@ -106,33 +105,43 @@ def _shape(fields: dict[str, Any], mapped: set[str], need_answer: bool) -> str |
     return None
 
 
-def _meaning(shape: str, fields: dict[str, Any], need_answer: bool) -> Meaning:
+def _meaning(shape: str, fields: dict[str, Any], need_answer: bool, reads_all: bool) -> Meaning:
     if shape == "text":
         return Piece(as_text(fields["text"], "text"))
     if shape == "OpenAI preference" and isinstance(request := fields.get("input"), dict):
         fields = {"tools": request.get("tools"), **fields, "input": None, "messages": request.get("messages")}
-    tools, own = read_tools(fields.get("tools")), SHAPES[shape][0]
+    own, kwargs = SHAPES[shape][0], _kwargs(fields.get(_KWARGS)) if reads_all else None
+    empty = Conversation([], tools=read_tools(fields.get("tools")), kwargs=kwargs)
     if shape in ("OpenAI chat", "ShareGPT"):
-        return (_conversation(read_turns(fields[own[0]], own[0]), 0, fields, tools, need_answer),)
-    prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]))
+        return (_conversation(read_turns(fields[own[0]], own[0], reads_all), 0, fields, empty, need_answer),)
+    prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]), reads_all)
     sides = []
     for name in own if "preference" in shape else own[1:]:
-        reply = _reply(fields.get(name), name, need_answer)
+        reply = _reply(fields.get(name), name, need_answer, reads_all)
         # A side that has a user turn at its start is the whole conversation.
         whole = bool(reply) and reply[0]["role"] in ("system", "user") and (not prompt or prompt[-1]["role"] == "user")
         if not whole and not prompt:
             raise BadRow(f"{name} has no prompt beside it" if "preference" in shape else f"{own[0]} is empty")
         turns = reply if whole else prompt + reply
         first = len(turns) - 1 if "preference" in shape or whole else len(prompt)
-        sides.append(_conversation(turns, first, fields, tools, need_answer))
+        sides.append(_conversation(turns, first, fields, empty, need_answer))
     return tuple(sides)
 
 
-def _prompt(fields: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
+def _kwargs(value: Any) -> dict[str, Any] | None:
+    if not isinstance(kwargs := decoded(value or {}, _KWARGS), dict):
+        raise BadRow(f"{_KWARGS} must be a JSON object")
+    try:
+        return template_variables({name: item for name, item in kwargs.items() if item is not None}) or None
+    except ValueError as error:
+        raise BadRow(f"in {_KWARGS}, {error}") from None
+
+
+def _prompt(fields: dict[str, Any], names: tuple[str, ...], reads_all: bool) -> list[Message]:
     given = {name: value for name in names if (value := fields.get(name)) not in (None, "", [])}
     for name in ("messages", "conversations", "prompt"):
         if name in given and (name != "prompt" or is_turns(given[name])):
-            return read_turns(given[name], name)
+            return read_turns(given[name], name, reads_all)
     parts = ["prompt"] if "prompt" in given else [name for name in ("instruction", "input") if name in given]
     texts = [text for name in parts if (text := as_text(given[name], name)).strip()]
     history = decoded(given.get("history", []), "history")
@@ -143,9 +152,9 @@ def _prompt(fields: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
     return [*turns, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
 
 
-def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
+def _reply(value: Any, name: str, need_answer: bool, reads_all: bool) -> list[Message]:
     if is_turns(value):
-        return read_turns(value, name)
+        return read_turns(value, name, reads_all)
     text = as_text(value, name)
     if text.rstrip().endswith(END_OF_TEXT):
         text = text.rstrip().removesuffix(END_OF_TEXT)
@@ -155,7 +164,7 @@ def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
 
 
 def _conversation(
-    turns: list[Message], first: int, fields: dict[str, Any], tools: Any, need_answer: bool
+    turns: list[Message], first: int, fields: dict[str, Any], empty: Conversation, need_answer: bool
 ) -> Conversation:
     """Assistant turns from index `first` on are learned."""
     if not turns:
@@ -169,4 +178,5 @@ def _conversation(
     for index in learned if need_answer else ():
         if not any(str(turns[index].get(name, "")).strip() for name in ("content", "tool_calls", *REASONING)):
             raise BadRow(f"turn {index + 1}, the assistant's, is empty")
-    return Conversation([{name: turn[name] for name in turn if name != "weight"} for turn in turns], learned, tools)
+    messages = [{name: turn[name] for name in turn if name != "weight"} for turn in turns]
+    return Conversation(messages, learned, empty.tools, empty.kwargs)

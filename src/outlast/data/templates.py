@@ -1,167 +1,215 @@
-"""Rendering a conversation, and finding the assistant's text in the result.
+"""A conversation as the sequences to learn: each reply after its generation prompt, up to its stop token.
 
-The text is always the template's own. The learned spans come from rendering it again with a marker in place of the
-learned turns, and seeing what differs. So a template needs no generation tags, and may treat the last turn its own way.
+A turn joins the sequence of those before it where the template's history repeats them as they were generated.
 """
 
 import json
 import re
-from datetime import datetime
-from functools import lru_cache
-from os.path import commonprefix
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from outlast.data.marked_spans import Dropped, Marker, Span
 from outlast.data.readers.rows import BadRow
 from outlast.data.shapes import Conversation
-from outlast.data.turns import REASONING, Message
-from outlast.errors import InputError
-from outlast.models.tokenizer import MARKER, added_token_pattern, turn_endings
+from outlast.models.chat_template import MARKER, REASONING, ChatTemplate, Message, Refused, any_of
+from outlast.models.replies import THINK, replies_of, shared_length
 
-Span = tuple[int, int]
-_STAND_IN = {"role": "assistant", "content": MARKER}
+MAX_TURNS = 500
+"""Of those learned one by one, which takes time in their square."""
+_TRIED_TURNS = 16
 
 
-class Dropped(InputError):
-    """The template leaves part of a row out. Skipping such rows would only hide it."""
+@dataclass(frozen=True)
+class Sequence:
+    text: str
+    spans: list[Span]
+    """What is learned."""
 
 
 class Template:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
-        """`now` stands in for the clock, in a template that prints the date."""
-        self.tokenizer, self._now = tokenizer, now
-        self.added = added_token_pattern(tokenizer)
-        self.endings = [ending for ending in turn_endings(tokenizer) if ending]
-        self._shown_roles: set[str] = set()
+    def __init__(self, template: ChatTemplate, by_turn: bool = True) -> None:
+        """Without `by_turn`, as older rules have it, a conversation is always one sequence."""
+        self.template, self.tokenizer, self.by_turn = template, template.tokenizer, by_turn
+        self.replies, self._marker = replies_of(template), Marker(template)
+        self._stop, self._shown_roles = any_of(self.replies.stops), set[str]()
+        self._knows_think = "think>" in template.source
+        # Where the prompt opens the reasoning, people's rows often lack its first tag.
+        self._inline = re.compile(rf"\s*(?:<think>){'?' * self._knows_think}(.*?)</think>\s*", re.S)
 
-    def render(self, messages: list[Message], tools: list[dict] | None = None, prompt: bool = False) -> str:
-        def attempt(turns: list[Message]) -> str:
-            template = self._now and _dated(self.tokenizer.get_chat_template(tools=tools), self._now)
-            options = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
-            return str(self.tokenizer.apply_chat_template(turns, tools, **options))
-
+    def sequences(self, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
+        """With notes on what the user should know."""
+        if self.by_turn:
+            conversation = replace(conversation, messages=list(map(self._respelt, conversation.messages)))
         try:
-            try:
-                return attempt(messages)
-            except TypeError:  # some templates concatenate a call's arguments, and so need them as a string
-                return attempt([_with_string_arguments(message) for message in messages])
-        except Exception as error:  # a template is a program, and can raise anything
-            raise BadRow(f"the chat template refuses the row ({str(error).strip().rstrip('.')[:200]})") from None
+            text = self.template.render(conversation.messages, conversation.tools, kwargs=conversation.kwargs)
+            self._require_shown(text, conversation)
+            sequences, notes = self._sequences(text, conversation) if self.by_turn else self._whole(conversation)
+        except Refused as error:
+            raise BadRow(str(error)) from None
+        return sequences, notes | self._notes(text, conversation)
 
-    def mark(self, conversation: Conversation) -> tuple[str, list[Span], set[str]]:
-        """The text, the spans to learn (each with its stop token), and notes on what the user should know."""
-        messages, learned = conversation.messages, conversation.learned
-        text = self.render(messages, conversation.tools)
-        self._require_turns_shown(text, conversation)
-        spans = self._all_spans(text, conversation) or [self._one_span(text, conversation, i) for i in learned]
-        for index, (start, end) in zip(learned, spans, strict=True):
-            if any(call["function"]["name"] not in text[start:end] for call in messages[index].get("tool_calls", ())):
-                raise Dropped("the chat template drops tool calls, so the model would learn to leave them out")
-        notes = set()
-        if conversation.tools and text == self._variant(messages, None):
-            notes.add("tools_dropped")
-        if any(thought.strip() not in text for name in REASONING if (thought := messages[learned[-1]].get(name))):
+    def prompt(self, conversation: Conversation) -> str:
+        """What the model is given, to answer these turns."""
+        messages = list(map(self._respelt, conversation.messages)) if self.by_turn else conversation.messages
+        try:
+            return self.template.render(messages, conversation.tools, True, conversation.kwargs)
+        except Refused as error:
+            raise BadRow(str(error)) from None
+
+    def answer(self, conversation: Conversation, index: int) -> str:
+        """What is left of that turn without its reasoning, with any calls as the model would write them."""
+        turn = conversation.messages[index]
+        if "tool_calls" not in turn:
+            return self._parted(turn)[1]
+        (sequence,), _ = self.sequences(
+            replace(conversation, messages=conversation.messages[: index + 1], learned=[index])
+        )
+        ((start, end),) = sequence.spans
+        reply = re.sub(rf"(?:{self._stop.pattern})\Z", "", sequence.text[start:end])
+        return self.replies.split(sequence.text[:start], reply)[1]
+
+    def _whole(self, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
+        text, spans, notes = self._marker.mark(conversation)
+        return [Sequence(text, spans)], notes
+
+    def _sequences(self, text: str, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
+        learned = conversation.learned
+        if len(learned) > 2 * _TRIED_TURNS and (whole := self._as_it_begins(text, conversation)):
+            return whole
+        if len(learned) > MAX_TURNS:
+            cause = f"it has {len(learned):,} replies that the template renders one by one"
+            raise BadRow(f"{cause}, over the limit of {MAX_TURNS} (split it)")
+        try:
+            return self._turn_by_turn(text, conversation)
+        except Refused:  # as when the assistant speaks first
+            return self._whole(conversation)
+
+    def _as_it_begins(self, text: str, conversation: Conversation) -> tuple[list[Sequence], set[str]] | None:
+        """A long conversation in one rendering, if its turns are plain and that is right for the first of them."""
+        if any("tool_calls" in turn or self._parted(turn)[0] for turn in conversation.messages):
+            return None
+        (first, *more), _ = self._sequences(text, replace(conversation, learned=conversation.learned[:_TRIED_TURNS]))
+        if more or first.text != text:
+            return None
+        whole = self._whole(conversation)
+        spans = whole[0][0].spans
+        return whole if spans[:_TRIED_TURNS] == first.spans and self._stop.search(text, *spans[-1]) else None
+
+    def _turn_by_turn(self, whole: str, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
+        sequences, notes = list[Sequence](), set[str]()
+        for index in conversation.learned:
+            prompt, reply, rest = self._generated(conversation, index, whole, notes)
+            last = sequences[-1] if sequences else None
+            spans = sequences.pop().spans if last and prompt.startswith(last.text[: last.spans[-1][1]]) else []
+            sequences.append(Sequence(prompt + reply + rest, [*spans, (len(prompt), len(prompt) + len(reply))]))
+        if whole.startswith(sequences[-1].text):
+            sequences[-1] = replace(sequences[-1], text=whole)
+        return sequences, notes
+
+    def _generated(self, conversation: Conversation, index: int, whole: str, notes: set[str]) -> tuple[str, str, str]:
+        """The prompt, the reply through its stop token, and what the template puts after that."""
+        render = partial(self.template.render, tools=conversation.tools, kwargs=conversation.kwargs)
+        before, turn, marks = conversation.messages[:index], conversation.messages[index], self.replies.marks
+        prompt, (reasoning, content) = render(before, prompt=True), self._parted(turn)
+        if reasoning and prompt.rstrip().endswith(marks.closing):
+            notes.add("reasoning_off")
+            reasoning, turn = "", {name: turn[name] for name in turn if name not in REASONING} | {"content": content}
+        text = whole if turn is conversation.messages[-1] else render([*before, turn])
+        reply = text[len(prompt) :] if text.startswith(prompt) else self._aligned(render, before, turn)
+        if self.replies.is_reasoning(prompt) and marks.closing not in reply:
+            reply = reasoning + marks.separator + reply.lstrip()
+        elif reasoning not in reply and self._knows_think and THINK.closing not in reply:
+            reply = f"{THINK.opening}\n{reasoning}{THINK.separator}{reply.lstrip()}"
+        if reasoning not in reply:
             notes.add("reasoning_dropped")
-        if any(self._special_in(message["content"]) for message in messages):
-            notes.add("special_tokens")
-        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
-            notes.add("empty_turn")
-        return text, [(start, self._through_stop(text, start, end)) for start, end in spans], notes
+        if content.strip() not in reply and not self._shows_text(render, before, turn):
+            if "tool_calls" not in turn:
+                raise BadRow(f"the chat template does not show turn {index + 1}, the assistant's")
+            notes.add("text_dropped")
+        return prompt, *self._through_stop(reply, turn)
 
-    def _special_in(self, content: str) -> bool:
-        found = self.added.findall(content)
-        return bool(found) and not {*self.tokenizer.all_special_tokens, *self.endings}.isdisjoint(found)
+    def _aligned(self, render: Any, before: list[Message], turn: Message) -> str:
+        """The reply, where the prompt ends otherwise than the turn begins, or the turn changes the text before it."""
+        marked = [*before[:-1], {**before[-1], "content": MARKER}]
+        asked, text = (each.rpartition(MARKER)[2] for each in (render(marked, prompt=True), render([*marked, turn])))
+        return str(text[shared_length(asked, text) :])
 
-    def _variant(self, messages: list[Message], tools: list[dict] | None) -> str:
-        try:
-            return self.render(messages, tools)
-        except BadRow:
-            return ""
+    def _shows_text(self, render: Any, before: list[Message], turn: Message) -> bool:
+        """It may only have been escaped."""
+        return MARKER in render([*before, {**turn, "content": MARKER}])
 
-    def _require_turns_shown(self, text: str, conversation: Conversation) -> None:
-        for index, message in enumerate(conversation.messages):
+    def _through_stop(self, reply: str, turn: Message) -> tuple[str, str]:
+        calls = [call["function"] for call in turn.get("tool_calls", ())]
+        written = "".join([*self._parted(turn), json.dumps(calls, ensure_ascii=False, default=str)])
+        # The user's own text may hold stop tokens, of which a note tells.
+        own, found = len(self._stop.findall(written)), list(self._stop.finditer(reply))
+        if len(found) <= own:
+            stop = self.replies.after_calls if calls else self.replies.after_answer
+            return (reply + stop, "") if stop else (reply.rstrip(), reply[len(reply.rstrip()) :])
+        end = found[own].end()
+        if len(calls) > 1 and len(found) > own + 1 and calls[-1]["name"] in reply[end : found[-1].start()]:
+            raise Dropped("the chat template puts a stop token between tool calls, so the model would make only one")
+        return reply[:end], reply[end:]
+
+    def _parted(self, turn: Message) -> tuple[str, str]:
+        """Its reasoning, from a field or from the start of its text; and the rest of that text."""
+        if reasoning := next((turn[name] for name in REASONING if name in turn), ""):
+            return reasoning.strip(), turn["content"]
+        is_inline = turn["role"] == "assistant" and THINK.closing in turn["content"]
+        found = self._inline.match(turn["content"]) if is_inline else None
+        return (found[1].strip(), turn["content"][found.end() :]) if found else ("", turn["content"])
+
+    def _respelt(self, turn: Message) -> Message:
+        """With its reasoning under every name that a template may read."""
+        reasoning, content = self._parted(turn)
+        if not reasoning or (content != turn["content"] and not self.replies.reads_reasoning):
+            return turn
+        given = next((turn[name] for name in REASONING if name in turn), reasoning)
+        return turn | dict.fromkeys(REASONING, given) | {"content": content}
+
+    def _require_shown(self, text: str, conversation: Conversation) -> None:
+        messages = conversation.messages
+        attempt = partial(self.template.attempt, tools=conversation.tools, kwargs=conversation.kwargs)
+        for index, message in enumerate(messages):
             role = message["role"]
             if role == "assistant" or role in self._shown_roles or message["content"].strip() in text:
                 continue
             # It may only have been escaped.
-            marked = _replaced(conversation.messages, {index: {**message, "content": MARKER}})
-            if MARKER not in (self._variant(marked, conversation.tools) or MARKER):
+            if MARKER not in (
+                attempt([*messages[:index], {**message, "content": MARKER}, *messages[index + 1 :]]) or MARKER
+            ):
                 calls = "tool calls or their results" if role == "tool" else f"{role} turns"
                 raise Dropped(f"the chat template drops {calls}, so the model would not see them")
             self._shown_roles.add(role)
+        if self.by_turn and any("tool_calls" in turn for turn in messages):
+            marked = attempt([_with_marked_calls(turn, index) for index, turn in enumerate(messages)])
+            for index, turn in enumerate(messages if marked else ()):
+                for number in range(len(turn.get("tool_calls", ()))):
+                    if _call_marker(index, number) not in marked:
+                        which = f"tool call {number + 1} of turn {index + 1}" if number else "tool calls"
+                        raise Dropped(f"the chat template drops {which}, so the model would learn to leave calls out")
 
-    def _all_spans(self, text: str, conversation: Conversation) -> list[Span] | None:
-        """With one more rendering, where the template's text around the learned turns does not depend on them."""
-        marked = _replaced(conversation.messages, dict.fromkeys(conversation.learned, _STAND_IN))
-        first, *between = self._variant(marked, conversation.tools).split(MARKER)
-        if len(between) != len(conversation.learned) or not (text.startswith(first) and text.endswith(between[-1])):
-            return None
-        spans, start = [], len(first)
-        for number, (index, after) in enumerate(zip(conversation.learned, between, strict=True), 1):
-            content = conversation.messages[index]["content"]
-            if number == len(between):
-                end = len(text) - len(after)
-            else:
-                end = text.find(after, start + len(content) if text.startswith(content, start) else start)
-            if end < start or (not content and text.startswith(tuple(self.endings), start)):
-                return None
-            spans.append((start, end))
-            start = end + len(after)
-        return spans
-
-    def _one_span(self, text: str, conversation: Conversation, index: int) -> Span:
-        messages, tools = conversation.messages, conversation.tools
-        other = self._variant(_replaced(messages, {index: _STAND_IN}), tools)
-        calls = messages[index].get("tool_calls")
-        if MARKER not in other and not calls:
-            raise BadRow(f"the chat template does not show turn {index + 1}, the assistant's")
-        if MARKER not in other:  # the template needs the call, for the result that follows it
-            other = self._variant(_replaced(messages[: index + 1], {index: _STAND_IN}), tools)
-        start = _shared(text, other.partition(MARKER)[0])
-        end = len(text) - _shared(text[start:][::-1], other.rpartition(MARKER)[2][::-1])
-        # What the model is asked to continue is not its own text; all that follows is, an opening <think> included.
-        if index and (calls or not text.startswith(messages[index]["content"].strip(), start)):
-            asked = self.render(messages[:index], tools, prompt=True)
-            start = len(asked) if text.startswith(asked) and len(asked) < end else start
-        if calls:
-            # The result that follows may be rendered differently once the call is gone, so find the call's own end.
-            upto = self._variant(messages[: index + 1], tools)
-            alone = _shared(text, upto)
-            end = alone if alone > start else end
-        # Two special tokens can begin or end alike.
-        for token in self.added.finditer(text, max(start - 50, 0), end + 50):
-            start = token.start() if token.start() < start < token.end() else start
-            end = token.end() if token.start() < end < token.end() else end
-        return start, start + len(text[start:end].rstrip()) if calls else end
-
-    def _through_stop(self, text: str, start: int, end: int) -> int:
-        if text.endswith(tuple(self.endings), start, end) and not text.startswith(tuple(self.endings), end):
-            return end
-        for ending in self.endings:
-            at = text.find(ending, end, end + 80)
-            if at >= 0 and not self.added.sub("", text[end:at]).strip():
-                return at + len(ending)
-        return end
+    def _notes(self, text: str, conversation: Conversation) -> set[str]:
+        messages, tools, kwargs = conversation.messages, conversation.tools, conversation.kwargs
+        tokens = {token for message in messages for token in self.template.added.findall(message["content"])}
+        found = {
+            "tools_dropped": tools and text == self.template.attempt(messages, kwargs=kwargs),
+            "special_tokens": tokens
+            and not tokens.isdisjoint({*self.tokenizer.all_special_tokens, *self.replies.stops}),
+            "empty_turn": any(message["role"] == "user" and not message["content"].strip() for message in messages),
+            "kwargs_unread": any(name not in self.template.source for name in kwargs or ()),
+        }
+        return {note for note, holds in found.items() if holds}
 
 
-@lru_cache
-def _dated(template: str, now: datetime) -> str:
-    """With each look at the clock written out. transformers passes no function of ours on to a template."""
-    call = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
-    return call.sub(lambda found: f"({found[1]}{now.strftime(found[2])}{found[1]})", template)
+def _call_marker(turn: int, number: int) -> str:
+    return f"{MARKER}{turn}x{number}x"
 
 
-def _shared(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
-
-
-def _replaced(messages: list[Message], changes: dict[int, Message]) -> list[Message]:
-    return [changes.get(index, message) for index, message in enumerate(messages)]
-
-
-def _with_string_arguments(message: Message) -> Message:
-    def changed(function: dict) -> dict:
-        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [{**call, "function": changed(call["function"])} for call in message.get("tool_calls", ())]
-    return {**message, "tool_calls": calls} if calls else message
+def _with_marked_calls(turn: Message, index: int) -> Message:
+    calls = [
+        {**call, "function": {**call["function"], "arguments": {"at": _call_marker(index, number)}}}
+        for number, call in enumerate(turn.get("tool_calls", ()))
+    ]
+    return {**turn, "tool_calls": calls} if calls else turn

@@ -13,22 +13,25 @@ import xxhash
 from transformers import PreTrainedTokenizerBase
 
 from outlast.cache import CacheEntry, digest, remembered, unsealed_folder
+from outlast.data.columns import Unrecognised
 from outlast.data.encoding import Encoded, Encoder, Result
 from outlast.data.encoding_pool import encoded_batches
 from outlast.data.examples import RECORD
+from outlast.data.marked_spans import Dropped
 from outlast.data.on_disk import OnDisk
 from outlast.data.readers.checked import CheckedFile
 from outlast.data.readers.progress import Progress
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Entry, Place, Source
-from outlast.data.shapes import Kind, Unrecognised, kind_of
+from outlast.data.shapes import Kind, fields_of, kind_of
 from outlast.data.shards import Shard
-from outlast.data.templates import Dropped
 from outlast.errors import InputError
+from outlast.models.rows import Row
 from outlast.models.tokenizer import opening_tokens
 
 FORMAT = 2  # raise it when the same rows would give other files
 LISTED = 20
+_MOST_COLUMNS = 1000
 _ARRAYS = ("tokens", "learned", "records")
 _FIX = "Fix the row, or set data.on_bad_row=skip."
 
@@ -51,6 +54,7 @@ class Prepared:
         self.kind: Kind = summary["kind"] or "text"
         self.shapes: dict[str, int] = summary["shapes"]
         self.notes: dict[str, int] = summary["notes"]
+        self.columns: list[str] = list(summary.get("columns", ()))
         self.bad_rows: int = summary["bad_rows"]
         self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
         self.differs_from_unsealed: bool = summary["differs_from_unsealed"]
@@ -59,6 +63,12 @@ class Prepared:
             for name, dtype in zip(_ARRAYS, (np.dtype(summary["dtype"]), np.dtype(bool), RECORD), strict=True)
         )
         self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
+        self.rows = sum(self.shapes.values())
+        """Fewer than the records, where conversations are learned as several sequences."""
+
+    @property
+    def unused_columns(self) -> list[str]:
+        return self.source.columns.unused(self.columns, (name for shape in self.shapes for name in fields_of(shape)))
 
 
 def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
@@ -81,15 +91,25 @@ def prepare(
 ) -> Prepared:
     hashes = [file.checked.content.hash for file in source.files]
     files = [(file.ending, file.compression, content) for file, content in zip(source.files, hashes, strict=True)]
-    made_from = [FORMAT, files, source.columns, source.strict, tokenizer_digest, tokenizer.chat_template]
+    made_from = [
+        FORMAT,
+        files,
+        source.columns.renamed,
+        source.columns.strict,
+        tokenizer_digest,
+        tokenizer.chat_template,
+    ]
     made_from += [source.limit] if source.limit else []
+    made_from += [source.columns.formats] if source.columns.formats else []
+    made_from += [["by turn", getattr(tokenizer, "model_stops", [])]] if source.by_turn else []
     unsealed = unsealed_folder("tokens", made_from)
 
     def first_prepared() -> str:
         return (datetime.fromtimestamp(unsealed.stat().st_mtime) if unsealed.exists() else datetime.now()).isoformat()
 
     def fill(folder: Path) -> None:
-        _write(folder, source, Encoder(tokenizer, datetime.fromisoformat(date) if date else None), unsealed)
+        now = datetime.fromisoformat(date) if date else None
+        _write(folder, source, Encoder(tokenizer, now, source.by_turn), unsealed)
 
     # Made again tomorrow, the entry must hold the same tokens.
     if not date and "strftime_now" in str(tokenizer.chat_template):
@@ -117,6 +137,7 @@ def _write(folder: Path, source: Source, encoder: Encoder, unsealed: Path) -> No
             progress.update(batch[-1][0].bytes_read, f"{writer.written:,} tokens")
     progress.finish(f"{writer.written:,} tokens")
     summary = {name: getattr(writer, name) for name in ("kind", "shapes", "notes", "bad_rows", "first_bad_rows")}
+    summary["columns"] = list(writer.columns)
     summary["differs_from_unsealed"] = any(
         (unsealed / name).exists() and not cmp(unsealed / name, folder / name, shallow=False) for name in _ARRAYS
     )
@@ -124,19 +145,22 @@ def _write(folder: Path, source: Source, encoder: Encoder, unsealed: Path) -> No
 
 
 class _Writer:
-    """Appends to a cache entry's files: all tokens end to end, whether each is learned, and a record for each row."""
+    """Appends to a cache entry's files: all tokens end to end, whether each is learned, and each sequence's record."""
 
     def __init__(self, folder: Path, source: Source, stack: ExitStack) -> None:
         self.source, self.written, self.bad_rows = source, 0, 0
         self.kind: Kind | None = None
         self.shapes, self.notes = Counter[str](), Counter[str]()
         self.first_bad_rows: list[tuple[int | str, ...]] = []
+        self.columns: dict[str, None] = {}
         names = (*_ARRAYS, "bad_rows.txt")
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         self._start, self._place, self._hasher = 0, Place(0, 0, 0), xxhash.xxh3_64()
 
     def add(self, entry: Entry, result: Result) -> None:
         meaning = entry.meaning
+        if len(self.columns) < _MOST_COLUMNS:
+            self.columns.update(dict.fromkeys(entry.columns))
         if isinstance(result, Dropped):
             fix = "Set data.chat_template to a Jinja file that renders them."
             raise InputError(f"{self.source.place(*entry.place)}: {result}. {fix}")
@@ -148,22 +172,37 @@ class _Writer:
             is_counted = isinstance(meaning, Piece) and not meaning.first and entry.place.number
             return None if is_counted else self._refuse(entry.place, BadRow(cause))
         self.kind = kind_of(meaning)
-        if not isinstance(meaning, Piece) or meaning.first:
-            self._start, self._place = self.written, entry.place
-            self._hasher.reset()
-        for tokens in [row.tokens for row in result.rows] if isinstance(result, Encoded) else [result]:
-            self._files["tokens"].write(tokens.data)
-            self._hasher.update(tokens.data)
-            self.written += len(tokens)
         if isinstance(result, Encoded):
-            self._files["learned"].writelines(row.learned.data for row in result.rows)
+            for rows in result.examples:
+                self._begin(entry.place)
+                for row in rows:
+                    self._append(row.tokens)
+                    self._files["learned"].write(row.learned.data)
+                self._end(_sizes(rows))
             self.notes.update(result.notes)
-        if not isinstance(meaning, Piece) or meaning.last:
-            sizes = _sizes(result) if isinstance(result, Encoded) else (self.written - self._start, 0, 0)
-            record = np.array((self._start, *sizes, *self._place, self._hasher.intdigest()), RECORD)
-            self._files["records"].write(record.tobytes())
+            self.shapes[entry.shape] += 1
+            return None
+        assert isinstance(meaning, Piece)
+        if meaning.first:
+            self._begin(entry.place)
+        self._append(result)
+        if meaning.last:
+            self._end((self.written - self._start, 0, 0))
             self.shapes[entry.shape] += 1
         return None
+
+    def _begin(self, place: Place) -> None:
+        self._start, self._place = self.written, place
+        self._hasher.reset()
+
+    def _append(self, tokens: np.ndarray) -> None:
+        self._files["tokens"].write(tokens.data)
+        self._hasher.update(tokens.data)
+        self.written += len(tokens)
+
+    def _end(self, sizes: tuple[int, int, int]) -> None:
+        record = np.array((self._start, *sizes, *self._place, self._hasher.intdigest()), RECORD)
+        self._files["records"].write(record.tobytes())
 
     def _refuse(self, place: Place, error: BadRow) -> None:
         problem = f"{self.source.place(*place)}: {error}"
@@ -177,9 +216,9 @@ class _Writer:
             self.first_bad_rows.append((*place, str(error)))
 
 
-def _sizes(encoded: Encoded) -> tuple[int, int, int]:
-    first, *second = encoded.rows
-    prompt = min(int(row.learned.argmax()) for row in encoded.rows)
+def _sizes(rows: tuple[Row, ...]) -> tuple[int, int, int]:
+    first, *second = rows
+    prompt = min(int(row.learned.argmax()) for row in rows)
     if second and len(differing := np.flatnonzero(first.tokens[:prompt] != second[0].tokens[:prompt])):
         prompt = int(differing[0])
     return len(first.tokens), len(second[0].tokens) if second else 0, prompt

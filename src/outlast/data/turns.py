@@ -5,15 +5,26 @@ from typing import Any
 
 from outlast.data.readers.json_rows import Written, parse_json
 from outlast.data.readers.rows import BadRow
+from outlast.models.chat_template import REASONING, Message
 
-Message = dict[str, Any]
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
-REASONING = ("reasoning_content", "thinking", "reasoning")
+# Other tools' ways to say whether a turn is learned, and the value that says that it is.
+_FLAGS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "loss", "learn"), True),
+    **dict.fromkeys(("train", "training", "trainable", "train_on_turn", "calculate_loss", "compute_loss"), True),
+    **dict.fromkeys(("masked", "mask", "ignore_loss"), False),
+}
+_TRUTHS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_THOUGHTS = ("thinking", "reasoning")
+
+
+class Verbatim(str):
+    """Text that is never taken for turns in JSON."""
 
 
 def as_text(value: Any, name: str) -> str:
@@ -33,21 +44,44 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def is_turns(value: Any) -> bool:
+    if isinstance(value, Verbatim):
+        return False
     if isinstance(value, str):
         return value.startswith(('[{"role"', '[{"content"', '[{"from"')) and ('"role"' in value or '"value"' in value)
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
-def read_turns(value: Any, name: str) -> list[Message]:
+def read_turns(value: Any, name: str, reads_all: bool) -> list[Message]:
     value = decoded(value, name)
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f"{name} must be a list of turns, each with a role and content, not {str(value)[:40]}")
     try:
-        return [_turn(turn) for turn in turns]
+        return [_turn(_respelt(turn) if reads_all else turn) for turn in turns]
     except BadRow as error:
         raise BadRow(f"in {name}, {error}") from None
+
+
+def _respelt(turn: dict[str, Any]) -> dict[str, Any]:
+    """With any flag as its weight, and any parts of reasoning as a field."""
+    if turn.get("train_detail"):
+        raise BadRow("train_detail marks a part of a turn, and a turn is learned whole or not at all")
+    learned = []
+    for name in sorted(_FLAGS.keys() & turn.keys()):
+        if (value := turn[name]) is None:
+            continue
+        if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
+            raise BadRow(f"a turn's {name} must be 0 or 1, not {str(value)[:20]}")
+        if name == "mask" and str(value)[0].isdigit():
+            raise BadRow(f"mask: {value} means learned to some tools and hidden to others (write weight: 0 or 1)")
+        learned.append(truth == _FLAGS[name])
+    turn = turn | {"weight": int(all(learned))} if learned else turn
+    parts = turn["content"] if isinstance(turn.get("content"), list) else []
+    if thoughts := [part for part in parts if isinstance(part, dict) and part.get("type") in _THOUGHTS]:
+        texts = [_content(part.get(part["type"], part.get("text")), "assistant") for part in thoughts]
+        return turn | {REASONING[0]: "".join(texts), "content": [part for part in parts if part not in thoughts]}
+    return turn
 
 
 def _turn(given: dict[str, Any]) -> Message:

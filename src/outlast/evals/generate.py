@@ -5,12 +5,15 @@ from decimal import Decimal
 from typing import Any
 
 from outlast.data.prompts import load_prompts, prompt_tokens
+from outlast.data.rules import RULES
 from outlast.errors import InputError
 from outlast.evals.loss import validation_files
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
 from outlast.job.eval_settings import GenerateEval, Pattern
 from outlast.job.settings import place_of
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import context_limit, generate
+from outlast.models.replies import PROMPT_END, replies_of
 
 # A minus counts only where it is a sign, not in "10-3" or "COVID-19"; a comma only before exactly three digits.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
@@ -32,13 +35,17 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
 
     def score(model: Any, kernels: str) -> Scored:
         outputs = generate(model, tokenizer, prompts, {"max_new_tokens": spec.max_new_tokens}, spec.batch_size)
-        scored = Scored(notes=list(notes))
-        for number, ((_, text, _, _), output) in enumerate(zip(rows, outputs, strict=True)):
-            row = {"id": str(number), "input": text, "prediction": output.text, "finished": output.finished}
+        scored, replies = Scored(notes=list(notes)), replies_of(ChatTemplate(tokenizer))
+        for number, ((_, text, tokens, _), output) in enumerate(zip(rows, outputs, strict=True)):
+            reasoning, said = "", output.text
+            if RULES[inputs.data.rules].by_turn:
+                reasoning, said = replies.split(tokenizer.decode(tokens[-PROMPT_END:]), output.marked)
+            row = {"id": str(number), "input": text, "prediction": said, "finished": output.finished}
+            row |= {"reasoning": reasoning} if reasoning else {}
             if expected:
-                found = extract(output.text, match)
+                found = extract(said, match)
                 row |= {"prediction": found, "answer": expected[number], "correct": found == expected[number]}
-                row["output"] = output.text
+                row["output"] = said
             scored.rows.append(row)
         if expected:
             scored.add_mean("accuracy", [row["correct"] for row in scored.rows])

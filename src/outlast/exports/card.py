@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
 
+from transformers import AutoModelForCausalLM
+
 from outlast.exports.formats import FORMATS
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
+from outlast.models.configs import auto_class, read_config
 from outlast.runs.entries import Score
 from outlast.runs.messages import Scoring
 from outlast.text import score_text, size_text
@@ -22,7 +25,9 @@ def model_card(
 ) -> str:
     name, step, reference = asked.export, asked.step, asked.reference
     kind, base = FORMATS[job.exports[name].format], job.model.pretrained
-    library, loader = kind.loader
+    library, *loaders = kind.loaders
+    stored = read_config(subject := job.model_spec.about(str(folder)), "exports")
+    loader = loaders[auto_class(stored, subject) is not AutoModelForCausalLM]
     front = {"library_name": library, "pipeline_tag": "text-generation"}
     if base and base == _public(base):
         front["base_model"] = base

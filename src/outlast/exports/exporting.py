@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from outlast.errors import InputError, OutlastError
 from outlast.evals.evaluator import Evaluator
 from outlast.evals.results import Scored
 from outlast.exports.formats import FORMATS
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export, MaxDrop
-from outlast.models.configs import is_quantized
+from outlast.models.configs import BAD_VALUES, first_line, is_quantized
 from outlast.models.hardware import Device, eval_precision
 from outlast.runs.entries import Score
 
@@ -21,7 +23,25 @@ def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
     if exports and is_quantized(source.config):
         fix = "Export from the unquantized one, or only score it."
         raise InputError(f"this model is stored quantized. {fix}", "exports")
+    if exports:
+        _check_plan(source)
     return [warning for name, each in exports.items() for warning in FORMATS[each.format].check(source, each, name)]
+
+
+def _check_plan(source: Source) -> None:
+    """Every tensor, without its values, goes to the names that files have and back."""
+    layout = source.layout
+    try:
+        naming = layout.usual_naming
+        for group in naming.groups.values():
+            naming.as_stored(group, {name: torch.empty(shape, device="meta") for name, shape in group.shapes.items()})
+        found = {name: shape for group in naming.groups.values() for name, shape in group.shapes.items()}
+        lost = next((name for name, tensor in layout.tensors.items() if found.get(name) != tensor.shape), None)
+    except BAD_VALUES as error:
+        lost = first_line(error)
+    if lost:
+        cause = f"transformers cannot read back the files that it names for this {source.config.model_type} model"
+        raise InputError(f"{cause} ({lost}). Give another model, or set exports: {{}}.", "exports")
 
 
 def write_export(source: Source, export: Export, name: str, folder: Path) -> None:

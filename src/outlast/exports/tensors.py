@@ -1,55 +1,56 @@
-"""A checkpoint's model, adapters merged, as a stream of tensors under the names that its files use."""
+"""A checkpoint's model, adapters merged, one tensor at a time."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from safetensors import safe_open
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.pytorch_utils import Conv1D
 
 from outlast.job.resolved import ModelSpec
-from outlast.models.adapters import import_bitsandbytes
-from outlast.models.configs import load_config
-from outlast.models.hardware import DTYPES, PRECISIONS, choose_precision
-from outlast.models.hub import model_folder, weight_files
-from outlast.models.loading import build_model, load_trained, trained_weights
+from outlast.models import nf4
+from outlast.models.adapters import continued_adapter, name_in_adapter_file
+from outlast.models.configs import load_config, read_config
+from outlast.models.hardware import DTYPES, choose_precision
+from outlast.models.loading import build_model, empty_model, weights_folder
+from outlast.models.origins import KEY, origin_of
+from outlast.models.parts import tower_weights
+from outlast.models.stored import Files, Naming
 
 
 class Layout:
-    """The model without its weights: which tensors it has, and what they are called in a file."""
+    """The model without its weights: which tensors it has, and what training does to each."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Any) -> None:
         with torch.random.fork_rng(devices=[]):
-            self.adapted = cast(Any, build_model(spec, tokenizer, "fp32", "meta"))
-        self.model: Any = self.adapted.get_base_model() if hasattr(self.adapted, "peft_config") else self.adapted
-        self.adapters = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, LoraLayer)}
-        ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            self.model: Any = empty_model(spec, load_config(spec, tokenizer), torch.float32)
+            self.adapted: Any = build_model(spec, tokenizer, "fp32", "meta") if spec.lora else None
+        self.tower, state = tower_weights(self.model), self.model.state_dict(keep_vars=True)
+        self.in_4_bits = set(nf4.nf4_layers(self.model, spec, spec.quantize and read_config(spec, KEY)))
+        self.adapters: dict[str, str] = {}
+        """For a weight, the path of its adapter in `adapted`."""
+        self.token_rows: dict[str, str] = {}
+        for path, layer in self.adapted.named_modules() if self.adapted else ():
+            own = path.removeprefix("base_model.model.").replace(".base_layer", "")
+            if isinstance(layer, LoraLayer):
+                self.adapters[f"{own}.{getattr(layer, 'parameter_name', 'weight')}"] = path
+            elif path.endswith(".token_adapter") and not layer.tied_adapter:
+                self.token_rows[own.replace(".token_adapter", ".weight")] = path
+        sharers: dict[int, list[str]] = {}
+        self.tied = {name: sharers.setdefault(id(tensor), []) for name, tensor in state.items()}
+        """For each tensor, all its names."""
+        for name, names in self.tied.items():
+            names.append(name)
         # Merged into a shared matrix, the adapter of one end would change the other too.
-        untie = ends[0].weight is ends[1].weight and any(isinstance(end, LoraLayer) for end in ends)
-        if untie:
-            self.model.config.tie_word_embeddings = False
-        self.tensors: dict[str, Tensor] = {}
-        self.tied_to: dict[str, str] = {}
-        first_names: dict[int, str] = {}
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if ".lora_" not in name:
-                name = name.replace(".base_layer.", ".")
-                self.tied_to[name] = first_names.setdefault(id(tensor), name)
-                if self.tied_to[name] == name or (untie and tensor is ends[1].weight):
-                    self.tensors[name] = tensor
-        self.stored = self.as_stored(self.tensors)
+        self.untied = {each for name in self.adapters for each in self.tied[name] if len(self.tied[name]) > 1}
+        if self.untied:
+            self.model.config.tie_word_embeddings = self.model.config.get_text_config().tie_word_embeddings = False
+        self.tensors = {name: it for name, it in state.items() if self.tied[name][0] == name or name in self.untied}
 
-    def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """As `save_pretrained` would name and split them: a stack of experts is stored one matrix at a time."""
-        return revert_weight_conversion(self.model, tensors)
-
-    def stored_parts(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        return {name: tensor} if name in self.stored else self.as_stored({name: tensor})
+    @cached_property
+    def usual_naming(self) -> Naming:
+        return Naming.usual(self.model, self.tensors)
 
 
 class Source:
@@ -59,10 +60,7 @@ class Source:
         self, spec: ModelSpec, tokenizer: Any, weights: Mapping[str, Tensor] | None = None, precision: str | None = None
     ) -> None:
         self.spec, self.tokenizer, self.weights = spec, tokenizer, weights
-        name, self.config = spec.pretrained, load_config(spec, tokenizer)
-        found = model_folder(name, spec.revision, weights=False, key="model.pretrained") if name else (None, None)
-        self.folder: Path | None = found[0]
-        self.commit: str | None = found[1]
+        self.config, self.origin = load_config(spec, tokenizer), origin_of(spec) if spec.pretrained else None
         # A trained model is stored as it was computed, so that loading it repeats its scores. Others keep their type.
         computed = DTYPES[precision or choose_precision(spec.precision, "cpu")]
         self.dtype: torch.dtype = computed if weights is not None else self.config.dtype or torch.float32
@@ -71,88 +69,68 @@ class Source:
     def layout(self) -> Layout:
         return Layout(self.spec, self.tokenizer)
 
+    @cached_property
+    def files(self) -> Files | None:
+        """Of the starting model."""
+        spec = self.spec.changed(lora=None) if self.weights is None and continued_adapter(self.spec) else self.spec
+        return Files(weights_folder(spec, self.config)) if self.origin else None
 
-class _Files:
-    """The pretrained model's safetensors."""
+    @cached_property
+    def naming(self) -> Naming:
+        """That of the starting model's files."""
+        return Naming(self.layout.model, self.files.shapes) if self.files else self.layout.usual_naming
 
-    def __init__(self, folder: Path | None, prefix: str) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
-        files = [folder / name for name in weight_files(folder, "model.safetensors")] if folder else []
-        for file in filter(Path.exists, files):
-            with safe_open(file, "pt") as opened:
-                # A base model's files, such as GPT-2's, leave the prefix out.
-                names = opened.offset_keys()
-                self._places |= {alias: (file, name) for name in names for alias in (name, prefix + name)}
+    def has(self, name: str) -> bool:
+        """Some families have weights that their files may lack, and that no text reaches."""
+        return not self.files or any(it in self.naming or it in self._trained for it in self.layout.tied[name])
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
+    def tensor(self, name: str) -> Tensor:
+        """One of the model's. A merged one is in `dtype`, and any other as it was saved."""
+        layout, names = self.layout, [name, *self.layout.tied[name]]
+        if trained := [each for each in names if each in self._trained]:
+            assert self.weights
+            return self.weights[trained[0]]
+        if not self.files:
+            return layout.tensors[name]
+        tensor = self.naming.read(next(each for each in names if each in self.naming), self.files)
+        if (path := name.removesuffix(".weight")) in layout.in_4_bits:
+            tensor = nf4.rounded(tensor.to(self.dtype), layout.model.get_submodule(path))
+        if self.weights is None:
+            return tensor
+        for rows in {layout.token_rows[each] for each in names if each in layout.token_rows}:
+            tokens = torch.tensor(layout.adapted.get_submodule(rows).token_indices["default"])
+            tensor = tensor.to(self.dtype).index_copy(
+                0, tokens, self.weights[f"{rows}.trainable_tokens_delta"].to(self.dtype)
+            )
+        return self._merged(layout.adapters[name], tensor.to(self.dtype)) if name in layout.adapters else tensor
 
-    def read(self, name: str) -> Tensor:
-        file, stored_name = self._places[name]
-        # Opened for each tensor, so that the pages that were read leave the process with it.
-        with safe_open(file, "pt") as opened:
-            return opened.get_tensor(stored_name)
+    def stream(self, naming: Naming) -> Iterator[tuple[str, str, Tensor]]:
+        """Each tensor to store: the model's name for it or for what it is part of, its key in the file, and itself."""
+        layout = self.layout
+        named = {each for name in layout.tied if name in naming for each in {name, *layout.tied[name]} - layout.untied}
+        rest = {name: tensor for name, tensor in layout.tensors.items() if name not in named and name not in naming}
+        for each in (naming, Naming.usual(layout.model, rest)):
+            for first, group in each.groups.items():
+                if all(map(self.has, group.shapes)):
+                    stored = each.as_stored(group, {name: self.tensor(name) for name in group.shapes})
+                    yield from ((first, key, tensor) for key, tensor in stored.items())
 
+    @cached_property
+    def _trained(self) -> set[str]:
+        return set() if self.weights is None or self.spec.lora else set(self.weights)
 
-def stream_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
-    """Each of `layout.stored`. Merged layers are in the source's dtype; the others are as they were saved."""
-    spec, tokenizer, layout, weights, dtype = source.spec, source.tokenizer, source.layout, source.weights, source.dtype
-    name, folder = spec.pretrained, None
-    full = weights if weights is not None and not spec.lora else {}
-    if name:
-        folder, _ = model_folder(name, spec.revision, weights=True, key="model.pretrained")
-    files = _Files(folder, f"{layout.model.base_model_prefix}.")
-    trained = set(full)
-    parts = {name: layout.stored_parts(name, tensor.to("meta")) for name, tensor in layout.tensors.items()}
-
-    def at_hand(name: str) -> bool:
-        in_files = all(part in files for part in parts[layout.tied_to[name]])
-        return name in trained or in_files or not (folder or isinstance(layout.tensors[name], nn.Parameter))
-
-    shapes = {part: tensor.shape for split in parts.values() for part, tensor in split.items()}
-    separable = shapes == {name: tensor.shape for name, tensor in layout.stored.items()}
-    plain_adapters = all(len(parts.get(f"{name}.weight", ())) == 1 for name in layout.adapters)
-    if not (separable and plain_adapters and all(map(at_hand, layout.tensors))):
-        # Pickled weights, or a layout that transformers converts as it loads: only the whole model will do.
-        state = load_trained(spec, tokenizer, weights, PRECISIONS.get(dtype, "fp32"), "cpu").state_dict()
-        yield from layout.as_stored({name: state[name] for name in layout.tensors}).items()
-        return
-
-    saved_as = {id(weight): name for name, weight in trained_weights(layout.adapted).items()}
-    for name, blank in layout.tensors.items():
-        path, sources = name.removesuffix(".weight"), parts[layout.tied_to[name]]
-        if name in trained or not folder:
-            yield from layout.stored_parts(name, full[name] if name in trained else blank).items()
-            continue
-        for part, stored in zip(parts[name], sources, strict=True):
-            tensor = files.read(stored)
-            if spec.quantize and name.endswith(".weight"):
-                tensor = _as_training_saw_it(tensor.to(dtype), layout.model, path)
-            if weights is not None and path in layout.adapters:
-                layer = layout.adapters[path]
-                own = {key: weights[saved_as[id(w)]] for key, w in layer.named_parameters() if id(w) in saved_as}
-                tensor = _merged(layer, tensor.to(dtype), own)
-            yield part, tensor
-
-
-@torch.no_grad()
-def _merged(layer: LoraLayer, weight: Tensor, adapter: dict[str, Tensor]) -> Tensor:
-    """By peft's own merge, so that DoRA and embeddings come out as they do in evals."""
-    layer.load_state_dict(adapter | {"base_layer.weight": weight.clone()}, strict=False, assign=True)
-    layer.merge()
-    merged = layer.get_base_layer().weight.data
-    layer.to("meta")
-    return merged
-
-
-def _as_training_saw_it(weight: Tensor, model: Any, path: str) -> Tensor:
-    """Under `model.quantize`, linear layers were rounded to nf4, and the adapters learned on those values."""
-    import_bitsandbytes()
-    from bitsandbytes import functional
-
-    layer = model.get_submodule(path)
-    base = getattr(layer, "base_layer", layer)
-    if layer is model.get_output_embeddings() or not isinstance(base, nn.Linear | Conv1D):
-        return weight
-    turn = (lambda matrix: matrix.T.contiguous()) if isinstance(base, Conv1D) else (lambda matrix: matrix)
-    return turn(functional.dequantize_4bit(*functional.quantize_4bit(turn(weight), quant_type="nf4")))
+    @torch.no_grad()
+    def _merged(self, path: str, weight: Tensor) -> Tensor:
+        """By peft's own merge, so that DoRA, embeddings and experts come out as they do in evals."""
+        assert self.weights
+        layer = self.layout.adapted.get_submodule(path)
+        own = [key for key, _ in layer.named_parameters() if key.startswith("lora_")]
+        saved = {key: self.weights[name_in_adapter_file(f"{path}.{key}")] for key in own}
+        layer.load_state_dict(saved, strict=False, assign=True)
+        base, key = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+        setattr(base, key, nn.Parameter(weight.clone(), requires_grad=False))
+        layer.merge()
+        merged: Tensor = getattr(base, key).data
+        layer.merged_adapters.clear()
+        layer.to("meta")
+        return merged

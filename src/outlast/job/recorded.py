@@ -9,9 +9,9 @@ if TYPE_CHECKING:  # Reading a run needs no pydantic.
 
 def upgraded(recorded: dict[str, Any]) -> dict[str, Any]:
     """A journalled job, with the values that its release implied for the keys that it did not have."""
-    if recorded.get("model") and "rules" not in recorded["data"]:
-        return recorded | {"data": recorded["data"] | {"rules": 1}}
-    return recorded
+    if not recorded.get("model"):
+        return recorded
+    return recorded | {key: recorded[key] | {"rules": recorded[key].get("rules", 1)} for key in ("model", "data")}
 
 
 def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
@@ -25,4 +25,4 @@ def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
         job = job.changed(model={"revision": model["revision"]})
     if job.compute.parallelism == "auto":
         job = job.changed(compute={"parallelism": recorded["compute"]["parallelism"]})
-    return job.changed(data={"rules": recorded["data"]["rules"]})
+    return job.changed(model={"rules": model["rules"]}, data={"rules": recorded["data"]["rules"]})

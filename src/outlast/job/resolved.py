@@ -11,7 +11,11 @@ class ModelSpec(Model):
     """All that decides a model's starting weights, its tokenizer and its kernels."""
 
     seed: int
+    trains: bool
+    """A model that is only scored is taken as it is stored."""
     chat_template: str | None
+    system: str | None
+    template_kwargs: dict[str, Any]
     precision: Precision
     kernels: Literal["auto", "plain"]
     is_sharded: bool
@@ -23,7 +27,7 @@ class ModelSpec(Model):
     def about(self, pretrained: str, revision: str | None = None) -> Self:
         """Another model, taken as it is."""
         other = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.trust_remote_code)
-        return self.changed(**dict(other))
+        return self.changed(**dict(other) | {"rules": self.rules, "trains": False})
 
 
 class DataSpec(Data):
@@ -57,7 +61,11 @@ class ModelJob(Job):
     def model_spec(self) -> ModelSpec:
         train, is_sharded = self.train, self.compute.parallelism in ("fsdp", "hsdp")
         run: dict[str, Any] = {"precision": train.precision, "kernels": train.kernels, "is_sharded": is_sharded}
-        run |= {"seed": self.seed, "chat_template": self.data.chat_template}
+        run["trains"] = self.trains
+        run |= {
+            "seed": self.seed,
+            **{key: getattr(self.data, key) for key in ("chat_template", "system", "template_kwargs")},
+        }
         return ModelSpec.model_construct(**dict(self.model) | run)
 
     def data_spec(self, pairs: bool) -> DataSpec:

@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from outlast.job.durations import Cadence, Duration, Span
 from outlast.job.section import OneOrMore, Section, Texts, as_list
@@ -20,7 +20,7 @@ class Lora(Section):
     alpha: PositiveFloat = 16
     """Adapters are scaled by alpha / rank."""
     targets: Texts | None = None
-    """Names of the layers to adapt; each must match. By default every linear layer but the output."""
+    """Names of the layers to adapt; each must match. By default linear layers and experts, but no router."""
     dropout: Fraction = 0
     """Dropout on each adapter's input."""
     dora: bool = False
@@ -29,7 +29,7 @@ class Lora(Section):
 
 class Model(Section):
     pretrained: str | None = None
-    """A hub name, a model folder, or a run folder (meaning its `hf` export)."""
+    """A hub name, a folder with a model or a peft adapter, or a run folder (meaning its `hf` export)."""
     architecture: dict[str, Any] | None = None
     """To train from scratch: any transformers config, with `model_type`. `vocab_size` defaults to the tokenizer's."""
     tokenizer: str | None = None
@@ -42,6 +42,10 @@ class Model(Section):
     """Hold the frozen weights in 4 bits (QLoRA). Needs `lora`."""
     lora: Lora | None = None
     """Train adapters only. Leave out to train every weight."""
+    add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], OneOrMore] = []
+    """Tokens to add to the tokenizer, if it lacks them. Their embeddings are trained, under LoRA too."""
+    rules: Literal[1, 2] = 2
+    """The version of the rules for building a model. Leave it out, as with `data.rules`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -60,6 +64,12 @@ FIELDS = (
     *("text", "prompt", "completion", "instruction", "input", "output", "messages", "conversations"),
     *("chosen", "rejected", "preferred_output", "non_preferred_output", "system", "tools", "history"),
 )
+_TEXT_FIELDS = ("text", "prompt", "completion", "instruction", "input", "output", "chosen", "rejected", "system")
+# The arguments of `apply_chat_template`, and Jinja's own words.
+_NOT_VARIABLES = (
+    "self|conversations?|messages|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|padding|"
+    "truncation|max_length|return_.*|tokenizer_kwargs|(?i:true|false|none)"
+)
 
 
 def _our_fields(columns: dict[str, str]) -> dict[str, str]:
@@ -70,7 +80,21 @@ def _our_fields(columns: dict[str, str]) -> dict[str, str]:
     return columns
 
 
+def _text_fields(patterns: dict[str, str]) -> dict[str, str]:
+    for ours in patterns.keys() - set(_TEXT_FIELDS):
+        raise ValueError(f"{ours} is not a field of text. They are {', '.join(_TEXT_FIELDS)}")
+    return patterns
+
+
+def template_variables(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for name in kwargs:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.fullmatch(_NOT_VARIABLES, name):
+            raise ValueError(f"{name[:40]!r} cannot be given to a chat template")
+    return kwargs
+
+
 Columns = Annotated[dict[str, str], pydantic.AfterValidator(_our_fields)]
+Patterns = Annotated[dict[str, str], pydantic.AfterValidator(_text_fields)]
 
 
 class Source(Section):
@@ -80,6 +104,8 @@ class Source(Section):
     """This source's share of the examples, relative to the others. With no weights, each example is used equally."""
     columns: Columns | None = None
     """Replaces `data.columns` for this source."""
+    format: Patterns | None = None
+    """Replaces `data.format` for this source."""
 
 
 def _sources(value: Any) -> Any:
@@ -97,6 +123,12 @@ class Data(Section):
     """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
     columns: Columns = {}
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
+    format: Patterns = {}
+    """Our fields built from your columns, as in `{prompt: "Ticket: {subject}", completion: "{label}"}`."""
+    system: str | None = None
+    """The system prompt of rows that have none. Evals, `chat` and the exported template use it too."""
+    template_kwargs: Annotated[dict[str, JsonValue], pydantic.AfterValidator(template_variables)] = {}
+    """The chat template's variables, such as `{enable_thinking: false}`. A row's `chat_template_kwargs` win."""
     seq_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in an example, and the length of a window of running text. By default set from the model."""
     shuffle: bool = True
@@ -107,13 +139,16 @@ class Data(Section):
     """Whether a bad row stops the job, or is counted, listed and left out."""
     skip_steps: NonNegativeInt = 0
     """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
-    rules: Literal[1, 2] = 2
+    rules: Literal[1, 2, 3] = 3
     """The version of the rules for reading data. Leave it out: a run and its branches keep the one they began with."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("give a weight to every source of train, or to none")
+        for columns, formats in [(self.columns, self.format), *((it.columns, it.format) for it in self.train)]:
+            for both in (columns or {}).keys() & (formats or {}).keys():
+                raise ValueError(f"{both} is in both columns and format. Keep one")
         return self
 
 

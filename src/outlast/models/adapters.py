@@ -1,42 +1,143 @@
-"""LoRA and DoRA adapters, over a frozen model that may be held in 4 bits."""
+"""LoRA and DoRA adapters, over a frozen model."""
 
-import importlib.util
-import logging
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedModel
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Lora
-from outlast.models.configs import is_quantized
-from outlast.text import did_you_mean, needs_extra
+from outlast.models.configs import BAD_VALUES, first_line, is_quantized
+from outlast.models.origins import origin_of
+from outlast.models.parts import text_layers
+from outlast.models.targets import targets_of
 
-FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_KEY = "model.lora"
 
 
-def add_adapters(model: PreTrainedModel, lora: Lora) -> PeftModel:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        use_dora=lora.dora,
-        target_modules=_checked(model, lora.targets) if lora.targets else _every_linear_layer(model),
-    )
+def add_adapters(model: PreTrainedModel, spec: ModelSpec, tokens: Sequence[int] = ()) -> PeftModel:
+    """New ones, or those that `model.pretrained` names. The embeddings of `tokens` are trained too."""
+    lora = spec.lora
+    assert lora
+    if folder := continued_adapter(spec):
+        adapted = load_adapter(model, folder)
+    else:
+        modules, parameters = targets_of(model, lora, spec.rules)
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            use_dora=lora.dora,
+            target_modules=modules,
+            target_parameters=parameters or None,
+            trainable_token_indices={name: list(tokens) for name in _token_tables(model)} if tokens else None,
+        )
+        adapted = _adapted(model, config)
+    _set_dropout(adapted, lora.dropout)
+    return adapted
+
+
+def continued_adapter(spec: ModelSpec) -> Path | None:
+    """The adapter of `model.pretrained`, if it is trained further. If not, it is merged into the starting model."""
+    folder = origin_of(spec).adapter if spec.pretrained and spec.lora and not spec.add_tokens else None
+    if not (folder and spec.lora):
+        return None
+    config, default = _config_in(folder), Lora()
+    agrees = all(getattr(spec.lora, key) in (own, getattr(default, key)) for key, own in settings_in(folder).items())
+    agrees &= not spec.lora.targets or set(spec.lora.targets) == config.target_modules
+    # Other kinds of start change the model's own weights, and so do whole layers in the file.
+    is_plain = config.init_lora_weights in (True, False, "gaussian") and not config.lora_bias
+    is_plain &= all(".lora_" in key or ".trainable_tokens" in key for key in load_peft_weights(str(folder), "cpu"))
+    return folder if agrees and is_plain else None
+
+
+def settings_in(folder: Path) -> dict[str, Any]:
+    config = _config_in(folder)
+    return {"rank": config.r, "alpha": float(config.lora_alpha), "dora": config.use_dora}
+
+
+def load_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
+    """peft's own loader passes over weights that fit no layer, and only warns."""
+    config, saved = _config_in(folder), load_peft_weights(str(folder), "cpu")
+    config.inference_mode, config.task_type, config.lora_dropout = False, "CAUSAL_LM", 0.0
+    adapted = _adapted(model, config)
+    # It may have been trained on the text model alone, or on the one with a tower.
+    ours = {
+        key.replace(".language_model.", "."): key
+        for key in get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    }
+    saved = {ours.get(key.replace(".language_model.", "."), key): value for key, value in saved.items()}
+    cause = f"{folder}: the adapter does not fit this {model.config.model_type} model"
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*meta parameter")
+            unplaced = set_peft_model_state_dict(adapted, saved).unexpected_keys
+    except (RuntimeError, KeyError) as error:
+        unplaced = [str(error).strip().splitlines()[-1].strip()[:200]]
+    if unplaced:
+        raise InputError(f"{cause} ({unplaced[0]}). Check its base_model_name_or_path.", "model.pretrained")
+    return adapted
+
+
+def _config_in(folder: Path) -> LoraConfig:
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+    except BAD_VALUES as error:
+        raise InputError(f"{folder}: peft cannot read the adapter: {first_line(error)}.", "model.pretrained") from error
+    if not isinstance(config, LoraConfig):
+        cause = f"{folder} holds a {type(config).__name__.removesuffix('Config')} adapter, and only LoRA is read."
+        raise InputError(f"{cause} Give a whole model.", "model.pretrained")
+    return config
+
+
+def _adapted(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
     with warnings.catch_warnings(), bitsandbytes_only_if_quantized(model):
-        # peft warns of tied embeddings, which `merged` unties, and of GPT-2's layout, which it corrects itself.
-        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
-        return get_peft_model(model, config)
+        # peft warns of tied embeddings, which `merged` unties, of GPT-2's layout, which it corrects itself, and that
+        # it changes the base model's name in a config.
+        warnings.filterwarnings(
+            "ignore", ".*(tie_word_embeddings|fan_in_fan_out|base_model_name_or_path|Unsupported layer)"
+        )
+        try:
+            return get_peft_model(model, config)
+        except (ValueError, TypeError, AttributeError) as error:
+            cause = f"peft cannot adapt this {model.config.model_type} model: {first_line(error)[:200]}."
+            raise InputError(f"{cause} Name other model.lora.targets, or remove model.lora.", _KEY) from error
+
+
+def _set_dropout(adapted: PeftModel, share: float) -> None:
+    """Not through the config: peft refuses any beside experts, which are adapted in their weights and have none."""
+    config = adapted.peft_config["default"]
+    config.lora_dropout = 0.0 if config.target_parameters else share
+    for layer in adapted.modules() if share else ():
+        if isinstance(layer, LoraLayer) and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout["default"] = nn.Dropout(share)
+
+
+def _token_tables(model: PreTrainedModel) -> list[str]:
+    """The layers that have a row for each token. An output layer that is tied follows the embeddings."""
+    ends, tables = (model.get_input_embeddings(), model.get_output_embeddings()), dict[Any, str]()
+    for name, layer in text_layers(model, nn.Embedding | nn.Linear).items():
+        if layer in ends or (
+            name.endswith("embed_tokens_per_layer") and layer.num_embeddings == ends[0].num_embeddings
+        ):
+            tables.setdefault(layer.weight, name)
+    return list(tables.values())
 
 
 def bitsandbytes_only_if_quantized(model: PreTrainedModel) -> AbstractContextManager[Any]:
@@ -65,69 +166,10 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
         del model.peft_config
         return model
     ends = adapted.get_input_embeddings(), adapted.get_output_embeddings()
-    if ends[0].weight is ends[1].weight and any(hasattr(end, "base_layer") for end in ends):
+    if ends[0].weight is ends[1].weight and any(isinstance(end, LoraLayer) for end in ends):
         # Merged into a shared matrix, the adapter of one end would change the other too.
         head = getattr(ends[1], "base_layer", ends[1])
         head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
-        adapted.config.tie_word_embeddings = False
+        adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
         adapted.get_base_model().all_tied_weights_keys = {}
     return adapted.merge_and_unload()
-
-
-def check_nf4(spec: ModelSpec) -> None:
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise InputError(f"model.quantize {needs_extra('qlora')}", "model.quantize")
-    if spec.is_sharded:
-        raise InputError("4-bit weights cannot be sharded. Use ddp, or remove model.quantize.", "model.quantize")
-
-
-def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
-    """What makes `from_pretrained` quantize each linear layer but the output as it reads it."""
-    import_bitsandbytes()
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-
-
-def keep_trainable(quantized: PreTrainedModel) -> None:
-    """With AVX512-BF16, a forward pass in eval mode repacks 4-bit weights into a form that passes no gradient."""
-    for module in quantized.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-
-
-def import_bitsandbytes() -> None:
-    """With the `kernels` package in sight, importing it fetches and runs code from the hub that training never uses."""
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    fetcher = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if fetcher:
-            sys.modules["kernels"] = fetcher
-
-
-def _every_linear_layer(model: PreTrainedModel) -> list[str]:
-    head = model.get_output_embeddings()
-    kinds = nn.Linear | Conv1D
-    names = {name for name, layer in model.named_modules() if isinstance(layer, kinds) and layer is not head}
-    endings = {name.rpartition(".")[2] for name in names}
-    # Short names make a readable adapter_config.json, but peft also matches them against other layers and experts.
-    others = {name for name, _ in model.named_modules()} - names
-    has_experts = any(weight.ndim > 2 for weight in model.parameters())
-    return sorted(names if has_experts or endings & {name.rpartition(".")[2] for name in others} else endings)
-
-
-def _checked(model: PreTrainedModel, targets: list[str]) -> list[str]:
-    """peft is content when any one target matches, and leaves the others out without a word."""
-    kinds = nn.Linear | Conv1D | nn.Embedding
-    modules = dict(model.named_modules())
-    endings = sorted({name.rpartition(".")[2] for name, layer in modules.items() if isinstance(layer, kinds)})
-    for target in targets:
-        found = [layer for name, layer in modules.items() if f".{name}".endswith(f".{target}")]
-        if not found or not all(isinstance(layer, kinds) for layer in found):
-            fused = [name for name in endings if target in FUSED_LAYERS.get(name, ())]
-            hint = f" It is part of {fused[0]} here." if fused else did_you_mean(target, endings)
-            cause = f"LoRA target {target} matches no linear layer of this {model.config.model_type} model."
-            raise InputError(f"{cause}{hint} Choose from {', '.join(endings)}.", "model.lora.targets")
-    return targets

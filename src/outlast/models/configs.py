@@ -7,35 +7,73 @@ import sys
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PretrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PretrainedConfig,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Model
-from outlast.models.hub import model_folder
+from outlast.models.origins import origin_of
+from outlast.models.unpacking import check_unpackable
 from outlast.text import did_you_mean
 
 # What transformers raises for values that make no model.
 BAD_VALUES = (ValueError, TypeError, KeyError, ArithmeticError, AssertionError, RuntimeError, StrictDataclassError)
 # Older spellings, which every config still takes.
 OLDER_KEYS = {"torch_dtype", "rope_theta", "rope_scaling", "partial_rotary_factor"}
+_VOCABULARIES = ("vocab_size", "vocab_size_per_layer_input")
 SIZES = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"}
 
 
 def load_config(spec: ModelSpec, tokenizer: Any) -> PretrainedConfig:
+    """Of the model as it is held. For training that is unquantized, with a row for every token."""
     if spec.architecture is not None:
         config = _from_architecture(spec.architecture, tokenizer)
     else:
         config = read_config(spec, "model.pretrained")
-    # Some published tokenizers list more tokens than their own model has, and never produce them.
-    size = config.get_text_config().vocab_size
-    if (spec.tokenizer or spec.architecture) and len(tokenizer) > size:
-        cause = f"the tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {size}"
+    text, is_ours = config.get_text_config(), spec.trains and spec.rules > 1
+    if is_ours and getattr(config, "is_decoder", True) is False and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+        config.is_decoder = True  # or each token would see those that it is to predict
+    if spec.pretrained and (is_ours or spec.add_tokens or origin_of(spec).adapter):
+        if is_quantized(config):
+            check_unpackable(spec.pretrained, config.quantization_config)
+            for each in (config, text):
+                vars(each).pop("quantization_config", None)
+        if (size := _tokens_in_use(tokenizer)) > (stored := text.vocab_size):
+            text.update({key: size for key in _VOCABULARIES if getattr(text, key, None) == stored})
+    elif (spec.tokenizer or spec.architecture) and len(tokenizer) > text.vocab_size:
+        cause = f"the tokenizer has {len(tokenizer)} tokens, but the model's vocab_size is {text.vocab_size}"
         if spec.architecture:
             raise InputError(f"{cause}. Raise it, or leave it out.", "model.architecture.vocab_size")
         raise InputError(f"{cause}. Use the model's own tokenizer.", "model.tokenizer")
     return config
+
+
+def _tokens_in_use(tokenizer: Any) -> int:
+    """The tokenizers of some text models, such as Gemma 3 1B, end with their siblings' placeholder for images."""
+    return len(tokenizer) - (getattr(tokenizer, "image_token_id", None) == len(tokenizer) - 1)
+
+
+def new_tokens(spec: ModelSpec, tokenizer: Any, config: PretrainedConfig) -> list[int]:
+    """Those whose embeddings must be trained, whatever else is frozen."""
+    stored, size = (each.get_text_config().vocab_size for each in (read_config(spec, "model.pretrained"), config))
+    return sorted({*range(stored, size), *tokenizer.convert_tokens_to_ids(list(spec.add_tokens))})
+
+
+def auto_class(config: PretrainedConfig, model: Model) -> Any:
+    """A checkpoint with a vision tower stays whole. AutoModelForCausalLM would refuse it, or drop the tower."""
+    has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+    is_whole = has_tower and not config.is_encoder_decoder and model.pretrained and model.rules > 1
+    return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
 
 
 def is_quantized(config: PretrainedConfig) -> bool:
@@ -47,11 +85,11 @@ def first_line(error: Exception) -> str:
 
 
 def read_config(model: Model, key: str) -> PretrainedConfig:
-    name = model.pretrained
-    assert name
-    folder, _ = model_folder(name, model.revision, weights=False, key=key)
+    """As it is stored."""
+    origin = origin_of(model, key=key)
+    name, folder = origin.name, origin.folder
     if not (folder / "config.json").exists():
-        raise InputError(f"{name} has no config.json. Give a whole transformers model, not an adapter or GGUF.", key)
+        raise InputError(f"{name} has no config.json. Give a transformers model or a peft adapter, not GGUF.", key)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except (OSError, *BAD_VALUES) as error:
@@ -59,9 +97,8 @@ def read_config(model: Model, key: str) -> PretrainedConfig:
             fix = "Read the code, and if you trust it set model.trust_remote_code=true."
             raise InputError(f"{name} runs Python code of its own. {fix}", key) from error
         raise InputError(f"{name}: cannot use its config.json: {first_line(error)}.", key) from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", {}
-    ):
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not is_causal and auto_class(config, model) is AutoModelForCausalLM:
         raise InputError(f"{name} is a {config.model_type} model. Give a causal language model.", key)
     return config
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
-from outlast.models.tokenizer import stop_token_ids
+from outlast.models.replies import stop_token_ids
 
 _BATCH_ROWS = 16
 _BATCH_TOKENS = 16384
@@ -16,6 +16,8 @@ class Output(NamedTuple):
     text: str
     finished: bool
     """Ended by a stop token or string, not by the limit on its length."""
+    marked: str
+    """With its special tokens, from which `Replies.split` tells the reasoning."""
 
 
 def context_limit(config: Any) -> int:
@@ -75,4 +77,4 @@ def _output(tokens: list[int], tokenizer: Any, stops: list[int], stop_strings: S
     length = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
     text = tokenizer.decode(tokens[:length], skip_special_tokens=True)
     end = min((text.index(string) for string in stop_strings if string in text), default=len(text))
-    return Output(text[:end], length < len(tokens) or end < len(text))
+    return Output(text[:end], length < len(tokens) or end < len(text), tokenizer.decode(tokens[:length]))

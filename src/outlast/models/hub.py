@@ -28,7 +28,11 @@ SMALL_FILES = [
     *("config.json", "generation_config.json", "*.py", "*.index.json", "chat_template.*"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 ]
+# What an export takes over as it is. These are no part of a run's identity.
+PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 UNAVAILABLE = (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError)
 
 
@@ -51,11 +55,35 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool, key: 
 
 
 def model_digest(name: str, revision: str | None = None) -> str:
-    """The commit of a hub model, or a hash of the files that a folder's model is read from."""
+    """The commit of a hub model, or a hash of the files that a folder's model is read from. An adapter has two."""
     folder, commit = model_folder(name, revision, weights=False, key="model.pretrained")
-    if commit:
-        return commit
-    patterns = [*SMALL_FILES, "*.safetensors", "pytorch_model*.bin"]
+    if is_adapter(folder):
+        return digest(commit or _folder_digest(folder, "adapter_*"), model_digest(*base_of_adapter(folder)))
+    return commit or _folder_digest(folder, "pytorch_model*.bin")
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not _has_weights(folder, WEIGHT_FILES)
+
+
+def base_of_adapter(folder: Path) -> tuple[str, str | None]:
+    """The name and revision of the model that it adapts."""
+    file, key = folder / ADAPTER_CONFIG, "model.pretrained"
+    try:
+        config = json.loads(file.read_bytes())
+        name = config["base_model_name_or_path"] or ""
+    except (ValueError, KeyError, TypeError):
+        name = ""
+    # peft records a relative path as it was typed, most often beside the adapter.
+    beside = next((path for path in (folder.parent / name, Path(name)) if name and path.is_dir()), None)
+    if not name or (beside and is_adapter(beside)) or (not beside and name.startswith(("/", "."))):
+        fix = "Set base_model_name_or_path there to the hub name or folder of the whole model."
+        raise InputError(f"{file} names {name or 'nothing'} as its base, and no model is there. {fix}", key)
+    return (str(beside.absolute()), None) if beside else (name, config.get("revision"))
+
+
+def _folder_digest(folder: Path, weights: str) -> str:
+    patterns = [*SMALL_FILES, "*.safetensors", weights]
     files = sorted(file for file in folder.iterdir() if file.is_file() and any(fnmatch(file.name, p) for p in patterns))
 
     def compute() -> str:
@@ -94,8 +122,8 @@ def weight_files(folder: Path, whole: str) -> list[str]:
     return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(all((folder / file).exists() for file in weight_files(folder, whole)) for whole in WEIGHT_FILES)
+def _has_weights(folder: Path, kinds: Sequence[str] = (*WEIGHT_FILES, *ADAPTER_FILES)) -> bool:
+    return any(all((folder / file).exists() for file in weight_files(folder, whole)) for whole in kinds)
 
 
 def _is_whole(folder: Path) -> bool:
@@ -104,7 +132,7 @@ def _is_whole(folder: Path) -> bool:
 
 def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     folder = _small_files(name, revision)
-    for whole in WEIGHT_FILES:
+    for whole in [*WEIGHT_FILES, *ADAPTER_FILES * is_adapter(folder)]:
         if weights and not _has_weights(folder):
             # A repository may keep the index of shards that one file has since replaced. transformers takes the file.
             for files in dict.fromkeys([(whole,), tuple(weight_files(folder, whole))]):
@@ -132,7 +160,8 @@ def _small_files(name: str, revision: str | None) -> Path:
 
 def _fetch_small_files(name: str, revision: str | None) -> Path:
     commit = revision if revision and is_commit(revision) else str(_model_info(name, revision).sha)
-    small = [file for file in _listing(name, commit) if "/" not in file and any(fnmatch(file, p) for p in SMALL_FILES)]
+    patterns = [*SMALL_FILES, *PROCESSOR_FILES, ADAPTER_CONFIG]
+    small = [file for file in _listing(name, commit) if "/" not in file and any(fnmatch(file, p) for p in patterns)]
     if not small:
         raise InputError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
     with disable_progress_bars():

@@ -1,9 +1,10 @@
 """Building the model that a job names: to train it, with a checkpoint's weights, or from an export's folder."""
 
 import io
-import json
-from collections.abc import Mapping
-from contextlib import redirect_stderr
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, redirect_stderr
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,31 @@ from accelerate import dispatch_model, init_empty_weights
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from outlast.cache import cached_folder
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
-from outlast.models import adapters
-from outlast.models.configs import BAD_VALUES, first_line, is_quantized, load_config
+from outlast.models import adapters, nf4
+from outlast.models.configs import (
+    BAD_VALUES,
+    auto_class,
+    first_line,
+    is_quantized,
+    load_config,
+    new_tokens,
+    read_config,
+)
 from outlast.models.hardware import DTYPES, Device
-from outlast.models.hub import model_folder
+from outlast.models.hub import base_of_adapter, is_adapter, model_digest
+from outlast.models.origins import KEY, origin_of
+from outlast.models.parts import tower_weights
 from outlast.models.placement import Placement, place
+from outlast.models.rewriting import plain_folder
+from outlast.models.stored import unreadable
 from outlast.runs import scratch
 
-ADAPTER_CONFIG = "adapter_config.json"
 Weights = Mapping[str, Tensor] | None
 
 
@@ -37,18 +50,26 @@ def build_model(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: 
     dtype = DTYPES[precision] if spec.lora else torch.float32
     torch.manual_seed(spec.seed)
     is_empty = device.type == "meta"
-    return trainable(
-        spec, empty_model(spec, config, dtype) if is_empty else starting_model(spec, config, dtype, {"": device})
-    )
+    model = empty_model(spec, config, dtype) if is_empty else starting_model(spec, config, dtype, {"": device})
+    return trainable(spec, model, tokenizer)
 
 
-def trainable(spec: ModelSpec, model: Any) -> nn.Module:
-    if spec.lora:
-        torch.default_generator.manual_seed(spec.seed)
-        model = adapters.add_adapters(model, spec.lora)
+def trainable(spec: ModelSpec, model: Any, tokenizer: Any) -> nn.Module:
+    model = with_what_is_trained(spec, model, tokenizer)
     for weight in trained_weights(model).values():
         weight.data = weight.data.float()
     return model.train()
+
+
+def with_what_is_trained(spec: ModelSpec, model: Any, tokenizer: Any) -> Any:
+    """Adapters are added; or else any tower is frozen, which weight decay would change."""
+    if spec.lora:
+        tokens = new_tokens(spec, tokenizer, model.config) if spec.pretrained else []
+        torch.default_generator.manual_seed(spec.seed)
+        return adapters.add_adapters(model, spec, tokens)
+    for name in tower_weights(model) if spec.pretrained and spec.rules > 1 else ():
+        model.get_parameter(name).requires_grad = False
+    return model
 
 
 def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -74,14 +95,13 @@ def load_trained(
         model = starting_model(spec, config, dtype, placement.device_map)
         if spec.quantize and not placement.in_4_bits:
             model = model.dequantize(dtype)
-        lora = spec.lora if weights is not None or not merge else None
-        if lora:
-            torch.default_generator.manual_seed(spec.seed)
-            model = adapters.add_adapters(model, lora)
+        if weights is None and merge and not adapters.continued_adapter(spec):
+            return model.eval()
+        model = with_what_is_trained(spec, model, tokenizer)
         if weights is not None:
             for name, weight in trained_weights(model).items():
                 weight.copy_(weights[name])
-        return (adapters.merged(model) if lora and merge else model).eval()
+        return (adapters.merged(model) if spec.lora and merge else model).eval()
 
 
 def _assembled(empty: Any, weights: Mapping[str, Tensor], placement: Placement) -> nn.Module:
@@ -113,20 +133,21 @@ def load_model(spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str
 def load_folder(spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
     """The model in `folder`, read by stock transformers, or by peft over its base model."""
     model = load_model(whole_model_of(spec, folder), tokenizer, None, precision, device)
-    if (folder / ADAPTER_CONFIG).is_file():
-        with adapters.bitsandbytes_only_if_quantized(model):
+    if is_adapter(folder):
+        with adapters.bitsandbytes_only_if_quantized(model), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Unsupported layer")
             model = adapters.merged(PeftModel.from_pretrained(model, folder, torch_device="cpu")).eval()
     return model
 
 
 def whole_model_of(spec: ModelSpec, folder: Path) -> ModelSpec:
     """The model in `folder` or, if that holds adapters, the model under them."""
-    if not (folder / ADAPTER_CONFIG).is_file():
+    if not is_adapter(folder):
         return spec.about(str(folder))
-    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    base = spec.about(config["base_model_name_or_path"], config.get("revision"))
-    # Adapters that were trained over 4-bit weights are right only over the same.
-    return base.changed(quantize=spec.quantize if spec.pretrained == base.pretrained else None)
+    base = spec.about(*base_of_adapter(folder))
+    # Adapters are right only over the weights that they were trained on: unpacked, grown, and perhaps in 4 bits.
+    is_own = spec.pretrained and origin_of(spec).folder.resolve() == origin_of(base).folder.resolve()
+    return base.changed(trains=True, quantize=spec.quantize if is_own else None)
 
 
 def empty_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -138,7 +159,7 @@ def empty_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -
 
 def from_config(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     try:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+        return auto_class(config, spec).from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
     except BAD_VALUES as error:
         if "allocate memory" in str(error):
             raise
@@ -147,7 +168,7 @@ def from_config(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -
 
 
 def starting_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype, device_map: dict[str, Any]) -> Any:
-    name, key, is_on_cpu = spec.pretrained, "model.pretrained", {*map(str, device_map.values())} == {"cpu"}
+    name, is_on_cpu = spec.pretrained, {*map(str, device_map.values())} == {"cpu"}
     if not name:
         # Drawn in fp32 on the CPU, so that a seed gives the same model everywhere. Buffers keep their precision.
         model = from_config(spec, config, torch.float32)
@@ -155,30 +176,65 @@ def starting_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype
             weight.data = weight.data.to(dtype)
         model.config.dtype = dtype
         return model if is_on_cpu else dispatch_model(model, device_map)
-    folder, _ = model_folder(name, spec.revision, weights=True, key=key)
+    return _pretrained(
+        spec, weights_folder(spec, config), config, dtype, None if is_on_cpu and not spec.quantize else device_map
+    )
+
+
+def weights_folder(spec: ModelSpec, config: PretrainedConfig) -> Path:
+    """Files that hold the starting model as `config` describes it, without any adapter that is trained further."""
+    origin, stored = origin_of(spec, weights=True), read_config(spec, KEY)
+    folder = plain_folder(origin, stored, config, lambda: _shape_of(spec, config))
+    if not (adapter := origin.adapter) or adapters.continued_adapter(spec):
+        return folder
+
+    def fill(target: Path) -> None:
+        with torch.random.fork_rng(devices=[]):
+            model = _pretrained(
+                spec.changed(quantize=None), folder, deepcopy(config), stored.dtype or torch.float32, None
+            )
+            adapters.merged(adapters.load_adapter(model, adapter)).save_pretrained(target)
+
+    return cached_folder("models", [model_digest(str(spec.pretrained), spec.revision), folder.name], fill)
+
+
+def _shape_of(spec: ModelSpec, config: PretrainedConfig) -> PreTrainedModel:
+    with torch.random.fork_rng(devices=[]):
+        return empty_model(spec, deepcopy(config), torch.float32)
+
+
+def _pretrained(spec: ModelSpec, folder: Path, config: PretrainedConfig, dtype: torch.dtype, device_map: Any) -> Any:
+    name, options = str(spec.pretrained), {}
     logging.disable_progress_bar()
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            device_map=None if is_on_cpu and not spec.quantize else device_map,
-            # Only for offloaded weights that cannot be read again from their files as they are.
-            offload_folder=scratch.folder() if "disk" in device_map.values() else None,
-            # Else it fetches kernels for the device from the hub, when it can reach it.
-            use_kernels=False,
-            **({"quantization_config": adapters.nf4_config(dtype)} if spec.quantize else {}),
-        )
-    except SafetensorError as error:
-        cause = f"{name}: its weights cannot be read ({error})"
-        raise InputError(f"{cause}. Copy or download them again; in a git clone, run git lfs pull.", key) from error
-    if lacking := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-        cause = f"{name}: {len(lacking)} of the weights that its config.json needs are missing or of another shape"
-        raise InputError(f"{cause}, such as {lacking[0]}. Give a whole causal language model.", key)
+    with ExitStack() as stack:
+        if spec.quantize:
+            layers = nf4.nf4_layers(empty := _shape_of(spec, config), spec, read_config(spec, KEY))
+            options["quantization_config"] = stack.enter_context(nf4.quantizing(empty, layers, dtype))
+        try:
+            model, report = auto_class(config, spec).from_pretrained(
+                folder,
+                config=config,
+                dtype=dtype,
+                trust_remote_code=spec.trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                device_map=device_map,
+                # Only for offloaded weights that cannot be read again from their files as they are.
+                offload_folder=scratch.folder() if "disk" in (device_map or {}).values() else None,
+                # Else it fetches kernels for the device from the hub, when it can reach it.
+                use_kernels=False,
+                **options,
+            )
+        except SafetensorError as error:
+            raise unreadable(name, error) from error
+    require_all(name, {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if spec.quantize:
-        adapters.keep_trainable(model)
+        nf4.keep_trainable(model)
     model.name_or_path = model.config.name_or_path = name
     return model
+
+
+def require_all(name: str, lacking: Collection[str]) -> None:
+    if lacking:
+        cause = f"{name}: {len(lacking)} of the weights that its config.json needs are missing or of another shape"
+        raise InputError(f"{cause}, such as {min(lacking)}. Give a whole causal language model.", KEY)

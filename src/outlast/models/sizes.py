@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.models import adapters
-from outlast.models.configs import load_config
+from outlast.models import nf4
+from outlast.models.configs import load_config, read_config
 from outlast.models.kernels.paths import choose_path
-from outlast.models.loading import empty_model, trained_weights
+from outlast.models.loading import empty_model, trained_weights, with_what_is_trained
+from outlast.models.origins import KEY
+from outlast.models.parts import expert_weights, tower_weights
 
 SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
 
@@ -34,12 +36,18 @@ class ModelSizes:
     """Of the embeddings and the output layer, which are never quantized."""
     layer_outputs: int
     """How many values the linear layers of one block produce for a token."""
+    rounded_parameters: int = 0
+    """Of the layers that `model.quantize` holds in 4 bits."""
+    expert_parameters: int = 0
+    """Of the stacks of experts, which are never held in 4 bits."""
+    adapted_experts: int = 0
+    """Of those that have adapters. Each pass makes a copy of them with the adapters added."""
 
 
 def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
     """Loads no weights, and raises InputError for whatever in `spec` would fail later."""
     if spec.quantize:
-        adapters.check_nf4(spec)
+        nf4.check_nf4(spec)
     config = load_config(spec, tokenizer)
     text = config.get_text_config()
     with torch.random.fork_rng(devices=[]):
@@ -47,15 +55,18 @@ def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
         parameters = model.num_parameters()
         head = model.get_output_embeddings().weight
         ends = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} | {head}
-        matrices = [weight for weight in model.parameters() if weight.ndim > 1 and weight not in ends]
-        if spec.lora:
-            model = adapters.add_adapters(model, spec.lora)
+        apart = ends | set(map(model.get_parameter, tower_weights(model)))
+        matrices = [weight for weight in model.parameters() if weight.ndim > 1 and weight not in apart]
+        experts = set(expert_weights(model).values())
+        in_4_bits = nf4.nf4_layers(model, spec, spec.quantize and read_config(spec, KEY))
+        rounded = sum(model.get_parameter(f"{name}.weight").numel() for name in in_4_bits)
+        model = with_what_is_trained(spec, model, tokenizer)
     trained = sum(weight.numel() for weight in trained_weights(model).values())
 
     def used(weight: Tensor) -> float:
         """A token passes through only some of a stack of experts."""
         chosen = getattr(text, "num_experts_per_tok", None) or len(weight)
-        return min(1, chosen / len(weight)) if weight.ndim > 2 else 1
+        return min(1, chosen / len(weight)) if weight in experts else 1
 
     multiplied = head.numel() + sum(weight.numel() * used(weight) for weight in matrices)
     layers, width = getattr(text, "num_hidden_layers", 1), head.shape[1]
@@ -75,4 +86,7 @@ def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
         vocab_size=len(head),
         embedding_parameters=sum(weight.numel() for weight in ends),
         layer_outputs=int(outputs / layers),
+        rounded_parameters=rounded,
+        expert_parameters=sum(weight.numel() for weight in experts),
+        adapted_experts=sum(layer.get_param().numel() for layer in model.modules() if hasattr(layer, "get_param")),
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -14,8 +15,15 @@ from torch.utils._pytree import tree_leaves
 
 from outlast.job.resolved import ModelSpec
 from outlast.models.configs import load_config
-from outlast.models.hub import model_folder, weight_files
-from outlast.models.loading import empty_model, from_config, starting_model, trainable
+from outlast.models.hub import weight_files
+from outlast.models.loading import (
+    empty_model,
+    from_config,
+    starting_model,
+    trainable,
+    weights_folder,
+    with_what_is_trained,
+)
 
 Cut = Callable[[Tensor], Tensor]
 """From a weight to the view of it that is this rank's."""
@@ -40,14 +48,14 @@ def sliced_model(
         buffer.copy_(stored.get(name, buffer))
     # peft puts its adapters, which have real values, on the device of their layers.
     blanks = {each: _stand_in(torch.zeros((), dtype=_dtype(each, dtype)), each.shape) for each in found}
-    _replace_weights(model, lambda name, _: blanks[source.get_parameter(name)])
+    replace_weights(model, lambda name, _: blanks[source.get_parameter(name)])
     slices = {blanks[weight]: part for weight, part in found.items()}
-    model = trainable(spec, model) if spec.lora else model.train()
+    model = trainable(spec, model, tokenizer) if spec.lora else with_what_is_trained(spec, model, tokenizer).train()
     named = {name: slices[each] if each in slices else cut(each.detach()) for name, each in model.named_parameters()}
     empty = {
         each: nn.Parameter(torch.empty_like(each, device="meta"), each.requires_grad) for each in model.parameters()
     }
-    _replace_weights(model, lambda _, weight: empty[weight])
+    replace_weights(model, lambda _, weight: empty[weight])
     return model, named
 
 
@@ -61,7 +69,7 @@ def _stand_in(value: Tensor, shape: torch.Size) -> nn.Parameter:
     return nn.Parameter(value.expand(shape))
 
 
-def _replace_weights(model: nn.Module, new: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
+def replace_weights(model: nn.Module, new: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
         module, _, key = name.rpartition(".")
         setattr(model.get_submodule(module), key, new(name, weight))
@@ -82,14 +90,13 @@ def _read(spec: ModelSpec, config: Any, dtype: torch.dtype, cut: Cut) -> tuple[n
 
     # Its threads would convert all the weights at once.
     with on_new_parameter(keep_slice), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-        as_stored = _stored_dtype(spec) if dtype == torch.float32 else None
+        as_stored = _stored_dtype(weights_folder(spec, config)) if dtype == torch.float32 else None
         model = starting_model(spec, config, as_stored or dtype, {"": "cpu"})
     return model, {weight: slices[weight] for weight in model.parameters()}
 
 
-def _stored_dtype(spec: ModelSpec) -> torch.dtype | None:
+def _stored_dtype(folder: Path) -> torch.dtype | None:
     """The 16-bit type that every stored weight has, if there is one."""
-    folder, _ = model_folder(str(spec.pretrained), spec.revision, weights=True, key="model.pretrained")
     found = set[str]()
     try:
         for name in weight_files(folder, "model.safetensors"):

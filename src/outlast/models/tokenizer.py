@@ -1,8 +1,8 @@
 """The job's tokenizer, carrying the chat template that training uses."""
 
-import os
-import re
+import json
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import tokenizers
@@ -11,11 +11,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
+from outlast.job.section import as_list
 from outlast.job.yaml_files import read_text
-from outlast.models.hub import model_folder
+from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, as_parts, with_defaults
+from outlast.models.origins import origin_of
 
 END_OF_TEXT = "<|endoftext|>"
-MARKER = "Zq7marker7qZ"  # stands in for a turn's text; no template escapes, trims or splits it
+GENERATION_CONFIG = "generation_config.json"
 
 # Plain words and the model's own EOS: a base model has no token here that it never saw.
 DEFAULT_TEMPLATE = r"""
@@ -44,7 +46,10 @@ JOIN_TEMPLATE = r"""
 def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     name = spec.tokenizer or spec.pretrained or "bytes"
     tokenizer = bytes_tokenizer() if name == "bytes" else _stored_tokenizer(name, spec)
-    tokenizer.own_chat_template = tokenizer.chat_template
+    # Not special, or answers would be shown and scored without them.
+    if new := [token for token in spec.add_tokens if token not in tokenizer.get_added_vocab()]:
+        tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in new])
+    tokenizer.own_chat_template, tokenizer.model_stops = tokenizer.chat_template, _model_stops(spec, tokenizer)
     start = "{{- bos_token }}" if opening_tokens(tokenizer) and tokenizer.bos_token else ""
     if spec.chat_template == "none":
         tokenizer.chat_template = start + JOIN_TEMPLATE
@@ -52,7 +57,22 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
         tokenizer.chat_template = _template_file(Path(spec.chat_template), tokenizer)
     elif not tokenizer.chat_template:
         tokenizer.chat_template = start + DEFAULT_TEMPLATE
+    if spec.system or spec.template_kwargs:
+        _set_defaults(tokenizer, spec)
     return tokenizer
+
+
+def _set_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:
+    template, own = ChatTemplate(tokenizer), tokenizer.chat_template
+    asked = [{"role": "system", "content": MARKER}, QUESTION]
+    if spec.system and MARKER not in template.attempt(asked, prompt=True):
+        fix = "Put its text into the prompts with data.format, or set data.chat_template to one that has."
+        raise InputError(f"data.system cannot be used: the chat template has no system turn. {fix}", "data.system")
+    defaults = as_parts(spec.system) if spec.system and template.takes_parts else spec.system, spec.template_kwargs
+    if isinstance(own, dict):
+        tokenizer.chat_template = {name: with_defaults(source, *defaults) for name, source in own.items()}
+    else:
+        tokenizer.chat_template = with_defaults(own, *defaults)
 
 
 def bytes_tokenizer() -> PreTrainedTokenizerBase:
@@ -71,7 +91,8 @@ def bytes_tokenizer() -> PreTrainedTokenizerBase:
 
 def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
     key = "model.tokenizer" if spec.tokenizer else "model.pretrained"
-    folder, _ = model_folder(name, spec.revision if name == spec.pretrained else None, weights=False, key=key)
+    named = spec if name == spec.pretrained else spec.about(name)
+    folder = origin_of(named, key=key).holding("tokenizer_config.json")
     fix = "Set model.tokenizer to a hub name, a folder with a tokenizer.json, or bytes."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
@@ -87,12 +108,30 @@ def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def _model_stops(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Those of the model's generation config. With another tokenizer than its own, they may be ordinary text."""
+    ids = generation_settings(spec).get("eos_token_id")
+    added = tokenizer.added_tokens_decoder
+    return [added[token].content for token in as_list(ids) if token in added]
+
+
+def generation_settings(spec: ModelSpec) -> dict[str, Any]:
+    if not spec.pretrained:
+        return {}
+    file = origin_of(spec).holding(GENERATION_CONFIG) / GENERATION_CONFIG
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is not a JSON object ({error}). Mend it, or remove it.", "model.pretrained") from None
+
+
 def _template_file(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
     key = "data.chat_template"
     try:
         template = read_text(path).replace("\r\n", "\n")
-        turn = {"role": "user", "content": MARKER}
-        text = tokenizer.apply_chat_template([turn], chat_template=template, tokenize=False)
+        tokenizer.chat_template = template
+        turn = {"role": "user", "content": as_parts(MARKER) if ChatTemplate(tokenizer).takes_parts else MARKER}
+        text = tokenizer.apply_chat_template([turn], tokenize=False)
     except InputError as error:
         raise InputError(str(error), key) from None
     except jinja2.TemplateSyntaxError as error:
@@ -115,32 +154,3 @@ def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before plain text: its BOS, or nothing."""
     marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
     return list(marked[: marked.index(plain[0])]) if plain else []
-
-
-def added_token_pattern(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
-    texts = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-    return re.compile("|".join(map(re.escape, sorted({*texts, tokenizer.eos_token}, key=len, reverse=True))))
-
-
-def turn_endings(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """How the template ends the last assistant turn, and an earlier one: a token, or else plain text or nothing."""
-    question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARKER}
-    try:
-        last, earlier = (
-            tokenizer.apply_chat_template(turns, tokenize=False).rpartition(MARKER)[2]
-            for turns in ([question, answer], [question, answer, question, {**answer, "content": "b"}])
-        )
-    except Exception:  # no template, or one that refuses these turns; real rows will say why
-        return tokenizer.eos_token, tokenizer.eos_token
-    if tokenizer.eos_token in os.path.commonprefix([last, earlier]):  # noqa: RUF071 (these are not paths)
-        return tokenizer.eos_token, tokenizer.eos_token
-    added = added_token_pattern(tokenizer)
-    final = token[0] if (token := added.search(last)) else last.strip()
-    return final, token[0] if (token := added.match(earlier.lstrip())) else final
-
-
-def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokens at which generation ends: the end of a turn first, then EOS."""
-    added = tokenizer.get_added_vocab()
-    ids = [added[ending] for ending in turn_endings(tokenizer) if ending in added]
-    return list(dict.fromkeys([*ids, tokenizer.eos_token_id]))

@@ -37,10 +37,10 @@ def _loss(spec: ModelSpec, config: Any, path: str, precision: str, device: torch
     config.update({key: value for key, value in _SMALL.items() if hasattr(config, key)} | {"pad_token_id": None})
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:1]
-    if spec.lora:  # Its targets may name other layers.
-        spec = spec.changed(lora=spec.lora.model_copy(update={"targets": None}))
+    # Its targets may name other layers, and what it starts from has other sizes.
+    spec = spec.changed(pretrained=None, lora=spec.lora and spec.lora.model_copy(update={"targets": None}))
     with torch.random.fork_rng(devices=[]):
         model = from_config(spec, config, DTYPES[precision] if spec.lora else torch.float32)
-        model = trainable(spec, model).to(device).eval()
+        model = trainable(spec, model, None).to(device).eval()
     rows = [Row(np.arange(length), np.arange(length) > 1) for length in (7, 4)]
     return Forward(model, precision, path).summed_loss(rows)

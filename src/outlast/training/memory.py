@@ -19,8 +19,9 @@ def saved_bytes(sizes: ModelSizes, moments: int) -> int:
 
 def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, moments: int) -> int:
     """Weights, gradients and optimizer state, before any sharding."""
-    size, in_layers = DTYPES[precision].itemsize, sizes.parameters - sizes.embedding_parameters
-    frozen = sizes.embedding_parameters * size + in_layers * (NF4_BYTES if spec.quantize else size) if spec.lora else 0
+    size, rounded = DTYPES[precision].itemsize, sizes.rounded_parameters
+    tower = 4 * (sizes.parameters - sizes.trained_parameters)
+    frozen = (sizes.parameters - rounded) * size + rounded * NF4_BYTES if spec.lora else tower
     return saved_bytes(sizes, moments) + 4 * sizes.trained_parameters + int(frozen)
 
 
@@ -58,6 +59,7 @@ def activation_bytes(
         # On a CPU, attention keeps fp32 copies. Sharded, the residual stream has the precision of the matmuls.
         stream = 6 * (size if on_gpu and spec.is_sharded else 4) * sizes.width
         layer = tokens * ((2 if on_gpu else 3) * size * sizes.layer_outputs + stream + scores)
+    layer += size * sizes.adapted_experts / sizes.layers
     kept = tokens * 4 * sizes.width if checkpointing else layer
     predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu)
     per_logit = size if sizes.kernels == "fused" else 14

@@ -75,5 +75,5 @@ def parent_data(claim: Json, job: TrainingJob, data: TrainingData) -> tuple[Trai
 
 def _content_at(path: str) -> str | None:
     with suppress(InputError):
-        return digest([file.checked.content.hash for file in find_files(path, None)])
+        return digest([file.checked.content.hash for file in find_files(path, None)[0]])
     return None

@@ -12,14 +12,18 @@ from outlast.data.loading import TrainingData, load_data
 from outlast.data.rules import RULES
 from outlast.errors import InputError
 from outlast.job.durations import Duration
-from outlast.job.resolved import ModelJob, TrainingJob
+from outlast.job.resolved import ModelJob, ModelSpec, TrainingJob
 from outlast.job.settings import Job
 from outlast.job.training_settings import Train
 from outlast.models import hub
-from outlast.models.configs import is_quantized, load_config
+from outlast.models.adapters import continued_adapter, settings_in
+from outlast.models.configs import is_quantized, load_config, read_config
 from outlast.models.hardware import choose_precision
+from outlast.models.origins import KEY, origin_of
 from outlast.models.sizes import ModelSizes, describe
 from outlast.models.tokenizer import load_tokenizer
+from outlast.models.unpacking import is_in_4_bits
+from outlast.models.weightless import try_step
 from outlast.training.data_position import DataPosition
 from outlast.training.objectives import OBJECTIVES, data_spec, objective_name, objective_of
 from outlast.training.optimizer import OPTIMIZERS
@@ -47,9 +51,10 @@ def plan_training(given: Job) -> Plan:
     if job.model.pretrained:
         _, commit = hub.model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
         job = job.changed(model={"revision": commit or job.model.revision})
+        job = _as_it_is_stored(job)
     tokenizer = load_tokenizer(job.model_spec)
     config = load_config(job.model_spec, tokenizer)
-    if job.trains and is_quantized(config):
+    if job.trains and is_quantized(config):  # under older rules
         fix = "Train the unquantized model; model.quantize holds it in 4 bits."
         raise InputError(f"{job.model.pretrained} is stored quantized. {fix}", "model.pretrained")
     config, sizes = config.get_text_config(), describe(job.model_spec, tokenizer)
@@ -66,6 +71,7 @@ def plan_training(given: Job) -> Plan:
     objective_of(job).check(tokenizer, data)
     warnings = data.warnings + (template_warnings(job.model_spec, tokenizer) if data.kind != "text" else [])
     warnings += [*_check_context(data_spec(job).seq_len, data, config, context), *_unused_settings(job.train)]
+    warnings += [*try_step(job.model_spec, tokenizer), *_model_warnings(job.model_spec, sizes)]
     is_here = job.compute.launcher == "local" and not torch.cuda.is_available()
     if is_here and job.train.precision == "bf16" and choose_precision("auto", "cpu") != "bf16":
         warnings.append("train.precision is bf16, which this processor emulates, many times slower. Set it to auto.")
@@ -90,6 +96,32 @@ def models_of(job: ModelJob) -> dict[str, str]:
     """A hash of each model that the job reads, by its setting."""
     specs = {"model.pretrained": job.model_spec} | objective_of(job).other_models
     return {key: hub.model_digest(spec.pretrained, spec.revision) for key, spec in specs.items() if spec.pretrained}
+
+
+def _as_it_is_stored(job: ModelJob) -> ModelJob:
+    """Adapters go on with their own settings, and a model that is stored in 4 bits is held so under them."""
+    if not (job.trains and job.model.lora):
+        return job
+    if folder := continued_adapter(job.model_spec):
+        job = job.changed(model={"lora": job.model.lora.model_copy(update=settings_in(folder))})
+    packing = getattr(read_config(job.model, KEY), "quantization_config", None) or {}
+    is_nf4 = is_in_4_bits(packing) and packing.get("bnb_4bit_quant_type") == "nf4"
+    return job.changed(model={"quantize": "nf4"}) if is_nf4 and not job.model_spec.is_sharded else job
+
+
+def _model_warnings(spec: ModelSpec, sizes: ModelSizes) -> list[str]:
+    experts = f"the experts, {sizes.expert_parameters / sizes.parameters:.0%} of the weights"
+    warnings = []
+    if spec.quantize and sizes.expert_parameters:
+        warnings.append(f"model.quantize leaves {experts}, unquantized: bitsandbytes holds only linear layers.")
+    if spec.lora and not spec.lora.targets and sizes.expert_parameters > sizes.adapted_experts:
+        warnings.append(f"The adapters do not reach {experts}, which stay frozen.")
+    if spec.lora and origin_of(spec).adapter and not continued_adapter(spec):
+        warnings.append(
+            f"The adapter {spec.pretrained} cannot go on with these settings, so it is merged into its base model, "
+            "and new adapters are trained over that."
+        )
+    return warnings
 
 
 def _with_defaults(job: ModelJob, data: TrainingData, width: int) -> TrainingJob:

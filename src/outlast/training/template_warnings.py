@@ -1,55 +1,55 @@
 """Warnings about a chat template's tokens that the model cannot learn to use."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from outlast.data.readers.rows import BadRow
-from outlast.data.templates import Template
 from outlast.job.resolved import ModelSpec
-from outlast.job.section import as_list
-from outlast.models.hub import model_folder
-from outlast.models.tokenizer import turn_endings
+from outlast.models.chat_template import QUESTION, ChatTemplate
+from outlast.models.origins import origin_of
+from outlast.models.replies import replies_of
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight", "embeddings.weight")
 
 
 def template_warnings(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    warnings = []
-    if turn_endings(tokenizer)[0] not in {*tokenizer.get_added_vocab(), tokenizer.eos_token}:
+    template = ChatTemplate(tokenizer)
+    # Each stands twice in the lines that set it.
+    unread = [name for name in spec.template_kwargs if len(re.findall(rf"\b{name}\b", template.source)) <= 2]
+    warnings = [f"data.template_kwargs sets {name}, which the chat template does not read." for name in unread]
+    if not replies_of(template).after_answer:
         warnings.append(
             "The chat template ends the last assistant turn with no token of this tokenizer, so the model will not "
             "learn to stop. Set data.chat_template to a file that ends each such turn with {{ eos_token }}."
         )
-    if spec.lora and spec.pretrained and (untrained := _untrained(spec.pretrained, spec.revision, tokenizer)):
+    if spec.lora and spec.pretrained and (untrained := _untrained(spec, tokenizer)):
         warnings.append(
             f"The chat template uses {', '.join(untrained)}, which {spec.pretrained} seems never to have been "
-            "trained on, and LoRA leaves embeddings as they are: the model may not learn to stop. Start from the "
-            "instruct model, remove model.lora, or set data.chat_template to a template without these tokens."
+            "trained on, and LoRA leaves embeddings as they are: the model may not learn to stop. Name them in "
+            "model.add_tokens, start from the instruct model, or set data.chat_template to a template without them."
         )
     return warnings
 
 
-def _untrained(name: str, revision: str | None, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    template, added = Template(tokenizer), tokenizer.get_added_vocab()
-    try:
-        text = template.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-    except BadRow:
-        return []
+def _untrained(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    template, added = ChatTemplate(tokenizer), tokenizer.get_added_vocab()
+    text = template.attempt([QUESTION, {"role": "assistant", "content": "b"}])
     used = [token for token in dict.fromkeys(template.added.findall(text)) if token in added]
+    used = [token for token in used if token not in spec.add_tokens]
     ordinary = (tokenizer.bos_token, tokenizer.eos_token)
     if not tokenizer.own_chat_template:
         return [token for token in used if token not in ordinary]
     # Many base models come with their instruct model's template, so the weights have to tell.
     others = sorted(added.values())[:256]
     sample = np.linspace(0, len(tokenizer) - 1, 64).astype(int).tolist()
-    folder, _ = model_folder(name, revision, weights=False, key="model.pretrained")
+    folder = origin_of(spec).folder
     rows = _embeddings(folder, [added[token] for token in used] + others + sample) if used else None
     if rows is None:  # before they are downloaded: a model that was taught a turn's end also stops at it
-        ending = turn_endings(tokenizer)[0]
-        return [ending] if ending in used and added[ending] not in _stops(folder, tokenizer) else []
+        taught = {*tokenizer.model_stops, tokenizer.eos_token}
+        return [token for token in used if token == replies_of(template).after_answer and token not in taught]
     norms = np.linalg.norm(rows, axis=1) + 1e-30
     unit = rows / norms[:, None]
     twins = (unit[: len(used)] @ unit[len(used) : -len(sample)].T > 0.999).sum(axis=1) > 1
@@ -57,14 +57,6 @@ def _untrained(name: str, revision: str | None, tokenizer: PreTrainedTokenizerBa
     # is 0.9998 in SmolLM2-135M, and 0.993 after its instruction tuning.
     faint = norms[: len(used)] < 0.02 * np.median(norms[-len(sample) :])
     return [token for token, unused in zip(used, twins | faint, strict=True) if unused]
-
-
-def _stops(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    try:
-        stops = GenerationConfig.from_pretrained(folder).eos_token_id
-    except (OSError, ValueError):
-        stops = []
-    return [tokenizer.eos_token_id, *as_list(stops)]
 
 
 def _embeddings(folder: Path, ids: list[int]) -> np.ndarray | None:

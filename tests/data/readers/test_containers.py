@@ -280,7 +280,7 @@ def test_a_document_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, ma
     monkeypatch.setattr(containers, "PIECE_CHARS", 50)
     data = load_data(data_of(make_job(write(text.replace("\n", "\r\n"), "a.txt"), seq_len=100_000)), tokenizer)
     assert data.train[0][0].tokens.tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
-    source = Source(write([{"text": text}]), "data.train", {})
+    source = Source(write([{"text": text}]), "data.train")
     assert max(len(entry.meaning.text) for entry in source.entries()) < 500
     in_a_row = load_data(data_of(make_job(source.path, seq_len=100_000)), tokenizer)
     assert in_a_row.train[0][0].tokens.tolist() == data.train[0][0].tokens.tolist()
@@ -290,7 +290,8 @@ def test_a_document_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, ma
 def test_a_folder_and_a_glob_are_read_in_order_of_name(write, load, shown, tmp_path):
     for name in ("b.txt", "a.txt", "sub/c.txt", "README.md", ".hidden.txt", "_SUCCESS"):
         write(name, f"old [1]/{name}")
-    assert shown(load(str(tmp_path / "old [1]")).train) == ["a«.txt¶b.txt¶sub/c.txt¶»"]
+    assert shown(load(str(tmp_path / "old [1]")).train) == ["R«EADME.md¶a.txt¶b.txt¶sub/c.txt¶»"]
+    assert shown(load(str(tmp_path / "old [1]"), rules=2).train) == ["a«.txt¶b.txt¶sub/c.txt¶»"]
     assert shown(load(str(tmp_path / "old [1]/*.txt")).train) == ["a«.txt¶b.txt¶»"]
     for missing in ("old [1]/*.csv", "absent.jsonl"):
         with pytest.raises(InputError, match=r"no data file|no such file") as caught:

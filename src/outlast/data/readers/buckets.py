@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from outlast.cache import CacheEntry
-from outlast.data.readers.files import DataFile, holds_data
+from outlast.data.readers.files import DataFile, choose_files
 from outlast.data.readers.progress import Progress
 from outlast.errors import InputError, StorageError
 from outlast.runs import open_store
@@ -15,8 +15,8 @@ from outlast.runs import open_store
 _RANGE_BYTES = 32 << 20
 
 
-def stored_files(url: str, key: str | None) -> list[DataFile]:
-    """The object, prefix or glob's files. Each is downloaded once for its ETag."""
+def stored_files(url: str, key: str | None, reads_all: bool) -> tuple[list[DataFile], list[str]]:
+    """The object, prefix or glob's files, and the names passed over. Each is downloaded once for its ETag."""
     import obstore
 
     from outlast.runs.object_store import ObjectStore
@@ -39,6 +39,7 @@ def stored_files(url: str, key: str | None) -> list[DataFile]:
         if not store.exists(item["path"]) or obstore.head(client, item["path"])["e_tag"] != item["e_tag"]:
             raise InputError(f"{root}/{item['path']}: it has changed or gone since it was listed. Try again.", key)
 
+    passed: list[str] = []
     try:
         # The store's own calls come first: they wait out an outage, and explain wrong credentials.
         if not is_glob and path and store.exists(path):
@@ -46,8 +47,11 @@ def stored_files(url: str, key: str | None) -> list[DataFile]:
         elif store.names(prefix):
             listed = sorted(obstore.list(client, prefix or None).collect(), key=lambda item: item["path"].split("/"))
             names = [item["path"].removeprefix(prefix).lstrip("/") for item in listed]
-            wanted = _glob(path.removeprefix(prefix).lstrip("/")).fullmatch if is_glob else holds_data
-            items = [item for item, name in zip(listed, names, strict=True) if wanted(name)]
+            if is_glob:
+                chosen = list(filter(_glob(path.removeprefix(prefix).lstrip("/")).fullmatch, names))
+            else:
+                chosen, passed = choose_files(names, reads_all)
+            items = list(map(dict(zip(names, listed, strict=True)).__getitem__, chosen))
         else:
             raise InputError(f"{url}: no such object or prefix. Check the URL.", key)
         files = []
@@ -59,7 +63,7 @@ def stored_files(url: str, key: str | None) -> list[DataFile]:
         raise InputError(str(error), key) from None
     except obstore.exceptions.BaseError as error:
         raise StorageError(f"{url}: the listing failed ({type(error).__name__}). Try again.") from None
-    return files
+    return files, passed
 
 
 def _local_name(path: str) -> str:

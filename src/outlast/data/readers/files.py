@@ -11,7 +11,12 @@ from outlast.errors import InputError
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 CONTAINERS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
 CONTAINERS |= {".parquet": "parquet", ".npy": "tokens"}
-ENDINGS = f"{', '.join(CONTAINERS)}, each also with {', '.join(COMPRESSIONS)}"
+PROSE = (".txt", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex", ".text")
+OTHER_TEXT = (
+    *(".html", ".htm", ".xml", ".log", ".srt", ".vtt"),
+    *(".py", ".js", ".ts", ".c", ".h", ".cpp", ".java", ".go", ".rs", ".sh", ".sql"),
+)
+ENDINGS = f"{', '.join(CONTAINERS)}, .md, each also with {', '.join(COMPRESSIONS)}"
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,7 @@ class DataFile:
 
     @property
     def container(self) -> str:
-        # Markdown is text when asked for by name. In a folder it is the README.
-        return "text" if self.ending == ".md" else CONTAINERS.get(self.ending, "")
+        return "text" if self.ending in PROSE + OTHER_TEXT else CONTAINERS.get(self.ending, "")
 
     def place(self, line: int, number: int = 0) -> str:
         """`file:line`, with the row's number where rows share lines."""
@@ -60,6 +64,15 @@ def _ending(name: str) -> str:
     return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
 
 
-def holds_data(relative: str) -> bool:
-    """Whether a file met in a folder is read: hidden files and the likes of `_SUCCESS` and README.md are not."""
-    return _ending(relative) in CONTAINERS and not any(part.startswith((".", "_")) for part in relative.split("/"))
+def choose_files(names: list[str], reads_all: bool) -> tuple[list[str], list[str]]:
+    """Of a folder's files, those to read and those passed over. The likes of `.git/` and `_SUCCESS` are neither."""
+    seen = [name for name in names if not any(part.startswith(".") for part in name.split("/"))]
+    usable = [name for name in seen if not any(part.startswith("_") for part in name.split("/"))]
+    endings = set(map(_ending, usable))
+    # Beside rows, Markdown is their README; and beside prose, code is its tooling.
+    has_rows = not reads_all or endings & (CONTAINERS.keys() - {".txt"})
+    wanted = CONTAINERS if has_rows else PROSE if endings & set(PROSE) else OTHER_TEXT
+    chosen = dict.fromkeys(name for name in usable if _ending(name) in wanted)
+    return list(chosen), [
+        name for name in seen if name not in chosen and (_ending(name) or not PurePath(name).name.startswith("_"))
+    ]

@@ -5,16 +5,21 @@ import re
 from pathlib import Path
 
 from outlast.data.readers.buckets import stored_files
-from outlast.data.readers.files import ENDINGS, DataFile, holds_data
+from outlast.data.readers.files import ENDINGS, DataFile, choose_files
 from outlast.data.readers.hub_datasets import dataset_file, is_dataset
 from outlast.errors import InputError
 
 
-def find_files(path: str, key: str | None) -> list[DataFile]:
-    """The files of a path, in order of name. Remote ones are downloaded into the cache."""
+def find_files(path: str, key: str | None, reads_all: bool = False) -> tuple[list[DataFile], list[str]]:
+    """The files of a path, in order of name, and any that it passes over. Remote ones are downloaded into the cache."""
+    passed: list[str] = []
     try:
         if "://" in path:
-            files = stored_files(path, key)
+            files, passed = stored_files(path, key, reads_all)
+        elif Path(path).is_dir() and not is_dataset(path):
+            inside = [file.relative_to(path).as_posix() for file in sorted(Path(path).rglob("*")) if not file.is_dir()]
+            names, passed = choose_files(inside, reads_all)
+            files = [DataFile(str(Path(path, name)), Path(path, name)) for name in names]
         elif is_dataset(path):
             files = [dataset_file(path, key)]
         else:
@@ -29,15 +34,12 @@ def find_files(path: str, key: str | None) -> list[DataFile]:
         if not file.container:
             fix = "Save the sheet as CSV UTF-8." if ".xls" in file.ending else f"Data files end in {ENDINGS}."
             raise InputError(f"{file.name}: the name does not say what kind of file this is. {fix}", key)
-    return files
+    return files, passed
 
 
 def _local_files(path: str, key: str | None) -> list[Path]:
     if Path(path).is_file():
         return [Path(path)]
-    if Path(path).is_dir():
-        inside = (file for file in Path(path).rglob("*") if holds_data(file.relative_to(path).as_posix()))
-        return sorted(file for file in inside if not file.is_dir())
     if Path(path).exists():
         raise InputError(f"{path}: a pipe or a device cannot be read again on resume. Save it to a file.", key)
     if not re.search(r"[*?[]", path):

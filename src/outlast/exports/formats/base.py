@@ -1,6 +1,7 @@
 """What exporting asks of a format, with the answers of one that transformers loads."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,17 @@ from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
 from outlast.models.hardware import Device
+from outlast.models.hub import PROCESSOR_FILES
 from outlast.models.loading import load_folder
-from outlast.models.tokenizer import stop_token_ids
+from outlast.models.replies import stop_token_ids
+from outlast.models.tokenizer import GENERATION_CONFIG, generation_settings
 
 _PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
 
 
 class Format:
-    loader = "transformers", "AutoModelForCausalLM"
+    loaders = "transformers", "AutoModelForCausalLM", "AutoModelForImageTextToText"
+    """The library, and its class for a text model and for one with a vision tower."""
     libraries: tuple[str, ...] = ("transformers",)
     compared_with = "Checkpoint"
 
@@ -50,14 +54,13 @@ class Format:
 
 def write_tokenizer(source: Source, folder: Path) -> None:
     """With the base model's generation config, which may hold its makers' sampling settings, and our stop tokens."""
-    tokenizer, file = source.tokenizer, source.folder and source.folder / "generation_config.json"
+    tokenizer, settings = source.tokenizer, generation_settings(source.spec)
     tokenizer.save_pretrained(folder)
-    settings = json.loads(file.read_bytes()) if file and file.exists() else {}
-    own = settings.get("eos_token_id")
-    own = own if isinstance(own, list) else [] if own is None else [own]
-    # With another tokenizer than the model's, its old stop ids are ordinary text.
-    special = [token for token in own if token in tokenizer.added_tokens_decoder]
+    for file in [it for name in PROCESSOR_FILES for it in source.origin.folder.glob(name)] if source.origin else ():
+        # A processor would prefer that template to the one of training.
+        if file.name != "chat_template.json" or tokenizer.chat_template == tokenizer.own_chat_template:
+            shutil.copyfile(file, folder / file.name)
     settings.pop("_from_model_config", None)
-    stops = list(dict.fromkeys([*stop_token_ids(tokenizer), *special]))
+    stops = stop_token_ids(tokenizer)
     settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": tokenizer.pad_token_id}
-    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / GENERATION_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")

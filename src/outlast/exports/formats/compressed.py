@@ -18,10 +18,9 @@ from outlast.exports.quantizing import Grid, quantized
 from outlast.exports.tensors import Layout, Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
+from outlast.models.parts import expert_weights, hidden_layers
 
 _DEFAULT_GROUPS = (32, 16, 8)
-# Above this share of the matrices' weights, an export that left them as they are would not be what was asked for.
-_MOST_LEFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,15 +34,23 @@ class Compressed(Format):
     compared_with = "Unquantized"
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
-        left = _short_names(self._plan(source.layout, export, name)[2])
-        return [f"Export {name} leaves {left} unquantized: the format holds only linear layers."] if left else []
+        plan = _Plan(source.layout)
+        self._grid(plan, export, name)
+        share = sum(plan.left.values()) / sum(tensor.numel() for tensor in source.layout.tensors.values())
+        cause = f"Export {name} leaves {_short_names(sorted(plan.left))} unquantized ({share:.0%} of the weights)"
+        return [f"{cause}: the format holds only linear layers."] if plan.left else []
 
     def write(self, source: Source, export: Export, name: str, folder: Path) -> None:
-        grid, layers, left = self._plan(source.layout, export, name)
-        ignored = sorted({_head(source.layout.model), *(each.rpartition(".")[0] for each in left)})
-        source.layout.model.config.quantization_config = self._config(grid, ignored)
-        dtype = torch.float16 if source.dtype == torch.float16 else torch.bfloat16
-        write_model(source, folder, dtype, lambda key, each: quantized(key, each, grid, dtype) if key in layers else {})
+        plan, dtype = _Plan(source.layout), torch.float16 if source.dtype == torch.float16 else torch.bfloat16
+        grid = self._grid(plan, export, name)
+
+        def rounded(key: str, tensor: Tensor) -> dict[str, Tensor]:
+            parts = _llama4_experts(key, tensor) if key in plan.stacks else {key: tensor}
+            found = [quantized(part, each, grid, dtype) for part, each in parts.items() if part in plan.widths]
+            return {part: each for stored in found for part, each in stored.items()}
+
+        source.layout.model.config.quantization_config = self._config(grid, sorted(plan.ignored))
+        write_model(source, folder, dtype, source.layout.usual_naming, rounded)
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         config = json.loads((folder / "config.json").read_bytes())
@@ -52,12 +59,19 @@ class Compressed(Format):
         kept = f"embeddings, norms, biases, {_short_names(config['quantization_config']['ignore'])}"
         return [("Format", f"compressed-tensors: {self.description}.{group}"), (f"Kept in {config['dtype']}", kept)]
 
-    def _plan(self, layout: Layout, export: Export, name: str) -> tuple[Grid, set[str], list[str]]:
-        layers, left, has_experts = _matrices(layout, key := f"exports.{name}")
-        widths = {tensor.shape[1]: layer for layer, tensor in layers.items()}
-        group_size = _group_size(export.group_size, widths, key) if self.bits < 8 else None
+    def _grid(self, plan: "_Plan", export: Export, name: str) -> Grid:
+        if not plan.widths:
+            cause = (
+                f"exports.{name}: compressed-tensors holds only linear layers, and this {plan.model_type} model keeps"
+            )
+            example = max(plan.left, key=plan.left.__getitem__, default="none")
+            raise InputError(
+                f"{cause} its weights in another kind, such as {example}. Use format: hf.", f"exports.{name}.format"
+            )
+        widths = {width: layer for layer, width in plan.widths.items()}
+        group_size = _group_size(export.group_size, widths, f"exports.{name}") if self.bits < 8 else None
         # transformers drops the zero points of experts as it loads them.
-        return Grid(self.bits, self.is_float, group_size, has_experts or not self.has_zero_points), set(layers), left
+        return Grid(self.bits, self.is_float, group_size, plan.has_experts or not self.has_zero_points)
 
     def _config(self, grid: Grid, ignored: list[str]) -> dict[str, Any]:
         kind, packing = ("float", "float-quantized") if self.is_float else ("int", "pack-quantized")
@@ -83,31 +97,47 @@ FP8 = Compressed(f"fp8 (E4M3) {_ROWS}; activations rounded to fp8 for each token
 W4A8 = Compressed(f"{_GROUPS}; activations rounded to int8 for each token", 4, rounds_activations=True)
 
 
-def _head(model: Any) -> str:
-    return next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+class _Plan:
+    """Which of the stored matrices are rounded."""
+
+    def __init__(self, layout: Layout) -> None:
+        model, naming, hidden = layout.model, layout.usual_naming, hidden_layers(layout.model)
+        self.model_type, self.has_experts, experts = model.config.model_type, False, expert_weights(model)
+        self.widths: dict[str, int] = {}
+        """Of those that are."""
+        self.stacks: set[str] = set()
+        """Llama 4's experts, which are quantized as separate layers."""
+        self.left: dict[str, int] = {}
+        """The sizes of those that the format cannot hold, such as routers."""
+        self.ignored = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+        """transformers reads the model's names of layers here, and vLLM those in the files."""
+        for name, group in naming.groups.items():
+            path, shapes = name.rpartition(".")[0], {key: naming.shapes[key] for key in group.keys}
+            module = model.get_submodule(path)
+            if len(group.shapes[name]) < 2 or isinstance(module, nn.Embedding):
+                continue
+            if name in experts and type(module).__name__ == "Llama4TextExperts":
+                self.stacks |= shapes.keys()
+                shapes = {key: it.shape for key, it in _llama4_experts(next(iter(shapes)), experts[name]).items()}
+            is_split = name in experts and all(key.endswith(".weight") and len(it) == 2 for key, it in shapes.items())
+            if is_split or (path in hidden and isinstance(module, nn.Linear) and not group.converter):
+                self.widths |= {key: shape[1] for key, shape in shapes.items()}
+                self.has_experts |= is_split
+                self.ignored.discard(path)
+                continue
+            self.ignored |= {key.rpartition(".")[0] for key in shapes}
+            if name not in layout.tower and module is not model.get_output_embeddings():
+                self.left |= {key: math.prod(shape) for key, shape in shapes.items()}
 
 
-def _matrices(layout: Layout, key: str) -> tuple[dict[str, Tensor], list[str], bool]:
-    """Those to round, those that the format cannot hold (such as routers), and whether some are experts."""
-    model, head = layout.model, _head(layout.model)
-    modules = {name: getattr(module, "base_layer", module) for name, module in model.named_modules()}
-    layers: dict[str, Tensor] = {}
-    left: dict[str, Tensor] = {}
-    experts = False
-    for name, tensor in layout.tensors.items():
-        path = name.rpartition(".")[0]
-        if tensor.ndim < 2 or path == head or isinstance(modules[path], nn.Embedding):
-            continue
-        parts = layout.stored_parts(name, tensor.to("meta"))
-        split = tensor.ndim == 3 and all(part.endswith(".weight") and each.ndim == 2 for part, each in parts.items())
-        experts |= split
-        (layers if split or isinstance(modules[path], nn.Linear) else left).update(parts)
-    left_size = sum(tensor.numel() for tensor in left.values())
-    if not layers or left_size > _MOST_LEFT * (left_size + sum(tensor.numel() for tensor in layers.values())):
-        example = max(left, key=lambda name: left[name].numel(), default="none")
-        cause = f"compressed-tensors holds only linear layers, and this {model.config.model_type} model keeps its"
-        raise InputError(f"{key}: {cause} weights in another kind, such as {example}. Use format: hf.", f"{key}.format")
-    return layers, sorted(left), experts
+def _llama4_experts(key: str, stack: Tensor) -> dict[str, Tensor]:
+    path, _, name = key.rpartition(".")
+    names = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+    return {
+        f"{path}.{number}.{each}.weight": part
+        for number, matrix in enumerate(stack)
+        for each, part in zip(names, matrix.T.chunk(len(names)), strict=True)
+    }
 
 
 def _group_size(asked: int | None, widths: dict[int, str], key: str) -> int:

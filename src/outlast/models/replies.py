@@ -1,0 +1,145 @@
+"""The form of a reply under a chat template: the tokens that end it, and the marks around its reasoning.
+
+Both are found by rendering markers, so no template is known by name.
+"""
+
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from outlast.models.chat_template import MARKER, QUESTION, REASONING, ChatTemplate, any_of, calling
+
+PROMPT_END = 40
+"""As many of a prompt's last tokens as can matter to `Replies.split`."""
+_THOUGHT, _NEXT = "Zq7thought7qZ", "Zq7next7qZ"
+_THINKING = dict.fromkeys(REASONING, _THOUGHT)
+_ANSWER = {"role": "assistant", "content": MARKER}
+_SWITCHES = {"enable_thinking": True, "thinking": True}
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+
+class Marks(NamedTuple):
+    """Reasoning is written as `opening`, its text, and `separator`, which begins with `closing`."""
+
+    opening: str
+    separator: str
+    closing: str
+
+
+THINK = Marks("<think>", "\n</think>\n\n", "</think>")
+
+
+@dataclass(frozen=True)
+class Replies:
+    after_answer: str | None
+    """The token on which the model must stop, if the template has one."""
+    after_calls: str | None
+    stops: tuple[str, ...]
+    """Those two, the generation config's, and EOS."""
+    marks: Marks
+    reads_reasoning: bool
+    """Whether the template takes it as a field of the turn."""
+    answer_opening: str
+    """What stands between the generation prompt and an answer with no reasoning."""
+    special: re.Pattern[str]
+
+    def is_reasoning(self, prompt: str) -> bool:
+        """Whether the prompt has opened it."""
+        return prompt.rstrip().endswith(self.marks.opening)
+
+    def split(self, prompt: str, reply: str, is_whole: bool = True) -> tuple[str, str]:
+        """The reasoning and the answer, from text with its special tokens. Of a growing reply, what will not change."""
+        reasoning, openings, text = "", [self.answer_opening], reply.lstrip()
+        if not is_whole and any(each.startswith(text) for each in (self.marks.opening, THINK.opening)):
+            return "", ""
+        for marks in (self.marks, THINK):
+            if text.startswith(marks.opening) or prompt.rstrip().endswith(marks.opening):
+                reasoning, closed, reply = text.removeprefix(marks.opening).partition(marks.closing)
+                reasoning = reasoning if closed or is_whole else reasoning[: -len(marks.closing)]
+                reply, openings = reply.lstrip(), [marks.separator.partition(marks.closing)[2].strip()]
+                break
+        for opening in filter(None, openings):
+            is_unsettled = not is_whole and opening.startswith(reply.lstrip())
+            if is_unsettled or reply.lstrip().startswith(opening):
+                reply = reply.lstrip()[len(opening) :].lstrip()
+        return self.special.sub("", reasoning).strip(), self.special.sub("", reply)
+
+
+def replies_of(template: ChatTemplate) -> Replies:
+    tokenizer = template.tokenizer
+    known = [*getattr(tokenizer, "model_stops", ()), tokenizer.eos_token]
+    reasoned = _first_with(_THOUGHT, template, _ANSWER | _THINKING)
+    # A token between the reasoning and the answer must not end a reply, whatever else it ends.
+    within = set(template.added.findall(reasoned.partition(_THOUGHT)[2].partition(MARKER)[0])) - {tokenizer.eos_token}
+    answer, earlier = _answer_stops(template, known, within)
+    stops = [stop for stop in (answer, earlier, *known) if stop and stop not in within]
+    calls = _call_stop(template, stops) or answer
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    prompt, plain = template.attempt([QUESTION], prompt=True), template.attempt([QUESTION, _ANSWER])
+    return Replies(
+        *(answer, calls, tuple(dict.fromkeys(filter(None, [answer, calls, *stops])))),
+        _marks(prompt, reasoned or _first_with(_THOUGHT, template, calling("b") | _THINKING)),
+        reads_reasoning=bool(reasoned),
+        answer_opening=plain[len(prompt) :].partition(MARKER)[0].strip() if plain.startswith(prompt) else "",
+        special=any_of({*special, tokenizer.eos_token}),
+    )
+
+
+def stop_token_ids(tokenizer: Any) -> list[int]:
+    """The tokens at which generation ends; first the one that ends an answer."""
+    return list(tokenizer.convert_tokens_to_ids(list(replies_of(ChatTemplate(tokenizer)).stops)))
+
+
+def shared_length(prompt: str, other: str) -> int:
+    """Of their common start, short of a tag in which they part."""
+    shared = commonprefix([prompt, other])  # noqa: RUF071 (these are not paths)
+    return len(shared if shared == prompt else re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared))
+
+
+def _first_with(marker: str, template: ChatTemplate, reply: dict[str, Any]) -> str:
+    texts = (template.attempt([QUESTION, reply], kwargs=kwargs) for kwargs in (None, _SWITCHES))
+    return next((text for text in texts if marker in text), "")
+
+
+def _answer_stops(template: ChatTemplate, known: list[str], within: set[str]) -> tuple[str | None, str | None]:
+    """What ends the last answer, and what ends an earlier one if that is another."""
+    if MARKER not in (text := template.attempt([QUESTION, _ANSWER])):
+        return template.tokenizer.eos_token, None
+    following = [{**QUESTION, "content": _NEXT}, {**_ANSWER, "content": "b"}]
+    last = text.rpartition(MARKER)[2]
+    earlier = template.attempt([QUESTION, _ANSWER, *following]).partition(MARKER)[2].partition(_NEXT)[0]
+    tokens = [token for token in template.added.findall(last) if token not in within]
+    answer = next((token for token in tokens if token in known and token in earlier), tokens[0] if tokens else None)
+    other = token[0] if (token := template.added.match(earlier.lstrip())) else None
+    if not last.strip():  # as in GLM, where a turn ends only as the next begins
+        return other, None
+    return answer, other if answer and answer not in earlier else None
+
+
+def _call_stop(template: ChatTemplate, stops: list[str]) -> str | None:
+    reply = calling(MARKER, MARKER) if template.attempt([QUESTION, calling("b", "c")]) else calling(MARKER)
+    text = template.attempt([QUESTION, reply])
+    if MARKER not in text:
+        return None
+    *between, last = text.split(MARKER)[1:]
+    tokens = template.added.findall(last)
+    if known := [token for token in tokens if token in stops]:
+        return known[0]
+    if tokens and last.rstrip().endswith(tokens[-1]) and not any(tokens[-1] in part for part in between):
+        return tokens[-1]
+    results = [{"role": "tool", "name": "look", "tool_call_id": it["id"], "content": "d"} for it in reply["tool_calls"]]
+    answered = template.attempt([QUESTION, reply, *results])
+    token = template.added.match(answered.removeprefix(text).lstrip()) if answered.startswith(text) else None
+    return token[0] if token else None
+
+
+def _marks(prompt: str, reasoned: str) -> Marks:
+    before, _, after = reasoned.partition(_THOUGHT)
+    closing, tags = _TAG.search(after), list(_TAG.finditer(before))
+    if not (closing and tags):
+        return THINK
+    # The prompt may hold the opening, and a switch may have changed the text before the question.
+    start = shared_length(prompt, before) if before.startswith(prompt) else len(before)
+    separator = after.partition(MARKER)[0] if MARKER in after else after[: closing.end()]
+    return Marks(before[min(start, tags[-1].start()) :].strip(), separator, closing[0])

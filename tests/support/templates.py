@@ -1,0 +1,57 @@
+"""The chat templates that TRL ships, over the bytes tokenizer with each template's own tokens."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from outlast.models.tokenizer import bytes_tokenizer
+
+FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+PUBLISHED = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+_TOKEN = r"""<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\|"\|>|</?(?:think|tool_call|assistant|s)>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"""
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "tide",
+            "description": "High water.",
+            "parameters": {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}},
+        },
+    }
+]
+
+
+def tokenizer_with(template):
+    """Of a published template's name, or of a template."""
+    source = template if "{" in template else (FOLDER / f"{template}.jinja").read_text()
+    tokenizer = bytes_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokens = sorted(set(re.findall(_TOKEN, source)))
+    tokenizer.add_tokens([token for token in tokens if "think>" not in token], special_tokens=True)
+    tokenizer.add_tokens([token for token in tokens if "think>" in token])
+    tokenizer.chat_template = source
+    return tokenizer
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, thought=None, ports=()):
+    calls = [
+        {"id": f"call{port}0", "type": "function", "function": {"name": "tide", "arguments": {"port": port}}}
+        for port in ports
+    ]
+    thinking = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), thought) if thought else {}
+    return {"role": "assistant", "content": text, **thinking, **({"tool_calls": calls} if calls else {})}
+
+
+def result(port):
+    return {"role": "tool", "name": "tide", "tool_call_id": f"call{port}0", "content": f"RESULT{port.upper()}"}
+
+
+def conversation(thinks, ports):
+    """Two questions; for the second the assistant first asks for the tides at `ports`, which have four letters."""
+    thoughts = [f"THOUGHT{n}" if thinks else None for n in range(3)]
+    calls = [assistant("", thoughts[1], ports), *map(result, ports)] if ports else []
+    return [user("ASK0"), assistant("SAY0", thoughts[0]), user("ASK1"), *calls, assistant("SAY1", thoughts[2])]
