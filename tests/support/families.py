@@ -56,10 +56,9 @@ OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "xmod": {"default_language": "en_XX"},
     "mimo_v2_flash": {"num_attention_heads": 4},
-    "inkling2_text": {"unpadded_vocab_size": None},
-    "inkling2_loop_text": {"unpadded_vocab_size": None},
+    "inkling2_text": {"unpadded_vocab_size": 257},
+    "inkling2_loop_text": {"unpadded_vocab_size": 257},
     "kolibri1_1": {"index_num_heads": 1},
-    "emu3": {"vocabulary_map": {}},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "mamba2": {"num_heads": 4},
     "pixtral": {"image_size": 28, "patch_size": 14},
@@ -108,7 +107,9 @@ def save_tiny(folder, model_type, tokenizer=None, **given):
 
 def stock_model(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, report = stock_class(config).from_pretrained(folder, dtype=dtype, output_loading_info=True, use_kernels=False)
+    model, report = stock_class(config).from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, use_kernels=False
+    )
     assert not report["missing_keys"] and not report["mismatched_keys"], report
     return model.eval()
 

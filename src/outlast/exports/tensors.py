@@ -13,9 +13,10 @@ from outlast.models import nf4
 from outlast.models.adapters import continued_adapter, name_in_adapter_file
 from outlast.models.configs import load_config, read_config
 from outlast.models.hardware import DTYPES, choose_precision
-from outlast.models.loading import build_model, empty_model, weights_folder
+from outlast.models.loading import build_model
 from outlast.models.origins import KEY, origin_of
 from outlast.models.parts import tower_weights
+from outlast.models.starting import empty_model, weights_folder
 from outlast.models.stored import Files, Naming
 
 

@@ -29,6 +29,9 @@ from outlast.models.parts import text_layers
 from outlast.models.targets import targets_of
 
 _KEY = "model.lora"
+# peft warns of tied embeddings, which `merged` unties, of GPT-2's layout, which it corrects itself, that it changes
+# the base model's name in a config, and of the layers that hold experts.
+_HARMLESS = ".*(tie_word_embeddings|fan_in_fan_out|base_model_name_or_path|Unsupported layer)"
 
 
 def add_adapters(model: PreTrainedModel, spec: ModelSpec, tokens: Sequence[int] = ()) -> PeftModel:
@@ -108,11 +111,7 @@ def _config_in(folder: Path) -> LoraConfig:
 
 def _adapted(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
     with warnings.catch_warnings(), bitsandbytes_only_if_quantized(model):
-        # peft warns of tied embeddings, which `merged` unties, of GPT-2's layout, which it corrects itself, and that
-        # it changes the base model's name in a config.
-        warnings.filterwarnings(
-            "ignore", ".*(tie_word_embeddings|fan_in_fan_out|base_model_name_or_path|Unsupported layer)"
-        )
+        warnings.filterwarnings("ignore", _HARMLESS)
         try:
             return get_peft_model(model, config)
         except (ValueError, TypeError, AttributeError) as error:

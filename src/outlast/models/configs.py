@@ -11,7 +11,6 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -22,6 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Model
+from outlast.models.families import make_causal
 from outlast.models.origins import origin_of
 from outlast.models.unpacking import check_unpackable
 from outlast.text import did_you_mean
@@ -41,8 +41,8 @@ def load_config(spec: ModelSpec, tokenizer: Any) -> PretrainedConfig:
     else:
         config = read_config(spec, "model.pretrained")
     text, is_ours = config.get_text_config(), spec.trains and spec.rules > 1
-    if is_ours and getattr(config, "is_decoder", True) is False and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
-        config.is_decoder = True  # or each token would see those that it is to predict
+    if is_ours:
+        make_causal(config)
     if spec.pretrained and (is_ours or spec.add_tokens or origin_of(spec).adapter):
         if is_quantized(config):
             check_unpackable(spec.pretrained, config.quantization_config)

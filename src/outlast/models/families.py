@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+from outlast.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,14 @@ FAMILIES = {
 def family_of(config: Any) -> Family:
     """One with no row runs as transformers has it."""
     return FAMILIES.get(config.model_type) or Family(packs=False, shares_prefixes=False)
+
+
+def make_causal(config: Any) -> None:
+    """Some encoders can also predict the next token, but unless told so, each token sees those that follow it."""
+    if config.model_type in ("cpmant", "xlnet"):
+        cause = f"a {config.model_type} model sees the tokens that it is to predict, unless each row has a mask"
+        raise InputError(f"{cause} of its own. Give a causal language model.", "model")
+    if config.model_type == "xlm":
+        config.causal = True
+    elif hasattr(config, "is_decoder") and (type(config) in MODEL_FOR_MASKED_LM_MAPPING or "bert" in config.model_type):
+        config.is_decoder = True

@@ -3,8 +3,8 @@
 They are known by the names and shapes that transformers gives them in every family.
 """
 
-from collections import Counter
 import re
+from collections import Counter
 from typing import Any
 
 from torch import nn

@@ -32,6 +32,7 @@ def plain_folder(origin: Origin, stored: Any, config: Any, empty: Callable[[], A
         dtype = stored.dtype if stored.dtype in (torch.float16, torch.float32) else torch.bfloat16
         tensors = unpacked(files, packing, dtype) if packing else files.items()
         write_weights(({key: tensor} for key, tensor in _grown(tensors, empty(), stored)), folder)
+        config.save_pretrained(folder)
 
     return cached_folder("models", [model_digest(origin.name, origin.commit), size], fill)
 

@@ -10,9 +10,10 @@ from outlast.job.resolved import ModelSpec
 from outlast.models import nf4
 from outlast.models.configs import load_config, read_config
 from outlast.models.kernels.paths import choose_path
-from outlast.models.loading import empty_model, trained_weights, with_what_is_trained
+from outlast.models.loading import trained_weights, with_what_is_trained
 from outlast.models.origins import KEY
 from outlast.models.parts import expert_weights, tower_weights
+from outlast.models.starting import empty_model
 
 SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
 

@@ -16,14 +16,8 @@ from torch.utils._pytree import tree_leaves
 from outlast.job.resolved import ModelSpec
 from outlast.models.configs import load_config
 from outlast.models.hub import weight_files
-from outlast.models.loading import (
-    empty_model,
-    from_config,
-    starting_model,
-    trainable,
-    weights_folder,
-    with_what_is_trained,
-)
+from outlast.models.loading import trainable, with_what_is_trained
+from outlast.models.starting import empty_model, from_config, starting_model, weights_folder
 
 Cut = Callable[[Tensor], Tensor]
 """From a weight to the view of it that is this rank's."""

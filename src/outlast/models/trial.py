@@ -12,8 +12,9 @@ from outlast.job.resolved import ModelSpec
 from outlast.models.forward import Forward
 from outlast.models.hardware import DTYPES
 from outlast.models.kernels.cuda import failure_of
-from outlast.models.loading import from_config, trainable
+from outlast.models.loading import trainable
 from outlast.models.rows import Row
+from outlast.models.starting import from_config
 
 _PATHS = ("fused", "packed", "plain")
 _SMALL = {"num_hidden_layers": 1, "vocab_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}

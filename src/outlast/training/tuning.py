@@ -12,8 +12,8 @@ from outlast.job.compute_settings import Resources
 from outlast.job.resolved import TrainingJob
 from outlast.models.configs import load_config, read_config
 from outlast.models.hardware import DTYPES, USABLE_SHARE, Device, available_memory, choose_precision, peak_flops
-from outlast.models.loading import empty_model
 from outlast.models.sizes import ModelSizes, describe
+from outlast.models.starting import empty_model
 from outlast.models.trial import working_path
 from outlast.runs import Facts, Message
 from outlast.runs.facts import EXACTNESS

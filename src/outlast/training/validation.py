@@ -17,8 +17,8 @@ from outlast.job.resolved import ModelJob
 from outlast.models.configs import load_config
 from outlast.models.forward import Forward
 from outlast.models.hardware import DTYPES, USABLE_SHARE
-from outlast.models.loading import empty_model
 from outlast.models.placement import fit
+from outlast.models.starting import empty_model
 from outlast.models.tokenizer import load_tokenizer
 from outlast.text import counted
 from outlast.training.objectives import NextToken, data_spec, objective_of
