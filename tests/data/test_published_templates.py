@@ -1,11 +1,10 @@
 """Every chat template that TRL ships, held to what `apply_chat_template` gives."""
 
-import json
 import re
 
 import numpy as np
 import pytest
-from support.templates import PUBLISHED, TOOLS, conversation, tokenizer_with
+from support.templates import PUBLISHED, TOOLS, conversation, stock_renderings, tokenizer_with
 
 from outlast.data.columns import Columns
 from outlast.data.encoding import Encoded, Encoder
@@ -28,22 +27,6 @@ STOPS = {
     "mistral_large_4": ("<|endoftext|>",) * 2,
 }
 ROWS = [(False, ()), (True, ()), (False, ("Hull",)), (True, ("Hull",)), (True, ("Hull", "Cork"))]
-
-
-def stock_renderings(tokenizer, turns, tools, prompt):
-    """As the turns are, or spelt as some templates need them."""
-
-    def with_text_arguments(calls):
-        return [c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}} for c in calls]
-
-    as_text = [it | {"tool_calls": with_text_arguments(it["tool_calls"])} if "tool_calls" in it else it for it in turns]
-    spellings = [turns, as_text, [it | {"content": [{"type": "text", "text": it["content"]}]} for it in turns]]
-    spellings += [[it | {"content": it["content"] or None} for it in each] for each in (turns, as_text)]
-    for each in spellings:
-        try:
-            yield tokenizer.apply_chat_template(each, tools, tokenize=False, add_generation_prompt=prompt)
-        except Exception:
-            continue
 
 
 def learned_turns(encoded, tokenizer):
@@ -83,9 +66,7 @@ def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(
             assert stops[0] == (STOPS[name]["tool_calls" in turn] if name in STOPS else stops[0])
             reasoning, answer = replies.split(tokenizer.decode(before), reply.removesuffix(stops[0]))
             assert reasoning == (turn["thinking"] if "THOUGHT" in reply else "")
-            # After a result, this one has the model write the turn's heading, which then stays in the answer.
-            heading = "model\n" if name.startswith("diffusion_gemma") else ""
-            assert "tool_calls" in turn or answer.strip().removeprefix(heading) == turn["content"]
+            assert "tool_calls" in turn or answer.strip() == turn["content"]
         # Where the history repeats every prompt and every reply, there is one sequence.
         whole = next(stock_renderings(tokenizer, turns, tools, False))
         generated = [tokenizer.decode(before) + reply for before, reply in learned_turns(encoded, tokenizer)]

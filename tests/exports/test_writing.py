@@ -9,10 +9,9 @@ from safetensors.torch import load_file
 from support.evals import EXPERTS, lively_model, moved_weights, planned, uneven_rows
 from support.jobs import data_of, score_checkpoint, score_export, write_export
 from support.models import TINY
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from outlast.data.loading import load_data
-from outlast.exports import tensors
 from outlast.models.loading import load_trained
 from outlast.models.weight_files import write_weights
 
@@ -45,8 +44,9 @@ def test_a_streamed_export_has_the_checkpoints_logits(tmp_path, monkeypatch, mod
     base = lively_model(tmp_path / "base", model_type, **config)
     plan = planned({"pretrained": str(base), **training}, data={"train": uneven_rows(tmp_path / "rows.jsonl")})
     weights = moved_weights(plan)
-    monkeypatch.delattr(tensors, "load_trained")  # so that loading the whole model fails the test
-    folder = exported(plan, "model", weights, tmp_path / "export")
+    with monkeypatch.context() as patched:
+        patched.delattr(PreTrainedModel, "from_pretrained")  # so that loading the whole model fails the test
+        folder = exported(plan, "model", weights, tmp_path / "export")
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     unmerged = load_trained(plan.job.model_spec, plan.tokenizer, weights, "fp32", "cpu", merge=False)

@@ -20,8 +20,9 @@ def test_a_metrics_name_tells_its_direction(mode, metrics):
 def test_a_stored_run_keeps_its_mode_and_its_rules_for_data():
     job = read_job({"model": {"pretrained": "any"}, "data": {"train": "any"}, "best": {"metric": "val/accuracy"}})
     stored = job.changed(best={"mode": "min"}).model_dump(mode="json")
-    del stored["data"]["rules"]
+    del stored["data"]["rules"], stored["model"]["rules"]
     continued = as_recorded(job, upgraded(stored))
-    assert (continued.best.mode, continued.data.rules, job.data.rules) == ("min", 1, 2)
+    assert (continued.best.mode, continued.data.rules, job.data.rules) == ("min", 1, 3)
+    assert (continued.model.rules, job.model.rules) == (1, 2)
     assert as_recorded(job.changed(best={"mode": "max"}), upgraded(stored)).best.mode == "max"
     assert as_recorded(job.changed(best={"metric": "val/loss"}), upgraded(stored)).best.mode is None

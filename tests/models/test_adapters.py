@@ -37,7 +37,7 @@ def moved(job, precision="fp32"):
     [
         ("phi3", {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),
         ("gpt2", {"c_attn", "c_proj", "c_fc"}),
-        ("mixtral", {"q_proj", "k_proj", "v_proj", "o_proj"}),
+        ("mixtral", {"q_proj", "k_proj", "v_proj", "o_proj", "experts", "base_layer"}),
     ],
 )
 def test_every_linear_layer_but_the_output_is_adapted_by_default(tmp_path, model_type, layers):

@@ -100,7 +100,11 @@ def save_tiny(folder, model_type, tokenizer=None, **given):
         size = stock_class(config).from_config(config).num_parameters()
     assert size < 5e7, f"{size:,} parameters are left"
     torch.manual_seed(0)
-    stock_class(config).from_config(config, dtype=torch.float32).save_pretrained(folder)
+    model = stock_class(config).from_config(config, dtype=torch.float32)
+    for name, weight in model.named_parameters() if model_type.startswith("gemma4") else ():
+        if name.endswith("k_norm.weight"):  # it does not scale its scores, so at 1 any rounding would move attention
+            weight.data *= 32**-0.5
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -127,14 +131,16 @@ def stored_names(folder):
     return names
 
 
-def train_here(job, steps=2):
+def train_here(job, steps=2, until=0):
     """The checks of `outlast check`, then steps on all the rows. Returns the plan, the learner, and the losses."""
     prepare(read_job(job))
     plan = plan_of(job)
     learner = learner_of(plan)
     optimizer = Optimizer(learner.layout.weights, plan.job.train, CPU, "fp32")
     batch = Batch.of(plan.data.train, range(len(plan.data.train)))
-    losses = [float(learner.step(n, batch, optimizer, plan.job.train.lr)["loss"]) for n in range(steps)]
+    losses = []
+    while len(losses) < steps and min(losses, default=1) > until:
+        losses.append(float(learner.step(len(losses), batch, optimizer, plan.job.train.lr)["loss"]))
     return plan, learner, losses
 
 

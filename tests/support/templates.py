@@ -1,5 +1,6 @@
 """The chat templates that TRL ships, over the bytes tokenizer with each template's own tokens."""
 
+import json
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,3 +56,19 @@ def conversation(thinks, ports):
     thoughts = [f"THOUGHT{n}" if thinks else None for n in range(3)]
     calls = [assistant("", thoughts[1], ports), *map(result, ports)] if ports else []
     return [user("ASK0"), assistant("SAY0", thoughts[0]), user("ASK1"), *calls, assistant("SAY1", thoughts[2])]
+
+
+def stock_renderings(tokenizer, turns, tools, prompt):
+    """As the turns are, or spelt as some templates need them."""
+
+    def with_text_arguments(calls):
+        return [c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}} for c in calls]
+
+    as_text = [it | {"tool_calls": with_text_arguments(it["tool_calls"])} if "tool_calls" in it else it for it in turns]
+    spellings = [turns, as_text, [it | {"content": [{"type": "text", "text": it["content"]}]} for it in turns]]
+    spellings += [[it | {"content": it["content"] or None} for it in each] for each in (turns, as_text)]
+    for each in spellings:
+        try:
+            yield tokenizer.apply_chat_template(each, tools, tokenize=False, add_generation_prompt=prompt)
+        except Exception:
+            continue

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.families import save_tiny
 from support.gradients import random_rows
 from support.jobs import spec_of
 from support.models import tiny_model
@@ -96,6 +97,10 @@ def test_the_estimate_of_activations_is_above_what_is_saved_and_near_it(
 ):
     folder = tiny_model(tmp_path, model_type, hidden_size=64, intermediate_size=192, num_hidden_layers=8)
     job = read_job({"model": {"pretrained": str(folder), "lora": lora}, "data": {"train": "text.txt"}}, [override])
+    assert 1 < estimate_over_saved(job, precision, 200, 200, 200) < 2.2
+
+
+def estimate_over_saved(job, precision, *lengths):
     facts, model, saved = describe(spec_of(job), TOKENIZER), build_model(spec_of(job), TOKENIZER, precision, "cpu"), {}
 
     def keep(tensor):
@@ -103,10 +108,25 @@ def test_the_estimate_of_activations_is_above_what_is_saved_and_near_it(
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        Forward(model, precision, facts.kernels).summed_loss(random_rows(200, 200, 200))
+        Forward(model, precision, facts.kernels).summed_loss(random_rows(*lengths))
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     held = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-    assert 1 < memory.activation_bytes(spec_of(job), facts, precision, 600, 200, False, False) / held < 2.2
+    return memory.activation_bytes(spec_of(job), facts, precision, sum(lengths), max(lengths), False, False) / held
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("bamba", {"mamba_chunk_size": 256, "mamba_d_state": 128}),
+        ("jamba", {}),
+        ("qwen3_5_moe_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("llama4", {}),
+    ],
+)
+def test_the_estimate_holds_for_scans_and_experts(tmp_path, model_type, config):
+    folder = save_tiny(tmp_path, model_type, **config)
+    job = read_job({"model": {"pretrained": str(folder), "lora": {}}, "data": {"train": "text.txt"}})
+    assert 1 < estimate_over_saved(job, "fp32", 256, 256) < 2.2
 
 
 @pytest.mark.parametrize(

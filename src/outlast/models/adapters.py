@@ -34,14 +34,14 @@ _KEY = "model.lora"
 _HARMLESS = ".*(tie_word_embeddings|fan_in_fan_out|base_model_name_or_path|Unsupported layer)"
 
 
-def add_adapters(model: PreTrainedModel, spec: ModelSpec, tokens: Sequence[int] = ()) -> PeftModel:
-    """New ones, or those that `model.pretrained` names. The embeddings of `tokens` are trained too."""
-    lora = spec.lora
-    assert lora
-    if folder := continued_adapter(spec):
+def add_adapters(
+    model: PreTrainedModel, lora: Lora, rules: int, tokens: Sequence[int] = (), folder: Path | None = None
+) -> PeftModel:
+    """New ones, or those in `folder`. The embeddings of `tokens` are trained too."""
+    if folder:
         adapted = load_adapter(model, folder)
     else:
-        modules, parameters = targets_of(model, lora, spec.rules)
+        modules, parameters = targets_of(model, lora, rules)
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
@@ -113,10 +113,14 @@ def _adapted(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
     with warnings.catch_warnings(), bitsandbytes_only_if_quantized(model):
         warnings.filterwarnings("ignore", _HARMLESS)
         try:
-            return get_peft_model(model, config)
+            named, adapted = config.target_modules, get_peft_model(model, config)
         except (ValueError, TypeError, AttributeError) as error:
             cause = f"peft cannot adapt this {model.config.model_type} model: {first_line(error)[:200]}."
             raise InputError(f"{cause} Name other model.lora.targets, or remove model.lora.", _KEY) from error
+    if config.target_parameters:
+        # peft has shortened them, and on loading would take `gate_proj` and `up_proj` for experts of twice the rank.
+        adapted.peft_config["default"].target_modules = named
+    return adapted
 
 
 def _set_dropout(adapted: PeftModel, share: float) -> None:

@@ -43,6 +43,8 @@ class Replies:
     answer_opening: str
     """What stands between the generation prompt and an answer with no reasoning."""
     special: re.Pattern[str]
+    heading: str
+    """Of the assistant's turn. After a tool's result, a template may leave it to the model."""
 
     def is_reasoning(self, prompt: str) -> bool:
         """Whether the prompt has opened it."""
@@ -50,6 +52,7 @@ class Replies:
 
     def split(self, prompt: str, reply: str, is_whole: bool = True) -> tuple[str, str]:
         """The reasoning and the answer, from text with its special tokens. Of a growing reply, what will not change."""
+        reply = reply.removeprefix(self.heading)
         reasoning, openings, text = "", [self.answer_opening], reply.lstrip()
         if not is_whole and any(each.startswith(text) for each in (self.marks.opening, THINK.opening)):
             return "", ""
@@ -83,6 +86,7 @@ def replies_of(template: ChatTemplate) -> Replies:
         reads_reasoning=bool(reasoned),
         answer_opening=plain[len(prompt) :].partition(MARKER)[0].strip() if plain.startswith(prompt) else "",
         special=any_of({*special, tokenizer.eos_token}),
+        heading=heading if template.added.match(heading := prompt.removeprefix(template.attempt([QUESTION]))) else "",
     )
 
 

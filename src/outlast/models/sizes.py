@@ -1,6 +1,8 @@
 """A model's sizes and costs, found without loading its weights."""
 
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +10,11 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
 from outlast.models import nf4
+from outlast.models.adapters import load_adapter
 from outlast.models.configs import load_config, read_config
 from outlast.models.kernels.paths import choose_path
 from outlast.models.loading import trained_weights, with_what_is_trained
-from outlast.models.origins import KEY
+from outlast.models.origins import KEY, origin_of
 from outlast.models.parts import expert_weights, tower_weights
 from outlast.models.starting import empty_model
 
@@ -43,6 +46,8 @@ class ModelSizes:
     """Of the stacks of experts, which are never held in 4 bits."""
     adapted_experts: int = 0
     """Of those that have adapters. Each pass makes a copy of them with the adapters added."""
+    scan_values: int = 0
+    """How many values, in fp32, the scans of state-space and linear-attention layers keep for a token in a mean block."""
 
 
 def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
@@ -52,6 +57,8 @@ def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
     config = load_config(spec, tokenizer)
     text = config.get_text_config()
     with torch.random.fork_rng(devices=[]):
+        if spec.pretrained and (adapter := origin_of(spec).adapter):
+            load_adapter(empty_model(spec, deepcopy(config), torch.float32), adapter)
         model = empty_model(spec, config, torch.float32)
         parameters = model.num_parameters()
         head = model.get_output_embeddings().weight
@@ -90,4 +97,13 @@ def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
         rounded_parameters=rounded,
         expert_parameters=sum(weight.numel() for weight in experts),
         adapted_experts=sum(layer.get_param().numel() for layer in model.modules() if hasattr(layer, "get_param")),
+        scan_values=sum(_scan_values(mixer) for mixer in model.modules() if hasattr(mixer, "A_log")) // layers,
     )
+
+
+def _scan_values(mixer: Any) -> int:
+    """Without fused kernels: the whole state for each token in Mamba 1, and since then each head's chunk."""
+    if mixer.A_log.ndim == 2:
+        return int(3 * mixer.A_log.numel())
+    state = getattr(mixer, "ssm_state_size", None) or 3 * getattr(mixer, "head_k_dim", 128)
+    return int(4 * mixer.A_log.numel() * (getattr(mixer, "chunk_size", 64) + state))

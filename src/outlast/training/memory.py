@@ -59,7 +59,7 @@ def activation_bytes(
         # On a CPU, attention keeps fp32 copies. Sharded, the residual stream has the precision of the matmuls.
         stream = 6 * (size if on_gpu and spec.is_sharded else 4) * sizes.width
         layer = tokens * ((2 if on_gpu else 3) * size * sizes.layer_outputs + stream + scores)
-    layer += size * sizes.adapted_experts / sizes.layers
+    layer += size * sizes.adapted_experts / sizes.layers + 4 * tokens * sizes.scan_values
     kept = tokens * 4 * sizes.width if checkpointing else layer
     predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu)
     per_logit = size if sizes.kernels == "fused" else 14

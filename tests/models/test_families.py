@@ -1,0 +1,125 @@
+"""Mixtures of experts, hybrids and models with a tower: from `check` to every export, judged by stock libraries."""
+
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModel, AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from support.families import export_here, logits_of, save_tiny, stock_model, stored_names, train_here
+from support.jobs import spec_of
+from support.training import small_job, write_rows
+
+from outlast.errors import InputError
+from outlast.training.memory import state_bytes
+
+EXPERTS = [
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "gpt_oss",
+    "glm4_moe",
+    "deepseek_v3",
+    "llama4",
+    "lfm2_moe",
+    "jamba",
+    "granitemoehybrid",
+    "nemotron_h",
+]
+TOWERS = ["qwen3_5", "qwen3_5_moe", "llama4", "gemma3", "gemma4", "mistral3"]
+ALL = list(dict.fromkeys([*EXPERTS, *TOWERS, "lfm2", "bamba", "falcon_h1", "zamba2"]))
+FOR_CI = ["gpt_oss", "llama4", "qwen3_5_moe", "gemma3", "jamba"]
+# How far rounding may move the logits, as a share of their norm.
+ROUNDING = {"int8": 0.05, "fp8": 0.2, "int4": 0.45, "w4a8": 0.45}
+
+
+def cases(names):
+    return [pytest.param(name, marks=() if name in FOR_CI else pytest.mark.long) for name in names]
+
+
+@pytest.fixture
+def trained(tmp_path):
+    def trained(model_type, formats, **model):
+        start = save_tiny(tmp_path / "start", model_type)
+        (start / "preprocessor_config.json").write_text('{"size": 28}')
+        exports = {name: {"format": name} for name in formats}
+        job = small_job(start, write_rows(tmp_path / "rows.jsonl", 3), model=model, train={"lr": 3e-3}, exports=exports)
+        plan, learner, losses = train_here(job, 3)
+        assert losses[-1] < losses[0]
+        folders = {name: export_here(plan, learner, name, tmp_path / name) for name in formats}
+        return start, plan, learner.layout.model, folders
+
+    return trained
+
+
+def changed_tensors(start, export):
+    before, after = (load_file(folder / "model.safetensors") for folder in (start, export))
+    assert before.keys() == after.keys()
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+@pytest.mark.parametrize("model_type", cases(ALL))
+def test_default_lora_reaches_every_export(model_type, trained):
+    start, _, model, folders = trained(model_type, ["hf", "adapter", *ROUNDING], lora={})
+    ours, before = logits_of(model), logits_of(stock_model(start))
+    assert (ours - before).abs().max() > 1e-3
+    exported = stock_model(folders["hf"])
+    assert type(exported) is type(stock_model(start))
+    torch.testing.assert_close(logits_of(exported), ours, atol=1e-4, rtol=0)
+    loader = AutoPeftModel if model_type in TOWERS else AutoPeftModelForCausalLM
+    adapted = loader.from_pretrained(folders["adapter"], dtype=torch.float32, use_kernels=False)
+    torch.testing.assert_close(logits_of(adapted), ours, atol=1e-4, rtol=0)
+    for name, share in ROUNDING.items():
+        error = logits_of(stock_model(folders[name])) - ours
+        assert 0 < error.norm() < share * ours.norm(), name
+
+    changed = changed_tensors(start, folders["hf"])
+    assert any("experts" in name or "input_linear" in name for name in changed) == (model_type in EXPERTS)
+    assert not [name for name in changed if any(it in name for it in ("router", ".gate.", "vis", "multi_modal"))]
+    for folder in folders.values():
+        assert (folder / "preprocessor_config.json").read_text() == '{"size": 28}'
+
+
+@pytest.mark.parametrize("model_type", cases(ALL))
+def test_nf4_trains_in_the_memory_that_was_expected_and_exports_what_it_saw(model_type, trained):
+    start, plan, model, folders = trained(model_type, ["hf"], lora={}, quantize="nf4")
+    assert any(weight.dtype == torch.uint8 for weight in model.parameters())
+    torch.testing.assert_close(logits_of(stock_model(folders["hf"])), logits_of(model), atol=2e-4, rtol=0)
+    assert stored_names(folders["hf"]) == stored_names(start)
+    frozen = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    assert plan.sizes.trained_parameters == trained
+    assert state_bytes(spec_of(plan.job), plan.sizes, "fp32", 2) == pytest.approx(frozen + 16 * trained, rel=0.05)
+
+
+@pytest.mark.parametrize("model_type", cases(EXPERTS))
+def test_named_targets_reach_experts_and_nothing_else(model_type, trained):
+    start, _, model, folders = trained(model_type, ["hf"], lora={"targets": ["down_proj"], "dropout": 0.1})
+    torch.testing.assert_close(logits_of(stock_model(folders["hf"])), logits_of(model), atol=1e-4, rtol=0)
+    changed = changed_tensors(start, folders["hf"])
+    assert any("experts" in name or "output_linear" in name for name in changed)
+    assert all(any(it in name for it in ("down_proj", ".w2.", "output_linear")) for name in changed)
+
+
+@pytest.mark.parametrize("model_type", cases(TOWERS))
+def test_a_whole_model_is_tuned_beside_its_tower(model_type, trained):
+    start, _, model, folders = trained(model_type, ["hf"])
+    torch.testing.assert_close(logits_of(stock_model(folders["hf"])), logits_of(model), atol=1e-4, rtol=0)
+    tower = {name for name in stored_names(start) if "vis" in name or "multi_modal" in name}
+    changed = changed_tensors(start, folders["hf"])
+    assert tower and not tower & changed and any("embed_tokens" in name for name in changed)
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (start, folders["hf"])]
+    assert configs[0]["vision_config"] == configs[1]["vision_config"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "lora", "message"),
+    [
+        ("bamba", {"targets": ["out_proj"]}, "Mamba's kernels would go around its adapter"),
+        ("gpt_oss", {"targets": ["down_proj"], "dora": True}, "DoRA cannot reach experts"),
+        ("gemma3", {"targets": ["fc1"]}, "fc1 matches no linear layer"),
+        ("xlnet", {}, "sees the tokens that it is to predict"),
+    ],
+)
+def test_what_would_not_train_is_refused_by_check(model_type, lora, message, trained):
+    with pytest.raises(InputError, match=message):
+        trained(model_type, [], lora=lora)
