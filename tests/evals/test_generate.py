@@ -4,11 +4,13 @@ import pytest
 import torch
 from support.evals import lively_model, planned, scored, uneven_rows, write_rows
 from support.jobs import check_evals, score_checkpoint
+from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
 from outlast.evals.generate import extract
 from outlast.job.eval_settings import Pattern
+from outlast.models.generation import Output
 
 
 def test_answers_are_greedy_through_the_template_at_any_batch_size(tmp_path):
@@ -82,3 +84,16 @@ def test_what_could_not_be_scored_is_refused(tmp_path, model, settings, message)
     spec = {"type": "generate", "data": write_rows(tmp_path / "rows.jsonl", rows), **settings}
     with pytest.raises(InputError, match=message):
         check_evals(planned(model, evals={"it": spec}))
+
+
+def test_only_the_answer_is_scored(tmp_path, monkeypatch):
+    model = lively_model(tmp_path / "model", chat_template=tokenizer_with("qwen3").chat_template)
+    replies = ["<think>\nPerhaps 7.\n</think>\n\n9", "<think>\nIt is 9", "9"]
+    monkeypatch.setattr("outlast.evals.generate.generate", lambda *_: [Output(it, True, it) for it in replies])
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "<think>3</think>9"}] * 3)
+    rows = scored(model, type="generate", data=path, match="last_number").rows
+    assert [(it.get("reasoning"), it["correct"]) for it in rows] == [
+        ("Perhaps 7.", True),
+        ("It is 9", False),
+        (None, True),
+    ]

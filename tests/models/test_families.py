@@ -11,6 +11,10 @@ from support.jobs import spec_of
 from support.training import small_job, write_rows
 
 from outlast.errors import InputError
+from outlast.job.reading import read_job
+from outlast.models.sizes import describe
+from outlast.models.tokenizer import bytes_tokenizer
+from outlast.models.weightless import try_step
 from outlast.training.memory import state_bytes
 
 EXPERTS = [
@@ -123,3 +127,12 @@ def test_a_whole_model_is_tuned_beside_its_tower(model_type, trained):
 def test_what_would_not_train_is_refused_by_check(model_type, lora, message, trained):
     with pytest.raises(InputError, match=message):
         trained(model_type, [], lora=lora)
+
+
+@pytest.mark.parametrize("model_type", cases(["llama4", "deepseek_v3"]))
+def test_a_model_larger_than_the_memory_is_tried_without_its_weights(model_type):
+    config = {"model_type": "llama4_text", "num_local_experts": 128} if model_type == "llama4" else {}
+    architecture = {"model_type": model_type, "num_hidden_layers": 4} | config
+    spec = spec_of(read_job({"model": {"architecture": architecture}, "data": {"train": "text.txt"}}))
+    assert describe(spec, bytes_tokenizer()).parameters > 10**10
+    assert try_step(spec, bytes_tokenizer()) == []

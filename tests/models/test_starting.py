@@ -172,3 +172,18 @@ def test_added_tokens_get_rows_that_are_trained(model_type, config, model, job_o
     if model == {"lora": {}} and model_type == "llama":
         folder = export_here(plan, learner, "adapter", tmp_path / "adapter")
         same(AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32), exported, last=257)
+
+
+def test_dpo_holds_a_model_near_the_adapter_that_it_starts_from(run_job, tmp_path):
+    save_adapter(save_tiny(tmp_path / "base", "qwen3"), tmp_path / "theirs")
+    job = small_job(
+        tmp_path / "theirs",
+        write_rows(tmp_path / "pairs.jsonl", 8, pairs=True),
+        model={"lora": {}},
+        data={"validation": 0.25},
+        train={"duration": "2steps"},
+        exports=BOTH,
+    )
+    run = run_job(job)
+    assert run.state == "completed", run.status()["message"]
+    assert next(run.metrics())["reward_chosen"] == pytest.approx(0, abs=1e-5)

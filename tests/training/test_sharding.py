@@ -4,6 +4,7 @@ import json
 
 import pytest
 from safetensors.torch import load_file, save_file
+from support.families import save_tiny
 from support.killing import assert_same_bits, kills, resumed_from
 from support.models import TINY, tiny_model
 from support.training import small_job, write_rows
@@ -106,3 +107,25 @@ def test_a_stored_run_keeps_its_parallelism_and_gathers_as_it_did(job):
         {"precision": "bf16", "micro_batch_tokens": 9, "activation_checkpointing": False, "kernels": "packed"}
     )
     assert not (old.mixed_precision or old.reduces_once)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gpt_oss", {"lora": {}, "add_tokens": ["stone"]}),
+        pytest.param("qwen3_5_moe", {"lora": {}}, marks=pytest.mark.long),
+        pytest.param("gemma3", {"lora": {}, "add_tokens": ["stone"]}, marks=pytest.mark.long),
+        pytest.param("llama4", {"add_tokens": ["stone"]}, marks=pytest.mark.long),
+        pytest.param("jamba", {"lora": {}}, marks=pytest.mark.long),
+    ],
+)
+def test_experts_towers_and_new_tokens_are_sharded_and_resume(model_type, settings, job, run_job, tmp_path):
+    job["model"] = {"pretrained": str(save_tiny(tmp_path / "start", model_type)), **settings}
+    job["train"]["duration"] = "4steps"
+    sharded = run_job(job | {"compute": {"ranks": 2, "parallelism": "fsdp"}}, *kills(tmp_path / "run", [2], every=2))
+    whole = run_job(
+        job | {"exports": {"model": {}}}, "compute.ranks=2", "compute.parallelism=ddp", dir=tmp_path / "ddp"
+    )
+    assert resumed_from(sharded) == [0, 2]
+    assert column(sharded, "loss") == pytest.approx(column(whole, "loss"), abs=1e-4)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from outlast.job.resolved import ModelSpec
 from outlast.models import nf4
-from outlast.models.adapters import continued_adapter, name_in_adapter_file
+from outlast.models.adapters import continued_adapter, name_in_adapter_file, own_name, token_rows
 from outlast.models.configs import load_config, read_config
 from outlast.models.hardware import DTYPES, choose_precision
 from outlast.models.loading import build_model
@@ -31,13 +31,10 @@ class Layout:
         self.in_4_bits = set(nf4.nf4_layers(self.model, spec, spec.quantize and read_config(spec, KEY)))
         self.adapters: dict[str, str] = {}
         """For a weight, the path of its adapter in `adapted`."""
-        self.token_rows: dict[str, str] = {}
         for path, layer in self.adapted.named_modules() if self.adapted else ():
-            own = path.removeprefix("base_model.model.").replace(".base_layer", "")
             if isinstance(layer, LoraLayer):
-                self.adapters[f"{own}.{getattr(layer, 'parameter_name', 'weight')}"] = path
-            elif path.endswith(".token_adapter") and not layer.tied_adapter:
-                self.token_rows[own.replace(".token_adapter", ".weight")] = path
+                self.adapters[f"{own_name(path)}.{getattr(layer, 'parameter_name', 'weight')}"] = path
+        self.token_rows = token_rows(self.adapted) if self.adapted else {}
         sharers: dict[int, list[str]] = {}
         self.tied = {name: sharers.setdefault(id(tensor), []) for name, tensor in state.items()}
         """For each tensor, all its names."""

@@ -110,10 +110,11 @@ def _config_in(folder: Path) -> LoraConfig:
 
 
 def _adapted(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
+    is_empty = all(weight.is_meta for weight in model.parameters())
     with warnings.catch_warnings(), bitsandbytes_only_if_quantized(model):
         warnings.filterwarnings("ignore", _HARMLESS)
         try:
-            named, adapted = config.target_modules, get_peft_model(model, config)
+            named, adapted = config.target_modules, get_peft_model(model, config, low_cpu_mem_usage=is_empty)
         except (ValueError, TypeError, AttributeError) as error:
             cause = f"peft cannot adapt this {model.config.model_type} model: {first_line(error)[:200]}."
             raise InputError(f"{cause} Name other model.lora.targets, or remove model.lora.", _KEY) from error
@@ -152,6 +153,17 @@ def bitsandbytes_only_if_quantized(model: PreTrainedModel) -> AbstractContextMan
 
 def name_in_adapter_file(name: str) -> str:
     return name.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector").replace(".default", "")
+
+
+def own_name(path: str) -> str:
+    """Of a layer in a model with adapters, its name without them."""
+    return path.removeprefix("base_model.model.").replace(".base_layer", "").removesuffix(".token_adapter")
+
+
+def token_rows(adapted: nn.Module) -> dict[str, str]:
+    """For each weight of which some tokens' rows are trained, the path of the layer that holds those."""
+    layers = {path: layer for path, layer in adapted.named_modules() if path.endswith(".token_adapter")}
+    return {f"{own_name(path)}.weight": path for path, layer in layers.items() if not layer.tied_adapter}
 
 
 def magnitudes(model: nn.Module) -> Iterator[tuple[Any, Any, int]]:

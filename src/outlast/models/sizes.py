@@ -47,7 +47,7 @@ class ModelSizes:
     adapted_experts: int = 0
     """Of those that have adapters. Each pass makes a copy of them with the adapters added."""
     scan_values: int = 0
-    """How many values, in fp32, the scans of state-space and linear-attention layers keep for a token in a mean block."""
+    """The fp32 values that state-space and linear-attention scans keep for a token, in the mean block."""
 
 
 def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:

@@ -14,10 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from outlast.job.resolved import ModelSpec
+from outlast.models.adapters import continued_adapter, token_rows
 from outlast.models.configs import load_config
 from outlast.models.hub import weight_files
 from outlast.models.loading import trainable, with_what_is_trained
 from outlast.models.starting import empty_model, from_config, starting_model, weights_folder
+from outlast.models.stored import Files, Naming
 
 Cut = Callable[[Tensor], Tensor]
 """From a weight to the view of it that is this rank's."""
@@ -45,12 +47,24 @@ def sliced_model(
     replace_weights(model, lambda name, _: blanks[source.get_parameter(name)])
     slices = {blanks[weight]: part for weight, part in found.items()}
     model = trainable(spec, model, tokenizer) if spec.lora else with_what_is_trained(spec, model, tokenizer).train()
+    if spec.lora and not continued_adapter(spec):
+        _copy_token_rows(model, source, spec, config)
     named = {name: slices[each] if each in slices else cut(each.detach()) for name, each in model.named_parameters()}
     empty = {
         each: nn.Parameter(torch.empty_like(each, device="meta"), each.requires_grad) for each in model.parameters()
     }
     replace_weights(model, lambda _, weight: empty[weight])
     return model, named
+
+
+def _copy_token_rows(adapted: Any, source: nn.Module, spec: ModelSpec, config: Any) -> None:
+    """peft began the rows that are trained from a stand-in."""
+    for name, path in token_rows(adapted).items():
+        files, layer = Files(weights_folder(spec, config)), adapted.get_submodule(path)
+        naming, weight = Naming(source, files.shapes), source.get_parameter(name)
+        names = [each for each, same in source.named_parameters(remove_duplicate=False) if same is weight]
+        rows = naming.read(next(each for each in names if each in naming), files)[layer.token_indices["default"]]
+        layer.trainable_tokens_delta["default"].data.copy_(rows.to(layer.base_layer.weight.dtype))
 
 
 def _dtype(loaded: Tensor, wanted: torch.dtype) -> torch.dtype:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate import dispatch_model, init_empty_weights
 from safetensors import SafetensorError
+from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
@@ -29,8 +30,19 @@ from outlast.models.stored import unreadable
 from outlast.runs import scratch
 
 
+class _NoStacks(TorchFunctionMode):
+    """accelerate makes each weight before it drops it, and one stack of experts can be larger than the memory."""
+
+    def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros):
+            blank = function(*arguments, **(options or {}) | {"device": "meta"})
+            if blank.ndim == 3 and blank.numel() > 2**22:
+                return blank
+        return function(*arguments, **options or {})
+
+
 def empty_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), _NoStacks():
         model = from_config(spec, config, dtype)
     model.tie_weights()
     return model

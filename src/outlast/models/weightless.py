@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -83,7 +83,8 @@ class _Weightless(TorchDispatchMode):
         if function._schema.is_mutable and (is_large or 0 in arguments[0].stride()):
             return arguments[0]
         if function.is_view or not (is_large or function.overloadpacket.__name__ in _GROWING):
-            return function(*arguments, **options)
+            with suppress(RuntimeError) if is_large else nullcontext():  # a view that needs real strides
+                return function(*arguments, **options)
         shapes, named = tree_map_only(
             Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), (arguments, options)
         )

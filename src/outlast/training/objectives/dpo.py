@@ -19,6 +19,7 @@ from outlast.data.examples import AnyExamples, Example
 from outlast.data.loading import TrainingData
 from outlast.errors import InputError
 from outlast.job.training_settings import Train
+from outlast.models.adapters import continued_adapter
 from outlast.models.forward import Forward
 from outlast.models.hub import model_digest
 from outlast.models.kernels.packing import send
@@ -125,7 +126,8 @@ class Dpo(Objective):
         on_all_ranks: Callable[[bool], bool] = bool,
     ) -> None:
         """Fill the reference at `indices`. `conditions` is JSON for whatever else could change a bit of `log_probs`."""
-        model = model_digest(str(self.spec.pretrained), self.spec.revision), self.spec.quantize
+        made = self.spec.model_dump(mode="json", include={"quantize", "add_tokens", "tokenizer", "rules"})
+        model = model_digest(str(self.spec.pretrained), self.spec.revision), made, bool(continued_adapter(self.spec))
         machine = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
         key = json.dumps([model, machine, conditions, torch.__version__, version("transformers"), version("outlast")])
         self.reference = torch.zeros(len(source), 2)
