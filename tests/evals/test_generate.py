@@ -8,7 +8,7 @@ from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
-from outlast.evals.generate import extract
+from outlast.evals.matches import extract
 from outlast.job.eval_settings import Pattern
 from outlast.models.generation import Output
 

@@ -12,3 +12,6 @@ Overrides = Annotated[
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL, or its name under ./runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_STEP = "A kept checkpoint; 0 is the starting model. By default the best, or the last."
+Step = Annotated[int | None, typer.Option(min=0, metavar="N", help=_STEP)]
+ExportName = Annotated[str | None, typer.Option("--export", metavar="NAME", help="One of the run's exports.")]

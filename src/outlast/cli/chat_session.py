@@ -1,22 +1,17 @@
 """`outlast chat`: greedy answers from a run's model, printed as they come."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 from transformers.generation.streamers import BaseStreamer
 
-from outlast.cli.run_models import job_and_facts, model_at
+from outlast.cli.run_models import Speaker
 from outlast.data.prompts import prompt_tokens
 from outlast.errors import InputError
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import Output, context_limit, generate
-from outlast.models.hardware import default_device, eval_precision
-from outlast.models.loading import load_folder, load_model
 from outlast.models.replies import PROMPT_END, replies_of
-from outlast.models.tokenizer import load_tokenizer, opening_tokens
-from outlast.runs.reader import Run
-from outlast.runs.scratch import temporary_folder
+from outlast.models.tokenizer import opening_tokens
 from outlast.text import printable
 
 
@@ -49,27 +44,8 @@ class _Printer(BaseStreamer):
 
 
 class Chat:
-    def __init__(self, run: Run, step: int | None, export: str | None) -> None:
-        job, facts = job_and_facts(run)
-        device = default_device()
-        precision = eval_precision("auto", job.train.precision, device)
-        if export:
-            # The export has its own template, so the file that it came from may be gone.
-            spec = job.model_spec.changed(chat_template=None, system=None, template_kwargs={})
-            stored = next((each["path"] for each in run.status()["exports"] if each["name"] == export), "")
-            with temporary_folder() as scratch:
-                folder = Path(stored) if Path(stored).is_absolute() else scratch
-                if folder == scratch:
-                    run.download(export, folder)
-                self.tokenizer = load_tokenizer(spec.about(str(folder)))
-                self.model = load_folder(spec, folder, self.tokenizer, precision, device)
-            self.label = f"export {export}"
-        else:
-            chosen = model_at(run, step)
-            self.tokenizer = load_tokenizer(chosen.job.model_spec)
-            self.model = load_model(chosen.job.model_spec, self.tokenizer, chosen.weights, precision, device)
-            self.label = f"step {chosen.step}"
-        self.continues_text = not facts.converses
+    def __init__(self, speaker: Speaker) -> None:
+        self.tokenizer, self.model, self.continues_text = speaker.tokenizer, speaker.load(), not speaker.converses
         self.messages: list[dict[str, Any]] = []
 
     def answer(self, text: str, max_new_tokens: int) -> Output:

@@ -10,7 +10,6 @@ from outlast.cli.run_models import RunModel
 from outlast.errors import OutlastError
 from outlast.evals.evaluator import Evaluator, RowsChangedError
 from outlast.exports.exporting import check_exports, write_export
-from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.launchers.spawning import Spawner
 from outlast.models.hardware import default_device
@@ -19,16 +18,16 @@ from outlast.runs.entries import Score
 from outlast.runs.messages import Scoring
 from outlast.supervisor import single_tasks
 from outlast.training.validation import evaluator_of
-from outlast.workers.run_inputs import check_models
+from outlast.workers.run_inputs import check_models, source_of
 
 Scores = dict[str, Score]
 
 
 def export_model(model: RunModel, export: Export, target: Path, known: Scores, score: bool) -> tuple[Scores, Scores]:
     """The export's scores and the checkpoint's. `known` holds those of the checkpoint's that the run has."""
-    name, evaluator = export.format, evaluator_of(model.job, model.keys)
+    name, evaluator = export.format, evaluator_of(model.job, model.keys if model.facts.content else None)
     job = model.job.model_copy(update={"exports": {name: export}})
-    source = Source(job.model_spec, evaluator.inputs.tokenizer, model.weights, model.facts.precision)
+    source = source_of(job, evaluator.inputs.tokenizer, model.weights, model.facts)
     for warning in check_exports(source, job.exports):
         print(warning, file=sys.stderr)
     evals = list(evaluator.evals) if score else []
@@ -36,14 +35,16 @@ def export_model(model: RunModel, export: Export, target: Path, known: Scores, s
     known = {it: known[it] for it in evals if it in known and keys[f"eval/{it}"] == model.keys[f"eval/{it}"]}
     try:
         unknown = [each for each in evals if each not in known]
-        found = replace(evaluator, keys=keys).score_weights(unknown, model.weights, default_device())
+        found = replace(evaluator, keys=keys if evaluator.keys else None).score_weights(
+            unknown, model.weights, default_device()
+        )
         reference = known | {each: Score(metrics=it.metrics, spread=it.spread) for each, it in found.items()}
         scoring = Scoring(name, model.step, keys, reference)
         task = Task("export", job.model_dump(mode="json"), asdict(model.facts), scoring=scoring)
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
             (folder := Path(scratch, layout.exported(single_tasks.PATH))).mkdir(parents=True)
-            write_export(source, export, name, folder)
+            write_export(source, export, name, folder, default_device())
             check_models(job, model.facts.content, evals)
             with closing(Spawner(job)) as spawner:
                 ending = single_tasks.run_task(spawner, scratch, "score", task)

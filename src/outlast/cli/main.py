@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from outlast.cli import check, dashboard, importing, models, reading, running, serving, sweep, team
+from outlast.cli import check, dashboard, exporting, importing, models, reading, running, serving, sweep, team
 from outlast.errors import OutlastError
 
 HELP = """Take a language model from data to a scored export, and survive whatever happens on the way.
@@ -28,7 +28,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         help=HELP, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
     )
-    for module in (running, check, reading, models, importing, dashboard, sweep, serving, team):
+    for module in (running, check, reading, models, exporting, importing, dashboard, sweep, serving, team):
         app.add_typer(module.app)
     return app
 

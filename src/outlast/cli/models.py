@@ -1,22 +1,21 @@
-"""`outlast eval`, `export`, `chat` and `diff`."""
+"""`outlast eval`, `chat`, `predict` and `diff`."""
 
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from outlast.cli.arguments import AsJson, JobFile, Overrides, RunName
+from outlast.cli.arguments import AsJson, ExportName, JobFile, Overrides, RunName, Step
 from outlast.cli.text import print_table
 from outlast.errors import InputError
 from outlast.runs import to_json
-from outlast.text import score_text
+from outlast.text import counted, score_text
 
 app = typer.Typer()
 
-_STEP = "A kept checkpoint; 0 is the starting model. By default the best, or the last."
-Step = Annotated[int | None, typer.Option(min=0, metavar="N", help=_STEP)]
 Side = Annotated[str, typer.Argument(help="A step (0 is the starting model), or an export's name.")]
 
 
@@ -68,59 +67,10 @@ def evaluate(
 
 
 @app.command()
-def export(
-    run: RunName,
-    step: Step = None,
-    format: Annotated[str, typer.Option(metavar="F", help="hf, adapter, int8, int4, fp8 or w4a8.")] = "hf",
-    to: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="A new or empty folder. By default ./NAME-STEP-FORMAT.")
-    ] = None,
-    group_size: Annotated[
-        int | None, typer.Option(min=1, help="int4 and w4a8: the weights that share a scale.")
-    ] = None,
-    no_score: Annotated[bool, typer.Option("--no-score", help="Load the files again, but run no evals.")] = False,
-) -> None:
-    """Export any kept checkpoint into a folder, with its scores and a model card.
-
-    \b
-    The files are loaded in a new process and scored by the job's evals. The folder appears whole or not at all,
-    and the run is not changed, so this works while it trains.
-      outlast export my-run --to model
-      outlast export my-run --step 200 --format int4
-    """
-    from typing import get_args
-
-    from outlast.job.eval_settings import GROUPED_FORMATS, Export
-    from outlast.runs.reader import journal_of, open_run
-
-    if format not in (formats := get_args(Export.model_fields["format"].annotation)):
-        raise InputError(f"--format {format}: no such format. Use one of {', '.join(formats)}.")
-    if group_size and format not in GROUPED_FORMATS:
-        raise InputError(f"--group-size: {format} has no groups. Leave it out, or use int4 or w4a8.")
-    opened = open_run(run)
-    _refuse_occupied(to)
-
-    from outlast.cli.export_folder import export_model
-    from outlast.cli.run_models import model_at
-    from outlast.exports.card import score_rows, weights_text
-
-    model = model_at(opened, step)
-    target = to or Path(f"{model.job.name}-{model.step}-{format}")
-    _refuse_occupied(target)
-    known = journal_of(opened).state.scores(model.step)
-    settings = Export.model_validate({"format": format, "group_size": group_size})
-    print(f"Exporting step {model.step} as {format}.", file=sys.stderr)
-    scores, reference = export_model(model, settings, target.resolve(), known, not no_score)
-    if scores:
-        print_table([("metric", "rows", f"step {model.step}", format, "change"), *score_rows(scores, reference)])
-    print(f"Wrote {target}: {weights_text(target)}, and a card in README.md.")
-
-
-@app.command()
 def chat(
     run: RunName,
     step: Step = None,
-    export: Annotated[str | None, typer.Option(metavar="NAME", help="One of the run's exports.")] = None,
+    export: ExportName = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, and exit.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
 ) -> None:
@@ -139,13 +89,16 @@ def chat(
     opened = open_run(run)
 
     from outlast.cli.chat_session import Chat
+    from outlast.cli.run_models import Speaker
 
-    session = Chat(opened, step, export)
+    with ExitStack() as stack:
+        speaker = Speaker(opened, stack, step, export)
+        session = Chat(speaker)
     at_terminal = prompt is None and sys.stdin.isatty()
     if at_terminal:
         import readline  # noqa: F401 (gives input() its line editing)
 
-        print(f"This is {session.label}. Ctrl-D ends the conversation.")
+        print(f"This is {speaker.label}. Ctrl-D ends the conversation.")
     while True:
         try:
             text = input("\n> " * at_terminal) if prompt is None else prompt
@@ -155,6 +108,44 @@ def chat(
             print("[cut at --max-new-tokens, or at the model's limit]", file=sys.stderr)
         if prompt is not None:
             return
+
+
+@app.command()
+def predict(
+    run: RunName,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows of any shape that training reads.")],
+    to: Annotated[Path, typer.Option(metavar="OUT", help="A new .jsonl or .csv file.")],
+    step: Step = None,
+    export: ExportName = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FOLDER_OR_NAME", help="Another model or adapter, in place of the run's.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
+    column: Annotated[str, typer.Option(metavar="NAME", help="The column for the answers.")] = "prediction",
+) -> None:
+    """Answer every row of a file, through the job's format, system prompt and chat template.
+
+    \b
+    OUT has the file's rows in their order, each with its greedy answer. After a kill, repeat the command.
+      outlast predict my-run new.csv --to labelled.csv
+      outlast predict my-run new.jsonl --to answers.jsonl --export small
+    """
+    from outlast.job.paths import absolute
+    from outlast.runs.reader import open_run
+
+    if sum(each is not None for each in (step, export, model)) > 1:
+        raise InputError("Give only one of --step, --export and --model.")
+    if to.suffix.lower() not in (".jsonl", ".ndjson", ".csv") or to.parts[0].endswith(":"):
+        raise InputError(f"--to {to}: name a local file that ends in .jsonl or .csv.")
+    opened = open_run(run)
+
+    from outlast.cli import predicting
+    from outlast.cli.run_models import Speaker
+
+    with ExitStack() as stack:
+        speaker = Speaker(opened, stack, step, export, model and absolute(model, "model", Path.cwd()))
+        count = predicting.predict(speaker, absolute(file, "data", Path.cwd()), to, column, max_new_tokens)
+    print(f"Wrote {to}: {counted(count, 'row')}, answered by {speaker.label}.")
 
 
 @app.command()
@@ -202,10 +193,3 @@ def diff(
             sys.stdout.writelines(json.dumps({"eval": name, "a": left, "b": right}) + "\n" for left, right in pairs)
         else:
             print(*report(name, labels, len(first), pairs, limit), "", sep="\n")
-
-
-def _refuse_occupied(folder: Path | None) -> None:
-    if folder and folder.parts[:1] and folder.parts[0].endswith(":"):
-        raise InputError("--to takes a local folder, not a URL. Export there, then copy it.")
-    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in use, and nothing is overwritten. Name a new or empty folder with --to.")

@@ -89,6 +89,10 @@ class Stepper:
 
     def start(self) -> None:
         if self.reporter.began is None:
+            job = self.job
+            if job.entrypoint and (job.model_evals or job.exports) and "trainers_start" not in self.reporter.facts:
+                cause = "Built-in evals and exports need a model, and a loop tells its model only by TrainerCallback."
+                raise InputError(f"{cause} Remove them, or use python or command evals.", "entrypoint")
             self.reporter.begin()
             self._arrived_at = time.monotonic()
             self.watchdog.beat += 1

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
@@ -97,16 +97,10 @@ class TrainingData:
 def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequence[str | None] = ()) -> TrainingData:
     """`dates` are those that the run's sources were first prepared with."""
     exact, behaviour = tokenizer_digests(tokenizer)
-    sources = []
-    for index, given in enumerate(data.train):
-        source = other_source(given.path, data, f"data.train.{index}")
-        # Among several sources, data.columns and data.format may be meant for only some.
-        if given.columns is not None or given.format is not None:
-            source.columns = replace(
-                source.columns, renamed=given.columns or {}, formats=given.format or {}, strict=True
-            )
-        source.columns = replace(source.columns, strict=source.columns.strict or len(data.train) == 1)
-        sources.append(_load(source, data, tokenizer, exact, dates[index] if dates else None))
+    sources = [
+        _load(source, data, tokenizer, exact, dates[index] if dates else None)
+        for index, source in enumerate(training_sources(data))
+    ]
     if RULES[data.rules].reads_all:
         _require_columns([source.prepared for source in sources])
     content = {"data.train": _content(sources), "tokenizer": behaviour}
@@ -126,6 +120,17 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
     order = Order(sizes, weights or [1.0], data.seed, data.shuffle)
     warnings = [warning for source in sources + others for warning in _warnings(source)]
     return TrainingData(train, validation or None, kind, order, content, warnings, sources, others or sources)
+
+
+def training_sources(data: DataSpec) -> Iterator[Source]:
+    for index, given in enumerate(data.train):
+        source = other_source(given.path, data, f"data.train.{index}")
+        # Among several sources, data.columns and data.format may be meant for only some.
+        if given.columns is not None or given.format is not None:
+            renamed, formats = given.columns or {}, given.format or {}
+            source.columns = replace(source.columns, renamed=renamed, formats=formats, strict=True)
+        source.columns = replace(source.columns, strict=source.columns.strict or len(data.train) == 1)
+        yield source
 
 
 def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.examples import Conversations
-from outlast.data.loading import load_data, other_source
+from outlast.data.loading import load_data, other_source, training_sources
 from outlast.data.marked_spans import Dropped
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source
@@ -29,6 +30,8 @@ class Prompt:
     """The last user turn."""
     answer: str | None
     place: str
+    row: dict[str, Any] = field(default_factory=dict)
+    """As the file has it."""
 
 
 def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -66,16 +69,43 @@ def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[
             yield Prompt(asked, decode(asked), decode(rest, skip_special_tokens=True), f"{source.path}: window {index}")
 
 
+def rows_to_answer(
+    path: str, spec: DataSpec, tokenizer: Any, key: str
+) -> Iterator[tuple[dict[str, Any], Prompt | None]]:
+    """Every row of a file, one at a time. Under `on_bad_row: skip`, a bad one has no prompt."""
+    template = Template(ChatTemplate(tokenizer), RULES[spec.rules].by_turn)
+    if not (spec.columns or spec.format) and (own := next((it for it in spec.train if it.columns or it.format), None)):
+        spec = spec.model_copy(update={"columns": own.columns or {}, "format": own.format or {}})
+    return _rows(other_source(path, spec, key), template)
+
+
+def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
+    """The last reply of each source's first rows."""
+    for source in training_sources(spec):
+        for entry in islice(source.entries(), most_rows):
+            if isinstance(entry.meaning, tuple):
+                yield entry.meaning[0].messages[-1]["content"]
+
+
 def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
-    for place, _, meaning, *_ in source.entries(need_answer=False, whole=True):
+    return (prompt for _, prompt in _rows(source, template, only) if prompt)
+
+
+def _rows(
+    source: Source, template: Template, only: set[tuple[int, int]] | None = None
+) -> Iterator[tuple[dict[str, Any], Prompt | None]]:
+    for place, _, meaning, _, row in source.entries(need_answer=False, whole=True):
         if only is None or (place.file, place.number) in only:
             try:
                 if isinstance(meaning, BadRow):
                     raise meaning
-                yield _prompt(meaning, template, source.place(*place))
+                prompt = _prompt(meaning, template, source.place(*place))
             except (BadRow, Dropped) as error:
                 if not source.skip_bad_rows:
                     raise InputError(f"{source.place(*place)}: {error}. Fix the row.", source.key) from None
+                yield row or {}, None
+            else:
+                yield row or {"text": prompt.text}, replace(prompt, row=row or {"text": prompt.text})
 
 
 def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:

@@ -27,7 +27,8 @@ class Entry(NamedTuple):
     shape: str
     meaning: Meaning | BadRow
     bytes_read: int
-    columns: tuple[str, ...] = ()
+    row: dict[str, Any] | None = None
+    """As the file has it."""
 
 
 @dataclass
@@ -73,11 +74,11 @@ class Source:
                 if isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip():
                     continue
                 place = Place(index, line, 0 if isinstance(item, Piece) else number)
-                names = tuple(item) if isinstance(item, dict) else ()
+                row = item if isinstance(item, dict) else None
                 if isinstance(meaning, Piece) and isinstance(item, dict) and self.limit and not whole:
-                    yield from (Entry(place, shape, piece, before + done, names) for piece in in_pieces(meaning))
+                    yield from (Entry(place, shape, piece, before + done, row) for piece in in_pieces(meaning))
                 else:
-                    yield Entry(place, shape, meaning, before + done, names)
+                    yield Entry(place, shape, meaning, before + done, row)
             before += file.checked.content.size
 
     def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:

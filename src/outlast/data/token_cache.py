@@ -160,7 +160,7 @@ class _Writer:
     def add(self, entry: Entry, result: Result) -> None:
         meaning = entry.meaning
         if len(self.columns) < _MOST_COLUMNS:
-            self.columns.update(dict.fromkeys(entry.columns))
+            self.columns.update(dict.fromkeys(entry.row or ()))
         if isinstance(result, Dropped):
             fix = "Set data.chat_template to a Jinja file that renders them."
             raise InputError(f"{self.source.place(*entry.place)}: {result}. {fix}")

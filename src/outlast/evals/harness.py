@@ -19,7 +19,9 @@ from outlast.evals.likelihood import Request, likelihoods
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
 from outlast.job.directions import Mode
 from outlast.job.eval_settings import HarnessEval
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.hub_retries import patiently
+from outlast.models.replies import replies_of
 from outlast.text import did_you_mean, needs_extra
 
 _SEED = 1234  # the harness's own default
@@ -50,8 +52,10 @@ def prepare_harness(spec: HarnessEval, inputs: Inputs, key: str, kept: Any) -> P
         from lm_eval.evaluator import evaluate
 
         with _harness_run(inputs.workdir):
-            adapted = _adapted(model, kernels, inputs.tokenizer, spec.batch_size)
-            return _scored(evaluate(adapted, loaded, limit=spec.limit, bootstrap_iters=_BOOTSTRAP_SAMPLES), loaded)
+            adapted = _adapted(model, kernels, inputs.tokenizer, spec.batch_size, spec.chat_template)
+            chat = dict.fromkeys(("apply_chat_template", "fewshot_as_multiturn"), True) if spec.chat_template else {}
+            results = evaluate(adapted, loaded, limit=spec.limit, bootstrap_iters=_BOOTSTRAP_SAMPLES, **chat)
+            return _scored(results, loaded)
 
     data = [file for task in loaded["tasks"].values() for file in _data_of(task)]
     return Prepared(metrics, digest_of(content), [], score, [*spec.tasks, *data], modes=modes)
@@ -160,8 +164,10 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.'):.300}"
 
 
-def _adapted(model: Any, kernels: str, tokenizer: Any, batch_size: int | None) -> Any:
+def _adapted(model: Any, kernels: str, tokenizer: Any, batch_size: int | None, is_chat: bool) -> Any:
     from lm_eval.models.huggingface import HFLM
+
+    replies = replies_of(ChatTemplate(tokenizer)) if is_chat else None
 
     class SharedContexts(HFLM):
         def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -183,7 +189,12 @@ def _adapted(model: Any, kernels: str, tokenizer: Any, batch_size: int | None) -
             }
             return [results[index] for index in range(len(requests))]
 
-    return SharedContexts(model, tokenizer=tokenizer, backend="causal", batch_size=batch_size or _GENERATION_ROWS)
+    options: dict[str, Any] = {"backend": "causal", "batch_size": batch_size or _GENERATION_ROWS}
+    if replies:
+        model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(list(replies.stops))
+        # The template has put any BOS there.
+        options |= {"add_bos_token": False, "think_end_token": replies.marks.closing}
+    return SharedContexts(model, tokenizer=tokenizer, **options)
 
 
 def _metric_name(task: str, metric: str, filter_name: str) -> str:

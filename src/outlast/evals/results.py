@@ -50,8 +50,9 @@ class Scored:
         if lower_is_better:
             self.spread[metric]["lower_is_better"] = True
 
-    def add_mean(self, metric: str, values: Sequence[float]) -> None:
-        self.add(metric, statistics.fmean(values), len(values), ratio_stderr(values, [1] * len(values)))
+    def add_mean(self, metric: str, values: Sequence[float], lower_is_better: bool = False) -> None:
+        stderr = ratio_stderr(values, [1] * len(values))
+        self.add(metric, statistics.fmean(values), len(values), stderr, lower_is_better)
 
     def include(self, prefix: str, part: "Scored") -> None:
         self.metrics |= {f"{prefix}/{metric}": value for metric, value in part.metrics.items()}

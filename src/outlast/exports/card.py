@@ -7,12 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
 
-from transformers import AutoModelForCausalLM
-
 from outlast.exports.formats import FORMATS
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
-from outlast.models.configs import auto_class, read_config
 from outlast.runs.entries import Score
 from outlast.runs.messages import Scoring
 from outlast.text import score_text, size_text
@@ -25,19 +22,16 @@ def model_card(
 ) -> str:
     name, step, reference = asked.export, asked.step, asked.reference
     kind, base = FORMATS[job.exports[name].format], job.model.pretrained
-    library, *loaders = kind.loaders
-    stored = read_config(subject := job.model_spec.about(str(folder)), "exports")
-    loader = loaders[auto_class(stored, subject) is not AutoModelForCausalLM]
-    front = {"library_name": library, "pipeline_tag": "text-generation"}
+    front = {"library_name": kind.loaders[0], "pipeline_tag": "text-generation"}
     if base and base == _public(base):
         front["base_model"] = base
     about = [
         ("Base model", _public(base) if base else "none: trained from scratch"),
         *([("Revision", job.model.revision)] if job.model.revision else []),
-        ("Training", f"{job.train.objective}, step {step}" if step else "none"),
+        ("Training", f"{job.train.objective or 'by a Trainer'}, step {step}" if step else "none"),
         *kind.describe(job.model_spec, folder),
         ("Size", weights_text(folder)),
-        ("Seen to load in", " with ".join(f"{each} {version(each)}" for each in kind.libraries)),
+        ("Read back with", " with ".join(f"{each} {version(each)}" for each in kind.libraries)),
     ]
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---", ""]
     lines += [f"# {_text(job.name)}: {name}", "", *_table(("", ""), about), "", "## Scores", ""]
@@ -48,9 +42,9 @@ def model_card(
         lines += [f"\n{_text(f'{each}: {note}')}" for each, scored in scores.items() for note in scored["notes"]]
     else:
         lines += ["The job has no evals. The files were loaded in a new process, and not scored."]
-    lines += ["", "## Use", "", f"```python\nfrom {library} import {loader}", "from transformers import AutoTokenizer"]
-    lines += ["", f"model = {loader}.from_pretrained(folder)", "tokenizer = AutoTokenizer.from_pretrained(folder)"]
-    lines += ["```", "", "## Inputs", "", *_table(("Input", "Hash"), content.items())]
+    lines += ["", "## Use", "", "`FOLDER` is the one that holds this card."]
+    lines += [f"\n```{language}\n{code}\n```" for language, code in kind.usage(job.model_spec, folder)]
+    lines += ["", "## Inputs", "", *_table(("Input", "Hash"), content.items())] if content else []
     return "\n".join([*lines, "", "## Settings", "", "```json", _settings(job, name), "```", ""])
 
 
@@ -68,7 +62,8 @@ def score_rows(scores: Scores, reference: Scores) -> list[tuple[str, ...]]:
 
 
 def weights_text(folder: Path) -> str:
-    return f"{size_text(sum(file.stat().st_size for file in folder.glob('*.safetensors')))} of weights"
+    files = [file for file in folder.iterdir() if file.suffix in (".safetensors", ".gguf")]
+    return f"{size_text(sum(file.stat().st_size for file in files))} of weights"
 
 
 def _public(path: str) -> str:

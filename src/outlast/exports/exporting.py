@@ -10,6 +10,7 @@ import torch
 from outlast.errors import InputError, OutlastError
 from outlast.evals.evaluator import Evaluator
 from outlast.evals.results import Scored
+from outlast.exports.calibration import Calibration, check_calibration
 from outlast.exports.formats import FORMATS
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export, MaxDrop
@@ -25,7 +26,10 @@ def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
         raise InputError(f"this model is stored quantized. {fix}", "exports")
     if exports:
         _check_plan(source)
-    return [warning for name, each in exports.items() for warning in FORMATS[each.format].check(source, each, name)]
+    checks = [
+        (check, name) for name, each in exports.items() for check in (FORMATS[each.format].check, check_calibration)
+    ]
+    return [warning for check, name in checks for warning in check(source, exports[name], name)]
 
 
 def _check_plan(source: Source) -> None:
@@ -44,8 +48,8 @@ def _check_plan(source: Source) -> None:
         raise InputError(f"{cause} ({lost}). Give another model, or set exports: {{}}.", "exports")
 
 
-def write_export(source: Source, export: Export, name: str, folder: Path) -> None:
-    FORMATS[export.format].write(source, export, name, folder)
+def write_export(source: Source, export: Export, name: str, folder: Path, device: Device = "cpu") -> None:
+    FORMATS[export.format].write(source, export, Calibration(source, export, name, device), folder)
 
 
 def score_export(

@@ -8,7 +8,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from outlast.job.resolved import ModelSpec
+from outlast.errors import OutlastError
+from outlast.job.resolved import DataSpec, ModelSpec
 from outlast.models import nf4
 from outlast.models.adapters import continued_adapter, name_in_adapter_file, own_name, token_rows
 from outlast.models.configs import load_config, read_config
@@ -18,6 +19,12 @@ from outlast.models.origins import KEY, origin_of
 from outlast.models.parts import tower_weights
 from outlast.models.starting import empty_model, weights_folder
 from outlast.models.stored import Files, Naming
+
+
+def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float16 and tensor.numel() and tensor.abs().max().float() > torch.finfo(dtype).max:
+        raise OutlastError(f"{name} holds numbers too large for fp16. Export it as bf16.")
+    return tensor.to(dtype)
 
 
 class Layout:
@@ -55,9 +62,16 @@ class Source:
     """What is exported: a checkpoint's weights and the precision of its training, or else the starting model."""
 
     def __init__(
-        self, spec: ModelSpec, tokenizer: Any, weights: Mapping[str, Tensor] | None = None, precision: str | None = None
+        self,
+        spec: ModelSpec,
+        tokenizer: Any,
+        weights: Mapping[str, Tensor] | None = None,
+        precision: str | None = None,
+        data: DataSpec | None = None,
+        converses: bool = True,
     ) -> None:
-        self.spec, self.tokenizer, self.weights = spec, tokenizer, weights
+        """`data` is for calibration. A model that has seen only running text does not `converse`."""
+        self.spec, self.tokenizer, self.weights, self.data, self.converses = spec, tokenizer, weights, data, converses
         self.config, self.origin = load_config(spec, tokenizer), origin_of(spec) if spec.pretrained else None
         # A trained model is stored as it was computed, so that loading it repeats its scores. Others keep their type.
         computed = DTYPES[precision or choose_precision(spec.precision, "cpu")]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from safetensors.torch import save_file
 from transformers.trainer_callback import ExportableState
@@ -15,7 +16,8 @@ from transformers.trainer_utils import has_length
 from outlast.context import Context
 from outlast.context.checkpoint import rank_parts
 from outlast.context.context import stepper_of
-from outlast.integrations import trainer_exactness
+from outlast.errors import InputError
+from outlast.integrations import trainer_exactness, trainer_models
 from outlast.runs import scratch
 
 
@@ -34,6 +36,7 @@ class TrainerCallback(transformers.TrainerCallback):
         self._unreported: dict[str, Any] = {}
         self._saved_step = ctx.checkpoint.step if ctx.checkpoint else 0
         self._epochs_begun = 0
+        self._model_files: dict[str, Any] = {}
 
     def train(self, trainer: Any) -> None:
         """Run `trainer` to its end, from the run's checkpoint if it has one."""
@@ -84,7 +87,24 @@ class TrainerCallback(transformers.TrainerCallback):
                 self._restore_callbacks(state.stateful_callbacks)
             if len(rank_parts(checkpoint)) != self._ctx.world_size:
                 self._warn("the number of ranks has changed, and with it the batch size and the place in the data")
+        self._describe_model()
         self._ctx.start(state.max_steps)
+
+    def _describe_model(self) -> None:
+        """For the built-in evals and exports, whose mistakes are then found before the first step."""
+        stepper, start = stepper_of(self._ctx), trainer_models.start_of(self._trainer)
+        is_needed = stepper.job.model_evals or stepper.job.exports
+        if start is None and is_needed:
+            fix = "Give Trainer a transformers or peft model, and its tokenizer as processing_class."
+            raise InputError(f"Built-in evals and exports need to know the model. {fix}", "entrypoint")
+        if start is None:
+            return
+        stepper.reporter.facts = stepper.reporter.facts | {"trainers_start": start}
+        self._model_files = {trainer_models.FILES: trainer_models.small_files(self._trainer)}
+        if is_needed and self._ctx.rank == 0:
+            with self._ctx.waiting(), torch.random.fork_rng(devices=[]):
+                for warning in trainer_models.check(stepper.job, self._model_files[trainer_models.FILES]):
+                    stepper.warn(warning)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epochs_begun += 1
@@ -136,6 +156,7 @@ class TrainerCallback(transformers.TrainerCallback):
             "optimizer": getattr(trainer.optimizer, "optimizer", trainer.optimizer),
             "trainer": json.dumps(progress, default=lambda number: number.tolist()),
             **{name: part.state_dict() for name, part in self._small_parts().items()},
+            **self._model_files,
         }
 
     def _exportable(self) -> list[Any]:

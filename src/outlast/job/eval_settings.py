@@ -1,7 +1,7 @@
 """The `evals`, `best` and `exports` sections."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
@@ -119,9 +119,20 @@ class Pattern(Section):
         return regex
 
 
+class Function(Section):
+    function: str
+    """`file.py:name` or `module:name`. `name(prediction, row)` returns a number, or a dict of numbers."""
+
+
+Way = Literal["exact", "last_number", "label", "json", "none"]
+
+
 def _known_match(match: Any) -> Any:
-    if not isinstance(match, dict | Pattern) and match not in ("exact", "last_number", "none"):
-        raise ValueError(f"{match!r} is no way to match. Write exact, last_number, none or {{regex: PATTERN}}")
+    if not isinstance(match, dict | Pattern | Function) and match not in get_args(Way):
+        ways = f"{', '.join(get_args(Way))}, {{regex: PATTERN}} or {{function: FILE.py:NAME}}"
+        raise ValueError(f"{match!r} is no way to match. Write {ways}")
+    if isinstance(match, dict):  # so that a mistake is not told as one of the other kind
+        return (Function if "function" in match else Pattern).model_validate(match)
     return match
 
 
@@ -132,8 +143,8 @@ class GenerateEval(Eval):
     """Files of rows. By default the validation rows."""
     prompts: Texts | None = None
     """Prompts written out here in place of `data`. Their answers are stored and not scored."""
-    match: Annotated[Pattern | Literal["exact", "last_number", "none"], BeforeValidator(_known_match)] | None = None
-    """`exact`, `last_number`, `{regex: PATTERN}` or `none`. By default `exact` if any row has an answer."""
+    match: Annotated[Pattern | Function | Way, BeforeValidator(_known_match)] | None = None
+    """[How answers are scored](evals.md#generate). By default `exact` if any row has an answer."""
     max_new_tokens: PositiveInt = 256
     """The longest output."""
 
@@ -151,6 +162,8 @@ class HarnessEval(Eval):
     """Names of tasks, groups or tags, or local YAML files."""
     num_fewshot: NonNegativeInt | None = None
     """Examples in each prompt. By default each task's own number."""
+    chat_template: bool = False
+    """Put each prompt through the chat template, with its examples as earlier turns."""
 
 
 class PythonEval(Eval):
@@ -196,20 +209,38 @@ class MaxDrop(Section):
 
 
 GROUPED_FORMATS = ("int4", "w4a8")
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
+Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(lambda name: _DTYPES.get(str(name), name))]
+Quantization = Annotated[Literal["q8_0", "q4_0", "q4_1", "bf16", "f16"], BeforeValidator(lambda it: str(it).lower())]
 
 
 class Export(Section):
-    format: Literal["hf", "adapter", "int8", "int4", "fp8", "w4a8"] = "hf"
+    format: Literal["hf", "adapter", "int8", "int4", "fp8", "w4a8", "gguf"] = "hf"
     """What to write."""
+    dtype: Dtype | None = None
+    """`hf`: the type of the weights. By default the one that training computed in."""
+    quantization: Quantization | None = None
+    """`gguf`: the type of the weights. By default `q8_0`."""
     group_size: PositiveInt | None = None
     """`int4` and `w4a8`: the weights that share a scale. By default 32, or less if a layer's width needs it."""
+    calibration: str | None = None
+    """4 bits: a file of rows to round the weights for, or `none` for plain rounding. By default the training rows."""
     max_drop: MaxDrop | None = None
     """Fail the export if it lost more than this."""
     timeout: Time = Duration(14400, "seconds")
     """The longest that one try, scoring included, may run."""
 
+    @property
+    def has_4_bits(self) -> bool:
+        return self.format in GROUPED_FORMATS or self.quantization in ("q4_0", "q4_1")
+
     @model_validator(mode="after")
-    def _grouped(self) -> Self:
+    def _settings_of_its_format(self) -> Self:
         if self.group_size and self.format not in GROUPED_FORMATS:
             raise ValueError(f"{self.format} has no groups. Remove group_size, or use int4 or w4a8")
+        for key, format in (("dtype", "hf"), ("quantization", "gguf")):
+            if getattr(self, key) and self.format != format:
+                raise ValueError(f"{key} is for format: {format}. Remove it, or use that format")
+        if self.calibration not in (None, "none") and not self.has_4_bits:
+            raise ValueError("only 4 bits are calibrated. Remove calibration, or use int4, w4a8, q4_0 or q4_1")
         return self

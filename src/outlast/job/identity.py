@@ -30,10 +30,14 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
     return {key: f"{key} {'has changed' if key.startswith('the content') else how}" for key, how in changed.items()}
 
 
-def work_keys(job: Job, eval_content: Mapping[str, str]) -> dict[str, str]:
-    """A hash for each `eval/<name>` and `export/<name>`. A result stands while its hash does."""
-    evals = {f"eval/{name}": work_key("eval", name, spec, eval_content.get(name)) for name, spec in job.evals.items()}
-    return evals | {f"export/{name}": work_key("export", name, spec, None) for name, spec in job.exports.items()}
+def work_keys(job: Job, content: Mapping[str, str]) -> dict[str, str]:
+    """A hash for each `eval/<name>` and `export/<name>`. A result stands while its hash does.
+
+    `content` is of what each reads: under an eval's name, or `export/<name>`.
+    """
+    evals = {f"eval/{name}": work_key("eval", name, spec, content.get(name)) for name, spec in job.evals.items()}
+    exports = {f"export/{name}": (name, spec) for name, spec in job.exports.items()}
+    return evals | {key: work_key("export", *each, content.get(key)) for key, each in exports.items()}
 
 
 def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:

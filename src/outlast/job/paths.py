@@ -12,11 +12,19 @@ Kind = Literal["file", "data", "model", "code"]
 # List indices are left out of these keys.
 _KINDS: dict[Kind, tuple[str, ...]] = {
     "file": ("workdir", "data.chat_template", "evals.*.dataset_uri", "evals.*.gauntlet", "evals.*.data_root"),
-    "data": ("data.train", "data.train.path", "data.validation", "evals.*.data", "evals.*.data.*"),
+    "data": (
+        "data.train",
+        "data.train.path",
+        "data.validation",
+        "evals.*.data",
+        "evals.*.data.*",
+        "exports.*.calibration",
+    ),
     "model": ("model.pretrained", "model.tokenizer", "train.teacher", "evals.*.tasks"),
-    "code": ("entrypoint", "evals.*.function"),
+    "code": ("entrypoint", "evals.*.function", "evals.*.match.function"),
 }
 _NOT_PATHS = {"model.tokenizer": "bytes", "data.chat_template": "none", "data.validation": r"[\d.]+(e-?\d+)? ?%?"}
+_NOT_PATHS |= {"exports.*.calibration": "none"}
 _FILE_ENDING = r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|arrow|npy|ya?ml|gz|bz2|xz|zst|zip)$"
 # Azure writes the container where other URLs have a user's name.
 _AZURE_CONTAINER = re.compile(
@@ -36,9 +44,10 @@ def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str
     if isinstance(tree, list | tuple):
         return [map_paths(value, change, (*key, index)) for index, value in enumerate(tree)]
     names = [part for part in key if isinstance(part, str)]
-    if isinstance(tree, str) and not re.fullmatch(_NOT_PATHS.get(".".join(names), "(?!)"), tree):
-        for kind, patterns in _KINDS.items():
-            if any(each.count(".") == len(names) - 1 and fnmatchcase(".".join(names), each) for each in patterns):
+    for kind, patterns in _KINDS.items() if isinstance(tree, str) else ():
+        for each in patterns:
+            is_it = each.count(".") == len(names) - 1 and fnmatchcase(".".join(names), each)
+            if is_it and not re.fullmatch(_NOT_PATHS.get(each, "(?!)"), tree):
                 return change(".".join(map(str, key)), kind, tree)
     return tree
 

@@ -44,7 +44,7 @@ class Job(Section):
     train: Train = Train()
     """How to train."""
     entrypoint: str | None = None
-    """Your own loop, as `file.py:function` or `module:function`, in place of `model`, `data` and `train`."""
+    """Your own loop, as `file.py:function` or `module:function`, in place of `model`, `data.train` and `train`."""
     params: dict[str, Any] = {}
     """Free settings for your own loop and evals."""
     workdir: str | None = None
@@ -141,15 +141,13 @@ class Job(Section):
         if (self.model is None) == (self.entrypoint is None):
             raise InputError("a job needs either model (with data.train, to train it) or entrypoint", "model")
         if self.entrypoint:
-            for key, unset in (("data", Data()), ("train", Train()), ("exports", {})):
-                if getattr(self, key) != unset:
+            for key, is_set in (("data.train", self.data.train), ("train", self.train != Train())):
+                if is_set:
                     raise InputError(f"{key} is for the built-in loop. With an entrypoint, use params", key)
-            for name in self.model_evals:
-                raise InputError(f"with an entrypoint, eval {name} must be python or command", f"evals.{name}")
         if self.model and not self.trains and not self.model.pretrained:
             raise InputError("a model from scratch needs data.train", "data")
         for name, export in self.exports.items():
-            if export.format == "adapter" and not (self.model and self.model.lora and self.trains):
+            if export.format == "adapter" and self.model and not (self.model.lora and self.trains):
                 raise InputError("an adapter export needs model.lora and data.train", f"exports.{name}")
             if export.max_drop:
                 self._names_an_eval(export.max_drop.metric, f"exports.{name}.max_drop.metric")

@@ -30,6 +30,7 @@ SMALL_FILES = [
 ]
 # What an export takes over as it is. These are no part of a run's identity.
 PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
+MORE_TEMPLATES = "additional_chat_templates"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
@@ -161,7 +162,9 @@ def _small_files(name: str, revision: str | None) -> Path:
 def _fetch_small_files(name: str, revision: str | None) -> Path:
     commit = revision if revision and is_commit(revision) else str(_model_info(name, revision).sha)
     patterns = [*SMALL_FILES, *PROCESSOR_FILES, ADAPTER_CONFIG]
-    small = [file for file in _listing(name, commit) if "/" not in file and any(fnmatch(file, p) for p in patterns)]
+    files = _listing(name, commit)
+    small = [file for file in files if "/" not in file and any(fnmatch(file, p) for p in patterns)]
+    small += [file for file in files if fnmatch(file, f"{MORE_TEMPLATES}/*.jinja")]
     if not small:
         raise InputError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
     with disable_progress_bars():

@@ -80,7 +80,7 @@ def load_trained(
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(spec.seed)
         if weights is not None and not spec.pretrained and "cpu" not in map(str, placement.device_map.values()):
-            return _assembled(empty_model(spec, config, dtype), weights, placement).eval()
+            return assembled(empty_model(spec, config, dtype), weights, placement).eval()
         model = starting_model(spec, config, dtype, placement.device_map)
         if spec.quantize and not placement.in_4_bits:
             model = model.dequantize(dtype)
@@ -93,8 +93,8 @@ def load_trained(
         return (adapters.merged(model) if spec.lora and merge else model).eval()
 
 
-def _assembled(empty: Any, weights: Mapping[str, Tensor], placement: Placement) -> nn.Module:
-    """A model that was trained from scratch, one weight at a time, so that main memory never holds it."""
+def assembled(empty: Any, weights: Mapping[str, Tensor], placement: Placement) -> nn.Module:
+    """A model from all its weights, one at a time, so that main memory never holds it."""
     for name, blank in trained_weights(empty).items():
         device = next(at for unit, at in placement.device_map.items() if f"{name}.".startswith(unit and f"{unit}."))
         module, _, key = name.rpartition(".")

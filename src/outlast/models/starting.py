@@ -86,6 +86,10 @@ def weights_folder(spec: ModelSpec, config: PretrainedConfig) -> Path:
             )
             adapters.merged(adapters.load_adapter(model, adapter)).save_pretrained(target)
 
+    if scratch.holds(adapter):  # one checkpoint's, of which the cache should keep no copy
+        if not (adapter / "merged").exists():
+            fill(adapter / "merged")
+        return adapter / "merged"
     return cached_folder("models", [model_digest(str(spec.pretrained), spec.revision), folder.name], fill)
 
 

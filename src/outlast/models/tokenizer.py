@@ -14,7 +14,8 @@ from outlast.job.resolved import ModelSpec
 from outlast.job.section import as_list
 from outlast.job.yaml_files import read_text
 from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, as_parts, with_defaults
-from outlast.models.origins import origin_of
+from outlast.models.hub import MORE_TEMPLATES, is_commit
+from outlast.models.origins import KEY, origin_of
 
 END_OF_TEXT = "<|endoftext|>"
 GENERATION_CONFIG = "generation_config.json"
@@ -89,10 +90,16 @@ def bytes_tokenizer() -> PreTrainedTokenizerBase:
     )
 
 
+def tokenizer_folder(spec: ModelSpec) -> Path | None:
+    if (name := spec.tokenizer or spec.pretrained or "bytes") == "bytes":
+        return None
+    named, key = (spec if name == spec.pretrained else spec.about(name)), "model.tokenizer" if spec.tokenizer else KEY
+    return origin_of(named, key=key).holding("tokenizer_config.json")
+
+
 def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
     key = "model.tokenizer" if spec.tokenizer else "model.pretrained"
-    named = spec if name == spec.pretrained else spec.about(name)
-    folder = origin_of(named, key=key).holding("tokenizer_config.json")
+    folder = tokenizer_folder(spec)
     fix = "Set model.tokenizer to a hub name, a folder with a tokenizer.json, or bytes."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
@@ -103,6 +110,9 @@ def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
         raise InputError(f"{key}: {name} has no tokenizer that the tokenizers library can run. {fix}", key)
     if tokenizer.eos_token is None:
         raise InputError(f"{key}: the tokenizer of {name} has no eos_token. Name one in tokenizer_config.json.", key)
+    # Version 0.1.0 did not download these.
+    if spec.rules == 1 and folder and is_commit(folder.name) and (folder / MORE_TEMPLATES).is_dir():
+        tokenizer.chat_template = tokenizer.get_chat_template()
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

@@ -24,6 +24,8 @@ class Facts(Message):
     precision: str | None = None
     threads: int | None = None
     ranks: int | None = None
+    trainers_start: str | None = None
+    """The model that a `Trainer` starts from; empty from scratch. With it, each checkpoint describes its model."""
 
 
 # While these stay as they are, a resumed run repeats the bits of an undisturbed one.

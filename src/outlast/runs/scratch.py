@@ -38,6 +38,10 @@ def temporary_folder() -> Iterator[Path]:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def holds(path: Path) -> bool:
+    return any(part.startswith(_prefix()) for part in path.parts)
+
+
 def sweep() -> None:
     """Remove the folders of this user's dead processes on this host."""
     for path in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):

@@ -27,10 +27,11 @@ MOST_RANKS = 100_000
 _EVAL = "type every limit batch_size precision baseline timeout"
 _OPEN_SETTINGS = {
     "Job": "name seed model data train params checkpoint evals best exports budget compute trackers",
-    "Model": "pretrained architecture tokenizer revision quantize lora",
+    "Model": "pretrained architecture tokenizer revision quantize lora add_tokens",
     "Lora": "rank alpha targets dropout dora",
-    "Data": "train validation columns seq_len shuffle chat_template on_bad_row skip_steps",
-    "Source": "path weight columns",
+    "Data": """train validation columns format system template_kwargs seq_len shuffle chat_template on_bad_row
+        skip_steps""",
+    "Source": "path weight columns format",
     "Train": """objective duration batch_size lr precision optimizer betas eps momentum weight_decay clip_norm warmup
         schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic beta
         label_smoothing teacher kd_ratio temperature""",
@@ -42,13 +43,14 @@ _OPEN_SETTINGS = {
     "GauntletEval": f"{_EVAL} tasks gauntlet data_root",
     "GenerateEval": f"{_EVAL} data prompts match max_new_tokens",
     "Pattern": "regex",
-    "HarnessEval": f"{_EVAL} tasks num_fewshot",
+    "HarnessEval": f"{_EVAL} tasks num_fewshot chat_template",
     "Best": "metric mode patience",
-    "Export": "format group_size max_drop timeout",
+    "Export": "format dtype quantization group_size calibration max_drop timeout",
     "MaxDrop": "metric relative",
     "Budget": "time",
     "Compute": "ranks",
 }
+_CODE = ("PythonEval", "CommandEval", "Function")
 _GENERATION = """max_new_tokens min_new_tokens do_sample temperature top_k top_p min_p typical_p num_beams
     length_penalty repetition_penalty no_repeat_ngram_size use_cache eos_token_id pad_token_id"""
 # With no slash in it, a word can still choose one of these, which load code or further files.
@@ -97,7 +99,7 @@ def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
 
 def check_settings(job: Job) -> None:
     for key, section, name in _chosen(job, ""):
-        if type(section).__name__ in ("PythonEval", "CommandEval") or key in ("entrypoint", "model.trust_remote_code"):
+        if type(section).__name__ in _CODE or key in ("entrypoint", "model.trust_remote_code"):
             raise forbidden(key.removesuffix(".type"), "a submitted job cannot run code. Remove it")
         if name not in _OPEN_SETTINGS.get(type(section).__name__, "").split():
             raise forbidden(key, "a submitted job cannot choose this. Remove it")

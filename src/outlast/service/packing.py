@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from outlast.errors import InputError
+from outlast.job.eval_settings import Function
 from outlast.job.paths import Kind, map_paths
 from outlast.job.settings import Job
 from outlast.job.yaml_files import parse_yaml, read_text
@@ -84,12 +85,16 @@ def pack(job: Job, account: Json) -> tuple[Json, dict[str, Path]]:
             mentioned += [{"words": re.findall(r"[\w./-]+", text)} for text in texts]
         elif spec.type in ("python", "command"):
             mentioned.append(spec.model_dump(include={"params", "argv"}))
-    runs_code = job.entrypoint or len(job.model_evals) < len(job.evals)
+    runs_code = job.entrypoint or len(job.model_evals) < len(job.evals) or any(map(_scores_by_code, job.evals.values()))
     if trusted and (runs_code or len(mentioned) > 1):
         send(_WORKDIR, workdir, [*_walk(workdir, ".py"), *_named_files(mentioned, workdir)])
         if any(name.startswith(f"{_WORKDIR}/") for name in files):
             tree["workdir"] = f"{UPLOAD}{_WORKDIR}"
     return tree, files
+
+
+def _scores_by_code(spec: object) -> bool:
+    return isinstance(getattr(spec, "match", None), Function)
 
 
 def _walk(root: Path, ending: str = "", deep: bool = True) -> Iterator[str]:

@@ -192,12 +192,19 @@ def _has_own_compute(job: Job, work: Work) -> bool:
     return work.kind == "eval" and work.name in job.eval_compute
 
 
+def _can_score_the_start(state: RunState, job: Job, over: bool) -> bool:
+    if job.model:
+        return bool(job.model.pretrained) and (over or "evals_fit" in state.facts)
+    # Only a checkpoint says what a Trainer's model is, and only the last is sure to stay.
+    return bool(over and state.known.trainers_start and state.checkpoints)
+
+
 def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
     """Evals and exports that have no result yet, running or not."""
     wanted = []
     if not job.trains:
         wanted += [state.work("eval", name, 0) for name in job.evals]
-    elif job.model and job.model.pretrained and (over or "evals_fit" in state.facts):
+    elif _can_score_the_start(state, job, over):
         wanted += [state.work("eval", name, 0) for name, spec in job.model_evals.items() if spec.baseline]
     wanted += [work for checkpoint in state.checkpoints for work in state.unscored(checkpoint)]
     shipped = ranking.chosen(state)

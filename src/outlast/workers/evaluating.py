@@ -12,12 +12,11 @@ from outlast.context.checkpoint import rank_parts
 from outlast.context.reporter import as_numbers, held_metrics
 from outlast.errors import OutlastError
 from outlast.job.eval_settings import CommandEval
-from outlast.job.resolved import ModelJob
+from outlast.job.user_code import load_function
 from outlast.runs import Cause, Ending, layout, to_json
 from outlast.runs.entries import Score
 from outlast.workers.main import Assignment
 from outlast.workers.tries import Try, local_copy, store_score
-from outlast.workers.user_code import load_function
 
 
 def run_eval(assignment: Assignment) -> Ending:
@@ -38,12 +37,12 @@ def run_eval(assignment: Assignment) -> Ending:
 def _score_model(this: Try, name: str, stack: ExitStack) -> Any:
     from outlast.exports.exporting import score_export
     from outlast.training.validation import evaluator_of
-    from outlast.workers.run_inputs import unchanged_inputs
 
-    job = stack.enter_context(unchanged_inputs(ModelJob.of(this.job), this.state.content, [name]))
-    evaluator = evaluator_of(job, this.state.keys)
+    job, weights = stack.enter_context(this.model([name]))
+    # Set-up could not read the rows of a Trainer's evals, having no tokenizer.
+    evaluator = evaluator_of(job, this.state.keys if this.job.model else None)
     if not this.work.of_export:
-        return evaluator.score_weights([name], this.weights(), this.device)[name]
+        return evaluator.score_weights([name], weights, this.device)[name]
     export = next(r for r in this.state.results.values() if r.number == this.work.of_export and r.files)
     folder = local_copy(this.store, layout.exported(export.path), export.files, stack)
     return score_export(evaluator, [name], job.exports[export.work.name], export.work.name, folder, this.device)[name]

@@ -4,15 +4,17 @@ import shutil
 
 import torch
 
+from outlast.cache import digest
 from outlast.errors import InputError
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
+from outlast.job.paths import Kind, map_paths
 from outlast.job.settings import Compute, Job
-from outlast.runs import Cause, Ending
+from outlast.job.user_code import enter_workdir, load_function
+from outlast.runs import Cause, Ending, Facts
 from outlast.runs.messages import Resolved
 from outlast.workers import machine
 from outlast.workers.main import Assignment
-from outlast.workers.user_code import enter_workdir, load_function
 
 
 def run_prepare(assignment: Assignment) -> Ending:
@@ -40,18 +42,36 @@ def prepare(job: Job) -> Resolved:
     if job.entrypoint:
         load_function(job.entrypoint, "entrypoint")
         job, warnings = with_direction(job, {})
-        return Resolved(job.model_dump(mode="json"), {}, work_keys(job, {}), {}, warnings)
+        return Resolved(job.model_dump(mode="json"), {}, work_keys(job, _eval_files(job)), {}, warnings)
 
+    from outlast.exports.calibration import content_of
     from outlast.exports.exporting import check_exports
-    from outlast.exports.tensors import Source
     from outlast.training.planning import plan_training
     from outlast.training.validation import evaluator_of
-    from outlast.workers.run_inputs import keep_template
+    from outlast.workers.run_inputs import keep_template, source_of
 
     plan = plan_training(job)
     content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
     job, warnings = with_direction(plan.job, modes)
     keep_template(job.data.chat_template, plan.tokenizer.chat_template)
-    warnings += check_exports(Source(plan.job.model_spec, plan.tokenizer), job.exports)
+    source = source_of(plan.job, plan.tokenizer, facts=Facts.load(plan.facts))
+    warnings += check_exports(source, job.exports)
+    content |= {f"export/{name}": it for name, each in job.exports.items() if (it := content_of(source, each, name))}
     warnings = plan.warnings + eval_warnings + warnings
     return Resolved(job.model_dump(mode="json"), plan.content, work_keys(job, content), plan.facts, warnings)
+
+
+def _eval_files(job: Job) -> dict[str, str]:
+    """A hash of the files of each built-in eval of a loop. Their rows can be checked once its tokenizer is known."""
+    found: dict[str, str] = {}
+
+    def note(key: str, kind: Kind, path: str) -> str:
+        from outlast.data.readers.sources import find_files
+
+        if kind == "data" or key.endswith("dataset_uri"):
+            name = key.split(".")[1]
+            found[name] = digest([found.get(name), [it.checked.content.hash for it in find_files(path, key)[0]]])
+        return path
+
+    map_paths({"evals": {name: spec.model_dump(mode="json") for name, spec in job.model_evals.items()}}, note)
+    return found

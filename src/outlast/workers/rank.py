@@ -11,10 +11,10 @@ import torch
 from outlast.context import Context, generators
 from outlast.context.stepper import Stepper
 from outlast.job.resolved import TrainingJob
+from outlast.job.user_code import enter_workdir, load_function
 from outlast.runs import Cause, Ending, Facts, Progress, messages
 from outlast.workers import machine
 from outlast.workers.main import Assignment
-from outlast.workers.user_code import enter_workdir, load_function
 
 
 def run_rank(assignment: Assignment) -> Ending:

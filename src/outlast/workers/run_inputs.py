@@ -6,14 +6,21 @@ Set-up keeps a copy of the template in this machine's cache. Without an intact o
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from outlast.cache import cache_folder, digest, replace_file
+from outlast.context import Checkpoint
+from outlast.context.checkpoint import lazy_tensors
 from outlast.data.token_cache import tokenizer_digests
 from outlast.errors import InputError
+from outlast.exports.tensors import Source
 from outlast.job.resolved import ModelJob
+from outlast.job.settings import Job
 from outlast.models.hub import model_digest
+from outlast.models.loading import Weights
 from outlast.models.tokenizer import load_tokenizer
-from outlast.training.objectives import objective_of
+from outlast.runs import Facts
+from outlast.training.objectives import data_spec, objective_of
 
 _TEMPLATES = "chat_templates"
 
@@ -22,6 +29,33 @@ _TEMPLATES = "chat_templates"
 def unchanged_inputs(job: ModelJob, content: Mapping[str, str], evals: Iterable[str] = ()) -> Iterator[ModelJob]:
     yield as_it_began(job, content)
     check_models(job, content, evals)  # Their files were being read all the while.
+
+
+@contextmanager
+def model_of(
+    job: Job,
+    content: Mapping[str, str],
+    checkpoint: Checkpoint | None,
+    other: Checkpoint | None,
+    evals: Iterable[str] = (),
+) -> Iterator[tuple[ModelJob, Weights]]:
+    """At a checkpoint, or at the start. A `Trainer`'s start is known from any `other` checkpoint."""
+    if job.model:
+        with unchanged_inputs(ModelJob.of(job), content, evals) as own:
+            yield own, lazy_tensors(checkpoint, "model") if checkpoint else None
+        return
+    from outlast.integrations.trainer_models import trainers_model
+
+    if not (described := checkpoint or other):
+        raise InputError("This run has no checkpoint yet, and only a checkpoint says what a Trainer's model is.")
+    with trainers_model(job, described, at_start=not checkpoint) as found:
+        yield found
+
+
+def source_of(job: ModelJob, tokenizer: Any = None, weights: Weights = None, facts: Facts | None = None) -> Source:
+    """What the job's exports are written from."""
+    facts, tokenizer = facts or Facts(), tokenizer or load_tokenizer(job.model_spec)
+    return Source(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses)
 
 
 def keep_template(file: str | None, text: str) -> None:

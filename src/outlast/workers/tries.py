@@ -1,24 +1,24 @@
 """What the workers of evals and exports share."""
 
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from outlast.context import Checkpoint, generators
-from outlast.context.checkpoint import lazy_tensors
 from outlast.errors import OutlastError
 from outlast.job.eval_settings import EvalCompute
+from outlast.job.resolved import ModelJob
+from outlast.job.user_code import enter_workdir
 from outlast.runs import Journal, Json, RunState, Store, layout, to_json
 from outlast.runs.entries import Files, Score, Work
 from outlast.runs.hashed_files import get_folder, put_bytes
 from outlast.runs.scratch import temporary_folder
 from outlast.workers import machine
 from outlast.workers.main import Assignment
-from outlast.workers.user_code import enter_workdir
 
 
 def take_machine(assignment: Assignment, own: EvalCompute | None = None) -> torch.device:
@@ -46,11 +46,16 @@ class Try:
         own = self.job.eval_compute.get(self.work.name) if self.work.kind == "eval" else None
         self.device = take_machine(assignment, own)
 
-    def weights(self) -> Mapping[str, torch.Tensor] | None:
-        """None is the starting model."""
+    @contextmanager
+    def model(self, evals: Iterable[str] = ()) -> Iterator[tuple[ModelJob, Mapping[str, torch.Tensor] | None]]:
+        """The job and the step's weights; None is the job's own model."""
+        from outlast.workers.run_inputs import model_of
+
         if self.work.step and not self.checkpoint:
             raise OutlastError(f"Checkpoint {self.work.step} is no longer kept.")
-        return lazy_tensors(self.checkpoint, "model") if self.checkpoint else None
+        last = Checkpoint(self.store, self.state.checkpoints[-1], self.state) if self.state.checkpoints else None
+        with model_of(self.job, self.state.content, self.checkpoint, last, evals) as found:
+            yield found
 
 
 def store_score(assignment: Assignment, name: str, scored: Any) -> Score:

@@ -1,6 +1,6 @@
 """What an export can be written as."""
 
-from outlast.exports.formats import adapter, compressed, hf
+from outlast.exports.formats import adapter, compressed, gguf, hf
 from outlast.exports.formats.base import Format
 
 FORMATS: dict[str, Format] = {
@@ -10,4 +10,5 @@ FORMATS: dict[str, Format] = {
     "int4": compressed.INT4,
     "fp8": compressed.FP8,
     "w4a8": compressed.W4A8,
+    "gguf": gguf.Gguf(),
 }

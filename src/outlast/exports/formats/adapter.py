@@ -1,17 +1,22 @@
 """The adapters alone, as peft saves them."""
 
+import json
 import math
+import shutil
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
-from outlast.exports.formats.base import Format, write_tokenizer
+from outlast.exports.calibration import Calibration
+from outlast.exports.formats.base import Format
+from outlast.exports.small_files import write_tokenizer
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
 from outlast.models.adapters import continued_adapter
 from outlast.models.configs import auto_class
+from outlast.models.hub import ADAPTER_CONFIG, ADAPTER_FILES
 from outlast.models.weight_files import write_weights
 
 
@@ -20,15 +25,21 @@ class Adapter(Format):
     libraries = ("transformers", "peft")
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
+        if not source.spec.lora and _finished(source):
+            return []
         if not source.spec.lora:
             raise InputError("This run trained no adapters. Use another --format.")
         if source.origin and source.origin.adapter and not continued_adapter(source.spec):
             cause = f"exports.{name}: new adapters over the merged {source.spec.pretrained} would fit no stored model."
             fix = "Use format: hf; or leave model.lora's settings and model.add_tokens out, to go on with that adapter."
             raise InputError(f"{cause} {fix}", f"exports.{name}.format")
-        return []
+        return [f"Export {name}: vLLM does not load DoRA adapters. For vLLM, use format: hf."] * source.spec.lora.dora
 
-    def write(self, source: Source, export: Export, name: str, folder: Path) -> None:
+    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
+        if not source.spec.lora and (own := _finished(source)):
+            for file in (ADAPTER_CONFIG, ADAPTER_FILES[0]):
+                shutil.copyfile(own / file, folder / file)
+            return write_tokenizer(source, folder)
         if (weights := source.weights) is None:
             raise InputError("The starting model has no adapters. Export a later step, or another format.")
         config, origin = source.layout.adapted.peft_config["default"], source.origin
@@ -46,3 +57,17 @@ class Adapter(Format):
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         over = " Load the base model in bitsandbytes' nf4, as it was in training." if spec.quantize else ""
         return [("Format", f"peft adapters.{over}")]
+
+    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        is_plain = not any(
+            map(config.get, ("use_dora", "trainable_token_indices", "modules_to_save", "target_parameters"))
+        )
+        rank = next((most for most in (8, 16, 32, 64, 128, 256) if config["r"] <= most), 512)
+        serve = f"vllm serve BASE_MODEL --enable-lora --max-lora-rank {rank} --lora-modules tuned=FOLDER"
+        return [super().usage(spec, folder)[0], *[("sh", f"{serve} --tokenizer FOLDER")] * is_plain]
+
+
+def _finished(source: Source) -> Path | None:
+    """A Trainer's adapter that our own loop could not train further. It is exported as it is."""
+    return source.origin.adapter if source.origin and not source.spec.trains else None

@@ -1,21 +1,18 @@
 """What exporting asks of a format, with the answers of one that transformers loads."""
 
-import json
-import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast.errors import OutlastError
+from outlast.exports.calibration import Calibration
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
+from outlast.models.configs import auto_class, read_config
 from outlast.models.hardware import Device
-from outlast.models.hub import PROCESSOR_FILES
 from outlast.models.loading import load_folder
-from outlast.models.replies import stop_token_ids
-from outlast.models.tokenizer import GENERATION_CONFIG, generation_settings
 
 _PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
 
@@ -30,12 +27,20 @@ class Format:
         """Before any training: raises InputError if it could not be written, and returns warnings."""
         return []
 
-    def write(self, source: Source, export: Export, name: str, folder: Path) -> None:
+    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
         raise NotImplementedError
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         """Rows for the card."""
         raise NotImplementedError
+
+    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
+        """For each runtime that was seen to load the format, the language and the lines that start it."""
+        stored = read_config(subject := spec.about(str(folder)), "exports")
+        loader = self.loaders[1 if auto_class(stored, subject) is AutoModelForCausalLM else 2]
+        lines = [f"from {self.loaders[0]} import {loader}", "from transformers import AutoTokenizer", ""]
+        lines += [f"model = {loader}.from_pretrained(FOLDER)", "tokenizer = AutoTokenizer.from_pretrained(FOLDER)"]
+        return [("python", "\n".join(lines)), ("sh", "vllm serve FOLDER")]
 
     def load(self, spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
         """As a transformers model, from the export's own files."""
@@ -45,22 +50,8 @@ class Format:
         """Evals use the job's cached tokens, which is fair only if the export's own tokenizer gives the same."""
         stored = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
         text = _PROBE + tokenizer.eos_token
-        if (stored.chat_template, stored.encode(text)) != (tokenizer.chat_template, tokenizer.encode(text)):
+        if (stored.get_chat_template(), stored.encode(text)) != (tokenizer.get_chat_template(), tokenizer.encode(text)):
             raise OutlastError(
                 f"Export {name}: transformers loads its tokenizer as a {type(stored).__name__}, which does not give "
                 "the tokens of training. Use a tokenizer of the model's own family."
             )
-
-
-def write_tokenizer(source: Source, folder: Path) -> None:
-    """With the base model's generation config, which may hold its makers' sampling settings, and our stop tokens."""
-    tokenizer, settings = source.tokenizer, generation_settings(source.spec)
-    tokenizer.save_pretrained(folder)
-    for file in [it for name in PROCESSOR_FILES for it in source.origin.folder.glob(name)] if source.origin else ():
-        # A processor would prefer that template to the one of training.
-        if file.name != "chat_template.json" or tokenizer.chat_template == tokenizer.own_chat_template:
-            shutil.copyfile(file, folder / file.name)
-    settings.pop("_from_model_config", None)
-    stops = stop_token_ids(tokenizer)
-    settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": tokenizer.pad_token_id}
-    (folder / GENERATION_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")

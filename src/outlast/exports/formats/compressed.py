@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError
+from outlast.exports.calibration import Calibration
 from outlast.exports.formats.base import Format
 from outlast.exports.formats.hf import write_model
-from outlast.exports.quantizing import Grid, quantized
+from outlast.exports.quantizing import Grid, Rounded, rounded
 from outlast.exports.tensors import Layout, Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
 from outlast.models.parts import expert_weights, hidden_layers
 
-_DEFAULT_GROUPS = (32, 16, 8)
+_DEFAULT_GROUPS, _FAST_GROUPS = (32, 16, 8), (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -30,34 +31,51 @@ class Compressed(Format):
     is_float: bool = False
     has_zero_points: bool = False
     rounds_activations: bool = False
+    seen_in_vllm: bool = True
     libraries = ("transformers", "compressed-tensors")
     compared_with = "Unquantized"
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
         plan = _Plan(source.layout)
-        self._grid(plan, export, name)
+        grid = self._grid(plan, export, name)
         share = sum(plan.left.values()) / sum(tensor.numel() for tensor in source.layout.tensors.values())
         cause = f"Export {name} leaves {_short_names(sorted(plan.left))} unquantized ({share:.0%} of the weights)"
-        return [f"{cause}: the format holds only linear layers."] if plan.left else []
+        warnings = [f"{cause}: the format holds only linear layers."] if plan.left else []
+        if grid.group_size and grid.group_size not in _FAST_GROUPS:
+            cause = f"Export {name} has groups of {grid.group_size}"
+            warnings.append(f"{cause}, and vLLM's fast kernels take only 32, 64 or 128. For vLLM, use those or int8.")
+        return warnings
 
-    def write(self, source: Source, export: Export, name: str, folder: Path) -> None:
+    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
         plan, dtype = _Plan(source.layout), torch.float16 if source.dtype == torch.float16 else torch.bfloat16
-        grid = self._grid(plan, export, name)
+        grid = self._grid(plan, export, export.format)
 
-        def rounded(key: str, tensor: Tensor) -> dict[str, Tensor]:
-            parts = _llama4_experts(key, tensor) if key in plan.stacks else {key: tensor}
-            found = [quantized(part, each, grid, dtype) for part, each in parts.items() if part in plan.widths]
-            return {part: each for stored in found for part, each in stored.items()}
+        def packed(name: str, key: str, tensor: Tensor) -> dict[str, Tensor]:
+            parts, stored = _llama4_experts(key, tensor) if key in plan.stacks else {key: tensor}, dict[str, Tensor]()
+            for part in filter(plan.widths.__contains__, parts):
+                expert = re.search(r"\.experts\.(\d+)\.", part) if part != name else None
+                moments = calibration.moments(name, int(expert[1]) if expert else 0)
+                stored |= _packed(part, rounded(part, parts[part], grid, dtype, moments), grid, dtype)
+            return stored
 
-        source.layout.model.config.quantization_config = self._config(grid, sorted(plan.ignored))
-        write_model(source, folder, dtype, source.layout.usual_naming, rounded)
+        config = source.layout.model.config
+        config.quantization_config, config.rounding = self._config(grid, sorted(plan.ignored)), calibration.method
+        write_model(source, folder, dtype, source.layout.usual_naming, packed)
+
+    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
+        return super().usage(spec, folder)[: 2 if self.seen_in_vllm else 1]
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         config = json.loads((folder / "config.json").read_bytes())
         weights = config["quantization_config"]["config_groups"]["group_0"]["weights"]
         group = f" Groups of {weights['group_size']}, {'a' * (not weights['symmetric'])}symmetric." * (self.bits < 8)
         kept = f"embeddings, norms, biases, {_short_names(config['quantization_config']['ignore'])}"
-        return [("Format", f"compressed-tensors: {self.description}.{group}"), (f"Kept in {config['dtype']}", kept)]
+        rounding = [("Rounding", config["rounding"])] if "rounding" in config else []
+        return [
+            ("Format", f"compressed-tensors: {self.description}.{group}"),
+            *rounding,
+            (f"Kept in {config['dtype']}", kept),
+        ]
 
     def _grid(self, plan: "_Plan", export: Export, name: str) -> Grid:
         if not plan.widths:
@@ -77,9 +95,9 @@ class Compressed(Format):
         kind, packing = ("float", "float-quantized") if self.is_float else ("int", "pack-quantized")
         weights = {"num_bits": grid.bits, "type": kind, "symmetric": grid.symmetric, "dynamic": False}
         weights |= {"strategy": "group" if grid.group_size else "channel", "group_size": grid.group_size}
-        activations = {"num_bits": 8, "type": kind, "symmetric": kind == "float", "dynamic": True, "strategy": "token"}
-        rounded = activations if self.rounds_activations else None
-        group = {"targets": ["Linear"], "weights": weights, "input_activations": rounded, "format": packing}
+        activations = {"num_bits": 8, "type": kind, "symmetric": True, "dynamic": True, "strategy": "token"}
+        inputs = activations if self.rounds_activations else None
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "format": packing}
         return {
             "quant_method": "compressed-tensors",
             "version": version("compressed-tensors"),
@@ -128,6 +146,20 @@ class _Plan:
             self.ignored |= {key.rpartition(".")[0] for key in shapes}
             if name not in layout.tower and module is not model.get_output_embeddings():
                 self.left |= {key: math.prod(shape) for key, shape in shapes.items()}
+
+
+def _packed(name: str, weight: Rounded, grid: Grid, dtype: torch.dtype) -> dict[str, Tensor]:
+    from compressed_tensors.compressors import pack_to_int32
+
+    stored = {f"{name}_scale": weight.scales.to(dtype)}
+    if grid.is_float:
+        return {name: weight.levels} | stored
+    stored |= {
+        f"{name}_packed": pack_to_int32(weight.levels, grid.bits),
+        f"{name}_shape": torch.tensor(weight.levels.shape),
+    }
+    zeros = {} if grid.symmetric else {f"{name}_zero_point": pack_to_int32(weight.zeros.to(torch.int8), grid.bits, 0)}
+    return stored | zeros
 
 
 def _llama4_experts(key: str, stack: Tensor) -> dict[str, Tensor]:

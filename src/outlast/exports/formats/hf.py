@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from outlast.exports.formats.base import Format, write_tokenizer
-from outlast.exports.tensors import Source
+from outlast.exports.calibration import Calibration
+from outlast.exports.formats.base import Format
+from outlast.exports.small_files import write_config, write_tokenizer
+from outlast.exports.tensors import Source, converted
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
+from outlast.models.hardware import DTYPES
 from outlast.models.stored import Naming
 from outlast.models.weight_files import write_weights
 
@@ -20,9 +23,9 @@ Group = dict[str, Tensor]
 
 
 class Transformers(Format):
-    def write(self, source: Source, export: Export, name: str, folder: Path) -> None:
+    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
         unused = ({key: source.files[key]} for key in source.naming.unused) if source.files else ()
-        write_model(source, folder, source.dtype, source.naming, more=unused)
+        write_model(source, folder, DTYPES[export.dtype] if export.dtype else source.dtype, source.naming, more=unused)
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         return [("Format", f"transformers, {json.loads((folder / 'config.json').read_bytes())['dtype']}")]
@@ -33,7 +36,7 @@ def write_model(
     folder: Path,
     dtype: torch.dtype,
     naming: Naming,
-    in_place_of: Callable[[str, Tensor], Group] = lambda *_: {},
+    in_place_of: Callable[[str, str, Tensor], Group] = lambda *_: {},
     more: Iterable[Group] = (),
 ) -> None:
     layout, model = source.layout, source.layout.model
@@ -43,7 +46,7 @@ def write_model(
     def groups() -> Iterator[Group]:
         for name, key, tensor in source.stream(naming):
             as_it_is = name in kept or not tensor.is_floating_point() or any(part in name for part in always_fp32)
-            yield in_place_of(key, tensor) or {key: tensor if as_it_is else tensor.to(dtype)}
+            yield in_place_of(name, key, tensor) or {key: tensor if as_it_is else converted(key, tensor, dtype)}
         yield from more
 
     write_weights(groups(), folder)
@@ -52,7 +55,7 @@ def write_model(
         if isinstance(part, PretrainedConfig):  # building a model overwrites its towers' types
             getattr(model.config, key).dtype = part.dtype
     model.config.dtype = model.config.get_text_config().dtype = dtype
-    model.config.save_pretrained(folder)
+    write_config(model.config, folder)
     for code in source.origin.folder.glob("*.py") if source.origin and source.spec.trust_remote_code else ():
         shutil.copyfile(code, folder / code.name)
     write_tokenizer(source, folder)
