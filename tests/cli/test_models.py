@@ -1,15 +1,15 @@
-import io
 import json
 import random
 import shutil
-import sys
+from contextlib import closing
 
 import pytest
+from huggingface_hub import constants
 from support.evals import lively_model, uneven_rows, words, write_rows
+from support.hub import TOKEN, Hub
 from support.models import TINY
 from support.runs import write_job
 
-from outlast.cli.main import main
 from outlast.job.reading import read_job
 from outlast.runs.reader import Run
 from outlast.runs.store import open_store
@@ -44,24 +44,6 @@ def project(tmp_path_factory, spawner):
 @pytest.fixture
 def run(project):
     return Run(open_store(project / "run"))
-
-
-@pytest.fixture
-def outlast(project, monkeypatch, capsys):
-    """The command, in this process and in the project's folder: its output, or for a failure its message."""
-    monkeypatch.chdir(project)
-
-    def command(*arguments, status=0, typed=""):
-        monkeypatch.setattr(sys, "argv", ["outlast", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return command
 
 
 def flat(results):
@@ -118,7 +100,7 @@ def test_an_export_that_fails_leaves_nothing(outlast, project, tmp_path):
         (["export", "run", "--to", "base"], "nothing is overwritten"),
         (["export", "run", "--to", "s3://bucket/model"], "local folder"),
         (["export", "run", "--step", 5], "Kept: 4, 8"),
-        (["export", "run", "--format", "gguf"], "int8, int4"),
+        (["export", "run", "--format", "onnx"], "'int8', 'int4'"),
         (["export", "run", "--format", "int4", "--group-size", 24], "do not divide"),
         (["export", "run", "--format", "adapter", "--step", 0], "no adapters"),
         (["chat", "run", "--export", "tiny"], "It has: model, small, lora"),
@@ -184,3 +166,26 @@ def test_a_pretraining_run_on_s3_gates_its_best_step_and_continues_text(s3, run_
     status = run_job(job, dir=s3).status()
     assert [export["step"] for export in status["exports"]] == [20], status["message"]
     assert outlast("chat", s3, "--export", "model", "--prompt", "ab", "--max-new-tokens", 4) == "cabc\n"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with closing(Hub()) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
+
+
+def test_push_uploads_to_a_private_repository_unless_told_otherwise(outlast, hub, project, monkeypatch):
+    before = set(project.iterdir())
+    assert "me/tuned" in outlast("export", "run", "--export", "small", "--push", "me/tuned")
+    assert hub.uploads["me/tuned"] == {it.name: it.read_bytes() for it in (project / "run/exports/small").iterdir()}
+    outlast("export", "run", "--format", "gguf", "--no-score", "--push", "me/open", "--public")
+    assert sorted(hub.uploads["me/open"]) == ["Modelfile", "README.md", "model.gguf"]
+    assert hub.is_private == {"me/tuned": True, "me/open": False} and set(project.iterdir()) == before
+    assert "exists and is public" in outlast("export", "run", "--push", "me/open", status=2)
+    assert "NAME or OWNER/NAME" in outlast("export", "run", "--push", "a/b/c", status=2)
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    message = outlast("export", "run", "--push", "me/other", status=2)
+    assert "HF_TOKEN" in message and "hf_wrong" not in message

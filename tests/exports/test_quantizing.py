@@ -3,22 +3,17 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 from support.evals import EXPERTS, lively_model, planned, uneven_rows
-from support.jobs import write_export
+from support.jobs import export_warnings, write_export
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError, OutlastError
-from outlast.exports.exporting import check_exports, check_gate
-from outlast.exports.tensors import Source
+from outlast.exports.exporting import check_gate
 from outlast.job.eval_settings import MaxDrop
 from outlast.models.hub import model_digest
 from outlast.models.loading import load_folder
 
 # The root-mean-square error that each format may leave in normally distributed weights, as a share of theirs.
 ERRORS = {"int8": 0.008, "fp8": 0.035, "int4": 0.11, "w4a8": 0.11}
-
-
-def warnings_of(plan):
-    return check_exports(Source(plan.job.model_spec, plan.tokenizer), plan.job.exports)
 
 
 def written(base, folder, **export):
@@ -47,22 +42,22 @@ def test_the_default_group_shrinks_to_fit_and_a_chosen_one_must_fit(tmp_path):
     assert (config["config_groups"]["group_0"]["weights"]["group_size"], config["ignore"]) == (16, ["lm_head"])
     assert sum(name.endswith("weight_packed") for name in load_file(folder / "model.safetensors")) == 14
     with pytest.raises(InputError, match=r"is 48 wide.*one of 2, 4, 8, 16\.") as caught:
-        warnings_of(planned(base, exports={"it": {"format": "w4a8", "group_size": 32}}))
+        export_warnings(planned(base, exports={"it": {"format": "w4a8", "group_size": 32}}))
     assert caught.value.key == "exports.it.group_size"
 
 
 def test_no_layer_is_left_out_in_silence(tmp_path):
     exports = {"it": {"format": "int8"}}
     with pytest.raises(InputError, match="only linear layers"):
-        warnings_of(planned(lively_model(tmp_path / "gpt2", "gpt2"), exports=exports))
-    (warning,) = warnings_of(planned(lively_model(tmp_path / "moe", "qwen3_moe", **EXPERTS), exports=exports))
+        export_warnings(planned(lively_model(tmp_path / "gpt2", "gpt2"), exports=exports))
+    (warning,) = export_warnings(planned(lively_model(tmp_path / "moe", "qwen3_moe", **EXPERTS), exports=exports))
     assert "model.layers.*.mlp.gate unquantized" in warning
 
 
 def test_a_quantized_model_is_not_exported_again(tmp_path):
     _, folder = written(lively_model(tmp_path / "base"), tmp_path / "export", format="int8")
     with pytest.raises(InputError, match="stored quantized"):
-        warnings_of(planned(folder, exports={"it": {"format": "int4"}}))
+        export_warnings(planned(folder, exports={"it": {"format": "int4"}}))
 
 
 @pytest.mark.parametrize("format", ERRORS)

@@ -67,3 +67,28 @@ def main(ctx):
     assert trainer.model.weight.equal(ctx.checkpoints()[-1].load()["model"]["weight"])
     if how == "patience" and ctx.attempt == 2:
         raise outlast.OutlastError("after training")
+
+
+def tune(ctx):
+    """TRL on a saved model. It leaves the model that it trained in `out`, as its own libraries save it."""
+    import datasets
+    import peft
+    import trl
+
+    how, out, start = (ctx.params[key] for key in ("how", "out", "start"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(start)
+    if how == "scratch":
+        model = transformers.AutoModelForCausalLM.from_config(model.config)
+        model.name_or_path = model.config.name_or_path = ""
+    model.model.embed_tokens.requires_grad_(how != "frozen")
+    more = {"modules_to_save": ["lm_head"]} if how == "lora with a head" else {}
+    settings = {"max_steps": 4, "learning_rate": 0.003, "per_device_train_batch_size": 2, "bf16": False}
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(out, use_cpu=True, save_strategy="no", disable_tqdm=True, loss_type="nll", **settings),
+        train_dataset=datasets.Dataset.from_list([{"text": f"red fox {n}"} for n in range(12)]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(start),
+        peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], **more) if "lora" in how else None,
+    )
+    outlast.TrainerCallback(ctx).train(trainer)
+    (trainer.model.merge_and_unload() if "lora" in how else trainer.model).save_pretrained(out)

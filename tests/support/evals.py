@@ -44,7 +44,7 @@ def scored(model, **settings):
     return score_checkpoint(planned(model, evals={"it": settings}).job, "it", None)
 
 
-def moved_weights(plan):
+def moved_weights(plan, by=0.05):
     """A checkpoint's weights, each some way from where it started."""
     weights = trained_weights(build_model(plan.job.model_spec, plan.tokenizer, "fp32", "cpu"))
-    return {name: weight.detach() + 0.05 * torch.randn_like(weight) for name, weight in weights.items()}
+    return {name: weight.detach() + by * torch.randn_like(weight) for name, weight in weights.items()}

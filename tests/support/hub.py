@@ -1,5 +1,6 @@
 """A Hugging Face Hub on loopback, which serves the folders that it is given."""
 
+import base64
 import hashlib
 import json
 import re
@@ -26,7 +27,13 @@ class Hub(ThreadingHTTPServer):
         self.lists_commits = True
         self.faults: dict[str, list[tuple[int, dict]]] = {}
         """By a part of `METHOD path`, the status and headers of the next answers. 0 drops the connection."""
+        self.uploads: dict[str, dict[str, bytes]] = {}
+        self.is_private: dict[str, bool] = {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -41,6 +48,9 @@ class _Handler(BaseHTTPRequestHandler):
         path = re.sub("^(/api)?/(models|datasets)", "", unquote(urlparse(self.path).path))
         owner, model, *rest = path.strip("/").split("/")
         action, revision, *file = rest or ["revision", "main"]
+        if (name := f"{owner}/{model}") in self.server.is_private:
+            about = [] if action == "tree" else {"id": name, "sha": COMMIT, "private": self.server.is_private[name]}
+            return self._answer(200, json.dumps(about).encode())
         folder, commit = self.server.models.get(f"{owner}/{model}"), self.server.commit
         allowed = self.headers["Authorization"] == f"Bearer {TOKEN}"
         if self.server.is_broken:
@@ -72,6 +82,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self) -> None:
+        """Making a repository, and a commit whose files are all sent in line."""
+        lines = list(map(json.loads, self.rfile.read(int(self.headers["Content-Length"])).splitlines()))
+        *_, owner, model, action, _ = ["", "", *urlparse(self.path).path.split("/")]
+        body, name, status, reply = lines[0], f"{owner}/{model}", 200, {}
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            status = 401
+        elif self.path.endswith("/repos/create"):
+            name = f"{body['organization']}/{body['name']}"
+            status, reply = 409 if name in self.server.is_private else 200, {"url": f"{self.server.url}/{name}"}
+            self.server.is_private.setdefault(name, body.get("private") or body.get("visibility") == "private")
+        elif action == "preupload":
+            reply = {
+                "files": [{"path": it["path"], "uploadMode": "regular", "shouldIgnore": False} for it in body["files"]]
+            }
+        elif action == "commit":
+            files = [line["value"] for line in lines if line["key"] == "file"]
+            self.server.uploads.setdefault(name, {}).update(
+                {it["path"]: base64.b64decode(it["content"]) for it in files}
+            )
+            reply = {"commitUrl": f"{self.server.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
+        self._answer(status, json.dumps(reply).encode())
+
     def _answer(self, status: int, body: bytes = b"", error: str = "", **more: str) -> None:
         self.send_response(status)
         headers = {
@@ -83,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | more).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_) -> None:

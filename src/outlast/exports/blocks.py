@@ -20,50 +20,47 @@ from outlast.models.starting import empty_model
 _ENDINGS = (None, (), (None,))
 
 Rows = list[list[int]]
+Key = tuple[str, int | None]
+"""A weight's name, and in a stack of experts the number of one."""
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Inputs:
-    """The rows themselves while they are smaller than their moments, as most experts' are."""
+    """What a matrix is multiplied with once the blocks before it are rounded, and how far that is from the exact."""
 
     def __init__(self) -> None:
-        self._rows, self._count, self._sum = list[Tensor](), 0, torch.zeros(())
+        self._rows, self._sum, self._width = list[Tensor](), torch.zeros(()), 0
+        self.count = self._summed = 0
 
-    def add(self, inputs: Tensor) -> None:
-        self._rows.append(rows := inputs.flatten(0, -2).float().clone())
-        self._count += len(rows)
-        if self._count >= rows.shape[1]:
-            self._sum, self._rows, self._count = self._total(), [], 0
+    def add(self, inputs: Tensor, exact: Tensor | None) -> None:
+        rows = inputs.flatten(0, -2).float()
+        self._rows.append(torch.cat([rows] if exact is None else [rows, exact.flatten(0, -2) - rows], 1))
+        self.count, self._width = self.count + len(rows), rows.shape[1]
+        # Until then the rows are smaller than their sums, as most experts' stay.
+        if self.count - self._summed >= self._width:
+            self._sum, self._rows, self._summed = self._total(), [], self.count
 
-    def moments(self) -> Tensor | None:
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Of the inputs' outer products with themselves, and with their errors. An expert's errors have no columns."""
         total = self._total()
-        return total / total.diag().mean() if total.isfinite().all() and total.any() else None
+        return total[:, : self._width], total[:, self._width :]
 
     def _total(self) -> Tensor:
         rows = torch.cat(self._rows) if self._rows else None
-        return self._sum if rows is None else (rows.T @ rows).add_(self._sum)
+        return self._sum if rows is None else (rows[:, : self._width].T @ rows).add_(self._sum)
 
 
 class _Watcher(TorchFunctionMode):
     """Sees each product with a block's weights, in whatever kind of layer."""
 
-    def __init__(self, weights: dict[str, Tensor]) -> None:
+    def __init__(self, names: dict[int, Key]) -> None:
         super().__init__()
-        matrices = {name: weight if weight.ndim == 3 else weight[None] for name, weight in weights.items()}
-        self._names = {it.data_ptr(): (name, n) for name, stack in matrices.items() for n, it in enumerate(stack)}
-        self.inputs: dict[tuple[str, int], Inputs] = {}
-        self._last: tuple[Any, Any] = None, None
+        self._names, self.seen = names, dict[Key, Tensor]()
 
     def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function in (nn.functional.linear, torch.bmm) and len(arguments) > 1:
+        if function in (nn.functional.linear, torch.bmm) and arguments[1:] and arguments[1].data_ptr() in self._names:
             pairs = zip(*arguments[:2], strict=True) if function is torch.bmm else [arguments[:2]]
-            for given, weight in pairs if arguments[1].data_ptr() in self._names else ():
-                key = self._names[weight.data_ptr()]
-                if given is self._last[0]:  # queries, keys and values
-                    self.inputs[key] = self._last[1]
-                else:
-                    self.inputs.setdefault(key, Inputs()).add(given)
-                    self._last = given, self.inputs[key]
+            self.seen |= {self._names[weight.data_ptr()]: given for given, weight in pairs}
         return function(*arguments, **options or {})
 
 
@@ -72,7 +69,7 @@ class _Entered(Exception):
 
 
 class Blocks:
-    """The unquantized model, with the weights of only the part that is running."""
+    """A model with the weights of only the part that is running. Each row goes through it exact, and rounded."""
 
     def __init__(self, source: Source, device: Device, is_blank: bool = False) -> None:
         self._source, self._device, self._is_blank = source, device, is_blank
@@ -85,6 +82,7 @@ class Blocks:
         for buffer in self._model.buffers():
             buffer.data = buffer.data.to(device)
         self._states, self._calls = list[Tensor](), dict[str, list[Call]]()
+        self._rounded_states, self._running = list[Tensor](), ""
 
     @torch.no_grad()
     def enter(self, rows: Rows) -> list[str]:
@@ -133,15 +131,43 @@ class Blocks:
         return all(len(calls) == len(rows) for calls in self._calls.values())
 
     @torch.no_grad()
-    def run(self, path: str) -> dict[tuple[str, int], Inputs]:
-        block = self._model.get_submodule(path)
+    def run(self, path: str) -> dict[Key, Inputs]:
+        """The next block. The one before it has had its weights rounded."""
+        if self._running:
+            for number, states in enumerate(self._rounded_states):
+                self._rounded_states[number] = self._forward(number, states)
+            self._drop(self._model.get_submodule(self._running))
+            del self._calls[self._running]
+        block, self._running, inputs = self._model.get_submodule(path), path, dict[Key, Inputs]()
+        self._rounded_states = self._rounded_states or list(self._states)
         self._load([f"{path}.{name}" for name in block.state_dict()])
-        with _Watcher({name: it for name, it in block.named_parameters(path) if it.ndim in (2, 3)}) as watcher:
-            for number, (arguments, options) in enumerate(self._calls.pop(path)):
-                output = block(self._states[number], *arguments, **options)
-                self._states[number] = output if isinstance(output, Tensor) else output[0]
-        self._drop(block)
-        return watcher.inputs
+        names: dict[int, Key] = {}
+        for name, weight in block.named_parameters(path):
+            names |= {it.data_ptr(): (name, n) for n, it in enumerate(weight)} if weight.ndim == 3 else {}
+            names |= {weight.data_ptr(): (name, None)} if weight.ndim == 2 else {}
+        for number, states in enumerate(self._rounded_states):
+            with _Watcher(names) as exact:
+                self._states[number] = self._forward(number, self._states[number])
+            with _Watcher(names) as rounded:
+                self._forward(number, states)
+            sharers: dict[int, Inputs] = {}  # such as queries, keys and values
+            for key, given in rounded.seen.items():
+                if id(given) not in sharers:
+                    # An expert may get other tokens in each.
+                    sharers[id(given)] = inputs.setdefault(key, Inputs())
+                    inputs[key].add(
+                        given, exact.seen.get(key) if key[1] is None and ".experts." not in key[0] else None
+                    )
+                inputs[key] = sharers[id(given)]
+        return inputs
+
+    def replace(self, name: str, values: Tensor) -> None:
+        self._model.get_parameter(name).data = values.to(self._device)
+
+    def _forward(self, number: int, states: Tensor) -> Tensor:
+        arguments, options = self._calls[self._running][number]
+        output = self._model.get_submodule(self._running)(states.clone(), *arguments, **options)
+        return output if isinstance(output, Tensor) else output[0]
 
     def _load(self, names: list[str]) -> None:
         own, tensors = self._model.state_dict(), {}

@@ -1,4 +1,4 @@
-"""The rows that 4-bit weights are rounded for."""
+"""Rounding weights to 4 bits for some rows: which rows, and what each matrix is rounded towards."""
 
 import json
 import random
@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from outlast.cache import digest
 from outlast.data.loading import load_data, load_examples
 from outlast.errors import InputError
-from outlast.exports.blocks import Blocks, Inputs, Rows
+from outlast.exports.blocks import Blocks, Inputs, Key, Rows
+from outlast.exports.quantizing import Grid, Rounded, require_finite, rounded
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.models.generation import context_limit
@@ -20,7 +22,8 @@ from outlast.models.hardware import Device
 ROWS_FILE = "calibration.json"
 """Beside a Trainer's model, some of its rows as tokens."""
 PLAIN = "to the nearest level, with no calibration"
-_TOKENS_PER_WIDTH, _MOST_ROWS, _LONGEST_ROW = 64, 1024, 2048
+_TOKENS_PER_WIDTH, _MOST_ROWS, _LONGEST_ROW = 32, 1024, 2048
+_DAMPING, _SHARE_UNDONE = 0.01, 0.5
 
 
 def sample(count: int, example: Callable[[int], Iterable[Any]], config: Any) -> Rows:
@@ -83,16 +86,32 @@ class Calibration:
     """Ask for the weights in the order of their blocks: it holds one block, and every row's input to the next."""
 
     def __init__(self, source: Source, export: Export, name: str, device: Device) -> None:
-        self._rows, self._inputs = rows_of(source, export, name), dict[tuple[str, int], Inputs]()
+        self._rows, self._inputs = rows_of(source, export, name), dict[Key, Inputs]()
         self._blocks = Blocks(source, device) if self._rows else None
         self._waiting = self._blocks.enter(self._rows) if self._blocks else []
         rows = "the calibration file" if export.calibration else "the training rows"
         self.method = f"GPTQ, on {sum(map(len, self._rows)):,} tokens of {rows}" if self._waiting else PLAIN
 
-    def moments(self, name: str, expert: int = 0) -> Tensor | None:
-        """Of the inputs to the model's weight `name`. None if no row reaches it."""
+    def round(self, name: str, expert: int | None, matrix: Tensor, grid: Grid, dtype: torch.dtype) -> Rounded:
+        """The model's weight `name`, or some rows of one of its experts. One that no row reaches is rounded plainly."""
+        require_finite(name, matrix)
         while self._blocks and any(name.startswith(f"{path}.") for path in self._waiting):
             self._inputs.clear()
             self._inputs = self._blocks.run(self._waiting.pop(0))
         inputs = self._inputs.get((name, expert))
-        return inputs.moments() if inputs else None
+        moments, errors = inputs.sums() if inputs else (torch.zeros(()),) * 2
+        if not (self._blocks and inputs and moments.isfinite().all() and moments.any()):
+            return rounded(name, matrix, grid, dtype)
+        # The fewer the tokens, the less they are trusted.
+        size, damping = moments.diag().mean(), min(1, max(_DAMPING, 0.1 * len(moments) / inputs.count))
+        moments = moments / size + damping * torch.eye(len(moments), device=moments.device)
+        target = matrix.to(moments.device, torch.float32)
+        if errors.numel():  # the weights that best undo what rounding the earlier blocks did to their inputs
+            target = (
+                target
+                + _SHARE_UNDONE * torch.cholesky_solve(errors @ target.T / size, torch.linalg.cholesky(moments)).T
+            )
+        found = rounded(name, target, grid, dtype, moments)
+        if expert is None:
+            self._blocks.replace(name, found.values)
+        return found

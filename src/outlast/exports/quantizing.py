@@ -12,7 +12,6 @@ _RANGE_SHARES = (1.05, 1.025, 1.0, 0.975, 0.95, 0.925, 0.9)
 _CALIBRATED_SHARES = (1.1, *_RANGE_SHARES, 0.85, 0.8)
 _WEIGHTS_AT_ONCE = 2**18
 _COLUMNS_AT_ONCE = 64
-_DAMPING = 0.01
 
 
 class Grid(NamedTuple):
@@ -35,12 +34,15 @@ class Rounded(NamedTuple):
     scales: Tensor
     zeros: Tensor
 
+    @property
+    def values(self) -> Tensor:
+        groups = self.levels.unflatten(1, (self.scales.shape[1], -1)).float()
+        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
+
 
 def rounded(name: str, weight: Tensor, grid: Grid, dtype: torch.dtype, moments: Tensor | None = None) -> Rounded:
-    """`dtype` can hold the scales. `moments` is the sum of the outer products of the layer's inputs."""
-    if moments is not None:
-        moments = moments + torch.eye(len(moments), device=moments.device) * _DAMPING * moments.diag().mean()
-        weight = weight.to(moments.device)
+    """`dtype` can hold the scales. `moments` is the mean outer product of the layer's inputs, and has an inverse."""
+    weight = weight if moments is None else weight.to(moments.device)
     pieces = []
     for rows in weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1])):
         require_finite(name, rows)

@@ -17,7 +17,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.context import Checkpoint
 from outlast.context.checkpoint import lazy_tensors
-from outlast.data.rules import RULES
 from outlast.errors import InputError
 from outlast.exports.calibration import ROWS_FILE, sample
 from outlast.exports.exporting import check_exports
@@ -28,7 +27,7 @@ from outlast.job.training_settings import Lora, Model
 from outlast.models import adapters
 from outlast.models.configs import read_config
 from outlast.models.generation import context_limit
-from outlast.models.hub import ADAPTER_CONFIG, base_of_adapter, is_adapter, is_commit, model_folder
+from outlast.models.hub import ADAPTER_CONFIG, is_adapter, is_commit, model_folder
 from outlast.models.loading import Weights
 from outlast.models.origins import KEY
 from outlast.models.starting import empty_model
@@ -46,7 +45,8 @@ def start_of(trainer: Any) -> str | None:
     model = _base(trainer.model)
     if not isinstance(model, PreTrainedModel) or not _tokenizer(trainer):
         return None
-    name = str(model.name_or_path)
+    if not (name := str(model.name_or_path)) and model is not trainer.model:
+        return None
     return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
@@ -56,6 +56,8 @@ def small_files(trainer: Any) -> dict[str, Tensor]:
     commit = getattr(model.config, "_commit_hash", None)
     start = {"pretrained": name, "revision": commit if commit and is_commit(commit) else None}
     start["quantize"] = "nf4" if getattr(model, "is_loaded_in_4bit", False) else None
+    is_bf16 = trainer.args.bf16 or model.dtype == torch.bfloat16
+    start["precision"] = "bf16" if is_bf16 else "fp16" if trainer.args.fp16 or model.dtype == torch.float16 else "fp32"
     with scratch.temporary_folder() as folder:
         _tokenizer(trainer).save_pretrained(folder)
         if model.can_generate():
@@ -101,30 +103,27 @@ def job_of_files(job: Job, files: Mapping[str, Tensor]) -> Iterator[tuple[ModelJ
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(files[name].numpy().tobytes())
-        model = Model(pretrained=str(folder))
-        if is_adapter(folder):
-            model = model.model_copy(update={"lora": Lora(), "quantize": start["quantize"]})
-        settings = {
-            "seq_len": job.data.seq_len or min(context_limit(read_config(model, KEY)), 2048),
-            "rules": max(RULES),
-        }
-        own = job.changed(data=settings).model_copy(update={"model": model, "entrypoint": None})
-        yield (
-            ModelJob.of(own),
-            Model(pretrained=start["pretrained"], revision=start["revision"]) if start["pretrained"] else None,
-        )
+        base = Model(pretrained=start["pretrained"], revision=start["revision"]) if start["pretrained"] else None
+        model = whole = Model(pretrained=str(folder))
+        if base and is_adapter(folder):
+            model, whole = model.model_copy(update={"lora": Lora(), "quantize": start["quantize"]}), base
+        length = job.data.seq_len or min(context_limit(read_config(whole, KEY)), 2048)
+        own = job.changed(data={"seq_len": length}, train={"precision": start["precision"]})
+        yield ModelJob.of(own.model_copy(update={"model": model, "entrypoint": None})), base
+
+
+def _on_start(job: ModelJob, start: Model) -> ModelJob:
+    return job.model_copy(update={"model": start.model_copy(update={"tokenizer": job.model.pretrained})})
 
 
 def check(job: Job, files: Mapping[str, Tensor]) -> list[str]:
     """Raises InputError for an eval or export that would fail, and returns warnings."""
-    with job_of_files(job, files) as (own, _):
+    with job_of_files(job, files) as (own, start):
         folder = Path(str(own.model.pretrained))
         for name, export in job.exports.items():
             if export.format == "adapter" and not is_adapter(folder):
                 raise InputError(f"exports.{name}: this Trainer's model has no adapters.", f"exports.{name}")
-        if is_adapter(folder):  # it has no weights yet
-            name, revision = base_of_adapter(folder)
-            own = own.model_copy(update={"model": Model(pretrained=name, revision=revision, tokenizer=str(folder))})
+        own = _on_start(own, start) if start and is_adapter(folder) else own  # the adapters have no weights yet
         evaluator, whole = evaluator_of(own), {key: it for key, it in job.exports.items() if it.format != "adapter"}
         warnings = evaluator.check(job.best, job.exports)[2]
         return warnings + check_exports(
@@ -145,16 +144,14 @@ def trainers_model(job: Job, checkpoint: Checkpoint, at_start: bool = False) -> 
         if at_start and not start:
             raise InputError("This Trainer started from scratch, so the run has no step 0.")
         if at_start and start:
-            yield own.model_copy(update={"model": start.model_copy(update={"tokenizer": str(folder)})}), None
+            yield _on_start(own, start), None
         elif is_adapter(folder):
             saved = ({_in_adapter_file(key): weights[key]} for key in weights if _is_adapters(key))
             write_weights(saved, folder, "adapter_model", float("inf"))
-            is_plain = adapters.continued_adapter(own.model_spec)
-            yield (
-                (own, load_peft_weights(str(folder), "cpu"))
-                if is_plain
-                else (own.changed(model={"lora": None, "quantize": None}), None)
-            )
+            if adapters.continued_adapter(own.model_spec):
+                yield own, load_peft_weights(str(folder), "cpu")
+            else:
+                yield own.changed(model={"lora": None, "quantize": None}), None
         else:
             write_weights(_whole(own, weights, start), folder)
             yield own, None

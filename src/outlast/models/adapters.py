@@ -24,6 +24,7 @@ from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Lora
 from outlast.models.configs import BAD_VALUES, first_line, is_quantized
+from outlast.models.hub import model_folder
 from outlast.models.origins import origin_of
 from outlast.models.parts import text_layers
 from outlast.models.targets import targets_of
@@ -42,6 +43,9 @@ def add_adapters(
         adapted = load_adapter(model, folder)
     else:
         modules, parameters = targets_of(model, lora, rules)
+        if tokens and any(name.rpartition(".")[2] in ("embed_tokens", "lm_head") for name in modules):
+            cause = "peft cannot both adapt the embeddings or the output layer and train the rows of new tokens."
+            raise InputError(f"{cause} Leave those out of model.lora.targets.", f"{_KEY}.targets")
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
@@ -99,6 +103,7 @@ def load_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
 
 
 def _config_in(folder: Path) -> LoraConfig:
+    model_folder(str(folder), weights=True, key="model.pretrained")
     try:
         config = PeftConfig.from_pretrained(str(folder))
     except BAD_VALUES as error:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outlast.job.training_settings import Model
-from outlast.models.hub import base_of_adapter, is_adapter, model_folder
+from outlast.models.hub import ADAPTER_FILES, base_of_adapter, is_adapter, model_folder
 
 KEY = "model.pretrained"
 
@@ -27,6 +27,7 @@ def origin_of(model: Model, weights: bool = False, key: str = KEY) -> Origin:
     folder, commit = model_folder(model.pretrained, model.revision, weights=weights, key=key)
     if not is_adapter(folder):
         return Origin(model.pretrained, folder, commit)
-    model_folder(model.pretrained, model.revision, weights=True, key=key)
+    if not (folder / ADAPTER_FILES[0]).exists() and commit:  # a hub's adapter is small, and its weights are read early
+        model_folder(model.pretrained, model.revision, weights=True, key=key)
     name, revision = base_of_adapter(folder)
     return Origin(name, *model_folder(name, revision, weights=weights, key=key), adapter=folder)

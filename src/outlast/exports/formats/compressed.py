@@ -15,7 +15,7 @@ from outlast.errors import InputError
 from outlast.exports.calibration import Calibration
 from outlast.exports.formats.base import Format
 from outlast.exports.formats.hf import write_model
-from outlast.exports.quantizing import Grid, Rounded, rounded
+from outlast.exports.quantizing import Grid, Rounded
 from outlast.exports.tensors import Layout, Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
@@ -53,9 +53,9 @@ class Compressed(Format):
         def packed(name: str, key: str, tensor: Tensor) -> dict[str, Tensor]:
             parts, stored = _llama4_experts(key, tensor) if key in plan.stacks else {key: tensor}, dict[str, Tensor]()
             for part in filter(plan.widths.__contains__, parts):
-                expert = re.search(r"\.experts\.(\d+)\.", part) if part != name else None
-                moments = calibration.moments(name, int(expert[1]) if expert else 0)
-                stored |= _packed(part, rounded(part, parts[part], grid, dtype, moments), grid, dtype)
+                expert = re.search(r"\.experts\.(\d+)\.", part) if source.layout.tensors[name].ndim == 3 else None
+                weight = calibration.round(name, int(expert[1]) if expert else None, parts[part], grid, dtype)
+                stored |= _packed(part, weight, grid, dtype)
             return stored
 
         config = source.layout.model.config

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +66,7 @@ class Gguf(Format):
             for key, part in architecture.parts.items():
                 # What training computed with, and so what the checkpoint's scores are of.
                 tensor = source.tensor(part.name).to(source.dtype).float()
-                moments = partial(calibration.moments, part.name)
-                writer.write_tensor_data(encoding.encoded(part.name, part.stored(tensor), types[key], moments))
+                writer.write_tensor_data(encoding.encoded(part, tensor, types[key], calibration))
         finally:
             writer.close()
         rounding = f"{_ROUNDING}{calibration.method}\n" if export.has_4_bits else ""

@@ -34,13 +34,13 @@ class Part:
 
     def stored(self, tensor: Tensor) -> Tensor:
         if self.heads:
-            return tensor.unflatten(0, (self.heads, 2, -1)).transpose(1, 2).reshape(self.shape)
+            return tensor.unflatten(0, (self.heads, 2, -1)).transpose(1, 2).reshape(tensor.shape)
         tensor = tensor if self.half is None else tensor.chunk(2, 1)[self.half]
         return tensor + self.offset if self.offset else tensor
 
     def restored(self, tensor: Tensor) -> Tensor:
         if self.heads:
-            return tensor.unflatten(0, (self.heads, -1, 2)).transpose(1, 2).reshape(self.shape)
+            return tensor.unflatten(0, (self.heads, -1, 2)).transpose(1, 2).reshape(tensor.shape)
         return tensor - self.offset if self.offset else tensor
 
 

@@ -1,15 +1,14 @@
 """Which of ggml's types each tensor gets, and its bytes in that type."""
 
-from collections.abc import Callable
-
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from outlast.exports.formats.gguf.architectures import Architecture
-from outlast.exports.quantizing import Grid, require_finite, rounded
+from outlast.exports.calibration import Calibration
+from outlast.exports.formats.gguf.architectures import Architecture, Part
+from outlast.exports.quantizing import Grid, Rounded, require_finite, rounded
 from outlast.exports.tensors import converted
 
 _ROWS_AT_ONCE = 4096
@@ -31,11 +30,15 @@ def types_of(architecture: Architecture, quantization: str) -> dict[str, Type]:
     return types
 
 
-def encoded(name: str, tensor: Tensor, kind: Type, moments: Callable[[int], Tensor | None]) -> np.ndarray:
-    """`moments` takes the number of an expert."""
+def encoded(part: Part, weight: Tensor, kind: Type, calibration: Calibration) -> np.ndarray:
+    name = part.name
     if kind in (Type.Q4_0, Type.Q4_1):
-        stack = tensor if tensor.ndim == 3 else tensor[None]
-        return np.stack([_in_4_bits(name, matrix, kind, moments(n)) for n, matrix in enumerate(stack)])
+        grid = Grid(4, False, 32, kind == Type.Q4_0, is_ggml=True)
+        if weight.ndim == 2:  # rows are reordered only after the model has had them back
+            return part.stored(_in_4_bits(calibration.round(name, None, weight, grid, torch.float16), grid)).numpy()
+        experts = (calibration.round(name, *each, grid, torch.float16) for each in enumerate(part.stored(weight)))
+        return torch.stack([_in_4_bits(each, grid) for each in experts]).numpy()
+    tensor = part.stored(weight)
     if kind == Type.F16:
         return converted(name, tensor, torch.float16).contiguous().numpy()
     pieces = tensor.reshape(-1, tensor.shape[-1]).split(_ROWS_AT_ONCE)
@@ -46,12 +49,11 @@ def encoded(name: str, tensor: Tensor, kind: Type, moments: Callable[[int], Tens
     return np.concatenate([gguf.quantize(rows.numpy(), kind) for rows in pieces])
 
 
-def _in_4_bits(name: str, matrix: Tensor, kind: Type, moments: Tensor | None) -> np.ndarray:
+def _in_4_bits(weight: Rounded, grid: Grid) -> Tensor:
     """For each 32 weights: a scale, in Q4_1 the value of the lowest level, and weights n and n + 16 in each byte."""
-    weight = rounded(name, matrix, Grid(4, False, 32, kind == Type.Q4_0, is_ggml=True), torch.float16, moments)
     levels = (weight.levels + 8).to(torch.uint8).reshape(-1, 2, 16)
-    numbers = [weight.scales] if kind == Type.Q4_0 else [weight.scales, (-8 - weight.zeros) * weight.scales]
-    return torch.cat([*map(_half_bytes, numbers), levels[:, 0] | levels[:, 1] << 4], 1).numpy()
+    numbers = [weight.scales] if grid.symmetric else [weight.scales, (-8 - weight.zeros) * weight.scales]
+    return torch.cat([*map(_half_bytes, numbers), levels[:, 0] | levels[:, 1] << 4], 1).view(len(weight.levels), -1)
 
 
 def _in_6_bits(name: str, rows: Tensor) -> np.ndarray:

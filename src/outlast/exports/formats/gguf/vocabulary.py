@@ -61,7 +61,7 @@ class Vocabulary:
         template = ChatTemplate(tokenizer)
         chat = template.attempt(turns, prompt=True) or template.attempt(turns[:1], prompt=True)
         plain = " ".join([_AWKWARD, *(tokenizer.decode([n]).strip() for n in self._some_words())])
-        used, other = (chat, plain) if source.converses else (plain, chat)
+        used, other = (chat, f"{plain}{tokenizer.eos_token} a") if source.converses else (plain, chat)
         opening = opening_tokens(tokenizer)
         self.adds_bos = opening == [tokenizer.bos_token_id] and (
             not source.converses or chat.startswith(tokenizer.bos_token)
@@ -151,7 +151,8 @@ class Vocabulary:
         return words[:: max(1, len(words) // 100)]
 
     def _fault(self, text: str, adds_space: bool) -> str:
-        ours, theirs = self._tokenizer.tokenize(text), list(self._as_llama_cpp(text, adds_space))
+        ours = self._tokenizer.convert_ids_to_tokens(self._tokenizer.encode(text, add_special_tokens=False))
+        theirs = list(self._as_llama_cpp(text, adds_space))
         at = len(commonprefix([ours, theirs]))  # noqa: RUF071 (these are not paths)
         return "" if ours == theirs else f"{theirs[at : at + 3]} for {ours[at : at + 3]}"
 

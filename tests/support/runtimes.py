@@ -1,0 +1,79 @@
+"""llama.cpp and Ollama, from `make tools`."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from support.namespaces import Network, why_not
+from support.needs import lacking
+
+TOOLS = Path(__file__).parents[2] / ".tools"
+
+
+def program(name):
+    if not (found := next(TOOLS.glob(f"*/bin/{name}"), None)):
+        lacking(f"{name} is not installed: see `make tools`")
+    return str(found)
+
+
+@contextmanager
+def llama_server(file, *options):
+    """Yields a function that posts to it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    argv = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", port, "-t", 1, "-np", 1, "--offline"]
+    with (log := Path(file).parents[1] / "llama-server.log").open("w") as output:
+        server = subprocess.Popen(list(map(str, [*argv, *options])), stdout=output, stderr=output)
+
+    def post(route, **body):
+        reply = httpx.post(f"http://127.0.0.1:{port}/{route}", json=body, timeout=120, trust_env=False)
+        assert reply.is_success, reply.text
+        return reply.json()
+
+    try:
+        while server.poll() is None:
+            with suppress(httpx.TransportError):
+                if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                    break
+            time.sleep(0.05)
+        assert server.poll() is None, log.read_text()[-2000:]
+        yield post
+    finally:
+        server.kill()
+        server.wait()
+
+
+@contextmanager
+def sealed_host(folder, **environment):
+    """One with no route out."""
+    if reason := why_not("curl"):
+        lacking(reason)
+    folder.mkdir()
+    no_proxy = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
+    with closing(Network(folder, ["sealed"], no_proxy | {"HOME": str(folder)} | environment)) as network:
+        yield network.head
+
+
+@contextmanager
+def ollama(export, folder):
+    """Yields a function that chats with the export's model."""
+    with sealed_host(folder, OLLAMA_NO_CLOUD="1") as host:
+        server = host.start(program("ollama"), "serve")
+        while not host.run("curl", "-s", "127.0.0.1:11434", check=False):
+            assert server.poll() is None, server.output.read_text()
+            time.sleep(0.1)
+        host.run(program("ollama"), "create", "ours", "-f", export / "Modelfile")
+
+        def chat(messages, **more):
+            body = json.dumps({"model": "ours", "messages": messages, "stream": False} | more)
+            reply = json.loads(host.run("curl", "-s", "127.0.0.1:11434/api/chat", "-d", body))
+            assert "error" not in reply, (reply, server.output.read_text()[-3000:])
+            return reply
+
+        yield chat
