@@ -2,9 +2,10 @@ import json
 import random
 
 import pytest
-from support.evals import planned, scored, words, write_rows
+from support.evals import lively_model, planned, scored, words, write_rows
 from support.harness_tasks import LAST_WORD, MULTIPLE_CHOICE, harness_task
 from support.jobs import check_evals
+from support.templates import tokenizer_with
 
 from outlast.errors import InputError
 from outlast.evals.harness import _folders
@@ -94,3 +95,22 @@ def test_every_name_that_the_harness_knows_is_found():
         files = [index[task].yaml_path for task in (index[name].tags if not index[name].yaml_path else [name])]
         folders = _folders([name], "tasks")
         assert all(any(file.is_relative_to(folder) for folder in folders) for file in files), name
+
+
+def test_with_the_chat_template_it_has_the_harnesss_own_scores_too(tmp_path):
+    from lm_eval import evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    model = lively_model(tmp_path / "model", chat_template=tokenizer_with("smollm2").chat_template)
+    kinds = {"last": LAST_WORD | {"num_fewshot": 1}, "write": WRITTEN}
+    files = [harness_task(tmp_path, name, rows_file(tmp_path), settings) for name, settings in kinds.items()]
+    ours, plain = (scored(model, type="harness", tasks=files, limit=3, chat_template=it) for it in (True, False))
+    loaded = TaskManager(include_defaults=False).load(files)
+    loaded["tasks"]["last"].set_fewshot_seed(1234)
+    chat = {"apply_chat_template": True, "fewshot_as_multiturn": True}
+    theirs = evaluate(HFLM(str(model), device="cpu"), loaded, limit=3, bootstrap_iters=10, **chat)
+    expected = pytest.approx(theirs["results"]["last"]["perplexity,none"], rel=1e-3)
+    assert ours.metrics["last/perplexity"] == expected != plain.metrics["last/perplexity"]
+    written = [row["prediction"] for row in ours.rows if row["id"].startswith("write/")]
+    assert written == [sample["filtered_resps"][0] for sample in theirs["samples"]["write"]]

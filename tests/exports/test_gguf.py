@@ -61,7 +61,7 @@ def exported(tmp_path, family, quantization, model=None, **config):
     """Of a checkpoint in which every weight has moved."""
     model_type, tokenizer, own = FAMILIES[family]
     start = save_tiny(tmp_path / "start", model_type, tokenizer(), **own | config)
-    exports = {"it": {"format": "gguf", "quantization": quantization}}
+    exports = {"it": {"format": "gguf", "quantization": quantization, "calibration": "none"}}
     data = {"train": uneven_rows(tmp_path / "rows.jsonl", 40)}
     plan = planned({"pretrained": str(start), **(model or {})}, data=data, exports=exports)
     torch.manual_seed(0)
@@ -113,7 +113,7 @@ def test_llama_cpp_splits_renders_and_predicts_as_transformers_does(family, tmp_
 
 @pytest.mark.parametrize(
     ("family", "quantization", "error"),
-    [("Qwen3", "q8_0", 0.01), ("Qwen3", "bf16", 0.004), ("Llama 3", "q4_0", 0.16), ("Qwen3 MoE", "q4_1", 0.16)],
+    [("Qwen3", "q8_0", 0.01), ("Qwen3", "bf16", 0.004), ("Llama 3", "q4_0", 0.11), ("Qwen3 MoE", "q4_1", 0.11)],
 )
 def test_the_scored_weights_are_those_that_llama_cpp_runs(family, quantization, error, tmp_path):
     plan, model, folder = exported(tmp_path, family, quantization, hidden_size=256, num_hidden_layers=2)

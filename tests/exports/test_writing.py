@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.evals import EXPERTS, lively_model, moved_weights, planned, uneven_rows
-from support.jobs import data_of, score_checkpoint, score_export, write_export
+from support.jobs import data_of, export_warnings, score_checkpoint, score_export, write_export
 from support.models import TINY
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
@@ -164,3 +164,32 @@ def test_tensors_of_odd_sizes_and_mixed_types_are_read_back(tmp_path):
     given = {str(kind): torch.arange(3).to(kind) for kind in kinds} | {"one": torch.tensor(2.5)}
     write_weights([given], tmp_path)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), given, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("asked", "dtype"), [("bf16", torch.bfloat16), ("float16", torch.float16)])
+def test_dtype_chooses_the_stored_type(asked, dtype, tmp_path):
+    plan = planned(lively_model(tmp_path / "base"), exports={"model": {"dtype": asked}})
+    folder = exported(plan, "model", None, tmp_path / "export")
+    assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {dtype}
+    assert AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
+
+
+@pytest.mark.parametrize("template", [None, "none"])
+def test_the_sources_other_files_and_the_keys_of_transformers_4_are_written(template, tmp_path):
+    templates = {name: f"{name}{{{{ messages[0].content }}}}" for name in ("default", "rag")}
+    base = lively_model(tmp_path / "base", chat_template=templates, rope_parameters={"rope_theta": 50.0})
+    (base / "tokenizer.model").write_text("pieces")
+    plan = planned(base, data={"chat_template": template}, exports={"model": {}})
+    folder = exported(plan, "model", None, tmp_path / "export")
+    assert (folder / "tokenizer.model").read_text() == "pieces"
+    assert (folder / "additional_chat_templates/rag.jinja").read_text() == templates["rag"]
+    assert json.loads((folder / "config.json").read_text())["rope_theta"] == 50
+    assert json.loads((folder / "tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
+    score_export(plan.job, "model", folder)
+
+
+def test_check_says_what_vllm_will_not_take(tmp_path):
+    model = {"pretrained": str(lively_model(tmp_path / "base")), "lora": {"dora": True}}
+    exports = {"lora": {"format": "adapter"}, "small": {"format": "int4", "group_size": 16}}
+    warnings = export_warnings(planned(model, data={"train": uneven_rows(tmp_path / "rows.jsonl")}, exports=exports))
+    assert [("DoRA" in it, "groups of 16" in it) for it in warnings if "vLLM" in it] == [(True, False), (False, True)]

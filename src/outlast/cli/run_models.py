@@ -65,10 +65,10 @@ class Speaker:
     def __init__(self, run: Run, stack: ExitStack, step: int | None, export: str | None, other: str | None = None):
         job, facts = job_and_facts(run)
         self.converses, self._device = facts.converses, default_device()
-        self._precision = eval_precision("auto", job.train.precision, self._device)
         self._kind = FORMATS[job.exports[export].format] if export in job.exports else None
         self._folder = export_folder(run, export, stack) if export else None
         self._folder = model_folder(other, weights=True, key="--model")[0] if other else self._folder
+        # A GGUF is read with the job's tokenizer, and an adapter may have none.
         stands_alone = self._folder and (self._folder / "tokenizer_config.json").exists()
         if stands_alone and job.model:
             self.job, self._weights = ModelJob.of(job), None
@@ -84,7 +84,7 @@ class Speaker:
         self.identity = [run.path, self.label, model_digest(other) if other else results]
 
     def load(self) -> Any:
-        spec, rest = self.job.model_spec, (self._precision, self._device)
+        spec, rest = self.job.model_spec, (eval_precision("auto", self.job.train.precision, self._device), self._device)
         if self._folder:
             return (self._kind.load if self._kind else load_folder)(spec, self._folder, self.tokenizer, *rest)
         return load_model(spec, self.tokenizer, self._weights, *rest)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from copy import deepcopy
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,11 @@ def _for_both(config: dict[str, Any]) -> dict[str, Any]:
         rope = dict(rope.get("full_attention") or {})
     older |= {key: rope.pop(key, None) for key in ("rope_theta", "partial_rotary_factor")}
     older["rope_scaling"] = rope if rope.keys() - {"rope_type", "type"} else None
+    if config.get("model_type") in CONFIG_MAPPING:  # a declared setting may now be saved under another name
+        kind = CONFIG_MAPPING[config["model_type"]]
+        older |= {
+            it.name: config.get(kind.attribute_map[it.name]) for it in fields(kind) if it.name in kind.attribute_map
+        }
     names = _OWN_NAMES.get(config.get("model_type", ""), {})
     both = {names.get(key, key): value for key, value in older.items() if value is not None} | config
     return both if _reads_alike(both, config) else config

@@ -124,7 +124,9 @@ class Source:
         for each in (naming, Naming.usual(layout.model, rest)):
             for first, group in each.groups.items():
                 if all(map(self.has, group.shapes)):
-                    stored = each.as_stored(group, {name: self.tensor(name) for name in group.shapes})
+                    # A tower keeps its names in every format: other runtimes may know no newer ones.
+                    own = self.naming if first in layout.tower and first in self.naming else each
+                    stored = own.as_stored(own.group_of(first), {name: self.tensor(name) for name in group.shapes})
                     yield from ((first, key, tensor) for key, tensor in stored.items())
 
     @cached_property

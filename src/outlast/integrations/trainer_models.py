@@ -66,6 +66,7 @@ def small_files(trainer: Any) -> dict[str, Tensor]:
             adapter.save_pretrained(folder)
             saved = json.loads((folder / ADAPTER_CONFIG).read_bytes())
             saved |= {"base_model_name_or_path": name, "revision": start["revision"]}
+            saved["task_type"] = saved["task_type"] or "CAUSAL_LM"
             (folder / ADAPTER_CONFIG).write_text(json.dumps(saved, sort_keys=True))
         else:
             model.config.save_pretrained(folder)

@@ -58,7 +58,14 @@ class Compressed(Format):
                 stored |= _packed(part, weight, grid, dtype)
             return stored
 
-        config = source.layout.model.config
+        config, tower = source.layout.model.config, source.layout.tower
+        plan.ignored |= {
+            key.rpartition(".")[0]
+            for it, group in source.naming.groups.items()
+            if it in tower
+            for key in group.keys
+            if len(group.shapes[it]) == 2
+        }
         config.quantization_config, config.rounding = self._config(grid, sorted(plan.ignored)), calibration.method
         write_model(source, folder, dtype, source.layout.usual_naming, packed)
 
