@@ -3,11 +3,11 @@
 set -eu
 
 missing=
-for program in slurmctld slurmd sbatch munged ip nsenter; do
+for program in slurmctld slurmd sbatch munged ip nsenter curl; do
     command -v "$program" >/dev/null || missing=yes
 done
 [ -n "$missing" ] || exit 0
 
 export DEBIAN_FRONTEND=noninteractive
 apt-get -o DPkg::Lock::Timeout=300 update -qq
-apt-get -o DPkg::Lock::Timeout=300 install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2 util-linux
+apt-get -o DPkg::Lock::Timeout=300 install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2 util-linux curl
