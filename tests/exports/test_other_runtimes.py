@@ -125,13 +125,15 @@ def test_vllm_computes_what_we_scored(format, tmp_path):
         asked = json.dumps([str(model), options, str(folder) if format == "adapter" else None, CHAT])
         (process := host.start(python, script, asked)).wait()
     output = process.output.read_text()
+    if refusal := {"int8": "not supported by CPUWNA16", "gguf": "is not a valid JSON file"}.get(format):
+        assert refusal in output, "the manual says that this build cannot load it"
+        return
     assert "REPLY" in output, output[-6000:]
     prompt, tokens, chances = json.loads(output.partition("REPLY")[2].splitlines()[0])
     assert prompt == plan.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
     scored = FORMATS[format].load(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu")
     ours = scored(input_ids=torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).detach()
     chosen, tolerance = ours.gather(1, torch.tensor(tokens)[:, None])[:, 0], 1e-3 if format == "hf" else 0.05
-    print(format, (chosen - torch.tensor(chances)).abs().max())
     assert chosen.tolist() == pytest.approx(chances, abs=tolerance) and (ours.amax(1) - chosen).max() < tolerance
 
 

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from outlast.cli.main import build_app
 from outlast.job.reading import read_job
+from outlast.models.tokenizer import DEFAULT_TEMPLATE
 from outlast.text import printable
 
 TRAINERS = Path(__file__).with_name("trainers.py")
@@ -21,7 +22,8 @@ TRAINERS = Path(__file__).with_name("trainers.py")
 @pytest.fixture
 def job(tmp_path):
     def job(how, **sections):
-        params = {"how": how, "out": str(tmp_path / "out"), "start": str(lively_model(tmp_path / "start"))}
+        start = lively_model(tmp_path / "start", chat_template=DEFAULT_TEMPLATE)
+        params = {"how": how, "out": str(tmp_path / "out"), "start": str(start)}
         evals = {"val": {"type": "loss", "data": uneven_rows(tmp_path / "rows.jsonl"), "every": "2steps"}}
         evals["say"] = {"type": "generate", "data": evals["val"]["data"], "max_new_tokens": 4}
         return {

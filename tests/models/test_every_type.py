@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from support.families import export_here, logits_of, save_tiny, stock_model, train_here
-from support.training import small_job, write_rows
+from support.training import plan_of, small_job, write_rows
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.models.families import FAMILIES
+from outlast.models.loading import load_folder
 from outlast.workers.prepare import prepare
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(3600)]
@@ -40,6 +41,13 @@ def outcome(model_type, folder):
     torch.testing.assert_close(logits_of(exported), ours, atol=1e-4 * max(1, float(ours.abs().max())), rtol=0)
     # No token sees a later one.
     torch.testing.assert_close(logits_of(exported, last=90)[:, :-1], logits_of(exported)[:, :-1], atol=1e-4, rtol=1e-4)
+    try:
+        prepare(read_job(small := job | {"exports": {"it": {"format": "int4"}}}))
+    except InputError:
+        pass
+    else:
+        written = export_here(plan := plan_of(small), learner, "it", folder / "int4")
+        assert logits_of(load_folder(plan.job.model_spec, written, plan.tokenizer, "fp32", "cpu")).isfinite().all()
     return FAST if model_type in FAMILIES else WORKS
 
 

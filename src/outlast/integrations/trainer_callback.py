@@ -99,7 +99,8 @@ class TrainerCallback(transformers.TrainerCallback):
             raise InputError(f"Built-in evals and exports need to know the model. {fix}", "entrypoint")
         if start is None:
             return
-        stepper.reporter.facts = stepper.reporter.facts | {"trainers_start": start}
+        converses = bool(trainer_models.tokenizer_of(self._trainer).chat_template or stepper.job.data.chat_template)
+        stepper.reporter.facts = stepper.reporter.facts | {"trainers_start": start, "converses": converses}
         self._model_files = {trainer_models.FILES: trainer_models.small_files(self._trainer)}
         if is_needed and self._ctx.rank == 0:
             with self._ctx.waiting(), torch.random.fork_rng(devices=[]):

@@ -43,7 +43,7 @@ _START = "start.json"
 def start_of(trainer: Any) -> str | None:
     """The name of the model that it starts from, empty from scratch, or None for a model that we cannot load."""
     model = _base(trainer.model)
-    if not isinstance(model, PreTrainedModel) or not _tokenizer(trainer):
+    if not isinstance(model, PreTrainedModel) or not tokenizer_of(trainer):
         return None
     if not (name := str(model.name_or_path)) and model is not trainer.model:
         return None
@@ -59,7 +59,7 @@ def small_files(trainer: Any) -> dict[str, Tensor]:
     is_bf16 = trainer.args.bf16 or model.dtype == torch.bfloat16
     start["precision"] = "bf16" if is_bf16 else "fp16" if trainer.args.fp16 or model.dtype == torch.float16 else "fp32"
     with scratch.temporary_folder() as folder:
-        _tokenizer(trainer).save_pretrained(folder)
+        tokenizer_of(trainer).save_pretrained(folder)
         if model.can_generate():
             (folder / "generation_config.json").write_text(model.generation_config.to_json_string())
         if adapter := getattr(trainer.model, "active_peft_config", None):
@@ -81,6 +81,7 @@ def small_files(trainer: Any) -> dict[str, Tensor]:
 
 def _token_rows(row: Any) -> list[Any]:
     """Under the names of transformers, or of TRL's pairs."""
+    row = row if isinstance(row, Mapping) else {}
     keys = ("input_ids",) if "input_ids" in row else ("prompt_ids", "chosen_ids")
     return [[token for key in keys for token in row[key]]] if all(key in row for key in keys) else []
 
@@ -89,7 +90,7 @@ def _base(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def _tokenizer(trainer: Any) -> Any:
+def tokenizer_of(trainer: Any) -> Any:
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     return tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
 

@@ -31,7 +31,6 @@ class Compressed(Format):
     is_float: bool = False
     has_zero_points: bool = False
     rounds_activations: bool = False
-    seen_in_vllm: bool = True
     libraries = ("transformers", "compressed-tensors")
     compared_with = "Unquantized"
 
@@ -70,7 +69,8 @@ class Compressed(Format):
         write_model(source, folder, dtype, source.layout.usual_naming, packed)
 
     def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
-        return super().usage(spec, folder)[: 2 if self.seen_in_vllm else 1]
+        # vLLM's CPU build, the only one tried, has no kernel for int8.
+        return super().usage(spec, folder)[: 1 if self is INT8 else 2]
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         config = json.loads((folder / "config.json").read_bytes())
