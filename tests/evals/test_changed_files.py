@@ -200,8 +200,8 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
         return Ending(Cause.ERROR)
 
     monkeypatch.setattr("outlast.supervisor.single_tasks.run_task", fail)
-    with pytest.raises(OutlastError, match="was written whole and is kept"):
-        export_model(model_at(run, 2), Export(), tmp_path / "out", known, score=True)
+    with pytest.raises(OutlastError, match="was written whole and is kept"), model_at(run, 2) as chosen:
+        export_model(chosen, Export(), tmp_path / "out", known, score=True)
     assert references[0]["it"]["spread"]["loss"]["rows"] == 3 and (tmp_path / "out/model.safetensors").exists()
     assert "rows.jsonl has changed" in capfd.readouterr().err
 

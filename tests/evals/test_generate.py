@@ -72,7 +72,7 @@ def test_a_pattern_gives_its_group_or_its_whole_match():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"match": "last_number"}, r"rows\.jsonl:2: the answer holds no number"),
+        ({"match": "last_number", "limit": 2}, r"rows\.jsonl:2: the answer holds no number"),
         ({"match": "exact"}, r"rows\.jsonl:3: the row has no answer"),
         ({"match": "number"}, "Write exact, last_number"),
         ({"match": {"regex": "("}}, "not a regular expression"),

@@ -112,7 +112,9 @@ def test_a_whole_model_is_tuned_beside_its_tower(model_type, trained):
     changed = changed_tensors(start, folders["hf"])
     assert tower and not tower & changed and any("embed_tokens" in name for name in changed)
     configs = [json.loads((folder / "config.json").read_text()) for folder in (start, folders["hf"])]
-    assert configs[0]["vision_config"] == configs[1]["vision_config"]
+    before, after = (config["vision_config"] for config in configs)
+    assert before.items() <= after.items()
+    assert after.keys() - before.keys() <= {"rope_theta", "torch_dtype"}, "the names that transformers 4 reads"
 
 
 @pytest.mark.parametrize(
