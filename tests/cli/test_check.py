@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support.models import tiny_model
 from support.runs import write_job
+from support.service import small_job
 
 from outlast.cli.main import build_app
 from outlast.errors import InputError
@@ -125,3 +126,15 @@ def test_jobs_without_training_data_are_checked_too(check, model, tmp_path):
     assert "n=3" in check({"entrypoint": "checked_loop.py:main", "params": {"n": 3}})
     with pytest.raises(InputError, match="no function named mian"):
         check({"entrypoint": "checked_loop.py:mian"})
+
+
+def test_a_branch_is_checked_against_its_parent(check, tmp_path, run_job):
+    job = small_job(tmp_path)
+    parent = run_job(job).path
+    longer = ["train.duration=40examples", "train.batch_size=8", "--from", f"{parent}@4"]
+    assert "run at step 4" in check(job, *longer)
+    steps = check(job, *longer, "--json")["steps"]
+    assert steps == 7 == run_job(job, *longer[:2], dir=tmp_path / "branch", parent=parent).status()["steps"]
+    for overrides, message in (([], "is over by step 4"), (["train.optimizer=sgd"], "keeps its parent's model")):
+        with pytest.raises(InputError, match=message):
+            check(job, *overrides, "--from", parent)

@@ -60,7 +60,7 @@ def test_a_key_is_stored_only_as_a_hash_and_a_new_one_keeps_the_account(tmp_path
         accounts.add_user(engine, "ada", "2h")
     accounts.revoke(engine, "ada")
     user = accounts.user_with_key(engine, accounts.add_user(engine, "ada", None))
-    assert (user.budget, user.trusted) == (3_600_000, False) and accounts.user_with_key(engine, old) is None
+    assert (user.budget, user.trusted) == (3_600_000, True) and accounts.user_with_key(engine, old) is None
 
 
 @pytest.mark.parametrize("database", ["postgresql"], indirect=True)

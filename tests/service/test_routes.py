@@ -20,6 +20,7 @@ def every_route(routes, run_id):
             parameters = route.get("parameters", ())
             wanted = [p["name"] for p in parameters if p["in"] == "query" and (p["required"] or p["name"] == "run")]
             options = {"params": {name: values[name] for name in wanted}, "json": {} if method != "get" else None}
+            options["params"] |= {"dry_run": True} if any(p["name"] == "dry_run" for p in parameters) else {}
             yield method, path.format(**values), options, any(p["name"] == "run" for p in parameters)
 
 

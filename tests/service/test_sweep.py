@@ -21,13 +21,21 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def names(job, *axes):
-    return [point.job.name for point in grid(job, axes)[1]]
+def names(job, *axes, existing=()):
+    return [point.job.name for point in grid(job, axes, existing)[1]]
 
 
-def test_a_runs_name_depends_only_on_its_own_values(job):
+def test_a_runs_name_is_short_and_a_sweep_finds_the_runs_that_have_its_values(job):
     assert names(job, "train.lr=1e-4,0.0001,3e-4", "seed=1") == ["job_seed=1_lr=1e-4", "job_seed=1_lr=3e-4"]
     assert names(job, "seed=1,2", "train.lr=3e-4", "budget.time=9h")[0] == "job_seed=1_lr=3e-4"
+    first = names(job, "train.lr=1e-4,3e-4", "seed=1", "data.train=/a/long/way/to/rows.jsonl")
+    assert [name[:-6] for name in first] == ["job_lr=1e-4-", "job_lr=3e-4-"]
+    more = ["seed=1,2", "train.lr=3e-4", "data.train=/a/long/way/to/rows.jsonl"]
+    assert [name in first for name in names(job, *more, existing=first)] == [True, False]
+    assert names(job, "train.teacher=org/small,org/large")[0][:-6] == "job_teacher=small-"
+    released = "job_activation_checkpointing=false_lr=3e-4_warmup=10steps"  # as version 0.1.0 named it
+    long = ["train.lr=3e-4,1", "train.warmup=10steps", "train.activation_checkpointing=false"]
+    assert names(job, *long, existing=[released])[0] == released != names(job, *long)[0]
     awkward = names(job, f"params.x=a/b,a b,$(a) b,{'é' * 300},{'é' * 301}", "name=mine")
     assert len(set(awkward)) == 5 and all(
         n.startswith("mine_") and "/" not in n and len(n.encode()) < 200 for n in awkward

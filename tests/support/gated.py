@@ -1,5 +1,6 @@
 """A loop that tests can hold at a step. Its loss, 1000 x attempt + step, tells which attempt took the step."""
 
+import math
 import time
 from pathlib import Path
 
@@ -30,6 +31,9 @@ def main(ctx):
     print(params.get("say", "starting"))
     for step in range(ctx.checkpoint.step + 1 if ctx.checkpoint else 1, params["steps"] + 1):
         metrics = {"loss": 1000 * ctx.attempt + step, "lr": 0.1, "tokens": 8 * step, **params.get("more", {})}
+        metrics["loss"] = math.nan if step in params.get("nan", ()) else metrics["loss"]
+        for number in range(params.get("lines", 0)):
+            print(f"step {step} line {number}")
         due = ctx.checkpoint_due(step, last=step == params["steps"])
         ctx.report(step, metrics, checkpoint={"step": step} if due else None)
         if [ctx.attempt, step] in params["holds"]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from outlast.cli.arguments import AsJson, JobFile, Overrides
+from outlast.cli.arguments import AsJson, JobFile, Overrides, Parent
 from outlast.errors import InputError
 
 app = typer.Typer()
@@ -21,6 +21,7 @@ def check(
         str | None, typer.Option(metavar="MEMORY", help="Plan for GPUs with this much, such as 80GB.")
     ] = None,
     as_json: AsJson = False,
+    parent: Parent = None,
 ) -> None:
     """See a job's data as the model will, and what the run will need. Trains nothing.
 
@@ -37,6 +38,7 @@ def check(
     \b
       outlast check job.yaml data.seq_len=1024
       outlast check job.yaml --gpu 80GB compute.nodes=4 compute.gpus_per_node=8
+      outlast check job.yaml --from first@1200 train.duration=2000steps
       outlast check job.yaml --json | jq .data.truncation
     """
     from outlast.job.reading import read_job
@@ -47,11 +49,13 @@ def check(
     from outlast.cli.check_view import print_report
 
     with job.locating():
-        report = build_report(job, samples, gpu_bytes)
+        report = build_report(job, samples, gpu_bytes, parent)
     if as_json:
         print(json.dumps(report))
     else:
-        print_report(report, ["outlast", "run", str(job_file), *(overrides or [])])
+        print_report(
+            report, ["outlast", "run", str(job_file), *(overrides or []), *(["--from", parent] if parent else [])]
+        )
 
 
 def _gpu_bytes(text: str) -> int:

@@ -5,8 +5,12 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from outlast.job.recorded import as_recorded
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings import Job
+from outlast.runs.entries import CheckpointCommitted
+from outlast.runs.reader import journal_of, open_run
+from outlast.supervisor.claiming import branch_point, check_branch
 from outlast.workers.prepare import gpu_warnings, prepare
 
 if TYPE_CHECKING:
@@ -16,11 +20,17 @@ Report = dict[str, Any]
 _NODE_GPUS = 8
 
 
-def build_report(job: Job, samples: int, gpu_bytes: int | None = None) -> Report:
+def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: str | None = None) -> Report:
+    given, point = job, branch_point(parent) if parent else None
+    earlier = point and open_run(point["run"]).settings
+    job = as_recorded(job, earlier) if earlier else job
     with redirect_stdout(sys.stderr):  # the user's own modules may print as they are imported
         prepared = prepare(job)
     report = {"job": prepared.job, **prepared.facts, "warnings": list(prepared.warnings)}
     report["warnings"] += [] if gpu_bytes else gpu_warnings(job.compute)
+    if point and earlier:
+        check_branch(given, Job.model_validate(prepared.job), earlier)
+        report["parent"] = {"run": point["run"], "step": point["step"]}
     if job.entrypoint:
         return report
 
@@ -33,7 +43,26 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None) -> Report
         report["defaults"] += [] if job.data.seq_len else ["data.seq_len"]
         report |= {"machine": _machine(plan, gpu_bytes), "data": _data(plan, samples)}
         report["warnings"] += _warnings(report)
+        if point:
+            _as_a_branch(report, plan, point)
     return report
+
+
+def _as_a_branch(report: Report, plan: "Plan", point: Report) -> None:
+    from outlast.context import Checkpoint
+    from outlast.training.data_position import branched, saved_position
+    from outlast.training.schedule import is_timed, make_schedule
+
+    assert plan.data
+    job, journal = TrainingJob.of(plan.job), journal_of(open_run(point["run"]))
+    checkpoint = Checkpoint(journal.store, CheckpointCommitted(**point["checkpoint"]), journal.state)
+    progress, course, warnings = branched(*saved_position(checkpoint), job, plan.data)
+    report["warnings"] += warnings
+    if not is_timed(job.train):
+        plan.data.order = course.mix.order
+        schedule = make_schedule(job.train, plan.data, progress, None, course.start)
+        schedule.check_branch(progress.step)
+        report["steps"] = schedule.steps
 
 
 def _machine(plan: "Plan", gpu_bytes: int | None) -> Report:

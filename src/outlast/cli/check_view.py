@@ -72,6 +72,8 @@ def _noun(data: Report) -> str:
 
 def _model(report: Report) -> Iterator[Line]:
     job = report["job"]
+    if parent := report.get("parent"):
+        yield "branch of", f"{parent['run']} at step {parent['step']:,}"
     if not (model := job["model"]):
         yield "entrypoint", f"{job['entrypoint']}, which imports"
         yield "params", ", ".join(f"{name}={value}" for name, value in job["params"].items()) or "none"

@@ -1,6 +1,7 @@
 """The commands that read a run."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outlast.cli.arguments import AsJson, RunName
+from outlast.cli.arguments import AnyRun, AsJson, RunName, is_on_server
 from outlast.cli.text import clock_time
 from outlast.errors import InputError
-from outlast.service.protocol import is_run_id
 from outlast.text import counted, number_text, plain
 
 if TYPE_CHECKING:
@@ -21,10 +21,7 @@ if TYPE_CHECKING:
     from outlast.service.client import RemoteRun
 
 app = typer.Typer()
-AnyRun = Annotated[
-    str,
-    typer.Argument(metavar="RUN", help="A run's folder or URL, its name under ./runs, or an id from outlast submit."),
-]
+_PROGRESS_SECONDS = 5
 AsLines = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 Rank = Annotated[int | None, typer.Option(help="Only this rank's lines.")]
@@ -32,7 +29,7 @@ Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing unti
 
 
 def _open(run: str) -> "Run | RemoteRun":
-    if is_run_id(run) and not any((folder / run / "journal").is_dir() for folder in (Path(), Path("runs"))):
+    if is_on_server(run):
         from outlast.service.client import Client
 
         return Client().open(run)
@@ -46,11 +43,18 @@ def _reader(run: "Run | RemoteRun") -> Any:
     return sys.modules[type(run).__module__]
 
 
-def _followed(run: "Run | RemoteRun", follow: bool, news: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-    while follow and run.state in ("running", "queued"):
+def _followed(
+    run: "Run | RemoteRun", follow: bool, news: Callable[[], Iterable[Any]], tell: Callable[[Any], None] | None = None
+) -> Iterator[Any]:
+    """`tell` is given each status that is seen, the last included."""
+    while True:
+        status = run.status() if follow else {"state": None}
         yield from news()
+        if follow and tell:
+            tell(status)
+        if status["state"] not in ("running", "queued"):
+            return
         time.sleep(1)
-    yield from news()
 
 
 @app.command()
@@ -93,9 +97,23 @@ def metrics(run: AnyRun, as_json: AsLines = False, as_csv: AsCsv = False) -> Non
 
 @app.command()
 def logs(run: AnyRun, rank: Rank = None, follow: Follow = False, as_json: AsLines = False) -> None:
-    """Print what a run's ranks, evals and exports printed, in order of time."""
+    """Print what a run's ranks, evals and exports printed, in order of time.
+
+    With --follow, a line of progress comes every few seconds too; under --json, on standard error.
+    """
+    from outlast.cli.summary import progress_text
+
     opened, cursor = _open(run), dict[str, int]()
-    for line in _followed(opened, follow, lambda: _reader(opened).logs_after(opened, cursor)):
+    told = (-math.inf, "", "")
+
+    def tell(status: dict[str, Any]) -> None:
+        nonlocal told
+        text, now = progress_text(status), time.time()
+        if status["state"] != told[1] or (text != told[2] and now - told[0] >= _PROGRESS_SECONDS):
+            told = now, status["state"], text
+            print(f"{clock_time(now)} [progress] {text}", file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    for line in _followed(opened, follow, lambda: _reader(opened).logs_after(opened, cursor), tell):
         if rank is None or line["source"].endswith(f" rank {rank}"):
             text = f"{clock_time(line['time'])} [{line['source']}] {plain(line['text'])}"
             print(json.dumps(line) if as_json else text, flush=follow)
@@ -108,7 +126,8 @@ def events(run: AnyRun, follow: Follow = False, as_json: AsLines = False) -> Non
 
     opened, seen = _open(run), RunState()
     for event in _followed(opened, follow, lambda: _reader(opened).events_after(opened, seen)):
-        print(json.dumps(event) if as_json else f"{clock_time(event['time'])} {plain(event['text'])}", flush=follow)
+        text = f"{clock_time(event['happened'])} {plain(event['text'])}"
+        print(json.dumps(event) if as_json else text, flush=follow)
 
 
 @app.command()

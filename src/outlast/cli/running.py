@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from outlast.cli.arguments import JobFile, Overrides, RunName
+from outlast.cli.arguments import JobFile, Overrides, Parent, RunName
 
 app = typer.Typer()
 
@@ -20,10 +20,7 @@ def run(
         str | None, typer.Option("--dir", metavar="RUN", help="The run's folder or s3:// URL.  [default: runs/<name>]")
     ] = None,
     take_over: Annotated[bool, typer.Option("--take-over", help="Claim the run from a live supervisor.")] = False,
-    parent: Annotated[
-        str | None,
-        typer.Option("--from", metavar="RUN[@STEP]", help="Start from that checkpoint, under other settings."),
-    ] = None,
+    parent: Parent = None,
 ) -> None:
     """Start a job or continue it, to the end of its exports.
 

@@ -77,22 +77,22 @@ def add_user(
     name: UserName,
     folder: Folder,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Time of one rank, such as 2h.")] = None,
-    trusted: Annotated[
-        bool, typer.Option("--trusted", help="Their jobs may run code, as the server's account.")
-    ] = False,
-    admin: Annotated[bool, typer.Option("--admin", help="They see, and may cancel, everybody's runs.")] = False,
+    trusted: Annotated[bool | None, typer.Option(help="Their jobs may run code, as the server's account.")] = None,
+    admin: Annotated[bool | None, typer.Option(help="They see every account and run, and may cancel any.")] = None,
     database: Database = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a user, and print their key. It is stored only as a hash, so it cannot be shown again.
 
-    Adding a revoked user gives them a new key, and keeps their runs and charges.
+    Adding a revoked user gives them a new key, and keeps their runs, charges and roles.
     """
     engine = _open_database(folder, database, create=True)
     from outlast.service import accounts
 
     key = accounts.add_user(engine, name, budget, trusted, admin)
-    text = f"The key of {name}, which is shown only now:\n\n  export OUTLAST_KEY={key}\n"
+    account = accounts.user_with_key(engine, key)
+    roles = "".join(f" ({role})" for role in ("admin", "trusted") if getattr(account, role))
+    text = f"The key of {name}{roles}, which is shown only now:\n\n  export OUTLAST_KEY={key}\n"
     print(json.dumps({"name": name, "key": key}) if as_json else text)
 
 

@@ -1,17 +1,19 @@
 """A run's status, for people."""
 
 import os
+import re
 import shlex
 import sys
 from collections import Counter
 
 from outlast.cli.text import print_table
 from outlast.runs import Json
-from outlast.runs.events import change_text
+from outlast.runs.notes import failures_of, notes_of
 from outlast.text import clock_text, metrics_text, number_text, plain, score_text, size_text
 
 _SPENT = {
     "training": "training",
+    "data": "of that waiting for data",
     "setup": "set-up",
     "blocked": "blocked on saves",
     "lost": "lost steps",
@@ -26,9 +28,11 @@ def print_status(status: Json) -> None:
     latest = {name: value for name, value in status["latest"].items() if name not in ("step", "time")}
     outcomes = Counter(attempt["outcome"] for attempt in status["attempts"])
     memory = [f"{size_text(size)} {kind}" for kind in ("expected", "peak") if (size := facts.get(f"{kind}_memory"))]
-    times = [f"{label} {clock_text(spent[key])}" for key, label in _SPENT.items() if spent[key] >= 0.05]
+    times = [f"{label} {clock_text(spent[key])}" for key, label in _SPENT.items() if spent[key] >= _least(key)]
     budget, best, parent = status["settings"]["budget"]["time"], status["best"], status["parent"]
     lines = {
+        "owner": status.get("user"),
+        "waiting": status.get("waiting"),
         "folder": status["path"],
         "branch of": parent and f"{parent['run']} at step {parent['step']}",
         "supervisor": status["state"] == "running"
@@ -47,10 +51,15 @@ def print_status(status: Json) -> None:
     }
     print_table([(label, text) for label, text in lines.items() if text], indent="  ")
     _print_results(status)
-    for note in _notes(status):
-        print(plain(f"Note: {note}"))
+    for note in notes_of(status):
+        print(plain(f"Note: {_short(note)}"))
     if status["message"]:
         print(plain(status["message"]))
+
+
+def _least(kind: str) -> float:
+    """That the data took no time is worth saying, where it was timed at all."""
+    return 1e-9 if kind == "data" else 0.05
 
 
 def print_ending(status: Json) -> None:
@@ -60,8 +69,8 @@ def print_ending(status: Json) -> None:
     run = shlex.quote(_short(status["path"]))
     if not status["exports"] and status["checkpoints"]:
         print(plain(f"Last checkpoint: {_short(status['checkpoints'][-1]['path'])}"))
-    for note in _failures(status):
-        print(plain(f"Note: {note}"))
+    for note in failures_of(status):
+        print(plain(f"Note: {_short(note)}"))
     if status["state"] == "failed":
         sys.stdout.flush()
         print(plain(f"{status['message']}\nFor more: outlast logs {run}"), file=sys.stderr)
@@ -85,8 +94,19 @@ def speed_text(speed: Json) -> str:
     return ", ".join(filter(None, parts))
 
 
+def progress_text(status: Json) -> str:
+    """Where a run is, in one line."""
+    parts = [_headline(status), status.get("waiting")]
+    if status["state"] == "running" and not status.get("waiting"):
+        latest = {name: value for name, value in status["latest"].items() if name == "loss"}
+        parts += [metrics_text(latest), speed_text(status["speed"] | {"matrix_share": None})]
+        parts += [status["saved_step"] and f"step {status['saved_step']} is saved"]
+        parts += [f"eval {each['name']} is running" for each in status["evals"] if each["state"] == "running"]
+    return plain("; ".join(filter(None, parts)))
+
+
 def _headline(status: Json) -> str:
-    where = f" at step {status['step']}" + f" of {status['steps']}" * bool(status["steps"])
+    where = f" at step {status['reached_step']}" + f" of {status['steps']}" * bool(status["steps"])
     return plain(f"{status['name']}: {status['state'].replace('_', ' ')}{where * bool(status['attempts'])}")
 
 
@@ -122,25 +142,10 @@ def _print_results(status: Json) -> None:
         print(plain(f"Export {export['name']}: {_export_path(status, export)}"))
 
 
-def _failures(status: Json) -> list[str]:
-    failed = [result for result in status["evals"] if result["state"] == "failed"][-3:]
-    return [f"eval {result['name']} of step {result['step']} failed: {result['message']}" for result in failed] + [
-        f"export {export['name']} failed: {export['message']}"
-        + (f" Its files are kept, unpublished, in {_short(export['path'])}" if export.get("path") else "")
-        for export in status["failed_exports"]
-    ]
-
-
-def _notes(status: Json) -> list[str]:
-    changes = [f"attempt {c['attempt']}: {change_text(c['name'], c['old'], c['new'])}" for c in status["changes"]]
-    from_evals = {note: None for result in status["evals"] for note in result.get("notes", ())}
-    return [*status["warnings"], *changes, *from_evals, *_failures(status)]
-
-
 def _export_path(status: Json, export: Json) -> str:
     link = f"{status['path']}/exports/{export['name']}"
     return _short(link if os.path.realpath(link) == export["path"] else export["path"])
 
 
-def _short(path: str) -> str:
-    return path.removeprefix(f"{os.getcwd()}/")  # noqa: PTH109
+def _short(text: str) -> str:
+    return re.sub(f"(^| ){re.escape(os.getcwd())}/", r"\1", text)  # noqa: PTH109

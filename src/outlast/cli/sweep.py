@@ -44,10 +44,11 @@ def sweep(
     """
     from outlast.cli.sweep_grid import grid
     from outlast.cli.sweep_table import report
+    from outlast.runs import open_to_read
 
     if submit and folder:
         raise InputError("A server chooses its runs' folders. Leave out --dir, or --submit.")
-    name, points = grid(job, axes)
+    name, points = grid(job, axes, _names_on_server() if submit else open_to_read(folder or "runs").names())
     csv = csv or Path(f"{name}-sweep.csv")
     if csv.is_dir() or not csv.parent.is_dir():
         raise InputError(f"{csv} cannot be written. Give --csv a file in a folder that exists.")
@@ -85,13 +86,19 @@ def _here(points: list["Point"], folder: str) -> Statuses:
     return statuses
 
 
+def _names_on_server() -> set[str]:
+    from outlast.service.client import Client
+
+    user = (client := Client()).account()["name"]
+    return {entry["name"] for entry in client.queue(all=True) if entry["user"] == user}
+
+
 def _on_server(points: list["Point"]) -> Statuses:
     """Submit as many as the balance holds, and more as refunds come."""
     from outlast.service.client import Client, submit_job
     from outlast.service.protocol import RefusedError
 
     client, todo = Client(patience=600), [point.job for point in points]
-    Client().account()  # a wrong address should not take that long to report
     statuses: Statuses = {}
     waiting: dict[str, str] = {}
     while todo or waiting:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from outlast.job.reading import read_job
 from outlast.job.settings import Job
 
 MOST_RUNS = 1000
+_VALUE_CHARS, _MORE_BYTES = 24, 40
 # A run can continue under other values of these, so a single value of one stays out of its name.
 _CHANGEABLE = ("budget", "checkpoint", "evals", "best", "exports", "trackers", "compute")
 
@@ -24,8 +25,8 @@ class Point(NamedTuple):
     job: Job
 
 
-def grid(file: Path, arguments: Sequence[str]) -> tuple[str, list[Point]]:
-    """The sweep's name, and its jobs, all checked. A job's name depends on its own values and not on the others."""
+def grid(file: Path, arguments: Sequence[str], existing: Collection[str] = ()) -> tuple[str, list[Point]]:
+    """The sweep's name, and its jobs, all checked. A job takes the name of the `existing` run that has its values."""
     axes: dict[str, list[str]] = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -42,7 +43,8 @@ def grid(file: Path, arguments: Sequence[str]) -> tuple[str, list[Point]]:
     for combination in product(*axes.values()):
         chosen = dict(zip(axes, combination, strict=True))
         job = read_job(file, [f"{key}={value}" for key, value in chosen.items()])
-        renamed = job.model_copy(update={"name": _name(job.name, {key: chosen[key] for key in named})})
+        name = _name(job.name, {key: chosen[key] for key in named}, varied, existing)
+        renamed = job.model_copy(update={"name": name})
         # 1e-4 and 0.0001 are one run.
         points.setdefault(job.model_dump_json(), Point({key: chosen[key] for key in varied}, renamed))
     return job.name, list(points.values())
@@ -60,7 +62,20 @@ def _values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def _name(base: str, values: dict[str, str]) -> str:
-    name = "_".join([base, *(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())])
-    tidy = re.sub(r"[^\w.=+-]+", "-", name).encode()[:150].decode(errors="ignore")
-    return name if tidy == name else f"{tidy}-{xxh3_64(repr([base, values]).encode()).hexdigest()[:6]}"
+def _name(base: str, values: dict[str, str], varied: Collection[str], existing: Collection[str]) -> str:
+    """All its values, if that is short. If not, those that vary, and a hash of all."""
+    whole, mark = _spelt(base, values), f"-{xxh3_64(repr([base, values]).encode()).hexdigest()[:6]}"
+    as_in_first_release = whole if _tidy(whole, 150) == whole else _tidy(whole, 150) + mark
+    if found := [name for name in existing if name == as_in_first_release or name.endswith(mark)]:
+        return found[0]
+    room = min(len(base.encode()) + _MORE_BYTES, 150)
+    ends = {key: value.rstrip("/").rpartition("/")[2][-_VALUE_CHARS:] for key, value in values.items() if key in varied}
+    return whole if _tidy(whole, room) == whole else _tidy(_spelt(base, ends), room).rstrip("-") + mark
+
+
+def _spelt(base: str, values: dict[str, str]) -> str:
+    return "_".join([base, *(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())])
+
+
+def _tidy(name: str, most_bytes: int) -> str:
+    return re.sub(r"[^\w.=+-]+", "-", name).encode()[:most_bytes].decode(errors="ignore")

@@ -57,10 +57,11 @@ def queue(
             str(entry["ranks"]),
             *(clock_text(entry[key]) if entry[key] else "" for key in ("reserved_seconds", "charged_seconds")),
             clock_time(entry["submitted"]),
+            entry["waiting"],
         ]
         for entry in entries
     ]
-    head = ["run", "name", "user", "state", "ranks", "reserved", "charged", "submitted"]
+    head = ["run", "name", "user", "state", "ranks", "reserved", "charged", "submitted", ""]
     nothing = "No runs." if every else "No unfinished runs. --all shows the others."
     print_table([head, *rows]) if rows else print(nothing)
     print()
@@ -73,8 +74,7 @@ def cancel(run: RunId, as_json: AsJson = False) -> None:
     from outlast.service.client import Client
 
     entry = Client().open(run).cancel()
-    asked = " It has been asked to save and stop." * (entry["state"] == "running")
-    print(json.dumps(entry) if as_json else _entry_text(entry) + asked)
+    print(json.dumps(entry) if as_json else _entry_text(entry))
 
 
 @app.command()
@@ -83,7 +83,10 @@ def requeue(
     time: Annotated[str | None, typer.Option(metavar="TIME", help="A new total for budget.time, such as 3h.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a server's run that was cancelled, failed or ran out of budget, from its last checkpoint."""
+    """Continue a server's run that was cancelled, failed or ran out of budget, from its last checkpoint.
+
+    For a run that is waiting, --time sets a new total, and the run keeps its place.
+    """
     from outlast.service.client import Client
 
     entry = Client().open(run).requeue(time)
@@ -91,14 +94,12 @@ def requeue(
 
 
 def _entry_text(entry: dict[str, Any]) -> str:
-
     amount = "reserved" if entry["reserved_seconds"] else "charged"
     state, time = entry["state"].replace("_", " "), clock_text(entry[f"{amount}_seconds"])
-    return plain(f"{entry['run']} ({entry['name']}) is {state}, with {time} {amount}.")
+    return plain(f"{entry['run']} ({entry['name']}) is {state}, with {time} {amount}. {entry['waiting']}".strip())
 
 
 def print_accounts(accounts: list[dict[str, Any]]) -> None:
-
     amounts = ("budget", "charged", "reserved", "balance")
     rows = []
     for account in accounts:

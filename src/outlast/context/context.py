@@ -164,7 +164,7 @@ class Context:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Time a part of set-up, for `outlast status`."""
+        """Time a part of set-up, or add up a part of each step, such as `wait for data`, for `outlast status`."""
         began = time.monotonic()
         yield
         self._stepper.reporter.end_phase(name, time.monotonic() - began)

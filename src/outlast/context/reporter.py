@@ -129,7 +129,7 @@ class Reporter:
 
     def end_phase(self, name: str, seconds: float) -> None:
         """In set-up it is stored at once: a rank that is killed for memory leaves no other word of where it was."""
-        self.phases[name] = seconds
+        self.phases[name] = seconds + (0 if self.began is None else self.phases.get(name, 0))
         if self._writes and self.began is None:
             self._write_progress()
 

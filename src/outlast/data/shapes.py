@@ -24,7 +24,7 @@ SHAPES = {
 }
 _KWARGS = "chat_template_kwargs"
 _BESIDE = ("system", "tools", _KWARGS)
-_ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
+ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _hint(row: dict[str, Any], mapped: set[str]) -> str:
     if plain and len(names) == 1:
         return f"if it is running text, set data.columns: {{text: {names[0]}}}"
     if plain and len(names) == 2:
-        first, second = sorted(names, key=lambda name: name.lower() in _ANSWER_NAMES)
+        first, second = sorted(names, key=lambda name: name.lower() in ANSWER_NAMES)
         return f"name yours, as in data.columns: {{prompt: {first}, completion: {second}}}"
     return "name yours, as in data.columns: {prompt: question, completion: answer}, or build them with data.format"
 

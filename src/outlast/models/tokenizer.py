@@ -51,16 +51,23 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     if new := [token for token in spec.add_tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in new])
     tokenizer.own_chat_template, tokenizer.model_stops = tokenizer.chat_template, _model_stops(spec, tokenizer)
-    start = "{{- bos_token }}" if opening_tokens(tokenizer) and tokenizer.bos_token else ""
     if spec.chat_template == "none":
-        tokenizer.chat_template = start + JOIN_TEMPLATE
+        tokenizer.chat_template = _opening(tokenizer) + JOIN_TEMPLATE
     elif spec.chat_template:
         tokenizer.chat_template = _template_file(Path(spec.chat_template), tokenizer)
     elif not tokenizer.chat_template:
-        tokenizer.chat_template = start + DEFAULT_TEMPLATE
+        tokenizer.chat_template = default_template(tokenizer)
     if spec.system or spec.template_kwargs:
         _set_defaults(tokenizer, spec)
     return tokenizer
+
+
+def default_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    return _opening(tokenizer) + DEFAULT_TEMPLATE
+
+
+def _opening(tokenizer: PreTrainedTokenizerBase) -> str:
+    return "{{- bos_token }}" if opening_tokens(tokenizer) and tokenizer.bos_token else ""
 
 
 def _set_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:

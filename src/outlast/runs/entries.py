@@ -124,6 +124,13 @@ class CheckpointRetired:
 
 
 @dataclass(frozen=True)
+class CheckpointsFreed:
+    """They still rank and name the run's step, but their files go, so the run cannot go on."""
+
+    steps: list[int]
+
+
+@dataclass(frozen=True)
 class CheckpointDamaged:
     step: int
     problem: str
@@ -190,6 +197,6 @@ class RunEnded:
 
 
 AttemptEntry = AttemptStarted | RanksStarted | FactsRecorded | AttemptEnded
-CheckpointEntry = CheckpointCommitted | CheckpointRetired | CheckpointDamaged
+CheckpointEntry = CheckpointCommitted | CheckpointRetired | CheckpointsFreed | CheckpointDamaged
 Entry = Queued | Claimed | AttemptEntry | CheckpointEntry | TryStarted | TryEnded | Warned | RunEnded
 KINDS = {kind.__name__: kind for kind in Entry.__args__}

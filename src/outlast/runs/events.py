@@ -26,6 +26,8 @@ def describe(entry: Entry, before: RunState) -> str:
             return f"checkpoint {entry.step} committed"
         case entries.CheckpointRetired():
             return f"checkpoint {entry.step} retired"
+        case entries.CheckpointsFreed():
+            return f"freed the checkpoints of step {', '.join(map(str, entry.steps))}"
         case entries.CheckpointDamaged():
             return f"checkpoint {entry.step} is damaged and set aside: {entry.problem}"
         case entries.AttemptEnded():
@@ -42,6 +44,11 @@ def describe(entry: Entry, before: RunState) -> str:
             return f"warning: {entry.message}"
         case entries.RunEnded():
             return f"run {entry.state.replace('_', ' ')}" + f": {entry.message}" * bool(entry.message)
+
+
+def loss_text(lost: int, reached: int) -> str:
+    """What follows the words on an attempt's end."""
+    return f" (at step {reached}, with {counted(lost, 'step')} lost)" * bool(lost)
 
 
 def change_text(name: str, old: object, new: object) -> str:

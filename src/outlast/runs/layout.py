@@ -4,11 +4,14 @@ FORMAT = 1
 JOURNAL = "journal"
 SNAPSHOTS = "snapshots"
 NODES = "nodes"
+SLURM = "slurm"
 TASK = "task.json"
 MANIFEST = "manifest.json"
 CARD = "README.md"
 # `exports/<name>` is the link to the published try, and no name starts with an underscore.
 EXPORT_TRIES = "exports/_tries"
+# All that a run makes, in an order in which it can be deleted.
+FOLDERS = ("exports", "evals", "attempts", "trackers", NODES, SLURM, "claims", SNAPSHOTS, JOURNAL)
 
 
 def entry(number: int) -> str:

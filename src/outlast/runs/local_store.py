@@ -38,6 +38,14 @@ class LocalStore:
     def size(self, path: str) -> int:
         return _uncached(Path.stat, self.root / path).st_size
 
+    def total_size(self, folder: str) -> int:
+        sizes = {}
+        for file in _files(self.root / folder):
+            with suppress(FileNotFoundError):
+                stat = file.lstat()
+                sizes[stat.st_ino] = stat.st_size  # hard links count once
+        return sum(sizes.values())
+
     def names(self, folder: str) -> list[str]:
         try:
             names: list[str] = _uncached(os.listdir, self.root / folder)

@@ -15,6 +15,9 @@ LOST = -1000
 """No process's own status: a launcher reports it when the machine has gone."""
 LOAD_MODEL = "load model"
 """The phase of set-up after which a smaller micro-batch can answer a lack of memory."""
+WAIT_FOR_DATA = "wait for data"
+"""The phase of each step in which its batch is fetched."""
+ABANDONED = "its supervisor went away"
 
 
 @dataclass(frozen=True)

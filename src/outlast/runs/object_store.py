@@ -53,6 +53,10 @@ class ObjectStore:
         with self._os_errors(answer=FileNotFoundError):
             return obstore.head(self.store, path)["size"]
 
+    def total_size(self, folder: str) -> int:
+        with self._os_errors():
+            return sum(item["size"] for item in obstore.list(self.store, folder or None).collect())
+
     def names(self, folder: str) -> list[str]:
         with self._os_errors():
             found = obstore.list_with_delimiter(self.store, folder or None)

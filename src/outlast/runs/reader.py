@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from outlast.errors import InputError
 from outlast.runs import layout, lease, ranking
-from outlast.runs.entries import CheckpointCommitted
-from outlast.runs.events import describe
+from outlast.runs.entries import AttemptEnded, CheckpointCommitted
+from outlast.runs.events import describe, loss_text
 from outlast.runs.hashed_files import get_folder, read_checked
 from outlast.runs.journal import Journal, read_entry
 from outlast.runs.records import Json
 from outlast.runs.state import Result, RunState
-from outlast.runs.status import exports, open_progress, status_of
+from outlast.runs.status import exports, last_seen, lost_steps, open_progress, status_of
 from outlast.runs.store import Store, open_to_read, to_json
 from outlast.runs.streams import by_step, merge_streams, read_stream
 
@@ -72,7 +72,7 @@ class Run:
 
     def checkpoints(self) -> list["Checkpoint"]:
         """Those that are kept, by rising step."""
-        return [self.checkpoint(commit.step) for commit in journal_of(self).state.checkpoints]
+        return [self.checkpoint(commit.step) for commit in journal_of(self).state.stored]
 
     def checkpoint(self, step: int | None = None) -> "Checkpoint":
         """The one at `step`; by default the best, or the last where no best is named."""
@@ -84,7 +84,8 @@ class Run:
         """An eval's rows for the checkpoint at `step` (0 is the starting model), or for an export."""
         state = journal_of(self).state
         published = export_named(self, export) if export else None
-        step = published.work.step if published else commit_at(self, None).step if step is None else step
+        if published or step is None:
+            step = published.work.step if published else (_usual(state) or commit_at(self, None)).step
         result = state.results.get(state.work("eval", eval, step, published and published.number).id)  # type: ignore[arg-type]
         if not result or "rows" not in result.score:
             steps = [e["step"] for e in self.status()["evals"] if e["name"] == eval and e["state"] == "completed"]
@@ -99,7 +100,10 @@ class Run:
         get_folder(self._store, layout.exported(result.path), result.files, Path(folder))
 
     def events(self) -> Iterator[Json]:
-        """Every decision in order: `number`, `time`, `kind`, a sentence as `text`, and its `fields`."""
+        """Every decision in order: `number`, `time`, `kind`, a sentence as `text`, and its `fields`.
+
+        `happened` is its `time`, but for a lost attempt, which is dated at its last sign of life.
+        """
         return events_after(self, RunState())
 
     def logs(self) -> list[Json]:
@@ -122,7 +126,12 @@ def events_after(run: Run, state: RunState) -> Iterator[Json]:
         text = describe(entry, state)
         state.apply(entry, time)
         fields = json.loads(to_json(entry))
-        yield {"number": number, "time": time, "kind": type(entry).__name__, "text": text, "fields": fields}
+        happened = time
+        if isinstance(entry, AttemptEnded):
+            happened = last_seen(attempt := state.attempts[-1], attempt.progress)
+            text += loss_text(lost_steps(state, attempt, attempt.progress), attempt.progress.step)
+        event = {"number": number, "time": time, "happened": happened, "kind": type(entry).__name__}
+        yield event | {"text": text, "fields": fields}
 
 
 def logs_after(run: Run, cursor: dict[str, int]) -> Iterator[Json]:
@@ -139,12 +148,19 @@ def logs_after(run: Run, cursor: dict[str, int]) -> Iterator[Json]:
     return (line | {"source": sources[folder]} for folder, line in merge_streams(store, sources, cursor))
 
 
+def _usual(state: RunState) -> CheckpointCommitted | None:
+    return ranking.chosen(state) or state.checkpoint(state.step)
+
+
 def commit_at(run: Run, step: int | None) -> CheckpointCommitted:
     state = journal_of(run).state
-    last = state.checkpoint(state.step)
-    if commit := (ranking.chosen(state) or last) if step is None else state.checkpoint(step):
+    commit = _usual(state) if step is None else state.checkpoint(step)
+    if commit and commit.step not in state.freed:
         return commit
-    kept = ", ".join(str(checkpoint.step) for checkpoint in state.checkpoints) or "none"
+    kept = ", ".join(str(checkpoint.step) for checkpoint in state.stored) or "none"
+    if commit:
+        fix = f"Use one of its exports, as with --export. Checkpoints kept: {kept}."
+        raise InputError(f"outlast gc has freed the checkpoint of {run.path} at step {commit.step}. {fix}")
     raise InputError(f"{run.path} keeps no checkpoint{f' at step {step}' * (step is not None)}. Kept: {kept}.")
 
 

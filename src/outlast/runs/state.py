@@ -84,6 +84,8 @@ class RunState:
     last_commit: float | None = None
     checkpoints: list[CheckpointCommitted] = field(default_factory=list)
     """Those that are kept, by rising step."""
+    freed: list[int] = field(default_factory=list)
+    """The steps of those among them whose files `outlast gc` or `rm` has deleted."""
     damaged: list[CheckpointCommitted] = field(default_factory=list)
     reported_scores: list[list[Any]] = field(default_factory=list)
     """Step and value of a reported `best` metric, for each commit while `best.patience` is set."""
@@ -107,6 +109,11 @@ class RunState:
     @property
     def step(self) -> int:
         return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
+    def stored(self) -> list[CheckpointCommitted]:
+        """The checkpoints that can be loaded."""
+        return [checkpoint for checkpoint in self.checkpoints if checkpoint.step not in self.freed]
 
     @property
     def used_seconds(self) -> float:
@@ -166,6 +173,8 @@ class RunState:
                 self._commit(entry, time)
             case kinds.CheckpointRetired():
                 self.checkpoints = [kept for kept in self.checkpoints if kept.step != entry.step]
+            case kinds.CheckpointsFreed():
+                self.freed += entry.steps
             case kinds.CheckpointDamaged():
                 if entry.step == self.step:
                     self.trained = False

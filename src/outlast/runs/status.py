@@ -1,13 +1,14 @@
 """A run's state as `outlast status --json` shows it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from outlast.runs import layout, ranking
 from outlast.runs.entries import CheckpointCommitted, Work
-from outlast.runs.messages import Progress
+from outlast.runs.messages import ABANDONED, WAIT_FOR_DATA, Progress
 from outlast.runs.records import Json
-from outlast.runs.state import Result, RunState
+from outlast.runs.state import Attempt, Result, RunState
 from outlast.runs.store import Store
 from outlast.runs.streams import renamed
 
@@ -28,13 +29,19 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
     best = ranking.chosen(state) if state.job.get("best") else None
     unended = "queued" if state.queued else "running" if supervised else "interrupted"
     name = state.ended.state if state.ended else unended
+    is_live = name == "running"
+    attempts = [
+        _attempt(state, *pair, is_live) for pair in zip(state.attempts, _progresses(state, progress), strict=True)
+    ]
     return {
         "name": state.job["name"],
         "run_id": state.run_id,
         "path": store.url,
         "state": name,
         "message": state.ended.message if state.ended else "",
-        "step": max(state.step, last.step if name == "running" or state.trained else 0),
+        "step": max(state.step, last.step if is_live or state.trained else 0),
+        "reached_step": max(state.step, last.step),
+        "saved_step": state.step,
         "steps": state.known.steps,
         "used_seconds": state.used_seconds + progress.seconds,
         "created": state.created,
@@ -42,19 +49,16 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "supervisor_pid": state.holder["pid"] or None,
         "supervisor_host": state.holder["host"] or None,
         "latest": last.metrics,
-        "speed": speed_of(state, progress),
-        "time": _time_spent(state, progress),
-        "attempts": [
-            {key: getattr(attempt, key) for key in _ATTEMPT_KEYS}
-            | {"cause": str(attempt.cause or ""), "step": attempt.progress.step if attempt.progress else None}
-            for attempt in state.attempts
-        ],
-        "checkpoints": [checkpoint_status(store, state, checkpoint) for checkpoint in state.checkpoints],
+        "speed": speed_of(state, progress) | ({} if is_live else {"seconds_left": None}),
+        "time": _time_spent(state, progress, is_live),
+        "attempts": attempts,
+        "checkpoints": [checkpoint_status(store, state, checkpoint) for checkpoint in state.stored],
+        "freed": bool(state.freed),
         "damaged": [{"step": c.step, "path": store.location(c.path)} for c in state.damaged],
         "last_commit": state.last_commit,
         "best": best
         and {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)},
-        "evals": _evals(state),
+        "evals": _evals(state, is_live),
         "exports": [_export(store, state, result) for result in exports(state) if result.state == "completed"],
         "failed_exports": [
             _failed_export(store, state, result) for result in exports(state) if result.state == "failed"
@@ -63,11 +67,39 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "changes": state.changes,
         "warnings": list(state.warnings.values()),
         "facts": state.facts | {"peak_memory": peak_memory, "phases": last.phases},
+        "content": state.content,
         "settings": state.job,
     }
 
 
-_ATTEMPT_KEYS = ("number", "outcome", "cause", "message", "pids", "ranks", "resumes", "started", "ended")
+def _attempt(state: RunState, attempt: Attempt, progress: Progress, is_live: bool) -> Json:
+    found = {key: getattr(attempt, key) for key in ("number", "outcome", "message", "pids", "ranks", "resumes")}
+    is_open = attempt is state.attempt
+    # The next supervisor will record just this.
+    found |= {"outcome": "lost", "message": ABANDONED} if is_open and not is_live else {}
+    return found | {
+        "cause": str(attempt.cause or ""),
+        "started": attempt.started,
+        "ended": attempt.ended,
+        "last_seen": last_seen(attempt, progress),
+        "step": progress.step if progress else None,
+        "lost_steps": 0 if is_open and is_live else lost_steps(state, attempt, progress),
+    }
+
+
+def last_seen(attempt: Attempt, progress: Progress) -> float:
+    """When it ended. One that is open or lost has only a last sign of life, and another node's clock may be wrong."""
+    if attempt.ended and attempt.outcome != "lost":
+        return attempt.ended
+    return min(max(attempt.started, attempt.pids_known, progress.time), attempt.ended or math.inf)
+
+
+def lost_steps(state: RunState, attempt: Attempt, progress: Progress) -> int:
+    """Those that it is known to have taken, and that must be taken again."""
+    if attempt.void_after is None and state.trained:
+        return 0
+    kept = state.step if attempt.void_after is None else attempt.void_after
+    return max(0, progress.step - max(kept, attempt.resumes))
 
 
 def exports(state: RunState) -> list[Result]:
@@ -106,11 +138,11 @@ def with_scores(rows: Iterable[Json], scores: dict[int, Json]) -> Iterator[Json]
     return ((row if ours.isdisjoint(row) else renamed(row, ours)) | scores.get(row["step"], {}) for row in rows)
 
 
-def _evals(state: RunState) -> list[Json]:
+def _evals(state: RunState, is_live: bool) -> list[Json]:
     found: dict[Work, Json] = {}
     for checkpoint in state.checkpoints:
         found |= {work: {"state": "pending", "metrics": {}} for work in state.unscored(checkpoint)}
-    found |= {started.work: {"state": "running", "metrics": {}} for started in state.running}
+    found |= {started.work: {"state": "running" if is_live else "pending", "metrics": {}} for started in state.running}
     for result in state.results.values():
         details = {key: result.score.get(key, empty) for key, empty in (("metrics", {}), ("spread", {}), ("notes", []))}
         found[result.work] = {"state": result.state, "message": result.message, "time": result.time, **details}
@@ -154,18 +186,19 @@ def speed_of(state: RunState, progress: Progress) -> Json:
     }
 
 
-def _time_spent(state: RunState, progress: Progress) -> Json:
+def _time_spent(state: RunState, progress: Progress, is_live: bool) -> Json:
     """Where the wall time went. Goodput is the time of kept steps over the time from the first step to the last."""
-    spent = dict.fromkeys(("training", "setup", "blocked", "lost", "restarts", "paused"), 0.0)
+    spent = dict.fromkeys(("training", "data", "setup", "blocked", "lost", "restarts", "paused"), 0.0)
     spent["setup"] = state.known.prepare_seconds
     first = last = previous = None
     for attempt, each in zip(state.attempts, _progresses(state, progress), strict=True):
         if each.began is None:
             continue
         stepping = each.stepping_seconds
-        kept = stepping if attempt is state.attempt else attempt.kept_seconds
+        kept = stepping if attempt is state.attempt and is_live else attempt.kept_seconds
         spent["training"] += kept
         spent["lost"] += max(0, stepping - kept)
+        spent["data"] += each.phases.get(WAIT_FOR_DATA, 0)  # a part of the steps' time
         spent["blocked"] += each.blocked_seconds
         if last is None or previous is None:
             spent["setup"] += each.began - state.attempts[0].started

@@ -34,14 +34,14 @@ def verify(store: Store) -> list[str]:
     # A live run retires checkpoints while they are being read.
     journal.refresh()
     retired = {path for path, _ in found if "/checkpoints/" in path} - {
-        checkpoint.path for checkpoint in (*journal.state.checkpoints, *journal.state.damaged)
+        checkpoint.path for checkpoint in (*journal.state.stored, *journal.state.damaged)
     }
     return problems + [problem for path, problem in found if path not in retired]
 
 
 def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
     folders: list[tuple[str, dict[str, Stored]]] = []
-    for checkpoint in (*state.damaged, *state.checkpoints):
+    for checkpoint in (*state.damaged, *state.stored):
         try:
             folders.append((checkpoint.path, files_of(read_manifest(store, checkpoint))))
         except DamagedError as error:
@@ -71,7 +71,8 @@ def _damaged_metrics(store: Store, attempt: Attempt) -> Iterator[str]:
             yield f"{store.location(path)} is cut short, or has a line that is not a row of metrics"
             return
         with suppress(FileNotFoundError):
-            if len(data) >= SEGMENT_BYTES and store.read(columns_path(path)) != to_columns(data):
+            forms = (to_columns(data, nulls) for nulls in (True, False))
+            if len(data) >= SEGMENT_BYTES and store.read(columns_path(path)) not in forms:
                 yield f"{store.location(columns_path(path))}, a cache that may be deleted, differs from {path}"
         hasher.update(data[: max(0, stored["size"] - size)] if stored else b"")
         size, last_step = size + len(data), steps[-1]

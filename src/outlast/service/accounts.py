@@ -16,21 +16,23 @@ _MOST_HOURS = 10**9
 _BY_KEY = sa.select(users).where(users.c.key_hash == sa.bindparam("hash"))
 
 
-def add_user(engine: sa.Engine, name: str, budget: str | None, trusted: bool = False, admin: bool = False) -> str:
-    """Returns the key, which is not stored. A revoked user gets a new key, and keeps their runs and charges."""
+def add_user(
+    engine: sa.Engine, name: str, budget: str | None, trusted: bool | None = None, admin: bool | None = None
+) -> str:
+    """Returns the key, which is not stored. A revoked user gets a new key, and keeps whatever is not given here."""
     if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
         raise InputError(f"{name!r} cannot be a user's name. Use up to 64 letters, digits and . _ @ + -")
     key = f"outlast_{secrets.token_urlsafe(32)}"
-    values: Json = {"key_hash": _hash(key), "trusted": trusted, "admin": admin}
-    if budget is not None:
-        values["budget"] = milliseconds(budget)
+    values: Json = {"key_hash": key_hash(key), "trusted": trusted, "admin": admin}
+    values["budget"] = None if budget is None else milliseconds(budget)
+    values = {column: value for column, value in values.items() if value is not None}
     try:
         with engine.begin() as connection:
             revoked = users.update().where(users.c.name == name, users.c.key_hash.is_(None))
             if not connection.execute(revoked.values(values)).rowcount:
                 if budget is None:
                     raise InputError("A new user needs a budget. Add, for example, --budget 2h.")
-                connection.execute(users.insert().values(name=name, **values))
+                connection.execute(users.insert().values({"name": name, "trusted": False, "admin": False} | values))
     except sa.exc.IntegrityError:
         raise InputError(f"{name} is a user already. For a new key, revoke the old one and add them again.") from None
     return key
@@ -53,7 +55,7 @@ def all_users(engine: sa.Engine) -> list[sa.Row]:
 
 def user_with_key(engine: sa.Engine, key: str) -> sa.Row | None:
     with engine.connect() as connection:
-        return connection.execute(_BY_KEY, {"hash": _hash(key)}).first()
+        return connection.execute(_BY_KEY, {"hash": key_hash(key)}).first()
 
 
 def balance(user: sa.Row) -> int:
@@ -83,6 +85,6 @@ def _change(engine: sa.Engine, name: str, **values: object) -> sa.Row:
         return connection.execute(sa.select(users).where(users.c.name == name)).one()
 
 
-def _hash(key: str) -> str:
+def key_hash(key: str) -> str:
     # A key is 256 random bits, so a slow or salted hash would add nothing.
     return hashlib.sha256(key.encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Annotated, Any
 
@@ -13,15 +13,17 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field, TypeAdapter, ValidationError
 
 from outlast.errors import InputError
-from outlast.runs import Json, RunState, layout, to_json
-from outlast.runs.reader import events_after, export_named
+from outlast.runs import Json, layout, to_json
+from outlast.runs.reader import export_named
 from outlast.runs.state import Result
-from outlast.service import accounts, ledger, messages, submitting, uploads
+from outlast.service import accounts, ledger, messages, removing, submitting, uploads
 from outlast.service.dashboard.routes import dashboard_router
+from outlast.service.downloads import Downloads
 from outlast.service.limits import RateLimit, Turns
 from outlast.service.protocol import RefusedError, is_run_id
 from outlast.service.rules import Rules
-from outlast.service.views import Views, Visible, entry_of
+from outlast.service.team_catalog import TeamCatalog
+from outlast.service.views import Views
 
 log = logging.getLogger("outlast")
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
@@ -49,16 +51,16 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
 
     User = Annotated[Any, Depends(caller)]
     OwnRun = Annotated[Any, Depends(own_run)]
-    api = APIRouter(prefix="/api")
+    api, downloads = APIRouter(prefix="/api"), Downloads()
 
-    def visible(user: User) -> Mapping[str, str]:
-        return Visible(rules, engine, user)
+    def visible(user: User) -> TeamCatalog:
+        return TeamCatalog(rules, engine, views, user)
 
     def entry(run_id: str) -> Json:
         wake()
         run = ledger.find(engine, run_id)
         assert run
-        return entry_of(run)
+        return views.entry(run, views.waits() if run.state == "queued" else {})
 
     def published(run: sa.Row, export: str) -> Result:
         try:
@@ -71,6 +73,16 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
         """Your budget, and this server's limits."""
         limits = {"slots": rules.slots, "allowed": rules.allowed, "upload_bytes": rules.upload_bytes}
         return accounts.account_of(user) | limits
+
+    @api.get("/team", response_model=messages.Team)
+    def team(user: User) -> Json:
+        """For an administrator: who holds which slots, and every account."""
+        if not user.admin:
+            raise RefusedError(403, "Only an administrator sees the team. For your own account, ask /api/me.")
+        held = [run for run in ledger.unfinished(engine) if run.slots]
+        holders = [{"run": run.id, "name": run.name, "user": run.user, "slots": run.slots} for run in held]
+        everybody = list(map(accounts.account_of, accounts.all_users(engine)))
+        return {"slots": rules.slots, "holders": holders, "accounts": everybody}
 
     @api.put("/files/{sha256}", status_code=204, openapi_extra={"requestBody": _BYTES})
     async def upload(user: User, sha256: Annotated[str, Path(pattern=messages.SHA256)], request: Request) -> None:
@@ -88,7 +100,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
             log.info("%s of %s: submitted.", run_id, user.name)
         return entry(run_id) | {"new": new}
 
-    @api.get("/runs", response_model=list[messages.Queued])
+    @api.get("/runs", response_model=list[messages.Entry])
     def queue(
         user: User,
         all: bool = False,
@@ -98,11 +110,11 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
         """Your unfinished runs in order of turn; with `all`, ended ones too, newest first."""
         return views.queue(user, all, limit, offset)
 
-    @api.get("/runs/{run}", response_model=dict[str, Any])
+    @api.get("/runs/{run}", response_model=messages.Status)
     def status(request: Request, credentials: Credentials, run: str) -> Response:
         """What `outlast status --json` prints, with the fields of the queue's entry."""
         with turns.take():
-            return Response(to_json(views.status(own_run(request, credentials, run))), media_type="application/json")
+            return Response(views.status_json(own_run(request, credentials, run)), media_type="application/json")
 
     @api.post("/runs/{run}/cancel", response_model=messages.Entry)
     def cancel(found: OwnRun) -> Json:
@@ -112,9 +124,22 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
 
     @api.post("/runs/{run}/requeue", response_model=messages.Entry)
     def requeue(found: OwnRun, body: messages.Requeue) -> Json:
-        """Continue a run that was cancelled, failed or ran out of budget, reserving the rest of its `budget.time`."""
+        """Continue a run that was cancelled, failed or ran out of budget, reserving the rest of its `budget.time`.
+
+        For a run that is waiting, `time` is its new total. 402: over the balance. 409: it cannot go on so.
+        """
         submitting.requeue(rules, engine, found, body.time)
         return entry(found.id)
+
+    @api.delete("/runs/{run}", response_model=messages.Freed)
+    def remove(found: OwnRun, dry_run: bool = False) -> Json:
+        """Delete an ended run's files. Its charges stand. 409: it is live, or another run needs it."""
+        return removing.remove(rules, engine, found, dry_run)
+
+    @api.post("/runs/{run}/gc", response_model=messages.Freed)
+    def collect(found: OwnRun, dry_run: bool = False, all: bool = False) -> Json:
+        """Delete an ended run's checkpoints; without `all`, not milestones, or weights that no export holds."""
+        return removing.collect(rules, engine, found, dry_run, all)
 
     @api.get("/runs/{run}/logs", response_model=messages.Logs)
     def logs(found: OwnRun, cursor: str = "{}", limit: Annotated[int | None, Query(ge=1, le=10**6)] = None) -> Response:
@@ -141,8 +166,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
     @api.get("/runs/{run}/events", response_class=StreamingResponse, responses=_LINES)
     def events(found: OwnRun, after: Annotated[int, Query(ge=0)] = 0) -> Response:
         """One JSON line for each decision in the journal with a `number` above `after`."""
-        every = events_after(views.open(found.id), RunState()) if views.has_journal(found.id) else ()
-        return _lines(event for event in every if event["number"] > after)
+        return _lines(event for event in views.events(found.id) if event["number"] > after)
 
     @api.get("/runs/{run}/exports/{export}", response_model=dict[str, messages.ExportedFile])
     def export_files(found: OwnRun, export: str) -> Json:
@@ -158,7 +182,14 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
             raise RefusedError(404, f"Export {export} of {found.id} has no file {name!r:.200}.")
         return FileResponse(path, media_type="application/octet-stream", filename=path.name)
 
-    return [api, dashboard_router(visible)]
+    @api.post("/runs/{run}/exports/{export}", response_model=messages.Link)
+    def export_link(found: OwnRun, export: str) -> Json:
+        """An address that gives the export as one zip file, with no key: once, and within a minute."""
+        result = published(found, export)
+        folder = rules.run_folder(found.id) / layout.exported(result.path)
+        return {"path": downloads.offer(folder, result.files, f"{found.name}-{export}")}
+
+    return [api, downloads.router, dashboard_router(visible)]
 
 
 def _lines(rows: Iterable[Json]) -> StreamingResponse:

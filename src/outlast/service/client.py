@@ -97,7 +97,7 @@ class RemoteRun:
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `completed`, `stopped`, `out_of_budget` or `failed`."""
+        """`queued`, `running`, `completed`, `stopped`, `out_of_budget`, `failed` or `removed`."""
         return str(self.status()["state"])
 
     def status(self) -> Json:
@@ -176,6 +176,10 @@ def submit_job(client: Client, job: "Job") -> Json:
     except InputError as error:
         error.args = job.located(error).args
         raise
+
+
+def free(run: RemoteRun, whole: bool, **query: bool) -> Json:
+    return run._connection.json("DELETE" if whole else "POST", run._path + "/gc" * (not whole), **query)
 
 
 def logs_after(run: RemoteRun, cursor: dict[str, int]) -> Iterator[Json]:

@@ -44,6 +44,18 @@ def newest(engine: sa.Engine, viewer: sa.Row, limit: int | None = None, offset: 
         return list(connection.execute(query.order_by(runs.c.submitted.desc(), runs.c.id).limit(limit).offset(offset)))
 
 
+def count(engine: sa.Engine, viewer: sa.Row) -> int:
+    query = sa.select(sa.func.count()).select_from(runs)
+    with engine.connect() as connection:
+        return connection.execute(query if viewer.admin else query.where(runs.c.user_id == viewer.id)).scalar_one()
+
+
+def naming(engine: sa.Engine, run_id: str) -> list[sa.Row]:
+    """The runs whose jobs have that id in them."""
+    with engine.connect() as connection:
+        return list(connection.execute(_ROWS.where(runs.c.job.contains(run_id))))
+
+
 def check_balance(user: sa.Row, job: Json, paid: int = 0) -> int:
     """What the job must reserve, if the user has that much. `paid` is what its run has been charged so far."""
     limit, ranks = job["budget"]["time"], job["compute"]["ranks"]
@@ -63,13 +75,21 @@ def check_balance(user: sa.Row, job: Json, paid: int = 0) -> int:
     return needed
 
 
-def submit(engine: sa.Engine, user_id: int, run_id: str, job: Json, install: Callable[[], None]) -> bool:
-    """Reserve and queue, unless the run is there already. `install` puts its files in place before the commit."""
+def submit(
+    engine: sa.Engine, user_id: int, run_id: str, job: Json, install: Callable[[], None], removed: sa.Row | None = None
+) -> bool:
+    """Reserve and queue, unless the run is there already. `install` puts its files in place before the commit.
+
+    A run that has been `removed` begins again, in a new turn.
+    """
     with _locked(engine, user_id) as connection:
-        if connection.execute(_BY_ID, {"id": run_id}).first():
+        if (run := connection.execute(_BY_ID, {"id": run_id}).first()) and not (removed and removed.turn == run.turn):
             return False
         reserved = _reserve(connection, user_id, job, paid=0)
         install()
+        if run:
+            _update(connection, run, charged=0, **_next_turn(run, 0), **_waiting(job, reserved))
+            return True
         row = {"id": run_id, "user_id": user_id, "name": job["name"], "ranks": job["compute"]["ranks"]}
         connection.execute(runs.insert().values(**row, **_waiting(job, reserved)))
         return True
@@ -80,8 +100,21 @@ def requeue(engine: sa.Engine, run: sa.Row, job: Json, old_entries: int) -> None
     with _locked(engine, run.user_id) as connection:
         if _current(connection, run).turn == run.turn:
             reserved = _reserve(connection, run.user_id, job, paid=run.charged)
-            turn = {"turn": run.turn + 1, "old_entries": old_entries, "cancelled": False, "message": ""}
-            _update(connection, run, **turn, **_waiting(job, reserved))
+            _update(connection, run, **_next_turn(run, old_entries), **_waiting(job, reserved))
+
+
+def change_budget(engine: sa.Engine, run: sa.Row, job: Json) -> None:
+    """Reserve for a waiting run's new `budget.time`. It keeps its place."""
+    with _locked(engine, run.user_id) as connection:
+        if (now := _current(connection, run)).state != "queued" or now.turn != run.turn:
+            raise RefusedError(
+                409, f"{run.id} has started, so its time is fixed. Cancel it, then requeue it with --time."
+            )
+        owner = users.c.id == run.user_id
+        connection.execute(users.update().where(owner).values(reserved=users.c.reserved - now.reserved))
+        needed = check_balance(connection.execute(sa.select(users).where(owner)).one(), job, now.charged)
+        connection.execute(users.update().where(owner).values(reserved=users.c.reserved + needed))
+        _update(connection, run, job=json.dumps(job), reserved=needed)
 
 
 def start(engine: sa.Engine, run: sa.Row, slots: list[int]) -> bool:
@@ -131,6 +164,10 @@ def _reserve(connection: sa.Connection, user_id: int, job: Json, paid: int) -> i
         raise RefusedError(402, f"You have {MOST_UNFINISHED} unfinished runs, which is the limit. {fix}")
     connection.execute(users.update().where(users.c.id == user_id).values(reserved=users.c.reserved + needed))
     return needed
+
+
+def _next_turn(run: sa.Row, old_entries: int) -> Json:
+    return {"turn": run.turn + 1, "old_entries": old_entries, "cancelled": False, "message": ""}
 
 
 def _waiting(job: Json, reserved: int) -> Json:

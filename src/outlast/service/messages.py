@@ -27,8 +27,8 @@ class Requeue(Body):
     """A new total for the run's `budget.time`."""
 
 
-class Account(Body):
-    name: str
+class Balance(Body):
+    name: str = Field(examples=["ada"])
     trusted: bool
     """Whether this user's jobs may run code and give any setting."""
     admin: bool
@@ -39,6 +39,9 @@ class Account(Body):
     reserved_seconds: float
     charged_seconds: float
     balance_seconds: float
+
+
+class Account(Balance):
     slots: int
     """The ranks that the server runs at once."""
     allowed: list[str]
@@ -47,15 +50,33 @@ class Account(Body):
     """The most that one job may upload."""
 
 
-class Entry(Body):
+class Holder(Body):
     run: str
-    """The run's id."""
     name: str
     user: str
-    state: Literal["queued", "running", "completed", "stopped", "out_of_budget", "failed"]
+    slots: list[int]
+    """Counted from 0."""
+
+
+class Team(Body):
+    slots: int
+    holders: list[Holder]
+    accounts: list[Balance]
+
+
+class Entry(Body):
+    run: str = Field(examples=["r-3f9c0a1b2c4d5e6f"])
+    """The run's id."""
+    name: str = Field(examples=["first"])
+    user: str = Field(examples=["ada"])
+    state: Literal["queued", "running", "completed", "stopped", "out_of_budget", "failed", "removed"]
     message: str
     """Why it ended, if it did not complete."""
-    ranks: int
+    position: int | None
+    """Among everybody's waiting runs; 1 is next."""
+    waiting: str
+    """What an unfinished run waits for, if anything."""
+    ranks: int = Field(examples=[1])
     submitted: float
     """Unix time."""
     cancelled: bool
@@ -68,9 +89,36 @@ class Submitted(Entry):
     """False if an identical job had made this run already."""
 
 
-class Queued(Entry):
-    position: int | None
-    """Among everybody's waiting runs; 1 is next."""
+class Status(Entry):
+    """With the other fields of `outlast status --json`."""
+
+    model_config = ConfigDict(extra="allow")
+    step: int
+    """How far it is. Of a run that ended early, the step from which it would go on."""
+    steps: int | None
+    """Where it ends, once that is known."""
+    used_seconds: float
+    latest: dict[str, Any] = Field(examples=[{"loss": 1.9}])
+    """The last step's metrics."""
+    evals: list[dict[str, Any]] = Field(
+        examples=[[{"name": "val", "step": 200, "state": "completed", "metrics": {"loss": 1.93}}]]
+    )
+    exports: list[dict[str, Any]] = Field(
+        examples=[[{"name": "model", "format": "hf", "step": 200, "metrics": {"val/loss": 1.93}}]]
+    )
+
+
+class Freed(Body):
+    bytes: int
+    """What went, or with `dry_run` what would."""
+    what: str = Field(examples=["2 checkpoints"])
+    kept: list[str]
+    """What stays that might be expected to go, and why."""
+
+
+class Link(Body):
+    path: str = Field(examples=["downloads/TICKET"])
+    """Relative to the server's address."""
 
 
 class Logs(Body):

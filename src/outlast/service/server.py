@@ -28,7 +28,7 @@ from outlast.service.protocol import RefusedError
 from outlast.service.rules import Rules
 
 log = logging.getLogger("outlast")
-_ABOUT = "Queue training jobs on shared machines. Every route under /api needs the header Authorization: Bearer KEY."
+_ABOUT = "Queue training jobs on shared machines. Every route under /api needs the header `Authorization: Bearer KEY`."
 
 
 def serve(rules: Rules, database: str | None, host: str, port: int) -> None:

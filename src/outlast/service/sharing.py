@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from outlast.text import counted
+
 
 def in_turn(unfinished: Sequence[Any]) -> Iterator[Any]:
     """The waiting runs among `unfinished` (oldest first), in the order in which they would start.
@@ -39,3 +41,20 @@ def to_start(unfinished: Sequence[Any], slots: int) -> Iterator[tuple[Any, list[
             return
         yield run, free[: run.ranks]
         free = free[run.ranks :]
+
+
+def waits(unfinished: Sequence[Any], slots: int) -> dict[str, tuple[int, str]]:
+    """For each waiting run, its place in the queue and why it has not started."""
+    free = max(slots - sum(len(run.slots) for run in unfinished), 0)
+    room = f"{free} of {counted(slots, 'slot')} {'is' if free == 1 else 'are'} free"
+    found: dict[str, tuple[int, str]] = {}
+    for place, run in enumerate(in_turn([run for run in unfinished if run.ranks <= slots or run.slots]), 1):
+        ahead = f"{counted(place - 1, 'run')} {'is' if place == 2 else 'are'} ahead of it"
+        found[run.id] = (
+            place,
+            f"{ahead if place > 1 else 'It is next, and needs ' + counted(run.ranks, 'slot')}; {room}.",
+        )
+    aside = (run for run in unfinished if run.state == "queued" and run.id not in found)
+    for place, run in enumerate(aside, len(found) + 1):
+        found[run.id] = place, f"It needs {run.ranks} slots, and the server now has only {slots}."
+    return found

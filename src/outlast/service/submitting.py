@@ -1,12 +1,13 @@
 """From a request to a place in the queue. The cheap refusals come first, and all of them before any upload."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import sqlalchemy as sa
 
 from outlast.errors import InputError
 from outlast.runs import Journal, Json, open_to_read
-from outlast.service import accounts, admission, inspection, ledger, uploads
+from outlast.service import accounts, admission, inspection, ledger, removing, uploads
 from outlast.service.protocol import LIVE, RefusedError
 from outlast.service.rules import Rules
 
@@ -20,7 +21,7 @@ def submit(rules: Rules, engine: sa.Engine, user: sa.Row, tree: Json, files: Map
     admission.check_paths(job, stored, files, rules, user.trusted, lambda run: bool(ledger.find(engine, run, user)))
     run_id = admission.run_id_of(user.id, stored, files)
     # `user` was read before this, so an identical request that has since reserved is found here or not counted there.
-    if ledger.find(engine, run_id):
+    if (known := ledger.find(engine, run_id)) and not removing.is_removed(rules, known):
         return run_id, False
     ledger.check_balance(user, stored)
     if (ranks := stored["compute"]["ranks"]) > rules.slots:
@@ -28,22 +29,36 @@ def submit(rules: Rules, engine: sa.Engine, user: sa.Row, tree: Json, files: Map
     found = uploads.stored(rules.uploads(user.id), files, rules.upload_bytes)
     if not user.trusted:
         inspection.inspect_uploads(stored, found, rules)
-    return run_id, ledger.submit(engine, user.id, run_id, stored, lambda: uploads.install(found, rules.inputs(run_id)))
+
+    def install() -> None:
+        if known:
+            removing.delete_folders(rules, run_id)
+        uploads.install(found, rules.inputs(run_id))
+
+    with removing.lock if known else nullcontext():
+        return run_id, ledger.submit(engine, user.id, run_id, stored, install, known)
 
 
 def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> None:
-    """Continue a run that ended early. `time` replaces its `budget.time`."""
-    stored = ledger.job_of(engine, run.id)
-    # Read after the job, which the same request, sent twice, may have changed already.
-    if run.state in LIVE or (ledger.find(engine, run.id) or run).turn != run.turn:
-        return
-    if run.state == "completed":
-        raise RefusedError(409, f"{run.id} is completed, so there is nothing to continue.")
-    limit = time or stored["budget"]["time"]
-    before, after = accounts.milliseconds(stored["budget"]["time"]), accounts.milliseconds(limit)
-    if not after or after * run.ranks < run.charged or (run.state == "out_of_budget" and after <= before):
-        raise RefusedError(409, f"{run.id} has used up {limit}. Give a larger total with --time.")
-    if time:
-        stored["budget"]["time"] = f"{after / 1000:.3f}s"
-    journal = Journal.open(open_to_read(rules.run_folder(run.id)))
-    ledger.requeue(engine, run, stored, journal.state.entries)
+    """Continue a run that ended early. `time` replaces its `budget.time`, also while it waits."""
+    with removing.lock:
+        # Read again: the same request, sent twice, may have queued it already.
+        run, stored = ledger.find(engine, run.id) or run, ledger.job_of(engine, run.id)
+        limit = time or stored["budget"]["time"]
+        before, after = accounts.milliseconds(stored["budget"]["time"]), accounts.milliseconds(limit)
+        if run.state in LIVE and after == before:
+            return
+        if removing.is_removed(rules, run):
+            raise RefusedError(409, f"{run.id} has been removed. To begin it again, submit its job.")
+        if run.state == "completed":
+            raise RefusedError(409, f"{run.id} is completed, so there is nothing to continue.")
+        if not after or after * run.ranks < run.charged or (run.state == "out_of_budget" and after <= before):
+            raise RefusedError(409, f"{run.id} has used up {limit}. Give a larger total with --time.")
+        if time:
+            stored["budget"]["time"] = f"{after / 1000:.3f}s"
+        if run.state in LIVE:
+            return ledger.change_budget(engine, run, stored)
+        state = Journal.open(open_to_read(rules.run_folder(run.id))).state
+        if state.freed:
+            raise RefusedError(409, f"outlast gc has freed the checkpoints of {run.id}, so it cannot go on.")
+        ledger.requeue(engine, run, stored, state.entries)

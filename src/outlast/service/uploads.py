@@ -7,7 +7,8 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Container, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -51,6 +52,20 @@ def _drop_unused(folder: Path, limit: int) -> None:
         limit -= size
         if limit < 0:
             (folder / name).unlink(missing_ok=True)
+
+
+def only_of(inputs: Path) -> dict[int, int]:
+    """The size of each of a run's uploads that no other run uses, by its inode."""
+    stats = [file.stat() for file in inputs.rglob("*") if file.is_file()]
+    links = Counter(stat.st_ino for stat in stats)
+    return {stat.st_ino: stat.st_size for stat in stats if stat.st_nlink <= links[stat.st_ino] + 1}
+
+
+def drop(folder: Path, inodes: Container[int]) -> None:
+    for file in folder.glob("*"):
+        with suppress(FileNotFoundError):
+            if (stat := file.stat()).st_ino in inodes and stat.st_nlink == 1:
+                file.unlink()
 
 
 def check_names(files: Mapping[str, str]) -> None:

@@ -87,6 +87,11 @@ def next_claim(request: Request, journal: Journal) -> tuple[Claimed, list[str]] 
     if _is_already_done(journal.state, claim) and not any(stale_links(request.store, journal.state)):
         catch_up_trackers(request.job.trackers, request.store, journal.state.entries)
         return None
+    if journal.state.freed:
+        raise InputError(
+            f"{request.store.url} cannot go on, because outlast gc or rm has freed its checkpoints. Put the job's "
+            "settings back; or give a new name, with model.pretrained=RUN to start from this run's export."
+        )
     return claim, warnings
 
 
@@ -127,9 +132,7 @@ def _check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
         changed = differences(identity(Job.model_validate(state.job), state.content), identity(job, prepared.content))
         _refuse(request.job, changed, f"{store.url} began with other settings or data", _HOW_TO_CHANGE)
     elif earlier:
-        changed = differences(identity(Job.model_validate(earlier), {}), identity(job, {}))
-        fixed = {k: v for k, v in changed.items() if k.startswith(("model", "train.optimizer")) and "dropout" not in k}
-        _refuse(request.job, fixed, "A branch keeps its parent's model and optimizer", "Put those back.")
+        check_branch(request.job, job, earlier)
     # What a rank has since found out, such as the steps that fit a time, stands.
     facts = {name: value for name, value in prepared.facts.items() if name not in state.facts}
     run_id = state.run_id or uuid.uuid4().hex[:16]
@@ -138,6 +141,13 @@ def _check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
 
 
 _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again, with --from RUN to keep its progress."
+
+
+def check_branch(given: Job, resolved: Job, parent: Json) -> None:
+    """`parent` is the settings of the run that it branches from."""
+    changed = differences(identity(Job.model_validate(parent), {}), identity(resolved, {}))
+    fixed = {k: v for k, v in changed.items() if k.startswith(("model", "train.optimizer")) and "dropout" not in k}
+    _refuse(given, fixed, "A branch keeps its parent's model and optimizer", "Put those back.")
 
 
 def _is_already_done(state: RunState, claim: Claimed) -> bool:
@@ -156,12 +166,21 @@ def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:
 def _parent(request: Request, state: RunState) -> Json | None:
     if not request.parent:
         return None
-    name, at, step = request.parent.rpartition("@")
-    name, wanted = (name, int(step)) if at and step.isdigit() else (request.parent, None)
     if state.claim:
-        if state.parent and wanted in (None, state.parent["step"]):
+        if state.parent and _name_and_step(request.parent)[1] in (None, state.parent["step"]):
             return None
         raise InputError(f"{request.store.url} already holds a run. --from starts a new one: add name=<another name>.")
+    return branch_point(request.parent)
+
+
+def _name_and_step(text: str) -> tuple[str, int | None]:
+    name, at, step = text.rpartition("@")
+    return (name, int(step)) if at and step.isdigit() else (text, None)
+
+
+def branch_point(text: str) -> Json:
+    """What `--from` names."""
+    name, wanted = _name_and_step(text)
     run = open_run(name)
     theirs = journal_of(run).state
     unlisted = wanted is not None and not theirs.checkpoint(wanted) and salvaged(journal_of(run).store, theirs, wanted)

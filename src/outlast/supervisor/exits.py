@@ -14,7 +14,7 @@ _PRECEDENCE = (Cause.UNSEEN, Cause.OVER_BUDGET, _OWN, Cause.KILLED, Cause.LOST, 
 SETTLE_SECONDS = 1.5
 
 LEFT_EARLY = Ending(Cause.ERROR, "exited with status 0 before its work was done")
-ABANDONED = Ending(Cause.LOST, "its supervisor went away")
+ABANDONED = Ending(Cause.LOST, messages.ABANDONED)
 # NCCL's watchdog aborts every rank that outlives a peer.
 _ABORTED = Ending(Cause.ERROR, f"died of signal {signal.SIGABRT} ({signal.strsignal(signal.SIGABRT)})")
 _BY_STATUS = {

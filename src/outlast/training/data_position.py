@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from outlast.context import Context
+from outlast.context import Checkpoint, Context
 from outlast.data.branching import Mix
 from outlast.data.loading import TrainingData
 from outlast.data.rules import RULES
@@ -51,17 +51,27 @@ def starting_point(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[
     """The counts before this attempt's first step, the run's course, and warnings."""
     if not (checkpoint := ctx.checkpoint):
         return Counts(position=_skipped(job)), DataPosition.of(job, data), []
-    counts = checkpoint.load(keys=["progress"])["progress"]
-    course = DataPosition.load(counts.pop("course")) if "course" in counts else None
-    progress, warnings = Counts(**counts), list[str]()
-    if not course:
-        course, warnings = _of_old_checkpoint(ctx, job, data)
+    progress, course = saved_position(checkpoint)
+    course, warnings = (course, []) if course else _of_old_checkpoint(ctx, job, data)
     if not checkpoint.branched:
         return progress, course or DataPosition.of(job, data), warnings
-    if course:
-        parent, course = course, course.branch(job, data, progress)
-        warnings += course.mix.warnings(parent.mix) if course is not parent else []
-    return replace(progress, position=progress.position + _skipped(job)), course or DataPosition.of(job, data), warnings
+    progress, course, more = branched(progress, course, job, data)
+    return progress, course, warnings + more
+
+
+def saved_position(checkpoint: Checkpoint) -> tuple[Counts, DataPosition | None]:
+    counts = checkpoint.load(keys=["progress"])["progress"]
+    course = DataPosition.load(counts.pop("course")) if "course" in counts else None
+    return Counts(**counts), course
+
+
+def branched(
+    progress: Counts, parent: DataPosition | None, job: TrainingJob, data: TrainingData
+) -> tuple[Counts, DataPosition, list[str]]:
+    """`starting_point` for a branch, from its parent's `saved_position`."""
+    course = parent.branch(job, data, progress) if parent else DataPosition.of(job, data)
+    warnings = course.mix.warnings(parent.mix) if parent and course is not parent else []
+    return replace(progress, position=progress.position + _skipped(job)), course, warnings
 
 
 def _of_old_checkpoint(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[DataPosition | None, list[str]]:

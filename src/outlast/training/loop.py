@@ -9,7 +9,7 @@ from outlast.data.batches import Batch
 from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob
 from outlast.models.tokenizer import load_tokenizer
-from outlast.runs.messages import LOAD_MODEL
+from outlast.runs.messages import LOAD_MODEL, WAIT_FOR_DATA
 from outlast.training.data_position import starting_point
 from outlast.training.optimizer import Optimizer
 from outlast.training.schedule import Counts
@@ -54,7 +54,8 @@ def _train(ctx: Context, job: TrainingJob) -> None:
     ctx.start(schedule.steps)
     for step in range(progress.step + 1, schedule.steps + 1):
         start, stop = schedule.next_positions(progress)
-        batch = Batch.of(data.train, data.indices(start, stop))
+        with ctx.phase(WAIT_FOR_DATA):
+            batch = Batch.of(data.train, data.indices(start, stop))
         lr = schedule.lr(step)
         metrics = learner.step(step, batch, optimizer, lr)
         progress = Counts(step, stop, progress.examples + stop - start, progress.tokens + batch.tokens)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from outlast.data.loading import TrainingData
+from outlast.errors import InputError
 from outlast.job.durations import Duration
 from outlast.job.resolved import Recipe
 
@@ -40,6 +41,14 @@ class Schedule:
     def next_positions(self, progress: Counts) -> tuple[int, int]:
         """Where in the data's order the next step starts and stops. Only the last step can be short."""
         return progress.position, progress.position + min(self.train.batch_size, self.examples - progress.examples)
+
+    def check_branch(self, step: int) -> None:
+        if self.steps <= step:
+            raise InputError(
+                f"train.duration ({self.train.duration}) counts from the start of the parent run, and is over by step "
+                f"{step}, where this run branches. Set a longer train.duration, or branch at an earlier step.",
+                "train.duration",
+            )
 
     def lr(self, step: int) -> float:
         """The rate of a step, counted from 1."""

@@ -100,12 +100,8 @@ def settle_schedule(
             step_seconds = ctx.broadcast(_time_a_step(ctx, train, learner, data))
         ctx.record(step_seconds=step_seconds)
     schedule = make_schedule(train, data, progress, step_seconds, start)
-    if ctx.checkpoint and ctx.checkpoint.branched and schedule.steps <= progress.step:
-        raise InputError(
-            f"train.duration ({train.duration}) counts from the start of the parent run, and is over by step "
-            f"{progress.step}, where this run branches. Set a longer train.duration, or branch at an earlier step.",
-            "train.duration",
-        )
+    if ctx.checkpoint and ctx.checkpoint.branched:
+        schedule.check_branch(progress.step)
     return schedule
 
 

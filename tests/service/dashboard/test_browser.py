@@ -9,27 +9,14 @@ from fastapi import FastAPI, Header, HTTPException
 from playwright.sync_api import expect
 from support.gated import gated_job, release
 from support.models import tiny_model
+from support.pages import chart, tab, tip_at
 from support.runs import status_when, wait_for
 
+from outlast.service.dashboard.catalog import Catalog
 from outlast.service.dashboard.local import local_app
 from outlast.service.dashboard.routes import dashboard_router
 
 HTML = '<img src=x onerror=alert(1)> & "q" #?'
-
-
-def chart(page, metric):
-    return page.locator(f'[data-metric="{metric}"]')
-
-
-def tab(page, name):
-    page.get_by_role("tab", name=name).click()
-    return page.get_by_role("tabpanel")
-
-
-def tip_at(page, metric, share):
-    plot = chart(page, metric).locator(".u-over")
-    plot.hover(position={"x": share * plot.bounding_box()["width"], "y": 50})
-    return chart(page, metric).locator(".tip")
 
 
 def test_the_command_shows_a_live_run_through_a_fault_to_its_end(tmp_path, page, start_command, start_job):
@@ -137,7 +124,7 @@ def test_behind_keys_the_page_asks_for_one_and_shows_answers_and_exports(tmp_pat
     def visible(authorization: Annotated[str, Header()] = ""):
         if authorization != "Bearer right":
             raise HTTPException(401)
-        return {"17": run.path, "18": str(tmp_path / "not-yet")}
+        return Catalog({"17": run.path, "18": str(tmp_path / "not-yet")})
 
     app = FastAPI()
     app.include_router(dashboard_router(visible))

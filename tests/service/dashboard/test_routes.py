@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from support.gated import gated_job
 from support.runs import outlast
 
+from outlast.service.dashboard.catalog import Catalog
 from outlast.service.dashboard.local import local_app
 from outlast.service.dashboard.routes import dashboard_router
 
@@ -16,7 +17,7 @@ OF_A_RUN = ("status", "curves", "events", "logs", "answers", "metrics.csv")
 
 def client_of(visible):
     app = FastAPI()
-    app.include_router(dashboard_router(visible))
+    app.include_router(dashboard_router(lambda: Catalog(visible())))
     return TestClient(app)
 
 

@@ -16,9 +16,9 @@ from outlast.job.eval_settings import EvalCompute
 from outlast.launchers.nodes import spread
 from outlast.launchers.slurm import replies
 from outlast.launchers.slurm.replies import SlurmJob
-from outlast.runs import Store
+from outlast.runs import Store, layout
 
-FOLDER = "slurm"
+FOLDER = layout.SLURM
 # The command comes as the script's arguments, so no shell ever reads a name or a path.
 _SCRIPT = '#!/bin/sh\nexec "$@"\n'
 _FOR_CLIENTS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")

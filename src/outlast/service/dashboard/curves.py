@@ -72,8 +72,14 @@ def thin(series: Series, start: float, end: float, buckets: int, harmonic: bool 
     """The points from `start` to `end`, and one beyond each so that lines reach the edges.
 
     Of a long series, each bucket gives its lowest and its highest point at their own steps, and its mean. The mean
-    of a speed is `harmonic`, since slow steps take more of the time.
+    of a speed is `harmonic`, since slow steps take more of the time. `not_finite` has the steps whose value was NaN or
+    infinite, at most one of each bucket.
     """
+    if (is_nan := np.isnan(series[1])).any():
+        bad = series[0][is_nan & (start <= series[0]) & (series[0] <= end)]
+        width = (min(end, series[0][-1]) - max(start, series[0][0]) + 1) / buckets
+        marks = bad[np.unique(bad // width, return_index=True)[1]].astype(int).tolist()
+        return thin(_finite(series), start, end, buckets, harmonic) | {"not_finite": marks}
     first, last = np.searchsorted(series[0], start), np.searchsorted(series[0], end, side="right")
     steps, values = (part[max(first - 1, 0) : last + 1] for part in series)
     if len(steps) <= 2 * buckets:
@@ -87,6 +93,10 @@ def thin(series: Series, start: float, end: float, buckets: int, harmonic: bool 
         means = 1 / means if harmonic else means
     picked = {"steps": steps[picks].astype(int), "values": values[picks], "means": means[picks // width]}
     return {name: numbers.tolist() for name, numbers in picked.items()}
+
+
+def _finite(series: Series) -> Series:
+    return series[0][kept := ~np.isnan(series[1])], series[1][kept]
 
 
 def _arrays(data: bytes) -> Columns:
@@ -116,7 +126,7 @@ def _of_attempt(attempt: Attempt, segments: Sequence[Columns], name: str) -> Ser
 
 def _speed(attempt: Attempt, segments: Sequence[Columns], in_tokens: bool) -> Series:
     timed, times = _of_attempt(attempt, segments, "time")
-    steps, counts = _of_attempt(attempt, segments, "tokens") if in_tokens else (timed, timed)
+    steps, counts = _finite(_of_attempt(attempt, segments, "tokens")) if in_tokens else (timed, timed)
     if len(steps) != len(timed) and len(timed):
         times = np.interp(steps, timed, times)
     seconds = np.diff(times)

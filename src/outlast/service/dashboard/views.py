@@ -3,10 +3,11 @@
 import threading
 from collections import OrderedDict, deque
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from typing import TextIO
 
-from outlast.runs import Json, RunState, Store, layout, open_to_read
+from outlast.runs import Json, RunState, Store, open_to_read
+from outlast.runs.listing import identity_of
 from outlast.runs.reader import Run, events_after, journal_of, logs_after
 from outlast.runs.spreadsheets import write_csv
 from outlast.runs.status import scores_by_step, with_scores
@@ -29,6 +30,7 @@ class RunView:
         self._events: list[Json] = []
         self._log_cursor: dict[str, int] = {}
         self._log: deque[Json] = deque(maxlen=KEPT_LOG_LINES)
+        self._lines = count()
 
     def status(self) -> Json:
         with self._lock:
@@ -47,18 +49,19 @@ class RunView:
                 self._events.append(event | {key: fields[key] for key in ("step", "outcome") if key in fields})
             return self._events[after:]
 
-    def logs(self, contains: str) -> Json:
+    def logs(self) -> list[Json]:
+        """Each has a number of its own, by which the page knows a line again."""
         with self._lock:
-            self._log.extend(logs_after(self._run, self._log_cursor))
-            wanted = contains.lower()
-            found = [line for line in self._log if not wanted or wanted in f"{line['source']} {line['text']}".lower()]
-        return {"lines": sorted(found[-SHOWN_LOG_LINES:], key=lambda line: line["time"]), "total": len(found)}
+            self._log.extend(line | {"number": next(self._lines)} for line in logs_after(self._run, self._log_cursor))
+            return list(self._log)
 
     def answers(self, eval: str, step: int, offset: int, wrong: bool) -> Json:
         with self._lock:
             rows = self._run.predictions(eval, step)
-        rows = [row for row in rows if not row.get("correct", True)] if wrong else rows
-        return {"rows": rows[offset : offset + SHOWN_ANSWERS], "total": len(rows), "page": SHOWN_ANSWERS}
+        judged = any(row.get("correct") is not None for row in rows)
+        rows = [row for row in rows if row.get("correct") in (False, 0)] if wrong else rows
+        page = {"rows": rows[offset : offset + SHOWN_ANSWERS], "total": len(rows), "page": SHOWN_ANSWERS}
+        return page | {"judged": judged}
 
     def write_metrics(self, file: TextIO) -> None:
         """One row a step, with evals at their own steps."""
@@ -70,6 +73,12 @@ class RunView:
         write_csv(list(names), ([row.get(name) for name in names] for row in rows), file)
 
 
+def matching(lines: list[Json], contains: str) -> Json:
+    wanted = contains.lower()
+    found = [line for line in lines if not wanted or wanted in f"{line['source']} {line['text']}".lower()]
+    return {"lines": sorted(found[-SHOWN_LOG_LINES:], key=lambda line: line["time"]), "total": len(found)}
+
+
 class Views:
     """The views that were used last."""
 
@@ -77,9 +86,12 @@ class Views:
         self._views: OrderedDict[str, RunView] = OrderedDict()
         self._lock = threading.Lock()
 
-    def of(self, location: str) -> RunView:
+    def of(self, location: str) -> RunView | None:
         store = open_to_read(location)
-        identity, view = identity_of(store), self._views.get(location)
+        try:
+            identity, view = identity_of(store), self._views.get(location)
+        except FileNotFoundError:
+            return None
         if not view or view.identity != identity:
             view = RunView(store, identity)
         with self._lock:
@@ -91,8 +103,3 @@ class Views:
 
     def _others_bytes(self, view: RunView) -> int:
         return sum(other.curves.size for other in self._views.values() if other is not view)
-
-
-def identity_of(store: Store) -> bytes:
-    """Tells a run from one that was deleted and started again in its folder. With no run, FileNotFoundError."""
-    return store.read(layout.entry(1), 0, 64)  # the entry's checksum

@@ -1,6 +1,8 @@
 // One chart. A line is `{label, color, steps, values}`, with `means` if it was thinned, and `errors` if it is an eval's.
+// `not_finite` has the steps at which it was NaN or infinite.
 
-import { h, swatch } from "./dom.js";
+import { address, remember } from "./address.js";
+import { fill, h, swatch } from "./dom.js";
 import { number, score, ticks } from "./text.js";
 
 const HEIGHT = 196;
@@ -13,13 +15,23 @@ export class Chart {
     this.onZoom = onZoom;
     this.latest = h("span.latest");
     this.legend = h("span.legend");
-    const log = h("button.toggle", { ariaPressed: "false", title: "Logarithmic scale" }, "log");
+    this.log = address().getAll("log").includes(name);
+    const log = h("button.toggle", { ariaPressed: String(this.log), title: "Logarithmic scale" }, "log");
     log.onclick = () => {
       this.log = !this.log;
       log.ariaPressed = String(this.log);
+      remember({
+        log: [
+          ...address()
+            .getAll("log")
+            .filter((other) => other !== name),
+          this.log && name,
+        ],
+      });
       this.show(this.content);
     };
     this.holder = h("div.plot", { role: "img", ariaLabel: `${name} by step` });
+    this.marks = h("div");
     this.tip = h("div.tip", { hidden: true });
     const caption = h("figcaption", h("h3", { title: name }, name), this.latest, this.legend, log);
     this.element = h("figure.card.chart", caption, this.holder, this.tip);
@@ -49,7 +61,18 @@ export class Chart {
     else {
       this.plot?.destroy();
       [this.shape, this.plot] = [shape, new uPlot(this.options(drawn), data, this.holder)];
+      this.plot.over.append(this.marks);
     }
+    const [from, to] = content.range;
+    const marks = lines.flatMap(({ label, not_finite = [] }) =>
+      not_finite.filter((step) => from <= step && step <= to).map((step) => [label, step]),
+    );
+    fill(this.marks, [marks, from, to], () =>
+      marks.map(([label, step]) => {
+        const title = `${label} is NaN or infinite at step ${number(step)}`;
+        return h("span.nan", { title, style: { left: `${(100 * (step - from)) / (to - from)}%` } }, "✕");
+      }),
+    );
     this.latest.textContent = latest;
     this.legend.replaceChildren(...(legend ? lines.map((line) => h("span", swatch(line.color), line.label)) : []));
   }
@@ -83,7 +106,7 @@ export class Chart {
       legend: { show: false },
       scales: {
         x: { time: false, range: () => this.content.range },
-        y: this.log ? { distr: 3, range: snug } : { range: padded },
+        y: { distr: this.log ? 3 : 1, range: (_, ...ends) => (this.log ? snug : padded)(...this.withErrors(...ends)) },
       },
       axes: [
         { ...axis, size: 24, incrs: wholeSteps, space: 64, grid: { show: false } },
@@ -105,6 +128,18 @@ export class Chart {
     };
   }
 
+  /** The lowest and highest value, with the error bars that are in view. */
+  withErrors(low, high) {
+    const { lines, range } = this.content;
+    const ends = lines.flatMap(({ errors = [], values, steps }) =>
+      errors.flatMap((error, at) =>
+        error && range[0] <= steps[at] && steps[at] <= range[1] ? [values[at] - error, values[at] + error] : [],
+      ),
+    );
+    const shown = ends.filter((end) => !this.log || end > 0);
+    return [Math.min(low, ...shown), Math.max(high, ...shown)];
+  }
+
   zoom(plot) {
     const { left, width } = plot.select;
     if (width < 4) return;
@@ -117,7 +152,9 @@ export class Chart {
     this.tip.hidden = !(plot.cursor.left >= 0 && plot.over.matches(":hover"));
     if (this.tip.hidden) return;
     const step = plot.posToVal(plot.cursor.left, "x");
-    const points = this.content.lines.map((line) => ({ line, at: nearest(line.steps, step) }));
+    const points = this.content.lines
+      .filter((line) => line.steps.length)
+      .map((line) => ({ line, at: nearest(line.steps, step) }));
     if (points.length > MOST_IN_TIP) points.sort((a, b) => b.line.values[b.at] - a.line.values[a.at]);
     const rows = points
       .slice(0, MOST_IN_TIP)
@@ -144,7 +181,8 @@ export class Chart {
     };
     ctx.save();
     ctx.beginPath();
-    ctx.rect(bbox.left, bbox.top, bbox.width, bbox.height);
+    const margin = 3 * devicePixelRatio; // for the bars of the first and the last step
+    ctx.rect(bbox.left - margin, bbox.top, bbox.width + 2 * margin, bbox.height);
     ctx.clip();
     ctx.lineWidth = devicePixelRatio;
     for (const step of this.content.restarts) stroke(css("--quiet"), [3, 4], step, bbox.top, bbox.top + bbox.height);
@@ -158,9 +196,9 @@ export class Chart {
 }
 
 /** uPlot's own range, but for a line of zeros, which it would draw from 0 to 100. */
-const padded = (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]);
+const padded = (low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]);
 /** uPlot's own would reach to the next power of ten. */
-const snug = (_, low, high) => (low > 0 ? uPlot.rangeLog(low, high, 10, false) : [1, 10]);
+const snug = (low, high) => (low > 0 ? uPlot.rangeLog(low, high, 10, false) : [1, 10]);
 
 /** A centred mean, which does not lag. It narrows towards the start, where curves are steep. */
 function smoothed(values, width) {

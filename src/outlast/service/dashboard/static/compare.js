@@ -1,9 +1,10 @@
 // Several runs side by side.
 
+import { link } from "./address.js";
 import { get } from "./api.js";
 import { COLORS, curvesPanel } from "./curves.js";
-import { empty, fill, h, link, pill, swatch, table } from "./dom.js";
-import { flat, number, score, span, valueText } from "./text.js";
+import { empty, fill, h, pill, swatch, table } from "./dom.js";
+import { count, flat, number, score, span, valueText } from "./text.js";
 
 export function comparePage(all, poll) {
   const ids = all.slice(0, COLORS.length);
@@ -37,10 +38,10 @@ export function comparePage(all, poll) {
         const differing = differences(statuses);
         const rows = [
           row("State", (status) => pill(status.state)),
-          row("Step", (status) => number(status.step)),
+          row("Step", (status) => number(status.reached_step)),
           row("Training time", (status) => span(status.used_seconds)),
           ...scores(statuses),
-          group("Settings that differ"),
+          group("Data and settings that differ"),
           ...differing,
         ];
         return [table(["", ...runs.map(named)], rows), !differing.length && empty("None but the name.")];
@@ -71,13 +72,24 @@ function scores(statuses) {
   return sideBySide(statuses.map(of)).map((row) => row.map((cell) => cell ?? "–"));
 }
 
+/** One path can hold other rows for each run, so inputs are told apart by their hashes too. */
+function inputs({ content, facts }) {
+  const sizes = {
+    "data.train": facts.tokens && `${count(facts.examples, "example")}, ${count(facts.tokens, "token")}, `,
+  };
+  return Object.entries(content).map(([key, hash]) => [
+    `content of ${key}`,
+    `${sizes[key] || ""}hash ${hash.slice(0, 8)}`,
+  ]);
+}
+
 function differences(statuses) {
-  return sideBySide(statuses.map((status) => new Map(flat(status.settings))))
-    .filter(
-      ([key, ...values]) => key !== "name" && new Set(values.map((value) => JSON.stringify(value ?? null))).size > 1,
-    )
-    .map(([key, ...values]) => [
-      h("code.setting", key),
-      ...values.map((value) => h("td.wraps", value == null ? "–" : valueText(value))),
-    ]);
+  // On a server, each run has its uploads in a folder of its own.
+  const text = ({ run }, value) =>
+    run ? valueText(value).replace(new RegExp(`[^"]*/${run}/`, "g"), "") : valueText(value);
+  const values = (status) =>
+    flat(status.settings).map(([key, value]) => [key, value == null ? null : text(status, value)]);
+  return sideBySide(statuses.map((status) => new Map([...inputs(status), ...values(status)])))
+    .filter(([key, ...values]) => key !== "name" && new Set(values.map((value) => value ?? null)).size > 1)
+    .map(([key, ...values]) => [h("code.setting", key), ...values.map((value) => h("td.wraps", value ?? "–"))]);
 }

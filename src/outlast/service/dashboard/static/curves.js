@@ -1,5 +1,6 @@
 // The charts of one run or of several, zoomed together.
 
+import { address, remember, whole } from "./address.js";
 import { get } from "./api.js";
 import { Chart } from "./chart.js";
 import { empty, fill, h } from "./dom.js";
@@ -14,7 +15,9 @@ const BY_LAYER = "grad_norm by layer";
 export function curvesPanel(poll) {
   const [charts, fetched] = [new Map(), new Map()];
   let [runs, zoom] = [[], null];
-  const smoothing = h("input", { type: "range", min: 0, max: 0.05, step: 0.005, value: 0.015, oninput: draw });
+  const oninput = () => (remember({ smoothing: smoothing.value }), draw());
+  const value = address().get("smoothing") ?? 0.015;
+  const smoothing = h("input", { type: "range", min: 0, max: 0.05, step: 0.005, value, oninput });
   const reset = h("button", { hidden: true, onclick: () => onZoom(null) });
   const [grid, note] = [h("div.charts"), h("div")];
   const hint = h("span.quiet", "Drag on a chart to zoom");
@@ -22,9 +25,16 @@ export function curvesPanel(poll) {
   const dark = matchMedia("(prefers-color-scheme: dark)");
   dark.onchange = draw;
 
-  function onZoom(range) {
+  setZoom(whole("to") > whole("from") ? [whole("from") ?? 0, whole("to")] : null);
+
+  function setZoom(range) {
     [zoom, reset.hidden, hint.hidden] = [range, !range, Boolean(range)];
     reset.textContent = range ? `Steps ${number(range[0])} to ${number(range[1])} ✕` : "";
+  }
+
+  function onZoom(range) {
+    setZoom(range);
+    remember({ from: range && range[0], to: range && range[1] });
     draw();
     poll();
   }
@@ -49,8 +59,10 @@ export function curvesPanel(poll) {
     const metrics = linesByMetric(runs);
     const alone = runs.length === 1;
     const lines = [...metrics.values()].flat();
-    const start = Math.min(...lines.map((line) => line.steps[0]));
-    const range = zoom ?? [start > 1 ? start - 1 : 0, Math.max(1, ...lines.map((line) => line.steps.at(-1)))];
+    const ends = lines.flatMap(({ steps, not_finite = [] }) =>
+      [steps, not_finite].flatMap((each) => each.slice(0, 1).concat(each.slice(-1))),
+    );
+    const range = zoom ?? [Math.max(0, Math.min(...ends) - 1), Math.max(1, ...ends)];
     const restarts = alone ? runs[0].status.attempts.slice(1).map((attempt) => attempt.resumes) : [];
     for (const [name, chart] of charts) if (!metrics.has(name)) (charts.delete(name), chart.close());
     [...metrics].forEach(([name, lines], place) => {
@@ -58,7 +70,7 @@ export function curvesPanel(poll) {
       const chart = charts.get(name);
       if (grid.children[place] !== chart.element) grid.insertBefore(chart.element, grid.children[place] ?? null);
       const exact = ["lr", BY_LAYER, ...COUNTERS].includes(name);
-      const latest = alone && !zoom && ![BY_LAYER, ...SPEEDS].includes(name) ? number(lines[0].values.at(-1)) : "";
+      const latest = alone && !zoom && ![BY_LAYER, ...SPEEDS].includes(name) ? lastValue(lines[0]) : "";
       const legend = alone && name === "loss" && lines.length > 1;
       const harmonic = SPEEDS.includes(name);
       chart.show({ lines, range, restarts, latest, legend, harmonic, smoothing: exact ? 0 : smoothing.valueAsNumber });
@@ -78,10 +90,14 @@ export function curvesPanel(poll) {
   return { element: h("div", grid, note), tools, refresh, close };
 }
 
+const lastValue = ({ steps, values, not_finite }) =>
+  not_finite?.at(-1) > (steps.at(-1) ?? -1) ? "NaN" : number(values.at(-1));
+
 /** In the order of the page: the usual training metrics, evals, other metrics, and counters. */
 function linesByMetric(runs) {
   const metrics = new Map();
-  const add = (name, line) => line.steps.length && metrics.set(name, [...(metrics.get(name) ?? []), line]);
+  const add = (name, line) =>
+    (line.steps.length || line.not_finite?.length) && metrics.set(name, [...(metrics.get(name) ?? []), line]);
   const alone = runs.length === 1;
   runs.forEach(({ label, series, status }, index) => {
     const layers = Object.keys(series).filter((name) => name.startsWith("grad_norm/"));
@@ -108,12 +124,13 @@ function evalSeries({ evals, settings }) {
   for (const name of Object.keys(settings.evals))
     for (const result of evals.filter((each) => each.name === name))
       for (const [metric, value] of Object.entries(result.metrics)) {
+        const points = series.get(`${name}/${metric}`) ?? { steps: [], values: [], errors: [], not_finite: [] };
+        series.set(`${name}/${metric}`, points);
+        if (value === null) points.not_finite.push(result.step);
         if (typeof value !== "number") continue;
-        const points = series.get(`${name}/${metric}`) ?? { steps: [], values: [], errors: [] };
         points.steps.push(result.step);
         points.values.push(value);
         points.errors.push(result.spread[metric]?.stderr);
-        series.set(`${name}/${metric}`, points);
       }
   return series;
 }

@@ -5,14 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TextIO
 
 from outlast.errors import OutlastError
-from outlast.runs import Json, layout, open_to_read
+from outlast.runs import layout
 from outlast.runs.reader import Run, journal_of
+from outlast.runs.records import Json
 from outlast.runs.spreadsheets import write_csv
-from outlast.service.dashboard.views import identity_of
+from outlast.runs.store import Store, open_to_read
 
 MOST_ROWS = 10_000
 _COPIED = ("name", "state", "step", "steps", "used_seconds", "created", "updated")
-_COLUMNS = ("id", *_COPIED, "model", "attempts", "loss", "score_metric", "score", "tokens_per_second")
+_MORE = ("reached_step", "saved_step", "message")
+_COLUMNS = ("id", *_COPIED, "model", "attempts", "loss", "score_metric", "score", "tokens_per_second", *_MORE)
 
 
 class Listing:
@@ -46,6 +48,11 @@ class Listing:
         return row
 
 
+def identity_of(store: Store) -> bytes:
+    """Tells a run from one that was deleted and started again in its folder. With no run, FileNotFoundError."""
+    return store.read(layout.entry(1), 0, 64)  # the entry's checksum
+
+
 def write_rows(rows: Sequence[Json], file: TextIO) -> None:
     write_csv(_COLUMNS, ([row.get(name) for name in _COLUMNS] for row in rows), file)
 
@@ -54,10 +61,10 @@ def _row_of(status: Json) -> Json:
     model = status["settings"]["model"] or {}
     source = model.get("pretrained") or (model.get("architecture") or {}).get("model_type")
     metric, score = _score(status)
-    return {key: status[key] for key in _COPIED} | {
+    return {key: status[key] for key in (*_COPIED, *_MORE)} | {
         "model": (source or status["settings"]["entrypoint"] or "").rpartition("/")[2],
         "attempts": len(status["attempts"]),
-        "loss": status["latest"].get("loss"),
+        "loss": "NaN" if status["latest"].get("loss", 0) is None else status["latest"].get("loss"),
         "score_metric": metric,
         "score": score,
         "tokens_per_second": status["speed"]["tokens_per_second"],

@@ -1,0 +1,46 @@
+"""`outlast init`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outlast.cli.text import print_table
+from outlast.errors import InputError
+from outlast.text import plain
+
+app = typer.Typer()
+
+
+@app.command()
+def init(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Your rows or text: a file, a folder or a dataset.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A hub name or folder. By default one that fits this machine.")
+    ] = None,
+    to: Annotated[Path, typer.Option(metavar="JOB", help="The job file to write.")] = Path("job.yaml"),
+) -> None:
+    """Write a job file for your data, which runs as it is.
+
+    It finds the columns, picks a model and settings that fit this machine, and a score that suits the rows. It never
+    overwrites a file.
+
+    \b
+      outlast init tickets.csv
+      outlast init chats.jsonl --model Qwen/Qwen3-1.7B --to chats.yaml
+    """
+    if to.exists() or to.is_symlink():
+        raise InputError(f"{to} exists, and nothing is overwritten. Name a new file with --to.")
+    if not to.parent.is_dir():
+        raise InputError(f"{to.parent}: no such folder. Name another file with --to.")
+
+    from outlast.cli.starter_job import write_job
+
+    text, warnings = write_job(file, model, to)
+    print(plain(f"Wrote {to}:\n\n{text}"))
+    for warning in warnings:
+        print(plain(f"Warning: {warning}"))
+    job = shlex.quote(str(to))
+    print("Next:")
+    print_table([(f"outlast check {job}", "see the rows as the model will"), (f"outlast run {job}", "train")], "  ")

@@ -1,0 +1,199 @@
+"""The job that `outlast init` writes. It is checked as `outlast check` would check it, before it is written."""
+
+import json
+import math
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from outlast.cli.check_report import Report, build_report
+from outlast.data.guessing import Guess, guess
+from outlast.errors import InputError
+from outlast.job.paths import Kind, absolute
+from outlast.job.reading import read_job
+from outlast.job.resolved import ModelJob
+from outlast.models.chat_template import ChatTemplate
+from outlast.models.configs import load_config
+from outlast.models.hardware import available_memory, choose_precision, default_device, peak_flops
+from outlast.models.tokenizer import default_template, load_tokenizer
+from outlast.text import clock_text, counted, escaped
+
+# By the free memory of a GPU, in GB. Without one, speed and not memory is the limit.
+_MODELS = (
+    (20, "Qwen/Qwen3-4B-Instruct-2507"),
+    (10, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    (4, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    (0, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+)
+_MATCHES = {
+    "label": "accuracy and macro F1 over the labels",
+    "json": "whether each answer is JSON, and which of its fields are right",
+    "last_number": "whether the last number of each answer is right",
+    "exact": "whether each answer is exactly right",
+    "none": "free text has no right answer, so a few are only stored: see outlast dashboard",
+}
+_LONGEST_MINUTES = 30
+_USUAL_MFU = 0.5
+_MOST_BAD_SHARE = 0.1
+Settings = dict[str, tuple[Any, str]]
+"""By dotted key, each value with its comment."""
+
+
+def write_job(file: str, model: str | None, to: Path) -> tuple[str, list[str]]:
+    """The job file's text, and `check`'s warnings."""
+    device, found = default_device(), guess(absolute(file, "data", Path.cwd()))
+    on_gpu = device.type == "cuda"
+    usual = next(name for least, name in _MODELS if available_memory(device) * on_gpu >= least * 1e9)
+    why = "" if model else f"fits this machine's {'GPU' if on_gpu else 'CPU'}; any other hub name or folder works"
+    settings: Settings = {
+        "model.pretrained": (_seen_from(to, model or usual, "model"), why),
+        "model.lora": ({"rank": 8}, "trains small adapters; without this line, every weight"),
+        "data.train": (_seen_from(to, file, "data"), ""),
+    }
+    for key, value in (("columns", found.columns.renamed), ("format", found.columns.formats)):
+        settings |= {f"data.{key}": (value, "a guess: what the model is given, and what it learns")} if value else {}
+    if 0 < len(found.labels) <= 20 and found.conversations[0].messages[0]["role"] != "system":
+        settings["data.system"] = f"Answer with one of: {', '.join(found.labels)}.", "so that the first score is fair"
+    spec = ModelJob.of(_job(settings, to)).model_spec
+    tokenizer = load_tokenizer(spec)
+    context = getattr(load_config(spec, tokenizer).get_text_config(), "max_position_embeddings", None) or 1 << 20
+    template, files = to.with_suffix(".jinja"), {}
+    if _drops_tools(ChatTemplate(tokenizer), found):
+        if template.exists():
+            raise InputError(f"{template} exists, and this job needs a template there. Name another job with --to.")
+        files[template] = default_template(tokenizer)
+        settings["data.chat_template"] = template.name, "the model's own template leaves tool calls out"
+
+    with TemporaryDirectory() as scratch:
+        Path(scratch, "template.jinja").write_text(files.get(template, ""))
+        elsewhere = {"data.chat_template": (f"{scratch}/template.jinja", "")} if files else {}
+
+        def checked(more: Settings) -> Report:
+            return build_report(_job(settings | elsewhere | more, to), samples=0)
+
+        longest = min(context, 4096 if on_gpu else 2048)
+        first = checked({"data.on_bad_row": ("skip", ""), "data.seq_len": (longest, "")})
+        settings |= _for_rows(first, longest, on_gpu)
+        lengths = [len(tokenizer.encode(answer)) for answer in found.answers[:500]]
+        report = checked({})
+        while not report["machine"]["fits"] and (smaller := _smaller(settings, on_gpu)):
+            settings |= smaller
+            report = checked({})
+        settings |= _duration(report, peak_flops(device, choose_precision("auto", device)))
+        settings |= _scores(found, report, min(max(lengths, default=0) + 8, context // 2), on_gpu)
+        settings["exports.model"] = {"format": "hf"}, "scored again once written; for llama.cpp and Ollama, gguf"
+        warnings = checked({})["warnings"]
+    files[to] = f"# For {escaped(_about(report))}. outlast check shows them as the model will.\n{_yaml(settings)}"
+    try:
+        for path, text in files.items():
+            with path.open("x", encoding="utf-8") as written:
+                written.write(text)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Name another file with --to.") from None
+    return files[to], warnings
+
+
+def _seen_from(job_file: Path, path: str, kind: Kind) -> str:
+    full = absolute(path, kind, Path.cwd())
+    if not full.startswith("/"):
+        return full
+    relative = os.path.relpath(full, job_file.absolute().parent)
+    return full if relative.startswith(("../..", "~")) else relative
+
+
+def _job(settings: Settings, to: Path) -> Any:
+    tree: dict[str, Any] = {"workdir": str(to.absolute().parent)}
+    for key, (value, _) in settings.items():
+        section, name = key.split(".")
+        kind = {"model.pretrained": "model", "data.train": "data"}.get(key)
+        tree.setdefault(section, {})[name] = absolute(value, kind, to.absolute().parent) if kind else value  # type: ignore[arg-type]
+    return read_job(tree)
+
+
+def _drops_tools(template: ChatTemplate, found: Guess) -> bool:
+    for each in found.conversations:
+        if calls := [call for turn in each.messages for call in turn.get("tool_calls", ())]:
+            rendered = template.attempt([turn | {"content": "."} for turn in each.messages])
+            return calls[0]["function"]["name"] not in rendered
+    return False
+
+
+def _for_rows(report: Report, longest: int, on_gpu: bool) -> Settings:
+    data, chosen = report["data"], Settings()
+    [source], rows = data["sources"], data["sources"][0]["examples"]
+    if bad := source["bad_rows"]["count"]:
+        first = source["bad_rows"]["first"][0]
+        if bad > _MOST_BAD_SHARE * (bad + source["rows"]):
+            raise InputError(f"{first}. With {counted(bad, 'such row')}, too many to leave out, no job was written.")
+        chosen["data.on_bad_row"] = "skip", f"leaves out {counted(bad, 'row')}, as in {first.rpartition('/')[2]:.120}"
+    if data["kind"] == "text":
+        tokens = min(longest, 2048 if on_gpu else 512, 2 ** max(5, int(math.log2(max(source["tokens"] / 20, 1)))))
+        chosen["data.seq_len"], rows = (tokens, "tokens in each window of the text"), source["tokens"] // tokens
+    else:
+        tokens = min(longest, 2 ** math.ceil(math.log2(max(data["lengths"]["max"], 64))))
+        chosen["data.seq_len"] = tokens, f"tokens in a row; the longest has {data['lengths']['max']:,}"
+    # Scoring on a CPU takes a third as long as training on as many rows, and there are six of them.
+    share = float(f"{min(0.1, (500 if on_gpu else 100) / max(rows, 1)):.1g}")
+    return chosen | {"data.validation": (share, "this share is held out, for the scores")}
+
+
+def _smaller(settings: Settings, on_gpu: bool) -> Settings:
+    if on_gpu and "model.quantize" not in settings and find_spec("bitsandbytes"):
+        return {"model.quantize": ("nf4", "holds the frozen weights in 4 bits, so that they fit")}
+    tokens = settings["data.seq_len"][0]
+    return {"data.seq_len": (tokens // 2, "longer rows would not fit in memory")} if tokens > 256 else {}
+
+
+def _duration(report: Report, peak: float) -> Settings:
+    passes = report["job"]["train"]["duration"]
+    work = float(passes.removesuffix("epochs")) * report["tokens"] * report["flops_per_token"]
+    seconds = work / (_USUAL_MFU * peak * report["machine"]["ranks"])
+    if seconds <= 60 * _LONGEST_MINUTES:
+        return {"train.duration": (passes, f"about {math.ceil(seconds / 60)} min here; or 500steps, or 2h")}
+    return {"train.duration": (f"{_LONGEST_MINUTES}min", f"{passes} would take about {clock_text(seconds)} here")}
+
+
+def _scores(found: Guess, report: Report, answer_tokens: int, on_gpu: bool) -> Settings:
+    if not report["data"]["validation"]:
+        return {}
+    what = "how often the chosen answer is preferred" if report["data"]["kind"] == "preference" else "perplexity"
+    chosen: Settings = {"evals.val": ({"type": "loss", "every": "25%"}, f"the held-out rows' loss, and {what}")}
+    if report["data"]["kind"] == "supervised":
+        tokens = min(answer_tokens, 128 if found.match == "none" else 512)
+        rows = 8 if found.match == "none" else max(32, (50_000 if on_gpu else 5000) // tokens)
+        spec = {"type": "generate", "match": found.match, "max_new_tokens": tokens}
+        spec |= {"limit": rows} if rows < report["data"]["validation"]["examples"] else {}
+        chosen["evals.answers"] = spec, _MATCHES[found.match]
+    return chosen
+
+
+def _about(report: Report) -> str:
+    [source] = report["data"]["sources"]
+    if report["data"]["kind"] == "text":
+        return f"{source['tokens']:,} tokens of text"
+    return ", ".join(counted(rows, f"{shape} row") for shape, rows in source["shapes"].items())
+
+
+def _yaml(settings: Settings) -> str:
+    sections: dict[str, list[str]] = {}
+    for key, (value, comment) in settings.items():
+        section, name = key.split(".")
+        line = f"  {name}: {_flow(value)}"
+        is_long = len(line) + len(comment) > 110
+        lines = [f"  # {escaped(comment)}", line] if is_long else [f"{line}  # {escaped(comment)}"]
+        sections.setdefault(section, []).extend(lines if comment else [line])
+    return "".join(f"{line}\n" for section, lines in sections.items() for line in (f"{section}:", *lines))
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_flow(item)}" for name, item in value.items()) + "}"
+    if not isinstance(value, str):
+        return repr(value)
+    is_word = value.lower() not in ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
+    if is_word and re.fullmatch(r"(\.*/|[A-Za-z])[\w./-]*|\d+(epochs|min|%)", value):
+        return value
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(value, ensure_ascii=False))

@@ -1,0 +1,74 @@
+"""`outlast rm` and `gc` for a server's runs. A removed run keeps its row, since its charges stand."""
+
+import shutil
+import threading
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from outlast.runs import Journal, Json, layout, open_to_read
+from outlast.runs.freeing import named_paths, plan_collection, plan_removal
+from outlast.service import ledger, processes, uploads
+from outlast.service.protocol import LIVE, RefusedError, is_run_id
+from outlast.service.rules import Rules
+
+lock = threading.Lock()
+"""Held while an ended run's files go, and while one is queued again."""
+
+
+def has_journal(rules: Rules, run_id: str) -> bool:
+    return (rules.run_folder(run_id) / layout.entry(1)).exists()
+
+
+def is_removed(rules: Rules, run: sa.Row) -> bool:
+    """By `outlast rm`, or by hand. A run that never began has no journal either, but it has its inputs."""
+    if run.state in LIVE or has_journal(rules, run.id):
+        return False
+    has_trained = rules.process_folder(run.id).exists() and (run.charged > 0 or run.state == "completed")
+    return has_trained or not rules.inputs(run.id).exists()
+
+
+def remove(rules: Rules, engine: sa.Engine, run: sa.Row, dry_run: bool) -> Json:
+    with lock:
+        journal = _ended(rules, engine, run)
+        for other in ledger.naming(engine, run.id):
+            job = processes.runnable_job(rules, other.id, ledger.job_of(engine, other.id))
+            if not is_removed(rules, other) and journal.store.url in dict(named_paths(job)):
+                name = other.id if other.user_id == run.user_id else "Another user's run"
+                raise RefusedError(409, f"{name} uses {run.id} as a model, so nothing was deleted. Remove that first.")
+        plan = plan_removal(journal, _branches(rules))
+        report, unshared = plan.report(), uploads.only_of(rules.inputs(run.id))
+        report.update(bytes=report["bytes"] + sum(unshared.values()), kept=[])
+        if not dry_run:
+            if journal.state.entries:
+                plan.carry_out()
+            delete_folders(rules, run.id)
+            uploads.drop(rules.uploads(run.user_id), unshared)
+        return report
+
+
+def collect(rules: Rules, engine: sa.Engine, run: sa.Row, dry_run: bool, everything: bool) -> Json:
+    with lock:
+        if not (journal := _ended(rules, engine, run)).state.entries:
+            return {"bytes": 0, "what": "0 checkpoints", "kept": []}
+        report = (plan := plan_collection(journal, _branches(rules), everything)).report()
+        if not dry_run:
+            plan.carry_out()
+        return report
+
+
+def delete_folders(rules: Rules, run_id: str) -> None:
+    for folder in (rules.run_folder(run_id), rules.process_folder(run_id), rules.inputs(run_id)):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+
+def _ended(rules: Rules, engine: sa.Engine, run: sa.Row) -> Journal:
+    if (state := (ledger.find(engine, run.id) or run).state) in LIVE:
+        raise RefusedError(409, f"{run.id} is {state}, so nothing was deleted. End it first, with outlast cancel.")
+    return Journal.open(open_to_read(rules.run_folder(run.id)))
+
+
+def _branches(rules: Rules) -> list[str]:
+    """A submitted job cannot branch, but the administrator can make one beside the server's runs."""
+    return [str(folder) for folder in (rules.folder / "runs").glob("*") if not is_run_id(folder.name)]

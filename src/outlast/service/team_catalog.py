@@ -1,0 +1,39 @@
+"""What the dashboard is told of a user's runs on a server. It is what the API says."""
+
+import json
+
+import sqlalchemy as sa
+
+from outlast.runs import Json
+from outlast.runs.listing import Listing
+from outlast.service import ledger
+from outlast.service.dashboard.catalog import Catalog
+from outlast.service.protocol import is_run_id
+from outlast.service.rules import Rules
+from outlast.service.views import Views, reworded, set_up_lines
+
+
+class TeamCatalog(Catalog):
+    def __init__(self, rules: Rules, engine: sa.Engine, views: Views, viewer: sa.Row) -> None:
+        self._rules, self._engine, self._views, self._viewer = rules, engine, views, viewer
+
+    def _row(self, run: str) -> sa.Row | None:
+        return ledger.find(self._engine, run, self._viewer) if is_run_id(run) else None
+
+    def location(self, run: str) -> str | None:
+        return str(self._rules.run_folder(run)) if self._row(run) else None
+
+    def rows(self, listing: Listing, limit: int) -> tuple[list[Json], int]:
+        entries = self._views.queue(self._viewer, True, limit, 0)
+        rows = listing.rows([(entry["run"], str(self._rules.run_folder(entry["run"]))) for entry in entries])
+        total = ledger.count(self._engine, self._viewer)
+        return [{"created": each["submitted"]} | row | each for row, each in zip(rows, entries, strict=True)], total
+
+    def status(self, run: str) -> Json | None:
+        return json.loads(self._views.status_json(row)) if (row := self._row(run)) else None
+
+    def reworded(self, text: str, run: str) -> str:
+        return reworded(text, run)
+
+    def logs_without_folder(self, run: str) -> list[Json]:
+        return set_up_lines(row) if (row := self._row(run)) else []

@@ -1,0 +1,128 @@
+import csv
+import json
+import subprocess
+
+import pytest
+import typer
+from support.models import tiny_model
+from support.runs import OUTLAST, outlast
+
+from outlast import InputError, __version__
+from outlast.cli.main import TASKS, build_app
+from outlast.cli.starter_job import write_job
+from outlast.job.reading import read_job
+
+COLOURS = ["red", "green", "it's: #blue"]
+ROWS = {
+    "labels": (
+        lambda n: {"id": n, "text": f"Thing {n} is here.", "label": n % 3, "label_text": COLOURS[n % 3]},
+        "label",
+        {"prompt": "text", "completion": "label_text"},
+    ),
+    "numbers": (
+        lambda n: {"Answer": f"Add one. #### {n + 1:,}", "Question": f"{n} + 1?"},
+        "last_number",
+        {"prompt": "Question", "completion": "Answer"},
+    ),
+    "json": (lambda n: {"prompt": f"Wrap {n}.", "completion": json.dumps({"n": n})}, "json", {}),
+    "words": (lambda n: {"en": f"Thing {n}", "no": f"Ting {n} her"}, "exact", {"prompt": "en", "completion": "no"}),
+    "prose": (
+        lambda n: {
+            "Sub ject": f"No. {n}",
+            "body": "It is so.",
+            "lang": "en",
+            "reply": f"Thanks for note {n}, and be well.",
+        },
+        "none",
+        {"prompt": "Sub ject: {Sub ject}\nbody: {body}", "completion": "{reply}"},
+    ),
+    "documents": (lambda n: {"id": n, "body": f"Document {n}. " * 20}, None, {"text": "body"}),
+}
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return str(tiny_model(tmp_path / "tiny", "llama", hidden_size=64, num_hidden_layers=1))
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return str(path)
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_the_columns_and_the_score_suit_the_rows(tmp_path, model, kind):
+    row, match, columns = ROWS[kind]
+    (tmp_path / "jobs").mkdir()
+    data = write_csv(tmp_path / "my: rows #1.csv", [row(n) for n in range(60)])
+    text, _ = write_job(data, model, tmp_path / "jobs/job.yaml")
+    job = read_job(tmp_path / "jobs/job.yaml")
+    assert (job.data.columns or job.data.format, job.data.train[0].path) == (columns, data)
+    assert getattr(job.evals.get("answers"), "match", None) == match and len(text.splitlines()) <= 24
+
+
+def test_the_job_runs_as_it_is_and_nothing_is_overwritten(tmp_path, model, run_job):
+    rows = [ROWS["labels"][0](n) for n in range(30)]
+    write_csv(tmp_path / "rows.csv", [*rows, rows[0] | {"label_text": ""}])
+    done = outlast("init", "rows.csv", "--model", "tiny", cwd=tmp_path)
+    assert done.returncode == 0 and "leaves out 1 row, as in rows.csv:32" in done.stdout, done.stderr
+    status = run_job(tmp_path / "job.yaml").status()
+    assert {"val/loss", "answers/macro_f1"} <= status["exports"][0]["metrics"].keys()
+    assert 0 < status["time"]["data"] < status["time"]["training"]
+    assert "waiting for data" in outlast("status", status["path"]).stdout
+    before = (tmp_path / "job.yaml").read_text()
+    again = outlast("init", "rows.csv", cwd=tmp_path)
+    assert again.returncode == 2 and "--to" in again.stderr and (tmp_path / "job.yaml").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"a": {"b": [1]}}\n', "rows.jsonl:1: the fields 'a' fit no known shape"),
+        ('{"text": "a"}\n{\n', "rows.jsonl:2"),
+        ("", "empty"),
+    ],
+)
+def test_a_file_that_cannot_be_trained_on_gets_its_cause_and_no_job(tmp_path, model, content, message):
+    (tmp_path / "rows.jsonl").write_text(content)
+    with pytest.raises(InputError, match=message):
+        write_job("rows.jsonl", model, tmp_path / "job.yaml")
+    assert not (tmp_path / "job.yaml").exists()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_each_sample_file_gives_a_scored_export(tmp_path, real_data, subtests):
+    for file in sorted([*real_data.glob("finetune/*"), *real_data.glob("text/*")]):
+        with subtests.test(file.name):
+            (folder := tmp_path / file.stem).mkdir()
+            for command in (["init", file], ["run", "job.yaml", "train.duration=2steps"]):
+                done = outlast(*command, cwd=folder)
+                assert done.returncode == 0, done.stderr
+            assert json.loads(outlast("status", "job", "--json", cwd=folder).stdout)["exports"][0]["metrics"][
+                "val/loss"
+            ]
+
+
+def test_help_has_every_command_once_under_its_task_and_in_whole_sentences():
+    commands, shown = typer.main.get_command(build_app()).commands, " ".join(outlast("--help").stdout.split())
+    assert sorted(name for names in TASKS.values() for name in names) == sorted(commands)
+    for name, command in commands.items():
+        assert " ".join([name, *command.help.split("\n\n")[0].split()]) in shown
+    assert "... " not in outlast("user", "--help").stdout.partition("Commands:")[2].replace("\n", " ")
+    assert outlast("--version").stdout == f"outlast {__version__}\n"
+
+
+def test_bash_completes_commands_flags_and_runs(tmp_path):
+    (tmp_path / "runs/first/journal").mkdir(parents=True)
+    script = """
+        eval "$("$0" --show-completion)"
+        try() { COMP_WORDS=(outlast "$@"); COMP_CWORD=$#; _outlast_completion "$0"; echo "${COMPREPLY[@]}"; }
+        try stat; try status f; try rm --y
+    """
+    done = subprocess.run(["bash", "-c", script, *OUTLAST], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["status", "first", "--yes"], done.stderr
