@@ -37,6 +37,7 @@ _MATCHES = {
 }
 _LONGEST_MINUTES = 30
 _USUAL_MFU = 0.5
+_CALL_TOKENS = 120
 _MOST_BAD_SHARE = 0.1
 Settings = dict[str, tuple[Any, str]]
 """By dotted key, each value with its comment."""
@@ -77,13 +78,14 @@ def write_job(file: str, model: str | None, to: Path) -> tuple[str, list[str]]:
         longest = min(context, 4096 if on_gpu else 2048)
         first = checked({"data.on_bad_row": ("skip", ""), "data.seq_len": (longest, "")})
         settings |= _for_rows(first, longest, on_gpu)
-        lengths = [len(tokenizer.encode(answer)) for answer in found.answers[:500]]
+        lengths = sorted(len(tokenizer.encode(answer)) if answer else _CALL_TOKENS for answer in found.answers[:500])
+        room = lengths[-1 if found.match == "label" else len(lengths) * 98 // 100] + 8 if lengths else 0
         report = checked({})
         while not report["machine"]["fits"] and (smaller := _smaller(settings, on_gpu)):
             settings |= smaller
             report = checked({})
         settings |= _duration(report, peak_flops(device, choose_precision("auto", device)))
-        settings |= _scores(found, report, min(max(lengths, default=0) + 8, context // 2), on_gpu)
+        settings |= _scores(found, report, min(room, context // 2), on_gpu)
         settings["exports.model"] = {"format": "hf"}, "scored again once written; for llama.cpp and Ollama, gguf"
         warnings = checked({})["warnings"]
     files[to] = f"# For {escaped(_about(report))}. outlast check shows them as the model will.\n{_yaml(settings)}"
@@ -151,7 +153,7 @@ def _duration(report: Report, peak: float) -> Settings:
     passes = report["job"]["train"]["duration"]
     work = float(passes.removesuffix("epochs")) * report["tokens"] * report["flops_per_token"]
     seconds = work / (_USUAL_MFU * peak * report["machine"]["ranks"])
-    if seconds <= 60 * _LONGEST_MINUTES:
+    if seconds <= 2 * 60 * _LONGEST_MINUTES:  # with room for a wrong estimate
         return {"train.duration": (passes, f"about {math.ceil(seconds / 60)} min here; or 500steps, or 2h")}
     return {"train.duration": (f"{_LONGEST_MINUTES}min", f"{passes} would take about {clock_text(seconds)} here")}
 

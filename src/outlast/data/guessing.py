@@ -16,7 +16,7 @@ _ROWS = 5000
 _MOST_LABELS = 100
 _ANSWERS = (*ANSWER_NAMES, "label_text", "category", "class", "intent", "sentiment", "solution", "translation")
 _NOT_INPUT = re.compile(r"(|.*[ _-])(id|idx|index|uuid|url|date|time|timestamp)|unnamed: \d+||.*[{}].*")
-_FINAL_NUMBER = re.compile(r"(^|####|answer( is)?:?|\\boxed\{)\s*\$?-?[\d,]*\.?\d+\}?\$?\.?\s*$", re.IGNORECASE)
+_FINAL_NUMBER = re.compile(r"(^|####|answer( is)?:?|\\boxed\{)\s*\$?-?[\d,]*\.?\d+\W*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Guess:
             return "json"
         if all(_FINAL_NUMBER.search(answer[-80:]) for answer in self.answers):
             return "last_number"
-        return "exact" if all(0 < len(answer.split()) <= 4 for answer in self.answers) else "none"
+        # A turn with no text is a tool call.
+        return "exact" if all(len(answer.split()) <= 4 for answer in self.answers) else "none"
 
 
 def guess(path: str) -> Guess:

@@ -30,6 +30,7 @@ def _unsaved(status: Json) -> list[str]:
         notes.append(f"It reached step {reached}, and {kept}.")
     if status["state"] == "interrupted":
         notes.append("Nobody is supervising it. Repeat its command to continue.")
-    if "run" in status and status["state"] in ("stopped", "failed"):  # on a server
-        notes.append(f"To {'continue' if status['attempts'] else 'try again'}: outlast requeue {status['run']}")
+    is_on_server = "run" in status
+    if is_on_server and (status["state"] == "stopped" or (status["state"] == "failed" and status["attempts"])):
+        notes.append(f"To continue it: outlast requeue {status['run']}")
     return notes

@@ -46,7 +46,7 @@ def to_start(unfinished: Sequence[Any], slots: int) -> Iterator[tuple[Any, list[
 def waits(unfinished: Sequence[Any], slots: int) -> dict[str, tuple[int, str]]:
     """For each waiting run, its place in the queue and why it has not started."""
     free = max(slots - sum(len(run.slots) for run in unfinished), 0)
-    room = f"{free} of {counted(slots, 'slot')} {'is' if free == 1 else 'are'} free"
+    room = f"{counted(free, 'slot') if free else 'no slot'} {'are' if free > 1 else 'is'} free"
     found: dict[str, tuple[int, str]] = {}
     for place, run in enumerate(in_turn([run for run in unfinished if run.ranks <= slots or run.slots]), 1):
         ahead = f"{counted(place - 1, 'run')} {'is' if place == 2 else 'are'} ahead of it"

@@ -49,7 +49,8 @@ def test_page_api_and_commands_agree_in_every_state(tmp_path, server, page, star
         page.goto(f"{server.url}/#")
         row = page.locator("tr", has_text=run.id)
         expect(row.locator(".pill")).to_have_text(words)
-        expect(row).to_contain_text(f"ada{words}" + f"#{status['position']}" * bool(status["position"]) + why)
+        expect(row).to_contain_text(words + f"#{status['position']}" * bool(status["position"]) + why)
+        expect(row.get_by_role("cell", name="ada", exact=True)).to_be_visible()
         page.goto(f"{server.url}/#run={run.id}")
         expect(page.locator("h1 .pill")).to_have_text(words)
         expect(page.locator(".notice:visible")).to_have_text([why] * bool(why) + re.findall("Note: (.*)", printed))
@@ -61,7 +62,7 @@ def test_page_api_and_commands_agree_in_every_state(tmp_path, server, page, star
     agree(first, "running")
     following = start_process([*OUTLAST, "logs", "-f", first.id], server.environment("ada"))
     wait_for(lambda: re.search(r"\[progress\] first: running at step \d+; loss", following.output.read_text()))
-    assert agree(second, "queued", "It is next, and needs 1 slot; 0 of 1 slot")["position"] == 1
+    assert agree(second, "queued", "It is next, and needs 1 slot; no slot is free.")["position"] == 1
 
     page.get_by_role("button", name="Cancel").click()
     agree(second, "stopped", "Cancelled while it waited")

@@ -21,7 +21,7 @@ export function curvesPanel(poll) {
   const reset = h("button", { hidden: true, onclick: () => onZoom(null) });
   const [grid, note] = [h("div.charts"), h("div")];
   const hint = h("span.quiet", "Drag on a chart to zoom");
-  const tools = h("div.tools", hint, reset, h("label.quiet", "Smoothing", smoothing));
+  const tools = h("div.tools", { hidden: true }, hint, reset, h("label.quiet", "Smoothing", smoothing));
   const dark = matchMedia("(prefers-color-scheme: dark)");
   dark.onchange = draw;
 
@@ -75,6 +75,7 @@ export function curvesPanel(poll) {
       const harmonic = SPEEDS.includes(name);
       chart.show({ lines, range, restarts, latest, legend, harmonic, smoothing: exact ? 0 : smoothing.valueAsNumber });
     });
+    tools.hidden = !metrics.size;
     const leftOut = Math.max(0, ...runs.map((run) => run.left_out));
     fill(note, [metrics.size, leftOut], () => [
       !metrics.size && empty("No metrics yet."),

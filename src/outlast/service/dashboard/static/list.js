@@ -11,13 +11,13 @@ const MOST = 10_000;
 const MOST_COMPARED = COLORS.length;
 const COLUMNS = [
   ["Run", "name", (run) => h("a.name", { href: link({ run: run.id }), title: run.id }, run.name, alias(run))],
-  ["Owner", "user", (run) => run.user],
   ["State", "state", (run) => h("span", { title: run.message ?? "" }, pill(run.state), place(run), why(run))],
   [
     "Step",
     "reached_step",
     (run) => h("span.progress", number(run.reached_step), run.steps ? bar(run.reached_step, run.steps) : null),
   ],
+  ["Owner", "user", (run) => run.user],
   ["Loss", "loss", (run) => number(run.loss)],
   ["Score", "score", (run) => h("span", number(run.score), h("small", run.score_metric))],
   ["Model", "model", (run) => run.model ?? "–"],

@@ -111,7 +111,9 @@ function tilesOf({
   const budget = settings.budget.time && `budget ${settings.budget.time}`;
   const pace =
     speed.step_seconds &&
-    (speed.step_seconds < 1 ? `${number(1 / speed.step_seconds)} steps/s` : `${span(speed.step_seconds)} a step`);
+    (speed.step_seconds < 1
+      ? `${number(1 / speed.step_seconds)} steps/s`
+      : `${span(speed.step_seconds).replace(" ", "")} a step`);
   const lost = time.lost + time.restarts;
   return [
     tile(
@@ -129,7 +131,9 @@ function tilesOf({
         typeof latest.tokens === "number" && `after ${short(latest.tokens)} tokens`,
       ),
     best && tile(`Best ${best.metric}`, number(best.value), `at step ${number(best.step)}`),
-    speed.tokens_per_second ? tile("Tokens/s", number(speed.tokens_per_second), pace) : pace && tile("Speed", pace),
+    speed.tokens_per_second
+      ? tile("Tokens/s", number(speed.tokens_per_second), pace)
+      : pace && tile("Speed", pace.split(" ")[0], pace.replace(/^\S+ /, "")),
     tile(
       "Training time",
       span(used_seconds),
