@@ -33,6 +33,9 @@ tools:
 		|| echo "llama.cpp could not be installed with micromamba, so the GGUF tests will skip."
 	@test -x .tools/ollama/bin/ollama || micromamba create -q -y -p $(CURDIR)/.tools/ollama -c conda-forge 'ollama=*=cpu*' \
 		|| echo "Ollama could not be installed with micromamba, so its tests will skip."
+	@test -x .tools/kubernetes/bin/kubectl || micromamba create -q -y -p $(CURDIR)/.tools/kubernetes -c conda-forge \
+		'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd \
+		|| echo "Kubernetes could not be installed with micromamba, so its tests will skip."
 	@test -x .tools/seaweedfs/bin/weed || micromamba create -q -y -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs \
 		|| echo "SeaweedFS could not be installed with micromamba, so the S3 tests will skip."
 	@test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --silent --prefix .tools/azurite azurite@3 \

@@ -8,7 +8,7 @@ from support.service import small_job
 
 from outlast import InputError
 from outlast.job.reading import read_job
-from outlast.service.packing import pack
+from outlast.runs.packing import pack
 
 
 def test_a_job_scores_the_same_on_the_server_with_only_what_was_uploaded(routes, finish, run_job, tmp_path):

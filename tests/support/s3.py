@@ -18,24 +18,28 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def weed_command(folder, address, ports):
+    credentials = {"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}
+    identity = {"name": "tests", "credentials": [credentials], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+    command = [WEED, "server", f"-dir={folder}", f"-ip={address}", f"-ip.bind={address}", "-master.telemetry=false"]
+    command += ["-s3", "-s3.port.iceberg=0", f"-s3.config={folder}/keys.json", "-volume.max=100"]
+    return [*command, "-master.volumeSizeLimitMB=256", *(f"-{name}={port}" for name, port in ports.items())]
+
+
 @contextmanager
 def seaweedfs(folder):
     """Yields the port of an S3 server with the bucket `runs`."""
     from obstore import put
     from obstore.store import S3Store
 
-    credentials = {"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}
-    identity = {"name": "tests", "credentials": [credentials], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
-    command += ["-s3", "-s3.port.iceberg=0", f"-s3.config={folder}/keys.json", "-volume.max=100"]
-    command += ["-master.volumeSizeLimitMB=256", *(f"-{name}={port}" for name, port in ports.items())]
+    command = weed_command(folder, "127.0.0.1", ports)
     with (folder / "weed.log").open("w") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
     try:
-        options = {"access_key_id": credentials["accessKey"], "secret_access_key": credentials["secretKey"]}
+        options = {"access_key_id": KEYS["AWS_ACCESS_KEY_ID"], "secret_access_key": KEYS["AWS_SECRET_ACCESS_KEY"]}
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"
         bucket = S3Store("runs", endpoint=endpoint, region="us-east-1", client_options={"allow_http": True}, **options)
         for tries_left in range(120, -1, -1):

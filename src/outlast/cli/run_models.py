@@ -17,6 +17,7 @@ from outlast.models.tokenizer import load_tokenizer
 from outlast.runs import Facts
 from outlast.runs.reader import Run, journal_of
 from outlast.runs.scratch import temporary_folder
+from outlast.runs.travel import fetch_inputs
 from outlast.workers.run_inputs import model_of
 
 
@@ -39,6 +40,7 @@ def job_and_facts(run: Run) -> tuple[Job, Facts]:
         raise InputError(f"{cause} Use its checkpoints, or TrainerCallback and a Trainer with a processing_class.")
     if not state.claim:
         raise InputError(f"{run.path} has not started yet. Wait for it to leave the queue.")
+    fetch_inputs(journal_of(run).store, state.job)
     return job, state.known
 
 

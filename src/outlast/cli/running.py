@@ -1,6 +1,7 @@
 """`outlast run` and `stop`."""
 
 import os
+import sys
 import time
 from contextlib import closing, nullcontext
 from typing import Annotated
@@ -21,6 +22,10 @@ def run(
     ] = None,
     take_over: Annotated[bool, typer.Option("--take-over", help="Claim the run from a live supervisor.")] = False,
     parent: Parent = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print what Slurm, Kubernetes or Modal would be sent, and contact nothing."),
+    ] = False,
 ) -> None:
     """Start a job or continue it, to the end of its exports.
 
@@ -39,10 +44,15 @@ def run(
     from outlast.launchers import LAUNCHERS
     from outlast.launchers.spawning import Spawner
     from outlast.runs.reader import Run
-    from outlast.supervisor.start import start, store_for
+    from outlast.supervisor.start import preview, start, store_for
 
     settings = read_job(job, overrides or ())
     store = store_for(settings, folder)
+    if dry_run:
+        submitted, note = preview(settings, store)
+        print(submitted, end="\n" * bool(submitted))
+        print(note, file=sys.stderr)
+        return
     speaks = LAUNCHERS[settings.compute.launcher].leads(os.environ)
     with closing(Spawner(settings)) as spawner, watching(store.url) if speaks else nullcontext():
         status = start(settings, store, spawner, take_over, parent)
@@ -69,6 +79,10 @@ def stop(
         claim = journal.state.claim
         while wait and opened.state == "running" and journal_of(opened).state.claim == claim:
             time.sleep(0.2)
+    if opened.state in ("queued", "interrupted"):
+        from outlast.launchers.submitting import withdraw
+
+        withdraw(journal_of(opened))
     status = opened.status()
     asked = " and has been asked to stop" * (status["state"] in ("running", "queued"))
     print(f"{status['name']} is {status['state'].replace('_', ' ')} at step {status['step']}{asked}.")

@@ -55,6 +55,10 @@ def serve(
     upload_limit: Annotated[int, typer.Option(min=1, metavar="MB", help="The most that one job may upload.")] = 2000,
     rate_limit: Annotated[int, typer.Option(min=1, metavar="N", help="Requests a second, for each user.")] = 200,
     database: Database = None,
+    runs: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="A bucket for the runs, which the folder remembers. Modal needs one."),
+    ] = None,
 ) -> None:
     """Queue a team's jobs on shared machines, and charge each to its user's budget.
 
@@ -69,7 +73,9 @@ def serve(
         from outlast.service.rules import read_rules
         from outlast.service.server import serve as run_server
 
-    run_server(read_rules(folder, overrides or (), slots, allow or (), upload_limit, rate_limit), database, host, port)
+    run_server(
+        read_rules(folder, overrides or (), slots, allow or (), upload_limit, rate_limit, runs), database, host, port
+    )
 
 
 @user.command("add")

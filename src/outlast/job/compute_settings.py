@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import ConfigDict, JsonValue, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from outlast.errors import InputError
 from outlast.job.durations import Duration, Time
@@ -17,7 +17,7 @@ class Resources(Section):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    launcher: Literal["local", "slurm", "ray", "platform"] = "local"
+    launcher: Literal["local", "slurm", "ray", "kubernetes", "modal", "platform"] = "local"
     """What starts the ranks. `platform` is for torchrun and others that start one process for each rank."""
     ranks: PositiveInt | Literal["auto"] = "auto"
     """Training processes, over all nodes. `auto` takes every GPU, or one rank a node where there are none."""
@@ -27,9 +27,9 @@ class Resources(Section):
     shard_ranks: PositiveInt | None = None
     """`hsdp`: the ranks that share one copy of the model. By default a node's."""
     nodes: PositiveInt = 1
-    """Slurm and Ray: the machines to spread the ranks over. Left at 1, Ray uses as few as hold them."""
+    """The machines to spread the ranks over. Left at 1, Ray uses as few as hold them."""
     gpus_per_node: NonNegativeInt | None = None
-    """Slurm and Ray: GPUs to ask for on each."""
+    """GPUs to ask for on each machine."""
     threads: PositiveInt | None = None
     """CPU threads for each rank. By default `OMP_NUM_THREADS`, or the rank's share of the cores."""
     max_failures: NonNegativeInt = 3
@@ -44,6 +44,22 @@ class Resources(Section):
     """Environment variables for ranks and workers. They are recorded in the run."""
     secrets: list[Variable] = []
     """Names of variables to forward. Their values are never recorded, and are masked in logs."""
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        return bool(self.gpus_per_node)
+
+    @property
+    def ranks_per_node(self) -> int:
+        """On the fullest node of a scheduler's job."""
+        return (self.gpus_per_node or 1) if self.ranks == "auto" else -(-self.ranks // self.nodes)
+
+    @model_validator(mode="after")
+    def _has_gpus(self) -> Self:
+        gpus = self.nodes * (self.gpus_per_node or 0)
+        if self.launcher in ("slurm", "kubernetes", "modal") and self.ranks != "auto" and 0 < gpus < self.ranks:
+            raise InputError(f"{self.ranks} ranks need a GPU each, and compute asks for {gpus}", "compute.ranks")
+        return self
 
     @model_validator(mode="after")
     def _fills_nodes(self) -> Self:
@@ -71,14 +87,7 @@ class Slurm(Resources):
     @property
     def asks_for_gpus(self) -> bool:
         by_hand = any(re.match(r"-G|--gpus|--gres=(\S*,)?gpu|gpu:", argument) for argument in self.sbatch)
-        return bool(self.gpus_per_node) or (by_hand and self.launcher == "slurm")
-
-    @model_validator(mode="after")
-    def _has_gpus(self) -> Self:
-        gpus = self.nodes * (self.gpus_per_node or 0)
-        if self.launcher == "slurm" and self.ranks != "auto" and 0 < gpus < self.ranks:
-            raise InputError(f"{self.ranks} ranks need a GPU each, and compute asks for {gpus}", "compute.ranks")
-        return self
+        return super().asks_for_gpus or (by_hand and self.launcher == "slurm")
 
 
 class Ray(Resources):
@@ -96,5 +105,56 @@ class Ray(Resources):
         return self
 
 
-class Compute(Ray, Slurm):
+class Container(Resources):
+    image: str | None = None
+    """Kubernetes and Modal: a container image that has outlast. Without one, Modal builds it."""
+    memory: Annotated[str, StringConstraints(pattern=r"^\d{1,6}(\.\d{1,3})? ?[MGT]i?B?$")] | None = None
+    """Kubernetes and Modal: the main memory of each machine, such as `64Gi` or `200GB`."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        if not (found := re.match(r"([\d.]+) ?([MGT])(i?)", self.memory or "")):
+            return None
+        return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2])))
+
+
+class Kubernetes(Container):
+    context: str | None = None
+    """Kubernetes: the kubeconfig's context. By default the current one."""
+    namespace: str | None = None
+    """Kubernetes: the namespace. By default the context's."""
+    queue: str | None = None
+    """Kubernetes: a Kueue LocalQueue, which starts all pods together."""
+    volumes: dict[Annotated[str, StringConstraints(pattern="^/.")], str] = {}
+    """Kubernetes: PersistentVolumeClaims, by where to mount them, as in `{/shared: team-disk}`."""
+    pod: dict[str, JsonValue] = {}
+    """Kubernetes: a patch for the pods' template, with `metadata` and `spec`. Our container's name is `outlast`."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.launcher == "kubernetes" and not self.image:
+            raise InputError("Kubernetes needs compute.image, an image that has outlast", "compute.launcher")
+        if unknown := self.pod.keys() - {"metadata", "spec"}:
+            raise InputError(f"compute.pod has metadata and spec. Put {min(unknown)} under one of them", "compute.pod")
+        return self
+
+
+class Modal(Container):
+    gpu: Annotated[str, StringConstraints(pattern=r"^[\w!+-]+$")] | None = None
+    """Modal: the kind of GPU, such as `H100`. There are `gpus_per_node` of them, or else one for each rank."""
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        return super().asks_for_gpus or bool(self.gpu and self.launcher == "modal")
+
+    @model_validator(mode="after")
+    def _is_one_machine(self) -> Self:
+        if self.launcher == "modal" and self.nodes > 1:
+            raise InputError("a job on Modal has one machine. Raise compute.gpus_per_node instead", "compute.nodes")
+        if self.launcher == "modal" and self.gpus_per_node and not self.gpu:
+            raise InputError("say which GPUs, as in compute.gpu: H100", "compute.gpus_per_node")
+        return self
+
+
+class Compute(Modal, Kubernetes, Ray, Slurm):
     """A job may hold every launcher's keys, so that one override moves it to another."""

@@ -21,7 +21,7 @@ class EvalCompute(Section):
     priority: str | int | None = None
     """Slurm: a QOS by name, or a number for `--nice`."""
     image: str | None = None
-    """The container image (Slurm with Pyxis, or Ray)."""
+    """The container image (Kubernetes, Ray, or Slurm with Pyxis)."""
 
 
 class Eval(Section):
@@ -38,7 +38,7 @@ class Eval(Section):
     timeout: Time = Duration(7200, "seconds")
     """The longest that one try may run."""
     compute: EvalCompute | None = None
-    """Resources of its own, so that it runs beside training: as a Slurm job or a Ray task under those launchers."""
+    """Resources of its own, so that it runs beside training: as a Slurm job, a Kubernetes Job or a Ray task."""
 
 
 class LossEval(Eval):

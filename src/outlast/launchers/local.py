@@ -21,7 +21,9 @@ class LocalLauncher(Launcher):
         self._ranks = max(gpus, 1) if compute.ranks == "auto" else compute.ranks
         self.has_spare_device = gpus > self._ranks
         if compute.nodes > 1:
-            raise InputError("compute.nodes is more than this one machine. Set compute.launcher to slurm or ray.")
+            raise InputError(
+                "compute.nodes is more than this one machine. Set compute.launcher to slurm, kubernetes or ray."
+            )
         if (compute.gpus_per_node or 0) > gpus or self._ranks > (gpus or _MOST_CPU_RANKS):
             asked = f"{compute.gpus_per_node} GPUs" if compute.gpus_per_node else f"{self._ranks} ranks"
             said = " ".join(listing().split())[:200]

@@ -100,6 +100,11 @@ def _take_part(request: Request, supervision: Supervision, place: Place) -> int:
 
 
 def _lead(request: Request, supervision: Supervision, journal: Journal, leader: Leader, size: int) -> int:
+    wait_for_last_supervisor(request, journal)
+    return supervision.supervise(request, partial(PlatformLauncher, leader, size))
+
+
+def wait_for_last_supervisor(request: Request, journal: Journal) -> None:
     """A platform may start us again while the supervisor of its last start is still saving."""
     state, deadline = journal.state, time.monotonic() + request.job.compute.hang_timeout.amount
     if not request.take_over and lease.is_supervised(request.store, state):
@@ -109,7 +114,6 @@ def _lead(request: Request, supervision: Supervision, journal: Journal, leader: 
                 raise StoppedError("Stopped while waiting for the run.")
             time.sleep(0.2 if request.store.is_local else 1)
             journal.refresh()
-    return supervision.supervise(request, partial(PlatformLauncher, leader, size))
 
 
 def _take_signals(lines: Iterator[tuple[int, bool]], signals: Signals) -> None:

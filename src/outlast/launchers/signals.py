@@ -25,10 +25,12 @@ class Signals:
     def __init__(self) -> None:
         self.first: signal.Signals | None = None
         self.at_once = False
+        self.has_come = False
+        """Whether this very process was sent one. `first` is also set for another node's."""
         self._interrupted: float | None = None
 
     def _note(self, number: int, _frame: object) -> None:
-        self.first = self.first or signal.Signals(number)
+        self.first, self.has_come = self.first or signal.Signals(number), True
         if number == signal.SIGINT:
             self._interrupted = self._interrupted or time.monotonic()
             self.at_once = time.monotonic() - self._interrupted > _ECHO_SECONDS

@@ -126,9 +126,10 @@ def _needs(journal: Journal) -> Iterator[tuple[str, str]]:
     unstarted = "is a branch of it that has not yet copied its first checkpoint. Let that start, or remove it"
     if state.parent and not state.commits:
         yield f"{state.parent['run']}/attempts", unstarted
-    for name in store.names(layout.SLURM) if state.queued and not state.commits else ():
-        if name.endswith(".json") and (parent := (store.read_json(f"{layout.SLURM}/{name}") or {}).get("parent")):
-            yield f"{parent.rpartition('@')[0]}/attempts", unstarted
+    for folder in (layout.SLURM, layout.REQUESTS) if state.queued and not state.commits else ():
+        for name in store.names(folder):
+            if name.endswith(".json") and (parent := (store.read_json(f"{folder}/{name}") or {}).get("parent")):
+                yield f"{parent.rpartition('@')[0]}/attempts", unstarted
     if state.parent and state.job["model"] and not state.trained and not any(each.attempt for each in state.stored):
         # A checkpoint of version 0.1.0 does not say which rows it has seen.
         yield state.parent["run"], "is a branch of it with no checkpoint of its own yet. Continue that, or remove it"

@@ -5,13 +5,15 @@ JOURNAL = "journal"
 SNAPSHOTS = "snapshots"
 NODES = "nodes"
 SLURM = "slurm"
+REQUESTS = "requests"
+INPUTS = "inputs"
 TASK = "task.json"
 MANIFEST = "manifest.json"
 CARD = "README.md"
 # `exports/<name>` is the link to the published try, and no name starts with an underscore.
 EXPORT_TRIES = "exports/_tries"
 # All that a run makes, in an order in which it can be deleted.
-FOLDERS = ("exports", "evals", "attempts", "trackers", NODES, SLURM, "claims", SNAPSHOTS, JOURNAL)
+FOLDERS = ("exports", "evals", "attempts", "trackers", NODES, SLURM, REQUESTS, INPUTS, "claims", SNAPSHOTS, JOURNAL)
 
 
 def entry(number: int) -> str:
@@ -28,6 +30,10 @@ def lease(claim: int) -> str:
 
 def stop_request(claim: int) -> str:
     return f"claims/{claim}/stop.json"
+
+
+def waiting(claim: int) -> str:
+    return f"claims/{claim}/waiting.json"
 
 
 def attempt(number: int) -> str:

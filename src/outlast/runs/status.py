@@ -39,6 +39,7 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "path": store.url,
         "state": name,
         "message": state.ended.message if state.ended else "",
+        "waiting": waiting_for(store, state),
         "step": max(state.step, last.step if is_live or state.trained else 0),
         "reached_step": max(state.step, last.step),
         "saved_step": state.step,
@@ -70,6 +71,12 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "content": state.content,
         "settings": state.job,
     }
+
+
+def waiting_for(store: Store, state: RunState) -> str:
+    """Why a scheduler has not started the run, as far as the command that follows it has heard."""
+    said = state.queued and store.read_json(layout.waiting(state.claim + 1))
+    return str(said["reason"]) if said and said["handle"] == state.queued else ""
 
 
 def _attempt(state: RunState, attempt: Attempt, progress: Progress, is_live: bool) -> Json:

@@ -15,9 +15,10 @@ from outlast.job.paths import Kind, map_paths
 from outlast.job.reading import validate_job
 from outlast.job.section import Section
 from outlast.job.settings import Job
+from outlast.job.uploads import UPLOAD, is_allowed, is_inner_path, without_split
 from outlast.job.yaml_files import MAX_DEPTH
 from outlast.runs import Json
-from outlast.service.protocol import UPLOAD, RefusedError, is_allowed, is_inner_path, is_run_id, without_split
+from outlast.service.protocol import RefusedError, is_run_id
 from outlast.service.rules import Rules
 
 MOST_JOB_BYTES = 128 * 1024

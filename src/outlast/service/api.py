@@ -18,7 +18,7 @@ from outlast.runs.reader import export_named
 from outlast.runs.state import Result
 from outlast.service import accounts, ledger, messages, removing, submitting, uploads
 from outlast.service.dashboard.routes import dashboard_router
-from outlast.service.downloads import Downloads
+from outlast.service.downloads import Downloads, chunks
 from outlast.service.limits import RateLimit, Turns
 from outlast.service.protocol import RefusedError, is_run_id
 from outlast.service.rules import Rules
@@ -28,7 +28,8 @@ from outlast.service.views import Views
 log = logging.getLogger("outlast")
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 _CURSOR = TypeAdapter(dict[str, Annotated[int, Field(ge=0, lt=2**40)]])
-_BYTES: Json = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+_OCTETS = "application/octet-stream"
+_BYTES: Json = {"content": {_OCTETS: {"schema": {"type": "string", "format": "binary"}}}}
 _LINES: dict[int | str, Json] = {200: {"content": {"application/x-ndjson": {}}}}
 
 
@@ -66,7 +67,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
         try:
             return export_named(views.open(run.id), export)
         except InputError as error:
-            raise RefusedError(404, str(error).replace(str(rules.run_folder(run.id)), run.id)) from None
+            raise RefusedError(404, str(error).replace(rules.location(run.id), run.id)) from None
 
     @api.get("/me", response_model=messages.Account)
     def account(user: User) -> Json:
@@ -177,17 +178,20 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
     def export_file(found: OwnRun, export: str, name: str) -> Response:
         """One file of an export."""
         result = published(found, export)
-        path = rules.run_folder(found.id) / layout.exported(result.path) / name
-        if name not in result.files or not path.is_file():
+        store, path = rules.store(found.id), f"{layout.exported(result.path)}/{name}"
+        if name not in result.files or not store.exists(path):
             raise RefusedError(404, f"Export {export} of {found.id} has no file {name!r:.200}.")
-        return FileResponse(path, media_type="application/octet-stream", filename=path.name)
+        if store.is_local:
+            return FileResponse(store.location(path), media_type=_OCTETS, filename=name.rpartition("/")[2])
+        size = result.files[name]["size"]
+        return StreamingResponse(chunks(store, path, size), headers={"Content-Length": str(size)}, media_type=_OCTETS)
 
     @api.post("/runs/{run}/exports/{export}", response_model=messages.Link)
     def export_link(found: OwnRun, export: str) -> Json:
         """An address that gives the export as one zip file, with no key: once, and within a minute."""
         result = published(found, export)
-        folder = rules.run_folder(found.id) / layout.exported(result.path)
-        return {"path": downloads.offer(folder, result.files, f"{found.name}-{export}")}
+        files = {name: (f"{layout.exported(result.path)}/{name}", each["size"]) for name, each in result.files.items()}
+        return {"path": downloads.offer(rules.store(found.id), files, f"{found.name}-{export}")}
 
     return [api, downloads.router, dashboard_router(visible)]
 

@@ -13,8 +13,9 @@ from urllib.parse import quote
 from xxhash import xxh3_128
 
 from outlast.errors import DamagedError, InputError
+from outlast.job.uploads import is_inner_path
 from outlast.service.connection import Connection, UnreachableError
-from outlast.service.protocol import LIVE, RefusedError, is_inner_path
+from outlast.service.protocol import LIVE, RefusedError
 
 if TYPE_CHECKING:
     from outlast.job.settings import Job
@@ -160,7 +161,7 @@ class RemoteRun:
 
 
 def submit_job(client: Client, job: "Job") -> Json:
-    from outlast.service.packing import pack
+    from outlast.runs.packing import pack
 
     account = client.account()
     try:

@@ -10,7 +10,8 @@ from collections import Counter
 import sqlalchemy as sa
 
 from outlast.errors import DamagedError, InputError, StorageError
-from outlast.runs import Journal, RunState, Store, layout, lease, open_to_read
+from outlast.launchers import LAUNCHERS
+from outlast.runs import Journal, RunState, Store, layout, lease
 from outlast.runs.status import open_progress
 from outlast.service import ledger, processes, sharing
 from outlast.service.rules import Rules
@@ -59,7 +60,7 @@ class Dispatcher:
         if alive and not run.cancelled:
             return
         try:
-            store = open_to_read(self._rules.run_folder(run.id))
+            store = self._rules.store(run.id)
             state = Journal.open(store).state
         except (DamagedError, InputError) as error:
             if not alive:
@@ -81,7 +82,7 @@ class Dispatcher:
         used = state.used_seconds + open_progress(store, state).seconds
         if ended and ended.state != "stopped":
             self._settle(run, ended.state, ended.message, used)
-        elif run.cancelled and not state.queued:  # A job that waits in Slurm needs a process to take it out.
+        elif run.cancelled and not state.queued:  # A job that waits in a scheduler needs a process to take it out.
             self._settle(run, "stopped", "Cancelled", used)
         elif ended and _was_meant(store, state):
             self._settle(run, "stopped", ended.message.partition(". Repeat")[0], used)
@@ -105,5 +106,7 @@ class Dispatcher:
 
 
 def _was_meant(store: Store, state: RunState) -> bool:
-    """Whether a stop came from `outlast stop`, or from Slurm, which queues a job again by itself when it should."""
-    return state.job["compute"]["launcher"] == "slurm" or bool(store.read_json(layout.stop_request(state.claim)))
+    """Whether a stop came from `outlast stop`, or from a scheduler, which starts a job again when it should."""
+    return bool(
+        LAUNCHERS[state.job["compute"]["launcher"]].scheduler or store.read_json(layout.stop_request(state.claim))
+    )

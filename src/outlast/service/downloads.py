@@ -3,40 +3,43 @@
 import secrets
 import time
 import zipfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 
+from outlast.runs import Store
 from outlast.service.protocol import RefusedError
 
 _VALID_SECONDS = 60
+_CHUNK_BYTES = 8 << 20
+Files = dict[str, tuple[str, int]]
+"""By name, each one's path in the run and its size."""
 
 
 class Downloads:
     def __init__(self) -> None:
-        self._offers: dict[str, tuple[float, Path, list[str], str]] = {}
+        self._offers: dict[str, tuple[float, Store, Files, str]] = {}
         self.router = APIRouter()
         self.router.add_api_route("/downloads/{ticket}", self._take, include_in_schema=False)
 
-    def offer(self, folder: Path, files: Iterable[str], name: str) -> str:
+    def offer(self, store: Store, files: Files, name: str) -> str:
         """The address, relative to the server's."""
         for ticket, (until, *_) in list(self._offers.items()):
             if until < time.monotonic():
                 self._offers.pop(ticket, None)
         ticket = secrets.token_urlsafe(32)
-        self._offers[ticket] = time.monotonic() + _VALID_SECONDS, folder, list(files), name
+        self._offers[ticket] = time.monotonic() + _VALID_SECONDS, store, files, name
         return f"downloads/{ticket}"
 
     def _take(self, ticket: str) -> Response:
         if not (offer := self._offers.pop(ticket, None)) or offer[0] < time.monotonic():
             raise RefusedError(404, "This link has been used, or is over a minute old. Ask for the download again.")
-        _, folder, files, name = offer
+        _, store, files, name = offer
         saved_as = f"attachment; filename*=UTF-8''{quote(name, safe='', errors='replace')}.zip"
         headers = {"Content-Disposition": saved_as, "Cache-Control": "no-store"}
-        return StreamingResponse(_zipped(folder, files), media_type="application/zip", headers=headers)
+        return StreamingResponse(_zipped(store, files), media_type="application/zip", headers=headers)
 
 
 class _Pipe:
@@ -57,12 +60,17 @@ class _Pipe:
     close = flush
 
 
-def _zipped(folder: Path, files: list[str]) -> Iterator[bytes]:
+def chunks(store: Store, path: str, size: int) -> Iterator[bytes]:
+    return (store.read(path, start, min(_CHUNK_BYTES, size - start)) for start in range(0, size, _CHUNK_BYTES))
+
+
+def _zipped(store: Store, files: Files) -> Iterator[bytes]:
     with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:
-        for name in files:
-            info = zipfile.ZipInfo.from_file(folder / name, name, strict_timestamps=False)
-            with (folder / name).open("rb") as source, archive.open(info, "w") as target:
-                while chunk := source.read(1 << 20):
+        for name, (path, size) in files.items():
+            info = zipfile.ZipInfo(name, time.localtime()[:6])
+            info.file_size, info.external_attr = size, 0o644 << 16
+            with archive.open(info, "w") as target:
+                for chunk in chunks(store, path, size):
                     target.write(chunk)
                     yield pipe.drained()
     yield pipe.drained()

@@ -7,10 +7,10 @@ from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.paths import Kind, map_paths
+from outlast.job.uploads import UPLOAD, is_allowed, is_inner_path, is_model_file
 from outlast.job.yaml_files import parse_yaml, read_text
 from outlast.runs import Json
 from outlast.service.admission import check_config, check_generation, forbidden
-from outlast.service.protocol import UPLOAD, is_allowed, is_inner_path, is_model_file
 from outlast.service.rules import Rules
 
 _MOST_CONFIG_BYTES = 4 << 20

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from outlast.service.protocol import MOST_FILES
+from outlast.job.uploads import MOST_FILES
 
 SHA256 = r"^[0-9a-f]{64}$"
 

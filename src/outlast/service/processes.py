@@ -17,15 +17,17 @@ from fnmatch import fnmatchcase
 from typing import IO
 
 from outlast.job.paths import Kind, map_paths
+from outlast.job.uploads import UPLOAD
 from outlast.runs import Json
 from outlast.runs.secrets import looks_secret, masker
-from outlast.service.protocol import UPLOAD, is_run_id
+from outlast.service.protocol import is_run_id
 from outlast.service.rules import Rules, cores
 
 # Anything else, the database's URL included, reaches a run only through the administrator's compute.env or secrets.
 _INHERITED = """PATH HOME USER LOGNAME LANG LC_* TZ TMPDIR XDG_* VIRTUAL_ENV PYTHONPATH LD_LIBRARY_PATH CC DO_NOT_TRACK
     SSL_CERT_* *_CA_BUNDLE HTTP_PROXY HTTPS_PROXY NO_PROXY HF_* TORCH_* PYTORCH_* CUDA_* NCCL_* GLOO_* OMP_* MKL_*
-    SLURM_CONF RAY_* WANDB_* AWS_* OUTLAST_CACHE OUTLAST_HOST OUTLAST_STORAGE_PATIENCE"""
+    SLURM_CONF RAY_* KUBECONFIG KUBERNETES_* MODAL_* AZURE_*
+    WANDB_* AWS_* OUTLAST_CACHE OUTLAST_HOST OUTLAST_STORAGE_PATIENCE"""
 _OUTPUT_BYTES = 4000
 
 
@@ -52,7 +54,7 @@ def launch(rules: Rules, run_id: str, stored: Json, slots: list[int]) -> subproc
         visible = ",".join(rules.gpus[slot % len(rules.gpus)] for slot in slots)
         job["compute"]["env"] = job["compute"].get("env", {}) | {"CUDA_VISIBLE_DEVICES": visible}
     (workdir / "job.json").write_text(json.dumps(job))
-    command = [sys.executable, "-P", "-m", "outlast", "run", "job.json", "--dir", str(rules.run_folder(run_id))]
+    command = [sys.executable, "-P", "-m", "outlast", "run", "job.json", "--dir", rules.location(run_id)]
     with (folder / "lock").open("w") as lock, (folder / "output.txt").open("w") as output:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         process = subprocess.Popen(
@@ -91,7 +93,7 @@ def runnable_job(rules: Rules, run_id: str, stored: Json) -> Json:
     def placed(_key: str, kind: Kind, path: str) -> str:
         if path.startswith(UPLOAD):
             return f"{rules.inputs(run_id)}/{path.removeprefix(UPLOAD)}"
-        return str(rules.run_folder(path)) if kind == "model" and is_run_id(path) else path
+        return rules.location(path) if kind == "model" and is_run_id(path) else path
 
     job: Json = map_paths(stored, placed)
     compute = _for_ranks(rules.settings.get("compute", {}), job["compute"]["ranks"]) | job["compute"]
@@ -109,6 +111,8 @@ def _for_ranks(compute: Json, ranks: int) -> Json:
 def environment_for(rules: Rules, ours: Mapping[str, str]) -> dict[str, str]:
     inherited = {name for name in ours if any(fnmatchcase(name.upper(), pattern) for pattern in _INHERITED.split())}
     passed = {*rules.secrets, *(name for name in inherited if not looks_secret(name))}
+    if rules.settings.get("compute", {}).get("launcher") == "modal":  # for submitting; they go no further
+        passed |= {"MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET"}
     environment = {name: value for name, value in ours.items() if name in passed}
     if rules.settings.get("compute", {}).get("launcher", "local") == "local":
         environment.setdefault("OMP_NUM_THREADS", str(max(cores() // rules.slots, 1)))

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
-from outlast.runs import Journal, Json, layout, open_to_read
+from outlast.runs import Journal, Json, layout
 from outlast.runs.freeing import named_paths, plan_collection, plan_removal
 from outlast.service import ledger, processes, uploads
 from outlast.service.protocol import LIVE, RefusedError, is_run_id
@@ -17,12 +17,21 @@ lock = threading.Lock()
 
 
 def has_journal(rules: Rules, run_id: str) -> bool:
-    return (rules.run_folder(run_id) / layout.entry(1)).exists()
+    return has_entry(rules, run_id, 1)
+
+
+def has_entry(rules: Rules, run_id: str, number: int) -> bool:
+    path = layout.entry(number)
+    return (rules.run_folder(run_id) / path).exists() or bool(rules.bucket and rules.store(run_id).exists(path))
 
 
 def is_removed(rules: Rules, run: sa.Row) -> bool:
     """By `outlast rm`, or by hand. A run that never began has no journal either, but it has its inputs."""
-    if run.state in LIVE or has_journal(rules, run.id):
+    if run.state in LIVE:
+        return False
+    if rules.bucket:  # A listing must not ask the bucket about each of its runs.
+        return not rules.inputs(run.id).exists()
+    if has_journal(rules, run.id):
         return False
     has_trained = rules.process_folder(run.id).exists() and (run.charged > 0 or run.state == "completed")
     return has_trained or not rules.inputs(run.id).exists()
@@ -66,7 +75,7 @@ def delete_folders(rules: Rules, run_id: str) -> None:
 def _ended(rules: Rules, engine: sa.Engine, run: sa.Row) -> Journal:
     if (state := (ledger.find(engine, run.id) or run).state) in LIVE:
         raise RefusedError(409, f"{run.id} is {state}, so nothing was deleted. End it first, with outlast cancel.")
-    return Journal.open(open_to_read(rules.run_folder(run.id)))
+    return Journal.open(rules.store(run.id))
 
 
 def _branches(rules: Rules) -> list[str]:

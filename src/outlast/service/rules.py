@@ -10,7 +10,7 @@ import psutil
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.launchers.gpus import gpu_count
-from outlast.runs import Json
+from outlast.runs import Json, Store, open_to_read
 from outlast.supervisor.start import check_environment
 
 
@@ -28,9 +28,19 @@ class Rules:
     """The names of the variables that those sections forward to runs."""
     gpus: tuple[str, ...] = ()
     """Under the local launcher, the GPU of each slot."""
+    bucket: str | None = None
+    """The URL under which new runs lie, for machines that do not see this folder."""
 
     def run_folder(self, run_id: str) -> Path:
         return self.folder / "runs" / run_id
+
+    def location(self, run_id: str) -> str:
+        """A run that began before the server had a bucket stays in its folder."""
+        is_remote = self.bucket and not self.run_folder(run_id).exists()
+        return f"{self.bucket}/{run_id}" if is_remote else str(self.run_folder(run_id))
+
+    def store(self, run_id: str) -> Store:
+        return open_to_read(self.location(run_id))
 
     def inputs(self, run_id: str) -> Path:
         """What was uploaded for the run."""
@@ -45,7 +55,13 @@ class Rules:
 
 
 def read_rules(
-    folder: Path, overrides: Sequence[str], slots: int | None, allow: Sequence[str], upload_mb: int, rate: int
+    folder: Path,
+    overrides: Sequence[str],
+    slots: int | None,
+    allow: Sequence[str],
+    upload_mb: int,
+    rate: int,
+    bucket: str | None = None,
 ) -> Rules:
     for override in overrides:
         if not override.startswith(("compute.", "trackers.")):
@@ -53,7 +69,7 @@ def read_rules(
     job = read_job({"entrypoint": "any:any"}, overrides)
     compute = job.compute
     if compute.launcher == "platform":
-        raise InputError("A platform starts its own processes, so a server cannot use it. Choose local, slurm or ray.")
+        raise InputError("A platform starts its own processes, so a server cannot use it. Choose another launcher.")
     check_environment(job)
     count = gpu_count(job.compute) if compute.launcher == "local" else 0
     visible = (os.environ | compute.env).get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -66,7 +82,29 @@ def read_rules(
     settings = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_unset=True)
     allowed = tuple(_allowed(entry, folder) for entry in allow)
     slots = slots or count or cores()
-    return Rules(folder, slots, allowed, upload_mb * 10**6, rate, settings, tuple(job.secrets), gpus)
+    bucket = _bucket(folder, bucket)
+    is_mounted = compute.launcher == "kubernetes" and any(folder.is_relative_to(path) for path in compute.volumes)
+    if compute.launcher in ("kubernetes", "modal") and not (bucket or is_mounted):
+        raise InputError(
+            f"Under {compute.launcher}, runs cannot see {folder}. Add, for example, --runs s3://bucket/lab."
+        )
+    return Rules(folder, slots, allowed, upload_mb * 10**6, rate, settings, tuple(job.secrets), gpus, bucket)
+
+
+def _bucket(folder: Path, given: str | None) -> str | None:
+    """The folder remembers it: under another, every run would look removed."""
+    file = folder / "runs-url"
+    known = file.read_text() if file.exists() else None
+    if not given:
+        return known
+    if "://" not in given:
+        raise InputError(f"--runs takes a bucket's URL, such as s3://bucket/lab, and not {given}.")
+    (store := open_to_read(given)).names()
+    if known not in (None, store.url):
+        raise InputError(f"This server's runs are under {known}. Leave --runs out; or move them, and edit {file}.")
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(store.url)
+    return store.url
 
 
 def cores() -> int:

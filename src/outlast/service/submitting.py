@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import sqlalchemy as sa
 
 from outlast.errors import InputError
-from outlast.runs import Journal, Json, open_to_read
+from outlast.runs import Journal, Json
 from outlast.service import accounts, admission, inspection, ledger, removing, uploads
 from outlast.service.protocol import LIVE, RefusedError
 from outlast.service.rules import Rules
@@ -58,7 +58,7 @@ def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> N
             stored["budget"]["time"] = f"{after / 1000:.3f}s"
         if run.state in LIVE:
             return ledger.change_budget(engine, run, stored)
-        state = Journal.open(open_to_read(rules.run_folder(run.id))).state
+        state = Journal.open(rules.store(run.id)).state
         if state.freed:
             raise RefusedError(409, f"outlast gc has freed the checkpoints of {run.id}, so it cannot go on.")
         ledger.requeue(engine, run, stored, state.entries)

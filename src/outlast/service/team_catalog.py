@@ -21,11 +21,11 @@ class TeamCatalog(Catalog):
         return ledger.find(self._engine, run, self._viewer) if is_run_id(run) else None
 
     def location(self, run: str) -> str | None:
-        return str(self._rules.run_folder(run)) if self._row(run) else None
+        return self._rules.location(run) if self._row(run) else None
 
     def rows(self, listing: Listing, limit: int) -> tuple[list[Json], int]:
         entries = self._views.queue(self._viewer, True, limit, 0)
-        rows = listing.rows([(entry["run"], str(self._rules.run_folder(entry["run"]))) for entry in entries])
+        rows = listing.rows([(entry["run"], self._rules.location(entry["run"])) for entry in entries])
         total = ledger.count(self._engine, self._viewer)
         return [{"created": each["submitted"]} | row | each for row, each in zip(rows, entries, strict=True)], total
 

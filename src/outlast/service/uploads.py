@@ -15,8 +15,9 @@ from pathlib import Path, PurePosixPath
 from starlette.concurrency import run_in_threadpool
 
 from outlast.errors import InputError
+from outlast.job.uploads import is_inner_path
 from outlast.runs.local_store import sync
-from outlast.service.protocol import RefusedError, is_inner_path
+from outlast.service.protocol import RefusedError
 
 PARTIAL = ".partial"
 

@@ -4,19 +4,18 @@ import re
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 
 import sqlalchemy as sa
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.durations import Duration
 from outlast.job.settings import Job
-from outlast.runs import Json, Progress, RunState, layout, open_store, open_to_read, to_json
+from outlast.runs import Json, Progress, RunState, to_json
 from outlast.runs.reader import Run, events_after, journal_of, logs_after
-from outlast.runs.status import status_of
+from outlast.runs.status import status_of, waiting_for
 from outlast.service import ledger, processes, sharing
 from outlast.service.protocol import LIVE
-from outlast.service.removing import has_journal, is_removed
+from outlast.service.removing import has_entry, has_journal, is_removed
 from outlast.service.rules import Rules
 
 Waits = dict[str, tuple[int, str]]
@@ -30,8 +29,8 @@ class Views:
         self._rules, self._engine = rules, engine
         # A kept Run reads only the entries that are new. It is not for two threads at once.
         self._kept = lru_cache(_MOST_OPEN)(lambda run_id, turn: (self.open(run_id), threading.Lock()))
-        self._ended: dict[tuple[str, int], tuple[Path, Path, bytes]] = {}
-        """By run and turn: its journal's last entry, the one that would follow, and its status."""
+        self._ended: dict[tuple[str, int], tuple[int, bytes]] = {}
+        """By run and turn: the length of its journal, and its status."""
         self._ended_bytes = 0
 
     def has_journal(self, run_id: str) -> bool:
@@ -40,22 +39,22 @@ class Views:
     def open(self, run_id: str) -> Run:
         if not self.has_journal(run_id):
             raise InputError(f"{run_id} has not begun to train, or has been removed. See outlast status {run_id}.")
-        return Run(open_to_read(self._rules.run_folder(run_id)))
+        return Run(self._rules.store(run_id))
 
     def status_json(self, run: sa.Row) -> bytes:
         """An ended run's is computed once, and stands until its journal grows or goes."""
         known = self._ended.get((run.id, run.turn))
-        if known and known[0].exists() and not known[1].exists():
-            return known[2]
+        if known and [has_entry(self._rules, run.id, known[0] + more) for more in (0, 1)] == [True, False]:
+            return known[1]
         if run.state in LIVE or not self.has_journal(run.id):
             return to_json(self.status(run)).encode()
-        journal = journal_of(opened := self.open(run.id))
-        last, following = (self._rules.run_folder(run.id) / layout.entry(journal.state.entries + n) for n in (0, 1))
+        state = journal_of(opened := self.open(run.id)).state
+        entries, has_ended = state.entries, state.ended
         text = to_json(self._with_entry(run, opened.status())).encode()
-        if journal.state.ended:
+        if has_ended:
             if self._ended_bytes > _MOST_ENDED_BYTES:
                 self._ended, self._ended_bytes = {}, 0
-            self._ended[run.id, run.turn] = last, following, text
+            self._ended[run.id, run.turn] = entries, text
             self._ended_bytes += len(text)
         return text
 
@@ -67,7 +66,7 @@ class Views:
             return self._with_entry(run, status)
         job = Job.model_validate(processes.runnable_job(self._rules, run.id, ledger.job_of(self._engine, run.id)))
         state = RunState(job=job.model_dump(mode="json"), created=run.submitted, updated=run.submitted)
-        store = open_store(self._rules.run_folder(run.id))
+        store = self._rules.store(run.id)
         return self._with_entry(run, status_of(store, state, Progress(), supervised=False))
 
     def _with_entry(self, run: sa.Row, status: Json) -> Json:
@@ -99,12 +98,13 @@ class Views:
         try:
             opened, lock = self._kept(run.id, run.turn)
             with lock:
-                state = journal_of(opened).state
-                queued, is_set_up = state.queued, state.entries > run.old_entries
+                state = (journal := journal_of(opened)).state
+                if state.queued:
+                    usual = f"It has its slots here, and waits for {state.job['compute']['launcher'].title()}."
+                    return "queued", stopping or waiting_for(journal.store, state) or usual
+                is_set_up = state.entries > run.old_entries
         except OutlastError:
-            queued, is_set_up = None, False
-        if queued:
-            return "queued", stopping or "It has its slots here, and waits in Slurm's queue."
+            is_set_up = False
         return "running", stopping or "Its data and model are being set up." * (not is_set_up)
 
     def logs(self, run: sa.Row, cursor: dict[str, int]) -> Iterator[Json]:

@@ -15,6 +15,7 @@ from outlast.launchers import LAUNCHERS
 from outlast.launchers.interface import Request
 from outlast.launchers.signals import Signals
 from outlast.launchers.spawning import Spawner
+from outlast.launchers.submitting import scheduler_for, submit_and_follow
 from outlast.runs import Store, open_store
 from outlast.runs.reader import Run
 from outlast.runs.secrets import looks_secret
@@ -52,12 +53,29 @@ def store_for(job: Job, folder: str | os.PathLike[str] | None) -> Store:
 def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, parent: str | None = None) -> int:
     """Returns the exit status."""
     check_environment(job)
-    kind = LAUNCHERS[job.compute.launcher]
-    if kind.extra and not find_spec(kind.extra):
-        problem = f"compute.launcher is {job.compute.launcher}, which {needs_extra(kind.extra)}"
-        raise job.located(InputError(problem, "compute.launcher"))
+    _require_extra(job)
     with Signals().caught() as signals:
-        return import_module(kind.module).launch(Request(job, store, spawner, signals, take_over, parent), claiming)
+        request = Request(job, store, spawner, signals, take_over, parent)
+        if scheduler := scheduler_for(job, store):
+            return submit_and_follow(scheduler, request, claiming)
+        return import_module(LAUNCHERS[job.compute.launcher].module).launch(request, claiming)
+
+
+def preview(job: Job, store: Store) -> tuple[str, str]:
+    """What `start` would submit, and a note on it. It contacts nothing."""
+    _require_extra(job)
+    if not (scheduler := scheduler_for(job, store)):
+        return (
+            "",
+            f"Nothing would be submitted: under the {job.compute.launcher} launcher, this command supervises the run.",
+        )
+    return scheduler.preview(), scheduler.files_text()
+
+
+def _require_extra(job: Job) -> None:
+    if (extra := LAUNCHERS[job.compute.launcher].extra) and not find_spec(extra):
+        problem = f"compute.launcher is {job.compute.launcher}, which {needs_extra(extra)}"
+        raise job.located(InputError(problem, "compute.launcher"))
 
 
 def check_environment(job: Job) -> None:

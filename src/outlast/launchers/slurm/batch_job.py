@@ -7,39 +7,27 @@ further node, under srun. `worker RUN ...` is the job of an eval with its own `c
 import os
 import signal
 import subprocess
-import sys
-import threading
-import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
 from outlast.launchers.background import in_background
-from outlast.launchers.children import Children
 from outlast.launchers.handover import Outcome
-from outlast.launchers.interface import Request, Site, Supervision
+from outlast.launchers.interface import Request, Supervision
 from outlast.launchers.mailbox import Leader, follow
-from outlast.launchers.nodes import unseen
+from outlast.launchers.scheduled import mask_output, read_handed, run_worker
 from outlast.launchers.signals import Signals
 from outlast.launchers.slurm import commands as slurm
-from outlast.launchers.slurm import submitting
-from outlast.launchers.slurm.commands import SlurmError
 from outlast.launchers.slurm.launcher import Agents, SlurmLauncher
-from outlast.launchers.slurm.submitting import SlurmRequest, end_queued, handle, request_path, stopped
-from outlast.launchers.spawning import Spawner
-from outlast.runs import Journal, Json, layout, messages, open_store, open_to_read
+from outlast.launchers.slurm.scheduler import Slurm, SlurmRequest, enqueue
+from outlast.launchers.submitting import SchedulerError, end_queued, stopped
+from outlast.runs import Journal, Json, layout, messages
 from outlast.runs.entries import Queued, RunEnded
 from outlast.runs.journal import FencedError
-from outlast.runs.secrets import masker
-from outlast.runs.store import M
 
 _MOST_IDLE_ALLOCATIONS = 3
-_LOOKS_FOR_A_FILE = 20
-
-launch = submitting.submit_and_follow
 
 
 def main(arguments: Sequence[str], supervision: Supervision) -> int:
@@ -52,19 +40,19 @@ def main(arguments: Sequence[str], supervision: Supervision) -> int:
 
 def run(supervision: Supervision, url: str) -> int:
     job_id = os.environ["SLURM_JOB_ID"]
-    handed = _read(url, request_path(job_id), SlurmRequest)
+    handed = read_handed(url, Slurm.request_path(job_id), SlurmRequest)
     with handed.taken() as request:
-        _mask_output(request.job.secrets)
+        mask_output(request.job.secrets)
         journal = Journal.open(request.store)
         state = journal.state
         if state.queued and request.store.read_json(layout.stop_request(state.claim + 1)):
             end_queued(journal, stopped("Stopped on request"))
-        if state.ended or state.queued not in (None, handle(job_id)):
+        if state.ended or state.queued not in (None, Slurm.handle(job_id)):
             return 0
         before = (state.commits, len(state.results))
         outcome = _supervise(request, supervision, handed, job_id)
         journal.refresh()
-        if not state.ended and (state.queued == handle(job_id) or outcome.status == messages.STOPPED):
+        if not state.ended and (state.queued == Slurm.handle(job_id) or outcome.status == messages.STOPPED):
             is_idle = before == (state.commits, len(state.results)) and request.signals.first == signal.SIGUSR1
             handed = replace(handed, idle=(handed.idle + 1) * is_idle)
             with suppress(FencedError):
@@ -84,7 +72,7 @@ def _supervise(request: Request, supervision: Supervision, handed: SlurmRequest,
 
     @cache
     def successor() -> Json | None:
-        return handle(job_id) if _fate(job_id, request.signals) else None
+        return Slurm.handle(job_id) if _fate(job_id, request.signals) else None
 
     launcher = partial(SlurmLauncher, leader, count, agents, handed.eval_options, successor)
     outcome = Outcome.of(partial(supervision.supervise, request, launcher))
@@ -102,7 +90,7 @@ def _fate(job_id: str, signals: Signals) -> str | None:
     if not signals.first:
         return None
     job = None
-    with suppress(SlurmError):
+    with suppress(SchedulerError):
         job = slurm.describe(job_id)
     if not job:
         return "requeue" if signals.first == signal.SIGUSR1 else None
@@ -124,11 +112,11 @@ def _move_on(request: Request, journal: Journal, handed: SlurmRequest, job_id: s
         problem = f"{handed.idle} allocations in a row ended before anything was saved. Raise compute.time_limit."
         end_queued(journal, RunEnded("failed", problem, InputError.exit_status))
     elif fate:
-        if state.queued != handle(job_id):
-            journal.append(Queued(state.run_id, state.job, handle(job_id)))
-        store.write_json(request_path(job_id), handed)
+        if state.queued != Slurm.handle(job_id):
+            journal.append(Queued(state.run_id, state.job, Slurm.handle(job_id)))
+        store.write_json(Slurm.request_path(job_id), handed)
         if fate == "resubmit" or not _requeue(job_id, fate, request.signals):
-            submitting.enqueue(journal, handed)
+            enqueue(journal, handed)
     elif state.queued and outcome.status == messages.STOPPED:
         end_queued(journal, stopped(f"Slurm job {job_id} was cancelled"))
     elif state.queued:
@@ -139,55 +127,25 @@ def _move_on(request: Request, journal: Journal, handed: SlurmRequest, job_id: s
 def _requeue(job_id: str, fate: str, signals: Signals) -> bool:
     # The job may be ending already, so only the queue can say whether it worked.
     if fate == "requeue":
-        with suppress(SlurmError):
+        with suppress(SchedulerError):
             slurm.call("scontrol", "requeue", job_id)
     # Slurm holds a requeued job back for two minutes, unless its start time is still to come when this script exits.
     if is_requeued := _fate(job_id, signals) == "requeued":
-        with suppress(SlurmError):
+        with suppress(SchedulerError):
             slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now+10")
     return is_requeued
 
 
 def node(url: str) -> int:
     index, count = int(os.environ["SLURM_PROCID"]) + 1, int(os.environ["SLURM_NTASKS"]) + 1
-    with _read(url, request_path(os.environ["SLURM_JOB_ID"]), SlurmRequest).taken() as request:
+    with read_handed(url, Slurm.request_path(os.environ["SLURM_JOB_ID"]), SlurmRequest).taken() as request:
         Outcome.of(lambda: follow(request, index, count).status)
     return 0
 
 
 def worker(url: str, path: str, role: str) -> int:
-    task, wake = _read(url, f"{path}/{layout.TASK}", messages.Task), threading.Event()
-    job = Job.model_validate(task.job)
-    with closing(Spawner(job)) as spawner:
-        children = Children(Site(open_store(url), task.run_id, job, spawner, wake), path, role, {0: {}})
-        wake.wait()
-        children.is_logged(wait_seconds=5)
-    if (status := children.poll()[0]) < 0:
+    if (status := run_worker(url, path, role)) < 0:
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status
-
-
-def _read(url: str, path: str, kind: type[M]) -> M:
-    """A file that was written for this job, on another machine."""
-    store = open_to_read(url)
-    for _ in range(_LOOKS_FOR_A_FILE):
-        if store.appears(path) and (found := store.read_message(path, kind)):
-            return found
-        time.sleep(0.5)
-    print(unseen(os.environ["SLURMD_NODENAME"], url), flush=True)
-    sys.exit(messages.NO_RUN_FOLDER)
-
-
-def _mask_output(secrets: list[str]) -> None:
-    """Slurm keeps standard error in a file, and set-up imports the user's code, which may print anything."""
-    reading, writing = os.pipe()
-    os.dup2(writing, 2)
-    mask = masker(os.environ, secrets)
-
-    def copy() -> None:
-        for line in os.fdopen(reading, errors="replace"):
-            os.write(1, mask(line).encode())
-
-    in_background(copy)

@@ -10,12 +10,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from outlast.errors import InputError, OutlastError
+from outlast.errors import InputError
 from outlast.job.compute_settings import Slurm
 from outlast.job.eval_settings import EvalCompute
-from outlast.launchers.nodes import spread
 from outlast.launchers.slurm import replies
 from outlast.launchers.slurm.replies import SlurmJob
+from outlast.launchers.submitting import SchedulerError
 from outlast.runs import Store, layout
 
 FOLDER = layout.SLURM
@@ -24,10 +24,6 @@ _SCRIPT = '#!/bin/sh\nexec "$@"\n'
 _FOR_CLIENTS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _WARNING_SECONDS = 300
 _EVAL_START_SECONDS = 600
-
-
-class SlurmError(OutlastError):
-    """A command failed. The controller may only be busy."""
 
 
 def call(*argv: str, script: str = "") -> str:
@@ -44,19 +40,23 @@ def call(*argv: str, script: str = "") -> str:
         if done.returncode != -signal.SIGTERM:
             break
     if done.returncode:
-        raise SlurmError(" ".join(done.stderr.split()) or f"{argv[0]} exited with status {done.returncode}")
+        raise SchedulerError(" ".join(done.stderr.split()) or f"{argv[0]} exited with status {done.returncode}")
     return str(done.stderr if "--test-only" in argv else done.stdout)
+
+
+def sbatch(store: Store, name: str, options: Sequence[str], command: Sequence[str]) -> list[str]:
+    log = log_file(store, "%j")
+    output = f"{str(log.parent).replace('%', '%%')}/{log.name}"
+    ours = ["--parsable", "--export=ALL", "--open-mode=append", f"--output={output}", f"--job-name={name}"]
+    return ["sbatch", *options, *ours, "/dev/stdin", *command]
 
 
 def submit(store: Store, name: str, options: Sequence[str], command: Sequence[str]) -> str:
     """Returns the job's id."""
-    folder = log_file(store, "").parent
-    folder.mkdir(parents=True, exist_ok=True)
-    output = f"{str(folder).replace('%', '%%')}/{log_file(store, '%j').name}"
-    ours = ["--parsable", "--export=ALL", "--open-mode=append", f"--output={output}", f"--job-name={name}"]
-    answer = call("sbatch", *options, *ours, "/dev/stdin", *command, script=_SCRIPT)
+    log_file(store, "").parent.mkdir(parents=True, exist_ok=True)
+    answer = call(*sbatch(store, name, options, command), script=_SCRIPT)
     if not (job_id := replies.submitted_id(answer)):
-        raise SlurmError(f"sbatch named no job: {' '.join(answer.split())}")
+        raise SchedulerError(f"sbatch named no job: {' '.join(answer.split())}")
     return job_id
 
 
@@ -87,7 +87,7 @@ def describe(job_id: str) -> SlurmJob | None:
     """None once Slurm has forgotten it."""
     try:
         return next(iter(_listing("--states=all", f"--jobs={job_id}")), None)
-    except SlurmError as error:
+    except SchedulerError as error:
         if "Invalid job id" in str(error):
             return None
         raise
@@ -103,13 +103,12 @@ def _listing(*options: str) -> list[SlurmJob]:
 
 
 def run_options(compute: Slurm) -> list[str]:
-    """For the job of the supervisor and the ranks. Raises InputError if the cluster could never run it."""
-    per_node = (compute.gpus_per_node or 1) if compute.ranks == "auto" else spread(compute.ranks, compute.nodes)[0]
+    """For the job of the supervisor and the ranks."""
     limit = compute.time_limit and compute.time_limit.amount
     options = _options(
         nodes=compute.nodes,
         ntasks_per_node=1,
-        cpus_per_task=per_node * (compute.threads or 1),
+        cpus_per_task=compute.ranks_per_node * (compute.threads or 1),
         gpus_per_node=compute.gpus_per_node or None,
         partition=compute.partition,
         account=compute.account,
@@ -118,16 +117,19 @@ def run_options(compute: Slurm) -> list[str]:
         # B: is the supervisor alone, which passes it on.
         signal=f"B:USR1@{min(_WARNING_SECONDS, math.ceil(limit / 4)) if limit else _WARNING_SECONDS}",
     )
-    options += [*compute.sbatch, "--requeue"]
-    partition, longest = _try_out(options, "compute")
-    if limit and limit > longest:
+    return [*options, *compute.sbatch, "--requeue"]
+
+
+def check_run(compute: Slurm) -> None:
+    """Raises InputError if the cluster could never run it."""
+    partition, longest = _try_out(run_options(compute), "compute")
+    if compute.time_limit and compute.time_limit.amount > longest:
         problem = f"compute.time_limit is {compute.time_limit}, and partition {partition} allows {longest // 60:g}min."
         raise InputError(f"{problem} Lower it: the run continues in the next allocation.", "compute.time_limit")
-    return options
 
 
-def eval_options(compute: Slurm, name: str, own: EvalCompute, timeout_seconds: float) -> list[str]:
-    options = _options(
+def eval_options(compute: Slurm, own: EvalCompute) -> list[str]:
+    return _options(
         nodes=1,
         ntasks=1,
         cpus_per_task=own.cpus,
@@ -138,7 +140,10 @@ def eval_options(compute: Slurm, name: str, own: EvalCompute, timeout_seconds: f
         nice=own.priority if isinstance(own.priority, int) else None,
         container_image=own.image,
     )
-    _, longest = _try_out(options, f"evals.{name}.compute")
+
+
+def timed_eval_options(compute: Slurm, name: str, own: EvalCompute, timeout_seconds: float) -> list[str]:
+    _, longest = _try_out(options := eval_options(compute, own), f"evals.{name}.compute")
     minutes = math.ceil(min(timeout_seconds + _EVAL_START_SECONDS, longest) / 60)
     return [*options, f"--time={minutes}", "--no-requeue"]
 
@@ -151,7 +156,7 @@ def _try_out(options: list[str], key: str) -> tuple[str | None, float]:
     """The partition that Slurm would choose, and its longest time in seconds: it queues a longer job for ever."""
     try:
         answer = call("sbatch", *options, "--test-only", "/dev/stdin", script=_SCRIPT)
-    except SlurmError as error:
+    except SchedulerError as error:
         raise InputError(f"Slurm refuses what {key} asks for ({' '.join(options)}): {error}.", key) from None
     if not (partition := replies.chosen_partition(answer)):
         return None, math.inf

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
+from outlast import __version__
 from outlast.cache import keep, kept
 from outlast.context import Context
 from outlast.data.batches import Batch, split_step
@@ -129,7 +130,7 @@ class Dpo(Objective):
         made = self.spec.model_dump(mode="json", include={"quantize", "add_tokens", "tokenizer", "rules"})
         model = model_digest(str(self.spec.pretrained), self.spec.revision), made, bool(continued_adapter(self.spec))
         machine = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-        key = json.dumps([model, machine, conditions, torch.__version__, version("transformers"), version("outlast")])
+        key = json.dumps([model, machine, conditions, torch.__version__, version("transformers"), __version__])
         self.reference = torch.zeros(len(source), 2)
         for start in range(0, len(indices), BLOCK):
             batch, digest = Batch.of(source, indices[start : start + BLOCK]), xxhash.xxh3_128(key.encode())

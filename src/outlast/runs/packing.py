@@ -1,4 +1,4 @@
-"""Choosing the local files that a job needs on the server.
+"""Choosing the local files that a job needs on a server, or in a container.
 
 Each path gets a folder of the upload to itself, named for its setting. So the same job is identical wherever its
 files lie, and nothing says where that is.
@@ -16,10 +16,11 @@ from outlast.errors import InputError
 from outlast.job.eval_settings import Function
 from outlast.job.paths import Kind, map_paths
 from outlast.job.settings import Job
+from outlast.job.uploads import MOST_FILES, UPLOAD, is_allowed, is_model_file, without_split
 from outlast.job.yaml_files import parse_yaml, read_text
-from outlast.runs import Json, layout
+from outlast.runs import layout
 from outlast.runs.reader import open_run
-from outlast.service.protocol import MOST_FILES, UPLOAD, is_allowed, is_model_file, without_split
+from outlast.runs.records import Json
 
 _WORKDIR = "workdir"
 

@@ -1,0 +1,1 @@
+"""`scheduler` runs on the user's machine, and `pods` inside the Job."""
