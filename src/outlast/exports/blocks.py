@@ -17,7 +17,8 @@ from outlast.models.slices import replace_weights
 from outlast.models.starting import empty_model
 
 # What a block may return after its hidden states.
-_ENDINGS = (None, (), (None,))
+_MORE = torch.zeros(1)
+_ENDINGS = (None, (), (_MORE,))
 
 Rows = list[list[int]]
 Key = tuple[str, int | None]
@@ -60,7 +61,9 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
         if function in (nn.functional.linear, torch.bmm) and arguments[1:] and arguments[1].data_ptr() in self._names:
             pairs = zip(*arguments[:2], strict=True) if function is torch.bmm else [arguments[:2]]
-            self.seen |= {self._names[weight.data_ptr()]: given for given, weight in pairs}
+            self.seen |= {
+                self._names[weight.data_ptr()]: given for given, weight in pairs if weight.data_ptr() in self._names
+            }
         return function(*arguments, **options or {})
 
 
@@ -100,7 +103,7 @@ class Blocks:
         finally:
             self._drop(model)
 
-    def _called(self, rows: Rows, paths: list[str], ending: tuple[None, ...] | None) -> bool:
+    def _called(self, rows: Rows, paths: list[str], ending: tuple[Tensor, ...] | None) -> bool:
         self._states, self._calls = [], {path: [] for path in paths}
 
         def stand_in(path: str) -> Callable[..., Any]:
@@ -108,7 +111,7 @@ class Blocks:
                 states = arguments[0] if arguments else options.pop("hidden_states")
                 if path == paths[0]:
                     self._states.append(states)
-                if states is not self._states[-1]:
+                if states is not self._states[-1] or any(it is _MORE for it in (*arguments, *options.values())):
                     raise ValueError("something happens between blocks")
                 self._calls[path].append((arguments[1:], options))
                 if path == paths[-1]:

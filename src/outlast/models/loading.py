@@ -115,7 +115,7 @@ def load_model(spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str
     # compressed-tensors draws four progress bars that have no switch, and unpacks its weights in the first pass.
     with redirect_stderr(io.StringIO()), torch.no_grad():
         model = load_trained(spec, tokenizer, weights, precision, placement)
-        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device))
+        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device), use_cache=False)
     return model
 
 

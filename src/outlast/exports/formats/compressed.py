@@ -22,6 +22,9 @@ from outlast.job.resolved import ModelSpec
 from outlast.models.parts import expert_weights, hidden_layers
 
 _DEFAULT_GROUPS, _FAST_GROUPS = (32, 16, 8), (32, 64, 128)
+# transformers 5.27 initialises or converts their weights in ways that fail on packed ones; hrm_text's in fp8 too.
+_UNREADABLE = """bailing_hybrid falcon gpt_bigcode hrm_text inkling2_loop_text inkling2_text kimi_linear
+    modernbert-decoder nanochat olmo_hybrid recurrent_gemma rwkv xlstm"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Compressed(Format):
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
         plan = _Plan(source.layout)
+        if plan.model_type in _UNREADABLE.split() and (not self.is_float or plan.model_type == "hrm_text"):
+            cause = f"exports.{name}: transformers cannot read a {plan.model_type} model back as {export.format}"
+            raise InputError(f"{cause}, so it could not be scored. Use format: hf.", f"exports.{name}.format")
         grid = self._grid(plan, export, name)
         share = sum(plan.left.values()) / sum(tensor.numel() for tensor in source.layout.tensors.values())
         cause = f"Export {name} leaves {_short_names(sorted(plan.left))} unquantized ({share:.0%} of the weights)"
