@@ -1,4 +1,4 @@
-"""A peer's process: `peer.py trl|loop|dpo JOB.json TUNING_AS_JSON`. It is set up as outlast sets up a rank."""
+"""A peer's process: `peer.py trl|loop|dpo|grpo JOB.json TUNING_AS_JSON`. It is set up as outlast sets up a rank."""
 
 import gc
 import json
@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-PEERS = {"trl": "sft_peer", "loop": "loop_peer", "dpo": "dpo_peer"}
+PEERS = {"trl": "sft_peer", "loop": "loop_peer", "dpo": "dpo_peer", "grpo": "grpo_peer"}
 
 if __name__ == "__main__":
     job_file, tuning = Path(sys.argv[2]), json.loads(sys.argv[3])

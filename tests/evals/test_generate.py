@@ -8,8 +8,10 @@ from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
+from outlast.evals.generate import _together
 from outlast.evals.matches import extract
-from outlast.job.eval_settings import Pattern
+from outlast.evals.results import Scored
+from outlast.job.match_settings import Pattern
 from outlast.models.generation import Output
 
 
@@ -89,7 +91,9 @@ def test_what_could_not_be_scored_is_refused(tmp_path, model, settings, message)
 def test_only_the_answer_is_scored(tmp_path, monkeypatch):
     model = lively_model(tmp_path / "model", chat_template=tokenizer_with("qwen3").chat_template)
     replies = ["<think>\nPerhaps 7.\n</think>\n\n9", "<think>\nIt is 9", "9"]
-    monkeypatch.setattr("outlast.evals.generate.generate", lambda *_: [Output(it, True, it) for it in replies])
+    monkeypatch.setattr(
+        "outlast.evals.generate.generate", lambda *_, **__: [Output(it, True, it, [], 0) for it in replies]
+    )
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "<think>3</think>9"}] * 3)
     rows = scored(model, type="generate", data=path, match="last_number").rows
     assert [(it.get("reasoning"), it["correct"]) for it in rows] == [
@@ -97,3 +101,25 @@ def test_only_the_answer_is_scored(tmp_path, monkeypatch):
         ("It is 9", False),
         (None, True),
     ]
+
+
+def test_several_samples_give_their_mean_and_pass_at_n(tmp_path, model):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "completion": "True"} for n in range(12)])
+    (tmp_path / "half.py").write_text("def low(prediction, row): return prediction[:1] < 'a'")
+    spec = {"type": "generate", "data": rows, "max_new_tokens": 2, "samples": 3, "temperature": 5}
+    spec |= {"match": "exact", "rewards": [{"function": f"{tmp_path}/half.py:low", "weight": 2}]}
+    first, again = (scored(model, **spec | size) for size in ({}, {"batch_size": 1}))
+    assert first.rows == again.rows and [row["id"] for row in first.rows[:4]] == ["0/0", "0/1", "0/2", "1/0"]
+    assert len({row["output"] for row in first.rows}) > 12
+    low = [row["output"][:1] < "a" for row in first.rows]
+    assert 0 < first.metrics["reward"] == pytest.approx(2 * sum(low) / 36) and first.spread["reward"]["rows"] == 12
+
+
+def test_pass_at_n_counts_a_row_once_however_many_of_its_samples_are_right():
+    samples = [
+        Scored(rows=[{"id": str(row), "correct": it} for row, it in enumerate(own)])
+        for own in ([1, 0, 0, 1], [1, 1, 0, 0])
+    ]
+    for each in samples:
+        each.add_mean("accuracy", [row["correct"] for row in each.rows])
+    assert _together(samples, ["pass@2"]).metrics == {"accuracy": 0.5, "pass@2": 0.75}

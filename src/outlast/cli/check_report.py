@@ -70,6 +70,7 @@ def _machine(plan: "Plan", gpu_bytes: int | None) -> Report:
     import torch
 
     from outlast.models.hardware import USABLE_SHARE, available_memory, choose_precision
+    from outlast.training.objectives import objective_of
     from outlast.training.tuning import choose_tuning
     from outlast.training.validation import check_scoring_fits
 
@@ -81,7 +82,9 @@ def _machine(plan: "Plan", gpu_bytes: int | None) -> Report:
     # Every GPU that is still made has bf16.
     precision = "bf16" if gpu_bytes and job.train.precision == "auto" else choose_precision(job.train.precision, device)
     free = gpu_bytes or available_memory(device)
-    tuning = choose_tuning(job, plan.sizes, plan.data.train.longest, precision, device, ranks, local_ranks, free)
+    tuning = choose_tuning(
+        job, plan.sizes, objective_of(job).longest(plan.data.train), precision, device, ranks, local_ranks, free
+    )
     needed = tuning.expected_memory * (1 if gpus else local_ranks)
     fits, is_as_described = needed <= free * USABLE_SHARE, tuning.kernels == plan.sizes.kernels
     if fits and gpus and (gpu_bytes or compute.launcher == "local"):

@@ -75,7 +75,7 @@ class _View:
         progress = open_progress(self._store, state)
         step, steps = progress.step if progress else state.step, state.known.steps
         latest = {name: value for name, value in progress.metrics.items() if name not in ("step", "time")}
-        latest = {name: latest[name] for name in ("loss", "lr") if name in latest} or latest
+        latest = {name: latest[name] for name in ("reward", "loss", "lr") if name in latest} or latest
         speed = speed_text(speed_of(state, progress) | {"matrix_share": None})
         where = f"step {step}" + f"/{steps}" * bool(steps)
         line = "  ".join(filter(None, (where, metrics_text(latest, 4), speed))) if latest else "setting up"

@@ -98,7 +98,7 @@ def progress_text(status: Json) -> str:
     """Where a run is, in one line."""
     parts = [_headline(status), status.get("waiting")]
     if status["state"] == "running" and not status.get("waiting"):
-        latest = {name: value for name, value in status["latest"].items() if name == "loss"}
+        latest = {name: value for name, value in status["latest"].items() if name in ("reward", "loss")}
         parts += [metrics_text(latest), speed_text(status["speed"] | {"matrix_share": None})]
         parts += [status["saved_step"] and f"step {status['saved_step']} is saved"]
         parts += [f"eval {each['name']} is running" for each in status["evals"] if each["state"] == "running"]

@@ -14,7 +14,7 @@ from outlast.context.reporter import held_metrics
 from outlast.context.saving import Upload
 from outlast.context.stepper import SaveOptions, Stepper
 from outlast.errors import InputError
-from outlast.runs import Json, RunState
+from outlast.runs import Json, RunState, to_json
 from outlast.runs.facts import as_journalled, as_seen_by_loop
 
 T = TypeVar("T")
@@ -161,6 +161,10 @@ class Context:
         reporter = self._stepper.reporter
         reporter.facts = reporter.facts | facts
         self.facts = self.facts | as_seen_by_loop(self._stepper.task.facts | reporter.facts)
+
+    def report_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Keep some of the step's sampled answers, as plain values, for the dashboard. Call it before `report`."""
+        self._stepper.reporter.add_rollouts(step, json.loads(to_json(rows)))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

@@ -57,6 +57,8 @@ class Reporter:
         self._writes = rank == 0
         self._stream = StreamWriter(store, layout.metrics(attempt), durable=True, columns=True)
         self._queue: deque[tuple[int, float, Json]] = deque()
+        self._rollouts = StreamWriter(store, layout.rollouts(attempt), durable=True)
+        self._sampled: deque[Json] = deque()
         self._recent: deque[Json] = deque(maxlen=30)
         self._latest: Json = {}
         self._lock, self._progress_lock = threading.Lock(), threading.Lock()
@@ -88,8 +90,13 @@ class Reporter:
         if self._writes:
             self._queue.append((step, time.time(), held))
 
+    def add_rollouts(self, step: int, rows: list[Json]) -> None:
+        if self._writes and rows:
+            self._sampled.append({"step": step, "rows": rows})
+
     def flush(self) -> None:
         with self._lock:
+            self._rollouts.write([self._sampled.popleft() for _ in range(len(self._sampled))])
             reports = [self._queue.popleft() for _ in range(len(self._queue))]
             rows = [_row(step, at, as_numbers(held)) for step, at, held in reports]
             self._stream.write(rows)

@@ -16,6 +16,8 @@ class Batch:
     """Of the examples, in their data set."""
     counts: bool = True
     """False for a filler, which only keeps a rank in step with the others."""
+    weight: int | None = None
+    """Of a whole step, where that is more than its examples': some were left out for having no gradient."""
 
     @classmethod
     def of(cls, source: AnyExamples, indices: Sequence[int]) -> "Batch":

@@ -145,7 +145,8 @@ def other_source(path: str, data: DataSpec, key: str) -> Source:
     rules = RULES[data.rules]
     limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0)) if rules.bounds_rows else None
     columns = Columns(data.columns, data.format, reads_all=rules.reads_all)
-    return Source(path, key, columns, data.on_bad_row == "skip", limit, rules.by_turn)
+    is_prompts = data.prompts and key.startswith("data.")
+    return Source(path, key, columns, data.on_bad_row == "skip", limit, rules.by_turn, is_prompts)
 
 
 def _require_columns(sources: list[Prepared]) -> None:

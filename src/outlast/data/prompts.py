@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.examples import Conversations
-from outlast.data.loading import load_data, other_source, training_sources
+from outlast.data.loading import TrainingData, load_data, other_source, training_sources
 from outlast.data.marked_spans import Dropped
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source
@@ -79,11 +79,33 @@ def rows_to_answer(
     return _rows(other_source(path, spec, key), template)
 
 
+class TrainingPrompts:
+    """Each training example's row, by its index. The rows are held in memory."""
+
+    def __init__(self, data: TrainingData, tokenizer: Any) -> None:
+        self._data, self._template = data, Template(ChatTemplate(tokenizer), data.sources[0].prepared.source.by_turn)
+        sources = (loaded.prepared.source for loaded in data.sources)
+        self._entries = [
+            {(it.place.file, it.place.number): it for it in source.entries(False, True)} for source in sources
+        ]
+
+    def __getitem__(self, index: int) -> Prompt:
+        number, inner = self._data.train.locate(index)
+        loaded, (row,) = self._data.sources[number], self._data.train[index]
+        assert isinstance(loaded.whole, Conversations)
+        record = loaded.whole.records_at(inner)
+        entry = self._entries[number][int(record["file"]), int(record["number"])]
+        assert entry.row is not None and not isinstance(entry.meaning, BadRow)
+        prompt = _prompt(entry.meaning, self._template, loaded.prepared.source.place(*entry.place))
+        # The cached tokens are the run's own: a template may write today's date.
+        return replace(prompt, tokens=row.tokens[: int(row.learned.argmax())].tolist(), row=entry.row)
+
+
 def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
     """The last reply of each source's first rows."""
     for source in training_sources(spec):
-        for entry in islice(source.entries(), most_rows):
-            if isinstance(entry.meaning, tuple):
+        for entry in islice(source.entries(need_answer=not spec.prompts), most_rows):
+            if isinstance(entry.meaning, tuple) and entry.meaning[0].learned:
                 yield entry.meaning[0].messages[-1]["content"]
 
 
@@ -114,8 +136,8 @@ def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:
         tokens = opening_tokens(template.tokenizer) + encode(meaning.text, add_special_tokens=False)
         return Prompt(tokens, meaning.text, None, place)
     messages, learned = meaning[0].messages, meaning[0].learned
-    answered = bool(learned) and messages[-1]["role"] != "user"
-    asked = messages[: learned[-1]] if answered else messages
+    asked = meaning[0].asked
+    answered = len(asked) < len(messages)
     answer = None
     if answered and template.by_turn:
         answer = template.answer(meaning[0], learned[-1])

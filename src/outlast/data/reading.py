@@ -1,7 +1,7 @@
 """One path of a job, as a stream of what its rows mean."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any, NamedTuple
@@ -40,6 +40,8 @@ class Source:
     limit: int | None = MAX_EXAMPLE_CHARS
     """The most characters in a row that must be tokenized whole. With None, every row is."""
     by_turn: bool = True
+    is_prompts: bool = False
+    """Whether a row that is to be learned gives its prompt alone, with one word in place of the model's answer."""
 
     @cached_property
     def found(self) -> tuple[list[DataFile], list[str]]:
@@ -65,7 +67,8 @@ class Source:
                 meaning: Meaning | BadRow
                 try:
                     if isinstance(item, dict):
-                        shape, meaning = interpret(item, self.columns, need_answer)
+                        shape, meaning = interpret(item, self.columns, need_answer and not self.is_prompts)
+                        meaning = _unanswered(meaning) if need_answer and self.is_prompts else meaning
                         self._require_within_limit(meaning, whole)
                     else:
                         shape, meaning = "text", item
@@ -87,6 +90,15 @@ class Source:
                 f"it has {size:,} characters, over the limit of {self.limit:,} for a conversation or a prompt "
                 "(split it, or give long text as a document)"
             )
+
+
+def _unanswered(meaning: Meaning) -> Meaning:
+    if isinstance(meaning, Piece):
+        return meaning
+    asked = meaning[0].asked
+    if not asked:
+        raise BadRow("it has no prompt")
+    return (replace(meaning[0], messages=[*asked, {"role": "assistant", "content": "ANSWER"}], learned=[len(asked)]),)
 
 
 def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -36,6 +36,13 @@ class Conversation:
     kwargs: dict[str, Any] | None = None
     """The template's variables."""
 
+    @property
+    def asked(self) -> list[Message]:
+        """Its turns before the last reply, or all if it awaits one."""
+        return (
+            self.messages[: self.learned[-1]] if self.learned and self.messages[-1]["role"] != "user" else self.messages
+        )
+
 
 Meaning = Piece | tuple[Conversation, ...]
 

@@ -102,6 +102,7 @@ def prepare(
     made_from += [source.limit] if source.limit else []
     made_from += [source.columns.formats] if source.columns.formats else []
     made_from += [["by turn", getattr(tokenizer, "model_stops", [])]] if source.by_turn else []
+    made_from += ["prompts"] if source.is_prompts else []
     unsealed = unsealed_folder("tokens", made_from)
 
     def first_prepared() -> str:

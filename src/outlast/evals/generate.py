@@ -1,7 +1,8 @@
-"""The `generate` eval: greedy answers to the user's own rows, compared with the rows' answers."""
+"""The `generate` eval: answers to the user's own rows, compared with the rows' answers."""
 
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from outlast.data.prompts import Prompt, load_prompts, prompt_tokens, training_answers
@@ -10,12 +11,15 @@ from outlast.errors import InputError
 from outlast.evals import matches
 from outlast.evals.loss import validation_files
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
+from outlast.evals.rewards import Rewards
 from outlast.job.directions import Mode
-from outlast.job.eval_settings import Function, GenerateEval
+from outlast.job.eval_settings import GenerateEval
+from outlast.job.match_settings import Function
 from outlast.job.settings import place_of
 from outlast.models.chat_template import ChatTemplate
-from outlast.models.generation import context_limit, generate
+from outlast.models.generation import Output, context_limit, generate
 from outlast.models.replies import PROMPT_END, replies_of
+from outlast.models.sampling import Sampling
 
 _ROWS_FOR_LABELS = 50_000
 
@@ -34,24 +38,70 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     notes = [f"{trimmed} of {len(rows)} prompts lose their start to leave room for max_new_tokens."] * bool(trimmed)
     prompts = [row.tokens[-room:] for row in rows]
 
-    def score(model: Any, kernels: str) -> Scored:
-        outputs = generate(model, tokenizer, prompts, {"max_new_tokens": spec.max_new_tokens}, spec.batch_size)
+    rewards, count = Rewards(spec.rewards, f"{key}.rewards") if spec.rewards else None, spec.samples
+    if rewards:
+        rewards.check(iter(rows))
+    sampling = Sampling(float(count > 1) if spec.temperature is None else spec.temperature, spec.top_p, spec.top_k)
+    passes = [f"pass@{count}"] * (count > 1 and "accuracy" in match.metrics)
+
+    def judged(outputs: Sequence[Output]) -> Scored:
         scored, replies = Scored(notes=list(notes)), replies_of(ChatTemplate(tokenizer))
         for number, (asked, output) in enumerate(zip(rows, outputs, strict=True)):
             reasoning, said = "", output.text
             if RULES[inputs.data.rules].by_turn:
                 reasoning, said = replies.split(tokenizer.decode(asked.tokens[-PROMPT_END:]), output.marked)
             row = {"id": str(number), "input": asked.text, "prediction": said, "finished": output.finished}
-            scored.rows.append(row | ({"reasoning": reasoning} if reasoning else {}))
+            scored.rows.append(
+                row | ({"reasoning": reasoning} if reasoning else {}) | (rewards(said, asked) if rewards else {})
+            )
+        for name in rewards.names if rewards else ():
+            scored.add_mean(name, [row[name] for row in scored.rows])
         match.score(scored)
         scored.add_mean("finished", [output.finished for output in outputs])
         return scored
 
-    metrics = [*match.metrics, "finished"]
+    def score(model: Any, kernels: str) -> Scored:
+        # Every checkpoint draws the same numbers, so that two differ by their weights alone.
+        seeds = [(inputs.data.seed, 0, row, sample) for sample in range(count) for row in range(len(rows))]
+        settings = {"max_new_tokens": spec.max_new_tokens}
+        outputs = generate(
+            model,
+            tokenizer,
+            prompts * count,
+            settings,
+            spec.batch_size,
+            sampling=sampling,
+            seeds=seeds,
+            kernels=kernels,
+        )
+        each = [judged(outputs[start : start + len(rows)]) for start in range(0, len(outputs), len(rows))]
+        return each[0] if count == 1 else _together(each, passes)
+
+    metrics = [*(rewards.names if rewards else ()), *match.metrics, "finished", *passes]
     modes: dict[str, Mode] = {name: "min" if name == "no_label" else "max" for name in (*metrics, "score")}
     files = [] if spec.prompts else spec.data or validation_files(inputs.data)
-    digest = digest_of([prompts, list(match.expected), *kept["labels"]])
+    digest = digest_of(
+        [prompts, list(match.expected), *kept["labels"], *([(it.answer, it.row) for it in rows] if rewards else ())]
+    )
     return Prepared(metrics, digest, notes, score, files, lambda: kept, modes=modes)
+
+
+def _together(samples: list[Scored], passes: list[str]) -> Scored:
+    """Means over the samples. A row's samples are not independent, so the error is by rows where their values are."""
+    scored, by_row = Scored(notes=samples[0].notes), list(zip(*(each.rows for each in samples), strict=True))
+    scored.rows = [row | {"id": f"{row['id']}/{number}"} for own in by_row for number, row in enumerate(own)]
+    for name in (name for name in samples[0].metrics if all(name in each.metrics for each in samples)):
+        column, spread = "correct" if name == "accuracy" else name, samples[0].spread[name]
+        if column in scored.rows[0]:
+            scored.add_mean(name, [fmean(row[column] for row in own) for own in by_row])
+        else:
+            stderr = fmean(each.spread[name]["stderr"] or 0 for each in samples) or None
+            scored.add(
+                name, fmean(each.metrics[name] for each in samples), spread["rows"], stderr, "lower_is_better" in spread
+            )
+    for name in passes:
+        scored.add_mean(name, [any(row["correct"] for row in own) for own in by_row])
+    return scored
 
 
 def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
@@ -65,7 +115,9 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
         asked = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")
     rows, labels = [], list[str]()
     for each in asked[: spec.limit]:
-        cells = json.loads(json.dumps(each.row, default=str)) if isinstance(spec.match, Function) else {}
+        cells = (
+            json.loads(json.dumps(each.row, default=str)) if isinstance(spec.match, Function) or spec.rewards else {}
+        )
         rows.append((each.place, each.text, list(map(int, each.tokens)), each.answer, cells))
     if spec.match == "label":
         own = {each.answer.strip() for each in asked if each.answer}
@@ -76,7 +128,8 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
 
 
 def _match(spec: GenerateEval, rows: list[Prompt], labels: Sequence[str], key: str) -> matches.Match:
-    way, key = spec.match or ("exact" if any(row.answer is not None for row in rows) else "none"), f"{key}.match"
+    has_answers = any(row.answer is not None for row in rows) and not spec.rewards
+    way, key = spec.match or ("exact" if has_answers else "none"), f"{key}.match"
     if isinstance(way, Function):
         return matches.Own(way, [(row.place, row.row) for row in rows], key)
     if way == "none":

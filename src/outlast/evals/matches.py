@@ -13,7 +13,7 @@ import numpy as np
 from outlast.errors import InputError, OutlastError
 from outlast.evals.results import Scored
 from outlast.job.directions import usual_mode
-from outlast.job.eval_settings import Function, Pattern
+from outlast.job.match_settings import Function, Pattern
 from outlast.job.user_code import load_function
 
 MOST_LABELS = 1000
@@ -165,6 +165,17 @@ class Own(Match):
         for name in dict.fromkeys(name for row in scored.rows for name in row["scores"]):
             values = [row["scores"][name] for row in scored.rows if name in row["scores"]]
             scored.add_mean(name, values, lower_is_better=usual_mode(name) == "min")
+
+
+def is_right(way: Pattern | str, prediction: str, answer: str | None, place: str, key: str) -> bool:
+    """One answer by itself, as the eval of that match would judge it."""
+    if answer is None:
+        raise InputError(f"{place}: the row has no reply to compare with. Add one, or use a function in {key}.", key)
+    rows, scored = [(place, answer)], Scored(rows=[{"prediction": prediction}])
+    if way == "label":
+        return _plain(prediction) == _plain(answer)
+    (Json(rows, key) if way == "json" else Text(way, rows, key)).score(scored)
+    return bool(scored.rows[0]["correct"])
 
 
 def extract(text: str, match: Pattern | str) -> str | None:

@@ -1,12 +1,11 @@
 """The `evals`, `best` and `exports` sections."""
 
-import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from outlast.job.durations import Cadence, Duration, Time
+from outlast.job.match_settings import Match, Rewards
 from outlast.job.section import Name, OneOrMore, Section, Texts
 from outlast.job.training_settings import Precision
 
@@ -105,48 +104,27 @@ class GauntletEval(Eval):
     """Where each `dataset_uri`, or else its file name, is looked for. By default beside `tasks`, then the job file."""
 
 
-class Pattern(Section):
-    regex: str
-    """Its first group, or else its whole match, is taken from the output and from the row's answer."""
-
-    @pydantic.field_validator("regex")
-    @classmethod
-    def _compiles(cls, regex: str) -> str:
-        try:
-            re.compile(regex)
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}") from None
-        return regex
-
-
-class Function(Section):
-    function: str
-    """`file.py:name` or `module:name`. `name(prediction, row)` returns a number, or a dict of numbers."""
-
-
-Way = Literal["exact", "last_number", "label", "json", "none"]
-
-
-def _known_match(match: Any) -> Any:
-    if not isinstance(match, dict | Pattern | Function) and match not in get_args(Way):
-        ways = f"{', '.join(get_args(Way))}, {{regex: PATTERN}} or {{function: FILE.py:NAME}}"
-        raise ValueError(f"{match!r} is no way to match. Write {ways}")
-    if isinstance(match, dict):  # so that a mistake is not told as one of the other kind
-        return (Function if "function" in match else Pattern).model_validate(match)
-    return match
-
-
 class GenerateEval(Eval):
     type: Literal["generate"]
-    """Greedy answers to held-out rows, through the chat template."""
+    """Answers to held-out rows, through the chat template."""
     data: Texts | None = None
     """Files of rows. By default the validation rows."""
     prompts: Texts | None = None
     """Prompts written out here in place of `data`. Their answers are stored and not scored."""
-    match: Annotated[Pattern | Function | Way, BeforeValidator(_known_match)] | None = None
+    match: Match | None = None
     """[How answers are scored](evals.md#generate). By default `exact` if any row has an answer."""
     max_new_tokens: PositiveInt = 256
     """The longest output."""
+    rewards: Rewards = []
+    """Scores the answers by these too, as `train.rewards` does. Then there is no `match` unless it is named."""
+    samples: PositiveInt = 1
+    """Answers to each row. Each metric is their mean, and `pass@N` is the share of rows with a right one."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. By default 0 for one sample, and 1 for several."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Sample only from the likeliest tokens that make up this share."""
+    top_k: PositiveInt | None = None
+    """Sample only from this many of the likeliest tokens."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

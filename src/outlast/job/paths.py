@@ -21,7 +21,12 @@ _KINDS: dict[Kind, tuple[str, ...]] = {
         "exports.*.calibration",
     ),
     "model": ("model.pretrained", "model.tokenizer", "train.teacher", "evals.*.tasks"),
-    "code": ("entrypoint", "evals.*.function", "evals.*.match.function"),
+    "code": (
+        "entrypoint",
+        "evals.*.function",
+        "evals.*.match.function",
+        *(f"{owner}.rewards.{key}" for owner in ("train", "evals.*") for key in ("function", "match.function")),
+    ),
 }
 _NOT_PATHS = {"model.tokenizer": "bytes", "data.chat_template": "none", "data.validation": r"[\d.]+(e-?\d+)? ?%?"}
 _NOT_PATHS |= {"exports.*.calibration": "none"}

@@ -37,6 +37,8 @@ class DataSpec(Data):
     seed: int
     pairs: bool
     """Whether a preference row gives both its sides, or only the chosen one."""
+    prompts: bool
+    """Whether rows are only to be answered, so that they need no reply."""
     vocab_size: int | None
     """Where the model's is not the tokenizer's."""
 
@@ -70,7 +72,9 @@ class ModelJob(Job):
 
     def data_spec(self, pairs: bool) -> DataSpec:
         vocab_size = (self.model.architecture or {}).get("vocab_size")
-        return DataSpec.model_construct(**dict(self.data), seed=self.seed, pairs=pairs, vocab_size=vocab_size)
+        return DataSpec.model_construct(
+            **dict(self.data), seed=self.seed, pairs=pairs, prompts=bool(self.train.rewards), vocab_size=vocab_size
+        )
 
 
 class TrainingJob(ModelJob):

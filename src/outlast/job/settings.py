@@ -52,7 +52,8 @@ class Job(Section):
     checkpoint: Retention = Retention()
     """When to save, and what to keep."""
     evals: dict[Name, AnyEval] = {}
-    """Evals by name. A job with validation rows also gets `val: {type: loss, every: 25%}`."""
+    """Evals by name. A job with validation rows also gets `val: {type: loss, every: 25%}`, or with rewards,
+    the reward of greedy answers."""
     best: Best | None = None
     """What makes a checkpoint the best. Without it, the last is exported."""
     exports: dict[Name, Export] = {}
@@ -125,7 +126,7 @@ class Job(Section):
             val = given["evals"].get("val", {"every": "25%"})
             given["evals"] = {"val": val, **given["evals"]}
             if isinstance(val, dict):
-                given["evals"]["val"] = {"type": "loss", **val}
+                given["evals"]["val"] = _usual_val(given.get("train"), val.get("type")) | val
         return given
 
     @field_validator("name", mode="before")
@@ -159,6 +160,12 @@ class Job(Section):
         if metric.partition("/")[0] not in self.evals:
             names = ", ".join(self.evals) or "none"
             raise InputError(f"{key}: {metric} must start with an eval's name and a /. This job's evals: {names}", key)
+
+
+def _usual_val(train: Any, kind: Any) -> dict[str, Any]:
+    if kind or not (isinstance(train, dict) and train.get("rewards")):
+        return {"type": "loss"}
+    return {"type": "generate"} | {key: train[key] for key in ("rewards", "max_new_tokens") if key in train}
 
 
 def place_of(key: str, places: dict[str, str]) -> str:

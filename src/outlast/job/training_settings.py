@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from outlast.job.durations import Cadence, Duration, Span
+from outlast.job.match_settings import Rewards
 from outlast.job.section import OneOrMore, Section, Texts, as_list
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
@@ -153,8 +154,8 @@ class Data(Section):
 
 
 class Train(Section):
-    objective: Literal["next_token", "dpo", "distill"] | None = None
-    """By default `dpo` for preference rows, `distill` with a teacher, and else `next_token`."""
+    objective: Literal["next_token", "dpo", "distill", "grpo"] | None = None
+    """By default `dpo` for preference rows, `distill` with a teacher, `grpo` with rewards, and else `next_token`."""
     duration: Cadence | None = None
     """How long to train: `2epochs`, `500steps`, `1e5examples`, `3e8tokens` or `45min`. By default set from the data."""
     batch_size: PositiveInt | None = None
@@ -189,8 +190,8 @@ class Train(Section):
     """`plain` turns the tuned path off, and uses the model's own forward pass."""
     deterministic: bool = False
     """On CUDA, use only kernels that repeat bit for bit. On CPU they always do."""
-    beta: PositiveFloat = 0.1
-    """DPO: how strongly the model is held to its starting point."""
+    beta: NonNegativeFloat = 0.1
+    """DPO and GRPO: how strongly the model is held to its starting point. With rewards it is 0 by default."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
     """DPO: the share of preferences taken to be wrong."""
     teacher: str | None = None
@@ -198,7 +199,25 @@ class Train(Section):
     kd_ratio: Share = 0.5
     """Distillation: the loss is (1 - kd_ratio) x cross-entropy + kd_ratio x forward KL."""
     temperature: PositiveFloat = 1
-    """Distillation: divides both models' logits in the KL term, which is then multiplied by its square."""
+    """Distillation: divides both models' logits in the KL term, which is then multiplied by its square. GRPO: of the
+    samples."""
+    rewards: Rewards = []
+    """GRPO: what each sampled answer is scored by. Their weighted sum is its reward."""
+    generations: Annotated[int, Field(ge=2)] = 8
+    """GRPO: the samples for each prompt. `batch_size` counts prompts."""
+    max_new_tokens: PositiveInt = 256
+    """GRPO: the longest answer."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """GRPO: sample only from the likeliest tokens that make up this share."""
+    top_k: PositiveInt | None = None
+    """GRPO: sample only from this many of the likeliest tokens."""
+    skip_truncated: bool = False
+    """GRPO: leave answers that reach `max_new_tokens` out of the loss. Their rewards still count in their group."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_kl_by_default(cls, given: Any) -> Any:
+        return {"beta": 0.0} | given if isinstance(given, dict) and given.get("rewards") else given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -206,4 +225,10 @@ class Train(Section):
             raise ValueError("duration cannot be a share of itself. Give steps, epochs, examples, tokens or a time")
         if self.objective and (self.objective == "distill") != (self.teacher is not None):
             raise ValueError("objective: distill needs a teacher, and no other objective takes one")
+        if (self.objective and (self.objective == "grpo") != bool(self.rewards)) or (self.rewards and self.teacher):
+            raise ValueError("objective: grpo needs rewards, and no other objective takes them")
+        if not self.beta and not self.rewards:
+            raise ValueError("beta must be above 0, except with rewards")
+        if self.rewards and any(span and span.unit == "tokens" for span in (self.duration, self.warmup)):
+            raise ValueError("how many tokens will be generated is not known. Give steps, epochs, examples or a time")
         return self

@@ -39,7 +39,7 @@ class Forward:
                 warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
             else:
                 self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
-        self._chunk_losses: Callable[[Forward, Tensor, Tensor], Tensor] = _chunk_losses
+        self._chunk_losses: Callable[[Forward, float, Tensor, Tensor], Tensor] = _chunk_losses
         is_tuned = self._device.type == "cuda" and not self._is_plain
         self.gpu_kernels, self.warnings = (
             cuda.working_kernels(self._model, self._dtype, self._device) if is_tuned else ([], [])
@@ -74,6 +74,10 @@ class Forward:
         """The log-probability of each row's learned tokens."""
         losses = self._losses(self.learned_states(rows), rows, summed=False)
         return -torch.stack([part.sum() for part in losses.split([int(row.learned.sum()) for row in rows])])
+
+    def token_log_probs(self, rows: Sequence[Row], temperature: float = 1) -> Tensor:
+        """Of each learned token, in order."""
+        return -self._losses(self.learned_states(rows), rows, summed=False, temperature=temperature)
 
     def learned_states(self, rows: Sequence[Row]) -> Tensor:
         """What predicts each learned token, in order. `logits` takes any slice of it."""
@@ -130,11 +134,11 @@ class Forward:
         predicting = to_device(np.flatnonzero(learned) - 1, self._device)
         return output.logits.flatten(0, 1).index_select(0, predicting), output
 
-    def _losses(self, states: Tensor, rows: Sequence[Row], summed: bool) -> Tensor:
+    def _losses(self, states: Tensor, rows: Sequence[Row], summed: bool, temperature: float = 1) -> Tensor:
         targets = to_device(np.concatenate([row.tokens[row.learned] for row in rows]), self._device)
-        if self._fused and self._fused.has_loss(summed):
+        if self._fused and self._fused.has_loss(summed) and temperature == 1:
             return self._fused.loss(states, targets, summed)
-        of_chunk = partial(self._chunk_losses, self)
+        of_chunk = partial(self._chunk_losses, self, temperature)
         size = len(states) if self._is_plain else chunk_size(len(states), self._config.vocab_size, states.is_cuda)
         if size >= len(states):
             losses = of_chunk(states, targets)
@@ -144,5 +148,6 @@ class Forward:
         return losses.sum() if summed else losses
 
 
-def _chunk_losses(forward: Forward, states: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(forward.logits(states), targets, reduction="none")
+def _chunk_losses(forward: Forward, temperature: float, states: Tensor, targets: Tensor) -> Tensor:
+    logits = forward.logits(states)
+    return functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")

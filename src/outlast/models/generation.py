@@ -1,15 +1,23 @@
-"""Batched generation with a KV cache."""
+"""Generating, for evals, `predict`, `chat` and rollouts: with our decoder where it fits, or with transformers'."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
+from outlast.models import sequences
+from outlast.models.configs import is_quantized
+from outlast.models.kernels.decoding import Decoder
+from outlast.models.kernels.paths import why_not_fused, why_not_packed
 from outlast.models.replies import stop_token_ids
+from outlast.models.sampling import Sampling, draws_of
 
-_BATCH_ROWS = 16
-_BATCH_TOKENS = 16384
+_BATCH_ROWS = {"cpu": 32, "cuda": 128}
+_BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}
+GREEDY = Sampling()
 
 
 class Output(NamedTuple):
@@ -18,6 +26,10 @@ class Output(NamedTuple):
     """Ended by a stop token or string, not by the limit on its length."""
     marked: str
     """With its special tokens, from which `Replies.split` tells the reasoning."""
+    tokens: list[int]
+    """With the stop token."""
+    entropy: float
+    """Summed over them. 0 unless they were sampled."""
 
 
 def context_limit(config: Any) -> int:
@@ -25,6 +37,7 @@ def context_limit(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
+@torch.no_grad()
 def generate(
     model: Any,
     tokenizer: Any,
@@ -33,48 +46,123 @@ def generate(
     batch_size: int | None = None,
     stop_strings: Sequence[str] = (),
     streamer: Any = None,
+    *,
+    sampling: Sampling = GREEDY,
+    seeds: Sequence[Sequence[int]] = (),
+    kernels: str = "auto",
+    dtype: torch.dtype | None = None,
 ) -> list[Output]:
-    """Continue each prompt; greedily, unless `settings` (of a GenerationConfig, with max_new_tokens) says otherwise."""
-    stops = stop_token_ids(tokenizer)
-    defaults = {"do_sample": False, "use_cache": True, "eos_token_id": stops, "pad_token_id": stops[0]}
-    config = GenerationConfig(**defaults | settings)
-    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    todo = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    outputs = {}
-    # What a config leaves unset is taken from the model's own, which may hold a repetition penalty.
-    own, model.generation_config = model.generation_config, GenerationConfig()
+    """Continue each prompt. `settings` are a GenerationConfig's, with max_new_tokens; any other key is transformers'.
+
+    To sample, give each prompt a seed. `dtype` is that of the matmuls, where it is not the weights'.
+    """
+    stops, most = settings.get("eos_token_id") or stop_token_ids(tokenizer), settings["max_new_tokens"]
+    stops, dtype = stops if isinstance(stops, list) else [stops], dtype or model.dtype
+    draws = [draws_of(seed, most) for seed in seeds] if sampling.temperature else [np.zeros(most)] * len(prompts)
+    todo = [sequences.Sequence(list(prompt), numbers) for prompt, numbers in zip(prompts, draws, strict=True)]
+
+    def add(sequence: sequences.Sequence, token: int, entropy: float) -> None:
+        sequence.new.append(token)
+        sequence.entropy += entropy
+        text = tokenizer.decode(sequence.new, skip_special_tokens=True) if stop_strings else ""
+        sequence.is_over = token in stops or len(sequence.new) == most or any(each in text for each in stop_strings)
+        if streamer:
+            streamer.put(torch.tensor([token]))
+
+    if streamer:
+        streamer.put(torch.tensor(prompts[0]))
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    with _evaluating(base):
+        if todo and kernels != "plain" and len(settings) == 1 and _has_decoder(base, dtype):
+            sequences.run(Decoder(base, dtype), todo, sampling, add, batch_size or sequences.MOST_SEQUENCES)
+        else:
+            with torch.autocast(base.device.type, dtype, enabled=dtype not in (torch.float32, base.dtype)):
+                _with_transformers(base, todo, {"eos_token_id": stops} | settings, sampling, add, batch_size)
+    if streamer:
+        streamer.end()
+    return [_output(each, tokenizer, stops, stop_strings) for each in todo]
+
+
+def _has_decoder(model: Any, dtype: torch.dtype) -> bool:
+    config, rope = model.config, getattr(model.config, "rope_parameters", None) or {}
+    # These take their frequencies from the longest sequence of a pass.
+    has_fixed_positions = rope.get("rope_type") not in ("longrope", "dynamic")
+    rounds_activations = is_quantized(config) and not getattr(model, "is_loaded_in_4bit", False)
+    is_here = all(weight.is_cpu for weight in model.parameters())
+    return (
+        is_here
+        and has_fixed_positions
+        and not (rounds_activations or why_not_packed(config) or why_not_fused(config, dtype))
+    )
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """With no dropout, and without the model's own settings, which may hold a repetition penalty."""
+    modes, own = {module: module.training for module in model.modules()}, model.generation_config
+    model.eval().generation_config = GenerationConfig()
     try:
-        while todo:
-            width = len(prompts[todo[0]])
-            count = batch_size or max(1, min(_BATCH_ROWS, _BATCH_TOKENS // (width + config.max_new_tokens)))
-            batch, todo = todo[:count], todo[count:]
-            gaps = [width - len(prompts[index]) for index in batch]
-            tokens = [[config.pad_token_id] * gap + prompts[index] for gap, index in zip(gaps, batch, strict=True)]
-            continued = model.generate(
-                torch.tensor(tokens, device=model.device),
-                attention_mask=torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps], device=model.device),
-                generation_config=config,
-                stopping_criteria=[_stop_at(stop_strings, tokenizer, width)] if stop_strings else None,
-                streamer=streamer,
-            )
-            for index, new in zip(batch, continued[:, width:].tolist(), strict=True):
-                outputs[index] = _output(new, tokenizer, stops, stop_strings)
+        yield
     finally:
         model.generation_config = own
-    return [outputs[index] for index in range(len(prompts))]
+        for module, mode in modes.items():
+            module.training = mode
 
 
-def _stop_at(strings: Sequence[str], tokenizer: Any, start: int) -> Any:
-    # transformers' own `stop_strings` also matches a string that begins in the prompt.
-    def done(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        texts = tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True)
-        return torch.tensor([any(string in text for string in strings) for text in texts], device=tokens.device)
+def _with_transformers(
+    model: Any,
+    todo: list[sequences.Sequence],
+    settings: dict[str, Any],
+    sampling: Sampling,
+    add: sequences.Add,
+    batch_size: int | None,
+) -> None:
+    """In padded batches of like length."""
+    stops, kind = settings["eos_token_id"], "cpu" if model.device.type == "cpu" else "cuda"
+    config = GenerationConfig(
+        **{"do_sample": False, "use_cache": True, "pad_token_id": int(np.ravel(stops)[0])} | settings
+    )
+    todo = sorted(todo, key=lambda each: -len(each.prompt))
+    while todo:
+        width = len(todo[0].prompt)
+        count = batch_size or max(1, min(_BATCH_ROWS[kind], _BATCH_TOKENS[kind] // (width + config.max_new_tokens)))
+        _one_batch(model, todo[:count], config, sampling, add)
+        todo = todo[count:]
 
-    return done
+
+def _one_batch(
+    model: Any, batch: list[sequences.Sequence], config: Any, sampling: Sampling, add: sequences.Add
+) -> None:
+    width, entropies = len(batch[0].prompt), [0.0] * len(batch)
+    has_beams = (config.num_beams or 1) > 1
+
+    def choose(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        chosen, entropies[:] = sampling.choose(scores, [each.draws[tokens.shape[1] - width] for each in batch])
+        return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(chosen, device=scores.device)[:, None], 0)
+
+    def take(tokens: torch.Tensor, scores: Any = None, **_: Any) -> torch.Tensor:
+        for each, token, entropy in zip(batch, tokens[:, -1].tolist(), entropies, strict=True):
+            if not each.is_over:
+                add(each, token, entropy)
+        return torch.tensor([each.is_over for each in batch], device=tokens.device)
+
+    gaps = [width - len(each.prompt) for each in batch]
+    tokens = [[config.pad_token_id] * gap + each.prompt for gap, each in zip(gaps, batch, strict=True)]
+    continued = model.generate(
+        torch.tensor(tokens, device=model.device),
+        attention_mask=torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps], device=model.device),
+        generation_config=config,
+        logits_processor=LogitsProcessorList([choose] if sampling.temperature else []),
+        stopping_criteria=None if has_beams else [take],
+    )
+    # The best beam is known only at the end.
+    for end in range(width + 1, continued.shape[1] + 1) if has_beams else ():
+        take(continued[:, :end])
 
 
-def _output(tokens: list[int], tokenizer: Any, stops: list[int], stop_strings: Sequence[str]) -> Output:
-    length = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
-    text = tokenizer.decode(tokens[:length], skip_special_tokens=True)
+def _output(sequence: sequences.Sequence, tokenizer: Any, stops: list[int], stop_strings: Sequence[str]) -> Output:
+    has_stopped = sequence.new[-1] in stops
+    said = sequence.new[:-1] if has_stopped else sequence.new
+    text = tokenizer.decode(said, skip_special_tokens=True)
     end = min((text.index(string) for string in stop_strings if string in text), default=len(text))
-    return Output(text[:end], length < len(tokens) or end < len(text), tokenizer.decode(tokens[:length]))
+    return Output(text[:end], has_stopped or end < len(text), tokenizer.decode(said), sequence.new, sequence.entropy)

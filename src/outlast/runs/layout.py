@@ -64,6 +64,10 @@ def metrics(attempt_number: int) -> str:
     return f"{attempt(attempt_number)}/metrics"
 
 
+def rollouts(attempt_number: int) -> str:
+    return f"{attempt(attempt_number)}/rollouts"
+
+
 def log(task_path: str, process: str) -> str:
     return f"{task_path}/logs/{process}"
 

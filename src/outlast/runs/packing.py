@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from outlast.errors import InputError
-from outlast.job.eval_settings import Function
+from outlast.job.match_settings import Function
 from outlast.job.paths import Kind, map_paths
 from outlast.job.settings import Job
 from outlast.job.uploads import MOST_FILES, UPLOAD, is_allowed, is_model_file, without_split
@@ -86,7 +86,11 @@ def pack(job: Job, account: Json) -> tuple[Json, dict[str, Path]]:
             mentioned += [{"words": re.findall(r"[\w./-]+", text)} for text in texts]
         elif spec.type in ("python", "command"):
             mentioned.append(spec.model_dump(include={"params", "argv"}))
-    runs_code = job.entrypoint or len(job.model_evals) < len(job.evals) or any(map(_scores_by_code, job.evals.values()))
+    runs_code = (
+        job.entrypoint
+        or len(job.model_evals) < len(job.evals)
+        or any(map(_scores_by_code, (job.train, *job.evals.values())))
+    )
     if trusted and (runs_code or len(mentioned) > 1):
         send(_WORKDIR, workdir, [*_walk(workdir, ".py"), *_named_files(mentioned, workdir)])
         if any(name.startswith(f"{_WORKDIR}/") for name in files):
@@ -95,7 +99,7 @@ def pack(job: Job, account: Json) -> tuple[Json, dict[str, Path]]:
 
 
 def _scores_by_code(spec: object) -> bool:
-    return isinstance(getattr(spec, "match", None), Function)
+    return isinstance(getattr(spec, "match", None), Function) or any(each.code for each in getattr(spec, "rewards", ()))
 
 
 def _walk(root: Path, ending: str = "", deep: bool = True) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,13 +62,11 @@ class Run:
 
     def metrics(self) -> Iterator[Json]:
         """One row a step, in order. Steps that were lost and taken again appear once."""
-        return by_step(
-            row
-            for attempt in list(journal_of(self).state.attempts)
-            if attempt.void_after is None or attempt.void_after >= attempt.resumes
-            for row in read_stream(self._store, layout.metrics(attempt.number))
-            if attempt.void_after is None or row["step"] <= attempt.void_after
-        )
+        return by_step(_standing(self, layout.metrics))
+
+    def rollouts(self) -> Iterator[Json]:
+        """For each step that kept some of its sampled answers, its `step` and those `rows`."""
+        return _standing(self, layout.rollouts)
 
     def checkpoints(self) -> list["Checkpoint"]:
         """Those that are kept, by rising step."""
@@ -117,6 +115,16 @@ class Run:
 def journal_of(run: Run) -> Journal:
     run._journal.refresh()
     return run._journal
+
+
+def _standing(run: Run, stream: Callable[[int], str]) -> Iterator[Json]:
+    return (
+        row
+        for attempt in list(journal_of(run).state.attempts)
+        if attempt.void_after is None or attempt.void_after >= attempt.resumes
+        for row in read_stream(run._store, stream(attempt.number))
+        if attempt.void_after is None or row["step"] <= attempt.void_after
+    )
 
 
 def events_after(run: Run, state: RunState) -> Iterator[Json]:

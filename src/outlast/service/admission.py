@@ -35,14 +35,15 @@ _OPEN_SETTINGS = {
     "Source": "path weight columns format",
     "Train": """objective duration batch_size lr precision optimizer betas eps momentum weight_decay clip_norm warmup
         schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic beta
-        label_smoothing teacher kd_ratio temperature""",
+        label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated""",
+    "Reward": "match weight name",
     "Retention": "every keep_last keep_best keep_every",
     "LossEval": f"{_EVAL} data",
     "IclEval": f"""{_EVAL} dataset_uri icl_task_type label num_fewshot prompt_string example_delimiter
         continuation_delimiter question_prelimiter strip_dataset fewshot_random_seed has_categories max_seq_len
         cot_delimiter early_stopping_criteria do_normalization generation_kwargs metric_names""",
     "GauntletEval": f"{_EVAL} tasks gauntlet data_root",
-    "GenerateEval": f"{_EVAL} data prompts match max_new_tokens",
+    "GenerateEval": f"{_EVAL} data prompts match max_new_tokens rewards samples temperature top_p top_k",
     "Pattern": "regex",
     "HarnessEval": f"{_EVAL} tasks num_fewshot chat_template",
     "Best": "metric mode patience",
@@ -100,7 +101,7 @@ def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
 
 def check_settings(job: Job) -> None:
     for key, section, name in _chosen(job, ""):
-        if type(section).__name__ in _CODE or key in ("entrypoint", "model.trust_remote_code"):
+        if type(section).__name__ in _CODE or name == "function" or key in ("entrypoint", "model.trust_remote_code"):
             raise forbidden(key.removesuffix(".type"), "a submitted job cannot run code. Remove it")
         if name not in _OPEN_SETTINGS.get(type(section).__name__, "").split():
             raise forbidden(key, "a submitted job cannot choose this. Remove it")

@@ -46,7 +46,7 @@ class Learner:
     def gradients(self, batch: Batch, scale: Tensor | None = None) -> tuple[list[Tensor], Values]:
         """The gradients of the batch's mean loss, times `scale`; and the means of the objective's metrics."""
         names = self.objective.metrics
-        weight = max(sum(map(self.objective.weight, batch.examples)), 1)
+        weight = max(batch.weight or sum(map(self.objective.weight, batch.examples)), 1)
         means = torch.zeros(len(names), device=self.device)
         self.layout.zero_gradients()
         share = self.share(batch)

@@ -57,8 +57,10 @@ def _train(ctx: Context, job: TrainingJob) -> None:
         with ctx.phase(WAIT_FOR_DATA):
             batch = Batch.of(data.train, data.indices(start, stop))
         lr = schedule.lr(step)
-        metrics = learner.step(step, batch, optimizer, lr)
-        progress = Counts(step, stop, progress.examples + stop - start, progress.tokens + batch.tokens)
+        drawn = learner.objective.step_of(ctx, learner, step, batch)
+        metrics = learner.step(step, drawn.batch, optimizer, lr) | drawn.metrics
+        ctx.report_rollouts(step, drawn.rollouts)
+        progress = Counts(step, stop, progress.examples + stop - start, progress.tokens + drawn.tokens)
 
         last, epochs = step == schedule.steps, (progress.examples - course.start.elsewhere) / data.epoch
         due = ctx.checkpoint_due(step, last=last, examples=progress.examples, tokens=progress.tokens, epochs=epochs)

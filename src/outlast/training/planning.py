@@ -70,7 +70,7 @@ def plan_training(given: Job) -> Plan:
     job = _with_defaults(job, data, getattr(config, "hidden_size", 2048))
     objective_of(job).check(tokenizer, data)
     warnings = data.warnings + (template_warnings(job.model_spec, tokenizer) if data.kind != "text" else [])
-    warnings += [*_check_context(data_spec(job).seq_len, data, config, context), *_unused_settings(job.train)]
+    warnings += [*_check_context(job, data, config, context), *_unused_settings(job.train)]
     warnings += [*try_step(job.model_spec, tokenizer), *_model_warnings(job.model_spec, sizes)]
     is_here = job.compute.launcher == "local" and not torch.cuda.is_available()
     if is_here and job.train.precision == "bf16" and choose_precision("auto", "cpu") != "bf16":
@@ -134,12 +134,22 @@ def _with_defaults(job: ModelJob, data: TrainingData, width: int) -> TrainingJob
     # These are rates for a width of 2,048. Narrower models need higher ones.
     lr = objective.rates[bool(job.model.lora)] if job.model.pretrained else 5e-4
     lr *= math.sqrt(2048 / width) * OPTIMIZERS[train.optimizer].lr_scale
-    defaults = {"duration": Duration(epochs, "epochs"), "batch_size": min(batch_size, rows), "lr": float(f"{lr:.2g}")}
+    defaults = {
+        "duration": Duration(epochs, "epochs"),
+        "batch_size": min(batch_size, rows, objective.most_examples),
+        "lr": float(f"{lr:.2g}"),
+    }
     chosen = {"objective": name} | {key: getattr(train, key) or defaults[key] for key in defaults}
     return TrainingJob.of(job.changed(train=chosen))
 
 
-def _check_context(seq_len: int, data: TrainingData, config: PretrainedConfig, context: float) -> list[str]:
+def _check_context(job: ModelJob, data: TrainingData, config: PretrainedConfig, context: float) -> list[str]:
+    seq_len, made = data_spec(job).seq_len, objective_of(job).longest(data.train)
+    if made > max(context, data.train.longest):
+        problem = (
+            f"The longest prompt and its answer can have {made:,} tokens, and the model has {context:,} positions."
+        )
+        raise InputError(f"{problem} Lower train.max_new_tokens, or data.seq_len.", "train.max_new_tokens")
     longest = max(examples.longest for examples in (data.train, data.validation) if examples)
     if min(longest, seq_len) <= context:
         return []
@@ -173,7 +183,7 @@ def _unused_settings(train: Train) -> list[str]:
 def _without_validation(job: TrainingJob, warnings: list[str]) -> TrainingJob:
     """Drop the `val` eval when no row could be held out, unless something depends on it."""
     val = job.evals.get("val")
-    if not val or val.type != "loss" or val.data:
+    if not val or not (val.type == "loss" or (val.type == "generate" and val.rewards and not val.prompts)) or val.data:
         return job
     needed = {"best.metric": job.best.metric} if job.best else {}
     needed |= {f"exports.{name}.max_drop": spec.max_drop.metric for name, spec in job.exports.items() if spec.max_drop}

@@ -80,7 +80,12 @@ def deterministic_kernels(wanted: bool) -> Iterator[None]:
 
 def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingData, warnings: list[str]) -> Learner:
     """It adds to `warnings` for each kernel that failed its trial."""
-    tuning, objective = settle_tuning(ctx, job, tokenizer, data.train.longest, warnings), objective_of(job)
+    objective = objective_of(job)
+    tuning = settle_tuning(ctx, job, tokenizer, objective.longest(data.train), warnings)
+    if tuning.sharding and not objective.may_shard:
+        cause = f"train.objective {job.train.objective} needs the whole model on each rank, and it does not fit."
+        raise InputError(f"{cause} Use model.lora, and model.quantize if need be.", "model")
+    objective.bind(tokenizer, data)
     place = ctx.device, ctx.rank, ctx.world_size
     layout = lay_out(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
     objective.before_training(layout.model, len(data.train))
@@ -112,7 +117,7 @@ def _time_a_step(ctx: Context, train: Recipe, learner: Learner, data: TrainingDa
     while len(times) < 4 or ctx.broadcast(sum(times[1:]) < 2 and len(times) < 100):
         began, start = time.perf_counter(), data.order.origin + len(times) * size
         batch = Batch.of(data.train, data.indices(start, start + size))
-        learner.step(0, batch, optimizer, 0.0)["skipped"].item()
+        learner.step(0, learner.objective.step_of(ctx, learner, 0, batch).batch, optimizer, 0.0)["skipped"].item()
         times.append(time.perf_counter() - began)
     # The first step also pays for allocating and compiling.
     return statistics.mean(times[1:])

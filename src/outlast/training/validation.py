@@ -78,9 +78,10 @@ class Validation:
         return [scores[index] for index in range(len(self._examples))]
 
     def _objective(self, job: ModelJob) -> Objective:
-        """A job that learns from pairs may be scored on other rows too."""
+        """A job that learns from pairs or from rewards may be scored on other rows too."""
         own = objective_of(job)
-        return NextToken(own.train, own.spec) if own.takes_pairs and len(self._examples[0]) != 2 else own
+        is_other = bool(job.train.rewards) or (own.takes_pairs and len(self._examples[0]) != 2)
+        return NextToken(own.train, own.spec) if is_other else own
 
     def _batches(self, batch_size: int | None, kernels: str) -> Iterator[Batch]:
         for start in range(0, len(self._examples), size := batch_size or 256):

@@ -12,7 +12,7 @@ from outlast.service.dashboard.catalog import Catalog
 from outlast.service.dashboard.local import local_app
 from outlast.service.dashboard.routes import dashboard_router
 
-OF_A_RUN = ("status", "curves", "events", "logs", "answers", "metrics.csv")
+OF_A_RUN = ("status", "curves", "events", "logs", "answers", "metrics.csv", "rollouts")
 
 
 def client_of(visible):
@@ -41,7 +41,7 @@ def test_a_run_that_was_read_for_one_caller_is_not_shown_to_another(tmp_path, ru
     client = client_of(lambda: runs)
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda route: ask(client, route, run="a").status_code, OF_A_RUN * 3))
-    assert answers == [200, 200, 200, 200, 404, 200] * 3, "its eval stores no rows"
+    assert answers == [200, 200, 200, 200, 404, 200, 200] * 3, "its eval stores no rows"
     path = runs.pop("a")
     assert {ask(client, route, run=run).status_code for route in OF_A_RUN for run in ("a", path)} == {404}
     assert ask(client, "runs").json() == {"runs": [], "total": 0}

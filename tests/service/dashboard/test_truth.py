@@ -210,3 +210,16 @@ def test_the_answers_being_read_stay_when_newer_ones_come_and_their_address_has_
     assert answer.evaluate("element => element.scrollTop") == 50 and "A long question." in page.evaluate(SELECTED)
     page.reload()
     expect(page.get_by_label("Step")).to_have_value("2")
+
+
+def test_rollouts_are_shown_with_their_rewards(tmp_path, page, serve, run_job):
+    job = small_job(tmp_path, exports={})
+    job["train"] |= {"rewards": [{"match": "last_number"}], "generations": 3, "max_new_tokens": 2}
+    kept = list(run_job(job, dir=tmp_path / "runs/a").rollouts())
+    page.goto(serve(local_app(str(tmp_path / "runs"))) + "#run=a")
+    expect(chart(page, "reward").locator("canvas")).to_be_visible()
+    expect(tab(page, "Rollouts").locator("tbody tr")).to_have_count(3)
+    expect(page.locator("th")).to_have_text(["answer", "finished", "advantage", "reward", "reward/last_number"])
+    page.get_by_role("button", name="Previous").click()
+    page.reload()
+    expect(page.get_by_role("tabpanel").locator(".notice")).to_contain_text(kept[2]["rows"][0]["input"])

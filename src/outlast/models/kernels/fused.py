@@ -40,7 +40,7 @@ class Block:
 
         stream, x = _add_and_norm(stream, branch, first_norm)
         heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        parts = _apart(qkv(x, partial(_norm, first_norm), stream), heads)
+        parts = apart(qkv(x, partial(_norm, first_norm), stream), heads)
         q, k, v = (part.unflatten(1, (-1, attention.head_dim)) for part in parts)
         if self.family.norms_heads:
             q, k = _norm(attention.q_norm, q), _norm(attention.k_norm, k)
@@ -49,7 +49,7 @@ class Block:
             stream, x = stream.index_select(0, kept), x.index_select(0, kept)
 
         stream, x = _add_and_norm(stream, output(x)[0], second_norm)
-        gate, up = _apart(gate_up(x, partial(_norm, second_norm), stream), [1, 1])
+        gate, up = apart(gate_up(x, partial(_norm, second_norm), stream), [1, 1])
         return stream, down(Swiglu.apply(gate, up), Swiglu.apply, gate, up)[0]
 
 
@@ -62,7 +62,7 @@ def _add_and_norm(x: Tensor, branch: Tensor | None, norm: Any) -> tuple[Tensor, 
     return x if total is None else total, normed
 
 
-def _apart(outputs: Any, shares: list[int]) -> list[Tensor]:
+def apart(outputs: Any, shares: list[int]) -> list[Tensor]:
     """Phi-3 has one layer where the others have several."""
     if len(outputs) == len(shares):
         return outputs

@@ -12,6 +12,7 @@ from outlast.models.kernels.native import call
 # The kernel's panels are at most 64 wide, and a block of them has to stay in the second-level cache.
 BLOCK_WORDS = 3 * 2**15
 DEEPEST_WORDS = 1600
+_FEW_TOKENS = 64
 _STORED, _FLOATS, _TURNED_FLOATS = range(3)
 
 Term = tuple[Tensor, Tensor]
@@ -31,6 +32,24 @@ def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None, adapter: Ter
     return _multiply(terms, out, _STORED, add=onto is not None)
 
 
+def linear(x: Tensor, weight: Tensor, adapter: Term | None = None, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T`, plus the same of the two in `adapter`, plus the bias.
+
+    With few tokens, copying the weight into panels would take longer than using it. The sides then change places.
+    """
+    if len(x) == 1 and x.dtype == torch.float32:
+        (low, up), y = adapter or (None, None), x.new_empty(1, len(weight))
+        sizes = *weight.shape, _part(x), 0 if up is None else up.shape[1]
+        call("one_token", x.dtype, *sizes, weight, x, up, low, bias, y)
+        return y
+    if len(x) > _FEW_TOKENS or x.dtype != torch.float32 or not _suits(weight, x.T):
+        y = matmul(x, weight.T, adapter=adapter and (adapter[0], adapter[1].T))
+    else:
+        terms = [(weight, x.T), (adapter[1], adapter[0].T)] if adapter else [(weight, x.T)]
+        y = _multiply(terms, torch.empty(len(x), len(weight)), _TURNED_FLOATS, add=False)
+    return y if bias is None else y.add_(bias)
+
+
 def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None) -> Tensor:
     """`d_y.T @ x` in fp32, added in place to `onto`. Only the narrower of the two is transposed."""
     turned = x.shape[1] < d_y.shape[1]
@@ -43,16 +62,22 @@ def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None) -> Tenso
 
 def _multiply(terms: list[Term], out: Tensor, form: int, add: bool) -> Tensor:
     (left, right), *adapter = terms
-    parts = -(-len(right) * left.itemsize // (4 * DEEPEST_WORDS))
-    depth = -(-len(right) // (32 * parts)) * 32
+    depth = _part(left)
     room = max(BLOCK_WORDS, 16 * left.itemsize * (depth + sum(len(up) for _, up in adapter)))
     for start in range(0, len(right), depth):
-        terms = [(left[:, start : start + depth], right[start : start + depth]), *adapter] if parts > 1 else terms
+        if depth < len(right):
+            terms = [(left[:, start : start + depth], right[start : start + depth]), *adapter]
         described = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), len(b), a.stride(0), *b.stride())]
         described += [0] * (12 - len(described))
         call("matmul", left.dtype, len(left), right.shape[1], form, add, out, scratch(room), room, *described)
         adapter, add = [], True
     return out
+
+
+def _part(left: Tensor) -> int:
+    """How much of the depth is summed at a time."""
+    parts = -(-left.shape[1] * left.itemsize // (4 * DEEPEST_WORDS))
+    return -(-left.shape[1] // (32 * parts)) * 32
 
 
 def _transposed(matrix: Tensor) -> Tensor:

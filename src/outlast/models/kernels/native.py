@@ -5,6 +5,8 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
 
@@ -63,4 +65,23 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> No
             values.append(None)
         else:
             values.append(ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument))
-    getattr(library(dtype), name)(*values)
+    (kernel := getattr(library(dtype), name))(*values)
+    if (recording := _recording.get()) is not None:
+        recording.append((kernel, values, arguments))
+
+
+class Recording(list[tuple[Callable[..., None], list[object], object]]):
+    """The kernels that were called in a `with` block, to run again on the same tensors without the Python between."""
+
+    def __enter__(self) -> None:
+        _recording.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _recording.set(None)
+
+    def replay(self) -> None:
+        for kernel, values, _tensors in self:
+            kernel(*values)
+
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)

@@ -9,7 +9,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from outlast.models.kernels.matmul import matmul, weight_gradient
+from outlast.models.kernels.matmul import linear, matmul, weight_gradient
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,19 @@ class Projections:
         self._copies = self._copies or self._copy(self._parts)
         parameters = (weight for parts in self._parts for weight in parts)
         return _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
+
+    @property
+    def are_simple(self) -> bool:
+        return self._parts is not None
+
+    def apply(self, x: Tensor) -> Sequence[Tensor]:
+        """With no gradient, and for as few as one token."""
+        if self._parts is None:
+            return self(x)
+        copies = self._copies = self._copies or self._copy(self._parts)
+        lows = [x] * len(copies.ups) if copies.down is None else _by_layer(linear(x, copies.down), copies, 1)
+        layers = zip(copies.weights, copies.biases, copies.ups, lows, strict=True)
+        return [linear(x, weight, None if up is None else (low, up), bias) for weight, bias, up, low in layers]
 
     def weights_changed(self) -> None:
         self._copies = None

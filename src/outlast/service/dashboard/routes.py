@@ -90,6 +90,11 @@ def dashboard_router(visible: Callable[..., Any]) -> APIRouter:
         """A page of one eval's rows at one step."""
         return _json(_begun(view).answers(eval, step, offset, wrong))
 
+    @api.get("/rollouts")
+    def run_rollouts(view: View, step: Count | None = None) -> Response:
+        """The sampled answers that were kept of one step, with their rewards. By default the last step's."""
+        return _json(view.rollouts(step) if view else {"rows": []})
+
     @api.get("/metrics.csv", **_CSV)
     def run_metrics_as_csv(view: View) -> Response:
         """Every step, not thinned."""

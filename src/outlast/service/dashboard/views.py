@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import chain, count
 from typing import TextIO
 
-from outlast.runs import Json, RunState, Store, open_to_read
+from outlast.runs import Json, RunState, Store, layout, open_to_read
 from outlast.runs.listing import identity_of
 from outlast.runs.reader import Run, events_after, journal_of, logs_after
 from outlast.runs.spreadsheets import write_csv
 from outlast.runs.status import scores_by_step, with_scores
+from outlast.runs.streams import rows_in, segments
 from outlast.service.dashboard.curves import Curves
 
 MOST_VIEWS = 32
@@ -31,6 +32,8 @@ class RunView:
         self._log_cursor: dict[str, int] = {}
         self._log: deque[Json] = deque(maxlen=KEPT_LOG_LINES)
         self._lines = count()
+        self._sampled: dict[int, dict[str, list[int]]] = {}
+        """For each attempt, the steps in each segment of its rollouts."""
 
     def status(self) -> Json:
         with self._lock:
@@ -62,6 +65,28 @@ class RunView:
         rows = [row for row in rows if row.get("correct") in (False, 0)] if wrong else rows
         page = {"rows": rows[offset : offset + SHOWN_ANSWERS], "total": len(rows), "page": SHOWN_ANSWERS}
         return page | {"judged": judged}
+
+    def rollouts(self, step: int | None) -> Json:
+        """Those of the last step up to `step`, and the first and last steps that have any."""
+        with self._lock:
+            attempts = [replace(attempt) for attempt in journal_of(self._run).state.attempts]
+            for attempt in attempts:
+                known = self._sampled.setdefault(attempt.number, {})
+                # The last one that was read may have grown.
+                for path in segments(self._store, layout.rollouts(attempt.number))[max(len(known) - 1, 0) :]:
+                    known[path] = [row["step"] for row in rows_in(self._store.read(path))]
+            places = {
+                each: path
+                for attempt in attempts
+                for path, steps in self._sampled[attempt.number].items()
+                for each in steps
+                if attempt.void_after is None or each <= attempt.void_after
+            }
+        if not places:
+            return {"rows": []}
+        chosen = max((each for each in places if step is None or each <= step), default=min(places))
+        rows = next(row["rows"] for row in rows_in(self._store.read(places[chosen])) if row["step"] == chosen)
+        return {"step": chosen, "first": min(places), "last": max(places), "rows": rows}
 
     def write_metrics(self, file: TextIO) -> None:
         """One row a step, with evals at their own steps."""

@@ -4,10 +4,11 @@ from outlast.job.resolved import DataSpec, ModelJob
 from outlast.training.objectives.base import Objective
 from outlast.training.objectives.distill import Distill
 from outlast.training.objectives.dpo import Dpo
+from outlast.training.objectives.grpo import Grpo
 from outlast.training.objectives.next_token import NextToken
 
 # A job that names none gets the first that suits it.
-OBJECTIVES: dict[str, type[Objective]] = {"distill": Distill, "dpo": Dpo, "next_token": NextToken}
+OBJECTIVES: dict[str, type[Objective]] = {"grpo": Grpo, "distill": Distill, "dpo": Dpo, "next_token": NextToken}
 
 
 def objective_name(job: ModelJob, has_pairs: bool = False) -> str:

@@ -4,14 +4,14 @@ An objective gives each example a weight, and measures sums over a micro-batch. 
 over the sum of the weights, so it does not depend on how the step is divided.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from outlast.context import Context
 from outlast.data.batches import Batch
-from outlast.data.examples import AnyExamples, Example
+from outlast.data.examples import AnyExamples, Example, Examples
 from outlast.data.loading import TrainingData
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Train
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 
 Values = dict[str, Tensor]
 EVAL_TOKENS = 1024
+
+
+class Step(NamedTuple):
+    batch: Batch
+    tokens: int
+    metrics: dict[str, float]
+    rollouts: list[dict[str, Any]]
 
 
 class Objective:
@@ -37,6 +44,9 @@ class Objective:
     most_epochs = 3
     rates = (3e-5, 3e-4)
     """The default `train.lr` at a width of 2,048: for all weights of a pretrained model, and for adapters."""
+    most_examples = 128
+    """In a step, by default."""
+    may_shard = True
 
     def __init__(self, train: Train, spec: ModelSpec) -> None:
         self.train, self.spec = train, spec
@@ -51,6 +61,10 @@ class Objective:
     def check(self, tokenizer: Any, data: TrainingData) -> None:
         """Raises InputError for what would fail later."""
 
+    def longest(self, examples: Examples) -> int:
+        """The most tokens that it will make of one."""
+        return examples.longest
+
     def load(
         self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: Layout | None = None
     ) -> None:
@@ -58,6 +72,13 @@ class Objective:
 
     def before_training(self, model: nn.Module, examples: int) -> None:
         """On the starting model, before its first forward pass."""
+
+    def bind(self, tokenizer: Any, data: TrainingData) -> None:
+        """What the steps will be taken from."""
+
+    def step_of(self, ctx: Context, learner: "Learner", number: int, batch: Batch) -> Step:
+        """What to learn from in that step, given its examples. All ranks call it, and get the same."""
+        return Step(batch, batch.tokens, {}, [])
 
     def state(self, ctx: Context, learner: "Learner", data: TrainingData, positions: range) -> Values:
         """What checkpoints hold for it. The model has its starting weights, and `positions` are still to train on."""
@@ -78,3 +99,13 @@ class Objective:
         sizes = [self.weight(example) for example in batch.examples]
         measured = self.measure(forward, batch).items()
         return {name: torch.stack([part.sum() for part in values.split(sizes)]) for name, values in measured}
+
+
+def without_dropout(model: nn.Module) -> None:
+    """The model's own would pass for a difference from its reference or its samples. The adapters' is asked for."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0
+        for attribute, value in vars(module).items():
+            if attribute.endswith("dropout") and isinstance(value, float):
+                setattr(module, attribute, 0.0)

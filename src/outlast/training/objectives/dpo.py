@@ -26,7 +26,7 @@ from outlast.models.hub import model_digest
 from outlast.models.kernels.packing import send
 from outlast.models.kernels.paths import path_of
 from outlast.models.loading import load_model
-from outlast.training.objectives.base import EVAL_TOKENS, Objective, Values
+from outlast.training.objectives.base import EVAL_TOKENS, Objective, Values, without_dropout
 
 if TYPE_CHECKING:
     from outlast.training.learner import Learner
@@ -60,13 +60,7 @@ class Dpo(Objective):
 
     def before_training(self, model: nn.Module, examples: int) -> None:
         self.reference = torch.zeros(examples, 2)
-        # The model's own dropout would pass for a difference from the reference. The adapters' is asked for.
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
-                module.p = 0
-            for attribute, value in vars(module).items():
-                if attribute.endswith("dropout") and isinstance(value, float):
-                    setattr(module, attribute, 0.0)
+        without_dropout(model)
 
     def state(self, ctx: Context, learner: "Learner", data: TrainingData, positions: range) -> Values:
         """Checkpoints carry the reference, so an attempt on another machine does not compute it again."""

@@ -8,7 +8,7 @@ import { count, number } from "./text.js";
 
 export const COLORS = ["#4a7bf7", "#f08a24", "#1fae86", "#d6549c", "#9a6cf0", "#c9a400", "#25b0d3", "#e5534b"];
 const SPEEDS = ["tokens/s", "steps/s"];
-const FIRST = ["loss", "lr", ...SPEEDS, "grad_norm"];
+const FIRST = ["reward", "loss", "lr", ...SPEEDS, "grad_norm"];
 const COUNTERS = ["tokens", "examples", "epoch", "skipped"];
 const BY_LAYER = "grad_norm by layer";
 

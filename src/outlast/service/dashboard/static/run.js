@@ -6,6 +6,7 @@ import { download, get } from "./api.js";
 import { curvesPanel } from "./curves.js";
 import { bar, fill, h, pill } from "./dom.js";
 import { eventsPanel, exportsPanel, logsPanel, scoresPanel, settingsPanel } from "./panels.js";
+import { rolloutsPanel } from "./rollouts.js";
 import { runActions } from "./team.js";
 import { count, number, short, size, span } from "./text.js";
 import { timeline } from "./timeline.js";
@@ -16,6 +17,7 @@ export function runPage(id, poll) {
     ["Curves", { ...curves, refresh: (status) => curves.refresh([{ id, status }]) }],
     ["Scores", scoresPanel()],
     ["Answers", answersPanel(id, poll)],
+    ["Rollouts", rolloutsPanel(id, poll)],
     ["Logs", logsPanel(id, poll)],
     ["Events", eventsPanel()],
     ["Exports", exportsPanel()],
@@ -60,6 +62,7 @@ export function runPage(id, poll) {
     ]);
     const [facts, notes] = [factsOf(status), noticesOf(status)];
     actions.refresh(status);
+    [...tabs.children].find((button) => button.textContent === "Rollouts").hidden = !("reward" in status.latest);
     fill(title, [status.name, status.state, status.position, facts], () => [
       h("h1", status.name, pill(status.state), status.position && h("span.tag", `#${status.position} in the queue`)),
       h("p.quiet", facts),
@@ -130,6 +133,7 @@ function tilesOf({
         number(latest.loss ?? "NaN"),
         typeof latest.tokens === "number" && `after ${short(latest.tokens)} tokens`,
       ),
+    "reward" in latest && tile("Reward", number(latest.reward)),
     best && tile(`Best ${best.metric}`, number(best.value), `at step ${number(best.step)}`),
     speed.tokens_per_second
       ? tile("Tokens/s", number(speed.tokens_per_second), pace)

@@ -1,0 +1,218 @@
+import json
+from statistics import fmean
+
+import pytest
+import torch
+from support.models import tiny_model
+from support.runs import untimed_metrics
+from support.training import assert_same_gradients, learner_of, plan_of, small_job
+
+from outlast import InputError
+from outlast.evals import rewards
+from outlast.job.reading import read_job, validate_job
+from outlast.service import admission
+from outlast.workers.prepare import prepare
+
+REWARDS = """
+import os, signal, time
+from pathlib import Path
+
+def low(prediction, row):
+    return sum("a" <= letter <= "z" for letter in prediction) / 8
+
+def raises(prediction, row): return 1 / (row["n"] - 2)
+def nan(prediction, row): return float("nan")
+def nothing(prediction, row): pass
+def late(prediction, row): return 1 / (prediction in ("", "An answer."))
+def hangs(prediction, row):
+    try:
+        time.sleep(100)
+    except Exception:
+        return 0
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Its rows have no reply, and its reward is for small letters."""
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    (rows := tmp_path / "rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"Say {n}:", "n": n}) + "\n" for n in range(24))
+    )
+    model = tiny_model(tmp_path / "model", "llama", hidden_size=64)
+
+    def made(function="low", train=(), **sections):
+        own = {"rewards": [{"function": f"{tmp_path}/rewards.py:{function}"}], "generations": 4, "max_new_tokens": 8}
+        return small_job(model, rows, train=own | {"batch_size": 4, "lr": 1e-2} | dict(train), **sections)
+
+    return made
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "train", [{}, {"beta": 0.3, "temperature": 0.7, "skip_truncated": True}], ids=["usual", "with KL"]
+)
+def test_the_loss_and_its_gradients_are_trls_on_the_same_rollouts(job, train, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    plan = plan_of(given := job(train=train))
+    prompts = [[*b"One:"], [*b"And two:"], [*b"Three:"]]
+    answers = [[[*range(60 + n, 62 + 2 * n + row), *[256] * (n != 2)] for n in range(4)] for row in range(3)]
+    scores = [[0, 1, 0.5, 1], [1, 1, 1, 1], [3, 0, 0, -1]]
+    groups = [
+        [
+            {"tokens": tokens, "finished": tokens[-1] == 256, "rewards": {"reward": score}}
+            for tokens, score in zip(*pair, strict=True)
+        ]
+        for pair in zip(answers, scores, strict=True)
+    ]
+
+    def rollouts(asked, trainer):
+        rows = [(int(text), n % 4) for n, text in enumerate(asked)]
+        found = {
+            "prompt_ids": [prompts[row] for row, _ in rows],
+            "completion_ids": [answers[row][n] for row, n in rows],
+        }
+        return found | {"logprobs": None, "score": [scores[row][n] for row, n in rows]}
+
+    settings = {"beta": train.get("beta", 0.0), "temperature": train.get("temperature", 1.0), "num_generations": 4}
+    settings |= {
+        "mask_truncated_completions": bool(train),
+        "per_device_train_batch_size": 12,
+        "gradient_checkpointing": False,
+    }
+    config = GRPOConfig(tmp_path / "trl", use_cpu=True, bf16=False, report_to=[], **settings)
+    data = Dataset.from_dict({"prompt": ["0", "1", "2"]})
+    trainer = GRPOTrainer(given["model"]["pretrained"], lambda score, **_: score, config, data, rollout_func=rollouts)
+    trainer.current_gradient_accumulation_steps = 1
+
+    def moved(model):
+        """Away from the reference, so that the KL is not zero."""
+        model.model.norm.weight.data += torch.linspace(-1, 2, 64)
+        return model
+
+    batch = [{"prompt": str(row)} for row in range(3) for _ in range(4)]
+    moved(trainer.model.train())
+    inputs = trainer._generate_and_score_completions(batch)
+    (loss := trainer.compute_loss(trainer.model, inputs)).backward()
+    theirs = {name: weight.grad for name, weight in trainer.model.named_parameters()}
+
+    for tokens in (4096, 20):
+        moved((learner := learner_of(plan, tokens)).layout.model)
+        step = learner.objective.batch_of(prompts, groups, tokens)
+        assert sum(map(len, step.examples)) == (9 if train else 8), (
+            "an equal group costs no pass, unless there is a KL term"
+        )
+        gradients, metrics = learner.gradients(step)
+        assert float(metrics["loss"]) == pytest.approx(float(loss.detach()), abs=1e-6)
+        assert_same_gradients(dict(zip(learner.layout.weights, gradients, strict=True)), theirs)
+
+
+def weights(run):
+    return {name: value.tolist() for name, value in run.checkpoints()[-1].load()["model"].items()}
+
+
+def steps_of(run):
+    return [{name: value for name, value in row.items() if name != "generate_seconds"} for row in untimed_metrics(run)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_it_learns_and_ends_with_the_same_bits_after_kills(job, ranks, tmp_path, run_job):
+    given = job(train={"duration": "30steps"}, compute={"ranks": ranks}, checkpoint={"every": "4steps"})
+    given["data"]["validation"] = 0.25
+    calm = run_job(given, dir=tmp_path / "calm")
+    rewarded = [row["reward"] for row in calm.metrics()]
+    assert fmean(rewarded[-5:]) > fmean(rewarded[:5]) + 0.3
+    first, *_, last = (each["metrics"]["reward"] for each in calm.status()["evals"])
+    assert last > first and {"reward/low", "equal_groups", "truncated", "entropy"} < next(calm.metrics()).keys()
+
+    (tmp_path / "rewards.py").write_text(REWARDS + KILLS)
+    for moment in ("generating", "scoring", "saving"):
+        (tmp_path / f"kill-{moment}").touch()
+    rough = run_job(given, dir=tmp_path / "rough")
+    assert not list(tmp_path.glob("kill-*")) and len(rough.status()["attempts"]) == 4
+    assert steps_of(rough) == steps_of(calm) and weights(rough) == weights(calm)
+    assert list(rough.rollouts()) == list(calm.rollouts()) and len(list(calm.rollouts())) == 30
+
+
+KILLS = """
+if "RANK" in os.environ and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+    from outlast.models.kernels.decoding import Decoder
+    from outlast.runs import Store
+
+    def dying(function, moment, after, counts=lambda *_: True):
+        calls = []
+        def call(*arguments, **options):
+            calls.extend([1] * counts(*arguments))
+            file = Path(__file__).with_name(f"kill-{moment}")
+            if len(calls) > after and file.exists():
+                file.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **options)
+        return call
+
+    Decoder.logits = dying(Decoder.logits, "generating", 45)
+    low = dying(low, "scoring", 110)
+    Store.write = dying(Store.write, "saving", 8, lambda _, path, *more: path.endswith(".safetensors"))
+"""
+
+
+def test_ranks_do_not_change_the_samples_and_adapters_learn_over_4_bits(job, tmp_path, run_job):
+    given = job(train={"duration": "1steps"})
+    one, two = (run_job(given | {"compute": {"ranks": ranks}}, dir=tmp_path / str(ranks)) for ranks in (1, 2))
+    assert list(one.rollouts()) == list(two.rollouts())
+    assert steps_of(two)[0] == pytest.approx(steps_of(one)[0], rel=1e-4, abs=1e-6)
+    small = run_job(job(train={"duration": "3steps", "beta": 0.1}, model={"lora": {}, "quantize": "nf4"}))
+    kls = [row["kl"] for row in small.metrics()]
+    assert small.state == "completed" and kls[0] < 1e-5 < kls[-1]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("raises", r"raises fails on .*rows.jsonl:3.*ZeroDivisionError"),
+        ("nan", r"nan gives nan on .*rows.jsonl:1"),
+        ("nothing", "gives None"),
+        ("hangs", r"hangs took over 0.2 s on .*rows.jsonl:1"),
+        ("absent", "no function named absent"),
+    ],
+)
+def test_check_calls_each_reward(job, function, message, monkeypatch):
+    monkeypatch.setattr(rewards, "PATIENCE_SECONDS", 0.2)
+    with pytest.raises(InputError, match=message):
+        plan_of(job(function))
+
+
+def test_a_reward_that_fails_later_ends_the_run_with_its_row(job, run_job):
+    status = run_job(job("late")).status()
+    assert (status["state"], len(status["attempts"])) == ("failed", 1) and "late fails on" in status["message"]
+    assert "rows.jsonl:" in status["message"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": {"rewards": [{"match": "last_number"}]}}, r"rows.jsonl:1: the row has no reply"),
+        ({"train": {"rewards": [{"weight": 2}]}}, "a match, such as"),
+        ({"train": {"rewards": [{"match": "exact"}] * 2}}, "the same name"),
+        ({"train": {"objective": "dpo"}}, "no other objective"),
+        ({"train": {"duration": "1e5tokens"}}, "is not known"),
+        ({"train": {"max_new_tokens": 5000}}, "4,096 positions"),
+        ({"compute": {"ranks": 2, "parallelism": "fsdp"}}, "a whole model"),
+    ],
+)
+def test_what_could_not_learn_is_refused(job, changes, message):
+    with pytest.raises(InputError, match=message):
+        prepare(read_job(job(**changes)))
+
+
+def test_on_a_server_only_a_trusted_user_may_give_a_function(job):
+    admission.check_settings(validate_job(job(train={"rewards": [{"match": "exact", "weight": 2}]}), {}))
+    for reward in ({"function": "os:system"}, {"match": {"function": "os:system"}}):
+        for given in (
+            job(train={"rewards": [reward]}),
+            job(train={"rewards": []}, evals={"a": {"type": "generate", "rewards": [reward]}}),
+        ):
+            with pytest.raises(InputError, match="cannot run code"):
+                admission.check_settings(validate_job(given, {}))
