@@ -1,4 +1,4 @@
-"""A contender of generating.py: `generating_peers.py NAME[:SETTING] MODEL SCRATCH`. It answers each line of its input."""
+"""A contender of generating.py: `generating_peers.py NAME[:SETTING] MODEL SCRATCH`. It answers each line."""
 
 import json
 import os

@@ -1,9 +1,9 @@
 """GRPO on the CPU: whole steps, generating included, of outlast and of TRL's GRPOTrainer, in turn.
 
-LoRA of rank 8 on SmolLM2-135M-Instruct: 4 GSM8K questions a step, 8 samples each, at most 64 new tokens. The reward is
-the answer's share of digits and its length, so that no group has equal rewards and outlast skips no backward pass. Each draws its own
-samples, so the answers' mean length is shown too. TRL generates a step's samples in one batch with transformers, and
-runs with the fastest settings that a search finds. Memory is the peak PSS of all the command's processes together.
+LoRA of rank 8 on SmolLM2-135M-Instruct: 2 GSM8K questions a step, 8 samples each, at most 64 new tokens. The reward
+comes from the answer's digits and length, so that no group has equal rewards and outlast skips no backward pass. Each
+draws its own samples, so the answers' mean length is shown too. TRL generates a step's samples in one batch with
+transformers, and runs with the fastest settings that a search finds. Memory is the peak PSS of all processes together.
 """
 
 import json
@@ -16,7 +16,7 @@ from measure import Figures, alternate, data_folder, print_table
 from training_jobs import MODEL, THREADS, arguments, prepare, run
 from tuning import Tuning, add_arguments, search
 
-PROMPTS, GENERATIONS = 4, 8
+PROMPTS, GENERATIONS = 2, 8
 
 
 def digits(prediction: str, _row: object = None) -> float:

@@ -19,7 +19,7 @@ from outlast.models.tokenizer import bytes_tokenizer
 
 TOKENIZER = bytes_tokenizer()
 OWN = {
-    "mistral": {"sliding_window": 9},
+    "mistral": {"sliding_window": 9, "head_dim": 86},
     "phi3": {"partial_rotary_factor": 0.5},
     "llama": {"head_dim": 64, "attention_bias": True},
 }

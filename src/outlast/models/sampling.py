@@ -18,7 +18,8 @@ class Sampling:
     def choose(self, logits: Tensor, draws: Sequence[float]) -> tuple[list[int], list[float]]:
         """For each row and its uniform draw: a token, and the entropy before `top_p` and `top_k`, if it samples."""
         if not self.temperature:
-            return logits.argmax(1).tolist(), [0.0] * len(logits)
+            # NumPy's is ten times as fast on a CPU.
+            return (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist(), [0.0] * len(logits)
         log_probs = (logits.float() / self.temperature).log_softmax(1)
         probs, tokens = log_probs.exp(), None
         entropies = -(probs * log_probs.clamp_(min=-1e4)).sum(1)

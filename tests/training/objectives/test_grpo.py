@@ -184,10 +184,12 @@ def test_check_calls_each_reward(job, function, message, monkeypatch):
         plan_of(job(function))
 
 
-def test_a_reward_that_fails_later_ends_the_run_with_its_row(job, run_job):
+def test_a_reward_that_fails_later_ends_the_run_with_its_row_and_can_be_mended(job, run_job, tmp_path):
     status = run_job(job("late")).status()
     assert (status["state"], len(status["attempts"])) == ("failed", 1) and "late fails on" in status["message"]
     assert "rows.jsonl:" in status["message"]
+    (tmp_path / "rewards.py").write_text(REWARDS + "late = low")
+    assert run_job(job("late")).state == "completed"
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,27 @@ static inline void turned(float *to, const stored *from, long width, long rotary
     }
 }
 
-static inline float dot(const float *a, const stored *b, long width) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (long i = 0; i < width; i++) sum += a[i] * load(b[i]);
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE vector loaded(const stored *from) {
+#ifdef BF16
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint32_t wholes __attribute__((vector_size(4 * LANES)));
+    return (vector)(__builtin_convertvector(*(const halves *)from, wholes) << 16);
+#else
+    return *(const vector *)from;
+#endif
+}
+
+INLINE float dot(const float *a, const stored *b, long width) {
+    typedef float four __attribute__((vector_size(16)));
+    union { vector whole; four parts[LANES / 4]; } sums = {0};
+    long at = 0;
+    for (; at + LANES <= width; at += LANES) sums.whole += *(const vector *)(a + at) * loaded(b + at);
+    four few = sums.parts[0];
+    for (int i = 1; i < LANES / 4; i++) few += sums.parts[i];
+    float sum = (few[0] + few[2]) + (few[1] + few[3]);
+    for (; at < width; at++) sum += a[at] * load(b[at]);
     return sum;
 }
 
@@ -54,21 +71,33 @@ void one_token(long threads, long rows, long depth, long part, long rank, const 
 #endif
 
 /* With a constant width, the loops over it are unrolled, and a head's sums stay in registers. */
-static inline __attribute__((always_inline)) void attend(long width, long count, float scale, const float *query,
-        const int32_t *slots, const stored *keys, const stored *values, float *scores, stored *out) {
-    float top = -INFINITY, total = 0, sums[width];
+INLINE void attend(long width, int is_first, long count, float scale, const float *query, const int32_t *slots,
+                   const stored *keys, const stored *values, float *scores, stored *out) {
+    float top = -INFINITY, total = 0;
     for (long n = 0; n < count; n++) {
-        for (long i = 0; i < width; i += 64 / sizeof(stored)) __builtin_prefetch(values + slots[n] * width + i);
+        /* The group's other heads find them in the cache. */
+        for (long i = 0, ahead = slots[least(n + 8, count - 1)]; is_first && i < width; i += 64 / sizeof(stored))
+            __builtin_prefetch(keys + ahead * width + i), __builtin_prefetch(values + slots[n] * width + i, 0, 2);
         scores[n] = scale * dot(query, keys + slots[n] * width, width);
     }
 #pragma omp simd reduction(max : top)
     for (long n = 0; n < count; n++) top = scores[n] > top ? scores[n] : top;
 #pragma omp simd reduction(+ : total)
     for (long n = 0; n < count; n++) total += scores[n] = exponential(scores[n] - top);
-    for (long i = 0; i < width; i++) sums[i] = 0;
-    for (long n = 0; n < count; n++)
-        SIMD for (long i = 0; i < width; i++) sums[i] += scores[n] * load(values[slots[n] * width + i]);
-    for (long i = 0; i < width; i++) out[i] = store(sums[i] / total);
+    long at = 0;
+    for (; at + 64 <= width; at += 64) {
+        vector sums[64 / LANES] = {0};
+        for (long n = 0; n < count; n++)
+            for (int j = 0; j < 64 / LANES; j++) sums[j] += scores[n] * loaded(values + slots[n] * width + at + j * LANES);
+        for (int j = 0; j < 64 / LANES; j++) {
+            vector mean = sums[j] / total;
+            for (int i = 0; i < LANES; i++) out[at + j * LANES + i] = store(mean[i]);
+        }
+    }
+    float rest[64] = {0};
+    for (long n = 0; n < count && at < width; n++)
+        SIMD for (long i = at; i < width; i++) rest[i - at] += scores[n] * load(values[slots[n] * width + i]);
+    for (long i = at; i < width; i++) out[i] = store(rest[i - at] / total);
 }
 
 /* Token t is at `positions[t]` of the sequence whose slots begin at `slots + starts[t]`. All keys and values are stored
@@ -93,12 +122,12 @@ void cached_attention(long threads, long tokens, long heads, long key_heads, lon
             const int32_t *mine = slots + starts[t] + positions[t] + 1 - seen;
             const stored *own_keys = keys + group * room * width, *own_values = values + group * room * width;
             float *scores = scratch + omp_get_thread_num() * longest;
-            for (long head = group * heads / key_heads; head < (group + 1) * heads / key_heads; head++) {
+            for (long first = group * heads / key_heads, head = first; head < first + heads / key_heads; head++) {
                 stored *to = out + (n * heads + head) * width;
                 turned(row, q + (t * heads + head) * width, width, rotary, cos + t * rotary, sin + t * rotary);
-                if (width == 64) attend(64, seen, scale, row, mine, own_keys, own_values, scores, to);
-                else if (width == 128) attend(128, seen, scale, row, mine, own_keys, own_values, scores, to);
-                else attend(width, seen, scale, row, mine, own_keys, own_values, scores, to);
+                if (width == 64) attend(64, head == first, seen, scale, row, mine, own_keys, own_values, scores, to);
+                else if (width == 128) attend(128, head == first, seen, scale, row, mine, own_keys, own_values, scores, to);
+                else attend(width, head == first, seen, scale, row, mine, own_keys, own_values, scores, to);
             }
         }
     }

@@ -33,8 +33,6 @@ class Decoder:
         config, self._width = model.config, self._body.layers[0].self_attn.head_dim
         self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         self.slot_bytes = 2 * len(self._blocks) * self._heads[1] * self._width * dtype.itemsize
-        are_simple = all(each.are_simple for block in self._blocks for each in block.projections)
-        self._may_replay = are_simple and dtype == torch.float32
         self._inputs: tuple[Tensor, ...] = ()
         self._recording = Recording()
 
@@ -46,8 +44,7 @@ class Decoder:
     def logits(self, tokens: Tokens) -> Tensor:
         stream = self._body.embed_tokens(tokens.ids).to(self._dtype)
         cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), tokens.positions[None]))
-        is_alone = len(stream) == len(tokens.last) == 1 and self._may_replay
-        x = (self._replayed if is_alone else self._hidden)(stream, cos, sin, *tokens[1:])
+        x = self._replayed(stream, cos, sin, *tokens[1:])
         if not len(x):
             return torch.empty(0, 1)
         if self._head_copy is not None and self._head.bias is None:
@@ -56,16 +53,23 @@ class Decoder:
             return self._head(x).float()
 
     def _replayed(self, *inputs: Tensor) -> Tensor:
-        """A pass of one token is kernels alone, and Python would take a quarter of its time."""
+        """A pass of a few last tokens is kernels alone, and Python would take up to a quarter of its time."""
         if [each.shape for each in inputs] == [each.shape for each in self._inputs]:
             for kept, new in zip(self._inputs, inputs, strict=True):
                 kept.copy_(new)
             self._recording.replay()
-        else:
+        elif len(inputs[0]) == len(inputs[-1]) and self._can_be_recorded(len(inputs[0])):
             self._inputs, self._recording = inputs, Recording()
             with self._recording:
                 self._output = self._hidden(*inputs)
+        else:
+            return self._hidden(*inputs)
         return self._output
+
+    def _can_be_recorded(self, tokens: int) -> bool:
+        # torch would copy the outputs of Phi-3's joined layers apart.
+        are_apart = tokens == 1 or not hasattr(self._body.layers[0].self_attn, "qkv_proj")
+        return are_apart and all(each.can_be_recorded(tokens) for block in self._blocks for each in block.projections)
 
     def _hidden(
         self, stream: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, starts: Tensor, slots: Tensor, last: Tensor

@@ -33,7 +33,9 @@ INLINE void pack(word *panel, long width, Term term, long first, long columns) {
             panel[k * width + j] = j < columns ? word_of(from + k * PAIR * down + j * term.right_along, down) : 0;
 }
 
-INLINE void multiply(float *tile, int wide, const Term terms[2], const word *panel, long first, long rows) {
+/* With `fetches`, the left side is a weight that comes from main memory, and its next rows are asked for meanwhile. */
+INLINE void multiply(float *tile, int wide, int fetches, const Term terms[2], const word *panel, long first,
+                     long rows) {
     vector sums[TALL][WIDE] = {0};
     const vector *right = (const vector *)panel;
     for (const Term *term = terms; term < terms + 2 && term->depth; term++) {
@@ -41,9 +43,11 @@ INLINE void multiply(float *tile, int wide, const Term terms[2], const word *pan
         for (int i = 0; i < TALL; i++)
             left[i] = (const word *)(term->left + (first + least(i, rows - 1)) * term->left_down);
 #pragma GCC unroll 4
-        for (long k = 0, words = term->depth / PAIR; k < words; k++, right += wide)
+        for (long k = 0, words = term->depth / PAIR; k < words; k++, right += wide) {
+            if (fetches) __builtin_prefetch(left[TALL - 1] + words + k * TALL, 0, 2);
             for (int i = 0; i < TALL; i++)
                 for (int j = 0; j < wide; j++) sums[i][j] = multiply_add(sums[i][j], left[i][k], right[j]);
+        }
     }
     for (int i = 0; i < TALL; i++)
         for (int j = 0; j < WIDE; j++) ((vector *)tile)[i * WIDE + j] = sums[i][j];
@@ -67,7 +71,7 @@ INLINE void finish(Result out, float *tile, long i, long rows, long j, long colu
 }
 
 /* Each thread takes an equal run of tiles, so that few blocks are packed twice. */
-INLINE void my_share(int wide, Result out, const Term terms[2], word *block, long room) {
+INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], word *block, long room) {
     long width = wide * LANES, size = (terms[0].depth + terms[1].depth) / PAIR * width;
     long panels = round_up(out.n, width) / width, strips = round_up(out.m, TALL) / TALL;
     long me = omp_get_thread_num(), team = omp_get_num_threads();
@@ -88,7 +92,7 @@ INLINE void my_share(int wide, Result out, const Term terms[2], word *block, lon
                 for (long row = i; row < i + rows && out.form == STORED; row++)
                     for (long at = 0; at < width; at += 64 / sizeof(stored))
                         __builtin_prefetch((stored *)out.to + row * out.n + j + at, 1);
-                multiply(tile, wide, terms, block + p * size, i, rows);
+                multiply(tile, wide, fetches, terms, block + p * size, i, rows);
                 /* With a constant width, the common case compiles to a few vector instructions. */
                 if (j + width <= out.n) finish(out, tile, i, rows, j, width);
                 else finish(out, tile, i, rows, j, out.n - j);
@@ -106,8 +110,10 @@ void matmul(long threads, long m, long n, long form, long add, void *to, word *s
     {
         Result out = {to, m, n, form, add};
         word *block = scratch + omp_get_thread_num() * room;
-        if (n <= WIDEST / 2) my_share(1, out, terms, block, room);
-        else my_share(WIDE, out, terms, block, room);
+        if (form == TURNED_FLOATS && n <= WIDEST / 2) my_share(1, 1, out, terms, block, room);
+        else if (form == TURNED_FLOATS && n <= 64) my_share(WIDE, 1, out, terms, block, room);
+        else if (n <= WIDEST / 2) my_share(1, 0, out, terms, block, room);
+        else my_share(WIDE, 0, out, terms, block, room);
     }
 }
 

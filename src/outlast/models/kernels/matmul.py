@@ -50,6 +50,11 @@ def linear(x: Tensor, weight: Tensor, adapter: Term | None = None, bias: Tensor 
     return y if bias is None else y.add_(bias)
 
 
+def is_one_kernel(tokens: int, dtype: torch.dtype, has_bias: bool) -> bool:
+    """Whether `linear` leaves torch nothing to do, so that it can be recorded."""
+    return dtype == torch.float32 and (tokens == 1 or (tokens <= _FEW_TOKENS and _has_kernel(dtype) and not has_bias))
+
+
 def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None) -> Tensor:
     """`d_y.T @ x` in fp32, added in place to `onto`. Only the narrower of the two is transposed."""
     turned = x.shape[1] < d_y.shape[1]

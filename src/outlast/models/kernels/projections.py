@@ -9,7 +9,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from outlast.models.kernels.matmul import linear, matmul, weight_gradient
+from outlast.models.kernels.matmul import is_one_kernel, linear, matmul, weight_gradient
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Projections:
         parameters = (weight for parts in self._parts for weight in parts)
         return _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
 
-    @property
-    def are_simple(self) -> bool:
-        return self._parts is not None
+    def can_be_recorded(self, tokens: int) -> bool:
+        has_bias = any(parts[1] is not None for parts in self._parts or ())
+        return self._parts is not None and is_one_kernel(tokens, self._dtype, has_bias)
 
     def apply(self, x: Tensor) -> Sequence[Tensor]:
         """With no gradient, and for as few as one token."""
