@@ -35,7 +35,7 @@ def job(width: int, layers: int, batch_size: int, steps: int, every: str) -> dic
     return {
         "model": {"architecture": {"model_type": "qwen3", **sizes, **heads}},
         "data": {"train": str(data_folder() / "text/tinyshakespeare.txt"), "seq_len": 256, "validation": 0},
-        "train": {"duration": f"{steps}steps", "batch_size": batch_size, "lr": 1e-3},
+        "train": {"duration": f"{steps}steps", "batch_size": batch_size, "lr": 1e-3, "optimizer": "adamw"},
         "checkpoint": {"every": every},
         "exports": {},
     }

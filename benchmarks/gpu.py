@@ -36,8 +36,8 @@ from support.configs import CONFIGS  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 import outlast  # noqa: E402
+from outlast.models.byte_level import bytes_tokenizer  # noqa: E402
 from outlast.models.hardware import available_memory, choose_precision, default_device, peak_flops  # noqa: E402
-from outlast.models.tokenizer import bytes_tokenizer  # noqa: E402
 
 DENSE_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 TINY = CONFIGS["Qwen2.5-0.5B"] | {

@@ -44,7 +44,7 @@ def job_of(folder: Path, rows: int = 40_000, steps: int = 400, checkpoints: int 
     job = {
         "model": {"architecture": {"model_type": "llama", **SIZES}},
         "data": {"train": str(path), "validation": 0},
-        "train": {"duration": f"{steps}steps", "batch_size": 4},
+        "train": {"duration": f"{steps}steps", "batch_size": 4, "optimizer": "adamw"},
         "checkpoint": {"keep_every": f"{steps // checkpoints}steps"},
         "exports": {},
     }

@@ -59,7 +59,8 @@ def pretraining(precision: str, steps: int, batch_size: int = 4) -> dict:
     sizes = json.loads((data_folder() / "configs/cs336_training_config.json").read_text())["architecture_config"]
     del sizes["dtype"]
     model = {"architecture": {"model_type": "qwen3", **sizes}, "tokenizer": "bytes"}
-    return _job(model, data_folder() / "text/tinyshakespeare.txt", precision, steps, batch_size)
+    job = _job(model, data_folder() / "text/tinyshakespeare.txt", precision, steps, batch_size)
+    return job | {"train": job["train"] | {"optimizer": "adamw"}}
 
 
 def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -> dict:

@@ -41,8 +41,12 @@ def clone(tmp_path):
     return tmp_path
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name)
+def with_its_suite(page):
+    long = [pytest.mark.long, pytest.mark.timeout(3600)]
+    return pytest.param(page, id=page.name, marks=long if page.name == "pretraining.md" else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("page", [with_its_suite(page) for page in PAGES if "```sh" in page.read_text()])
 def test_a_page_works_from_top_to_bottom(page, clone, start_process, shared_template, request):
     """Every `sh` block is typed. One that needs a bucket, a cluster or the network is marked `text` instead."""
     if "| jq " in page.read_text() and not shutil.which("jq"):

@@ -6,7 +6,8 @@ from support.jobs import data_of, spec_of
 
 from outlast.data.loading import load_data
 from outlast.job.reading import read_job
-from outlast.models.tokenizer import bytes_tokenizer, load_tokenizer
+from outlast.models.byte_level import bytes_tokenizer
+from outlast.models.tokenizer import load_tokenizer
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from support.models import tiny_model
 from outlast.data.loading import load_data
 from outlast.data.prompts import prompt_tokens
 from outlast.errors import InputError
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.replies import stop_token_ids
-from outlast.models.tokenizer import bytes_tokenizer, load_tokenizer
+from outlast.models.tokenizer import load_tokenizer
 from outlast.training.template_warnings import template_warnings
 
 TURNS = [

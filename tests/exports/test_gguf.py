@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from outlast.errors import InputError
 from outlast.exports.formats import FORMATS
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.loading import load_trained
-from outlast.models.tokenizer import bytes_tokenizer
 
 AWKWARD = "It's 1234567 or 3.14,  naïve café ÉCOLE; I'LL pay $20\n\n\n🙂👍🏽 世界"
 AWKWARD += "\tdef f(x):\r\n        return x**2  # the license  "

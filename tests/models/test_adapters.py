@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.forward import Forward
 from outlast.models.loading import build_model, load_trained, trained_weights
 from outlast.models.sizes import describe
-from outlast.models.tokenizer import bytes_tokenizer
 
 TOKENIZER = bytes_tokenizer()
 TOKENS = torch.arange(20)[None]

@@ -12,8 +12,8 @@ from support.training import small_job, write_rows
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.sizes import describe
-from outlast.models.tokenizer import bytes_tokenizer
 from outlast.models.weightless import try_step
 from outlast.training.memory import state_bytes
 

@@ -10,12 +10,12 @@ from support.models import tiny_model
 from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from outlast.models import sequences
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.families import FAMILIES
 from outlast.models.generation import generate
 from outlast.models.kernels.decoding import Decoder
 from outlast.models.kernels.matmul import linear
 from outlast.models.sampling import Sampling
-from outlast.models.tokenizer import bytes_tokenizer
 
 TOKENIZER = bytes_tokenizer()
 OWN = {

@@ -10,10 +10,10 @@ from support.models import TINY, tiny_model
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.configs import load_config
 from outlast.models.loading import build_model, load_trained, trained_weights
 from outlast.models.sizes import describe
-from outlast.models.tokenizer import bytes_tokenizer
 from outlast.training.planning import plan_training
 
 TOKENIZER = bytes_tokenizer()

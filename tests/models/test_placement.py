@@ -9,10 +9,10 @@ from support.training import plan_of, small_job, write_rows
 
 from outlast.job.reading import read_job
 from outlast.models import placement
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.configs import load_config
 from outlast.models.loading import build_model, load_model, trained_weights
 from outlast.models.starting import empty_model
-from outlast.models.tokenizer import bytes_tokenizer
 
 
 def empty(name):

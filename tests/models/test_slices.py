@@ -9,10 +9,10 @@ from support.jobs import spec_of
 from support.models import TINY, tiny_model
 
 from outlast.job.reading import read_job
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.hardware import DTYPES
 from outlast.models.loading import build_model
 from outlast.models.slices import sliced_model
-from outlast.models.tokenizer import bytes_tokenizer
 
 TOKENIZER = bytes_tokenizer()
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -8,10 +8,10 @@ from support.models import tiny_model
 from transformers import modeling_utils
 
 from outlast.job.reading import read_job
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.families import FAMILIES
 from outlast.models.kernels import cuda, fused, packing
 from outlast.models.loading import build_model
-from outlast.models.tokenizer import bytes_tokenizer
 from outlast.models.trial import _loss, working_path
 
 CPU = torch.device("cpu")

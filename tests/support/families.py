@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImage
 
 from outlast.data.batches import Batch
 from outlast.job.reading import read_job
-from outlast.models.tokenizer import bytes_tokenizer
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.training.optimizer import Optimizer
 from outlast.workers.prepare import prepare
 from support.jobs import write_export

@@ -5,7 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from outlast.models.tokenizer import bytes_tokenizer
+from outlast.models.byte_level import bytes_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 PUBLISHED = sorted(path.stem for path in FOLDER.glob("*.jinja"))

@@ -10,11 +10,11 @@ from support.training import plan_of, small_job, write_rows
 
 from outlast.job.reading import read_job
 from outlast.job.resolved import TrainingJob
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.forward import Forward
 from outlast.models.hardware import choose_precision, peak_flops, room_in_control_groups
 from outlast.models.loading import build_model
 from outlast.models.sizes import describe
-from outlast.models.tokenizer import bytes_tokenizer
 from outlast.training import memory, tuning
 
 TOKENIZER = bytes_tokenizer()

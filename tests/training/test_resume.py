@@ -151,3 +151,30 @@ def test_distillation_continues_bit_for_bit_on_two_ranks(run_job, tmp_path, mode
     killed = run_job(job, *kills(tmp_path / "run", [2], every=2))
     assert resumed_from(killed) == [0, 2]
     assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
+
+
+@pytest.mark.slow
+def test_muon_learns_alike_on_any_ranks_and_continues_bit_for_bit(run_job, tmp_path, model, rows):
+    job = small_job(model, rows, train={"optimizer": "muon", "duration": "5steps", "batch_size": 6, "lr": 1e-2})
+    alone = column(run_job(job, dir=tmp_path / "alone"), "loss")
+    assert alone[-1] < alone[0] - 0.5
+    for ranks, parallelism in ((2, "ddp"), (3, "fsdp")):
+        compute, folder = f"compute={{ranks: {ranks}, parallelism: {parallelism}}}", tmp_path / parallelism
+        killed = run_job(job, compute, *kills(folder, [2], every=2), dir=folder)
+        assert resumed_from(killed) == [0, 2] and column(killed, "loss") == pytest.approx(alone, abs=1e-3)
+        assert_same_bits(killed, run_job(job, compute, dir=tmp_path / f"calm-{parallelism}"))
+
+
+def test_depth_gives_the_sizes_and_flops_give_the_steps_and_cadences(run_job, tmp_path):
+    (text := tmp_path / "text.txt").write_text("To be, or not to be. " * 200)
+    job = {"model": {"architecture": {"model_type": "qwen3", "depth": 2}}, "exports": {}}
+    job |= {"data": {"train": str(text), "seq_len": 16, "validation": 0}, "checkpoint": {"keep_every": "4e8flops"}}
+    job["train"] = {"duration": "1e9flops", "batch_size": 4, "optimizer": "muon"}
+    each_token = 6 * (2 * (4 * 128 * 128 + 3 * 128 * 384) + 128 * len(plan_of(job).tokenizer))
+    for _ in range(2):
+        tokens = column(run := run_job(job), "tokens")
+        assert tokens[-2] < 1e9 / each_token <= tokens[-1] and len(run.status()["attempts"]) == 1
+    assert [each.step for each in run.checkpoints()] == [3, 5, 6]
+    for architecture, message in (({"depth": 0}, "whole number"), ({"model_type": "gpt2"}, "its own sizes")):
+        with pytest.raises(InputError, match=message):
+            plan_of(job | {"model": {"architecture": {"model_type": "qwen3", "depth": 2} | architecture}})

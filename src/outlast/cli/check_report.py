@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from outlast.job.recorded import as_recorded
+from outlast.job.recorded import as_recorded, as_shown
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings import Job
 from outlast.runs.entries import CheckpointCommitted
@@ -26,7 +26,7 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
     job = as_recorded(job, earlier) if earlier else job
     with redirect_stdout(sys.stderr):  # the user's own modules may print as they are imported
         prepared = prepare(job)
-    report = {"job": prepared.job, **prepared.facts, "warnings": list(prepared.warnings)}
+    report = {"job": as_shown(prepared.job), **prepared.facts, "warnings": list(prepared.warnings)}
     report["warnings"] += [] if gpu_bytes else gpu_warnings(job.compute)
     if point and earlier:
         check_branch(given, Job.model_validate(prepared.job), earlier)
@@ -51,7 +51,8 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
 def _as_a_branch(report: Report, plan: "Plan", point: Report) -> None:
     from outlast.context import Checkpoint
     from outlast.training.data_position import branched, saved_position
-    from outlast.training.schedule import is_timed, make_schedule
+    from outlast.training.schedule import is_timed
+    from outlast.training.stages import chart
 
     assert plan.data
     job, journal = TrainingJob.of(plan.job), journal_of(open_run(point["run"]))
@@ -59,10 +60,8 @@ def _as_a_branch(report: Report, plan: "Plan", point: Report) -> None:
     progress, course, warnings = branched(*saved_position(checkpoint), job, plan.data)
     report["warnings"] += warnings
     if not is_timed(job.train):
-        plan.data.order = course.mix.order
-        schedule = make_schedule(job.train, plan.data, progress, None, course.start)
-        schedule.check_branch(progress.step)
-        report["steps"] = schedule.steps
+        _, schedule, warnings = chart(job, plan.data, progress, course, None, checkpoint.metrics.get("lr"))
+        report["steps"], report["warnings"] = schedule.steps, report["warnings"] + warnings
 
 
 def _machine(plan: "Plan", gpu_bytes: int | None) -> Report:

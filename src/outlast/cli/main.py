@@ -17,6 +17,7 @@ from outlast.cli import (
     models,
     reading,
     running,
+    scaling,
     serving,
     sweep,
     team,
@@ -35,7 +36,7 @@ Exit status: 0 done, 1 failed, 2 the input is wrong, 75 stopped and able to cont
 """
 TASKS = {
     "Begin": ("init", "import", "check"),
-    "Train": ("run", "stop", "sweep"),
+    "Train": ("run", "stop", "sweep", "scaling"),
     "Watch": ("ls", "status", "logs", "events", "metrics", "dashboard"),
     "Use the model": ("chat", "predict", "eval", "diff", "export", "download"),
     "Look after runs": ("verify", "gc", "rm"),
@@ -81,6 +82,7 @@ def build_app() -> typer.Typer:
         importing,
         dashboard,
         sweep,
+        scaling,
         serving,
         team,
     ):

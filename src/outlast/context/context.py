@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 
@@ -87,6 +87,7 @@ class Context:
         *,
         name: str | None = None,
         wait: bool = False,
+        keep: bool = False,
         keep_folder: bool = False,
         upload: Upload | None = None,
         evals: Mapping[str, Mapping[str, Any]] | None = None,
@@ -95,14 +96,21 @@ class Context:
 
         `checkpoint` is a tree of state, the path of a folder, or a `Location`. A folder is moved away, unless
         `keep_folder`; `upload(folder, step)` sends it yourself and returns where to. `wait` returns only after the
-        commit. `evals` asks for the named evals on this checkpoint, each with its parameters.
+        commit, and `keep` keeps it for good. `evals` asks for the named evals on it, each with its parameters.
 
         When a stop is pending this ends the attempt, by raising SystemExit.
         """
         if checkpoint is None and (name or evals or upload):
             raise InputError("report was given name, evals or upload, but no checkpoint.")
-        options = SaveOptions(name, wait, keep_folder, upload, evals or {})
+        options = SaveOptions(name, wait, keep_folder, upload, evals or {}, keep)
         self._stepper.report(int(step), held_metrics(metrics or {}), checkpoint, options)
+
+    def rewind(self) -> NoReturn:
+        """End the attempt without saving, once what was recorded is journalled. The next one takes the last checkpoint.
+
+        It counts as no failure, so bound how often you call it.
+        """
+        self._stepper.rewind()
 
     def checkpoints(self, wait_for: Literal["committed", "evaluated"] = "committed") -> list[Checkpoint]:
         """The kept checkpoints by rising step, once all that were reported are committed, or also evaluated."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -53,6 +53,7 @@ class SaveOptions:
     keep_folder: bool
     upload: Upload | None
     evals: Mapping[str, Mapping[str, Any]]
+    keep: bool = False
 
 
 class Stepper:
@@ -65,7 +66,8 @@ class Stepper:
         self.journal = JournalView(Journal.open(store))
         self._staging = Staging(self.rank, device)
         self.saver = Saver(store, self.journal, self.reporter, self._staging, task.attempt, self.rank)
-        self.steps = Facts.load(task.facts).steps
+        known = Facts.load(task.facts)
+        self.steps, self._replay_until = known.steps, known.replay_until
         self.signalled_at: float | None = None
         self.orphaned = False
         """The supervisor has gone. The process ends once the save in flight is written."""
@@ -73,14 +75,14 @@ class Stepper:
         self._warnings: list[str] = []
         self._asked = self._is_last = False
         self._arrived_step, self._saved_step = -1, -1
-        self._arrived_at = self._step_seconds = 0.0
+        self._arrived_at = self._step_seconds = self._copy_seconds = 0.0
 
     def join(self) -> None:
         """The part of starting that can fail, or wait for other ranks."""
         self.checkpoint = self.journal.look(self._resumed, refresh=False)
         saved = rank_parts(self.checkpoint)[0] if self.checkpoint else {"counts": {}, "positions": {}}
         self.reporter.step = self._resumed_step = self.checkpoint.step if self.checkpoint else 0
-        self._cadences = Cadences(self.job, saved["counts"], self.task.used_seconds)
+        self._cadences = Cadences(self.job, saved["counts"], self.task.used_seconds, self.task.failures)
         flags = [f"flag {name}" for name in (*_STOPS, "give up", *self._cadences.timed)]
         path, setup_seconds = layout.attempt(self.task.attempt), self.job.compute.setup_timeout.amount
         self.peers = Peers(self.store, path, [*FIELDS, *flags], self.device, setup_seconds)
@@ -127,6 +129,14 @@ class Stepper:
                 pass
         self._blocked_since(began)
         self._raise_background_error()
+
+    def rewind(self) -> NoReturn:
+        self.settle()
+        with self.watchdog.waiting():
+            facts = {name: value for name, value in self.reporter.facts.items() if name != "warning" and not self.rank}
+            self.journal.wait_until(lambda state: facts.items() <= state.facts.items())
+            self.agreement.broadcast(None, 0, self.job.compute.setup_timeout.amount)
+        raise AttemptOver(Cause.REWIND)
 
     def leave(self) -> None:
         """For a loop that exits with 0, as a library or a signal handler may do anywhere. Raises unless at its end."""
@@ -191,11 +201,14 @@ class Stepper:
             self.agreement.flags -= fired
 
     def _stop(self) -> Cause | None:
+        if self._replay_until and self._arrived_step >= self._replay_until:
+            return Cause.COMPLETED
         return next((cause for cause in _STOPS if cause in self.agreement.flags), None)
 
     def _own_flags(self) -> set[str]:
         used = self.task.used_seconds + self.reporter.seconds
-        flags = self._cadences.by_clock(used) if self.rank == 0 else set()
+        is_saving = not self.saver.idle.is_set()
+        flags = self._cadences.by_clock(used, self._save_cost(), is_saving) if self.rank == 0 else set()
         if self.signalled_at is not None:
             flags.add(Cause.SIGNAL)
             if time.monotonic() - self.signalled_at > _UNASKED_STOP_SECONDS:
@@ -210,6 +223,12 @@ class Stepper:
                 flags.add("give up")
         return flags
 
+    def _save_cost(self) -> float | None:
+        """The wait for the copy; and on a CPU, one core's share of the time spent writing it."""
+        if self.saver.seconds is None:
+            return None
+        return self._copy_seconds + (self.saver.seconds / torch.get_num_threads() if self.device.type == "cpu" else 0)
+
     def _save(self, step: int, held: Json, checkpoint: Any, options: SaveOptions) -> bool:
         began, seconds = time.monotonic(), self.reporter.seconds
         if step == self._saved_step:
@@ -223,6 +242,7 @@ class Stepper:
             mine["has"] = self.peers.size - self.rank
         folder = Path(checkpoint) if isinstance(checkpoint, str | os.PathLike) else None
         agreed = self._wait_for_turn(step, mine | ({"folder": 1} if folder else {}))
+        turn_came = time.monotonic()
         if "has" not in agreed:
             self._due.clear()
             return False
@@ -249,7 +269,8 @@ class Stepper:
                 save.folder, contents["folder_of"] = taken
             save.upload = options.upload
         self.saver.begin(save)
-        self._saved_step, self._due = step, set()
+        self._saved_step, self._due, self._copy_seconds = step, set(), time.monotonic() - turn_came
+        self._cadences.saved_at = self.task.used_seconds + self.reporter.seconds
         self._blocked_since(began)
         if options.wait:
             self.settle()
@@ -291,7 +312,7 @@ class Stepper:
             step=step,
             metrics=held,
             due=due,
-            milestone="checkpoint.keep_every" in self._due,
+            milestone=options.keep or "checkpoint.keep_every" in self._due,
             name=options.name,
             location=location,
             seconds=seconds,

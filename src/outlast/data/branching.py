@@ -99,6 +99,7 @@ class Mix:
     """Of sources that are no longer read, and may come back. The latest is first."""
     trained: Counter[str] = field(default_factory=Counter)
     """Examples of each source that were trained on before this run's own steps."""
+    stages: list[tuple[int, list[float]]] = field(default_factory=list)
 
     @classmethod
     def of(cls, data: TrainingData) -> Self:
@@ -115,10 +116,17 @@ class Mix:
     def order(self) -> Order:
         streams = [track.stream for track in self.tracks]
         sizes = [stream.size for stream in streams]
-        return Order(sizes, self.weights, streams[0].seed, streams[0].shuffle, self.origin, streams)
+        return Order(sizes, self.weights, streams[0].seed, streams[0].shuffle, self.origin, streams, self.stages)
 
     def is_read_as(self, other: "Mix") -> bool:
         return self.weights == other.weights and all(map(Track.is_read_as, self.tracks, other.tracks))
+
+    def staged(self, position: int, stages: list[tuple[int, list[float]]]) -> "Mix":
+        """As it is before `position`, and from there with `stages`, of which one has begun by then."""
+        kept = [stage for stage in self.stages if stage[0] < position]
+        now = [weights for at, weights in stages if at <= position][-1]
+        changed = [(position, now)] * (now != (kept[-1][1] if kept else self.weights))
+        return replace(self, stages=kept + changed + [stage for stage in stages if stage[0] > position])
 
     def branch(self, data: TrainingData, start: int, stop: int) -> "Mix":
         """The mix of a run that reads `data`, after this one has trained on the positions from `start` to `stop`."""
@@ -174,7 +182,8 @@ class Mix:
     @classmethod
     def load(cls, saved: Saved) -> Self:
         tracks, past = (list(map(Track.load, saved[name])) for name in ("tracks", "past"))
-        return cls(tracks, saved["weights"], saved["origin"], past, Counter(saved["trained"]))
+        stages = [(position, weights) for position, weights in saved.get("stages", [])]
+        return cls(tracks, saved["weights"], saved["origin"], past, Counter(saved["trained"]), stages)
 
 
 def _members(data: TrainingData) -> list[Member]:

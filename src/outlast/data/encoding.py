@@ -13,9 +13,10 @@ from outlast.data.marked_spans import Dropped, Span
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.shapes import Conversation, Meaning
 from outlast.data.templates import Sequence, Template
+from outlast.models.byte_level import END_OF_TEXT
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.rows import Row
-from outlast.models.tokenizer import END_OF_TEXT, opening_tokens
+from outlast.models.tokenizer import opening_tokens
 
 _CHARS_AT_ONCE = 2 << 20
 _PROMPT_END = 12  # the characters that decide its last token

@@ -115,7 +115,7 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
         train = _examples(sources, [split.withheld for split in splits])
         validation = _examples(sources, [split.scored for split in splits], only=True)
     kind = _common_kind(sources, "data.train")
-    weights = [source.weight for source in data.train if source.weight]
+    weights = [source.stages[0][1] for source in data.train if source.weight]
     sizes = [len(part) for part in train.parts] if weights else [len(train)]
     order = Order(sizes, weights or [1.0], data.seed, data.shuffle)
     warnings = [warning for source in sources + others for warning in _warnings(source)]

@@ -1,7 +1,8 @@
 """Which example comes at each position. All of it is computed from the position, so no order is ever stored."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -70,6 +71,8 @@ class Order:
     """The position at which this mix began."""
     inherited: list[Stream] | None = None
     """In a branch, the streams as they stood there."""
+    stages: Sequence[tuple[int, list[float]]] = ()
+    """Later weights, each with the position at which it begins."""
 
     @property
     def streams(self) -> list[Stream]:
@@ -77,7 +80,9 @@ class Order:
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         result, slots, first = np.empty(len(positions), np.int64), np.arange(len(positions)), 0
-        positions = positions - self.origin
+        if self.stages and (later := positions >= self.stages[0][0]).any():
+            result[later], slots = self._next_stage.at(positions[later]), slots[~later]
+        positions = positions[slots] - self.origin
         for stream, share in self._shares():
             # A stream takes a position whenever its share of the positions so far passes a whole number. The
             # later streams share out the remaining positions in the same way.
@@ -89,6 +94,8 @@ class Order:
 
     def drawn(self, position: int) -> list[int]:
         """How many examples each stream has given before that position."""
+        if self.stages and position > self.stages[0][0]:
+            return self._next_stage.drawn(position)
         left, counts = position - self.origin, []
         for stream, share in self._shares():
             taken = int(np.floor(left * share + 0.5))
@@ -96,5 +103,11 @@ class Order:
             left -= taken
         return counts
 
+    @cached_property
+    def _next_stage(self) -> "Order":
+        (origin, weights), *later = self.stages
+        streams = [replace(it, drawn=drawn) for it, drawn in zip(self.streams, self.drawn(origin), strict=True)]
+        return replace(self, weights=weights, origin=origin, inherited=streams, stages=later)
+
     def _shares(self) -> Iterator[tuple[Stream, float]]:
-        return ((stream, self.weights[n] / sum(self.weights[n:])) for n, stream in enumerate(self.streams))
+        return ((stream, self.weights[n] / (sum(self.weights[n:]) or 1)) for n, stream in enumerate(self.streams))

@@ -101,16 +101,15 @@ def samples(data: TrainingData, tokenizer: PreTrainedTokenizerBase, count: int) 
     chosen = list(dict.fromkeys(data.indices(0, min(count, data.epoch))))
     seen = {data.train.locate(index)[0] for index in chosen}
     chosen += [int(first) for number, first in enumerate(data.train.firsts[:-1]) if count and number not in seen]
-    found = []
-    for index in chosen:
-        number, inner = data.train.locate(index)
-        source = data.sources[number]
-        if isinstance(source.whole, Conversations):
-            place = _place(source, source.whole.records_at(inner))
-        else:
-            place = f"{source.prepared.source.path}, window {inner:,}"
-        found.append({"place": place, "rows": [_shown(row, tokenizer) for row in data.train[index]]})
-    return found
+    return [{"place": place_of(data, n), "rows": [_shown(row, tokenizer) for row in data.train[n]]} for n in chosen]
+
+
+def place_of(data: TrainingData, index: int) -> str:
+    """Where a training example comes from."""
+    number, inner = data.train.locate(index)
+    if isinstance((source := data.sources[number]).whole, Conversations):
+        return _place(source, source.whole.records_at(inner))
+    return f"{source.prepared.source.path}, window {inner:,}"
 
 
 def _shown(row: Row, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from outlast.data.columns import Columns, Unrecognised, listed
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.turns import as_text, decoded, is_turns, read_tools, read_turns
 from outlast.job.training_settings import template_variables
+from outlast.models.byte_level import END_OF_TEXT
 from outlast.models.chat_template import REASONING, Message
-from outlast.models.tokenizer import END_OF_TEXT
 
 Kind = Literal["text", "supervised", "preference"]
 

@@ -9,30 +9,38 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from outlast.data.examples import Example, Examples
+from outlast.data.examples import Example, Examples, Windows
 from outlast.data.loading import load_data, load_examples
 from outlast.errors import InputError
 from outlast.evals.results import Inputs, Prepared, Scored, Scorer, digest_of, ratio_stderr
 from outlast.job.eval_settings import LossEval
 from outlast.job.resolved import DataSpec
+from outlast.models.byte_level import token_bytes
 from outlast.models.rows import Row
 
+_BITS = "bits_per_byte"
 _SHOWN_TOKENS = 40
 _MOST_KEPT_TOKENS = 4_000_000
 
 
 def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
     tokenizer = inputs.tokenizer
-    chosen, digest = _restored(kept) if kept else _read(spec, inputs.data, tokenizer, key)
+    chosen, digest, is_text = _restored(kept) if kept else _read(spec, inputs.data, tokenizer, key)
     scorers = {name: inputs.scorer(examples) for name, examples in chosen.items()}
     first, *others = scorers.values()
     if any(other.metrics != first.metrics for other in others):
         raise InputError(f"{key}.data mixes preference pairs with other rows. Give each kind its own eval.", key)
-    names = [*first.metrics, *(["perplexity"] if first.log_perplexity else [])]
+    in_bits = is_text and first.log_perplexity
+    names = [*first.metrics, *(["perplexity"] if first.log_perplexity else []), *([_BITS] if in_bits else [])]
     prefixes = ["", *(f"{name}/" for name in chosen if name)]
 
     def score(model: Any, kernels: str) -> Scored:
         scored, parts = Scored(), {name: each.score(model, kernels, spec.batch_size) for name, each in scorers.items()}
+        if in_bits:
+            sizes = token_bytes(tokenizer)
+            for name, rows in parts.items():
+                for row, (window,) in zip(rows, chosen[name], strict=True):
+                    row["bytes"] = int(sizes.take(window.tokens[window.learned], mode="clip").sum())
         _summarize(scored, "", [row for rows in parts.values() for row in rows], first)
         for name, rows in parts.items():
             if name:
@@ -50,21 +58,22 @@ def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepare
     metrics = [prefix + name for prefix in prefixes for name in names]
     files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
     files = files or validation_files(inputs.data)
-    return Prepared(metrics, digest, [], score, files, lambda: _to_keep(chosen, digest), before_loading)
+    return Prepared(metrics, digest, [], score, files, lambda: _to_keep(chosen, digest, is_text), before_loading)
 
 
 def validation_files(data: DataSpec) -> list[str]:
     return data.validation if isinstance(data.validation, list) else [source.path for source in data.train]
 
 
-def _read(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> tuple[dict[str, Any], str]:
-    """The examples to score, by set, and their hash."""
+def _read(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> tuple[dict[str, Any], str, bool]:
+    """The examples to score, by set; their hash; and whether all are running text."""
     sets = _example_sets(spec, data, tokenizer, key)
+    is_text = all(isinstance(part.whole, Windows) for each in sets.values() for part in each.parts)
     most = spec.limit or math.inf
     chosen = {name: list(islice(each, spec.limit)) if most < len(each) else each for name, each in sets.items()}
     if data.rules == 1:  # Its results are stored under the names of the token cache's entries.
-        return chosen, digest_of({name: examples.digest for name, examples in sets.items()})
-    return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()})
+        return chosen, digest_of({name: examples.digest for name, examples in sets.items()}), is_text
+    return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()}), is_text
 
 
 def _hash_of(examples: Iterable[Example]) -> str:
@@ -77,7 +86,7 @@ def _hash_of(examples: Iterable[Example]) -> str:
     return hashed.hexdigest()
 
 
-def _to_keep(chosen: dict[str, Any], digest: str) -> Any:
+def _to_keep(chosen: dict[str, Any], digest: str, is_text: bool) -> Any:
     sets: dict[str, list[Any]] = {name: [] for name in chosen}
     tokens = 0
     for name, examples in chosen.items():
@@ -85,14 +94,15 @@ def _to_keep(chosen: dict[str, Any], digest: str) -> Any:
             if (tokens := tokens + sum(len(row.tokens) for row in example)) > _MOST_KEPT_TOKENS:
                 return None
             sets[name].append([(row.tokens.tolist(), row.learned.astype(int).tolist()) for row in example])
-    return {"sets": sets, "digest": digest}
+    return {"sets": sets, "digest": digest, "is_text": is_text}
 
 
-def _restored(kept: Any) -> tuple[dict[str, Any], str]:
+def _restored(kept: Any) -> tuple[dict[str, Any], str, bool]:
     def example(rows: Any) -> Example:
         return tuple(Row(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
 
-    return {name: list(map(example, examples)) for name, examples in kept["sets"].items()}, kept["digest"]
+    sets = {name: list(map(example, examples)) for name, examples in kept["sets"].items()}
+    return sets, kept["digest"], kept.get("is_text", False)
 
 
 def _example_sets(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> dict[str, Examples]:
@@ -124,11 +134,15 @@ def _summarize(scored: Scored, prefix: str, rows: list[dict[str, float]], scorer
         if name == scorer.log_perplexity:
             perplexity = math.inf if mean > 700 else math.exp(mean)
             scored.add(f"{prefix}perplexity", perplexity, len(rows), stderr and stderr * perplexity, True)
+            if sum(sizes := [row.get("bytes", 0) for row in rows]):
+                bits = [nats / math.log(2) for nats in sums]
+                scored.add(prefix + _BITS, sum(bits) / sum(sizes), len(rows), ratio_stderr(bits, sizes), True)
 
 
 def _stored_row(name: str, example: Example, sums: dict[str, float], tokenizer: Any) -> dict[str, Any]:
     tokens, start = example[0].tokens, int(example[0].learned.argmax())
     # Rows often begin alike, with a system prompt, so show where the learned text starts.
     excerpt = tokens[max(0, start - _SHOWN_TOKENS) : start + _SHOWN_TOKENS].tolist()
-    means = {key: total / sums["weight"] for key, total in sums.items() if key != "weight" and math.isfinite(total)}
+    totals = {key: total for key, total in sums.items() if key not in ("weight", "bytes") and math.isfinite(total)}
+    means = {key: total / sums["weight"] for key, total in totals.items()}
     return {"id": name, "input": tokenizer.decode(excerpt), "weight": sums["weight"], **means}

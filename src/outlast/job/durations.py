@@ -1,4 +1,4 @@
-"""Amounts of training: `500steps`, `2epochs`, `1e5examples`, `3e8tokens`, `45min`, `10%`."""
+"""Amounts of training: `500steps`, `2epochs`, `1e5examples`, `3e8tokens`, `1e15flops`, `45min`, `10%`."""
 
 import math
 import re
@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PlainSerializer, PlainValidator, WithJsonSchema
 
-Unit = Literal["steps", "epochs", "examples", "tokens", "seconds", "share"]
+Unit = Literal["steps", "epochs", "examples", "tokens", "flops", "seconds", "share"]
 
-_COUNTS: tuple[Unit, ...] = ("steps", "epochs", "examples", "tokens")
+_COUNTS: tuple[Unit, ...] = ("steps", "epochs", "examples", "tokens", "flops")
 _UNITS: dict[str, tuple[Unit, float]] = {
     **{name: (unit, 1) for unit in _COUNTS for name in (unit.removesuffix("s"), unit)},
     **dict.fromkeys(("s", "sec", "second", "seconds"), ("seconds", 1)),
@@ -38,7 +38,7 @@ class Duration:
         if len(units) != 1 or any(name not in _UNITS for _, name in parts):
             raise ValueError(
                 f"{text!r} is not a number with a unit. Write, for example, 500steps, 2epochs, 1e5examples, "
-                "3e8tokens, 45min or 10%"
+                "3e8tokens, 1e15flops, 45min or 10%"
             )
         amount, unit = sum(float(number) * _UNITS[name][1] for number, name in parts), units.pop()
         if not math.isfinite(amount) or (unit == "steps" and amount % 1):
@@ -76,3 +76,9 @@ Span = Annotated[
 ]
 Cadence = Annotated[Span, AfterValidator(_positive)]
 Time = Annotated[Cadence, AfterValidator(_in_time)]
+CadenceOrAuto = Annotated[
+    Duration | Literal["auto"],
+    PlainValidator(lambda text: text if text == "auto" else _positive(Duration.parse(text))),
+    PlainSerializer(str, return_type=str),
+    WithJsonSchema({"type": "string"}),
+]

@@ -21,7 +21,10 @@ def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
     tree = map_paths(
         job.model_dump(mode="json", include=_IDENTITY), lambda _, kind, path: _name(path) if kind == "code" else "given"
     )
-    return dict(_flat(tree)) | {f"the content of {label}": value for label, value in content.items()}
+    settings = dict(_flat(tree))
+    if merges := settings.pop("model.tokenizer.merges", None):
+        settings["model.tokenizer.merges"] = xxh3_64(merges.encode()).hexdigest()
+    return settings | {f"the content of {label}": value for label, value in content.items()}
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_vali
 
 from outlast.errors import InputError
 from outlast.job.compute_settings import Compute
-from outlast.job.durations import Cadence, Duration, Time
+from outlast.job.durations import Cadence, CadenceOrAuto, Duration, Time
 from outlast.job.eval_settings import AnyEval, Best, EvalCompute, Export, ModelEval
 from outlast.job.section import Name, Section
 from outlast.job.tracker_settings import Trackers
@@ -17,8 +17,8 @@ from outlast.job.training_settings import Data, Model, Train
 
 
 class Retention(Section):
-    every: Cadence = Duration(300, "seconds")
-    """How often to save. The last step, a due eval and a stop also save."""
+    every: CadenceOrAuto = Duration(300, "seconds")
+    """How often, or [`auto`](guarantees.md#how-often-to-save). The last step, a due eval and a stop also save."""
     keep_last: PositiveInt = 2
     """How many of the latest checkpoints to keep."""
     keep_best: NonNegativeInt = 1
@@ -122,6 +122,10 @@ class Job(Section):
         if not isinstance(data, dict) or not data.get("train"):
             return given
         given = {"exports": {"model": {}}, "evals": {}, **given}
+        model, train = given.get("model"), given.get("train", {})
+        is_from_scratch = isinstance(model, dict) and model.get("architecture")
+        if is_from_scratch and isinstance(train, dict) and not train.keys() & {"betas", "eps"}:
+            given["train"] = {"optimizer": "auto"} | train
         if data.get("validation") != 0 and isinstance(given["evals"], dict):
             val = given["evals"].get("val", {"every": "25%"})
             given["evals"] = {"val": val, **given["evals"]}

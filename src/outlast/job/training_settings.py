@@ -28,13 +28,25 @@ class Lora(Section):
     """Also learn a magnitude for each output (DoRA)."""
 
 
+class OwnTokenizer(Section):
+    vocab_size: Annotated[int, Field(ge=260, le=2**18)]
+    """The tokens in all: 256 bytes, three that mark chats and the end of a text, and those that are learned."""
+    merges: Annotated[str, Field(pattern=r"^[0-9 ]*$")] | None = None
+    """What was learned, as pairs of tokens' numbers. Leave it out: a run and its branches keep their own."""
+
+
+def _name_or_section(value: Any) -> Any:
+    return value if isinstance(value, str) else OwnTokenizer.model_validate(value)
+
+
 class Model(Section):
     pretrained: str | None = None
     """A hub name, a folder with a model or a peft adapter, or a run folder (meaning its `hf` export)."""
     architecture: dict[str, Any] | None = None
     """To train from scratch: any transformers config, with `model_type`. `vocab_size` defaults to the tokenizer's."""
-    tokenizer: str | None = None
-    """`bytes`, a hub name or a folder. By default the pretrained model's, or `bytes` with `architecture`."""
+    tokenizer: Annotated[str | OwnTokenizer, pydantic.BeforeValidator(_name_or_section)] | None = None
+    """`bytes`, a hub name, a folder, or `{vocab_size: 8192}` to train one. By default the pretrained model's, or
+    `bytes` with `architecture`."""
     revision: str | None = None
     """A branch, tag or commit on the hub. A run stays on the commit that it began with."""
     trust_remote_code: bool = False
@@ -48,8 +60,22 @@ class Model(Section):
     rules: Literal[1, 2] = 2
     """The version of the rules for building a model. Leave it out, as with `data.rules`."""
 
+    @property
+    def own_tokenizer(self) -> OwnTokenizer | None:
+        return self.tokenizer if isinstance(self.tokenizer, OwnTokenizer) else None
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        """Of the stored tokenizer, if one is used."""
+        name = self.tokenizer or self.pretrained
+        return name if isinstance(name, str) and name != "bytes" else None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.own_tokenizer and self.pretrained:
+            raise ValueError(
+                "a pretrained model cannot use a new tokenizer. To give its own more tokens, use add_tokens"
+            )
         if (self.pretrained is None) == (self.architecture is None):
             raise ValueError("give either pretrained (a hub name or folder) or architecture (to train from scratch)")
         if self.architecture is not None and "model_type" not in self.architecture:
@@ -98,15 +124,38 @@ Columns = Annotated[dict[str, str], pydantic.AfterValidator(_our_fields)]
 Patterns = Annotated[dict[str, str], pydantic.AfterValidator(_text_fields)]
 
 
+def _stages(weight: Any) -> Any:
+    if not isinstance(weight, dict):
+        return weight
+    spans = [Duration.parse(key) for key in weight]
+    if any(span.unit in ("seconds", "flops") for span in spans) or sum(not span.amount for span in spans) != 1:
+        raise ValueError("stages begin at 0%, and are in %, steps, epochs, examples or tokens, as in {0%: 1, 80%: 4}")
+    return weight
+
+
+Weight = Annotated[
+    Annotated[PositiveFloat, pydantic.Tag("one")] | Annotated[dict[str, NonNegativeFloat], pydantic.Tag("stages")],
+    pydantic.Discriminator(lambda weight: "stages" if isinstance(weight, dict) else "one"),
+    pydantic.AfterValidator(_stages),
+]
+
+
 class Source(Section):
     path: str
     """A file, folder, glob, `s3://` URL or Hugging Face dataset (`NAME`, `NAME:SPLIT` or `NAME:CONFIG:SPLIT`)."""
-    weight: PositiveFloat | None = None
-    """This source's share of the examples, relative to the others. With no weights, each example is used equally."""
+    weight: Weight | None = None
+    """This source's share of the examples, relative to the others; or its shares from points of the run onwards, as in
+    `{0%: 1, 80%: 4}`. With no weights, each example is used equally."""
     columns: Columns | None = None
     """Replaces `data.columns` for this source."""
     format: Patterns | None = None
     """Replaces `data.format` for this source."""
+
+    @property
+    def stages(self) -> list[tuple[Duration, float]]:
+        """Each weight with the point at which it begins. The first is at the start."""
+        given = self.weight if isinstance(self.weight, dict) else {"0%": self.weight or 1}
+        return sorted(((Duration.parse(key), weight) for key, weight in given.items()), key=lambda it: it[0].amount)
 
 
 def _sources(value: Any) -> Any:
@@ -147,6 +196,8 @@ class Data(Section):
     def _consistent(self) -> Self:
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("give a weight to every source of train, or to none")
+        if self.train and not any(source.stages[0][1] for source in self.train):
+            raise ValueError("every source of train has a weight of 0 at the start. Give one of them more")
         for columns, formats in [(self.columns, self.format), *((it.columns, it.format) for it in self.train)]:
             for both in (columns or {}).keys() & (formats or {}).keys():
                 raise ValueError(f"{both} is in both columns and format. Keep one")
@@ -157,15 +208,17 @@ class Train(Section):
     objective: Literal["next_token", "dpo", "distill", "grpo"] | None = None
     """By default `dpo` for preference rows, `distill` with a teacher, `grpo` with rewards, and else `next_token`."""
     duration: Cadence | None = None
-    """How long to train: `2epochs`, `500steps`, `1e5examples`, `3e8tokens` or `45min`. By default set from the data."""
+    """How long to train: `2epochs`, `500steps`, `1e5examples`, `3e8tokens`, `1e15flops` or `45min`. By default set
+    from the data."""
     batch_size: PositiveInt | None = None
     """Examples (for running text, windows) in one optimizer step, over all ranks. By default set from the data."""
     lr: PositiveFloat | None = None
     """The peak learning rate. By default set from the objective and from which weights are trained."""
     precision: Precision = "auto"
     """What matmuls are computed in. Trained weights, their gradients and optimizer state are always fp32."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """The optimizer."""
+    optimizer: Literal["adamw", "muon", "sgd", "auto"] = "adamw"
+    """`muon` takes the hidden matrices, and leaves the other weights to AdamW. A job from scratch that names neither
+    `betas` nor `eps` gets `auto`: the run's own if it has begun, and else `muon`."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8
@@ -190,6 +243,8 @@ class Train(Section):
     """`plain` turns the tuned path off, and uses the model's own forward pass."""
     deterministic: bool = False
     """On CUDA, use only kernels that repeat bit for bit. On CPU they always do."""
+    on_spike: Literal["ignore", "replay"] = "ignore"
+    """`replay` [finds the cause of a spike](pretraining.md#spikes) in the loss or the gradient, and goes round it."""
     beta: NonNegativeFloat = 0.1
     """DPO and GRPO: how strongly the model is held to its starting point. With rewards it is 0 by default."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
@@ -229,6 +284,6 @@ class Train(Section):
             raise ValueError("objective: grpo needs rewards, and no other objective takes them")
         if not self.beta and not self.rewards:
             raise ValueError("beta must be above 0, except with rewards")
-        if self.rewards and any(span and span.unit == "tokens" for span in (self.duration, self.warmup)):
+        if self.rewards and any(span and span.unit in ("tokens", "flops") for span in (self.duration, self.warmup)):
             raise ValueError("how many tokens will be generated is not known. Give steps, epochs, examples or a time")
         return self

@@ -111,6 +111,7 @@ def _from_architecture(architecture: dict[str, Any], tokenizer: Any) -> Pretrain
         message = f"transformers has no causal language model of type {model_type}.{hint}"
         raise InputError(message, "model.architecture.model_type")
     config_class = CONFIG_MAPPING[model_type]
+    given = _from_depth(config_class, given)
     _check_keys(config_class, given)
     defaults = {
         "vocab_size": len(tokenizer),
@@ -131,6 +132,27 @@ def _from_architecture(architecture: dict[str, Any], tokenizer: Any) -> Pretrain
         message = f"num_key_value_heads ({shared}) must divide num_attention_heads ({config.num_attention_heads})."
         raise InputError(message, "model.architecture.num_key_value_heads")
     return config
+
+
+def _from_depth(config_class: type[PretrainedConfig], given: dict[str, Any]) -> dict[str, Any]:
+    """Each layer adds a head of 64 to the width. Sizes that are given stay."""
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    if "depth" not in given or "depth" in fields:
+        return given
+    depth, place = given["depth"], "model.architecture.depth"
+    if type(depth) is not int or not 0 < depth <= 1000:
+        raise InputError(f"{place} must be a whole number from 1 to 1,000.", place)
+    width = given["hidden_size"] if type(given.get("hidden_size")) is int else 64 * depth
+    heads = given.get("num_attention_heads", max(width // 64, 1))
+    sizes = {"num_hidden_layers": depth, "hidden_size": width, "intermediate_size": 3 * width}
+    sizes["num_attention_heads"] = heads
+    if missing := sizes.keys() - fields:
+        raise InputError(
+            f"{config_class.model_type} has no {min(missing)}. Give its own sizes in place of depth.", place
+        )
+    further = {"num_key_value_heads": heads, "head_dim": 64, "moe_intermediate_size": width // 2}
+    sizes |= {key: value for key, value in further.items() if key in fields}
+    return sizes | {key: value for key, value in given.items() if key != "depth"}
 
 
 def _check_keys(config_class: type[PretrainedConfig], given: dict[str, Any]) -> None:

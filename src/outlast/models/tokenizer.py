@@ -6,18 +6,17 @@ from typing import Any
 
 import jinja2
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.section import as_list
 from outlast.job.yaml_files import read_text
+from outlast.models.byte_level import bytes_tokenizer, trained_tokenizer
 from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, as_parts, with_defaults
 from outlast.models.hub import MORE_TEMPLATES, is_commit
 from outlast.models.origins import KEY, origin_of
 
-END_OF_TEXT = "<|endoftext|>"
 GENERATION_CONFIG = "generation_config.json"
 
 # Plain words and the model's own EOS: a base model has no token here that it never saw.
@@ -45,8 +44,10 @@ JOIN_TEMPLATE = r"""
 
 
 def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
-    name = spec.tokenizer or spec.pretrained or "bytes"
-    tokenizer = bytes_tokenizer() if name == "bytes" else _stored_tokenizer(name, spec)
+    if spec.own_tokenizer:
+        tokenizer = trained_tokenizer(spec.own_tokenizer.merges or "")
+    else:
+        tokenizer = _stored_tokenizer(spec.tokenizer_name, spec) if spec.tokenizer_name else bytes_tokenizer()
     # Not special, or answers would be shown and scored without them.
     if new := [token for token in spec.add_tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in new])
@@ -83,22 +84,8 @@ def _set_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:
         tokenizer.chat_template = with_defaults(own, *defaults)
 
 
-def bytes_tokenizer() -> PreTrainedTokenizerBase:
-    """Token n is byte n of the UTF-8 text, and token 256 ends a document or a turn."""
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: byte for byte, char in bytes_to_unicode().items()}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        eos_token=END_OF_TEXT,
-        pad_token=END_OF_TEXT,
-        clean_up_tokenization_spaces=False,
-        model_input_names=["input_ids", "attention_mask"],
-    )
-
-
 def tokenizer_folder(spec: ModelSpec) -> Path | None:
-    if (name := spec.tokenizer or spec.pretrained or "bytes") == "bytes":
+    if not (name := spec.tokenizer_name):
         return None
     named, key = (spec if name == spec.pretrained else spec.about(name)), "model.tokenizer" if spec.tokenizer else KEY
     return origin_of(named, key=key).holding("tokenizer_config.json")

@@ -19,6 +19,7 @@ class Cause(StrEnum):
     SIGNAL = auto()
     BUDGET = auto()
     OVER_BUDGET = auto()
+    REWIND = auto()  # the loop asked to go back to its last checkpoint
     KILLED = auto()
     LOST = auto()
     HUNG = auto()
@@ -32,7 +33,7 @@ class Cause(StrEnum):
 
     @property
     def is_orderly(self) -> bool:
-        return self in (Cause.COMPLETED, Cause.SIGNAL, Cause.BUDGET)
+        return self in (Cause.COMPLETED, Cause.SIGNAL, Cause.BUDGET, Cause.REWIND)
 
     @property
     def is_final(self) -> bool:

@@ -2,7 +2,7 @@
 
 from outlast.runs import entries
 from outlast.runs.entries import Entry, Work
-from outlast.runs.facts import EXACTNESS
+from outlast.runs.facts import EXACTNESS, SPIKE
 from outlast.runs.state import RunState
 from outlast.text import counted, metrics_text
 
@@ -21,6 +21,8 @@ def describe(entry: Entry, before: RunState) -> str:
         case entries.FactsRecorded():
             exact = (name for name in entry.facts if name in EXACTNESS and name in before.facts)
             changed = [change_text(name, before.facts[name], entry.facts[name]) for name in exact]
+            spikes = [it for name, it in entry.facts.items() if name.startswith(SPIKE) and before.job["model"]]
+            changed += [it["message"] + f" Rows: {', '.join(it['rows'])}" * bool(it["rows"]) for it in spikes]
             return "; ".join(changed) or f"recorded {', '.join(entry.facts)}"
         case entries.CheckpointCommitted():
             return f"checkpoint {entry.step} committed"

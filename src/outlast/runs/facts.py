@@ -24,6 +24,8 @@ class Facts(Message):
     precision: str | None = None
     threads: int | None = None
     ranks: int | None = None
+    replay_until: int | None = None
+    """In the scratch run of `verify --replay`: the step at which to save and end."""
     trainers_start: str | None = None
     """The model that a `Trainer` starts from; empty from scratch. With it, each checkpoint describes its model."""
 
@@ -40,6 +42,8 @@ _ONLY_SHOWN = (
 )
 # By `evals_fit` a loop may speak to the supervisor.
 OURS = {*(each.name for each in fields(Facts)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}
+SPIKE = "spike."
+"""With a number, the name of a decision of the built-in loop about a spike."""
 _LOOP = "loop."
 
 

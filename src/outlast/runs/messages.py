@@ -41,6 +41,8 @@ class Task(Message):
     facts: Json = field(default_factory=dict)
     attempt: int = 0
     used_seconds: float = 0
+    failures: int = 0
+    """The earlier attempts that ended without a chance to save."""
     after_out_of_memory: bool = False
     beside_ranks: bool = False
     """For a try: training is under way, so take one core."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from outlast.job.recorded import as_shown
 from outlast.runs import layout, ranking
 from outlast.runs.entries import CheckpointCommitted, Work
 from outlast.runs.messages import ABANDONED, WAIT_FOR_DATA, Progress
@@ -69,7 +70,7 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "warnings": list(state.warnings.values()),
         "facts": state.facts | {"peak_memory": peak_memory, "phases": last.phases},
         "content": state.content,
-        "settings": state.job,
+        "settings": as_shown(state.job),
     }
 
 

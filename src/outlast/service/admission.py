@@ -29,12 +29,13 @@ _EVAL = "type every limit batch_size precision baseline timeout"
 _OPEN_SETTINGS = {
     "Job": "name seed model data train params checkpoint evals best exports budget compute trackers",
     "Model": "pretrained architecture tokenizer revision quantize lora add_tokens",
+    "OwnTokenizer": "vocab_size",
     "Lora": "rank alpha targets dropout dora",
     "Data": """train validation columns format system template_kwargs seq_len shuffle chat_template on_bad_row
         skip_steps""",
     "Source": "path weight columns format",
     "Train": """objective duration batch_size lr precision optimizer betas eps momentum weight_decay clip_norm warmup
-        schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic beta
+        schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic on_spike beta
         label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated""",
     "Reward": "match weight name",
     "Retention": "every keep_last keep_best keep_every",
@@ -96,6 +97,13 @@ def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
         del best["mode"]
     if settings.get("compute", {}).get("parallelism") == "ddp":
         del settings["compute"]["parallelism"]
+    # So was `adamw`, from scratch too. A job that names no optimizer keeps its id, and one that names it has another.
+    train, given = settings.get("train", {}), stored.get("train", {})
+    if train.get("optimizer") == "auto":
+        settings["train"] = {key: value for key, value in train.items() if key != "optimizer"}
+    elif "architecture" in settings.get("model", {}) and "optimizer" in given and not given.keys() & {"betas", "eps"}:
+        settings["train"] = train | {"optimizer": given["optimizer"]}
+    settings = {key: value for key, value in settings.items() if (key, value) != ("train", {})}
     return "r-" + hashlib.sha256(json.dumps([user_id, settings, files], sort_keys=True).encode()).hexdigest()[:16]
 
 

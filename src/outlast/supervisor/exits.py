@@ -8,7 +8,7 @@ from outlast.runs import Cause, Ending, messages
 
 _NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _OWN = (Cause.INPUT, Cause.FATAL, Cause.DAMAGED, Cause.OUT_OF_MEMORY, Cause.ERROR)
-_MAY_BE_AN_ECHO = (Cause.HUNG, Cause.BUDGET, Cause.SIGNAL, Cause.PEER)
+_MAY_BE_AN_ECHO = (Cause.HUNG, Cause.BUDGET, Cause.REWIND, Cause.SIGNAL, Cause.PEER)
 # The first of these that any rank shows explains the rest: its peers then fail because it has left.
 _PRECEDENCE = (Cause.UNSEEN, Cause.OVER_BUDGET, _OWN, Cause.KILLED, Cause.LOST, *_MAY_BE_AN_ECHO, Cause.COMPLETED)
 SETTLE_SECONDS = 1.5

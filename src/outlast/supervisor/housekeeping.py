@@ -52,10 +52,10 @@ def after_export(store: Store, state: RunState) -> None:
     link_exports(store, state)
 
 
-def copy_parent(store: Store, parent: Json) -> CheckpointCommitted:
+def copy_parent(store: Store, parent: Json, attempt: int = 0) -> CheckpointCommitted:
     """A branch owns a copy of its first checkpoint, so its parent may retire that or be deleted."""
     source, theirs = open_store(parent["run"]), CheckpointCommitted(**parent["checkpoint"])
-    ours = replace(theirs, attempt=0, due={}, milestone=False, seconds=0, blocked_seconds=0)
+    ours = replace(theirs, attempt=attempt, due={}, milestone=False, seconds=0, blocked_seconds=0)
     for name, stored in files_of(read_manifest(source, theirs)).items():
         with scratch_folder(store, layout.attempt(0)) as folder:
             check_file(source, f"{theirs.path}/{name}", stored, copy_to=folder / "file")

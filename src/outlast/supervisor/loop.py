@@ -165,7 +165,8 @@ class Supervisor:
     def _start_attempt(self, entry: entries.AttemptStarted) -> None:
         path, attempts = layout.attempt(entry.number), self._state.attempts
         after_out_of_memory = len(attempts) > 1 and needs_less_memory(attempts[-2], self._job)
-        self._write_task(path, attempt=entry.number, after_out_of_memory=after_out_of_memory)
+        failures = sum(each.outcome in ("failed", "hung", "lost") for each in self._state.attempts)
+        self._write_task(path, attempt=entry.number, failures=failures, after_out_of_memory=after_out_of_memory)
         group = self._launcher.start_ranks(path, entry.ranks)
         self._attempt = AttemptWatch(self._store, self._job.compute, attempts[-1], group, self._clock)
 

@@ -23,6 +23,7 @@ _OUTCOMES: dict[Cause, Outcome] = {
     Cause.SIGNAL: "preempted",
     Cause.BUDGET: "stopped",
     Cause.OVER_BUDGET: "stopped",
+    Cause.REWIND: "stopped",
     Cause.HUNG: "hung",
     Cause.LOST: "lost",
 }

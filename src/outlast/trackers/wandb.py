@@ -12,6 +12,7 @@ from pathlib import Path
 
 import wandb
 
+from outlast.job.recorded import as_shown
 from outlast.job.tracker_settings import Wandb
 from outlast.runs import Json, RunState, Store
 from outlast.runs.entries import AttemptEnded, CheckpointCommitted, TryEnded
@@ -66,7 +67,7 @@ class WandbRun(Tracker):
             settings=own,
         )
         self._arrived = self._run.step
-        self._run.config.update(state.job, allow_val_change=True)
+        self._run.config.update(as_shown(state.job), allow_val_change=True)
         self._run.define_metric("step", summary="max")
         self._run.define_metric("*", step_metric="step")
         self._replaces_earlier = self._run.offline

@@ -20,6 +20,9 @@ class DataPosition:
     mix: Mix
     start: Start
     batch_size: int
+    held_until: int = 0
+    stable_until: int = 0
+    """These two are the `Schedule`'s, in a `wsd` run."""
 
     @classmethod
     def of(cls, job: TrainingJob, data: TrainingData) -> Self:
@@ -33,14 +36,18 @@ class DataPosition:
         mix = self.mix.branch(data, progress.position - (progress.examples - self.start.examples), progress.position)
         elsewhere = progress.examples - sum(mix.trained[member.id] for member in mix.members)
         start = Start(progress.step, progress.position + _skipped(job), progress.examples, progress.tokens, elsewhere)
-        return DataPosition(mix, start, job.train.batch_size)
+        return replace(self, mix=mix, start=start, batch_size=job.train.batch_size)
 
     def saved(self) -> dict[str, Any]:
-        return {"mix": self.mix.saved(), "start": asdict(self.start), "batch_size": self.batch_size}
+        return vars(self) | {"mix": self.mix.saved(), "start": asdict(self.start)}
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Self:
-        return cls(Mix.load(saved["mix"]), Start(**saved["start"]), saved["batch_size"])
+        return replace(cls(**saved), mix=Mix.load(saved["mix"]), start=Start(**saved["start"]))
+
+
+def first_position(job: TrainingJob, data: TrainingData) -> tuple[Counts, DataPosition]:
+    return Counts(position=_skipped(job)), DataPosition.of(job, data)
 
 
 def _skipped(job: TrainingJob) -> int:
@@ -50,7 +57,7 @@ def _skipped(job: TrainingJob) -> int:
 def starting_point(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[Counts, DataPosition, list[str]]:
     """The counts before this attempt's first step, the run's course, and warnings."""
     if not (checkpoint := ctx.checkpoint):
-        return Counts(position=_skipped(job)), DataPosition.of(job, data), []
+        return *first_position(job, data), []
     progress, course = saved_position(checkpoint)
     course, warnings = (course, []) if course else _of_old_checkpoint(ctx, job, data)
     if not checkpoint.branched:

@@ -1,5 +1,6 @@
 """One optimizer step, however it is divided into ranks and micro-batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +16,8 @@ from outlast.training.optimizer import Optimizer, layer_norms, squared_norms
 from outlast.training.parallel import Layout
 from outlast.training.tuning import Tuning
 
+Guard = Callable[[list[Tensor], Values], bool]
+
 
 @dataclass(frozen=True)
 class Learner:
@@ -28,8 +31,8 @@ class Learner:
     seed: int
     reports_layer_norms: bool = False
 
-    def step(self, number: int, batch: Batch, optimizer: Optimizer, lr: float) -> Values:
-        """Train on `batch`. The metrics stay on the device."""
+    def step(self, number: int, batch: Batch, optimizer: Optimizer, lr: float, admits: Guard | None = None) -> Values:
+        """Train on `batch`, unless `admits` objects to its gradients and metrics. The metrics stay on the device."""
         self._seed_dropout(number)
         scale = optimizer.loss_scale.scale.clone() if optimizer.loss_scale else None
         gradients, metrics = self.gradients(batch, scale)
@@ -37,8 +40,11 @@ class Learner:
         if scale is not None:
             squares, metrics["loss_scale"] = squares / scale.square(), scale
         metrics["grad_norm"] = squares.sum().sqrt()
-        optimizer.step(gradients, metrics["grad_norm"], metrics["loss"], lr)
-        self.forward.weights_changed()
+        if not admits or admits(gradients, metrics):
+            optimizer.step(gradients, metrics["grad_norm"], metrics["loss"], lr)
+            self.forward.weights_changed()
+        else:
+            optimizer.skipped += 1
         if self.reports_layer_norms:
             metrics |= layer_norms(self.layout.weights, squares)
         return metrics | {"skipped": optimizer.skipped.clone()}

@@ -1,6 +1,7 @@
 """The built-in training loop, as each rank runs it. It uses only the public `Context`."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from outlast.cache import repairs
@@ -14,6 +15,7 @@ from outlast.training.data_position import starting_point
 from outlast.training.optimizer import Optimizer
 from outlast.training.schedule import Counts
 from outlast.training.setup import deterministic_kernels, load_same_data, make_learner, report_warnings, settle_schedule
+from outlast.training.spikes import SpikeGuard
 
 MAX_SKIPPED_IN_A_ROW = 10
 
@@ -29,10 +31,10 @@ def _train(ctx: Context, job: TrainingJob) -> None:
         tokenizer = load_tokenizer(job.model_spec)
         data = load_same_data(ctx, job, tokenizer)
         progress, course, warnings = starting_point(ctx, job, data)
-        data.order, saved_course = course.mix.order, course.saved()
     with ctx.phase(LOAD_MODEL):
         learner = make_learner(ctx, job, tokenizer, data, warnings)
-    schedule = settle_schedule(ctx, job.train, learner, data, progress, course.start)
+    course, schedule, more = settle_schedule(ctx, job, learner, data, progress, course)
+    saved_course, warnings = course.saved(), warnings + more
     optimizer = Optimizer(learner.layout.weights, job.train, ctx.device, learner.tuning.precision)
 
     state: dict[str, Any] = {"model": learner.layout.weights, "optimizer": optimizer.state}
@@ -40,6 +42,9 @@ def _train(ctx: Context, job: TrainingJob) -> None:
     state |= learner.objective.state(ctx, learner, data, to_come)
     if optimizer.loss_scale:
         state["loss_scale"] = optimizer.loss_scale.state
+    guard = SpikeGuard(ctx, job.train, learner.layout, data, warnings) if job.train.on_spike == "replay" else None
+    if guard:
+        state["recent_range"] = guard.range.state
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
             keys = state.keys() & ({"model", "optimizer", "loss_scale"} if ctx.checkpoint.branched else state.keys())
@@ -58,7 +63,8 @@ def _train(ctx: Context, job: TrainingJob) -> None:
             batch = Batch.of(data.train, data.indices(start, stop))
         lr = schedule.lr(step)
         drawn = learner.objective.step_of(ctx, learner, step, batch)
-        metrics = learner.step(step, drawn.batch, optimizer, lr) | drawn.metrics
+        admits = partial(guard.admits, step, range(start, stop)) if guard else None
+        metrics = learner.step(step, drawn.batch, optimizer, lr, admits) | drawn.metrics
         ctx.report_rollouts(step, drawn.rollouts)
         progress = Counts(step, stop, progress.examples + stop - start, progress.tokens + drawn.tokens)
 
@@ -68,10 +74,12 @@ def _train(ctx: Context, job: TrainingJob) -> None:
             raise OutlastError(_diverged(step, int(optimizer.skipped_in_a_row)))
         if last and int(optimizer.skipped) == step:
             raise OutlastError(_diverged(step, step))
-        if due:
+        # A branch from here can go on for longer, or cool down otherwise.
+        keep = step == course.stable_until and not last
+        if due := due or keep:
             state["progress"] = asdict(progress) | {"course": saved_course}
         counts = {"lr": lr, "tokens": progress.tokens, "epoch": epochs}
-        ctx.report(step, metrics | counts, checkpoint=state if due else None)
+        ctx.report(step, metrics | counts, checkpoint=state if due else None, keep=keep)
         if due:
             data.check_cache()
             report_warnings(ctx, warnings)

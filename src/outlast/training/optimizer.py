@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from outlast.job.training_settings import Train
+from outlast.training import muon
 from outlast.training.parallel import local
 
 
@@ -22,6 +23,8 @@ class Rule(NamedTuple):
     """The keys of `train` that only it reads."""
     lr_scale: float = 1
     """Of its default rate over AdamW's."""
+    orthogonalizes: bool = False
+    """Whether Muon takes the hidden matrices, with their first moment alone, and leaves `update` the rest."""
 
 
 def _adamw(train: Train, weights: Any, grads: Any, updates: Any, first: Any, second: Any, **shared: Any) -> None:
@@ -36,6 +39,7 @@ def _sgd(train: Train, weights: Any, grads: Any, updates: Any, buffers: Any = No
 
 OPTIMIZERS = {
     "adamw": Rule(_adamw, lambda train: ("exp_avg", "exp_avg_sq"), ("betas", "eps")),
+    "muon": Rule(_adamw, lambda train: ("exp_avg", "exp_avg_sq"), ("betas", "eps"), orthogonalizes=True),
     # AdamW moves each weight by about lr; a clipped SGD step shares lr among all of them.
     "sgd": Rule(_sgd, lambda train: ("momentum",) if train.momentum else (), ("momentum",), lr_scale=100),
 }
@@ -62,8 +66,12 @@ class Optimizer:
     ) -> None:
         self.weights, self.train = weights, train
         self.loss_scale = LossScale(device) if precision == "fp16" else None
-        moments = OPTIMIZERS[train.optimizer].moments(train)
-        self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in moments}
+        rule, self._dtype = OPTIMIZERS[train.optimizer], torch.bfloat16 if precision == "bf16" else torch.float32
+        self._hidden = {name for name, it in weights.items() if rule.orthogonalizes and muon.is_hidden(name, it)}
+        self.moments = {
+            kind: {name: torch.zeros_like(it) for name, it in weights.items() if not (order and name in self._hidden)}
+            for order, kind in enumerate(rule.moments(train))
+        }
         # The fused kernel wants a count of updates for each weight.
         self.updates = torch.zeros(len(weights), device=device)
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
@@ -101,11 +109,17 @@ class Optimizer:
             scale = self.loss_scale.scale * (1 if scale is None else scale)
             self.loss_scale.update(skip)
         shared = {"lr": lr, "fused": True, "maximize": False, "found_inf": skip.float(), "grad_scale": scale}
-        weights = [local(weight) for weight in self.weights.values()]
-        moments = [[local(moment) for moment in kind.values()] for kind in self.moments.values()]
-        columns = [weights, gradients, list(self.updates.unbind()), *moments]
+        hidden, others = [], []
+        for (name, weight), gradient, updates in zip(self.weights.items(), gradients, self.updates, strict=True):
+            moments = [kind[name] for kind in self.moments.values() if name in kind]
+            if name in self._hidden:
+                hidden.append((weight, gradient, moments[0]))
+            else:
+                others.append((local(weight), gradient, updates, *map(local, moments)))
+        if hidden:
+            muon.step(hidden, lr, train.weight_decay, scale, skip, self._dtype)
         for decays in (True, False):
-            rows = [row for row in zip(*columns, strict=True) if (row[0].ndim > 1) == decays and row[0].numel()]
+            rows = [row for row in others if (row[0].ndim > 1) == decays and row[0].numel()]
             if rows:
                 shared["weight_decay"] = train.weight_decay if decays else 0.0
                 OPTIMIZERS[train.optimizer].update(train, *map(list, zip(*rows, strict=True)), **shared)

@@ -32,6 +32,12 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def checksum(tensor: Tensor) -> Tensor:
+    """Of the bits, as a sum that wraps round: any one flip changes it, and the order of adding does not."""
+    bits = tensor.detach().reshape(-1).view(torch.int32 if tensor.element_size() == 4 else torch.int16)
+    return bits.sum(dtype=torch.int32)
+
+
 class Replicated:
     """The whole model on each rank.
 
@@ -58,6 +64,12 @@ class Replicated:
                 start, members = stop, 0
         self._missing: list[int] = []
         self._sent: list[Any] = []
+        self._checksums: list[Tensor] | None = None
+
+    def keep_checksums(self) -> list[Tensor]:
+        """A list that each step fills with those of this rank's own gradients, before they are summed with others."""
+        self._checksums = []
+        return self._checksums
 
     def share(self, split: list[list[Batch]]) -> list[Batch]:
         return split[self.rank]
@@ -94,7 +106,10 @@ class Replicated:
     def _send(self) -> None:
         """Start the sums of finished buckets during the backward pass, in the one order that all ranks keep."""
         while len(self._sent) < len(self._buckets) and not self._missing[len(self._sent)]:
-            self._sent.append(dist.all_reduce(self._buckets[len(self._sent)][0], async_op=True))
+            bucket, _ = self._buckets[len(self._sent)]
+            if self._checksums is not None:
+                self._checksums.append(checksum(bucket))
+            self._sent.append(dist.all_reduce(bucket, async_op=True))
 
 
 class _Root(nn.Module):
@@ -151,6 +166,21 @@ class Sharded:
             for magnitude, weight, dim in magnitudes(self.model):
                 local(magnitude).copy_(self._cut(torch.linalg.norm(weight.full_tensor(), dim=dim)))
         self.weights = trained_weights(self.model)
+
+    def keep_checksums(self) -> list[Tensor]:
+        checksums: list[Tensor] = []
+        watched: dict[int, Tensor] = {}
+
+        def watch(module: nn.Module, _inputs: Any) -> None:
+            """FSDP's own hook has just put the whole weights in the shards' places."""
+            for weight in module.parameters():
+                if weight.requires_grad and not isinstance(weight, DTensor) and id(weight) not in watched:
+                    watched[id(weight)] = weight
+                    weight.register_post_accumulate_grad_hook(lambda it: checksums.append(checksum(it.grad)))
+
+        for module in (*blocks_of(self.model), self._root):
+            module.register_forward_pre_hook(watch)
+        return checksums
 
     def _cut(self, whole: Tensor) -> Tensor:
         rows = -(-len(whole) // self._sharding.group_ranks)

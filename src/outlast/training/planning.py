@@ -8,11 +8,13 @@ import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from outlast.cache import repairs
-from outlast.data.loading import TrainingData, load_data
+from outlast.data.loading import TrainingData, load_data, training_sources
 from outlast.data.rules import RULES
+from outlast.data.tokenizer_training import learn_merges
 from outlast.errors import InputError
 from outlast.job.durations import Duration
 from outlast.job.resolved import ModelJob, ModelSpec, TrainingJob
+from outlast.job.section import Section
 from outlast.job.settings import Job
 from outlast.job.training_settings import Train
 from outlast.models import hub
@@ -24,10 +26,11 @@ from outlast.models.sizes import ModelSizes, describe
 from outlast.models.tokenizer import load_tokenizer
 from outlast.models.unpacking import is_in_4_bits
 from outlast.models.weightless import try_step
-from outlast.training.data_position import DataPosition
+from outlast.training.data_position import first_position
 from outlast.training.objectives import OBJECTIVES, data_spec, objective_name, objective_of
 from outlast.training.optimizer import OPTIMIZERS
-from outlast.training.schedule import Counts, is_timed, make_schedule
+from outlast.training.schedule import is_timed
+from outlast.training.stages import chart
 from outlast.training.template_warnings import template_warnings
 
 
@@ -52,6 +55,11 @@ def plan_training(given: Job) -> Plan:
         _, commit = hub.model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
         job = job.changed(model={"revision": commit or job.model.revision})
         job = _as_it_is_stored(job)
+    if job.train.optimizer == "auto":
+        job = job.changed(train={"optimizer": "adamw" if job.model.pretrained else "muon"})
+    if (own := job.model.own_tokenizer) and own.merges is None:
+        merges = learn_merges(list(training_sources(data_spec(job))), own.vocab_size)
+        job = job.changed(model={"tokenizer": own.model_copy(update={"merges": merges})})
     tokenizer = load_tokenizer(job.model_spec)
     config = load_config(job.model_spec, tokenizer)
     if job.trains and is_quantized(config):  # under older rules
@@ -60,18 +68,20 @@ def plan_training(given: Job) -> Plan:
     config, sizes = config.get_text_config(), describe(job.model_spec, tokenizer)
     facts = {key: getattr(sizes, key) for key in ("parameters", "trained_parameters", "flops_per_token", "model_type")}
     facts["model_revision"] = job.model.revision
-    facts["converses"] = bool(tokenizer.own_chat_template or job.data.chat_template)
+    facts["converses"] = bool((tokenizer.own_chat_template and not own) or job.data.chat_template)
     context = getattr(config, "max_position_embeddings", None) or math.inf
     job = job.changed(data={"seq_len": job.data.seq_len or min(context, 2048 if job.model.pretrained else 512)})
     if not job.trains:
         return Plan(job, models_of(job), facts, repairs.take(), tokenizer, None, sizes)
 
     data = load_data(data_spec(job), tokenizer)
-    job = _with_defaults(job, data, getattr(config, "hidden_size", 2048))
+    job = _with_defaults(_flops_as_tokens(job, sizes), data, getattr(config, "hidden_size", 2048))
     objective_of(job).check(tokenizer, data)
     warnings = data.warnings + (template_warnings(job.model_spec, tokenizer) if data.kind != "text" else [])
     warnings += [*_check_context(job, data, config, context), *_unused_settings(job.train)]
     warnings += [*try_step(job.model_spec, tokenizer), *_model_warnings(job.model_spec, sizes)]
+    if own and (found := len(tokenizer)) < own.vocab_size:
+        warnings.append(f"The text has only enough for {found:,} of model.tokenizer's {own.vocab_size:,} tokens.")
     is_here = job.compute.launcher == "local" and not torch.cuda.is_available()
     if is_here and job.train.precision == "bf16" and choose_precision("auto", "cpu") != "bf16":
         warnings.append("train.precision is bf16, which this processor emulates, many times slower. Set it to auto.")
@@ -82,7 +92,7 @@ def plan_training(given: Job) -> Plan:
     facts["sources"] = [{"tokens": each.prepared.tokens_hash, "date": each.prepared.date} for each in data.sources]
     warnings += _old_rules(job, data)
     if not is_timed(job.train):
-        schedule = make_schedule(job.train, data, Counts(), None, DataPosition.of(job, data).start)
+        _, schedule, _ = chart(job, data, *first_position(job, data))
         facts["steps"] = schedule.steps
         if schedule.warmup_steps > schedule.steps:
             warnings.append(
@@ -122,6 +132,17 @@ def _model_warnings(spec: ModelSpec, sizes: ModelSizes) -> list[str]:
             "and new adapters are trained over that."
         )
     return warnings
+
+
+def _flops_as_tokens(job: ModelJob, sizes: ModelSizes) -> ModelJob:
+    def converted(section: Section) -> dict[str, Duration]:
+        spans = {key: it for key, it in section if isinstance(it, Duration) and it.unit == "flops"}
+        return {key: Duration(math.ceil(it.amount / sizes.flops_per_token), "tokens") for key, it in spans.items()}
+
+    evals = {name: spec.model_copy(update=converted(spec)) for name, spec in job.evals.items()}
+    return job.changed(train=converted(job.train), checkpoint=converted(job.checkpoint)).model_copy(
+        update={"evals": evals}
+    )
 
 
 def _with_defaults(job: ModelJob, data: TrainingData, width: int) -> TrainingJob:
@@ -171,13 +192,13 @@ def _old_rules(job: ModelJob, data: TrainingData) -> list[str]:
 
 
 def _unused_settings(train: Train) -> list[str]:
-    return [
-        f"train.{key} has no effect without {setting}: {name}."
-        for setting, table in (("objective", OBJECTIVES), ("optimizer", OPTIMIZERS))
-        for name, row in table.items()
-        for key in row.settings
-        if key not in table[getattr(train, setting)].settings and getattr(train, key) != getattr(Train(), key)
-    ]
+    warnings: dict[str, str] = {}
+    for setting, table in (("objective", OBJECTIVES), ("optimizer", OPTIMIZERS)):
+        for name, row in table.items():
+            for key in row.settings:
+                if key not in table[getattr(train, setting)].settings and getattr(train, key) != getattr(Train(), key):
+                    warnings.setdefault(key, f"train.{key} has no effect without {setting}: {name}.")
+    return list(warnings.values())
 
 
 def _without_validation(job: TrainingJob, warnings: list[str]) -> TrainingJob:

@@ -1,6 +1,7 @@
 """How many steps a run has, which examples each takes, and its learning rate."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.data.loading import TrainingData
@@ -37,6 +38,15 @@ class Schedule:
     steps: int
     examples: int
     warmup_steps: int
+    step_at: Callable[[Duration], int]
+    """The step with which that much of the run is over."""
+    held_until: int = 0
+    """In a branch from a `wsd` run's stable phase, its step: the rate stays at the peak until then."""
+
+    @property
+    def stable_until(self) -> int:
+        """The last step that `wsd` takes at the peak."""
+        return max(self.steps * 4 // 5, self.held_until or self.warmup_steps)
 
     def next_positions(self, progress: Counts) -> tuple[int, int]:
         """Where in the data's order the next step starts and stops. Only the last step can be short."""
@@ -52,6 +62,9 @@ class Schedule:
 
     def lr(self, step: int) -> float:
         """The rate of a step, counted from 1."""
+        if self.held_until:
+            fallen = max(step - self.stable_until, 0) / max(self.steps - self.stable_until, 1)
+            return self.train.lr * (1 - (1 - self.train.final_lr_ratio) * fallen)
         if step <= self.warmup_steps:
             return self.train.lr * step / self.warmup_steps
         # With no warm-up the peak is step 1, as it is with a warm-up of one step.
@@ -106,6 +119,8 @@ def make_schedule(
         return steps, seen + (steps - progress.step) * batch_size
 
     steps, examples = end_of(train.duration)
-    is_share = train.warmup.unit == "share"
-    warmup = math.ceil(round(train.warmup.amount * steps, 6)) if is_share else end_of(train.warmup)[0]
-    return Schedule(train, steps, examples, max(warmup, 0))
+
+    def step_at(span: Duration) -> int:
+        return math.ceil(round(span.amount * steps, 6)) if span.unit == "share" else end_of(span)[0]
+
+    return Schedule(train, steps, examples, max(step_at(train.warmup), 0), step_at)

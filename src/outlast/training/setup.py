@@ -19,12 +19,14 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.resolved import Recipe, TrainingJob
 from outlast.models.forward import Forward
 from outlast.runs import Facts
+from outlast.training.data_position import DataPosition
 from outlast.training.learner import Learner
 from outlast.training.objectives import data_spec, objective_of
 from outlast.training.optimizer import Optimizer
 from outlast.training.parallel import lay_out
 from outlast.training.planning import models_of
-from outlast.training.schedule import Counts, Schedule, Start, is_timed, make_schedule
+from outlast.training.schedule import Counts, Schedule, is_timed
+from outlast.training.stages import chart, schedule_of
 from outlast.training.tuning import settle_tuning
 
 MAX_WARNINGS = 20
@@ -97,17 +99,17 @@ def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingD
 
 
 def settle_schedule(
-    ctx: Context, train: Recipe, learner: Learner, data: TrainingData, progress: Counts, start: Start
-) -> Schedule:
-    step_seconds = Facts.load(ctx.facts).step_seconds
-    if is_timed(train) and not step_seconds:
+    ctx: Context, job: TrainingJob, learner: Learner, data: TrainingData, progress: Counts, course: DataPosition
+) -> tuple[DataPosition, Schedule, list[str]]:
+    step_seconds, checkpoint = Facts.load(ctx.facts).step_seconds, ctx.checkpoint
+    if is_timed(job.train) and not step_seconds:
+        data.order = course.mix.order
         with ctx.phase("time a step"):
-            step_seconds = ctx.broadcast(_time_a_step(ctx, train, learner, data))
+            step_seconds = ctx.broadcast(_time_a_step(ctx, job.train, learner, data))
         ctx.record(step_seconds=step_seconds)
-    schedule = make_schedule(train, data, progress, step_seconds, start)
-    if ctx.checkpoint and ctx.checkpoint.branched:
-        schedule.check_branch(progress.step)
-    return schedule
+    if checkpoint and not checkpoint.branched:
+        return course, schedule_of(job, data, progress, course, step_seconds), []
+    return chart(job, data, progress, course, step_seconds, checkpoint.metrics.get("lr") if checkpoint else None)
 
 
 def _time_a_step(ctx: Context, train: Recipe, learner: Learner, data: TrainingData) -> float:

@@ -78,9 +78,9 @@ def as_it_began(job: ModelJob, content: Mapping[str, str]) -> ModelJob:
     if "tokenizer" in content and (job.model.tokenizer or job.data.chat_template):
         tokenizer = load_tokenizer(job.model_spec)
         if tokenizer_digests(tokenizer)[1] != content["tokenizer"]:
-            raise _changed(job.model.tokenizer or job.model.pretrained, "model.tokenizer")
+            raise _changed(job.model.tokenizer_name, "model.tokenizer")
         if digest(tokenizer.chat_template) != content["chat template"]:
-            raise _changed(job.data.chat_template or job.model.tokenizer, "data.chat_template")
+            raise _changed(job.data.chat_template or job.model.tokenizer_name, "data.chat_template")
     return job
 
 
@@ -93,4 +93,4 @@ def check_models(job: ModelJob, content: Mapping[str, str], evals: Iterable[str]
 
 
 def _changed(name: str | None, key: str) -> InputError:
-    return InputError(f"{name} has changed since the run began with it. Put it back as it was.", key)
+    return InputError(f"{name or 'The tokenizer'} has changed since the run began with it. Put it back as it was.", key)

@@ -141,3 +141,21 @@ def test_behind_keys_the_page_asks_for_one_and_shows_answers_and_exports(tmp_pat
     expect(page.locator(".pill")).to_have_text(["completed", "not started"])
     page.get_by_role("button", name="Forget key").click()
     expect(page.get_by_label("Key")).to_be_visible()
+
+
+def test_a_sweeps_law_is_drawn_with_its_forecast(tmp_path, page, serve, run_job, monkeypatch):
+    """The runs are real to the list, and their losses follow a known law."""
+    for number in range(8):
+        run_job(gated_job(tmp_path, 1, name=f"lab-{number}"), dir=tmp_path / "runs" / f"lab-{number}")
+    page.goto(serve(local_app(str(tmp_path / "runs"))))
+    page.get_by_role("button", name="Scaling").click()
+    expect(page.locator("main")).to_contain_text("There are 0, and five constants need 8")
+    expect(page.locator("main")).to_contain_text("lab-7 is left out")
+    grid = [(size, flops / 6 / size, flops) for flops in (1e15, 4e15, 16e15) for size in (1e6, 4e6, 16e6, 64e6)]
+    rows = [(size, tokens, flops, 2 + 400 / size**0.4 + 900 / tokens**0.4) for size, tokens, flops in grid]
+    monkeypatch.setattr("outlast.scaling.sources.in_folders", lambda *_: rows)
+    page.get_by_placeholder("Forecast").fill("1e17")
+    page.keyboard.press("Enter")
+    expect(page.locator(".law circle")).to_have_count(2 * len(rows) + 1)
+    expect(page.locator("section").first).to_contain_text("The best run for 1.00e+17 flops")
+    expect(page.locator("tr", has_text="alpha").first).to_contain_text("0.4")

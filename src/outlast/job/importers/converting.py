@@ -39,6 +39,8 @@ def convert(paths: list[Path], given: dict[str, str]) -> tuple[str, list[str]]:
     foundry.import_tasks([config for config in configs if kinds[config].startswith("llm-foundry")], draft)
     if "model" not in draft.tree:
         draft.set("model.pretrained", values.get("model"))
+    if "architecture" in draft.tree["model"] and not draft.tree.get("train", {}).keys() & {"optimizer", "betas", "eps"}:
+        draft.set("train.optimizer", "adamw")
     if training and "exports" in draft.tree and kinds[training[0]] != "torchtune":
         draft.set("exports.model.format", "hf")  # naming an export turns the default one off
     validate_job(draft.tree, {"": f"{(training or configs)[0].path}, as imported"})

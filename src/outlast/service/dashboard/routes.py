@@ -13,6 +13,7 @@ from outlast.runs import Json, to_json
 from outlast.runs.listing import MOST_ROWS, Listing, write_rows
 from outlast.runs.notes import notes_of
 from outlast.service.dashboard.catalog import Catalog
+from outlast.service.dashboard.scaling import scaling_of
 from outlast.service.dashboard.views import RunView, Views, matching
 
 _STATIC = Path(__file__).with_name("static")
@@ -30,6 +31,7 @@ _PROBLEMS: dict[int | str, Json] = {
 _ABSENT = "This run has not started, or has been deleted."
 Count = Annotated[int, Query(ge=0, le=2**53)]
 Buckets = Annotated[int, Query(ge=1, le=4000)]
+Flops = Annotated[float | None, Query(ge=1, le=1e40)]
 Limit = Annotated[int, Query(ge=1, le=MOST_ROWS)]
 
 
@@ -62,6 +64,11 @@ def dashboard_router(visible: Callable[..., Any]) -> APIRouter:
     def list_runs_as_csv(runs: Runs, limit: Limit = MOST_ROWS) -> Response:
         """The same rows."""
         return _csv(lambda file: write_rows(runs.rows(listing, limit)[0], file))
+
+    @api.get("/scaling")
+    def scaling(runs: Runs, filter: Annotated[str, Query(max_length=200)] = "", flops: Flops = None) -> Response:
+        """What `outlast scaling --json` prints of the runs with those words in their names, and its chart."""
+        return _json(scaling_of(runs, listing, filter, flops))
 
     @api.get("/status")
     def run_status(run: str, runs: Runs, view: View) -> Response:

@@ -6,6 +6,7 @@ import { comparePage } from "./compare.js";
 import { empty, h } from "./dom.js";
 import { listAddress, listPage } from "./list.js";
 import { runPage } from "./run.js";
+import { scalingPage } from "./scaling.js";
 import { refreshAccount, teamPage } from "./team.js";
 import { clock } from "./text.js";
 
@@ -21,6 +22,7 @@ function open() {
   page?.close?.();
   if (query.has("run")) page = runPage(query.get("run"), poll);
   else if (query.has("compare")) page = comparePage([...new Set(query.getAll("compare"))], poll);
+  else if (query.has("scaling")) page = scalingPage(poll);
   else page = query.has("team") ? teamPage() : listPage(poll);
   document.title = `${page.title} · outlast`;
   trail.replaceChildren(page.title === "Runs" ? "" : h("a", { href: listAddress() }, "Runs"), h("span", page.title));

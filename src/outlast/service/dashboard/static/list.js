@@ -8,6 +8,7 @@ import { count, moment, number, span } from "./text.js";
 
 const PAGE = 200;
 const MOST = 10_000;
+const FEWEST_FITTED = 8;
 const MOST_COMPARED = COLORS.length;
 const COLUMNS = [
   ["Run", "name", (run) => h("a.name", { href: link({ run: run.id }), title: run.id }, run.name, alias(run))],
@@ -58,7 +59,9 @@ export function listPage(poll) {
     onclick: () => (location.hash = link([...view.picked].map((id) => ["compare", id]))),
   });
   const csv = h("button", { onclick: () => download("runs.csv", {}, "runs.csv") }, "Download CSV");
-  const element = h("div", h("div.heading", h("h1", "Runs"), h("div.tools", search, csv, compare)), body, more);
+  const law = h("button", { onclick: () => (location.hash = link({ scaling: 1, filter: view.words })) }, "Scaling");
+  const tools = h("div.tools", search, csv, law, compare);
+  const element = h("div", h("div.heading", h("h1", "Runs"), tools), body, more);
 
   function change(changes) {
     Object.assign(view, changes);
@@ -118,6 +121,7 @@ export function listPage(poll) {
         ),
       runs.length < matching.length && h("button", { onclick: () => change({ rows: view.rows + PAGE }) }, "Show more"),
     ]);
+    law.hidden = matching.filter((run) => run.state === "completed").length < FEWEST_FITTED;
     const picked = view.picked.size;
     compare.textContent =
       picked > MOST_COMPARED ? `Compare at most ${MOST_COMPARED}` : `Compare${picked ? ` ${picked}` : ""}`;

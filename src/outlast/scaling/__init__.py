@@ -1,0 +1,1 @@
+"""Scaling laws: from small runs, the best size and the loss of a large one."""

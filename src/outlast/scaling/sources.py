@@ -1,0 +1,42 @@
+"""The runs to fit. What is left out is told in `notes`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from outlast.errors import InputError
+from outlast.runs import open_to_read
+from outlast.runs.reader import Run
+from outlast.scaling.law import Runs
+
+MOST_RUNS = 5000
+Row = tuple[float, float, float, float]
+
+
+def best_of(rows: Iterable[Row]) -> Runs:
+    """Of several with one size and length, as in a sweep over rates, the best."""
+    best: dict[tuple[float, float], Row] = {}
+    for count, row in enumerate(rows, 1):
+        if count > MOST_RUNS:
+            raise InputError(f"The limit is {MOST_RUNS:,} runs. Give each run's last loss, and not its curve.")
+        best[row[:2]] = min(best.get(row[:2], row), row, key=lambda each: each[3])
+    return Runs(*np.array(sorted(best.values()), float).reshape(-1, 4).T)
+
+
+def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[Row]:
+    """Losses compare only on the same tokens, so those of the commonest data and tokenizer."""
+    kinds: dict[tuple[str, ...], dict[str, Row]] = defaultdict(dict)
+    for name, location in locations.items():
+        status = Run(open_to_read(location)).status()
+        last = (each for each in status["evals"] if each["name"] == "val" and each["step"] == status["step"])
+        loss = next((each["metrics"].get("loss") for each in last if each["state"] == "completed"), None)
+        facts, content, tokens = status["facts"], status["content"], status["latest"].get("tokens")
+        if status["state"] == "completed" and loss and tokens and "flops_per_token" in facts:
+            kind = content["tokenizer"], content.get("data.validation") or content["data.train"]
+            kinds[kind][name] = facts["parameters"], tokens, tokens * facts["flops_per_token"], loss
+        else:
+            notes.append(f"{name} is left out: it has not completed with a val/loss.")
+    chosen, *others = sorted(kinds.values(), key=len, reverse=True) or [{}]
+    notes += [f"{name} is left out: it has other data or another tokenizer." for each in others for name in each]
+    return list(chosen.values())

@@ -1,0 +1,48 @@
+"""The runs to fit, from a table."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from outlast.data.readers.containers import read_file
+from outlast.data.readers.sources import find_files
+from outlast.errors import InputError
+from outlast.scaling.sources import Row
+
+
+def in_table(source: str, notes: list[str]) -> Iterator[Row]:
+    for file in find_files(source, None)[0]:
+        for line, item, _ in read_file(file):
+            if not isinstance(item, dict):
+                cause = item if isinstance(item, Exception) else "this is no table. Give a CSV file or a folder of runs"
+                raise InputError(f"{file.place(line)}: {cause}")
+            row, place = {name.strip().lower(): cell for name, cell in item.items()}, file.place(line)
+            if row.get("state", "completed") != "completed":
+                notes.append(f"{place} is left out: its run has not completed.")
+                continue
+            parameters, loss = _number(row, place, "parameters"), _number(row, place, "loss", "score")
+            work = _number(row, place, "tokens", "flops")
+            tokens = work if _has(row, "tokens") else work / (6 * parameters)
+            yield (
+                parameters,
+                tokens,
+                _number(row, place, "flops") if _has(row, "flops") else 6 * parameters * tokens,
+                loss,
+            )
+
+
+def _has(row: dict[str, Any], name: str) -> bool:
+    return row.get(name) not in (None, "")
+
+
+def _number(row: dict[str, Any], place: str, *names: str) -> float:
+    if not (name := next((name for name in names if _has(row, name)), None)):
+        raise InputError(f"{place}: the row has no {' or '.join(names)}. Give it one, or remove the row.")
+    try:
+        if 0 < (number := float(row[name])) < math.inf:
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"{place}: {name} is {row[name]!r:.40}. Write a number above 0 with no commas, such as 2.5 or 1e9."
+    )
