@@ -1,3 +1,4 @@
+from outlast.scaling.chart import draw
 import json
 from xml.etree import ElementTree
 
@@ -31,6 +32,15 @@ def test_exact_runs_give_the_constants_and_the_best_run():
     assert report["left_out"]["runs"] == 7 and report["left_out"]["largest_error"] < 1e-4
     lowest = [TRUE.optimal(each["flops"] / 6)["parameters"] for each in report["isoflop"]]
     assert len(lowest) == 5 and [each["parameters"] for each in report["isoflop"]] == pytest.approx(lowest, rel=0.05)
+
+
+def test_each_budgets_curve_passes_through_its_runs_in_any_order():
+    runs = synthetic().only(np.random.default_rng(0).permutation(35))
+    chart = ElementTree.fromstring(draw(runs, TRUE._asdict()))
+    curves = {line.get("stroke"): line.get("points").split() for line in chart.findall("{*}polyline")}
+    for dot in chart.findall("{*}circle")[::2]:
+        xs, ys = np.array([point.split(",") for point in curves[dot.get("fill")]], float).T
+        assert np.interp(float(dot.get("cx")), xs, ys) == pytest.approx(float(dot.get("cy")), abs=0.5)
 
 
 def test_a_run_that_diverged_hardly_moves_the_fit():

@@ -24,7 +24,7 @@ def draw(runs: Runs, report: dict[str, Any]) -> str:
     parts = [*_axes(by_size, runs.parameters, losses, "Loss by parameters, for each budget")]
     parts += _axes(by_compute, reach, losses, "Loss by flops, and the law's lowest")
     parts.append(_line(*by_compute(compute, frontier), "currentColor"))
-    for number, budget in enumerate(runs.only(places) for places in groups(runs.flops)):
+    for number, budget in enumerate(runs.only(it[runs.parameters[it].argsort()]) for it in groups(runs.flops)):
         color, sizes = _COLORS[number % len(_COLORS)], np.geomspace(min(budget.parameters), max(budget.parameters), 30)
         # In a small model the embeddings, which cost no flops, are a larger share.
         tokens = np.exp(np.interp(np.log(sizes), np.log(budget.parameters), np.log(budget.tokens)))
