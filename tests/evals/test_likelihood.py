@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 from support.evals import EXPERTS, lively_model
+from support.gradients import FEATURES
 from transformers import AutoModelForCausalLM
 
 from outlast.evals.likelihood import Request, likelihoods
@@ -15,7 +16,9 @@ SETTINGS = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
     "granite": {"logits_scaling": 8.0},
     "mixtral": EXPERTS,
+    **{name: FEATURES[name] for name in ("gpt_oss", "qwen3_5_text", "qwen3_5_moe_text")},
     "qwen3_moe": EXPERTS,
+    "gemma4_text": FEATURES["gemma4_text"] | {"vocab_size_per_layer_input": 257},
     "phi3": {
         "original_max_position_embeddings": 16,
         "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4},

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from outlast.errors import InputError
 from outlast.job.reading import read_job
-from outlast.models.families import FAMILIES
+from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.loading import load_folder
 from outlast.workers.prepare import prepare
 
@@ -48,7 +48,7 @@ def outcome(model_type, folder):
     else:
         written = export_here(plan := plan_of(small), learner, "it", folder / "int4")
         assert logits_of(load_folder(plan.job.model_spec, written, plan.tokenizer, "fp32", "cpu")).isfinite().all()
-    return FAST if model_type in FAMILIES else WORKS
+    return FAST if model_type in FAMILIES | WITH_TOWERS else WORKS
 
 
 def test_each_type_trains_and_exports_or_is_refused_by_check(tmp_path, subtests):

@@ -8,11 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
+from support.jobs import spec_of
 
 from outlast.data.batches import micro_batches
-from outlast.models.families import FAMILIES
+from outlast.job.reading import read_job
+from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.forward import Forward
 from outlast.models.kernels import losses
+from outlast.models.kernels.paths import choose_path
 from outlast.models.rows import Row
 
 pytestmark = pytest.mark.filterwarnings("error:Taking the packed path")
@@ -35,6 +38,32 @@ def test_packed_and_unpacked_steps_give_stock_gradients(model_type, lora):
         forward = Forward(model, "fp32", kernels)
         assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)
         assert_same_gradients(gradients(model, sum(forward.summed_loss([row]) for row in rows)), expected)
+
+
+@pytest.mark.parametrize("tower", WITH_TOWERS)
+def test_a_model_with_a_tower_is_packed_and_gives_stock_gradients(tower):
+    model, rows = random_model(f"{tower}_text", {}, tower), random_rows(70, 2, 33)
+    assert choose_path(model.config, spec_of(read_job({"model": {"pretrained": "any"}})))[0] == "packed"
+    found = gradients(model, Forward(model, "fp32", "packed", activation_checkpointing=True).summed_loss(rows))
+    model.activation_checkpointing_disable()
+    assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+
+
+@pytest.mark.parametrize("kernels", PATHS[1:])
+def test_adapted_experts_never_have_their_stack_copied_and_can_be_turned_off(kernels, monkeypatch):
+    model, rows = random_model("qwen3_moe", {}), random_rows(40, 9)
+    with model.disable_adapter():
+        without = stock_losses(model, rows).sum()
+    monkeypatch.delattr("peft.tuners.lora.layer.ParamWrapper._activate_lora")
+    forward = Forward(model, "fp32", kernels)
+    assert forward.summed_loss(rows).item() != pytest.approx(without.item(), rel=1e-3)
+    for layer in model.modules():
+        if hasattr(layer, "parameter_name"):
+            layer.enable_adapters(False)
+        elif hasattr(layer, "lora_B"):
+            layer.lora_B["default"].weight.data.zero_()
+    forward.weights_changed()
+    torch.testing.assert_close(forward.summed_loss(rows), without)
 
 
 @pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.packs])

@@ -46,7 +46,9 @@ def passes(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.fuses])
+@pytest.mark.parametrize(
+    "model_type", [name for name, family in FAMILIES.items() if family.fuses and not family.has_experts]
+)
 @pytest.mark.parametrize("lora", [None, {}, {"use_dora": True}], ids=["whole", "lora", "dora"])
 def test_greedy_answers_are_transformers(tmp_path, model_type, lora, passes, monkeypatch):
     monkeypatch.setattr(sequences, "_PREFILL_TOKENS", 25)

@@ -2,11 +2,13 @@
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from outlast.job.training_settings import Lora
 from outlast.models.adapters import add_adapters
+from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.rows import Row
+from support.families import stock_class, tiny_config
 
 VOCABULARY = 101
 SIZES = {
@@ -24,6 +26,17 @@ SIZES = {
     "pad_token_id": None,
 }
 ALTERNATING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    },
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
 # What sets each type apart is turned on, and made strong enough to show.
 FEATURES = {
     "cohere": {"logit_scale": 0.0625, "use_qk_norm": True},
@@ -34,6 +47,12 @@ FEATURES = {
         "query_pre_attn_scalar": 9,
     },
     "gemma3_text": {**ALTERNATING, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gemma4_text": {
+        **{"sliding_window": 9, "layer_types": ALTERNATING["layer_types"] * 2, "num_hidden_layers": 4},
+        **{"final_logit_softcapping": 2.0, "global_head_dim": 24, "num_kv_shared_layers": 2},
+        **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "pad_token_id": 0},
+    },
+    "gpt_oss": {**ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     "granite": {"logits_scaling": 8.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -42,6 +61,12 @@ FEATURES = {
     "phi3": {"sliding_window": 40, "partial_rotary_factor": 0.5},
     "qwen2": {**ALTERNATING, "use_sliding_window": True},
     "qwen3": {**ALTERNATING, "use_sliding_window": True, "head_dim": 40},
+    "qwen3_5_moe_text": {
+        **HYBRID,
+        **{"num_experts": 4, "num_experts_per_tok": 2},
+        **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    },
+    "qwen3_5_text": HYBRID,
     "qwen3_moe": {
         **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
         **{"use_sliding_window": True, "sliding_window": 9},
@@ -50,11 +75,14 @@ FEATURES = {
 }
 
 
-def random_model(model_type, lora: dict | None = None, **settings):
+def random_model(model_type, lora: dict | None = None, tower=None, **settings):
     """In training mode, with every weight away from its starting value: B at zero would hide A's gradient."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **SIZES | FEATURES.get(model_type, {}) | settings)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    if tower:
+        config = tiny_config(CONFIG_MAPPING[tower], bytes_tokenizer())
+        config.text_config = AutoConfig.for_model(model_type, **SIZES | FEATURES.get(model_type, {}) | settings)
+    model = stock_class(config).from_config(config, dtype=torch.float32, attn_implementation="eager")
     if lora is not None:
         model = add_adapters(model, Lora(rank=3, alpha=5, **lora), rules=2)
     with torch.no_grad():

@@ -19,9 +19,15 @@ class Family:
     """Whether it takes position from `position_ids` alone and obeys a 4-D mask, so that evals can score a tree."""
     logits: Callable[[Tensor, Any], Tensor] = lambda logits, config: logits
     """What it does after its output layer."""
+    by_row: str = ""
+    """The name of its layers that carry a state from token to token, and so take the rows one at a time."""
+    varies_by_layer: bool = False
+    """Its config has sizes that differ by layer, which is tested."""
     fuses: bool = False
-    """Whether its blocks are Llama's, but for the three traits below. The CPU's kernels and Liger's then fit."""
+    """Whether its blocks are Llama's, but for the traits below. The CPU's kernels and Liger's then fit."""
     norms_heads: bool = False
+    has_experts: bool = False
+    """A block's MLP may be a router with experts. Our decoder and Liger's MLP then do not fit."""
     joins_projections: bool = False
     """It has `qkv_proj` and `gate_up_proj`."""
     windows_every_layer: bool = False
@@ -37,8 +43,10 @@ FAMILIES = {
     "gemma": Family(shares_prefixes=False),
     "gemma2": Family(logits=_soft_capped),
     "gemma3_text": Family(logits=_soft_capped),
+    "gemma4_text": Family(shares_prefixes=False, logits=_soft_capped, varies_by_layer=True),
     "gpt2": Family(),
     "gpt_neox": Family(),
+    "gpt_oss": Family(shares_prefixes=False),
     "granite": Family(logits=lambda logits, config: logits / config.logits_scaling),
     "llama": Family(fuses=True),
     "mistral": Family(fuses=True, windows_every_layer=True),
@@ -47,14 +55,21 @@ FAMILIES = {
     "phi3": Family(fuses=True, joins_projections=True, windows_every_layer=True),
     "qwen2": Family(fuses=True),
     "qwen3": Family(fuses=True, norms_heads=True),
-    "qwen3_moe": Family(),
+    "qwen3_5_moe_text": Family(shares_prefixes=False, by_row="linear_attn"),
+    "qwen3_5_text": Family(shares_prefixes=False, by_row="linear_attn"),
+    "qwen3_moe": Family(fuses=True, norms_heads=True, has_experts=True, windows_every_layer=True),
     "smollm3": Family(),
+}
+# On text, these are their language models and an output layer. Gemma 3's does not cap its logits.
+WITH_TOWERS = {
+    "gemma3": Family(shares_prefixes=False),
+    **{name: FAMILIES[f"{name}_text"] for name in ("gemma4", "qwen3_5", "qwen3_5_moe")},
 }
 
 
 def family_of(config: Any) -> Family:
     """One with no row runs as transformers has it."""
-    return FAMILIES.get(config.model_type) or Family(packs=False, shares_prefixes=False)
+    return (FAMILIES | WITH_TOWERS).get(config.model_type) or Family(packs=False, shares_prefixes=False)
 
 
 def make_causal(config: Any) -> None:

@@ -19,7 +19,7 @@ from outlast.models.hardware import DTYPES
 from outlast.models.kernels import cuda
 from outlast.models.kernels.fused import FusedModel
 from outlast.models.kernels.losses import chunk_size
-from outlast.models.kernels.packing import Pack, attention_within_rows, to_device
+from outlast.models.kernels.packing import Pack, WithinRows, to_device
 from outlast.models.kernels.paths import why_not_fused, why_padding_matters
 from outlast.models.rows import Row
 
@@ -29,12 +29,13 @@ class Forward:
 
     def __init__(self, model: Any, precision: str, kernels: str, activation_checkpointing: bool = False) -> None:
         self._model = model.get_base_model() if hasattr(model, "peft_config") else model
-        self._config, self._dtype = self._model.config, DTYPES[precision]
+        self._config, self._dtype = self._model.config.get_text_config(), DTYPES[precision]
         self._device = next(model.parameters()).device
-        self._is_plain, self._after_head = kernels == "plain", family_of(self._config).logits
+        self._is_plain, self._after_head = kernels == "plain", family_of(self._model.config).logits
+        self._within_rows: Callable[[], Any] = nullcontext if self._is_plain else WithinRows(self._model)
         self._fused: FusedModel | None = None
         if kernels == "fused" and self._device.type == "cpu":
-            if reason := why_not_fused(self._config, self._dtype):
+            if reason := why_not_fused(self._model.config, self._dtype):
                 # A run that began on the fused path can continue on a machine with no compiler.
                 warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
             else:
@@ -49,8 +50,7 @@ class Forward:
         if cuda.COMPILER in self.gpu_kernels:
             self.compile(layers=cuda.LIGER not in self.gpu_kernels)
         if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
-            again = nullcontext if self._is_plain else lambda: attention_within_rows(self._config)
-            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
+            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._within_rows())}
             self._model.activation_checkpointing_enable(options)
 
     def compile(self, layers: bool) -> None:
@@ -88,9 +88,10 @@ class Forward:
         if self._fused:
             return self._fused.states(rows)
         pack = Pack.of(rows, self._device, cuda.FLASH in self.gpu_kernels)
-        with self._autocast(), attention_within_rows(self._config):
+        with self._autocast(), self._within_rows():
             inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None], "pack": pack}
-            output = self._model.base_model(**inputs, use_cache=False)
+            body = self._model.base_model
+            output = getattr(body, "language_model", body)(**inputs, use_cache=False)
         return output.last_hidden_state[0].index_select(0, pack.predicting)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -125,7 +126,7 @@ class Forward:
             tokens[index, :length], real[index, :length], learned[index, :length] = row.tokens, 1, row.learned
         inputs = {"input_ids": to_device(tokens, self._device)}
         # transformers would wait for a GPU to look at the mask. Padding comes last, so a causal model needs none.
-        if self._device.type == "cpu" or why_padding_matters(self._config):
+        if self._device.type == "cpu" or why_padding_matters(self._model.config):
             inputs["attention_mask"] = to_device(real, self._device)
         # Given no mask, it would wait to see whether the positions, which it made itself, are of packed rows.
         unpacked = patch("transformers.masking_utils.find_packed_sequence_indices", lambda *_: None, create=True)

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from outlast.models import sequences
 from outlast.models.configs import is_quantized
+from outlast.models.families import family_of
 from outlast.models.kernels.decoding import Decoder
 from outlast.models.kernels.paths import why_not_fused, why_not_packed
 from outlast.models.replies import stop_token_ids
@@ -91,6 +92,7 @@ def _has_decoder(model: Any, dtype: torch.dtype) -> bool:
     is_here = all(weight.is_cpu for weight in model.parameters())
     return (
         is_here
+        and not family_of(config).has_experts
         and has_fixed_positions
         and not (rounds_activations or why_not_packed(config) or why_not_fused(config, dtype))
     )

@@ -18,6 +18,7 @@ from outlast.models.starting import from_config
 
 _PATHS = ("fused", "packed", "plain")
 _SMALL = {"num_hidden_layers": 1, "vocab_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+_SMALL |= {"vocab_size_per_layer_input": 64, "num_kv_shared_layers": 0}
 
 
 def working_path(
@@ -34,7 +35,7 @@ def working_path(
 
 
 def _loss(spec: ModelSpec, config: Any, path: str, precision: str, device: torch.device) -> Tensor:
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(config.get_text_config())
     config.update({key: value for key, value in _SMALL.items() if hasattr(config, key)} | {"pad_token_id": None})
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:1]

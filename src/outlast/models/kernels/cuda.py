@@ -39,12 +39,14 @@ def failure_of(trial: Callable[[], Tensor]) -> str | None:
 
 
 def _trials(model: Any, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    config, ones = model.config, partial(torch.ones, dtype=dtype, device=device, requires_grad=True)
+    family, config = family_of(model.config), model.config.get_text_config()
+    ones = partial(torch.ones, dtype=dtype, device=device, requires_grad=True)
     if dtype != torch.float32:
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        first = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+        width = getattr(first, "head_dim", None) or first.hidden_size // first.num_attention_heads
         starts = torch.arange(0, 24, 8, dtype=torch.int32, device=device)
         yield FLASH, lambda: flash(ones(16, 2, width), ones(16, 1, width), ones(16, 1, width), starts, 8, 1.0, 0, 4)
-    if family_of(config).fuses and config.hidden_act == "silu" and is_liger_kernel_available():
+    if family.fuses and not family.has_experts and config.hidden_act == "silu" and is_liger_kernel_available():
         yield LIGER, lambda: _liger_trial(ones(16, config.hidden_size))
     # Compiling pays only over many steps. It picks kernels by timing them, so two processes may sum differently.
     if model.training and importlib.util.find_spec("triton") and not torch.are_deterministic_algorithms_enabled():

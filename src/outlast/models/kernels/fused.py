@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from outlast.models.families import family_of
 from outlast.models.kernels.allocating import keep_freed_memory
+from outlast.models.kernels.experts import adapted_experts, experts_forward
 from outlast.models.kernels.losses import MULTIPLE, HeadLoss
 from outlast.models.kernels.operations import AddAndNorm, Attention, Swiglu
 from outlast.models.kernels.prefixes import SharedPack
@@ -24,11 +25,12 @@ class Block:
         self.family = family_of(attention.config)
         windowed = attention.config if self.family.windows_every_layer else attention
         self.window = getattr(windowed, "sliding_window", None)
-        if self.family.joins_projections:
-            qkv, gate_up = [attention.qkv_proj], [mlp.gate_up_proj]
-        else:
-            qkv, gate_up = [attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]
-        self.projections = [Projections(group, dtype) for group in (qkv, [attention.o_proj], gate_up, [mlp.down_proj])]
+        joins, self._dtype, self._adapted = self.family.joins_projections, dtype, adapted_experts(mlp)
+        qkv = [attention.qkv_proj] if joins else [attention.q_proj, attention.k_proj, attention.v_proj]
+        groups = [qkv, [attention.o_proj]]
+        if not hasattr(mlp, "experts"):
+            groups += [[mlp.gate_up_proj] if joins else [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+        self.projections = [Projections(group, dtype) for group in groups]
 
     def __call__(
         self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, pack: SharedPack, kept: Tensor | None
@@ -36,7 +38,7 @@ class Block:
         """The residual stream, and the branch that the next norm adds to it. With `kept`, only for those tokens."""
         attention, config = self.layer.self_attn, self.layer.self_attn.config
         first_norm, second_norm = self.layer.input_layernorm, self.layer.post_attention_layernorm
-        qkv, output, gate_up, down = self.projections
+        qkv, output, *mlp = self.projections
 
         stream, x = _add_and_norm(stream, branch, first_norm)
         heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
@@ -49,8 +51,18 @@ class Block:
             stream, x = stream.index_select(0, kept), x.index_select(0, kept)
 
         stream, x = _add_and_norm(stream, output(x)[0], second_norm)
+        if not mlp:
+            return stream, self._mixture(x)
+        gate_up, down = mlp
         gate, up = apart(gate_up(x, partial(_norm, second_norm), stream), [1, 1])
         return stream, down(Swiglu.apply(gate, up), Swiglu.apply, gate, up)[0]
+
+    def _mixture(self, x: Tensor) -> Tensor:
+        mlp = self.layer.mlp
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            _, shares, chosen = mlp.gate(x)
+            experts = partial(experts_forward, mlp.experts) if self._adapted else mlp.experts
+            return experts(x, chosen, shares).to(self._dtype).contiguous()
 
 
 def _norm(norm: nn.Module, x: Tensor) -> Tensor:

@@ -45,10 +45,12 @@ def why_padding_matters(config: PretrainedConfig) -> str | None:
     """Why a row's loss may depend on the tokens that come after it."""
     if not type(config).__module__.startswith("transformers.models."):
         return "the model runs code of its own"
-    if not getattr(config, "is_causal", True):
+    text, family = config.get_text_config(), family_of(config)
+    if not getattr(text, "is_causal", True):
         return "the config turns is_causal off"
-    for setting in ("output_router_logits", "use_bidirectional_attention", "add_cross_attention", "is_heterogeneous"):
-        if getattr(config, setting, False):
+    settings = ["output_router_logits", "use_bidirectional_attention", "add_cross_attention"]
+    for setting in settings + ["is_heterogeneous"] * (not family.varies_by_layer):
+        if any(getattr(each, setting, None) not in (None, False, "vision") for each in (config, text)):
             return f"the config sets {setting}"
     return None
 
