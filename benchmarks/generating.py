@@ -53,7 +53,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     names = ["outlast", "transformers:32", "transformers:continuous", "llama.cpp", "vllm:compiled"]
-    parser.add_argument("--contenders", nargs="+", default=names, help="also transformers:16, and vllm without compiling")
+    parser.add_argument(
+        "--contenders", nargs="+", default=names, help="also transformers:16, and vllm without compiling"
+    )
     options = parser.parse_args()
     prepare("fp32")
     from transformers import AutoTokenizer

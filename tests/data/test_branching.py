@@ -204,7 +204,7 @@ def test_a_branch_that_the_release_began_goes_on_as_it_began_and_says_so(release
     first = next(event["fields"] for event in parent.events() if event["kind"] == "Claimed")
     job = read_job(released / "mixed.yaml", changes).model_dump(mode="json", include={"data", "train"})
     del job["data"]["rules"]
-    job["train"]["objective"] = "next_token"
+    job["train"] |= {"objective": "next_token", "optimizer": "adamw"}
     origin = {"run": parent.path, "run_id": first["run_id"], "step": 8, "checkpoint": asdict(commit_at(parent, 8))}
     journal = Journal.open(open_store(tmp_path / "run"))
     journal.append(Claimed(**first | {"run_id": "branch", "job": first["job"] | job, "parent": origin}))

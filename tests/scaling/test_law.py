@@ -1,4 +1,3 @@
-from outlast.scaling.chart import draw
 import json
 from xml.etree import ElementTree
 
@@ -8,6 +7,7 @@ from typer.testing import CliRunner
 
 from outlast.cli.main import build_app
 from outlast.errors import InputError
+from outlast.scaling.chart import draw
 from outlast.scaling.law import Law, Runs, analyse
 from outlast.scaling.sources import best_of, in_folders
 from outlast.scaling.tables import in_table

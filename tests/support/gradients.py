@@ -51,6 +51,8 @@ FEATURES = {
         **{"sliding_window": 9, "layer_types": ALTERNATING["layer_types"] * 2, "num_hidden_layers": 4},
         **{"final_logit_softcapping": 2.0, "global_head_dim": 24, "num_kv_shared_layers": 2},
         **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "pad_token_id": 0},
+        # Its attention is unscaled: with larger weights, stock fp32 is itself 1e-4 from fp64.
+        "initializer_range": 0.1,
     },
     "gpt_oss": {**ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},

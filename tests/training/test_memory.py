@@ -25,6 +25,7 @@ BILLION = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192
 @pytest.fixture(scope="module")
 def tune():
     job = {"model": {"architecture": BILLION}, "data": {"train": "text.txt"}, "train": {"batch_size": 64}}
+    job["train"]["optimizer"] = "adamw"
     facts = describe(spec_of(read_job(job, ["compute.parallelism=fsdp"])), TOKENIZER)
 
     def tune(free, *overrides, ranks=1, longest=512, device="cpu", nodes=1):

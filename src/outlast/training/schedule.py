@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from outlast.data.loading import TrainingData
 from outlast.errors import InputError
@@ -38,7 +38,7 @@ class Schedule:
     steps: int
     examples: int
     warmup_steps: int
-    step_at: Callable[[Duration], int]
+    step_at: Callable[[Duration], int] = field(compare=False)
     """The step with which that much of the run is over."""
     held_until: int = 0
     """In a branch from a `wsd` run's stable phase, its step: the rate stays at the peak until then."""
