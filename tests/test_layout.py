@@ -43,5 +43,5 @@ def test_each_name_in_the_settings_has_its_row():
         return set(get_args(section.model_fields[key].annotation))
 
     assert names(Export, "format") == FORMATS.keys() and names(Compute, "launcher") == LAUNCHERS.keys()
-    assert names(Train, "optimizer") == OPTIMIZERS.keys() and Trackers.model_fields.keys() == TRACKERS.keys()
+    assert names(Train, "optimizer") == {"auto", *OPTIMIZERS} and Trackers.model_fields.keys() == TRACKERS.keys()
     assert {name for each in names(Train, "objective") for name in get_args(each)} == OBJECTIVES.keys()

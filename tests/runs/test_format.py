@@ -38,7 +38,7 @@ def test_a_stored_run_of_the_built_in_loop_opens_and_continues(stored, run_job, 
     assert len(run.predictions("val", export="model")) == 2
     run_job(stored / "model.yaml", dir=run.path)
     assert run.status()["attempts"][-1]["resumes"] == before["step"] < 40
-    fresh = run_job(stored / "model.yaml", dir=tmp_path / "fresh")
+    fresh = run_job(stored / "model.yaml", "train.optimizer=adamw", dir=tmp_path / "fresh")
     losses = [[row["loss"] for row in each.metrics()] for each in (run, fresh)]
     assert len(losses[0]) == 40 and losses[0] == pytest.approx(losses[1], abs=1e-3)
 

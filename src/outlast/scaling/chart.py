@@ -14,7 +14,7 @@ Place = Callable[[Any, Any], tuple[Any, Any]]
 
 def draw(runs: Runs, report: dict[str, Any]) -> str:
     """Each budget's runs by size, and the best loss by compute with the forecast."""
-    law, optimal = Law(*(report[key] for key in Law._fields)), report.get("optimal")
+    law, optimal = Law(*(report[key] for key in Law.__annotations__)), report.get("optimal")
     each_product = np.median(runs.flops / runs.parameters / runs.tokens)
     reach = np.append(runs.flops, [optimal["flops"]] if optimal else [])
     compute = np.geomspace(reach.min(), reach.max(), 40)

@@ -10,7 +10,7 @@ import pytest
 from outlast.launchers.slurm import batch_job as slurm_job
 from outlast.launchers.slurm import commands as slurm_commands
 from outlast.launchers.slurm import replies
-from outlast.launchers.slurm.launcher import EvalJob
+from outlast.launchers.slurm.launcher import _Eval
 from outlast.runs import messages
 from outlast.runs.store import open_store
 
@@ -81,7 +81,7 @@ def test_an_evals_job_ends_as_slurm_says_whether_or_not_its_output_shows_yet(
     squeue_says, tmp_path, state, exit_code, status, is_out_of_memory
 ):
     squeue_says(f"5|{state}|None|0|N/A|{exit_code}|node1|eval|\n")
-    job = EvalJob(SimpleNamespace(store=open_store(tmp_path), wake=threading.Event()), "eval", [], [])
+    job = _Eval(SimpleNamespace(store=open_store(tmp_path), wake=threading.Event()), "eval", [], [])
     job.thread.result()
     assert (job.poll(), job.oom_killed()) == ({0: status}, is_out_of_memory)
 

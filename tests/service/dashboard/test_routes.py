@@ -31,7 +31,7 @@ def test_every_route_with_data_needs_the_dependency():
 
     client = client_of(nobody)
     paths = client.get("/openapi.json").json()["paths"]
-    assert {path.rpartition("/")[2] for path in paths} == {"runs", "runs.csv", *OF_A_RUN}
+    assert {path.rpartition("/")[2] for path in paths} == {"runs", "runs.csv", "scaling", *OF_A_RUN}
     assert {client.get(path, params={"run": "a"}).status_code for path in paths} == {401}
     assert "default-src 'self'" in client.get("/").headers["Content-Security-Policy"]
 
