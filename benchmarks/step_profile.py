@@ -1,4 +1,4 @@
-"""Where a step's time goes, for the two workloads of training.py, in this process.
+"""Where a step's time goes, for the workloads of training.py, in this process.
 
 Each of our kernels and each of torch's operations is timed by torch's profiler, without what it calls. The last line
 compares the step's matmuls with this machine's peak FLOP/s, which is the limit for any trainer.
@@ -6,18 +6,20 @@ compares the step's matmuls with this machine's peak FLOP/s, which is the limit 
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
-from training_jobs import arguments, fine_tuning, pretraining
+from training_jobs import arguments, experts, fine_tuning, pretraining
 
 from outlast.data.batches import Batch
 from outlast.job.reading import read_job
 from outlast.models.forward import Forward
-from outlast.models.hardware import choose_precision, peak_flops
+from outlast.models.hardware import DTYPES, choose_precision, peak_flops
 from outlast.models.kernels import native
+from outlast.models.kernels.fastest import fastest_matmuls
 from outlast.training.learner import Learner
 from outlast.training.objectives import objective_of
 from outlast.training.optimizer import Optimizer
@@ -36,12 +38,15 @@ class Timed:
         return record_function(f"kernel: {name}")(getattr(self._library, name))
 
 
-def show(name: str, settings: dict, precision: str) -> None:
-    plan = plan_training(read_job(settings))
+def show(name: str, settings: dict, overrides: list[str], precision: str) -> None:
+    plan = plan_training(read_job(settings, overrides))
     job, data = plan.job, plan.data
     tuning = choose_tuning(job, plan.sizes, data.train.longest, precision, CPU, 1, 1)
     layout = lay_out(job.model_spec, plan.tokenizer, precision, CPU, 0, 1)
-    learner = Learner(layout, Forward(layout.model, precision, tuning.kernels), objective_of(job), tuning, CPU, 0)
+    matmuls = fastest_matmuls(DTYPES[precision], plan.sizes.width)
+    learner = Learner(
+        layout, Forward(layout.model, precision, tuning.kernels, matmuls=matmuls), objective_of(job), tuning, CPU, 0
+    )
     optimizer, size = Optimizer(layout.weights, job.train, CPU), job.train.batch_size
     first, *batches = (Batch.of(data.train, data.indices(n * size, (n + 1) * size)) for n in range(STEPS))
     learner.step(0, first, optimizer, job.train.lr)
@@ -50,7 +55,7 @@ def show(name: str, settings: dict, precision: str) -> None:
         for batch in batches:
             learner.step(1, batch, optimizer, job.train.lr)
         seconds = time.perf_counter() - began
-    print(f"\n| {name}, {precision} | Share of a step |\n|---|---|")
+    print(f"\n| {name}, {precision}, matmuls by {matmuls} | Share of a step |\n|---|---|")
     for event in sorted(profiled.key_averages(), key=lambda event: -event.self_cpu_time_total)[:12]:
         print(f"| {event.key} | {event.self_cpu_time_total / 1e6 / seconds:.1%} |")
     speed = sum(batch.tokens for batch in batches) / seconds
@@ -60,16 +65,18 @@ def show(name: str, settings: dict, precision: str) -> None:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--workload", choices=["fine-tuning", "pretraining"], help="default: both")
+    parser.add_argument("--workload", choices=["fine-tuning", "pretraining", "experts"], help="default: the first two")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as model.lora.dora=true")
     options = parser.parse_args()
     precision = choose_precision(options.precision, CPU)
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {
-            "fine-tuning": fine_tuning(Path(scratch), precision, STEPS),
-            "pretraining": pretraining(precision, STEPS),
+            "fine-tuning": partial(fine_tuning, Path(scratch)),
+            "pretraining": pretraining,
+            "experts": partial(experts, Path(scratch)),
         }
-        for name in [options.workload] if options.workload else jobs:
-            show(name, jobs[name], precision)
+        for name in [options.workload] if options.workload else list(jobs)[:2]:
+            show(name, jobs[name](precision, STEPS), options.set, precision)
 
 
 if __name__ == "__main__":

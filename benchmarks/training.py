@@ -1,7 +1,8 @@
 """Tokens a second and peak memory: outlast, TRL's SFTTrainer and a plain transformers loop, in turn.
 
-Two workloads: LoRA fine-tuning of SmolLM2-135M-Instruct on 8 GSM8K rows a step, and pretraining a 51M Qwen3 on 4 x 512
-tokens a step. Each contender is a fresh command with the same rows, precision and threads, and fp32 trained weights.
+The workloads are LoRA fine-tuning of SmolLM2-135M-Instruct on 8 GSM8K rows a step, the same on a Qwen3-MoE of 300M with
+its experts, and pretraining a 51M Qwen3 on 4 x 512 tokens a step.
+Each contender is a fresh command with the same rows, precision and threads, and fp32 trained weights.
 outlast runs with its defaults, and each peer with the fastest settings that a search finds.
 
 Tokens include prompts, and are counted over the steps after the warm-up. "Trainer" is the peak PSS of the process that
@@ -20,8 +21,8 @@ from functools import partial
 from pathlib import Path
 
 from measure import Figures, alternate, print_table
-from training_jobs import THREADS, arguments, fine_tuning, prepare, pretraining, run
-from tuning import Tuning, add_arguments, batches, search
+from training_jobs import THREADS, arguments, experts, fine_tuning, prepare, pretraining, run
+from tuning import EXPERTS, Tuning, add_arguments, batches, search
 
 PEERS = {"trl": "TRL", "loop": "plain loop"}
 
@@ -49,14 +50,14 @@ def compare(job_of: Callable[[int], dict], options: argparse.Namespace) -> dict[
     for peer in options.peers:
         batch = batches(job["train"]["batch_size"], flat=peer == "trl" and "pretrained" in job["model"])
         trial = partial(figures, peer, short_job, warm_up, gpu=options.gpu)
-        best = search(peer, trial, batch, getattr(options, peer))
+        best = search(peer, trial, batch, (EXPERTS if options.workload == "experts" else {}) | getattr(options, peer))
         contenders[PEERS[peer]] = partial(figures, peer, job, warm_up, best, options.gpu)
     return alternate(contenders, options.rounds)
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--workload", choices=["fine-tuning", "pretraining"], help="default: both")
+    parser.add_argument("--workload", choices=["fine-tuning", "pretraining", "experts"], help="default: the first two")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=8, help="timed in each run")
@@ -71,8 +72,9 @@ def main() -> None:
         jobs = {
             "fine-tuning": partial(fine_tuning, Path(scratch), precision, batch_size=options.batch_size or 8),
             "pretraining": partial(pretraining, precision, batch_size=options.batch_size or 4),
+            "experts": partial(experts, Path(scratch), precision, batch_size=options.batch_size or 8),
         }
-        for name in [options.workload] if options.workload else jobs:
+        for name in [options.workload] if options.workload else list(jobs)[:2]:
             results = compare(jobs[name], options)
             threads = THREADS["OMP_NUM_THREADS"]
             print_table(f"{name}, {precision}, {threads} threads, {options.steps} steps timed", results)

@@ -1,4 +1,4 @@
-"""The two training workloads as job files, and running one with outlast or with a peer."""
+"""The training workloads as job files, and running one with outlast or with a peer."""
 
 import argparse
 import json
@@ -52,6 +52,24 @@ def fine_tuning(folder: Path, precision: str, steps: int, batch_size: int = 8, h
     if held_out:
         job["data"]["validation"], job["exports"] = str(folder / "validation.jsonl"), {"model": {"format": "hf"}}
     return job
+
+
+def experts(folder: Path, precision: str, steps: int, batch_size: int = 8) -> dict:
+    """The same on a Qwen3-MoE of 300M random weights, with 4 of 32 experts for each token. The experts are adapted."""
+    sizes = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 4}
+    sizes |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 448, "tie_word_embeddings": True}
+    code = f"""
+from transformers import AutoTokenizer, Qwen3MoeConfig, Qwen3MoeForCausalLM, set_seed
+set_seed(0)
+tokenizer = AutoTokenizer.from_pretrained({MODEL!r})
+config = Qwen3MoeConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **{sizes!r})
+for each in (tokenizer, Qwen3MoeForCausalLM(config).bfloat16()):
+    each.save_pretrained({str(model := folder / "mixture")!r})
+"""
+    if not model.exists():
+        measure([sys.executable, "-c", code])
+    job = fine_tuning(folder, precision, steps, batch_size)
+    return job | {"model": job["model"] | {"pretrained": str(model)}}
 
 
 def pretraining(precision: str, steps: int, batch_size: int = 4) -> dict:

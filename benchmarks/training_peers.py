@@ -39,6 +39,10 @@ def load_model(job, tuning):
         base = AutoModelForCausalLM.from_pretrained(job["model"]["pretrained"], dtype=dtype, device_map=DEVICE)
         rank, alpha = job["model"]["lora"]["rank"], job["model"]["lora"]["alpha"]
         lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
+        if hasattr(base.config, "num_experts"):
+            lora.target_modules = {"q_proj", "k_proj", "v_proj", "o_proj"}
+            lora.target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
+            base.set_experts_implementation(tuning["experts"])
         model = get_peft_model(base, lora)
         for module in model.modules():
             if isinstance(module, LoraLayer):

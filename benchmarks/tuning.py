@@ -8,6 +8,7 @@ searches among those values, starting from the first, and a setting that is left
   which is TRL's packing without its change to which rows make a step.
 - allocator: glibc keeps freed blocks of `any` size or only `small` ones, as outlast has it do, or is left `stock`.
 - spin: OpenMP's idle threads spin for a `short` time, as outlast's do, or for the `stock` time.
+- experts: transformers runs a mixture's by `grouped_mm`, or in an `eager` loop. It is searched only for a mixture.
 - compile: `no`, or `torch.compile` on each of the `layers` and the loss, or on the whole `model`. The time spent
   compiling is never counted, nor is the memory of the compiler's processes.
 
@@ -25,6 +26,7 @@ from measure import Figures, in_a_line
 Tuning = dict[str, str]
 Choices = dict[str, list[str]]
 _CHOICES = {"allocator": ["any", "small", "stock"], "spin": ["stock", "short"], "compile": ["no", "layers", "model"]}
+EXPERTS = {"experts": ["grouped_mm", "eager"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser, *peers: str) -> None:
@@ -66,6 +68,6 @@ def as_text(tuning: Tuning) -> str:
 def _choices(text: str) -> Choices:
     given = {key: values.split("/") for key, _, values in (item.partition("=") for item in text.split(","))}
     for key, values in given.items():
-        if key != "batch" and not set(values) <= set(_CHOICES.get(key, ())):
+        if key != "batch" and not set(values) <= set((_CHOICES | EXPERTS).get(key, ())):
             raise argparse.ArgumentTypeError(f"{key}={'/'.join(values)} is not a setting. See --help.")
     return given

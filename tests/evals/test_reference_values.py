@@ -4,7 +4,7 @@ import pytest
 from support.evals import scored
 from support.harness_tasks import LAST_WORD, MULTIPLE_CHOICE, harness_task
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -25,7 +25,7 @@ for folder in sys.argv[1:]:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_smollm2_keeps_its_perplexity_in_a_fraction_of_its_size(tmp_path, real_data):
     text = str(real_data / "text/tinyshakespeare.txt")
     plan = planned(

@@ -107,6 +107,15 @@ def test_dora_and_chosen_targets_give_stock_gradients(kernels, lora):
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
+@full_and_lora
+@pytest.mark.parametrize("matmuls", ["torch onednn own", "onednn own torch", "own torch onednn"])
+def test_any_library_gives_stock_gradients(matmuls, lora, monkeypatch):
+    monkeypatch.setattr(losses, "chunk_size", lambda *_: 16)
+    model, rows = random_model("llama", lora), random_rows(70, 33)
+    found = gradients(model, Forward(model, "fp32", "fused", matmuls=matmuls).summed_loss(rows))
+    assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+
+
 @every_path
 def test_lora_dropout_draws_the_masks_that_peft_draws(kernels):
     model, rows = random_model("llama", {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}), random_rows(32)

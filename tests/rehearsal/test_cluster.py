@@ -40,11 +40,14 @@ def step(tmp_path):
 
 
 def test_8b_on_8_ranks_takes_24_gb_gathers_in_bf16_and_sums_in_fp32(step):
-    machine, peak, bytes_a_weight = step("Llama-3.1-8B", 1, "train.activation_checkpointing=true")
+    machine, peak, bytes_a_weight = step(
+        "Llama-3.1-8B", 1, "train.activation_checkpointing=true", "train.optimizer=adamw"
+    )
     assert machine["parallelism"] == "fsdp" and peak <= 24e9
     assert bytes_a_weight == {"allgather bfloat16": 3.7, "reduce_scatter float32": 4}
 
 
+@pytest.mark.long
 def test_70b_fits_32_gpus_of_80_gb(step):
     machine, peak, _ = step("Llama-3.1-70B", 4)
     assert machine["parallelism"] == "fsdp" and peak < 0.9 * 80e9

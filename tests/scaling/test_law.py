@@ -118,3 +118,10 @@ def test_the_command_prints_the_forecast(tmp_path):
     assert (
         optimal["loss"] == pytest.approx(TRUE.optimal(1e20 / 6)["loss"], rel=0.02) and f"{optimal['loss']:.4g}" in text
     )
+
+
+def test_a_spreadsheets_total_is_no_run(tmp_path):
+    (file := tmp_path / "runs.csv").write_text("parameters,tokens,loss\n1,9,4\n2,9,3\n3,9,2.5\n6,9,2\n12,36,11.5\n")
+    rows = in_table(str(file), notes := [])
+    assert [row[0] for row in rows] == [1, 2, 3, 6]
+    assert notes == [f"{file}:6 is left out: it is the total of the rows above."]

@@ -1,5 +1,7 @@
 """Real runs that are killed, moved to other ranks, or branched."""
 
+import shutil
+
 import pytest
 import torch
 from support.killing import assert_same_bits, kills, resumed_from
@@ -7,8 +9,10 @@ from support.models import tiny_model
 from support.runs import untimed_metrics
 from support.training import plan_of, small_job, write_rows
 
+from outlast.cache import cache_folder
 from outlast.data.batches import Batch
 from outlast.errors import InputError
+from outlast.models.kernels import fastest
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +38,25 @@ def test_kills_in_warmup_on_an_epochs_end_and_in_a_later_epoch_change_no_bit(run
     assert resumed_from(killed) == [0, 1, 3, 7]
     assert killed.status()["facts"]["kernels"] != "plain"
     assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
+
+
+def test_a_run_keeps_its_matmuls_when_another_library_has_become_the_fastest(run_job, tmp_path, rows, monkeypatch):
+    def make_fastest(*libraries):
+        shutil.rmtree(cache_folder("matmuls"))
+        timings = [dict.fromkeys(("own", "torch", "onednn"), 1.0) | {library: 0.5} for library in libraries]
+        monkeypatch.setattr(fastest, "seconds_of_each", lambda _: timings)
+        return fastest.fastest_matmuls(torch.float32, fastest.NARROWEST)
+
+    model = tiny_model(tmp_path / "model", hidden_size=fastest.NARROWEST, intermediate_size=1024)
+    job = small_job(model, rows, train={"duration": "4steps"}, compute={"threads": torch.get_num_threads()})
+    assert make_fastest("onednn", "torch", "onednn") == "onednn torch onednn"
+    calm = run_job(job, dir=tmp_path / "calm")
+    assert run_job(job, *kills(tmp_path / "run", [2]), "compute.max_failures=0").state == "failed"
+    make_fastest("own", "own", "own")
+    resumed, later = run_job(job), run_job(job, dir=tmp_path / "later")
+    assert_same_bits(resumed, calm)
+    assert [run.status()["facts"]["matmuls"] for run in (resumed, later)] == ["onednn torch onednn", "own own own"]
+    assert column(later, "grad_norm") != column(calm, "grad_norm")
 
 
 def test_evals_do_not_change_training(run_job, tmp_path, model, rows):

@@ -19,6 +19,7 @@ from outlast.models.hardware import DTYPES
 from outlast.models.kernels import cuda
 from outlast.models.kernels.fused import FusedModel
 from outlast.models.kernels.losses import chunk_size
+from outlast.models.kernels.matmul import Matmuls
 from outlast.models.kernels.packing import Pack, WithinRows, to_device
 from outlast.models.kernels.paths import why_not_fused, why_padding_matters
 from outlast.models.rows import Row
@@ -27,7 +28,9 @@ from outlast.models.rows import Row
 class Forward:
     """Each call is one micro-batch. Between calls the model can be used as a stock model, as for generating."""
 
-    def __init__(self, model: Any, precision: str, kernels: str, activation_checkpointing: bool = False) -> None:
+    def __init__(
+        self, model: Any, precision: str, kernels: str, activation_checkpointing: bool = False, matmuls: str = ""
+    ) -> None:
         self._model = model.get_base_model() if hasattr(model, "peft_config") else model
         self._config, self._dtype = self._model.config.get_text_config(), DTYPES[precision]
         self._device = next(model.parameters()).device
@@ -39,7 +42,7 @@ class Forward:
                 # A run that began on the fused path can continue on a machine with no compiler.
                 warnings.warn(f"Taking the packed path: {reason}.", stacklevel=2)
             else:
-                self._fused = FusedModel(self._model, self._dtype, activation_checkpointing)
+                self._fused = FusedModel(self._model, self._dtype, activation_checkpointing, Matmuls(*matmuls.split()))
         self._chunk_losses: Callable[[Forward, float, Tensor, Tensor], Tensor] = _chunk_losses
         is_tuned = self._device.type == "cuda" and not self._is_plain
         self.gpu_kernels, self.warnings = (

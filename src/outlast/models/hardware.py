@@ -65,11 +65,26 @@ def room_in_control_groups(root: Path) -> list[int]:
     return rooms
 
 
+def processor_name(device: Device = "cpu") -> str:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
 def peak_flops(device: Device, precision: str) -> float:
     """FLOP/s of a large matmul in torch on this process's threads: the best of all short trials on this machine."""
     on_gpu = torch.device(device).type == "cuda"
-    processor = torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability()
-    machine = (platform.node(), processor, _has_bf16(device), torch.get_num_threads(), torch.__version__, precision)
+    machine = (
+        platform.node(),
+        processor_name(device),
+        _has_bf16(device),
+        torch.get_num_threads(),
+        torch.__version__,
+        precision,
+    )
     file = cache_folder("peak_flops") / digest(machine)
     best = float(file.read_text()) if file.exists() else 0
     # A trial on a busy machine reads low, so none is the last.

@@ -45,7 +45,7 @@ class ModelSizes:
     expert_parameters: int = 0
     """Of the stacks of experts, which are never held in 4 bits."""
     adapted_experts: int = 0
-    """Of those that have adapters. Each pass makes a copy of them with the adapters added."""
+    """Of those that have adapters. On the plain path, each pass makes a copy of them with the adapters added."""
     scan_values: int = 0
     """The fp32 values that state-space and linear-attention scans keep for a token, in the mean block."""
 

@@ -12,6 +12,7 @@ from outlast.scaling.sources import Row
 
 def in_table(source: str, notes: list[str]) -> Iterator[Row]:
     for file in find_files(source, None)[0]:
+        count, sizes, losses = 0, 0.0, 0.0
         for line, item, _ in read_file(file):
             if not isinstance(item, dict):
                 cause = item if isinstance(item, Exception) else "this is no table. Give a CSV file or a folder of runs"
@@ -21,6 +22,10 @@ def in_table(source: str, notes: list[str]) -> Iterator[Row]:
                 notes.append(f"{place} is left out: its run has not completed.")
                 continue
             parameters, loss = _number(row, place, "parameters"), _number(row, place, "loss", "score")
+            if count > 2 and math.isclose(parameters, sizes) and loss > 0.99 * losses:
+                notes.append(f"{place} is left out: it is the total of the rows above.")
+                continue
+            count, sizes, losses = count + 1, sizes + parameters, losses + loss
             work = _number(row, place, "tokens", "flops")
             tokens = work if _has(row, "tokens") else work / (6 * parameters)
             yield (

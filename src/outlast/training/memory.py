@@ -3,21 +3,31 @@
 from typing import Any
 
 from outlast.job.resolved import ModelSpec
+from outlast.job.training_settings import Train
 from outlast.models.hardware import DTYPES
 from outlast.models.kernels.losses import chunk_size
 from outlast.models.placement import NF4_BYTES, blocks_of
 from outlast.models.sizes import ModelSizes
+from outlast.training.optimizer import OPTIMIZERS
 
 # Python with torch and transformers, or on CUDA the context and the libraries' workspaces.
 PROCESS_BYTES = 600 * 2**20
 
 
-def saved_bytes(sizes: ModelSizes, moments: int) -> int:
+def moments_of(train: Train, spec: ModelSpec, sizes: ModelSizes) -> float:
+    """The optimizer's values for the mean trained weight. Muon has one for all but the embeddings."""
+    rule = OPTIMIZERS[train.optimizer]
+    if rule.orthogonalizes:
+        return 1 + (0 if spec.lora else sizes.embedding_parameters / sizes.trained_parameters)
+    return len(rule.moments(train))
+
+
+def saved_bytes(sizes: ModelSizes, moments: float) -> int:
     """Of a checkpoint, and so of the buffers in main memory that it is written from."""
-    return sizes.trained_parameters * 4 * (1 + moments)
+    return int(sizes.trained_parameters * 4 * (1 + moments))
 
 
-def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, moments: int) -> int:
+def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, moments: float) -> int:
     """Weights, gradients and optimizer state, before any sharding."""
     size, rounded = DTYPES[precision].itemsize, sizes.rounded_parameters
     tower = 4 * (sizes.parameters - sizes.trained_parameters)
@@ -59,7 +69,7 @@ def activation_bytes(
         # On a CPU, attention keeps fp32 copies. Sharded, the residual stream has the precision of the matmuls.
         stream = 6 * (size if on_gpu and spec.is_sharded else 4) * sizes.width
         layer = tokens * ((2 if on_gpu else 3) * size * sizes.layer_outputs + stream + scores)
-    layer += size * sizes.adapted_experts / sizes.layers + 4 * tokens * sizes.scan_values
+    layer += size * sizes.adapted_experts * (sizes.kernels == "plain") / sizes.layers + 4 * tokens * sizes.scan_values
     kept = tokens * 4 * sizes.width if checkpointing else layer
     predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu)
     per_logit = size if sizes.kernels == "fused" else 14

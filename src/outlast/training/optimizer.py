@@ -39,7 +39,7 @@ def _sgd(train: Train, weights: Any, grads: Any, updates: Any, buffers: Any = No
 
 OPTIMIZERS = {
     "adamw": Rule(_adamw, lambda train: ("exp_avg", "exp_avg_sq"), ("betas", "eps")),
-    "muon": Rule(_adamw, lambda train: ("exp_avg", "exp_avg_sq"), ("betas", "eps"), orthogonalizes=True),
+    "muon": Rule(_adamw, lambda train: ("exp_avg", "exp_avg_sq"), ("betas", "eps"), lr_scale=3, orthogonalizes=True),
     # AdamW moves each weight by about lr; a clipped SGD step shares lr among all of them.
     "sgd": Rule(_sgd, lambda train: ("momentum",) if train.momentum else (), ("momentum",), lr_scale=100),
 }

@@ -91,7 +91,7 @@ def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingD
     place = ctx.device, ctx.rank, ctx.world_size
     layout = lay_out(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
     objective.before_training(layout.model, len(data.train))
-    forward = Forward(layout.model, tuning.precision, tuning.kernels, tuning.activation_checkpointing)
+    forward = Forward(layout.model, tuning.precision, tuning.kernels, tuning.activation_checkpointing, tuning.matmuls)
     ctx.record(gpu_kernels=", ".join(forward.gpu_kernels))
     warnings += forward.warnings
     objective.load(tokenizer, layout.model.config, tuning.precision, ctx.device, layout)

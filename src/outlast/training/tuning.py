@@ -12,6 +12,7 @@ from outlast.job.compute_settings import Resources
 from outlast.job.resolved import TrainingJob
 from outlast.models.configs import load_config, read_config
 from outlast.models.hardware import DTYPES, USABLE_SHARE, Device, available_memory, choose_precision, peak_flops
+from outlast.models.kernels.fastest import fastest_matmuls
 from outlast.models.sizes import ModelSizes, describe
 from outlast.models.starting import empty_model
 from outlast.models.trial import working_path
@@ -19,7 +20,6 @@ from outlast.runs import Facts, Message
 from outlast.runs.facts import EXACTNESS
 from outlast.training import memory
 from outlast.training.objectives import objective_of
-from outlast.training.optimizer import OPTIMIZERS
 from outlast.training.parallel import Sharding
 from outlast.training.validation import check_scoring_fits
 
@@ -42,6 +42,8 @@ class Tuning(Message):
     shard_ranks: int = 1
     mixed_precision: bool = False
     reduces_once: bool = False
+    matmuls: str = ""
+    """Which library makes each kind on the fused path. With none named, our kernel makes all."""
 
     @property
     def exactness(self) -> dict[str, Any]:
@@ -86,6 +88,8 @@ def _recall_or_choose(ctx: Context, job: TrainingJob, tokenizer: Any, longest: i
     if failures:
         tuning = choose_tuning(job, replace(sizes, kernels=path), longest, precision, ctx.device, *ranks)
         warnings += failures
+    if tuning.kernels == "fused":
+        tuning = replace(tuning, matmuls=fastest_matmuls(DTYPES[precision], sizes.width))
     if ctx.device.type == "cuda":
         check_scoring_fits(job, tokenizer, precision, torch.cuda.mem_get_info(ctx.device)[1], torch.cuda.device_count())
         if (pinned := tuning.pinned_memory * ctx.local_world_size) > (free := available_memory("cpu")):
@@ -119,7 +123,7 @@ def choose_tuning(
     others = objective_of(job).other_models.items()
     frozen = [empty_model(other, read_config(other, key), DTYPES[precision]) for key, other in others]
     frozen_bytes = sum(size * each.num_parameters() for each in frozen)
-    moments, gradients = len(OPTIMIZERS[train.optimizer].moments(train)), 4 * sizes.trained_parameters
+    moments, gradients = memory.moments_of(train, spec, sizes), 4 * sizes.trained_parameters
     saved = memory.saved_bytes(sizes, moments)
     state = memory.state_bytes(spec, sizes, precision, moments) + frozen_bytes + (0 if on_gpu else saved)
     share = longest_row * -(-train.batch_size // ranks)

@@ -3,13 +3,13 @@
 import os
 import platform
 import sys
-from pathlib import Path
 
 import torch
 
 from outlast.errors import InputError
 from outlast.job.compute_settings import Resources
 from outlast.launchers.gpus import has_gpus
+from outlast.models.hardware import processor_name
 from outlast.runs import Json
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
@@ -62,14 +62,10 @@ def default_threads(processes: int) -> int:
 
 
 def describe(device: torch.device) -> Json:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
-    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
-    cpu = f"{name} ({torch.backends.cpu.get_cpu_capability()})"
     versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules}
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return {
-        "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "processor": processor_name(device),
         "packages": {"outlast": sys.modules["outlast"].__version__, "python": platform.python_version(), **versions},
         "hardware": {"cores": os.cpu_count(), "memory": memory, "gpus": torch.cuda.device_count()},
     }

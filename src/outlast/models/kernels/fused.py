@@ -13,6 +13,7 @@ from outlast.models.families import family_of
 from outlast.models.kernels.allocating import keep_freed_memory
 from outlast.models.kernels.experts import adapted_experts, experts_forward
 from outlast.models.kernels.losses import MULTIPLE, HeadLoss
+from outlast.models.kernels.matmul import OWN, Matmuls
 from outlast.models.kernels.operations import AddAndNorm, Attention, Swiglu
 from outlast.models.kernels.prefixes import SharedPack
 from outlast.models.kernels.projections import Projections
@@ -20,7 +21,7 @@ from outlast.models.rows import Row
 
 
 class Block:
-    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, dtype: torch.dtype, by: Matmuls = OWN) -> None:
         self.layer, attention, mlp = layer, layer.self_attn, layer.mlp
         self.family = family_of(attention.config)
         windowed = attention.config if self.family.windows_every_layer else attention
@@ -30,7 +31,7 @@ class Block:
         groups = [qkv, [attention.o_proj]]
         if not hasattr(mlp, "experts"):
             groups += [[mlp.gate_up_proj] if joins else [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
-        self.projections = [Projections(group, dtype) for group in groups]
+        self.projections = [Projections(group, dtype, by) for group in groups]
 
     def __call__(
         self, stream: Tensor, branch: Tensor | None, cos: Tensor, sin: Tensor, pack: SharedPack, kept: Tensor | None
@@ -83,9 +84,9 @@ def apart(outputs: Any, shares: list[int]) -> list[Tensor]:
 
 
 class FusedModel:
-    def __init__(self, model: Any, dtype: torch.dtype, activation_checkpointing: bool) -> None:
-        self._body, self._head, self._dtype = model.model, model.lm_head, dtype
-        self._blocks = [Block(layer, dtype) for layer in self._body.layers]
+    def __init__(self, model: Any, dtype: torch.dtype, activation_checkpointing: bool, by: Matmuls) -> None:
+        self._body, self._head, self._dtype, self._by = model.model, model.lm_head, dtype, by
+        self._blocks = [Block(layer, dtype, by) for layer in self._body.layers]
         self._checkpointing = activation_checkpointing
         self._head_copy: Tensor | None = None
         # Blocks over 32 MB leave holes when they are kept. Only a trained output layer makes enough of them to pay.
@@ -109,7 +110,8 @@ class FusedModel:
     def loss(self, states: Tensor, targets: Tensor, summed: bool) -> Tensor:
         if self._head_copy is None:
             self._head_copy = self._head.weight.detach().to(self._dtype)
-        return HeadLoss.apply(states, self._head.weight, self._head_copy, targets, summed, torch.is_grad_enabled())
+        learn = torch.is_grad_enabled()
+        return HeadLoss.apply(states, self._head.weight, self._head_copy, targets, summed, learn, self._by)
 
     def weights_changed(self) -> None:
         self._head_copy = None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional
 
-from outlast.models.kernels.matmul import matmul, weight_gradient
+from outlast.models.kernels.matmul import OWN, Matmuls, matmul, weight_gradient
 from outlast.models.kernels.native import call
 
 LOGITS_AT_ONCE = 2**24
@@ -31,7 +31,14 @@ class HeadLoss(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, copy: Tensor, targets: Tensor, summed: bool, learn: bool
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        copy: Tensor,
+        targets: Tensor,
+        summed: bool,
+        learn: bool,
+        by: Matmuls = OWN,
     ) -> Tensor:
         count, size = len(states), chunk_size(len(states), len(copy))
         if count and int(targets.max()) >= len(copy):
@@ -42,12 +49,12 @@ class HeadLoss(Function):
         assert summed or not to_weight
         for start in range(0, count, size):
             chunk, real = states[start : start + size], min(size, count - start)
-            logits = matmul(chunk, copy.T)
+            logits = matmul(chunk, copy.T, by=by.forward)
             call("cross_entropy", logits.dtype, real, len(copy), learn, logits, targets[start:], losses[start:])
             if learn:
-                d_states[start : start + size] = matmul(logits, copy)
+                d_states[start : start + size] = matmul(logits, copy, by=by.to_input)
             if to_weight:
-                d_weight = weight_gradient(logits, chunk, d_weight)
+                d_weight = weight_gradient(logits, chunk, d_weight, by.to_weight)
             del logits  # so that the next chunk's take their memory
         ctx.save_for_backward(d_states[:count], d_weight)
         return losses.sum() if summed else losses
@@ -56,4 +63,4 @@ class HeadLoss(Function):
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         d_states, d_weight = ctx.saved_tensors
         d_weight = None if d_weight is None else d_weight.mul_(d_losses)
-        return d_states.float().mul(d_losses.reshape(-1, 1)), d_weight, None, None, None, None
+        return d_states.float().mul(d_losses.reshape(-1, 1)), d_weight, None, None, None, None, None

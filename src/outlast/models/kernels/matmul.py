@@ -1,6 +1,7 @@
-"""Matmuls on the fused path: our own kernel where it beats torch's libraries, and theirs elsewhere."""
+"""Matmuls on the fused path: by our own kernel where it suits, or by the library that is asked for."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +19,27 @@ _STORED, _FLOATS, _TURNED_FLOATS = range(3)
 Term = tuple[Tensor, Tensor]
 
 
-def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None, adapter: Term | None = None) -> Tensor:
+class Matmuls(NamedTuple):
+    """Which of `own`, `torch` and `onednn` makes each kind of large matmul. The choice changes the last bits."""
+
+    forward: str = "own"
+    to_input: str = "own"
+    to_weight: str = "own"
+
+
+OWN = Matmuls()
+
+
+def matmul(
+    left: Tensor, right: Tensor, onto: Tensor | None = None, adapter: Term | None = None, by: str = "own"
+) -> Tensor:
     """`left @ right`, plus the matmul of the two in `adapter`, added in place to `onto`. Not differentiable."""
     terms = [(left, right), adapter] if adapter else [(left, right)]
     # A deep matmul is summed in parts, each of which bf16 would round.
     is_exact = left.dtype == torch.float32 or len(right) <= 2 * DEEPEST_WORDS
-    if not is_exact or not all(_suits(*term) for term in terms):
+    if by != "own" or not is_exact or not all(_suits(*term) for term in terms):
         for term in reversed(terms):
-            onto = term[0] @ term[1] if onto is None else onto.addmm_(*term)
+            onto = _in_library(*term, onto, by if term is terms[0] else "torch")
         assert onto is not None
         return onto
     out = activations((len(left), right.shape[1]), left.dtype) if onto is None else onto
@@ -55,14 +69,24 @@ def is_one_kernel(tokens: int, dtype: torch.dtype, has_bias: bool) -> bool:
     return dtype == torch.float32 and (tokens == 1 or (tokens <= _FEW_TOKENS and _has_kernel(dtype) and not has_bias))
 
 
-def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None) -> Tensor:
+def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None, by: str = "own") -> Tensor:
     """`d_y.T @ x` in fp32, added in place to `onto`. Only the narrower of the two is transposed."""
     turned = x.shape[1] < d_y.shape[1]
     narrow, right = (x, d_y) if turned else (d_y, x)
-    if not _has_kernel(x.dtype) or not _suits(left := _transposed(narrow), right):
-        return (d_y.T @ x).float() if onto is None else onto.add_(d_y.T @ x)
+    if by != "own" or not _has_kernel(x.dtype) or not _suits(left := _transposed(narrow), right):
+        return _in_library(d_y.T, x, onto, by).float()
     out = torch.empty(d_y.shape[1], x.shape[1]) if onto is None else onto
     return _multiply([(left, right)], out, _TURNED_FLOATS if turned else _FLOATS, add=onto is not None)
+
+
+def _in_library(left: Tensor, right: Tensor, onto: Tensor | None, by: str) -> Tensor:
+    if by == "onednn" and torch.backends.mkldnn.is_available():
+        product = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    elif onto is not None and onto.dtype == left.dtype:
+        return onto.addmm_(left, right)
+    else:
+        product = left @ right
+    return product if onto is None else onto.add_(product)
 
 
 def _multiply(terms: list[Term], out: Tensor, form: int, add: bool) -> Tensor:

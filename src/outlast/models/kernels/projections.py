@@ -9,7 +9,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from outlast.models.kernels.matmul import is_one_kernel, linear, matmul, weight_gradient
+from outlast.models.kernels.matmul import OWN, Matmuls, is_one_kernel, linear, matmul, weight_gradient
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,12 @@ class Copies:
     ups: list[Tensor | None]
     """Each layer's B, scaled."""
     scales: list[float]
+    by: Matmuls
 
 
 class Projections:
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self._layers, self._dtype = layers, dtype
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, by: Matmuls = OWN) -> None:
+        self._layers, self._dtype, self._by = layers, dtype, by
         self._copies: Copies | None = None
         self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
 
@@ -67,6 +68,7 @@ class Projections:
             down=torch.cat(stack).to(self._dtype) if stack else None,
             ups=[None if up is None else (up * scale).to(self._dtype) for up, scale in zip(ups, scales, strict=True)],
             scales=scales,
+            by=self._by,
         )
 
 
@@ -103,7 +105,7 @@ class _Project(Function):
         low = x[:, :0] if copies.down is None else matmul(x, copies.down.T)
         outputs, parts = [], _by_layer(low, copies, 1)
         for weight, bias, up, part in zip(copies.weights, copies.biases, copies.ups, parts, strict=True):
-            y = matmul(x, weight.T, adapter=None if up is None else (part, up.T))
+            y = matmul(x, weight.T, adapter=None if up is None else (part, up.T), by=copies.by.forward)
             outputs.append(y if bias is None else y.add_(bias))
         ctx.copies, ctx.remake = copies, remake
         ctx.save_for_backward(low, *sources)
@@ -123,10 +125,10 @@ class _Project(Function):
         gradients: list[Tensor | None] = []
         for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
             if to_x:
-                d_x, adapter = matmul(d_y, copies.weights[n], d_x, adapter), None
+                d_x, adapter = matmul(d_y, copies.weights[n], d_x, adapter, copies.by.to_input), None
             to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
             gradients += [
-                weight_gradient(d_y, x) if to_weight else None,
+                weight_gradient(d_y, x, by=copies.by.to_weight) if to_weight else None,
                 d_y.sum(0, dtype=torch.float32) if to_bias else None,
                 d_downs[n] if to_down else None,
                 weight_gradient(d_y, part).mul_(copies.scales[n]) if to_up else None,
