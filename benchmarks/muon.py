@@ -59,7 +59,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--depths", type=int, nargs="+", default=[2, 3])
     parser.add_argument("--steps", type=int, default=450, help="AdamW's")
-    parser.add_argument("--share", type=float, default=0.6, help="of those steps, for Muon")
+    parser.add_argument("--share", type=float, default=0.45, help="of those steps, for Muon")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
