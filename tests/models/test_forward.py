@@ -107,6 +107,18 @@ def test_dora_and_chosen_targets_give_stock_gradients(kernels, lora):
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
+@pytest.mark.parametrize("model_type", ["qwen2", "phi3"], ids=["biases", "joined layers"])
+def test_fused_dora_follows_its_weights_from_step_to_step(model_type):
+    model, rows = random_model(model_type, {"dora": True}), random_rows(30, 12)
+    forward = Forward(model, "fp32", "fused")
+    for _ in range(2):
+        found = gradients(model, forward.summed_loss(rows))
+        assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+        for weight in (it for it in model.parameters() if it.requires_grad):
+            weight.data *= 1.2
+        forward.weights_changed()
+
+
 @full_and_lora
 @pytest.mark.parametrize("matmuls", ["torch onednn own", "onednn own torch", "own torch onednn"])
 def test_any_library_gives_stock_gradients(matmuls, lora, monkeypatch):

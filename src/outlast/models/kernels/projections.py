@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor, nn
 from torch.autograd import Function
 
@@ -23,6 +24,8 @@ class Copies:
     ups: list[Tensor | None]
     """Each layer's B, scaled."""
     scales: list[float]
+    norms: list[Tensor | None]
+    """With DoRA, of each row of the adapted weight. As in the paper, they pass no gradient."""
     by: Matmuls
 
 
@@ -31,6 +34,7 @@ class Projections:
         self._layers, self._dtype, self._by = layers, dtype, by
         self._copies: Copies | None = None
         self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
+        self._is_one_matmul = self._parts is not None and not any(map(_has_dora, layers))
 
     def __call__(self, x: Tensor, remake: Callable[..., Tensor] = torch.detach, *sources: Tensor) -> Sequence[Tensor]:
         """`remake(*sources)` gives `x` again for the backward pass, from tensors that are kept anyway."""
@@ -39,15 +43,16 @@ class Projections:
                 return [layer(x).to(self._dtype) for layer in self._layers]
         self._copies = self._copies or self._copy(self._parts)
         parameters = (weight for parts in self._parts for weight in parts)
-        return _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
+        outputs = _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
+        return outputs if self._is_one_matmul else list(map(_rescaled, self._layers, outputs, self._copies.norms))
 
     def can_be_recorded(self, tokens: int) -> bool:
         has_bias = any(parts[1] is not None for parts in self._parts or ())
-        return self._parts is not None and is_one_kernel(tokens, self._dtype, has_bias)
+        return self._is_one_matmul and is_one_kernel(tokens, self._dtype, has_bias)
 
     def apply(self, x: Tensor) -> Sequence[Tensor]:
         """With no gradient, and for as few as one token."""
-        if self._parts is None:
+        if self._parts is None or not self._is_one_matmul:
             return self(x)
         copies = self._copies = self._copies or self._copy(self._parts)
         lows = [x] * len(copies.ups) if copies.down is None else _by_layer(linear(x, copies.down), copies, 1)
@@ -68,22 +73,39 @@ class Projections:
             down=torch.cat(stack).to(self._dtype) if stack else None,
             ups=[None if up is None else (up * scale).to(self._dtype) for up, scale in zip(ups, scales, strict=True)],
             scales=scales,
+            norms=[
+                torch.addmm(weight.float(), up, down, alpha=scale).norm(dim=1) if _has_dora(layer) else None
+                for layer, weight, down, up, scale in zip(self._layers, weights, downs, ups, scales, strict=True)
+            ],
             by=self._by,
         )
 
 
 def _is_simple(layer: Any) -> bool:
-    """Quantized layers, DoRA and adapters with dropout keep their own forward pass."""
+    """Quantized layers and adapters with dropout keep their own forward pass."""
     if type(layer) is LoraLinear:
-        plain = not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
+        plain = (not layer.lora_variant or _has_dora(layer)) and isinstance(layer.lora_dropout["default"], nn.Identity)
         return plain and type(layer.base_layer) is nn.Linear
     return type(layer) is nn.Linear
 
 
+def _has_dora(layer: Any) -> bool:
+    return isinstance(layer, LoraLinear) and type(layer.lora_variant.get("default")) is DoraLinearVariant
+
+
 def _parts_of(layer: Any) -> list[Any]:
     if isinstance(layer, LoraLinear):
-        return [*_parts_of(layer.base_layer)[:2], layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+        bias = None if _has_dora(layer) else layer.base_layer.bias
+        return [layer.base_layer.weight, bias, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
     return [layer.weight, layer.bias, None, None]
+
+
+def _rescaled(layer: Any, y: Tensor, norms: Tensor | None) -> Tensor:
+    """DoRA's magnitudes, and then the bias. A factor near 1 would lose its digits in bf16, so its excess is applied."""
+    if norms is None:
+        return y
+    y = torch.addcmul(y, y, (layer.lora_magnitude_vector["default"].weight / norms - 1).to(y.dtype))
+    return y if layer.base_layer.bias is None else y + layer.base_layer.bias.to(y.dtype)
 
 
 def _by_layer(stacked: Tensor, copies: Copies, dim: int) -> Sequence[Tensor]:
