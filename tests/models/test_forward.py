@@ -16,6 +16,7 @@ from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.forward import Forward
 from outlast.models.kernels import losses
 from outlast.models.kernels.paths import choose_path
+from outlast.models.kernels.projections import Mask
 from outlast.models.rows import Row
 
 pytestmark = pytest.mark.filterwarnings("error:Taking the packed path")
@@ -128,7 +129,31 @@ def test_any_library_gives_stock_gradients(matmuls, lora, monkeypatch):
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
-@every_path
+@pytest.mark.parametrize("targets", [{}, {"targets": ["k_proj", "v_proj"]}], ids=str)
+def test_fused_dropout_gives_pefts_gradients_for_the_same_masks(targets):
+    model, rows = random_model("llama", {"dropout": 0.25} | targets), random_rows(32)
+    rows[0].learned[1:] = True  # or the last layer would drop tokens, and the others would meet other rows of its masks
+    forward = Forward(model, "fp32", "fused")
+    torch.manual_seed(1)
+    found = gradients(model, forward.summed_loss(rows))
+    assert forward.summed_loss(rows) != found["loss"]
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.forward = lambda x: x * Mask(0.25)(torch.ones(x.shape[-2:])) / 0.75
+    torch.manual_seed(1)
+    assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+
+
+def test_masks_drop_their_share_with_no_pattern():
+    torch.manual_seed(0)
+    first, second = (1 - Mask(0.1)(torch.ones(512, 576)) for _ in range(2))
+    assert first.mean() == pytest.approx(0.1, abs=0.002)
+    for both in (first * second, first * first.roll(1, 0), first * first.roll(1, 1)):
+        assert both.mean() == pytest.approx(0.01, abs=0.001)
+    assert first.mean(0).std() == pytest.approx((0.09 / 512) ** 0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("kernels", ["packed", "plain"])
 def test_lora_dropout_draws_the_masks_that_peft_draws(kernels):
     model, rows = random_model("llama", {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}), random_rows(32)
     torch.manual_seed(1)

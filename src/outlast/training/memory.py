@@ -62,7 +62,7 @@ def activation_bytes(
     """What one micro-batch of `tokens` holds at its peak. The factors are fitted to what autograd saves."""
     size = DTYPES[precision].itemsize
     lora = spec.lora
-    if sizes.kernels == "fused" and not (spec.quantize or (lora and (lora.dora or lora.dropout))):
+    if sizes.kernels == "fused" and not (spec.quantize or (lora and lora.dora)):
         layer = tokens * 1.4 * size * sizes.layer_outputs
     else:
         scores = 12 * sizes.heads_with_scores * longest_row

@@ -69,6 +69,8 @@ def test_products_are_exact_on_whole_numbers(sizes, rank, dtype, transposed, add
     add=st.booleans(),
     threads=st.integers(1, 3),
 )
+@example(tokens=208, widths=(144, 8), dtype=torch.float32, sliced=True, add=False, threads=2)
+@example(tokens=16, widths=(3, 16), dtype=torch.float32, sliced=False, add=False, threads=3)
 def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, sliced, add, threads):
     torch.manual_seed(0)
     torch.set_num_threads(threads)

@@ -117,6 +117,30 @@ void matmul(long threads, long m, long n, long form, long add, void *to, word *s
     }
 }
 
+/* out[rank][width] = narrow[tokens][rank]^T wide[tokens][width], an adapter's gradient, for a multiple of 8 tokens and
+of 16 columns. With so little work for each value, the wide side is read once, in order, and not packed. */
+void narrow_gradient(long threads, long tokens, long rank, long width, const float *narrow, const float *wide,
+                     float *out) {
+#pragma omp parallel num_threads(threads)
+    {
+        long me = omp_get_thread_num(), team = omp_get_num_threads();
+        long begin = width / 16 * me / team * 16, end = width / 16 * (me + 1) / team * 16;
+        for (long k = 0; k < tokens; k += 8)
+            for (long j = begin; j < end; j += LANES) {
+                vector values[8];
+                for (int i = 0; i < 8; i++) {
+                    values[i] = *(const vector *)(wide + (k + i) * width + j);
+                    __builtin_prefetch(wide + (k + 8 + i) * width + j, 0, 2);
+                }
+                for (long r = 0; r < rank; r++) {
+                    vector *to = (vector *)(out + r * width + j), sum = k ? *to : (vector){0};
+                    for (int i = 0; i < 8; i++) sum += narrow[(k + i) * rank + r] * values[i];
+                    *to = sum;
+                }
+            }
+    }
+}
+
 /* out[columns][rows] from in[rows][columns], for at least 32 rows, an even number, and a multiple of 16 columns. */
 void transpose(long threads, long rows, long columns, const stored *in, word *out) {
     PARALLEL for (long first = 0; first < columns; first += 128)

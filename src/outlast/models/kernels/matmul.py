@@ -13,7 +13,7 @@ from outlast.models.kernels.native import call
 # The kernel's panels are at most 64 wide, and a block of them has to stay in the second-level cache.
 BLOCK_WORDS = 3 * 2**15
 DEEPEST_WORDS = 1600
-_FEW_TOKENS = 64
+_FEW_TOKENS, _NARROW = 64, 32
 _STORED, _FLOATS, _TURNED_FLOATS = range(3)
 
 Term = tuple[Tensor, Tensor]
@@ -73,6 +73,11 @@ def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None, by: str 
     """`d_y.T @ x` in fp32, added in place to `onto`. Only the narrower of the two is transposed."""
     turned = x.shape[1] < d_y.shape[1]
     narrow, right = (x, d_y) if turned else (d_y, x)
+    (tokens, rank), width = narrow.shape, right.shape[1]
+    if onto is None and x.dtype == torch.float32 and rank <= _NARROW and tokens % 8 == width % 16 == 0 < tokens:
+        out = torch.empty(rank, width)
+        call("narrow_gradient", x.dtype, tokens, rank, width, narrow.contiguous(), right.contiguous(), out)
+        return out.T.contiguous() if turned else out
     if by != "own" or not _has_kernel(x.dtype) or not _suits(left := _transposed(narrow), right):
         return _in_library(d_y.T, x, onto, by).float()
     out = torch.empty(d_y.shape[1], x.shape[1]) if onto is None else onto

@@ -10,7 +10,9 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from outlast.models.kernels.allocating import like
 from outlast.models.kernels.matmul import OWN, Matmuls, is_one_kernel, linear, matmul, weight_gradient
+from outlast.models.kernels.native import call
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,18 @@ class Copies:
     by: Matmuls
 
 
+class Mask:
+    """Dropout's, drawn from torch's generator. What it keeps is still to be multiplied by `boost`."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._seed, self.boost = float(rate), int(torch.randint(2**62, ())), 1 / (1 - rate)
+
+    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        out = like(x) if onto is None else onto
+        call("masked", x.dtype, *x.shape, onto is not None, self._seed, self._rate, x, out)
+        return out
+
+
 class Projections:
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype, by: Matmuls = OWN) -> None:
         self._layers, self._dtype, self._by = layers, dtype, by
@@ -43,7 +57,10 @@ class Projections:
                 return [layer(x).to(self._dtype) for layer in self._layers]
         self._copies = self._copies or self._copy(self._parts)
         parameters = (weight for parts in self._parts for weight in parts)
-        outputs = _Project.apply(self._copies, remake, sources or (x,), x, *parameters)
+        dropouts = [layer.lora_dropout["default"] for layer in self._layers if isinstance(layer, LoraLinear)]
+        rate = next((it.p for it in dropouts if isinstance(it, nn.Dropout) and it.training), 0.0)
+        masks = [Mask(rate) for _ in dropouts if rate]
+        outputs = _Project.apply(self._copies, remake, sources or (x,), masks, x, *parameters)
         return outputs if self._is_one_matmul else list(map(_rescaled, self._layers, outputs, self._copies.norms))
 
     def can_be_recorded(self, tokens: int) -> bool:
@@ -82,9 +99,9 @@ class Projections:
 
 
 def _is_simple(layer: Any) -> bool:
-    """Quantized layers and adapters with dropout keep their own forward pass."""
+    """Quantized layers, and DoRA with dropout, keep their own forward pass."""
     if type(layer) is LoraLinear:
-        plain = (not layer.lora_variant or _has_dora(layer)) and isinstance(layer.lora_dropout["default"], nn.Identity)
+        plain = not layer.lora_variant or (_has_dora(layer) and isinstance(layer.lora_dropout["default"], nn.Identity))
         return plain and type(layer.base_layer) is nn.Linear
     return type(layer) is nn.Linear
 
@@ -112,8 +129,15 @@ def _by_layer(stacked: Tensor, copies: Copies, dim: int) -> Sequence[Tensor]:
     return stacked.split([0 if up is None else up.shape[1] for up in copies.ups], dim)
 
 
+def _by_adapter(stacked: Tensor, copies: Copies, dim: int) -> list[Tensor]:
+    return [part for part in _by_layer(stacked, copies, dim) if part.shape[dim]]
+
+
 class _Project(Function):
-    """The parameters (weight, bias, A and B of each layer) are inputs only so that their gradients reach them."""
+    """The parameters (weight, bias, A and B of each layer) are inputs only so that their gradients reach them.
+
+    With dropout each adapter has one of the `masks`.
+    """
 
     @staticmethod
     def forward(
@@ -121,29 +145,38 @@ class _Project(Function):
         copies: Copies,
         remake: Callable[..., Tensor],
         sources: Sequence[Tensor],
+        masks: Sequence[Mask],
         x: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        low = x[:, :0] if copies.down is None else matmul(x, copies.down.T)
+        if copies.down is not None and masks:
+            downs = zip(masks, _by_adapter(copies.down, copies, 0), strict=True)
+            low = torch.cat([matmul(mask(x), down.T) for mask, down in downs], 1).mul_(masks[0].boost)
+        else:
+            low = x[:, :0] if copies.down is None else matmul(x, copies.down.T)
         outputs, parts = [], _by_layer(low, copies, 1)
         for weight, bias, up, part in zip(copies.weights, copies.biases, copies.ups, parts, strict=True):
             y = matmul(x, weight.T, adapter=None if up is None else (part, up.T), by=copies.by.forward)
             outputs.append(y if bias is None else y.add_(bias))
-        ctx.copies, ctx.remake = copies, remake
+        ctx.copies, ctx.remake, ctx.masks = copies, remake, masks
         ctx.save_for_backward(low, *sources)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (low, *sources), copies = ctx.saved_tensors, ctx.copies
-        x, (to_x, *wanted) = ctx.remake(*sources), ctx.needs_input_grad[3:]
+        (low, *sources), copies, masks = ctx.saved_tensors, ctx.copies, ctx.masks
+        x, (to_x, *wanted) = ctx.remake(*sources), ctx.needs_input_grad[4:]
         d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
         d_x, adapter, d_downs = None, None, _by_layer(low, copies, 1)
         if copies.down is not None:
             pairs = zip(d_outputs, copies.ups, strict=True)
             d_low = torch.cat([matmul(d_y, up) for d_y, up in pairs if up is not None], 1)
-            d_downs = _by_layer(weight_gradient(d_low, x), copies, 0)
-            adapter = d_low, copies.down
+            if masks:
+                d_lows = _by_adapter(d_low.mul_(masks[0].boost), copies, 1)
+                d_down = torch.cat([weight_gradient(d, mask(x)) for d, mask in zip(d_lows, masks, strict=True)])
+            else:
+                d_down, adapter = weight_gradient(d_low, x), (d_low, copies.down)
+            d_downs = _by_layer(d_down, copies, 0)
         gradients: list[Tensor | None] = []
         for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
             if to_x:
@@ -155,4 +188,7 @@ class _Project(Function):
                 d_downs[n] if to_down else None,
                 weight_gradient(d_y, part).mul_(copies.scales[n]) if to_up else None,
             ]
-        return None, None, None, d_x, *gradients
+        if masks and to_x:
+            for mask, d_part, down in zip(masks, d_lows, _by_adapter(copies.down, copies, 0), strict=True):
+                mask(matmul(d_part, down), onto=d_x)
+        return None, None, None, None, d_x, *gradients

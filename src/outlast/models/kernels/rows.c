@@ -73,3 +73,16 @@ void cross_entropy(long threads, long rows, long width, long gradient, stored *l
         x[targets[row]] = store(exponential(chosen - top) * share - 1);
     }
 }
+
+/* Dropout, without its scale: out = x where it is kept, or with `add`, out += that. A hash of the seed and the place
+decides, so the mask is never stored. torch's generator would take a third of the step. */
+void masked(long threads, long rows, long width, long add, long seed, float rate, const stored *x, stored *out) {
+    uint32_t threshold = rate * 0x1p24f;
+    PARALLEL for (long row = 0; row < rows; row++)
+        SIMD for (long i = row * width; i < (row + 1) * width; i++) {
+            uint32_t hash = (uint32_t)i * 0x9e3779b1u + (uint32_t)seed;
+            hash = (hash ^ hash >> 16) * 0x85ebca6bu + (uint32_t)(seed >> 32);
+            hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+            out[i] = store(load(x[i]) * (float)(hash >> 8 >= threshold) + (add ? load(out[i]) : 0));
+        }
+}
