@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
 from support.jobs import spec_of
