@@ -42,8 +42,9 @@ def clone(tmp_path):
 
 
 def with_its_suite(page):
+    is_long = page.name in ("pretraining.md", "training.md", "sweeps.md")
     long = [pytest.mark.long, pytest.mark.timeout(3600)]
-    return pytest.param(page, id=page.name, marks=long if page.name == "pretraining.md" else pytest.mark.slow)
+    return pytest.param(page, id=page.name, marks=long if is_long else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("page", [with_its_suite(page) for page in PAGES if "```sh" in page.read_text()])

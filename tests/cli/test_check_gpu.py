@@ -42,7 +42,7 @@ def test_8b_needs_sharding_or_adapters(check):
     assert "fsdp" in shown and "such a GPU has 85.9 GB" in shown and "pinned" in shown
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_what_trains_and_could_not_be_scored_is_refused(check):
     assert plan(check, "Llama-3.1-70B", "model.lora={}", "model.quantize=nf4")["fits"]
     with pytest.raises(InputError, match="Eval val could not score this model, which does not fit on 1 GPU of 80 GB"):

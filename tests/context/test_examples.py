@@ -8,7 +8,9 @@ from support.runs import status_when, untimed_metrics
 LOOPS = Path(__file__).parents[2] / "examples/loops"
 
 
-@pytest.mark.parametrize(("example", "settings"), [("torch_loop", ["compute.ranks=2"]), ("jax_loop", [])])
+@pytest.mark.parametrize(
+    ("example", "settings"), [("torch_loop", ["compute.ranks=2"]), pytest.param("jax_loop", [], marks=pytest.mark.long)]
+)
 def test_an_example_learns_and_continues_bit_for_bit_after_a_kill(example, settings, run_job, start_job, tmp_path):
     job, settings = LOOPS / f"{example}.yaml", [*settings, "checkpoint.every=1%"]
     calm = run_job(job, *settings, dir=tmp_path / "calm")

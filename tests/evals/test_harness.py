@@ -86,7 +86,7 @@ def test_a_name_is_found_without_indexing_every_task():
     assert {"truthfulqa", "arc"} <= folders and len(folders) < 10
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_name_that_the_harness_knows_is_found():
     from lm_eval.tasks import TaskManager
 

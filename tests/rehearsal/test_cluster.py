@@ -53,6 +53,7 @@ def test_70b_fits_32_gpus_of_80_gb(step):
     assert machine["parallelism"] == "fsdp" and peak < 0.9 * 80e9
 
 
+@pytest.mark.long
 def test_two_nodes_replicate_and_sum_once_a_step(step):
     few_layers = "model.architecture.num_hidden_layers=16"
     machine, _, bytes_a_weight = step("Llama-3.1-8B", 2, few_layers, passes=2)

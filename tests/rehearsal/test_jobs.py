@@ -111,7 +111,7 @@ def test_a_model_that_no_gpu_holds_is_sharded_and_then_scored_over_both(job, run
     """The process itself is expected to take 0.63 GB."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
     job["model"] = {"architecture": {"model_type": "llama", "num_attention_heads": 4, **sizes}}
-    job["exports"] = {"model": {"format": "hf"}}
+    job["exports"], job["train"]["optimizer"] = {"model": {"format": "hf"}}, "adamw"
     run = run_job(job, *TWO, "compute.env.REHEARSAL_GB=1.05", "compute.env.REHEARSAL_FREE_GB=0.025")
     status = run.status()
     assert (status["state"], status["facts"]["parallelism"]) == ("completed", "fsdp"), all_said(run)

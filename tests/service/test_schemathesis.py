@@ -10,6 +10,7 @@ from outlast.service import ledger, processes
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("database", ["postgresql", pytest.param("sqlite", marks=pytest.mark.long)], indirect=True)
 def test_schemathesis_finds_no_server_error(tmp_path, database, run_job):
     with closing(Routes(tmp_path / "lab", database, allowed=("org/*",), requests_per_second=10**6)) as routes:
         ada = routes.user("ada", "1e6h")

@@ -36,10 +36,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(it, marks=pytest.mark.slow if it in ("gpt_oss", "glm4_moe") else pytest.mark.long)
-        for it in FAMILIES
-    ],
+    [pytest.param(it, marks=pytest.mark.slow if it == "glm4_moe" else pytest.mark.long) for it in FAMILIES],
 )
 def test_the_export_repeats_each_reply_and_stops_by_itself(family, tmp_path):
     template, kwargs, thinks, ports = FAMILIES[family]
@@ -54,7 +51,8 @@ def test_the_export_repeats_each_reply_and_stops_by_itself(family, tmp_path):
         train={"lr": 4e-3},
         exports={"hf": {"format": "hf"}},
     )
-    plan, learner, _ = train_here(job, 600, until=0.004)
+    # Over some hundreds of tokens, a higher mean leaves room for one whose probability is under a half.
+    plan, learner, _ = train_here(job, 600, until=0.001)
     folder = export_here(plan, learner, "hf", tmp_path / "hf")
 
     model, tokenizer = stock_model(folder), AutoTokenizer.from_pretrained(folder)

@@ -36,6 +36,7 @@ def scores(run, metric):
     return values
 
 
+@pytest.mark.long
 def test_a_tiny_qwen3_learns_shakespeare(run_job, real_data):
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "head_dim": 16}
     architecture = {"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 4, **sizes}

@@ -80,7 +80,7 @@ def test_where_skipping_does_not_help_earlier_steps_go_too_and_then_the_run_goes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallelism", ["ddp", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_a_flipped_bit_is_blamed_on_its_rank_and_leaves_no_trace(run_job, tmp_path, parallelism):
     job = job_of(tmp_path) | {"compute": {"ranks": 2, "parallelism": parallelism}}
     (tmp_path / "job.json").write_text(json.dumps(job))

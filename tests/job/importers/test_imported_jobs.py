@@ -119,7 +119,7 @@ def test_cs336_runs_to_its_export(real_data, imported, run_job):
     assert (exports, len(results)) == ({"model"}, 16)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_sample_of_fine_tuning_data_trains_with_no_setting_but_columns(real_data, run_job, tmp_path):
     model = {"pretrained": str(tiny_model(tmp_path / "model"))}
     for path in (real_data / "finetune").iterdir():

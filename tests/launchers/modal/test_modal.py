@@ -46,6 +46,7 @@ def bits_of(url):
     return bits(outlast("metrics", url, "--json").stdout, open_run(url).status())
 
 
+@pytest.mark.long
 def test_a_job_outlasts_its_command_a_preemption_and_the_time_limit(modal, s3, tmp_path, start_process, monkeypatch):
     constants = json.loads(os.environ["OUTLAST_TEST_CONSTANTS"])
     constants["outlast.launchers.modal.function"] = {"CALL_SECONDS": 100, "_SAVE_SECONDS": 60}

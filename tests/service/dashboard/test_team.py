@@ -26,6 +26,7 @@ def server(tmp_path):
         yield started
 
 
+@pytest.mark.long
 def test_page_api_and_commands_agree_in_every_state(tmp_path, server, page, start_process):
     ada = server.user("ada", trusted=True)
     page.on("dialog", lambda dialog: dialog.accept())
