@@ -169,6 +169,7 @@ def test_a_stop_or_a_deleted_job_saves_and_leaves_no_pod(cluster, tmp_path):
     user.assert_nothing_is_left()
 
 
+@pytest.mark.long
 def test_what_keeps_a_job_from_starting_is_reported_in_the_platforms_words(cluster, tmp_path):
     user = User(cluster, travelling_job(tmp_path / "work", **ON_KUBERNETES))
     for overrides, message in (
@@ -194,6 +195,7 @@ def test_what_keeps_a_job_from_starting_is_reported_in_the_platforms_words(clust
     user.assert_nothing_is_left()
 
 
+@pytest.mark.long
 def test_a_teams_server_trains_a_model_on_a_shared_volume(cluster, tmp_path):
     (claim := cluster.folder / "claims/team-disk").mkdir(parents=True)
     (shared := tmp_path / "shared").symlink_to(claim)

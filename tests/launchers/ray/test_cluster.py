@@ -96,6 +96,7 @@ def test_a_run_outlasts_a_kill_a_stop_and_a_node_that_is_replaced(cluster, start
     assert f"mine-total-step{work.status()['step']}.1" in actors_once_nothing_is_left(cluster)
 
 
+@pytest.mark.long
 def test_a_killed_supervisor_leaves_nothing_and_a_cut_link_leaves_fewer_ranks(cluster, start, work):
     settings = ["compute.ranks=4", "compute.min_ranks=2", "checkpoint.every=5steps"]
     work.shorten_the_lease()

@@ -141,6 +141,7 @@ def test_a_preemption_continues_the_run_and_scancel_stops_it(cluster, login, sub
     assert_nothing_is_left(cluster)
 
 
+@pytest.mark.long
 def test_allocations_that_end_before_any_save_do_not_go_on_for_ever(login, submit, work):
     # As if each allocation ran out during its set-up.
     with (work.folder / "loop.py").open("a") as loop:
