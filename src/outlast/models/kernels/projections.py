@@ -49,6 +49,7 @@ class Projections:
         self._copies: Copies | None = None
         self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
         self._is_one_matmul = self._parts is not None and not any(map(_has_dora, layers))
+        self._dropouts = [layer.lora_dropout["default"] for layer in layers if isinstance(layer, LoraLinear)]
 
     def __call__(self, x: Tensor, remake: Callable[..., Tensor] = torch.detach, *sources: Tensor) -> Sequence[Tensor]:
         """`remake(*sources)` gives `x` again for the backward pass, from tensors that are kept anyway."""
@@ -57,9 +58,8 @@ class Projections:
                 return [layer(x).to(self._dtype) for layer in self._layers]
         self._copies = self._copies or self._copy(self._parts)
         parameters = (weight for parts in self._parts for weight in parts)
-        dropouts = [layer.lora_dropout["default"] for layer in self._layers if isinstance(layer, LoraLinear)]
-        rate = next((it.p for it in dropouts if isinstance(it, nn.Dropout) and it.training), 0.0)
-        masks = [Mask(rate) for _ in dropouts if rate]
+        rate = next((it.p for it in self._dropouts if isinstance(it, nn.Dropout) and it.training), 0.0)
+        masks = [Mask(rate) for _ in self._dropouts if rate]
         outputs = _Project.apply(self._copies, remake, sources or (x,), masks, x, *parameters)
         return outputs if self._is_one_matmul else list(map(_rescaled, self._layers, outputs, self._copies.norms))
 
