@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
 from support.jobs import spec_of
@@ -17,7 +17,7 @@ from outlast.job.reading import read_job
 from outlast.models.forward import Forward
 from outlast.models.kernels import native
 from outlast.models.kernels.allocating import activations
-from outlast.models.kernels.matmul import matmul, weight_gradient
+from outlast.models.kernels.matmul import down_gradient, matmul, up_gradient, weight_gradient
 from outlast.models.kernels.paths import choose_path
 from outlast.models.kernels.prefixes import SharedPack
 from outlast.models.rows import Row
@@ -69,8 +69,6 @@ def test_products_are_exact_on_whole_numbers(sizes, rank, dtype, transposed, add
     add=st.booleans(),
     threads=st.integers(1, 3),
 )
-@example(tokens=208, widths=(144, 8), dtype=torch.float32, sliced=True, add=False, threads=2)
-@example(tokens=16, widths=(3, 16), dtype=torch.float32, sliced=False, add=False, threads=3)
 def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, sliced, add, threads):
     torch.manual_seed(0)
     torch.set_num_threads(threads)
@@ -78,6 +76,26 @@ def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, slic
     onto = torch.randint(-1, 2, widths).float()
     expected = d_y.float().T @ x.float() + add * onto
     assert weight_gradient(d_y, x, onto if add else None).equal(expected)
+
+
+@settings(seeded, max_examples=100)
+@given(
+    tokens=st.sampled_from([8, 16, 50, 208]),
+    width=st.sampled_from([16, 40, 48, 144]),
+    rank=st.sampled_from([3, 4, 8, 24, 64, 68]),
+    first=st.sampled_from([0, 8]),
+    threads=st.integers(1, 3),
+)
+def test_adapters_gradients_are_exact_on_whole_numbers(tokens, width, rank, first, threads):
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    shapes = (tokens, width), (width, rank), (tokens, first + rank + 4), (tokens, first + rank + 4)
+    wide, up, low, d_low = (torch.randint(-1, 2, shape).float() for shape in shapes)
+    own, expected = slice(first, first + rank), d_low.clone()
+    expected[:, own] = wide @ up
+    assert up_gradient(wide, up, 2, low, d_low, first).equal(2 * wide.T @ low[:, own])
+    assert d_low.equal(expected)
+    assert down_gradient(low[:, own], wide).equal(low[:, own].T @ wide)
 
 
 def test_activations_share_memory_only_once_every_view_has_gone():

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import platform
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 _SMALLEST_BYTES = 1 << 16
 _idle: dict[int, list[mmap.mmap]] = defaultdict(list)
 """Blocks that no tensor is using, by the bytes of one token."""
+_scratch = threading.local()
 
 
 def keep_freed_memory(of_any_size: bool) -> None:
@@ -51,5 +53,8 @@ def like(tensor: Tensor) -> Tensor:
 
 
 def scratch(floats: int) -> Tensor:
-    """That many for each thread of a kernel."""
-    return activations((torch.get_num_threads() * floats,), torch.float32)
+    """That many for each thread of a kernel, until this thread next asks."""
+    size, kept = torch.get_num_threads() * floats, getattr(_scratch, "kept", None)
+    if kept is None or kept.shape[0] < size:
+        kept = _scratch.kept = torch.empty(size)
+    return kept

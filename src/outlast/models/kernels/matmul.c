@@ -6,6 +6,8 @@ past it where it lies. Every sum runs in one order, whatever the number of threa
 
 /* A panel is WIDE vectors across, or one where the result is as narrow as an adapter. Inlining compiles each apart. */
 enum { TALL = 6, WIDE = LANES == 16 ? 4 : 2, WIDEST = WIDE * LANES };
+/* The words in a block of panels, and the counters in two cache lines. */
+enum { BLOCK = 3 << 15, APART = 16 };
 #define INLINE static inline __attribute__((always_inline))
 
 /* left[m][depth] right[depth][n]. The left side's rows are contiguous, and the right side's rows or columns. */
@@ -70,74 +72,53 @@ INLINE void finish(Result out, float *tile, long i, long rows, long j, long colu
     }
 }
 
-/* Each thread takes an equal run of tiles, so that few blocks are packed twice. */
-INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], word *block, long room) {
+/* Each pair of threads takes an equal run of strips, so that few blocks are packed twice. The two work towards each
+other from its ends, and count what is `taken`, so neither waits when the other wakes late or shares its core. */
+INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], word *block, long room, long *taken) {
     long width = wide * LANES, size = (terms[0].depth + terms[1].depth) / PAIR * width;
     long panels = round_up(out.n, width) / width, strips = round_up(out.m, TALL) / TALL;
+    long blocks = round_up(panels, room / size) / (room / size), packed = -1;
     long me = omp_get_thread_num(), team = omp_get_num_threads();
-    long begin = panels * strips * me / team, end = panels * strips * (me + 1) / team;
-    for (long first = 0; first < panels; first += room / size) {
-        long count = least(room / size, panels - first), before = first * strips;
-        long strip = begin > before ? (begin - before + count - 1) / count : 0;
-        long last = least(strips, (end - before + count - 1) / count);
-        for (long p = 0; p < count && strip < last; p++) {
+    long begin = blocks * strips * (me & ~1) / team, end = blocks * strips * least((me | 1) + 1, team) / team;
+    long step = me % 2 ? -1 : 1, next = me % 2 ? end - 1 : begin;
+    for (; __atomic_fetch_add(taken + me / 2 * APART, 1, __ATOMIC_RELAXED) < end - begin; next += step) {
+        long first = next / strips * panels / blocks, count = (next / strips + 1) * panels / blocks - first;
+        for (long p = 0; p < count && packed != first; p++) {
             long j = (first + p) * width, columns = least(width, out.n - j);
             pack(block + p * size, width, terms[0], j, columns);
             if (terms[1].depth) pack(block + p * size + terms[0].depth / PAIR * width, width, terms[1], j, columns);
         }
-        for (; strip < last; strip++)
-            for (long p = 0; p < count; p++) {
-                long i = strip * TALL, j = (first + p) * width, rows = least(TALL, out.m - i);
-                float ALIGNED tile[TALL * WIDEST];
-                for (long row = i; row < i + rows && out.form == STORED; row++)
-                    for (long at = 0; at < width; at += 64 / sizeof(stored))
-                        __builtin_prefetch((stored *)out.to + row * out.n + j + at, 1);
-                multiply(tile, wide, fetches, terms, block + p * size, i, rows);
-                /* With a constant width, the common case compiles to a few vector instructions. */
-                if (j + width <= out.n) finish(out, tile, i, rows, j, width);
-                else finish(out, tile, i, rows, j, out.n - j);
-            }
+        packed = first;
+        for (long p = 0; p < count; p++) {
+            long i = next % strips * TALL, j = (first + p) * width, rows = least(TALL, out.m - i);
+            float ALIGNED tile[TALL * WIDEST];
+            for (long row = i; row < i + rows && out.form == STORED; row++)
+                for (long at = 0; at < width; at += 64 / sizeof(stored))
+                    __builtin_prefetch((stored *)out.to + row * out.n + j + at, 1);
+            multiply(tile, wide, fetches, terms, block + p * size, i, rows);
+            /* With a constant width, the common case compiles to a few vector instructions. */
+            if (j + width <= out.n) finish(out, tile, i, rows, j, width);
+            else finish(out, tile, i, rows, j, out.n - j);
+        }
     }
 }
 
-/* The sum of both terms. `scratch` has `room` words for each thread. */
-void matmul(long threads, long m, long n, long form, long add, void *to, word *scratch, long room,
+/* The sum of both terms. */
+void matmul(long threads, long m, long n, long form, long add, void *to,
              const stored *left, const stored *right, long depth, long left_down, long right_down, long right_along,
              const stored *low, const stored *up, long rank, long low_down, long up_down, long up_along) {
     const Term terms[2] = {{left, right, depth, left_down, right_down, right_along},
                            {low, up, rank, low_down, up_down, up_along}};
+    long room = (depth + rank) / PAIR * WIDEST < BLOCK ? BLOCK : (depth + rank) / PAIR * WIDEST, taken[threads * APART];
+    memset(taken, 0, sizeof taken);
 #pragma omp parallel num_threads(threads)
     {
         Result out = {to, m, n, form, add};
-        word *block = scratch + omp_get_thread_num() * room;
-        if (form == TURNED_FLOATS && n <= WIDEST / 2) my_share(1, 1, out, terms, block, room);
-        else if (form == TURNED_FLOATS && n <= 64) my_share(WIDE, 1, out, terms, block, room);
-        else if (n <= WIDEST / 2) my_share(1, 0, out, terms, block, room);
-        else my_share(WIDE, 0, out, terms, block, room);
-    }
-}
-
-/* out[rank][width] = narrow[tokens][rank]^T wide[tokens][width], an adapter's gradient, for a multiple of 8 tokens and
-of 16 columns. With so little work for each value, the wide side is read once, in order, and not packed. */
-void narrow_gradient(long threads, long tokens, long rank, long width, const float *narrow, const float *wide,
-                     float *out) {
-#pragma omp parallel num_threads(threads)
-    {
-        long me = omp_get_thread_num(), team = omp_get_num_threads();
-        long begin = width / 16 * me / team * 16, end = width / 16 * (me + 1) / team * 16;
-        for (long k = 0; k < tokens; k += 8)
-            for (long j = begin; j < end; j += LANES) {
-                vector values[8];
-                for (int i = 0; i < 8; i++) {
-                    values[i] = *(const vector *)(wide + (k + i) * width + j);
-                    __builtin_prefetch(wide + (k + 8 + i) * width + j, 0, 2);
-                }
-                for (long r = 0; r < rank; r++) {
-                    vector *to = (vector *)(out + r * width + j), sum = k ? *to : (vector){0};
-                    for (int i = 0; i < 8; i++) sum += narrow[(k + i) * rank + r] * values[i];
-                    *to = sum;
-                }
-            }
+        word ALIGNED block[room];
+        if (form == TURNED_FLOATS && n <= WIDEST / 2) my_share(1, 1, out, terms, block, room, taken);
+        else if (form == TURNED_FLOATS && n <= 64) my_share(WIDE, 1, out, terms, block, room, taken);
+        else if (n <= WIDEST / 2) my_share(1, 0, out, terms, block, room, taken);
+        else my_share(WIDE, 0, out, terms, block, room, taken);
     }
 }
 

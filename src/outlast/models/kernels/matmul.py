@@ -1,5 +1,6 @@
 """Matmuls on the fused path: by our own kernel where it suits, or by the library that is asked for."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -10,10 +11,9 @@ from outlast.models.hardware import choose_precision
 from outlast.models.kernels.allocating import activations, scratch
 from outlast.models.kernels.native import call
 
-# The kernel's panels are at most 64 wide, and a block of them has to stay in the second-level cache.
-BLOCK_WORDS = 3 * 2**15
+# A panel of the kernel's has to stay in the second-level cache.
 DEEPEST_WORDS = 1600
-_FEW_TOKENS, _NARROW = 64, 32
+_FEW_TOKENS, _NARROW = 64, 64
 _STORED, _FLOATS, _TURNED_FLOATS = range(3)
 
 Term = tuple[Tensor, Tensor]
@@ -34,16 +34,15 @@ def matmul(
     left: Tensor, right: Tensor, onto: Tensor | None = None, adapter: Term | None = None, by: str = "own"
 ) -> Tensor:
     """`left @ right`, plus the matmul of the two in `adapter`, added in place to `onto`. Not differentiable."""
-    terms = [(left, right), adapter] if adapter else [(left, right)]
+    terms, (depth, width) = [(left, right), adapter] if adapter else [(left, right)], right.shape
     # A deep matmul is summed in parts, each of which bf16 would round.
-    is_exact = left.dtype == torch.float32 or len(right) <= 2 * DEEPEST_WORDS
-    if by != "own" or not is_exact or not all(_suits(*term) for term in terms):
-        for term in reversed(terms):
-            onto = _in_library(*term, onto, by if term is terms[0] else "torch")
-        assert onto is not None
-        return onto
-    out = activations((len(left), right.shape[1]), left.dtype) if onto is None else onto
-    return _multiply(terms, out, _STORED, add=onto is not None)
+    is_exact = left.dtype == torch.float32 or depth <= 2 * DEEPEST_WORDS
+    if by == "own" and is_exact and _suits(left, right) and (not adapter or _suits(*adapter, DEEPEST_WORDS)):
+        out = activations((left.shape[0], width), left.dtype) if onto is None else onto
+        return _multiply(terms, out, _STORED, add=onto is not None)
+    if adapter:
+        onto = _in_library(*adapter, onto, "torch")
+    return _in_library(left, right, onto, by)
 
 
 def linear(x: Tensor, weight: Tensor, adapter: Term | None = None, bias: Tensor | None = None) -> Tensor:
@@ -73,15 +72,36 @@ def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None, by: str 
     """`d_y.T @ x` in fp32, added in place to `onto`. Only the narrower of the two is transposed."""
     turned = x.shape[1] < d_y.shape[1]
     narrow, right = (x, d_y) if turned else (d_y, x)
-    (tokens, rank), width = narrow.shape, right.shape[1]
-    if onto is None and x.dtype == torch.float32 and rank <= _NARROW and tokens % 8 == width % 16 == 0 < tokens:
-        out = torch.empty(rank, width)
-        call("narrow_gradient", x.dtype, tokens, rank, width, narrow.contiguous(), right.contiguous(), out)
-        return out.T.contiguous() if turned else out
     if by != "own" or not _has_kernel(x.dtype) or not _suits(left := _transposed(narrow), right):
         return _in_library(d_y.T, x, onto, by).float()
     out = torch.empty(d_y.shape[1], x.shape[1]) if onto is None else onto
     return _multiply([(left, right)], out, _TURNED_FLOATS if turned else _FLOATS, add=onto is not None)
+
+
+def down_gradient(d_low: Tensor, x: Tensor) -> Tensor:
+    """Of an adapter's A."""
+    (tokens, rank), width = d_low.shape, x.shape[1]
+    if not _is_narrow(x, rank):
+        return weight_gradient(d_low, x)
+    out, given = torch.empty(rank, width), (d_low.contiguous(), x.contiguous(), None, scratch(2 * rank * width), None)
+    call("adapter_gradients", x.dtype, tokens, rank, width, 0, rank, 1.0, *given, out)
+    return out
+
+
+def up_gradient(d_y: Tensor, up: Tensor, scale: float, low: Tensor, d_low: Tensor, first: int) -> Tensor:
+    """Of an adapter's B, where `up` is B times `scale`. Its columns of `d_low`, which begin at `first`, are filled."""
+    (width, rank), (tokens, ranks) = up.shape, low.shape
+    if not _is_narrow(d_y, rank):
+        d_low[:, first : first + rank] = matmul(d_y, up)
+        return weight_gradient(d_y, low[:, first : first + rank]).mul_(scale)
+    out, given = torch.empty(width, rank), (low, d_y, up, scratch(2 * rank * width), d_low)
+    call("adapter_gradients", d_y.dtype, tokens, rank, width, first, ranks, float(scale), *given, out)
+    return out
+
+
+def _is_narrow(wide: Tensor, rank: int) -> bool:
+    tokens, width = wide.shape
+    return wide.dtype == torch.float32 and rank <= _NARROW and tokens % 8 == width % 16 == rank % 4 == 0
 
 
 def _in_library(left: Tensor, right: Tensor, onto: Tensor | None, by: str) -> Tensor:
@@ -96,22 +116,21 @@ def _in_library(left: Tensor, right: Tensor, onto: Tensor | None, by: str) -> Te
 
 def _multiply(terms: list[Term], out: Tensor, form: int, add: bool) -> Tensor:
     (left, right), *adapter = terms
-    depth = _part(left)
-    room = max(BLOCK_WORDS, 16 * left.itemsize * (depth + sum(len(up) for _, up in adapter)))
-    for start in range(0, len(right), depth):
-        if depth < len(right):
-            terms = [(left[:, start : start + depth], right[start : start + depth]), *adapter]
-        described = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), len(b), a.stride(0), *b.stride())]
-        described += [0] * (12 - len(described))
-        call("matmul", left.dtype, len(left), right.shape[1], form, add, out, scratch(room), room, *described)
+    (rows, depth), part = left.shape, _part(left)
+    for start in range(0, depth, part):
+        if part < depth:
+            terms = [(left[:, start : start + part], right[start : start + part]), *adapter]
+        described = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), b.shape[0], a.stride(0), *b.stride())]
+        call("matmul", left.dtype, rows, right.shape[1], form, add, out, *described, *[0] * (12 - len(described)))
         adapter, add = [], True
     return out
 
 
 def _part(left: Tensor) -> int:
     """How much of the depth is summed at a time."""
-    parts = -(-left.shape[1] * left.itemsize // (4 * DEEPEST_WORDS))
-    return -(-left.shape[1] // (32 * parts)) * 32
+    depth = left.shape[1]
+    parts = -(-depth * left.itemsize // (4 * DEEPEST_WORDS))
+    return -(-depth // (32 * parts)) * 32
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -130,7 +149,8 @@ def _has_kernel(dtype: torch.dtype) -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def _suits(left: Tensor, right: Tensor) -> bool:
-    assert left.dtype == right.dtype and left.shape[1] == len(right)
-    in_words = left.dtype == torch.float32 or not (len(right) % 2 or left.stride(0) % 2 or left.storage_offset() % 2)
-    return _has_kernel(left.dtype) and in_words and left.stride(1) == 1 and 1 in right.stride() and len(right) > 0
+def _suits(left: Tensor, right: Tensor, deepest: float = math.inf) -> bool:
+    dtype, depth, (down, along) = left.dtype, left.shape[1], left.stride()
+    assert dtype == right.dtype and depth == right.shape[0]
+    in_words = dtype == torch.float32 or not (depth % 2 or down % 2 or left.storage_offset() % 2)
+    return _has_kernel(dtype) and in_words and along == 1 and 1 in right.stride() and 0 < depth <= deepest

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,7 +12,16 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from outlast.models.kernels.allocating import like
-from outlast.models.kernels.matmul import OWN, Matmuls, is_one_kernel, linear, matmul, weight_gradient
+from outlast.models.kernels.matmul import (
+    OWN,
+    Matmuls,
+    down_gradient,
+    is_one_kernel,
+    linear,
+    matmul,
+    up_gradient,
+    weight_gradient,
+)
 from outlast.models.kernels.native import call
 
 
@@ -25,6 +35,8 @@ class Copies:
     """Every adapter's A, stacked."""
     ups: list[Tensor | None]
     """Each layer's B, scaled."""
+    ranks: list[int]
+    """0 for a layer with no adapter."""
     scales: list[float]
     norms: list[Tensor | None]
     """With DoRA, of each row of the adapted weight. As in the paper, they pass no gradient."""
@@ -89,6 +101,7 @@ class Projections:
             biases=[None if bias is None else bias.detach().to(self._dtype) for bias in biases],
             down=torch.cat(stack).to(self._dtype) if stack else None,
             ups=[None if up is None else (up * scale).to(self._dtype) for up, scale in zip(ups, scales, strict=True)],
+            ranks=[0 if up is None else up.shape[1] for up in ups],
             scales=scales,
             norms=[
                 torch.addmm(weight.float(), up, down, alpha=scale).norm(dim=1) if _has_dora(layer) else None
@@ -126,7 +139,7 @@ def _rescaled(layer: Any, y: Tensor, norms: Tensor | None) -> Tensor:
 
 
 def _by_layer(stacked: Tensor, copies: Copies, dim: int) -> Sequence[Tensor]:
-    return stacked.split([0 if up is None else up.shape[1] for up in copies.ups], dim)
+    return stacked.split_with_sizes(copies.ranks, dim)
 
 
 def _by_adapter(stacked: Tensor, copies: Copies, dim: int) -> list[Tensor]:
@@ -167,18 +180,23 @@ class _Project(Function):
         (low, *sources), copies, masks = ctx.saved_tensors, ctx.copies, ctx.masks
         x, (to_x, *wanted) = ctx.remake(*sources), ctx.needs_input_grad[4:]
         d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
-        d_x, adapter, d_downs = None, None, _by_layer(low, copies, 1)
+        d_x = adapter = None
+        d_ups: list[Tensor | None] = [None] * len(d_outputs)
+        d_downs: Sequence[Tensor | None] = d_ups
         if copies.down is not None:
-            pairs = zip(d_outputs, copies.ups, strict=True)
-            d_low = torch.cat([matmul(d_y, up) for d_y, up in pairs if up is not None], 1)
+            d_low, firsts = torch.empty_like(low), accumulate(copies.ranks, initial=0)
+            d_ups = [
+                None if up is None else up_gradient(d_y, up, scale, low, d_low, first)
+                for d_y, up, scale, first in zip(d_outputs, copies.ups, copies.scales, firsts, strict=False)
+            ]
             if masks:
                 d_lows = _by_adapter(d_low.mul_(masks[0].boost), copies, 1)
-                d_down = torch.cat([weight_gradient(d, mask(x)) for d, mask in zip(d_lows, masks, strict=True)])
+                d_down = torch.cat([down_gradient(d, mask(x)) for d, mask in zip(d_lows, masks, strict=True)])
             else:
-                d_down, adapter = weight_gradient(d_low, x), (d_low, copies.down)
+                d_down, adapter = down_gradient(d_low, x), (d_low, copies.down)
             d_downs = _by_layer(d_down, copies, 0)
         gradients: list[Tensor | None] = []
-        for n, (d_y, part) in enumerate(zip(d_outputs, _by_layer(low, copies, 1), strict=True)):
+        for n, d_y in enumerate(d_outputs):
             if to_x:
                 d_x, adapter = matmul(d_y, copies.weights[n], d_x, adapter, copies.by.to_input), None
             to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
@@ -186,7 +204,7 @@ class _Project(Function):
                 weight_gradient(d_y, x, by=copies.by.to_weight) if to_weight else None,
                 d_y.sum(0, dtype=torch.float32) if to_bias else None,
                 d_downs[n] if to_down else None,
-                weight_gradient(d_y, part).mul_(copies.scales[n]) if to_up else None,
+                d_ups[n] if to_up else None,
             ]
         if masks and to_x:
             for mask, d_part, down in zip(masks, d_lows, _by_adapter(copies.down, copies, 0), strict=True):

@@ -1,0 +1,72 @@
+/* An adapter's gradients, in fp32, for a multiple of 8 tokens, of 16 columns and of 4 ranks.
+
+With so little work for each value, the time goes to reading the wide side. It is read once, in order, and not packed. */
+#include "words.h"
+
+enum { TOKENS = 8, RANKS = LANES / 4 };
+
+/* sums[width / LANES][rank][LANES] += narrow[TOKENS][rank]^T wide[TOKENS][width] */
+static inline void add_products(float *sums, long rank, long width, const float *narrow, long down, const float *wide) {
+    float factors[rank][TOKENS];
+    for (int i = 0; i < TOKENS; i++)
+        for (long r = 0; r < rank; r++) factors[r][i] = narrow[i * down + r];
+    for (long j = 0; j < width; j += LANES) {
+        vector values[TOKENS], *to = (vector *)(sums + j * rank);
+        for (int i = 0; i < TOKENS; i++) {
+            values[i] = *(const vector *)(wide + i * width + j);
+            __builtin_prefetch(wide + TOKENS * (width + j) + i * LANES, 0, 2);
+        }
+        for (long r = 0; r < rank; r += 2) {
+            vector sum = to[r], next = to[r + 1];
+            for (int i = 0; i < TOKENS; i++) sum += factors[r][i] * values[i], next += factors[r + 1][i] * values[i];
+            to[r] = sum, to[r + 1] = next;
+        }
+    }
+}
+
+static inline float across(vector x) {
+    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+    four sum = *(four *)&x;
+    for (int i = 1; i < LANES / 4; i++) sum += ((four *)&x)[i];
+    return sum[0] + sum[2] + (sum[1] + sum[3]);
+}
+
+/* out[4][RANKS] = wide[4][width] up[RANKS][width]^T */
+static inline void dots(float *out, long down, long width, const float *wide, const float *up) {
+    vector sums[4][RANKS] = {0};
+    for (long j = 0; j < width; j += LANES)
+        for (int i = 0; i < 4; i++)
+            for (int r = 0; r < RANKS; r++)
+                sums[i][r] += *(const vector *)(wide + i * width + j) * *(const vector *)(up + r * width + j);
+    for (int i = 0; i < 4; i++)
+        for (int r = 0; r < RANKS; r++) out[i * down + r] = across(sums[i][r]);
+}
+
+/* out[rank][width] = narrow^T wide. With `up`, that is turned and scaled, and d_narrow = wide up[width][rank]. The
+narrow ones are the columns from `first` of [tokens][down]. `scratch` has twice the size of `out` for each thread. */
+void adapter_gradients(long threads, long tokens, long rank, long width, long first, long down, float scale,
+                       const float *narrow, const float *wide, const float *up, float *scratch, float *d_narrow,
+                       float *out) {
+#pragma omp parallel num_threads(threads)
+    {
+        long size = rank * width, team = omp_get_num_threads();
+        float *mine = memset(scratch + omp_get_thread_num() * 2 * size, 0, size * sizeof(float)), *turned = mine + size;
+        for (long r = 0; up && r < rank; r++)
+            for (long j = 0; j < width; j++) turned[r * width + j] = up[j * rank + r];
+#pragma omp for schedule(static)
+        for (long k = 0; k < tokens; k += TOKENS) {
+            add_products(mine, rank, width, narrow + k * down + first, down, wide + k * width);
+            for (long r = 0; up && r < rank; r += RANKS)
+                for (long i = k; i < k + TOKENS; i += 4)
+                    dots(d_narrow + i * down + first + r, down, width, wide + i * width, turned + r * width);
+        }
+#pragma omp for schedule(static) nowait
+        for (long j = 0; j < width; j += LANES)
+            for (long r = 0; r < rank; r++) {
+                vector sum = {0};
+                for (long n = 0; n < team; n++) sum += *(vector *)(scratch + n * 2 * size + j * rank + r * LANES);
+                if (up) for (int i = 0; i < LANES; i++) out[(j + i) * rank + r] = sum[i] * scale;
+                else *(vector *)(out + r * width + j) = sum;
+            }
+    }
+}
