@@ -6,13 +6,12 @@ compares the step's matmuls with this machine's peak FLOP/s, which is the limit 
 
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
-from training_jobs import arguments, experts, fine_tuning, pretraining
+from training_jobs import add_workloads, arguments, workload
 
 from outlast.data.batches import Batch
 from outlast.job.reading import read_job
@@ -65,18 +64,13 @@ def show(name: str, settings: dict, overrides: list[str], precision: str) -> Non
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--workload", choices=["fine-tuning", "pretraining", "experts"], help="default: the first two")
+    add_workloads(parser)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as model.lora.dora=true")
     options = parser.parse_args()
     precision = choose_precision(options.precision, CPU)
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = {
-            "fine-tuning": partial(fine_tuning, Path(scratch)),
-            "pretraining": pretraining,
-            "experts": partial(experts, Path(scratch)),
-        }
-        for name in [options.workload] if options.workload else list(jobs)[:2]:
-            show(name, jobs[name](precision, STEPS), options.set, precision)
+        for name in options.workload:
+            show(name, workload(name, Path(scratch), precision, STEPS), options.set, precision)
 
 
 if __name__ == "__main__":

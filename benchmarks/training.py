@@ -21,8 +21,8 @@ from functools import partial
 from pathlib import Path
 
 from measure import Figures, alternate, print_table
-from training_jobs import THREADS, arguments, experts, fine_tuning, prepare, pretraining, run
-from tuning import EXPERTS, Tuning, add_arguments, batches, search
+from training_jobs import THREADS, add_workloads, arguments, prepare, run, workload
+from tuning import EXPERTS, Choices, Tuning, add_arguments, batches, search
 
 PEERS = {"trl": "TRL", "loop": "plain loop"}
 
@@ -40,26 +40,26 @@ def figures(contender: str, job: dict, warm_up: int, tuning: Tuning | None = Non
         "all, GB": measured.peak / 1e9,
         "tokens": last["tokens"],
         "first loss": steps[0]["loss"],
-    }
+    } | ({"MFU": status["speed"]["matrix_share"]} if status else {})
 
 
-def compare(job_of: Callable[[int], dict], options: argparse.Namespace) -> dict[str, list[Figures]]:
+def compare(job_of: Callable[[int], dict], options: argparse.Namespace, more: Choices) -> dict[str, list[Figures]]:
     warm_up, trial_steps = (50, 10 * options.trial_steps) if options.gpu else (options.warm_up, options.trial_steps)
     job, short_job = job_of(warm_up + options.steps), job_of(warm_up + trial_steps)
     contenders = {"outlast": partial(figures, "outlast", job, warm_up, gpu=options.gpu)}
     for peer in options.peers:
         batch = batches(job["train"]["batch_size"], flat=peer == "trl" and "pretrained" in job["model"])
         trial = partial(figures, peer, short_job, warm_up, gpu=options.gpu)
-        best = search(peer, trial, batch, (EXPERTS if options.workload == "experts" else {}) | getattr(options, peer))
+        best = search(peer, trial, batch, more | getattr(options, peer))
         contenders[PEERS[peer]] = partial(figures, peer, job, warm_up, best, options.gpu)
     return alternate(contenders, options.rounds)
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--workload", choices=["fine-tuning", "pretraining", "experts"], help="default: the first two")
+    add_workloads(parser)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8, help="timed in each run")
     parser.add_argument("--warm-up", type=int, default=2, help="steps before those, at least 1")
     parser.add_argument("--batch-size", type=int, help="rows in a step")
@@ -68,18 +68,15 @@ def main() -> None:
     add_arguments(parser, *PEERS)
     options = parser.parse_args()
     precision = prepare(options.precision, options.gpu)
+    size = {"batch_size": options.batch_size} if options.batch_size else {}
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = {
-            "fine-tuning": partial(fine_tuning, Path(scratch), precision, batch_size=options.batch_size or 8),
-            "pretraining": partial(pretraining, precision, batch_size=options.batch_size or 4),
-            "experts": partial(experts, Path(scratch), precision, batch_size=options.batch_size or 8),
-        }
-        for name in [options.workload] if options.workload else list(jobs)[:2]:
-            results = compare(jobs[name], options)
+        for name in options.workload:
+            job_of = partial(workload, name, Path(scratch), precision, **size)
+            results = compare(job_of, options, EXPERTS if name == "experts" else {})
             threads = THREADS["OMP_NUM_THREADS"]
             print_table(f"{name}, {precision}, {threads} threads, {options.steps} steps timed", results)
             if name == "fine-tuning" and options.validation:
-                job = jobs[name](options.warm_up + options.steps, held_out=16) | {"evals": {"val": {"every": "2steps"}}}
+                job = job_of(options.warm_up + options.steps, held_out=16) | {"evals": {"val": {"every": "2steps"}}}
                 ours = figures("outlast", job, options.warm_up)["all, GB"]
                 print(f"\nWith validation and an export, all of outlast took {ours:.2f} GB.")
                 for label in map(PEERS.get, options.peers):

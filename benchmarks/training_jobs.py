@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from measure import OUTLAST, Measured, data_folder, measure
 from tuning import Tuning
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORKLOADS = ["fine-tuning", "pretraining", "experts"]
 THREADS = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))}
 PEERS_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
@@ -79,6 +81,15 @@ def pretraining(precision: str, steps: int, batch_size: int = 4) -> dict:
     model = {"architecture": {"model_type": "qwen3", **sizes}, "tokenizer": "bytes"}
     job = _job(model, data_folder() / "text/tinyshakespeare.txt", precision, steps, batch_size)
     return job | {"train": job["train"] | {"optimizer": "adamw"}}
+
+
+def add_workloads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=WORKLOADS[:2])
+
+
+def workload(name: str, folder: Path, precision: str, steps: int, **sizes: int) -> dict:
+    jobs = partial(fine_tuning, folder), pretraining, partial(experts, folder)
+    return jobs[WORKLOADS.index(name)](precision, steps, **sizes)
 
 
 def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -> dict:

@@ -161,7 +161,7 @@ def choose_tuning(
 
     # Beyond this, a larger micro-batch takes more memory and gains little. Each one adds a gradient to every trained
     # weight, so training them all pays for a larger one.
-    preferred = 16384 if on_gpu else 2048 if not spec.lora else 1024 if precision == "bf16" else 768
+    preferred = 16384 if on_gpu else 1024 if spec.lora else 2048
     limits = [train.micro_batch_tokens or preferred]
     while not train.micro_batch_tokens and limits[-1] > longest_row:
         limits.append(limits[-1] // 2)
