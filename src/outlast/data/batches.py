@@ -1,5 +1,6 @@
 """A step's examples, and their division into ranks and micro-batches."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -64,8 +65,5 @@ def micro_batches(examples: Sequence[Example], tokens: int, kernels: str) -> lis
             parts[-1].append(example)
         return parts
 
-    fewest, low, high = len(split(tokens)), 0, tokens
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(split(middle)) <= fewest else (middle + 1, high)
-    return split(high)
+    fewest = len(split(tokens))
+    return split(bisect_left(range(tokens), True, key=lambda limit: len(split(limit)) <= fewest))
