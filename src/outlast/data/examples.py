@@ -130,6 +130,13 @@ class Part:
     def locate(self, indices: Any) -> Any:
         return self.left_out[indices] if self.only else indices + np.searchsorted(self._gaps, indices, "right")
 
+    def rows(self) -> set[tuple[int, int]]:
+        """The file and the number of each row that its examples come from. Running text has none."""
+        if not isinstance(whole := self.whole, Conversations):
+            return set()
+        records = (whole.records_at(self.locate(index)) for index in range(len(self)))
+        return {(int(record["file"]), int(record["number"])) for record in records}
+
 
 class Examples:
     """The examples of several sources, one after another."""

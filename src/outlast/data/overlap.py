@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from outlast.data.examples import Conversations
 from outlast.data.loading import TrainingData, other_source
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source, read_rows
@@ -59,7 +58,9 @@ def shared_rows(
 
     `task_files` are the in-context-learning tasks' files, by name.
     """
-    held = [_held_out_rows(data, number) for number in range(len(data.sources))]
+    held = [set[tuple[int, int]]() for _ in data.sources]
+    if data.validation and data.validation_sources is data.sources:
+        held = [part.rows() for part in data.validation.parts]
     tasks = ((f"eval {name}", _task_texts(path)) for name, path in task_files.items())
     index, entries, reports = Index(), [], []
     for name, texts in chain(_held_out_sets(spec, data, evals, held), tasks):
@@ -85,15 +86,6 @@ def shared_rows(
             report["shared"] += 1
             report["first"] = [*report["first"], {"row": held_place, "same_as": place}][:3]
     return reports
-
-
-def _held_out_rows(data: TrainingData, number: int) -> set[tuple[int, int]]:
-    rows = data.sources[number].whole
-    if not data.validation or data.validation_sources is not data.sources or not isinstance(rows, Conversations):
-        return set()
-    part = data.validation.parts[number]
-    records = (rows.records_at(part.locate(index)) for index in range(len(part)))
-    return {(int(record["file"]), int(record["number"])) for record in records}
 
 
 def _held_out_sets(

@@ -57,12 +57,12 @@ def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[
     if not data or not data.validation:
         raise InputError(f"{key}: the job has no validation rows. Give this eval data of its own.", key)
     for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
-        source, indices = loaded.prepared.source, [int(part.locate(index)) for index in range(len(part))]
+        source = loaded.prepared.source
         if isinstance(loaded.whole, Conversations):
-            records = [loaded.whole.records_at(index) for index in indices]
-            yield from _prompts(source, template, {(int(record["file"]), int(record["number"])) for record in records})
+            yield from _prompts(source, template, part.rows())
             continue
-        for index in indices:  # running text: the second half of a window answers the first
+        # Running text: the second half of a window answers the first.
+        for index in (int(part.locate(number)) for number in range(len(part))):
             tokens = loaded.whole.example(index)[0].tokens.tolist()
             asked, rest = tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :]
             decode = template.tokenizer.decode

@@ -28,7 +28,7 @@ class Sequence:
 
 
 class Template:
-    def __init__(self, template: ChatTemplate, by_turn: bool = True) -> None:
+    def __init__(self, template: ChatTemplate, by_turn: bool) -> None:
         """Without `by_turn`, as older rules have it, a conversation is always one sequence."""
         self.template, self.tokenizer, self.by_turn = template, template.tokenizer, by_turn
         self.replies, self._marker = replies_of(template), Marker(template)
