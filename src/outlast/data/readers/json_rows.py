@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
@@ -76,7 +75,8 @@ def json_rows(text: IO[str]) -> Iterator[tuple[int, Item]]:
     while row:
         if len(row) > limit:
             yield line, BadRow(TOO_LONG)
-            deque(rows.rest_of_line(text, row), maxlen=0)
+            while row and not row.endswith("\n"):
+                row = text.readline(1 << 20)
         elif row.strip():
             yield line, _json_row(row)
         row, line, limit = limited_line(text), line + 1, MAX_ROW_CHARS

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -57,11 +56,6 @@ def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def limited_line(text: IO[str]) -> str:
     """The next line; or only its start, if that is already longer than `MAX_ROW_CHARS`."""
     return text.readline(MAX_ROW_CHARS + 1)
-
-
-def rest_of_line(text: IO[str], start: str) -> Iterator[str]:
-    while not start.endswith("\n") and (start := text.readline(1 << 20)):
-        yield start
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:

@@ -16,12 +16,12 @@ def find_files(path: str, key: str | None, reads_all: bool = False) -> tuple[lis
     try:
         if "://" in path:
             files, passed = stored_files(path, key, reads_all)
-        elif Path(path).is_dir() and not is_dataset(path):
+        elif is_dataset(path):
+            files = [dataset_file(path, key)]
+        elif Path(path).is_dir():
             inside = [file.relative_to(path).as_posix() for file in sorted(Path(path).rglob("*")) if not file.is_dir()]
             names, passed = choose_files(inside, reads_all)
             files = [DataFile(str(Path(path, name)), Path(path, name)) for name in names]
-        elif is_dataset(path):
-            files = [dataset_file(path, key)]
         else:
             files = [DataFile(str(file), file) for file in _local_files(path, key)]
         for file in files:
