@@ -1,0 +1,73 @@
+"""What a user should be told about a source that has loaded."""
+
+import re
+from pathlib import PurePath
+
+from outlast.data.columns import listed
+from outlast.data.examples import Conversations, Windows
+from outlast.data.readers.hub_datasets import UNCHECKED
+from outlast.data.shapes import Kind
+from outlast.data.token_cache import Prepared
+from outlast.text import counted
+
+# What corpora keep beside their text.
+_METADATA = re.compile(
+    r"(.*_)?(u?u?id|idx|index|url|source|meta|metadata|date|timestamp|dump|path|file|filename|count|license|hash)|",
+    re.IGNORECASE,
+)
+_NOTES = {
+    "tools_dropped": "the chat template does not show the tool definitions of {rows}. Use one that does, unless "
+    "the system turn describes the tools",
+    "reasoning_dropped": "the chat template leaves out the reasoning of {rows}, so it is not learned",
+    "reasoning_off": "the chat template's prompt turns thinking off, so the reasoning of {rows} is not learned. To "
+    "learn it, set the template's switch, as in data.template_kwargs: {{enable_thinking: true}}",
+    "text_dropped": "the chat template leaves out the text beside a tool call in {rows}, so it is not learned",
+    "kwargs_unread": "the chat template does not read all the chat_template_kwargs of {rows}",
+    "special_tokens": "the text of {rows} holds special tokens. If it is already in a chat format, set "
+    "data.chat_template=none",
+    "empty_turn": "a user turn is empty in {rows}",
+    "same_sides": "chosen and rejected are the same in {rows}, which teaches nothing",
+}
+
+
+def warnings_of(prepared: Prepared, whole: Windows | Conversations, kind: Kind) -> list[str]:
+    """`whole` is the source as cut to `seq_len`, and `kind` what it is learned as."""
+    found = [_NOTES[note].format(rows=counted(rows, "row")) + "." for note, rows in sorted(prepared.notes.items())]
+    if prepared.bad_rows:
+        rest = f"\n  All are listed in {prepared.folder / 'bad_rows.txt'}" if prepared.bad_rows > 5 else ""
+        first = "".join(f"\n  {row}" for row in prepared.first_bad_rows[:5])
+        found.append(f"skipped {counted(prepared.bad_rows, 'bad row')}:{first}{rest}")
+    if passed := prepared.source.found[1]:
+        named = ", ".join(passed[:5]) + (", ..." if len(passed) > 5 else "")
+        found.append(f"passed over {counted(len(passed), 'file')}: {named}. To read one, name it by a path or a glob.")
+    columns = prepared.source.columns
+    is_unasked = prepared.kind == "text" and "text" not in {*columns.renamed, *columns.formats}
+    if is_unasked and (unused := [name for name in prepared.unused_columns if not _METADATA.fullmatch(name)]):
+        found.append(
+            f"text is learned as running text, without {listed(unused)}. To learn to answer with a column, set "
+            f"data.columns: {{prompt: text, completion: {unused[0][:40]}}}; if running text is meant, {{text: text}}."
+        )
+    if isinstance(whole, Conversations) and (whole.shortened or len(whole.dropped)):
+        noun, lose = ("pair", "the start of the prompt") if whole.pairs else ("row", "the end, with the stop token")
+        costs = [f"cuts {counted(whole.shortened, noun)} (losing {lose})"] if whole.shortened else []
+        if len(whole.dropped):
+            why = "a reply would be cut" if whole.pairs else "no answer would be left"
+            costs.append(f"leaves out {counted(len(whole.dropped), noun)} ({why})")
+        found.append(f"of {len(whole.records):,}, data.seq_len={whole.seq_len} {' and '.join(costs)}.")
+    if prepared.kind != kind:
+        found.append("the objective compares no pairs, so only the chosen reply of each pair is learned.")
+    if prepared.differs_from_unsealed:
+        found.append(
+            "the tokens that version 0.1.0 cached were damaged, or made from a file that changed meanwhile, and were "
+            "rebuilt. Steps that it took may have read them: to be sure of those, start a new run."
+        )
+    if copy := next((f.copy for f in prepared.source.files if f.copy and (f.copy.folder / UNCHECKED).exists()), None):
+        found.append(
+            "the dataset could not be fetched, so the copy that version 0.1.0 cached without a hash is used. "
+            f"To fetch it anew, delete {copy.folder}."
+        )
+    names = [PurePath(file.name).name for file in prepared.source.files]
+    held = [name for name in names if re.search(r"(^|[^a-z])(test|val|valid|validation|dev|eval)[^a-z]", name.lower())]
+    if prepared.source.key.startswith("data.train") and 0 < len(held) < len(names):
+        found.append(f"{held[0]} is among the training files. If it is meant to be held out, narrow the path.")
+    return [f"{prepared.source.path}: {warning}" for warning in found]
