@@ -21,15 +21,16 @@ from outlast.runs.entries import Score
 
 def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
     """Raises InputError for an export that could not be written, and returns warnings."""
-    if exports and is_quantized(source.config):
+    if not exports:
+        return []
+    if is_quantized(source.config):
         fix = "Export from the unquantized one, or only score it."
         raise InputError(f"this model is stored quantized. {fix}", "exports")
-    if exports:
-        _check_plan(source)
-    checks = [
-        (check, name) for name, each in exports.items() for check in (FORMATS[each.format].check, check_calibration)
-    ]
-    return [warning for check, name in checks for warning in check(source, exports[name], name)]
+    _check_plan(source)
+    warnings: list[str] = []
+    for name, export in exports.items():
+        warnings += FORMATS[export.format].check(source, export, name) + check_calibration(source, export, name)
+    return warnings
 
 
 def _check_plan(source: Source) -> None:

@@ -61,14 +61,10 @@ class ModelJob(Job):
 
     @property
     def model_spec(self) -> ModelSpec:
-        train, is_sharded = self.train, self.compute.parallelism in ("fsdp", "hsdp")
-        run: dict[str, Any] = {"precision": train.precision, "kernels": train.kernels, "is_sharded": is_sharded}
-        run["trains"] = self.trains
-        run |= {
-            "seed": self.seed,
-            **{key: getattr(self.data, key) for key in ("chat_template", "system", "template_kwargs")},
-        }
-        return ModelSpec.model_construct(**dict(self.model) | run)
+        settings = dict(self.model) | {"precision": self.train.precision, "kernels": self.train.kernels}
+        settings |= {key: getattr(self.data, key) for key in ("chat_template", "system", "template_kwargs")}
+        is_sharded = self.compute.parallelism in ("fsdp", "hsdp")
+        return ModelSpec.model_construct(**settings, seed=self.seed, trains=self.trains, is_sharded=is_sharded)
 
     def data_spec(self, pairs: bool) -> DataSpec:
         vocab_size = (self.model.architecture or {}).get("vocab_size")

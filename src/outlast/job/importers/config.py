@@ -43,7 +43,7 @@ class Config:
             raise InputError(f"{path}:1: a config is a mapping of settings, and this is not.")
         self._raw, self._room = tree, MAX_CHARACTERS
         self._taken: set[str] = set()
-        self._reasons: dict[str, str] = {}
+        self._reasons = {"": ""}
         self.tree = self._resolved(tree, "", 0)
 
     def error(self, key: str, cause: str) -> InputError:
@@ -83,7 +83,7 @@ class Config:
         """A line for each setting that was not taken. Those that share a reason give it once."""
         last = ""
         for key, value in self._leaves(self.tree, ""):
-            reason = next((self._reasons[part] for part in _ancestors(key) if part in self._reasons), "")
+            reason = place_of(key, self._reasons)  # its own, or that of the nearest section around it
             shown = "(hidden)" if _SECRET.search(key) else json.dumps(value, ensure_ascii=False, default=str)
             shown = re.sub(r"(?<=://)[^/]*@", "", shown)
             yield f"{key}: {shown}" + (f"  ({reason})" if reason and reason != last else "")
@@ -152,9 +152,3 @@ def _find(tree: Any, key: str, absent: Any = None) -> Any:
         else:
             return absent
     return tree
-
-
-def _ancestors(key: str) -> Iterator[str]:
-    while key:
-        yield key
-        key = key.rpartition(".")[0]
