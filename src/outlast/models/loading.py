@@ -15,11 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
 from outlast.models import adapters
-from outlast.models.configs import (
-    is_quantized,
-    load_config,
-    new_tokens,
-)
+from outlast.models.configs import is_quantized, load_config, new_tokens
 from outlast.models.hardware import DTYPES, Device
 from outlast.models.hub import base_of_adapter, is_adapter
 from outlast.models.origins import origin_of

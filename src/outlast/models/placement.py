@@ -22,10 +22,6 @@ class Placement:
     device_map: dict[str, Any]
     in_4_bits: bool = False
 
-    @property
-    def is_spread(self) -> bool:
-        return "" not in self.device_map
-
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost module lists: a transformer's layers."""

@@ -17,12 +17,7 @@ from outlast.cache import cached_folder
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.models import adapters, nf4
-from outlast.models.configs import (
-    BAD_VALUES,
-    auto_class,
-    first_line,
-    read_config,
-)
+from outlast.models.configs import BAD_VALUES, auto_class, first_line, read_config
 from outlast.models.hub import model_digest
 from outlast.models.origins import KEY, origin_of
 from outlast.models.rewriting import plain_folder

@@ -1,6 +1,6 @@
 """Which layers and experts get adapters."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -14,19 +14,13 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 _FUSED |= {"down_proj": ("w2",)}
 
 
-class Targets(NamedTuple):
+def targets_of(model: Any, lora: Lora, rules: int) -> tuple[list[str], list[str]]:
     """As peft's `target_modules` and `target_parameters`."""
-
-    modules: list[str]
-    parameters: list[str]
-
-
-def targets_of(model: Any, lora: Lora, rules: int) -> Targets:
     if rules == 1:
-        return Targets(lora.targets or _every_linear_layer(model), [])
+        return lora.targets or _every_linear_layer(model), []
     experts = [] if lora.dora else list(expert_weights(model))
     if not lora.targets:
-        return Targets(_short(model, list(hidden_layers(model))), experts)
+        return _short(model, list(hidden_layers(model))), experts
     layers = adaptable(model, text_layers(model, LINEAR | nn.Embedding))
     modules, parameters = dict[str, None](), dict[str, None]()
     for target in lora.targets:
@@ -36,7 +30,7 @@ def targets_of(model: Any, lora: Lora, rules: int) -> Targets:
             raise _no_match(model, target, [*layers, *experts], lora.dora)
         modules |= dict.fromkeys(found)
         parameters |= dict.fromkeys(stacks)
-    return Targets(_short(model, list(modules)), list(parameters))
+    return _short(model, list(modules)), list(parameters)
 
 
 def _no_match(model: Any, target: str, names: list[str], dora: bool) -> InputError:
