@@ -53,7 +53,7 @@ class SaveOptions:
     keep_folder: bool
     upload: Upload | None
     evals: Mapping[str, Mapping[str, Any]]
-    keep: bool = False
+    keep: bool
 
 
 class Stepper:

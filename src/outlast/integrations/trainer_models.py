@@ -134,7 +134,7 @@ def check(job: Job, files: Mapping[str, Tensor]) -> list[str]:
 
 
 @contextmanager
-def trainers_model(job: Job, checkpoint: Checkpoint, at_start: bool = False) -> Iterator[tuple[ModelJob, Weights]]:
+def trainers_model(job: Job, checkpoint: Checkpoint, at_start: bool) -> Iterator[tuple[ModelJob, Weights]]:
     """The checkpoint's model, or the one that its training started from."""
     try:
         files, weights = lazy_tensors(checkpoint, FILES), lazy_tensors(checkpoint, "model")

@@ -26,7 +26,7 @@ _TEMPLATES = "chat_templates"
 
 
 @contextmanager
-def unchanged_inputs(job: ModelJob, content: Mapping[str, str], evals: Iterable[str] = ()) -> Iterator[ModelJob]:
+def unchanged_inputs(job: ModelJob, content: Mapping[str, str], evals: Iterable[str]) -> Iterator[ModelJob]:
     yield as_it_began(job, content)
     check_models(job, content, evals)  # Their files were being read all the while.
 

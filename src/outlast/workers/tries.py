@@ -1,8 +1,8 @@
 """What the workers of evals and exports share."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +46,14 @@ class Try:
         own = self.job.eval_compute.get(self.work.name) if self.work.kind == "eval" else None
         self.device = take_machine(assignment, own)
 
-    @contextmanager
-    def model(self, evals: Iterable[str] = ()) -> Iterator[tuple[ModelJob, Mapping[str, torch.Tensor] | None]]:
+    def model(self, evals: Iterable[str] = ()) -> AbstractContextManager[tuple[ModelJob, Mapping[str, Any] | None]]:
         """The job and the step's weights; None is the job's own model."""
         from outlast.workers.run_inputs import model_of
 
         if self.work.step and not self.checkpoint:
             raise OutlastError(f"Checkpoint {self.work.step} is no longer kept.")
         last = Checkpoint(self.store, self.state.checkpoints[-1], self.state) if self.state.checkpoints else None
-        with model_of(self.job, self.state.content, self.checkpoint, last, evals) as found:
-            yield found
+        return model_of(self.job, self.state.content, self.checkpoint, last, evals)
 
 
 def store_score(assignment: Assignment, name: str, scored: Any) -> Score:

@@ -11,7 +11,7 @@ from outlast.training.objectives.next_token import NextToken
 OBJECTIVES: dict[str, type[Objective]] = {"grpo": Grpo, "distill": Distill, "dpo": Dpo, "next_token": NextToken}
 
 
-def objective_name(job: ModelJob, has_pairs: bool = False) -> str:
+def objective_name(job: ModelJob, has_pairs: bool) -> str:
     return job.train.objective or next(name for name, kind in OBJECTIVES.items() if kind.suits(job.train, has_pairs))
 
 

@@ -89,9 +89,10 @@ class Grpo(Objective):
 
     def step_of(self, ctx: Context, learner: "Learner", number: int, batch: Batch) -> Step:
         prompts, began = [self._prompts[index] for index in batch.indices], time.monotonic()
-        own = self._sampled(learner, number, prompts, range(ctx.rank, len(prompts), ctx.world_size))
+        places = range(ctx.rank, len(prompts), ctx.world_size)
+        own = self._sampled(learner, number, prompts, places)
         seconds = time.monotonic() - began
-        for place, group in zip(range(ctx.rank, len(prompts), ctx.world_size), own, strict=True):
+        for place, group in zip(places, own, strict=True):
             for each in group:
                 each["rewards"] = self._rewards(each["answer"], prompts[place])
         by_rank = [ctx.broadcast(own, rank) for rank in range(ctx.world_size)]
