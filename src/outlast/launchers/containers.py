@@ -131,9 +131,7 @@ def take_part(
             if not index and outcome.status != messages.STOPPED and not state.ended:
                 if state.queued != handle:  # The supervisor has failed, and the next container takes the run up.
                     return outcome.result() if _is_wanted(journal, handle, compute.launcher) else 0
-                end_queued(
-                    journal, RunEnded("failed" if outcome.status else "completed", outcome.error or "", outcome.status)
-                )
+                end_queued(journal, outcome.ending())
             elif index and state.queued and time.monotonic() - alone_since > compute.setup_timeout.amount:
                 problem = f"Pod 0 has not started in {compute.setup_timeout} (compute.setup_timeout)."
                 end_queued(journal, RunEnded("failed", problem, InputError.exit_status))
@@ -161,9 +159,8 @@ def _lead(
         wait_for_last_supervisor(request, journal)
         if state.queued and store.read_json(layout.stop_request(state.claim + 1)):
             end_queued(journal, stopped("Stopped on request"))
-        elif not state.queued and store.read_json(
-            layout.stop_request(state.claim)
-        ):  # It died before it could heed that.
+        elif not state.queued and store.read_json(layout.stop_request(state.claim)):
+            # It died before it could heed that.
             store.write_json(layout.stop_request(state.claim + 1), {"time": time.time()})
         if not _is_wanted(journal, handle, request.job.compute.launcher):
             return messages.STOPPED

@@ -12,6 +12,7 @@ from outlast.launchers.interface import Request
 from outlast.launchers.signals import Signals, StoppedError
 from outlast.launchers.spawning import Spawner
 from outlast.runs import Json, Message, open_store
+from outlast.runs.entries import RunEnded
 
 
 def command(launcher: str, *arguments: str) -> list[str]:
@@ -57,3 +58,12 @@ class Outcome(Message):
         if self.error is None:
             return self.status
         raise {kind.exit_status: kind for kind in (InputError, StoppedError, OutlastError)}[self.status](self.error)
+
+    def printed(self) -> int:
+        """The status to exit with, once any error is in the scheduler's log."""
+        if self.error:
+            print(self.error, flush=True)
+        return self.status
+
+    def ending(self) -> RunEnded:
+        return RunEnded("failed" if self.status else "completed", self.error or "", self.status)

@@ -94,14 +94,14 @@ def _take_part(request: Request, supervision: Supervision, place: Place) -> int:
     if place.index:
         return follow(request, place.index, place.count, asdict(place)).result()
     leader, began = Leader(request, place.count, asdict(place)), time.monotonic()
-    outcome = Outcome.of(partial(_lead, request, supervision, journal, leader, place.count))
+
+    def lead() -> int:
+        wait_for_last_supervisor(request, journal)
+        return supervision.supervise(request, partial(PlatformLauncher, leader, place.count))
+
+    outcome = Outcome.of(lead)
     leader.close(outcome, wait_for_all_seconds=began + START_SKEW_SECONDS - time.monotonic())
     return outcome.result()
-
-
-def _lead(request: Request, supervision: Supervision, journal: Journal, leader: Leader, size: int) -> int:
-    wait_for_last_supervisor(request, journal)
-    return supervision.supervise(request, partial(PlatformLauncher, leader, size))
 
 
 def wait_for_last_supervisor(request: Request, journal: Journal) -> None:

@@ -28,11 +28,8 @@ def main(arguments: Sequence[str], supervision: Supervision) -> int:
     role, url, *rest = arguments
     if role == "worker":
         return 128 - status if (status := run_worker(url, *rest)) < 0 else status
-    index = int(os.environ["JOB_COMPLETION_INDEX"])
-    outcome = Outcome.of(partial(take_part, Kubernetes, url, rest[0], index, supervision, partial(_Launcher, rest[0])))
-    if outcome.error:
-        print(outcome.error, flush=True)
-    return outcome.status
+    name, index = rest[0], int(os.environ["JOB_COMPLETION_INDEX"])
+    return Outcome.of(partial(take_part, Kubernetes, url, name, index, supervision, partial(_Launcher, name))).printed()
 
 
 def _kubectl() -> Kubectl:

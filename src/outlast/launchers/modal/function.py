@@ -45,7 +45,4 @@ def run(url: str, app_id: str) -> int:
 
 def main(arguments: Sequence[str], supervision: Supervision) -> int:
     url, app_id = arguments
-    outcome = Outcome.of(partial(take_part, ModalApp, url, app_id, 0, supervision, ContainerLauncher))
-    if outcome.error:
-        print(outcome.error, flush=True)
-    return outcome.status
+    return Outcome.of(partial(take_part, ModalApp, url, app_id, 0, supervision, ContainerLauncher)).printed()

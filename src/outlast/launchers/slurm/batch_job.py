@@ -32,10 +32,7 @@ _MOST_IDLE_ALLOCATIONS = 3
 
 def main(arguments: Sequence[str], supervision: Supervision) -> int:
     roles: dict[str, Callable[..., int]] = {"run": partial(run, supervision), "node": node, "worker": worker}
-    outcome = Outcome.of(partial(roles[arguments[0]], *arguments[1:]))
-    if outcome.error:
-        print(outcome.error, flush=True)
-    return outcome.status
+    return Outcome.of(partial(roles[arguments[0]], *arguments[1:])).printed()
 
 
 def run(supervision: Supervision, url: str) -> int:
@@ -120,8 +117,7 @@ def _move_on(request: Request, journal: Journal, handed: SlurmRequest, job_id: s
     elif state.queued and outcome.status == messages.STOPPED:
         end_queued(journal, stopped(f"Slurm job {job_id} was cancelled"))
     elif state.queued:
-        status = outcome.status
-        end_queued(journal, RunEnded("failed" if status else "completed", outcome.error or "", status))
+        end_queued(journal, outcome.ending())
 
 
 def _requeue(job_id: str, fate: str, signals: Signals) -> bool:
