@@ -89,14 +89,9 @@ def obstacles(pod: Json) -> Iterator[tuple[str, bool]]:
             yield f"{condition.get('reason')}: {condition.get('message', '')}", False
     for container in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
         if (waiting := container["state"].get("waiting")) and (reason := waiting.get("reason")) not in _ORDINARY_WAITS:
-            is_late = (
-                _age_seconds(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"])
-                > _PULL_PATIENCE_SECONDS
-            )
-            yield (
-                f"{reason}: {waiting.get('message', '')}",
-                reason in _BAD_IMAGE[2:] or (reason in _BAD_IMAGE and is_late),
-            )
+            age = _age_seconds(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"])
+            is_hopeless = reason in _BAD_IMAGE[2:] or (reason in _BAD_IMAGE and age > _PULL_PATIENCE_SECONDS)
+            yield f"{reason}: {waiting.get('message', '')}", is_hopeless
 
 
 def _age_seconds(timestamp: str) -> float:

@@ -29,8 +29,8 @@ def job_name(label: str, token: str) -> str:
 
 def run_job(compute: Kubernetes, name: str, run_id: str, url: str, variables: Mapping[str, str]) -> Json:
     cpus = compute.ranks_per_node * (compute.threads or 1)
-    command = ["run", url, name]
-    job = _job(compute, name, _labels(run_id, name, "run"), command, variables, cpus, compute.gpus_per_node or 0, None)
+    labels = {RUN: run_id, SUBMISSION: name, ROLE: "run"}
+    job = _job(compute, name, labels, ["run", url, name], variables, cpus, compute.gpus_per_node or 0, None)
     job["spec"] |= {
         "completionMode": "Indexed",
         "completions": compute.nodes,
@@ -65,10 +65,6 @@ def belongings(job: Json, secrets: Mapping[str, str]) -> list[Json]:
         {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec},
         {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "data": data},
     ]
-
-
-def _labels(run_id: str, name: str, role: str) -> dict[str, str]:
-    return {RUN: run_id, SUBMISSION: name, ROLE: role}
 
 
 def _owned_by(job: Json) -> Json:

@@ -43,18 +43,11 @@ class Kubernetes(ContainerScheduler):
         name, url = manifests.job_name(self.job.name, "example"), self.store.url
         job = manifests.run_job(self.job.compute, name, "example", url, self.variables)
         owner = job | {"metadata": job["metadata"] | {"uid": str(uuid.UUID(int=0))}}
-        evals = [
-            manifests.eval_job(
-                self.job.compute,
-                own,
-                manifests.job_name(f"{self.job.name}-{eval}", "example"),
-                owner,
-                [url],
-                self.variables,
-            )
-            for eval, own in self.job.eval_compute.items()
-        ]
-        return [job, *manifests.belongings(owner, dict.fromkeys(self.job.secrets, "")), *evals]
+        objects = [job, *manifests.belongings(owner, dict.fromkeys(self.job.secrets, ""))]
+        for eval, own in self.job.eval_compute.items():
+            name = manifests.job_name(f"{self.job.name}-{eval}", "example")
+            objects.append(manifests.eval_job(self.job.compute, own, name, owner, [url], self.variables))
+        return objects
 
     @contextmanager
     def checked(self) -> Iterator[Job]:
@@ -105,15 +98,9 @@ class Kubernetes(ContainerScheduler):
         found = [obstacle for pod in pods for obstacle in obstacles(pod)]
         is_waiting = not any(container_state(pod).keys() & {"running", "terminated"} for pod in pods)
         problem = found[0][0] if found else self._before_pods(job, pods) if is_waiting else ""
-        hopeless = next(
-            (
-                RunEnded("failed", f"A pod of {self.noun} {job_id} cannot start. {text}", 2)
-                for text, is_so in found
-                if is_so
-            ),
-            None,
-        )
-        return Submitted(job_id, is_waiting, is_waiting, problem, hopeless or self._crashes(job_id, pods))
+        hopeless = [f"A pod of {self.noun} {job_id} cannot start. {text}" for text, is_so in found if is_so]
+        failure = RunEnded("failed", hopeless[0], 2) if hopeless else self._crashes(job_id, pods)
+        return Submitted(job_id, is_waiting, is_waiting, problem, failure)
 
     def _before_pods(self, job: Json, pods: list[Json]) -> str:
         """A quota, a policy or a volume says what it holds against a pod only in events."""
@@ -129,18 +116,13 @@ class Kubernetes(ContainerScheduler):
         by_index: dict[str, list[Json]] = {}
         for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
             if ended := container_state(pod).get("terminated"):
-                by_index.setdefault(
-                    pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"], []
-                ).append(ended)
+                index = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
+                by_index.setdefault(index, []).append(ended)
         for ends in by_index.values():
             last, recent = ends[-1], ends[-_MOST_CRASHES:]
             words = last.get("message", "").strip()[-1000:]
             said = f"A pod of {self.noun} {job_id} exited with status {last['exitCode']}: {words}"
-            if (
-                last["exitCode"] == messages.NO_RUN_FOLDER
-                and len(ends) > 1
-                and ends[-2]["exitCode"] == last["exitCode"]
-            ):
+            if len(ends) > 1 and all(each["exitCode"] == messages.NO_RUN_FOLDER for each in ends[-2:]):
                 return RunEnded(
                     "failed", f"{said} {UNSEEN * (not self.store.is_local)}".strip(), InputError.exit_status
                 )

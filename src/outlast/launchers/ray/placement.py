@@ -1,6 +1,6 @@
 """How a job's ranks are laid over the machines of a Ray cluster. Pure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outlast.errors import InputError
 from outlast.job.compute_settings import Ray
@@ -64,8 +64,7 @@ class Demand:
             if sum(counts) == ranks and not need.fits_beside([demand.bundle(count) for count in counts], machines):
                 problem = f"evals.{name}.compute asks for {need.cpus} CPUs and {need.gpus} GPUs beside the ranks"
                 raise InputError(f"{problem}, and {cluster}. Ask for less.", f"evals.{name}.compute")
-        full_counts = counts if sum(counts) == ranks else demand.full_counts
-        return cls(ranks, fewest, full_counts, threads, uses_gpus, compute.gpus_per_node)
+        return replace(demand, full_counts=counts) if sum(counts) == ranks else demand
 
     def bundle(self, ranks: int) -> Machine:
         return Machine(ranks * self.threads, (self.gpus_per_node or ranks) * self.uses_gpus)

@@ -1,1 +1,1 @@
-"""`submitting` runs on the login node, and `batch_job` and `launcher` inside the job."""
+"""`scheduler` runs on the login node, and `batch_job` and `launcher` inside the job."""

@@ -32,14 +32,9 @@ class Slurm(Scheduler):
     def preview(self) -> str:
         job, url = self.job, self.store.url
         jobs = [(slurm.job_name(job.name, "RUN_ID"), slurm.run_options(job.compute), ["run", url])]
-        jobs += [
-            (
-                slurm.job_name(f"{job.name}-{name}", "RUN_ID", "TRY"),
-                slurm.eval_options(job.compute, own),
-                ["worker", url],
-            )
-            for name, own in job.eval_compute.items()
-        ]
+        for eval, own in job.eval_compute.items():
+            name = slurm.job_name(f"{job.name}-{eval}", "RUN_ID", "TRY")
+            jobs.append((name, slurm.eval_options(job.compute, own), ["worker", url]))
         commands = (
             slurm.sbatch(self.store, name, options, handover.command("slurm", *role)) for name, options, role in jobs
         )
