@@ -9,12 +9,12 @@ from outlast.errors import DamagedError
 from outlast.runs import layout
 from outlast.runs.hashed_files import Stored, check_file
 from outlast.runs.state import Result, RunState
-from outlast.runs.status import exports
+from outlast.runs.status import published_exports
 from outlast.runs.store import Store
 
 
 def link_exports(store: Store, state: RunState) -> None:
-    for result in _published(state):
+    for result in published_exports(state).values():
         path = f"exports/{result.work.name}"
         if _is_stale_copy(store, result):
             _remove_duplicates(store, state, path)
@@ -24,15 +24,11 @@ def link_exports(store: Store, state: RunState) -> None:
 
 
 def stale_links(store: Store, state: RunState) -> Iterator[str]:
-    for result in _published(state):
+    for result in published_exports(state).values():
         link, target = store.location(f"exports/{result.work.name}"), store.location(layout.exported(result.path))
         misleads = store.is_local and Path(link).is_symlink() and Path(link).resolve() != Path(target).resolve()
         if misleads or _is_stale_copy(store, result):
             yield f"{link} is not the export of step {result.work.step}, which is {target}"
-
-
-def _published(state: RunState) -> list[Result]:
-    return [result for result in exports(state) if result.state == "completed"]
 
 
 def _link(link: Path, target: str, result: Result, store: Store) -> None:

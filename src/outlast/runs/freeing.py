@@ -16,7 +16,7 @@ from outlast.runs.entries import CheckpointCommitted, CheckpointRetired, Checkpo
 from outlast.runs.journal import FencedError, Journal
 from outlast.runs.records import Json
 from outlast.runs.state import RunState
-from outlast.runs.status import exports
+from outlast.runs.status import published_exports
 from outlast.runs.store import Store, open_to_read
 from outlast.text import counted
 
@@ -97,8 +97,7 @@ def plan_collection(journal: Journal, others: Iterable[str], everything: bool) -
 
 
 def _published(state: RunState) -> dict[str, int]:
-    made = exports(state) if state.claim else ()
-    return {result.work.name: result.work.step for result in made if result.state == "completed"}
+    return {name: result.work.step for name, result in published_exports(state).items()} if state.claim else {}
 
 
 def _refuse_if_live(journal: Journal) -> None:

@@ -28,6 +28,11 @@ def digest(data: bytes | memoryview) -> str:
     return xxh3_128(data).hexdigest()
 
 
+def size_and_hash(file: Path) -> Stored:
+    with file.open("rb") as content:
+        return {"size": file.stat().st_size, "hash": hashlib.file_digest(content, xxh3_128).hexdigest()}
+
+
 def put_bytes(store: Store, path: str, data: bytes | memoryview) -> Stored:
     store.write(path, data)
     return {"size": len(data), "hash": digest(data)}
@@ -38,10 +43,8 @@ def put_folder(store: Store, path: str, folder: Path) -> dict[str, Stored]:
     files: dict[str, Stored] = {}
     for file in sorted(file for file in folder.rglob("*") if file.is_file()):
         name = file.relative_to(folder).as_posix()
-        with file.open("rb") as source:
-            hasher = hashlib.file_digest(source, xxh3_128)
+        files[name] = size_and_hash(file)
         store.write(f"{path}/{name}", file)
-        files[name] = {"size": file.stat().st_size, "hash": hasher.hexdigest()}
     return files
 
 

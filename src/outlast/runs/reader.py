@@ -14,7 +14,7 @@ from outlast.runs.hashed_files import get_folder, read_checked
 from outlast.runs.journal import Journal, read_entry
 from outlast.runs.records import Json
 from outlast.runs.state import Result, RunState
-from outlast.runs.status import exports, last_seen, lost_steps, open_progress, status_of
+from outlast.runs.status import last_seen, lost_steps, open_progress, published_exports, status_of
 from outlast.runs.store import Store, open_to_read, to_json
 from outlast.runs.streams import by_step, merge_streams, read_stream
 
@@ -173,7 +173,7 @@ def commit_at(run: Run, step: int | None) -> CheckpointCommitted:
 
 
 def export_named(run: Run, name: str) -> Result:
-    published = {result.work.name: result for result in exports(journal_of(run).state) if result.state == "completed"}
+    published = published_exports(journal_of(run).state)
     if name not in published:
         raise InputError(f"{run.path} has no export named {name}. It has: {', '.join(published) or 'none'}.")
     return published[name]

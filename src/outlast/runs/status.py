@@ -61,7 +61,7 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "best": best
         and {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)},
         "evals": _evals(state, is_live),
-        "exports": [_export(store, state, result) for result in exports(state) if result.state == "completed"],
+        "exports": [_export(store, state, result) for result in published_exports(state).values()],
         "failed_exports": [
             _failed_export(store, state, result) for result in exports(state) if result.state == "failed"
         ],
@@ -116,6 +116,10 @@ def exports(state: RunState) -> list[Result]:
     made = [r for r in state.results.values() if r.work.kind == "export" and state.is_current(r.work)]
     newest = {r.work.name: r for r in sorted(made, key=lambda r: bool(shipped and r.work.step == shipped.step))}
     return [newest[name] for name in state.job["exports"] if name in newest]
+
+
+def published_exports(state: RunState) -> dict[str, Result]:
+    return {result.work.name: result for result in exports(state) if result.state == "completed"}
 
 
 def checkpoint_status(store: Store, state: RunState, checkpoint: CheckpointCommitted) -> Json:

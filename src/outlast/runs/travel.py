@@ -4,7 +4,6 @@ They are stored there by their hashes, and on every machine they lie in the same
 tasks name them by path. On the user's own machine that folder holds links.
 """
 
-import hashlib
 import os
 import re
 import shutil
@@ -12,15 +11,13 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from xxhash import xxh3_128
-
 from outlast.errors import InputError
 from outlast.job.paths import map_paths
 from outlast.job.reading import validate_job
 from outlast.job.settings import Job
 from outlast.job.uploads import UPLOAD, is_inner_path
 from outlast.runs import layout
-from outlast.runs.hashed_files import Stored, check_file, digest, scratch_folder
+from outlast.runs.hashed_files import check_file, digest, scratch_folder, size_and_hash
 from outlast.runs.packing import pack
 from outlast.runs.records import Json
 from outlast.runs.store import Store
@@ -58,7 +55,7 @@ class Luggage:
         return message
 
     def send(self, store: Store) -> None:
-        listing = {name: _stored(file) for name, file in self.files.items()}
+        listing = {name: size_and_hash(file) for name, file in self.files.items()}
         there = set(store.names(layout.INPUTS))
         for hash, file in {each["hash"]: self.files[name] for name, each in listing.items()}.items():
             if hash not in there:
@@ -80,7 +77,7 @@ def fetch_inputs(store: Store, job: Json) -> None:
         raise InputError(f"{store.location(_LISTING)} names a file outside the job's own folder.")
     _clear(folder, set(files))
     for name, stored in files.items():
-        if not (folder / name).is_file() or _stored(folder / name) != stored:
+        if not (folder / name).is_file() or size_and_hash(folder / name) != stored:
             check_file(store, f"{layout.INPUTS}/{stored['hash']}", stored, copy_to=(partial := _beside(folder / name)))
             partial.chmod(0o755 if name in listing["executable"] else 0o644)
             partial.replace(folder / name)
@@ -102,8 +99,3 @@ def _clear(folder: Path, wanted: set[str]) -> None:
 def _beside(target: Path) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     return target.with_name(f".{uuid.uuid4().hex}")
-
-
-def _stored(file: Path) -> Stored:
-    with file.open("rb") as content:
-        return {"size": file.stat().st_size, "hash": hashlib.file_digest(content, xxh3_128).hexdigest()}
