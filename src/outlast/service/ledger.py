@@ -38,7 +38,7 @@ def unfinished(engine: sa.Engine) -> list[sa.Row]:
         return list(connection.execute(_ROWS.where(runs.c.state.in_(LIVE)).order_by(runs.c.submitted, runs.c.id)))
 
 
-def newest(engine: sa.Engine, viewer: sa.Row, limit: int | None = None, offset: int = 0) -> list[sa.Row]:
+def newest(engine: sa.Engine, viewer: sa.Row, limit: int, offset: int) -> list[sa.Row]:
     query = _ROWS if viewer.admin else _ROWS.where(runs.c.user_id == viewer.id)
     with engine.connect() as connection:
         return list(connection.execute(query.order_by(runs.c.submitted.desc(), runs.c.id).limit(limit).offset(offset)))

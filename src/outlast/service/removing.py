@@ -16,10 +16,6 @@ lock = threading.Lock()
 """Held while an ended run's files go, and while one is queued again."""
 
 
-def has_journal(rules: Rules, run_id: str) -> bool:
-    return has_entry(rules, run_id, 1)
-
-
 def has_entry(rules: Rules, run_id: str, number: int) -> bool:
     path = layout.entry(number)
     return (rules.run_folder(run_id) / path).exists() or bool(rules.bucket and rules.store(run_id).exists(path))
@@ -31,7 +27,7 @@ def is_removed(rules: Rules, run: sa.Row) -> bool:
         return False
     if rules.bucket:  # A listing must not ask the bucket about each of its runs.
         return not rules.inputs(run.id).exists()
-    if has_journal(rules, run.id):
+    if has_entry(rules, run.id, 1):
         return False
     has_trained = rules.process_folder(run.id).exists() and (run.charged > 0 or run.state == "completed")
     return has_trained or not rules.inputs(run.id).exists()

@@ -15,7 +15,7 @@ from outlast.runs.reader import Run, events_after, journal_of, logs_after
 from outlast.runs.status import status_of, waiting_for
 from outlast.service import ledger, processes, sharing
 from outlast.service.protocol import LIVE
-from outlast.service.removing import has_entry, has_journal, is_removed
+from outlast.service.removing import has_entry, is_removed
 from outlast.service.rules import Rules
 
 Waits = dict[str, tuple[int, str]]
@@ -34,7 +34,7 @@ class Views:
         self._ended_bytes = 0
 
     def has_journal(self, run_id: str) -> bool:
-        return has_journal(self._rules, run_id)
+        return has_entry(self._rules, run_id, 1)
 
     def open(self, run_id: str) -> Run:
         if not self.has_journal(run_id):

@@ -21,7 +21,7 @@ from outlast.supervisor.start import start
 
 def replay(store: Store, state: RunState) -> tuple[bool, str]:
     """Whether the bits agree, and that in words."""
-    kept = [commit for commit in state.checkpoints if commit.step not in state.freed and not commit.location]
+    kept = [commit for commit in state.stored if not commit.location]
     if len(kept) < 2:
         raise InputError(f"--replay needs two kept checkpoints, and {store.url} has {len(kept)}.")
     first, last = kept[-2:]
