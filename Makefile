@@ -6,7 +6,8 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/
 # Tests start hundreds of interpreters, which should not each compile our source. TESTS narrows a suite to some paths.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q $(TESTS)
 # Tests wait for much of their time, so there are more workers than cores.
-SIDE_BY_SIDE := -n $$((2 * $$(nproc))) --maxprocesses 6 --dist worksteal
+WORKERS ?= $$((2 * $$(nproc)))
+SIDE_BY_SIDE := -n $(WORKERS) --maxprocesses 6 --dist worksteal
 
 .PHONY: install demo tools test test-slow test-cluster test-long gpu lint docs lock
 
