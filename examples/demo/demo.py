@@ -5,6 +5,7 @@ Arguments go on to `outlast run`, as in `python examples/demo/demo.py train.dura
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 OUTLAST = [sys.executable, "-m", "outlast"]
@@ -28,8 +29,10 @@ def answer(*options: str) -> str:
 def main() -> None:
     outlast("run", JOB, *sys.argv[1:], "--dir", RUN)
     print(f"\nQuestion: {QUESTION}", flush=True)
-    print(f"Before:   {answer('--step', '0')}", flush=True)
-    print(f"After:    {answer()}")
+    # Side by side, since each spends most of its time on imports.
+    with ThreadPoolExecutor() as pool:
+        before, after = pool.submit(answer, "--step", "0"), pool.submit(answer)
+    print(f"Before:   {before.result()}\nAfter:    {after.result()}")
     print(f"\nAsk it more with: outlast chat {RUN}")
 
 
