@@ -13,6 +13,8 @@ from outlast.cache import cache_folder
 from outlast.data.batches import Batch
 from outlast.errors import InputError
 from outlast.models.kernels import fastest
+from outlast.runs import Journal, open_store
+from outlast.runs.entries import FactsRecorded
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +59,19 @@ def test_a_run_keeps_its_matmuls_when_another_library_has_become_the_fastest(run
     assert_same_bits(resumed, calm)
     assert [run.status()["facts"]["matmuls"] for run in (resumed, later)] == ["onednn torch onednn", "own own own"]
     assert column(later, "grad_norm") != column(calm, "grad_norm")
+
+
+def test_a_stored_run_that_drew_pefts_dropout_masks_goes_on_drawing_them(run_job, tmp_path, model, rows):
+    lora = {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}
+    train = {"duration": "3steps", "batch_size": 1, "lr": 0.05}
+    job = small_job(model, rows, model={"lora": lora}, train=train)
+    assert run_job(job, *kills(tmp_path / "run", [1]), "compute.max_failures=0").state == "failed"
+    shutil.copytree(tmp_path / "run", tmp_path / "old")
+    journal = Journal.open(open_store(tmp_path / "old"))
+    journal.append(FactsRecorded({"hashes_dropout": False}))
+    new, old = run_job(job), run_job(job, dir=tmp_path / "old")
+    assert [run.status()["facts"]["hashes_dropout"] for run in (new, old)] == [True, False]
+    assert column(old, "grad_norm")[-1] != pytest.approx(column(new, "grad_norm")[-1], rel=1e-3)
 
 
 def test_evals_do_not_change_training(run_job, tmp_path, model, rows):

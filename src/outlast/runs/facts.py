@@ -33,7 +33,7 @@ class Facts(Message):
 # While these stay as they are, a resumed run repeats the bits of an undisturbed one.
 EXACTNESS = (
     *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels", "matmuls", "gpu_kernels"),
-    *("parallelism", "shard_ranks", "mixed_precision", "reduces_once"),
+    *("parallelism", "shard_ranks", "mixed_precision", "reduces_once", "hashes_dropout"),
     *("threads", "ranks", "processor", "packages"),
 )
 _ONLY_SHOWN = (

@@ -111,11 +111,19 @@ class Projections:
         )
 
 
+def keep_pefts_dropout(model: nn.Module) -> None:
+    """For a run that began with its masks. Wrapped, a dropout is no longer one that we know."""
+    for layer in list(model.modules()):
+        if isinstance(layer, LoraLinear) and isinstance(dropout := layer.lora_dropout["default"], nn.Dropout):
+            layer.lora_dropout["default"] = nn.Sequential(dropout)
+
+
 def _is_simple(layer: Any) -> bool:
     """Quantized layers, and DoRA with dropout, keep their own forward pass."""
     if type(layer) is LoraLinear:
-        plain = not layer.lora_variant or (_has_dora(layer) and isinstance(layer.lora_dropout["default"], nn.Identity))
-        return plain and type(layer.base_layer) is nn.Linear
+        dropouts = (nn.Identity,) if layer.lora_variant else (nn.Identity, nn.Dropout)
+        is_known = isinstance(layer.lora_dropout["default"], dropouts) and (not layer.lora_variant or _has_dora(layer))
+        return is_known and type(layer.base_layer) is nn.Linear
     return type(layer) is nn.Linear
 
 
