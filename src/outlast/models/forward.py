@@ -78,7 +78,7 @@ class Forward:
         losses = self._losses(self.learned_states(rows), rows, summed=False)
         return -torch.stack([part.sum() for part in losses.split([int(row.learned.sum()) for row in rows])])
 
-    def token_log_probs(self, rows: Sequence[Row], temperature: float = 1) -> Tensor:
+    def token_log_probs(self, rows: Sequence[Row], temperature: float) -> Tensor:
         """Of each learned token, in order."""
         return -self._losses(self.learned_states(rows), rows, summed=False, temperature=temperature)
 

@@ -98,7 +98,8 @@ def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
-        raise InputError(f"{key}: no tokenizer loads from {name} ({str(error).splitlines()[0]}). {fix}", key) from None
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{key}: no tokenizer loads from {name} ({cause}). {fix}", key) from None
     # With no tokenizer files, transformers builds an empty tokenizer of the model's type.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{key}: {name} has no tokenizer that the tokenizers library can run. {fix}", key)
