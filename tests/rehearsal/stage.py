@@ -141,6 +141,7 @@ for attribute, value in {
     "set_device": set_device,
     "get_device_name": lambda *_: f"Fake {name()}",
     "get_device_capability": lambda *_: CAPABILITIES[name()],
+    "get_device_properties": lambda *_: SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120),
     "is_bf16_supported": lambda including_emulation=True: including_emulation or name() != "T4",
     "is_current_stream_capturing": lambda: False,
     "get_rng_state": lambda *_: torch.zeros(16, dtype=torch.uint8),

@@ -58,12 +58,16 @@ SCENES = {
     "distill packed bf16 fsdp": (*TWO, "compute.parallelism=fsdp"),
     "distill packed fp32 ddp": ("train.precision=fp32", AGAIN),
     "distill plain bf16 ddp": (PLAIN,),
+    "next_token packed bf16 ddp experts": (LORA,),
 }
 
 
 @pytest.mark.parametrize("scene", SCENES)
 def test_a_run_steps_saves_loads_and_is_scored(scene, job, run_job, tmp_path):
-    objective, kernels, precision, parallelism = scene.split()
+    objective, kernels, precision, parallelism, *experts = scene.split()
+    if experts:
+        sizes = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        job["model"]["pretrained"] = str(tiny_model(tmp_path / "mixture", "qwen3_moe", **sizes))
     if objective == "dpo":
         job["data"]["train"] = write_rows(tmp_path / "pairs.jsonl", 12, pairs=True)
     if objective == "distill":
@@ -82,6 +86,7 @@ def test_a_run_steps_saves_loads_and_is_scored(scene, job, run_job, tmp_path):
     rank, evaluated = told(first, "attempt 1"), told(first, "eval val")
     assert (rank["calls"].get("_flash_attention_backward", 0) > 2) == has_flash == ("flash" in facts["gpu_kernels"])
     assert evaluated["calls"]["mm"]
+    assert ("_grouped_mm" in rank["calls"]) == bool(experts)
     if kernels == "packed" and precision == "fp16":
         assert any("without flash attention" in each and "Ampere" in each for each in status["warnings"])
 
