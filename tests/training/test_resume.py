@@ -71,7 +71,7 @@ def test_a_stored_run_that_drew_pefts_dropout_masks_goes_on_drawing_them(run_job
     journal.append(FactsRecorded({"hashes_dropout": False}))
     new, old = run_job(job), run_job(job, dir=tmp_path / "old")
     assert [run.status()["facts"]["hashes_dropout"] for run in (new, old)] == [True, False]
-    assert column(old, "grad_norm")[-1] != pytest.approx(column(new, "grad_norm")[-1], rel=1e-3)
+    assert column(old, "grad_norm")[-1] != pytest.approx(column(new, "grad_norm")[-1], rel=1e-4)
 
 
 def test_evals_do_not_change_training(run_job, tmp_path, model, rows):

@@ -61,7 +61,7 @@ class ModelJob(Job):
 
     @property
     def model_spec(self) -> ModelSpec:
-        settings = dict(self.model) | {"precision": self.train.precision, "kernels": self.train.kernels}
+        settings: dict[str, Any] = dict(self.model) | {"precision": self.train.precision, "kernels": self.train.kernels}
         settings |= {key: getattr(self.data, key) for key in ("chat_template", "system", "template_kwargs")}
         is_sharded = self.compute.parallelism in ("fsdp", "hsdp")
         return ModelSpec.model_construct(**settings, seed=self.seed, trains=self.trains, is_sharded=is_sharded)
