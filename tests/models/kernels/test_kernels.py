@@ -17,7 +17,16 @@ from outlast.job.reading import read_job
 from outlast.models.forward import Forward
 from outlast.models.kernels import native
 from outlast.models.kernels.allocating import activations
-from outlast.models.kernels.matmul import down_gradient, matmul, up_gradient, weight_gradient
+from outlast.models.kernels.matmul import (
+    down_gradient,
+    grouped_gradient,
+    grouped_matmul,
+    matmul,
+    suits_groups,
+    up_gradient,
+    weight_gradient,
+)
+from outlast.models.kernels.operations import Attention
 from outlast.models.kernels.paths import choose_path
 from outlast.models.kernels.prefixes import SharedPack
 from outlast.models.rows import Row
@@ -84,18 +93,42 @@ def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, slic
     width=st.sampled_from([16, 40, 48, 144]),
     rank=st.sampled_from([3, 4, 8, 24, 64, 68]),
     first=st.sampled_from([0, 8]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     threads=st.integers(1, 3),
 )
-def test_adapters_gradients_are_exact_on_whole_numbers(tokens, width, rank, first, threads):
+def test_adapters_gradients_are_exact_on_whole_numbers(tokens, width, rank, first, dtype, threads):
     torch.manual_seed(0)
     torch.set_num_threads(threads)
     shapes = (tokens, width), (width, rank), (tokens, first + rank + 4), (tokens, first + rank + 4)
-    wide, up, low, d_low = (torch.randint(-1, 2, shape).float() for shape in shapes)
+    wide, up, low, d_low = (torch.randint(-1, 2, shape).to(dtype) for shape in shapes)
     own, expected = slice(first, first + rank), d_low.clone()
     expected[:, own] = wide @ up
-    assert up_gradient(wide, up, 2, low, d_low, first).equal(2 * wide.T @ low[:, own])
+    assert up_gradient(wide, up, 2, low, d_low, first).equal(2 * wide.float().T @ low[:, own].float())
     assert d_low.equal(expected)
-    assert down_gradient(low[:, own], wide).equal(low[:, own].T @ wide)
+    assert down_gradient(low[:, own], wide).equal(low[:, own].float().T @ wide.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@seeded
+@given(
+    counts=st.lists(st.sampled_from([0, 2, 30, 66, 1700]), min_size=1, max_size=4).filter(any),
+    widths=st.tuples(*[st.sampled_from([8, 40, 144])] * 2),
+    transposed=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_groups_are_exact_on_whole_numbers(dtype, counts, widths, transposed, threads):
+    if not suits_groups(widths, dtype):
+        pytest.skip("this processor leaves them to torch")
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    (depth, width), tokens, ends = widths, sum(counts), torch.tensor(counts).cumsum(0).int()
+    x, low, d_y = (torch.randint(-1, 2, (tokens, size)).to(dtype) for size in (depth, 8, width))
+    stack, ups = (torch.randint(-1, 2, (len(counts), size, width)).to(dtype) for size in (depth, 8))
+    stack = stack.mT.contiguous().mT if transposed else stack
+    xs, lows, d_ys = (each.float().split(counts) for each in (x, low, d_y))
+    expected = [xs[n] @ stack[n].float() + lows[n] @ ups[n].float() for n in range(len(counts))]
+    assert grouped_matmul(ends, (x, stack), (low, ups)).float().equal(torch.cat(expected))
+    assert grouped_gradient(ends, x, d_y).equal(torch.stack([a.T @ b for a, b in zip(xs, d_ys, strict=True)]))
 
 
 def test_activations_share_memory_only_once_every_view_has_gone():
@@ -137,6 +170,26 @@ def test_rows_that_share_their_beginnings_give_stock_gradients(shapes, heads, wi
     expected = gradients(model, -stock_losses(model, rows) @ weights)
     torch.set_num_threads(threads)
     assert_same_gradients(gradients(model, Forward(model, "fp32", "fused").log_probs(rows) @ weights), expected)
+
+
+@seeded
+@given(
+    shapes=st.lists(st.tuples(st.integers(3, 140), st.sampled_from([0, 1, 13, 70, 140])), min_size=1, max_size=4),
+    width=st.sampled_from([6, 32, 80]),
+    window=st.sampled_from([None, 2, 37, 100]),
+)
+def test_attention_in_bf16_is_that_in_fp32_but_for_rounding(shapes, width, window):
+    torch.manual_seed(0)
+    pack = SharedPack.of(branching_rows(shapes), 1)
+    *inputs, d_out = (torch.randn(len(pack.tokens), heads, width).bfloat16() for heads in (4, 2, 2, 4))
+    angles = torch.rand(len(pack.tokens), width // 2).repeat(1, 2)
+
+    def results(dtype):
+        given = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+        out = Attention.apply(*given, angles.cos(), angles.sin(), pack, width**-0.5, window)
+        return [each.float() for each in (out, *torch.autograd.grad(out, given, d_out.to(dtype)))]
+
+    torch.testing.assert_close(results(torch.bfloat16), results(torch.float32), atol=0.04, rtol=0.02)
 
 
 def test_a_shared_beginning_is_held_once():
@@ -212,9 +265,18 @@ def test_what_a_path_does_not_cover_takes_the_next(model_type, config, job, path
 @pytest.mark.parametrize("capability", sorted({"avx2", "default"} - {torch.backends.cpu.get_cpu_capability().lower()}))
 def test_the_kernels_of_older_processors_pass_too(capability):
     files = [__file__, Path(__file__).parents[1] / "test_forward.py"]
-    chosen = "whole_numbers or beginnings or threads or (bf16 and qwen3) or not_finite"
+    chosen = "whole_numbers or beginnings or threads or (bf16 and qwen3) or rounding or not_finite"
     environment = os.environ | {"ATEN_CPU_CAPABILITY": capability}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen], env=environment, text=True, capture_output=True
     )
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cpu._is_amx_tile_supported(), reason="the other tests take these kernels")
+def test_the_bf16_kernels_of_processors_without_amx_pass_too():
+    code = "import sys, pytest, torch; torch.cpu._init_amx = lambda: False; sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", code, "-q", __file__, "-k", "whole_numbers or rounding"]
+    done = subprocess.run(command, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout

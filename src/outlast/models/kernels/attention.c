@@ -10,6 +10,18 @@ enum { QUERIES = 32, KEYS = 64, ROWS = LANES == 16 ? 8 : 4 };
 /* c[m][n] = a b, or with `add`, c += a b. Word (i, k) of a is at i * a_down + k * a_along; b is [depth / PAIR][n]. */
 static void matmul(float *c, long m, long n, long depth, const word *a, long a_down, long a_along, const word *b,
                     int add) {
+#ifdef AMX
+    word ALIGNED turned[QUERIES * KEYS / PAIR];
+    if (a_along != 1) {
+        for (long k = 0; k < depth / PAIR; k += 16)
+            for (long i = 0; i < QUERIES; i += 16)
+                transpose_square(turned + i * KEYS / PAIR + k, KEYS / PAIR, a + k * a_along + i, a_along);
+        a = turned, a_down = KEYS / PAIR;
+    }
+    for (long j = 0; j < n; j += 32)
+        for (long i = 0; i < m; i += 32)
+            square(c + i * n + j, n, a + i * a_down, a_down, 16, b + j, n, depth / PAIR, add);
+#else
     for (long j = 0; j < n; j += 2 * LANES)
         for (long i = 0; i < m; i += ROWS) {
             vector left[ROWS], right[ROWS];
@@ -30,6 +42,7 @@ static void matmul(float *c, long m, long n, long depth, const word *a, long a_d
                 new[0] = left[r], new[1] = right[r];
             }
         }
+#endif
 }
 
 /* One row of the pack. Its token n is at `slots[n]` in the tensors, and the first `borrowed` are another row's, which
@@ -40,7 +53,9 @@ typedef struct {
     const float *cos, *sin;
 } Row;
 
-static inline long first_key(Row row, long query) { return query < row.window ? 0 : (query - row.window + 1) / 8 * 8; }
+static inline long first_key(Row row, long query) {
+    return query < row.window ? 0 : (query - row.window + 1) / GRAIN * GRAIN;
+}
 
 static inline void rotate(float *x, Row row, long token, float direction) {
     const float *cos = row.cos + token * row.rotary, *sin = row.sin + token * row.rotary;
@@ -104,7 +119,8 @@ void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
     for (long task = 0; task < rows * heads; task++) {
         Row row = ROW(task / heads);
         long head = task % heads, shared = head / (heads / key_heads), wide = row.wide;
-        long padded = round_up(row.length, 8);
+        long padded = round_up(row.length, GRAIN);
+        begin_squares();
         float *mine = scratch + omp_get_thread_num() * 4 * room;
         gather(mine, row, 0, padded, k, key_heads, shared, 1);
         gather(mine + room, row, 0, padded, v, key_heads, shared, 0);
@@ -118,7 +134,7 @@ void attention_forward(ATTENTION_INPUTS, stored *out, float *totals) {
             transpose(queries, sums, wide);
             memset(sums, 0, sizeof sums);
             for (int n = 0; n < QUERIES; n++) top[n] = higher[n] = -1e30f, total[n] = 0;
-            for (long j = first_key(row, i), end = least(round_up(i + QUERIES, 8), padded); j < end; j += KEYS) {
+            for (long j = first_key(row, i), end = least(round_up(i + QUERIES, GRAIN), padded); j < end; j += KEYS) {
                 long count = least(KEYS, end - j);
                 score(tile, row, keys, j, count, queries, i);
                 for (float *s = tile; s < tile + count * QUERIES; s += QUERIES)
@@ -151,7 +167,8 @@ void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals
     for (long task = 0; task < rows * groups; task++) {
         Row row = ROW(task / groups);
         long group = task % groups, shared = group / (groups / key_heads), wide = row.wide;
-        long padded = round_up(row.length, 8);
+        long padded = round_up(row.length, GRAIN);
+        begin_squares();
         float *mine = scratch + omp_get_thread_num() * 7 * room, *d_keys = mine + 5 * room, *d_values = mine + 6 * room;
         gather(mine, row, 0, padded, k, key_heads, shared, 1);
         gather(mine + room, row, 0, padded, v, key_heads, shared, 0);
@@ -181,7 +198,7 @@ void attention_backward(ATTENTION_INPUTS, const stored *out, const float *totals
                     for (long d = 0; d < real; d++) dot += given[n * wide + d] * load(out[at * width + d]);
                     mean[n] = dot, total[n] = real ? totals[at] : 0;
                 }
-                for (long j = first_key(row, i), end = least(round_up(i + QUERIES, 8), padded); j < end; j += KEYS) {
+                for (long j = first_key(row, i), end = least(round_up(i + QUERIES, GRAIN), padded); j < end; j += KEYS) {
                     long count = least(KEYS, end - j), size = count * QUERIES;
                     score(tile, row, keys, j, count, queries, i);
                     matmul(d_tile, count, QUERIES, wide, values + j * wide / PAIR, wide / PAIR, 1, d_sums, 0);

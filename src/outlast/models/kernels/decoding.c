@@ -11,18 +11,6 @@ static inline void turned(float *to, const stored *from, long width, long rotary
     }
 }
 
-#define INLINE static inline __attribute__((always_inline))
-
-INLINE vector loaded(const stored *from) {
-#ifdef BF16
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    typedef uint32_t wholes __attribute__((vector_size(4 * LANES)));
-    return (vector)(__builtin_convertvector(*(const halves *)from, wholes) << 16);
-#else
-    return *(const vector *)from;
-#endif
-}
-
 INLINE float dot(const float *a, const stored *b, long width) {
     typedef float four __attribute__((vector_size(16)));
     union { vector whole; four parts[LANES / 4]; } sums = {0};

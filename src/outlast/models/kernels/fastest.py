@@ -15,6 +15,9 @@ NARROWEST = 256
 """A narrower model spends too little of its time in matmuls for the choice to matter."""
 # Timings drift, and the earlier library is kept unless a later one is ahead by this much.
 _MARGIN, _ROUNDS = 1.05, 5
+# In bf16 a step costs torch more than these trials show: it generates code for each new number of tokens, and an
+# adapter is a second matmul. Where the two tied here, on AMX, LoRA steps were 1.4 times as fast with ours.
+_BF16_MARGIN = 1.3
 
 
 def fastest_matmuls(dtype: torch.dtype, width: int) -> str:
@@ -22,11 +25,12 @@ def fastest_matmuls(dtype: torch.dtype, width: int) -> str:
     if width < NARROWEST:
         return ""
     machine = [platform.node(), processor_name(), torch.get_num_threads(), torch.__version__, str(dtype)]
-    return remembered("matmuls", machine, lambda: " ".join(fastest(each) for each in seconds_of_each(dtype)))
+    margin = _MARGIN if dtype == torch.float32 else _BF16_MARGIN
+    return remembered("matmuls", machine, lambda: " ".join(fastest(each, margin) for each in seconds_of_each(dtype)))
 
 
-def fastest(seconds: dict[str, float]) -> str:
-    return next(by for by, taken in seconds.items() if taken <= _MARGIN * min(seconds.values()))
+def fastest(seconds: dict[str, float], margin: float = _MARGIN) -> str:
+    return next(by for by, taken in seconds.items() if taken <= margin * min(seconds.values()))
 
 
 def seconds_of_each(dtype: torch.dtype) -> list[dict[str, float]]:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from outlast.models.families import family_of
 from outlast.models.kernels.allocating import keep_freed_memory
-from outlast.models.kernels.experts import adapted_experts, experts_forward
+from outlast.models.kernels.experts import adapted_experts, experts_forward, suits_own_matmuls
 from outlast.models.kernels.losses import MULTIPLE, HeadLoss
 from outlast.models.kernels.matmul import OWN, Matmuls
 from outlast.models.kernels.operations import AddAndNorm, Attention, Swiglu
@@ -26,10 +26,14 @@ class Block:
         self.family = family_of(attention.config)
         windowed = attention.config if self.family.windows_every_layer else attention
         self.window = getattr(windowed, "sliding_window", None)
-        joins, self._dtype, self._adapted = self.family.joins_projections, dtype, adapted_experts(mlp)
+        joins, self._dtype = self.family.joins_projections, dtype
         qkv = [attention.qkv_proj] if joins else [attention.q_proj, attention.k_proj, attention.v_proj]
         groups = [qkv, [attention.o_proj]]
-        if not hasattr(mlp, "experts"):
+        if hasattr(mlp, "experts"):
+            own = suits_own_matmuls(mlp.experts, dtype)
+            is_ours = own or adapted_experts(mlp)
+            self._experts = partial(experts_forward, mlp.experts, own_matmuls=own) if is_ours else mlp.experts
+        else:
             groups += [[mlp.gate_up_proj] if joins else [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
         self.projections = [Projections(group, dtype, by) for group in groups]
 
@@ -59,11 +63,9 @@ class Block:
         return stream, down(Swiglu.apply(gate, up), Swiglu.apply, gate, up)[0]
 
     def _mixture(self, x: Tensor) -> Tensor:
-        mlp = self.layer.mlp
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            _, shares, chosen = mlp.gate(x)
-            experts = partial(experts_forward, mlp.experts) if self._adapted else mlp.experts
-            return experts(x, chosen, shares).to(self._dtype).contiguous()
+            _, shares, chosen = self.layer.mlp.gate(x)
+            return self._experts(x, chosen, shares).to(self._dtype).contiguous()
 
 
 def _norm(norm: nn.Module, x: Tensor) -> Tensor:

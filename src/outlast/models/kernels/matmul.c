@@ -4,11 +4,14 @@ The right side is copied into panels, a block that fits the second-level cache a
 past it where it lies. Every sum runs in one order, whatever the number of threads. Not for bf16 without AVX512-BF16. */
 #include "words.h"
 
-/* A panel is WIDE vectors across, or one where the result is as narrow as an adapter. Inlining compiles each apart. */
-enum { TALL = 6, WIDE = LANES == 16 ? 4 : 2, WIDEST = WIDE * LANES };
-/* The words in a block of panels, and the counters in two cache lines. */
-enum { BLOCK = 3 << 15, APART = 16 };
-#define INLINE static inline __attribute__((always_inline))
+/* A panel is WIDE vectors across, or NARROW where the result is as narrow as an adapter. Inlining compiles each apart.
+Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words, and counters are two cache lines APART. */
+#ifdef AMX
+enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 3 << 16 };
+#else
+enum { TALL = 6, WIDE = LANES == 16 ? 4 : 2, NARROW = 1, STEP = 1, BLOCK = 3 << 15 };
+#endif
+enum { WIDEST = WIDE * LANES, APART = 16 };
 
 /* left[m][depth] right[depth][n]. The left side's rows are contiguous, and the right side's rows or columns. */
 typedef struct { const stored *left, *right; long depth, left_down, right_down, right_along; } Term;
@@ -17,23 +20,45 @@ typedef struct { const stored *left, *right; long depth, left_down, right_down, 
 enum { STORED, FLOATS, TURNED_FLOATS };
 typedef struct { void *to; long m, n, form, add; } Result;
 
+/* Thread `me` of a `team` has a block with `room` for panels. */
+typedef struct { word *block; long room, me, team, *taken; } Share;
+
+INLINE long padded(Term term) { return round_up(term.depth / PAIR, STEP); }
+
 INLINE void pack(word *panel, long width, Term term, long first, long columns) {
     const stored *from = term.right + first * term.right_along;
     long words = term.depth / PAIR, down = term.right_down, k = 0;
     if (columns == width && term.right_along == 1)
         for (; k < words; k++) {
+            for (int i = 0; STEP > 1 && i < 2; i++) __builtin_prefetch(from + (k * PAIR + i) * down + 2 * width, 0, 2);
             SIMD for (long j = 0; j < width; j++) panel[k * width + j] = word_of(from + k * PAIR * down + j, down);
         }
     else if (columns == width && width >= 16 && term.right_along % PAIR == 0) {
         long step = term.right_along / PAIR;
         for (long j = 0; j < width; j += 16)
-            for (k = 0; k + 16 <= words; k += 16)
-                transpose_square(panel + k * width + j, width, (const word *)from + j * step + k, step);
+            for (k = 0; k + 16 <= words; k += 16) {
+                const word *square = (const word *)from + j * step + k;
+                for (int i = 16; STEP > 1 && i < 32; i++) __builtin_prefetch(square + i * step, 0, 2);
+                transpose_square(panel + k * width + j, width, square, step);
+            }
     }
     for (; k < words; k++)
         for (long j = 0; j < width; j++)
             panel[k * width + j] = j < columns ? word_of(from + k * PAIR * down + j * term.right_along, down) : 0;
+    memset(panel + words * width, 0, (padded(term) - words) * width * sizeof(word));
 }
+
+#ifdef AMX
+/* The left side's rows as [words / 16][TALL][16], padded with zeros. */
+INLINE void copy_strip(word *strip, const Term terms[2], long first, long rows) {
+    for (const Term *term = terms; term < terms + 2; strip += padded(*term++) * TALL)
+        for (long i = 0, words = term->depth / PAIR; i < TALL; i++) {
+            const word *from = (const word *)(term->left + (first + least(i, rows - 1)) * term->left_down);
+            for (long k = 0; k < words; k += 16)
+                *(vector *)(strip + k * TALL + i * 16) = _mm512_maskz_loadu_ps((1 << least(words - k, 16)) - 1, from + k);
+        }
+}
+#endif
 
 /* With `fetches`, the left side is a weight that comes from main memory, and its next rows are asked for meanwhile. */
 INLINE void multiply(float *tile, int wide, int fetches, const Term terms[2], const word *panel, long first,
@@ -56,6 +81,16 @@ INLINE void multiply(float *tile, int wide, int fetches, const Term terms[2], co
 }
 
 INLINE void finish(Result out, float *tile, long i, long rows, long j, long columns) {
+#ifdef AMX
+    float ALIGNED turned[TALL * WIDEST];
+    if (out.form == TURNED_FLOATS) {
+        for (long n = 0; n < 4; n++)
+            transpose_square((word *)turned + n / 2 * 512 + n % 2 * 16, 32, (word *)tile + n % 2 * 512 + n / 2 * 16, 32);
+        long first = j, count = columns;
+        out = (Result){out.to, out.n, out.m, FLOATS, out.add};
+        tile = turned, j = i, columns = rows, i = first, rows = count;
+    }
+#endif
     for (long row = i; row < i + rows; row++, tile += WIDEST) {
         if (out.form == STORED) {
             word ALIGNED space[WIDEST];
@@ -74,11 +109,18 @@ INLINE void finish(Result out, float *tile, long i, long rows, long j, long colu
 
 /* Each pair of threads takes an equal run of strips, so that few blocks are packed twice. The two work towards each
 other from its ends, and count what is `taken`, so neither waits when the other wakes late or shares its core. */
-INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], word *block, long room, long *taken) {
-    long width = wide * LANES, size = (terms[0].depth + terms[1].depth) / PAIR * width;
+INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], Share share) {
+    word *block = share.block;
+    long room = share.room, me = share.me, team = share.team, *taken = share.taken;
+    long width = wide * LANES, words = padded(terms[0]) + padded(terms[1]), size = words * width;
     long panels = round_up(out.n, width) / width, strips = round_up(out.m, TALL) / TALL;
     long blocks = round_up(panels, room / size) / (room / size), packed = -1;
-    long me = omp_get_thread_num(), team = omp_get_num_threads();
+#ifdef AMX
+    /* Packing is much of the work here, so threads take blocks of their own. */
+    word ALIGNED strip[words * TALL];
+    blocks = least(round_up(blocks, team), panels);
+    begin_squares();
+#endif
     long begin = blocks * strips * (me & ~1) / team, end = blocks * strips * least((me | 1) + 1, team) / team;
     long step = me % 2 ? -1 : 1, next = me % 2 ? end - 1 : begin;
     for (; __atomic_fetch_add(taken + me / 2 * APART, 1, __ATOMIC_RELAXED) < end - begin; next += step) {
@@ -86,16 +128,24 @@ INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], wor
         for (long p = 0; p < count && packed != first; p++) {
             long j = (first + p) * width, columns = least(width, out.n - j);
             pack(block + p * size, width, terms[0], j, columns);
-            if (terms[1].depth) pack(block + p * size + terms[0].depth / PAIR * width, width, terms[1], j, columns);
+            if (terms[1].depth) pack(block + p * size + padded(terms[0]) * width, width, terms[1], j, columns);
         }
         packed = first;
+        long i = next % strips * TALL, rows = least(TALL, out.m - i);
+#ifdef AMX
+        copy_strip(strip, terms, i, rows);
+#endif
         for (long p = 0; p < count; p++) {
-            long i = next % strips * TALL, j = (first + p) * width, rows = least(TALL, out.m - i);
+            long j = (first + p) * width;
             float ALIGNED tile[TALL * WIDEST];
             for (long row = i; row < i + rows && out.form == STORED; row++)
                 for (long at = 0; at < width; at += 64 / sizeof(stored))
                     __builtin_prefetch((stored *)out.to + row * out.n + j + at, 1);
+#ifdef AMX
+            square(tile, WIDEST, strip, 16, 16 * TALL, block + p * size, width, words, 0);
+#else
             multiply(tile, wide, fetches, terms, block + p * size, i, rows);
+#endif
             /* With a constant width, the common case compiles to a few vector instructions. */
             if (j + width <= out.n) finish(out, tile, i, rows, j, width);
             else finish(out, tile, i, rows, j, out.n - j);
@@ -103,23 +153,50 @@ INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], wor
     }
 }
 
-/* The sum of both terms. */
-void matmul(long threads, long m, long n, long form, long add, void *to,
-             const stored *left, const stored *right, long depth, long left_down, long right_down, long right_along,
-             const stored *low, const stored *up, long rank, long low_down, long up_down, long up_along) {
+/* One thread's part of the sum of both terms. */
+static void work(Result out, const Term terms[2], long me, long team, long *taken) {
+    long panel = (padded(terms[0]) + padded(terms[1])) * WIDEST, room = panel < BLOCK ? BLOCK : panel;
+    word ALIGNED block[room];
+    Share share = {block, room, me, team, taken};
+    if (out.form == TURNED_FLOATS && out.n <= WIDEST / 2) my_share(NARROW, 1, out, terms, share);
+    else if (out.form == TURNED_FLOATS && out.n <= 64) my_share(WIDE, 1, out, terms, share);
+    else if (out.n <= WIDEST / 2) my_share(NARROW, 0, out, terms, share);
+    else my_share(WIDE, 0, out, terms, share);
+}
+
+#define TERMS \
+    const stored *left, const stored *right, long depth, long left_down, long right_down, long right_along, \
+    const stored *low, const stored *up, long rank, long low_down, long up_down, long up_along
+
+void matmul(long threads, long m, long n, long form, long add, void *to, TERMS) {
     const Term terms[2] = {{left, right, depth, left_down, right_down, right_along},
                            {low, up, rank, low_down, up_down, up_along}};
-    long room = (depth + rank) / PAIR * WIDEST < BLOCK ? BLOCK : (depth + rank) / PAIR * WIDEST, taken[threads * APART];
+    long taken[threads * APART];
     memset(taken, 0, sizeof taken);
 #pragma omp parallel num_threads(threads)
-    {
-        Result out = {to, m, n, form, add};
-        word ALIGNED block[room];
-        if (form == TURNED_FLOATS && n <= WIDEST / 2) my_share(1, 1, out, terms, block, room, taken);
-        else if (form == TURNED_FLOATS && n <= 64) my_share(WIDE, 1, out, terms, block, room, taken);
-        else if (n <= WIDEST / 2) my_share(1, 0, out, terms, block, room, taken);
-        else my_share(WIDE, 0, out, terms, block, room, taken);
+    work((Result){to, m, n, form, add}, terms, omp_get_thread_num(), omp_get_num_threads(), taken);
+}
+
+/* The rows up to `ends[g]` are multiplied by right sides of their own, each `next` after the last. */
+void grouped_matmul(long threads, long groups, const int32_t *ends, long n, stored *to, TERMS, long next, long up_next) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long g = 0; g < groups; g++) {
+        long first = g ? ends[g - 1] : 0, taken = 0;
+        const Term terms[2] = {{left + first * left_down, right + g * next, depth, left_down, right_down, right_along},
+                               {low + first * low_down, up + g * up_next, rank, low_down, up_down, up_along}};
+        work((Result){to + first * n, ends[g] - first, n, STORED, 0}, terms, 0, 1, &taken);
     }
+}
+
+/* to[g] += left[m][those up to ends[g]] right[those][n], at most `part` of them at a time. Each end is even. */
+void grouped_gradient(long threads, long groups, const int32_t *ends, long part, long m, long n, long form, float *to,
+                      const stored *left, long left_down, const stored *right) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long g = 0; g < groups; g++)
+        for (long first = g ? ends[g - 1] : 0; first < ends[g]; first += part) {
+            const Term terms[2] = {{left + first, right + first * n, least(part, ends[g] - first), left_down, n, 1}};
+            work((Result){to + g * m * n, m, n, form, 1}, terms, 0, 1, &(long){0});
+        }
 }
 
 /* out[columns][rows] from in[rows][columns], for at least 32 rows, an even number, and a multiple of 16 columns. */

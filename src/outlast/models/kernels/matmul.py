@@ -1,6 +1,7 @@
 """Matmuls on the fused path: by our own kernel where it suits, or by the library that is asked for."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -35,11 +36,13 @@ def matmul(
 ) -> Tensor:
     """`left @ right`, plus the matmul of the two in `adapter`, added in place to `onto`. Not differentiable."""
     terms, (depth, width) = [(left, right), adapter] if adapter else [(left, right)], right.shape
-    # A deep matmul is summed in parts, each of which bf16 would round.
-    is_exact = left.dtype == torch.float32 or depth <= 2 * DEEPEST_WORDS
-    if by == "own" and is_exact and _suits(left, right) and (not adapter or _suits(*adapter, DEEPEST_WORDS)):
-        out = activations((left.shape[0], width), left.dtype) if onto is None else onto
-        return _multiply(terms, out, _STORED, add=onto is not None)
+    if by == "own" and _suits(left, right) and (not adapter or _suits(*adapter, DEEPEST_WORDS)):
+        if left.dtype == torch.float32 or depth <= 2 * DEEPEST_WORDS:
+            out = activations((left.shape[0], width), left.dtype) if onto is None else onto
+            return _multiply(terms, out, _STORED, add=onto is not None)
+        # A deep matmul is summed in parts, each of which bf16 would round.
+        sums = _multiply(terms, activations((left.shape[0], width), torch.float32), _FLOATS, add=False)
+        return sums.to(left.dtype) if onto is None else onto.add_(sums)
     if adapter:
         onto = _in_library(*adapter, onto, "torch")
     return _in_library(left, right, onto, by)
@@ -99,9 +102,33 @@ def up_gradient(d_y: Tensor, up: Tensor, scale: float, low: Tensor, d_low: Tenso
     return out
 
 
+def suits_groups(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """A grouped matmul sums its whole depth at once."""
+    return _has_kernel(dtype) and max(shape) * dtype.itemsize <= 8 * DEEPEST_WORDS
+
+
+def grouped_matmul(ends: Tensor, *terms: Term) -> Tensor:
+    """The sum of one or two terms, in which the rows up to `ends[n]` are multiplied by `stack[n]`."""
+    assert all(_suits(rows, stack[0]) for rows, stack in terms)
+    (rows, stack), steps = terms[0], (terms[0][1].stride(0), terms[-1][1].stride(0))
+    out = activations((len(rows), stack.shape[2]), rows.dtype)
+    call("grouped_matmul", rows.dtype, len(ends), ends, stack.shape[2], out, *_described([*terms]), *steps)
+    return out
+
+
+def grouped_gradient(ends: Tensor, x: Tensor, d_y: Tensor) -> Tensor:
+    """`x.T @ d_y` over each group of rows, in fp32. Every group has an even number."""
+    turned = d_y.shape[1] < x.shape[1]
+    left, right = (_transposed(d_y), x) if turned else (_transposed(x), d_y)
+    out, form = torch.zeros(len(ends), x.shape[1], d_y.shape[1]), _TURNED_FLOATS if turned else _FLOATS
+    sizes = DEEPEST_WORDS, len(left), right.shape[1], form
+    call("grouped_gradient", x.dtype, len(ends), ends, *sizes, out, left, len(x), right)
+    return out
+
+
 def _is_narrow(wide: Tensor, rank: int) -> bool:
     tokens, width = wide.shape
-    return wide.dtype == torch.float32 and rank <= _NARROW and tokens % 8 == width % 16 == rank % 4 == 0
+    return rank <= _NARROW and tokens % 8 == width % 16 == rank % 4 == 0
 
 
 def _in_library(left: Tensor, right: Tensor, onto: Tensor | None, by: str) -> Tensor:
@@ -120,10 +147,14 @@ def _multiply(terms: list[Term], out: Tensor, form: int, add: bool) -> Tensor:
     for start in range(0, depth, part):
         if part < depth:
             terms = [(left[:, start : start + part], right[start : start + part]), *adapter]
-        described = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), b.shape[0], a.stride(0), *b.stride())]
-        call("matmul", left.dtype, rows, right.shape[1], form, add, out, *described, *[0] * (12 - len(described)))
+        call("matmul", left.dtype, rows, right.shape[1], form, add, out, *_described(terms))
         adapter, add = [], True
     return out
+
+
+def _described(terms: list[Term]) -> list[int]:
+    sizes = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), a.shape[1], a.stride(0), *b.stride()[-2:])]
+    return sizes + [0] * (12 - len(sizes))
 
 
 def _part(left: Tensor) -> int:
@@ -145,7 +176,7 @@ def _transposed(matrix: Tensor) -> Tensor:
 @cache
 def _has_kernel(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
-        return choose_precision("auto", "cpu") == "bf16" and not torch.cpu._is_amx_tile_supported()
+        return choose_precision("auto", "cpu") == "bf16"
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 

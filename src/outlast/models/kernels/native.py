@@ -34,7 +34,7 @@ class NotCompiled(OutlastError):
 def library(dtype: torch.dtype) -> ctypes.CDLL:
     flags = f"{FLAGS} {PROCESSOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), '')}".split()
     if dtype == torch.bfloat16:
-        flags += ["-DBF16", "-mavx512bf16"] if choose_precision("auto", "cpu") == "bf16" else ["-DBF16"]
+        flags += ["-DBF16", *_bf16_flags()]
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     made_from = [platform.machine(), flags, *(source.read_text() for source in sources)]
     folder = cached_folder("kernels", made_from, partial(_compile, [s for s in sources if s.suffix == ".c"], flags))
@@ -42,6 +42,13 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
         return ctypes.CDLL(str(folder / _LIBRARY))
     except OSError as error:
         raise NotCompiled(f"the CPU kernels cannot be loaded ({error})") from error
+
+
+def _bf16_flags() -> list[str]:
+    if choose_precision("auto", "cpu") != "bf16":
+        return []
+    # Linux lets a process use AMX only once it has asked.
+    return ["-mavx512bf16", "-mamx-tile", "-mamx-bf16"] if torch.cpu._init_amx() else ["-mavx512bf16"]
 
 
 def _compile(sources: list[Path], flags: list[str], folder: Path) -> None:

@@ -64,7 +64,7 @@ class Attention(Function):
         scale: float,
         window: int | None,
     ) -> Tensor:
-        (_, heads, width), room = q.shape, -(-pack.longest // 8) * 8 * -(-q.shape[2] // 32) * 32
+        (_, heads, width), room = q.shape, -(-pack.longest // 32) * 32 * -(-q.shape[2] // 32) * 32
         sizes = len(pack.borrowed), heads, k.shape[1], width, cos.shape[1], window or pack.longest + 32, room
         ctx.room, ctx.pack = room, pack
         ctx.settings = *sizes, float(scale), pack.starts, pack.borrowed, pack.slots, cos, sin

@@ -14,6 +14,20 @@ enum { LANES = 4 };
 #endif
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define ALIGNED __attribute__((aligned(64)))
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE vector loaded(const stored *from) {
+#if defined BF16 && defined __AVX512F__
+    /* gcc 12 would convert each half apart. */
+    return (vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)), 16);
+#elif defined BF16
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint32_t wholes __attribute__((vector_size(4 * LANES)));
+    return (vector)(__builtin_convertvector(*(const halves *)from, wholes) << 16);
+#else
+    return *(const vector *)from;
+#endif
+}
 
 static inline long least(long a, long b) { return a < b ? a : b; }
 static inline long round_up(long n, long multiple) { return (n + multiple - 1) / multiple * multiple; }
@@ -70,3 +84,41 @@ static inline void transpose_square(word *out, long out_step, const word *in, lo
         for (int j = 0; j < 16; j++) out[j * out_step + i] = in[i * in_step + j];
 #endif
 }
+
+/* With AMX a matmul is made of squares of 32 x 32 sums, 16 words deep, so sizes are rounded up to a GRAIN. */
+#if defined BF16 && defined __AMX_BF16__
+#define AMX
+enum { GRAIN = 32 };
+
+/* Each thread does this in each kernel, because oneDNN sets the registers' shapes too. */
+static inline void begin_squares(void) {
+    static const struct { uint8_t palette[16]; uint16_t bytes[16]; uint8_t rows[16]; } ALIGNED shapes = {
+        {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
+}
+
+/* c = a b, or with `add`, c += a b. Rows are `down` apart, and the next 16 words of a row of `a` are `a_next` on. */
+static inline void square(float *c, long c_down, const word *a, long a_down, long a_next, const word *b, long b_down,
+                          long words, int add) {
+    /* gcc does not know that a tile's load reads memory. */
+    __asm__ volatile("" : : "r"(a), "r"(b), "r"(c) : "memory");
+    float *lower = c + 16 * c_down;
+    if (add) {
+        _tile_loadd(0, c, 4 * c_down); _tile_loadd(1, c + 16, 4 * c_down);
+        _tile_loadd(2, lower, 4 * c_down); _tile_loadd(3, lower + 16, 4 * c_down);
+    } else {
+        _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
+    }
+    for (long k = 0; k < words; k += 16, a += a_next, b += 16 * b_down) {
+        _tile_stream_loadd(6, b, 4 * b_down); _tile_loadd(4, a, 4 * a_down); _tile_dpbf16ps(0, 4, 6);
+        _tile_stream_loadd(7, b + 16, 4 * b_down); _tile_dpbf16ps(1, 4, 7);
+        _tile_loadd(5, a + 16 * a_down, 4 * a_down); _tile_dpbf16ps(2, 5, 6); _tile_dpbf16ps(3, 5, 7);
+    }
+    _tile_stored(0, c, 4 * c_down); _tile_stored(1, c + 16, 4 * c_down);
+    _tile_stored(2, lower, 4 * c_down); _tile_stored(3, lower + 16, 4 * c_down);
+    __asm__ volatile("" : : : "memory");
+}
+#else
+enum { GRAIN = 8 };
+static inline void begin_squares(void) {}
+#endif
