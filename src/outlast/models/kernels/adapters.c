@@ -1,6 +1,6 @@
 /* An adapter's gradients, for a multiple of 8 tokens, of 16 columns and of 4 ranks.
 
-With so little work for each value, the time goes to reading the wide side. It is read once, in order, and not packed. */
+With so little work for each value, the time goes to reading the wide side. It is read once, in order, unpacked. */
 #include "words.h"
 
 enum { TOKENS = 8, RANKS = LANES / 4 };

@@ -1,11 +1,12 @@
 /* A matmul for the few hundred tokens of a micro-batch, which takes an adapter's matmul in the same pass.
 
 The right side is copied into panels, a block that fits the second-level cache at a time, and the left side streams
-past it where it lies. Every sum runs in one order, whatever the number of threads. Not for bf16 without AVX512-BF16. */
+past it where it lies, or with AMX from a copy of a few rows.
+Every sum runs in one order, whatever the number of threads. Not for bf16 without AVX512-BF16. */
 #include "words.h"
 
 /* A panel is WIDE vectors across, or NARROW where the result is as narrow as an adapter. Inlining compiles each apart.
-Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words, and counters are two cache lines APART. */
+Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words. Counters are two cache lines APART. */
 #ifdef AMX
 enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 3 << 16 };
 #else
@@ -54,8 +55,10 @@ INLINE void copy_strip(word *strip, const Term terms[2], long first, long rows) 
     for (const Term *term = terms; term < terms + 2; strip += padded(*term++) * TALL)
         for (long i = 0, words = term->depth / PAIR; i < TALL; i++) {
             const word *from = (const word *)(term->left + (first + least(i, rows - 1)) * term->left_down);
-            for (long k = 0; k < words; k += 16)
-                *(vector *)(strip + k * TALL + i * 16) = _mm512_maskz_loadu_ps((1 << least(words - k, 16)) - 1, from + k);
+            for (long k = 0; k < words; k += 16) {
+                __mmask16 real = (1 << least(words - k, 16)) - 1;
+                *(vector *)(strip + k * TALL + i * 16) = _mm512_maskz_loadu_ps(real, from + k);
+            }
         }
 }
 #endif
@@ -84,8 +87,9 @@ INLINE void finish(Result out, float *tile, long i, long rows, long j, long colu
 #ifdef AMX
     float ALIGNED turned[TALL * WIDEST];
     if (out.form == TURNED_FLOATS) {
-        for (long n = 0; n < 4; n++)
-            transpose_square((word *)turned + n / 2 * 512 + n % 2 * 16, 32, (word *)tile + n % 2 * 512 + n / 2 * 16, 32);
+        for (long y = 0; y < 32; y += 16)
+            for (long x = 0; x < 32; x += 16)
+                transpose_square((word *)turned + x * 32 + y, 32, (word *)tile + y * 32 + x, 32);
         long first = j, count = columns;
         out = (Result){out.to, out.n, out.m, FLOATS, out.add};
         tile = turned, j = i, columns = rows, i = first, rows = count;
@@ -178,7 +182,8 @@ void matmul(long threads, long m, long n, long form, long add, void *to, TERMS) 
 }
 
 /* The rows up to `ends[g]` are multiplied by right sides of their own, each `next` after the last. */
-void grouped_matmul(long threads, long groups, const int32_t *ends, long n, stored *to, TERMS, long next, long up_next) {
+void grouped_matmul(long threads, long groups, const int32_t *ends, long n, stored *to, TERMS, long next,
+                    long up_next) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long g = 0; g < groups; g++) {
         long first = g ? ends[g - 1] : 0, taken = 0;
