@@ -162,8 +162,8 @@ def choose_tuning(
         return (4 / 3 if each.activation_checkpointing else 1) * (1 + overhead / min(each.micro_batch_tokens, share))
 
     # Beyond this, a larger micro-batch takes more memory and gains little. Each one adds a gradient to every trained
-    # weight, so training them all pays for a larger one.
-    preferred = 16384 if on_gpu else 1024 if spec.lora else 2048
+    # weight, so training them all pays for a larger one. So does bf16, where a token takes half the room and less time.
+    preferred = 16384 if on_gpu else 1024 if spec.lora and precision == "fp32" else 2048
     limits = [train.micro_batch_tokens or preferred]
     while not train.micro_batch_tokens and limits[-1] > longest_row:
         limits.append(limits[-1] // 2)
