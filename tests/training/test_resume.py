@@ -42,6 +42,15 @@ def test_kills_in_warmup_on_an_epochs_end_and_in_a_later_epoch_change_no_bit(run
     assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
 
 
+def test_a_kill_changes_no_bit_of_adapted_experts(run_job, tmp_path, rows):
+    model = tiny_model(tmp_path / "model", "qwen3_moe")
+    train = {"duration": "4steps", "precision": "auto"}
+    job = small_job(model, rows, model={"lora": {}}, train=train, compute={"threads": 2})
+    killed = run_job(job, *kills(tmp_path / "run", [2]))
+    assert resumed_from(killed) == [0, 2] and killed.status()["facts"]["kernels"] == "fused"
+    assert_same_bits(killed, run_job(job, dir=tmp_path / "calm"))
+
+
 def test_a_run_keeps_its_matmuls_when_another_library_has_become_the_fastest(run_job, tmp_path, rows, monkeypatch):
     def make_fastest(*libraries):
         shutil.rmtree(cache_folder("matmuls"))

@@ -199,8 +199,9 @@ def test_a_shared_beginning_is_held_once():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-def test_threads_repeat_bit_for_bit(precision, lora):
-    model, rows = random_model("qwen3", lora), branching_rows([(150, 0), (90, 40), (120, 11), (5, 0)])
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+def test_threads_repeat_bit_for_bit(precision, lora, model_type):
+    model, rows = random_model(model_type, lora), branching_rows([(150, 0), (90, 40), (120, 11), (5, 0)])
     torch.set_num_threads(3)
     first, *others = (gradients(model, Forward(model, precision, "fused").summed_loss(rows)) for _ in range(4))
     for other in others:
