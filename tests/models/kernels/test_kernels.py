@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
 from support.jobs import spec_of
@@ -78,6 +78,8 @@ def test_products_are_exact_on_whole_numbers(sizes, rank, dtype, transposed, add
     add=st.booleans(),
     threads=st.integers(1, 3),
 )
+@example(tokens=208, widths=(144, 8), dtype=torch.float32, sliced=True, add=False, threads=2)
+@example(tokens=16, widths=(3, 16), dtype=torch.float32, sliced=False, add=False, threads=3)
 def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, sliced, add, threads):
     torch.manual_seed(0)
     torch.set_num_threads(threads)

@@ -29,7 +29,7 @@ def fastest_matmuls(dtype: torch.dtype, width: int) -> str:
     return remembered("matmuls", machine, lambda: " ".join(fastest(each, margin) for each in seconds_of_each(dtype)))
 
 
-def fastest(seconds: dict[str, float], margin: float = _MARGIN) -> str:
+def fastest(seconds: dict[str, float], margin: float) -> str:
     return next(by for by, taken in seconds.items() if taken <= margin * min(seconds.values()))
 
 

@@ -38,9 +38,9 @@ INLINE void pack(word *panel, long width, Term term, long first, long columns) {
         long step = term.right_along / PAIR;
         for (long j = 0; j < width; j += 16)
             for (k = 0; k + 16 <= words; k += 16) {
-                const word *square = (const word *)from + j * step + k;
-                for (int i = 16; STEP > 1 && i < 32; i++) __builtin_prefetch(square + i * step, 0, 2);
-                transpose_square(panel + k * width + j, width, square, step);
+                const word *corner = (const word *)from + j * step + k;
+                for (int i = 16; STEP > 1 && i < 32; i++) __builtin_prefetch(corner + i * step, 0, 2);
+                transpose_square(panel + k * width + j, width, corner, step);
             }
     }
     for (; k < words; k++)

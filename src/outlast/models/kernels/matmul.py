@@ -112,7 +112,7 @@ def grouped_matmul(ends: Tensor, *terms: Term) -> Tensor:
     assert all(_suits(rows, stack[0]) for rows, stack in terms)
     (rows, stack), steps = terms[0], (terms[0][1].stride(0), terms[-1][1].stride(0))
     out = activations((len(rows), stack.shape[2]), rows.dtype)
-    call("grouped_matmul", rows.dtype, len(ends), ends, stack.shape[2], out, *_described([*terms]), *steps)
+    call("grouped_matmul", rows.dtype, len(ends), ends, stack.shape[2], out, *_described(terms), *steps)
     return out
 
 
@@ -152,7 +152,7 @@ def _multiply(terms: list[Term], out: Tensor, form: int, add: bool) -> Tensor:
     return out
 
 
-def _described(terms: list[Term]) -> list[int]:
+def _described(terms: Sequence[Term]) -> list[int]:
     sizes = [n for a, b in terms for n in (a.data_ptr(), b.data_ptr(), a.shape[1], a.stride(0), *b.stride()[-2:])]
     return sizes + [0] * (12 - len(sizes))
 
