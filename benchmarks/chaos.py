@@ -88,9 +88,8 @@ def weather(storm: Storm, count: int, expected: dict) -> bool:
         f"  {len(found['steps'])} steps and {len(found['evals'])} evals; equal to the undisturbed run: {same}",
         flush=True,
     )
-    for each in status["evals"]:
-        if (each["name"], each["step"], each["state"], str(each["metrics"])) not in expected["evals"]:
-            print(f"  differs: {each}", flush=True)
+    for each in sorted({*found["evals"]} ^ {*expected["evals"]}):
+        print(f"  {'only found' if each in found['evals'] else 'only expected'}: {each}", flush=True)
     return all(same.values()) and not (left or mistaken or storm.wrongs or files) and struck.total() == count
 
 

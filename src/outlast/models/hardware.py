@@ -28,7 +28,14 @@ def eval_precision(setting: str, trained: str, device: Device) -> str:
     return choose_precision("fp32" if setting == "auto" and trained == "fp32" else setting, device)
 
 
+def init_vector_math() -> None:
+    """MKL looks at the processor in a process's first `cos`, `sqrt` or the like. Up to version 2024.2, a second thread
+    that comes meanwhile may take a kernel that is right to only four digits (pytorch/pytorch#188792)."""
+    torch.zeros(1).cos()
+
+
 def default_device() -> torch.device:
+    init_vector_math()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -9,7 +9,7 @@ import torch
 from outlast.errors import InputError
 from outlast.job.compute_settings import Resources
 from outlast.launchers.gpus import has_gpus
-from outlast.models.hardware import processor_name
+from outlast.models.hardware import init_vector_math, processor_name
 from outlast.runs import Json
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
@@ -17,6 +17,7 @@ _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bit
 
 def take_device(index: int) -> torch.device:
     """That GPU, where -1 is the last; the CPU if there are none, or the launcher has reserved none of them."""
+    init_vector_math()
     if os.environ.get("OUTLAST_RESERVED_GPUS") == "0" or not torch.cuda.is_available():
         return torch.device("cpu")
     if index >= (count := torch.cuda.device_count()):
