@@ -123,7 +123,7 @@ def test_fused_dora_follows_its_weights_from_step_to_step(model_type):
 @full_and_lora
 @pytest.mark.parametrize("matmuls", ["torch onednn own", "onednn own torch", "own torch onednn"])
 def test_any_library_gives_stock_gradients(matmuls, lora, monkeypatch):
-    monkeypatch.setattr(losses, "chunk_size", lambda *_: 16)
+    monkeypatch.setattr(losses, "chunk_size", lambda *_, **__: 16)
     model, rows = random_model("llama", lora), random_rows(70, 33)
     found = gradients(model, Forward(model, "fp32", "fused", matmuls=matmuls).summed_loss(rows))
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))

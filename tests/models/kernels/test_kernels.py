@@ -25,6 +25,7 @@ from outlast.models.kernels.matmul import (
     suits_groups,
     up_gradient,
     weight_gradient,
+    weight_gradients,
 )
 from outlast.models.kernels.operations import Attention
 from outlast.models.kernels.paths import choose_path
@@ -87,6 +88,9 @@ def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, slic
     onto = torch.randint(-1, 2, widths).float()
     expected = d_y.float().T @ x.float() + add * onto
     assert weight_gradient(d_y, x, onto if add else None).equal(expected)
+    d_ys = d_y, x.roll(1, 0)
+    for found, each in zip(weight_gradients(d_ys, x, "own"), d_ys, strict=True):
+        assert found.equal(each.float().T @ x.float())
 
 
 @settings(seeded, max_examples=100)

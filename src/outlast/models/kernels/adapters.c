@@ -24,13 +24,6 @@ INLINE void add_products(float *sums, long rank, long width, const stored *narro
     }
 }
 
-static inline float across(vector x) {
-    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-    four sum = *(four *)&x;
-    for (int i = 1; i < LANES / 4; i++) sum += ((four *)&x)[i];
-    return sum[0] + sum[2] + (sum[1] + sum[3]);
-}
-
 /* out[4][RANKS] = wide[4][width] up[RANKS][width]^T */
 static inline void dots(stored *out, long down, long width, const stored *wide, const float *up) {
     vector sums[4][RANKS] = {0};

@@ -12,13 +12,10 @@ static inline void turned(float *to, const stored *from, long width, long rotary
 }
 
 INLINE float dot(const float *a, const stored *b, long width) {
-    typedef float four __attribute__((vector_size(16)));
-    union { vector whole; four parts[LANES / 4]; } sums = {0};
+    vector sums = {0};
     long at = 0;
-    for (; at + LANES <= width; at += LANES) sums.whole += *(const vector *)(a + at) * loaded(b + at);
-    four few = sums.parts[0];
-    for (int i = 1; i < LANES / 4; i++) few += sums.parts[i];
-    float sum = (few[0] + few[2]) + (few[1] + few[3]);
+    for (; at + LANES <= width; at += LANES) sums += *(const vector *)(a + at) * loaded(b + at);
+    float sum = across(sums);
     for (; at < width; at++) sum += a[at] * load(b[at]);
     return sum;
 }

@@ -68,6 +68,13 @@ class Block:
             return self._experts(x, chosen, shares).to(self._dtype).contiguous()
 
 
+def _embedded(table: nn.Module, tokens: Tensor) -> Tensor:
+    """Where the table has a gradient to add to, only the tokens' own rows are touched."""
+    if type(table) is not nn.Embedding or table.weight.grad is None:
+        return table(tokens)
+    return functional.embedding(tokens, table.weight, table.padding_idx, sparse=True)
+
+
 def _norm(norm: nn.Module, x: Tensor) -> Tensor:
     return _add_and_norm(x, None, norm)[1]
 
@@ -96,7 +103,7 @@ class FusedModel:
 
     def states(self, rows: Sequence[Row]) -> Tensor:
         pack = SharedPack.of(rows, MULTIPLE)
-        stream, branch = self._body.embed_tokens(pack.tokens).to(self._dtype), None
+        stream, branch = _embedded(self._body.embed_tokens, pack.tokens).to(self._dtype), None
         cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), pack.positions[None]))
         # After the last attention, a token matters only if the next one is learned.
         kept = functional.pad(pack.predicting, (0, -len(pack.predicting) % MULTIPLE))

@@ -10,15 +10,15 @@ from torch.nn import functional
 from outlast.models.kernels.matmul import OWN, Matmuls, matmul, weight_gradient
 from outlast.models.kernels.native import call
 
-LOGITS_AT_ONCE = 2**24
+LOGITS_AT_ONCE = 2**24  # in fp32
 # oneDNN, which takes the matmuls that our kernel does not, generates and keeps code for each shape that it meets. So
 # counts of tokens are rounded up to a multiple.
 MULTIPLE = 16
 
 
-def chunk_size(tokens: int, vocabulary: int, on_gpu: bool = False) -> int:
+def chunk_size(tokens: int, vocabulary: int, on_gpu: bool = False, itemsize: int = 4) -> int:
     """Even chunks. Each reads the whole output layer, so a large vocabulary does not make them tiny."""
-    chunks = max(1, -(-tokens // max(256, LOGITS_AT_ONCE * (8 if on_gpu else 1) // vocabulary)))
+    chunks = max(1, -(-tokens // max(256, LOGITS_AT_ONCE * (8 if on_gpu else 1) * 4 // itemsize // vocabulary)))
     return max(1, -(-tokens // (chunks * MULTIPLE))) * MULTIPLE
 
 
@@ -40,7 +40,7 @@ class HeadLoss(Function):
         learn: bool,
         by: Matmuls = OWN,
     ) -> Tensor:
-        count, size = len(states), chunk_size(len(states), len(copy))
+        count, size = len(states), chunk_size(len(states), len(copy), itemsize=copy.itemsize)
         if count and int(targets.max()) >= len(copy):
             raise IndexError(f"token {int(targets.max())} is outside the model's vocabulary of {len(copy)}")
         states = functional.pad(states, (0, 0, 0, -count % size))

@@ -8,11 +8,11 @@ Every sum runs in one order, whatever the number of threads. Not for bf16 withou
 /* A panel is WIDE vectors across, or NARROW where the result is as narrow as an adapter. Inlining compiles each apart.
 Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words. Counters are two cache lines APART. */
 #ifdef AMX
-enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 3 << 16 };
+enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 1 << 18 };
 #else
 enum { TALL = 6, WIDE = LANES == 16 ? 4 : 2, NARROW = 1, STEP = 1, BLOCK = 3 << 15 };
 #endif
-enum { WIDEST = WIDE * LANES, APART = 16 };
+enum { WIDEST = WIDE * LANES, APART = 16, BAND = 8 };
 
 /* left[m][depth] right[depth][n]. The left side's rows are contiguous, and the right side's rows or columns. */
 typedef struct { const stored *left, *right; long depth, left_down, right_down, right_along; } Term;
@@ -26,27 +26,38 @@ typedef struct { word *block; long room, me, team, *taken; } Share;
 
 INLINE long padded(Term term) { return round_up(term.depth / PAIR, STEP); }
 
-INLINE void pack(word *panel, long width, Term term, long first, long columns) {
+/* Words `k` to `end` of one panel's depth. */
+INLINE void pack_part(word *panel, long width, Term term, long first, long columns, long k, long end) {
     const stored *from = term.right + first * term.right_along;
-    long words = term.depth / PAIR, down = term.right_down, k = 0;
+    long down = term.right_down, begin = k;
     if (columns == width && term.right_along == 1)
-        for (; k < words; k++) {
-            for (int i = 0; STEP > 1 && i < 2; i++) __builtin_prefetch(from + (k * PAIR + i) * down + 2 * width, 0, 2);
+        for (; k < end; k++) {
+            for (int i = 0; STEP > 1 && i < 2; i++) __builtin_prefetch(from + ((k + BAND) * PAIR + i) * down, 0, 2);
             SIMD for (long j = 0; j < width; j++) panel[k * width + j] = word_of(from + k * PAIR * down + j, down);
         }
     else if (columns == width && width >= 16 && term.right_along % PAIR == 0) {
         long step = term.right_along / PAIR;
         for (long j = 0; j < width; j += 16)
-            for (k = 0; k + 16 <= words; k += 16) {
+            for (k = begin; k + 16 <= end; k += 16) {
                 const word *corner = (const word *)from + j * step + k;
                 for (int i = 16; STEP > 1 && i < 32; i++) __builtin_prefetch(corner + i * step, 0, 2);
                 transpose_square(panel + k * width + j, width, corner, step);
             }
     }
-    for (; k < words; k++)
+    for (; k < end; k++)
         for (long j = 0; j < width; j++)
             panel[k * width + j] = j < columns ? word_of(from + k * PAIR * down + j * term.right_along, down) : 0;
-    memset(panel + words * width, 0, (padded(term) - words) * width * sizeof(word));
+}
+
+/* The columns from `first` to `last` into panels that are `size` apart, in about the order in which they lie. */
+INLINE void pack(word *block, long size, long width, Term term, long first, long last) {
+    long words = term.depth / PAIR, band = term.right_along == 1 ? BAND : words;
+    for (long k = 0; k < words; k += band)
+        for (long j = first; j < last; j += width) {
+            word *panel = block + (j - first) / width * size;
+            pack_part(panel, width, term, j, least(width, last - j), k, least(k + band, words));
+            if (k + band >= words) memset(panel + words * width, 0, (padded(term) - words) * width * sizeof(word));
+        }
 }
 
 #ifdef AMX
@@ -129,10 +140,9 @@ INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], Sha
     long step = me % 2 ? -1 : 1, next = me % 2 ? end - 1 : begin;
     for (; __atomic_fetch_add(taken + me / 2 * APART, 1, __ATOMIC_RELAXED) < end - begin; next += step) {
         long first = next / strips * panels / blocks, count = (next / strips + 1) * panels / blocks - first;
-        for (long p = 0; p < count && packed != first; p++) {
-            long j = (first + p) * width, columns = least(width, out.n - j);
-            pack(block + p * size, width, terms[0], j, columns);
-            if (terms[1].depth) pack(block + p * size + padded(terms[0]) * width, width, terms[1], j, columns);
+        for (long t = 0; t < 2 && packed != first; t++) {
+            long last = least((first + count) * width, out.n);
+            pack(block + t * padded(terms[0]) * width, size, width, terms[t], first * width, last);
         }
         packed = first;
         long i = next % strips * TALL, rows = least(TALL, out.m - i);
@@ -162,7 +172,8 @@ static void work(Result out, const Term terms[2], long me, long team, long *take
     long panel = (padded(terms[0]) + padded(terms[1])) * WIDEST, room = panel < BLOCK ? BLOCK : panel;
     word ALIGNED block[room];
     Share share = {block, room, me, team, taken};
-    if (out.form == TURNED_FLOATS && out.n <= WIDEST / 2) my_share(NARROW, 1, out, terms, share);
+    if (NARROW == WIDE) my_share(WIDE, 0, out, terms, share);
+    else if (out.form == TURNED_FLOATS && out.n <= WIDEST / 2) my_share(NARROW, 1, out, terms, share);
     else if (out.form == TURNED_FLOATS && out.n <= 64) my_share(WIDE, 1, out, terms, share);
     else if (out.n <= WIDEST / 2) my_share(NARROW, 0, out, terms, share);
     else my_share(WIDE, 0, out, terms, share);
@@ -206,12 +217,16 @@ void grouped_gradient(long threads, long groups, const int32_t *ends, long part,
 
 /* out[columns][rows] from in[rows][columns], for at least 32 rows, an even number, and a multiple of 16 columns. */
 void transpose(long threads, long rows, long columns, const stored *in, word *out) {
-    PARALLEL for (long first = 0; first < columns; first += 128)
-        for (long next = 0; next < rows; next += 16 * PAIR)
-            for (long j = first, i = least(next, rows - 16 * PAIR); j < least(first + 128, columns); j += 16) {
+    long band = 64 * PAIR;
+    PARALLEL for (long first = 0; first < rows; first += band)
+        for (long j = 0; j < columns; j += 16)
+            for (long next = first; next < least(first + band, rows); next += 16 * PAIR) {
+                long i = least(next, rows - 16 * PAIR);
                 word ALIGNED square[256];
                 for (long k = 0; k < 16; k++) {
                     const stored *from = in + (i + k * PAIR) * columns + j;
+                    for (int n = 0; n < PAIR; n++) __builtin_prefetch(from + n * columns + 64, 0, 2);
+                    __builtin_prefetch(out + ((j + 16 + k) * rows + i) / PAIR, 1);
                     SIMD for (long n = 0; n < 16; n++) square[16 * k + n] = word_of(from + n, columns);
                 }
                 transpose_square(out + (j * rows + i) / PAIR, rows / PAIR, square, 16);

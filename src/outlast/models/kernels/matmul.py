@@ -81,6 +81,13 @@ def weight_gradient(d_y: Tensor, x: Tensor, onto: Tensor | None = None, by: str 
     return _multiply([(left, right)], out, _TURNED_FLOATS if turned else _FLOATS, add=onto is not None)
 
 
+def weight_gradients(d_ys: Sequence[Tensor], x: Tensor, by: str) -> list[Tensor]:
+    """Of layers that share their input, which is then transposed once for all."""
+    if len(d_ys) < 2 or by != "own" or not _has_kernel(x.dtype) or not _suits(left := _transposed(x), d_ys[0]):
+        return [weight_gradient(d_y, x, by=by) for d_y in d_ys]
+    return [_multiply([(left, d_y)], torch.empty(d_y.shape[1], len(left)), _TURNED_FLOATS, add=False) for d_y in d_ys]
+
+
 def down_gradient(d_low: Tensor, x: Tensor) -> Tensor:
     """Of an adapter's A."""
     (tokens, rank), width = d_low.shape, x.shape[1]
@@ -160,7 +167,9 @@ def _described(terms: Sequence[Term]) -> list[int]:
 def _part(left: Tensor) -> int:
     """How much of the depth is summed at a time."""
     depth = left.shape[1]
-    parts = -(-depth * left.itemsize // (4 * DEEPEST_WORDS))
+    # In bf16, a shallower part lets more panels share each copy of the left side.
+    most = DEEPEST_WORDS if left.dtype == torch.float32 else 2 * DEEPEST_WORDS if depth <= 2 * DEEPEST_WORDS else 2048
+    parts = -(-depth // most)
     return -(-depth // (32 * parts)) * 32
 
 

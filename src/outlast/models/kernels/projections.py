@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from outlast.models.kernels.matmul import (
     linear,
     matmul,
     up_gradient,
-    weight_gradient,
+    weight_gradients,
 )
 from outlast.models.kernels.native import call
 
@@ -204,12 +204,13 @@ class _Project(Function):
                 d_down, adapter = down_gradient(d_low, x), (d_low, copies.down)
             d_downs = _by_layer(d_down, copies, 0)
         gradients: list[Tensor | None] = []
+        d_weights = iter(weight_gradients(list(compress(d_outputs, wanted[::4])), x, copies.by.to_weight))
         for n, d_y in enumerate(d_outputs):
             if to_x:
                 d_x, adapter = matmul(d_y, copies.weights[n], d_x, adapter, copies.by.to_input), None
             to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
             gradients += [
-                weight_gradient(d_y, x, by=copies.by.to_weight) if to_weight else None,
+                next(d_weights) if to_weight else None,
                 d_y.sum(0, dtype=torch.float32) if to_bias else None,
                 d_downs[n] if to_down else None,
                 d_ups[n] if to_up else None,

@@ -29,6 +29,13 @@ INLINE vector loaded(const stored *from) {
 #endif
 }
 
+INLINE float across(vector x) {
+    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+    four sum = *(four *)&x;
+    for (int i = 1; i < LANES / 4; i++) sum += ((four *)&x)[i];
+    return sum[0] + sum[2] + (sum[1] + sum[3]);
+}
+
 static inline long least(long a, long b) { return a < b ? a : b; }
 static inline long round_up(long n, long multiple) { return (n + multiple - 1) / multiple * multiple; }
 
@@ -65,7 +72,19 @@ static inline const word *pair_down(word *out, const float *m, long rows, long c
 
 /* Transposes 16 x 16 words. */
 static inline void transpose_square(word *out, long out_step, const word *in, long in_step) {
-#ifdef __AVX2__
+#if defined __AVX512F__
+    /* Four times, row i is interleaved with row i + 8. */
+    const __v16si low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+    vector rows[16], next[16];
+    for (int i = 0; i < 16; i++) rows[i] = *(const vector *)(in + i * in_step);
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; round++) {
+        for (int i = 0; i < 16; i++)
+            next[i] = _mm512_permutex2var_ps(rows[i / 2], (__m512i)(i % 2 ? high : low), rows[i / 2 + 8]);
+        for (int i = 0; i < 16; i++) rows[i] = next[i];
+    }
+    for (int i = 0; i < 16; i++) *(vector *)(out + i * out_step) = rows[i];
+#elif defined __AVX2__
     for (int j = 0; j < 16; j += 4)
         for (int i = 0; i < 16; i += 8) {
             const float *from = (const float *)in + i * in_step + j;
