@@ -14,6 +14,7 @@ from outlast.data.batches import micro_batches
 from outlast.job.reading import read_job
 from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.forward import Forward
+from outlast.models.hardware import choose_precision
 from outlast.models.kernels import losses
 from outlast.models.kernels.paths import choose_path
 from outlast.models.kernels.projections import Mask, keep_pefts_dropout
@@ -39,6 +40,18 @@ def test_packed_and_unpacked_steps_give_stock_gradients(model_type, lora):
         forward = Forward(model, "fp32", kernels)
         assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)
         assert_same_gradients(gradients(model, sum(forward.summed_loss([row]) for row in rows)), expected)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_fused_embedding_adds_its_rows_to_the_gradient_that_is_there(tied):
+    rows = random_rows(70, 33)
+    model = random_model("llama", tie_word_embeddings=tied, pad_token_id=int(rows[0].tokens[0]))
+    table = model.get_input_embeddings().weight
+    (expected,) = torch.autograd.grad(stock_losses(model, rows).sum(), table)
+    table.grad = kept = torch.ones_like(table)
+    Forward(model, "fp32", "fused").summed_loss(rows).backward()
+    assert table.grad is kept
+    assert_same_gradients({"table": kept - 1}, {"table": expected})
 
 
 @pytest.mark.parametrize("tower", WITH_TOWERS)
@@ -182,7 +195,7 @@ def test_activation_checkpointing_keeps_less_and_changes_no_bit(kernels, lora):
 
 
 @full_and_lora
-@pytest.mark.parametrize("model_type", ["qwen3", "phi3", "gpt2", "mixtral"])
+@pytest.mark.parametrize("model_type", ["qwen3", "phi3", "gpt2", "mixtral", "gpt_oss", "qwen3_moe"])
 def test_bf16_gives_fp32_gradients_that_are_near_the_exact_ones(model_type, lora):
     model, rows = random_model(model_type, lora, initializer_range=0.02, num_experts_per_tok=4), random_rows(70, 33)
     expected = gradients(model, stock_losses(model, rows).sum())
@@ -190,6 +203,16 @@ def test_bf16_gives_fp32_gradients_that_are_near_the_exact_ones(model_type, lora
         found = gradients(model, Forward(model, "bf16", kernels).summed_loss(rows))
         assert {value.dtype for value in found.values()} == {torch.float32}
         assert_same_gradients(found, expected, tolerance=0.06)
+
+
+@full_and_lora
+@pytest.mark.skipif(choose_precision("auto", "cpu") != "bf16", reason="needs a processor with bf16")
+def test_packed_experts_leave_torch_no_code_to_generate_in_bf16(lora):
+    model, rows = random_model("gpt_oss", lora), random_rows(70, 33)
+    with torch.profiler.profile() as profiled:
+        Forward(model, "bf16", "packed").summed_loss(rows).backward()
+    names = {event.key for event in profiled.key_averages()}
+    assert "_GroupedBackward" in names and "aten::_grouped_mm" not in names
 
 
 @every_path

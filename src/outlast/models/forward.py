@@ -35,7 +35,9 @@ class Forward:
         self._config, self._dtype = self._model.config.get_text_config(), DTYPES[precision]
         self._device = next(model.parameters()).device
         self._is_plain, self._after_head = kernels == "plain", family_of(self._model.config).logits
-        self._within_rows: Callable[[], Any] = nullcontext if self._is_plain else WithinRows(self._model)
+        self._within_rows: Callable[[], Any] = (
+            nullcontext if self._is_plain else WithinRows(self._model, self._dtype, self._device)
+        )
         self._fused: FusedModel | None = None
         if kernels == "fused" and self._device.type == "cpu":
             if reason := why_not_fused(self._model.config, self._dtype):

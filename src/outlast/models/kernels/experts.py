@@ -4,6 +4,8 @@ peft adds each adapter to its whole stack in every pass, and so must also make t
 adapters are two narrow matmuls beside the stack's own.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,16 +22,17 @@ _STACKS = ("gate_up_proj", "down_proj")
 _ALIGNMENT = 8  # of a grouped matmul's rows, in values
 
 
-def adapted_experts(model: nn.Module) -> list[nn.Module]:
-    """The outermost wrappers of those that `experts_forward` covers."""
-    wrappers = [layer for layer in model.modules() if isinstance(layer, ParamWrapper)]
-    inner = {wrapper.base_layer for wrapper in wrappers}
-    return [wrapper for wrapper in wrappers if wrapper not in inner and _is_usual(wrapper.get_base_layer())]
-
-
-def suits_own_matmuls(experts: Any, dtype: torch.dtype) -> bool:
-    experts = experts.get_base_layer() if isinstance(experts, ParamWrapper) else experts
-    return _is_usual(experts) and all(suits_groups(getattr(experts, name).shape[1:], dtype) for name in _STACKS)
+def experts_forwards(model: nn.Module, own: torch.dtype | None) -> dict[nn.Module, Callable[..., Tensor]]:
+    """What to call in place of each stack that has adapters, or that our kernel suits if it may be used, in `own`."""
+    inner = {layer.base_layer for layer in model.modules() if isinstance(layer, ParamWrapper)}
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for layer in model.modules():
+        experts = layer.get_base_layer() if isinstance(layer, ParamWrapper) else layer
+        if layer not in inner and _is_usual(experts):
+            suits = own and all(suits_groups(getattr(experts, name).shape[1:], own) for name in _STACKS)
+            if suits or experts is not layer:
+                forwards[layer] = partial(_forward, layer, own if suits else None)
+    return forwards
 
 
 def _is_usual(experts: Any) -> bool:
@@ -37,7 +40,7 @@ def _is_usual(experts: Any) -> bool:
     return is_gated and not any(size % _ALIGNMENT for name in _STACKS for size in getattr(experts, name).shape[1:])
 
 
-def experts_forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor, own_matmuls: bool = False) -> Tensor:
+def _forward(experts: Any, own: torch.dtype | None, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     """`chosen` and `shares` are [tokens, experts for each token]."""
     adapters = {}
     while isinstance(experts, ParamWrapper):
@@ -45,7 +48,7 @@ def experts_forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor, own
             adapters[experts.parameter_name] = experts
         experts = experts.base_layer
     numbers, every = chosen.flatten(), torch.arange(len(experts.down_proj), device=x.device)
-    if own_matmuls:
+    if own:
         # Each expert with an odd number of rows gets one more, whose result is dropped.
         numbers = torch.cat([numbers, every[numbers.bincount(minlength=len(every)) % 2 == 1]])
     numbers, order = numbers.sort(stable=True)
@@ -54,7 +57,7 @@ def experts_forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor, own
     def projected(name: str, rows: Tensor) -> Tensor:
         stack = getattr(experts, name) if experts.is_transposed else getattr(experts, name).mT
         adapter = _adapter(adapters[name], len(stack), stack.dtype) if name in adapters else ()
-        y = (_Grouped.apply if own_matmuls else _in_torch)(rows, ends, stack, *adapter)
+        y = _Grouped.apply(rows.to(own), ends, stack, *adapter) if own else _in_torch(rows, ends, stack, *adapter)
         return y + getattr(experts, f"{name}_bias").index_select(0, numbers) if experts.has_bias else y
 
     rows = x.index_select(0, order // chosen.shape[1] % len(x))

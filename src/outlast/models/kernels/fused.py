@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from outlast.models.families import family_of
 from outlast.models.kernels.allocating import keep_freed_memory
-from outlast.models.kernels.experts import adapted_experts, experts_forward, suits_own_matmuls
+from outlast.models.kernels.experts import experts_forwards
 from outlast.models.kernels.losses import MULTIPLE, HeadLoss
 from outlast.models.kernels.matmul import OWN, Matmuls
 from outlast.models.kernels.operations import AddAndNorm, Attention, Swiglu
@@ -30,9 +30,7 @@ class Block:
         qkv = [attention.qkv_proj] if joins else [attention.q_proj, attention.k_proj, attention.v_proj]
         groups = [qkv, [attention.o_proj]]
         if hasattr(mlp, "experts"):
-            own = suits_own_matmuls(mlp.experts, dtype)
-            is_ours = own or adapted_experts(mlp)
-            self._experts = partial(experts_forward, mlp.experts, own_matmuls=own) if is_ours else mlp.experts
+            self._experts = experts_forwards(mlp, dtype).get(mlp.experts, mlp.experts)
         else:
             groups += [[mlp.gate_up_proj] if joins else [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
         self.projections = [Projections(group, dtype, by) for group in groups]

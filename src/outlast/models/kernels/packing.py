@@ -1,7 +1,7 @@
 """Rows laid end to end as one sequence, and attention that stays within each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -15,7 +15,8 @@ from transformers import AttentionInterface
 
 from outlast.models.families import family_of
 from outlast.models.kernels.cuda import flash
-from outlast.models.kernels.experts import adapted_experts, experts_forward
+from outlast.models.kernels.experts import experts_forwards
+from outlast.models.kernels.native import NotCompiled, library
 from outlast.models.rows import Row
 
 _WIDEST_FLASH = 256
@@ -58,9 +59,13 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 class WithinRows:
     """Puts a model's layers into the packed path's ways for a time. Afterwards it is a stock model again."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         self._config, by_row = model.config.get_text_config(), family_of(model.config).by_row
-        self._forwards = {layer: partial(experts_forward, layer) for layer in adapted_experts(model)}
+        self._forwards = experts_forwards(model, None)
+        if (dtype, device.type) == (torch.bfloat16, "cpu") and (own := experts_forwards(model, dtype)):
+            with suppress(NotCompiled):
+                library(dtype)
+                self._forwards = own
         mixers = (layer for name, layer in model.named_modules() if by_row and name.endswith(f".{by_row}"))
         self._forwards |= {layer: partial(_row_by_row, layer.forward) for layer in mixers}
 
