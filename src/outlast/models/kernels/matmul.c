@@ -6,7 +6,8 @@ Every sum runs in one order, whatever the number of threads. Not for bf16 withou
 #include "words.h"
 
 /* A panel is WIDE vectors across, or NARROW where the result is as narrow as an adapter. Inlining compiles each apart.
-Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words. Counters are two cache lines APART. */
+Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words. Counters are two cache lines APART.
+Where rows lie in order, a BAND of them is packed into every panel before the next. */
 #ifdef AMX
 enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 1 << 18 };
 #else
@@ -94,6 +95,14 @@ INLINE void multiply(float *tile, int wide, int fetches, const Term terms[2], co
         for (int j = 0; j < WIDE; j++) ((vector *)tile)[i * WIDE + j] = sums[i][j];
 }
 
+/* A tile's place in the result comes from memory while the tile is summed. */
+INLINE void fetch_result(Result out, long i, long rows, long j, long columns) {
+    long turned = out.form == TURNED_FLOATS, size = out.form == STORED ? sizeof(stored) : sizeof(float);
+    char *to = (char *)out.to + (turned ? j * out.m + i : i * out.n + j) * size;
+    for (long row = 0; row < (turned ? columns : rows); row++, to += (turned ? out.m : out.n) * size)
+        for (long at = 0; at < (turned ? rows : columns) * size; at += 64) __builtin_prefetch(to + at, 1);
+}
+
 INLINE void finish(Result out, float *tile, long i, long rows, long j, long columns) {
 #ifdef AMX
     float ALIGNED turned[TALL * WIDEST];
@@ -152,9 +161,7 @@ INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], Sha
         for (long p = 0; p < count; p++) {
             long j = (first + p) * width;
             float ALIGNED tile[TALL * WIDEST];
-            for (long row = i; row < i + rows && out.form == STORED; row++)
-                for (long at = 0; at < width; at += 64 / sizeof(stored))
-                    __builtin_prefetch((stored *)out.to + row * out.n + j + at, 1);
+            fetch_result(out, i, rows, j, width);
 #ifdef AMX
             square(tile, WIDEST, strip, 16, 16 * TALL, block + p * size, width, words, 0);
 #else
