@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional
 
+from outlast.models.kernels.allocating import scratch
 from outlast.models.kernels.matmul import OWN, Matmuls, matmul, weight_gradient
 from outlast.models.kernels.native import call
 
@@ -50,7 +51,8 @@ class HeadLoss(Function):
         for start in range(0, count, size):
             chunk, real = states[start : start + size], min(size, count - start)
             logits = matmul(chunk, copy.T, by=by.forward)
-            call("cross_entropy", logits.dtype, real, len(copy), learn, logits, targets[start:], losses[start:])
+            given = logits, targets[start:], losses[start:], scratch(len(copy))
+            call("cross_entropy", logits.dtype, real, len(copy), learn, *given)
             if learn:
                 d_states[start : start + size] = matmul(logits, copy, by=by.to_input)
             if to_weight:

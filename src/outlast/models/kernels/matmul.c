@@ -9,7 +9,7 @@ Every sum runs in one order, whatever the number of threads. Not for bf16 withou
 Its depth is padded to a multiple of STEP words. A BLOCK of panels is in words. Counters are two cache lines APART.
 Where rows lie in order, a BAND of them is packed into every panel before the next. */
 #ifdef AMX
-enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 1 << 18 };
+enum { TALL = 32, WIDE = 2, NARROW = 2, STEP = 16, BLOCK = 9 << 15 };
 #else
 enum { TALL = 6, WIDE = LANES == 16 ? 4 : 2, NARROW = 1, STEP = 1, BLOCK = 3 << 15 };
 #endif
@@ -140,9 +140,9 @@ INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], Sha
     long panels = round_up(out.n, width) / width, strips = round_up(out.m, TALL) / TALL;
     long blocks = round_up(panels, room / size) / (room / size), packed = -1;
 #ifdef AMX
-    /* Packing is much of the work here, so threads take blocks of their own. */
+    /* Copying is much of the work here, so threads divide the longer side between them. */
     word ALIGNED strip[words * TALL];
-    blocks = least(round_up(blocks, team), panels);
+    if (out.m <= out.n) blocks = least(round_up(blocks, team), panels);
     begin_squares();
 #endif
     long begin = blocks * strips * (me & ~1) / team, end = blocks * strips * least((me | 1) + 1, team) / team;
@@ -177,7 +177,7 @@ INLINE void my_share(int wide, int fetches, Result out, const Term terms[2], Sha
 /* One thread's part of the sum of both terms. */
 static void work(Result out, const Term terms[2], long me, long team, long *taken) {
     long panel = (padded(terms[0]) + padded(terms[1])) * WIDEST, room = panel < BLOCK ? BLOCK : panel;
-    word ALIGNED block[room];
+    word ALIGNED block[room];  /* With a strip, it must fit the 2 MB that a thread gets under `ulimit -s unlimited`. */
     Share share = {block, room, me, team, taken};
     if (NARROW == WIDE) my_share(WIDE, 0, out, terms, share);
     else if (out.form == TURNED_FLOATS && out.n <= WIDEST / 2) my_share(NARROW, 1, out, terms, share);

@@ -56,20 +56,21 @@ void swiglu_backward(long threads, long rows, long width, const stored *gate, co
     }
 }
 
-/* Each row's loss. With `gradient`, the logits are replaced by that loss's gradient. */
+/* Each row's loss. With `gradient`, the logits are replaced by that loss's gradient. `scratch` has a row a thread. */
 void cross_entropy(long threads, long rows, long width, long gradient, stored *logits, const int64_t *targets,
-                   float *losses) {
+                   float *losses, float *scratch) {
     PARALLEL for (long row = 0; row < rows; row++) {
         stored *x = logits + row * width;
+        float *powers = scratch + omp_get_thread_num() * width;
         float top = -INFINITY, total = 0, chosen = load(x[targets[row]]);
 #pragma omp simd reduction(max : top)
         for (long i = 0; i < width; i++) top = load(x[i]) > top ? load(x[i]) : top;
 #pragma omp simd reduction(+ : total)
-        for (long i = 0; i < width; i++) total += exponential(load(x[i]) - top);
+        for (long i = 0; i < width; i++) total += powers[i] = exponential(load(x[i]) - top);
         losses[row] = top - chosen + logf(total);
         if (!gradient) continue;
         float share = 1 / total;
-        SIMD for (long i = 0; i < width; i++) x[i] = store(exponential(load(x[i]) - top) * share);
+        SIMD for (long i = 0; i < width; i++) x[i] = store(powers[i] * share);
         x[targets[row]] = store(exponential(chosen - top) * share - 1);
     }
 }
