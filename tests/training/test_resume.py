@@ -12,7 +12,7 @@ from support.training import plan_of, small_job, write_rows
 from outlast.cache import cache_folder
 from outlast.data.batches import Batch
 from outlast.errors import InputError
-from outlast.models.kernels import fastest
+from outlast.models.kernels import fastest, native
 from outlast.runs import Journal, open_store
 from outlast.runs.entries import FactsRecorded
 
@@ -68,6 +68,15 @@ def test_a_run_keeps_its_matmuls_when_another_library_has_become_the_fastest(run
     assert_same_bits(resumed, calm)
     assert [run.status()["facts"]["matmuls"] for run in (resumed, later)] == ["onednn torch onednn", "own own own"]
     assert column(later, "grad_norm") != column(calm, "grad_norm")
+
+
+def test_matmuls_are_timed_again_only_when_our_kernel_has_changed(monkeypatch, tmp_path):
+    monkeypatch.setenv("OUTLAST_CACHE", str(tmp_path))
+    timings = iter([{"own": 2.0, "torch": 1.0}, {"own": 1.0, "torch": 2.0}])
+    monkeypatch.setattr(fastest, "seconds_of_each", lambda _: [next(timings)])
+    assert [fastest.fastest_matmuls(torch.float32, fastest.NARROWEST) for _ in range(2)] == ["torch", "torch"]
+    monkeypatch.setattr(native, "FLAGS", f"{native.FLAGS} -DNEWER")
+    assert fastest.fastest_matmuls(torch.float32, fastest.NARROWEST) == "own"
 
 
 def test_a_stored_run_that_drew_pefts_dropout_masks_goes_on_drawing_them(run_job, tmp_path, model, rows):

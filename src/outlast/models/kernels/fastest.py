@@ -1,15 +1,17 @@
-"""Timing our matmul against torch's and oneDNN's, once for each machine."""
+"""Timing our matmul against torch's and oneDNN's, once for each machine and version of either."""
 
 import platform
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import torch
 
 from outlast.cache import remembered
 from outlast.models.hardware import processor_name
 from outlast.models.kernels.matmul import matmul, weight_gradient
+from outlast.models.kernels.native import build
 
 NARROWEST = 256
 """A narrower model spends too little of its time in matmuls for the choice to matter."""
@@ -24,7 +26,7 @@ def fastest_matmuls(dtype: torch.dtype, width: int) -> str:
     """The fields of `Matmuls`, with spaces between."""
     if width < NARROWEST:
         return ""
-    machine = [platform.node(), processor_name(), torch.get_num_threads(), torch.__version__, str(dtype)]
+    machine = [platform.node(), processor_name(), torch.get_num_threads(), torch.__version__, build(dtype)]
     margin = _MARGIN if dtype == torch.float32 else _BF16_MARGIN
     return remembered("matmuls", machine, lambda: " ".join(fastest(each, margin) for each in seconds_of_each(dtype)))
 
@@ -34,7 +36,7 @@ def fastest(seconds: dict[str, float], margin: float) -> str:
 
 
 def seconds_of_each(dtype: torch.dtype) -> list[dict[str, float]]:
-    """For each kind of matmul, each library's best time on the two shapes of an MLP."""
+    """For each kind of matmul, each library's median time on the two shapes of an MLP."""
     # In bf16, torch itself calls oneDNN.
     libraries = ["own", "torch"] + ["onednn"] * (dtype == torch.float32 and torch.backends.mkldnn.is_available())
     narrow, wide = (torch.full((768, width), 0.37, dtype=dtype) for width in (640, 1792))
@@ -45,7 +47,7 @@ def seconds_of_each(dtype: torch.dtype) -> list[dict[str, float]]:
         [partial(weight_gradient, wide, narrow), partial(weight_gradient, narrow, wide)],
     ]
     rounds = [[{by: _seconds(calls, by) for by in libraries} for calls in kinds] for _ in range(_ROUNDS)]
-    return [{by: min(each[by] for each in kind) for by in libraries} for kind in zip(*rounds, strict=True)]
+    return [{by: median(each[by] for each in kind) for by in libraries} for kind in zip(*rounds, strict=True)]
 
 
 def _seconds(calls: list[Callable[..., object]], by: str) -> float:

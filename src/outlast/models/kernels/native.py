@@ -30,14 +30,18 @@ class NotCompiled(OutlastError):
     """The kernels cannot be built or loaded on this machine."""
 
 
-@cache
-def library(dtype: torch.dtype) -> ctypes.CDLL:
+def build(dtype: torch.dtype) -> tuple[list[str], list[str]]:
+    """The flags and the sources that the library is made from."""
     flags = f"{FLAGS} {PROCESSOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), '')}".split()
     if dtype == torch.bfloat16:
         flags += ["-DBF16", *_bf16_flags()]
-    sources = sorted(Path(__file__).parent.glob("*.[ch]"))
-    made_from = [platform.machine(), flags, *(source.read_text() for source in sources)]
-    folder = cached_folder("kernels", made_from, partial(_compile, [s for s in sources if s.suffix == ".c"], flags))
+    return flags, [source.read_text() for source in sorted(Path(__file__).parent.glob("*.[ch]"))]
+
+
+@cache
+def library(dtype: torch.dtype) -> ctypes.CDLL:
+    (flags, texts), sources = build(dtype), sorted(Path(__file__).parent.glob("*.c"))
+    folder = cached_folder("kernels", [platform.machine(), flags, *texts], partial(_compile, sources, flags))
     try:
         return ctypes.CDLL(str(folder / _LIBRARY))
     except OSError as error:
