@@ -71,8 +71,8 @@ def activation_bytes(
         layer = tokens * ((2 if on_gpu else 3) * size * sizes.layer_outputs + stream + scores)
     layer += size * sizes.adapted_experts * (sizes.kernels == "plain") / sizes.layers + 4 * tokens * sizes.scan_values
     kept = tokens * 4 * sizes.width if checkpointing else layer
-    per_logit = size if sizes.kernels == "fused" else 14
-    predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu, min(per_logit, 4))
+    itemsize, per_logit = (size, size) if sizes.kernels == "fused" else (4, 14)
+    predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu, itemsize)
     passing = 2 * layer, per_logit * predicted * sizes.vocab_size
     # malloc seldom has the one's memory at hand for the other.
     return int(sizes.layers * kept + (max(passing) if on_gpu else sum(passing)))

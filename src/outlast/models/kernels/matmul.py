@@ -166,9 +166,9 @@ def _described(terms: Sequence[Term]) -> list[int]:
 
 def _part(left: Tensor) -> int:
     """How much of the depth is summed at a time."""
-    depth = left.shape[1]
-    # In bf16, a shallower part lets more panels share each copy of the left side.
-    most = DEEPEST_WORDS if left.dtype == torch.float32 else 2 * DEEPEST_WORDS if depth <= 2 * DEEPEST_WORDS else 2048
+    depth, most = left.shape[1], 4 * DEEPEST_WORDS // left.itemsize
+    if depth > most and left.dtype == torch.bfloat16:
+        most = 2048  # A shallower part lets more panels share each copy of the left side.
     parts = -(-depth // most)
     return -(-depth // (32 * parts)) * 32
 
