@@ -150,11 +150,6 @@ def _entry_folder(kind: str, made_from: Any) -> Path:
     return cache_folder(kind) / f"{digest(made_from)}-sealed"
 
 
-def unsealed_folder(kind: str, made_from: Any) -> Path:
-    """Where version 0.1.0 keeps the entry. It stored no hashes, so nothing can vouch for what is there."""
-    return cache_folder(kind) / digest(made_from)
-
-
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:

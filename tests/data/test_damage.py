@@ -204,18 +204,6 @@ def test_a_damaged_copy_of_an_object_is_fetched_again(root, s3, load, shown):
         shown(expected.train)
 
 
-def test_an_entry_with_no_hashes_is_never_read_and_a_wrong_one_is_told(root, write, load, shown):
-    path = write(ROWS)
-    first = load(path, rules=1)
-    expected, prepared = shown(first.train), first.sources[0].prepared
-    unsealed = prepared.folder.rename(prepared.folder.with_name(prepared.key))
-    assert not load(path, rules=1).warnings
-    shutil.rmtree(prepared.folder)
-    flip(unsealed / "tokens")
-    data = load(path, rules=1)
-    assert shown(data.train) == expected and "version 0.1.0 cached were damaged" in data.warnings[0]
-
-
 def meddle(checkpoint, params):
     """An eval that damages files while the ranks wait for it."""
     for path in params["paths"] if checkpoint.step == 2 else ():

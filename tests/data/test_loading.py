@@ -72,11 +72,6 @@ def test_a_source_withholds_the_same_rows_in_any_mix(share, write, load):
     assert scored[0] == scored[1] == scored[2] and set(scored[0]) <= set(alone)
 
 
-def test_the_first_rules_share_the_validation_rows_out_among_sources(write, load):
-    data = load([write(numbered(15, tag)) for tag in "ab"], validation=0.1, rules=1)
-    assert [part.left_out.tolist() for part in data.train.parts] == [[7, 10], [10]]
-
-
 def test_a_text_file_is_held_out_by_windows_and_by_default_at_most_500(write, load):
     data = load(write("x" * 199_999, "a.txt"), seq_len=4, validation=None)
     assert (len(data.train), len(data.validation)) == (49_500, 500)

@@ -40,7 +40,7 @@ def learned_turns(encoded, tokenizer):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(name):
     tokenizer = tokenizer_with(name)
-    encoder = Encoder(tokenizer, None, by_turn=True)
+    encoder = Encoder(tokenizer, None)
     replies = encoder.template.replies
     for thinks, ports in ROWS:
         turns, tools = conversation(thinks, ports), TOOLS if ports else None

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import tokenizers
 import torch
@@ -8,9 +6,12 @@ from support.jobs import data_of, spec_of
 from support.models import tiny_model
 
 from outlast.data.loading import load_data
+from outlast.data.marked_spans import Marker
 from outlast.data.prompts import prompt_tokens
+from outlast.data.shapes import Conversation
 from outlast.errors import InputError
 from outlast.models.byte_level import bytes_tokenizer
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.replies import stop_token_ids
 from outlast.models.tokenizer import load_tokenizer
 from outlast.training.template_warnings import template_warnings
@@ -59,13 +60,12 @@ def chat_tokenizer(template, adds_bos=False):
     ],
     ids=["no generation markers", "trims", "prefixes the last turn", "ends the last turn otherwise", "adds an EOS"],
 )
-def test_under_older_rules_ids_are_the_templates_and_only_assistant_text_is_learned(
-    template, expected, write, make_job, shown
-):
+def test_in_one_rendering_only_assistant_text_is_learned(template, expected):
     tokenizer = chat_tokenizer(template)
-    data = load_data(data_of(make_job(write([{"messages": TURNS}]), rules=2)), tokenizer)
-    assert data.train[0][0].tokens.tolist() == tokenizer.apply_chat_template(TURNS)["input_ids"]
-    assert re.findall("«(.*?)»", shown(data.train, tokenizer)[0]) == expected
+    replies = [index for index, turn in enumerate(TURNS) if turn["role"] == "assistant"]
+    text, spans, _ = Marker(ChatTemplate(tokenizer)).mark(Conversation(TURNS, replies))
+    assert text == tokenizer.apply_chat_template(TURNS, tokenize=False)
+    assert [text[start:end].replace(tokenizer.eos_token, "¶") for start, end in spans] == expected
 
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}" + CHATML, None, "none", "text"])

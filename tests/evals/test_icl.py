@@ -153,17 +153,15 @@ def test_only_the_preamble_has_special_tokens_and_a_continuation_gets_its_space(
 
 
 @pytest.mark.parametrize(
-    ("row", "settings", "limits"),
+    ("row", "settings", "limit"),
     [
-        ({}, {}, (3, 20)),
-        ({"chain_of_thought": "so"}, {"cot_delimiter": "##"}, (17, 34)),
-        ({}, {"generation_kwargs": {"max_new_tokens": 5}}, (5, 5)),
-        ({"aliases": ["US"]}, {}, (3, 3)),
+        ({}, {}, 20),
+        ({"chain_of_thought": "so"}, {"cot_delimiter": "##"}, 34),
+        ({}, {"generation_kwargs": {"max_new_tokens": 5}}, 5),
+        ({"aliases": ["US"]}, {}, 3),
     ],
 )
-def test_the_length_limit_covers_the_aliases_and_an_older_run_says_that_its_own_does_not(
-    tmp_path, model, row, settings, limits
-):
+def test_the_length_limit_covers_the_aliases(tmp_path, model, row, settings, limit):
     rows = [
         {"context": "q", "answer": "a"},
         {"context": "q", "answer": "USA", "aliases": ["United States of Am."]} | row,
@@ -172,11 +170,7 @@ def test_the_length_limit_covers_the_aliases_and_an_older_run_says_that_its_own_
     spec = IclTask(dataset_uri=path, icl_task_type="generation_task_with_answers", **settings)
     plan = planned(model)
     tokenizer, config = plan.tokenizer, load_config(plan.job.model_spec, plan.tokenizer)
-    old, new = (Task(spec, 1, tokenizer, config, "evals.it", rules) for rules in (1, 2))
-    assert (old.generation["max_new_tokens"], new.generation["max_new_tokens"]) == limits
-    assert old.prepared().digest != new.prepared().digest and not new.prepared().warnings
-    said = [f"max_new_tokens to {limits[1]}." in warning for warning in old.prepared().warnings]
-    assert said == [True] * (limits[0] < limits[1])
+    assert Task(spec, 1, tokenizer, config, "evals.it").generation["max_new_tokens"] == limit
 
 
 @pytest.mark.parametrize(

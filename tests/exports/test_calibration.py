@@ -100,10 +100,3 @@ def test_a_file_of_its_own_is_checked_and_is_part_of_the_export(tmp_path):
         uneven_rows(tmp_path / "other.jsonl", seed=seed)
         keys.add(prepare(read_job(file)).keys["export/it"])
     assert len(keys) == 2
-
-
-def test_a_run_under_the_older_rules_keeps_plain_rounding(tmp_path, run_job):
-    model = {"pretrained": str(save_tiny(tmp_path / "start", "llama")), "rules": 1}
-    job = {"model": model, "data": {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0}}
-    run_job(job | {"train": {"duration": "1steps"}, "exports": {"it": {"format": "int4"}}})
-    assert "with no calibration" in (tmp_path / "run/exports/it/README.md").read_text()

@@ -86,7 +86,7 @@ def random_model(model_type, lora: dict | None = None, tower=None, **settings):
         config.text_config = AutoConfig.for_model(model_type, **SIZES | FEATURES.get(model_type, {}) | settings)
     model = stock_class(config).from_config(config, dtype=torch.float32, attn_implementation="eager")
     if lora is not None:
-        model = add_adapters(model, Lora(rank=3, alpha=5, **lora), rules=2)
+        model = add_adapters(model, Lora(rank=3, alpha=5, **lora))
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.05 * torch.randn_like(weight)

@@ -28,7 +28,6 @@ class Columns:
     formats: Mapping[str, str] = field(default_factory=dict)
     strict: bool = False
     """Whether every row must have them. If not, a row with none is read under its own names."""
-    reads_all: bool = True
 
     @property
     def named(self) -> list[tuple[str, str]]:
@@ -42,7 +41,7 @@ class Columns:
 
         def cell(name: str) -> Any:
             value = row.get(name, lowered.get(name.lower(), _ABSENT))
-            return _nested(name, cell) if value is _ABSENT and self.reads_all and "." in name else value
+            return _nested(name, cell) if value is _ABSENT and "." in name else value
 
         given = {ours: value for ours, theirs in self.renamed.items() if (value := cell(theirs)) is not _ABSENT}
         taken = {theirs for ours, theirs in self.renamed.items() if ours in given}

@@ -33,8 +33,8 @@ Result = np.ndarray | Encoded | BadRow | Dropped
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None, by_turn: bool) -> None:
-        self.tokenizer, self.template = tokenizer, Template(ChatTemplate(tokenizer, now), by_turn)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None) -> None:
+        self.tokenizer, self.template = tokenizer, Template(ChatTemplate(tokenizer, now))
         self._last_tokens: dict[str, list[int]] = {}
         self.dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4")
         self.opening = opening_tokens(tokenizer)
@@ -114,7 +114,7 @@ class Encoder:
 
     def _row(self, sequence: Sequence, encoding: Any) -> Row:
         tokens, offsets = encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
-        starts = [start for start, _ in sequence.spans if start] if self.template.by_turn else []
+        starts = [start for start, _ in sequence.spans if start]
         places = np.searchsorted(offsets[:, 0], starts, "left")
         cuts = [
             start

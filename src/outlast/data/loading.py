@@ -10,11 +10,10 @@ from transformers import PreTrainedTokenizerBase
 from outlast.cache import digest
 from outlast.data.columns import Columns, listed, names_column
 from outlast.data.examples import Conversations, Examples, Part, Windows
-from outlast.data.holding_out import Split
+from outlast.data.holding_out import Split, each_on_its_own
 from outlast.data.order import Order
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
 from outlast.data.reading import Source
-from outlast.data.rules import RULES
 from outlast.data.shapes import Kind
 from outlast.data.source_warnings import warnings_of
 from outlast.data.token_cache import Prepared, prepare, tokenizer_digests
@@ -80,8 +79,7 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
         _load(source, data, tokenizer, exact, dates[index] if dates else None)
         for index, source in enumerate(training_sources(data))
     ]
-    if RULES[data.rules].reads_all:
-        _require_columns([source.prepared for source in sources])
+    _require_columns([source.prepared for source in sources])
     content = {"data.train": _content(sources), "tokenizer": behaviour}
     content["chat template"] = digest(tokenizer.chat_template)
     if isinstance(data.validation, list):
@@ -90,7 +88,7 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
         train, validation = _examples(sources), _examples(others)
         _common_kind(sources + others, "data.validation")
     else:
-        others, splits = [], _splits(sources, data.rules, data.validation)
+        others, splits = [], _splits(sources, data.validation)
         train = _examples(sources, [split.withheld for split in splits])
         validation = _examples(sources, [split.scored for split in splits], only=True)
     kind = _common_kind(sources, "data.train")
@@ -104,6 +102,7 @@ def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequenc
 def training_sources(data: DataSpec) -> Iterator[Source]:
     for index, given in enumerate(data.train):
         source = other_source(given.path, data, f"data.train.{index}")
+        source.encoding = given.encoding or data.encoding
         # Among several sources, data.columns and data.format may be meant for only some.
         if given.columns is not None or given.format is not None:
             renamed, formats = given.columns or {}, given.format or {}
@@ -121,11 +120,10 @@ def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokeniz
 
 def other_source(path: str, data: DataSpec, key: str) -> Source:
     """Validation and eval files may have the training files' columns, or our own names."""
-    rules = RULES[data.rules]
-    limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0)) if rules.bounds_rows else None
-    columns = Columns(data.columns, data.format, reads_all=rules.reads_all)
+    limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0))
+    columns = Columns(data.columns, data.format)
     is_prompts = data.prompts and key.startswith("data.")
-    return Source(path, key, columns, data.on_bad_row == "skip", limit, rules.by_turn, is_prompts)
+    return Source(path, key, columns, data.on_bad_row == "skip", limit, is_prompts, data.encoding)
 
 
 def _require_columns(sources: list[Prepared]) -> None:
@@ -141,7 +139,7 @@ def _require_columns(sources: list[Prepared]) -> None:
                 )
 
 
-def _splits(sources: list[Loaded], rules: int, share: float | None) -> list[Split]:
+def _splits(sources: list[Loaded], share: float | None) -> list[Split]:
     """By rows: the sequences of a conversation repeat one another, so they stay on one side."""
     firsts = [_first_sequences(source) for source in sources]
     sizes = [len(source.whole) if at is None else len(at) - 1 for source, at in zip(sources, firsts, strict=True)]
@@ -149,7 +147,7 @@ def _splits(sources: list[Loaded], rules: int, share: float | None) -> list[Spli
     def sequences(rows: np.ndarray, at: np.ndarray) -> np.ndarray:
         return np.concatenate([rows[:0], *(np.arange(at[row], at[row + 1]) for row in rows)])
 
-    splits = zip(RULES[rules].hold_out(sizes, share), firsts, strict=True)
+    splits = zip(each_on_its_own(sizes, share), firsts, strict=True)
     return [split if at is None else Split(*(sequences(rows, at) for rows in split)) for split, at in splits]
 
 

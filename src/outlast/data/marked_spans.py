@@ -1,7 +1,7 @@
 """Finding the assistant's text in one rendering of a whole conversation.
 
-The spans come from rendering it again with a marker in place of the learned turns, and seeing what differs. Runs under
-`data.rules` 1 and 2 depend on every detail of this. Later ones use it where turns cannot be rendered one by one.
+The spans come from rendering it again with a marker in place of the learned turns, and seeing what differs. This is
+used where turns cannot be rendered one by one.
 """
 
 from os.path import commonprefix

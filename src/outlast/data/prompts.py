@@ -1,6 +1,5 @@
 """Rows as prompts to answer, for generation."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -13,7 +12,6 @@ from outlast.data.loading import TrainingData, load_data, other_source, training
 from outlast.data.marked_spans import Dropped
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source
-from outlast.data.rules import RULES
 from outlast.data.shapes import Meaning
 from outlast.data.templates import Template
 from outlast.errors import InputError
@@ -43,7 +41,7 @@ def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizer
 
 def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> list[Prompt]:
     """Each row up to its last reply. Without `paths`, the validation rows."""
-    template = Template(ChatTemplate(tokenizer), RULES[spec.rules].by_turn)
+    template = Template(ChatTemplate(tokenizer))
     if paths is None:
         return list(_held_out_prompts(spec, template, key))
     prompts = [prompt for path in paths for prompt in _prompts(other_source(path, spec, key), template)]
@@ -73,7 +71,7 @@ def rows_to_answer(
     path: str, spec: DataSpec, tokenizer: Any, key: str
 ) -> Iterator[tuple[dict[str, Any], Prompt | None]]:
     """Every row of a file, one at a time. Under `on_bad_row: skip`, a bad one has no prompt."""
-    template = Template(ChatTemplate(tokenizer), RULES[spec.rules].by_turn)
+    template = Template(ChatTemplate(tokenizer))
     if not (spec.columns or spec.format) and (own := next((it for it in spec.train if it.columns or it.format), None)):
         spec = spec.model_copy(update={"columns": own.columns or {}, "format": own.format or {}})
     return _rows(other_source(path, spec, key), template)
@@ -83,7 +81,7 @@ class TrainingPrompts:
     """Each training example's row, by its index. The rows are held in memory."""
 
     def __init__(self, data: TrainingData, tokenizer: Any) -> None:
-        self._data, self._template = data, Template(ChatTemplate(tokenizer), data.sources[0].prepared.source.by_turn)
+        self._data, self._template = data, Template(ChatTemplate(tokenizer))
         sources = (loaded.prepared.source for loaded in data.sources)
         self._entries = [
             {(it.place.file, it.place.number): it for it in source.entries(False, True)} for source in sources
@@ -135,16 +133,9 @@ def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:
     if isinstance(meaning, Piece):
         tokens = opening_tokens(template.tokenizer) + encode(meaning.text, add_special_tokens=False)
         return Prompt(tokens, meaning.text, None, place)
-    messages, learned = meaning[0].messages, meaning[0].learned
     asked = meaning[0].asked
-    answered = len(asked) < len(messages)
-    answer = None
-    if answered and template.by_turn:
-        answer = template.answer(meaning[0], learned[-1])
-    elif answered:
-        reply = messages[learned[-1]]
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ())]
-        answer = "\n".join(filter(None, [reply["content"], *calls]))
+    is_answered = len(asked) < len(meaning[0].messages)
+    answer = template.answer(meaning[0], meaning[0].learned[-1]) if is_answered else None
     tokens = encode(template.prompt(replace(meaning[0], messages=asked)), add_special_tokens=False)
     return Prompt(tokens, _question(asked), answer, place)
 

@@ -37,15 +37,15 @@ class Source:
     key: str
     columns: Columns = field(default_factory=Columns)
     skip_bad_rows: bool = False
-    limit: int | None = MAX_EXAMPLE_CHARS
-    """The most characters in a row that must be tokenized whole. With None, every row is."""
-    by_turn: bool = True
+    limit: int = MAX_EXAMPLE_CHARS
+    """The most characters in a row that must be tokenized whole."""
     is_prompts: bool = False
     """Whether a row that is to be learned gives its prompt alone, with one word in place of the model's answer."""
+    encoding: str = "utf-8"
 
     @cached_property
     def found(self) -> tuple[list[DataFile], list[str]]:
-        return find_files(self.path, self.key, self.columns.reads_all)
+        return find_files(self.path, self.key)
 
     @property
     def files(self) -> list[DataFile]:
@@ -62,7 +62,7 @@ class Source:
         """Every row, good or bad. Blank documents are passed over; long ones come in pieces, unless wanted `whole`."""
         before = 0
         for index, file in enumerate(self.files):
-            rows = read_file(file, self.key, bounded=bool(self.limit)) if file.container != "tokens" else ()
+            rows = read_file(file, self.key) if file.container != "tokens" else ()
             for number, (line, item, done) in enumerate(rows, 1):
                 meaning: Meaning | BadRow
                 try:
@@ -78,14 +78,14 @@ class Source:
                     continue
                 place = Place(index, line, 0 if isinstance(item, Piece) else number)
                 row = item if isinstance(item, dict) else None
-                if isinstance(meaning, Piece) and isinstance(item, dict) and self.limit and not whole:
+                if isinstance(meaning, Piece) and isinstance(item, dict) and not whole:
                     yield from (Entry(place, shape, piece, before + done, row) for piece in in_pieces(meaning))
                 else:
                     yield Entry(place, shape, meaning, before + done, row)
             before += file.checked.content.size
 
     def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:
-        if self.limit and (whole or not isinstance(meaning, Piece)) and (size := characters(meaning)) > self.limit:
+        if (whole or not isinstance(meaning, Piece)) and (size := characters(meaning)) > self.limit:
             raise BadRow(
                 f"it has {size:,} characters, over the limit of {self.limit:,} for a conversation or a prompt "
                 "(split it, or give long text as a document)"

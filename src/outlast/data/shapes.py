@@ -27,6 +27,10 @@ _BESIDE = ("system", "tools", _KWARGS)
 ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
 
 
+class LeftOut(BadRow):
+    """A valid row that must not be learned, such as an answer that its label marks as bad."""
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
@@ -35,6 +39,8 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     kwargs: dict[str, Any] | None = None
     """The template's variables."""
+    prefill: str = ""
+    """The given start of the last reply. That turn's content begins with it, and it is shown but not learned."""
 
     @property
     def asked(self) -> list[Message]:
@@ -67,7 +73,7 @@ def interpret(row: dict[str, Any], columns: Columns, need_answer: bool = True) -
     shape = _shape(fields, mapped, need_answer)
     if shape is None:
         raise Unrecognised(f"the fields {listed(row)} fit no known shape; {_hint(row, mapped)}")
-    return shape, _meaning(shape, fields, need_answer, columns.reads_all)
+    return shape, _meaning(shape, fields, need_answer)
 
 
 def fields_of(shape: str) -> list[str]:
@@ -112,19 +118,19 @@ def _shape(fields: dict[str, Any], mapped: set[str], need_answer: bool) -> str |
     return None
 
 
-def _meaning(shape: str, fields: dict[str, Any], need_answer: bool, reads_all: bool) -> Meaning:
+def _meaning(shape: str, fields: dict[str, Any], need_answer: bool) -> Meaning:
     if shape == "text":
         return Piece(as_text(fields["text"], "text"))
     if shape == "OpenAI preference" and isinstance(request := fields.get("input"), dict):
         fields = {"tools": request.get("tools"), **fields, "input": None, "messages": request.get("messages")}
-    own, kwargs = SHAPES[shape][0], _kwargs(fields.get(_KWARGS)) if reads_all else None
+    own, kwargs = SHAPES[shape][0], _kwargs(fields.get(_KWARGS))
     empty = Conversation([], tools=read_tools(fields.get("tools")), kwargs=kwargs)
     if shape in ("OpenAI chat", "ShareGPT"):
-        return (_conversation(read_turns(fields[own[0]], own[0], reads_all), 0, fields, empty, need_answer),)
-    prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]), reads_all)
+        return (_conversation(read_turns(fields[own[0]], own[0]), 0, fields, empty, need_answer),)
+    prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]))
     sides = []
     for name in own if "preference" in shape else own[1:]:
-        reply = _reply(fields.get(name), name, need_answer, reads_all)
+        reply = _reply(fields.get(name), name, need_answer)
         # A side that has a user turn at its start is the whole conversation.
         whole = bool(reply) and reply[0]["role"] in ("system", "user") and (not prompt or prompt[-1]["role"] == "user")
         if not whole and not prompt:
@@ -144,11 +150,11 @@ def _kwargs(value: Any) -> dict[str, Any] | None:
         raise BadRow(f"in {_KWARGS}, {error}") from None
 
 
-def _prompt(fields: dict[str, Any], names: tuple[str, ...], reads_all: bool) -> list[Message]:
+def _prompt(fields: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
     given = {name: value for name in names if (value := fields.get(name)) not in (None, "", [])}
     for name in ("messages", "conversations", "prompt"):
         if name in given and (name != "prompt" or is_turns(given[name])):
-            return read_turns(given[name], name, reads_all)
+            return read_turns(given[name], name)
     parts = ["prompt"] if "prompt" in given else [name for name in ("instruction", "input") if name in given]
     texts = [text for name in parts if (text := as_text(given[name], name)).strip()]
     history = decoded(given.get("history", []), "history")
@@ -159,9 +165,9 @@ def _prompt(fields: dict[str, Any], names: tuple[str, ...], reads_all: bool) -> 
     return [*turns, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
 
 
-def _reply(value: Any, name: str, need_answer: bool, reads_all: bool) -> list[Message]:
+def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
     if is_turns(value):
-        return read_turns(value, name, reads_all)
+        return read_turns(value, name)
     text = as_text(value, name)
     if text.rstrip().endswith(END_OF_TEXT):
         text = text.rstrip().removesuffix(END_OF_TEXT)

@@ -5,7 +5,6 @@ from pathlib import PurePath
 
 from outlast.data.columns import listed
 from outlast.data.examples import Conversations, Windows
-from outlast.data.readers.hub_datasets import UNCHECKED
 from outlast.data.shapes import Kind
 from outlast.data.token_cache import Prepared
 from outlast.text import counted
@@ -56,16 +55,6 @@ def warnings_of(prepared: Prepared, whole: Windows | Conversations, kind: Kind) 
         found.append(f"of {len(whole.records):,}, data.seq_len={whole.seq_len} {' and '.join(costs)}.")
     if prepared.kind != kind:
         found.append("the objective compares no pairs, so only the chosen reply of each pair is learned.")
-    if prepared.differs_from_unsealed:
-        found.append(
-            "the tokens that version 0.1.0 cached were damaged, or made from a file that changed meanwhile, and were "
-            "rebuilt. Steps that it took may have read them: to be sure of those, start a new run."
-        )
-    if copy := next((f.copy for f in prepared.source.files if f.copy and (f.copy.folder / UNCHECKED).exists()), None):
-        found.append(
-            "the dataset could not be fetched, so the copy that version 0.1.0 cached without a hash is used. "
-            f"To fetch it anew, delete {copy.folder}."
-        )
     names = [PurePath(file.name).name for file in prepared.source.files]
     held = [name for name in names if re.search(r"(^|[^a-z])(test|val|valid|validation|dev|eval)[^a-z]", name.lower())]
     if prepared.source.key.startswith("data.train") and 0 < len(held) < len(names):

@@ -28,9 +28,8 @@ class Sequence:
 
 
 class Template:
-    def __init__(self, template: ChatTemplate, by_turn: bool) -> None:
-        """Without `by_turn`, as older rules have it, a conversation is always one sequence."""
-        self.template, self.tokenizer, self.by_turn = template, template.tokenizer, by_turn
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self.tokenizer = template, template.tokenizer
         self.replies, self._marker = replies_of(template), Marker(template)
         self._stop, self._shown_roles = any_of(self.replies.stops), set[str]()
         self._knows_think = "think>" in template.source
@@ -39,19 +38,18 @@ class Template:
 
     def sequences(self, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
         """With notes on what the user should know."""
-        if self.by_turn:
-            conversation = replace(conversation, messages=list(map(self._respelt, conversation.messages)))
+        conversation = replace(conversation, messages=list(map(self._respelt, conversation.messages)))
         try:
             text = self.template.render(conversation.messages, conversation.tools, kwargs=conversation.kwargs)
             self._require_shown(text, conversation)
-            sequences, notes = self._sequences(text, conversation) if self.by_turn else self._whole(conversation)
+            sequences, notes = self._sequences(text, conversation)
         except Refused as error:
             raise BadRow(str(error)) from None
         return sequences, notes | self._notes(text, conversation)
 
     def prompt(self, conversation: Conversation) -> str:
         """What the model is given, to answer these turns."""
-        messages = list(map(self._respelt, conversation.messages)) if self.by_turn else conversation.messages
+        messages = list(map(self._respelt, conversation.messages))
         try:
             return self.template.render(messages, conversation.tools, True, conversation.kwargs)
         except Refused as error:
@@ -182,7 +180,7 @@ class Template:
                 calls = "tool calls or their results" if role == "tool" else f"{role} turns"
                 raise Dropped(f"the chat template drops {calls}, so the model would not see them")
             self._shown_roles.add(role)
-        if self.by_turn and any("tool_calls" in turn for turn in messages):
+        if any("tool_calls" in turn for turn in messages):
             marked = attempt([_with_marked_calls(turn, index) for index, turn in enumerate(messages)])
             for index, turn in enumerate(messages if marked else ()):
                 for number in range(len(turn.get("tool_calls", ()))):

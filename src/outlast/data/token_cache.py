@@ -5,31 +5,31 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import datetime
-from filecmp import cmp
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from outlast.cache import CacheEntry, digest, remembered, unsealed_folder
+from outlast.cache import CacheEntry, digest, remembered
 from outlast.data.columns import Unrecognised
 from outlast.data.encoding import Encoded, Encoder, Result
 from outlast.data.encoding_pool import encoded_batches
 from outlast.data.examples import RECORD
 from outlast.data.marked_spans import Dropped
 from outlast.data.on_disk import OnDisk
+from outlast.data.prompt_keys import KEYS, keys_of
 from outlast.data.readers.checked import CheckedFile
 from outlast.data.readers.progress import Progress
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Entry, Place, Source
-from outlast.data.shapes import Kind, fields_of, kind_of
+from outlast.data.shapes import Kind, Meaning, fields_of, kind_of
 from outlast.data.shards import Shard
 from outlast.errors import InputError
 from outlast.models.rows import Row
 from outlast.models.tokenizer import opening_tokens
 
-FORMAT = 2  # raise it when the same rows would give other files
+FORMAT = 3  # raise it when the same rows would give other files
 LISTED = 20
 _MOST_COLUMNS = 1000
 _ARRAYS = ("tokens", "learned", "records")
@@ -54,14 +54,15 @@ class Prepared:
         self.kind: Kind = summary["kind"] or "text"
         self.shapes: dict[str, int] = summary["shapes"]
         self.notes: dict[str, int] = summary["notes"]
-        self.columns: list[str] = list(summary.get("columns", ()))
+        self.columns: list[str] = summary["columns"]
         self.bad_rows: int = summary["bad_rows"]
         self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
-        self.differs_from_unsealed: bool = summary["differs_from_unsealed"]
         self.tokens, self.learned, self.records = (
             OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), dtype)
             for name, dtype in zip(_ARRAYS, (np.dtype(summary["dtype"]), np.dtype(bool), RECORD), strict=True)
         )
+        self.keys = OnDisk(CheckedFile.in_cache(self.entry, "keys"), KEYS)
+        """What tells each record's prompt from others."""
         self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
         self.rows = sum(self.shapes.values())
         """Fewer than the records, where conversations are learned as several sequences."""
@@ -98,23 +99,20 @@ def prepare(
         source.columns.strict,
         tokenizer_digest,
         tokenizer.chat_template,
+        getattr(tokenizer, "model_stops", []),
+        source.columns.formats,
+        source.limit,
+        source.is_prompts,
+        source.encoding,
     ]
-    made_from += [source.limit] if source.limit else []
-    made_from += [source.columns.formats] if source.columns.formats else []
-    made_from += [["by turn", getattr(tokenizer, "model_stops", [])]] if source.by_turn else []
-    made_from += ["prompts"] if source.is_prompts else []
-    unsealed = unsealed_folder("tokens", made_from)
-
-    def first_prepared() -> str:
-        return (datetime.fromtimestamp(unsealed.stat().st_mtime) if unsealed.exists() else datetime.now()).isoformat()
 
     def fill(folder: Path) -> None:
         now = datetime.fromisoformat(date) if date else None
-        _write(folder, source, Encoder(tokenizer, now, source.by_turn), unsealed)
+        _write(folder, source, Encoder(tokenizer, now))
 
     # Made again tomorrow, the entry must hold the same tokens.
     if not date and "strftime_now" in str(tokenizer.chat_template):
-        date = remembered("dates", made_from, first_prepared)
+        date = remembered("dates", made_from, lambda: datetime.now().isoformat())
     entry = CacheEntry("tokens", [made_from, date], fill)
     shards = [Shard(file, source.key) for file in source.files if file.container == "tokens"]
     prepared = Prepared(source, digest(hashes), digest(made_from), date, entry, shards)
@@ -128,7 +126,7 @@ def prepare(
     return prepared
 
 
-def _write(folder: Path, source: Source, encoder: Encoder, unsealed: Path) -> None:
+def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     progress = Progress(f"Preparing {source.path}", source.size)
     with ExitStack() as stack:
         writer = _Writer(folder, source, stack)
@@ -139,9 +137,6 @@ def _write(folder: Path, source: Source, encoder: Encoder, unsealed: Path) -> No
     progress.finish(f"{writer.written:,} tokens")
     summary = {name: getattr(writer, name) for name in ("kind", "shapes", "notes", "bad_rows", "first_bad_rows")}
     summary["columns"] = list(writer.columns)
-    summary["differs_from_unsealed"] = any(
-        (unsealed / name).exists() and not cmp(unsealed / name, folder / name, shallow=False) for name in _ARRAYS
-    )
     (folder / "summary.json").write_text(json.dumps(summary | {"dtype": encoder.dtype.str}))
 
 
@@ -154,7 +149,7 @@ class _Writer:
         self.shapes, self.notes = Counter[str](), Counter[str]()
         self.first_bad_rows: list[tuple[int | str, ...]] = []
         self.columns: dict[str, None] = {}
-        names = (*_ARRAYS, "bad_rows.txt")
+        names = (*_ARRAYS, "keys", "bad_rows.txt")
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         self._start, self._place, self._hasher = 0, Place(0, 0, 0), xxhash.xxh3_64()
 
@@ -175,7 +170,7 @@ class _Writer:
         self.kind = kind_of(meaning)
         if isinstance(result, Encoded):
             for rows in result.examples:
-                self._begin(entry.place)
+                self._begin(entry.place, meaning)
                 for row in rows:
                     self._append(row.tokens)
                     self._files["learned"].write(row.learned.data)
@@ -185,14 +180,15 @@ class _Writer:
             return None
         assert isinstance(meaning, Piece)
         if meaning.first:
-            self._begin(entry.place)
+            self._begin(entry.place, meaning)
         self._append(result)
         if meaning.last:
             self._end((self.written - self._start, 0, 0))
             self.shapes[entry.shape] += 1
         return None
 
-    def _begin(self, place: Place) -> None:
+    def _begin(self, place: Place, meaning: Meaning) -> None:
+        self._files["keys"].write(keys_of(meaning).tobytes())
         self._start, self._place = self.written, place
         self._hasher.reset()
 

@@ -52,13 +52,13 @@ def is_turns(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
-def read_turns(value: Any, name: str, reads_all: bool) -> list[Message]:
+def read_turns(value: Any, name: str) -> list[Message]:
     value = decoded(value, name)
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f"{name} must be a list of turns, each with a role and content, not {str(value)[:40]}")
     try:
-        return [_turn(_respelt(turn) if reads_all else turn) for turn in turns]
+        return [_turn(_respelt(turn)) for turn in turns]
     except BadRow as error:
         raise BadRow(f"in {name}, {error}") from None
 

@@ -59,8 +59,7 @@ def prepare_gauntlet(spec: GauntletEval, inputs: Inputs, key: str, kept: Any) ->
         if path:
             batch_size = spec.batch_size or settings.batch_size
             found = settings.model_copy(update={"dataset_uri": path, "batch_size": batch_size})
-            rules = inputs.data.rules
-            tasks[label] = Task(found, spec.limit, inputs.tokenizer, inputs.config, f"{key}.tasks", rules, rows)
+            tasks[label] = Task(found, spec.limit, inputs.tokenizer, inputs.config, f"{key}.tasks", rows)
         else:
             absent.append(f"{label} ({settings.dataset_uri.rpartition('/')[2]})")
     where = " or ".join(dict.fromkeys(map(str, roots)))

@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from outlast.data.prompts import Prompt, load_prompts, prompt_tokens, training_answers
-from outlast.data.rules import RULES
 from outlast.errors import InputError
 from outlast.evals import matches
 from outlast.evals.loss import validation_files
@@ -26,8 +25,6 @@ _ROWS_FOR_LABELS = 50_000
 
 def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
     kept = kept or _read(spec, inputs, key)
-    # Version 0.1.0 kept the rows alone.
-    kept = kept if isinstance(kept, dict) else {"rows": kept, "labels": []}
     rows = [Prompt(tokens, text, answer, place, *row) for place, text, tokens, answer, *row in kept["rows"]]
     if not rows:
         raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
@@ -47,9 +44,7 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     def judged(outputs: Sequence[Output]) -> Scored:
         scored, replies = Scored(notes=list(notes)), replies_of(ChatTemplate(tokenizer))
         for number, (asked, output) in enumerate(zip(rows, outputs, strict=True)):
-            reasoning, said = "", output.text
-            if RULES[inputs.data.rules].by_turn:
-                reasoning, said = replies.split(tokenizer.decode(asked.tokens[-PROMPT_END:]), output.marked)
+            reasoning, said = replies.split(tokenizer.decode(asked.tokens[-PROMPT_END:]), output.marked)
             row = {"id": str(number), "input": asked.text, "prediction": said, "finished": output.finished}
             scored.rows.append(
                 row | ({"reasoning": reasoning} if reasoning else {}) | (rewards(said, asked) if rewards else {})

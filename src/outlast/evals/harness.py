@@ -34,9 +34,10 @@ def prepare_harness(spec: HarnessEval, inputs: Inputs, key: str, kept: Any) -> P
         raise InputError(f"{key} {needs_extra('harness')}", key)
     with _harness_run(inputs.workdir):
         loaded = _load(spec, f"{key}.tasks")
-        content = {name: _content(task, spec.limit, f"{key}.tasks") for name, task in loaded["tasks"].items()}
-        if inputs.data.rules > 1:
-            content = {name: content[name] + _rows_hash(task, spec.limit) for name, task in loaded["tasks"].items()}
+        content = {
+            name: _content(task, spec.limit, f"{key}.tasks") + _rows_hash(task, spec.limit)
+            for name, task in loaded["tasks"].items()
+        }
     metrics = [f"{group}/*" for group in loaded["groups"]]
     modes: dict[str, Mode] = {}
     for name, task in loaded["tasks"].items():

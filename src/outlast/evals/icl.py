@@ -21,12 +21,12 @@ _EXTRA_THOUGHT_TOKENS = 10
 
 
 def prepare_icl(spec: IclEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
-    task = Task(spec, spec.limit, inputs.tokenizer, inputs.config, f"{key}.dataset_uri", inputs.data.rules, kept)
+    task = Task(spec, spec.limit, inputs.tokenizer, inputs.config, f"{key}.dataset_uri", kept)
     return task.prepared()
 
 
 class Task:
-    """A checked task, bound to a tokenizer. `key` is the job's setting that led to it, and `rules` its `data.rules`."""
+    """A checked task, bound to a tokenizer. `key` is the job's setting that led to it."""
 
     def __init__(
         self,
@@ -35,10 +35,9 @@ class Task:
         tokenizer: Any,
         config: Any,
         key: str,
-        rules: int = 2,
         kept: Any = None,
     ) -> None:
-        self.settings, self.tokenizer, self.rules = settings, tokenizer, rules
+        self.settings, self.tokenizer = settings, tokenizer
         self.rows: list[Row] = kept or read_task(settings, key)
         self.scored_rows = self.rows[:limit]
         self.shots = list(dict.fromkeys(settings.num_fewshot))
@@ -55,20 +54,10 @@ class Task:
         others = len(self.rows) - 1
         warnings = [f"{n}-shot prompts get the file's {others} other rows only." for n in self.shots if n > others]
         content: list[Any] = [row | {"place": ""} for row in self.rows]
-        if self.generates and self.rules > 1:
+        if self.generates:
             content.append(self.generation["max_new_tokens"])
-        elif self.generates and "max_new_tokens" not in self.settings.generation_kwargs:
-            warnings += self._too_short()
         files = [self.settings.dataset_uri]
         return Prepared(metrics, digest_of(content), warnings, self.score, files, lambda: self.rows)
-
-    def _too_short(self) -> list[str]:
-        limit, right = self.generation["max_new_tokens"], self._length_limit(whole=True)
-        return [
-            f"this run began when outputs were limited to the longest answer, {limit} tokens, and keeps that. "
-            f"llm-foundry allows {right}, which covers the aliases, so its score can be higher. To score the kept "
-            f"checkpoints again with that, set generation_kwargs.max_new_tokens to {right}."
-        ] * (limit < right)
 
     def score(self, model: Any, kernels: str) -> Scored:
         scored = Scored()
@@ -107,21 +96,21 @@ class Task:
                     )
         return encoded
 
-    def _length_limit(self, whole: bool) -> int:
-        """With `whole`, llm-foundry's: it counts each alias after the row's chain of thought, and special tokens."""
+    def _length_limit(self) -> int:
+        """llm-foundry's: it counts each alias after the row's chain of thought, and special tokens."""
         texts = [
             worked_answer(self.settings, row | {"answer": answer})
             for row in self.rows
-            for answer in (row["answer"], *(row.get("aliases", ()) if whole else ()))
+            for answer in (row["answer"], *(row.get("aliases", ())))
         ]
-        longest = max(map(len, self.tokenizer(texts, add_special_tokens=whole, verbose=False)["input_ids"]))
+        longest = max(map(len, self.tokenizer(texts, verbose=False)["input_ids"]))
         return longest + _EXTRA_THOUGHT_TOKENS * bool(self.settings.cot_delimiter)
 
     def _generation_settings(self, key: str) -> dict[str, Any]:
         given = self.settings.generation_kwargs
         if unknown := sorted(given.keys() - vars(GenerationConfig()).keys()):
             raise InputError(f"generation_kwargs.{unknown[0]} is not a setting of GenerationConfig. Remove it.", key)
-        settings = {"max_new_tokens": self._length_limit(whole=self.rules > 1)} | given
+        settings = {"max_new_tokens": self._length_limit()} | given
         try:
             if settings.get("num_return_sequences", 1) != 1:
                 raise ValueError("one output a row is scored, so num_return_sequences must be 1")

@@ -71,8 +71,6 @@ def _read(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> tuple[dic
     is_text = all(isinstance(part.whole, Windows) for each in sets.values() for part in each.parts)
     most = spec.limit or math.inf
     chosen = {name: list(islice(each, spec.limit)) if most < len(each) else each for name, each in sets.items()}
-    if data.rules == 1:  # Its results are stored under the names of the token cache's entries.
-        return chosen, digest_of({name: examples.digest for name, examples in sets.items()}), is_text
     return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()}), is_text
 
 
@@ -102,7 +100,7 @@ def _restored(kept: Any) -> tuple[dict[str, Any], str, bool]:
         return tuple(Row(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
 
     sets = {name: list(map(example, examples)) for name, examples in kept["sets"].items()}
-    return sets, kept["digest"], kept.get("is_text", False)
+    return sets, kept["digest"], kept["is_text"]
 
 
 def _example_sets(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> dict[str, Examples]:

@@ -11,7 +11,7 @@ def upgraded(recorded: dict[str, Any]) -> dict[str, Any]:
     """A journalled job, with the values that its release implied for the keys that it did not have."""
     if not recorded.get("model"):
         return recorded
-    return recorded | {key: recorded[key] | {"rules": recorded[key].get("rules", 1)} for key in ("model", "data")}
+    return recorded | {key: {k: v for k, v in recorded[key].items() if k != "rules"} for key in ("model", "data")}
 
 
 def as_shown(recorded: dict[str, Any]) -> dict[str, Any]:
@@ -37,4 +37,4 @@ def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
         job = job.changed(train={"optimizer": recorded["train"]["optimizer"]})
     if own and isinstance(trained := model["tokenizer"], dict) and trained["vocab_size"] == own.vocab_size:
         job = job.changed(model={"tokenizer": own.model_copy(update=trained)})
-    return job.changed(model={"rules": model["rules"]}, data={"rules": recorded["data"]["rules"]})
+    return job

@@ -27,7 +27,7 @@ class ModelSpec(Model):
     def about(self, pretrained: str, revision: str | None = None) -> Self:
         """Another model, taken as it is."""
         other = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.trust_remote_code)
-        return self.changed(**dict(other) | {"rules": self.rules, "trains": False})
+        return self.changed(**dict(other) | {"trains": False})
 
 
 class DataSpec(Data):

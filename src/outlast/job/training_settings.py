@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from outlast.job.column_settings import Columns, Encoding, Patterns
 from outlast.job.durations import Cadence, Duration, Span
 from outlast.job.match_settings import Rewards
 from outlast.job.section import OneOrMore, Section, Texts, as_list
@@ -26,6 +27,8 @@ class Lora(Section):
     """Dropout on each adapter's input."""
     dora: bool = False
     """Also learn a magnitude for each output (DoRA)."""
+    layers: list[str] | None = None
+    """The exact layers that have adapters, in place of `targets`. Leave it out: a run and its branches keep theirs."""
 
 
 class OwnTokenizer(Section):
@@ -57,8 +60,8 @@ class Model(Section):
     """Train adapters only. Leave out to train every weight."""
     add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], OneOrMore] = []
     """Tokens to add to the tokenizer, if it lacks them. Their embeddings are trained, under LoRA too."""
-    rules: Literal[1, 2] = 2
-    """The version of the rules for building a model. Leave it out, as with `data.rules`."""
+    text_only: bool = False
+    """Load a model that also sees as `AutoModelForCausalLM` does, which for some families drops its vision tower."""
 
     @property
     def own_tokenizer(self) -> OwnTokenizer | None:
@@ -87,11 +90,6 @@ class Model(Section):
         return self
 
 
-FIELDS = (
-    *("text", "prompt", "completion", "instruction", "input", "output", "messages", "conversations"),
-    *("chosen", "rejected", "preferred_output", "non_preferred_output", "system", "tools", "history"),
-)
-_TEXT_FIELDS = ("text", "prompt", "completion", "instruction", "input", "output", "chosen", "rejected", "system")
 # The arguments of `apply_chat_template`, and Jinja's own words.
 _NOT_VARIABLES = (
     "self|conversations?|messages|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|padding|"
@@ -99,29 +97,11 @@ _NOT_VARIABLES = (
 )
 
 
-def _our_fields(columns: dict[str, str]) -> dict[str, str]:
-    for ours, theirs in columns.items():
-        if ours not in FIELDS:
-            fix = f"Write {theirs}: {ours}" if theirs in FIELDS else f"They are {', '.join(FIELDS)}"
-            raise ValueError(f"the keys are our field names, and {ours} is not one. {fix}")
-    return columns
-
-
-def _text_fields(patterns: dict[str, str]) -> dict[str, str]:
-    for ours in patterns.keys() - set(_TEXT_FIELDS):
-        raise ValueError(f"{ours} is not a field of text. They are {', '.join(_TEXT_FIELDS)}")
-    return patterns
-
-
 def template_variables(kwargs: dict[str, Any]) -> dict[str, Any]:
     for name in kwargs:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.fullmatch(_NOT_VARIABLES, name):
             raise ValueError(f"{name[:40]!r} cannot be given to a chat template")
     return kwargs
-
-
-Columns = Annotated[dict[str, str], pydantic.AfterValidator(_our_fields)]
-Patterns = Annotated[dict[str, str], pydantic.AfterValidator(_text_fields)]
 
 
 def _stages(weight: Any) -> Any:
@@ -150,6 +130,8 @@ class Source(Section):
     """Replaces `data.columns` for this source."""
     format: Patterns | None = None
     """Replaces `data.format` for this source."""
+    encoding: Encoding | None = None
+    """Replaces `data.encoding` for this source."""
 
     @property
     def stages(self) -> list[tuple[Duration, float]]:
@@ -175,6 +157,8 @@ class Data(Section):
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
     format: Patterns = {}
     """Our fields built from your columns, as in `{prompt: "Ticket: {subject}", completion: "{label}"}`."""
+    encoding: Encoding = "utf-8"
+    """The encoding of text files, by any of Python's names, such as `cp1252`, `utf-16` or `shift_jis`."""
     system: str | None = None
     """The system prompt of rows that have none. Evals, `chat` and the exported template use it too."""
     template_kwargs: Annotated[dict[str, JsonValue], pydantic.AfterValidator(template_variables)] = {}
@@ -189,8 +173,6 @@ class Data(Section):
     """Whether a bad row stops the job, or is counted, listed and left out."""
     skip_steps: NonNegativeInt = 0
     """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
-    rules: Literal[1, 2, 3] = 3
-    """The version of the rules for reading data. Leave it out: a run and its branches keep the one they began with."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

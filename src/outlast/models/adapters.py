@@ -36,13 +36,13 @@ _HARMLESS = ".*(tie_word_embeddings|fan_in_fan_out|base_model_name_or_path|Unsup
 
 
 def add_adapters(
-    model: PreTrainedModel, lora: Lora, rules: int, tokens: Sequence[int] = (), folder: Path | None = None
+    model: PreTrainedModel, lora: Lora, tokens: Sequence[int] = (), folder: Path | None = None
 ) -> PeftModel:
     """New ones, or those in `folder`. The embeddings of `tokens` are trained too."""
     if folder:
         adapted = load_adapter(model, folder)
     else:
-        modules, parameters = targets_of(model, lora, rules)
+        modules, parameters = targets_of(model, lora)
         if tokens and any(name.rpartition(".")[2] in ("embed_tokens", "lm_head") for name in modules):
             cause = "peft cannot both adapt the embeddings or the output layer and train the rows of new tokens."
             raise InputError(f"{cause} Leave those out of model.lora.targets.", f"{_KEY}.targets")

@@ -40,10 +40,10 @@ def load_config(spec: ModelSpec, tokenizer: Any) -> PretrainedConfig:
         config = _from_architecture(spec.architecture, tokenizer)
     else:
         config = read_config(spec, "model.pretrained")
-    text, is_ours = config.get_text_config(), spec.trains and spec.rules > 1
-    if is_ours:
+    text = config.get_text_config()
+    if spec.trains:
         make_causal(config)
-    if spec.pretrained and (is_ours or spec.add_tokens or origin_of(spec).adapter):
+    if spec.pretrained and (spec.trains or spec.add_tokens or origin_of(spec).adapter):
         if is_quantized(config):
             check_unpackable(spec.pretrained, config.quantization_config)
             for each in (config, text):
@@ -72,7 +72,7 @@ def new_tokens(spec: ModelSpec, tokenizer: Any, config: PretrainedConfig) -> lis
 def auto_class(config: PretrainedConfig, model: Model) -> Any:
     """A checkpoint with a vision tower stays whole. AutoModelForCausalLM would refuse it, or drop the tower."""
     has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
-    is_whole = has_tower and not config.is_encoder_decoder and model.pretrained and model.rules > 1
+    is_whole = has_tower and not config.is_encoder_decoder and model.pretrained and not model.text_only
     return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
 
 

@@ -51,8 +51,8 @@ def with_what_is_trained(spec: ModelSpec, model: Any, tokenizer: Any) -> Any:
     if spec.lora:
         tokens = new_tokens(spec, tokenizer, model.config) if spec.pretrained else []
         torch.default_generator.manual_seed(spec.seed)
-        return adapters.add_adapters(model, spec.lora, spec.rules, tokens, adapters.continued_adapter(spec))
-    for name in tower_weights(model) if spec.pretrained and spec.rules > 1 else ():
+        return adapters.add_adapters(model, spec.lora, tokens, adapters.continued_adapter(spec))
+    for name in tower_weights(model) if spec.pretrained and not spec.text_only else ():
         model.get_parameter(name).requires_grad = False
     return model
 

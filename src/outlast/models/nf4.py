@@ -35,7 +35,7 @@ def nf4_layers(empty: Any, spec: ModelSpec, stored: Any) -> list[str]:
         return []
     kept = (getattr(stored, "quantization_config", None) or {}).get("llm_int8_skip_modules") or []
     kept = base.HfQuantizer.get_modules_to_not_convert(empty, kept, empty._keep_in_fp32_modules, add_default_skips=True)
-    layers = hidden_layers(empty) if spec.rules > 1 else dict(empty.named_modules())
+    layers = hidden_layers(empty)
     return [
         it for it, layer in layers.items() if type(layer) in (nn.Linear, Conv1D) and should_convert_module(it, kept)
     ]

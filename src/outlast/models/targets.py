@@ -14,10 +14,10 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 _FUSED |= {"down_proj": ("w2",)}
 
 
-def targets_of(model: Any, lora: Lora, rules: int) -> tuple[list[str], list[str]]:
+def targets_of(model: Any, lora: Lora) -> tuple[list[str], list[str]]:
     """As peft's `target_modules` and `target_parameters`."""
-    if rules == 1:
-        return lora.targets or _every_linear_layer(model), []
+    if lora.layers:
+        return lora.layers, []
     experts = [] if lora.dora else list(expert_weights(model))
     if not lora.targets:
         return _short(model, list(hidden_layers(model))), experts
@@ -49,12 +49,6 @@ def _short(model: nn.Module, names: list[str]) -> list[str]:
     """Short names make a readable adapter_config.json, but peft also matches them against other layers and experts."""
     endings, others = set(map(_last, names)), {name for name, _ in model.named_modules()} - set(names)
     return sorted(names if expert_weights(model) or endings & set(map(_last, others)) else endings)
-
-
-def _every_linear_layer(model: Any) -> list[str]:
-    head = model.get_output_embeddings()
-    names = {name for name, layer in model.named_modules() if isinstance(layer, LINEAR) and layer is not head}
-    return sorted(names) if any(weight.ndim > 2 for weight in model.parameters()) else _short(model, list(names))
 
 
 def _ends(name: str, target: str) -> bool:

@@ -14,7 +14,6 @@ from outlast.job.section import as_list
 from outlast.job.yaml_files import read_text
 from outlast.models.byte_level import bytes_tokenizer, trained_tokenizer
 from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, as_parts, with_defaults
-from outlast.models.hub import MORE_TEMPLATES, is_commit
 from outlast.models.origins import KEY, origin_of
 
 GENERATION_CONFIG = "generation_config.json"
@@ -105,9 +104,6 @@ def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
         raise InputError(f"{key}: {name} has no tokenizer that the tokenizers library can run. {fix}", key)
     if tokenizer.eos_token is None:
         raise InputError(f"{key}: the tokenizer of {name} has no eos_token. Name one in tokenizer_config.json.", key)
-    # Version 0.1.0 did not download these.
-    if spec.rules == 1 and folder and is_commit(folder.name) and (folder / MORE_TEMPLATES).is_dir():
-        tokenizer.chat_template = tokenizer.get_chat_template()
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

@@ -6,7 +6,6 @@ from typing import Any, Self
 from outlast.context import Checkpoint, Context
 from outlast.data.branching import Mix
 from outlast.data.loading import TrainingData
-from outlast.data.rules import RULES
 from outlast.errors import InputError
 from outlast.job.resolved import TrainingJob
 from outlast.training.old_branches import first_claim, parent_data, reads_as_parent
@@ -27,8 +26,7 @@ class DataPosition:
     @classmethod
     def of(cls, job: TrainingJob, data: TrainingData) -> Self:
         """Of a run that is no branch."""
-        position = 0 if RULES[job.data.rules].counts_skipped_tokens else _skipped(job)
-        return cls(Mix.of(data), Start(position=position), job.train.batch_size)
+        return cls(Mix.of(data), Start(position=_skipped(job)), job.train.batch_size)
 
     def branch(self, job: TrainingJob, data: TrainingData, progress: Counts) -> "DataPosition":
         if self.mix.is_read_as(Mix.of(data)) and (self.batch_size, 0) == (job.train.batch_size, job.data.skip_steps):

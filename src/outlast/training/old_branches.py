@@ -41,7 +41,7 @@ def reads_as_parent(claim: Json) -> bool:
     """Whether the branch is known to have its parent's order."""
 
     def order(job: Job, content: dict[str, str]) -> Json:
-        settings = identity(job.changed(data={"skip_steps": 0, "rules": 1}), {"data.train": content["data.train"]})
+        settings = identity(job.changed(data={"skip_steps": 0}), {"data.train": content["data.train"]})
         return {key: value for key, value in settings.items() if not key.startswith(("model", "train"))}
 
     parent = _parent(claim)

@@ -9,7 +9,6 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from outlast.cache import repairs
 from outlast.data.loading import TrainingData, load_data, training_sources
-from outlast.data.rules import RULES
 from outlast.data.tokenizer_training import learn_merges
 from outlast.errors import InputError
 from outlast.job.durations import Duration
@@ -19,7 +18,7 @@ from outlast.job.settings import Job
 from outlast.job.training_settings import Train
 from outlast.models import hub
 from outlast.models.adapters import continued_adapter, settings_in
-from outlast.models.configs import is_quantized, load_config, read_config
+from outlast.models.configs import load_config, read_config
 from outlast.models.hardware import choose_precision
 from outlast.models.origins import KEY, origin_of
 from outlast.models.sizes import ModelSizes, describe
@@ -62,9 +61,6 @@ def plan_training(given: Job) -> Plan:
         job = job.changed(model={"tokenizer": own.model_copy(update={"merges": merges})})
     tokenizer = load_tokenizer(job.model_spec)
     config = load_config(job.model_spec, tokenizer)
-    if job.trains and is_quantized(config):  # under older rules
-        fix = "Train the unquantized model; model.quantize holds it in 4 bits."
-        raise InputError(f"{job.model.pretrained} is stored quantized. {fix}", "model.pretrained")
     config, sizes = config.get_text_config(), describe(job.model_spec, tokenizer)
     facts = {key: getattr(sizes, key) for key in ("parameters", "trained_parameters", "flops_per_token", "model_type")}
     facts["model_revision"] = job.model.revision
@@ -90,7 +86,6 @@ def plan_training(given: Job) -> Plan:
     facts |= {"examples": len(data.train), "tokens": data.train.tokens, "epoch_examples": data.epoch}
     facts["converses"] |= data.kind != "text"
     facts["sources"] = [{"tokens": each.prepared.tokens_hash, "date": each.prepared.date} for each in data.sources]
-    warnings += _old_rules(job, data)
     if not is_timed(job.train):
         _, schedule, _ = chart(job, data, *first_position(job, data))
         facts["steps"] = schedule.steps
@@ -178,17 +173,6 @@ def _check_context(job: ModelJob, data: TrainingData, config: PretrainedConfig, 
     if not getattr(config, "rope_parameters", None):
         raise InputError(f"{problem}. Set data.seq_len to {context} or less.", "data.seq_len")
     return [f"{problem}. Longer rows are trained, but the export's config will still say {context}."]
-
-
-def _old_rules(job: ModelJob, data: TrainingData) -> list[str]:
-    in_tokens = any(span and span.unit == "tokens" for span in (job.train.duration, job.train.warmup))
-    uneven = data.train.tokens != data.train.longest * len(data.train)
-    if not (RULES[job.data.rules].counts_skipped_tokens and job.data.skip_steps and in_tokens and uneven):
-        return []
-    return [
-        "Version 0.1.0 turned tokens into steps as if data.skip_steps were 0. A run that it began keeps those steps, "
-        "so its count of tokens may end a little off."
-    ]
 
 
 def _unused_settings(train: Train) -> list[str]:

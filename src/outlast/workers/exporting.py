@@ -18,9 +18,6 @@ def run_export(assignment: Assignment) -> Ending:
     with scratch_folder(this.store, assignment.path) as folder:
         with this.model() as (job, weights):
             export = job.exports[this.work.name]
-            # A stored run keeps the rounding that it began with.
-            if job.model.rules == 1 and not export.calibration:
-                export = export.model_copy(update={"calibration": "none"})
             write_export(source_of(job, None, weights, facts), export, this.work.name, folder, this.device)
         return Ending(Cause.COMPLETED, files=put_folder(this.store, layout.exported(assignment.path), folder))
 

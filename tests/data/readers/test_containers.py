@@ -207,13 +207,12 @@ def test_a_conversation_has_a_limit_of_its_own(row, write, load):
         load(write([row]))
 
 
-@pytest.mark.parametrize("settings", [{"seq_len": 40}, {"rules": 1}], ids=str)
-def test_the_conversations_limit_yields_to_seq_len_and_to_a_stored_run(settings, write, load, monkeypatch):
+def test_the_conversations_limit_yields_to_seq_len(write, load, monkeypatch):
     monkeypatch.setattr("outlast.data.loading.MAX_EXAMPLE_CHARS", 100)
     path = write([{"prompt": "p", "completion": "x" * 200}])
     with pytest.raises(InputError, match="over the limit of 100"):
         load(path, seq_len=10, chat_template="none")
-    assert len(load(path, **{"seq_len": 10, "chat_template": "none"} | settings).train) == 1
+    assert len(load(path, seq_len=300, chat_template="none").train) == 1
 
 
 MEASURE = """
@@ -291,7 +290,6 @@ def test_a_folder_and_a_glob_are_read_in_order_of_name(write, load, shown, tmp_p
     for name in ("b.txt", "a.txt", "sub/c.txt", "README.md", ".hidden.txt", "_SUCCESS"):
         write(name, f"old [1]/{name}")
     assert shown(load(str(tmp_path / "old [1]")).train) == ["R«EADME.md¶a.txt¶b.txt¶sub/c.txt¶»"]
-    assert shown(load(str(tmp_path / "old [1]"), rules=2).train) == ["a«.txt¶b.txt¶sub/c.txt¶»"]
     assert shown(load(str(tmp_path / "old [1]/*.txt")).train) == ["a«.txt¶b.txt¶»"]
     for missing in ("old [1]/*.csv", "absent.jsonl"):
         with pytest.raises(InputError, match=r"no data file|no such file") as caught:

@@ -15,7 +15,7 @@ from outlast.runs import open_store
 _RANGE_BYTES = 32 << 20
 
 
-def stored_files(url: str, key: str | None, reads_all: bool) -> tuple[list[DataFile], list[str]]:
+def stored_files(url: str, key: str | None) -> tuple[list[DataFile], list[str]]:
     """The object, prefix or glob's files, and the names passed over. Each is downloaded once for its ETag."""
     import obstore
 
@@ -50,7 +50,7 @@ def stored_files(url: str, key: str | None, reads_all: bool) -> tuple[list[DataF
             if is_glob:
                 chosen = list(filter(_glob(path.removeprefix(prefix).lstrip("/")).fullmatch, names))
             else:
-                chosen, passed = choose_files(names, reads_all)
+                chosen, passed = choose_files(names)
             items = list(map(dict(zip(names, listed, strict=True)).__getitem__, chosen))
         else:
             raise InputError(f"{url}: no such object or prefix. Check the URL.", key)

@@ -11,7 +11,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import IO, Any
 
 from outlast.data.readers.csv_rows import csv_rows
@@ -24,17 +23,17 @@ from outlast.errors import InputError
 PIECE_CHARS = 16 << 10
 
 
-def read_file(file: DataFile, key: str | None = None, bounded: bool = True) -> Iterator[tuple[int, Item, int]]:
+def read_file(file: DataFile, key: str | None = None) -> Iterator[tuple[int, Item, int]]:
     """Each row's line, the row, and how many of the file's bytes have been read."""
     if file.container == "tokens":
         raise InputError(f"{file.name}: a token shard has no rows of text. Give a file of rows here.", key)
     with opened(file, key) as (raw, stream):
         if file.container == "parquet":
-            items = parquet_rows(stream, bounded)
+            items = parquet_rows(stream)
         else:
             # Bytes that are not UTF-8 become lone surrogates, so that the error can name their line.
             text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-            readers: Any = {"text": _text_file, "json": json_rows, "csv": partial(csv_rows, bounded=bounded)}
+            readers: Any = {"text": _text_file, "json": json_rows, "csv": csv_rows}
             items = readers[file.container](text)
         try:
             for line, item in items:

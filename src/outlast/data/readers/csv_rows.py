@@ -12,8 +12,7 @@ from outlast.data.readers.rows import MAX_ROW_CHARS, TOO_LONG, BadRow, Item, Unr
 _QUOTING = 'Put a cell that holds quotes or line breaks in quotes, and write each " in it as "".'
 
 
-def csv_rows(text: IO[str], bounded: bool) -> Iterator[tuple[int, Item]]:
-    """Unless `bounded`, the limit holds for each line and each cell, but not for their sum."""
+def csv_rows(text: IO[str]) -> Iterator[tuple[int, Item]]:
     line = 1
     while (head := limited_line(text)) and not head.strip(" ,;\t\n"):
         line += 1
@@ -24,7 +23,7 @@ def csv_rows(text: IO[str], bounded: bool) -> Iterator[tuple[int, Item]]:
     csv.field_size_limit(MAX_ROW_CHARS)
     # Where the header has a space after each comma, so do the rows. Elsewhere a leading space is the user's text.
     spaced = head.count(delimiter) == head.count(f"{delimiter} ") > 0
-    lines = _Lines(text, head, bounded)
+    lines = _Lines(text, head)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     names: list[str] = []
     while True:
@@ -57,8 +56,8 @@ class _TooLong(Exception):
 class _Lines(Iterator[str]):
     """A file's lines, for as long as the row that they belong to is within the limit."""
 
-    def __init__(self, text: IO[str], head: str, bounded: bool) -> None:
-        self._text, self._head, self._bounded, self._size = text, head, bounded, 0
+    def __init__(self, text: IO[str], head: str) -> None:
+        self._text, self._head, self._size = text, head, 0
         self.row: list[str] = []
 
     def __next__(self) -> str:
@@ -67,7 +66,7 @@ class _Lines(Iterator[str]):
             raise StopIteration
         self.row.append(line)
         self._size += len(line)
-        if (self._size if self._bounded else len(line)) > MAX_ROW_CHARS:
+        if self._size > MAX_ROW_CHARS:
             raise _TooLong
         return line
 

@@ -64,13 +64,13 @@ def _ending(name: str) -> str:
     return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
 
 
-def choose_files(names: list[str], reads_all: bool) -> tuple[list[str], list[str]]:
+def choose_files(names: list[str]) -> tuple[list[str], list[str]]:
     """Of a folder's files, those to read and those passed over. The likes of `.git/` and `_SUCCESS` are neither."""
     seen = [name for name in names if not any(part.startswith(".") for part in name.split("/"))]
     usable = [name for name in seen if not any(part.startswith("_") for part in name.split("/"))]
     endings = set(map(_ending, usable))
     # Beside rows, Markdown is their README; and beside prose, code is its tooling.
-    has_rows = not reads_all or endings & (CONTAINERS.keys() - {".txt"})
+    has_rows = endings & (CONTAINERS.keys() - {".txt"})
     wanted = CONTAINERS if has_rows else PROSE if endings & set(PROSE) else OTHER_TEXT
     chosen = dict.fromkeys(name for name in usable if _ending(name) in wanted)
     return list(chosen), [

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from outlast.cache import CacheEntry, cache_folder, digest, file_content, replace_file, unsealed_folder
+from outlast.cache import CacheEntry, cache_folder, digest, file_content, replace_file
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.rows import without_nulls
 from outlast.errors import InputError
@@ -21,8 +20,6 @@ from outlast.text import needs_extra
 
 log = logging.getLogger("outlast")
 
-UNCHECKED = "unchecked"
-"""A file of this name marks a copy that was taken from an entry with no hashes."""
 _ROWS = "rows.jsonl"
 _SAVED_SPLIT = ("dataset_info.json", "state.json")
 _DATASET = re.compile(r"(?P<name>.*?)(?::(?P<config>[\w.-]+))??(?::(?P<split>\w+(?:\[[\d:%-]*\])?))?", re.S)
@@ -67,15 +64,7 @@ def _copy(name: str, config: str | None, split: str, version: str, key: str | No
     def fill(folder: Path) -> None:
         # The library's own cache would be a second copy, and it misses changes to a local folder's files.
         with TemporaryDirectory(dir=folder) as scratch:
-            try:
-                rows = _load(name, config, split, version, scratch, key)
-            except InputError:
-                # A run that began on this copy has its hash, and must be able to continue without the hub.
-                if not (earlier := unsealed_folder("datasets", made_from) / _ROWS).exists():
-                    raise
-                shutil.copyfile(earlier, folder / _ROWS)
-                (folder / UNCHECKED).touch()
-                return
+            rows = _load(name, config, split, version, scratch, key)
             with (folder / _ROWS).open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(without_nulls(row), default=str) + "\n" for row in rows)
         if Path(name).is_dir() and _folder_version(Path(name)) != version:
@@ -94,9 +83,9 @@ def _hub_copy(name: str, revision: str | None, config: str | None, split: str, k
     """The split at the dataset's commit now; without the hub, at the last commit that it was downloaded from."""
     if revision and is_commit(revision):
         return _copy(name, config, split, revision, key)
-    # The second is that of any split, which is all that version 0.1.0 noted.
-    notes = [cache_folder("dataset_commits") / digest(name, revision, *rest) for rest in ([config, split], [])]
-    last = next(filter(is_commit, (note.read_text(errors="replace") for note in notes if note.exists())), None)
+    note = cache_folder("dataset_commits") / digest(name, revision, config, split)
+    noted = note.read_text(errors="replace") if note.exists() else ""
+    last = noted if is_commit(noted) else None
     look_up = partial(HfApi().dataset_info, name, revision=revision, timeout=10)
     try:
         commit = str((look_up() if last else patiently(look_up)).sha)
@@ -115,7 +104,7 @@ def _hub_copy(name: str, revision: str | None, config: str | None, split: str, k
         log.warning("The hub does not serve the newest %s, so this machine's copy is used: commit %s.", name, last)
         return _copy(name, config, split, last, key)
     if commit != last:
-        replace_file(notes[0], commit.encode())
+        replace_file(note, commit.encode())
     return copy
 
 

@@ -9,15 +9,14 @@ _MAX_ROW_BYTES = 4 * MAX_ROW_CHARS  # no character takes more than 4 bytes
 _MAX_GROUP_BYTES = 4 * _MAX_ROW_BYTES
 
 
-def parquet_rows(stream: IO[bytes], bounded: bool) -> Iterator[tuple[int, Item]]:
-    """Unless `bounded`, 256 rows are held at once, however long they are."""
+def parquet_rows(stream: IO[bytes]) -> Iterator[tuple[int, Item]]:
     import pyarrow
     import pyarrow.parquet
 
     number = 0
     try:
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        for batch in _bounded_batches(table) if bounded else table.iter_batches(batch_size=256, use_threads=False):
+        for batch in _bounded_batches(table):
             for item in [batch] if isinstance(batch, BadRow) else _rows(batch):
                 number += 1
                 yield number, item

@@ -10,17 +10,17 @@ from outlast.data.readers.hub_datasets import dataset_file, is_dataset
 from outlast.errors import InputError
 
 
-def find_files(path: str, key: str | None, reads_all: bool = False) -> tuple[list[DataFile], list[str]]:
+def find_files(path: str, key: str | None) -> tuple[list[DataFile], list[str]]:
     """The files of a path, in order of name, and any that it passes over. Remote ones are downloaded into the cache."""
     passed: list[str] = []
     try:
         if "://" in path:
-            files, passed = stored_files(path, key, reads_all)
+            files, passed = stored_files(path, key)
         elif is_dataset(path):
             files = [dataset_file(path, key)]
         elif Path(path).is_dir():
             inside = [file.relative_to(path).as_posix() for file in sorted(Path(path).rglob("*")) if not file.is_dir()]
-            names, passed = choose_files(inside, reads_all)
+            names, passed = choose_files(inside)
             files = [DataFile(str(Path(path, name)), Path(path, name)) for name in names]
         else:
             files = [DataFile(str(file), file) for file in _local_files(path, key)]

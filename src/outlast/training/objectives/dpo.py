@@ -121,7 +121,7 @@ class Dpo(Objective):
         on_all_ranks: Callable[[bool], bool] = bool,
     ) -> None:
         """Fill the reference at `indices`. `conditions` is JSON for whatever else could change a bit of `log_probs`."""
-        made = self.spec.model_dump(mode="json", include={"quantize", "add_tokens", "tokenizer", "rules"})
+        made = self.spec.model_dump(mode="json", include={"quantize", "add_tokens", "tokenizer", "text_only"})
         model = model_digest(str(self.spec.pretrained), self.spec.revision), made, bool(continued_adapter(self.spec))
         machine = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
         key = json.dumps([model, machine, conditions, torch.__version__, version("transformers"), __version__])
