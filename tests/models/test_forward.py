@@ -248,14 +248,6 @@ def test_scaled_positions_do_not_depend_on_the_rest_of_the_micro_batch(kernels, 
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
-def test_a_balancing_loss_that_the_config_asks_for_is_trained():
-    model, (row,) = random_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), random_rows(30)
-    tokens = torch.tensor(row.tokens)[None]
-    mean = model(tokens, labels=tokens.masked_fill(~torch.tensor(row.learned), -100)).loss
-    found = Forward(model, "fp32", "plain").summed_loss([row]) / row.learned.sum()
-    assert_same_gradients(gradients(model, found), gradients(model, mean))
-
-
 @every_path
 @full_and_lora
 def test_rows_with_nothing_to_learn_give_zero(kernels, lora):

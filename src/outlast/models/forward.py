@@ -1,9 +1,9 @@
 """One micro-batch's forward pass, from rows to losses, on the path that was chosen for the model."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -14,15 +14,20 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from outlast.models.balancing import Balancing, balancing_of, row_losses
 from outlast.models.families import family_of
 from outlast.models.hardware import DTYPES
 from outlast.models.kernels import cuda
 from outlast.models.kernels.fused import FusedModel
-from outlast.models.kernels.losses import chunk_size
+from outlast.models.kernels.losses import MULTIPLE, chunk_size
 from outlast.models.kernels.matmul import Matmuls
 from outlast.models.kernels.packing import Pack, WithinRows, to_device
 from outlast.models.kernels.paths import why_not_fused, why_padding_matters
+from outlast.models.kernels.prefixes import SharedPack
 from outlast.models.rows import Row
+
+RowLosses = list[tuple[Sequence[Row], Tensor]]
+"""The rows of each pass, with a loss for each of them."""
 
 
 class Forward:
@@ -39,6 +44,7 @@ class Forward:
             nullcontext if self._is_plain else WithinRows(self._model, self._dtype, self._device)
         )
         self._fused: FusedModel | None = None
+        self._balancing_losses: RowLosses | None = None
         if kernels == "fused" and self._device.type == "cpu":
             if reason := why_not_fused(self._model.config, self._dtype):
                 # A run that began on the fused path can continue on a machine with no compiler.
@@ -64,15 +70,23 @@ class Forward:
         if layers:
             cuda.compile_norms_and_mlps(self._model)
 
-    def summed_loss(self, rows: Sequence[Row]) -> Tensor:
-        """Cross-entropy, summed over the learned tokens.
+    @cached_property
+    def balancing(self) -> Balancing | None:
+        """Set for a mixture of experts whose routers are trained."""
+        return balancing_of(self._model)
 
-        A mixture of experts whose config sets `output_router_logits` adds its balancing loss while it trains.
-        """
-        if self._model.training and getattr(self._config, "output_router_logits", False):
-            states, output = self._plain(rows)
-            balance = self._config.router_aux_loss_coef * output.aux_loss
-            return self._losses(states, rows, summed=True) + len(states) * balance
+    @contextmanager
+    def balancing_losses(self) -> Iterator[RowLosses]:
+        """Yields a list to which each pass within the block adds its rows' balancing losses, if the model has any."""
+        losses: RowLosses = []
+        self._balancing_losses = losses
+        try:
+            yield losses
+        finally:
+            self._balancing_losses = None
+
+    def summed_loss(self, rows: Sequence[Row]) -> Tensor:
+        """Cross-entropy, summed over the learned tokens."""
         return self._losses(self.learned_states(rows), rows, summed=True)
 
     def log_probs(self, rows: Sequence[Row]) -> Tensor:
@@ -88,10 +102,34 @@ class Forward:
         """What predicts each learned token, in order. `logits` takes any slice of it."""
         if len(rows) > 1 and self._rope_would_differ(rows):
             return torch.cat([self.learned_states([row]) for row in rows])
+        if self._balancing_losses is not None and self.balancing:
+            states, losses = self._states_and_balancing_losses(rows, self.balancing)
+            self._balancing_losses.append((rows, losses))
+            return states
         if self._is_plain:
             return self._plain(rows)[0]
         if self._fused:
-            return self._fused.states(rows)
+            return self._fused.states(SharedPack.of(rows, MULTIPLE))
+        return self._packed(rows)
+
+    def _states_and_balancing_losses(self, rows: Sequence[Row], balancing: Balancing) -> tuple[Tensor, Tensor]:
+        lengths = [len(row.tokens) for row in rows]
+        with balancing.recording() as routings:
+            if self._is_plain:
+                states, output = self._plain(rows, **{} if balancing.routers else {"output_router_logits": True})
+                routings += [] if balancing.routers else balancing.routings_in(output)
+                is_token = np.arange(max(lengths)) < np.array(lengths)[:, None]
+                places = to_device(np.flatnonzero(is_token), self._device)
+            elif self._fused:
+                pack = SharedPack.of(rows, MULTIPLE)
+                states = self._fused.states(pack, routes_every_token=True)
+                places = pack.slots_as_given
+            else:
+                states = self._packed(rows)
+                places = torch.arange(sum(lengths), device=self._device)
+        return states, row_losses(routings, places, lengths)
+
+    def _packed(self, rows: Sequence[Row]) -> Tensor:
         pack = Pack.of(rows, self._device, cuda.FLASH in self.gpu_kernels)
         with self._autocast(), self._within_rows():
             inputs = {"input_ids": pack.tokens[None], "position_ids": pack.positions[None], "pack": pack}
@@ -124,7 +162,7 @@ class Forward:
             return False
         return len({len(row.tokens) > rope["original_max_position_embeddings"] for row in rows}) > 1
 
-    def _plain(self, rows: Sequence[Row]) -> tuple[Tensor, Any]:
+    def _plain(self, rows: Sequence[Row], **options: Any) -> tuple[Tensor, Any]:
         tokens, real, learned = np.zeros((3, len(rows), max(len(row.tokens) for row in rows)), np.int64)
         for index, row in enumerate(rows):
             length = len(row.tokens)
@@ -136,7 +174,7 @@ class Forward:
         # Given no mask, it would wait to see whether the positions, which it made itself, are of packed rows.
         unpacked = patch("transformers.masking_utils.find_packed_sequence_indices", lambda *_: None, create=True)
         with self._autocast(), unpacked:
-            output = self._model(**inputs, use_cache=False)
+            output = self._model(**inputs, **options, use_cache=False)
         predicting = to_device(np.flatnonzero(learned) - 1, self._device)
         return output.logits.flatten(0, 1).index_select(0, predicting), output
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from outlast.data.batches import Batch, split_step
 from outlast.models.forward import Forward
+from outlast.models.kernels.packing import send
 from outlast.training.objectives.base import Objective, Values
 from outlast.training.optimizer import Optimizer, layer_norms, squared_norms
 from outlast.training.parallel import Layout
@@ -50,15 +51,20 @@ class Learner:
         return metrics | {"skipped": optimizer.skipped.clone()}
 
     def gradients(self, batch: Batch, scale: Tensor | None = None) -> tuple[list[Tensor], Values]:
-        """The gradients of the batch's mean loss, times `scale`; and the means of the objective's metrics."""
-        names = self.objective.metrics
+        """The gradients of the batch's mean loss, times `scale`; and the means of the objective's metrics.
+
+        A mixture of experts also learns from its balancing loss, which is reported apart from `loss`.
+        """
+        balancing = self.forward.balancing
+        names = (*self.objective.metrics, "balancing_loss") if balancing else self.objective.metrics
         weight = max(batch.weight or sum(map(self.objective.weight, batch.examples)), 1)
         means = torch.zeros(len(names), device=self.device)
         self.layout.zero_gradients()
         share = self.share(batch)
         for count, part in enumerate(share, 1):
             shares = self.layout.call(partial(self._sums, part)) * (part.counts / weight)
-            self.layout.backward(shares[0] if scale is None else shares[0] * scale, last=count == len(share))
+            loss = shares[0] + balancing.coefficient * shares[-1] if balancing else shares[0]
+            self.layout.backward(loss if scale is None else loss * scale, last=count == len(share))
             means += shares.detach()
         # The gradients first: some of their sums may have begun, and all ranks must keep one order.
         gradients = self.layout.gradients()
@@ -70,8 +76,13 @@ class Learner:
         return values
 
     def _sums(self, batch: Batch) -> Tensor:
-        values = self.objective.measure(self.forward, batch)
-        return torch.stack([values[name].sum() for name in self.objective.metrics])
+        with self.forward.balancing_losses() as passes:
+            values = self.objective.measure(self.forward, batch)
+        sums = [values[name].sum() for name in self.objective.metrics]
+        if passes:
+            weights = torch.tensor([self.objective.row_weight(row) for rows, _ in passes for row in rows])
+            sums.append((torch.cat([losses for _, losses in passes]) * send(weights, self.device)).sum())
+        return torch.stack(sums)
 
     def share(self, batch: Batch) -> list[Batch]:
         split = split_step(batch, self.layout.ranks, self.tuning.micro_batch_tokens, self.tuning.kernels)

@@ -258,7 +258,7 @@ def test_without_a_working_compiler_the_packed_path_is_taken(no_compiler, monkey
         ("phi3", {"resid_pdrop": 0.1}, {}, "packed", "resid_pdrop"),
         ("llama", {"is_causal": False}, {}, "plain", "is_causal"),
         ("gemma3_text", {"use_bidirectional_attention": True}, {}, "plain", "use_bidirectional_attention"),
-        ("mixtral", {"output_router_logits": True}, {}, "plain", "output_router_logits"),
+        ("mixtral", {"output_router_logits": True}, {}, "packed", "no fused kernels"),
         ("gpt2", {}, {}, "packed", "no fused kernels"),
         ("starcoder2", {}, {}, "plain", "no gradient test"),
     ],

@@ -101,5 +101,6 @@ def compile_norms_and_mlps(model: Any) -> None:
     """Attention is left out, since the compiler would specialize on the rows' lengths. All layers share one graph."""
     kinds = ("RMSNorm",) if getattr(model, "is_loaded_in_4bit", False) else ("RMSNorm", "MLP")
     for module in model.modules():
-        if type(module).__name__.endswith(kinds):
+        # The balancing loss hooks onto routers for each pass, and compiled code would not see a new hook.
+        if type(module).__name__.endswith(kinds) and not hasattr(module, "experts"):
             module.forward = compiled(module.forward)

@@ -1,6 +1,5 @@
 """A Llama-like model's forward pass on the CPU, from its own weights and the fused operations."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from outlast.models.kernels.matmul import OWN, Matmuls
 from outlast.models.kernels.operations import AddAndNorm, Attention, Swiglu
 from outlast.models.kernels.prefixes import SharedPack
 from outlast.models.kernels.projections import Projections
-from outlast.models.rows import Row
 
 
 class Block:
@@ -99,16 +97,17 @@ class FusedModel:
         # Blocks over 32 MB leave holes when they are kept. Only a trained output layer makes enough of them to pay.
         keep_freed_memory(of_any_size=model.training and self._head.weight.requires_grad)
 
-    def states(self, rows: Sequence[Row]) -> Tensor:
-        pack = SharedPack.of(rows, MULTIPLE)
+    def states(self, pack: SharedPack, routes_every_token: bool = False) -> Tensor:
         stream, branch = _embedded(self._body.embed_tokens, pack.tokens).to(self._dtype), None
         cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), pack.positions[None]))
-        # After the last attention, a token matters only if the next one is learned.
+        # After the last attention, a token matters only if the next one is learned, or if a balancing loss counts it.
         kept = functional.pad(pack.predicting, (0, -len(pack.predicting) % MULTIPLE))
         for block in self._blocks:
-            inputs = stream, branch, cos, sin, pack, kept if block is self._blocks[-1] else None
+            drops_tokens = block is self._blocks[-1] and not routes_every_token
+            inputs = stream, branch, cos, sin, pack, kept if drops_tokens else None
             stream, branch = checkpoint(block, *inputs, use_reentrant=False) if self._checkpointing else block(*inputs)
-        return _add_and_norm(stream, branch, self._body.norm)[1][: len(pack.predicting)]
+        states = _add_and_norm(stream, branch, self._body.norm)[1]
+        return states.index_select(0, pack.predicting) if routes_every_token else states[: len(pack.predicting)]
 
     def has_loss(self, summed: bool) -> bool:
         trained = torch.is_grad_enabled() and self._head.weight.requires_grad

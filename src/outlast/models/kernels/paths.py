@@ -48,7 +48,7 @@ def why_padding_matters(config: PretrainedConfig) -> str | None:
     text, family = config.get_text_config(), family_of(config)
     if not getattr(text, "is_causal", True):
         return "the config turns is_causal off"
-    settings = ["output_router_logits", "use_bidirectional_attention", "add_cross_attention"]
+    settings = ["use_bidirectional_attention", "add_cross_attention"]
     for setting in settings + ["is_heterogeneous"] * (not family.varies_by_layer):
         if any(getattr(each, setting, None) not in (None, False, "vision") for each in (config, text)):
             return f"the config sets {setting}"

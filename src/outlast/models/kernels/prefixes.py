@@ -32,6 +32,8 @@ class SharedPack:
     """Like `slots`, but each borrowed token has a place of its own, after all the slots."""
     lenders: Tensor
     """The slot of each of those places."""
+    slots_as_given: Tensor
+    """The slot of each token of each row, in the order of the rows as given and without the filler."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], multiple: int) -> Self:
@@ -65,6 +67,7 @@ class SharedPack:
             slots=_tensor(every),
             apart=_tensor(np.where(is_borrowed, count + filler + is_borrowed.cumsum() - 1, every)),
             lenders=_tensor(every[is_borrowed]),
+            slots_as_given=_tensor(np.concatenate([slots[index] for index in range(len(rows))])),
         )
 
 

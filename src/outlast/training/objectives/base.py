@@ -16,6 +16,7 @@ from outlast.data.loading import TrainingData
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Train
 from outlast.models.forward import Forward
+from outlast.models.rows import Row
 from outlast.training.parallel import Layout
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Objective:
     metrics: tuple[str, ...] = ("loss",)
     lower_is_better: tuple[str, ...] = ("loss",)
     log_perplexity: str | None = "loss"
-    """The metric that is that, if one is."""
+    """Name of the metric whose exponential is perplexity, or None."""
     takes_pairs = False
     compares_models = False
     settings: tuple[str, ...] = ()
@@ -89,6 +90,10 @@ class Objective:
 
     def weight(self, example: Example) -> int:
         return int(example[0].learned.sum())
+
+    def row_weight(self, row: Row) -> float:
+        """A row's part of its example's weight, by which its balancing loss counts."""
+        return 0.5 if self.takes_pairs else int(row.learned.sum())
 
     def measure(self, forward: Forward, batch: Batch) -> Values:
         """For each metric, values whose sum is the batch's."""
