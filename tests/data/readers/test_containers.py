@@ -111,6 +111,16 @@ def test_parquet_adds_no_nulls_to_tools_or_arguments(write, load, shown):
     assert not any(word in text for text in texts for word in ("null", "None"))
 
 
+def test_parquet_keeps_the_null_of_an_argument_that_its_tool_requires(write):
+    def row(name, arguments, required):
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        tool = {"type": "function", "function": {"name": name, "parameters": {"required": required}}}
+        return {"messages": [{"role": "assistant", "tool_calls": [call]}], "tools": [tool]}
+
+    rows = [row("assign", {"to": None}, ["to"]), row("assign", {"to": "Ann"}, ["to"]), row("close", {"why": "x"}, [])]
+    assert [row for _, row in read_rows(write(parquet(rows), "a.parquet"))] == rows
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -131,13 +141,14 @@ def test_parquet_adds_no_nulls_to_tools_or_arguments(write, load, shown):
         ("a.json", "[" * 100_000, r"nested over the limit of 64"),
         ("a.csv", table() + "a,b,c\r\n", r"a\.csv:6: the row has 3 cells"),
         ("a.csv", table() + '"open,b\r\nc,d\r\n', r"a\.csv:6: not valid CSV"),
-        ("a.csv", "Report,\n" + table(), r":2: .*with no title above"),
+        ("a.csv", "prompt,,completion\na,b,c\n", r":2: a cell lies in a column with no name"),
         ("a.jsonl", '[{"role": "user", "content": "a"}]', r"each conversation must be written as"),
         ("a.csv", "text,text\na,b\n", r":1: in the header"),
         ("a.txt", "one\ntwo é".encode("latin-1"), r"a\.txt:2: the text is not UTF-8"),
         ("a.txt", " \n", r"no row to use"),
         ("a.parquet", LINES, r"not readable as Parquet"),
-        ("a.xlsx", b"PK", r"Save the sheet as CSV"),
+        ("a.xlsx", b"PK", r"not readable as a workbook"),
+        ("a.xls", b"PK", r"Save the sheet as \.xlsx"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -11,35 +11,64 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
 from typing import IO, Any
 
-from outlast.data.readers.csv_rows import csv_rows
+from outlast.data.readers.csv_rows import csv_table
+from outlast.data.readers.decoding import Text
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.json_rows import json_rows
 from outlast.data.readers.parquet_rows import parquet_rows
-from outlast.data.readers.rows import Item, Piece, Unreadable, require_utf8
+from outlast.data.readers.rows import HAS_NUL, Item, Piece, ReadOptions, Record, Unreadable
+from outlast.data.readers.tables import Table, table_records
+from outlast.data.readers.xlsx_rows import xlsx_table
 from outlast.errors import InputError
 
 PIECE_CHARS = 16 << 10
+_NO_OPTIONS = ReadOptions()
+_TABLES: dict[str, Callable[[IO[bytes], ReadOptions], Table]] = {
+    "csv": lambda stream, options: csv_table(Text(stream, options.encoding), options),
+    "xlsx": xlsx_table,
+}
+_OTHERS: dict[str, Callable[[IO[bytes], ReadOptions], Iterator[Record]]] = {
+    "text": lambda stream, options: _text_file(Text(stream, options.encoding)),
+    "json": lambda stream, options: json_rows(Text(stream, options.encoding)),
+    "parquet": parquet_rows,
+}
+_READ_FROM_THE_END = ("parquet", "xlsx")
 
 
-def read_file(file: DataFile, key: str | None = None) -> Iterator[tuple[int, Item, int]]:
+def read_file(
+    file: DataFile, key: str | None = None, options: ReadOptions = _NO_OPTIONS
+) -> Iterator[tuple[int, Item, int]]:
     """Each row's line, the row, and how many of the file's bytes have been read."""
+    for record, bytes_read in read_records(file, key, options):
+        yield record.line, record.item, bytes_read
+
+
+def read_records(file: DataFile, key: str | None, options: ReadOptions) -> Iterator[tuple[Record, int]]:
+    """Each row with all its cells, and how many of the file's bytes have been read."""
     if file.container == "tokens":
         raise InputError(f"{file.name}: a token shard has no rows of text. Give a file of rows here.", key)
+    if file.is_dataset:
+        options = replace(options, encoding=None)
     with opened(file, key) as (raw, stream):
-        if file.container == "parquet":
-            items = parquet_rows(stream)
+        if file.container in _TABLES:
+            records = table_records(_TABLES[file.container](stream, options), options)
         else:
-            # Bytes that are not UTF-8 become lone surrogates, so that the error can name their line.
-            text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-            readers: Any = {"text": _text_file, "json": json_rows, "csv": csv_rows}
-            items = readers[file.container](text)
-        try:
-            for line, item in items:
-                yield line, item, raw.tell()
-        except Unreadable as error:
-            raise InputError(f"{file.place(error.line)}: {error.message}") from None
+            records = _OTHERS[file.container](stream, options)
+        for record in records:
+            yield record, raw.tell()
+
+
+def first_rows(file: DataFile, key: str | None, options: ReadOptions, count: int) -> list[list[str]]:
+    """The cells of a table's first rows, from the one that is taken for its header. Other files have none."""
+    if file.container not in _TABLES:
+        return []
+    with opened(file, key) as (_, stream):
+        lines = _TABLES[file.container](stream, options).lines
+        return [cells for _, cells in islice(lines, count) if isinstance(cells, list)]
 
 
 @contextmanager
@@ -52,10 +81,12 @@ def opened(file: DataFile, key: str | None) -> Iterator[tuple[IO[bytes], IO[byte
             if file.compression:
                 unpack: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _unzstd, ".zip": _unzip}
                 stream = stack.enter_context(unpack[file.compression](raw))
-            if file.compression and file.container == "parquet":  # which is read from its end
+            if file.compression and file.container in _READ_FROM_THE_END:
                 packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(packed, stream)
             yield raw, stream
+    except Unreadable as error:
+        raise InputError(f"{file.place(error.line)}: {error.message}") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"{file.name}: {error}. The file is damaged, or is not what its name says.", key) from None
 
@@ -99,11 +130,13 @@ def _pieces(read: Callable[[int], str]) -> Iterator[Piece]:
         context = piece[-2:]
 
 
-def _text_file(text: IO[str]) -> Iterator[tuple[int, Item]]:
+def _text_file(text: Text) -> Iterator[Record]:
     line = 1
     for piece in _pieces(text.read):
-        require_utf8(piece.text, line)
-        yield line, piece
+        if "\0" in piece.text:
+            line += piece.text.partition("\0")[0].count("\n")
+            raise Unreadable(line, f"{HAS_NUL}. Remove it, or leave the file out if it is not text.")
+        yield Record(line, piece, None)
         line += piece.text.count("\n")
 
 

@@ -1,52 +1,86 @@
 """CSV and TSV, as spreadsheets and pandas save them."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
-from itertools import chain
-from typing import IO
+from itertools import chain, islice
+from typing import NamedTuple
 
-from outlast.data.readers import rows
-from outlast.data.readers.rows import MAX_ROW_CHARS, TOO_LONG, BadRow, Item, Unreadable, limited_line
+from outlast.data.readers.decoding import Text
+from outlast.data.readers.headers import COMMON_NAMES, SAMPLE_ROWS, known_names
+from outlast.data.readers.rows import MAX_ROW_CHARS, TOO_LONG, BadRow, ReadOptions, Unreadable
+from outlast.data.readers.tables import Lines, Table, start_of
 
 _QUOTING = 'Put a cell that holds quotes or line breaks in quotes, and write each " in it as "".'
+_DELIMITERS = ",\t;|"
+_SAMPLE_CHARS = 1 << 17
 
 
-def csv_rows(text: IO[str]) -> Iterator[tuple[int, Item]]:
+class _Layout(NamedTuple):
+    """A file's first rows, as one delimiter parts them."""
+
+    delimiter: str
+    title_lines: int
+    names: list[str] | None
+    fit: tuple[float, ...]
+    """The delimiter with the greatest is the file's."""
+
+
+def csv_table(text: Text, options: ReadOptions) -> Table:
     line = 1
-    while (head := limited_line(text)) and not head.strip(" ,;\t\n"):
+    delimiters = _DELIMITERS
+    stated = re.match(r'"?sep=(.)"?\n', text.peek(10))  # Excel's own first line
+    if stated:
+        delimiters = stated[1]
+        text.read(stated.end())
         line += 1
-    rows.require_utf8(head, line)
-    delimiter = max(",\t;|", key=head.count)
-    if stated := re.fullmatch(r'"?sep=(.)"?\n', head):  # Excel's own first line
-        delimiter, head = stated[1], "\n"
-    csv.field_size_limit(MAX_ROW_CHARS)
+    sample = text.peek(_SAMPLE_CHARS)
+    csv.field_size_limit(max(MAX_ROW_CHARS, _SAMPLE_CHARS))
+    layout = max((_layout(sample, delimiter, options) for delimiter in delimiters), key=lambda each: each.fit)
+    for _ in range(layout.title_lines):
+        text.readline(_SAMPLE_CHARS)
     # Where the header has a space after each comma, so do the rows. Elsewhere a leading space is the user's text.
-    spaced = head.count(delimiter) == head.count(f"{delimiter} ") > 0
-    lines = _Lines(text, head)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    names: list[str] = []
+    head = sample.split("\n")[layout.title_lines]
+    spaced = head.count(layout.delimiter) == head.count(f"{layout.delimiter} ") > 0
+    return Table(_lines(text, line + layout.title_lines, layout.delimiter, spaced), layout.names)
+
+
+def _layout(sample: str, delimiter: str, options: ReadOptions) -> _Layout:
+    reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
+    rows: list[list[str]] = []
+    lines_before = [0]
+    for cells in islice(reader, SAMPLE_ROWS):
+        rows.append(cells if "".join(cells).strip(" ,;\t") else [])
+        lines_before.append(reader.line_num)
+    if len(sample) == _SAMPLE_CHARS and len(rows) > 1:
+        rows.pop()  # it may be cut off
+    start = start_of(rows, options)
+    first, *body = [cells for cells in rows[start.row :] if cells] or [[]]
+    width = len(options.header) if start.names else len(first)
+    known = 0 if start.names else known_names(first, COMMON_NAMES | {name.lower() for name in options.named})
+    share = sum(len(cells) == width for cells in [first, *body]) / (1 + len(body)) if width > 1 else 0
+    # Sentences hold commas, so a delimiter that does not part the first row must not win by the others.
+    fit = (known, share > 0.5, share == 1, -start.row, len(first))
+    return _Layout(delimiter, lines_before[start.row], start.names, fit)
+
+
+def _lines(text: Text, line: int, delimiter: str, spaced: bool) -> Lines:
+    source = _Lines(text)
+    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         try:
-            if (cells := next(reader, None)) is None:
+            cells = next(reader, None)
+            if cells is None:
                 return
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not names:
-                names = [cell.strip() for cell in cells]
-                rows.no_repeats([(name, None) for name in names if name])
-            else:
-                yield line, _csv_row(names, cells)
+            if any(cell.strip() for cell in cells):
+                yield line, cells
         except _TooLong:
-            if not names:
-                raise Unreadable(line, f"in the header, {TOO_LONG}.") from None
-            yield line, BadRow(TOO_LONG + ", or a quote in it is never closed" * (len(lines.row) > 1))
-            line += _past_row(text, "".join(lines.end_row()), delimiter, spaced, line)
-        except BadRow as error:
-            raise Unreadable(line, f"in the header, {error}. Rename one column.") from None
+            yield line, BadRow(TOO_LONG + ", or a quote in it is never closed" * (len(source.row) > 1))
+            line += _past_row(text, "".join(source.end_row()), delimiter, spaced, line)
         except csv.Error as error:
             raise Unreadable(line, f"not valid CSV ({error}). {_QUOTING}") from None
-        line += len(lines.end_row())
+        line += len(source.end_row())
 
 
 class _TooLong(Exception):
@@ -56,12 +90,13 @@ class _TooLong(Exception):
 class _Lines(Iterator[str]):
     """A file's lines, for as long as the row that they belong to is within the limit."""
 
-    def __init__(self, text: IO[str], head: str) -> None:
-        self._text, self._head, self._size = text, head, 0
+    def __init__(self, text: Text) -> None:
+        self._text = text
+        self._size = 0
         self.row: list[str] = []
 
     def __next__(self) -> str:
-        line, self._head = self._head or limited_line(self._text), ""
+        line = self._text.readline(MAX_ROW_CHARS + 1)
         if not line:
             raise StopIteration
         self.row.append(line)
@@ -75,7 +110,7 @@ class _Lines(Iterator[str]):
         return row
 
 
-def _past_row(text: IO[str], start: str, delimiter: str, spaced: bool, line: int) -> int:
+def _past_row(text: Text, start: str, delimiter: str, spaced: bool, line: int) -> int:
     """Read to the end of the row that begins with `start`, without holding it. Returns how many lines it has."""
     lines, quoted, just_closed, may_open = 0, False, False, True
     for chunk in chain([start], iter(lambda: text.readline(1 << 20), "")):
@@ -94,17 +129,3 @@ def _past_row(text: IO[str], start: str, delimiter: str, spaced: bool, line: int
     if quoted:
         raise Unreadable(line, f"not valid CSV (a quote is left open). {_QUOTING}")
     return lines
-
-
-def _csv_row(names: list[str], cells: list[str]) -> Item:
-    if any(map(rows.encoding_problem, cells)):
-        return BadRow("the text is not UTF-8, or holds a NUL byte (save the file as CSV UTF-8)")
-    if len(cells) < len(names) or any(cells[len(names) :]):
-        header = ", ".join(names)[:80]
-        first = f"the first line, taken as the header ({header})"
-        return BadRow(f"the row has {len(cells)} cells, but {first}, has {len(names)}")
-    if any(cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)):  # pandas' index has no name
-        return BadRow("a cell lies in a column with no name (the first line must be the header, with no title above)")
-    if cells == names:
-        return BadRow("the header is repeated here")
-    return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}

@@ -1,5 +1,6 @@
 """A data file, and what its name says."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -10,7 +11,7 @@ from outlast.errors import InputError
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 CONTAINERS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-CONTAINERS |= {".parquet": "parquet", ".npy": "tokens"}
+CONTAINERS |= {".xlsx": "xlsx", ".parquet": "parquet", ".npy": "tokens"}
 PROSE = (".txt", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex", ".text")
 OTHER_TEXT = (
     *(".html", ".htm", ".xml", ".log", ".srt", ".vtt"),
@@ -26,6 +27,8 @@ class DataFile:
     path: Path
     copy: CacheEntry | None = None
     """Where a remote file is kept."""
+    is_dataset: bool = False
+    """Whether the file is our copy of a dataset's rows, which is UTF-8 whatever the job's files are."""
 
     @cached_property
     def checked(self) -> CheckedFile:
@@ -67,11 +70,18 @@ def _ending(name: str) -> str:
 def choose_files(names: list[str]) -> tuple[list[str], list[str]]:
     """Of a folder's files, those to read and those passed over. The likes of `.git/` and `_SUCCESS` are neither."""
     seen = [name for name in names if not any(part.startswith(".") for part in name.split("/"))]
-    usable = [name for name in seen if not any(part.startswith("_") for part in name.split("/"))]
-    endings = set(map(_ending, usable))
-    # Beside rows, Markdown is their README; and beside prose, code is its tooling.
-    has_rows = endings & (CONTAINERS.keys() - {".txt"})
-    wanted = CONTAINERS if has_rows else PROSE if endings & set(PROSE) else OTHER_TEXT
+    # Excel keeps a file named ~$... beside a workbook that is open.
+    usable = [name for name in seen if not any(part.startswith(("_", "~$")) for part in name.split("/"))]
+    endings = {_ending(name) for name in usable if not PurePath(name).name.lower().startswith("readme.")}
+    # Beside rows, Markdown is their README and a workbook their source; and beside prose, code is its tooling.
+    rows = CONTAINERS.keys() - {".xlsx"}
+    wanted: Collection[str]
+    if endings & (rows - {".txt"}):
+        wanted = rows
+    elif ".xlsx" in endings and not endings & set(PROSE):
+        wanted = [".xlsx"]
+    else:
+        wanted = PROSE if any(_ending(name) in PROSE for name in usable) else OTHER_TEXT
     chosen = dict.fromkeys(name for name in usable if _ending(name) in wanted)
     return list(chosen), [
         name for name in seen if name not in chosen and (_ending(name) or not PurePath(name).name.startswith("_"))

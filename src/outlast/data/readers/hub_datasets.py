@@ -55,7 +55,7 @@ def dataset_file(path: str, key: str | None) -> DataFile:
     else:
         name, _, revision = name.partition("@")
         copy = _hub_copy(name, revision or None, config, split, key)
-    return DataFile(path, copy.folder / _ROWS, copy)
+    return DataFile(path, copy.folder / _ROWS, copy, is_dataset=True)
 
 
 def _copy(name: str, config: str | None, split: str, version: str, key: str | None) -> CacheEntry:

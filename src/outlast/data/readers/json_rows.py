@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from outlast.data.readers import rows
-from outlast.data.readers.rows import MAX_ROW_CHARS, TOO_LONG, BadRow, Item, Unreadable, limited_line
+from outlast.data.readers.decoding import Text
+from outlast.data.readers.rows import HAS_NUL, MAX_ROW_CHARS, TOO_LONG, BadRow, Record, Unreadable
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
@@ -50,39 +51,40 @@ def _check_values(value: Any) -> None:
     raise BadRow(_TOO_DEEP)
 
 
-def _json_row(text: str) -> Item:
+def _json_row(line: int, text: str) -> Record:
+    """A row that is no object has one cell, with no name: its text."""
     try:
-        if rows.encoding_problem(text):
-            raise BadRow("the text is not UTF-8, or holds a NUL byte (save the file as UTF-8)")
+        if "\0" in text:
+            raise BadRow(HAS_NUL)
         row = parse_json(text)
+        if not isinstance(row, dict):
+            raise BadRow(f"a row must be a JSON object, not {text.strip()[:40]}")
     except BadRow as error:
-        return error
-    return row if isinstance(row, dict) else BadRow(f"a row must be a JSON object, not {text.strip()[:40]}")
+        return Record(line, error, [("", text.strip())])
+    return Record(line, row, row.items())
 
 
-def json_rows(text: IO[str]) -> Iterator[tuple[int, Item]]:
+def json_rows(text: Text) -> Iterator[Record]:
     """The content decides, not the name: one object a line, or else an array or indented objects."""
     line = 1
     while (start := text.read(1)).isspace():
         line += start == "\n"
-    first = start if start == "[" else start + limited_line(text)
-    if "\0" in first:  # UTF-16, in which every row would be bad
-        rows.require_utf8(first, line)
+    first = start if start == "[" else start + text.readline(MAX_ROW_CHARS + 1)
     if first.strip() in ("[", "{"):
         yield from _json_values(text, first, line)
         return
     row, limit = first, MAX_ROW_CHARS + 1  # the first line's first character was read on its own
     while row:
         if len(row) > limit:
-            yield line, BadRow(TOO_LONG)
+            yield Record(line, BadRow(TOO_LONG), None)
             while row and not row.endswith("\n"):
                 row = text.readline(1 << 20)
         elif row.strip():
-            yield line, _json_row(row)
-        row, line, limit = limited_line(text), line + 1, MAX_ROW_CHARS
+            yield _json_row(line, row)
+        row, line, limit = text.readline(MAX_ROW_CHARS + 1), line + 1, MAX_ROW_CHARS
 
 
-def _json_values(text: IO[str], buffer: str, line: int) -> Iterator[tuple[int, Item]]:
+def _json_values(text: Text, buffer: str, line: int) -> Iterator[Record]:
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
     at, in_array = 0, False
     while True:
@@ -107,16 +109,16 @@ def _json_values(text: IO[str], buffer: str, line: int) -> Iterator[tuple[int, I
                 raise Unreadable(line, "the array has no closing ]. The file may have been cut short.") from None
             stop, cause = getattr(error, "pos", at), getattr(error, "msg", "a number is too long").removesuffix(" at")
             if len(buffer) - at > MAX_ROW_CHARS and (stop > len(buffer) - 10 or cause.startswith("Unterminated")):
-                yield line, BadRow(TOO_LONG)
+                yield Record(line, BadRow(TOO_LONG), None)
                 (buffer, line), at = _past_value(text, buffer[at:], line), 0
                 continue
             line += buffer.count("\n", at, stop)
             raise Unreadable(line, f"not valid JSON ({cause}). Fix it: an array cannot be read past a fault.") from None
-        yield line, _json_row(buffer[at:end]) if end - at <= MAX_ROW_CHARS else BadRow(TOO_LONG)
+        yield _json_row(line, buffer[at:end]) if end - at <= MAX_ROW_CHARS else Record(line, BadRow(TOO_LONG), None)
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _past_value(text: IO[str], buffer: str, first_line: int) -> tuple[str, int]:
+def _past_value(text: Text, buffer: str, first_line: int) -> tuple[str, int]:
     """Pass over the value that `buffer` begins, without holding it. Returns what was read after it, and its line."""
     marks, line, depth, quoted = re.compile(r'\\.|["{}[\]]', re.S), first_line, 0, False
     while buffer:

@@ -1,15 +1,16 @@
 """What reading a file of any kind gives, and the limits that all kinds share."""
 
-import re
+import json
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 MAX_ROW_CHARS = 16 << 20
 MAX_EXAMPLE_CHARS = 1 << 20
 """For what cannot be tokenized in pieces. The tokenizer needs some 300 bytes for each token."""
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS >> 20} Mi characters (split it, or save long text as .txt)"
-_NOT_UTF8 = re.compile("[\ud800-\udfff]|\0")
+HAS_NUL = "the text holds a NUL byte"
 
 
 class BadRow(Exception):
@@ -36,14 +37,32 @@ class Piece:
 Item = dict[str, Any] | Piece | BadRow
 
 
-def encoding_problem(text: str) -> re.Match[str] | None:
-    return _NOT_UTF8.search(text) if not text.isascii() or "\0" in text else None
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a job says of its files."""
+
+    encoding: str | None = None
+    """None where the user has no setting for it, and text must be UTF-8."""
+    header: Sequence[str] = ()
+    """The names of the columns of a table that has no header."""
+    named: Sequence[str] = ()
+    """The columns that the job reads, by which a header is known under a title."""
+    needs_names: bool = True
+    """Whether each column must have a name of its own. If not, the others are only among a record's cells."""
 
 
-def require_utf8(text: str, first_line: int) -> None:
-    if problem := encoding_problem(text):
-        line = first_line + text.count("\n", 0, problem.start())
-        raise Unreadable(line, "the text is not UTF-8, or holds a NUL byte. Save the file as UTF-8.")
+class Record(NamedTuple):
+    line: int
+    item: Item
+    cells: Iterable[tuple[str, Any]] | None
+    """All that the file holds of the row, good or bad, to be taken once. A name may be empty or repeated.
+
+    None for running text, and for a row over the size limit.
+    """
+
+
+def repeated_names(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if name and count > 1]
 
 
 def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -53,17 +72,33 @@ def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-def limited_line(text: IO[str]) -> str:
-    """The next line; or only its start, if that is already longer than `MAX_ROW_CHARS`."""
-    return text.readline(MAX_ROW_CHARS + 1)
-
-
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each nested object every key that any row has. Those that it made up are null."""
+    """Arrow gives each nested object every key that any row has, and fills in null where the row had none.
 
-    def clean(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: clean(item) for name, item in value.items() if item is not None}
-        return [clean(item) for item in value] if isinstance(value, list) else value
+    A null that the row did have looks the same. Only a tool's schema can tell: a call has every required argument.
+    """
+    required = _required_arguments(row.get("tools") or row.get("functions"))
+
+    def clean(value: Any, kept: Sequence[str] = ()) -> Any:
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        needed = required.get(str(value.get("name")), ())
+        return {
+            name: clean(item, needed if name == "arguments" else ())
+            for name, item in value.items()
+            if item is not None or name in kept
+        }
 
     return {name: clean(value) for name, value in row.items()}
+
+
+def _required_arguments(tools: Any) -> dict[str, Sequence[str]]:
+    """By the tool's name. Tools that are malformed have none here, and are refused where they are read."""
+    try:
+        listed = json.loads(tools) if isinstance(tools, str) else tools or []
+        functions = [tool.get("function") or tool for tool in listed]
+        return {each["name"]: list((each.get("parameters") or {}).get("required") or ()) for each in functions}
+    except (ValueError, RecursionError, TypeError, AttributeError, KeyError):
+        return {}

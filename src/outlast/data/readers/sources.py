@@ -32,7 +32,11 @@ def find_files(path: str, key: str | None) -> tuple[list[DataFile], list[str]]:
         raise InputError(f"{path}: no data file is there. Data files end in {ENDINGS}.", key)
     for file in files:
         if not file.container:
-            fix = "Save the sheet as CSV UTF-8." if ".xls" in file.ending else f"Data files end in {ENDINGS}."
+            fix = (
+                "Save the sheet as .xlsx."
+                if file.ending.startswith((".xls", ".ods"))
+                else f"Data files end in {ENDINGS}."
+            )
             raise InputError(f"{file.name}: the name does not say what kind of file this is. {fix}", key)
     return files, passed
 
