@@ -8,7 +8,9 @@ import pytest
 
 from outlast import InputError
 from outlast.job.settings import Job
+from outlast.runs.secrets import looks_secret
 from outlast.service import accounts, admission, processes, submitting
+from outlast.service.environment import ALLOWED, environment_for, withheld
 from outlast.service.rules import Rules, read_rules
 
 BASE = {"model": {"pretrained": "lab/model"}, "data": {"train": "lab/rows:train"}, "budget": {"time": "1min"}}
@@ -170,10 +172,15 @@ def test_a_job_takes_no_more_of_a_cluster_than_its_ranks(tmp_path, ranks, nodes,
     assert (compute["nodes"], compute["gpus_per_node"]) == (nodes, gpus)
 
 
-def test_a_run_inherits_no_secret_that_the_administrator_did_not_name(tmp_path):
-    names = "PATH https_proxy HF_HOME HF_TOKEN AWS_SECRET_ACCESS_KEY OUTLAST_DATABASE_URL OUTLAST_KEY PGPASSWORD OTHER"
-    inherited = processes.environment_for(Rules(tmp_path, secrets=("HF_TOKEN",)), dict.fromkeys(names.split(), "x"))
-    assert inherited.keys() == {"PATH", "https_proxy", "HF_HOME", "HF_TOKEN", "OMP_NUM_THREADS"}
+def test_a_run_inherits_only_listed_variables_and_the_secrets_that_the_administrator_named(tmp_path):
+    names = """PATH https_proxy HF_HOME HF_TOKEN AWS_SECRET_ACCESS_KEY OUTLAST_DATABASE_URL OUTLAST_KEY PGPASSWORD OTHER
+        AZURE_STORAGE_CONNECTION_STRING AZURE_ANYTHING HF_ANYTHING RAY_REDIS_PASS WANDB_ANYTHING"""
+    ours = dict.fromkeys(names.split(), "x") | {"HTTP_PROXY": "http://ada:made-up@proxy.test:3128"}
+    rules = Rules(tmp_path, secrets=("HF_TOKEN",))
+    assert environment_for(rules, ours).keys() == {"PATH", "https_proxy", "HF_HOME", "HF_TOKEN", "OMP_NUM_THREADS"}
+    assert withheld(rules, ours) == ["HTTP_PROXY"]
+    assert "HTTP_PROXY" in environment_for(Rules(tmp_path, secrets=("HTTP_PROXY",)), ours)
+    assert not any(map(looks_secret, ALLOWED))
 
 
 @pytest.mark.parametrize(

@@ -11,23 +11,17 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import IO
 
 from outlast.job.paths import Kind, map_paths
 from outlast.job.uploads import UPLOAD
 from outlast.runs import Json
-from outlast.runs.secrets import looks_secret, masker
+from outlast.runs.secrets import masker
+from outlast.service.environment import environment_for
 from outlast.service.protocol import is_run_id
-from outlast.service.rules import Rules, cores
+from outlast.service.rules import Rules
 
-# Anything else, the database's URL included, reaches a run only through the administrator's compute.env or secrets.
-_INHERITED = """PATH HOME USER LOGNAME LANG LC_* TZ TMPDIR XDG_* VIRTUAL_ENV PYTHONPATH LD_LIBRARY_PATH CC DO_NOT_TRACK
-    SSL_CERT_* *_CA_BUNDLE HTTP_PROXY HTTPS_PROXY NO_PROXY HF_* TORCH_* PYTORCH_* CUDA_* NCCL_* GLOO_* OMP_* MKL_*
-    SLURM_CONF RAY_* KUBECONFIG KUBERNETES_* MODAL_* AZURE_*
-    WANDB_* AWS_* OUTLAST_CACHE OUTLAST_HOST OUTLAST_STORAGE_PATIENCE"""
 _OUTPUT_BYTES = 4000
 
 
@@ -106,14 +100,3 @@ def _for_ranks(compute: Json, ranks: int) -> Json:
         nodes = math.ceil(ranks / most)
         return compute | {"nodes": nodes, "gpus_per_node": math.ceil(ranks / nodes)}
     return compute | {"nodes": min(compute["nodes"], ranks)} if "nodes" in compute else compute
-
-
-def environment_for(rules: Rules, ours: Mapping[str, str]) -> dict[str, str]:
-    inherited = {name for name in ours if any(fnmatchcase(name.upper(), pattern) for pattern in _INHERITED.split())}
-    passed = {*rules.secrets, *(name for name in inherited if not looks_secret(name))}
-    if rules.settings.get("compute", {}).get("launcher") == "modal":  # for submitting; they go no further
-        passed |= {"MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET"}
-    environment = {name: value for name, value in ours.items() if name in passed}
-    if rules.settings.get("compute", {}).get("launcher", "local") == "local":
-        environment.setdefault("OMP_NUM_THREADS", str(max(cores() // rules.slots, 1)))
-    return environment

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from outlast.service.api import routers
 from outlast.service.api_page import api_page
 from outlast.service.database import open_database
 from outlast.service.dispatcher import Dispatcher
+from outlast.service.environment import withheld
 from outlast.service.limits import BodyLimit
 from outlast.service.messages import Problem
 from outlast.service.protocol import RefusedError
@@ -52,6 +54,8 @@ def serve(rules: Rules, database: str | None, host: str, port: int) -> None:
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(f"Serving {rules.folder} at {address} with {rules.slots} slots, on {engine.name}.", flush=True)
         print(f"Jobs may read their uploads{''.join(f', {entry}' for entry in rules.allowed)}.", flush=True)
+        for name in withheld(rules, os.environ):
+            print(f"Runs do not get {name}, which holds a secret. compute.secrets=[{name}] forwards it.", flush=True)
         gc.freeze()  # or each full collection walks all that was imported, and stalls every request
         # No access log: a key that somebody puts in a URL by mistake must not be written down.
         config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
