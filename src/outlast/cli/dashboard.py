@@ -21,7 +21,8 @@ def dashboard(
 ) -> None:
     """See runs in a browser: live curves, evals, faults, logs and answers, alone or compared.
 
-    It only reads, listens only on 127.0.0.1, and loads nothing from the network. It needs the service extra.
+    Open the address that it prints, which holds a token. It only reads, listens only on 127.0.0.1, and loads nothing
+    from the network. It needs the service extra.
 
     \b
       outlast dashboard                    the runs under ./runs

@@ -53,7 +53,8 @@ def serve():
         thread.start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
-        return f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        query = f"?token={app.state.token}" if hasattr(app.state, "token") else ""
+        return f"http://127.0.0.1:{listener.getsockname()[1]}/{query}"
 
     with ExitStack() as stack:
         yield start

@@ -21,6 +21,14 @@ def client_of(visible):
     return TestClient(app)
 
 
+def local_client(folder):
+    """One that has opened the address which the command prints."""
+    app = local_app(str(folder))
+    client = TestClient(app, base_url="http://localhost:1234")
+    assert client.get("/", params={"token": app.state.token}).status_code == 200
+    return client
+
+
 def ask(client, route, **query):
     return client.get(f"/api/dashboard/{route}", params={"eval": "val", "step": 20} | query)
 
@@ -76,7 +84,7 @@ def test_a_folder_may_be_a_run_or_hold_runs_among_other_things(tmp_path, run_job
     (tmp_path / "runs" / "notes.txt").touch()
     (tmp_path / "runs" / "sweep" / "journal").touch()
     for folder, ids in ((tmp_path / "runs", ["first", "sweep/lr=1"]), (run.path, ["first"])):
-        client = TestClient(local_app(str(folder)), base_url="http://localhost:1234")
+        client = local_client(folder)
         assert [row["id"] for row in ask(client, "runs").json()["runs"]] == ids
         assert ask(client, "status", run=ids[-1]).json()["step"] == 2
         assert ask(client, "runs", limit=1).json()["total"] == len(ids)
@@ -84,14 +92,33 @@ def test_a_folder_may_be_a_run_or_hold_runs_among_other_things(tmp_path, run_job
 
 def test_runs_on_s3_are_listed_and_drawn(tmp_path, run_job, s3):
     run_job(gated_job(tmp_path, 5000, evals={}, checkpoint={}), dir=f"{s3}/far")
-    client = TestClient(local_app(s3), base_url="http://localhost")
+    client = local_client(s3)
     assert [(row["id"], row["step"]) for row in ask(client, "runs").json()["runs"]] == [("far", 5000)]
     assert ask(client, "curves", run="far").json()["series"]["loss"]["values"][-1] == 6000
 
 
 @pytest.mark.parametrize(("host", "status"), [("127.0.0.1:80", 200), ("localhost", 200), ("other.test", 400)])
 def test_only_loopbacks_names_are_answered(tmp_path, host, status):
-    assert TestClient(local_app(str(tmp_path))).get("/api/dashboard/runs", headers={"Host": host}).status_code == status
+    app = local_app(str(tmp_path))
+    answer = TestClient(app).get("/api/dashboard/runs", params={"token": app.state.token}, headers={"Host": host})
+    assert answer.status_code == status
+
+
+def test_the_local_dashboard_answers_nothing_without_its_own_token(tmp_path):
+    app = local_app(str(tmp_path))
+    token, another = app.state.token, local_app(str(tmp_path)).state.token
+    client = TestClient(app, base_url="http://localhost:1234")
+    routes = [f"/api/dashboard/{route}" for route in ("runs", "runs.csv", "scaling", *OF_A_RUN)]
+    for path in ("/", "/dashboard/app.js", "/absent", *routes):
+        for wrong in ("", another, token[:-1]):
+            headers = {"Authorization": f"Bearer {wrong}", "Cookie": f"outlast-token-1234={wrong}"}
+            refused = client.get(path, params={"token": wrong}, headers=headers)
+            assert refused.status_code == 403 and token not in f"{refused.text}{refused.headers}"
+    assert client.get("/", params={"token": "é"}).status_code == 403
+    assert client.get(routes[0], headers={"Authorization": f"Bearer {token}"}).status_code == 200
+    assert ask(client, "runs").status_code == 403
+    assert "HttpOnly" in client.get("/", params={"token": token}).headers["Set-Cookie"]
+    assert ask(client, "runs").status_code == 200
 
 
 def test_a_wrong_folder_or_a_taken_port_gets_a_message(tmp_path):
