@@ -63,3 +63,31 @@ def test_the_next_process_sweeps_and_leaves_nothing_of_its_own(start, tmp_path):
     successor.stdin.close()
     successor.wait()
     assert list(tmp_path.iterdir()) == [tmp_path / "outlast-notes"]
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from outlast.runs import scratch
+with scratch.folder_beside(Path(sys.argv[1])) as folder:
+    (folder / "weights").write_text("x")
+    print(folder / "weights", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_folder_beside_a_target_goes_with_its_writer_and_never_before(tmp_path):
+    (tmp_path / ".model.mine").mkdir()
+    command = [sys.executable, "-c", WRITER, tmp_path / "model"]
+    writers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    terminated, killed, live = (Path(writer.stdout.readline().strip()) for writer in writers)
+    for writer, number in zip(writers, (signal.SIGTERM, signal.SIGKILL), strict=False):
+        writer.send_signal(number)
+        writer.wait()
+    assert writers[0].returncode == 128 + signal.SIGTERM and not terminated.exists() and killed.exists()
+    with scratch.folder_beside(tmp_path / "another"):
+        assert not killed.exists() and live.exists()
+    for writer in writers:
+        writer.communicate()
+    assert [path.name for path in tmp_path.iterdir()] == [".model.mine"]
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

@@ -118,6 +118,10 @@ def test_the_command_prints_the_forecast(tmp_path):
     assert (
         optimal["loss"] == pytest.approx(TRUE.optimal(1e20 / 6)["loss"], rel=0.02) and f"{optimal['loss']:.4g}" in text
     )
+    (tmp_path / "logo.svg").write_text("<svg/>")
+    for name, is_replaced in (("law.svg", True), ("logo.svg", False)):
+        done = CliRunner().invoke(build_app(), ["scaling", str(file), "--chart", str(tmp_path / name)])
+        assert (done.exit_code == 0) == is_replaced == ("circle" in (tmp_path / name).read_text())
 
 
 def test_a_spreadsheets_total_is_no_run(tmp_path):

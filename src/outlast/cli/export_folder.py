@@ -4,7 +4,6 @@ import sys
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from outlast.cli.run_models import RunModel
 from outlast.errors import OutlastError
@@ -16,6 +15,7 @@ from outlast.models.hardware import default_device
 from outlast.runs import Cause, Task, layout
 from outlast.runs.entries import Score
 from outlast.runs.messages import Scoring
+from outlast.runs.scratch import folder_beside
 from outlast.supervisor import single_tasks
 from outlast.training.validation import evaluator_of
 from outlast.workers.run_inputs import check_models, source_of
@@ -41,13 +41,13 @@ def export_model(model: RunModel, export: Export, target: Path, known: Scores, s
         reference = known | {each: Score(metrics=it.metrics, spread=it.spread) for each, it in found.items()}
         scoring = Scoring(name, model.step, keys, reference)
         task = Task("export", job.model_dump(mode="json"), asdict(model.facts), scoring=scoring)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
-            (folder := Path(scratch, layout.exported(single_tasks.PATH))).mkdir(parents=True)
+        with folder_beside(target) as scratch:
+            folder = scratch / layout.exported(single_tasks.PATH)
+            folder.mkdir(parents=True)
             write_export(source, export, name, folder, default_device())
             check_models(job, model.facts.content, evals)
             with closing(Spawner(job)) as spawner:
-                ending = single_tasks.run_task(spawner, scratch, "score", task)
+                ending = single_tasks.run_task(spawner, str(scratch), "score", task)
             # A rename fails rather than replace a folder that has gained files meanwhile.
             folder.rename(target)
     except OSError as error:

@@ -63,9 +63,9 @@ def export(
 
     from outlast.cli.run_models import export_folder
     from outlast.exports import pushing
-    from outlast.runs.scratch import temporary_folder
+    from outlast.runs.scratch import exiting_on_signals, temporary_folder
 
-    with ExitStack() as stack:
+    with exiting_on_signals(), ExitStack() as stack:
         folder = export_folder(opened, existing, stack) if existing else None
         repository = push and pushing.open_repository(push, public)
         to = stack.enter_context(temporary_folder()) / "export" if push and not to else to
@@ -110,7 +110,12 @@ def _write(run: "Run", step: int | None, settings: "Export", to: Path | None, sc
 
 
 def _refuse_occupied(folder: Path | None) -> None:
+    from outlast.runs.scratch import sweep_inside
+
     if folder and folder.parts[:1] and folder.parts[0].endswith(":"):
         raise InputError("--to takes a local folder, not a URL. Export there, then copy it.")
+    if folder:  # What a killed export has left there or beside it goes, even if this one is refused.
+        sweep_inside(folder)
+        sweep_inside(folder.resolve().parent)
     if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is in use, and nothing is overwritten. Name a new or empty folder with --to.")

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -137,6 +136,8 @@ def download(
     to: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A new folder.  [default: <name>-<export>]")] = None,
 ) -> None:
     """Copy an export from a server, from S3 or from a run's folder, checking every hash."""
+    from outlast.runs.scratch import folder_beside
+
     opened = _open(run)
     found = opened.status()
     if not found["exports"]:
@@ -146,11 +147,9 @@ def download(
     try:
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} holds files already. Choose another folder with --to.")
-        folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-        # So that the folder appears whole or not at all.
-        with TemporaryDirectory(prefix=".outlast-", dir=folder.resolve().parent) as partial:
-            opened.download(export, Path(partial) / "export")
-            (Path(partial) / "export").replace(folder.resolve())
+        with folder_beside(folder.resolve()) as partial:
+            opened.download(export, partial / "export")
+            (partial / "export").replace(folder.resolve())
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}. Choose another folder with --to.") from None
     print(plain(f"Export {export} is in {folder}."))

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,6 +33,8 @@ def scaling(
         raise InputError("--flops must be above 0, as in --flops 1e18.")
     if chart and chart.suffix.lower() != ".svg":
         raise InputError(f"--chart writes SVG. Name the file {chart.stem}.svg.")
+    if chart and chart.is_file() and not _is_ours(chart):
+        raise InputError(f"{chart} is not this command's chart, so it is not replaced. Give --chart another name.")
     if not find_spec("scipy"):
         raise InputError(f"outlast scaling {needs_extra('scaling')}")
     from outlast.runs import open_to_read
@@ -58,6 +61,13 @@ def scaling(
             chart.write_text(draw(runs, report))
         except OSError as error:
             raise InputError(f"{chart}: {error.strerror}. Give --chart a file that can be written.") from None
+
+
+def _is_ours(chart: Path) -> bool:
+    with suppress(OSError):
+        content = chart.read_bytes()
+        return not content or b">Loss by parameters, for each budget<" in content
+    return False
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -8,11 +8,13 @@ import atexit
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import tempfile
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _LOCK = "lock"
@@ -24,8 +26,8 @@ def folder() -> Path:
     """A new, empty folder. It goes when this process ends, or after a kill at the next `sweep`."""
     parent = Path(tempfile.gettempdir())
     # A system's cleaner may have removed one that was idle for days.
-    own = next((path for path in list(_held) if path.parent == parent and (path / _LOCK).exists()), None)
-    return Path(tempfile.mkdtemp(dir=own or _claim()))
+    own = next((path for path in list(_held) if _is_temporary(path) and (path / _LOCK).exists()), None)
+    return Path(tempfile.mkdtemp(dir=own or _claim(parent, _prefix())))
 
 
 @contextmanager
@@ -38,13 +40,56 @@ def temporary_folder() -> Iterator[Path]:
         shutil.rmtree(path, ignore_errors=True)
 
 
+@contextmanager
+def folder_beside(target: Path) -> Iterator[Path]:
+    """A hidden folder in which to build what will be renamed to `target`, so that it appears whole or not at all.
+
+    It goes at the end of the block, also on SIGTERM. After a SIGKILL, the next one that is made there removes it.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with exiting_on_signals():
+        own = _claim(target.parent, f".{_prefix()}")
+        try:
+            (own / "work").mkdir()
+            yield own / "work"
+        finally:
+            _remove(own)
+            os.close(_held.pop(own))
+            # NFS keeps the lock's file, and so the folder, for as long as that is open.
+            shutil.rmtree(own, ignore_errors=True)
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """In the block, SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that its temporary folders go."""
+
+    def leave(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # A second one must not cut the clean-up short.
+        raise SystemExit(128 + number)
+
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, leave))
+        yield
+
+
 def holds(path: Path) -> bool:
     return any(part.startswith(_prefix()) for part in path.parts)
 
 
 def sweep() -> None:
-    """Remove the folders of this user's dead processes on this host."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
+    """Remove the temporary folders of this user's dead processes on this host."""
+    _sweep(Path(tempfile.gettempdir()), _prefix())
+
+
+def sweep_inside(parent: Path) -> None:
+    """Remove each `folder_beside` that such a process has left in `parent`."""
+    _sweep(parent, f".{_prefix()}")
+
+
+def _sweep(parent: Path, prefix: str) -> None:
+    for path in parent.glob(f"{prefix}*"):
         with suppress(OSError):
             if path not in _held and not path.is_symlink() and path.stat().st_uid == os.geteuid():
                 lock = _take_lock(path)
@@ -57,10 +102,14 @@ def _prefix() -> str:
     return f"outlast-scratch-{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
 
 
-def _claim() -> Path:
-    sweep()
+def _is_temporary(path: Path) -> bool:
+    return path.parent == Path(tempfile.gettempdir()) and path.name.startswith(_prefix())
+
+
+def _claim(parent: Path, prefix: str) -> Path:
+    _sweep(parent, prefix)
     while True:
-        path = Path(tempfile.mkdtemp(prefix=_prefix()))
+        path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         # Until it is locked, another process may sweep it.
         with suppress(BlockingIOError, FileNotFoundError):
             _held[path] = _take_lock(path)
