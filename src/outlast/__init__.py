@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
+    from outlast.cache_freeing import cache_usage, free_cache
     from outlast.context import Checkpoint, Context, Location, PerRank
     from outlast.integrations.trainer_callback import TrainerCallback
     from outlast.runs.reader import Run
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = ["Checkpoint", "Client", "Context", "InputError", "Location", "OutlastError", "PerRank", "Run"]
-__all__ += ["TrainerCallback", "open", "run"]
+__all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run"]
 
 # Loaded on first use: torch takes seconds to import, and the supervisor must never import it.
 _HOMES = {
@@ -26,6 +27,8 @@ _HOMES = {
     "Client": "service.client:Client",
     "Run": "runs.reader:Run",
     "TrainerCallback": "integrations.trainer_callback:TrainerCallback",
+    "cache_usage": "cache_freeing:cache_usage",
+    "free_cache": "cache_freeing:free_cache",
     "open": "runs.reader:open_run",
     "run": "supervisor.start:run",
 }

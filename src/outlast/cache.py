@@ -1,12 +1,13 @@
 """This machine's cache. An entry is named by a hash of what it was made from, and is made again if it is damaged."""
 
+import fcntl
 import json
 import os
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,11 @@ SMALL_BYTES = 1 << 20
 """A file under this size is hashed whenever it is opened. A larger one is known by its size and times."""
 SETTLED_SECONDS = 2
 """A file written more recently can change again within one tick of the file system's clock."""
+IN_USE = "outlast-in-use.lock"
+"""Whoever uses the cache holds a shared lock on this file, and freeing it takes the lock alone."""
 _SEAL = "hashes.json"
+_held: dict[Path, int] = {}
+"""The descriptor of this process's lock on each cache that it has used."""
 
 
 class Repairs:
@@ -48,13 +53,44 @@ def digest(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
+def root() -> Path:
+    return Path(os.environ.get("OUTLAST_CACHE") or Path.home() / ".cache" / "outlast").absolute()
+
+
 def cache_folder(kind: str) -> Path:
-    root = Path(os.environ.get("OUTLAST_CACHE") or Path.home() / ".cache" / "outlast")
+    """Whoever gets a folder may read it at any later time, so the cache is in use until this process ends."""
+    cache = root()
     try:
-        (root / kind).mkdir(parents=True, exist_ok=True)
+        (cache / kind).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"{root}: {error.strerror}. Set OUTLAST_CACHE to a folder that you can write.") from error
-    return root / kind
+        raise InputError(f"{cache}: {error.strerror}. Set OUTLAST_CACHE to a folder that you can write.") from error
+    if cache not in _held or not (cache / IN_USE).exists():
+        with suppress(OSError):  # A cache that cannot be written cannot be freed either.
+            _held[cache] = _lock(cache)
+    return cache / kind
+
+
+@contextmanager
+def in_use() -> Iterator[None]:
+    """For a supervisor: what set-up has cached must last until the run's last worker has read it."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # Set-up reports a cache that cannot be written.
+            root().mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, _lock(root()))
+        yield
+
+
+def release() -> None:
+    """Say that this process reads nothing more of what it has taken from the cache."""
+    while _held:
+        os.close(_held.popitem()[1])
+
+
+def _lock(cache: Path) -> int:
+    """It waits while the cache is being freed."""
+    descriptor = os.open(cache / IN_USE, os.O_RDONLY | os.O_CREAT, 0o666)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
 
 
 def replace_file(file: Path, data: bytes) -> None:

@@ -29,12 +29,14 @@ def test_gc_keeps_exports_scores_and_curves_and_ls_shows_what_it_freed(tmp_path,
         return row
 
     size, stored = listed()["size"], sum(each["size"] for each in before["checkpoints"])
-    assert size == sum(file.stat().st_size for file in Path(run.path).rglob("*") if file.is_file())
+    stats = [file.stat() for file in Path(run.path).rglob("*") if file.is_file()]
+    assert size == sum({stat.st_ino: stat.st_size for stat in stats}.values())
     for answer, status in (("", 2), ("no\n", 1)):
         asked = outlast("gc", run.path, input=answer)
-        assert asked.returncode == status and "3 checkpoints, after which the run cannot go on" in asked.stdout
+        assert asked.returncode == status and "2 checkpoints, after which the run cannot go on" in asked.stdout
+        assert "Kept: checkpoint 4: no export holds its weights" in asked.stdout, "the export is of the best step"
     assert run.status() == before
-    assert outlast("gc", run.path, input="y\n").returncode == 0
+    assert "the only full weights of step 4 are gone" in outlast("gc", run.path, "--all", input="y\n").stdout
     assert size - listed()["size"] >= stored and not list(Path(run.path).glob("attempts/*/checkpoints/*"))
     after = run.status()
     assert [key for key in before if before[key] != after[key]] == ["updated", "checkpoints", "freed"]

@@ -51,6 +51,11 @@ def test_gc_and_rm_free_a_servers_run_and_its_job_can_then_begin_again(tmp_path,
     before, charged = run.status(), ada.account()["charged_seconds"]
     assert command("gc", "--yes", user="bob").returncode == 2 and command("gc", input="n\n").returncode == 1
     assert run.status() == before
+    named = routes.rules.run_folder(run.id) / "exports/model"
+    named.rename(tmp_path / "moved")
+    [kept] = routes.request("POST", f"/api/runs/{run.id}/gc?dry_run=true", "ada").json()["kept"]
+    assert kept.startswith("checkpoint 4: no export holds its weights")
+    (tmp_path / "moved").rename(named)
     assert "Freed" in command("gc", input="y\n").stdout
     after = run.status()
     assert not after["checkpoints"] and not Path(before["checkpoints"][0]["path"]).exists()
@@ -60,15 +65,17 @@ def test_gc_and_rm_free_a_servers_run_and_its_job_can_then_begin_again(tmp_path,
     assert f"{user.id} uses {run.id} as a model" in command("rm", "--yes").stderr
     user.cancel()
     assert routes.request("DELETE", f"/api/runs/{user.id}", "ada").status_code == 200
+    (named / "notes.txt").write_text("the administrator's")
     assert command("rm", "--yes").returncode == 0 and run.state == "removed"
-    assert not [
+    assert [
         file for kind in ("runs", "inputs", "uploads") for file in (routes.folder / kind).rglob("*") if file.is_file()
-    ]
+    ] == [named / "notes.txt"]
     assert ada.account()["charged_seconds"] == charged
     with pytest.raises(InputError, match="has been removed"):
         run.requeue()
 
     assert ada.submit(job).id == run.id and run.state == "queued"
+    assert list(routes.folder.glob(f"runs/{run.id}-kept-*/exports/model/notes.txt"))
     again = finish(run.id)
     assert run.status()["run_id"] == again["run_id"] != before["run_id"]
     assert ada.account()["charged_seconds"] == pytest.approx(charged + again["used_seconds"], abs=0.002)

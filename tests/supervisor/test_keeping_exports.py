@@ -36,7 +36,7 @@ def test_an_export_that_fails_its_scoring_is_kept_until_another_replaces_it(job,
     assert weights(second["path"]) == written and not Path(first["path"]).exists()
 
 
-def test_a_copy_that_followed_links_gets_the_new_export_under_its_name(job, run_job, tmp_path):
+def test_a_copied_run_gets_the_new_export_under_its_name(job, run_job, tmp_path):
     old = weights(run_job(job).status()["exports"][0]["path"])
     shutil.copytree(tmp_path / "run", copy := tmp_path / "copy")
     assert verify(open_store(copy)) == []
@@ -46,7 +46,7 @@ def test_a_copy_that_followed_links_gets_the_new_export_under_its_name(job, run_
     (aside,) = (copy / "exports").glob("_model-*")
     assert [path.name for path in aside.iterdir()] == ["notes.txt"]
 
-    (copy / "exports/model").unlink()
+    shutil.rmtree(copy / "exports/model")
     shutil.copytree(tmp_path / "run/exports/model", copy / "exports/model")
     assert "is not the export of step 1" in verify(open_store(copy))[0]
     run_job(job | {"best": {"metric": "tokens"}}, dir=copy)

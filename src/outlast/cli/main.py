@@ -39,7 +39,7 @@ TASKS = {
     "Train": ("run", "stop", "sweep", "scaling"),
     "Watch": ("ls", "status", "logs", "events", "metrics", "dashboard"),
     "Use the model": ("chat", "predict", "eval", "diff", "export", "download"),
-    "Look after runs": ("verify", "gc", "rm"),
+    "Look after runs": ("verify", "gc", "rm", "cache"),
     "Use a team's server": ("submit", "queue", "cancel", "requeue"),
     "Keep a team's server": ("serve", "user"),
 }

@@ -8,6 +8,7 @@ from collections import Counter
 
 from outlast.cli.text import print_table
 from outlast.runs import Json
+from outlast.runs.export_links import path_to_show
 from outlast.runs.notes import failures_of, notes_of
 from outlast.text import clock_text, metrics_text, number_text, plain, score_text, size_text
 
@@ -143,8 +144,7 @@ def _print_results(status: Json) -> None:
 
 
 def _export_path(status: Json, export: Json) -> str:
-    link = f"{status['path']}/exports/{export['name']}"
-    return _short(link if os.path.realpath(link) == export["path"] else export["path"])
+    return _short(path_to_show(status["path"], export["name"], export["path"]))
 
 
 def _short(text: str) -> str:

@@ -1,10 +1,9 @@
-"""`outlast ls`, `rm` and `gc`."""
+"""`outlast ls`, `rm`, `gc` and `cache`."""
 
 import json
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +17,8 @@ from outlast.text import number_text, plain, size_text
 app = typer.Typer()
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Report = dict[str, Any]
+Plan = tuple[Report, Callable[[], object]]
+"""What would go, and the function that deletes it."""
 
 
 @app.command("ls")
@@ -72,7 +73,8 @@ def _cells(row: Report) -> tuple[str, ...]:
 def remove(run: AnyRun, yes: Yes = False) -> None:
     """Delete a run, with its checkpoints and exports.
 
-    It says what would go, and asks. It refuses a live run, and one that a run beside it or under ./runs still needs.
+    It says what would go, and asks. Files that the run did not write stay. It refuses a live run, and one that another
+    run still needs.
     """
     _free(run, yes, whole=True)
 
@@ -82,64 +84,110 @@ def collect(
     run: AnyRun,
     yes: Yes = False,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also those of checkpoint.keep_every, and weights that no export holds.")
+        bool, typer.Option("--all", help="Also those of checkpoint.keep_every, and the only unquantized weights.")
     ] = False,
 ) -> None:
     """Free an ended run's checkpoints, and keep its exports, scores and curves.
 
-    It says what would go, and asks. The run can then no longer be continued, branched or exported again.
+    It says what would go, and asks. The best and the last checkpoint stay, unless an export that is still there holds
+    their weights unquantized. Once either has gone, the run cannot be continued.
     """
     _free(run, yes, whole=False, everything=everything)
 
 
+@app.command()
+def cache(
+    free: Annotated[bool, typer.Option("--free", help="Empty it.")] = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show or free this machine's cache, which holds the rows of past runs.
+
+    What is freed is made again from its files when a run needs it. Freeing is refused while a run or another command
+    uses the cache. Files that outlast did not write there stay.
+    """
+    from outlast.cache_freeing import KINDS, cache_usage, free_cache
+
+    if yes and not free:
+        raise InputError("--yes answers the question of --free. Add --free.")
+    if as_json:
+        if free and not yes:
+            raise InputError("With --json nothing is asked. Add --yes.")
+        print(json.dumps(free_cache() if free else cache_usage()))
+        return
+    usage = cache_usage()
+    if not usage["kinds"]:
+        print(plain(f"{usage['path']} holds nothing of outlast's."))
+        return
+    print(plain(f"{usage['path']}: {size_text(usage['bytes'])}."))
+    print_table([(kind, size_text(size), KINDS.get(kind, "")) for kind, size in usage["kinds"].items()], indent="  ")
+    if not free:
+        print("Empty it with outlast cache --free.")
+        return
+    if not yes:
+        _ask()
+    print(f"Freed {size_text(free_cache()['bytes'])}.")
+
+
 def _free(run: str, yes: bool, whole: bool, everything: bool = False) -> None:
-    place, report, carry_out = (_on_server if is_on_server(run) else _here)(run, whole, everything)
+    place, plan = (_on_server if is_on_server(run) else _here)(run, whole, everything)
+    report, carry_out = plan()
     has_work = whole or report["bytes"]
-    print(
-        plain(
-            f"{place}: {report['what']}: {size_text(report['bytes'])}." if has_work else f"{place} has nothing to free."
-        )
-    )
+    if has_work:
+        print(plain(f"{place}: {report['what']}: {size_text(report['bytes'])}."))
+    else:
+        print(plain(f"{place} has nothing to free."))
     for kept in report["kept"]:
         print(plain(f"Kept: {kept}."))
     if not has_work:
         return
     if not yes:
-        print("Delete? [y/N] ", end="", flush=True)
-        if not (answer := sys.stdin.readline()):
-            raise InputError("\nNobody answered, so nothing was deleted. Add --yes.")
-        if answer.strip().lower() not in ("y", "yes"):
-            raise OutlastError("Nothing was deleted.")
+        _ask()
+        # While the question stood, a branch may have begun, or an export may have been moved.
+        now, carry_out = plan()
+        if now["what"] != report["what"]:
+            raise InputError(f"{place} changed while the question stood, so nothing was deleted. Repeat the command.")
     carry_out()
     print(f"Freed {size_text(report['bytes'])}.")
+    if whole and not is_on_server(run):
+        print("The cache may still hold its rows. outlast cache shows and frees it.")
 
 
-def _on_server(run: str, whole: bool, everything: bool) -> tuple[str, Report, Callable[[], object]]:
+def _ask() -> None:
+    print("Delete? [y/N] ", end="", flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        raise InputError("\nNobody answered, so nothing was deleted. Add --yes.")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise OutlastError("Nothing was deleted.")
+
+
+def _on_server(run: str, whole: bool, everything: bool) -> tuple[str, Callable[[], Plan]]:
     from outlast.service.client import Client, free
 
-    opened, more = Client().open(run), {} if whole else {"all": everything}
-    return run, free(opened, whole, dry_run=True, **more), lambda: free(opened, whole, **more)
+    opened = Client().open(run)
+    more = {} if whole else {"all": everything}
+
+    def plan() -> Plan:
+        return free(opened, whole, dry_run=True, **more), lambda: free(opened, whole, **more)
+
+    return run, plan
 
 
-def _here(run: str, whole: bool, everything: bool) -> tuple[str, Report, Callable[[], object]]:
+def _here(run: str, whole: bool, everything: bool) -> tuple[str, Callable[[], Plan]]:
     from outlast.runs import open_to_read
     from outlast.runs.finding import RunsInFolder
-    from outlast.runs.freeing import Freeing, plan_collection, plan_removal
+    from outlast.runs.freeing import plan_collection, plan_removal
     from outlast.runs.reader import journal_of, open_run
 
     journal = journal_of(open_run(run))
     url = journal.store.url
 
-    def plan() -> Freeing:
+    def plan() -> Plan:
         beside = url.rpartition("/")[0]
         folders = {"runs"} if beside.endswith(":/") else {beside or "/", "runs"}
-        others = {location for folder in folders for location in RunsInFolder(open_to_read(folder))().values()}
-        return plan_removal(journal, others) if whole else plan_collection(journal, others, everything)
+        neighbours = {location for folder in folders for location in RunsInFolder(open_to_read(folder))().values()}
+        freeing = plan_removal(journal, neighbours) if whole else plan_collection(journal, neighbours, everything)
+        return freeing.report(), freeing.carry_out
 
-    def carry_out() -> None:
-        plan().carry_out()  # anew, since a branch may have begun while the question stood
-        if whole and journal.store.is_local:
-            with suppress(OSError):
-                Path(url).rmdir()
-
-    return url, plan().report(), carry_out
+    return url, plan

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import psutil
 
@@ -21,6 +21,12 @@ _PARTIAL = ".outlast-partial"
 # What NFS renames a deleted or replaced file to while a process has it open.
 _STILL_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
 _NETWORK_FILE_SYSTEM = re.compile(r"nfs4?|cifs|smb3|smbfs|fuse|fuse\.(?!fuse-overlayfs).*")
+
+
+class FileInfo(NamedTuple):
+    size: int
+    identity: object
+    """Equal for the hard links of one file."""
 
 
 class LocalStore:
@@ -38,13 +44,15 @@ class LocalStore:
     def size(self, path: str) -> int:
         return _uncached(Path.stat, self.root / path).st_size
 
-    def total_size(self, folder: str) -> int:
-        sizes = {}
-        for file in _files(self.root / folder):
-            with suppress(FileNotFoundError):
-                stat = file.lstat()
-                sizes[stat.st_ino] = stat.st_size  # hard links count once
-        return sum(sizes.values())
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        found = {}
+        for parent, folders, names in os.walk(self.root / folder):
+            links = [name for name in folders if Path(parent, name).is_symlink()]
+            for file in (Path(parent, name) for name in (*names, *links) if not _STILL_OPEN.fullmatch(name)):
+                with suppress(FileNotFoundError):
+                    stat = file.lstat()
+                    found[file.relative_to(self.root).as_posix()] = FileInfo(stat.st_size, (stat.st_dev, stat.st_ino))
+        return found
 
     def names(self, folder: str) -> list[str]:
         try:

@@ -15,6 +15,7 @@ from obstore.store import from_url
 
 from outlast.errors import InputError
 from outlast.runs.cloud_accounts import account_for, forget_credentials
+from outlast.runs.local_store import FileInfo
 from outlast.runs.pacing import Pacer
 
 _SMALL_BYTES = 512 << 10
@@ -53,9 +54,10 @@ class ObjectStore:
         with self._os_errors(answer=FileNotFoundError):
             return obstore.head(self.store, path)["size"]
 
-    def total_size(self, folder: str) -> int:
+    def files(self, folder: str) -> dict[str, FileInfo]:
         with self._os_errors():
-            return sum(item["size"] for item in obstore.list(self.store, folder or None).collect())
+            items = obstore.list(self.store, folder or None).collect()
+        return {item["path"]: FileInfo(item["size"], item["path"]) for item in items}
 
     def names(self, folder: str) -> list[str]:
         with self._os_errors():

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 from outlast.errors import InputError, RefusedError, StorageError
 from outlast.job.paths import names_a_user
-from outlast.runs.local_store import LocalStore
+from outlast.runs.local_store import FileInfo, LocalStore
 from outlast.runs.records import Message, fields_of
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Backend(Protocol):
 
     def read(self, path: str, start: int = 0, size: int = -1) -> bytes: ...
     def size(self, path: str) -> int: ...
-    def total_size(self, folder: str) -> int: ...
+    def files(self, folder: str) -> dict[str, FileInfo]: ...
     def names(self, folder: str) -> list[str]: ...
     def write(self, path: str, data: bytes | memoryview | Path, durable: bool) -> None: ...
     def create(self, path: str, data: bytes) -> None: ...
@@ -73,9 +73,13 @@ class Store:
     def size(self, path: str) -> int:
         return self._retry(path, lambda: self._backend.size(path))
 
+    def files(self, folder: str = "") -> dict[str, FileInfo]:
+        """All files under `folder`, by their paths in the store. A symbolic link is a file, and is not followed."""
+        return self._retry(folder, lambda: self._backend.files(folder))
+
     def total_size(self, folder: str = "") -> int:
-        """The bytes of all files under `folder`."""
-        return self._retry(folder, lambda: self._backend.total_size(folder))
+        """The bytes of all files under `folder`. Hard links count once."""
+        return sum(file.size for file in set(self.files(folder).values()))
 
     def exists(self, path: str) -> bool:
         with suppress(FileNotFoundError):

@@ -139,7 +139,7 @@ def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[A
 
     @api.post("/runs/{run}/gc", response_model=messages.Freed)
     def collect(found: OwnRun, dry_run: bool = False, all: bool = False) -> Json:
-        """Delete an ended run's checkpoints; without `all`, not milestones, or weights that no export holds."""
+        """Delete an ended run's checkpoints; without `all`, not milestones, or the only unquantized weights."""
         return removing.collect(rules, engine, found, dry_run, all)
 
     @api.get("/runs/{run}/logs", response_model=messages.Logs)

@@ -2,12 +2,14 @@
 
 import shutil
 import threading
+import uuid
 from contextlib import suppress
 
 import sqlalchemy as sa
 
 from outlast.runs import Journal, Json, layout
-from outlast.runs.freeing import named_paths, plan_collection, plan_removal
+from outlast.runs.dependents import named_paths
+from outlast.runs.freeing import plan_collection, plan_removal
 from outlast.service import ledger, processes, uploads
 from outlast.service.protocol import LIVE, RefusedError, is_run_id
 from outlast.service.rules import Rules
@@ -38,16 +40,15 @@ def remove(rules: Rules, engine: sa.Engine, run: sa.Row, dry_run: bool) -> Json:
         journal = _ended(rules, engine, run)
         for other in ledger.naming(engine, run.id):
             job = processes.runnable_job(rules, other.id, ledger.job_of(engine, other.id))
-            if not is_removed(rules, other) and journal.store.url in dict(named_paths(job)):
+            if not is_removed(rules, other) and journal.store.url in named_paths(job):
                 name = other.id if other.user_id == run.user_id else "Another user's run"
                 raise RefusedError(409, f"{name} uses {run.id} as a model, so nothing was deleted. Remove that first.")
         plan = plan_removal(journal, _branches(rules))
         report, unshared = plan.report(), uploads.only_of(rules.inputs(run.id))
-        report.update(bytes=report["bytes"] + sum(unshared.values()), kept=[])
+        report["bytes"] += sum(unshared.values())
         if not dry_run:
-            if journal.state.entries:
-                plan.carry_out()
-            delete_folders(rules, run.id)
+            plan.carry_out()
+            _delete_own_folders(rules, run.id)
             uploads.drop(rules.uploads(run.user_id), unshared)
         return report
 
@@ -62,8 +63,18 @@ def collect(rules: Rules, engine: sa.Engine, run: sa.Row, dry_run: bool, everyth
         return report
 
 
-def delete_folders(rules: Rules, run_id: str) -> None:
-    for folder in (rules.run_folder(run_id), rules.process_folder(run_id), rules.inputs(run_id)):
+def make_room(rules: Rules, run_id: str) -> None:
+    """For a removed run that begins again. What its folder still holds is not ours to delete, so it is moved aside."""
+    _delete_own_folders(rules, run_id)
+    folder = rules.run_folder(run_id)
+    with suppress(OSError):
+        folder.rmdir()
+    if folder.exists():
+        folder.rename(folder.with_name(f"{run_id}-kept-{uuid.uuid4().hex[:6]}"))
+
+
+def _delete_own_folders(rules: Rules, run_id: str) -> None:
+    for folder in (rules.process_folder(run_id), rules.inputs(run_id)):
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
 

@@ -32,7 +32,7 @@ def submit(rules: Rules, engine: sa.Engine, user: sa.Row, tree: Json, files: Map
 
     def install() -> None:
         if known:
-            removing.delete_folders(rules, run_id)
+            removing.make_room(rules, run_id)
         uploads.install(found, rules.inputs(run_id))
 
     with removing.lock if known else nullcontext():

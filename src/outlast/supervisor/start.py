@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from outlast import cache
 from outlast.errors import InputError
 from outlast.job.reading import read_job
 from outlast.job.settings import Job
@@ -17,6 +18,7 @@ from outlast.launchers.signals import Signals
 from outlast.launchers.spawning import Spawner
 from outlast.launchers.submitting import scheduler_for, submit_and_follow
 from outlast.runs import Store, open_store
+from outlast.runs.dependents import leave_notes
 from outlast.runs.reader import Run
 from outlast.runs.secrets import looks_secret
 from outlast.supervisor import claiming
@@ -54,7 +56,8 @@ def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, par
     """Returns the exit status."""
     check_environment(job)
     _require_extra(job)
-    with Signals().caught() as signals:
+    leave_notes(store.url, job.model_dump(mode="json"), parent)
+    with cache.in_use() if job.model else nullcontext(), Signals().caught() as signals:
         request = Request(job, store, spawner, signals, take_over, parent)
         if scheduler := scheduler_for(job, store):
             return submit_and_follow(scheduler, request, claiming)
@@ -83,7 +86,8 @@ def check_environment(job: Job) -> None:
         for name in job.compute.secrets:
             if name not in os.environ:
                 raise InputError(f"compute.secrets names {name}, which is not set. Export it.", "compute.secrets")
-        for name in filter(looks_secret, job.compute.env):
-            problem = f"compute.env is recorded in the run, and {name} looks like a secret. Name it in compute.secrets."
-            raise InputError(problem, f"compute.env.{name}")
+        for name, value in job.compute.env.items():
+            if looks_secret(name, value):
+                problem = f"compute.env is recorded in the run, and {name} looks like a secret."
+                raise InputError(f"{problem} Name it in compute.secrets.", f"compute.env.{name}")
         check_trackers(job.trackers)
