@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from outlast.service.client import Client
     from outlast.supervisor.start import run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Checkpoint", "Client", "Context", "InputError", "Location", "OutlastError", "PerRank", "Run"]
 __all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run"]
 

@@ -11,13 +11,12 @@ from outlast.job.settings import Job
 from outlast.runs.entries import CheckpointCommitted
 from outlast.runs.reader import journal_of, open_run
 from outlast.supervisor.claiming import branch_point, check_branch
-from outlast.workers.prepare import gpu_warnings, prepare
+from outlast.workers.prepare import gpu_warnings, prepare_with_plan
 
 if TYPE_CHECKING:
     from outlast.training.planning import Plan
 
 Report = dict[str, Any]
-_NODE_GPUS = 8
 
 
 def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: str | None = None) -> Report:
@@ -25,19 +24,13 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
     earlier = point and open_run(point["run"]).settings
     job = as_recorded(job, earlier) if earlier else job
     with redirect_stdout(sys.stderr):  # the user's own modules may print as they are imported
-        prepared = prepare(job)
+        prepared, plan = prepare_with_plan(job, parent=point and point["run"])
     report = {"job": as_shown(prepared.job), **prepared.facts, "warnings": list(prepared.warnings)}
     report["warnings"] += [] if gpu_bytes else gpu_warnings(job.compute)
     if point and earlier:
         check_branch(given, Job.model_validate(prepared.job), earlier)
         report["parent"] = {"run": point["run"], "step": point["step"]}
-    if job.entrypoint:
-        return report
-
-    from outlast.training.planning import plan_training
-
-    plan = plan_training(job)
-    if plan.data:
+    if plan and plan.data:
         chosen = ("objective", "duration", "batch_size", "lr")
         report["defaults"] = [f"train.{key}" for key in chosen if getattr(job.train, key) is None]
         report["defaults"] += [] if job.data.seq_len else ["data.seq_len"]
@@ -50,14 +43,14 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
 
 def _as_a_branch(report: Report, plan: "Plan", point: Report) -> None:
     from outlast.context import Checkpoint
-    from outlast.training.data_position import branched, saved_position
+    from outlast.training.data_position import branched
     from outlast.training.schedule import is_timed
     from outlast.training.stages import chart
 
     assert plan.data
     job, journal = TrainingJob.of(plan.job), journal_of(open_run(point["run"]))
     checkpoint = Checkpoint(journal.store, CheckpointCommitted(**point["checkpoint"]), journal.state)
-    progress, course, warnings = branched(*saved_position(checkpoint), job, plan.data)
+    progress, course, warnings = branched(checkpoint, job, plan.data, report)
     report["warnings"] += warnings
     if not is_timed(job.train):
         _, schedule, warnings = chart(job, plan.data, progress, course, None, checkpoint.metrics.get("lr"))
@@ -66,38 +59,28 @@ def _as_a_branch(report: Report, plan: "Plan", point: Report) -> None:
 
 def _machine(plan: "Plan", gpu_bytes: int | None) -> Report:
     """What the run would choose here, or on GPUs of that size. It chooses again on the machines that it gets."""
-    import torch
-
-    from outlast.models.hardware import USABLE_SHARE, available_memory, choose_precision
+    from outlast.training.fitting import Machine
     from outlast.training.objectives import objective_of
-    from outlast.training.tuning import choose_tuning
     from outlast.training.validation import check_scoring_fits
 
     assert plan.data
-    job, gpus = TrainingJob.of(plan.job), 1 if gpu_bytes else torch.cuda.device_count() * torch.cuda.is_available()
-    compute, device = job.compute, "cuda" if gpus else "cpu"
-    ranks = compute.nodes * max(compute.gpus_per_node or gpus, 1) if compute.ranks == "auto" else compute.ranks
-    local_ranks = min(-(-ranks // compute.nodes), compute.gpus_per_node or (_NODE_GPUS if gpu_bytes else ranks))
-    # Every GPU that is still made has bf16.
-    precision = "bf16" if gpu_bytes and job.train.precision == "auto" else choose_precision(job.train.precision, device)
-    free = gpu_bytes or available_memory(device)
-    tuning = choose_tuning(
-        job, plan.sizes, objective_of(job).longest(plan.data.train), precision, device, ranks, local_ranks, free
-    )
-    needed = tuning.expected_memory * (1 if gpus else local_ranks)
-    fits, is_as_described = needed <= free * USABLE_SHARE, tuning.kernels == plan.sizes.kernels
-    if fits and gpus and (gpu_bytes or compute.launcher == "local"):
-        check_scoring_fits(job, plan.tokenizer, precision, free, max(compute.gpus_per_node or gpus, local_ranks))
+    job = TrainingJob.of(plan.job)
+    machine = Machine.for_job(job, gpu_bytes)
+    tuning = machine.tuning(job, plan.sizes, objective_of(job).longest(plan.data.train))
+    is_as_described = tuning.kernels == plan.sizes.kernels
+    if machine.holds(tuning) and machine.gpus and (gpu_bytes or job.compute.launcher == "local"):
+        gpus = max(job.compute.gpus_per_node or machine.gpus, machine.local_ranks)
+        check_scoring_fits(job, plan.tokenizer, machine.precision, machine.free_bytes, gpus)
     return asdict(tuning) | {
-        "device": device,
+        "device": machine.device,
         "is_here": not gpu_bytes,
-        "ranks": ranks,
+        "ranks": machine.ranks,
         "kernels_reason": plan.sizes.kernels_reason
         if is_as_described
         else "the fused kernels are for whole models on CPUs",
-        "needed_memory": needed,
-        "available_memory": free,
-        "fits": fits,
+        "needed_memory": machine.needed_bytes(tuning),
+        "available_memory": machine.free_bytes,
+        "fits": machine.holds(tuning),
     }
 
 

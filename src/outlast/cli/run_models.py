@@ -10,6 +10,8 @@ from outlast.errors import InputError
 from outlast.exports.formats import FORMATS
 from outlast.job.resolved import ModelJob
 from outlast.job.settings import Job
+from outlast.migration.models import with_recorded_model
+from outlast.migration.set_up import with_recorded_values
 from outlast.models.hardware import default_device, eval_precision
 from outlast.models.hub import model_digest, model_folder
 from outlast.models.loading import Weights, load_folder, load_model
@@ -41,13 +43,17 @@ def job_and_facts(run: Run) -> tuple[Job, Facts]:
     if not state.claim:
         raise InputError(f"{run.path} has not started yet. Wait for it to leave the queue.")
     fetch_inputs(journal_of(run).store, state.job)
-    return job, state.known
+    return with_recorded_model(job, state), state.known
 
 
 @contextmanager
-def model_at(run: Run, step: int | None) -> Iterator[RunModel]:
-    """At `step`, where 0 is the starting model; by default the best checkpoint, or else the last."""
+def model_at(run: Run, step: int | None, with_rows: bool = True) -> Iterator[RunModel]:
+    """At `step`, where 0 is the starting model; by default the best checkpoint, or else the last.
+
+    `with_rows` says that the job's data will be read too.
+    """
     job, facts = job_and_facts(run)
+    job = with_recorded_values(job, journal_of(run).state) if with_rows else job
     checkpoint = None if step == 0 or (step is None and not job.trains) else run.checkpoint(step)
     with model_of(job, facts.content, checkpoint, None if job.model else run.checkpoint(None)) as (own, weights):
         yield RunModel(own, facts, checkpoint.step if checkpoint else 0, weights, journal_of(run).state.keys)
@@ -75,7 +81,7 @@ class Speaker:
         if stands_alone and job.model:
             self.job, self._weights = ModelJob.of(job), None
         else:
-            chosen = stack.enter_context(model_at(run, 0 if self._folder and job.model else step))
+            chosen = stack.enter_context(model_at(run, 0 if self._folder and job.model else step, with_rows=False))
             self.job, self._weights, step = chosen.job, chosen.weights, chosen.step
         spec = self.job.model_spec
         if export and stands_alone:  # it has its own template, so the file that it came from may be gone

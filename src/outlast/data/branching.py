@@ -8,12 +8,12 @@ import numpy as np
 
 from outlast.cache import digest
 from outlast.data.examples import Conversations, Part, Windows, chunks, passing_over
-from outlast.data.holding_out import held_out
 from outlast.data.loading import TrainingData
 from outlast.data.order import Order, Stream
 
 Saved = dict[str, Any]
 _NONE = np.empty(0, np.int64)
+_ARRAYS = ("withheld", "dropped")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,20 +24,27 @@ class Member:
     """From its content, so a source may be moved or listed in another place."""
     path: str
     size: int
-    withheld: int
+    withheld: np.ndarray
+    """The examples that are held out."""
     window: int
     """`seq_len` for running text, and 0 for rows."""
     dropped: np.ndarray
     """The rows that `seq_len` leaves out."""
 
     def is_numbered_as(self, other: "Member") -> bool:
-        same = (self.id, self.size, self.withheld, self.window) == (other.id, other.size, other.withheld, other.window)
-        return same and np.array_equal(self.dropped, other.dropped)
+        same = (self.id, self.size, self.window) == (other.id, other.size, other.window)
+        return same and np.array_equal(self.withheld, other.withheld) and np.array_equal(self.dropped, other.dropped)
 
     def among_all(self, seen: np.ndarray) -> np.ndarray:
         """From a flag for each training example to one for each row or window."""
-        withheld = held_out(self.size + self.withheld, self.withheld)
-        return np.insert(np.insert(seen, passing_over(withheld), False), passing_over(self.dropped), False)
+        return np.insert(np.insert(seen, passing_over(self.withheld), False), passing_over(self.dropped), False)
+
+    def saved(self) -> Saved:
+        return vars(self) | {name: getattr(self, name) if len(getattr(self, name)) else None for name in _ARRAYS}
+
+    @classmethod
+    def load(cls, saved: Saved) -> Self:
+        return cls(**saved | {name: _NONE for name in _ARRAYS if saved[name] is None})
 
 
 @dataclass(frozen=True)
@@ -76,12 +83,12 @@ class Track:
             flags = np.zeros(stream.size, bool)
             flags[stream.gaps + np.arange(len(stream.gaps))] = True
             seen = np.packbits(flags)
-        members = [vars(each) | {"dropped": each.dropped if len(each.dropped) else None} for each in self.members]
+        members = [each.saved() for each in self.members]
         return {"members": members, "stream": vars(stream) | {"gaps": None}, "seen": seen}
 
     @classmethod
     def load(cls, saved: Saved) -> Self:
-        members = [Member(**m | {"dropped": _NONE if m["dropped"] is None else m["dropped"]}) for m in saved["members"]]
+        members = list(map(Member.load, saved["members"]))
         stream = Stream(**saved["stream"])
         if saved["seen"] is not None:
             stream = replace(stream, gaps=passing_over(np.flatnonzero(np.unpackbits(saved["seen"]))))
@@ -168,11 +175,6 @@ class Mix:
                     f"{member.path} is not what the parent read there, so it counts as a new source, and rows that "
                     "both have may come again. To add rows to a run, list them as a source of their own."
                 )
-            elif member.withheld and self.trained[member.id] and not member.is_numbered_as(before[member.id]):
-                found.append(
-                    f"{member.path}: this branch holds out other examples than its parent, which may have trained on "
-                    "them, so validation scores may be too good. To avoid that, give data.validation its own file."
-                )
         return found
 
     def saved(self) -> Saved:
@@ -182,7 +184,7 @@ class Mix:
     @classmethod
     def load(cls, saved: Saved) -> Self:
         tracks, past = (list(map(Track.load, saved[name])) for name in ("tracks", "past"))
-        stages = [(position, weights) for position, weights in saved.get("stages", [])]
+        stages = [(position, weights) for position, weights in saved["stages"]]
         return cls(tracks, saved["weights"], saved["origin"], past, Counter(saved["trained"]), stages)
 
 
@@ -197,7 +199,7 @@ def _members(data: TrainingData) -> list[Member]:
         else:
             extent, window, dropped = ["tokens", len(prepared.tokens)], whole.seq_len, _NONE
         name = digest(prepared.content, extent, twin)
-        members.append(Member(name, prepared.source.path, len(part), len(part.left_out), window, dropped))
+        members.append(Member(name, prepared.source.path, len(part), part.left_out, window, dropped))
     return members
 
 

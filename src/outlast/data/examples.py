@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from outlast.data.on_disk import OnDisk
+from outlast.data.shortening import Shortener
 from outlast.models.rows import Row
 
 CHUNK = 1 << 15  # examples looked at together, so that memory stays level
@@ -54,6 +55,21 @@ class Windows:
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         return np.minimum(self._sizes[np.searchsorted(self._firsts, indices, "right") - 1], self.seq_len)
 
+    def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the tokens that these windows learn start and stop, counted through all the streams."""
+        streams = np.searchsorted(self._firsts, indices, "right") - 1
+        offsets = np.cumsum([0, *self._sizes])
+        starts = offsets[streams] + (indices - self._firsts[streams]) * self.seq_len
+        return starts, np.minimum(starts + self.seq_len, offsets[streams + 1])
+
+    def overlapping(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The windows that learn a token of those `spans`, which may be of another length."""
+        offsets = np.cumsum([0, *self._sizes])
+        streams = np.searchsorted(offsets, starts, "right") - 1
+        firsts = self._firsts[streams] + (starts - offsets[streams]) // self.seq_len
+        lasts = self._firsts[streams] + (stops - 1 - offsets[streams]) // self.seq_len
+        return np.unique(np.concatenate([firsts[:0], *map(np.arange, firsts, lasts + 1)]))
+
     def example(self, index: int) -> Example:
         stream = int(np.searchsorted(self._firsts, index, "right")) - 1
         fresh = (index - int(self._firsts[stream])) * self.seq_len
@@ -64,30 +80,61 @@ class Windows:
 
 
 class Conversations:
-    """Rows are cut at their end. Pairs are cut at the start of their shared prompt, after its first token."""
+    """Conversations or pairs, each within `seq_len`. No reply is ever cut.
 
-    def __init__(self, records: OnDisk, tokens: OnDisk, learned: OnDisk, seq_len: int, pairs: bool) -> None:
-        self.records, self.tokens, self.learned, self.seq_len, self.pairs = records, tokens, learned, seq_len, pairs
-        self.shortened, dropped = 0, [np.empty(0, np.int64)]
+    A conversation that is too long is shortened by `shortener`. A pair loses the start of its shared prompt, after the
+    first token. A row that cannot be made to fit is dropped.
+    """
+
+    def __init__(self, records: OnDisk, tokens: OnDisk, learned: OnDisk, shortener: Shortener, pairs: bool) -> None:
+        self.records = records
+        self.tokens = tokens
+        self.learned = learned
+        self.shortener = shortener
+        self.seq_len = shortener.seq_len
+        self.pairs = pairs
+        self.shortened = 0
+        self.learned_tokens_lost = 0
+        long_rows = [np.empty(0, np.int64)]
+        sizes: list[int] = []
         for indices in chunks(len(records)):
             some = records[indices[0] : indices[-1] + 1]
-            excess = self._excess(some)
-            if pairs:
-                hopeless = (excess > 0) & (excess > some["prompt"] - 1 - MIN_PAIR_PROMPT)
-            else:
-                hopeless = (excess > 0) & ~self._learns_within(some)
-            self.shortened += int(((excess > 0) & ~hopeless).sum())
-            dropped.append(indices[hopeless])
-        self.dropped = np.concatenate(dropped)
+            is_long = self._excess(some) > 0
+            long_rows.append(indices[is_long])
+            sizes += map(self._fit, some[is_long])
+        self._long_rows = np.concatenate(long_rows)
+        self._long_sizes = np.array(sizes, np.int64)
+        self.dropped = self._long_rows[self._long_sizes == 0]
         self._gaps = passing_over(self.dropped)
 
-    def _learns_within(self, records: np.ndarray) -> np.ndarray:
-        within = records["prompt"] < self.seq_len
-        # Where only the chosen side of a pair is used, its first learned token may lie past the shared prompt.
-        for at in np.flatnonzero(within & (records["second"] > 0) & (records["length"] > self.seq_len)):
-            start = records["start"][at]
-            within[at] = self.learned[start : start + self.seq_len].any()
-        return within
+    def _fit(self, record: Any) -> int:
+        """Count what a row that is too long loses, and return the tokens that are left of it."""
+        learned = self.learned[self._span(record)]
+        kept = np.concatenate(self._kept(record))
+        lost = int(learned.sum() - learned[kept].sum())
+        self.learned_tokens_lost += lost
+        # What a template writes after the last stop token is no loss.
+        loses_only_its_tail = len(kept) > 0 and not lost and kept[-1] == len(kept) - 1
+        self.shortened += len(kept) > 0 and not loses_only_its_tail
+        return len(kept)
+
+    def _span(self, record: Any) -> slice:
+        start = int(record["start"])
+        return slice(start, start + int(record["length"]) + int(record["second"]) * self.pairs)
+
+    def _kept(self, record: Any) -> list[np.ndarray]:
+        """For each side, the positions within the record of the tokens that are kept. None are, in a dropped row."""
+        length = int(record["length"])
+        excess = int(self._excess(record))
+        if self.pairs:
+            if excess and excess > record["prompt"] - 1 - MIN_PAIR_PROMPT:
+                return [np.arange(0)]
+            sides = ((0, length), (length, length + int(record["second"])))
+            return [np.r_[first, first + 1 + excess : stop] for first, stop in sides]
+        if not excess:
+            return [np.arange(length)]
+        span = self._span(record)
+        return [self.shortener.kept(self.tokens[span], self.learned[span])]
 
     def _excess(self, records: np.ndarray) -> np.ndarray:
         longest = np.maximum(records["length"], records["second"]) if self.pairs else records["length"]
@@ -96,24 +143,35 @@ class Conversations:
     def __len__(self) -> int:
         return len(self.records) - len(self.dropped)
 
+    def record_numbers(self, indices: Any) -> Any:
+        """Where these examples are among the records, which include the dropped rows."""
+        return indices + np.searchsorted(self._gaps, indices, "right")
+
     def records_at(self, indices: Any) -> Any:
-        return self.records[indices + np.searchsorted(self._gaps, indices, "right")]
+        return self.records[self.record_numbers(indices)]
+
+    def row_ids(self) -> np.ndarray:
+        """The row that each example comes from. A conversation that is learned as several sequences repeats its id."""
+        return np.delete(row_id(self.records["file"], self.records["number"]), self.dropped)
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
-        records = self.records_at(indices)
-        excess = self._excess(records)
-        return records["length"] + records["second"] - 2 * excess if self.pairs else records["length"] - excess
+        numbers = self.record_numbers(indices)
+        records = self.records[numbers]
+        lengths = records["length"] + records["second"] * self.pairs
+        is_long = self._excess(records) > 0
+        lengths[is_long] = self._long_sizes[np.searchsorted(self._long_rows, numbers[is_long])]
+        return lengths
 
     def example(self, index: int) -> Example:
         record = self.records_at(index)
-        start, length, excess = int(record["start"]), int(record["length"]), int(self._excess(record))
-        if self.pairs:
-            size = length + int(record["second"])
-            kept = [np.r_[first, first + 1 + excess : stop] for first, stop in ((0, length), (length, size))]
-        else:
-            kept = [np.arange(size := length - excess)]
-        tokens, learned = self.tokens[start : start + size], self.learned[start : start + size]
-        return tuple(Row(tokens[at].astype(np.int64), learned[at]) for at in kept)
+        tokens = self.tokens[self._span(record)]
+        learned = self.learned[self._span(record)]
+        return tuple(Row(tokens[at].astype(np.int64), learned[at]) for at in self._kept(record))
+
+
+def row_id(file: Any, number: Any) -> np.ndarray:
+    """One number for a row of a source, from its file and its number there. No way of reading rows changes it."""
+    return (np.asarray(file, np.int64) << 36) + number
 
 
 class Part:
@@ -141,8 +199,8 @@ class Part:
 class Examples:
     """The examples of several sources, one after another."""
 
-    def __init__(self, parts: list[Part], digest: str) -> None:
-        self.parts, self.digest = parts, digest
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
         self.firsts = np.cumsum([0, *map(len, parts)])
 
     def __len__(self) -> int:

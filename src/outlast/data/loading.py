@@ -1,7 +1,7 @@
 """A job's data, ready to train on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,8 +9,9 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.cache import digest
 from outlast.data.columns import Columns, listed, names_column
-from outlast.data.examples import Conversations, Examples, Part, Windows
-from outlast.data.holding_out import Split, each_on_its_own
+from outlast.data.examples import Examples, Part
+from outlast.data.holding_out import Ancestry, choose_splits, is_split_of, training_part, validation_part
+from outlast.data.loaded import Loaded, as_examples, length_warnings
 from outlast.data.order import Order
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
 from outlast.data.reading import Source
@@ -19,18 +20,10 @@ from outlast.data.source_warnings import warnings_of
 from outlast.data.token_cache import Prepared, prepare, tokenizer_digests
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.text import did_you_mean
+from outlast.job.training_settings import Split
+from outlast.text import counted, did_you_mean
 
 CHARS_PER_TOKEN = 8  # more than any tokenizer averages, so that a row which fits data.seq_len is within the limit
-
-
-@dataclass
-class Loaded:
-    """One source: its cached tokens, and those as examples of at most `seq_len`."""
-
-    prepared: Prepared
-    whole: Windows | Conversations
-    kind: Kind
 
 
 @dataclass
@@ -44,6 +37,13 @@ class TrainingData:
     warnings: list[str]
     sources: list[Loaded]
     validation_sources: list[Loaded]
+    splits: list[Split]
+    """The job's own `data.split` if that is of these files, and else one that was chosen now."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the training examples, which changes if the same files are read otherwise."""
+        return digest([source.prepared.tokens_hash for source in self.sources], len(self.train), self.train.tokens)
 
     @property
     def epoch(self) -> int:
@@ -72,31 +72,58 @@ class TrainingData:
             entry.check()
 
 
-def load_data(data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequence[str | None] = ()) -> TrainingData:
-    """`dates` are those that the run's sources were first prepared with."""
-    exact, behaviour = tokenizer_digests(tokenizer)
-    sources = [
-        _load(source, data, tokenizer, exact, dates[index] if dates else None)
-        for index, source in enumerate(training_sources(data))
-    ]
-    _require_columns([source.prepared for source in sources])
-    content = {"data.train": _content(sources), "tokenizer": behaviour}
-    content["chat template"] = digest(tokenizer.chat_template)
-    if isinstance(data.validation, list):
-        others = [_load(other_source(it, data, "data.validation"), data, tokenizer, exact) for it in data.validation]
-        content["data.validation"] = _content(others)
-        train, validation = _examples(sources), _examples(others)
-        _common_kind(sources + others, "data.validation")
-    else:
-        others, splits = [], _splits(sources, data.validation)
-        train = _examples(sources, [split.withheld for split in splits])
-        validation = _examples(sources, [split.scored for split in splits], only=True)
+def load_data(
+    data: DataSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    dates: Sequence[str | None] = (),
+    ancestry: Callable[[list[Loaded]], Ancestry] = lambda _: Ancestry(),
+) -> TrainingData:
+    """`dates` are those that the run's sources were first prepared with.
+
+    `ancestry` is called with the sources, and only if a split has to be chosen.
+    """
+    sources, files = (
+        [as_examples(each, data, tokenizer) for each in prepared] for prepared in prepare_data(data, tokenizer, dates)
+    )
     kind = _common_kind(sources, "data.train")
+    _common_kind(sources + files, "data.validation")
+    content = {"data.train": _content(sources), "tokenizer": tokenizer_digests(tokenizer)[1]}
+    content["chat template"] = digest(tokenizer.chat_template)
+    if files:
+        content["data.validation"] = _content(files)
+
+    splits = data.split or []
+    share = 0 if isinstance(data.validation, list) else data.validation
+    if not is_split_of(splits, sources + files, share):
+        splits = choose_splits(sources, files, share, ancestry(sources + files))
+    scored = files or sources
+    train = Examples(list(map(training_part, sources, splits)))
+    validation = Examples(list(map(validation_part, scored, splits[-len(scored) :])))
+
     weights = [source.stages[0][1] for source in data.train if source.weight]
     sizes = [len(part) for part in train.parts] if weights else [len(train)]
     order = Order(sizes, weights or [1.0], data.seed, data.shuffle)
-    warnings = [warning for it in sources + others for warning in warnings_of(it.prepared, it.whole, it.kind)]
-    return TrainingData(train, validation or None, kind, order, content, warnings, sources, others or sources)
+    warnings = []
+    for each in sources + files:
+        warnings += warnings_of(each.prepared, each.whole, each.kind)
+        warnings += length_warnings(each.prepared.source.path, each.whole)
+    if files:
+        warnings += _left_out_for_validation(sources, train, files, validation)
+    return TrainingData(train, validation or None, kind, order, content, warnings, sources, scored, splits)
+
+
+def prepare_data(
+    data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequence[str | None] = ()
+) -> tuple[list[Prepared], list[Prepared]]:
+    """The sources of `data.train` and the files of `data.validation`, tokenized and not yet cut."""
+    exact, _ = tokenizer_digests(tokenizer)
+    sources = [
+        prepare(source, tokenizer, exact, dates[index] if dates else None)
+        for index, source in enumerate(training_sources(data))
+    ]
+    _require_columns(sources)
+    paths = data.validation if isinstance(data.validation, list) else []
+    return sources, [prepare(other_source(path, data, "data.validation"), tokenizer, exact) for path in paths]
 
 
 def training_sources(data: DataSpec) -> Iterator[Source]:
@@ -113,9 +140,9 @@ def training_sources(data: DataSpec) -> Iterator[Source]:
 
 def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:
     exact, _ = tokenizer_digests(tokenizer)
-    sources = [_load(other_source(path, data, key), data, tokenizer, exact) for path in paths]
+    sources = [as_examples(prepare(other_source(path, data, key), tokenizer, exact), data, tokenizer) for path in paths]
     _common_kind(sources, key)
-    return _examples(sources)
+    return Examples([Part(source.whole) for source in sources])
 
 
 def other_source(path: str, data: DataSpec, key: str) -> Source:
@@ -139,57 +166,25 @@ def _require_columns(sources: list[Prepared]) -> None:
                 )
 
 
-def _splits(sources: list[Loaded], share: float | None) -> list[Split]:
-    """By rows: the sequences of a conversation repeat one another, so they stay on one side."""
-    firsts = [_first_sequences(source) for source in sources]
-    sizes = [len(source.whole) if at is None else len(at) - 1 for source, at in zip(sources, firsts, strict=True)]
-
-    def sequences(rows: np.ndarray, at: np.ndarray) -> np.ndarray:
-        return np.concatenate([rows[:0], *(np.arange(at[row], at[row + 1]) for row in rows)])
-
-    splits = zip(each_on_its_own(sizes, share), firsts, strict=True)
-    return [split if at is None else Split(*(sequences(rows, at) for rows in split)) for split, at in splits]
-
-
-def _first_sequences(source: Loaded) -> np.ndarray | None:
-    """Where each row's examples begin, and where the last ends. None if every row is one example."""
-    whole = source.whole
-    if not isinstance(whole, Conversations) or source.prepared.rows == len(whole.records):
-        return None
-    files, numbers = (np.delete(whole.records[name], whole.dropped) for name in ("file", "number"))
-    return np.flatnonzero(np.r_[True, (np.diff(files) != 0) | (np.diff(numbers) != 0), True])
-
-
-def _load(
-    source: Source, data: DataSpec, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str, date: str | None = None
-) -> Loaded:
-    prepared, seq_len = prepare(source, tokenizer, tokenizer_digest, date), data.seq_len
-    if prepared.kind == "text":
-        for shard in prepared.shards:
-            if shard.largest >= (vocabulary := data.vocab_size or len(tokenizer)):
-                cause = f"{shard.name}: it holds token {shard.largest:,}, but the vocabulary has {vocabulary:,}."
-                raise InputError(f"{cause} Set model.tokenizer to the one that made the shard.", source.key)
-        windows = Windows([prepared.tokens, *prepared.shards], seq_len)
-        if not len(windows):
-            raise InputError(f"{source.path}: there is no text to learn from.", source.key)
-        return Loaded(prepared, windows, "text")
-    pairs = prepared.kind == "preference" and data.pairs
-    rows = Conversations(prepared.records, prepared.tokens, prepared.learned, seq_len, pairs)
-    if not len(rows):
-        longest = int(np.maximum(prepared.records["length"], prepared.records["second"]).max())
-        cause = f"{source.path}: cut to data.seq_len={seq_len}, no row has its answer left."
-        raise InputError(f"{cause} Raise data.seq_len: the longest row has {longest:,} tokens.", "data.seq_len")
-    return Loaded(prepared, rows, "preference" if pairs else "supervised")
+def _left_out_for_validation(
+    sources: list[Loaded], train: Examples, files: list[Loaded], scored: Examples
+) -> list[str]:
+    warnings = []
+    for source, part in zip(sources, train.parts, strict=True):
+        if len(part.left_out):
+            path = source.prepared.source.path
+            count = counted(len(part.left_out), "example")
+            warnings.append(f"{path}: training leaves out {count} whose prompts are in data.validation.")
+    for source, part in zip(files, scored.parts, strict=True):
+        if len(part) < len(part.whole):
+            path = source.prepared.source.path
+            count = counted(len(part.whole) - len(part), "example")
+            warnings.append(f"{path}: the score leaves out {count} that the model is trained on.")
+    return warnings
 
 
 def _content(sources: list[Loaded]) -> str:
     return digest([source.prepared.content for source in sources])
-
-
-def _examples(sources: list[Loaded], held: list[np.ndarray] | None = None, only: bool = False) -> Examples:
-    parts = [Part(source.whole, held[index] if held else None, only) for index, source in enumerate(sources)]
-    made_from = [(each.prepared.key, each.prepared.content, each.whole.seq_len, each.kind) for each in sources]
-    return Examples(parts, digest(made_from, list(map(len, parts)), only))
 
 
 def _common_kind(sources: list[Loaded], key: str) -> Kind:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+from outlast.data.examples import Part
 from outlast.data.loading import TrainingData, other_source
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source, read_rows
@@ -58,12 +59,10 @@ def shared_rows(
 
     `task_files` are the in-context-learning tasks' files, by name.
     """
-    held = [set[tuple[int, int]]() for _ in data.sources]
-    if data.validation and data.validation_sources is data.sources:
-        held = [part.rows() for part in data.validation.parts]
+    held = [Part(part.whole, part.left_out, only=True).rows() for part in data.train.parts]
     tasks = ((f"eval {name}", _task_texts(path)) for name, path in task_files.items())
     index, entries, reports = Index(), [], []
-    for name, texts in chain(_held_out_sets(spec, data, evals, held), tasks):
+    for name, texts in chain(_held_out_sets(spec, data, evals), tasks):
         report: dict[str, Any] = {"name": name, "rows": 0, "shared": 0, "first": [], "complete": True}
         size = 0
         for place, text in texts:
@@ -88,19 +87,22 @@ def shared_rows(
     return reports
 
 
-def _held_out_sets(
-    spec: DataSpec, data: TrainingData, evals: Mapping[str, Any], held: list[set[tuple[int, int]]]
-) -> Iterator[tuple[str, Texts]]:
-    if data.validation_sources is data.sources:
-        pairs = zip(data.sources, held, strict=True)
-        yield "validation", (row for each, rows in pairs if rows for row in _texts(each.prepared.source, rows, True))
-    else:
-        yield "validation", (row for source in data.validation_sources for row in _texts(source.prepared.source))
+def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, Any]) -> Iterator[tuple[str, Texts]]:
+    yield "validation", _validation_texts(data)
     for name, settings in evals.items():
         if paths := getattr(settings, "data", None):
             listed = paths.values() if isinstance(paths, dict) else paths
             sources = [other_source(path, spec, f"evals.{name}.data") for path in listed]
             yield f"eval {name}", (row for source in sources for row in _texts(source))
+
+
+def _validation_texts(data: TrainingData) -> Texts:
+    """Windows of running text are not searched for, but the documents of a validation file are."""
+    for source, part in zip(data.validation_sources, data.validation.parts if data.validation else (), strict=False):
+        if source.kind != "text":
+            yield from _texts(source.prepared.source, part.rows(), among=True)
+        elif data.validation_sources is not data.sources:
+            yield from _texts(source.prepared.source)
 
 
 def _texts(source: Source, rows: set[tuple[int, int]] | None = None, among: bool = False) -> Texts:

@@ -7,7 +7,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.examples import Conversations, chunks
-from outlast.data.loading import Loaded, TrainingData
+from outlast.data.loaded import Loaded, row_lengths
+from outlast.data.loading import TrainingData
 from outlast.models.rows import Row
 
 BINS = 10
@@ -33,17 +34,13 @@ def _place(source: Loaded, record: Any) -> str:
     return source.prepared.source.place(int(record["file"]), int(record["line"]), int(record["number"]))
 
 
-def _lengths(source: Loaded) -> np.ndarray:
-    records = source.prepared.records
-    return np.maximum(records["length"], records["second"]) if source.kind == "preference" else records["length"]
-
-
 def lengths(sources: list[Loaded]) -> dict[str, Any] | None:
     """Tokens in each row or document before any cut. A pair counts as its longer side."""
-    found = np.concatenate([_lengths(source) for source in sources])
+    found = np.concatenate([row_lengths(source.prepared, source.kind == "preference") for source in sources])
     if not len(found):
         return None
-    seq_len, least, most = sources[0].whole.seq_len, int(found.min()), int(found.max())
+    seq_len = max(source.whole.seq_len for source in sources)
+    least, most = int(found.min()), int(found.max())
     median, p90, p99 = map(int, np.quantile(found, [0.5, 0.9, 0.99], method="inverted_cdf"))
     # The bins are spent on the bulk of the rows; a long tail gets one. seq_len is an edge, so no bin is partly cut.
     width = next(w for power in range(19) for w in (10**power, 2 * 10**power, 5 * 10**power) if w * BINS >= p99 - least)
@@ -66,16 +63,14 @@ def truncation(sources: list[Loaded]) -> dict[str, Any]:
             continue
         totals["shortened"] += rows.shortened
         totals["dropped"] += len(rows.dropped)
+        totals["learned_tokens_lost"] += rows.learned_tokens_lost
         places += [_place(source, rows.records[index]) for index in rows.dropped[:LISTED]]
         for indices in chunks(len(rows.records)):
             records = rows.records[indices]
             starts = records["start"]
             stops = starts + records["length"] + (records["second"] if rows.pairs else 0)
-            for start, stop, dropped in zip(starts, stops, np.isin(indices, rows.dropped), strict=True):
-                learned = rows.learned[start:stop]
-                totals["learned_tokens"] += int(np.count_nonzero(learned))
-                if dropped or not rows.pairs:
-                    totals["learned_tokens_lost"] += int(np.count_nonzero(learned[0 if dropped else rows.seq_len :]))
+            for start, stop in zip(starts, stops, strict=True):
+                totals["learned_tokens"] += int(np.count_nonzero(rows.learned[start:stop]))
     return {**totals, "first_dropped": places[:LISTED]}
 
 

@@ -31,7 +31,7 @@ EVALS: dict[str, Callable[[Any, Inputs, str, Any], Prepared]] = {
 }
 Keys = Mapping[str, str] | None
 """A run's work keys. With them, each eval scores the rows that its other results in the run are of, or fails."""
-_ROWS = "eval_rows"
+_ROWS = "scored_rows"
 
 
 class RowsChangedError(InputError):

@@ -12,15 +12,16 @@ from outlast.job.section import Section
 from outlast.job.settings import Job
 
 _IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
+# A run is given these from its own record.
+_KEPT: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers"}}}
 # These change when or how fast a piece of work is done, never its result.
 _INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
 
 
 def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
     """The settings that a run must keep, by dotted key. Hashes of content stand in for paths, so files may move."""
-    tree = map_paths(
-        job.model_dump(mode="json", include=_IDENTITY), lambda _, kind, path: _name(path) if kind == "code" else "given"
-    )
+    given = job.model_dump(mode="json", include=_IDENTITY, exclude=_KEPT)
+    tree = map_paths(given, lambda _, kind, path: _name(path) if kind == "code" else "given")
     settings = dict(_flat(tree))
     if merges := settings.pop("model.tokenizer.merges", None):
         settings["model.tokenizer.merges"] = xxh3_64(merges.encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""A stored run keeps what it began with: later defaults, and later rules for reading data, reach only new runs."""
+"""A run keeps the choices that it began with, whatever a later default or another machine would choose."""
 
 import re
 from typing import TYPE_CHECKING, Any
@@ -7,18 +7,23 @@ if TYPE_CHECKING:  # Reading a run needs no pydantic.
     from outlast.job.settings import Job
 
 
-def upgraded(recorded: dict[str, Any]) -> dict[str, Any]:
-    """A journalled job, with the values that its release implied for the keys that it did not have."""
-    if not recorded.get("model"):
-        return recorded
-    return recorded | {key: {k: v for k, v in recorded[key].items() if k != "rules"} for key in ("model", "data")}
-
-
 def as_shown(recorded: dict[str, Any]) -> dict[str, Any]:
-    """Without a trained tokenizer's thousands of merges."""
-    if not isinstance(own := (recorded.get("model") or {}).get("tokenizer"), dict):
-        return recorded
-    return recorded | {"model": recorded["model"] | {"tokenizer": {"vocab_size": own["vocab_size"]}}}
+    """Without a trained tokenizer's thousands of merges, and the numbers of the held-out rows."""
+    shown = dict(recorded)
+    if "data" in recorded:
+        shown["data"] = {key: value for key, value in recorded["data"].items() if key != "split"}
+    if isinstance(own := (recorded.get("model") or {}).get("tokenizer"), dict):
+        shown["model"] = recorded["model"] | {"tokenizer": {"vocab_size": own["vocab_size"]}}
+    return shown
+
+
+def as_continued(job: "Job", recorded: dict[str, Any]) -> "Job":
+    """`job`, for continuing the run that has the settings `recorded`. A branch chooses these again for its own data."""
+    began = type(job.data).model_validate(recorded["data"])
+    kept: dict[str, Any] = {"split": began.split}
+    if not job.data.seq_len:  # It depended on the memory of the first machine.
+        kept |= {"seq_len": began.seq_len, "window": job.data.window or began.window}
+    return as_recorded(job.changed(data=kept), recorded)
 
 
 def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
@@ -37,4 +42,6 @@ def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
         job = job.changed(train={"optimizer": recorded["train"]["optimizer"]})
     if own and isinstance(trained := model["tokenizer"], dict) and trained["vocab_size"] == own.vocab_size:
         job = job.changed(model={"tokenizer": own.model_copy(update=trained)})
-    return job
+    if job.model and job.model.lora and (layers := (model["lora"] or {}).get("layers")):
+        job = job.changed(model={"lora": job.model.lora.model_copy(update={"layers": layers})})
+    return job.changed(model={"text_only": True}) if model.get("text_only") else job

@@ -61,7 +61,8 @@ class Model(Section):
     add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], OneOrMore] = []
     """Tokens to add to the tokenizer, if it lacks them. Their embeddings are trained, under LoRA too."""
     text_only: bool = False
-    """Load a model that also sees as `AutoModelForCausalLM` does, which for some families drops its vision tower."""
+    """Whether a model that also sees was loaded as `AutoModelForCausalLM` loads it, which for some families drops the
+    vision tower. A run and its branches keep what they began with."""
 
     @property
     def own_tokenizer(self) -> OwnTokenizer | None:
@@ -148,6 +149,22 @@ def _percent(value: Any) -> Any:
     return float(value[:-1]) / 100 if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value) else value
 
 
+Gaps = Annotated[str, Field(pattern=r"^([0-9]{1,18}( [0-9]{1,18})*)?$")]
+
+
+class Split(Section):
+    content: str
+    """A hash of the source that this split is of."""
+    share: Fraction | None = 0
+    """The `data.validation` that it was chosen for."""
+    withheld: Gaps = ""
+    """The rows or windows that are not trained on, as the gaps between their numbers."""
+    scored: Gaps = ""
+    """The rows or windows that validation scores, in the same form."""
+    window: NonNegativeInt = 0
+    """The tokens in each of those windows, or 0 for rows."""
+
+
 class Data(Section):
     train: Annotated[list[Source], pydantic.BeforeValidator(_sources)] = []
     """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
@@ -157,6 +174,12 @@ class Data(Section):
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
     format: Patterns = {}
     """Our fields built from your columns, as in `{prompt: "Ticket: {subject}", completion: "{label}"}`."""
+    ignore: Texts = []
+    """Columns whose names have a meaning in some format, such as `label` or `image`, and another in your file."""
+    header: Texts = []
+    """The names of the columns of a table that has no header."""
+    spellings: Texts = []
+    """Labels as they are to be learned: an answer that differs from one only in case or spacing is read as it."""
     encoding: Encoding = "utf-8"
     """The encoding of text files, by any of Python's names, such as `cp1252`, `utf-16` or `shift_jis`."""
     system: str | None = None
@@ -164,7 +187,13 @@ class Data(Section):
     template_kwargs: Annotated[dict[str, JsonValue], pydantic.AfterValidator(template_variables)] = {}
     """The chat template's variables, such as `{enable_thinking: false}`. A row's `chat_template_kwargs` win."""
     seq_len: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in an example, and the length of a window of running text. By default set from the model."""
+    """The most tokens in an example. By default that of the longest conversation, up to the model's context and what
+    memory holds."""
+    window: Annotated[int, Field(ge=2)] | None = None
+    """The tokens in a window of running text. By default `seq_len` if that is given, and else 2,048, or 512 from
+    scratch."""
+    truncate: Literal["turns", "prompt"] = "turns"
+    """What a conversation that is longer than `seq_len` loses: its later turns, or the middle of its prompt."""
     shuffle: bool = True
     """Take the examples in a new seeded order each epoch."""
     chat_template: str | None = None
@@ -173,6 +202,9 @@ class Data(Section):
     """Whether a bad row stops the job, or is counted, listed and left out."""
     skip_steps: NonNegativeInt = 0
     """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
+    split: list[Split] | None = None
+    """What is held out of each source of `train`, and scored of each file of `validation`. Leave it out: a run
+    chooses it once, and keeps it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

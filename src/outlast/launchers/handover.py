@@ -11,6 +11,7 @@ from outlast.job.reading import validate_job
 from outlast.launchers.interface import Request
 from outlast.launchers.signals import Signals, StoppedError
 from outlast.launchers.spawning import Spawner
+from outlast.migration.records import upgraded
 from outlast.runs import Json, Message, open_store
 from outlast.runs.entries import RunEnded
 
@@ -36,7 +37,7 @@ class Handover(Message):
 
     @contextmanager
     def taken(self) -> Iterator[Request]:
-        job = validate_job(self.job, self.places)
+        job = validate_job(upgraded(self.job), self.places)
         with Signals().caught() as signals, closing(Spawner(job)) as spawner:
             yield Request(job, open_store(self.url), spawner, signals, self.take_over, self.parent)
 

@@ -11,6 +11,7 @@ from outlast.launchers.signals import Signals
 from outlast.launchers.spawning import Spawner
 from outlast.runs import Journal, Json, Store
 from outlast.runs.entries import Claimed
+from outlast.runs.messages import Resolved
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,6 @@ class Supervision(Protocol):
 
     def open_journal(self, store: Store) -> Journal: ...
 
-    def next_claim(self, request: Request, journal: Journal) -> tuple[Claimed, list[str]] | None: ...
+    def next_claim(self, request: Request, journal: Journal) -> tuple[Claimed, Resolved] | None: ...
 
     def supervise(self, request: Request, make_launcher: Callable[[Site], Launcher]) -> int: ...

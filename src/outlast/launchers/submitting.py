@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
 from outlast.errors import InputError, OutlastError
-from outlast.job.recorded import as_recorded, upgraded
+from outlast.job.recorded import as_recorded
 from outlast.job.settings import Job
 from outlast.launchers import LAUNCHERS
 from outlast.launchers.interface import Request, Supervision
 from outlast.launchers.signals import Signals, StoppedError
+from outlast.migration.records import upgraded
 from outlast.runs import Journal, Json, Store, layout, lease, messages
 from outlast.runs.entries import Queued, RunEnded
 from outlast.runs.journal import FencedError
@@ -169,7 +170,6 @@ def _attach(scheduler: Scheduler, request: Request, journal: Journal) -> str | N
 
 
 def _is_same_job(job: Job, handed: Json) -> bool:
-    """Whichever release handed it over, with that release's defaults."""
     earlier = Job.model_validate(upgraded(handed))
     return as_recorded(job, earlier.model_dump(mode="json")).model_dump() == earlier.model_dump()
 

@@ -16,8 +16,8 @@ def columns_path(segment: str) -> str:
     return segment.replace("/metrics/", "/columns/").removesuffix(".jsonl") + ".f64"
 
 
-def to_columns(data: bytes, nulls: bool = True) -> bytes:
-    """Text is left out. Null is NaN, or as in version 0.1.0 left out. Of two values at one step, the later stands."""
+def to_columns(data: bytes) -> bytes:
+    """Text is left out. Null is NaN. Of two values at one step, the later stands."""
     found: dict[str, dict[int, float]] = {"step": {}}
     for line in data.splitlines():
         with suppress(ValueError):
@@ -25,7 +25,7 @@ def to_columns(data: bytes, nulls: bool = True) -> bytes:
             for name, value in row.items():
                 if isinstance(value, int | float) and abs(value) < 1e308:
                     found.setdefault(name, {})[row["step"]] = value
-                elif value is None and nulls:
+                elif value is None:
                     found.setdefault(name, {})[row["step"]] = math.nan
     parts = [json.dumps({name: len(values) for name, values in found.items()}).encode() + b"\n"]
     for values in found.values():

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from outlast.errors import InputError
+from outlast.migration.records import with_envelope
 from outlast.runs.hashed_files import digest
 from outlast.runs.layout import FORMAT
 from outlast.runs.store import to_json
@@ -16,14 +17,14 @@ def seal(body: Any) -> bytes:
 
 def unseal(data: bytes, place: object) -> Any:
     """The body, or None if it is damaged."""
+    data = with_envelope(data)
     try:
         sealed = json.loads(data)
-        # Version 0.1.0's receipts have another name for the body, and no format.
-        name, version = ("receipt", FORMAT) if "receipt" in sealed else ("body", int(sealed["format"]))
+        version = int(sealed["format"])
     except (ValueError, KeyError, TypeError):
         return None
     if version > FORMAT:
         cause = f"{place} has format {version}, and this outlast reads up to format {FORMAT}."
         raise InputError(f"{cause} Upgrade outlast to open the run.")
-    text = data.partition(b',"%s":' % name.encode())[2].removesuffix(b"\n")[:-1]
-    return sealed.get(name) if version == FORMAT and digest(text) == sealed.get("checksum") else None
+    text = data.partition(b',"body":')[2].removesuffix(b"\n")[:-1]
+    return sealed.get("body") if version == FORMAT and digest(text) == sealed.get("checksum") else None

@@ -9,6 +9,10 @@ from outlast.runs.records import Json, Message
 class Facts(Message):
     content: dict[str, str] = field(default_factory=dict)
     sources: list[Json] = field(default_factory=list)
+    trained_prompts: str | None = None
+    """The hash of the file that lists the prompts which this run and its ancestors train on."""
+    first_examples: int | None = None
+    """The examples from which the run's defaults were chosen, if it has another number now."""
     flops_per_token: int | None = None
     converses: bool = True
     steps: int | None = None
@@ -33,12 +37,12 @@ class Facts(Message):
 # While these stay as they are, a resumed run repeats the bits of an undisturbed one.
 EXACTNESS = (
     *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels", "matmuls", "gpu_kernels"),
-    *("parallelism", "shard_ranks", "mixed_precision", "reduces_once", "hashes_dropout"),
+    *("parallelism", "shard_ranks", "mixed_precision", "reduces_once"),
     *("threads", "ranks", "processor", "packages"),
 )
 _ONLY_SHOWN = (
     *("model_type", "model_revision", "parameters", "trained_parameters", "examples", "epoch_examples", "tokens"),
-    *("pinned_memory", "hardware", "peak_memory", "phases", "warning"),
+    *("pinned_memory", "hardware", "peak_memory", "phases", "warning", "parent_order"),
 )
 # By `evals_fit` a loop may speak to the supervisor.
 OURS = {*(each.name for each in fields(Facts)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}

@@ -16,7 +16,7 @@ from outlast.runs.store import Store
 
 SNAPSHOT_EVERY = 500
 # Raise this when RunState's fields or its fold change: older snapshots are then passed over.
-_SNAPSHOT_VERSION = 5
+_SNAPSHOT_VERSION = 6
 
 
 class FencedError(OutlastError):

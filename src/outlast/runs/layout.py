@@ -7,13 +7,27 @@ NODES = "nodes"
 SLURM = "slurm"
 REQUESTS = "requests"
 INPUTS = "inputs"
+PROMPTS = "prompts"
 TASK = "task.json"
 MANIFEST = "manifest.json"
 CARD = "README.md"
 # `exports/<name>` is the link to the published try, and no name starts with an underscore.
 EXPORT_TRIES = "exports/_tries"
 # All that a run makes, in an order in which it can be deleted.
-FOLDERS = ("exports", "evals", "attempts", "trackers", NODES, SLURM, REQUESTS, INPUTS, "claims", SNAPSHOTS, JOURNAL)
+FOLDERS = (
+    "exports",
+    "evals",
+    "attempts",
+    "trackers",
+    NODES,
+    SLURM,
+    REQUESTS,
+    INPUTS,
+    PROMPTS,
+    "claims",
+    SNAPSHOTS,
+    JOURNAL,
+)
 
 
 def entry(number: int) -> str:
@@ -22,6 +36,10 @@ def entry(number: int) -> str:
 
 def snapshot(number: int) -> str:
     return f"{SNAPSHOTS}/{number:08d}.json"
+
+
+def trained_prompts(content_hash: str) -> str:
+    return f"{PROMPTS}/{content_hash}.npy"
 
 
 def lease(claim: int) -> str:

@@ -49,6 +49,10 @@ class Task(Message):
     ranks_memory: int | None = None
     """For a try: the bytes of its GPU that it must leave to a rank. None when no rank will run, on any GPU."""
     scoring: Scoring | None = None
+    run: str | None = None
+    """For set-up: the run that the job continues."""
+    parent: str | None = None
+    """For set-up: the run that a new one branches from."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,16 @@ class Receipt(Message):
 
 
 @dataclass(frozen=True)
+class Migrated(Message):
+    """What a run began with, in today's terms, and what differs for it from now on."""
+
+    job: Json
+    content: dict[str, str]
+    facts: Json
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
 class Resolved(Message):
     """What set-up found."""
 
@@ -97,6 +111,9 @@ class Resolved(Message):
     keys: dict[str, str]
     facts: Json
     warnings: list[str]
+    trained_prompts: str = ""
+    """In base64, the file of `layout.trained_prompts`, if the run does not have it yet."""
+    migrated: Migrated | None = None
 
 
 @dataclass(frozen=True)

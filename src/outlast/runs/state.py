@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from outlast.job.recorded import upgraded
+from outlast.migration.records import left_to_migrate, upgraded
 from outlast.runs import entries as kinds
 from outlast.runs import layout
 from outlast.runs.entries import Cause, CheckpointCommitted, Files, Holder, RunEnded, Score, TryStarted, Work
@@ -65,6 +65,8 @@ class RunState:
     created: float = 0
     updated: float = 0
     job: Json = field(default_factory=dict)
+    unmigrated: Json | None = None
+    """Set while the job lacks values that `outlast.migration` has yet to work out. Only that package reads it."""
     content: dict[str, str] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
     facts: Json = field(default_factory=dict)
@@ -155,7 +157,7 @@ class RunState:
         match entry:
             case kinds.Queued():
                 self._reopen()
-                self.run_id, self.job, self.queued = entry.run_id, self.job or entry.job, entry.handle
+                self.run_id, self.job, self.queued = entry.run_id, self.job or upgraded(entry.job), entry.handle
             case kinds.Claimed():
                 self._claim(entry, time)
             case kinds.AttemptStarted():
@@ -200,6 +202,7 @@ class RunState:
         self.claim, self.claimed, self.holder, self.queued = self.claim + 1, time, entry.holder, None
         self.run_id, self.job, self.content, self.keys = entry.run_id, upgraded(entry.job), entry.content, entry.keys
         self.facts, self.parent, self.setbacks = self.facts | entry.facts, self.parent or entry.parent, {}
+        self.unmigrated = left_to_migrate(entry.job)
         self.warnings.pop("budget", None)
 
     def _reopen(self) -> None:

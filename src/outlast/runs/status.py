@@ -190,6 +190,8 @@ def speed_of(state: RunState, progress: Progress) -> Json:
     last = next((each for each in reversed(_progresses(state, progress)) if each.step_seconds), Progress())
     facts, rate, pace = state.known, last.tokens_per_second, last.step_seconds
     flops, peak = facts.flops_per_token, facts.matrix_rate
+    if (state.job.get("train") or {}).get("rewards"):
+        flops = None  # Its tokens are generated, and only some of them then get a backward pass.
     return {
         "step_seconds": pace,
         "tokens_per_second": rate,

@@ -7,6 +7,7 @@ from functools import partial
 from xxhash import xxh3_128
 
 from outlast.errors import DamagedError
+from outlast.migration.records import as_first_cached
 from outlast.runs import layout
 from outlast.runs.columns import columns_path, to_columns
 from outlast.runs.export_links import stale_links
@@ -51,13 +52,16 @@ def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
         if rows := result.score.get("rows"):
             folder, _, name = layout.rows(result.path, result.work.name).rpartition("/")
             folders.append((folder, {name: rows}))
+    if name := state.known.trained_prompts:
+        reading = partial(read_checked, store, layout.trained_prompts(name), name)
+        yield from ((layout.PROMPTS, text) for text in _failure(reading))
     for folder, files in folders:
         for name, stored in files.items():
             yield from ((folder, text) for text in _failure(partial(check_file, store, f"{folder}/{name}", stored)))
 
 
 def _damaged_metrics(store: Store, attempt: Attempt) -> Iterator[str]:
-    """An attempt's progress has a hash of the rows stored by then. The rest, and older runs', are checked for form."""
+    """An attempt's progress has a hash of the rows stored by then. The rest are checked for form."""
     folder, hasher, size, last_step = layout.metrics(attempt.number), xxh3_128(), 0, -1
     stored = (attempt.progress or stored_progress(store, attempt.number)).metrics_file
     paths = segments(store, folder)
@@ -71,7 +75,7 @@ def _damaged_metrics(store: Store, attempt: Attempt) -> Iterator[str]:
             yield f"{store.location(path)} is cut short, or has a line that is not a row of metrics"
             return
         with suppress(FileNotFoundError):
-            forms = (to_columns(data, nulls) for nulls in (True, False))
+            forms = (to_columns(form(data)) for form in (bytes, as_first_cached))
             if len(data) >= SEGMENT_BYTES and store.read(columns_path(path)) not in forms:
                 yield f"{store.location(columns_path(path))}, a cache that may be deleted, differs from {path}"
         hasher.update(data[: max(0, stored["size"] - size)] if stored else b"")

@@ -1,16 +1,18 @@
 """Becoming a run's supervisor: checking the folder and its holder, set-up, identity, and the claim."""
 
 import logging
+import re
 import threading
 import time
 import uuid
+from base64 import b64decode
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 
 from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity
-from outlast.job.recorded import as_recorded
+from outlast.job.recorded import as_continued, as_recorded, as_shown
 from outlast.job.settings import Job
 from outlast.launchers.background import in_background
 from outlast.launchers.interface import Launcher, Request, Site
@@ -19,6 +21,7 @@ from outlast.runs import Journal, Json, RunState, Store, layout, lease, open_sto
 from outlast.runs.entries import Claimed, Warned
 from outlast.runs.export_links import stale_links
 from outlast.runs.journal import FencedError
+from outlast.runs.messages import Resolved
 from outlast.runs.reader import commit_at, journal_of, open_run
 from outlast.runs.salvage import check_journal_is_whole, salvaged
 from outlast.runs.store import READER_PATIENCE_SECONDS
@@ -31,6 +34,7 @@ log = logging.getLogger("outlast")
 # A platform's processes look for each other in the folder before it holds a run.
 _NOT_FILES = {"lost+found", ".DS_Store", layout.NODES}
 _PROBE = "probe-"
+_PROMPTS_FILE = re.compile(r"[0-9a-f]{32}\.npy")
 
 
 def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> int:
@@ -38,9 +42,11 @@ def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> in
     journal = open_journal(request.store)
     if not (checked := next_claim(request, journal)):
         return 0
-    claim, warnings = checked
+    claim, prepared = checked
+    warnings = (prepared.migrated.warnings if prepared.migrated else []) + prepared.warnings
     job, wake = Job.model_validate(claim.job), threading.Event()
     with closing(make_launcher(Site(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
+        _store_prompts(request.store, claim, prepared)
         try:
             journal.append(claim)
         except FencedError:
@@ -58,6 +64,13 @@ def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> in
                 raise
 
 
+def _store_prompts(store: Store, claim: Claimed, prepared: Resolved) -> None:
+    """Before the claim that names the file. It is named by its content, so a rival's write does no harm."""
+    if prepared.trained_prompts:
+        path = layout.trained_prompts(claim.facts["trained_prompts"])
+        store.write(path, b64decode(prepared.trained_prompts), durable=True)
+
+
 def open_journal(store: Store) -> Journal:
     """The run's journal; for a new run, once the folder is known to be empty and able to hold one."""
     # A wrong address should not take as long to report as an outage may last.
@@ -70,7 +83,8 @@ def open_journal(store: Store) -> Journal:
     if journal.state.entries:
         check_journal_is_whole(journal)
         return journal
-    foreign = [name for name in names if name != layout.JOURNAL and name not in _NOT_FILES]
+    foreign = [name for name in names if name not in (layout.JOURNAL, layout.PROMPTS) and name not in _NOT_FILES]
+    foreign += [f"{layout.PROMPTS}/{name}" for name in store.names(layout.PROMPTS) if not _PROMPTS_FILE.search(name)]
     foreign += [name for name in store.names(layout.JOURNAL) if not name.startswith(_PROBE)]
     if foreign and not journal.refresh():
         raise InputError(
@@ -80,10 +94,10 @@ def open_journal(store: Store) -> Journal:
     return journal
 
 
-def next_claim(request: Request, journal: Journal) -> tuple[Claimed, list[str]] | None:
-    """The claim to append, and warnings. None if the run has nothing left to do."""
+def next_claim(request: Request, journal: Journal) -> tuple[Claimed, Resolved] | None:
+    """The claim to append, and what set-up found. None if the run has nothing left to do."""
     _wait_until_free(request, journal)
-    claim, warnings = _check(request, journal)
+    claim, prepared = _check(request, journal)
     if _is_already_done(journal.state, claim) and not any(stale_links(request.store, journal.state)):
         catch_up_trackers(request.job.trackers, request.store, journal.state.entries)
         return None
@@ -92,7 +106,7 @@ def next_claim(request: Request, journal: Journal) -> tuple[Claimed, list[str]] 
             f"{request.store.url} cannot go on, because outlast gc or rm has freed its checkpoints. Put the job's "
             "settings back; or give a new name, with model.pretrained=RUN to start from this run's export."
         )
-    return claim, warnings
+    return claim, prepared
 
 
 def _wait_until_free(request: Request, journal: Journal) -> None:
@@ -117,27 +131,36 @@ def _wait_until_free(request: Request, journal: Journal) -> None:
         )
 
 
-def _check(request: Request, journal: Journal) -> tuple[Claimed, list[str]]:
+def _check(request: Request, journal: Journal) -> tuple[Claimed, Resolved]:
     """Run set-up, and refuse a job that is not this run's."""
     state, store = journal.state, request.store
     parent = _parent(request, state)
     earlier = state.job if state.claim else parent and open_run(parent["run"]).settings
-    prepared = prepare(request, as_recorded(request.job, earlier) if earlier else request.job)
+    if state.claim:
+        prepared = prepare(request, as_continued(request.job, state.job), run=store.url)
+    elif parent and earlier:
+        prepared = prepare(request, as_recorded(request.job, earlier), parent=parent["run"])
+    else:
+        prepared = prepare(request, request.job)
     job = Job.model_validate(prepared.job)
     if not state.entries:
         _prove_create_if_absent(store)
     if journal.refresh():
         _wait_until_free(request, journal)
     if state.claim:
-        changed = differences(identity(Job.model_validate(state.job), state.content), identity(job, prepared.content))
+        began = prepared.migrated or state
+        changed = differences(identity(Job.model_validate(began.job), began.content), identity(job, prepared.content))
         _refuse(request.job, changed, f"{store.url} began with other settings or data", _HOW_TO_CHANGE)
     elif earlier:
         check_branch(request.job, job, earlier)
     # What a rank has since found out, such as the steps that fit a time, stands.
-    facts = {name: value for name, value in prepared.facts.items() if name not in state.facts}
+    facts = {
+        name: value for name, value in prepared.facts.items() if name not in state.facts or name == "trained_prompts"
+    }
+    facts |= prepared.migrated.facts if prepared.migrated else {}
     run_id = state.run_id or uuid.uuid4().hex[:16]
     claim = Claimed(run_id, lease.this_process(), prepared.job, prepared.content, prepared.keys, facts, parent)
-    return claim, prepared.warnings
+    return claim, prepared
 
 
 _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again, with --from RUN to keep its progress."
@@ -152,7 +175,8 @@ def check_branch(given: Job, resolved: Job, parent: Json) -> None:
 
 def _is_already_done(state: RunState, claim: Claimed) -> bool:
     completed = state.ended is not None and state.ended.state == "completed"
-    unchanged = completed and (Job.model_validate(state.job), state.keys) == (Job.model_validate(claim.job), claim.keys)
+    jobs = [Job.model_validate(as_shown(job)) for job in (state.job, claim.job)]
+    unchanged = completed and jobs[0] == jobs[1] and state.keys == claim.keys
     return unchanged and all(result.state == "completed" for result in state.results.values())
 
 

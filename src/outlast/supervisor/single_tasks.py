@@ -33,7 +33,8 @@ def run_task(spawner: Spawner, folder: str, role: str, task: Task, check: Callab
     return store.read_message(layout.ending(PATH, role), Ending) or exits.of_status(starting.result().status)
 
 
-def prepare(request: Request, job: Job) -> Resolved:
+def prepare(request: Request, job: Job, run: str | None = None, parent: str | None = None) -> Resolved:
+    """For a job that continues `run`, or branches from `parent`."""
     began, limit = time.monotonic(), job.compute.setup_timeout
 
     def check() -> None:
@@ -43,7 +44,8 @@ def prepare(request: Request, job: Job) -> Resolved:
             raise OutlastError(f"Set-up took longer than compute.setup_timeout, {limit}.")
 
     with TemporaryDirectory(prefix="outlast-") as folder:
-        ending = run_task(request.spawner, folder, "prepare", Task("prepare", job.model_dump(mode="json")), check)
+        task = Task("prepare", job.model_dump(mode="json"), run=run, parent=parent)
+        ending = run_task(request.spawner, folder, "prepare", task, check)
     if ending.cause is Cause.INPUT:
         raise request.job.located(InputError(ending.message, ending.key))
     if ending.cause is Cause.SIGNAL:

@@ -25,12 +25,19 @@ from outlast.models.sizes import ModelSizes, describe
 from outlast.models.tokenizer import load_tokenizer
 from outlast.models.unpacking import is_in_4_bits
 from outlast.models.weightless import try_step
+from outlast.training.ancestry import Ancestors, run_holding
 from outlast.training.data_position import first_position
+from outlast.training.fitting import with_lengths
 from outlast.training.objectives import OBJECTIVES, data_spec, objective_name, objective_of
 from outlast.training.optimizer import OPTIMIZERS
 from outlast.training.schedule import is_timed
 from outlast.training.stages import chart
 from outlast.training.template_warnings import template_warnings
+
+_WHY_NONE = (
+    "It takes rows whose prompts neither this run trains on, nor one that it starts from. "
+    "Give data.validation its own file of such rows."
+)
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,12 @@ class Plan:
     sizes: ModelSizes
 
 
-def plan_training(given: Job) -> Plan:
-    """Resolve a model job. It prepares the data and reads the model's config, but loads no weights."""
+def plan_training(given: Job, ancestors: Ancestors | None = None, first_examples: int | None = None) -> Plan:
+    """Resolve a model job. It prepares the data and reads the model's config, but loads no weights.
+
+    `ancestors` are by default those of `model.pretrained`. A run that has begun passes the number of examples from
+    which its defaults were chosen.
+    """
     job = ModelJob.of(given)
     if job.model.pretrained:
         _, commit = hub.model_folder(job.model.pretrained, job.model.revision, weights=False, key="model.pretrained")
@@ -66,12 +77,13 @@ def plan_training(given: Job) -> Plan:
     facts["model_revision"] = job.model.revision
     facts["converses"] = bool((tokenizer.own_chat_template and not own) or job.data.chat_template)
     context = getattr(config, "max_position_embeddings", None) or math.inf
-    job = job.changed(data={"seq_len": job.data.seq_len or min(context, 2048 if job.model.pretrained else 512)})
+    job = with_lengths(job, tokenizer, sizes, context)
     if not job.trains:
         return Plan(job, models_of(job), facts, repairs.take(), tokenizer, None, sizes)
 
-    data = load_data(data_spec(job), tokenizer)
-    job = _with_defaults(_flops_as_tokens(job, sizes), data, getattr(config, "hidden_size", 2048))
+    data = load_data(data_spec(job), tokenizer, ancestry=ancestors or Ancestors(run_holding(job.model.pretrained)))
+    job = _flops_as_tokens(job, sizes).changed(data={"split": data.splits})
+    job = _with_defaults(job, data, first_examples or data.epoch, getattr(config, "hidden_size", 2048))
     objective_of(job).check(tokenizer, data)
     warnings = data.warnings + (template_warnings(job.model_spec, tokenizer) if data.kind != "text" else [])
     warnings += [*_check_context(job, data, config, context), *_unused_settings(job.train)]
@@ -140,11 +152,10 @@ def _flops_as_tokens(job: ModelJob, sizes: ModelSizes) -> ModelJob:
     )
 
 
-def _with_defaults(job: ModelJob, data: TrainingData, width: int) -> TrainingJob:
+def _with_defaults(job: ModelJob, data: TrainingData, rows: int, width: int) -> TrainingJob:
     name = objective_name(job, has_pairs=data.kind == "preference")
     train, objective = job.train, OBJECTIVES[name]
     # Small data needs small steps, and several passes, for there to be enough updates. Large data gains from neither.
-    rows = data.epoch
     batch_size = 4 if rows < 500 else 8 if rows < 10_000 else 32 if rows < 1_000_000 else 128
     epochs = min(objective.most_epochs, 1 if rows >= 10_000 else 2 if rows >= 1000 else 3)
     # These are rates for a width of 2,048. Narrower models need higher ones.
@@ -194,7 +205,7 @@ def _without_validation(job: TrainingJob, warnings: list[str]) -> TrainingJob:
     needed |= {f"exports.{name}.max_drop": spec.max_drop.metric for name, spec in job.exports.items() if spec.max_drop}
     for key, metric in needed.items():
         if metric.startswith("val/"):
-            raise InputError(f"{key} names {metric}, but no row is held out. Give data.validation its own file.", key)
-    warnings.append("No row is held out, so there is no validation loss. Give data.validation its own file.")
+            raise InputError(f"{key} names {metric}, but no row is held out. {_WHY_NONE}", key)
+    warnings.append(f"No row is held out, so there is no validation loss. {_WHY_NONE}")
     job = job.changed(data={"validation": 0.0})
     return job.model_copy(update={"evals": {name: spec for name, spec in job.evals.items() if name != "val"}})

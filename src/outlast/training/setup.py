@@ -18,7 +18,6 @@ from outlast.data.loading import TrainingData, load_data
 from outlast.errors import InputError, OutlastError
 from outlast.job.resolved import Recipe, TrainingJob
 from outlast.models.forward import Forward
-from outlast.models.kernels.projections import keep_pefts_dropout
 from outlast.runs import Facts
 from outlast.training.data_position import DataPosition
 from outlast.training.learner import Learner
@@ -92,8 +91,6 @@ def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingD
     place = ctx.device, ctx.rank, ctx.world_size
     layout = lay_out(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
     objective.before_training(layout.model, len(data.train))
-    if tuning.kernels == "fused" and not tuning.hashes_dropout:
-        keep_pefts_dropout(layout.model)
     forward = Forward(layout.model, tuning.precision, tuning.kernels, tuning.activation_checkpointing, tuning.matmuls)
     ctx.record(gpu_kernels=", ".join(forward.gpu_kernels))
     warnings += forward.warnings

@@ -26,8 +26,6 @@ from outlast.training.validation import check_scoring_fits
 
 @dataclass(frozen=True)
 class Tuning(Message):
-    """The defaults are how a run of 0.1.0 goes on."""
-
     precision: str
     micro_batch_tokens: int
     activation_checkpointing: bool
@@ -44,8 +42,6 @@ class Tuning(Message):
     reduces_once: bool = False
     matmuls: str = ""
     """Which library makes each kind on the fused path. With none named, our kernel makes all."""
-    hashes_dropout: bool = False
-    """Whether the fused path draws LoRA's masks itself, and not as peft does."""
 
     @property
     def exactness(self) -> dict[str, Any]:
@@ -91,7 +87,7 @@ def _recall_or_choose(ctx: Context, job: TrainingJob, tokenizer: Any, longest: i
         tuning = choose_tuning(job, replace(sizes, kernels=path), longest, precision, ctx.device, *ranks)
         warnings += failures
     if tuning.kernels == "fused":
-        tuning = replace(tuning, matmuls=fastest_matmuls(DTYPES[precision], sizes.width), hashes_dropout=True)
+        tuning = replace(tuning, matmuls=fastest_matmuls(DTYPES[precision], sizes.width))
     if ctx.device.type == "cuda":
         check_scoring_fits(job, tokenizer, precision, torch.cuda.mem_get_info(ctx.device)[1], torch.cuda.device_count())
         if (pinned := tuning.pinned_memory * ctx.local_world_size) > (free := available_memory("cpu")):

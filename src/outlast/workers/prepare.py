@@ -1,6 +1,7 @@
 """Set-up: everything that can be checked or resolved before a run is claimed."""
 
 import shutil
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,14 +12,17 @@ from outlast.job.identity import work_keys
 from outlast.job.paths import Kind, map_paths
 from outlast.job.settings import Compute, Job
 from outlast.job.user_code import enter_workdir, load_function
-from outlast.runs import Cause, Ending, Facts
+from outlast.runs import Cause, Ending
 from outlast.runs.messages import Resolved
 from outlast.workers import machine
 from outlast.workers.main import Assignment
 
+if TYPE_CHECKING:
+    from outlast.training.planning import Plan
+
 
 def run_prepare(assignment: Assignment) -> Ending:
-    resolved = prepare(assignment.job)
+    resolved = prepare(assignment.job, assignment.task.run, assignment.task.parent)
     resolved.warnings.extend(gpu_warnings(assignment.job.compute) if assignment.job.compute.asks_for_gpus else ())
     return Ending(Cause.COMPLETED, resolved=resolved)
 
@@ -32,7 +36,13 @@ def gpu_warnings(compute: Compute) -> list[str]:
     return [f"The job asks for GPUs, and torch {torch.__version__} here has no CUDA. The nodes need another build."]
 
 
-def prepare(job: Job) -> Resolved:
+def prepare(job: Job, run: str | None = None, parent: str | None = None) -> Resolved:
+    """For a job that continues `run`, or branches from `parent`."""
+    return prepare_with_plan(job, run, parent)[0]
+
+
+def prepare_with_plan(job: Job, run: str | None = None, parent: str | None = None) -> tuple[Resolved, "Plan | None"]:
+    """A job with a loop of its own has no plan."""
     enter_workdir(job)
     for name, spec in job.evals.items():
         if spec.type == "python":
@@ -42,23 +52,11 @@ def prepare(job: Job) -> Resolved:
     if job.entrypoint:
         load_function(job.entrypoint, "entrypoint")
         job, warnings = with_direction(job, {})
-        return Resolved(job.model_dump(mode="json"), {}, work_keys(job, _eval_files(job)), {}, warnings)
+        return Resolved(job.model_dump(mode="json"), {}, work_keys(job, _eval_files(job)), {}, warnings), None
 
-    from outlast.exports.calibration import content_of
-    from outlast.exports.exporting import check_exports
-    from outlast.training.planning import plan_training
-    from outlast.training.validation import evaluator_of
-    from outlast.workers.run_inputs import keep_template, source_of
+    from outlast.workers.model_set_up import prepare_model
 
-    plan = plan_training(job)
-    content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
-    job, warnings = with_direction(plan.job, modes)
-    keep_template(job.data.chat_template, plan.tokenizer.chat_template)
-    source = source_of(plan.job, plan.tokenizer, facts=Facts.load(plan.facts))
-    warnings += check_exports(source, job.exports)
-    content |= {f"export/{name}": it for name, each in job.exports.items() if (it := content_of(source, each, name))}
-    warnings = plan.warnings + eval_warnings + warnings
-    return Resolved(job.model_dump(mode="json"), plan.content, work_keys(job, content), plan.facts, warnings)
+    return prepare_model(job, run, parent)
 
 
 def _eval_files(job: Job) -> dict[str, str]:

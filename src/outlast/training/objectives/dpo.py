@@ -26,6 +26,7 @@ from outlast.models.hub import model_digest
 from outlast.models.kernels.packing import send
 from outlast.models.kernels.paths import path_of
 from outlast.models.loading import load_model
+from outlast.training.data_position import holds_state_for
 from outlast.training.objectives.base import EVAL_TOKENS, Objective, Values, without_dropout
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Dpo(Objective):
         def on_all_ranks(true: bool) -> bool:
             return not learner.over_ranks(torch.tensor(float(not true), device=learner.device))
 
-        if not ctx.checkpoint or ctx.checkpoint.branched:
+        if not holds_state_for(ctx.checkpoint, data):
             with ctx.phase("reference"):
                 is_many = len(positions) >= 2 * data.epoch
                 wanted = range(data.epoch) if is_many else sorted(set(data.indices(positions.start, positions.stop)))

@@ -1,0 +1,69 @@
+"""Set-up for a job that has a model: its plan, its evals and exports, and what it takes from an earlier run."""
+
+from base64 import b64encode
+from contextlib import suppress
+
+from outlast.errors import DamagedError
+from outlast.exports.calibration import content_of
+from outlast.exports.exporting import check_exports
+from outlast.job.directions import with_direction
+from outlast.job.identity import work_keys
+from outlast.job.settings import Job
+from outlast.migration.models import with_recorded_model
+from outlast.migration.set_up import migrated, parent_order, with_recorded_values
+from outlast.runs import Facts, Journal, layout
+from outlast.runs.hashed_files import digest, read_checked
+from outlast.runs.messages import Resolved
+from outlast.runs.reader import Run, journal_of, open_run
+from outlast.training.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
+from outlast.training.planning import Plan, plan_training
+from outlast.training.validation import evaluator_of
+from outlast.workers.run_inputs import keep_template, source_of
+
+
+def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolved, Plan]:
+    """For a job that continues `run`, or branches from `parent`."""
+    own = journal_of(open_run(run)) if run else None
+    origin: Run | None
+    examples = None
+    if own:
+        origin = origin_of_run(own.state)
+        job = with_recorded_values(job, own.state)
+        examples = own.state.known.first_examples or own.state.facts.get("examples")
+    else:
+        origin = open_run(parent) if parent else run_holding(job.model and job.model.pretrained)
+        job = with_recorded_model(job, journal_of(origin).state) if origin and parent else job
+        job = job.changed(data={"split": None}) if origin else job
+    ancestors = Ancestors(origin)
+    plan = plan_training(job, ancestors, examples)
+
+    content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
+    job, warnings = with_direction(plan.job, modes)
+    keep_template(job.data.chat_template, plan.tokenizer.chat_template)
+    source = source_of(plan.job, plan.tokenizer, facts=Facts.load(plan.facts))
+    warnings += check_exports(source, job.exports)
+    content |= {f"export/{name}": it for name, each in job.exports.items() if (it := content_of(source, each, name))}
+
+    starts_a_branch = own.state.parent and not any(each.attempt for each in own.state.stored) if own else parent
+    facts, branch_warnings = parent_order(origin if starts_a_branch else None, plan)
+    prompts = b""
+    if plan.data and not _has_its_prompts(own):
+        prompts = trained_prompts(plan.data, ancestors)
+        facts["trained_prompts"] = digest(prompts)
+    resolved = Resolved(
+        job.model_dump(mode="json"),
+        plan.content,
+        work_keys(job, content),
+        plan.facts | facts,
+        plan.warnings + ancestors.warnings + branch_warnings + eval_warnings + warnings,
+        b64encode(prompts).decode(),
+        migrated(own.state, plan) if own else None,
+    )
+    return resolved, plan
+
+
+def _has_its_prompts(journal: Journal | None) -> bool:
+    name = journal and journal.state.known.trained_prompts
+    with suppress(DamagedError):
+        return bool(journal and name and read_checked(journal.store, layout.trained_prompts(name), name))
+    return False
