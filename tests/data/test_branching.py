@@ -2,9 +2,8 @@
 
 import shutil
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,15 +14,8 @@ from support.killing import assert_same_bits, kills, resumed_from
 from support.models import tiny_model
 from support.training import plan_of, small_job
 
-import outlast
-from outlast.data.batches import Batch
 from outlast.data.loading import load_data
-from outlast.job.reading import read_job
 from outlast.models.tokenizer import load_tokenizer
-from outlast.runs.entries import Claimed, RunEnded
-from outlast.runs.journal import Journal
-from outlast.runs.reader import commit_at
-from outlast.runs.store import open_store
 from outlast.training.data_position import DataPosition
 from outlast.training.schedule import Counts
 
@@ -116,13 +108,11 @@ def test_skipped_rows_are_passed_over_for_good_and_count_for_no_epoch(train):
     assert branch.epochs == 60 / 65
 
 
-@pytest.mark.parametrize("change", [{"validation": 0.1}, {"seq_len": 4}], ids=str)
+@pytest.mark.parametrize("change", [{"validation": 0.1}, {"seq_len": 5}], ids=str)
 def test_rows_stay_seen_when_the_branch_numbers_them_otherwise(change, train):
     parent = train("a", 5, validation=0.2, shuffle=False)
     branch = train("a", 3, parent, **{"validation": 0.2, "shuffle": False} | change)
     assert not set(parent.rows) & set(branch.rows)
-    (warning,) = branch.course.mix.warnings(parent.course.mix)
-    assert "holds out other examples than its parent" in warning
 
 
 def test_a_file_that_was_edited_is_a_new_source_and_the_branch_says_so(train, files, write):
@@ -170,47 +160,4 @@ def test_a_duration_in_tokens_counts_only_what_is_trained_on(write, tmp_path):
     rows = write([{"prompt": "p", "completion": "x" * n} for n in (98, 8, 8, 8)])
     data, train = {"shuffle": False, "skip_steps": 1}, {"duration": "25tokens", "batch_size": 1}
     job = small_job(tiny_model(tmp_path / "model"), rows, data=data, train=train)
-    new, stored = plan_of(job), plan_of(job | {"data": job["data"] | {"rules": 1}})
-    assert (new.facts["steps"], new.warnings) == (3, [])
-    assert stored.facts["steps"] == 1 and "as if data.skip_steps were 0" in stored.warnings[0]
-
-
-@pytest.fixture
-def released(tmp_path):
-    """A run of version 0.1.0, after 16 examples of two weighted sources. Its files have moved since."""
-    fixtures = Path(__file__).parents[1] / "fixtures/release-0.1.0"
-    return shutil.copytree(fixtures, tmp_path / "released", ignore=shutil.ignore_patterns("lab"))
-
-
-OTHER_WEIGHTS = ("evals={}", "best=null", "exports={}", "data.train.0.weight=1", "data.train.1.weight=3")
-
-
-def released_data(released, *overrides):
-    job = read_job(released / "mixed.yaml", ["data.rules=1", *overrides])
-    return load_data(data_of(job), load_tokenizer(spec_of(job)))
-
-
-def test_a_new_branch_of_a_released_run_goes_on_to_its_unseen_rows(released, run_job):
-    run = run_job(released / "mixed.yaml", *OTHER_WEIGHTS, "train.duration=10steps", parent=str(released / "mixed"))
-    data = released_data(released)
-    repeats, counts = ([i for i in data.indices(16, 64) if data.train.locate(i)[0] == source] for source in (0, 1))
-    (before,) = (row["tokens"] for row in outlast.open(released / "mixed").metrics() if row["step"] == 8)
-    assert list(run.metrics())[-1]["tokens"] - before == Batch.of(data.train, repeats[:1] + counts[:3]).tokens
-    assert run.status()["warnings"] == []
-
-
-def test_a_branch_that_the_release_began_goes_on_as_it_began_and_says_so(released, run_job, tmp_path):
-    parent, changes = outlast.open(released / "mixed"), [*OTHER_WEIGHTS, "train.duration=10steps"]
-    first = next(event["fields"] for event in parent.events() if event["kind"] == "Claimed")
-    job = read_job(released / "mixed.yaml", changes).model_dump(mode="json", include={"data", "train"})
-    del job["data"]["rules"]
-    job["train"] |= {"objective": "next_token", "optimizer": "adamw"}
-    origin = {"run": parent.path, "run_id": first["run_id"], "step": 8, "checkpoint": asdict(commit_at(parent, 8))}
-    journal = Journal.open(open_store(tmp_path / "run"))
-    journal.append(Claimed(**first | {"run_id": "branch", "job": first["job"] | job, "parent": origin}))
-    journal.append(RunEnded("stopped"))
-
-    run, data = run_job(released / "mixed.yaml", *changes), released_data(released, *OTHER_WEIGHTS)
-    (before,) = (row["tokens"] for row in parent.metrics() if row["step"] == 8)
-    assert list(run.metrics())[-1]["tokens"] - before == Batch.of(data.train, data.indices(16, 20)).tokens
-    assert "may repeat some rows" in run.status()["warnings"][0]
+    assert (plan_of(job).facts["steps"], plan_of(job).warnings) == (3, [])

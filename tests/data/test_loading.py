@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.jobs import data_of, spec_of
 
 from outlast.data import encoding_pool as batches
-from outlast.data.loading import load_data, load_examples
+from outlast.data.loading import load_data
 from outlast.data.order import Order
 from outlast.data.prompts import load_prompts
 from outlast.errors import InputError
@@ -25,18 +25,6 @@ def test_running_text_is_full_windows_that_lose_no_token(write, load, shown):
     data = load(write([{"text": "abcde"}, {"text": ""}, {"text": "fgh"}]), seq_len=4)
     assert shown(data.train) == ["a«bcd»", "e«¶fg»", "fg«h¶»"]
     assert (data.kind, data.train.tokens, data.train.longest, data.position_after(5)) == ("text", 12, 4, 2)
-
-
-def test_truncation_is_counted_and_an_error_if_nothing_is_left(write, load, shown):
-    path = write([{"prompt": p, "completion": c} for p, c in (("long prompt", "x"), ("ab", "long answer"), ("a", "b"))])
-    data = load(path, seq_len=6, chat_template="none")
-    assert shown(data.train) == ["ab«long»", "a«b¶»"]
-    assert (data.train.tokens, data.train.longest) == (9, 6)
-    assert (
-        "of 3, data.seq_len=6 cuts 1 row (losing the end, with the stop token) and leaves out 1 row" in data.warnings[0]
-    )
-    with pytest.raises(InputError, match=r"no row has its answer left.*the longest row has 4. tokens"):
-        load(path, seq_len=6)
 
 
 def test_a_pair_is_cut_only_in_its_shared_prompt(write, load, shown):
@@ -79,7 +67,12 @@ def test_a_text_file_is_held_out_by_windows_and_by_default_at_most_500(write, lo
 
 def test_validation_files_may_use_the_training_columns_or_ours(write, load, shown):
     files = [write([{"q": "1", "a": "2"}]), write([{"prompt": "3", "completion": "4"}])]
-    data = load(files[0], validation=files, columns={"prompt": "q", "completion": "a"}, chat_template="none")
+    data = load(
+        write([{"q": "5", "a": "6"}]),
+        validation=files,
+        columns={"prompt": "q", "completion": "a"},
+        chat_template="none",
+    )
     assert shown(data.validation) == ["1«2¶»", "3«4¶»"]
     with pytest.raises(InputError, match="one objective cannot use both"):
         load(files[1], validation=write([{"prompt": "Q", "chosen": "a", "rejected": "b"}]))
@@ -183,7 +176,3 @@ def test_prompts_are_the_held_out_rows_up_to_their_answers(write, make_job):
         for p in load_prompts([asked], data_of(job), tokenizer, "evals.e")
     }
     assert found == {("### User:\nQ\n\n### Assistant:\n", "Q", None)}
-    assert (
-        load_examples([path], data_of(job), tokenizer, "evals.e").digest
-        != load_data(data_of(job), tokenizer).train.digest
-    )

@@ -2,7 +2,7 @@ import pytest
 
 from outlast.job.directions import usual_mode
 from outlast.job.reading import read_job
-from outlast.job.recorded import as_recorded, upgraded
+from outlast.job.recorded import as_continued, as_recorded
 
 
 @pytest.mark.parametrize(
@@ -17,12 +17,12 @@ def test_a_metrics_name_tells_its_direction(mode, metrics):
     assert {metric: usual_mode(metric) for metric in metrics.split()} == dict.fromkeys(metrics.split(), mode)
 
 
-def test_a_stored_run_keeps_its_mode_and_its_rules_for_data():
+def test_a_stored_run_keeps_its_mode_and_a_length_that_it_chose():
     job = read_job({"model": {"pretrained": "any"}, "data": {"train": "any"}, "best": {"metric": "val/accuracy"}})
-    stored = job.changed(best={"mode": "min"}).model_dump(mode="json")
-    del stored["data"]["rules"], stored["model"]["rules"]
-    continued = as_recorded(job, upgraded(stored))
-    assert (continued.best.mode, continued.data.rules, job.data.rules) == ("min", 1, 3)
-    assert (continued.model.rules, job.model.rules) == (1, 2)
-    assert as_recorded(job.changed(best={"mode": "max"}), upgraded(stored)).best.mode == "max"
-    assert as_recorded(job.changed(best={"metric": "val/loss"}), upgraded(stored)).best.mode is None
+    stored = job.changed(best={"mode": "min"}, data={"seq_len": 3000, "window": 2048}).model_dump(mode="json")
+    continued = as_continued(job, stored)
+    assert (continued.best.mode, continued.data.seq_len, continued.data.window) == ("min", 3000, 2048)
+    assert as_recorded(job, stored).data.seq_len is None
+    assert as_continued(job.changed(data={"seq_len": 9}), stored).data.seq_len == 9
+    assert as_recorded(job.changed(best={"mode": "max"}), stored).best.mode == "max"
+    assert as_recorded(job.changed(best={"metric": "val/loss"}), stored).best.mode is None

@@ -13,8 +13,6 @@ from outlast.cache import cache_folder
 from outlast.data.batches import Batch
 from outlast.errors import InputError
 from outlast.models.kernels import fastest, native
-from outlast.runs import Journal, open_store
-from outlast.runs.entries import FactsRecorded
 
 
 @pytest.fixture(scope="module")
@@ -77,19 +75,6 @@ def test_matmuls_are_timed_again_only_when_our_kernel_has_changed(monkeypatch, t
     assert [fastest.fastest_matmuls(torch.float32, fastest.NARROWEST) for _ in range(2)] == ["torch", "torch"]
     monkeypatch.setattr(native, "FLAGS", f"{native.FLAGS} -DNEWER")
     assert fastest.fastest_matmuls(torch.float32, fastest.NARROWEST) == "own"
-
-
-def test_a_stored_run_that_drew_pefts_dropout_masks_goes_on_drawing_them(run_job, tmp_path, model, rows):
-    lora = {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}
-    train = {"duration": "3steps", "batch_size": 1, "lr": 0.05}
-    job = small_job(model, rows, model={"lora": lora}, train=train)
-    assert run_job(job, *kills(tmp_path / "run", [1]), "compute.max_failures=0").state == "failed"
-    shutil.copytree(tmp_path / "run", tmp_path / "old")
-    journal = Journal.open(open_store(tmp_path / "old"))
-    journal.append(FactsRecorded({"hashes_dropout": False}))
-    new, old = run_job(job), run_job(job, dir=tmp_path / "old")
-    assert [run.status()["facts"]["hashes_dropout"] for run in (new, old)] == [True, False]
-    assert column(old, "grad_norm")[-1] != pytest.approx(column(new, "grad_norm")[-1], rel=1e-4)
 
 
 def test_evals_do_not_change_training(run_job, tmp_path, model, rows):

@@ -11,7 +11,7 @@ from outlast.migration.records import as_first_cached
 from outlast.runs import layout
 from outlast.runs.columns import columns_path, to_columns
 from outlast.runs.export_links import stale_links
-from outlast.runs.hashed_files import Stored, check_file
+from outlast.runs.hashed_files import Stored, check_file, read_checked
 from outlast.runs.journal import Journal, read_entry
 from outlast.runs.manifest import files_of, read_manifest
 from outlast.runs.salvage import check_journal_is_whole

@@ -12,7 +12,7 @@ from dataclasses import asdict
 
 from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity
-from outlast.job.recorded import as_continued, as_recorded, as_shown
+from outlast.job.recorded import as_continued, as_recorded
 from outlast.job.settings import Job
 from outlast.launchers.background import in_background
 from outlast.launchers.interface import Launcher, Request, Site
@@ -174,10 +174,12 @@ def check_branch(given: Job, resolved: Job, parent: Json) -> None:
 
 
 def _is_already_done(state: RunState, claim: Claimed) -> bool:
-    completed = state.ended is not None and state.ended.state == "completed"
-    jobs = [Job.model_validate(as_shown(job)) for job in (state.job, claim.job)]
-    unchanged = completed and jobs[0] == jobs[1] and state.keys == claim.keys
-    return unchanged and all(result.state == "completed" for result in state.results.values())
+    if not state.ended or state.ended.state != "completed":
+        return False
+    began, given = (Job.model_validate(job).changed(data={"split": None}) for job in (state.job, claim.job))
+    # Scores that today's rules would make again stand, if their checkpoints have been freed.
+    has_its_scores = state.keys == claim.keys or bool(state.unmigrated and state.freed)
+    return began == given and has_its_scores and all(each.state == "completed" for each in state.results.values())
 
 
 def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:

@@ -195,19 +195,12 @@ def test_a_further_node_that_does_not_see_the_run_folder_is_named(cluster, submi
     assert_nothing_is_left(cluster)
 
 
-def test_a_batch_script_that_the_last_release_queued_goes_on(cluster, login, work):
-    """It names another module, and its request has no later keys."""
-    command = ["outlast.supervisor.launchers.slurm_job"]
-    script = (
-        "import sys; from outlast.launchers import handover; from outlast.cli.main import main\n"
-        f"handover.command = lambda _, *rest: [sys.executable, '-P', '-m', *{command}, *rest]; main()"
-    )
+def test_a_request_that_the_last_release_queued_goes_on(cluster, login, work):
     arguments = work.arguments("compute.launcher=slurm", "compute.nodes=2", NOT_YET)
-    process = login.start(sys.executable, "-c", script, *arguments, cwd=work.folder, **work.environment)
+    process = login.start(sys.executable, "-m", "outlast", *arguments, cwd=work.folder, **work.environment)
     (job_id,) = wait_for(lambda: list(work.path.glob("slurm/*.json")) and queue(login))
-    assert command[0] in login.run("scontrol", "show", "job", job_id)
     saved = json.loads((request := work.path / f"slurm/{job_id}.json").read_text())
-    del saved["idle"], saved["job"]["data"]["rules"]
+    saved["job"]["data"]["rules"] = 3
     request.write_text(json.dumps(saved | {"parent": None}))
     work.switch("finish")
     login.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
