@@ -146,7 +146,8 @@ def _around_files(train: list[Prompts], validation: list[Prompts], before: Ances
             source = each.source.prepared.source
             raise InputError(
                 f"{source.path}: data.validation has the prompt of every row, so none is left to train on. Give "
-                "data.validation other rows, or a share such as 10%. To score training rows, name them in an eval's data.",
+                "data.validation other rows, or a share such as 10%. To score training rows, name them in the "
+                "data of an eval.",
                 "data.validation",
             )
         splits.append(split_of(each.source, each.rows[is_asked], _NONE))
