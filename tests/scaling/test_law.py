@@ -100,8 +100,17 @@ def test_a_folder_gives_each_completed_runs_last_validation_loss(run_job, tmp_pa
     size, each_token = status["facts"]["parameters"], status["facts"]["flops_per_token"]
     expected = [size, 128, 128 * each_token, status["evals"][-1]["metrics"]["loss"]]
     other = run_job(job, "model.tokenizer={vocab_size: 265}", dir=tmp_path / "other")
-    found = in_folders({"one": run.path, "again": run.path, "other": other.path}, notes := [])
-    assert np.ravel(best_of(found)).tolist() == expected and "other is left out" in notes[0]
+    share = run_job(job, "data.validation=0.2", dir=tmp_path / "share")
+    found = in_folders({"one": run.path, "again": run.path, "other": other.path, "share": share.path}, notes := [])
+    assert np.ravel(best_of(found)).tolist() == expected
+    assert [note.partition(":")[0] for note in notes] == ["other is left out", "share is left out"]
+
+
+@pytest.mark.parametrize(("cells", "message"), [("1,val/accuracy", "not a loss"), (",val/loss", "do not compare")])
+def test_a_sweeps_table_is_fitted_only_by_a_loss_that_its_runs_share(cells, message, tmp_path):
+    (tmp_path / "runs.csv").write_text(f"rank,metric,parameters,tokens,score\n{cells},10,90,0.5\n")
+    with pytest.raises(InputError, match=message):
+        list(in_table(str(tmp_path / "runs.csv"), []))
 
 
 def test_the_command_prints_the_forecast(tmp_path):

@@ -6,8 +6,9 @@ from support.runs import outlast, write_job
 from support.service import Server, small_job
 
 from outlast import InputError
-from outlast.cli.sweep_grid import grid
-from outlast.cli.sweep_table import report
+from outlast.cli.sweep import _status, sweep
+from outlast.cli.sweep_grid import grid, is_named_for
+from outlast.cli.sweep_table import require_own_table, show, write_table
 from outlast.runs.reader import open_run
 
 
@@ -33,9 +34,6 @@ def test_a_runs_name_is_short_and_a_sweep_finds_the_runs_that_have_its_values(jo
     more = ["seed=1,2", "train.lr=3e-4", "data.train=/a/long/way/to/rows.jsonl"]
     assert [name in first for name in names(job, *more, existing=first)] == [True, False]
     assert names(job, "train.teacher=org/small,org/large")[0][:-6] == "job_teacher=small-"
-    released = "job_activation_checkpointing=false_lr=3e-4_warmup=10steps"  # as version 0.1.0 named it
-    long = ["train.lr=3e-4,1", "train.warmup=10steps", "train.activation_checkpointing=false"]
-    assert names(job, *long, existing=[released])[0] == released != names(job, *long)[0]
     awkward = names(job, f"params.x=a/b,a b,$(a) b,{'é' * 300},{'é' * 301}", "name=mine")
     assert len(set(awkward)) == 5 and all(
         n.startswith("mine_") and "/" not in n and len(n.encode()) < 200 for n in awkward
@@ -70,9 +68,61 @@ def test_runs_are_ranked_by_best_and_cells_stay_text(job, tmp_path):
         | {"best": score and {"value": score}}
         for point, score in zip(points, (None, 0.2, 0.7), strict=True)
     }
-    report(points, statuses, tmp_path / "table.csv")
+    write_table(show(points, statuses), tmp_path / "table.csv")
     rows = [(row["rank"], row["params.x"], row["score"]) for row in table(tmp_path / "table.csv")]
     assert rows == [("1", "c", "0.7"), ("2", "-1", "0.2"), ("", "'=SUM(A1)", "")]
+
+
+OWN_TABLE = (
+    "rank,run,train.lr,state,steps,parameters,tokens,flops,metric,score\n1,job_lr=1,1,completed,4,9,9,9,loss,2\n"
+)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\na,b\n",
+        "caf\udce9",
+        OWN_TABLE.replace("job_lr", "another_lr"),
+        OWN_TABLE.replace("train.lr", "my notes"),
+        OWN_TABLE.replace(",2\n", ",2 (lucky)\n"),
+        OWN_TABLE + "ask Ann about this\n",
+    ],
+)
+def test_a_sweep_replaces_only_its_own_table(content, tmp_path):
+    file = tmp_path / "table.csv"
+    file.write_text(OWN_TABLE)
+    require_own_table(file, lambda run: is_named_for("job", run))
+    file.write_text(content, errors="surrogateescape")
+    with pytest.raises(InputError, match="is not this sweep's table"):
+        require_own_table(file, lambda run: is_named_for("job", run))
+
+
+def test_a_file_of_the_users_is_refused_before_any_run(job, tmp_path):
+    rows = (tmp_path / "train.jsonl").read_bytes()
+    with pytest.raises(InputError, match="nothing is overwritten"):
+        sweep(job, ["train.lr=1e-3,1e-2"], folder=str(tmp_path / "runs"), csv=tmp_path / "train.jsonl")
+    assert (tmp_path / "train.jsonl").read_bytes() == rows and not (tmp_path / "runs").exists()
+
+
+def test_runs_are_ranked_across_tokenizers_only_by_the_bits_of_one_text(tmp_path, run_job, capsys):
+    (tmp_path / "train.txt").write_text("To be, or not to be. " * 100)
+    (tmp_path / "other.txt").write_text("Not to be, or to be. " * 10)
+    data = {"train": "train.txt", "validation": "other.txt", "seq_len": 16}
+    job = write_job(tmp_path, small_job(tmp_path, data=data, exports={}))
+    points = grid(job, ["model.tokenizer=bytes,{vocab_size: 265}"])[1]
+    runs = {
+        it.job.name: run_job(job, f"model.tokenizer={it.values['model.tokenizer']}", dir=tmp_path / it.job.name)
+        for it in points
+    }
+    statuses = {name: _status(run) for name, run in runs.items()}
+    bits = sorted(status["evals"][-1]["metrics"]["bits_per_byte"] for status in statuses.values())
+    rows = [(row["rank"], row["metric"], row["score"]) for row in show(points, statuses)]
+    assert rows == [(1, "val/bits_per_byte", bits[0]), (2, "val/bits_per_byte", bits[1])]
+    for status in statuses.values():
+        status["settings"]["data"]["validation"] = 0.1
+    assert [row["rank"] for row in show(points, statuses)] == [None, None]
+    assert "not ranked, since their val/loss does not compare. These differ: the tokenizer" in capsys.readouterr().out
 
 
 def test_a_sweep_goes_past_a_failure_and_when_repeated_does_only_what_is_new(job, tmp_path, shared_template):

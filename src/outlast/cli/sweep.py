@@ -14,6 +14,8 @@ from outlast.text import plain
 
 if TYPE_CHECKING:
     from outlast.cli.sweep_grid import Point
+    from outlast.runs.reader import Run
+    from outlast.service.client import RemoteRun
 
 app = typer.Typer()
 Statuses = dict[str, dict[str, Any]]
@@ -36,24 +38,30 @@ def sweep(
     """Run every combination of some settings, and rank the runs.
 
     Safe to repeat, also with more values: it does only what is left. Runs are ranked by best.metric, or else by their
-    last validation loss.
+    last validation loss. Runs whose scores do not compare, as of different rows, are listed without a rank.
 
     \b
       outlast sweep job.yaml train.lr=1e-4,3e-4,1e-3 model.lora.rank=8,32
       outlast sweep job.yaml 'train.betas=[0.9,0.95],[0.9,0.999]' budget.time=20min --submit
     """
-    from outlast.cli.sweep_grid import grid
-    from outlast.cli.sweep_table import report
+    from outlast.cli.sweep_grid import grid, is_named_for
+    from outlast.cli.sweep_table import require_own_table, show, write_table
     from outlast.runs import open_to_read
 
     if submit and folder:
         raise InputError("A server chooses its runs' folders. Leave out --dir, or --submit.")
-    name, points = grid(job, axes, _names_on_server() if submit else open_to_read(folder or "runs").names())
+    submitted = _runs_on_server() if submit else {}
+    name, points = grid(job, axes, submitted.values() if submit else open_to_read(folder or "runs").names())
     csv = csv or Path(f"{name}-sweep.csv")
-    if csv.is_dir() or not csv.parent.is_dir():
-        raise InputError(f"{csv} cannot be written. Give --csv a file in a folder that exists.")
+
+    def is_own_run(run: str) -> bool:
+        return is_named_for(name, submitted.get(run, run))
+
+    require_own_table(csv, is_own_run)
     statuses = _on_server(points) if submit else _here(points, folder or "runs")
-    report(points, statuses, csv)
+    rows = show(points, statuses)
+    require_own_table(csv, is_own_run)  # hours may have passed
+    write_table(rows, csv)
     states = {statuses.get(point.job.name, {"state": "stopped"})["state"] for point in points}
     raise typer.Exit(1 if "failed" in states else 0 if states == {"completed"} else 75)
 
@@ -76,7 +84,7 @@ def _here(points: list["Point"], folder: str) -> Statuses:
                 try:
                     with watching(store.url):
                         start(job, store, shared if job.compute.env == points[0].job.compute.env else own)
-                    statuses[job.name] = Run(store).status()
+                    statuses[job.name] = _status(Run(store))
                 except (StoppedError, KeyboardInterrupt):
                     break
                 except OutlastError as error:
@@ -86,11 +94,18 @@ def _here(points: list["Point"], folder: str) -> Statuses:
     return statuses
 
 
-def _names_on_server() -> set[str]:
+def _status(run: "Run | RemoteRun") -> dict[str, Any]:
+    """With the run's work keys, which tell whether its evals scored what another run's did."""
+    claims = [event["fields"] for event in run.events() if event["kind"] == "Claimed"]
+    return run.status() | {"keys": claims[-1]["keys"] if claims else {}}
+
+
+def _runs_on_server() -> dict[str, str]:
+    """The names of the user's runs, by their ids."""
     from outlast.service.client import Client
 
     user = (client := Client()).account()["name"]
-    return {entry["name"] for entry in client.queue(all=True) if entry["user"] == user}
+    return {entry["run"]: entry["name"] for entry in client.queue(all=True) if entry["user"] == user}
 
 
 def _on_server(points: list["Point"]) -> Statuses:
@@ -120,6 +135,6 @@ def _on_server(points: list["Point"]) -> Statuses:
         while waiting and not (ended := waiting.keys() - {entry["run"] for entry in client.queue()}):
             time.sleep(1)
         for run in [run for run in waiting if run in ended]:
-            statuses[waiting.pop(run)] = status = client.open(run).status()
+            statuses[waiting.pop(run)] = status = _status(client.open(run))
             print(plain(f"[{len(statuses)}/{len(points)}] {status['name']}: {status['state']}"), file=sys.stderr)
     return statuses

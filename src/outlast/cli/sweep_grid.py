@@ -50,6 +50,11 @@ def grid(file: Path, arguments: Sequence[str], existing: Collection[str] = ()) -
     return job.name, list(points.values())
 
 
+def is_named_for(sweep: str, run: str) -> bool:
+    """Whether a sweep of this name could have given a run that name."""
+    return bool(re.fullmatch(rf"{re.escape(_tidy(sweep, 150))}(_.*|-[0-9a-f]{{6}})?", run))
+
+
 def _values(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
     values, depth = [""], 0
@@ -65,9 +70,9 @@ def _values(text: str) -> list[str]:
 def _name(base: str, values: dict[str, str], varied: Collection[str], existing: Collection[str]) -> str:
     """All its values, if that is short. If not, those that vary, and a hash of all."""
     whole, mark = _spelt(base, values), f"-{xxh3_64(repr([base, values]).encode()).hexdigest()[:6]}"
-    as_in_first_release = whole if _tidy(whole, 150) == whole else _tidy(whole, 150) + mark
-    if found := [name for name in existing if name == as_in_first_release or name.endswith(mark)]:
-        return found[0]
+    for name in existing:
+        if name == whole or name.endswith(mark):
+            return name
     room = min(len(base.encode()) + _MORE_BYTES, 150)
     ends = {key: value.rstrip("/").rpartition("/")[2][-_VALUE_CHARS:] for key, value in values.items() if key in varied}
     return whole if _tidy(whole, room) == whole else _tidy(_spelt(base, ends), room).rstrip("-") + mark

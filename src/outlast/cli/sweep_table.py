@@ -1,78 +1,124 @@
 """A sweep's runs, ranked: in the terminal and as CSV."""
 
+import csv
+import io
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from outlast.cli.sweep_grid import Point
 from outlast.cli.text import print_table
 from outlast.errors import InputError
+from outlast.job.settings import Job
 from outlast.runs import Json
+from outlast.runs.comparing import Comparison, Entrant, compare
 from outlast.runs.spreadsheets import write_csv
 from outlast.text import number_text, plain
 
+_FIRST_COLUMNS = ["rank", "run"]
+_LAST_COLUMNS = ["state", "steps", "parameters", "tokens", "flops", "metric", "score"]
+_NUMBERS = ("rank", "steps", "parameters", "tokens", "flops", "score")
+_MOST_TABLE_BYTES = 16 << 20
 
-def report(points: Sequence[Point], statuses: Mapping[str, Json], csv: Path) -> None:
-    rows = ranked(points, statuses)
+
+def require_own_table(file: Path, is_own_run: Callable[[str], bool]) -> None:
+    """Refuse a file that cannot be written, or that holds anything but a table of this sweep's runs."""
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise InputError(f"{file} cannot be written. Give --csv a file in a folder that exists.")
+    if file.is_file() and file.stat().st_size and not _is_own_table(file, is_own_run):
+        raise InputError(f"{file} is not this sweep's table, and nothing is overwritten. Name a new file with --csv.")
+
+
+def _is_own_table(file: Path, is_own_run: Callable[[str], bool]) -> bool:
+    """A table to which its user has added a column, a row or a note is no longer ours."""
+    if file.stat().st_size > _MOST_TABLE_BYTES:
+        return False
+    try:
+        with file.open(encoding="utf-8", newline="") as text:
+            names, *rows = csv.reader(text)
+        table = [dict(zip(names, cells, strict=True)) for cells in rows]
+    except (OSError, ValueError, csv.Error):
+        return False
+    swept = names[len(_FIRST_COLUMNS) : -len(_LAST_COLUMNS)]
+    return (
+        names == [*_FIRST_COLUMNS, *swept, *_LAST_COLUMNS]
+        and all(key.partition(".")[0] in Job.model_fields for key in swept)
+        and all(is_own_run(row["run"].removeprefix("'")) for row in table)
+        and not any(isinstance(_as_number(row[name] or "0"), str) for row in table for name in _NUMBERS)
+    )
+
+
+def show(points: Sequence[Point], statuses: Mapping[str, Json]) -> list[Json]:
+    """Print the table, and return its rows. A status has its run's work keys under `keys`."""
+    found = [statuses.get(point.job.name, {"state": "not run"}) for point in points]
+    entrants = [
+        Entrant(status, status.get("keys", {}), point.job.model_dump(mode="json")["evals"])
+        for point, status in zip(points, found, strict=True)
+    ]
+    comparison = compare(entrants)
+    rows = _ranked(points, found, comparison)
     metrics = {row["metric"] for row in rows if row["metric"]}
     shown = [name for name in rows[0] if name != "metric" or len(metrics) > 1]
     head = [next(iter(metrics)) if name == "score" and len(metrics) == 1 else name for name in shown]
     print()
     print_table([head, *([_text(name, row[name]) for name in shown] for row in rows)])
+    if comparison.differing:
+        print(plain(f"\n{_explanation(comparison, ' and '.join(sorted(metrics)))}"))
     sys.stdout.flush()
     for name, status in statuses.items():
         if status["state"] != "completed" and status["message"]:
             print(plain(f"\n{name}: {status['message']}"), file=sys.stderr)
+    return rows
+
+
+def write_table(rows: list[Json], file: Path) -> None:
+    text = io.StringIO()
+    write_csv(list(rows[0]), (list(row.values()) for row in rows), text)
     try:
-        with csv.open("w", encoding="utf-8", newline="") as file:
-            write_csv(list(rows[0]), (list(row.values()) for row in rows), file)
+        file.write_text(text.getvalue(), encoding="utf-8", newline="")
     except OSError as error:
-        raise InputError(f"{csv}: {error.strerror}. Repeat the command with another --csv.") from None
-    print(plain(f"\nThe table is in {csv}."))
+        raise InputError(f"{file}: {error.strerror}. Repeat the command with another --csv.") from None
+    print(plain(f"\nThe table is in {file}."))
 
 
-def ranked(points: Sequence[Point], statuses: Mapping[str, Json]) -> list[Json]:
-    """Best first. A run with no score comes last, and has no rank."""
-    rows = []
-    for values, job in points:
-        status = statuses.get(job.name, {"state": "not run"})
-        facts, tokens = status.get("facts", {}), status.get("latest", {}).get("tokens")
-        metric, score, sign = _score(status)
+def _explanation(comparison: Comparison, metric: str) -> str:
+    differing = ", ".join(comparison.differing)
+    if comparison.is_shared:
+        return f"The runs are ranked by {metric}, since their losses do not compare. These differ: {differing}."
+    return (
+        f"The runs are not ranked, since their {metric} does not compare. These differ: {differing}.\n"
+        "To rank them, give data.validation or an eval a file of its own, and name in best.metric a score of it that "
+        "these do not decide, such as accuracy or bits_per_byte."
+    )
+
+
+def _ranked(points: Sequence[Point], statuses: Sequence[Json], comparison: Comparison) -> list[Json]:
+    """Best first, and then the runs that have no rank, in the grid's order."""
+    with_score: list[tuple[float, Json]] = []
+    others: list[Json] = []
+    for point, status, figure in zip(points, statuses, comparison.figures, strict=True):
+        facts = status.get("facts", {})
+        tokens = status.get("latest", {}).get("tokens")
         row = {
-            "run": status.get("run", job.name),
-            **{key: _as_number(value) for key, value in values.items()},
+            "rank": None,
+            "run": status.get("run", point.job.name),
+            **{key: _as_number(value) for key, value in point.values.items()},
             "state": status["state"],
             "steps": status.get("step"),
             "parameters": facts.get("parameters"),
             "tokens": tokens,
             "flops": tokens * facts["flops_per_token"] if tokens and facts.get("flops_per_token") else None,
-            "metric": metric,
-            "score": score,
+            "metric": figure and figure.metric,
+            "score": figure and figure.value,
         }
-        rows.append(((score is None, sign * (score or 0)), row))
-    ordered = [row for _, row in sorted(rows, key=lambda pair: pair[0])]
-    return [{"rank": None if row["score"] is None else rank} | row for rank, row in enumerate(ordered, 1)]
-
-
-def _score(status: Json) -> tuple[str | None, float | None, int]:
-    """The metric, its value for the checkpoint that the run ships, and 1 if lower is better or else -1."""
-    if "settings" not in status:
-        return None, None, 1
-    best, evals = status["settings"]["best"], list(status["settings"]["evals"])
-    done = (each for each in status["evals"] if each["state"] == "completed")
-    last = {each["name"]: each for each in done if each["step"] or not status["attempts"]}
-    if best:
-        name, _, metric = best["metric"].partition("/")
-        untrained = last.get(name, {}).get("metrics", {}).get(metric) if not status["attempts"] else None
-        return best["metric"], (status["best"] or {}).get("value", untrained), -1 if best["mode"] == "max" else 1
-    if not evals:
-        return "loss", status["latest"].get("loss"), 1
-    if not (result := last.get(evals[0])) or not result["metrics"]:
-        return None, None, 1
-    metric = "loss" if "loss" in result["metrics"] else next(iter(result["metrics"]))
-    lower = metric == "loss" or result["spread"].get(metric, {}).get("lower_is_better")
-    return f"{evals[0]}/{metric}", result["metrics"][metric], 1 if lower else -1
+        if figure and comparison.is_shared:
+            with_score.append((figure.value if figure.lower_is_better else -figure.value, row))
+        else:
+            others.append(row)
+    with_score.sort(key=lambda pair: pair[0])
+    return [row | {"rank": rank} for rank, (_, row) in enumerate(with_score, 1)] + others
 
 
 def _as_number(value: str) -> Any:

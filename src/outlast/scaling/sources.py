@@ -7,7 +7,8 @@ import numpy as np
 
 from outlast.errors import InputError
 from outlast.runs import open_to_read
-from outlast.runs.reader import Run
+from outlast.runs.comparing import Entrant, eval_bases
+from outlast.runs.reader import Run, journal_of
 from outlast.scaling.law import Runs
 
 MOST_RUNS = 5000
@@ -25,18 +26,23 @@ def best_of(rows: Iterable[Row]) -> Runs:
 
 
 def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[Row]:
-    """Losses compare only on the same tokens, so those of the commonest data and tokenizer."""
-    kinds: dict[tuple[str, ...], dict[str, Row]] = defaultdict(dict)
+    """Losses compare only on the same tokens and under the same objective, so those of the commonest such kind."""
+    kinds: dict[str, dict[str, Row]] = defaultdict(dict)
     for name, location in locations.items():
-        status = Run(open_to_read(location)).status()
+        run = Run(open_to_read(location))
+        status = run.status()
         last = (each for each in status["evals"] if each["name"] == "val" and each["step"] == status["step"])
-        loss = next((each["metrics"].get("loss") for each in last if each["state"] == "completed"), None)
-        facts, content, tokens = status["facts"], status["content"], status["latest"].get("tokens")
+        result = next((each for each in last if each["state"] == "completed"), {})
+        loss = result.get("metrics", {}).get("loss")
+        facts, tokens = status["facts"], status["latest"].get("tokens")
         if status["state"] == "completed" and loss and tokens and "flops_per_token" in facts:
-            kind = content["tokenizer"], content.get("data.validation") or content["data.train"]
+            # The work key holds the eval's settings too, and no path, which may differ between equal files.
+            entrant = Entrant(status, journal_of(run).state.keys, {"val": {"type": "loss"}})
+            kind = repr(eval_bases(entrant, result, "loss"))
             kinds[kind][name] = facts["parameters"], tokens, tokens * facts["flops_per_token"], loss
         else:
             notes.append(f"{name} is left out: it has not completed with a val/loss.")
     chosen, *others = sorted(kinds.values(), key=len, reverse=True) or [{}]
-    notes += [f"{name} is left out: it has other data or another tokenizer." for each in others for name in each]
+    cause = "its val/loss is of other rows, or has another tokenizer or objective"
+    notes += [f"{name} is left out: {cause}." for each in others for name in each]
     return list(chosen.values())

@@ -21,6 +21,7 @@ def in_table(source: str, notes: list[str]) -> Iterator[Row]:
             if row.get("state", "completed") != "completed":
                 notes.append(f"{place} is left out: its run has not completed.")
                 continue
+            _require_shared_loss(row, place)
             parameters, loss = _number(row, place, "parameters"), _number(row, place, "loss", "score")
             if count > 2 and math.isclose(parameters, sizes) and loss > 0.99 * losses:
                 notes.append(f"{place} is left out: it is the total of the rows above.")
@@ -34,6 +35,16 @@ def in_table(source: str, notes: list[str]) -> Iterator[Row]:
                 _number(row, place, "flops") if _has(row, "flops") else 6 * parameters * tokens,
                 loss,
             )
+
+
+def _require_shared_loss(row: dict[str, Any], place: str) -> None:
+    """A sweep's table says what its scores are, and leaves out the rank of runs that do not compare."""
+    if _has(row, "loss") or not (_has(row, "score") and _has(row, "metric")):
+        return
+    if not str(row["metric"]).endswith(("loss", "cross_entropy", "bits_per_byte")):
+        raise InputError(f"{place}: the score is {row['metric']!s:.40}, not a loss. Give the folder of the runs.")
+    if "rank" in row and not _has(row, "rank"):
+        raise InputError(f"{place}: the sweep found that its runs' scores do not compare. Give the folder of the runs.")
 
 
 def _has(row: dict[str, Any], name: str) -> bool:
