@@ -41,7 +41,7 @@ def test_with_too_little_memory_the_score_is_the_same(tmp_path, monkeypatch, qua
         tiny_model(tmp_path / "model", hidden_size=64, num_hidden_layers=4),
     )
     model = {"lora": {}, "quantize": quantize} if quantize else {}
-    job = plan_of(small_job(folder, rows, model=model, data={"validation": rows})).job
+    job = plan_of(small_job(folder, rows, model=model, data={"validation": 0.5})).job
     weights = trained_weights(build_model(job.model_spec, bytes_tokenizer(), "fp32", "cpu"))
     weights = {name: torch.randn_like(each) / 10 for name, each in weights.items()} if quantize else None
     with_room = score_checkpoint(job, "val", weights).metrics["loss"]

@@ -78,7 +78,8 @@ def test_matmuls_are_timed_again_only_when_our_kernel_has_changed(monkeypatch, t
 
 
 def test_evals_do_not_change_training(run_job, tmp_path, model, rows):
-    job = small_job(model, rows, model={"lora": {"dropout": 0.2}}, data={"validation": rows})
+    held_out = str(write_rows(tmp_path / "held_out.jsonl", 4, seed=77))
+    job = small_job(model, rows, model={"lora": {"dropout": 0.2}}, data={"validation": held_out})
     often = run_job(job, "train.duration=4steps", "evals.val.every=1steps")
     assert [result["step"] for result in often.status()["evals"]] == [0, 1, 2, 3, 4]
     assert_same_bits(often, run_job(job, "train.duration=4steps", "data.validation=0", dir=tmp_path / "without"))

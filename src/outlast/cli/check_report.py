@@ -116,13 +116,10 @@ def _data(plan: "Plan", samples: int) -> Report:
 
 
 def _warnings(report: Report) -> list[str]:
+    from outlast.data.overlap import overlap_warnings
+
     machine = report["machine"]
-    warnings = [
-        f"{found['name'].capitalize()}: {found['shared']:,} of {found['rows']:,} prompts are also in the training "
-        "data, so its score may be too good."
-        for found in report["data"]["shared"]
-        if found["shared"]
-    ]
+    warnings = [each for each in overlap_warnings(report["data"]["shared"]) if each not in report["warnings"]]
     if not machine["is_here"] and not machine["fits"]:
         warnings.append(
             "The run is not expected to fit on such GPUs. Use more of them, lower data.seq_len, or use model.lora or "

@@ -87,6 +87,16 @@ def shared_rows(
     return reports
 
 
+def overlap_warnings(reports: list[dict[str, Any]]) -> list[str]:
+    """For what `shared_rows` found."""
+    return [
+        f"{found['name'].capitalize()}: {found['shared']:,} of {found['rows']:,} prompts are also in the training "
+        "data, so its score may be too good."
+        for found in reports
+        if found["shared"]
+    ]
+
+
 def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, Any]) -> Iterator[tuple[str, Texts]]:
     yield "validation", _validation_texts(data)
     for name, settings in evals.items():

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from outlast.data.examples import Example, Examples, Windows
+from outlast.data.loaded import length_warnings
 from outlast.data.loading import load_data, load_examples
 from outlast.errors import InputError
 from outlast.evals.results import Inputs, Prepared, Scored, Scorer, digest_of, ratio_stderr
@@ -25,7 +26,10 @@ _MOST_KEPT_TOKENS = 4_000_000
 
 def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
     tokenizer = inputs.tokenizer
-    chosen, digest, is_text = _restored(kept) if kept else _read(spec, inputs.data, tokenizer, key)
+    sets = {} if kept else _example_sets(spec, inputs.data, tokenizer, key)
+    chosen, digest, is_text = _restored(kept) if kept else _chosen(sets, spec.limit)
+    own = [part for examples in sets.values() for part in examples.parts if spec.data]
+    warnings = [warning for part in own for warning in length_warnings(f"{key}.data", part.whole)]
     scorers = {name: inputs.scorer(examples) for name, examples in chosen.items()}
     first, *others = scorers.values()
     if any(other.metrics != first.metrics for other in others):
@@ -58,19 +62,18 @@ def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepare
     metrics = [prefix + name for prefix in prefixes for name in names]
     files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
     files = files or validation_files(inputs.data)
-    return Prepared(metrics, digest, [], score, files, lambda: _to_keep(chosen, digest, is_text), before_loading)
+    return Prepared(metrics, digest, warnings, score, files, lambda: _to_keep(chosen, digest, is_text), before_loading)
 
 
 def validation_files(data: DataSpec) -> list[str]:
     return data.validation if isinstance(data.validation, list) else [source.path for source in data.train]
 
 
-def _read(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> tuple[dict[str, Any], str, bool]:
+def _chosen(sets: dict[str, Examples], limit: int | None) -> tuple[dict[str, Any], str, bool]:
     """The examples to score, by set; their hash; and whether all are running text."""
-    sets = _example_sets(spec, data, tokenizer, key)
     is_text = all(isinstance(part.whole, Windows) for each in sets.values() for part in each.parts)
-    most = spec.limit or math.inf
-    chosen = {name: list(islice(each, spec.limit)) if most < len(each) else each for name, each in sets.items()}
+    most = limit or math.inf
+    chosen = {name: list(islice(each, limit)) if most < len(each) else each for name, each in sets.items()}
     return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()}), is_text
 
 

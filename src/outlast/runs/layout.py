@@ -11,7 +11,7 @@ PROMPTS = "prompts"
 TASK = "task.json"
 MANIFEST = "manifest.json"
 CARD = "README.md"
-# `exports/<name>` is the link to the published try, and no name starts with an underscore.
+# `exports/<name>` holds hard links to the published try's files, and no name starts with an underscore.
 EXPORT_TRIES = "exports/_tries"
 # All that a run makes, in an order in which it can be deleted.
 FOLDERS = (

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from contextlib import suppress
 
+from outlast.data.overlap import overlap_warnings, shared_rows
 from outlast.errors import DamagedError
 from outlast.exports.calibration import content_of
 from outlast.exports.exporting import check_exports
@@ -16,6 +17,7 @@ from outlast.runs.hashed_files import digest, read_checked
 from outlast.runs.messages import Resolved
 from outlast.runs.reader import Run, journal_of, open_run
 from outlast.training.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
+from outlast.training.objectives import data_spec
 from outlast.training.planning import Plan, plan_training
 from outlast.training.validation import evaluator_of
 from outlast.workers.run_inputs import keep_template, source_of
@@ -43,6 +45,9 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
     source = source_of(plan.job, plan.tokenizer, facts=Facts.load(plan.facts))
     warnings += check_exports(source, job.exports)
     content |= {f"export/{name}": it for name, each in job.exports.items() if (it := content_of(source, each, name))}
+
+    if plan.data and any(getattr(spec, "data", None) for spec in job.model_evals.values()):
+        warnings += overlap_warnings(shared_rows(data_spec(plan.job), plan.data, job.evals, {}))
 
     starts_a_branch = own.state.parent and not any(each.attempt for each in own.state.stored) if own else parent
     facts, branch_warnings = parent_order(origin if starts_a_branch else None, plan)
