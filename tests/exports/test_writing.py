@@ -103,18 +103,19 @@ def overfitted(plan):
 
 
 def held_out(plan):
-    (row,) = load_data(data_of(plan.job), plan.tokenizer).validation[0]
+    (row,) = load_data(data_of(plan.job), plan.tokenizer).train[0]
     tokens = row.tokens.tolist()
     return tokens, [token if learned else -100 for token, learned in zip(tokens, row.learned, strict=True)]
 
 
 def test_each_format_copied_elsewhere_loads_without_us_repeats_its_score_and_stops(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "hi", "completion": "hello"}\n')
-    data = {"train": str(tmp_path / "rows.jsonl"), "validation": str(tmp_path / "rows.jsonl")}
+    data = {"train": str(tmp_path / "rows.jsonl"), "validation": 0}
+    evals = {"val": {"type": "loss", "data": data["train"]}}
     formats = {name: {"format": name} for name in ("hf", "int8", "int4", "fp8", "w4a8")}
-    scratch = planned({"architecture": {"model_type": "qwen3", **TINY}}, data=data, exports=formats)
+    scratch = planned({"architecture": {"model_type": "qwen3", **TINY}}, data=data, evals=evals, exports=formats)
     tied = {"pretrained": str(lively_model(tmp_path / "base", tie_word_embeddings=True)), "lora": {}}
-    tuned = planned(tied, data=data, exports={"merged": {}, "adapter": {"format": "adapter"}})
+    tuned = planned(tied, data=data, evals=evals, exports={"merged": {}, "adapter": {"format": "adapter"}})
     recorded, inputs, adapters = {}, {}, moved_weights(tuned)
     for plan, weights in ((scratch, overfitted(scratch)), (tuned, adapters)):
         for name in plan.job.exports:

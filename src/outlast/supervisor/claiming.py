@@ -19,7 +19,7 @@ from outlast.launchers.interface import Launcher, Request, Site
 from outlast.launchers.signals import StoppedError
 from outlast.runs import Journal, Json, RunState, Store, layout, lease, open_store
 from outlast.runs.entries import Claimed, Warned
-from outlast.runs.export_links import stale_links
+from outlast.runs.export_links import link_exports
 from outlast.runs.journal import FencedError
 from outlast.runs.messages import Resolved
 from outlast.runs.reader import commit_at, journal_of, open_run
@@ -98,7 +98,8 @@ def next_claim(request: Request, journal: Journal) -> tuple[Claimed, Resolved] |
     """The claim to append, and what set-up found. None if the run has nothing left to do."""
     _wait_until_free(request, journal)
     claim, prepared = _check(request, journal)
-    if _is_already_done(journal.state, claim) and not any(stale_links(request.store, journal.state)):
+    if _is_already_done(journal.state, claim):
+        link_exports(request.store, journal.state)
         catch_up_trackers(request.job.trackers, request.store, journal.state.entries)
         return None
     if journal.state.freed:
