@@ -129,6 +129,16 @@ def records(ctx):
         raise outlast.OutlastError("saved")
 
 
+def rewinds(ctx):
+    if ctx.attempt == 1:
+        ctx.record(loss=float("nan"), nested={1: (float("inf"), -float("inf"))}, seen=[])
+        ctx.facts["seen"].append(("not", "recorded"))
+    assert (ctx.facts["loss"], ctx.facts["nested"]) == (None, {"1": [None, None]})
+    if ctx.attempt == 1:
+        ctx.rewind()
+    assert ctx.facts["seen"] == []
+
+
 def items(ctx):
     if "hf" in ctx.params["kind"]:
         import datasets

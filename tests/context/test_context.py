@@ -72,6 +72,11 @@ def test_a_loops_facts_come_back_and_are_never_taken_for_ours(run_job):
     assert status["facts"].items() >= {"threads": 1, "width": 8, "evals_fit": False, "loop.threads": 99}.items()
 
 
+@pytest.mark.timeout(120)
+def test_a_rewind_goes_on_after_facts_that_json_changes(run_job):
+    assert len(completed(run_job(job("rewinds"))).status()["attempts"]) == 2
+
+
 def test_every_fact_that_outlast_reads_is_known_to_be_ours():
     source = "".join(file.read_text() for file in Path(facts.__file__).parents[1].rglob("*.py"))
     read = re.findall(r"""facts(?:"\])?(?:\.get\(|\.pop\(|\[)["'](\w+)["']""", source)

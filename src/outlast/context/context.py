@@ -1,5 +1,6 @@
 """What a training loop is handed."""
 
+import copy
 import json
 import os
 import time
@@ -48,7 +49,7 @@ class Context:
         self._stepper, task, job = stepper, stepper.task, stepper.job
         self.name, self.run_id, self.attempt, self.seed = job.name, task.run_id, task.attempt, job.seed
         self.params, self.after_out_of_memory = job.params, task.after_out_of_memory
-        self.facts = as_seen_by_loop(task.facts | stepper.reporter.facts)
+        self.facts = self._copy_of_facts()
         self.rank, self.world_size = stepper.rank, stepper.peers.size
         self.local_rank, self.local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         self.node_rank, self.device, self.checkpoint = int(os.environ["NODE_RANK"]), stepper.device, stepper.checkpoint
@@ -157,18 +158,23 @@ class Context:
     def record(self, /, **facts: Any) -> None:
         """Journal choices that later attempts must repeat; they find them in `facts`. Rank 0's are kept.
 
-        Any name is yours to use: outlast acts on none but `evals_fit`.
+        Any name is yours to use: outlast acts on none but `evals_fit`. Values come back as JSON holds them: a tuple as
+        a list, and NaN or an infinity as None.
         """
         try:
             stored = json.loads(json.dumps(facts))
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise InputError(f"record takes what JSON can hold: {error}.") from None
         self._journal(as_journalled(stored) if self._stepper.job.entrypoint else stored)
 
     def _journal(self, facts: Json) -> None:
         reporter = self._stepper.reporter
-        reporter.facts = reporter.facts | facts
-        self.facts = self.facts | as_seen_by_loop(self._stepper.task.facts | reporter.facts)
+        # `rewind` waits until the journal equals these, so they are in its form, and the loop gets only a copy.
+        reporter.facts = reporter.facts | json.loads(to_json(facts))
+        self.facts = self.facts | self._copy_of_facts()
+
+    def _copy_of_facts(self) -> Json:
+        return copy.deepcopy(as_seen_by_loop(self._stepper.task.facts | self._stepper.reporter.facts))
 
     def report_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
         """Keep some of the step's sampled answers, as plain values, for the dashboard. Call it before `report`."""

@@ -134,7 +134,9 @@ class Stepper:
         self.settle()
         with self.watchdog.waiting():
             facts = {name: value for name, value in self.reporter.facts.items() if name != "warning" and not self.rank}
-            self.journal.wait_until(lambda state: facts.items() <= state.facts.items())
+            # Facts reach the journal by the reporter's thread, so the wait also ends if that has failed.
+            self.journal.wait_until(lambda state: facts.items() <= state.facts.items() or self.reporter.error)
+            self._raise_background_error()
             self.agreement.broadcast(None, 0, self.job.compute.setup_timeout.amount)
         raise AttemptOver(Cause.REWIND)
 
