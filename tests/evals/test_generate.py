@@ -8,10 +8,9 @@ from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
+from outlast.evals import matches
 from outlast.evals.generate import _together
-from outlast.evals.matches import extract
 from outlast.evals.results import Scored
-from outlast.job.match_settings import Pattern
 from outlast.models.generation import Output
 
 
@@ -46,39 +45,13 @@ def test_the_validation_rows_are_the_default(tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("9 * 2 = $<<9*2=18>>18\n#### 18", "18"),
-        ("It costs $1,200.50.", "1200.5"),
-        ("72.00 clips", "72"),
-        ("100", "100"),
-        ("down to -5.", "-5"),
-        ("a loss of -$5", "-5"),
-        ("10-3", "3"),
-        ("1,2,3", "3"),
-        ("about .5", "0.5"),
-        ("so...7", "7"),
-        ("none", None),
-    ],
-)
-def test_the_last_number_is_read_as_people_write_it(text, number):
-    assert extract(text, "last_number") == number
-
-
-def test_a_pattern_gives_its_group_or_its_whole_match():
-    assert extract("Answer: B, not C", Pattern(regex=r"Answer: (\w)")) == "B"
-    assert extract("so yes, or no", Pattern(regex="yes|no")) == "yes"
-    assert extract("maybe", Pattern(regex="yes|no")) is None
-
-
-@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"match": "last_number", "limit": 2}, r"rows\.jsonl:2: the answer holds no number"),
         ({"match": "exact"}, r"rows\.jsonl:3: the row has no answer"),
         ({"match": "number"}, "Write exact, last_number"),
         ({"match": {"regex": "("}}, "not a regular expression"),
-        ({"match": "none", "max_new_tokens": 5000}, "4096 positions"),
+        ({"match": {"regex": r"(\d*)"}, "limit": 2}, r"rows\.jsonl:2: the pattern picks an empty text"),
     ],
 )
 def test_what_could_not_be_scored_is_refused(tmp_path, model, settings, message):
@@ -86,6 +59,32 @@ def test_what_could_not_be_scored_is_refused(tmp_path, model, settings, message)
     spec = {"type": "generate", "data": write_rows(tmp_path / "rows.jsonl", rows), **settings}
     with pytest.raises(InputError, match=message):
         check_evals(planned(model, evals={"it": spec}))
+
+
+def test_a_prompt_is_never_cut_to_make_room_for_its_answer(tmp_path):
+    model = lively_model(tmp_path / "model", max_position_embeddings=32, chat_template="{{ messages[0].content }}")
+    long, short = "abcdefg" * 4, "ab"
+    both = scored(model, type="generate", prompts=[short, long, short], max_new_tokens=12)
+    alone = [scored(model, type="generate", prompts=[text], max_new_tokens=n) for text, n in ((short, 12), (long, 4))]
+    assert [row["prediction"] for row in both.rows] == [alone[n].rows[0]["prediction"] for n in (0, 1, 0)]
+    assert "1 of 3 prompts leave less than max_new_tokens" in both.notes[0]
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": short}, {"prompt": long + "abcd"}])
+    with pytest.raises(InputError, match=r"rows\.jsonl:2: the prompt has 32 tokens"):
+        scored(model, type="generate", data=path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_scored_again"),
+    [({}, True), ({"match": "json"}, True), ({"rewards": [{"match": "exact"}]}, True), ({"match": "none"}, False)],
+)
+def test_scores_of_another_version_of_the_matching_are_not_kept(
+    tmp_path, model, monkeypatch, settings, is_scored_again
+):
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "1"}])
+    plan = planned(model, evals={"it": {"type": "generate", "data": path, **settings}})
+    before = check_evals(plan)
+    monkeypatch.setattr(matches, "VERSION", matches.VERSION + 1)
+    assert (check_evals(plan) != before) == is_scored_again
 
 
 def test_only_the_answer_is_scored(tmp_path, monkeypatch):

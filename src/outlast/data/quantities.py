@@ -54,7 +54,7 @@ _NUMBER = re.compile(
       (?:(?P<whole>{_WHOLE})(?:[ ]and[ ]|[ ]|(?=\\)))?
       (?: \\frac\{{(?P<latex_top>[-−]?[ ]?{_DECIMAL})\}}\{{(?P<latex_bottom>[-−]?[ ]?{_DECIMAL})\}}
         | (?P<top>{_DECIMAL})[ ]?/[ ]?(?P<bottom>[-−]?{_DECIMAL}) )
-    | (?<!\d,)(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,6}},\d+|\d+,\d\d?|0,\d+))(?![.,]?\d|[)\]}}]|\\\}})
+    | (?<!\d,)(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,6}},\d+|\d+,\d\d?|0,\d+))(?![.,]?\d|[ ]?(?:[)\]}}]|\\\}}))
     | (?P<decimal>{_DECIMAL}(?:[eE][-−+]?\d{{1,3}}(?!\d))?)
     """,
     re.VERBOSE,
@@ -63,8 +63,8 @@ _PERCENT = re.compile(r"[ $}]*(?:%|per ?cent\b)", re.IGNORECASE)
 _SCALE = re.compile(rf"[ $}}]*({'|'.join(_SCALES)})\b", re.IGNORECASE)
 
 _VARIABLE = r"(?<![A-Za-z'’])[a-z](?![A-Za-z'’])"
-_TERM_END = rf"(?:[\d)\]}}%°α-ω]|{_VARIABLE}|\\(?:pi|infty|theta|alpha|beta))"
-_TERM_START = rf"(?:[(α-ω√]|\\[a-z]|(?!a ){_VARIABLE})"
+_TERM_END = rf"(?:[\d)\]}}%°α-ω]|{_VARIABLE}|\bpi|\\(?:infty|theta|alpha|beta))"
+_TERM_START = rf"(?:[(α-ω√]|\\[a-z]|pi\b|(?!a ){_VARIABLE})"
 _FUNCTION = r"(?:\b(?:sqrt|cbrt|log|ln|exp|sin|cos|tan)(?![a-z])|[√∛∜])"
 _OPERATOR = r"(?:[×÷·⋅±∓≤≥≠]|\\(?:times|cdot|div|pm|mp|[lgn]eq?|[lg]t|[bp]?mod|choose|over|cup)(?![A-Za-z]))"
 _SYMBOL = r"\\(?:pi|theta|alpha|beta|gamma|lambda|omega|phi|sigma|sqrt|frac|binom|log|ln|sin|cos|tan|vec|hat)"

@@ -25,15 +25,20 @@ _ROWS_FOR_LABELS = 50_000
 
 def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
     kept = kept or _read(spec, inputs, key)
-    rows = [Prompt(tokens, text, answer, place, *row) for place, text, tokens, answer, *row in kept["rows"]]
+    rows = [Prompt(tokens, text, answer, place, row) for place, text, tokens, answer, row in kept["rows"]]
     if not rows:
         raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
-    tokenizer, match, limit = inputs.tokenizer, _match(spec, rows, kept["labels"], key), context_limit(inputs.config)
-    if (room := limit - spec.max_new_tokens) < 1:
-        raise InputError(f"the model has {limit} positions. Lower {key}.max_new_tokens.", f"{key}.max_new_tokens")
-    trimmed = sum(len(row.tokens) > room for row in rows)
-    notes = [f"{trimmed} of {len(rows)} prompts lose their start to leave room for max_new_tokens."] * bool(trimmed)
-    prompts = [row.tokens[-room:] for row in rows]
+    tokenizer = inputs.tokenizer
+    match = _match(spec, rows, kept["labels"], key)
+    prompts = [row.tokens for row in rows]
+    limits = [_most_new_tokens(row, spec, context_limit(inputs.config), key) for row in rows]
+    notes = []
+    if min(limits) < spec.max_new_tokens:
+        cramped = sum(limit < spec.max_new_tokens for limit in limits)
+        notes.append(
+            f"{cramped} of {len(rows)} prompts leave less than max_new_tokens of the model's context, "
+            f"down to {min(limits)} tokens."
+        )
 
     rewards, count = Rewards(spec.rewards, f"{key}.rewards") if spec.rewards else None, spec.samples
     if rewards:
@@ -47,10 +52,12 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
             reasoning, said = replies.split(tokenizer.decode(asked.tokens[-PROMPT_END:]), output.marked)
             row = {"id": str(number), "input": asked.text, "prediction": said, "finished": output.finished}
             scored.rows.append(
-                row | ({"reasoning": reasoning} if reasoning else {}) | (rewards(said, asked) if rewards else {})
+                row
+                | ({"reasoning": reasoning} if reasoning else {})
+                | (rewards(said, reasoning, asked) if rewards else {})
             )
         for name in rewards.names if rewards else ():
-            scored.add_mean(name, [row[name] for row in scored.rows])
+            scored.add_mean(name, [row[name] for row in scored.rows], lower_is_better=_mode(name) == "min")
         match.score(scored)
         scored.add_mean("finished", [output.finished for output in outputs])
         return scored
@@ -58,37 +65,58 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     def score(model: Any, kernels: str) -> Scored:
         # Every checkpoint draws the same numbers, so that two differ by their weights alone.
         seeds = [(inputs.data.seed, 0, row, sample) for sample in range(count) for row in range(len(rows))]
-        settings = {"max_new_tokens": spec.max_new_tokens}
-        outputs = generate(
-            model,
-            tokenizer,
-            prompts * count,
-            settings,
-            spec.batch_size,
-            sampling=sampling,
-            seeds=seeds,
-            kernels=kernels,
-        )
+        by_number: dict[int, Output] = {}
+        for limit in dict.fromkeys(limits):
+            numbers = [number for number, own in enumerate(limits * count) if own == limit]
+            answered = generate(
+                model,
+                tokenizer,
+                [prompts[number % len(rows)] for number in numbers],
+                {"max_new_tokens": limit},
+                spec.batch_size,
+                sampling=sampling,
+                seeds=[seeds[number] for number in numbers],
+                kernels=kernels,
+            )
+            by_number |= dict(zip(numbers, answered, strict=True))
+        outputs = [by_number[number] for number in range(len(seeds))]
         each = [judged(outputs[start : start + len(rows)]) for start in range(0, len(outputs), len(rows))]
         return each[0] if count == 1 else _together(each, passes)
 
     metrics = [*(rewards.names if rewards else ()), *match.metrics, "finished", *passes]
-    modes: dict[str, Mode] = {name: "min" if name == "no_label" else "max" for name in (*metrics, "score")}
+    modes = {name: _mode(name) for name in (*metrics, "score")}
     files = [] if spec.prompts else spec.data or validation_files(inputs.data)
-    digest = digest_of(
-        [prompts, list(match.expected), *kept["labels"], *([(it.answer, it.row) for it in rows] if rewards else ())]
-    )
-    return Prepared(metrics, digest, notes, score, files, lambda: kept, modes=modes)
+    content = [prompts, list(match.expected), *kept["labels"]]
+    if rewards:
+        content += [(row.answer, row.row) for row in rows]
+    if isinstance(match, matches.Exact | matches.Json) or any(not reward.code for reward in spec.rewards):
+        content.append(matches.VERSION)
+    return Prepared(metrics, digest_of(content), notes, score, files, lambda: kept, modes=modes)
+
+
+def _most_new_tokens(row: Prompt, spec: GenerateEval, context: int, key: str) -> int:
+    """A prompt is never cut, since the model would then be scored on another question."""
+    if len(row.tokens) >= context:
+        cause = f"the prompt has {len(row.tokens):,} tokens, which leaves none of the model's {context:,} for an answer"
+        raise InputError(f"{row.place}: {cause}. Shorten or remove the row, or give {key} other data.", key)
+    return min(spec.max_new_tokens, context - len(row.tokens))
+
+
+def _mode(metric: str) -> Mode:
+    is_time_out = metric == "timed_out" or (metric.startswith("reward/") and metric.endswith("/timed_out"))
+    return "min" if metric == "no_label" or is_time_out else "max"
 
 
 def _together(samples: list[Scored], passes: list[str]) -> Scored:
     """Means over the samples. A row's samples are not independent, so the error is by rows where their values are."""
-    scored, by_row = Scored(notes=samples[0].notes), list(zip(*(each.rows for each in samples), strict=True))
+    scored = Scored(notes=list(dict.fromkeys(note for each in samples for note in each.notes)))
+    by_row = list(zip(*(each.rows for each in samples), strict=True))
     scored.rows = [row | {"id": f"{row['id']}/{number}"} for own in by_row for number, row in enumerate(own)]
     for name in (name for name in samples[0].metrics if all(name in each.metrics for each in samples)):
         column, spread = "correct" if name == "accuracy" else name, samples[0].spread[name]
         if column in scored.rows[0]:
-            scored.add_mean(name, [fmean(row[column] for row in own) for own in by_row])
+            means = [fmean(row[column] for row in own) for own in by_row]
+            scored.add_mean(name, means, "lower_is_better" in spread)
         else:
             stderr = fmean(each.spread[name]["stderr"] or 0 for each in samples) or None
             scored.add(
@@ -134,5 +162,5 @@ def _match(spec: GenerateEval, rows: list[Prompt], labels: Sequence[str], key: s
             raise InputError(f"{row.place}: the row has no answer to compare with. Add one, or set {key}=none.")
     answers = [(row.place, str(row.answer)) for row in rows]
     if way == "label":
-        return matches.Labels(answers, labels, key)
-    return matches.Json(answers, key) if way == "json" else matches.Text(way, answers, key)
+        return matches.Labels(answers, key, labels)
+    return matches.built_in(way, answers, key)

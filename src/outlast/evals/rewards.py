@@ -1,88 +1,92 @@
 """Rewards: what an answer to a row is worth, by matches and by the user's functions."""
 
-import copy
+import logging
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from numbers import Real
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from outlast.data.prompts import Prompt
 from outlast.errors import InputError, OutlastError
 from outlast.evals import matches
+from outlast.evals.function_process import FunctionError, FunctionProcess, NoNumberError
 from outlast.job.match_settings import Pattern, Reward
-from outlast.job.user_code import load_function
 
 PATIENCE_SECONDS = 60
 _TRIED_ROWS = 4
-
-
-class _Hung(BaseException):
-    """A reward's own `except Exception` must not turn it into a number."""
+_FITS_PATTERN = f"{matches.__name__}:fits_pattern"
 
 
 class Rewards:
     def __init__(self, specs: Sequence[Reward], key: str) -> None:
-        self._specs, self._key = specs, key
-        self._functions = {it.label: load_function(it.code, f"{key}.{n}") for n, it in enumerate(specs) if it.code}
+        self._specs = specs
+        self._key = key
+        keys = {spec.code: f"{key}.{number}" for number, spec in enumerate(specs) if spec.code}
+        if any(isinstance(spec.match, Pattern) for spec in specs):
+            keys[_FITS_PATTERN] = key
+        self._functions = FunctionProcess(keys) if keys else None
         self.names = ["reward", *(f"reward/{spec.label}" for spec in specs)]
+        self.names += [f"reward/{spec.label}/timed_out" for spec in specs if spec.match == "math"]
 
-    def __call__(self, prediction: str, prompt: Prompt) -> dict[str, float]:
-        """By `names`: the weighted sum, and each by itself."""
-        values = [self._one(spec, prediction, prompt) for spec in self._specs]
-        total = sum(spec.weight * value for spec, value in zip(self._specs, values, strict=True))
-        return dict(zip(self.names, [total, *values], strict=True))
+    def __call__(self, prediction: str, reasoning: str, prompt: Prompt) -> dict[str, float]:
+        """By `names`: the weighted sum, each reward by itself, and whether `math` ran out of time."""
+        values = dict.fromkeys(self.names, 0.0)
+        for spec in self._specs:
+            name = f"reward/{spec.label}"
+            if spec.code:
+                values[name] = self._call(spec, spec.code, prediction, prompt.row, reasoning, prompt.place)
+            elif isinstance(spec.match, Pattern):
+                row = {"regex": spec.match.regex, "answer": self._reply_of(prompt)}
+                values[name] = self._call(spec, _FITS_PATTERN, prediction, row, reasoning, prompt.place)
+            else:
+                judged = matches.judge_one(str(spec.match), prediction, self._reply_of(prompt), prompt.place, self._key)
+                values[name] = float(judged["correct"])
+                if judged.get("timed_out"):
+                    values[f"{name}/timed_out"] = 1.0
+                    where = _where(prompt.place, prediction)
+                    logging.getLogger("outlast").warning(f"The reward {spec.label} ran out of time {where}, and is 0.")
+            values["reward"] += spec.weight * values[name]
+        return values
 
     def check(self, prompts: Iterator[Prompt]) -> None:
         """Every row must have a reply that each match can use. Functions are tried on the first few."""
-        for number, prompt in enumerate(prompts):
-            said = (prompt.answer or "An answer.", "") if number < _TRIED_ROWS else ("",)
-            try:
-                for spec in (each for each in self._specs if number < _TRIED_ROWS or not each.code):
-                    for prediction in said:
-                        self._one(spec, prediction, prompt)
-            except OutlastError as error:
-                raise InputError(str(error), self._key) from None
-
-    def _one(self, spec: Reward, prediction: str, prompt: Prompt) -> float:
-        judge: Callable[[], object]
-        if spec.code:
-            judge = partial(self._functions[spec.label], prediction, copy.deepcopy(prompt.row))
-        else:
-            assert isinstance(spec.match, str | Pattern)
-            judge = partial(matches.is_right, spec.match, prediction, prompt.answer, prompt.place, self._key)
-        where = f"on {prompt.place}, for the answer {prediction!r:.200}"
+        ways = [spec.match for spec in self._specs if isinstance(spec.match, str | Pattern)]
         try:
-            with _limited(PATIENCE_SECONDS):
-                value = judge()
-        except _Hung:
-            raise OutlastError(
-                f"The reward {spec.label} took over {PATIENCE_SECONDS} s {where}. Give it a limit."
-            ) from None
-        except (Exception, SystemExit) as error:  # the user's code can raise anything
-            if isinstance(error, InputError):
-                raise
-            raise OutlastError(f"The reward {spec.label} fails {where}: {type(error).__name__}: {error}") from error
-        if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-            raise OutlastError(f"The reward {spec.label} gives {value!r:.80} {where}. It must give a finite number.")
-        return float(value)
+            for number, prompt in enumerate(prompts):
+                for way in ways:
+                    matches.built_in(way, [(prompt.place, self._reply_of(prompt))], self._key)
+                if number < _TRIED_ROWS:
+                    self(prompt.answer or "An answer.", "", prompt)
+                    self("", "", prompt)
+        except (OutlastError, ChildProcessError) as error:
+            raise InputError(str(error), self._key) from None
+
+    def _reply_of(self, prompt: Prompt) -> str:
+        if prompt.answer is None:
+            way_out = f"Add one, or use a function in {self._key}."
+            raise InputError(f"{prompt.place}: the row has no reply to compare with. {way_out}", self._key)
+        return prompt.answer
+
+    def _call(
+        self, spec: Reward, reference: str, prediction: str, row: dict[str, Any], reasoning: str, place: str
+    ) -> float:
+        assert self._functions
+        reward = f"The reward {spec.label}"
+        where = _where(place, prediction)
+        try:
+            value = self._functions.call(reference, prediction, row, reasoning, PATIENCE_SECONDS)
+            if not math.isfinite(value):
+                raise NoNumberError(value)
+        except TimeoutError:
+            raise OutlastError(f"{reward} took over {PATIENCE_SECONDS} s {where}. Give it a limit.") from None
+        except FunctionError as error:
+            raise OutlastError(f"{reward} fails {where}: {error}") from None
+        except NoNumberError as error:
+            raise OutlastError(f"{reward} gives {error} {where}. It must give a finite number.") from None
+        except ChildProcessError as error:
+            # No OutlastError: as after any crash or kill, another attempt may get further.
+            raise ChildProcessError(f"{reward} crashed {where}: {error}.") from None
+        return value
 
 
-@contextmanager
-def _limited(seconds: float) -> Iterator[None]:
-    def interrupt(_number: int, _frame: object) -> None:
-        raise _Hung
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler, timer = signal.signal(signal.SIGALRM, interrupt), signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
+def _where(place: str, prediction: str) -> str:
+    return f"on {place}, for the answer {prediction!r:.200}"

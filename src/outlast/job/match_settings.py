@@ -8,6 +8,9 @@ from pydantic import BeforeValidator, model_validator
 
 from outlast.job.section import Name, Section
 
+LEARNING_STEPS = "learning_steps"
+"""The metric that counts the steps in which `train.rewards` gave a gradient. A run fails if it ends at 0."""
+
 
 class Pattern(Section):
     regex: str
@@ -25,10 +28,11 @@ class Pattern(Section):
 
 class Function(Section):
     function: str
-    """`file.py:name` or `module:name`. `name(prediction, row)` returns a number, or a dict of numbers."""
+    """`file.py:name` or `module:name`. `name(prediction, row)` returns a number, or a dict of numbers. It may take
+    `reasoning` too."""
 
 
-Way = Literal["exact", "last_number", "label", "json", "none"]
+Way = Literal["exact", "last_number", "math", "label", "json", "none"]
 
 
 def _known_match(match: Any) -> Any:
@@ -47,7 +51,7 @@ class Reward(Section):
     match: Match | None = None
     """1 if the answer matches the row's reply in [that way](evals.md#generate), and else 0."""
     function: str | None = None
-    """`file.py:name` or `module:name`. `name(prediction, row)` returns a number."""
+    """`file.py:name` or `module:name`. `name(prediction, row)` returns a number. It may take `reasoning` too."""
     weight: float = 1
     """What it is multiplied by in the sum of the rewards."""
     name: Name | None = None

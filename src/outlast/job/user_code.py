@@ -1,6 +1,7 @@
 """Finding the user's own functions."""
 
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
@@ -8,13 +9,15 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
+
+if TYPE_CHECKING:  # a reward function's process starts sooner without pydantic
+    from outlast.job.settings import Job
 
 
-def enter_workdir(job: Job) -> None:
+def enter_workdir(job: "Job") -> None:
     if job.workdir and Path(job.workdir).is_dir():
         os.chdir(job.workdir)
         sys.path.append(job.workdir)
@@ -35,6 +38,13 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
     if not callable(function := getattr(module, name, None)):
         raise InputError(f"{key}: {source} has no function named {name}.", key)
     return function
+
+
+def with_reasoning(function: Callable[..., Any]) -> Callable[[str, dict[str, Any], str], Any]:
+    """A reward or match function, which gets the reasoning only if it has a further argument of that name."""
+    if "reasoning" in list(inspect.signature(function).parameters)[2:]:
+        return lambda prediction, row, reasoning: function(prediction, row, reasoning=reasoning)
+    return lambda prediction, row, reasoning: function(prediction, row)
 
 
 def _import_file(path: Path) -> ModuleType:

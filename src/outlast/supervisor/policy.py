@@ -11,7 +11,7 @@ from outlast.runs.entries import CheckpointCommitted, Entry, Outcome, TryEnded, 
 from outlast.runs.messages import STOPPED
 from outlast.runs.records import fields_of
 from outlast.runs.state import Attempt
-from outlast.supervisor.run_endings import ending_of, failure_of, is_training_over
+from outlast.supervisor.run_endings import ending_of, failure_of, has_learned_nothing, is_training_over
 from outlast.text import clock_text
 
 TRIES = 2
@@ -214,7 +214,7 @@ def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
         wanted += [state.work("eval", name, step) for step in steps for name in job.evals]
     missing = [work for work in dict.fromkeys(wanted) if work.id not in state.results]
     yield from missing
-    if missing or not over or (job.trains and not shipped):
+    if missing or not over or (job.trains and not shipped) or has_learned_nothing(state, job):
         return
     for name in job.exports:
         export = state.work("export", name, shipped.step if shipped else 0)

@@ -3,6 +3,7 @@
 from itertools import takewhile
 
 from outlast.job.durations import Duration
+from outlast.job.match_settings import LEARNING_STEPS
 from outlast.job.settings import Job
 from outlast.runs import Cause, RunState, ranking
 from outlast.runs.entries import RunEnded
@@ -60,7 +61,35 @@ def is_training_over(state: RunState, job: Job) -> bool:
     return not job.trains or state.trained or bool(ranking.patience_ends(state)) or _is_out_of_budget(state, job)
 
 
+def has_learned_nothing(state: RunState, job: Job) -> bool:
+    """Whether training has reached its end, and no step's rewards gave a gradient. A larger budget may yet find one."""
+    has_ended = state.trained or bool(ranking.patience_ends(state))
+    if not (job.model and has_ended and state.checkpoints) or state.known.replay_until:
+        return False
+    return state.checkpoints[-1].metrics.get(LEARNING_STEPS) == 0
+
+
+def _why_nothing_was_learned(state: RunState, job: Job) -> str:
+    last = state.checkpoints[-1]
+    cause = "all the answers to each prompt got the same reward"
+    way_out = (
+        "Check train.rewards against the sampled answers, which the dashboard shows. If the task is too hard, "
+        "fine-tune on some examples first, or reward a partly right answer; if it is too easy, use harder rows. "
+        "A higher train.generations or train.temperature varies the answers."
+    )
+    if job.train.skip_truncated:
+        cause += ", or were cut off and skipped"
+    if last.metrics["truncated"] > 0.5:
+        way_out = f"Most answers were cut off, so raise train.max_new_tokens. {way_out}"
+    return (
+        f"No step had a gradient, so the model has learned nothing: {cause} (a mean of {last.metrics['reward']:.3g} "
+        f"in step {last.step}). {way_out} Then start a run with another name."
+    )
+
+
 def ending_of(state: RunState, job: Job) -> RunEnded:
+    if has_learned_nothing(state, job):
+        return RunEnded("failed", _why_nothing_was_learned(state, job), 1)
     for result in state.results.values():
         work = result.work
         decisive = work.kind == "export" or not job.trains or (work.name == ranking.best_eval(state) and work.step > 0)

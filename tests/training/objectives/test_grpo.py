@@ -1,5 +1,6 @@
 import json
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,13 +9,15 @@ from support.runs import untimed_metrics
 from support.training import assert_same_gradients, learner_of, plan_of, small_job
 
 from outlast import InputError
+from outlast.data.batches import Batch
 from outlast.evals import rewards
 from outlast.job.reading import read_job, validate_job
+from outlast.models.generation import Output
 from outlast.service import admission
 from outlast.workers.prepare import prepare
 
 REWARDS = """
-import os, signal, time
+import os, time
 from pathlib import Path
 
 def low(prediction, row):
@@ -24,6 +27,18 @@ def raises(prediction, row): return 1 / (row["n"] - 2)
 def nan(prediction, row): return float("nan")
 def nothing(prediction, row): pass
 def late(prediction, row): return 1 / (prediction in ("", "An answer."))
+def same(prediction, row): return 0.5
+def at_first(prediction, row):
+    # It fails once, in the fourth step. Only before that can it vary.
+    folder = Path(__file__).parent
+    if "RANK" in os.environ and not (folder / "failed").exists():
+        calls.append(1)
+        if len(calls) > 48:
+            (folder / "failed").touch()
+            raise ValueError
+        return low(prediction, row) * (folder / "varies").exists()
+    return 0
+calls = []
 def hangs(prediction, row):
     try:
         time.sleep(100)
@@ -118,7 +133,7 @@ def steps_of(run):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_it_learns_and_ends_with_the_same_bits_after_kills(job, ranks, tmp_path, run_job):
+def test_it_learns_and_ends_with_the_same_bits_after_kills(job, ranks, tmp_path, run_job, monkeypatch):
     given = job(train={"duration": "30steps"}, compute={"ranks": ranks}, checkpoint={"every": "4steps"})
     given["data"]["validation"] = 0.25
     calm = run_job(given, dir=tmp_path / "calm")
@@ -127,7 +142,8 @@ def test_it_learns_and_ends_with_the_same_bits_after_kills(job, ranks, tmp_path,
     first, *_, last = (each["metrics"]["reward"] for each in calm.status()["evals"])
     assert last > first and {"reward/low", "equal_groups", "truncated", "entropy"} < next(calm.metrics()).keys()
 
-    (tmp_path / "rewards.py").write_text(REWARDS + KILLS)
+    (tmp_path / "kills.py").write_text(KILLS)
+    monkeypatch.setenv("OUTLAST_TEST_IN_RANK", str(tmp_path / "kills.py"))
     for moment in ("generating", "scoring", "saving"):
         (tmp_path / f"kill-{moment}").touch()
     rough = run_job(given, dir=tmp_path / "rough")
@@ -137,7 +153,11 @@ def test_it_learns_and_ends_with_the_same_bits_after_kills(job, ranks, tmp_path,
 
 
 KILLS = """
-if "RANK" in os.environ and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+import os, signal
+from pathlib import Path
+
+if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+    from outlast.evals.rewards import Rewards
     from outlast.models.kernels.decoding import Decoder
     from outlast.runs import Store
 
@@ -153,7 +173,7 @@ if "RANK" in os.environ and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZ
         return call
 
     Decoder.logits = dying(Decoder.logits, "generating", 45)
-    low = dying(low, "scoring", 110)
+    Rewards.__call__ = dying(Rewards.__call__, "scoring", 110)
     Store.write = dying(Store.write, "saving", 8, lambda _, path, *more: path.endswith(".safetensors"))
 """
 
@@ -190,6 +210,52 @@ def test_a_reward_that_fails_later_ends_the_run_with_its_row_and_can_be_mended(j
     assert "rows.jsonl:" in status["message"]
     (tmp_path / "rewards.py").write_text(REWARDS + "late = low")
     assert run_job(job("late")).state == "completed"
+
+
+@pytest.mark.parametrize("has_learned", [False, True])
+def test_a_run_fails_if_no_step_of_any_attempt_had_a_gradient(job, has_learned, run_job, tmp_path):
+    if has_learned:
+        (tmp_path / "varies").touch()
+    given = job("at_first", train={"duration": "6steps", "beta": 0.1}, checkpoint={"every": "1steps"})
+    given["exports"] = {} if has_learned else {"model": {"format": "hf"}}
+    assert "at_first fails" in run_job(given).status()["message"]
+    run = run_job(given)
+    status = run.status()
+    assert status["attempts"][-1]["resumes"] >= 2
+    if has_learned:
+        assert status["state"] == "completed" and list(run.metrics())[-1]["learning_steps"] >= 2
+    else:
+        assert (status["state"], status["exports"]) == ("failed", [])
+        assert "No step had a gradient" in status["message"] and "raise train.max_new_tokens" in status["message"]
+        assert run_job(given).status()["message"] == status["message"]
+
+
+def test_running_out_of_patience_without_a_gradient_is_no_success(job, run_job):
+    given = job("same", train={"duration": "200steps"}, compute={"eval_backlog": 1})
+    given["evals"] = {"val": {"every": "1steps", "baseline": False}}
+    given["data"]["validation"] = 0.25
+    status = run_job(given | {"best": {"metric": "val/reward", "patience": 1}}).status()
+    assert status["state"] == "failed" and status["step"] < 200 and "(a mean of 0.5 " in status["message"]
+
+
+def test_a_reward_sees_the_reasoning_in_training(job, tmp_path, monkeypatch):
+    (tmp_path / "rewards.py").write_text("def thought(prediction, row, reasoning): return len(reasoning)")
+    plan = plan_of(job("thought", train={"generations": 2}))
+    learner = learner_of(plan)
+    learner.objective.bind(plan.tokenizer, plan.data)
+    outputs = [Output(text, True, text, [65, 256], 0) for text in ("<think>abc</think>7", "7")]
+    monkeypatch.setattr("outlast.training.objectives.grpo.generate", lambda *_, **__: outputs)
+    ctx = SimpleNamespace(rank=0, world_size=1, checkpoint=None, broadcast=lambda value, rank: value)
+    step = learner.objective.step_of(ctx, learner, 1, Batch.of(plan.data.train, [0]))
+    assert [(each["answer"], each["reward"]) for each in step.rollouts] == [("7", 3), ("7", 0)]
+
+
+def test_check_refuses_an_expression_in_any_training_row(job, tmp_path):
+    rows = [{"prompt": f"Say {n}:", "completion": "2^{10}" if n == 20 else str(n)} for n in range(24)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(InputError, match=r"(?s)rows\.jsonl:21: the answer ends in an expression.*match: math"):
+        plan_of(job(train={"rewards": [{"match": "last_number"}]}))
+    plan_of(job(train={"rewards": [{"match": "math"}]}))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from outlast.data.loading import TrainingData
 from outlast.data.prompts import Prompt, TrainingPrompts
 from outlast.errors import InputError
 from outlast.evals.rewards import Rewards
+from outlast.job.match_settings import LEARNING_STEPS
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Train
 from outlast.models.chat_template import ChatTemplate
@@ -55,6 +56,7 @@ class Grpo(Objective):
         self.other_models = {"model.pretrained": spec} if train.beta else {}
         self._advantages: list[list[float]] = []
         """Of each row of each example of the step."""
+        self._learning_steps: int | None = None
 
     @staticmethod
     def suits(train: Train, has_pairs: bool) -> bool:
@@ -94,7 +96,7 @@ class Grpo(Objective):
         seconds = time.monotonic() - began
         for place, group in zip(places, own, strict=True):
             for each in group:
-                each["rewards"] = self._rewards(each["answer"], prompts[place])
+                each["rewards"] = self._rewards(each["answer"], each["reasoning"], prompts[place])
         by_rank = [ctx.broadcast(own, rank) for rank in range(ctx.world_size)]
         groups = [by_rank[place % ctx.world_size][place // ctx.world_size] for place in range(len(prompts))]
         learned = self.batch_of([prompt.tokens for prompt in prompts], groups, learner.tuning.micro_batch_tokens)
@@ -104,9 +106,22 @@ class Grpo(Objective):
             for each in group
         )
         shown = next((place for place, group in enumerate(groups) if any(each["advantage"] for each in group)), 0)
-        return Step(
-            learned, tokens, _metrics(groups) | {"generate_seconds": seconds}, _shown(prompts[shown], groups[shown])
-        )
+        metrics = _metrics(groups) | {"generate_seconds": seconds, LEARNING_STEPS: self._count_step(ctx, number)}
+        return Step(learned, tokens, metrics, _shown(prompts[shown], groups[shown]))
+
+    def _count_step(self, ctx: Context, number: int) -> int:
+        """How many of the run's steps had a gradient from their rewards, with the present one.
+
+        The count is a metric, so the checkpoint that an attempt resumes from holds it.
+        """
+        if self._learning_steps is None:
+            self._learning_steps = 0
+            if ctx.checkpoint and not ctx.checkpoint.branched:
+                self._learning_steps = int(ctx.checkpoint.metrics.get(LEARNING_STEPS, ctx.checkpoint.step))
+        # Step 0 is only timed. The KL term alone has no gradient until a reward has moved the model.
+        if number and any(map(any, self._advantages)):
+            self._learning_steps += 1
+        return self._learning_steps
 
     def _sampled(self, learner: "Learner", number: int, prompts: list[Prompt], places: range) -> list[list[Rollout]]:
         train, count = self.train, self.train.generations
