@@ -11,7 +11,7 @@ from itertools import chain
 from outlast.data.encoding import Encoder, Result
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Entry, Source
-from outlast.data.shapes import Meaning
+from outlast.data.shapes import LeftOut, Meaning
 
 BATCH_CHARS = 1 << 20
 # Templates are Python and hold the GIL. A process of their own takes seconds to start, which this many bytes repay.
@@ -49,7 +49,7 @@ def _batches(source: Source) -> Iterator[list[Entry]]:
     batch, size = [], 0
     for entry in source.entries():
         batch.append(entry)
-        if isinstance(entry.meaning, BadRow) and not source.skip_bad_rows:
+        if isinstance(entry.meaning, BadRow) and not (source.skip_bad_rows or isinstance(entry.meaning, LeftOut)):
             break
         size += 200 + _characters(entry.meaning)
         if size >= BATCH_CHARS:

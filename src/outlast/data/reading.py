@@ -11,7 +11,9 @@ from outlast.data.readers.containers import in_pieces, read_file
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Piece
 from outlast.data.readers.sources import find_files
-from outlast.data.shapes import Meaning, characters, interpret
+from outlast.data.row_errors import Incomplete
+from outlast.data.shapes import LeftOut, Meaning, characters, interpret, last_reply_only
+from outlast.data.verdicts import Verdicts
 from outlast.errors import InputError
 
 
@@ -42,6 +44,8 @@ class Source:
     is_prompts: bool = False
     """Whether a row that is to be learned gives its prompt alone, with one word in place of the model's answer."""
     encoding: str = "utf-8"
+    every_row: bool = False
+    """Whether rows that are marked as bad are given too, as for `predict`. Otherwise they come as `LeftOut`."""
 
     @cached_property
     def found(self) -> tuple[list[DataFile], list[str]]:
@@ -67,9 +71,7 @@ class Source:
                 meaning: Meaning | BadRow
                 try:
                     if isinstance(item, dict):
-                        shape, meaning = interpret(item, self.columns, need_answer and not self.is_prompts)
-                        meaning = _unanswered(meaning) if need_answer and self.is_prompts else meaning
-                        self._require_within_limit(meaning, whole)
+                        shape, meaning = self.meaning_of(item, need_answer, whole)
                     else:
                         shape, meaning = "text", item
                 except BadRow as error:
@@ -83,6 +85,44 @@ class Source:
                 else:
                     yield Entry(place, shape, meaning, before + done, row)
             before += file.checked.content.size
+
+    def meaning_of(self, row: dict[str, Any], need_answer: bool, whole: bool) -> tuple[str, Meaning]:
+        """One row's format and meaning. Raises `BadRow`."""
+        try:
+            shape, meaning = interpret(row, self.columns, need_answer and not self.is_prompts)
+        except Incomplete:
+            self._is_praised(row)  # an answer may be marked as bad because it is empty
+            raise
+        if isinstance(meaning, tuple) and meaning[0].learned and self._is_praised(row) and len(meaning) == 1:
+            # A verdict is about the last reply. An earlier one may be what another row calls bad.
+            meaning = (last_reply_only(meaning[0]),)
+        if need_answer and self.is_prompts:
+            meaning = _unanswered(meaning)
+        self._require_within_limit(meaning, whole)
+        return shape, meaning
+
+    def _is_praised(self, row: dict[str, Any]) -> bool:
+        """Whether some column calls the row's answer good. Raises `LeftOut` if one does not."""
+        verdicts = {} if self.every_row else self._verdicts.of(row)
+        for column, is_good in verdicts.items():
+            if not is_good:
+                raise LeftOut(column)
+        return bool(verdicts)
+
+    @property
+    def verdict_columns(self) -> list[str]:
+        """Of the rows read so far, the columns that say which answers are good."""
+        return self._verdicts.columns
+
+    @cached_property
+    def _verdicts(self) -> Verdicts:
+        return Verdicts(self.columns, self._answered)
+
+    def _answered(self) -> Iterator[tuple[dict[str, Any], str]]:
+        for entry in replace(self, every_row=True).entries(need_answer=False):
+            if entry.row and isinstance(entry.meaning, tuple) and entry.meaning[0].learned:
+                conversation = entry.meaning[0]
+                yield entry.row, conversation.messages[conversation.learned[-1]]["content"]
 
     def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:
         if (whole or not isinstance(meaning, Piece)) and (size := characters(meaning)) > self.limit:
@@ -98,7 +138,8 @@ def _unanswered(meaning: Meaning) -> Meaning:
     asked = meaning[0].asked
     if not asked:
         raise BadRow("it has no prompt")
-    return (replace(meaning[0], messages=[*asked, {"role": "assistant", "content": "ANSWER"}], learned=[len(asked)]),)
+    answer = {"role": "assistant", "content": f"{meaning[0].prefill}ANSWER"}
+    return (replace(meaning[0], messages=[*asked, answer], learned=[len(asked)]),)
 
 
 def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,34 +1,42 @@
 """What a row means: a document, a conversation, or a pair of them."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
-from outlast.data.columns import Columns, Unrecognised, listed
+from outlast.data.columns import Columns, listed
+from outlast.data.conversions import Fields
+from outlast.data.formats import ANSWER_NAMES, FORMATS, KWARGS, WORSE, format_of, plain_name, require_read
+from outlast.data.parts import is_text_parts
 from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.turns import as_text, decoded, is_turns, read_tools, read_turns
+from outlast.data.row_errors import Incomplete, Unrecognised
+from outlast.data.turns import (
+    as_json,
+    as_text,
+    decoded,
+    is_structured,
+    is_transcript,
+    is_turns,
+    read_system,
+    read_tools,
+    read_transcript,
+    read_turns,
+)
 from outlast.job.training_settings import template_variables
 from outlast.models.byte_level import END_OF_TEXT
 from outlast.models.chat_template import REASONING, Message
 
 Kind = Literal["text", "supervised", "preference"]
 
-# In order of precedence: the fields that tell a shape, and the others that it reads.
-SHAPES = {
-    "OpenAI preference": (("preferred_output", "non_preferred_output"), ("input", "messages")),
-    "preference": (("chosen", "rejected"), ("prompt", "instruction", "input", "messages", "conversations", "history")),
-    "OpenAI chat": (("messages",), ()),
-    "ShareGPT": (("conversations",), ()),
-    "prompt and completion": (("prompt", "completion"), ()),
-    "Alpaca": (("instruction", "output"), ("input", "history")),
-    "text": (("text",), ()),
-}
-_KWARGS = "chat_template_kwargs"
-_BESIDE = ("system", "tools", _KWARGS)
-ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
-
 
 class LeftOut(BadRow):
     """A valid row that must not be learned, such as an answer that its label marks as bad."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__(column)
+        self.column = column
+
+    def __str__(self) -> str:
+        return f"{self.column!r} does not mark its answer as good"
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,23 @@ class Conversation:
 
     @property
     def asked(self) -> list[Message]:
-        """Its turns before the last reply, or all if it awaits one."""
-        return (
-            self.messages[: self.learned[-1]] if self.learned and self.messages[-1]["role"] != "user" else self.messages
-        )
+        """Its turns before the last reply, or all if it awaits one. A prefill is not among them."""
+        if self.prefill:
+            return self.messages[:-1]
+        if self.learned and self.messages[-1]["role"] != "user":
+            return self.messages[: self.learned[-1]]
+        return self.messages
+
+    @property
+    def is_answered(self) -> bool:
+        return bool(self.learned) and len(self.asked) < len(self.messages)
+
+
+class _Side(NamedTuple):
+    turns: list[Message]
+    first: int
+    """Assistant turns from this index on are learned."""
+    prefill: str = ""
 
 
 Meaning = Piece | tuple[Conversation, ...]
@@ -68,23 +89,40 @@ def characters(meaning: Meaning) -> int:
 
 
 def interpret(row: dict[str, Any], columns: Columns, need_answer: bool = True) -> tuple[str, Meaning]:
-    """The row's shape and meaning."""
-    fields, mapped = columns.fields(row, need_answer)
-    shape = _shape(fields, mapped, need_answer)
-    if shape is None:
+    """The row's format and meaning."""
+    fields, mapped, own_names = columns.fields(row, need_answer)
+    name = format_of(fields, mapped, need_answer)
+    if name is None:
         raise Unrecognised(f"the fields {listed(row)} fit no known shape; {_hint(row, mapped)}")
-    return shape, _meaning(shape, fields, need_answer)
+    require_read(name, fields, mapped, own_names)
+    if name == "text":
+        return name, Piece(as_text(fields["text"], "text"))
+
+    form = FORMATS[name]
+    read = {part: fields[part] for part in form.fields if part in fields}
+    plain = form.convert(read)
+    system = read_system(fields.get("system"))
+    if "messages" in plain:
+        sides = [_with_system(_Side(plain["messages"], 0), system)]
+    elif "completion" in plain:
+        sides = [_with_system(_completed(plain, form.required, need_answer), system)]
+    else:
+        sides = _parted([_with_system(side, system) for side in _pair(plain, need_answer)], need_answer)
+    empty = Conversation([], tools=read_tools(plain.get("tools", fields.get("tools"))), kwargs=_kwargs(fields))
+    return name, tuple(_conversation(side, empty, columns, need_answer) for side in sides)
 
 
-def fields_of(shape: str) -> list[str]:
-    """All that it reads."""
-    return [*SHAPES[shape][0], *SHAPES[shape][1], *(_BESIDE if shape != "text" else ())]
+def last_reply_only(conversation: Conversation) -> Conversation:
+    """Only what follows the last user turn is learned."""
+    asked = max((index for index, turn in enumerate(conversation.asked) if turn["role"] == "user"), default=-1)
+    return replace(conversation, learned=[index for index in conversation.learned if index > asked])
 
 
 def _hint(row: dict[str, Any], mapped: set[str]) -> str:
     """It names a user's column only where no other could be meant."""
     nested = [name for name, value in row.items() if isinstance(value, list | dict) and value]
     names = [name for name in row if name.lower() != "id" and name not in nested]
+    names = [name for name in names if not WORSE.fullmatch(plain_name(name))]
     plain = [name for name in names if len(name) < 40 and isinstance(row[name], str | None)] == names
     if "role" in row or "from" in row:
         return 'these are one turn\'s, and each conversation must be written as {"messages": [...]}'
@@ -105,91 +143,128 @@ def _hint(row: dict[str, Any], mapped: set[str]) -> str:
     return "name yours, as in data.columns: {prompt: question, completion: answer}, or build them with data.format"
 
 
-def _shape(fields: dict[str, Any], mapped: set[str], need_answer: bool) -> str | None:
-    """The first shape that reads every mapped column and is filled in; failing that, one that the row has names of."""
-    shapes = {name: own for name, (own, other) in SHAPES.items() if mapped <= {*own, *other, "system", "tools"}}
-    for name, own in shapes.items():
-        # Half a pair is a fault, not an Alpaca row.
-        if (any if "preference" in name else all)(fields.get(part) is not None for part in own):
-            return name
-    for name, own in shapes.items():
-        if all(part in fields for part in own) or (not need_answer and fields.get(own[0]) is not None):
-            return name
-    return None
-
-
-def _meaning(shape: str, fields: dict[str, Any], need_answer: bool) -> Meaning:
-    if shape == "text":
-        return Piece(as_text(fields["text"], "text"))
-    if shape == "OpenAI preference" and isinstance(request := fields.get("input"), dict):
-        fields = {"tools": request.get("tools"), **fields, "input": None, "messages": request.get("messages")}
-    own, kwargs = SHAPES[shape][0], _kwargs(fields.get(_KWARGS))
-    empty = Conversation([], tools=read_tools(fields.get("tools")), kwargs=kwargs)
-    if shape in ("OpenAI chat", "ShareGPT"):
-        return (_conversation(read_turns(fields[own[0]], own[0]), 0, fields, empty, need_answer),)
-    prompt = _prompt(fields, SHAPES[shape][1] if "preference" in shape else (own[0], *SHAPES[shape][1]))
-    sides = []
-    for name in own if "preference" in shape else own[1:]:
-        reply = _reply(fields.get(name), name, need_answer)
-        # A side that has a user turn at its start is the whole conversation.
-        whole = bool(reply) and reply[0]["role"] in ("system", "user") and (not prompt or prompt[-1]["role"] == "user")
-        if not whole and not prompt:
-            raise BadRow(f"{name} has no prompt beside it" if "preference" in shape else f"{own[0]} is empty")
-        turns = reply if whole else prompt + reply
-        first = len(turns) - 1 if "preference" in shape or whole else len(prompt)
-        sides.append(_conversation(turns, first, fields, empty, need_answer))
-    return tuple(sides)
-
-
-def _kwargs(value: Any) -> dict[str, Any] | None:
-    if not isinstance(kwargs := decoded(value or {}, _KWARGS), dict):
-        raise BadRow(f"{_KWARGS} must be a JSON object")
+def _kwargs(fields: Fields) -> dict[str, Any] | None:
+    kwargs = decoded(fields.get(KWARGS) or {}, KWARGS)
+    if not isinstance(kwargs, dict):
+        raise BadRow(f"{KWARGS} must be a JSON object")
     try:
         return template_variables({name: item for name, item in kwargs.items() if item is not None}) or None
     except ValueError as error:
-        raise BadRow(f"in {_KWARGS}, {error}") from None
+        raise BadRow(f"in {KWARGS}, {error}") from None
 
 
-def _prompt(fields: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
-    given = {name: value for name in names if (value := fields.get(name)) not in (None, "", [])}
-    for name in ("messages", "conversations", "prompt"):
-        if name in given and (name != "prompt" or is_turns(given[name])):
-            return read_turns(given[name], name)
-    parts = ["prompt"] if "prompt" in given else [name for name in ("instruction", "input") if name in given]
-    texts = [text for name in parts if (text := as_text(given[name], name)).strip()]
-    history = decoded(given.get("history", []), "history")
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadRow("history must be a list of [question, answer] pairs")
-    roles = ("user", "assistant")
-    turns = [{"role": role, "content": as_text(pair[i], "history")} for pair in history for i, role in enumerate(roles)]
-    return [*turns, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
+def _completed(plain: Fields, names: tuple[str, ...], need_answer: bool) -> _Side:
+    """A prompt with its completion. `names` are the format's own for the two."""
+    reply = _reply(plain["completion"], names[-1] if len(names) > 1 else "completion", need_answer)
+    if not plain["prompt"] and not _opens_conversation(reply):
+        raise Incomplete(f"{names[0]} is empty")
+    return _joined(plain["prompt"], reply)
+
+
+def _pair(plain: Fields, need_answer: bool) -> list[_Side]:
+    if is_transcript(plain["chosen"]) and is_transcript(plain["rejected"]):
+        replies = {name: read_transcript(plain[name]) for name in ("chosen", "rejected")}
+    else:
+        replies = {name: _reply(plain[name], name, need_answer) for name in ("chosen", "rejected")}
+    for name, reply in replies.items():
+        if not plain["prompt"] and not _opens_conversation(reply):
+            raise Unrecognised(f"{name} has no prompt beside it; name it, as in data.columns: {{prompt: yours}}")
+    return [_joined(plain["prompt"], reply) for reply in replies.values()]
 
 
 def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
     if is_turns(value):
         return read_turns(value, name)
-    text = as_text(value, name)
+    if is_text_parts(value):
+        return read_turns({"role": "assistant", "content": value}, name)
+    if isinstance(value, list) and not is_structured(value):
+        if not need_answer:
+            return []
+        raise BadRow(f"{name} must be text or an object, not a list (to learn a list as JSON, name it in data.format)")
+    text = as_json(value) if is_structured(value) else as_text(value, name)
     if text.rstrip().endswith(END_OF_TEXT):
         text = text.rstrip().removesuffix(END_OF_TEXT)
     if need_answer and not text.strip():
-        raise BadRow(f"{name} is {'missing or null' if value is None else 'empty'}")
+        raise Incomplete(f"{name} is {'missing or null' if value is None else 'empty'}")
     return [{"role": "assistant", "content": text}] if text.strip() else []
 
 
-def _conversation(
-    turns: list[Message], first: int, fields: dict[str, Any], empty: Conversation, need_answer: bool
-) -> Conversation:
-    """Assistant turns from index `first` on are learned."""
-    if not turns:
-        raise BadRow("the conversation is empty")
-    if turns[0]["role"] != "system" and (system := as_text(fields.get("system"), "system")).strip():
-        turns, first = [{"role": "system", "content": system}, *turns], first + 1
-    learned = [i for i, it in enumerate(turns[first:], first) if it["role"] == "assistant" and it.get("weight", 1)]
+def _opens_conversation(turns: list[Message]) -> bool:
+    return bool(turns) and turns[0]["role"] in ("system", "user")
+
+
+def _joined(prompt: list[Message], reply: list[Message]) -> _Side:
+    """The reply after its prompt, whether it repeats that prompt, follows it, or continues its last turn."""
+    if _opens_conversation(reply):
+        for start in range(len(prompt)):
+            repeated = prompt[start:]
+            if list(map(_said, reply[: len(repeated)])) == list(map(_said, repeated)):
+                return _Side(prompt[:start] + reply, len(prompt))
+        if not prompt or prompt[-1]["role"] == "user" or _first_question(prompt) == _first_question(reply):
+            system = [turn for turn in prompt[:1] if turn["role"] == "system" != reply[0]["role"]]
+            return _Side(system + reply, len(system + reply) - 1)
+    is_begun = bool(prompt) and prompt[-1]["role"] == "assistant" and "tool_calls" not in prompt[-1]
+    if not is_begun or (reply and reply[0]["role"] != "assistant"):
+        return _Side(prompt + reply, len(prompt))
+
+    *before, begun = prompt
+    prefill = begun["content"]
+    if any(name in begun for name in REASONING) or (prefill and len(reply) > 1):
+        cause = "the prompt ends in the start of an answer, which must be text alone, and be continued in one turn"
+        raise BadRow(cause)
+    if not prefill:
+        return _Side(before + reply, len(before))
+    if not reply:
+        return _Side([*before, {"role": "assistant", "content": prefill}], len(prompt), prefill)
+    if any(name in reply[0] for name in REASONING):
+        raise BadRow("the prompt ends in the start of an answer, so no reasoning can come before the rest of it")
+    return _Side([*before, reply[0] | {"content": prefill + reply[0]["content"]}], len(before), prefill)
+
+
+def _first_question(turns: list[Message]) -> str | None:
+    return next((turn["content"] for turn in turns if turn["role"] == "user"), None)
+
+
+def _said(turn: Message) -> tuple[Any, ...]:
+    """What makes two turns the same. The ids of calls are made up anew for each side."""
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    return turn["role"], turn["content"].strip(), calls, [turn[name] for name in REASONING if name in turn]
+
+
+def _parted(sides: list[_Side], need_answer: bool) -> list[_Side]:
+    """Each side of a pair, to be learned from the first turn in which they differ."""
+    chosen, rejected = (list(map(_said, side.turns)) for side in sides)
+    shortest = min(len(chosen), len(rejected))
+    shared = next((index for index in range(shortest) if chosen[index] != rejected[index]), shortest)
+    if chosen == rejected:
+        shared -= 1
+    elif need_answer and shared < shortest and "user" not in (turn["role"] for turn in sides[0].turns[:shared]):
+        if "assistant" not in (chosen[shared][0], rejected[shared][0]):
+            raise BadRow("chosen and rejected have different prompts, so their replies cannot be compared")
+    # A prefill that no reply continues is not to be learned.
+    return [side._replace(first=side.first if side.prefill else shared) for side in sides]
+
+
+def _with_system(side: _Side, system: str) -> _Side:
+    if not side.turns:
+        raise Incomplete("the conversation is empty")
+    if side.turns[0]["role"] == "system" or not system.strip():
+        return side
+    return _Side([{"role": "system", "content": system}, *side.turns], side.first + 1, side.prefill)
+
+
+def _conversation(side: _Side, empty: Conversation, columns: Columns, need_answer: bool) -> Conversation:
+    turns = side.turns
+    replies = [index for index in range(side.first, len(turns)) if turns[index]["role"] == "assistant"]
+    learned = [index for index in replies if turns[index].get("weight", 1)]
     if need_answer and not learned:
         last = "the last turn is not an assistant's to learn"
-        raise BadRow("no assistant turn to learn from" if first <= 1 else last)
-    for index in learned if need_answer else ():
-        if not any(str(turns[index].get(name, "")).strip() for name in ("content", "tool_calls", *REASONING)):
-            raise BadRow(f"turn {index + 1}, the assistant's, is empty")
+        raise Incomplete("no assistant turn to learn from" if side.first <= 1 else last)
     messages = [{name: turn[name] for name in turn if name != "weight"} for turn in turns]
-    return Conversation(messages, learned, empty.tools, empty.kwargs)
+    for index in learned:
+        turn = messages[index]
+        if need_answer and not any(str(turn.get(name, "")).strip() for name in ("content", "tool_calls", *REASONING)):
+            raise Incomplete(f"turn {index + 1}, the assistant's, is empty")
+        if not side.prefill:
+            turn["content"] = columns.spelt(turn["content"])
+    return replace(empty, messages=messages, learned=learned, prefill=side.prefill)

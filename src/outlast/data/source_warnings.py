@@ -36,6 +36,11 @@ def warnings_of(prepared: Prepared, whole: Windows | Conversations, kind: Kind) 
         rest = f"\n  All are listed in {prepared.folder / 'bad_rows.txt'}" if prepared.bad_rows > 5 else ""
         first = "".join(f"\n  {row}" for row in prepared.first_bad_rows[:5])
         found.append(f"skipped {counted(prepared.bad_rows, 'bad row')}:{first}{rest}")
+    for column, rows in prepared.left_out.items():
+        found.append(
+            f"only the answers that {column!r} marks as good are learned, which leaves out {counted(rows, 'row')}. "
+            f"If that column means something else, set data.ignore: [{column}]."
+        )
     if passed := prepared.source.found[1]:
         named = ", ".join(passed[:5]) + (", ..." if len(passed) > 5 else "")
         found.append(f"passed over {counted(len(passed), 'file')}: {named}. To read one, name it by a path or a glob.")

@@ -12,10 +12,10 @@ import xxhash
 from transformers import PreTrainedTokenizerBase
 
 from outlast.cache import CacheEntry, digest, remembered
-from outlast.data.columns import Unrecognised
 from outlast.data.encoding import Encoded, Encoder, Result
 from outlast.data.encoding_pool import encoded_batches
 from outlast.data.examples import RECORD
+from outlast.data.formats import fields_of
 from outlast.data.marked_spans import Dropped
 from outlast.data.on_disk import OnDisk
 from outlast.data.prompt_keys import KEYS, keys_of
@@ -23,13 +23,14 @@ from outlast.data.readers.checked import CheckedFile
 from outlast.data.readers.progress import Progress
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Entry, Place, Source
-from outlast.data.shapes import Kind, Meaning, fields_of, kind_of
+from outlast.data.row_errors import UnreadColumn, Unrecognised
+from outlast.data.shapes import Kind, LeftOut, Meaning, kind_of
 from outlast.data.shards import Shard
 from outlast.errors import InputError
 from outlast.models.rows import Row
 from outlast.models.tokenizer import opening_tokens
 
-FORMAT = 3  # raise it when the same rows would give other files
+FORMAT = 4  # raise it when the same rows would give other files
 LISTED = 20
 _MOST_COLUMNS = 1000
 _ARRAYS = ("tokens", "learned", "records")
@@ -55,6 +56,10 @@ class Prepared:
         self.shapes: dict[str, int] = summary["shapes"]
         self.notes: dict[str, int] = summary["notes"]
         self.columns: list[str] = summary["columns"]
+        self.verdicts: list[str] = summary["verdicts"]
+        """The columns that say which answers are good."""
+        self.left_out: dict[str, int] = summary["left_out"]
+        """For each of those, the rows that are not learned because of it."""
         self.bad_rows: int = summary["bad_rows"]
         self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
         self.tokens, self.learned, self.records = (
@@ -69,7 +74,8 @@ class Prepared:
 
     @property
     def unused_columns(self) -> list[str]:
-        return self.source.columns.unused(self.columns, (name for shape in self.shapes for name in fields_of(shape)))
+        unused = self.source.columns.unused(self.columns, fields_of(self.shapes))
+        return [name for name in unused if name not in self.verdicts]
 
 
 def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
@@ -101,6 +107,9 @@ def prepare(
         tokenizer.chat_template,
         getattr(tokenizer, "model_stops", []),
         source.columns.formats,
+        source.columns.ignored,
+        source.columns.header,
+        source.columns.spellings,
         source.limit,
         source.is_prompts,
         source.encoding,
@@ -118,6 +127,10 @@ def prepare(
     prepared = Prepared(source, digest(hashes), digest(made_from), date, entry, shards)
     if prepared.bad_rows and not source.skip_bad_rows:
         raise InputError(f"{prepared.first_bad_rows[0]}. {_FIX}")
+    if prepared.left_out and not len(prepared.records):
+        column = next(iter(prepared.left_out))
+        fix = f"If it means something else, set data.ignore: [{column}]."
+        raise InputError(f"{source.path}: no row to use, for {column!r} marks no answer as good. {fix}", source.key)
     if not len(prepared.records) and not shards:
         first = f" All {prepared.bad_rows:,} are bad, as in {prepared.first_bad_rows[0]}." if prepared.bad_rows else ""
         raise InputError(f"{source.path}: no row to use.{first or ' The data is empty.'}", source.key)
@@ -137,6 +150,8 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     progress.finish(f"{writer.written:,} tokens")
     summary = {name: getattr(writer, name) for name in ("kind", "shapes", "notes", "bad_rows", "first_bad_rows")}
     summary["columns"] = list(writer.columns)
+    summary["verdicts"] = source.verdict_columns
+    summary["left_out"] = writer.left_out
     (folder / "summary.json").write_text(json.dumps(summary | {"dtype": encoder.dtype.str}))
 
 
@@ -148,6 +163,7 @@ class _Writer:
         self.kind: Kind | None = None
         self.shapes, self.notes = Counter[str](), Counter[str]()
         self.first_bad_rows: list[tuple[int | str, ...]] = []
+        self.left_out = Counter[str]()
         self.columns: dict[str, None] = {}
         names = (*_ARRAYS, "keys", "bad_rows.txt")
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
@@ -160,6 +176,9 @@ class _Writer:
         if isinstance(result, Dropped):
             fix = "Set data.chat_template to a Jinja file that renders them."
             raise InputError(f"{self.source.place(*entry.place)}: {result}. {fix}")
+        if isinstance(result, LeftOut):
+            self.left_out[result.column] += 1
+            return None
         if isinstance(result, BadRow):
             return self._refuse(entry.place, result)
         assert not isinstance(meaning, BadRow)
@@ -206,7 +225,7 @@ class _Writer:
         if not self.source.skip_bad_rows:
             # When the very first row fits no shape, skipping is no way out.
             is_first = isinstance(error, Unrecognised) and not self.kind
-            raise InputError(f"{problem}." if is_first else f"{problem}. {_FIX}")
+            raise InputError(f"{problem}." if is_first or isinstance(error, UnreadColumn) else f"{problem}. {_FIX}")
         self._files["bad_rows.txt"].write(f"{problem}\n".encode(errors="replace"))
         self.bad_rows += 1
         if self.bad_rows <= LISTED:

@@ -1,8 +1,10 @@
 """A conversation's turns, tool calls and tools, from their many spellings to the one that chat templates read."""
 
 import json
+import re
 from typing import Any
 
+from outlast.data.parts import without_parts
 from outlast.data.readers.json_rows import Written, parse_json
 from outlast.data.readers.rows import BadRow
 from outlast.models.chat_template import REASONING, Message
@@ -15,12 +17,18 @@ _ROLES = {
 }
 # Other tools' ways to say whether a turn is learned, and the value that says that it is.
 _FLAGS = {
+    **dict.fromkeys(("kto_tag", "thumbs", "thumbs_up"), True),
     **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "loss", "learn"), True),
     **dict.fromkeys(("train", "training", "trainable", "train_on_turn", "calculate_loss", "compute_loss"), True),
     **dict.fromkeys(("masked", "mask", "ignore_loss"), False),
 }
 _TRUTHS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-_THOUGHTS = ("thinking", "reasoning")
+_TRUTHS |= {"down": False, "up": True}
+_DISLIKES = ("false", "down", "thumbs_down", "dislike")
+_BODIES = {"content", "value", "parts", "tool_calls", "function_call", "candidates"}
+_MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_TURNS_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value|parts)"')
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
 
 
 class Verbatim(str):
@@ -44,12 +52,35 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def is_turns(value: Any) -> bool:
+    """Whether it is a turn or a list of them. An object that only has a key such as `role` or `from` is data."""
     if isinstance(value, Verbatim):
         return False
     if isinstance(value, str):
-        return value.startswith(('[{"role"', '[{"content"', '[{"from"')) and ('"role"' in value or '"value"' in value)
+        if not _TURNS_IN_JSON.match(value):
+            return False
+        try:
+            return is_turns(parse_json(value))
+        except BadRow:  # so that the fault in it is reported
+            return '"role"' in value or '"value"' in value
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ("role" in first or "from" in first)
+    if not isinstance(first, dict):
+        return False
+    if "parts" in first and first.keys() <= {"role", "parts"} and isinstance(value, list):
+        return True
+    if _speaker(first) in _ROLES:
+        return not _BODIES.isdisjoint(first)
+    return isinstance(value, list) and first.keys() >= {"role", "content"}
+
+
+def is_transcript(value: Any) -> bool:
+    """Whether it is a conversation in one string, as in Anthropic's hh-rlhf."""
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+
+
+def read_transcript(text: str) -> list[Message]:
+    pieces = _SPEAKER.split(text)[1:]
+    speakers = (_ROLES[name.lower()] for name in pieces[::2])
+    return [{"role": role, "content": said} for role, said in zip(speakers, pieces[1::2], strict=True)]
 
 
 def read_turns(value: Any, name: str) -> list[Message]:
@@ -58,16 +89,37 @@ def read_turns(value: Any, name: str) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f"{name} must be a list of turns, each with a role and content, not {str(value)[:40]}")
     try:
-        return [_turn(_respelt(turn)) for turn in turns]
+        return [_turn(_weighted(plain)) for turn in turns for plain in without_parts(turn)]
     except BadRow as error:
         raise BadRow(f"in {name}, {error}") from None
 
 
-def _respelt(turn: dict[str, Any]) -> dict[str, Any]:
-    """With any flag as its weight, and any parts of reasoning as a field."""
+def read_system(value: Any) -> str:
+    """A system prompt: text, Bedrock's list of parts, or Gemini's turn."""
+    if isinstance(value, str) and value.startswith(('[{"text"', '{"parts"', '{"role"')):
+        value = decoded(value, "system")
+    if not isinstance(value, list | dict):
+        return as_text(value, "system")
+    if not value:
+        return ""
+    if isinstance(value, dict):
+        value = value.get("parts", value.get("content", [value]))
+    if isinstance(value, list):
+        return "\n".join(read_turns({"role": "system", "parts": [part]}, "system")[0]["content"] for part in value)
+    return read_system(value if isinstance(value, str) else [value])
+
+
+def _speaker(turn: dict[str, Any]) -> str:
+    # Gemini leaves the role out of a user's turn.
+    return str(turn.get("role") or turn.get("from") or ("user" if "parts" in turn else "")).strip().lower()
+
+
+def _weighted(turn: dict[str, Any]) -> dict[str, Any]:
+    """The turn, with any flag as its weight."""
     if turn.get("train_detail"):
         raise BadRow("train_detail marks a part of a turn, and a turn is learned whole or not at all")
-    learned = []
+    # `label` and `feedback` have other uses too.
+    learned = [False for name in ("label", "feedback") if str(turn.get(name)).lower() in _DISLIKES]
     for name in sorted(_FLAGS.keys() & turn.keys()):
         if (value := turn[name]) is None:
             continue
@@ -76,17 +128,15 @@ def _respelt(turn: dict[str, Any]) -> dict[str, Any]:
         if name == "mask" and str(value)[0].isdigit():
             raise BadRow(f"mask: {value} means learned to some tools and hidden to others (write weight: 0 or 1)")
         learned.append(truth == _FLAGS[name])
-    turn = turn | {"weight": int(all(learned))} if learned else turn
-    parts = turn["content"] if isinstance(turn.get("content"), list) else []
-    if thoughts := [part for part in parts if isinstance(part, dict) and part.get("type") in _THOUGHTS]:
-        texts = [_content(part.get(part["type"], part.get("text")), "assistant") for part in thoughts]
-        return turn | {REASONING[0]: "".join(texts), "content": [part for part in parts if part not in thoughts]}
-    return turn
+    return turn | {"weight": int(all(learned))} if learned else turn
 
 
 def _turn(given: dict[str, Any]) -> Message:
     given = {name: value for name, value in given.items() if value is not None}
-    speaker = str(given.get("role", given.get("from", ""))).strip().lower()
+    speaker = _speaker(given)
+    for name in _MEDIA:
+        if given.get(name):
+            raise BadRow(f"a turn has {name}, and only text is trained on")
     if speaker not in _ROLES:
         problem = f"the role {speaker[:30]!r} is unknown" if speaker else "a turn has no role"
         raise BadRow(f"{problem} (the roles are system, user, assistant and tool)")
@@ -100,21 +150,26 @@ def _turn(given: dict[str, Any]) -> Message:
     if calls := decoded(calls or [], "tool_calls"):
         turn["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if "weight" in given:
-        if given["weight"] not in (0, 1, "0", "1"):
-            raise BadRow(f"a turn's weight must be 0 or 1, not {str(given['weight'])[:20]}")
-        turn["weight"] = int(given["weight"])
+        turn["weight"] = given["weight"]
     return turn
 
 
+def is_structured(value: Any) -> bool:
+    """Whether an answer is an object, or a list of them. A list of strings may as well be several answers."""
+    return isinstance(value, dict) or (isinstance(value, list) and all(isinstance(item, dict) for item in value))
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _content(content: Any, role: str) -> str:
-    parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if parts and all(isinstance(part.get("text"), str) for part in content):
-        return "".join(part["text"] for part in content)
     if role == "tool" and isinstance(content, list | dict):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if parts:
-        other = next(part["type"] for part in content if not isinstance(part.get("text"), str))
-        raise BadRow(f"a content part is of type {str(other)[:30]}, and only text is trained on")
+        return as_json(content)
+    if content == []:
+        return ""
+    if role == "assistant" and isinstance(content, dict):
+        return as_json(content)
     return as_text(content, "content")
 
 
@@ -131,9 +186,36 @@ def _call(call: Any) -> dict[str, Any]:
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = decoded(value or [], "tools")
+    if isinstance(tools, dict):  # Bedrock's toolConfig
+        tools = tools.get("tools", tools)
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("tools must be a list of JSON objects")
-    return [_schema(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools] or None
+    return [_schema(function) for tool in tools for function in _functions(tool)] or None
+
+
+def _functions(tool: dict[str, Any]) -> list[dict[str, Any]]:
+    """One entry of a list of tools, as OpenAI writes them. Gemini's entry holds several."""
+    if "function" in tool:
+        return [tool]
+    declared = tool.get("functionDeclarations", tool.get("function_declarations"))
+    if isinstance(declared, list):
+        return [{"type": "function", "function": _with_lower_types(function)} for function in declared]
+    function = dict(tool["toolSpec"] if isinstance(tool.get("toolSpec"), dict) else tool)
+    for name in ("inputSchema", "input_schema"):
+        if isinstance(function.get(name), dict):
+            schema = function.pop(name)
+            function["parameters"] = schema.get("json", schema)
+    return [{"type": "function", "function": function}]
+
+
+def _with_lower_types(schema: Any) -> Any:
+    """Gemini writes `STRING` where JSON Schema, which chat templates read, has `string`."""
+    if not isinstance(schema, dict):
+        return schema
+    lowered = {name: _with_lower_types(item) for name, item in schema.items()}
+    if isinstance(schema.get("type"), str):
+        lowered["type"] = schema["type"].lower()
+    return lowered
 
 
 def _schema(value: Any) -> Any:

@@ -7,7 +7,7 @@ import pydantic
 
 FIELDS = (
     *("text", "prompt", "completion", "instruction", "input", "output", "messages", "conversations"),
-    *("chosen", "rejected", "preferred_output", "non_preferred_output", "system", "tools", "history"),
+    *("chosen", "rejected", "preferred_output", "non_preferred_output", "system", "tools", "history", "good"),
 )
 _TEXT_FIELDS = ("text", "prompt", "completion", "instruction", "input", "output", "chosen", "rejected", "system")
 
