@@ -20,6 +20,20 @@ def init(
         str | None, typer.Option(metavar="NAME", help="A hub name or folder. By default one that fits this machine.")
     ] = None,
     to: Annotated[Path, typer.Option(metavar="JOB", help="The job file to write.")] = Path("job.yaml"),
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="The file's encoding, such as cp1252.")] = "utf-8",
+    header: Annotated[
+        bool | None,
+        typer.Option("--header/--no-header", help="Whether a table's first line names its columns, if that is unclear."),
+    ] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=NAME", help="Which column is a field, as in prompt=question.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A column that does not mean what its name says.")
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, typer.Option("--skip-bad-rows", help="Leave out the rows that cannot be read, whatever the cause.")
+    ] = False,
 ) -> None:
     """Write a job file for your data, which runs as it is.
 
@@ -35,9 +49,15 @@ def init(
     if not to.parent.is_dir():
         raise InputError(f"{to.parent}: no such folder. Name another file with --to.")
 
-    from outlast.cli.starter_job import write_job
+    from outlast.cli.starter_job import Choices, write_job
 
-    text, warnings = write_job(file, model, to)
+    columns = {}
+    for each in column or ():
+        field, _, name = each.partition("=")
+        if not name:
+            raise InputError(f"--column {each} names no column. Write FIELD=NAME, as in --column prompt=question.")
+        columns[field] = name
+    text, warnings = write_job(file, model, to, Choices(encoding, header, columns, ignore or [], skip_bad_rows))
     print(plain(f"Wrote {to}:\n\n{text}"))
     for warning in warnings:
         print(plain(f"Warning: {warning}"))

@@ -4,13 +4,19 @@ import json
 import math
 import os
 import re
+import shlex
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from outlast.cli.check_report import Report, build_report
+from outlast.data.columns import Columns
 from outlast.data.guessing import Guess, guess
+from outlast.data.header_guessing import missing_header
+from outlast.data.reading import Source
+from outlast.data.survey import Survey
 from outlast.errors import InputError
 from outlast.job.paths import Kind, absolute
 from outlast.job.reading import read_job
@@ -39,13 +45,26 @@ _LONGEST_MINUTES = 30
 _USUAL_MFU = 0.5
 _CALL_TOKENS = 120
 _MOST_BAD_SHARE = 0.1
+_MOST_OFFERED_LABELS = 20
 Settings = dict[str, tuple[Any, str]]
 """By dotted key, each value with its comment."""
 
 
-def write_job(file: str, model: str | None, to: Path) -> tuple[str, list[str]]:
+@dataclass(frozen=True)
+class Choices:
+    """What the user has said about the file, by the command's options."""
+
+    encoding: str = "utf-8"
+    has_header: bool | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    ignore: list[str] = field(default_factory=list)
+    skip_bad_rows: bool = False
+
+
+def write_job(file: str, model: str | None, to: Path, choices: Choices | None = None) -> tuple[str, list[str]]:
     """The job file's text, and `check`'s warnings."""
-    device, found = default_device(), guess(absolute(file, "data", Path.cwd()))
+    found, reading = _reading(absolute(file, "data", Path.cwd()), choices or Choices())
+    device = default_device()
     on_gpu = device.type == "cuda"
     usual = next(name for least, name in _MODELS if available_memory(device) * on_gpu >= least * 1e9)
     why = "" if model else f"fits this machine's {'GPU' if on_gpu else 'CPU'}; any other hub name or folder works"
@@ -54,10 +73,7 @@ def write_job(file: str, model: str | None, to: Path) -> tuple[str, list[str]]:
         "model.lora": ({"rank": 8}, "trains small adapters; without this line, every weight"),
         "data.train": (_seen_from(to, file, "data"), ""),
     }
-    for key, value in (("columns", found.columns.renamed), ("format", found.columns.formats)):
-        settings |= {f"data.{key}": (value, "a guess: what the model is given, and what it learns")} if value else {}
-    if 0 < len(found.labels) <= 20 and found.conversations[0].messages[0]["role"] != "system":
-        settings["data.system"] = f"Answer with one of: {', '.join(found.labels)}.", "so that the first score is fair"
+    settings |= reading
     spec = ModelJob.of(_job(settings, to)).model_spec
     tokenizer = load_tokenizer(spec)
     context = getattr(load_config(spec, tokenizer).get_text_config(), "max_position_embeddings", None) or 1 << 20
@@ -76,10 +92,10 @@ def write_job(file: str, model: str | None, to: Path) -> tuple[str, list[str]]:
             return build_report(_job(settings | elsewhere | more, to), samples=0)
 
         longest = min(context, 4096 if on_gpu else 2048)
-        first = checked({"data.on_bad_row": ("skip", ""), "data.seq_len": (longest, "")})
-        settings |= _for_rows(first, longest, on_gpu)
-        lengths = sorted(len(tokenizer.encode(answer)) if answer else _CALL_TOKENS for answer in found.answers[:500])
-        room = lengths[-1 if found.match == "label" else len(lengths) * 98 // 100] + 8 if lengths else 0
+        settings |= _for_rows(checked({}), longest, on_gpu)
+        answers = found.labels or found.survey.answers.sample
+        lengths = sorted(len(tokenizer.encode(answer)) if answer else _CALL_TOKENS for answer in answers)
+        room = lengths[-1 if found.labels else len(lengths) * 98 // 100] + 8 if lengths else 0
         report = checked({})
         while not report["machine"]["fits"] and (smaller := _smaller(settings, on_gpu)):
             settings |= smaller
@@ -96,6 +112,56 @@ def write_job(file: str, model: str | None, to: Path) -> tuple[str, list[str]]:
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Name another file with --to.") from None
     return files[to], warnings
+
+
+def _reading(path: str, choices: Choices) -> tuple[Guess, Settings]:
+    """What the file holds, and the settings that read it so."""
+    given = {"train": path, "encoding": choices.encoding, "columns": choices.columns, "ignore": choices.ignore}
+    data = read_job({"model": {"pretrained": _MODELS[-1][1]}, "data": given}).data
+    source = Source(path, "FILE", replace(Columns.of(data), strict=True), encoding=data.encoding)
+    source.columns = replace(source.columns, header=missing_header(source, choices.has_header))
+    found = guess(source)
+
+    columns = found.columns
+    what = "what the model is given, and what it learns"
+    what = what if columns.renamed == choices.columns and not columns.formats else f"a guess: {what}"
+    settings: Settings = {
+        "data.encoding": ("" if data.encoding == "utf-8" else data.encoding, ""),
+        "data.header": (list(columns.header), "the first line is a row, so the columns get these names"),
+        "data.columns": (dict(columns.renamed), what),
+        "data.format": (dict(columns.formats), what),
+        "data.ignore": (list(columns.ignored), ""),
+        "data.spellings": (list(columns.spellings), "some rows write these labels with other case or spacing"),
+    }
+    if 0 < len(found.labels) <= _MOST_OFFERED_LABELS and found.survey.lacks_system:
+        settings["data.system"] = f"Answer with one of: {', '.join(found.labels)}.", "so that the first score is fair"
+    settings = {key: setting for key, setting in settings.items() if setting[0]}
+    return found, settings | _for_bad_rows(found.survey, choices.skip_bad_rows)
+
+
+def _for_bad_rows(survey: Survey, is_asked: bool) -> Settings:
+    """Unasked, only a few rows that are empty or broken are left out. Any other fault may be in how we read the file."""
+    if not survey.bad:
+        return {}
+    if survey.bad == survey.rows:
+        raise InputError(f"{_as_options(survey.first_misread or survey.first_bad)}.")
+    if not is_asked and (survey.first_misread or survey.bad > _MOST_BAD_SHARE * survey.rows):
+        cause = _as_options(survey.first_misread or survey.first_bad)
+        count = f"Of {counted(survey.rows, 'row')}, {survey.bad:,} cannot be read, so no job was written"
+        raise InputError(f"{cause}. {count}. Fix them, or leave them out with --skip-bad-rows.")
+    example = re.sub(r"^.*/(?=[^/]*?:\d+[: ])", "", survey.first_bad)
+    return {"data.on_bad_row": ("skip", f"leaves out {counted(survey.bad, 'row')}, as in {example:.120}")}
+
+
+def _as_options(problem: str) -> str:
+    """There is no job yet, so the settings that a message proposes are given as this command's options."""
+
+    def column_options(found: re.Match[str]) -> str:
+        pairs = (pair.partition(": ") for pair in found[1].split(", "))
+        return " ".join(f"--column {shlex.quote(f'{ours}={theirs}')}" for ours, _, theirs in pairs)
+
+    problem = re.sub(r"data\.ignore: \[(.*?)\]", lambda found: f"--ignore {shlex.quote(found[1])}", problem)
+    return re.sub(r"data\.columns: \{(.*?)\}", column_options, problem)
 
 
 def _seen_from(job_file: Path, path: str, kind: Kind) -> str:
@@ -116,27 +182,23 @@ def _job(settings: Settings, to: Path) -> Any:
 
 
 def _drops_tools(template: ChatTemplate, found: Guess) -> bool:
-    for each in found.conversations:
-        if calls := [call for turn in each.messages for call in turn.get("tool_calls", ())]:
-            rendered = template.attempt([turn | {"content": "."} for turn in each.messages])
-            return calls[0]["function"]["name"] not in rendered
-    return False
+    conversation = found.survey.with_calls
+    if not conversation:
+        return False
+    calls = [call for turn in conversation.messages for call in turn.get("tool_calls", ())]
+    rendered = template.attempt([turn | {"content": "."} for turn in conversation.messages])
+    return calls[0]["function"]["name"] not in rendered
 
 
 def _for_rows(report: Report, longest: int, on_gpu: bool) -> Settings:
-    data, chosen = report["data"], Settings()
-    [source], rows = data["sources"], data["sources"][0]["examples"]
-    if bad := source["bad_rows"]["count"]:
-        first = source["bad_rows"]["first"][0]
-        if bad > _MOST_BAD_SHARE * (bad + source["rows"]):
-            raise InputError(f"{first}. With {counted(bad, 'such row')}, too many to leave out, no job was written.")
-        chosen["data.on_bad_row"] = "skip", f"leaves out {counted(bad, 'row')}, as in {first.rpartition('/')[2]:.120}"
-    if data["kind"] == "text":
+    """Conversations get no `seq_len`: unset, it fits the longest of them."""
+    chosen = Settings()
+    [source] = report["data"]["sources"]
+    rows = source["examples"]
+    if report["data"]["kind"] == "text":
         tokens = min(longest, 2048 if on_gpu else 512, 2 ** max(5, int(math.log2(max(source["tokens"] / 20, 1)))))
-        chosen["data.seq_len"], rows = (tokens, "tokens in each window of the text"), source["tokens"] // tokens
-    else:
-        tokens = min(longest, 2 ** math.ceil(math.log2(max(data["lengths"]["max"], 64))))
-        chosen["data.seq_len"] = tokens, f"tokens in a row; the longest has {data['lengths']['max']:,}"
+        chosen["data.seq_len"] = tokens, "tokens in each window of the text"
+        rows = source["tokens"] // tokens
     # Scoring on a CPU takes a third as long as training on as many rows, and there are six of them.
     share = float(f"{min(0.1, (500 if on_gpu else 100) / max(rows, 1)):.1g}")
     return chosen | {"data.validation": (share, "this share is held out, for the scores")}
@@ -145,8 +207,8 @@ def _for_rows(report: Report, longest: int, on_gpu: bool) -> Settings:
 def _smaller(settings: Settings, on_gpu: bool) -> Settings:
     if on_gpu and "model.quantize" not in settings and find_spec("bitsandbytes"):
         return {"model.quantize": ("nf4", "holds the frozen weights in 4 bits, so that they fit")}
-    tokens = settings["data.seq_len"][0]
-    return {"data.seq_len": (tokens // 2, "longer rows would not fit in memory")} if tokens > 256 else {}
+    tokens, _ = settings.get("data.seq_len", (0, ""))
+    return {"data.seq_len": (tokens // 2, "longer windows would not fit in memory")} if tokens > 256 else {}
 
 
 def _duration(report: Report, peak: float) -> Settings:
@@ -193,6 +255,8 @@ def _yaml(settings: Settings) -> str:
 def _flow(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {_flow(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
     if not isinstance(value, str):
         return repr(value)
     is_word = value.lower() not in ("true", "false", "null", "yes", "no", "on", "off", "y", "n")

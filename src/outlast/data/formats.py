@@ -78,10 +78,20 @@ _PARTS_OF_A_PROMPT = ("input", "context")
 REPLY_NAMES = ("answer", "response", "output", "completion", "reply")
 ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
 CLASS_NAMES = ("label_text", "label_name", "category", "class", "intent", "sentiment")
+# What corpora keep beside their text.
+METADATA = re.compile(
+    r"(.*_)?(u?u?id|idx|index|url|source|meta|metadata|date|time|timestamp|dump|path|file|filename|count|license|hash|"
+    r"lang|language|split|subset|domain)|unnamed:.*|",
+    re.IGNORECASE,
+)
 # Looser names for the sides of a pair. They make no pair by themselves, but `init` never learns the worse one.
-BETTER = re.compile(f"(preferred|accepted|winner|winning|good|better|best|positive|pos|correct|right)(_{_REPLY})?")
+BETTER = re.compile(
+    f"(preferred|accepted|liked|winner|winning|good|better|best|positive|pos|correct)(_{_REPLY})?|right_{_REPLY}|"
+    f"{_REPLY}_(good|better|positive|preferred)"
+)
 WORSE = re.compile(
-    f"(.*_)?(rejected|dispreferred|non_?preferred|loser|losing|bad|worse|worst|negative|neg|incorrect|wrong)(_{_REPLY})?"
+    "(hard_)?(rejected|(dis|non_?|un|less_)preferred|disliked|loser|losing|bad|worse|worst|negative|neg|incorrect|wrong|"
+    rf"distractor)(_{_REPLY})?_?\d*|{_REPLY}_(bad|worse|negative|wrong)"
 )
 
 

@@ -1,6 +1,7 @@
 """One path of a job, as a stream of what its rows mean."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -119,7 +120,9 @@ class Source:
         return Verdicts(self.columns, self._answered)
 
     def _answered(self) -> Iterator[tuple[dict[str, Any], str]]:
-        for entry in replace(self, every_row=True).entries(need_answer=False):
+        unjudged = copy(self)
+        unjudged.every_row = True
+        for entry in unjudged.entries(need_answer=False):
             if entry.row and isinstance(entry.meaning, tuple) and entry.meaning[0].learned:
                 conversation = entry.meaning[0]
                 yield entry.row, conversation.messages[conversation.learned[-1]]["content"]

@@ -114,7 +114,8 @@ def interpret(row: dict[str, Any], columns: Columns, need_answer: bool = True) -
 
 def last_reply_only(conversation: Conversation) -> Conversation:
     """Only what follows the last user turn is learned."""
-    asked = max((index for index, turn in enumerate(conversation.asked) if turn["role"] == "user"), default=-1)
+    before = conversation.messages[: conversation.learned[-1]]
+    asked = max((index for index, turn in enumerate(before) if turn["role"] == "user"), default=-1)
     return replace(conversation, learned=[index for index in conversation.learned if index > asked])
 
 

@@ -5,15 +5,11 @@ from pathlib import PurePath
 
 from outlast.data.columns import listed
 from outlast.data.examples import Conversations, Windows
+from outlast.data.formats import METADATA
 from outlast.data.shapes import Kind
 from outlast.data.token_cache import Prepared
 from outlast.text import counted
 
-# What corpora keep beside their text.
-_METADATA = re.compile(
-    r"(.*_)?(u?u?id|idx|index|url|source|meta|metadata|date|timestamp|dump|path|file|filename|count|license|hash)|",
-    re.IGNORECASE,
-)
 _NOTES = {
     "tools_dropped": "the chat template does not show the tool definitions of {rows}. Use one that does, unless "
     "the system turn describes the tools",
@@ -46,7 +42,7 @@ def warnings_of(prepared: Prepared, whole: Windows | Conversations, kind: Kind) 
         found.append(f"passed over {counted(len(passed), 'file')}: {named}. To read one, name it by a path or a glob.")
     columns = prepared.source.columns
     is_unasked = prepared.kind == "text" and "text" not in {*columns.renamed, *columns.formats}
-    if is_unasked and (unused := [name for name in prepared.unused_columns if not _METADATA.fullmatch(name)]):
+    if is_unasked and (unused := [name for name in prepared.unused_columns if not METADATA.fullmatch(name)]):
         found.append(
             f"text is learned as running text, without {listed(unused)}. To learn to answer with a column, set "
             f"data.columns: {{prompt: text, completion: {unused[0][:40]}}}; if running text is meant, {{text: text}}."

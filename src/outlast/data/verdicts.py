@@ -18,7 +18,7 @@ _PRAISE = re.compile(r"kto_tag|thumbs?(_?up)?|(is_)?(liked|good|desirable|upvote
 _BLAME = re.compile(r"thumbs?_?down|(is_)?(disliked|bad|undesirable|downvoted)")
 # These names have other uses too, so their cells must tell.
 _MAYBE = re.compile(
-    r"label|(user_|human_)?(feedback|rating|vote)|score|reward|verdict|"
+    r"label|(user_|human_)?(feedback|rating|vote)|score|reward|verdict|(sample_|loss_)?weight|"
     r"(is_)?(correct|helpful|accepted|approved|preferred|passed|success)"
 )
 _CLEAR_WORDS = {
