@@ -54,7 +54,7 @@ class Guess:
         if answers.are_json:
             return "json"
         is_named_identifier = any(IDENTIFIER.search(_in_words(name)) for name in self.columns.answers)
-        if answers.end_in_numbers and not (answers.are_identifiers or is_named_identifier):
+        if answers.are_amounts and not is_named_identifier:
             return "last_number"
         return "exact" if answers.are_short else "none"
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outlast.data.columns import label_key
+from outlast.data.quantities import are_quantities
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Entry, Source
 from outlast.data.row_errors import Incomplete
@@ -19,9 +20,7 @@ _MOST_LABELS = 100
 _LONGEST_LABEL = 60
 _MOST_COLUMNS = 1000
 _SAMPLED_ANSWERS = 500
-_FINAL_NUMBER = re.compile(
-    r"(?:^|####|answer(?: is)?:?|\\boxed\{)\s*\$?(?P<number>[-−]?[\d,]*\.?\d+)[\s.$%*})]*$", re.IGNORECASE
-)
+_ENDING_CHARS = 120
 # Digits that name a thing and count nothing.
 IDENTIFIER = re.compile(
     r"(?<![a-z])(zip|zipcode|postal|postcode|plz|phone|telephone|tel|mobile|fax|id|sku|isbn|ean|upc|pin|serial|code)s?"
@@ -95,8 +94,9 @@ class Answers:
     """Drawn evenly from the whole source. A reply that is only a tool call is empty here."""
     are_json: bool = True
     are_short: bool = True
-    end_in_numbers: bool = True
-    has_leading_zero: bool = False
+    are_boxed: bool = True
+    endings: set[str] | None = field(default_factory=set)
+    """The end of each, for as long as all have a digit there."""
     bare_widths: Counter[int] = field(default_factory=Counter)
     """For the answers that are digits alone, how many digits."""
     asked_for_identifier: int = 0
@@ -112,21 +112,25 @@ class Answers:
             self.sample[self._random.randrange(_SAMPLED_ANSWERS)] = answer
         self.are_json = self.are_json and _is_json(answer)
         self.are_short = self.are_short and len(answer.split()) <= 4
-        found = _FINAL_NUMBER.search(answer[-80:]) if self.end_in_numbers else None
-        self.end_in_numbers = bool(found)
-        if found:
-            self.has_leading_zero |= bool(re.match(r"0\d", found["number"]))
-            self.asked_for_identifier += bool(IDENTIFIER.search(question))
-            if answer.isdecimal():
-                self.bare_widths[len(answer)] += 1
+        self.are_boxed = self.are_boxed and "\\boxed{" in answer
+        ending = answer[-_ENDING_CHARS:]
+        if self.endings is None or not re.search(r"\d", ending):
+            self.endings = None
+            return
+        self.endings.add(ending)
+        self.asked_for_identifier += bool(IDENTIFIER.search(question))
+        if answer.isdecimal():
+            self.bare_widths[len(answer)] += 1
 
     @property
-    def are_identifiers(self) -> bool:
-        """Whether the numbers look like ZIP codes, ids or phone numbers, which are right only digit for digit."""
+    def are_amounts(self) -> bool:
+        """Whether they end in numbers that count something. ZIP codes, ids and phone numbers do not."""
         long = [count for width, count in self.bare_widths.items() if width >= 4]
         is_fixed_width = max(long, default=0) >= 0.8 * self.count
         are_all_long = self.bare_widths.total() == self.count and min(self.bare_widths, default=0) >= 5
-        return self.has_leading_zero or is_fixed_width or are_all_long or self.asked_for_identifier > self.count / 2
+        if is_fixed_width or are_all_long or self.asked_for_identifier > self.count / 2:
+            return False
+        return are_quantities(sorted(self.endings or ()))
 
 
 @dataclass
