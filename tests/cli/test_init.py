@@ -1,6 +1,7 @@
 import csv
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import typer
@@ -9,7 +10,8 @@ from support.runs import OUTLAST, outlast
 
 from outlast import InputError, __version__
 from outlast.cli.main import TASKS, build_app
-from outlast.cli.starter_job import write_job
+from outlast.cli.starter_job import Choices, write_job
+from outlast.cli.check_report import build_report
 from outlast.job.reading import read_job
 
 COLOURS = ["red", "green", "it's: #blue"]
@@ -92,6 +94,38 @@ def test_a_file_that_cannot_be_trained_on_gets_its_cause_and_no_job(tmp_path, mo
     with pytest.raises(InputError, match=message):
         write_job("rows.jsonl", model, tmp_path / "job.yaml")
     assert not (tmp_path / "job.yaml").exists()
+
+
+def test_a_headerless_table_in_another_encoding_is_read_whole_from_another_folder(tmp_path, model, monkeypatch):
+    labels = ["Café", *["café", "thé"] * 6]
+    lines = "".join(f"order {n} is here,{label}\n" for n, label in enumerate(labels))
+    (tmp_path / "rows.csv").write_text(lines, encoding="cp1252")
+    (tmp_path / "far/away").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("far/away")
+    text, _ = write_job("rows.csv", "tiny", Path("link/new/job.yaml"), Choices(encoding="cp1252"))
+    assert "one of: café, thé." in text and "seq_len" not in text and "on_bad_row" not in text
+    monkeypatch.chdir(tmp_path / "far/away/new")
+    job = read_job("job.yaml", ["data.validation=0", "data.shuffle=false", "evals={}"])
+    rows = [it["rows"][0]["pieces"] for it in build_report(job, samples=20)["data"]["samples"]]
+    assert len(rows) == len(labels)
+    assert "order 0 is" in rows[0][0]["text"] and rows[0][1]["text"].startswith("café")
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"prompt": "Q", "completion": "A", "images": ["a.png"]}, "holds an image.*--ignore images"),
+        ({"question": "Q", "answer": "A"}, "fit no known shape"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "shape is preference"),
+    ],
+)
+def test_rows_that_may_be_misread_are_skipped_only_on_request(tmp_path, model, odd, message):
+    rows = [*({"prompt": f"Q{n}", "completion": f"A{n}"} for n in range(30)), odd]
+    (tmp_path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    with pytest.raises(InputError, match=f"rows.jsonl:31: .*{message}.*--skip-bad-rows"):
+        write_job("rows.jsonl", model, tmp_path / "job.yaml")
+    text, _ = write_job("rows.jsonl", model, tmp_path / "job.yaml", Choices(skip_bad_rows=True))
+    assert "on_bad_row: skip" in text
 
 
 @pytest.mark.long

@@ -52,8 +52,10 @@ def test_a_column_that_no_file_has_is_an_error(setting, copies, write, load):
 
 def test_a_label_beside_text_is_not_passed_over_in_silence(write, load):
     path = write([{"id": 1, "text": "a fine film", "label": "good", "url": "x"}])
-    (warning,) = load(path).warnings
-    assert "without 'label'" in warning and "{prompt: text, completion: label}" in warning
+    with pytest.raises(InputError, match=r"'label' is an answer beside text.*\{prompt: text, completion: label\}"):
+        load(path)
+    (warning,) = load(write([{"text": "a fine film", "genre": "noir", "url": "x"}])).warnings
+    assert "without 'genre'" in warning and "{prompt: text, completion: genre}" in warning
     assert not load(path, columns={"text": "text"}).warnings
     data = load(path, columns={"prompt": "text", "completion": "label"})
     assert data.sources[0].prepared.unused_columns == ["id", "url"]

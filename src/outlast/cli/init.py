@@ -46,8 +46,6 @@ def init(
     """
     if to.exists() or to.is_symlink():
         raise InputError(f"{to} exists, and nothing is overwritten. Name a new file with --to.")
-    if not to.parent.is_dir():
-        raise InputError(f"{to.parent}: no such folder. Name another file with --to.")
 
     from outlast.cli.starter_job import Choices, write_job
 

@@ -106,6 +106,7 @@ def write_job(file: str, model: str | None, to: Path, choices: Choices | None = 
         warnings = checked({})["warnings"]
     files[to] = f"# For {escaped(_about(report))}. outlast check shows them as the model will.\n{_yaml(settings)}"
     try:
+        to.parent.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
             with path.open("x", encoding="utf-8") as written:
                 written.write(text)
@@ -168,8 +169,13 @@ def _seen_from(job_file: Path, path: str, kind: Kind) -> str:
     full = absolute(path, kind, Path.cwd())
     if not full.startswith("/"):
         return full
-    relative = os.path.relpath(full, job_file.absolute().parent)
-    return full if relative.startswith(("../..", "~")) else relative
+    folder = os.path.normpath(job_file.absolute().parent)
+    relative = os.path.relpath(full, folder)
+    # From a folder that is reached by a link, `..` has two meanings.
+    is_unsure = relative.startswith("..") and os.path.realpath(folder) != folder
+    if is_unsure or relative.startswith(("../..", "~")):
+        return full
+    return relative if absolute(relative, kind, Path(folder)) == full else f"./{relative}"
 
 
 def _job(settings: Settings, to: Path) -> Any:

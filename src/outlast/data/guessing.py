@@ -120,14 +120,10 @@ def _without_named_answer(names: list[str], table: Table, path: str) -> Columns 
     labels = [name for name in names if table[name].values.labels and not METADATA.fullmatch(plain_name(name))]
     text = next((name for name in names if field_of(name) == "text"), None)
     if text:
-        return Columns({"prompt": text, "completion": labels[0]}) if len(labels) == 1 and labels != [text] else None
+        labels = [name for name in labels if name != text] or [name for name in table if is_verdict_name(name)]
+        return Columns({"prompt": text, "completion": labels[0]}) if len(labels) == 1 else None
     if len(names) == 1:
-        # A table whose only other column is thumbs teaches to predict them.
-        others = [name for name in table if name != names[0] and not METADATA.fullmatch(plain_name(name))]
-        if len(others) == 1 and table[others[0]].are_plain and not why_refused(field_of(others[0])):
-            return Columns({"prompt": names[0], "completion": others[0]}) if _may_answer(others[0], table) else None
-        is_prose = table[names[0]].are_plain and field_of(names[0]) not in ("prompt", "question", "instruction")
-        return Columns({"text": names[0]}) if is_prose and not others else None
+        return _beside_one_column(names[0], table)
     if not names:
         return None
     # Labels beside one text are what is to be learned, whichever comes first.
@@ -135,8 +131,15 @@ def _without_named_answer(names: list[str], table: Table, path: str) -> Columns 
     return _with_prompt({"completion": labels[-1] if is_labelled else names[-1]}, names, table)
 
 
-def _may_answer(name: str, table: Table) -> bool:
-    return table[name].are_verdicts or bool(IDENTIFIER.search(_in_words(name)))
+def _beside_one_column(name: str, table: Table) -> Columns | None:
+    """Thumbs, or an id such as `order_id`, are the answer where nothing else can be."""
+    others = [other for other in table if other != name and not _NOT_TASK.fullmatch(plain_name(other))]
+    if len(others) == 1 and table[others[0]].are_plain:
+        is_looked_up = plain_name(others[0]).endswith("_id") and table[name].are_short
+        if table[others[0]].are_verdicts or is_looked_up:
+            return Columns({"prompt": name, "completion": others[0]})
+    is_prose = table[name].are_plain and field_of(name) not in ("prompt", "question", "instruction")
+    return Columns({"text": name}) if is_prose and all(METADATA.fullmatch(plain_name(it)) for it in others) else None
 
 
 def _with_prompt(answers: dict[str, str], names: list[str], table: Table) -> Columns | None:

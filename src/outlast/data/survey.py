@@ -12,12 +12,13 @@ from outlast.data.quantities import are_quantities
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Entry, Source
 from outlast.data.row_errors import Incomplete
-from outlast.data.shapes import Conversation, LeftOut
+from outlast.data.shapes import Conversation, Kind, LeftOut, kind_of
 from outlast.data.turns import is_structured, is_turns
 from outlast.data.verdicts import is_verdict_word
 
 _MOST_LABELS = 100
 _LONGEST_LABEL = 60
+_SHORTEST_DOCUMENT = 200
 _MOST_COLUMNS = 1000
 _SAMPLED_ANSWERS = 500
 _ENDING_CHARS = 120
@@ -69,6 +70,8 @@ class Cells:
     are_structured: bool = True
     are_numbers: bool = True
     are_verdicts: bool = True
+    are_short: bool = True
+    """Whether none is as long as a document."""
     has_spaces: bool = False
     values: Spellings = field(default_factory=Spellings)
 
@@ -80,6 +83,7 @@ class Cells:
         text = str(cell).strip() if self.are_plain else ""
         self.are_numbers = self.are_numbers and bool(re.fullmatch(r"-?[\d.]+", text))
         self.are_verdicts = self.are_verdicts and is_verdict_word(text)
+        self.are_short = self.are_short and len(text) < _SHORTEST_DOCUMENT
         self.has_spaces = self.has_spaces or " " in text
         self.values.add(text)
 
@@ -140,6 +144,8 @@ class Survey:
     answers: Answers = field(default_factory=Answers)
     understood: int = 0
     """The rows that are conversations or pairs, learned or not."""
+    first_kind: tuple[Kind, str] | None = None
+    """With its format. All rows must be of one kind."""
     lacks_system: bool = False
     """Whether some conversation has no system turn."""
     with_calls: Conversation | None = None
@@ -163,6 +169,10 @@ class Survey:
                     cells.add(cell)
         if isinstance(meaning, tuple | LeftOut):
             self.understood += 1
+        if not isinstance(meaning, BadRow):
+            self.first_kind = self.first_kind or (kind_of(meaning), entry.shape)
+            if kind_of(meaning) != self.first_kind[0]:
+                meaning = BadRow(f"this row's shape is {entry.shape}, but the first row's is {self.first_kind[1]}")
         if isinstance(meaning, tuple):
             self._add_conversations(meaning)
         elif isinstance(meaning, BadRow) and not isinstance(meaning, LeftOut):

@@ -1,0 +1,143 @@
+"""What `outlast init` makes of a file, without a model."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from outlast.data.guessing import guess
+from outlast.data.header_guessing import missing_header
+from outlast.data.reading import Source
+from outlast.errors import InputError
+
+
+def learned(path):
+    """The prompt and the answer of each row that the guess learns; of a pair, its chosen side."""
+    columns = replace(guess(Source(path, "FILE")).columns, strict=True)
+    sides = [it.meaning[0] for it in Source(path, "FILE", columns).entries() if isinstance(it.meaning, tuple)]
+    return [(side.messages[-2]["content"], side.messages[-1]["content"]) for side in sides]
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+PAIRS = [
+    ("chosen", "rejected"),
+    ("Chosen Answer", "Rejected Answer"),
+    ("response", "rejected_response"),
+    ("answer", "rejected"),
+    ("preferred", "dispreferred"),
+    ("good_reply", "bad_reply"),
+    ("positive", "negative"),
+    ("winner", "loser"),
+    ("answer", "wrong_answer"),
+]
+VERDICTS = [("label", True, False), ("thumbs", "up", "down"), ("kto_tag", 1, 0), ("is_correct", "true", "false")]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_rejected_or_disliked_reply_is_learned_or_shown(seed, write):
+    """Only those replies have a Z, in whatever order the columns come."""
+    draw = random.Random(seed)
+
+    def check(rows, count):
+        order = draw.sample(list(rows[0]), len(rows[0]))
+        found = learned(write([{name: row[name] for name in order} for row in rows]))
+        assert found == [(f"Question {n}?", f"Reply {n}.") for n in count], order
+
+    for better, worse in PAIRS:
+        question = draw.choice(["question", "problem", "text", "prompt"])
+        about = {"id": 1, "rejected_model": "model Z", "score_chosen": 8.5}
+        check([{question: f"Question {n}?", better: f"Reply {n}.", worse: f"Z {n}.", **about} for n in range(6)], range(6))
+    for column, good, bad in VERDICTS:
+        answer = draw.choice(["answer", "response", "reply", "output"])
+        rows = [
+            {"question": f"Question {n}?", answer: f"Z {n}." if n % 2 else f"Reply {n}.", column: bad if n % 2 else good}
+            for n in range(6)
+        ]
+        check(rows, range(0, 6, 2))
+
+
+@pytest.mark.parametrize("names", [["chosen"], ["rejected"], ["bad_answer"], ["response_a", "response_b"]])
+def test_a_reply_that_may_be_the_worse_is_never_the_answer(names, write):
+    path = write([{"question": f"Question {n}?"} | dict.fromkeys(names, f"Z {n}.") for n in range(6)])
+    try:
+        assert not learned(path)
+    except InputError as error:
+        assert "--column" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("row", "first"),
+    [
+        (lambda n: {"text": f"Text {n}.", "label": n % 2 == 0}, ("Text 0.", "true")),
+        (lambda n: {"text": f"Text {n}.", "thumbs": ("up", "down")[n % 2]}, ("Text 0.", "up")),
+        (lambda n: {"text": f"Text {n}.", "label": n % 2, "label_text": ("ham", "spam")[n % 2]}, ("Text 0.", "ham")),
+        (lambda n: {"kind": ("ham", "spam")[n % 2], "sms": f"Text {n}."}, ("Text 0.", "ham")),
+        (lambda n: {"text": f"Text {n}.", "topic": ("ham", "spam")[n % 2], "lang": "ab"[n % 2]}, ("Text 0.", "ham")),
+        (lambda n: {"messages": turns(f"Text {n}."), "label": n % 2}, ("Text 0.", "0")),
+        (lambda n: {"dialog": turns(f"Text {n}.", "A"), "label": True}, ("Text 0.", "A")),
+        (lambda n: {"sentence": f"Text {n}.", "fields": {"n": n}}, ("Text 0.", '{"n": 0}')),
+        (lambda n: {"system_prompt": "Be brief.", "question": f"Text {n}.", "response": "A"}, ("Text 0.", "A")),
+        (lambda n: {"note": f"Text {n}.", "order_id": 7000 + n}, ("Text 0.", "7000")),
+    ],
+)
+def test_the_prompt_and_the_answer_are_found(row, first, write):
+    found = learned(write([row(n) for n in range(12)]))
+    assert len(found) == 12 and found[0] == first
+
+
+def test_the_whole_file_is_read_and_a_label_has_one_spelling(write):
+    labels = ["billing"] * 5100 + ["Bug", "bug", "bug", " BUG", "log in", "log in", "Login"]
+    path = write("text,label\n" + "".join(f"case {n},{label}\n" for n, label in enumerate(labels)), "rows.csv")
+    found = guess(Source(path, "FILE"))
+    assert (found.labels, found.columns.spellings) == (["billing", "bug", "log in"], ["bug", "log in"])
+
+
+@pytest.mark.parametrize(
+    ("column", "question", "answer", "match"),
+    [
+        ("answer", "Where is", lambda n: f"{n * 997:05d}", "exact"),
+        ("answer", "Where is", lambda n: f"{2000 + n}", "exact"),
+        ("answer", "Who is", lambda n: f"{10 ** (5 + n % 4) + n}", "exact"),
+        ("answer", "Ring", lambda n: f"555-01{n:02d}", "exact"),
+        ("zip", "Where is", lambda n: f"{500 + n * 997}", "exact"),
+        ("customerId", "Who is", lambda n: f"{n * 7}", "exact"),
+        ("answer", "The id of", lambda n: f"{n * 7}", "exact"),
+        ("answer", "Seven times", lambda n: f"{n * 7}", "last_number"),
+    ],
+)
+def test_only_amounts_are_scored_as_numbers(column, question, answer, match, write):
+    path = write([{"question": f"{question} {n}?", column: answer(n)} for n in range(40)])
+    assert guess(Source(path, "FILE")).match == match
+
+
+LABELLED = "".join(f"I have a {word} problem with it,{label}\n" for word in "abcdef" for label in ("bug", "question"))
+
+
+@pytest.mark.parametrize(
+    ("content", "has_header"),
+    [
+        (LABELLED, False),
+        ("Help,question\n" + LABELLED, False),
+        ("ham\tSee you\nspam\tWin now\nham\tFine\nspam\tFree\n", False),
+        ("Boston,02134\nNome,99762\n", False),
+        ("What is the capital of Peru?,Lima\nWho wrote Emma?,Jane Austen\n", False),
+        ("text,label\n" + LABELLED, True),
+        ("What went wrong for you?,Kind\n" + LABELLED, True),
+        ("0,1\n" + LABELLED, True),
+        ("town,postcode\nBoston,02134\nNome,99762\n", True),
+        ("land,hauptstadt\nPeru,Lima\nChile,Santiago\n", True),
+    ],
+)
+def test_a_first_row_is_told_from_a_header(content, has_header, write):
+    names = missing_header(Source(write(content, "rows.csv"), "FILE"), None)
+    assert names == ([] if has_header else ["column_1", "column_2"])
+
+
+def test_a_first_line_that_may_be_either_is_refused(write):
+    source = Source(write("cat,chat\ndog,chien\nbird,oiseau\n", "rows.csv"), "FILE")
+    with pytest.raises(InputError, match="--header or --no-header"):
+        missing_header(source, None)
+    assert (missing_header(source, True), missing_header(source, False)) == ([], ["column_1", "column_2"])
