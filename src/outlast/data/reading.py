@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from outlast.data.columns import Columns
 from outlast.data.readers.containers import in_pieces, read_file
 from outlast.data.readers.files import DataFile
-from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Piece
+from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Piece, ReadOptions
 from outlast.data.readers.sources import find_files
 from outlast.data.row_errors import Incomplete
 from outlast.data.shapes import LeftOut, Meaning, characters, interpret, last_reply_only
@@ -56,6 +56,11 @@ class Source:
     def files(self) -> list[DataFile]:
         return self.found[0]
 
+    @property
+    def options(self) -> ReadOptions:
+        named = [name for name, _ in self.columns.named]
+        return ReadOptions(encoding=self.encoding, header=self.columns.header, named=named)
+
     @cached_property
     def size(self) -> int:
         return sum(file.checked.content.size for file in self.files)
@@ -67,7 +72,7 @@ class Source:
         """Every row, good or bad. Blank documents are passed over; long ones come in pieces, unless wanted `whole`."""
         before = 0
         for index, file in enumerate(self.files):
-            rows = read_file(file, self.key) if file.container != "tokens" else ()
+            rows = read_file(file, self.key, self.options) if file.container != "tokens" else ()
             for number, (line, item, done) in enumerate(rows, 1):
                 meaning: Meaning | BadRow
                 try:
