@@ -9,9 +9,9 @@ from support.models import tiny_model
 from support.runs import OUTLAST, outlast
 
 from outlast import InputError, __version__
+from outlast.cli.check_report import build_report
 from outlast.cli.main import TASKS, build_app
 from outlast.cli.starter_job import Choices, write_job
-from outlast.cli.check_report import build_report
 from outlast.job.reading import read_job
 
 COLOURS = ["red", "green", "it's: #blue"]

@@ -109,7 +109,10 @@ def called(port, identity):
 
 READ = {
     "orca": ({"system": "S", "question": "Q", **SIDES}, [f"s:S {side}" for side in PAIR]),
-    "a question with its context": ({"question": "Q", "context": "C", **SIDES}, [s.replace("Q", "Q\n\nC") for s in PAIR]),
+    "a question with its context": (
+        {"question": "Q", "context": "C", **SIDES},
+        [s.replace("Q", "Q\n\nC") for s in PAIR],
+    ),
     "hh-rlhf": (
         {name: f"\n\nHuman: P\n\nAssistant: x\n\nHuman: Q\n\nAssistant: {text}" for name, text in SIDES.items()},
         [f"u:P a:x {side}" for side in PAIR],
@@ -126,7 +129,10 @@ READ = {
     "chosen_response": ({"instruction": "Q", "Chosen Response": "good", "rejected_response": "bad"}, PAIR),
     "stack exchange": ({"question": "Q", "response_j": "good", "response_k": "bad"}, PAIR),
     "sides that part early": (
-        {name: [user("P"), assistant("x"), user("Q"), assistant(text), user("R"), assistant("z")] for name, text in SIDES.items()},
+        {
+            name: [user("P"), assistant("x"), user("Q"), assistant(text), user("R"), assistant("z")]
+            for name, text in SIDES.items()
+        },
         [f"u:P a:x {side} u:R a:«z»" for side in PAIR],
     ),
     "sides that part in a call": (
@@ -147,7 +153,9 @@ READ = {
     "gemini's pair": (
         {
             "contents": [gemini("user", "Q")],
-            "completions": [{"score": n, "completion": gemini("model", text)} for n, text in enumerate(["bad", "good"])],
+            "completions": [
+                {"score": n, "completion": gemini("model", text)} for n, text in enumerate(["bad", "good"])
+            ],
         },
         PAIR,
     ),
@@ -166,8 +174,14 @@ READ = {
         },
         PAIR,
     ),
-    "an object": ({"prompt": "Q", "completion": {"from": "Tromsø", "role": "port"}}, ['u:Q a:«{"from": "Tromsø", "role": "port"}»']),
-    "a list of objects": ({"instruction": "Q", "output": [{"text": "Oslo", "type": "LOC"}]}, ['u:Q a:«[{"text": "Oslo", "type": "LOC"}]»']),
+    "an object": (
+        {"prompt": "Q", "completion": {"from": "Tromsø", "role": "port"}},
+        ['u:Q a:«{"from": "Tromsø", "role": "port"}»'],
+    ),
+    "a list of objects": (
+        {"instruction": "Q", "output": [{"text": "Oslo", "type": "LOC"}]},
+        ['u:Q a:«[{"text": "Oslo", "type": "LOC"}]»'],
+    ),
     "an object in a turn": ({"messages": [user("Q"), assistant({"n": 1})]}, ['u:Q a:«{"n": 1}»']),
     "a completion beside messages": (
         {"messages": [user("P"), assistant("x"), user("Q")], "completion": "A"},
@@ -220,7 +234,10 @@ REFUSED = {
     "neither chosen nor rejected": {"messages": [user("Q"), assistant("other")], **SIDES},
     "'completion' differs from the last reply": {"messages": WHOLE["rejected"], "completion": "good"},
     "different prompts": WHOLE | {"rejected": [user("P"), assistant("bad")]},
-    "be continued in one turn": {"prompt": [user("Q"), assistant("So")], "completion": [*called("Hull", "1"), assistant("A")]},
+    "be continued in one turn": {
+        "prompt": [user("Q"), assistant("So")],
+        "completion": [*called("Hull", "1"), assistant("A")],
+    },
 }
 
 
@@ -237,7 +254,9 @@ def test_the_job_says_what_a_column_is(write, load, shown):
     assert data.sources[0].prepared.unused_columns == ["image", "label", "rejected_response"]
     pair = {"prompt": "Q", "chosen_response": "good", "rejected_response": "bad"}
     assert read(pair, renamed={"completion": "chosen_response"}) == PAIR[:1]
-    assert read({"prompt": "Q", "messages": WHOLE["rejected"], "fix": "good"}, renamed={"completion": "fix"}) == PAIR[:1]
+    assert (
+        read({"prompt": "Q", "messages": WHOLE["rejected"], "fix": "good"}, renamed={"completion": "fix"}) == PAIR[:1]
+    )
 
 
 def test_a_prompt_for_rewards_keeps_its_prefill_and_has_no_answer(write):

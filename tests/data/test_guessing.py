@@ -49,11 +49,17 @@ def test_no_rejected_or_disliked_reply_is_learned_or_shown(seed, write):
     for better, worse in PAIRS:
         question = draw.choice(["question", "problem", "text", "prompt"])
         about = {"id": 1, "rejected_model": "model Z", "score_chosen": 8.5}
-        check([{question: f"Question {n}?", better: f"Reply {n}.", worse: f"Z {n}.", **about} for n in range(6)], range(6))
+        check(
+            [{question: f"Question {n}?", better: f"Reply {n}.", worse: f"Z {n}.", **about} for n in range(6)], range(6)
+        )
     for column, good, bad in VERDICTS:
         answer = draw.choice(["answer", "response", "reply", "output"])
         rows = [
-            {"question": f"Question {n}?", answer: f"Z {n}." if n % 2 else f"Reply {n}.", column: bad if n % 2 else good}
+            {
+                "question": f"Question {n}?",
+                answer: f"Z {n}." if n % 2 else f"Reply {n}.",
+                column: bad if n % 2 else good,
+            }
             for n in range(6)
         ]
         check(rows, range(0, 6, 2))
@@ -123,9 +129,9 @@ LABELLED = "".join(f"I have a {word} problem with it,{label}\n" for word in "abc
         ("Help,question\n" + LABELLED, False),
         ("ham\tSee you\nspam\tWin now\nham\tFine\nspam\tFree\n", False),
         ("Boston,02134\nNome,99762\n", False),
-        ("What is the capital of Peru?,Lima\nWho wrote Emma?,Jane Austen\n", False),
+        ("What is the capital of Peru?,Lima\nWho wrote Emma?,Jane Austen\nWho found X-rays?,Röntgen\n", False),
         ("text,label\n" + LABELLED, True),
-        ("What went wrong for you?,Kind\n" + LABELLED, True),
+        ("Your problem,Kind\n" + LABELLED, True),
         ("0,1\n" + LABELLED, True),
         ("town,postcode\nBoston,02134\nNome,99762\n", True),
         ("land,hauptstadt\nPeru,Lima\nChile,Santiago\n", True),

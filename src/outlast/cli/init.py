@@ -23,7 +23,9 @@ def init(
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The file's encoding, such as cp1252.")] = "utf-8",
     header: Annotated[
         bool | None,
-        typer.Option("--header/--no-header", help="Whether a table's first line names its columns, if that is unclear."),
+        typer.Option(
+            "--header/--no-header", help="Whether a table's first line names its columns, if that is unclear."
+        ),
     ] = None,
     column: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=NAME", help="Which column is a field, as in prompt=question.")

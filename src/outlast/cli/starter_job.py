@@ -141,7 +141,7 @@ def _reading(path: str, choices: Choices) -> tuple[Guess, Settings]:
 
 
 def _for_bad_rows(survey: Survey, is_asked: bool) -> Settings:
-    """Unasked, only a few rows that are empty or broken are left out. Any other fault may be in how we read the file."""
+    """Unasked, only a few rows that are empty or broken are left out. Other faults may come of a misreading."""
     if not survey.bad:
         return {}
     if survey.bad == survey.rows:

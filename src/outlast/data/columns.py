@@ -157,7 +157,7 @@ class Columns:
 
 
 def label_key(label: str) -> str:
-    """What is equal for labels that differ only in case or spacing. A space between digits counts: 1 1/2 is not 11/2."""
+    """What is equal for labels that differ only in case or spacing. Between digits a space counts, as in 1 1/2."""
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(label.split())).casefold()
 
 

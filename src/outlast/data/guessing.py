@@ -109,7 +109,9 @@ def _columns(table: Table, rows: int, path: str) -> Columns | None:
     if named:
         return _with_prompt({"completion": named[0]}, names, table)
     if worse:
-        raise InputError(f"{path}: {listed(worse)} looks like a rejected answer, and no column like a good one. {_WAY_OUT}")
+        raise InputError(
+            f"{path}: {listed(worse)} looks like a rejected answer, and no column like a good one. {_WAY_OUT}"
+        )
     return _without_named_answer(names, table, path)
 
 
@@ -144,7 +146,9 @@ def _beside_one_column(name: str, table: Table) -> Columns | None:
 
 def _with_prompt(answers: dict[str, str], names: list[str], table: Table) -> Columns | None:
     """Those answers, with the other columns as the prompt."""
-    others = [name for name in names if name not in answers.values() and (table[name].are_plain or table[name].are_turns)]
+    others = [
+        name for name in names if name not in answers.values() and (table[name].are_plain or table[name].are_turns)
+    ]
     inputs = [name for name in others if plain_name(name) not in _ANSWERS and not may_be_verdict(name)]
     inputs = inputs or [name for name in others if plain_name(name) not in REPLY_NAMES or len(answers) == 1]
     # Beside sentences, a column of single words is more often a note about the row than a part of the task.
@@ -168,7 +172,11 @@ def _named_answers(names: list[str], table: Table) -> list[str]:
     def rank(name: str) -> tuple[bool, bool, int]:
         judges_reply = has_reply and may_be_verdict(name) and table[name].are_verdicts
         # `label` is often the number of a class that another column spells out.
-        return judges_reply, table[name].are_numbers and plain_name(name) not in REPLY_NAMES, _ANSWERS.index(plain_name(name))
+        return (
+            judges_reply,
+            table[name].are_numbers and plain_name(name) not in REPLY_NAMES,
+            _ANSWERS.index(plain_name(name)),
+        )
 
     return sorted(named, key=rank)
 

@@ -105,7 +105,7 @@ def load_data(
     order = Order(sizes, weights or [1.0], data.seed, data.shuffle)
     warnings = []
     for each in sources + files:
-        warnings += warnings_of(each.prepared, each.whole, each.kind)
+        warnings += warnings_of(each.prepared, each.kind)
         warnings += length_warnings(each.prepared.source.path, each.whole)
     if files:
         warnings += _left_out_for_validation(sources, train, files, validation)
@@ -148,7 +148,7 @@ def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokeniz
 def other_source(path: str, data: DataSpec, key: str) -> Source:
     """Validation and eval files may have the training files' columns, or our own names."""
     limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0))
-    columns = Columns(data.columns, data.format)
+    columns = Columns.of(data)
     is_prompts = data.prompts and key.startswith("data.")
     return Source(path, key, columns, data.on_bad_row == "skip", limit, is_prompts, data.encoding)
 

@@ -50,7 +50,9 @@ def without_parts(turn: Json) -> list[Json]:
             thoughts.append(_thought(body))
         elif kind in _CALLS and isinstance(body, dict):
             arguments = body.get("args", body.get("input"))
-            calls.append({"id": body.get("id", body.get("toolUseId")), "name": body.get("name"), "arguments": arguments})
+            calls.append(
+                {"id": body.get("id", body.get("toolUseId")), "name": body.get("name"), "arguments": arguments}
+            )
         elif kind in _RESULTS and isinstance(body, dict):
             results.append(_result(body))
         else:

@@ -26,6 +26,7 @@ def describe_source(source: Loaded) -> dict[str, Any]:
         "unused_columns": prepared.unused_columns,
         "tokens": len(prepared.tokens) + sum(map(len, prepared.shards)),
         "examples": len(whole),
+        "left_out": prepared.left_out,
         "bad_rows": {"count": prepared.bad_rows, "first": prepared.first_bad_rows},
     }
 

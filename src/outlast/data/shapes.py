@@ -239,8 +239,9 @@ def _parted(sides: list[_Side], need_answer: bool) -> list[_Side]:
     shared = next((index for index in range(shortest) if chosen[index] != rejected[index]), shortest)
     if chosen == rejected:
         shared -= 1
-    elif need_answer and shared < shortest and "user" not in (turn["role"] for turn in sides[0].turns[:shared]):
-        if "assistant" not in (chosen[shared][0], rejected[shared][0]):
+    elif need_answer and shared < shortest:
+        shares_question = _first_question(sides[0].turns[:shared]) is not None
+        if not shares_question and "assistant" not in (side.turns[shared]["role"] for side in sides):
             raise BadRow("chosen and rejected have different prompts, so their replies cannot be compared")
     # A prefill that no reply continues is not to be learned.
     return [side._replace(first=side.first if side.prefill else shared) for side in sides]

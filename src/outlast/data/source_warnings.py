@@ -4,7 +4,6 @@ import re
 from pathlib import PurePath
 
 from outlast.data.columns import listed
-from outlast.data.examples import Conversations, Windows
 from outlast.data.formats import METADATA
 from outlast.data.shapes import Kind
 from outlast.data.token_cache import Prepared
@@ -25,8 +24,8 @@ _NOTES = {
 }
 
 
-def warnings_of(prepared: Prepared, whole: Windows | Conversations, kind: Kind) -> list[str]:
-    """`whole` is the source as cut to `seq_len`, and `kind` what it is learned as."""
+def warnings_of(prepared: Prepared, kind: Kind) -> list[str]:
+    """`kind` is what the source is learned as."""
     found = [_NOTES[note].format(rows=counted(rows, "row")) + "." for note, rows in sorted(prepared.notes.items())]
     if prepared.bad_rows:
         rest = f"\n  All are listed in {prepared.folder / 'bad_rows.txt'}" if prepared.bad_rows > 5 else ""
@@ -47,13 +46,6 @@ def warnings_of(prepared: Prepared, whole: Windows | Conversations, kind: Kind) 
             f"text is learned as running text, without {listed(unused)}. To learn to answer with a column, set "
             f"data.columns: {{prompt: text, completion: {unused[0][:40]}}}; if running text is meant, {{text: text}}."
         )
-    if isinstance(whole, Conversations) and (whole.shortened or len(whole.dropped)):
-        noun, lose = ("pair", "the start of the prompt") if whole.pairs else ("row", "the end, with the stop token")
-        costs = [f"cuts {counted(whole.shortened, noun)} (losing {lose})"] if whole.shortened else []
-        if len(whole.dropped):
-            why = "a reply would be cut" if whole.pairs else "no answer would be left"
-            costs.append(f"leaves out {counted(len(whole.dropped), noun)} ({why})")
-        found.append(f"of {len(whole.records):,}, data.seq_len={whole.seq_len} {' and '.join(costs)}.")
     if prepared.kind != kind:
         found.append("the objective compares no pairs, so only the chosen reply of each pair is learned.")
     names = [PurePath(file.name).name for file in prepared.source.files]
