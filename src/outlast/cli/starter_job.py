@@ -15,8 +15,11 @@ from outlast.cli.check_report import Report, build_report
 from outlast.data.columns import Columns
 from outlast.data.guessing import Guess, guess
 from outlast.data.header_guessing import missing_header
+from outlast.data.marked_spans import Dropped
+from outlast.data.readers.rows import BadRow
 from outlast.data.reading import Source
 from outlast.data.survey import Survey
+from outlast.data.templates import Template
 from outlast.errors import InputError
 from outlast.job.paths import Kind, absolute
 from outlast.job.reading import read_job
@@ -82,7 +85,7 @@ def write_job(file: str, model: str | None, to: Path, choices: Choices | None = 
         if template.exists():
             raise InputError(f"{template} exists, and this job needs a template there. Name another job with --to.")
         files[template] = default_template(tokenizer)
-        settings["data.chat_template"] = template.name, "the model's own template leaves tool calls out"
+        settings["data.chat_template"] = template.name, "the model's own template leaves tools or their calls out"
 
     with TemporaryDirectory() as scratch:
         Path(scratch, "template.jinja").write_text(files.get(template, ""))
@@ -188,12 +191,14 @@ def _job(settings: Settings, to: Path) -> Any:
 
 
 def _drops_tools(template: ChatTemplate, found: Guess) -> bool:
-    conversation = found.survey.with_calls
-    if not conversation:
-        return False
-    calls = [call for turn in conversation.messages for call in turn.get("tool_calls", ())]
-    rendered = template.attempt([turn | {"content": "."} for turn in conversation.messages])
-    return calls[0]["function"]["name"] not in rendered
+    for conversation in filter(None, (found.survey.with_calls, found.survey.with_tools)):
+        try:
+            Template(template).sequences(conversation)
+        except Dropped:
+            return True
+        except BadRow:  # which the job's check reports, with its place
+            continue
+    return False
 
 
 def _for_rows(report: Report, longest: int, on_gpu: bool) -> Settings:

@@ -10,17 +10,15 @@ from outlast.data.token_cache import Prepared
 from outlast.text import counted
 
 _NOTES = {
-    "tools_dropped": "the chat template does not show the tool definitions of {rows}. Use one that does, unless "
-    "the system turn describes the tools",
     "reasoning_dropped": "the chat template leaves out the reasoning of {rows}, so it is not learned",
     "reasoning_off": "the chat template's prompt turns thinking off, so the reasoning of {rows} is not learned. To "
     "learn it, set the template's switch, as in data.template_kwargs: {{enable_thinking: true}}",
     "text_dropped": "the chat template leaves out the text beside a tool call in {rows}, so it is not learned",
     "kwargs_unread": "the chat template does not read all the chat_template_kwargs of {rows}",
-    "special_tokens": "the text of {rows} holds special tokens. If it is already in a chat format, set "
-    "data.chat_template=none",
+    "special_tokens": "the chat template's turn markers are quoted in {rows}, and stay text there. If the rows are "
+    "already in a chat format, set data.chat_template=none",
     "empty_turn": "a user turn is empty in {rows}",
-    "same_sides": "chosen and rejected are the same in {rows}, which teaches nothing",
+    "same_sides": "chosen and rejected are the same in {rows}, which teaches nothing and is left out",
 }
 
 

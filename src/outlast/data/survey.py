@@ -150,6 +150,8 @@ class Survey:
     """Whether some conversation has no system turn."""
     with_calls: Conversation | None = None
     """The first that calls a tool."""
+    with_tools: Conversation | None = None
+    """The first that defines tools."""
     bad: int = 0
     first_bad: str = ""
     """Its place and cause."""
@@ -182,6 +184,8 @@ class Survey:
         for side in sides:
             if not self.with_calls and any("tool_calls" in turn for turn in side.messages):
                 self.with_calls = side
+            if not self.with_tools and side.tools:
+                self.with_tools = side
         if len(sides) == 1:
             [conversation] = sides
             last = conversation.learned[-1]

@@ -131,6 +131,9 @@ def prepare(
         column = next(iter(prepared.left_out))
         fix = f"If it means something else, set data.ignore: [{column}]."
         raise InputError(f"{source.path}: no row to use, for {column!r} marks no answer as good. {fix}", source.key)
+    if prepared.notes.get("same_sides") and not len(prepared.records):
+        cause = f"{source.path}: no row to use, for chosen and rejected are the same in every pair."
+        raise InputError(f"{cause} Check which columns hold them.", source.key)
     if not len(prepared.records) and not shards:
         first = f" All {prepared.bad_rows:,} are bad, as in {prepared.first_bad_rows[0]}." if prepared.bad_rows else ""
         raise InputError(f"{source.path}: no row to use.{first or ' The data is empty.'}", source.key)
@@ -195,7 +198,8 @@ class _Writer:
                     self._files["learned"].write(row.learned.data)
                 self._end(_sizes(rows))
             self.notes.update(result.notes)
-            self.shapes[entry.shape] += 1
+            if result.examples:
+                self.shapes[entry.shape] += 1
             return None
         assert isinstance(meaning, Piece)
         if meaning.first:
