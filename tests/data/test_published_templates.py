@@ -45,6 +45,10 @@ def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(
     for thinks, ports in ROWS:
         turns, tools = conversation(thinks, ports), TOOLS if ports else None
         (encoded,) = encoder.encode([interpret({"messages": turns, "tools": tools}, Columns())[1]])
+        if "drops tool definitions" in str(encoded):
+            assert not any("High water" in text for text in stock_renderings(tokenizer, turns, tools, False))
+            tools = None
+            (encoded,) = encoder.encode([interpret({"messages": turns}, Columns())[1]])
         if not isinstance(encoded, Encoded):
             assert ports and re.search("drops tool call|refuses the row", str(encoded))
             # It really does: in no spelling does stock rendering show every call and result.

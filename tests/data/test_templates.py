@@ -122,12 +122,9 @@ def test_a_template_that_drops_part_of_a_row_is_an_error_even_when_skipping(temp
 @pytest.mark.parametrize(
     ("template", "row", "warning"),
     [
-        (CHATML, {"messages": TURNS, "tools": [{"name": "f"}]}, "does not show the tool definitions of 1 row"),
         (CHATML, {"messages": [TURNS[0], {**TURNS[1], "reasoning_content": "hm"}]}, "leaves out the reasoning"),
-        (CHATML, {"prompt": "<|start|>user\nQ<|end|>", "completion": "A"}, "holds special tokens"),
+        (CHATML, {"prompt": "<|start|>user\nQ<|end|>", "completion": "A"}, "chat_template=none"),
         (CHATML, {"messages": [{"role": "user", "content": ""}, TURNS[1]]}, "a user turn is empty"),
-        (CHATML, {"prompt": "Q", "chosen": "A", "rejected": "A"}, "chosen and rejected are the same"),
-        (CHATML.replace("<|end|>", "<|stop|>"), {"messages": TURNS}, "will not learn to stop"),
     ],
 )
 def test_what_would_go_unseen_is_warned_of(template, row, warning, write, make_job):

@@ -5,6 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from outlast.data.encoding import Encoder
 from outlast.models.byte_level import bytes_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -32,6 +33,11 @@ def tokenizer_with(template):
     tokenizer.add_tokens([token for token in tokens if "think>" in token])
     tokenizer.chat_template = source
     return tokenizer
+
+
+def encoded(tokenizer, *sides):
+    """One conversation or pair as tokens, or the reason why it has none."""
+    return Encoder(tokenizer, None).encode([sides])[0]
 
 
 def user(text):

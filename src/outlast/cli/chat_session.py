@@ -19,7 +19,7 @@ class _Printer(BaseStreamer):
     """The answer goes to standard output, and any reasoning to standard error."""
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
-        self._tokenizer, self._replies = tokenizer, replies_of(ChatTemplate(tokenizer))
+        self._replies = replies_of(ChatTemplate(tokenizer))
         self._prompt, self._start, self._tokens = tokenizer.decode(prompt[-PROMPT_END:]), len(prompt), list[int]()
         self._stops = set(tokenizer.convert_tokens_to_ids(list(self._replies.stops)))
         self.reasoning = self.answer = ""
@@ -33,7 +33,8 @@ class _Printer(BaseStreamer):
         print(flush=True)
 
     def _show(self, is_whole: bool) -> None:
-        text = self._tokenizer.decode([token for token in self._tokens[self._start :] if token not in self._stops])
+        said = [token for token in self._tokens[self._start :] if token not in self._stops]
+        text = self._replies.markers.decode(said)
         # A character may take several tokens.
         reasoning, answer = self._replies.split(self._prompt, text if is_whole else text.rstrip("\ufffd"), is_whole)
         if not self.answer:

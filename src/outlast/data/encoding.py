@@ -1,7 +1,7 @@
 """Turning a batch of rows into tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain, pairwise
 from typing import Any
@@ -11,15 +11,21 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.data.marked_spans import Dropped, Span
 from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.shapes import Conversation, Meaning
+from outlast.data.shapes import Conversation, LeftOut, Meaning
 from outlast.data.templates import Sequence, Template
 from outlast.models.byte_level import END_OF_TEXT
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.rows import Row
 from outlast.models.tokenizer import opening_tokens
+from outlast.models.turn_markers import FLAG
 
 _CHARS_AT_ONCE = 2 << 20
 _PROMPT_END = 12  # the characters that decide its last token
+_SEVERAL_SEQUENCES = (
+    "a side has several replies after the point where the sides part, and the chat template changes a reply once "
+    "another follows it, so no single sequence holds that side as it was generated (end both sides at the first reply "
+    "in which they differ, or set data.chat_template to one that leaves earlier turns as they are)"
+)
 
 
 @dataclass(frozen=True)
@@ -72,17 +78,11 @@ class Encoder:
                 return text.rstrip().removesuffix(ending)
         return text
 
-    def _sequences(self, conversation: Conversation) -> tuple[list[Sequence], set[str]]:
-        messages = list(conversation.messages)
-        for index in conversation.learned:
-            messages[index] = {**messages[index], "content": self._without_end(messages[index]["content"])}
-        return self.template.sequences(replace(conversation, messages=messages))
-
     def _conversations(self, examples: list[tuple[Conversation, ...]]) -> list[Encoded | BadRow | Dropped]:
         rendered: list[list[tuple[list[Sequence], set[str]]] | BadRow | Dropped] = []
         for example in examples:
             try:
-                rendered.append([self._sequences(conversation) for conversation in example])
+                rendered.append([self.template.sequences(conversation) for conversation in example])
             except (BadRow, Dropped) as error:
                 rendered.append(error)
         texts = (it.text for sides in rendered if isinstance(sides, list) for found, _ in sides for it in found)
@@ -93,12 +93,7 @@ class Encoder:
                 results.append(sides)
                 continue
             rows = [[self._row(sequence, next(encodings)) for sequence in sequences] for sequences, _ in sides]
-            notes = {note for _, found in sides for note in found}
-            if len(sides) == 2 and sides[0][0] == sides[1][0]:
-                notes.add("same_sides")
-            learns = all(row.learned.any() for side in rows for row in side)
-            nothing = "the chat template leaves nothing to learn"
-            results.append(Encoded(list(zip(*rows, strict=True)), notes) if learns else BadRow(nothing))
+            results.append(_examples(rows, {note for _, found in sides for note in found}))
         return results
 
     def _encodings(self, texts: Iterator[str]) -> Iterator[Any]:
@@ -106,7 +101,9 @@ class Encoder:
         batch, size = list[str](), 0
         for text in chain(texts, [None]):
             if text is None or size > _CHARS_AT_ONCE:
-                yield from self.tokenizer.backend_tokenizer.encode_batch(batch, add_special_tokens=False)
+                plain = self.tokenizer.backend_tokenizer.encode_batch(batch, add_special_tokens=False)
+                for each, encoding in zip(batch, plain, strict=True):
+                    yield self.template.markers.encode(each) if FLAG in each else encoding
                 batch, size = [], 0
             if text is not None:
                 batch.append(text)
@@ -139,12 +136,25 @@ class Encoder:
         for start, stop in pairwise([0, *cuts, len(text)]):
             # After a special token, a tokenizer does not add the space with which it may begin a text.
             lead = self.tokenizer.eos_token if start else ""
-            part = backend.encode(lead + text[start:stop], add_special_tokens=False)
+            part = self.template.markers.encode(lead + text[start:stop])
             tokens += part.ids[bool(lead) :]
             offsets += [
                 (left + start - len(lead), right + start - len(lead)) for left, right in part.offsets[bool(lead) :]
             ]
         return (tokens, np.array(offsets)) if backend.decode(tokens, False) == backend.decode(whole, False) else None
+
+
+def _examples(sides: list[list[Row]], notes: set[str]) -> Encoded | BadRow:
+    """`sides` has the sequences of one conversation, or those of each side of a pair."""
+    if not all(row.learned.any() for side in sides for row in side):
+        return BadRow("the chat template leaves nothing to learn")
+    if len(sides) == 2:
+        chosen, rejected = ([row.tokens.tobytes() for row in side] for side in sides)
+        if chosen == rejected:
+            return LeftOut("chosen and rejected are the same tokens, which teaches nothing")
+        if len(chosen) > 1 or len(rejected) > 1:
+            return BadRow(_SEVERAL_SEQUENCES)
+    return Encoded(list(zip(*sides, strict=True)), notes)
 
 
 def _overlapping(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:

@@ -12,21 +12,22 @@ from outlast.data.loading import TrainingData, load_data, other_source, training
 from outlast.data.marked_spans import Dropped
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source
-from outlast.data.shapes import Meaning
+from outlast.data.shapes import Conversation, LeftOut, Meaning
 from outlast.data.templates import Template
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.models.chat_template import ChatTemplate, Refused
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.tokenizer import opening_tokens
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    """Ready for generation: through the chat template, up to where the assistant begins."""
+    """Ready for generation: through the chat template, up to where the assistant begins or its prefill ends."""
     text: str
     """The last user turn."""
     answer: str | None
+    """The row's last reply, without its reasoning and its prefill."""
     place: str
     row: dict[str, Any] = field(default_factory=dict)
     """As the file has it."""
@@ -34,8 +35,8 @@ class Prompt:
 
 def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     try:
-        return list(tokenizer.encode(ChatTemplate(tokenizer).render(messages, prompt=True), add_special_tokens=False))
-    except Refused as error:
+        return Template(ChatTemplate(tokenizer)).prompt(Conversation(messages))
+    except (BadRow, Dropped) as error:
         raise InputError(f"{error}.", "data.chat_template") from None
 
 
@@ -63,8 +64,8 @@ def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[
         for index in (int(part.locate(number)) for number in range(len(part))):
             tokens = loaded.whole.example(index)[0].tokens.tolist()
             asked, rest = tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :]
-            decode = template.tokenizer.decode
-            yield Prompt(asked, decode(asked), decode(rest, skip_special_tokens=True), f"{source.path}: window {index}")
+            answer = template.markers.shown(template.markers.decode(rest))
+            yield Prompt(asked, template.tokenizer.decode(asked), answer, f"{source.path}: window {index}")
 
 
 def rows_to_answer(
@@ -94,7 +95,7 @@ class TrainingPrompts:
         record = loaded.whole.records_at(inner)
         entry = self._entries[number][int(record["file"]), int(record["number"])]
         assert entry.row is not None and not isinstance(entry.meaning, BadRow)
-        prompt = _prompt(entry.meaning, self._template, loaded.prepared.source.place(*entry.place))
+        prompt = prompt_of(entry.meaning, self._template, loaded.prepared.source.place(*entry.place))
         # The cached tokens are the run's own: a template may write today's date.
         return replace(prompt, tokens=row.tokens[: int(row.learned.argmax())].tolist(), row=entry.row)
 
@@ -104,7 +105,7 @@ def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
     for source in training_sources(spec):
         for entry in islice(source.entries(need_answer=not spec.prompts), most_rows):
             if isinstance(entry.meaning, tuple) and entry.meaning[0].learned:
-                yield entry.meaning[0].messages[-1]["content"]
+                yield entry.meaning[0].messages[-1]["content"].removeprefix(entry.meaning[0].prefill)
 
 
 def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
@@ -115,12 +116,16 @@ def _rows(
     source: Source, template: Template, only: set[tuple[int, int]] | None = None
 ) -> Iterator[tuple[dict[str, Any], Prompt | None]]:
     for place, _, meaning, _, row in source.entries(need_answer=False, whole=True):
-        if only is None or (place.file, place.number) in only:
+        # A reply that must not be learned is no answer to score against.
+        if not isinstance(meaning, LeftOut) and (only is None or (place.file, place.number) in only):
             try:
                 if isinstance(meaning, BadRow):
                     raise meaning
-                prompt = _prompt(meaning, template, source.place(*place))
-            except (BadRow, Dropped) as error:
+                prompt = prompt_of(meaning, template, source.place(*place))
+            except Dropped as error:
+                fix = "Set data.chat_template to a Jinja file that renders them."
+                raise InputError(f"{source.place(*place)}: {error}. {fix}", source.key) from None
+            except BadRow as error:
                 if not source.skip_bad_rows:
                     raise InputError(f"{source.place(*place)}: {error}. Fix the row.", source.key) from None
                 yield row or {}, None
@@ -128,16 +133,15 @@ def _rows(
                 yield row or {"text": prompt.text}, replace(prompt, row=row or {"text": prompt.text})
 
 
-def _prompt(meaning: Meaning, template: Template, place: str) -> Prompt:
-    encode = template.tokenizer.encode
+def prompt_of(meaning: Meaning, template: Template, place: str) -> Prompt:
+    """One row as a prompt. Raises BadRow or Dropped where the chat template cannot show it."""
     if isinstance(meaning, Piece):
-        tokens = opening_tokens(template.tokenizer) + encode(meaning.text, add_special_tokens=False)
+        tokens = opening_tokens(template.tokenizer) + template.tokenizer.encode(meaning.text, add_special_tokens=False)
         return Prompt(tokens, meaning.text, None, place)
-    asked = meaning[0].asked
-    is_answered = len(asked) < len(meaning[0].messages)
-    answer = template.answer(meaning[0], meaning[0].learned[-1]) if is_answered else None
-    tokens = encode(template.prompt(replace(meaning[0], messages=asked)), add_special_tokens=False)
-    return Prompt(tokens, _question(asked), answer, place)
+    conversation = meaning[0]
+    is_answered = bool(conversation.learned) and len(conversation.asked) < len(conversation.messages)
+    answer = template.answer(conversation) if is_answered else None
+    return Prompt(template.prompt(conversation), _question(conversation.asked), answer, place)
 
 
 def _question(messages: list[dict[str, Any]]) -> str:

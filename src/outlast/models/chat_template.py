@@ -13,6 +13,10 @@ Message = dict[str, Any]
 MARKER = "Zq7marker7qZ"  # stands in for a turn's text; no template escapes, trims or splits it
 REASONING = ("reasoning_content", "thinking", "reasoning")
 QUESTION: Message = {"role": "user", "content": "a"}
+# What `with_defaults` writes for a system prompt.
+_DEFAULT_SYSTEM = re.compile(
+    r"""\{%- set messages = \[\{"role": "system", "content": (\[\{"type": "text", "text": )?"""
+)
 
 
 class Refused(Exception):
@@ -45,6 +49,13 @@ class ChatTemplate:
             return self.render(messages, *arguments, **options)
         except Refused:
             return ""
+
+    @cached_property
+    def default_system(self) -> str:
+        """The system prompt that `with_defaults` has written into the template, if any."""
+        source = self.tokenizer.chat_template
+        found = _DEFAULT_SYSTEM.search(next(iter(source.values())) if isinstance(source, dict) else self.source)
+        return str(json.JSONDecoder().raw_decode(found.string, found.end())[0]) if found else ""
 
     @cached_property
     def takes_parts(self) -> bool:
@@ -92,7 +103,8 @@ def as_parts(text: str) -> list[dict[str, str]]:
 
 
 def any_of(texts: Any) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+    """A pattern that matches the longest of them. With no texts it matches nothing."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def with_defaults(source: str, system: Any, kwargs: Mapping[str, Any]) -> str:

@@ -9,12 +9,14 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
 from outlast.models import sequences
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.configs import is_quantized
 from outlast.models.families import family_of
 from outlast.models.kernels.decoding import Decoder
 from outlast.models.kernels.paths import why_not_fused, why_not_packed
-from outlast.models.replies import stop_token_ids
+from outlast.models.replies import replies_of
 from outlast.models.sampling import Sampling, draws_of
+from outlast.models.turn_markers import TurnMarkers
 
 _BATCH_ROWS = {"cpu": 32, "cuda": 128}
 _BATCH_TOKENS = {"cpu": 16384, "cuda": 65536}
@@ -23,10 +25,11 @@ GREEDY = Sampling()
 
 class Output(NamedTuple):
     text: str
+    """Without the template's turn markers. Other special tokens stay, as an answer may be one."""
     finished: bool
     """Ended by a stop token or string, not by the limit on its length."""
     marked: str
-    """With its special tokens, from which `Replies.split` tells the reasoning."""
+    """With its turn markers, from which `Replies.split` tells the reasoning."""
     tokens: list[int]
     """With the stop token."""
     entropy: float
@@ -57,7 +60,10 @@ def generate(
 
     To sample, give each prompt a seed. `dtype` is that of the matmuls, where it is not the weights'.
     """
-    stops, most = settings.get("eos_token_id") or stop_token_ids(tokenizer), settings["max_new_tokens"]
+    replies = replies_of(ChatTemplate(tokenizer))
+    markers = replies.markers
+    most = settings["max_new_tokens"]
+    stops = settings.get("eos_token_id") or tokenizer.convert_tokens_to_ids(list(replies.stops))
     stops, dtype = stops if isinstance(stops, list) else [stops], dtype or model.dtype
     draws = [draws_of(seed, most) for seed in seeds] if sampling.temperature else [np.zeros(most)] * len(prompts)
     todo = [sequences.Sequence(list(prompt), numbers) for prompt, numbers in zip(prompts, draws, strict=True)]
@@ -65,7 +71,7 @@ def generate(
     def add(sequence: sequences.Sequence, token: int, entropy: float) -> None:
         sequence.new.append(token)
         sequence.entropy += entropy
-        text = tokenizer.decode(sequence.new, skip_special_tokens=True) if stop_strings else ""
+        text = markers.shown(markers.decode(sequence.new)) if stop_strings else ""
         sequence.is_over = token in stops or len(sequence.new) == most or any(each in text for each in stop_strings)
         if streamer:
             streamer.put(torch.tensor([token]))
@@ -81,7 +87,7 @@ def generate(
                 _with_transformers(base, todo, {"eos_token_id": stops} | settings, sampling, add, batch_size)
     if streamer:
         streamer.end()
-    return [_output(each, tokenizer, stops, stop_strings) for each in todo]
+    return [_output(each, markers, stops, stop_strings) for each in todo]
 
 
 def _has_decoder(model: Any, dtype: torch.dtype) -> bool:
@@ -162,9 +168,12 @@ def _one_batch(
         take(continued[:, :end])
 
 
-def _output(sequence: sequences.Sequence, tokenizer: Any, stops: list[int], stop_strings: Sequence[str]) -> Output:
+def _output(
+    sequence: sequences.Sequence, markers: TurnMarkers, stops: list[int], stop_strings: Sequence[str]
+) -> Output:
     has_stopped = sequence.new[-1] in stops
     said = sequence.new[:-1] if has_stopped else sequence.new
-    text = tokenizer.decode(said, skip_special_tokens=True)
+    marked = markers.decode(said)
+    text = markers.shown(marked)
     end = min((text.index(string) for string in stop_strings if string in text), default=len(text))
-    return Output(text[:end], has_stopped or end < len(text), tokenizer.decode(said), sequence.new, sequence.entropy)
+    return Output(text[:end], has_stopped or end < len(text), marked, sequence.new, sequence.entropy)

@@ -20,11 +20,6 @@ def template_warnings(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> li
     # Each stands twice in the lines that set it.
     unread = [name for name in spec.template_kwargs if len(re.findall(rf"\b{name}\b", template.source)) <= 2]
     warnings = [f"data.template_kwargs sets {name}, which the chat template does not read." for name in unread]
-    if not replies_of(template).after_answer:
-        warnings.append(
-            "The chat template ends the last assistant turn with no token of this tokenizer, so the model will not "
-            "learn to stop. Set data.chat_template to a file that ends each such turn with {{ eos_token }}."
-        )
     if spec.lora and spec.pretrained and (untrained := _untrained(spec, tokenizer)):
         warnings.append(
             f"The chat template uses {', '.join(untrained)}, which {spec.pretrained} seems never to have been "
