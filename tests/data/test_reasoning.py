@@ -55,7 +55,7 @@ def test_every_spelling_of_reasoning_is_learned_alike(template, under):
 
 
 def test_earlier_reasoning_is_learned_in_its_own_sequence_and_held_out_with_its_row(under, shown):
-    rows = [{"messages": [{"role": "system", "content": f"ROW{n}."}, *conversation(True, ())]} for n in range(10)]
+    rows = [{"messages": [user(f"ROW{n}."), *conversation(True, ())[1:]]} for n in range(10)]
     data, learned = under("qwen3", rows, validation=0.2)
     assert [re.findall(r"THOUGHT\d", "".join(each)) for each in learned] == [["THOUGHT0"], ["THOUGHT2"]] * 8
     train, held = ({*re.findall(r"ROW\d", str(shown(it, under.tokenizer)))} for it in (data.train, data.validation))

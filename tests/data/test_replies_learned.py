@@ -11,7 +11,7 @@ from outlast.data.encoding import Encoded, Encoder
 from outlast.data.marked_spans import Dropped
 from outlast.data.prompts import prompt_of
 from outlast.data.readers.rows import BadRow
-from outlast.data.shapes import Conversation, LeftOut
+from outlast.data.shapes import Conversation
 from outlast.data.templates import Template
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.tokenizer import DEFAULT_TEMPLATE, JOIN_TEMPLATE
@@ -121,7 +121,7 @@ def test_a_side_that_no_single_sequence_holds_is_refused():
 
 def test_a_pair_whose_sides_are_the_same_tokens_is_left_out():
     sides = [Conversation([user("a"), assistant(text)], [1]) for text in ("b", " b\n")]
-    assert isinstance(encoded(tokenizer_with("llama3"), *sides), LeftOut)
+    assert encoded(tokenizer_with("llama3"), *sides) == Encoded([], {"same_sides"})
 
 
 def test_tool_definitions_that_the_model_would_never_see_are_refused():

@@ -17,7 +17,7 @@ from outlast.models.forward import Forward
 from outlast.models.hardware import choose_precision
 from outlast.models.kernels import losses
 from outlast.models.kernels.paths import choose_path
-from outlast.models.kernels.projections import Mask, keep_pefts_dropout
+from outlast.models.kernels.projections import Mask
 from outlast.models.rows import Row
 
 pytestmark = pytest.mark.filterwarnings("error:Taking the packed path")
@@ -166,13 +166,11 @@ def test_masks_drop_their_share_with_no_pattern():
     assert first.mean(0).std() == pytest.approx((0.09 / 512) ** 0.5, rel=0.15)
 
 
-@pytest.mark.parametrize("kernels", ["fused", "packed", "plain"])
+@pytest.mark.parametrize("kernels", ["packed", "plain"])
 def test_lora_dropout_draws_the_masks_that_peft_draws(kernels):
     model, rows = random_model("llama", {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}), random_rows(32)
     torch.manual_seed(1)
     expected = gradients(model, stock_losses(model, rows).sum())
-    if kernels == "fused":
-        keep_pefts_dropout(model)
     forward = Forward(model, "fp32", kernels)
     torch.manual_seed(1)
     assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)

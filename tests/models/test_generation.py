@@ -11,10 +11,12 @@ from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogi
 
 from outlast.models import sequences
 from outlast.models.byte_level import bytes_tokenizer
+from outlast.models.chat_template import ChatTemplate
 from outlast.models.families import FAMILIES
 from outlast.models.generation import generate
 from outlast.models.kernels.decoding import Decoder
 from outlast.models.kernels.matmul import linear
+from outlast.models.replies import replies_of
 from outlast.models.sampling import Sampling
 
 TOKENIZER = bytes_tokenizer()
@@ -36,6 +38,19 @@ def prompts(count, seed=0):
     rng = random.Random(seed)
     found = [[*b"You help. ", *rng.choices(range(256), k=rng.randint(1, 40))] for _ in range(count)]
     return [*found, found[0], found[1][:11], [7]]
+
+
+def test_a_special_token_that_is_no_turn_marker_stays_in_the_answer(tmp_path):
+    tokenizer = bytes_tokenizer()
+    tokenizer.add_tokens(["<|keep|>", "<|start|>"], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}<|start|>{{ m.content }}{{ eos_token }}{% endfor %}"
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, vocab_size=259))
+    said = [*tokenizer.encode("<|keep|><|start|>"), *b"<|start|>", tokenizer.eos_token_id]
+    # A longer bias wins, so the model can only go on with `said`.
+    forced = [[[1, *said[:count]], 1000.0 * count] for count in range(1, len(said) + 1)]
+    (output,) = generate(model, tokenizer, [[1, 1]], {"max_new_tokens": 20, "sequence_bias": forced})
+    assert output.tokens == said
+    assert output.text == replies_of(ChatTemplate(tokenizer)).split("", output.marked)[1] == "<|keep|><|start|>"
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.data.marked_spans import Dropped, Span
 from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.shapes import Conversation, LeftOut, Meaning
+from outlast.data.shapes import Conversation, Meaning
 from outlast.data.templates import Sequence, Template
 from outlast.models.byte_level import END_OF_TEXT
 from outlast.models.chat_template import ChatTemplate
@@ -31,7 +31,7 @@ _SEVERAL_SEQUENCES = (
 @dataclass(frozen=True)
 class Encoded:
     examples: list[tuple[Row, ...]]
-    """A pair, or each of a conversation's sequences."""
+    """A pair, or each of a conversation's sequences. A pair whose sides are the same tokens has none."""
     notes: set[str] = field(default_factory=set)
 
 
@@ -151,7 +151,7 @@ def _examples(sides: list[list[Row]], notes: set[str]) -> Encoded | BadRow:
     if len(sides) == 2:
         chosen, rejected = ([row.tokens.tobytes() for row in side] for side in sides)
         if chosen == rejected:
-            return LeftOut("chosen and rejected are the same tokens, which teaches nothing")
+            return Encoded([], {"same_sides"})
         if len(chosen) > 1 or len(rejected) > 1:
             return BadRow(_SEVERAL_SEQUENCES)
     return Encoded(list(zip(*sides, strict=True)), notes)

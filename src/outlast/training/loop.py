@@ -11,7 +11,7 @@ from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob
 from outlast.models.tokenizer import load_tokenizer
 from outlast.runs.messages import LOAD_MODEL, WAIT_FOR_DATA
-from outlast.training.data_position import starting_point
+from outlast.training.data_position import holds_state_for, starting_point
 from outlast.training.optimizer import Optimizer
 from outlast.training.schedule import Counts
 from outlast.training.setup import deterministic_kernels, load_same_data, make_learner, report_warnings, settle_schedule
@@ -47,8 +47,10 @@ def _train(ctx: Context, job: TrainingJob) -> None:
         state["recent_range"] = guard.range.state
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
-            keys = state.keys() & ({"model", "optimizer", "loss_scale"} if ctx.checkpoint.branched else state.keys())
-            # It has none if it was trained in another precision.
+            keys = set(state)
+            if not holds_state_for(ctx.checkpoint, data):
+                keys &= {"model", "optimizer", "loss_scale"}
+            # Only fp16 checkpoints contain a loss scale.
             keys -= {"loss_scale"} - ctx.checkpoint.metrics.keys()
             ctx.checkpoint.load({key: state[key] for key in state if key in keys})
             learner.forward.weights_changed()

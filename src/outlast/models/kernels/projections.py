@@ -111,13 +111,6 @@ class Projections:
         )
 
 
-def keep_pefts_dropout(model: nn.Module) -> None:
-    """For a run that began with its masks. Wrapped, a dropout is no longer one that we know."""
-    for layer in list(model.modules()):
-        if isinstance(layer, LoraLinear) and isinstance(dropout := layer.lora_dropout["default"], nn.Dropout):
-            layer.lora_dropout["default"] = nn.Sequential(dropout)
-
-
 def _is_simple(layer: Any) -> bool:
     """Quantized layers, and DoRA with dropout, keep their own forward pass."""
     if type(layer) is LoraLinear:
