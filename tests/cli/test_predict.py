@@ -6,11 +6,18 @@ import random
 import signal
 import time
 
+import openpyxl
+import pyarrow.parquet
 import pytest
+from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.runs import write_job
 
+from outlast.cli.unfinished_file import UnfinishedFile
+from outlast.data.rows_to_answer import RowsToAnswer
+from outlast.errors import InputError
 from outlast.job.reading import read_job
+from outlast.models.tokenizer import load_tokenizer
 from outlast.runs.store import open_store
 from outlast.supervisor.start import start
 
@@ -64,9 +71,9 @@ def test_a_csv_has_every_column_and_no_formula(outlast, tmp_path):
     assert (tmp_path / "out.csv").read_text() == 'text,n,tags,prediction\naaa,1.50,,\'=up\nzzz,,"[""é""]",-1\n'
 
 
-def test_other_shapes_and_other_models_are_answered(outlast, tmp_path):
+def test_conversations_and_other_models_are_answered(outlast, tmp_path):
     turns = [{"role": "user", "content": "Is zzz"}, {"role": "assistant", "content": "wrong"}]
-    rows = [{"messages": turns}, {"instruction": "Is aaa"}, {"prompt": "Is aaa", "chosen": "a", "rejected": "b"}]
+    rows = [{"messages": turns}, {"text": "aaa"}, {"text": "aaa", "image_url": "a.png"}]
     (tmp_path / "new.json").write_text(json.dumps(rows))
     for name, flags in (("ours", []), ("start", ["--step", 0]), ("base", ["--model", "base"])):
         outlast(
@@ -80,6 +87,7 @@ def test_other_shapes_and_other_models_are_answered(outlast, tmp_path):
     ("content", "to", "message"),
     [
         ('{"text": "a"}\n{"txet": "b"}', "out.csv", "new.jsonl:2"),
+        ('{"prompt": "a"}', "out.csv", "the job reads 'text', but the row's fields are 'prompt'"),
         ('{"text": "a", "prediction": 1}', "out.csv", "--column"),
         ('{"text": "a"}', "new.jsonl", "nothing is overwritten"),
         ('{"text": "a"}', "out.xlsx", ".jsonl or .csv"),
@@ -99,8 +107,113 @@ def test_it_continues_after_a_kill(outlast, project, start_command, tmp_path):
         assert process.poll() is None, process.output.read_text()
         time.sleep(0.01)
     process.send_signal(signal.SIGKILL), process.wait()
-    out.write_text(out.read_text().replace('"000"', '"OLD"') + '{"id": "half a li')
+    left = out.read_bytes()
     assert "another model, file or settings" in outlast(*command, "--max-new-tokens", 9, status=2)
+    out.write_bytes(edited := left.replace(b'"000"', b'"OLD"'))
+    assert "has been changed" in outlast(*command, status=2) and out.read_bytes() == edited
+    out.write_bytes(left)
     outlast(*command)
-    rows[0]["id"] = "OLD"
     assert lines(out) == [row | {"prediction": LABELS[row["text"]]} for row in rows]
+
+
+def test_a_file_is_continued_from_wherever_a_write_was_cut_and_only_from_its_own_bytes(tmp_path):
+    out, whole = tmp_path / "out.csv", "first\né second\n".encode()
+    begun = UnfinishedFile(out, "key")
+    begun.append("first\n", {"rows": 1})
+    begun.append("é second\n", {"rows": 2})
+    for size in range(len("first\n"), len(whole) + 1):
+        out.write_bytes(whole[:size])
+        assert UnfinishedFile(out, "key").counts == {"rows": 2} and out.read_bytes() == whole
+    for edited in (whole + b"my note\n", whole.replace(b"first", b"FIRST"), whole.replace(b"sec", b"SEC"), whole[:3]):
+        out.write_bytes(edited)
+        with pytest.raises(InputError, match="has been changed"):
+            UnfinishedFile(out, "key")
+        assert out.read_bytes() == edited
+    with pytest.raises(InputError, match="has been changed"):
+        begun.append("third\n", {"rows": 3})
+
+
+def test_a_users_file_under_the_markers_name_is_left_alone(tmp_path):
+    (tmp_path / "out.csv.unfinished").write_text("my draft")
+    with pytest.raises(InputError, match="nothing is overwritten"):
+        UnfinishedFile(tmp_path / "out.csv", "key")
+
+
+def test_unnamed_and_repeated_columns_come_back_as_they_were(outlast, tmp_path):
+    (tmp_path / "new.csv").write_bytes(",text,note,note,\nk1,zzz,@ann,café,+44\n".encode("cp1252"))
+    command = ["predict", "run", tmp_path / "new.csv", "--to"]
+    assert "--encoding" in outlast(*command, tmp_path / "out.csv", status=2)
+    for name in ("out.csv", "out.jsonl"):
+        outlast(*command, tmp_path / name, "--encoding", "cp1252")
+    assert (tmp_path / "out.csv").read_text() == ",text,note,note,,prediction\nk1,zzz,@ann,café,+44,-1\n"
+    cells = {"": "k1", "text": "zzz", "note": "@ann", "note.1": "café", ".1": "+44", "prediction": "-1"}
+    assert lines(tmp_path / "out.jsonl") == [cells]
+
+
+def test_nulls_numbers_and_workbooks_come_back_as_they_were(outlast, tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    (folder / "a.jsonl").write_text('{"text": "zzz", "more": {"n": [0.10000000000000000001]}}')
+    row = {"text": "zzz", "customer": {"name": "Ann", "phone": None}, "raw": b"\xff"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), folder / "b.parquet")
+    workbook = openpyxl.Workbook()
+    for cells in (["New tickets"], ["id", "text"], [7, "zzz"]):
+        workbook.active.append(cells)
+    workbook.save(folder / "c.xlsx")
+    outlast("predict", "run", folder / "*", "--to", tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text().splitlines() == [
+        '{"text": "zzz", "more": {"n": [0.10000000000000000001]}, "prediction": "-1"}',
+        '{"text": "zzz", "customer": {"name": "Ann", "phone": null}, "raw": "/w==", "prediction": "-1"}',
+        '{"id": "7", "text": "zzz", "prediction": "-1"}',
+    ]
+
+
+@pytest.fixture
+def to_answer(tmp_path):
+    """The rows of a file, as the cells of each and its prompt's text, for a job that skips bad rows."""
+
+    def to_answer(content, name="new.csv", trained_on="prompt,completion\na,b\n", **data):
+        (tmp_path / "train.csv").write_text(trained_on)
+        (tmp_path / name).write_text(content)
+        data = {"train": str(tmp_path / "train.csv"), "on_bad_row": "skip", "seq_len": 64} | data
+        job = read_job({"model": {"architecture": {"model_type": "qwen3"}}, "data": data})
+        rows = RowsToAnswer(str(tmp_path / name), data_of(job), load_tokenizer(spec_of(job)), "utf-8", converses=True)
+        return [([value for _, value in row.cells], row.prompt and row.prompt.text) for row in rows]
+
+    return to_answer
+
+
+BODY = {"columns": {"prompt": "body", "completion": "label"}}
+TICKET = {"format": {"prompt": "{subject}: {body}", "completion": "{label}"}}
+
+
+@pytest.mark.parametrize(
+    ("content", "job", "message"),
+    [
+        ("text\na\n", BODY, "the job reads 'body'"),
+        ("text\na\n", {}, "would be continued as running text"),
+        ("other\na\n", {}, "fit no known"),
+        ("prompt\na\n", TICKET, "the job reads 'subject', 'body'"),
+        ("body\na\n", TICKET, "the job reads 'subject',"),
+        ("body\na\n", {"columns": {"prompt": "body", "system": "rules"}}, "the job reads 'rules'"),
+        ("body,body\na,b\n", BODY, "two columns have that name"),
+        ("prompt,system,system\na,b,c\n", {}, "two columns have that name"),
+    ],
+)
+def test_a_file_that_lacks_the_jobs_columns_is_refused_even_if_bad_rows_are_skipped(content, job, message, to_answer):
+    with pytest.raises(InputError, match=message):
+        to_answer(content, **job)
+
+
+def test_a_file_may_use_our_name_for_a_column_that_the_job_only_renames(to_answer):
+    assert to_answer("prompt\na\n", **BODY) == [(["a"], "a")]
+
+
+def test_running_text_is_continued_by_a_run_that_learned_running_text(to_answer):
+    assert to_answer("id,text\n1,a\n2,\n", trained_on="text\na\n") == [(["1", "a"], "a"), (["2", None], None)]
+
+
+def test_a_skipped_row_keeps_its_cells(to_answer):
+    found = to_answer("id,body\n1,a\n2\n3,b,c\n4,\n", **BODY)
+    assert found == [(["1", "a"], "a"), (["2", None], None), (["3", "b", "c"], None), (["4", None], None)]
+    found = to_answer('{"body": "a"}\n{"id": 2}\n{"id": 3, oops\n', "new.jsonl", **BODY)
+    assert found == [(["a"], "a"), ([2], None), (['{"id": 3, oops'], None)]

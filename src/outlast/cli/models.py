@@ -113,7 +113,7 @@ def chat(
 @app.command()
 def predict(
     run: RunName,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows of any shape that training reads.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with the columns that the job reads.")],
     to: Annotated[Path, typer.Option(metavar="OUT", help="A new .jsonl or .csv file.")],
     step: Step = None,
     export: ExportName = None,
@@ -122,6 +122,7 @@ def predict(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
     column: Annotated[str, typer.Option(metavar="NAME", help="The column for the answers.")] = "prediction",
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of FILE, such as cp1252.")] = "utf-8",
 ) -> None:
     """Answer every row of a file, through the job's format, system prompt and chat template.
 
@@ -130,9 +131,11 @@ def predict(
       outlast predict my-run new.csv --to labelled.csv
       outlast predict my-run new.jsonl --to answers.jsonl --export small
     """
+    from outlast.data.readers.decoding import checked_encoding
     from outlast.job.paths import absolute
     from outlast.runs.reader import open_run
 
+    encoding = checked_encoding(encoding)
     if sum(each is not None for each in (step, export, model)) > 1:
         raise InputError("Give only one of --step, --export and --model.")
     if to.suffix.lower() not in (".jsonl", ".ndjson", ".csv") or to.parts[0].endswith(":"):
@@ -144,7 +147,8 @@ def predict(
 
     with ExitStack() as stack:
         speaker = Speaker(opened, stack, step, export, model and absolute(model, "model", Path.cwd()))
-        count = predicting.predict(speaker, absolute(file, "data", Path.cwd()), to, column, max_new_tokens)
+        request = predicting.Request(absolute(file, "data", Path.cwd()), encoding, to, column, max_new_tokens)
+        count = predicting.predict(opened, speaker, request)
     print(f"Wrote {to}: {counted(count, 'row')}, answered by {speaker.label}.")
 
 

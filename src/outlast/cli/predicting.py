@@ -1,27 +1,26 @@
 """`outlast predict`: a file's rows with a model's answer to each, written as they come."""
 
-import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
-from outlast.cache import digest, replace_file
+from outlast.cache import digest
+from outlast.cli.answered_rows import Answered, Column, by_column, csv_text, json_text
 from outlast.cli.run_models import Speaker
-from outlast.data.prompts import Prompt, rows_to_answer
+from outlast.cli.unfinished_file import UnfinishedFile, require_new_or_unfinished
 from outlast.data.readers.progress import Progress
-from outlast.data.readers.sources import find_files
-from outlast.data.turns import as_text
+from outlast.data.rows_to_answer import RowsToAnswer, RowToAnswer
 from outlast.errors import InputError, OutlastError
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import context_limit, generate
 from outlast.models.replies import PROMPT_END, replies_of
-from outlast.runs.spreadsheets import write_csv
+from outlast.runs.reader import Run
 from outlast.text import counted
 from outlast.training.objectives import data_spec
 
@@ -31,64 +30,89 @@ _NOTES = {
     "trimmed": "{} lost the start of the prompt, to leave room for the answer.",
     "bad": "{} could not be read, and got no answer.",
 }
-Rows = list[tuple[dict[str, Any], Prompt | None]]
 
 
-def predict(speaker: Speaker, file: str, out: Path, column: str, max_new_tokens: int) -> int:
-    """Returns the number of rows. While `out` is not whole, a file beside it says how much of it stands."""
+@dataclass(frozen=True)
+class Request:
+    file: str
+    encoding: str
+    out: Path
+    column: str
+    max_new_tokens: int
 
-    def rows() -> Iterator[tuple[dict[str, Any], Prompt | None]]:
-        return rows_to_answer(file, data_spec(speaker.job), speaker.tokenizer, "FILE")
 
-    names, count = dict[str, None](), 0
-    for row, _ in rows():
-        names, count = names | dict.fromkeys(row), count + 1
-    if not count:
-        raise InputError(f"{file} has no rows.")
-    if column in names:
-        raise InputError(f"{file} already has a column {column}. Name another for the answers with --column.")
-    content = [each.checked.content.hash for each in find_files(file, "FILE", True)[0]]
-    key, marker = digest([speaker.identity, content, column, max_new_tokens]), out.with_name(f"{out.name}.unfinished")
+def predict(run: Run, speaker: Speaker, request: Request) -> int:
+    """Returns the number of rows. The whole file is checked before any of it is answered."""
+    out = request.out
+    is_continued = require_new_or_unfinished(out) is not None
+    rows = RowsToAnswer(request.file, data_spec(speaker.job), speaker.tokenizer, request.encoding, speaker.converses)
+    if is_continued:  # it may lie in the folder that is read
+        rows.files = [file for file in rows.files if not file.path.samefile(out)]
+    columns, total = _survey(rows, request)
+    with _writing(out):
+        written = UnfinishedFile(out, _key(run, speaker, rows, request))
+        counts = Counter(written.counts)
+        first = counts["rows"]
+        if first:
+            print(f"Continuing after row {first:,}.", file=sys.stderr)
+        answerer = _Answerer(speaker, request.max_new_tokens)
+        progress = Progress("Answering", total - first)
+        rest = islice(rows, first, None)
+        for chunk in iter(lambda: list(islice(rest, _ROWS_AT_ONCE)), []):
+            answered = answerer.answer(chunk, counts)
+            if out.suffix.lower() == ".csv":
+                text = csv_text(answered, columns, request.column, with_header=not counts["rows"])
+            else:
+                text = json_text(answered, columns, request.column)
+            counts["rows"] += len(chunk)
+            written.append(text, dict(counts))
+            progress.update(counts["rows"] - first, f"{counts['rows']:,} of {total:,} rows")
+        written.finish()
+    progress.finish(counted(total - first, "row"))
+    for name, note in _NOTES.items():
+        if counts[name]:
+            print(note.format(counted(counts[name], "row")), file=sys.stderr)
+    return total
+
+
+def _survey(rows: RowsToAnswer, request: Request) -> tuple[list[Column], int]:
+    """Every column that some row has, and the number of rows."""
+    columns: dict[Column, None] = {}
+    total = 0
+    for row in rows:
+        columns |= dict.fromkeys(by_column(row.cells))
+        total += 1
+    if not total:
+        raise InputError(f"{request.file} has no rows.")
+    if Column(request.column, 0) in columns:
+        cause = f"{request.file} already has a column {request.column}."
+        raise InputError(f"{cause} Name another for the answers with --column.")
+    return list(columns), total
+
+
+def _key(run: Run, speaker: Speaker, rows: RowsToAnswer, request: Request) -> str:
+    """A hash of all that decides the answers. A run that is made again has the old one's path and steps."""
+    status = run.status()
+    checkpoint = [each["path"] for each in status["checkpoints"] if speaker.label == f"step {each['step']}"]
+    model = [speaker.identity, status["run_id"], checkpoint, speaker.tokenizer.chat_template]
+    files = [(file.ending, file.checked.content.hash) for file in rows.files]
+    return digest([model, files, request.encoding, request.column, request.max_new_tokens])
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    lock = out.with_name(f".{out.name}.lock")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock := out.with_name(f".{out.name}.lock"), timeout=0):
+        with FileLock(lock, timeout=0):
             try:
-                done = _done_so_far(out, marker, key)
-                answerer, progress = _Answerer(speaker, max_new_tokens), Progress("Answering", count - done["rows"])
-                notes, rest, first = Counter(done["notes"]), islice(rows(), done["rows"], None), done["rows"]
-                replace_file(marker, json.dumps(done).encode())
-                with out.open("a", encoding="utf-8", errors="backslashreplace", newline="") as written:
-                    written.truncate(done["bytes"])
-                    while chunk := list(islice(rest, _ROWS_AT_ONCE)):
-                        answered = [row | {column: said} for row, said in answerer.answer(chunk, notes)]
-                        _write(written, answered, [*names, column], is_first=not done["rows"])
-                        done |= {"rows": done["rows"] + len(chunk), "bytes": out.stat().st_size, "notes": notes}
-                        replace_file(marker, json.dumps(done).encode())
-                        progress.update(done["rows"] - first, f"{done['rows']:,} of {count:,} rows")
-                marker.unlink()
+                yield
             finally:
                 lock.unlink(missing_ok=True)
     except Timeout:
         raise InputError(f"Another outlast predict is writing {out}. Wait for it.") from None
     except OSError as error:
         raise OutlastError(f"{out} was not finished: {error}. Repeat the command to continue.") from None
-    progress.finish(counted(count - first, "row"))
-    for note, rows_noted in (+notes).items():
-        print(_NOTES[note].format(counted(rows_noted, "row")), file=sys.stderr)
-    return count
-
-
-def _done_so_far(out: Path, marker: Path, key: str) -> dict[str, Any]:
-    if not (out.exists() and out.stat().st_size):
-        return {"key": key, "rows": 0, "bytes": 0, "notes": {}}
-    if not marker.exists():
-        raise InputError(f"{out} exists, and nothing is overwritten. Name a new file with --to.")
-    done = dict(json.loads(marker.read_bytes()))
-    if done["key"] != key or out.stat().st_size < done["bytes"]:
-        cause = f"{out} was begun with another model, file or settings, or has been changed."
-        raise InputError(f"{cause} Repeat that command, or remove the file.")
-    print(f"Continuing after row {done['rows']:,}.", file=sys.stderr)
-    return done
 
 
 class _Answerer:
@@ -99,31 +123,18 @@ class _Answerer:
         if self._room < 1:
             raise InputError(f"The model has {limit:,} positions. Lower --max-new-tokens.")
 
-    def answer(self, rows: Rows, notes: Counter[str]) -> Iterator[tuple[dict[str, Any], str | None]]:
-        prompts = [prompt.tokens[-self._room :] for _, prompt in rows if prompt]
+    def answer(self, rows: list[RowToAnswer], counts: Counter[str]) -> Answered:
+        prompts = [row.prompt.tokens[-self._room :] for row in rows if row.prompt]
         outputs = iter(generate(self._model, self._tokenizer, prompts, {"max_new_tokens": self._most}))
-        for row, prompt in rows:
-            if not prompt:
-                notes["bad"] += 1
-                yield row, None
+        answered: list[tuple[RowToAnswer, str | None]] = []
+        for row in rows:
+            if not row.prompt:
+                counts["bad"] += 1
+                answered.append((row, None))
                 continue
             output = next(outputs)
-            notes.update(cut=not output.finished, trimmed=len(prompt.tokens) > self._room)
-            yield row, self._replies.split(self._tokenizer.decode(prompt.tokens[-PROMPT_END:]), output.marked)[1]
-
-
-def _write(file: TextIO, rows: list[dict[str, Any]], names: list[str], is_first: bool) -> None:
-    if file.name.lower().endswith(".csv"):
-        write_csv(names if is_first else None, ([_cell(row.get(name)) for name in names] for row in rows), file)
-    else:
-        file.writelines(f"{_json(row)}\n" for row in rows)
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _cell(value: Any) -> str:
-    return _json(value) if isinstance(value, list | dict | bytes) else as_text(value, "")
+            counts["cut"] += not output.finished
+            counts["trimmed"] += len(row.prompt.tokens) > self._room
+            _, said = self._replies.split(self._tokenizer.decode(row.prompt.tokens[-PROMPT_END:]), output.marked)
+            answered.append((row, said))
+        return answered

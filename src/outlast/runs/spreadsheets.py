@@ -8,8 +8,16 @@ from types import SimpleNamespace
 from typing import TextIO
 
 
+class Unguarded(str):
+    """Text that is written as it is, even if it starts like a formula."""
+
+    __slots__ = ()
+
+
 def write_csv(names: Sequence[str] | None, rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
     def cell(value: object) -> object:
+        if isinstance(value, Unguarded):
+            return value
         # A spreadsheet runs text that starts like a formula.
         is_formula = isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n")
         return f"'{value}" if is_formula and not re.fullmatch(r"-[\d.]+", str(value)) else value
