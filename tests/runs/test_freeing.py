@@ -18,6 +18,7 @@ from outlast.runs.entries import Queued, TryEnded, TryStarted
 from outlast.runs.export_links import link_exports, path_to_show
 from outlast.runs.freeing import plan_collection, plan_removal
 from outlast.runs.hashed_files import put_bytes
+from outlast.runs.reader import open_run
 from outlast.runs.status import published_exports
 from outlast.runs.verify import verify
 from outlast.supervisor.start import start
@@ -236,6 +237,15 @@ def test_an_exports_named_folder_is_a_model_that_can_be_moved_away(trained, run,
     assert path_to_show(str(run), "model", str(own_copy(run))) == str(own_copy(run))
     plan_removal(journal(run), []).carry_out()
     assert contents(tmp_path / "kept") == contents(named)
+
+
+def test_a_download_over_a_moved_export_leaves_the_runs_copy_as_it_was(run, tmp_path):
+    first = own_copy(run)
+    before = contents(first)
+    (run / "exports/model").rename(tmp_path / "kept")
+    publish_again(run, b"new")
+    open_run(run).download("model", tmp_path / "kept")
+    assert (tmp_path / "kept/model.safetensors").read_bytes() == b"new" and contents(first) == before
 
 
 def test_a_symbolic_link_under_an_exports_name_is_never_shown_and_becomes_a_folder(run):

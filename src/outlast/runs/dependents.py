@@ -61,7 +61,7 @@ def refuse_if_needed(store: Store, neighbours: Iterable[str], part: str = "") ->
             ) from None
         for path, reason in needs:
             if PurePosixPath(path).is_relative_to(going):
-                raise InputError(f"{location} {reason}, so nothing was deleted.")
+                raise InputError(f"{location} {reason}. Nothing was deleted.")
 
 
 def named_paths(job: Json) -> dict[str, str]:
