@@ -44,6 +44,13 @@ def test_the_validation_rows_are_the_default(tmp_path, model):
     assert score_checkpoint(plan.job, "it", None).spread["accuracy"]["rows"] == 3
 
 
+def test_a_limit_on_sorted_validation_rows_keeps_every_label(tmp_path, model):
+    rows = [{"prompt": f"{label}{number}", "completion": label} for label in "abc" for number in range(4)]
+    data = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": write_rows(tmp_path / "held.jsonl", rows)}
+    plan = planned(model, data=data, evals={"it": {"type": "generate", "max_new_tokens": 1, "limit": 3}})
+    assert [row["answer"] for row in score_checkpoint(plan.job, "it", None).rows] == ["a", "b", "c"]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

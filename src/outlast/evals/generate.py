@@ -137,7 +137,7 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
     else:
         asked = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")
     rows, labels = [], list[str]()
-    for each in asked[: spec.limit]:
+    for each in _within_limit(asked, spec):
         cells = (
             json.loads(json.dumps(each.row, default=str)) if isinstance(spec.match, Function) or spec.rewards else {}
         )
@@ -148,6 +148,13 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
         # A mix of tasks has other answers too.
         labels = sorted(own | taught if len(own | taught) <= matches.MOST_LABELS else own)
     return {"rows": rows, "labels": labels}
+
+
+def _within_limit(rows: list[Prompt], spec: GenerateEval) -> list[Prompt]:
+    """The first rows of the eval's own data. Validation rows are taken evenly, as they may be sorted by label."""
+    if spec.data or spec.prompts or not spec.limit or spec.limit >= len(rows):
+        return rows[: spec.limit]
+    return [rows[number * len(rows) // spec.limit] for number in range(spec.limit)]
 
 
 def _match(spec: GenerateEval, rows: list[Prompt], labels: Sequence[str], key: str) -> matches.Match:
