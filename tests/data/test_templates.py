@@ -4,17 +4,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.jobs import data_of, spec_of
 from support.models import tiny_model
+from support.training import learner_of
 
+from outlast.data.batches import Batch
 from outlast.data.loading import load_data
 from outlast.data.marked_spans import Marker
 from outlast.data.prompts import prompt_tokens
 from outlast.data.shapes import Conversation
 from outlast.errors import InputError
+from outlast.job.recorded import as_recorded
 from outlast.models.byte_level import bytes_tokenizer
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.replies import stop_token_ids
 from outlast.models.tokenizer import load_tokenizer
-from outlast.training.template_warnings import template_warnings
+from outlast.training.planning import plan_training
+from outlast.training.template_warnings import template_warnings, untrained_tokens
 
 TURNS = [
     {"role": "user", "content": "Say yes"},
@@ -134,43 +138,62 @@ def test_what_would_go_unseen_is_warned_of(template, row, warning, write, make_j
 
 
 @pytest.fixture
-def warnings_of(make_job):
-    def warnings_of(path, **settings):
+def untrained_of(make_job):
+    def untrained_of(path, **settings):
         spec = spec_of(make_job(path, **settings))
-        return template_warnings(spec, load_tokenizer(spec))
+        return untrained_tokens(spec, load_tokenizer(spec))
 
-    return warnings_of
+    return untrained_of
 
 
-def test_lora_on_chat_tokens_that_were_never_trained_warns_first(write, warnings_of, tmp_path):
+def test_chat_tokens_that_were_never_trained_are_found(write, untrained_of, tmp_path):
     folder, path = tiny_model(tmp_path / "base", vocab_size=260), write([{"messages": TURNS}])
     model = {"pretrained": str(folder), "lora": {}}
     chat_tokenizer(None).save_pretrained(folder)
-    assert not warnings_of(path, model=model)
-    (warning,) = warnings_of(path, model=model, chat_template=write(CHATML, "chatml.jinja"))
-    assert "uses <|start|>, <|end|>, which" in warning
+    assert not untrained_of(path, model=model)
+    assert untrained_of(path, model=model, chat_template=write(CHATML, "chatml.jinja")) == ["<|start|>", "<|end|>"]
 
     chat_tokenizer(CHATML).save_pretrained(folder)  # a base model that comes with a template
-    assert not warnings_of(path, model=model)
+    assert not untrained_of(path, model=model)
     for untrained in (0.0, 0.02):
         weights = load_file(folder / "model.safetensors")
         weights["model.embed_tokens.weight"][258:] = untrained
         save_file(weights, folder / "model.safetensors")
-        assert "never to have been trained" in warnings_of(path, model=model)[0]
-    assert not warnings_of(path, model={"pretrained": str(folder)})
+        assert untrained_of(path, model=model) == ["<|start|>", "<|end|>"]
+    assert not untrained_of(path, model={"pretrained": str(folder)})
 
     (folder / "model.safetensors").unlink()  # as with a hub model before its download
-    assert "uses <|end|>, which" in warnings_of(path, model=model)[0]
+    assert untrained_of(path, model=model) == ["<|end|>"]
     (folder / "generation_config.json").write_text('{"eos_token_id": [256, 259]}')
-    assert not warnings_of(path, model=model)
+    assert not untrained_of(path, model=model)
+
+
+def test_lora_trains_those_tokens_unless_the_run_began_without_them(write, make_job, tmp_path):
+    folder = tiny_model(tmp_path / "base", vocab_size=260)
+    chat_tokenizer(None).save_pretrained(folder)
+    model = {"pretrained": str(folder), "lora": {}}
+    job = make_job(write([{"messages": TURNS}]), model=model, chat_template=write(CHATML, "chatml.jinja"))
+    plan = plan_training(job)
+    assert plan.job.model.lora.tokens == ["<|start|>", "<|end|>"]
+    learner = learner_of(plan)
+    gradients, _ = learner.gradients(Batch.of(plan.data.train, [0]))
+    rows = [each for name, each in zip(learner.layout.weights, gradients, strict=True) if "trainable_tokens" in name]
+    assert rows and all(len(each) == 2 and each.any(1).all() for each in rows)
+    assert plan.facts["trained_parameters"] == sum(each.numel() for each in gradients)
+
+    began = plan.job.model_dump(mode="json")
+    assert plan_training(as_recorded(job, began)).job.model == plan.job.model
+    del began["model"]["lora"]["tokens"]
+    continued = plan_training(as_recorded(job, began))
+    assert continued.job.model.lora.tokens == [] and "may not learn to stop" in str(continued.warnings)
 
 
 @pytest.mark.slow
-def test_a_real_instruct_model_gets_no_such_warning_and_its_base_does(write, warnings_of):
+def test_a_real_instruct_model_has_no_such_tokens_and_its_base_has(write, untrained_of):
     path, instruct = write([{"messages": TURNS}]), "HuggingFaceTB/SmolLM2-135M-Instruct"
     from outlast.models.hub import model_folder
 
     for name in (instruct, "HuggingFaceTB/SmolLM2-135M"):
         model_folder(name, weights=True, key="model")
-        warnings = warnings_of(path, model={"pretrained": name, "tokenizer": instruct, "lora": {}})
-        assert len(warnings) == (name != instruct)
+        untrained = untrained_of(path, model={"pretrained": name, "tokenizer": instruct, "lora": {}})
+        assert bool(untrained) == (name != instruct)

@@ -13,7 +13,7 @@ from outlast.job.settings import Job
 
 _IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
 # A run is given these from its own record.
-_KEPT: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers"}}}
+_KEPT: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers", "tokens"}}}
 # These change when or how fast a piece of work is done, never its result.
 _INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
 

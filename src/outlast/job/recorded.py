@@ -42,6 +42,11 @@ def as_recorded(job: "Job", recorded: dict[str, Any]) -> "Job":
         job = job.changed(train={"optimizer": recorded["train"]["optimizer"]})
     if own and isinstance(trained := model["tokenizer"], dict) and trained["vocab_size"] == own.vocab_size:
         job = job.changed(model={"tokenizer": own.model_copy(update=trained)})
-    if job.model and job.model.lora and (layers := (model["lora"] or {}).get("layers")):
-        job = job.changed(model={"lora": job.model.lora.model_copy(update={"layers": layers})})
+    if job.model and job.model.lora and model["lora"]:
+        # The checkpoints hold the weights that were chosen then.
+        kept = {
+            "layers": model["lora"].get("layers") or job.model.lora.layers,
+            "tokens": model["lora"].get("tokens") or [],
+        }
+        job = job.changed(model={"lora": job.model.lora.model_copy(update=kept)})
     return job.changed(model={"text_only": True}) if model.get("text_only") else job

@@ -29,6 +29,8 @@ class Lora(Section):
     """Also learn a magnitude for each output (DoRA)."""
     layers: list[str] | None = None
     """The exact layers that have adapters, in place of `targets`. Leave it out: a run and its branches keep theirs."""
+    tokens: list[str] | None = None
+    """Tokens whose embeddings are trained too. By default those of the chat template that the model never learned."""
 
 
 class OwnTokenizer(Section):

@@ -66,7 +66,11 @@ def _tokens_in_use(tokenizer: Any) -> int:
 def new_tokens(spec: ModelSpec, tokenizer: Any, config: PretrainedConfig) -> list[int]:
     """Those whose embeddings must be trained, whatever else is frozen."""
     stored, size = (each.get_text_config().vocab_size for each in (read_config(spec, "model.pretrained"), config))
-    return sorted({*range(stored, size), *tokenizer.convert_tokens_to_ids(list(spec.add_tokens))})
+    named = [*spec.add_tokens, *((spec.lora and spec.lora.tokens) or ())]
+    if unknown := [token for token in named if token not in tokenizer.get_added_vocab()]:
+        cause = f"{unknown[0]} is none of the tokenizer's added tokens."
+        raise InputError(f"{cause} To add it, name it in model.add_tokens.", "model.lora.tokens")
+    return sorted({*range(stored, size), *tokenizer.convert_tokens_to_ids(named)})
 
 
 def auto_class(config: PretrainedConfig, model: Model) -> Any:

@@ -32,7 +32,7 @@ from outlast.training.objectives import OBJECTIVES, data_spec, objective_name, o
 from outlast.training.optimizer import OPTIMIZERS
 from outlast.training.schedule import is_timed
 from outlast.training.stages import chart
-from outlast.training.template_warnings import template_warnings
+from outlast.training.template_warnings import template_warnings, untrained_tokens
 
 _WHY_NONE = (
     "It takes rows whose prompts neither this run trains on, nor one that it starts from. "
@@ -82,6 +82,12 @@ def plan_training(given: Job, ancestors: Ancestors | None = None, first_examples
         return Plan(job, models_of(job), facts, repairs.take(), tokenizer, None, sizes)
 
     data = load_data(data_spec(job), tokenizer, ancestry=ancestors or Ancestors(run_holding(job.model.pretrained)))
+    if job.model.lora and job.model.lora.tokens is None:
+        tokens = untrained_tokens(job.model_spec, tokenizer) if data.kind != "text" else []
+        job = job.changed(model={"lora": job.model.lora.model_copy(update={"tokens": tokens})})
+        if tokens:
+            sizes = describe(job.model_spec, tokenizer)
+            facts["trained_parameters"] = sizes.trained_parameters
     job = _flops_as_tokens(job, sizes).changed(data={"split": data.splits})
     job = _with_defaults(job, data, first_examples or data.epoch, getattr(config, "hidden_size", 2048))
     objective_of(job).check(tokenizer, data)

@@ -1,4 +1,4 @@
-"""Warnings about a chat template's tokens that the model cannot learn to use."""
+"""What a chat template needs that the job or the model lacks: variables that it reads, and trained tokens."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
+from outlast.models.adapters import continued_adapter
 from outlast.models.chat_template import QUESTION, ChatTemplate
 from outlast.models.origins import origin_of
 from outlast.models.replies import replies_of
@@ -20,16 +21,27 @@ def template_warnings(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> li
     # Each stands twice in the lines that set it.
     unread = [name for name in spec.template_kwargs if len(re.findall(rf"\b{name}\b", template.source)) <= 2]
     warnings = [f"data.template_kwargs sets {name}, which the chat template does not read." for name in unread]
-    if spec.lora and spec.pretrained and (untrained := _untrained(spec, tokenizer)):
+    trained = (spec.lora and spec.lora.tokens) or []
+    if trained:
         warnings.append(
-            f"The chat template uses {', '.join(untrained)}, which {spec.pretrained} seems never to have been "
-            "trained on, and LoRA leaves embeddings as they are: the model may not learn to stop. Name them in "
-            "model.add_tokens, start from the instruct model, or set data.chat_template to a template without them."
+            f"The embeddings of {', '.join(trained)} are trained beside the adapters, as model.lora.tokens has it: "
+            "the model must learn its chat template's tokens. An adapter export holds them, and needs peft to load."
+        )
+    if left := [token for token in untrained_tokens(spec, tokenizer) if token not in trained]:
+        warnings.append(
+            f"The chat template uses {', '.join(left)}, which {spec.pretrained} seems never to have been trained on, "
+            "and this run leaves those embeddings as they are: the model may not learn to stop. Name them in "
+            "model.lora.tokens, in a new run."
         )
     return warnings
 
 
-def _untrained(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+def untrained_tokens(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The template's tokens that the model never learned, and that new adapters alone could not teach it."""
+    if not (spec.lora and spec.pretrained) or continued_adapter(spec):
+        return []
+    if any(target.rpartition(".")[2] in ("embed_tokens", "lm_head") for target in spec.lora.targets or ()):
+        return []
     template, added = ChatTemplate(tokenizer), tokenizer.get_added_vocab()
     text = template.attempt([QUESTION, {"role": "assistant", "content": "b"}])
     used = [token for token in dict.fromkeys(template.added.findall(text)) if token in added]
