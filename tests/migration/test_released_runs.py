@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.evals import write_rows
 from support.families import save_tiny
 from support.jobs import data_of, spec_of
 from support.service import Server
@@ -17,10 +18,13 @@ from outlast.cli.export_folder import export_model
 from outlast.cli.run_models import model_at
 from outlast.data.batches import Batch
 from outlast.data.loading import load_data
+from outlast.errors import InputError
 from outlast.job.eval_settings import Export
 from outlast.job.reading import read_job
+from outlast.job.recorded import as_continued
 from outlast.job.settings import Job
 from outlast.migration.models import with_recorded_model
+from outlast.migration.set_up import migrated, with_recorded_values
 from outlast.models.tokenizer import load_tokenizer
 from outlast.runs import RunState
 from outlast.runs.reader import journal_of
@@ -104,6 +108,22 @@ def test_a_run_stops_learning_disliked_answers_and_holds_out_none_that_it_traine
     assert lines(data.validation) == [[line for line in withheld if line in liked]]
     assert lines(data.train) == [[line for line in liked if line not in withheld]]
     assert [row["epoch"] for row in run.metrics()][5:][:: len(list(run.metrics())) - 6] == [0.5, 1]
+
+
+def test_columns_that_a_release_passed_over_are_still_passed_over(stored):
+    state = journal_of(outlast.open(stored / "thumbs")).state
+    rows = [json.loads(line) for line in (stored / "thumbs.jsonl").read_text().splitlines()]
+    write_rows(stored / "thumbs.jsonl", [row | {"image": "a.png", "weight": 2} for row in rows])
+    ignoring = read_job(stored / "thumbs.yaml", ["data.ignore=[image, weight]"])
+    state.content["data.train"] = plan_training(ignoring).content["data.train"]
+    with pytest.raises(InputError, match=r"data\.ignore"):
+        plan_training(read_job(stored / "thumbs.yaml"))
+
+    plan = plan_training(with_recorded_values(read_job(stored / "thumbs.yaml"), state))
+    assert sorted(plan.job.data.ignore) == ["image", "weight"]
+    found = migrated(state, plan)
+    assert found.job["data"]["ignore"] == plan.job.data.ignore and "still passed over" in found.warnings[-1]
+    assert as_continued(read_job(stored / "thumbs.yaml"), plan.job.model_dump()).data.ignore == plan.job.data.ignore
 
 
 def test_a_branch_goes_on_without_its_parent(finish, stored):

@@ -69,7 +69,8 @@ class RowsToAnswer:
             try:
                 prompt = self._prompt(record.item, [name for name, _ in cells], place)
             except (BadRow, Dropped) as error:
-                fix = "Give the file the columns that the job reads" if isinstance(error, Unrecognised) else "Fix the row"
+                lacks_columns = isinstance(error, Unrecognised)
+                fix = "Give the file the columns that the job reads" if lacks_columns else "Fix the row"
                 fault = f"{place}: {error}. {fix}."
                 if self._spec.on_bad_row != "skip":
                     raise InputError(fault, _KEY) from None

@@ -73,7 +73,7 @@ def _public(path: str) -> str:
 
 def _settings(job: ModelJob, name: str) -> str:
     sections = {"seed", "model", "data", *(["train"] if job.trains else [])}
-    tree = job.model_dump(mode="json", include=sections, exclude_none=True)
+    tree = job.model_dump(mode="json", include=sections, exclude_none=True, exclude={"data": {"split"}})
     tree["evals"] = {
         key: spec.model_dump(mode="json", exclude_defaults=True, exclude={"compute"})
         for key, spec in job.model_evals.items()

@@ -20,7 +20,7 @@ def as_shown(recorded: dict[str, Any]) -> dict[str, Any]:
 def as_continued(job: "Job", recorded: dict[str, Any]) -> "Job":
     """`job`, for continuing the run that has the settings `recorded`. A branch chooses these again for its own data."""
     began = type(job.data).model_validate(recorded["data"])
-    kept: dict[str, Any] = {"split": began.split}
+    kept: dict[str, Any] = {"split": began.split, "ignore": job.data.ignore or began.ignore}
     if not job.data.seq_len:  # It depended on the memory of the first machine.
         kept |= {"seq_len": began.seq_len, "window": job.data.window or began.window}
     return as_recorded(job.changed(data=kept), recorded)

@@ -34,6 +34,7 @@ from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings import Job
 from outlast.job.training_settings import Split
+from outlast.migration.columns import with_unread_columns_ignored
 from outlast.models.tokenizer import load_tokenizer
 from outlast.runs import RunState
 from outlast.training.objectives import data_spec
@@ -50,7 +51,16 @@ class _Usable:
     """How many examples each gave."""
 
 
-def load_sources(job: ModelJob) -> tuple[list[Loaded], list[Loaded]]:
+def load_sources(job: ModelJob) -> tuple[ModelJob, list[Loaded], list[Loaded]]:
+    """The job as it can be read today, the sources of its `data.train`, and its validation files."""
+    try:
+        return job, *_loaded(job)
+    except InputError:
+        job = with_unread_columns_ignored(job)
+        return job, *_loaded(job)
+
+
+def _loaded(job: ModelJob) -> tuple[list[Loaded], list[Loaded]]:
     spec = data_spec(job)
     tokenizer = load_tokenizer(job.model_spec)
     train, files = prepare_data(spec, tokenizer)
@@ -136,7 +146,7 @@ def released_ancestry(state: RunState, ours: list[Loaded], before: Ancestry) -> 
         share = 0.0 if isinstance(job.data.validation, list) else job.data.validation
         found = job.changed(data={"train": moved, "validation": share})
         try:
-            train, _ = load_sources(found)
+            found, train, _ = load_sources(found)
         except InputError:
             continue
         if digest([source.prepared.content for source in train]) == state.content["data.train"]:

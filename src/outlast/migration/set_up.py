@@ -27,22 +27,21 @@ def with_recorded_values(job: Job, state: RunState) -> Job:
     job = with_recorded_model(job, state)
     if not (state.unmigrated and job.model and job.trains and state.job["data"]["train"]):
         return job
-    own = ModelJob.of(job)
     try:
-        train, files = load_sources(own)
+        own, train, files = load_sources(ModelJob.of(job))
     except InputError:  # Whatever needs the rows will meet this error itself.
         return job
     if not _has_same_files(state, train):  # Set-up refuses it.
         return job
     before = Ancestors(origin_of_run(state))(train + files)
-    return job.changed(data={"split": released_splits(own, state, train, files, before)})
+    return job.changed(data={"split": released_splits(own, state, train, files, before), "ignore": own.data.ignore})
 
 
 def migrated(state: RunState, plan: Plan) -> Migrated | None:
     """What the run began with, in the terms of today's `plan`, and what now differs."""
     if not (state.unmigrated and plan.data):
         return None
-    job = state.job
+    job = state.job | {"data": state.job["data"] | {"ignore": plan.job.data.ignore}}
     if plan.job.data.validation == 0 and any(split.share != 0 for split in plan.data.splits):
         job = job | {"data": job["data"] | {"validation": 0.0}}  # No held-out row is left to score.
     facts = {name: plan.facts[name] for name in ("examples", "epoch_examples", "tokens", "sources")}
@@ -50,7 +49,13 @@ def migrated(state: RunState, plan: Plan) -> Migrated | None:
     if "steps" in plan.facts and not state.parent:
         facts["steps"] = plan.facts["steps"]
     content = state.content | _same_content(state, plan.data, plan.tokenizer)
-    return Migrated(job, content, facts, _differences(state, plan.facts, plan.data))
+    warnings = _differences(state, plan.facts, plan.data)
+    if plan.job.data.ignore:
+        warnings.append(
+            f"An earlier release began this run, and passed over the columns {', '.join(plan.job.data.ignore)}. They "
+            "are still passed over, as data.ignore records. To have them read, start a new run."
+        )
+    return Migrated(job, content, facts, warnings)
 
 
 def _same_content(state: RunState, data: TrainingData, tokenizer: Any) -> dict[str, str]:

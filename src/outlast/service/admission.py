@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from outlast.errors import InputError
-from outlast.job.directions import usual_mode
 from outlast.job.paths import Kind, map_paths
 from outlast.job.reading import validate_job
 from outlast.job.section import Section
 from outlast.job.settings import Job
 from outlast.job.uploads import UPLOAD, is_allowed, is_inner_path, without_split
 from outlast.job.yaml_files import MAX_DEPTH
+from outlast.migration.run_ids import as_first_named
 from outlast.runs import Json
 from outlast.service.protocol import RefusedError, is_run_id
 from outlast.service.rules import Rules
@@ -30,10 +30,10 @@ _OPEN_SETTINGS = {
     "Job": "name seed model data train params checkpoint evals best exports budget compute trackers",
     "Model": "pretrained architecture tokenizer revision quantize lora add_tokens",
     "OwnTokenizer": "vocab_size",
-    "Lora": "rank alpha targets dropout dora",
+    "Lora": "rank alpha targets dropout dora tokens",
     "Data": """train validation columns format system template_kwargs seq_len shuffle chat_template on_bad_row
-        skip_steps""",
-    "Source": "path weight columns format",
+        skip_steps ignore header spellings encoding window truncate""",
+    "Source": "path weight columns format encoding",
     "Train": """objective duration batch_size lr precision optimizer betas eps momentum weight_decay clip_norm warmup
         schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic on_spike beta
         label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated""",
@@ -92,18 +92,7 @@ def checked_job(tree: Json, rules: Rules) -> tuple[Job, Json]:
 def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
     """The same for the same user, settings and content, however the settings were spelt."""
     settings = Job.model_validate(stored).model_dump(mode="json", exclude_defaults=True)
-    # `min` and `ddp` were once defaults, and those runs keep their ids.
-    if (best := settings.get("best", {})).get("mode") == "min" and usual_mode(best["metric"]) == "min":
-        del best["mode"]
-    if settings.get("compute", {}).get("parallelism") == "ddp":
-        del settings["compute"]["parallelism"]
-    # So was `adamw`, from scratch too. A job that names no optimizer keeps its id, and one that names it has another.
-    train, given = settings.get("train", {}), stored.get("train", {})
-    if train.get("optimizer") == "auto":
-        settings["train"] = {key: value for key, value in train.items() if key != "optimizer"}
-    elif "architecture" in settings.get("model", {}) and "optimizer" in given and not given.keys() & {"betas", "eps"}:
-        settings["train"] = train | {"optimizer": given["optimizer"]}
-    settings = {key: value for key, value in settings.items() if (key, value) != ("train", {})}
+    settings = as_first_named(settings, stored)
     return "r-" + hashlib.sha256(json.dumps([user_id, settings, files], sort_keys=True).encode()).hexdigest()[:16]
 
 

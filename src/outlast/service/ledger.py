@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
+from outlast.migration.records import upgraded
 from outlast.runs import Json
 from outlast.service.accounts import balance, milliseconds
 from outlast.service.database import charges, runs, users
@@ -29,7 +30,8 @@ def find(engine: sa.Engine, run_id: str, viewer: sa.Row | None = None) -> sa.Row
 
 def job_of(engine: sa.Engine, run_id: str) -> Json:
     with engine.connect() as connection:
-        return dict(json.loads(connection.execute(sa.select(runs.c.job).where(runs.c.id == run_id)).scalar_one()))
+        stored = connection.execute(sa.select(runs.c.job).where(runs.c.id == run_id)).scalar_one()
+    return upgraded(json.loads(stored))
 
 
 def unfinished(engine: sa.Engine) -> list[sa.Row]:

@@ -1,0 +1,22 @@
+"""The columns that a run of an earlier release passed over, and that are refused today."""
+
+from outlast.data.loading import other_source, training_sources
+from outlast.data.row_errors import UnreadColumn
+from outlast.job.resolved import ModelJob
+from outlast.training.objectives import data_spec
+
+
+def with_unread_columns_ignored(job: ModelJob) -> ModelJob:
+    """A row names only the first column that it cannot honour, so the files are read until none is named."""
+    while unread := _unread_columns(job) - set(job.data.ignore):
+        job = job.changed(data={"ignore": [*job.data.ignore, *sorted(unread)]})
+    return job
+
+
+def _unread_columns(job: ModelJob) -> set[str]:
+    data = data_spec(job)
+    sources = list(training_sources(data))
+    if isinstance(data.validation, list):
+        sources += [other_source(path, data, "data.validation") for path in data.validation]
+    meanings = (entry.meaning for source in sources for entry in source.entries())
+    return {meaning.column for meaning in meanings if isinstance(meaning, UnreadColumn)}
