@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path, PurePath
 
 from outlast.exports.formats import FORMATS
+from outlast.exports.runtimes import RUNTIMES
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
 from outlast.runs.entries import Score
@@ -43,7 +44,8 @@ def model_card(
     else:
         lines += ["The job has no evals. The files were loaded in a new process, and not scored."]
     lines += ["", "## Use", "", "`FOLDER` is the one that holds this card."]
-    lines += [f"\n```{language}\n{code}\n```" for language, code in kind.usage(job.model_spec, folder)]
+    for runtime, start in kind.usage(job.model_spec, folder).items():
+        lines += ["", f"```{RUNTIMES[runtime].language}", *start, "```"]
     lines += ["", "## Inputs", "", *_table(("Input", "Hash"), content.items())] if content else []
     return "\n".join([*lines, "", "## Settings", "", "```json", _settings(job, name), "```", ""])
 

@@ -1,9 +1,9 @@
 """An export's life: checked before training, written, scored from its own files, and held to its gate."""
 
 import math
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -54,12 +54,26 @@ def write_export(source: Source, export: Export, name: str, folder: Path, device
 
 
 def score_export(
-    evaluator: Evaluator, evals: Iterable[str], export: Export, name: str, folder: Path, device: Device
+    evaluator: Evaluator,
+    evals: Iterable[str],
+    export: Export,
+    name: str,
+    folder: Path,
+    device: Device,
+    on_load: Callable[[Any], object] = lambda model: None,
 ) -> dict[str, Scored]:
-    """Call it in another process than the writer's. With no evals, the files are only loaded."""
+    """Call it in another process than the writer's. With no evals, the files are only loaded.
+
+    `on_load` is given the model whenever it has been loaded.
+    """
     kind, spec, tokenizer = FORMATS[export.format], evaluator.model, evaluator.inputs.tokenizer
     kind.check_tokenizer(spec, name, folder, tokenizer)
-    load = partial(kind.load, spec, folder, tokenizer)
+
+    def load(precision: str, device: Device) -> Any:
+        model = kind.load(spec, folder, tokenizer, precision, device)
+        on_load(model)
+        return model
+
     if not evals:
         load(eval_precision("auto", spec.precision, device), device)
     return evaluator.score(evals, load, device)

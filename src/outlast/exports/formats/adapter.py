@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
 from outlast.exports.calibration import Calibration
-from outlast.exports.formats.base import Format
+from outlast.exports.formats.base import Format, vllm_options
 from outlast.exports.small_files import write_tokenizer
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
@@ -58,14 +58,15 @@ class Adapter(Format):
         over = " Load the base model in bitsandbytes' nf4, as it was in training." if spec.quantize else ""
         return [("Format", f"peft adapters.{over}")]
 
-    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
+    def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         is_plain = not any(
             map(config.get, ("use_dora", "trainable_token_indices", "modules_to_save", "target_parameters"))
         )
         rank = next((most for most in (8, 16, 32, 64, 128, 256) if config["r"] <= most), 512)
         serve = f"vllm serve BASE_MODEL --enable-lora --max-lora-rank {rank} --lora-modules tuned=FOLDER"
-        return [super().usage(spec, folder)[0], *[("sh", f"{serve} --tokenizer FOLDER")] * is_plain]
+        usage = {"transformers": super().usage(spec, folder)["transformers"]}
+        return usage | {"vllm": [f"{serve} --tokenizer FOLDER{vllm_options(spec, folder)}"]} if is_plain else usage
 
 
 def _finished(source: Source) -> Path | None:

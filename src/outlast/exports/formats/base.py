@@ -1,5 +1,6 @@
 """What exporting asks of a format, with the answers of one that transformers loads."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,23 @@ from outlast.exports.calibration import Calibration
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
+from outlast.models.chat_template import QUESTION, ChatTemplate, calling
 from outlast.models.configs import auto_class, read_config
 from outlast.models.hardware import Device
 from outlast.models.loading import load_folder
 
 _PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
+
+_HERMES_CALL = re.compile(r'<tool_call>\s*\{"name"')
+
+
+def vllm_options(spec: ModelSpec, folder: Path) -> str:
+    """vLLM refuses a request with tools unless it is told how the model writes calls."""
+    template = ChatTemplate(AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code))
+    options = " --trust-remote-code" if spec.trust_remote_code else ""
+    if _HERMES_CALL.search(template.attempt([QUESTION, calling("b")])):
+        options += " --enable-auto-tool-choice --tool-call-parser hermes"
+    return options
 
 
 class Format:
@@ -34,13 +47,15 @@ class Format:
         """Rows for the card."""
         raise NotImplementedError
 
-    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
-        """For each runtime that was seen to load the format, the language and the lines that start it."""
+    def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
+        """For each runtime that was seen to load the format, the lines that start it. `verify --runtime` runs them."""
         stored = read_config(subject := spec.about(str(folder)), "exports")
         loader = self.loaders[1 if auto_class(stored, subject) is AutoModelForCausalLM else 2]
+        trust = ", trust_remote_code=True" if spec.trust_remote_code else ""
         lines = [f"from {self.loaders[0]} import {loader}", "from transformers import AutoTokenizer", ""]
-        lines += [f"model = {loader}.from_pretrained(FOLDER)", "tokenizer = AutoTokenizer.from_pretrained(FOLDER)"]
-        return [("python", "\n".join(lines)), ("sh", "vllm serve FOLDER")]
+        lines.append(f"model = {loader}.from_pretrained(FOLDER{trust})")
+        lines.append(f"tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})")
+        return {"transformers": lines, "vllm": [f"vllm serve FOLDER{vllm_options(spec, folder)}"]}
 
     def load(self, spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
         """As a transformers model, from the export's own files."""

@@ -74,9 +74,10 @@ class Compressed(Format):
         config.quantization_config, config.rounding = self._config(grid, sorted(plan.ignored)), calibration.method
         write_model(source, folder, dtype, source.layout.usual_naming, packed)
 
-    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
+    def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
+        usage = super().usage(spec, folder)
         # vLLM's CPU build, the only one tried, has no kernel for int8.
-        return super().usage(spec, folder)[: 1 if self is INT8 else 2]
+        return {"transformers": usage["transformers"]} if self is INT8 else usage
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         config = json.loads((folder / "config.json").read_bytes())

@@ -18,6 +18,7 @@ from outlast.exports.formats.base import Format
 from outlast.exports.formats.gguf import encoding, modelfile
 from outlast.exports.formats.gguf.architectures import Architecture
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
+from outlast.exports.runtimes import ollama
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
@@ -78,9 +79,11 @@ class Gguf(Format):
         rounding = [("Rounding", line.removeprefix(_ROUNDING)) for line in lines if line.startswith(_ROUNDING)]
         return [("Format", f"GGUF, {kind}"), *rounding]
 
-    def usage(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
-        ollama = "ollama create my-model -f FOLDER/Modelfile\nollama run my-model"
-        return [("sh", f"llama-server -m FOLDER/{FILE}"), ("sh", ollama)]
+    def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
+        return {
+            "llama-server": [f"llama-server -m FOLDER/{FILE}"],
+            "ollama": [f"ollama create {ollama.MODEL} -f FOLDER/Modelfile"],
+        }
 
     def load(self, spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
         """The file's weights, in transformers' own forward pass."""

@@ -1,0 +1,42 @@
+"""llama.cpp's server."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from outlast.exports.runtimes import openai_api
+from outlast.exports.runtimes.base import Reply, Request, Running, Runtime, RuntimeFailedError
+from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, environment_with, free_port, server
+
+_USUAL_PORT = 8080
+_GREEDY = {"temperature": 0, "repeat_penalty": 1}
+_DECODING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+_DECODING["repetition_penalty"] = "repeat_penalty"
+
+
+class LlamaServer(Runtime):
+    def is_installed(self) -> bool:
+        return bool(shutil.which("llama-server"))
+
+    def example(self, lines: Sequence[str], request: Request) -> list[str]:
+        return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), openai_api.body_of(request))]
+
+    @contextmanager
+    def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
+        port = free_port()
+        argv = [*command_of(lines[0], names), "--host", LOOPBACK, "--port", str(port), "--offline"]
+        with server(argv, environment_with({}), port, "/health") as started:
+            defaults = started.call("/props")["default_generation_settings"]["params"]
+            yield Running(partial(_ask, started), {ours: defaults[theirs] for ours, theirs in _DECODING.items()})
+
+
+def _ask(started: Server, request: Request) -> Reply:
+    body = openai_api.body_of(request) | (_GREEDY if request.greedy else {})
+    text = started.call("/apply-template", body)["prompt"] if request.messages else request.text
+    prompt = started.call("/tokenize", {"content": text, "add_special": True})["tokens"]
+    response = started.call(openai_api.route_of(request), body)
+    used = response["usage"]["prompt_tokens"]
+    if used != len(prompt):
+        raise RuntimeFailedError(f"It shows a prompt of {len(prompt):,} tokens, and gives the model {used:,}.")
+    return openai_api.reply_of(response, prompt)
