@@ -29,10 +29,19 @@ def test_running_text_is_full_windows_that_lose_no_token(write, load, shown):
 
 def test_a_pair_is_cut_only_in_its_shared_prompt(write, load, shown):
     rows = [{"prompt": "^abcdefghijklmno", "chosen": "yes", "rejected": rejected} for rejected in ("no way", "n" * 14)]
-    data = load(write(rows), seq_len=20, chat_template="none")
-    assert shown(data.train) == ["^defghijklmno«yes¶»", "^defghijklmno«no way¶»"]
+    data = load(write(rows), seq_len=20, chat_template="none", truncate="prompt")
+    assert shown(data.train) == ["^abcdeijklmno«yes¶»", "^abcdeijklmno«no way¶»"]
     assert data.train.longest == data.train.tokens == 37
-    assert "cuts 1 pair (losing the start of the prompt) and leaves out 1 pair" in data.warnings[0]
+    assert "cuts 1 pair (losing the middle of the prompt) and leaves out 1 pair" in data.warnings[0]
+
+
+def test_a_pair_that_is_too_long_is_left_out_unless_its_prompt_may_be_cut(write, load, shown):
+    rows = [{"prompt": prompt, "chosen": "yes", "rejected": "no"} for prompt in ("Is it?", "Is it " + "so " * 30 + "?")]
+    data = load(write(rows), seq_len=60)
+    assert [text.count("Is it?") for text in shown(data.train)] == [1, 1]
+    assert "leaves out 1 pair" in data.warnings[0] and "data.truncate=prompt" in data.warnings[0]
+    cut = shown(load(write(rows), seq_len=60, truncate="prompt").train)[2:]
+    assert all(text.startswith("### User:\nIs it so") and "so ?\n\n### Assistant:\n«" in text for text in cut) and cut
 
 
 @pytest.mark.parametrize(

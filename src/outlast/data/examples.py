@@ -12,7 +12,6 @@ from outlast.data.shortening import Shortener
 from outlast.models.rows import Row
 
 CHUNK = 1 << 15  # examples looked at together, so that memory stays level
-MIN_PAIR_PROMPT = 8
 
 # One for each document, sequence or pair. `second` is the length of a pair's rejected side, which follows the
 # chosen one. `prompt` counts the tokens before the first learned one; in a pair, those that both sides share.
@@ -82,8 +81,8 @@ class Windows:
 class Conversations:
     """Conversations or pairs, each within `seq_len`. No reply is ever cut.
 
-    A conversation that is too long is shortened by `shortener`. A pair loses the start of its shared prompt, after the
-    first token. A row that cannot be made to fit is dropped.
+    A conversation that is too long is shortened by `shortener`. A pair is shortened only in the prompt that its
+    sides share, since losing a later turn would change what is compared. A row that cannot be made to fit is dropped.
     """
 
     def __init__(self, records: OnDisk, tokens: OnDisk, learned: OnDisk, shortener: Shortener, pairs: bool) -> None:
@@ -127,14 +126,22 @@ class Conversations:
         length = int(record["length"])
         excess = int(self._excess(record))
         if self.pairs:
-            if excess and excess > record["prompt"] - 1 - MIN_PAIR_PROMPT:
-                return [np.arange(0)]
-            sides = ((0, length), (length, length + int(record["second"])))
-            return [np.r_[first, first + 1 + excess : stop] for first, stop in sides]
+            return self._kept_of_pair(record, excess)
         if not excess:
             return [np.arange(length)]
         span = self._span(record)
         return [self.shortener.kept(self.tokens[span], self.learned[span])]
+
+    def _kept_of_pair(self, record: Any, excess: int) -> list[np.ndarray]:
+        length = int(record["length"])
+        sides = [np.arange(length), np.arange(length, length + int(record["second"]))]
+        if not excess:
+            return sides
+        shared = self.tokens[self._span(record)][: record["prompt"]]
+        kept = self.shortener.without_excess(shared, np.zeros(len(shared), bool), excess)
+        if not len(kept):
+            return [kept]
+        return [np.concatenate([side[kept], side[len(shared) :]]) for side in sides]
 
     def _excess(self, records: np.ndarray) -> np.ndarray:
         longest = np.maximum(records["length"], records["second"]) if self.pairs else records["length"]

@@ -40,7 +40,7 @@ def as_examples(prepared: Prepared, data: DataSpec, tokenizer: PreTrainedTokeniz
     if not len(rows):
         cause = f"{source.path}: no row fits data.seq_len={data.seq_len} with its whole answer."
         fix = f"Raise data.seq_len: the longest row has {row_lengths(prepared, pairs).max():,} tokens."
-        other_fix = "" if pairs or data.truncate == "prompt" else " Or shorten long prompts with data.truncate=prompt."
+        other_fix = "" if data.truncate == "prompt" else " Or shorten long prompts with data.truncate=prompt."
         raise InputError(f"{cause} {fix}{other_fix}", "data.seq_len")
     return Loaded(prepared, rows, "preference" if pairs else "supervised")
 
@@ -58,13 +58,12 @@ def length_warnings(path: str, rows: Windows | Conversations) -> list[str]:
     noun = "pair" if rows.pairs else "row"
     cuts_prompts = rows.shortener.cuts_prompts
     loss = "the middle of the prompt" if cuts_prompts else "whole later turns"
-    loss = "the start of the prompt" if rows.pairs else loss
     costs = []
     if rows.shortened:
         costs.append(f"cuts {counted(rows.shortened, noun)} (losing {loss})")
     if len(rows.dropped):
         costs.append(f"leaves out {counted(len(rows.dropped), noun)} (a reply would be cut)")
-    fix = "raise it" if rows.pairs or cuts_prompts else "raise it, or set data.truncate=prompt"
+    fix = "raise it" if cuts_prompts else "raise it, or set data.truncate=prompt"
     return [
         f"{path}: of {len(rows.records):,}, data.seq_len={rows.seq_len} {' and '.join(costs)}. To keep more, {fix}."
     ]

@@ -35,15 +35,20 @@ class Shortener:
         for end in reply_ends[::-1]:
             if end <= self.seq_len:
                 return np.arange(end)
-            if self.cuts_prompts and len(kept := self._with_shorter_prompts(tokens[:end], learned[:end])):
+            kept = self.without_excess(tokens[:end], learned[:end], end - self.seq_len)
+            if len(kept):
                 return kept
         return np.arange(0)
 
-    def _with_shorter_prompts(self, tokens: np.ndarray, learned: np.ndarray) -> np.ndarray:
-        """The longest texts that are not learned lose their middle, since a question stands at one end or the other."""
+    def without_excess(self, tokens: np.ndarray, learned: np.ndarray, excess: int) -> np.ndarray:
+        """The positions to keep when prompts give up `excess` tokens. Empty if they cannot, or may not be cut.
+
+        The longest texts that are not learned lose their middle, since a question stands at one end or the other.
+        """
+        if not self.cuts_prompts:
+            return np.arange(0)
         starts, stops = _runs(~learned & ~np.isin(tokens, self.control_tokens))
         sizes = stops - starts
-        excess = len(tokens) - self.seq_len
         if np.maximum(sizes - 2 * self.margin, 0).sum() < excess:
             return np.arange(0)
         # The largest size to which the texts can be levelled for the conversation to fit.

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from outlast.cache import digest
-from outlast.data.examples import MIN_PAIR_PROMPT, Conversations, row_id
+from outlast.data.examples import Conversations, row_id
 from outlast.data.holding_out import (
     Ancestry,
     ancestry_from,
@@ -40,6 +40,7 @@ from outlast.runs import RunState
 from outlast.training.objectives import data_spec
 
 _NONE = np.empty(0, np.int64)
+_LEAST_PAIR_PROMPT = 8
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _had_an_answer_left(rows: Conversations) -> np.ndarray:
     if not rows.pairs:
         return (length <= rows.seq_len) | (prompt < rows.seq_len)
     excess = np.maximum(length, rows.records["second"]) - rows.seq_len
-    return (excess <= 0) | (excess <= prompt - 1 - MIN_PAIR_PROMPT)
+    return (excess <= 0) | (excess <= prompt - 1 - _LEAST_PAIR_PROMPT)
 
 
 def released_ancestry(state: RunState, ours: list[Loaded], before: Ancestry) -> Ancestry | None:
