@@ -1,6 +1,7 @@
 import pytest
 
-from outlast.job.directions import usual_mode
+from outlast.errors import InputError
+from outlast.job.directions import usual_mode, with_direction
 from outlast.job.reading import read_job
 from outlast.job.recorded import as_continued, as_recorded
 
@@ -15,6 +16,15 @@ from outlast.job.recorded import as_continued, as_recorded
 )
 def test_a_metrics_name_tells_its_direction(mode, metrics):
     assert {metric: usual_mode(metric) for metric in metrics.split()} == dict.fromkeys(metrics.split(), mode)
+
+
+def test_a_direction_that_nothing_tells_is_asked_for_and_not_guessed():
+    job = read_job({"entrypoint": "loop.py:main", "best": {"metric": "quality"}})
+    with pytest.raises(InputError, match=r"Set best\.mode to min or max"):
+        with_direction(job, {})
+    assert with_direction(job, {"quality": "max"})[0].best.mode == "max"
+    began = job.changed(best={"mode": "min"}).model_dump(mode="json")
+    assert with_direction(as_continued(job, began), {})[0].best.mode == "min"
 
 
 def test_a_stored_run_keeps_its_mode_and_a_length_that_it_chose():

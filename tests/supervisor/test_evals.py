@@ -38,7 +38,7 @@ def test_evals_that_raise_or_sleep_fail_after_bounded_tries_and_training_is_unaf
 
 
 def test_a_failure_of_the_eval_that_best_names_fails_the_run(run_job):
-    run = run_job(toy.job(evals={"a": toy.python_eval("raises")}, best={"metric": "a/score"}))
+    run = run_job(toy.job(evals={"a": toy.python_eval("raises")}, best={"metric": "a/score", "mode": "min"}))
     assert (run.state, run.exit_status) == ("failed", 1) and "the eval is broken" in run.status()["message"]
 
 
@@ -78,14 +78,18 @@ def test_a_late_result_keeps_its_step_and_replayed_steps_have_one_value(
 
 def test_the_best_and_the_latest_are_kept_and_nan_is_never_best(run_job):
     scores = toy.python_eval("listed", every="1steps", params={"scores": [3, 1, "nan", 2, None]})
-    run = run_job(toy.job(5, evals={"e": scores}, best={"metric": "e/score"}, checkpoint={"keep_last": 1}))
+    run = run_job(
+        toy.job(5, evals={"e": scores}, best={"metric": "e/score", "mode": "min"}, checkpoint={"keep_last": 1})
+    )
     assert [checkpoint.step for checkpoint in run.checkpoints()] == [2, 5]
     assert run.checkpoint().metrics["e/score"] == 1
 
 
 def test_patience_ends_training_and_ignores_what_came_after(run_job):
     scores = toy.python_eval("listed", every="1steps", params={"scores": [3, 2, 4, 5] + [0] * 96})
-    run = run_job(toy.job(100, pause=0.05, evals={"e": scores}, best={"metric": "e/score", "patience": 2}))
+    run = run_job(
+        toy.job(100, pause=0.05, evals={"e": scores}, best={"metric": "e/score", "mode": "min", "patience": 2})
+    )
     status = run.status()
     assert (status["state"], status["best"]["step"]) == ("completed", 2) and 4 <= status["step"] < 100
 

@@ -41,7 +41,7 @@ def test_a_copied_run_gets_the_new_export_under_its_name(job, run_job, tmp_path)
     shutil.copytree(tmp_path / "run", copy := tmp_path / "copy")
     assert verify(open_store(copy)) == []
     (copy / "exports/model/notes.txt").write_text("mine")
-    (export,) = run_job(job | {"best": {"metric": "tokens"}}, dir=copy).status()["exports"]
+    (export,) = run_job(job | {"best": {"metric": "tokens", "mode": "min"}}, dir=copy).status()["exports"]
     assert weights(copy / "exports/model") == weights(export["path"]) != old
     (aside,) = (copy / "exports").glob("_model-*")
     assert [path.name for path in aside.iterdir()] == ["notes.txt"]
@@ -49,7 +49,7 @@ def test_a_copied_run_gets_the_new_export_under_its_name(job, run_job, tmp_path)
     shutil.rmtree(copy / "exports/model")
     shutil.copytree(tmp_path / "run/exports/model", copy / "exports/model")
     assert "is not the export of step 1" in verify(open_store(copy))[0]
-    run_job(job | {"best": {"metric": "tokens"}}, dir=copy)
+    run_job(job | {"best": {"metric": "tokens", "mode": "min"}}, dir=copy)
     assert weights(copy / "exports/model") != old
 
 
@@ -60,5 +60,5 @@ def test_a_copy_in_a_bucket_loses_the_old_export_under_its_name(job, run_job, s3
     for path in filter(Path.is_file, copy.rglob("*")):
         bucket.write(path.relative_to(copy).as_posix(), path)
     assert "model.safetensors" in bucket.names("exports/model")
-    assert run_job(job | {"best": {"metric": "tokens"}}, dir=s3).status()["exports"][0]["step"] == 1
+    assert run_job(job | {"best": {"metric": "tokens", "mode": "min"}}, dir=s3).status()["exports"][0]["step"] == 1
     assert bucket.names("exports/model") == [] and verify(bucket) == []

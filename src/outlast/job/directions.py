@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal
 
+from outlast.errors import InputError
 from outlast.job.settings import Job
 
 Mode = Literal["min", "max"]
@@ -30,7 +31,10 @@ def with_direction(job: Job, declared: Mapping[str, Mode]) -> tuple[Job, list[st
         return job, []
     own = declared.get(job.best.metric) or usual_mode(job.best.metric)
     if not job.best.mode:
-        return job.changed(best={"mode": own or "min"}), []
+        if not own:
+            cause = f"The name {job.best.metric} does not tell whether lower or higher is better."
+            raise InputError(f"{cause} Set best.mode to min or max.", "best.metric")
+        return job.changed(best={"mode": own}), []
     ending = job.best.metric.rpartition("/")[2]
     warning = f"best.mode is {job.best.mode}, so the worst {ending} counts as best. Set it to {own}."
     return job, [warning] if own not in (None, job.best.mode) else []
