@@ -81,6 +81,13 @@ def test_a_mistake_in_an_export_stops_the_run_before_its_first_step(job, run_job
     assert "groups of 7 do not divide" in run.status()["message"] and not list(run.metrics())
 
 
+def test_a_frozen_weight_that_the_code_changed_is_refused_and_one_that_it_rounded_is_not(job, run_job, tmp_path):
+    run = run_job(job("lora, edited"))
+    assert "layers.0.self_attn.q_proj.weight is frozen, and is not what" in run.status()["message"]
+    assert not list(run.metrics())
+    assert run_job(job("lora, rounded", evals={}, exports={"it": {}}), dir=tmp_path / "rounded").state == "completed"
+
+
 def test_a_loop_that_cannot_tell_its_model_is_stopped_at_its_start(job, run_job, tmp_path):
     plain = {"entrypoint": f"{TRAINERS}:main", "params": {"how": "epoch", "out": str(tmp_path / "out")}}
     assert "its tokenizer as processing_class" in run_job(job("") | plain).status()["message"]

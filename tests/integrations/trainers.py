@@ -80,6 +80,9 @@ def tune(ctx):
     if how == "scratch":
         model = transformers.AutoModelForCausalLM.from_config(model.config)
         model.name_or_path = model.config.name_or_path = ""
+    if "edited" in how:
+        model.model.layers[0].self_attn.q_proj.weight.data[0, 0] += 0.01
+    model.to(torch.bfloat16 if "rounded" in how else torch.float32).float()
     model.model.embed_tokens.requires_grad_(how != "frozen")
     more = {"modules_to_save": ["lm_head"]} if how == "lora with a head" else {}
     settings = {"max_steps": 4, "learning_rate": 0.003, "per_device_train_batch_size": 2, "bf16": False}

@@ -18,6 +18,7 @@ from outlast.context.checkpoint import rank_parts
 from outlast.context.context import stepper_of
 from outlast.errors import InputError
 from outlast.integrations import trainer_exactness, trainer_models
+from outlast.integrations.trainer_frozen import require_frozen_as_stored
 from outlast.runs import scratch
 
 
@@ -104,6 +105,7 @@ class TrainerCallback(transformers.TrainerCallback):
         self._model_files = {trainer_models.FILES: trainer_models.small_files(self._trainer)}
         if is_needed and self._ctx.rank == 0:
             with self._ctx.waiting(), torch.random.fork_rng(devices=[]):
+                require_frozen_as_stored(self._trainer, start)
                 for warning in trainer_models.check(stepper.job, self._model_files[trainer_models.FILES]):
                     stepper.warn(warning)
 
