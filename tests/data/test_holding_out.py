@@ -1,6 +1,7 @@
 """Held out means never seen."""
 
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,12 +14,16 @@ from support.training import plan_of, small_job
 from outlast.data.holding_out import Ancestry, ancestry_from
 from outlast.data.loading import load_data
 from outlast.data.prompt_groups import group_prompts
+from outlast.data.reading import Source
+from outlast.data.split_files import require_no_held_out_split
 from outlast.errors import InputError
+from outlast.job.reading import read_job
 from outlast.job.settings import Job
 from outlast.models.tokenizer import load_tokenizer
 from outlast.runs.store import open_store
 from outlast.runs.verify import verify
 from outlast.training.planning import plan_training
+from outlast.workers.model_set_up import prepare_model
 
 
 def asking(numbers):
@@ -146,3 +151,39 @@ def test_runs_that_start_from_a_run_never_hold_out_what_it_or_its_parent_trained
     assert str(stored) in verify(open_store(second.path))[0]
     with pytest.raises(InputError, match="trained on are unknown"):
         plan_of(job | {"model": {"pretrained": second.path}})
+
+
+@pytest.mark.parametrize(
+    ("names", "held"),
+    [
+        (["train.jsonl", "test.jsonl"], "test.jsonl"),
+        (["train/0.jsonl", "validation/0.jsonl"], "validation/0.jsonl"),
+        (["wiki.train.txt", "wiki.valid.txt"], "wiki.valid.txt"),
+        (["rows.jsonl", "held_out.jsonl"], "held_out.jsonl"),
+        (["notes.txt", "blood_test_notes.txt"], None),
+        (["train.py", "test.py"], None),
+        (["test-0-of-2.jsonl", "test-1-of-2.jsonl"], None),
+        (["train.jsonl", "train_dev.jsonl"], None),
+    ],
+)
+def test_a_held_out_split_is_not_trained_on_with_its_folder(names, held, write, tmp_path):
+    paths = [write(asking(range(3)), f"test/{name}") for name in names]
+    for path in paths:
+        require_no_held_out_split(Source(path, "data.train.0"))
+    with pytest.raises(InputError, match=f"holds .*/{held}, which") if held else nullcontext():
+        require_no_held_out_split(Source(str(tmp_path / "test"), "data.train.0"))
+
+
+def test_a_new_run_refuses_a_folder_with_a_test_split_and_takes_the_files_by_name(write, tmp_path):
+    paths = [write(asking(range(start, start + 4)), f"set/{name}.jsonl") for start, name in ((0, "train"), (4, "test"))]
+    job = read_job(small_job(tiny_model(tmp_path / "model"), str(tmp_path / "set")))
+    with pytest.raises(InputError, match="would be trained on"):
+        prepare_model(job, None, None)
+    by_name = read_job(small_job(tmp_path / "model", "", data={"train": paths}))
+    assert prepare_model(by_name, None, None)[0].facts["examples"] == 8
+
+
+def test_a_prompt_is_the_same_however_its_accents_are_encoded(write, load):
+    rows = [{"prompt": prompt, "completion": "a"} for prompt in ("caf\u00e9", "tea")]
+    data = load(write(rows), validation=[write([{"prompt": "cafe\u0301", "completion": "b"}])])
+    assert len(data.train) == 1

@@ -32,6 +32,7 @@ from outlast.runs.store import open_store
 from outlast.runs.verify import verify
 from outlast.service import accounts
 from outlast.training.planning import plan_training
+from outlast.workers.model_set_up import prepare_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = json.loads((FIXTURES / "release-0.2.0/released.json").read_text())
@@ -152,6 +153,18 @@ def test_a_run_that_starts_from_a_released_one_holds_out_none_of_its_training_ro
     job = {"model": {"pretrained": str(stored / "finished")}}
     data = plan_of(job | {"data": {"train": str(stored / "sums.jsonl"), "validation": 0.5}}).data
     assert lines(data.validation) == RELEASED["finished"]["held-out lines"]
+
+
+def test_no_share_is_held_out_after_a_released_run_whose_rows_cannot_be_found(stored, tmp_path, monkeypatch):
+    (stored / "sums.jsonl").rename(tmp_path / "mine.jsonl")
+    with (tmp_path / "mine.jsonl").open("a") as file:
+        file.write("\n")
+    # Another test may have put the files back where the run recorded them.
+    monkeypatch.setattr("outlast.migration.rows._places", lambda *_: [])
+    job = read_job({"model": {"pretrained": str(stored / "finished")}, "data": {"train": str(tmp_path / "mine.jsonl")}})
+    with pytest.raises(InputError, match="has no record of the rows that it trained on"):
+        prepare_model(job.changed(data={"validation": 0.5}), None, None)
+    assert prepare_model(job.changed(data={"validation": 0.0}), None, None)[1].data.validation is None
 
 
 def test_a_servers_folder_opens_and_its_unfinished_runs_reach_their_end(tmp_path, shared_template):

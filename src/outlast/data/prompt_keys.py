@@ -1,5 +1,6 @@
 """Hashes that tell whether two rows ask the same, whatever the file, the tokenizer and the chat template."""
 
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -28,6 +29,6 @@ def keys_of(meaning: Meaning) -> np.ndarray:
 
 
 def _key(texts: Iterable[str]) -> int:
-    """Case and spacing are ignored."""
-    words = " ".join(texts).casefold().split()
+    """Case, spacing, and whether an accent is a character of its own are ignored."""
+    words = unicodedata.normalize("NFC", " ".join(texts)).casefold().split()
     return xxh3_64_intdigest(" ".join(words).encode(errors="replace"))

@@ -1,8 +1,5 @@
 """What a user should be told about a source that has loaded."""
 
-import re
-from pathlib import PurePath
-
 from outlast.data.columns import listed
 from outlast.data.formats import METADATA
 from outlast.data.shapes import Kind
@@ -46,8 +43,4 @@ def warnings_of(prepared: Prepared, kind: Kind) -> list[str]:
         )
     if prepared.kind != kind:
         found.append("the objective compares no pairs, so only the chosen reply of each pair is learned.")
-    names = [PurePath(file.name).name for file in prepared.source.files]
-    held = [name for name in names if re.search(r"(^|[^a-z])(test|val|valid|validation|dev|eval)[^a-z]", name.lower())]
-    if prepared.source.key.startswith("data.train") and 0 < len(held) < len(names):
-        found.append(f"{held[0]} is among the training files. If it is meant to be held out, narrow the path.")
     return [f"{prepared.source.path}: {warning}" for warning in found]

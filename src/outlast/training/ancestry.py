@@ -26,7 +26,8 @@ class Ancestors:
 
     def __init__(self, run: Run | None) -> None:
         self.run = run
-        self.warnings: list[str] = []
+        self.unknown: list[str] = []
+        """The runs whose training rows could not be found out."""
         self._found: Ancestry | None = None
 
     def __call__(self, sources: list[Loaded]) -> Ancestry:
@@ -53,11 +54,18 @@ class Ancestors:
             return before
         if found := released_ancestry(state, sources, before):
             return found
-        self.warnings.append(
-            f"{run.path} has no record of the rows that it trained on, and its data files are gone. If this job has "
-            "some of the same rows, give data.validation a file of others."
-        )
+        self.unknown.append(run.path)
         return before
+
+    def require_known(self) -> None:
+        """For a job that holds out a share of its training files."""
+        if self.unknown:
+            raise InputError(
+                f"{self.unknown[0]} has no record of the rows that it trained on, and its data files are gone, so a "
+                "held-out share may have some of them. Put the files back; or give data.validation a file of new "
+                "rows, or set it to 0.",
+                "data.validation",
+            )
 
 
 def origin_of_run(state: RunState) -> Run | None:

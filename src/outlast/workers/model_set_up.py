@@ -4,6 +4,7 @@ from base64 import b64encode
 from contextlib import suppress
 
 from outlast.data.overlap import overlap_warnings, shared_rows
+from outlast.data.split_files import require_no_held_out_split
 from outlast.errors import DamagedError
 from outlast.exports.calibration import content_of
 from outlast.exports.exporting import check_exports
@@ -38,6 +39,8 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
         job = job.changed(data={"split": None}) if origin else job
     ancestors = Ancestors(origin)
     plan = plan_training(job, ancestors, examples)
+    if not own:  # A run that has begun can no longer change its data.
+        _require_unseen_rows(plan, ancestors)
 
     content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
     job, warnings = with_direction(plan.job, modes)
@@ -60,11 +63,20 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
         plan.content,
         work_keys(job, content),
         plan.facts | facts,
-        plan.warnings + ancestors.warnings + branch_warnings + eval_warnings + warnings,
+        plan.warnings + branch_warnings + eval_warnings + warnings,
         b64encode(prompts).decode(),
         migrated(own.state, plan) if own else None,
     )
     return resolved, plan
+
+
+def _require_unseen_rows(plan: Plan, ancestors: Ancestors) -> None:
+    if not plan.data:
+        return
+    for source in plan.data.sources:
+        require_no_held_out_split(source.prepared.source)
+    if plan.data.validation and not isinstance(plan.job.data.validation, list):
+        ancestors.require_known()
 
 
 def _has_its_prompts(journal: Journal | None) -> bool:

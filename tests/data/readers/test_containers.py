@@ -308,12 +308,6 @@ def test_a_folder_and_a_glob_are_read_in_order_of_name(write, load, shown, tmp_p
         assert caught.value.key == "data.train.0"
 
 
-def test_a_test_split_among_the_training_files_is_warned_of(write, load, tmp_path):
-    write(ROWS, "set/train.jsonl")
-    write(ROWS, "set/test.jsonl")
-    assert "test.jsonl is among the training files" in load(str(tmp_path / "set")).warnings[0]
-
-
 def test_token_shards_become_windows(write, load, tmp_path):
     np.save(tmp_path / "a.npy", np.arange(8, dtype=np.uint16))
     content = io.BytesIO()
