@@ -67,6 +67,25 @@ def test_the_columns_and_the_score_suit_the_rows(tmp_path, model, kind):
     assert getattr(job.evals.get("answers"), "match", None) == match and len(text.splitlines()) <= 24
 
 
+@pytest.mark.parametrize("rare", [{"content": json.dumps({"n": "x" * 150})}, {"reasoning_content": "y" * 160}])
+def test_the_score_has_room_for_the_longest_reply_and_its_reasoning(rare, tmp_path, model):
+    replies = [{"role": "assistant", "content": json.dumps({"n": n})} for n in range(120)]
+    replies[77] |= rare
+    rows = [{"messages": [{"role": "user", "content": f"Wrap {n}."}, reply]} for n, reply in enumerate(replies)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_job("rows.jsonl", model, tmp_path / "job.yaml")
+    answers = read_job(tmp_path / "job.yaml").evals["answers"]
+    assert answers.match == "json" and answers.max_new_tokens > 160
+
+
+@pytest.mark.parametrize(("name", "content"), [("rows.csv", "prompt,completion\n"), ("rows.jsonl", "")])
+def test_a_file_without_rows_gets_no_job(name, content, tmp_path, model):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match="The data is empty"):
+        write_job(name, model, tmp_path / "job.yaml")
+    assert not (tmp_path / "job.yaml").exists()
+
+
 def test_the_job_runs_as_it_is_and_nothing_is_overwritten(tmp_path, model, run_job):
     rows = [ROWS["labels"][0](n) for n in range(30)]
     write_csv(tmp_path / "rows.csv", [*rows, rows[0] | {"label_text": ""}])

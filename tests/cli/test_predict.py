@@ -9,6 +9,7 @@ import time
 import openpyxl
 import pyarrow.parquet
 import pytest
+from support.evals import lively_model, write_rows
 from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.runs import write_job
@@ -47,7 +48,9 @@ def project(tmp_path_factory, spawner):
         "evals": {"val": {"type": "generate", "match": "label", "max_new_tokens": 5}},
         "exports": {"model": {}, "file": {"format": "gguf", "max_drop": {"metric": "val/macro_f1", "relative": 0}}},
     }
-    job["data"]["validation"] = 0.2
+    # There are only two prompts, and both must be learned.
+    job["data"]["validation"] = 0
+    job["evals"]["val"]["data"] = "train.csv"
     start(read_job(write_job(folder, job)), open_store(folder / "run"), spawner, False, None)
     return folder
 
@@ -97,6 +100,29 @@ def test_bad_input_writes_nothing(content, to, message, outlast, tmp_path):
     (tmp_path / "new.jsonl").write_text(content)
     assert message in outlast("predict", "run", tmp_path / "new.jsonl", "--to", tmp_path / to, status=2)
     assert [file.read_text() for file in tmp_path.iterdir()] == [content]
+
+
+def test_a_prompt_is_never_cut_and_one_that_leaves_no_room_is_refused(outlast, project, tmp_path):
+    context = json.loads((project / "base/config.json").read_text())["max_position_embeddings"]
+    (tmp_path / "new.csv").write_text(f"text\naaa\n{'a' * context}\n")
+    refusal = outlast("predict", "run", tmp_path / "new.csv", "--to", tmp_path / "out.csv", status=2)
+    assert "new.csv:3: the prompt has" in refusal and not (tmp_path / "out.csv").exists()
+    # The answer may be as long as the context, and the question still keeps all its tokens.
+    (tmp_path / "new.csv").write_text("text\naaa\nzzz\n")
+    outlast("predict", "run", tmp_path / "new.csv", "--to", tmp_path / "out.jsonl", "--max-new-tokens", context - 1)
+    assert [row["prediction"] for row in lines(tmp_path / "out.jsonl")] == ["=up", "-1"]
+
+
+def test_by_default_an_answer_may_be_as_long_as_those_that_were_learned(outlast, run_job, tmp_path):
+    model = lively_model(tmp_path / "model", max_position_embeddings=400)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go", "completion": "a" * 300}, {"prompt": "No"}])
+    data = {"train": rows, "chat_template": "none", "on_bad_row": "skip"}
+    train = {"duration": "4steps", "lr": 0.03, "precision": "fp32"}
+    run = run_job({"model": {"pretrained": str(model)}, "data": data, "train": train, "exports": {}})
+    new = write_rows(tmp_path / "new.jsonl", [{"prompt": "Go"}, {"prompt": "Go" * 200}])
+    outlast("predict", run.path, new, "--to", tmp_path / "out.jsonl")
+    learned, too_long = (row["prediction"] for row in lines(tmp_path / "out.jsonl"))
+    assert len(learned) >= 300 and too_long is None
 
 
 def test_it_continues_after_a_kill(outlast, project, start_command, tmp_path):

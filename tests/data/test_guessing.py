@@ -101,6 +101,19 @@ def test_the_whole_file_is_read_and_a_label_has_one_spelling(write):
     assert (found.labels, found.columns.spellings) == (["billing", "bug", "log in"], ["bug", "log in"])
 
 
+@pytest.mark.parametrize("other", ["cafe\u0301", "Café.", "\uff43\uff41\uff46é"])
+def test_a_label_is_one_with_a_full_stop_and_in_any_form_of_its_letters(other, write):
+    labels = [other, *["café", "x²", "x2", ".", "..."] * 4]
+    path = write([{"text": f"case {n}", "label": label} for n, label in enumerate(labels)])
+    assert guess(Source(path, "FILE")).labels == [".", "...", "café", "x2", "x²"]
+    assert learned(path)[0] == ("case 0", "café")
+
+
+def test_one_remark_in_a_column_of_numbers_does_not_put_it_in_the_prompt(write):
+    rows = [{"amount": n or "about 5", "text": f"case {n}", "label": "ab"[n % 2]} for n in range(20)]
+    assert learned(write(rows))[0] == ("case 0", "a")
+
+
 @pytest.mark.parametrize(
     ("column", "question", "answer", "match"),
     [

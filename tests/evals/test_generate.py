@@ -8,10 +8,12 @@ from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
+from outlast.evals import generate as generate_eval
 from outlast.evals import matches
 from outlast.evals.generate import _together
 from outlast.evals.results import Scored
 from outlast.models.generation import Output
+from outlast.models.tokenizer import DEFAULT_TEMPLATE
 
 
 def test_answers_are_greedy_through_the_template_at_any_batch_size(tmp_path):
@@ -129,3 +131,21 @@ def test_pass_at_n_counts_a_row_once_however_many_of_its_samples_are_right():
     for each in samples:
         each.add_mean("accuracy", [row["correct"] for row in each.rows])
     assert _together(samples, ["pass@2"]).metrics == {"accuracy": 0.5, "pass@2": 0.75}
+
+
+@pytest.mark.parametrize("reply", [{"content": "x" * 300}, {"content": "x", "reasoning_content": "y" * 299}])
+def test_by_default_an_answer_has_room_to_be_as_long_as_the_rows_own(reply, tmp_path, monkeypatch):
+    model = lively_model(tmp_path / "model", chat_template=DEFAULT_TEMPLATE, max_position_embeddings=1024)
+    limits = []
+
+    def generate(model, tokenizer, prompts, settings, *_, **__):
+        limits.append(settings["max_new_tokens"])
+        return real(model, tokenizer, prompts, {"max_new_tokens": 1})
+
+    real = generate_eval.generate
+    monkeypatch.setattr(generate_eval, "generate", generate)
+    turns = [{"role": "user", "content": "Say it."}, {"role": "assistant", **reply}]
+    path = write_rows(tmp_path / "rows.jsonl", [{"messages": turns}])
+    for settings in ({}, {"match": "none"}, {"max_new_tokens": 7}):
+        scored(model, type="generate", data=path, **settings)
+    assert limits == [375, 256, 7]

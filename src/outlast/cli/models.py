@@ -120,7 +120,10 @@ def predict(
     model: Annotated[
         str | None, typer.Option(metavar="FOLDER_OR_NAME", help="Another model or adapter, in place of the run's.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The longest answer. By default as long as a training row, or 256."),
+    ] = None,
     column: Annotated[str, typer.Option(metavar="NAME", help="The column for the answers.")] = "prediction",
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of FILE, such as cp1252.")] = "utf-8",
 ) -> None:

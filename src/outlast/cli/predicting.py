@@ -14,11 +14,14 @@ from outlast.cache import digest
 from outlast.cli.answered_rows import Answered, Column, by_column, csv_text, json_text
 from outlast.cli.run_models import Speaker
 from outlast.cli.unfinished_file import UnfinishedFile, require_new_or_unfinished
+from outlast.data.prompts import Prompt
 from outlast.data.readers.progress import Progress
 from outlast.data.rows_to_answer import RowsToAnswer, RowToAnswer
 from outlast.errors import InputError, OutlastError
+from outlast.evals.generate import USUAL_NEW_TOKENS
+from outlast.job.resolved import ModelJob
 from outlast.models.chat_template import ChatTemplate
-from outlast.models.generation import context_limit, generate
+from outlast.models.generation import Output, context_limit, generate
 from outlast.models.replies import PROMPT_END, replies_of
 from outlast.runs.reader import Run
 from outlast.text import counted
@@ -26,8 +29,9 @@ from outlast.training.objectives import data_spec
 
 _ROWS_AT_ONCE = 64
 _NOTES = {
-    "cut": "{} had the answer cut at --max-new-tokens.",
-    "trimmed": "{} lost the start of the prompt, to leave room for the answer.",
+    "cut": "{} had the answer cut, at --max-new-tokens or at the end of the model's context.",
+    "trimmed": "{} had more running text than the model's context holds, so only the end was read.",
+    "long": "{} left no room for an answer in the model's context, and got none.",
     "bad": "{} could not be read, and got no answer.",
 }
 
@@ -38,7 +42,17 @@ class Request:
     encoding: str
     out: Path
     column: str
-    max_new_tokens: int
+    max_new_tokens: int | None
+    """None for as many as the job's own replies may have."""
+
+
+@dataclass(frozen=True)
+class _Survey:
+    columns: list[Column]
+    """Every column that some row has."""
+    rows: int
+    longest: Prompt | None
+    """Of the prompts that are not running text."""
 
 
 def predict(run: Run, speaker: Speaker, request: Request) -> int:
@@ -48,7 +62,9 @@ def predict(run: Run, speaker: Speaker, request: Request) -> int:
     rows = RowsToAnswer(request.file, data_spec(speaker.job), speaker.tokenizer, request.encoding, speaker.converses)
     if is_continued:  # it may lie in the folder that is read
         rows.files = [file for file in rows.files if not file.path.samefile(out)]
-    columns, total = _survey(rows, request)
+    survey = _survey(rows, request)
+    columns = survey.columns
+    total = survey.rows
     with _writing(out):
         written = UnfinishedFile(out, _key(run, speaker, rows, request))
         counts = Counter(written.counts)
@@ -56,6 +72,8 @@ def predict(run: Run, speaker: Speaker, request: Request) -> int:
         if first:
             print(f"Continuing after row {first:,}.", file=sys.stderr)
         answerer = _Answerer(speaker, request.max_new_tokens)
+        if survey.longest and speaker.job.data.on_bad_row != "skip":
+            answerer.require_room(survey.longest)
         progress = Progress("Answering", total - first)
         rest = islice(rows, first, None)
         for chunk in iter(lambda: list(islice(rest, _ROWS_AT_ONCE)), []):
@@ -75,19 +93,21 @@ def predict(run: Run, speaker: Speaker, request: Request) -> int:
     return total
 
 
-def _survey(rows: RowsToAnswer, request: Request) -> tuple[list[Column], int]:
-    """Every column that some row has, and the number of rows."""
+def _survey(rows: RowsToAnswer, request: Request) -> _Survey:
     columns: dict[Column, None] = {}
     total = 0
+    longest: Prompt | None = None
     for row in rows:
         columns |= dict.fromkeys(by_column(row.cells))
         total += 1
+        if row.prompt and not row.prompt.is_text and len(row.prompt.tokens) > len(longest.tokens if longest else ()):
+            longest = row.prompt
     if not total:
         raise InputError(f"{request.file} has no rows.")
     if Column(request.column, 0) in columns:
         cause = f"{request.file} already has a column {request.column}."
         raise InputError(f"{cause} Name another for the answers with --column.")
-    return list(columns), total
+    return _Survey(list(columns), total, longest)
 
 
 def _key(run: Run, speaker: Speaker, rows: RowsToAnswer, request: Request) -> str:
@@ -115,26 +135,57 @@ def _writing(out: Path) -> Iterator[None]:
         raise OutlastError(f"{out} was not finished: {error}. Repeat the command to continue.") from None
 
 
+def _longest_reply(job: ModelJob) -> int:
+    """A bound on the replies that the job learns, samples or scores."""
+    limits = [USUAL_NEW_TOKENS, job.data.seq_len or 0, job.train.max_new_tokens if job.train.rewards else 0]
+    limits += [spec.max_new_tokens or 0 for spec in job.evals.values() if spec.type == "generate"]
+    return max(limits)
+
+
 class _Answerer:
-    def __init__(self, speaker: Speaker, max_new_tokens: int) -> None:
-        self._model, self._tokenizer, self._most = speaker.load(), speaker.tokenizer, max_new_tokens
-        self._replies, limit = replies_of(ChatTemplate(self._tokenizer)), context_limit(self._model.config)
-        self._room = limit - max_new_tokens
-        if self._room < 1:
-            raise InputError(f"The model has {limit:,} positions. Lower --max-new-tokens.")
+    """A question is never cut, since the model would then answer another. Running text is continued from its end."""
+
+    def __init__(self, speaker: Speaker, max_new_tokens: int | None) -> None:
+        self._model = speaker.load()
+        self._tokenizer = speaker.tokenizer
+        self._replies = replies_of(ChatTemplate(self._tokenizer))
+        self._context = context_limit(self._model.config)
+        self._most = max_new_tokens or _longest_reply(speaker.job)
+        self._most_of_text = min(max_new_tokens or min(USUAL_NEW_TOKENS, self._context // 2), self._context - 1)
+
+    def require_room(self, prompt: Prompt) -> None:
+        if len(prompt.tokens) >= self._context:
+            cause = f"the prompt has {len(prompt.tokens):,} tokens, and the model has {self._context:,} positions"
+            raise InputError(f"{prompt.place}: {cause}, which leaves none for an answer. Shorten or remove the row.")
 
     def answer(self, rows: list[RowToAnswer], counts: Counter[str]) -> Answered:
-        prompts = [row.prompt.tokens[-self._room :] for row in rows if row.prompt]
-        outputs = iter(generate(self._model, self._tokenizer, prompts, {"max_new_tokens": self._most}))
+        outputs = self._outputs({number: row.prompt for number, row in enumerate(rows) if row.prompt})
         answered: list[tuple[RowToAnswer, str | None]] = []
-        for row in rows:
-            if not row.prompt:
-                counts["bad"] += 1
+        for number, row in enumerate(rows):
+            if not row.prompt or number not in outputs:
+                counts["long" if row.prompt else "bad"] += 1
                 answered.append((row, None))
                 continue
-            output = next(outputs)
+            output = outputs[number]
             counts["cut"] += not output.finished
-            counts["trimmed"] += len(row.prompt.tokens) > self._room
+            counts["trimmed"] += len(self._given(row.prompt)) < len(row.prompt.tokens)
             _, said = self._replies.split(self._tokenizer.decode(row.prompt.tokens[-PROMPT_END:]), output.marked)
             answered.append((row, said))
         return answered
+
+    def _outputs(self, prompts: dict[int, Prompt]) -> dict[int, Output]:
+        """For each prompt that leaves room for an answer."""
+        outputs: dict[int, Output] = {}
+        rooms = {number: self._room(prompt) for number, prompt in prompts.items()}
+        for room in {room for room in rooms.values() if room > 0}:
+            numbers = [number for number in prompts if rooms[number] == room]
+            given = [self._given(prompts[number]) for number in numbers]
+            answers = generate(self._model, self._tokenizer, given, {"max_new_tokens": room})
+            outputs |= dict(zip(numbers, answers, strict=True))
+        return outputs
+
+    def _room(self, prompt: Prompt) -> int:
+        return self._most_of_text if prompt.is_text else min(self._most, self._context - len(prompt.tokens))
+
+    def _given(self, prompt: Prompt) -> list[int]:
+        return prompt.tokens[self._most_of_text - self._context :] if prompt.is_text else prompt.tokens

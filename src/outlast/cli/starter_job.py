@@ -96,15 +96,12 @@ def write_job(file: str, model: str | None, to: Path, choices: Choices | None = 
 
         longest = min(context, 4096 if on_gpu else 2048)
         settings |= _for_rows(checked({}), longest, on_gpu)
-        answers = found.labels or found.survey.answers.sample
-        lengths = sorted(len(tokenizer.encode(answer)) if answer else _CALL_TOKENS for answer in answers)
-        room = lengths[-1 if found.labels else len(lengths) * 98 // 100] + 8 if lengths else 0
         report = checked({})
         while not report["machine"]["fits"] and (smaller := _smaller(settings, on_gpu)):
             settings |= smaller
             report = checked({})
         settings |= _duration(report, peak_flops(device, choose_precision("auto", device)))
-        settings |= _scores(found, report, min(room, context // 2), on_gpu)
+        settings |= _scores(found, report, min(_answer_tokens(found, tokenizer), context - 1), on_gpu)
         settings["exports.model"] = {"format": "hf"}, "scored again once written; for llama.cpp and Ollama, gguf"
         warnings = checked({})["warnings"]
     files[to] = f"# For {escaped(_about(report))}. outlast check shows them as the model will.\n{_yaml(settings)}"
@@ -135,7 +132,10 @@ def _reading(path: str, choices: Choices) -> tuple[Guess, Settings]:
         "data.columns": (dict(columns.renamed), what),
         "data.format": (dict(columns.formats), what),
         "data.ignore": (list(columns.ignored), ""),
-        "data.spellings": (list(columns.spellings), "some rows write these labels with other case or spacing"),
+        "data.spellings": (
+            list(columns.spellings),
+            "some rows write these labels a little differently",
+        ),
     }
     if 0 < len(found.labels) <= _MOST_OFFERED_LABELS and found.survey.lacks_system:
         settings["data.system"] = f"Answer with one of: {', '.join(found.labels)}.", "so that the first score is fair"
@@ -231,13 +231,20 @@ def _duration(report: Report, peak: float) -> Settings:
     return {"train.duration": (f"{_LONGEST_MINUTES}min", f"{passes} would take about {clock_text(seconds)} here")}
 
 
+def _answer_tokens(found: Guess, tokenizer: Any) -> int:
+    """Room for the longest reply, since one that is cut off cannot be scored as right."""
+    answers = [*(found.labels or found.survey.answers.sample), found.survey.answers.longest]
+    longest = max(len(tokenizer.encode(answer, verbose=False)) if answer else _CALL_TOKENS for answer in answers)
+    return longest + longest // 10 + 8
+
+
 def _scores(found: Guess, report: Report, answer_tokens: int, on_gpu: bool) -> Settings:
     if not report["data"]["validation"]:
         return {}
     what = "how often the chosen answer is preferred" if report["data"]["kind"] == "preference" else "perplexity"
     chosen: Settings = {"evals.val": ({"type": "loss", "every": "25%"}, f"the held-out rows' loss, and {what}")}
     if report["data"]["kind"] == "supervised":
-        tokens = min(answer_tokens, 128 if found.match == "none" else 512)
+        tokens = min(answer_tokens, 128) if found.match == "none" else answer_tokens
         rows = 8 if found.match == "none" else max(32, (50_000 if on_gpu else 5000) // tokens)
         spec = {"type": "generate", "match": found.match, "max_new_tokens": tokens}
         spec |= {"limit": rows} if rows < report["data"]["validation"]["examples"] else {}

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,8 @@ _ANSWERS = ("completion", "output", "chosen", "rejected")
 _BRACES = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{([^{}]+)\}")
 _NAME = re.compile(r"[^\W\d][\w .-]*")
 _ABSENT: Any = object()
+# NFKC would do this too, but it also makes x2 of x².
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 Row = dict[str, Any]
 
@@ -157,8 +160,13 @@ class Columns:
 
 
 def label_key(label: str) -> str:
-    """What is equal for labels that differ only in case or spacing. Between digits a space counts, as in 1 1/2."""
-    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(label.split())).casefold()
+    """What is equal for labels that differ only in case, spacing, a full stop, or how their letters are encoded.
+
+    Between digits a space counts, as in 1 1/2.
+    """
+    letters = unicodedata.normalize("NFC", label.translate(_FROM_FULL_WIDTH))
+    key = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(letters.split())).casefold()
+    return re.sub(r"(?<=[^.])[.。]\Z", "", key)
 
 
 def names_column(given: str, column: str) -> bool:

@@ -31,6 +31,10 @@ class Prompt:
     place: str
     row: dict[str, Any] = field(default_factory=dict)
     """As the file has it."""
+    reasoning: str = ""
+    """What the row's last reply thinks before its answer."""
+    is_text: bool = False
+    """Whether it is running text to continue, and no question."""
 
 
 def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -65,17 +69,8 @@ def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[
             tokens = loaded.whole.example(index)[0].tokens.tolist()
             asked, rest = tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :]
             answer = template.markers.shown(template.markers.decode(rest))
-            yield Prompt(asked, template.tokenizer.decode(asked), answer, f"{source.path}: window {index}")
-
-
-def rows_to_answer(
-    path: str, spec: DataSpec, tokenizer: Any, key: str
-) -> Iterator[tuple[dict[str, Any], Prompt | None]]:
-    """Every row of a file, one at a time. Under `on_bad_row: skip`, a bad one has no prompt."""
-    template = Template(ChatTemplate(tokenizer))
-    if not (spec.columns or spec.format) and (own := next((it for it in spec.train if it.columns or it.format), None)):
-        spec = spec.model_copy(update={"columns": own.columns or {}, "format": own.format or {}})
-    return _rows(other_source(path, spec, key), template)
+            place = f"{source.path}: window {index}"
+            yield Prompt(asked, template.tokenizer.decode(asked), answer, place, is_text=True)
 
 
 class TrainingPrompts:
@@ -109,12 +104,6 @@ def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
 
 
 def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
-    return (prompt for _, prompt in _rows(source, template, only) if prompt)
-
-
-def _rows(
-    source: Source, template: Template, only: set[tuple[int, int]] | None = None
-) -> Iterator[tuple[dict[str, Any], Prompt | None]]:
     for place, _, meaning, _, row in source.entries(need_answer=False, whole=True):
         # A reply that must not be learned is no answer to score against.
         if not isinstance(meaning, LeftOut) and (only is None or (place.file, place.number) in only):
@@ -128,20 +117,20 @@ def _rows(
             except BadRow as error:
                 if not source.skip_bad_rows:
                     raise InputError(f"{source.place(*place)}: {error}. Fix the row.", source.key) from None
-                yield row or {}, None
             else:
-                yield row or {"text": prompt.text}, replace(prompt, row=row or {"text": prompt.text})
+                yield replace(prompt, row=row or {"text": prompt.text})
 
 
 def prompt_of(meaning: Meaning, template: Template, place: str) -> Prompt:
     """One row as a prompt. Raises BadRow or Dropped where the chat template cannot show it."""
     if isinstance(meaning, Piece):
         tokens = opening_tokens(template.tokenizer) + template.tokenizer.encode(meaning.text, add_special_tokens=False)
-        return Prompt(tokens, meaning.text, None, place)
+        return Prompt(tokens, meaning.text, None, place, is_text=True)
     conversation = meaning[0]
     is_answered = bool(conversation.learned) and len(conversation.asked) < len(conversation.messages)
     answer = template.answer(conversation) if is_answered else None
-    return Prompt(template.prompt(conversation), _question(conversation.asked), answer, place)
+    reasoning = template.reasoning(conversation) if is_answered else ""
+    return Prompt(template.prompt(conversation), _question(conversation.asked), answer, place, reasoning=reasoning)
 
 
 def _question(messages: list[dict[str, Any]]) -> str:

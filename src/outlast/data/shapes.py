@@ -136,6 +136,8 @@ def _hint(row: dict[str, Any], mapped: set[str]) -> str:
             f"{listed(nested)} holds more values. If those are the rows, save that list alone; else name the parts "
             'to learn by their paths, as in data.format: {prompt: "{a.b}", completion: "{c.0.d}"}'
         )
+    if len(names) == 1 and plain_name(names[0]) in ANSWER_NAMES:
+        return "it has an answer, and needs a prompt"
     if plain and len(names) == 1:
         return f"if it is running text, set data.columns: {{text: {names[0]}}}"
     if plain and len(names) == 2:

@@ -15,6 +15,7 @@ from outlast.data.row_errors import Incomplete
 from outlast.data.shapes import Conversation, Kind, LeftOut, kind_of
 from outlast.data.turns import is_structured, is_turns
 from outlast.data.verdicts import is_verdict_word
+from outlast.models.chat_template import REASONING
 
 _MOST_LABELS = 100
 _LONGEST_LABEL = 60
@@ -22,6 +23,7 @@ _SHORTEST_DOCUMENT = 200
 _MOST_COLUMNS = 1000
 _SAMPLED_ANSWERS = 500
 _ENDING_CHARS = 120
+_STRAY_SHARE = 0.1
 # Digits that name a thing and count nothing.
 IDENTIFIER = re.compile(
     r"(?<![a-z])(zip|zipcode|postal|postcode|plz|phone|telephone|tel|mobile|fax|id|sku|isbn|ean|upc|pin|serial|code)s?"
@@ -72,7 +74,7 @@ class Cells:
     are_verdicts: bool = True
     are_short: bool = True
     """Whether none is as long as a document."""
-    has_spaces: bool = False
+    with_spaces: int = 0
     values: Spellings = field(default_factory=Spellings)
 
     def add(self, cell: Any) -> None:
@@ -84,8 +86,13 @@ class Cells:
         self.are_numbers = self.are_numbers and bool(re.fullmatch(r"-?[\d.]+", text))
         self.are_verdicts = self.are_verdicts and is_verdict_word(text)
         self.are_short = self.are_short and len(text) < _SHORTEST_DOCUMENT
-        self.has_spaces = self.has_spaces or " " in text
+        self.with_spaces += " " in text
         self.values.add(text)
+
+    @property
+    def has_spaces(self) -> bool:
+        """A stray remark in a column of numbers or single words does not count."""
+        return self.with_spaces > _STRAY_SHARE * self.count
 
 
 @dataclass
@@ -96,6 +103,8 @@ class Answers:
     spellings: Spellings = field(default_factory=Spellings)
     sample: list[str] = field(default_factory=list)
     """Drawn evenly from the whole source. A reply that is only a tool call is empty here."""
+    longest: str = ""
+    """With its reasoning."""
     are_json: bool = True
     are_short: bool = True
     are_boxed: bool = True
@@ -106,8 +115,9 @@ class Answers:
     asked_for_identifier: int = 0
     _random: random.Random = field(default_factory=lambda: random.Random(0))
 
-    def add(self, question: str, answer: str) -> None:
+    def add(self, question: str, answer: str, reasoning: str) -> None:
         self.count += 1
+        self.longest = max(self.longest, reasoning + answer, key=len)
         self.spellings.add(answer)
         answer = answer.strip()
         if len(self.sample) < _SAMPLED_ANSWERS:
@@ -190,8 +200,10 @@ class Survey:
             [conversation] = sides
             last = conversation.learned[-1]
             self.lacks_system |= conversation.messages[0]["role"] != "system"
-            answer = conversation.messages[last]["content"].removeprefix(conversation.prefill)
-            self.answers.add(conversation.messages[last - 1]["content"], answer)
+            reply = conversation.messages[last]
+            answer = reply["content"].removeprefix(conversation.prefill)
+            reasoning = next((reply[name] for name in REASONING if name in reply), "")
+            self.answers.add(conversation.messages[last - 1]["content"], answer, reasoning)
 
     def _add_bad(self, entry: Entry, error: BadRow, source: Source) -> None:
         self.bad += 1

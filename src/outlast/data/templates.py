@@ -83,6 +83,10 @@ class Template:
         reply = re.sub(rf"(?:{self._stop.pattern})\Z", "", sequence.text[start:end])
         return self.replies.split(sequence.text[:start], reply)[1]
 
+    def reasoning(self, conversation: Conversation) -> str:
+        """What the last reply thinks before it answers."""
+        return self._parted(conversation.messages[conversation.learned[-1]])[0]
+
     def _flagged(self, conversation: Conversation) -> Conversation:
         """With the turn markers that its texts quote flagged, and each reply ready to be given its stop token."""
         flagged = self.markers.flagged

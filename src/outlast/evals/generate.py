@@ -1,6 +1,7 @@
 """The `generate` eval: answers to the user's own rows, compared with the rows' answers."""
 
 import json
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -20,7 +21,11 @@ from outlast.models.generation import Output, context_limit, generate
 from outlast.models.replies import PROMPT_END, replies_of
 from outlast.models.sampling import Sampling
 
+USUAL_NEW_TOKENS = 256
 _ROWS_FOR_LABELS = 50_000
+# A right answer may be worded at greater length than the row's, and reasoning comes with its tags.
+_ROOM_FOR_A_REPLY = 1.25
+_COMPARING = (matches.Exact, matches.Json, matches.Own)
 
 
 def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
@@ -31,10 +36,12 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     tokenizer = inputs.tokenizer
     match = _match(spec, rows, kept["labels"], key)
     prompts = [row.tokens for row in rows]
-    limits = [_most_new_tokens(row, spec, context_limit(inputs.config), key) for row in rows]
+    needed = kept.get("longest_reply", 0) if isinstance(match, _COMPARING) else 0
+    most = spec.max_new_tokens or max(USUAL_NEW_TOKENS, math.ceil(_ROOM_FOR_A_REPLY * needed))
+    limits = [_most_new_tokens(row, most, context_limit(inputs.config), key) for row in rows]
     notes = []
-    if min(limits) < spec.max_new_tokens:
-        cramped = sum(limit < spec.max_new_tokens for limit in limits)
+    if min(limits) < most:
+        cramped = sum(limit < most for limit in limits)
         notes.append(
             f"{cramped} of {len(rows)} prompts leave less than max_new_tokens of the model's context, "
             f"down to {min(limits)} tokens."
@@ -87,6 +94,8 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     modes = {name: _mode(name) for name in (*metrics, "score")}
     files = [] if spec.prompts else spec.data or validation_files(inputs.data)
     content = [prompts, list(match.expected), *kept["labels"]]
+    if not spec.max_new_tokens and most > USUAL_NEW_TOKENS:
+        content.append(most)
     if rewards:
         content += [(row.answer, row.row) for row in rows]
     if isinstance(match, matches.Exact | matches.Json) or any(not reward.code for reward in spec.rewards):
@@ -94,12 +103,12 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     return Prepared(metrics, digest_of(content), notes, score, files, lambda: kept, modes=modes)
 
 
-def _most_new_tokens(row: Prompt, spec: GenerateEval, context: int, key: str) -> int:
+def _most_new_tokens(row: Prompt, most: int, context: int, key: str) -> int:
     """A prompt is never cut, since the model would then be scored on another question."""
     if len(row.tokens) >= context:
         cause = f"the prompt has {len(row.tokens):,} tokens, which leaves none of the model's {context:,} for an answer"
         raise InputError(f"{row.place}: {cause}. Shorten or remove the row, or give {key} other data.", key)
-    return min(spec.max_new_tokens, context - len(row.tokens))
+    return min(most, context - len(row.tokens))
 
 
 def _mode(metric: str) -> Mode:
@@ -128,7 +137,10 @@ def _together(samples: list[Scored], passes: list[str]) -> Scored:
 
 
 def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
-    """As JSON: each row's place, text, tokens and answer, and its cells if a function reads them; and the labels."""
+    """As JSON: each row's place, text, tokens and answer, and its cells if a function reads them.
+
+    Beside the rows stand the labels, and the tokens of the longest reply.
+    """
     if spec.prompts:
         place, asked = place_of(f"{key}.prompts", inputs.places), []
         for text in spec.prompts:
@@ -137,7 +149,11 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
     else:
         asked = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")
     rows, labels = [], list[str]()
+    longest_reply = 0
     for each in _within_limit(asked, spec):
+        if each.answer and not each.is_text:
+            reply = inputs.tokenizer.encode(each.reasoning + each.answer, add_special_tokens=False, verbose=False)
+            longest_reply = max(longest_reply, len(reply))
         cells = (
             json.loads(json.dumps(each.row, default=str)) if isinstance(spec.match, Function) or spec.rewards else {}
         )
@@ -147,7 +163,7 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
         taught = {answer.strip() for answer in training_answers(inputs.data, _ROWS_FOR_LABELS)}
         # A mix of tasks has other answers too.
         labels = sorted(own | taught if len(own | taught) <= matches.MOST_LABELS else own)
-    return {"rows": rows, "labels": labels}
+    return {"rows": rows, "labels": labels, "longest_reply": longest_reply}
 
 
 def _within_limit(rows: list[Prompt], spec: GenerateEval) -> list[Prompt]:

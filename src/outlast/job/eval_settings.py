@@ -27,7 +27,7 @@ class Eval(Section):
     every: Cadence | None = None
     """The cadence; each time forces a checkpoint. Without it, the eval runs on the last checkpoint."""
     limit: PositiveInt | None = None
-    """Score only this many rows, from the start."""
+    """Score only this many rows: the first, or for `generate` an even spread of the validation rows."""
     batch_size: PositiveInt | None = None
     """Rows in one forward pass. It changes speed and memory, not the score."""
     precision: Precision = "auto"
@@ -113,8 +113,8 @@ class GenerateEval(Eval):
     """Prompts written out here in place of `data`. Their answers are stored and not scored."""
     match: Match | None = None
     """[How answers are scored](evals.md#generate). By default `exact` if any row has an answer."""
-    max_new_tokens: PositiveInt = 256
-    """The longest output."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest output. By default 256, or more if the rows' own replies need more to match."""
     rewards: Rewards = []
     """Scores the answers by these too, as `train.rewards` does. Then there is no `match` unless it is named."""
     samples: PositiveInt = 1
@@ -174,7 +174,7 @@ class Best(Section):
     metric: str
     """`<eval>/<metric>`, or a metric that the loop reports."""
     mode: Literal["min", "max"] | None = None
-    """Whether lower or higher is better. By default the metric's own direction, and `min` where that is unknown."""
+    """Whether lower or higher is better. By default the metric's own direction; required where that is unknown."""
     patience: PositiveInt | None = None
     """End training after this many scores in a row that are not the best."""
 

@@ -181,7 +181,7 @@ class Data(Section):
     header: Texts = []
     """The names of the columns of a table that has no header."""
     spellings: Texts = []
-    """Labels as they are to be learned: an answer that differs from one only in case or spacing is read as it."""
+    """Labels as they are to be learned: an answer is read as one if only case, spacing or a full stop differs."""
     encoding: Encoding = "utf-8"
     """The encoding of text files, by any of Python's names, such as `cp1252`, `utf-16` or `shift_jis`."""
     system: str | None = None
@@ -195,7 +195,9 @@ class Data(Section):
     """The tokens in a window of running text. By default `seq_len` if that is given, and else 2,048, or 512 from
     scratch."""
     truncate: Literal["turns", "prompt"] = "turns"
-    """What a conversation that is longer than `seq_len` loses: its later turns, or the middle of its prompt."""
+    """What a conversation that is longer than `seq_len` loses: its later turns, or the middle of its prompt.
+
+    A pair loses no turns, so under `turns` one that is too long is left out."""
     shuffle: bool = True
     """Take the examples in a new seeded order each epoch."""
     chat_template: str | None = None

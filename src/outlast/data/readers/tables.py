@@ -81,7 +81,7 @@ def _problem(names: list[str], cells: list[str], said: str, needs_names: bool) -
     is_past_index = False  # the columns of pandas' index come first, and have no names
     for name, cell in zip(names, cells, strict=False):
         if isinstance(cell, NoValue) and name:
-            return f"{name} has no value, but {cell[:40]} (calculate the sheet in a spreadsheet program, and save it)"
+            return f"{name} has no value, but {cell[:40]} (mend or calculate it in a spreadsheet program)"
         if cell and not name and is_past_index and needs_names:
             return "a cell lies in a column with no name (name it in the header)"
         is_past_index = is_past_index or bool(name)
