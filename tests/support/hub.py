@@ -49,8 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
         owner, model, *rest = path.strip("/").split("/")
         action, revision, *file = rest or ["revision", "main"]
         if (name := f"{owner}/{model}") in self.server.is_private:
-            about = [] if action == "tree" else {"id": name, "sha": COMMIT, "private": self.server.is_private[name]}
-            return self._answer(200, json.dumps(about).encode())
+            return self._of_uploads(name, action, "/".join(file))
         folder, commit = self.server.models.get(f"{owner}/{model}"), self.server.commit
         allowed = self.headers["Authorization"] == f"Bearer {TOKEN}"
         if self.server.is_broken:
@@ -82,6 +81,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def _of_uploads(self, name: str, action: str, file: str) -> None:
+        files = self.server.uploads.get(name, {})
+        if action == "resolve":
+            return self._answer(200, files[file]) if file in files else self._answer(404, error="EntryNotFound")
+        tree = [{"type": "file", "path": path, "size": len(data), "oid": _tag(data)} for path, data in files.items()]
+        about = {"id": name, "sha": COMMIT, "private": self.server.is_private[name]}
+        return self._answer(200, json.dumps(tree if action == "tree" else about).encode())
+
     def do_POST(self) -> None:
         """Making a repository, and a commit whose files are all sent in line."""
         lines = list(map(json.loads, self.rfile.read(int(self.headers["Content-Length"])).splitlines()))
@@ -97,7 +104,12 @@ class _Handler(BaseHTTPRequestHandler):
             reply = {
                 "files": [{"path": it["path"], "uploadMode": "regular", "shouldIgnore": False} for it in body["files"]]
             }
+        elif action == "commit" and body["value"].get("parentCommit") not in (None, self.server.commit):
+            status = 412
         elif action == "commit":
+            for line in lines:
+                if line["key"] == "deletedFile":
+                    del self.server.uploads[name][line["value"]["path"]]
             files = [line["value"] for line in lines if line["key"] == "file"]
             self.server.uploads.setdefault(name, {}).update(
                 {it["path"]: base64.b64decode(it["content"]) for it in files}

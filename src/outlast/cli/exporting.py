@@ -61,17 +61,21 @@ def export(
     settings, opened = _settings(given), open_run(run)
     _refuse_occupied(to)
 
-    from outlast.cli.run_models import export_folder
+    from outlast.cli.run_models import export_folder, job_and_facts
     from outlast.exports import pushing
     from outlast.runs.scratch import exiting_on_signals, temporary_folder
 
     with exiting_on_signals(), ExitStack() as stack:
         folder = export_folder(opened, existing, stack) if existing else None
-        repository = push and pushing.open_repository(push, public)
+        settings = job_and_facts(opened)[0].exports[existing] if existing else settings
+        repository = push and pushing.open_repository(push, public, settings)
         to = stack.enter_context(temporary_folder()) / "export" if push and not to else to
         folder = folder or _write(opened, step, settings, to, not no_score)
         if repository:
-            print(f"Uploaded to {pushing.push(folder, repository, f'Export {existing or settings.format}')}.")
+            address, changes = pushing.push(folder, repository, settings, f"Export {existing or settings.format}")
+            print(f"Uploaded to {address}, with its card in {changes.card}.")
+            if changes.deleted:
+                print(f"Deleted there, as parts of the model that it replaces: {', '.join(changes.deleted)}.")
 
 
 def _settings(given: dict[str, Any]) -> "Export":

@@ -91,6 +91,13 @@ class Compressed(Format):
             (f"Kept in {config['dtype']}", kept),
         ]
 
+    def is_described_by(self, settings: dict[str, Any]) -> bool:
+        """Whether a config's `quantization_config` is that of this format, with any size of group."""
+        group = (settings.get("config_groups") or {}).get("group_0") or {}
+        weights = group.get("weights") or {}
+        found = weights.get("num_bits"), weights.get("type") == "float", bool(group.get("input_activations"))
+        return found == (self.bits, self.is_float, self.rounds_activations)
+
     def _grid(self, plan: "_Plan", export: Export, name: str) -> Grid:
         if not plan.widths:
             cause = (
