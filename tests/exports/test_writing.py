@@ -69,10 +69,22 @@ def test_a_bf16_run_is_stored_in_bf16_and_repeats_its_loss(tmp_path):
     plan = planned(model, data=data, evals=evals, exports={"model": {}, "lora": {"format": "adapter"}})
     weights = moved_weights(plan)
     recorded = score_checkpoint(plan.job, "val", weights).metrics
-    for name in plan.job.exports:
-        folder = exported(plan, name, weights, tmp_path / name, "bf16")
-        assert score_export(plan.job, name, folder)["val"].metrics == recorded
+    scores = {
+        name: score_export(plan.job, name, exported(plan, name, weights, tmp_path / name, "bf16"))["val"].metrics
+        for name in plan.job.exports
+    }
+    assert scores["lora"] == recorded
+    # Merged weights are rounded once more than the checkpoint's.
+    assert scores["model"]["loss"] == pytest.approx(recorded["loss"], rel=2e-3)
     assert {tensor.dtype for tensor in load_file(tmp_path / "model/model.safetensors").values()} == {torch.bfloat16}
+
+
+def test_a_full_bf16_run_whose_weights_moved_far_repeats_its_loss_exactly(tmp_path):
+    data, evals = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0.3}, {"val": {"precision": "bf16"}}
+    plan = planned(lively_model(tmp_path / "base"), data=data, evals=evals)
+    weights = moved_weights(plan)
+    folder = exported(plan, "model", weights, tmp_path / "export", "bf16")
+    assert score_export(plan.job, "model", folder)["val"].metrics == score_checkpoint(plan.job, "val", weights).metrics
 
 
 STOCK = """

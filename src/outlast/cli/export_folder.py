@@ -10,6 +10,7 @@ from outlast.errors import OutlastError
 from outlast.evals.evaluator import Evaluator, RowsChangedError
 from outlast.exports.exporting import check_exports, write_export
 from outlast.job.eval_settings import Export
+from outlast.job.identity import is_scored_as_now
 from outlast.launchers.spawning import Spawner
 from outlast.models.hardware import default_device
 from outlast.runs import Cause, Task, layout
@@ -33,6 +34,7 @@ def export_model(model: RunModel, export: Export, target: Path, known: Scores, s
     evals = list(evaluator.evals) if score else []
     keys = {f"eval/{each}": _key(evaluator, each) or model.keys[f"eval/{each}"] for each in evals}
     known = {it: known[it] for it in evals if it in known and keys[f"eval/{it}"] == model.keys[f"eval/{it}"]}
+    known = {it: known[it] for it in known if is_scored_as_now(model.recorded, it, keys[f"eval/{it}"])}
     try:
         unknown = [each for each in evals if each not in known]
         found = replace(evaluator, keys=keys if evaluator.keys else None).score_weights(

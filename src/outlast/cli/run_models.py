@@ -32,6 +32,8 @@ class RunModel:
     """None for the job's own model."""
     keys: Mapping[str, str]
     """The run's work keys."""
+    recorded: Job
+    """The run's own settings, which for a Trainer name no model."""
 
 
 def job_and_facts(run: Run) -> tuple[Job, Facts]:
@@ -56,7 +58,7 @@ def model_at(run: Run, step: int | None, with_rows: bool = True) -> Iterator[Run
     job = with_recorded_values(job, journal_of(run).state) if with_rows else job
     checkpoint = None if step == 0 or (step is None and not job.trains) else run.checkpoint(step)
     with model_of(job, facts.content, checkpoint, None if job.model else run.checkpoint(None)) as (own, weights):
-        yield RunModel(own, facts, checkpoint.step if checkpoint else 0, weights, journal_of(run).state.keys)
+        yield RunModel(own, facts, checkpoint.step if checkpoint else 0, weights, journal_of(run).state.keys, job)
 
 
 def export_folder(run: Run, name: str, stack: ExitStack) -> Path:

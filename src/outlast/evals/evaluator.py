@@ -16,7 +16,7 @@ from outlast.evals.loss import prepare_loss
 from outlast.evals.results import Inputs, Prepared, Scored
 from outlast.job.directions import Mode
 from outlast.job.eval_settings import Best, Export, ModelEval
-from outlast.job.identity import work_key
+from outlast.job.identity import rows_key, work_key
 from outlast.job.resolved import ModelSpec
 from outlast.models.hardware import Device, eval_precision
 from outlast.models.kernels.paths import path_of
@@ -78,7 +78,7 @@ class Evaluator:
         """On the rows that its results are stored under: from its files, or if they changed, from our copy."""
         if not self.keys:
             return self.prepare(name)
-        key = self.keys[f"eval/{name}"]
+        key = rows_key(self.keys[f"eval/{name}"])
         try:
             if self.key_of(name, prepared := self.prepare(name)) == key:
                 return prepared

@@ -13,7 +13,7 @@ from outlast.cache import digest
 from outlast.data.loading import load_data, load_examples
 from outlast.errors import InputError
 from outlast.exports.blocks import Blocks, Inputs, Key, Rows
-from outlast.exports.quantizing import Grid, Rounded, require_finite, rounded
+from outlast.exports.quantizing import Grid, Rounded, require_finite, rounded, rounded_off_its_grid
 from outlast.exports.tensors import Source
 from outlast.job.eval_settings import Export
 from outlast.models.generation import context_limit
@@ -87,6 +87,7 @@ class Calibration:
 
     def __init__(self, source: Source, export: Export, name: str, device: Device) -> None:
         self._rows, self._inputs = rows_of(source, export, name), dict[Key, Inputs]()
+        self._source = source
         self._blocks = Blocks(source, device) if self._rows else None
         self._waiting = self._blocks.enter(self._rows) if self._blocks else []
         rows = "the calibration file" if export.calibration else "the training rows"
@@ -98,9 +99,19 @@ class Calibration:
         while self._blocks and any(name.startswith(f"{path}.") for path in self._waiting):
             self._inputs.clear()
             self._inputs = self._blocks.run(self._waiting.pop(0))
-        inputs = self._inputs.get((name, expert))
+        found = None
+        if self._source.is_trained(name):
+            found = rounded_off_its_grid(name if expert is None else f"{name}.{expert}", matrix, grid, dtype)
+        found = found or self._for_its_inputs(name, self._inputs.get((name, expert)), matrix, grid, dtype)
+        if self._blocks and expert is None and (name, None) in self._inputs:
+            self._blocks.replace(name, found.values)
+        return found
+
+    def _for_its_inputs(
+        self, name: str, inputs: Inputs | None, matrix: Tensor, grid: Grid, dtype: torch.dtype
+    ) -> Rounded:
         moments, errors = inputs.sums() if inputs else (torch.zeros(()),) * 2
-        if not (self._blocks and inputs and moments.isfinite().all() and moments.any()):
+        if not (inputs and moments.isfinite().all() and moments.any()):
             return rounded(name, matrix, grid, dtype)
         # The fewer the tokens, the less they are trusted.
         size, damping = moments.diag().mean(), min(1, max(_DAMPING, 0.1 * len(moments) / inputs.count))
@@ -111,7 +122,4 @@ class Calibration:
                 target
                 + _SHARE_UNDONE * torch.cholesky_solve(errors @ target.T / size, torch.linalg.cholesky(moments)).T
             )
-        found = rounded(name, target, grid, dtype, moments)
-        if expert is None:
-            self._blocks.replace(name, found.values)
-        return found
+        return rounded(name, target, grid, dtype, moments)

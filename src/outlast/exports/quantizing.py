@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from outlast.errors import OutlastError
+from outlast.models.rounding import Draws, steps_of
 
 # Each group takes the best of these shares of its range.
 _RANGE_SHARES = (1.05, 1.025, 1.0, 0.975, 0.95, 0.925, 0.9)
 _CALIBRATED_SHARES = (1.1, *_RANGE_SHARES, 0.85, 0.8)
 _WEIGHTS_AT_ONCE = 2**18
 _COLUMNS_AT_ONCE = 64
+_WEIGHTS_TO_JUDGE_BY = 2**14
+# A mean distance from the nearest level, in steps. Weights that lie anywhere have a quarter.
+_ON_THE_GRID = 0.1
 
 
 class Grid(NamedTuple):
@@ -59,6 +63,34 @@ def rounded(name: str, weight: Tensor, grid: Grid, dtype: torch.dtype, moments: 
     if moments is not None:
         found = found._replace(levels=_compensated(weight, found, grid, moments))
     return Rounded(*(each.cpu() for each in found))
+
+
+def rounded_off_its_grid(name: str, weight: Tensor, grid: Grid, dtype: torch.dtype) -> Rounded | None:
+    """Stochastically, if the trained weight still lies on the grid's levels, and else None.
+
+    It does where the starting model was unpacked from the same format, or was trained for it. The nearest levels would
+    then be the starting model's.
+    """
+    some = weight[:: max(1, weight.numel() // _WEIGHTS_TO_JUDGE_BY)]
+    nearest = rounded(name, some, grid, dtype)
+    # Beside one that is far larger, any weight is near zero.
+    places = _places(some, nearest, grid)[0][nearest.values != 0]
+    if len(places) < some.numel() / 2 or (places - places.round()).abs().mean() > _ON_THE_GRID:
+        return None
+    nearest = rounded(name, weight, grid, dtype)
+    places, steps = _places(weight, nearest, grid)
+    levels = Draws(name).rounded(places) * steps
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    ends = (-largest, largest) if grid.is_float else grid.ends
+    return nearest._replace(levels=levels.clamp_(*ends).to(nearest.levels.dtype))
+
+
+def _places(weight: Tensor, nearest: Rounded, grid: Grid) -> tuple[Tensor, Tensor | float]:
+    """Where each weight lies, in steps of the grid; and the levels that a step is there."""
+    groups = weight.float().unflatten(1, (nearest.scales.shape[1], -1))
+    levels = (groups / nearest.scales[..., None] + nearest.zeros[..., None]).flatten(1)
+    steps = steps_of(levels, torch.float8_e4m3fn) if grid.is_float else 1.0
+    return levels / steps, steps
 
 
 def require_finite(name: str, weight: Tensor) -> None:

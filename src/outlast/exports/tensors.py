@@ -15,16 +15,19 @@ from outlast.models.adapters import continued_adapter, name_in_adapter_file, own
 from outlast.models.configs import load_config, read_config
 from outlast.models.hardware import DTYPES, choose_precision
 from outlast.models.loading import build_model
+from outlast.models.merging import weight_key
 from outlast.models.origins import KEY, origin_of
 from outlast.models.parts import tower_weights
+from outlast.models.rounding import narrowed
 from outlast.models.starting import empty_model, weights_folder
 from outlast.models.stored import Files, Naming
 
 
 def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`name` decides how each number falls where the rounding is stochastic."""
     if dtype == torch.float16 and tensor.numel() and tensor.abs().max().float() > torch.finfo(dtype).max:
         raise OutlastError(f"{name} holds numbers too large for fp16. Export it as bf16.")
-    return tensor.to(dtype)
+    return narrowed(name, tensor, dtype)
 
 
 class Layout:
@@ -40,7 +43,7 @@ class Layout:
         """For a weight, the path of its adapter in `adapted`."""
         for path, layer in self.adapted.named_modules() if self.adapted else ():
             if isinstance(layer, LoraLayer):
-                self.adapters[f"{own_name(path)}.{getattr(layer, 'parameter_name', 'weight')}"] = path
+                self.adapters[f"{own_name(path)}.{weight_key(layer)}"] = path
         self.token_rows = token_rows(self.adapted) if self.adapted else {}
         sharers: dict[int, list[str]] = {}
         self.tied = {name: sharers.setdefault(id(tensor), []) for name, tensor in state.items()}
@@ -73,7 +76,7 @@ class Source:
         """`data` is for calibration. A model that has seen only running text does not `converse`."""
         self.spec, self.tokenizer, self.weights, self.data, self.converses = spec, tokenizer, weights, data, converses
         self.config, self.origin = load_config(spec, tokenizer), origin_of(spec) if spec.pretrained else None
-        # A trained model is stored as it was computed, so that loading it repeats its scores. Others keep their type.
+        # A trained model is stored in the type that it was computed in. Others keep their type.
         computed = DTYPES[precision or choose_precision(spec.precision, "cpu")]
         self.dtype: torch.dtype = computed if weights is not None else self.config.dtype or torch.float32
 
@@ -96,25 +99,40 @@ class Source:
         """Some families have weights that their files may lack, and that no text reaches."""
         return not self.files or any(it in self.naming or it in self._trained for it in self.layout.tied[name])
 
+    def is_trained(self, name: str) -> bool:
+        layout = self.layout
+        if self.weights is None:
+            return False
+        return name in layout.adapters or any(
+            it in self._trained or it in layout.token_rows for it in layout.tied[name]
+        )
+
     def tensor(self, name: str) -> Tensor:
-        """One of the model's. A merged one is in `dtype`, and any other as it was saved."""
+        """One of the model's: in fp32 if it is trained, and else as it was saved."""
         layout, names = self.layout, [name, *self.layout.tied[name]]
         if trained := [each for each in names if each in self._trained]:
             assert self.weights
             return self.weights[trained[0]]
-        if not self.files:
-            return layout.tensors[name]
-        tensor = self.naming.read(next(each for each in names if each in self.naming), self.files)
-        if (path := name.removesuffix(".weight")) in layout.in_4_bits:
-            tensor = nf4.rounded(tensor.to(self.dtype), layout.model.get_submodule(path))
-        if self.weights is None:
+        tensor = self.starting_tensor(name)
+        if self.weights is None or not self.is_trained(name):
             return tensor
+        # Adapters were trained over the frozen weights in the type of the matmuls.
+        tensor = tensor.to(self.dtype).to(torch.float32, copy=True)
         for rows in {layout.token_rows[each] for each in names if each in layout.token_rows}:
             tokens = torch.tensor(layout.adapted.get_submodule(rows).token_indices["default"])
-            tensor = tensor.to(self.dtype).index_copy(
-                0, tokens, self.weights[f"{rows}.trainable_tokens_delta"].to(self.dtype)
-            )
-        return self._merged(layout.adapters[name], tensor.to(self.dtype)) if name in layout.adapters else tensor
+            tensor.index_copy_(0, tokens, self.weights[f"{rows}.trainable_tokens_delta"].float())
+        return self._merged(layout.adapters[name], tensor) if name in layout.adapters else tensor
+
+    def starting_tensor(self, name: str) -> Tensor:
+        """Under any adapter; with `model.quantize`, the values of its 4 bits."""
+        layout = self.layout
+        if not self.files:
+            return layout.tensors[name]
+        tensor = self.naming.read(next(each for each in (name, *layout.tied[name]) if each in self.naming), self.files)
+        path = name.removesuffix(".weight")
+        return (
+            nf4.rounded(tensor.to(self.dtype), layout.model.get_submodule(path)) if path in layout.in_4_bits else tensor
+        )
 
     def stream(self, naming: Naming) -> Iterator[tuple[str, str, Tensor]]:
         """Each tensor to store: the model's name for it or for what it is part of, its key in the file, and itself."""
@@ -135,14 +153,14 @@ class Source:
 
     @torch.no_grad()
     def _merged(self, path: str, weight: Tensor) -> Tensor:
-        """By peft's own merge, so that DoRA, embeddings and experts come out as they do in evals."""
+        """By peft's own merge, which knows DoRA, embeddings and experts. `weight` may be overwritten."""
         assert self.weights
         layer = self.layout.adapted.get_submodule(path)
         own = [key for key, _ in layer.named_parameters() if key.startswith("lora_")]
         saved = {key: self.weights[name_in_adapter_file(f"{path}.{key}")] for key in own}
         layer.load_state_dict(saved, strict=False, assign=True)
-        base, key = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-        setattr(base, key, nn.Parameter(weight.clone(), requires_grad=False))
+        base, key = layer.get_base_layer(), weight_key(layer)
+        setattr(base, key, nn.Parameter(weight, requires_grad=False))
         layer.merge()
         merged: Tensor = getattr(base, key).data
         layer.merged_adapters.clear()

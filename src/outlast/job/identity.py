@@ -16,6 +16,8 @@ _IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
 _KEPT: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers", "tokens"}}}
 # These change when or how fast a piece of work is done, never its result.
 _INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
+_ADAPTER_SCORING = "2"
+"""The version of the way in which adapters are scored in 16 bits."""
 
 
 def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
@@ -39,9 +41,31 @@ def work_keys(job: Job, content: Mapping[str, str]) -> dict[str, str]:
 
     `content` is of what each reads: under an eval's name, or `export/<name>`.
     """
-    evals = {f"eval/{name}": work_key("eval", name, spec, content.get(name)) for name, spec in job.evals.items()}
+    evals = {
+        f"eval/{name}": work_key("eval", name, spec, content.get(name)) + _scoring_suffix(job, name)
+        for name, spec in job.evals.items()
+    }
     exports = {f"export/{name}": (name, spec) for name, spec in job.exports.items()}
     return evals | {key: work_key("export", *each, content.get(key)) for key, each in exports.items()}
+
+
+def rows_key(key: str) -> str:
+    """The part of an eval's key that stands for its settings and rows, whatever kind of model is scored."""
+    return key.partition("-")[0]
+
+
+def is_scored_as_now(job: Job, name: str, key: str) -> bool:
+    """Whether the scores that a run stored under that key were made in the way that new ones are."""
+    return key == rows_key(key) + _scoring_suffix(job, name)
+
+
+def _scoring_suffix(job: Job, name: str) -> str:
+    spec = job.model_evals.get(name)
+    # A Trainer's adapters and precision are not among the job's settings.
+    if not spec or (job.model and not job.model.lora):
+        return ""
+    is_in_fp32 = spec.precision == "fp32" or (spec.precision == "auto" and job.train.precision == "fp32")
+    return "" if is_in_fp32 else f"-{_ADAPTER_SCORING}"
 
 
 def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:

@@ -23,14 +23,14 @@ from transformers import PreTrainedModel
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.training_settings import Lora
-from outlast.models.configs import BAD_VALUES, first_line, is_quantized
+from outlast.models.configs import BAD_VALUES, first_line
 from outlast.models.hub import model_folder
 from outlast.models.origins import origin_of
 from outlast.models.parts import text_layers
 from outlast.models.targets import targets_of
 
 _KEY = "model.lora"
-# peft warns of tied embeddings, which `merged` unties, of GPT-2's layout, which it corrects itself, that it changes
+# peft warns of tied embeddings, which merging unties, of GPT-2's layout, which it corrects itself, that it changes
 # the base model's name in a config, and of the layers that hold experts.
 _HARMLESS = ".*(tie_word_embeddings|fan_in_fan_out|base_model_name_or_path|Unsupported layer)"
 
@@ -177,19 +177,3 @@ def magnitudes(model: nn.Module) -> Iterator[tuple[Any, Any, int]]:
         if vectors := getattr(layer, "lora_magnitude_vector", None):
             base: Any = layer.base_layer
             yield vectors["default"].weight, base.weight, int(isinstance(base, nn.Linear))
-
-
-def merged(adapted: PeftModel) -> PreTrainedModel:
-    """Over 4-bit weights, whose rounding would swallow them, the adapters stay in the model as layers."""
-    if is_quantized(adapted.config):
-        model = adapted.get_base_model()
-        del model.peft_config
-        return model
-    ends = adapted.get_input_embeddings(), adapted.get_output_embeddings()
-    if ends[0].weight is ends[1].weight and any(isinstance(end, LoraLayer) for end in ends):
-        # Merged into a shared matrix, the adapter of one end would change the other too.
-        head = getattr(ends[1], "base_layer", ends[1])
-        head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
-        adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
-        adapted.get_base_model().all_tied_weights_keys = {}
-    return adapted.merge_and_unload()

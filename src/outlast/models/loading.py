@@ -11,17 +11,20 @@ import torch
 from accelerate import dispatch_model
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.models import adapters
-from outlast.models.configs import is_quantized, load_config, new_tokens
+from outlast.models import adapters, merging
+from outlast.models.configs import is_quantized, load_config, new_tokens, read_config
+from outlast.models.families import family_of
 from outlast.models.hardware import DTYPES, Device
 from outlast.models.hub import base_of_adapter, is_adapter
-from outlast.models.origins import origin_of
+from outlast.models.origins import KEY, origin_of
 from outlast.models.parts import tower_weights
 from outlast.models.placement import Placement, place
+from outlast.models.rounding import narrowed, nearest_loses_update
 from outlast.models.starting import empty_model, starting_model
+from outlast.models.stored import Files, Naming
 
 Weights = Mapping[str, Tensor] | None
 
@@ -66,17 +69,19 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 def load_trained(
     spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str, device: Device | Placement, merge: bool = True
 ) -> nn.Module:
-    """A stock model in eval mode with a checkpoint's `weights`, or the starting model. Generators are left alone.
+    """A model in eval mode with a checkpoint's `weights`, or the starting model. Generators are left alone.
 
-    Under `model.quantize` the frozen weights have the values that training saw. Only a placement keeps them in 4 bits,
-    and the adapters then stay apart.
+    Adapters are as `merging.as_trained` leaves them, or without `merge`, in peft's own model. Under `model.quantize`
+    the frozen weights have the values that training saw. Only a placement keeps them in 4 bits.
     """
     placement = device if isinstance(device, Placement) else Placement({"": torch.device(device)})
     config, dtype = load_config(spec, tokenizer), DTYPES[precision]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(spec.seed)
         if weights is not None and not spec.pretrained and "cpu" not in map(str, placement.device_map.values()):
-            return assembled(empty_model(spec, config, dtype), weights, placement).eval()
+            model = assembled(empty_model(spec, config, dtype), weights, placement)
+            keep_norms_in_fp32(spec, model, weights)
+            return model.eval()
         model = starting_model(spec, config, dtype, placement.device_map)
         if spec.quantize and not placement.in_4_bits:
             model = model.dequantize(dtype)
@@ -86,7 +91,22 @@ def load_trained(
         if weights is not None:
             for name, weight in trained_weights(model).items():
                 weight.copy_(weights[name])
-        return (adapters.merged(model) if spec.lora and merge else model).eval()
+            keep_norms_in_fp32(spec, model, weights)
+        return (merging.as_trained(model) if spec.lora and merge else model).eval()
+
+
+def keep_norms_in_fp32(spec: ModelSpec, model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Those that rounding would take back to their start. Unless it is sharded, training rounds no norm's weights."""
+    if spec.lora or spec.is_sharded or not family_of(model.config).packs:
+        return
+    dtype = model.dtype
+    for path, layer in model.named_modules():
+        own = dict(layer.named_parameters(path)) if "Norm" in type(layer).__name__ else {}
+        if any(name in weights and nearest_loses_update(weights[name], dtype) for name in own):
+            for name, weight in own.items():
+                weight.data = weights[name].to(weight.device, torch.float32)
+            layer.register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+            layer.register_forward_hook(lambda _, given, output: output.to(dtype))
 
 
 def assembled(empty: Any, weights: Mapping[str, Tensor], placement: Placement) -> nn.Module:
@@ -117,12 +137,27 @@ def load_model(spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str
 
 def load_folder(spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
     """The model in `folder`, read by stock transformers, or by peft over its base model."""
-    model = load_model(whole_model_of(spec, folder), tokenizer, None, precision, device)
-    if is_adapter(folder):
+    whole = whole_model_of(spec, folder)
+    model = load_model(whole, tokenizer, None, precision, device)
+    if not is_adapter(folder):
+        _round_without_bias(model, folder, read_config(whole, KEY))
+    else:
         with adapters.bitsandbytes_only_if_quantized(model), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Unsupported layer")
-            model = adapters.merged(PeftModel.from_pretrained(model, folder, torch_device="cpu")).eval()
+            model = merging.as_trained(PeftModel.from_pretrained(model, folder, torch_device="cpu")).eval()
     return model
+
+
+@torch.no_grad()
+def _round_without_bias(model: Any, folder: Path, stored: PretrainedConfig) -> None:
+    """transformers takes the nearest values, which lose the update that files of a finer type were written to keep."""
+    if model.dtype in (torch.float32, stored.dtype) or stored.dtype == torch.bfloat16 or is_quantized(stored):
+        return
+    files = Files(folder)
+    naming = Naming(model, files.shapes)
+    for name, weight in model.named_parameters():
+        if name in naming and not weight.is_meta:
+            weight.copy_(narrowed(name, naming.read(name, files), weight.dtype))
 
 
 def whole_model_of(spec: ModelSpec, folder: Path) -> ModelSpec:

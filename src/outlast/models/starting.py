@@ -16,7 +16,7 @@ from transformers.utils import logging
 from outlast.cache import cached_folder
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
-from outlast.models import adapters, nf4
+from outlast.models import adapters, merging, nf4
 from outlast.models.configs import BAD_VALUES, auto_class, first_line, read_config
 from outlast.models.hub import model_digest
 from outlast.models.origins import KEY, origin_of
@@ -79,13 +79,14 @@ def weights_folder(spec: ModelSpec, config: PretrainedConfig) -> Path:
             model = _pretrained(
                 spec.changed(quantize=None), folder, deepcopy(config), stored.dtype or torch.float32, None
             )
-            adapters.merged(adapters.load_adapter(model, adapter)).save_pretrained(target)
+            merging.merged(adapters.load_adapter(model, adapter)).save_pretrained(target)
 
     if scratch.holds(adapter):  # one checkpoint's, of which the cache should keep no copy
         if not (adapter / "merged").exists():
             fill(adapter / "merged")
         return adapter / "merged"
-    return cached_folder("models", [model_digest(str(spec.pretrained), spec.revision), folder.name], fill)
+    made_from = [model_digest(str(spec.pretrained), spec.revision), folder.name, "without bias"]
+    return cached_folder("models", made_from, fill)
 
 
 def _shape_of(spec: ModelSpec, config: PretrainedConfig) -> PreTrainedModel:

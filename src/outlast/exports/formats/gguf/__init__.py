@@ -26,6 +26,7 @@ from outlast.models.configs import load_config
 from outlast.models.hardware import DTYPES, Device
 from outlast.models.loading import assembled
 from outlast.models.placement import place
+from outlast.models.rounding import narrowed
 from outlast.models.starting import empty_model
 
 FILE, _ROUNDING = "model.gguf", "# Rounding: "
@@ -65,8 +66,9 @@ class Gguf(Format):
             for tensor in architecture.constants.values():
                 writer.write_tensor_data(tensor.numpy())
             for key, part in architecture.parts.items():
-                # What training computed with, and so what the checkpoint's scores are of.
-                tensor = source.tensor(part.name).to(source.dtype).float()
+                tensor = source.tensor(part.name)
+                # Frozen weights are those that training computed with.
+                tensor = (tensor if source.is_trained(part.name) else tensor.to(source.dtype)).float()
                 writer.write_tensor_data(encoding.encoded(part, tensor, types[key], calibration))
         finally:
             writer.close()
@@ -92,7 +94,7 @@ class Gguf(Format):
         with torch.random.fork_rng(devices=[]):
             empty = empty_model(spec, config, DTYPES[precision])
         placement = place(empty, torch.device(device), may_quantize=False, may_offload=False)
-        return assembled(empty, _Weights(empty, tensors), placement).eval()
+        return assembled(empty, _Weights(empty, tensors, DTYPES[precision]), placement).eval()
 
     def check_tokenizer(self, spec: ModelSpec, name: str, folder: Path, tokenizer: Any) -> None:
         fields, ids = _reader(folder).fields, tokenizer.get_vocab()
@@ -101,6 +103,11 @@ class Gguf(Format):
             tokens[n] != it for it, n in ids.items() if n < len(tokens)
         ):
             raise OutlastError(f"Export {name}: its file does not hold the tokenizer and template of training.")
+
+
+def stored_weights(empty: Any, folder: Path) -> Mapping[str, Tensor]:
+    """The file's weights in fp32, by the names of that model."""
+    return _Weights(empty, {each.name: each for each in _reader(folder).tensors}, torch.float32)
 
 
 def _reader(folder: Path) -> gguf.GGUFReader:
@@ -116,7 +123,8 @@ def _opened(file: Path, _version: int) -> gguf.GGUFReader:
 class _Weights(Mapping[str, Tensor]):
     """By the model's names, each unpacked when it is asked for. A tower, which the file lacks, is zeros."""
 
-    def __init__(self, empty: Any, tensors: dict[str, Any]) -> None:
+    def __init__(self, empty: Any, tensors: dict[str, Any], dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._parts, self._tensors = Architecture(empty).parts, tensors
         self._shapes = {name: weight.shape for name, weight in empty.named_parameters()}
 
@@ -126,7 +134,8 @@ class _Weights(Mapping[str, Tensor]):
             if part.name == name:
                 values = gguf.dequantize(self._tensors[key].data, self._tensors[key].tensor_type)
                 pieces.append(part.restored(torch.tensor(values)))
-        return torch.cat(pieces, -2 if len(pieces) > 1 else 0) if pieces else torch.zeros(self._shapes[name])
+        weight = torch.cat(pieces, -2 if len(pieces) > 1 else 0) if pieces else torch.zeros(self._shapes[name])
+        return narrowed(name, weight, self._dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)

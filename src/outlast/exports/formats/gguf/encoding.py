@@ -41,6 +41,8 @@ def encoded(part: Part, weight: Tensor, kind: Type, calibration: Calibration) ->
     tensor = part.stored(weight)
     if kind == Type.F16:
         return converted(name, tensor, torch.float16).contiguous().numpy()
+    if kind == Type.BF16:
+        return converted(name, tensor, torch.bfloat16).contiguous().view(torch.uint8).numpy()
     pieces = tensor.reshape(-1, tensor.shape[-1]).split(_ROWS_AT_ONCE)
     if kind == Type.Q6_K:
         return np.concatenate([_in_6_bits(name, rows) for rows in pieces])
