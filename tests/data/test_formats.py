@@ -207,6 +207,12 @@ def test_rows_are_read_as_they_come(name):
     assert read(row) == expected
 
 
+def test_verls_parquet_gives_its_ground_truth_and_not_the_worked_answer_beside_it(tmp_path, load, shown):
+    row = READ["verl"][0] | {"ability": "math", "extra_info": {"index": 0, "question": "Q", "answer": "So #### 72"}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    assert shown(load(str(tmp_path / "rows.parquet"), chat_template="none").train) == ["Q«72¶»"]
+
+
 @pytest.mark.parametrize("row", [GEMINI, BEDROCK, ANTHROPIC])
 def test_a_vendors_tools_and_reasoning_become_what_templates_read(row, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([GEMINI, GEMINI]), tmp_path / "rows.parquet")

@@ -222,6 +222,7 @@ def test_a_run_fails_if_no_step_of_any_attempt_had_a_gradient(job, has_learned, 
     run = run_job(given)
     status = run.status()
     assert status["attempts"][-1]["resumes"] >= 2
+    assert status["speed"]["tokens_per_second"] and status["speed"]["matrix_share"] is None
     if has_learned:
         assert status["state"] == "completed" and list(run.metrics())[-1]["learning_steps"] >= 2
     else:
