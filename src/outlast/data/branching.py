@@ -44,7 +44,8 @@ class Member:
 
     @classmethod
     def load(cls, saved: Saved) -> Self:
-        return cls(**saved | {name: _NONE for name in _ARRAYS if saved[name] is None})
+        absent: Saved = {name: _NONE for name in _ARRAYS if saved[name] is None}
+        return cls(**saved | absent)
 
 
 @dataclass(frozen=True)

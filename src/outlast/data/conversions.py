@@ -12,7 +12,7 @@ from outlast.models.chat_template import Message
 
 Fields = dict[str, Any]
 
-_EMPTY = (None, "", [])
+_EMPTY: tuple[object, ...] = (None, "", [])
 
 
 def completion(fields: Fields) -> Fields:
@@ -28,8 +28,9 @@ def verl(fields: Fields) -> Fields:
     if not isinstance(reward, dict):
         raise BadRow("reward_model must be a JSON object with a ground_truth")
     truth = reward.get("ground_truth")
-    is_one = isinstance(truth, list) and len(truth) == 1
-    return {"prompt": _prompt(fields), "completion": truth[0] if is_one else truth}
+    if isinstance(truth, list) and len(truth) == 1:
+        truth = truth[0]
+    return {"prompt": _prompt(fields), "completion": truth}
 
 
 def chat(fields: Fields) -> Fields:

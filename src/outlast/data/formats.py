@@ -154,8 +154,8 @@ def _why_not_passed_over(name: str, field: str, fields: Fields, mapped: set[str]
     if field in _WEIGHTS and str(value) not in ("1", "1.0"):
         return "weighs the row, and every row has the same weight here (remove the rows that are not to be learned)"
     prompt = fields.get("prompt")
-    is_beside_prompt = field in _PARTS_OF_A_PROMPT and isinstance(value, str) and isinstance(prompt, str)
-    if is_beside_prompt and "prompt" in FORMATS[name].fields and not is_turns(prompt) and value.strip() not in prompt:
+    is_beside_prompt = field in _PARTS_OF_A_PROMPT and isinstance(value, str) and "prompt" in FORMATS[name].fields
+    if is_beside_prompt and isinstance(prompt, str) and not is_turns(prompt) and value.strip() not in prompt:
         return f'is not in the prompt (to add it, set data.format: {{prompt: "{{prompt}}\\n\\n{{{field}}}"}})'
     return None
 

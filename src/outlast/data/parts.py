@@ -41,7 +41,10 @@ def without_parts(turn: Json) -> list[Json]:
         _refuse_media(kinds)
         return [turn]  # a tool may return any list of objects
 
-    texts, thoughts, calls, results = [], [], [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls: list[Any] = []
+    results: list[Any] = []
     for kind, part in zip(kinds, parts, strict=True):
         body = part.get(kind, part)
         if kind == "text":

@@ -25,8 +25,10 @@ def require_frozen_as_stored(trainer: Any, start: str) -> None:
         return
     commit = getattr(model.config, "_commit_hash", None)
     files = Files(model_folder(start, commit if commit and is_commit(commit) else None, weights=True, key=KEY)[0])
+    # The model itself has peft's names, and a subclass of the user's may need further arguments.
+    stock = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
     with torch.device("meta"):
-        stored = Naming(type(model)(model.config), files.shapes)
+        stored = Naming(stock(model.config), files.shapes)
     for name, weight in frozen.items():
         if name in stored and not _is_same(weight, stored.read(name, files)):
             raise InputError(

@@ -34,7 +34,7 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
         job = with_recorded_values(job, own.state)
         examples = own.state.known.first_examples or own.state.facts.get("examples")
     else:
-        origin = open_run(parent) if parent else run_holding(job.model and job.model.pretrained)
+        origin = open_run(parent) if parent else run_holding(job.model.pretrained if job.model else None)
         job = with_recorded_model(job, journal_of(origin).state) if origin and parent else job
         job = job.changed(data={"split": None}) if origin else job
     ancestors = Ancestors(origin)
