@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.evals import EXPERTS, planned, uneven_rows
+from support.evals import EXPERTS, moved_weights, planned, uneven_rows
 from support.jobs import write_export
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM
@@ -69,7 +69,12 @@ def in_fp32(plan, weights):
 @pytest.mark.parametrize("training", TRAININGS)
 def test_the_default_export_keeps_the_update_in_bf16_with_the_same_bytes_every_time(tmp_path, training):
     plan, weights = nudged(tmp_path, training, {"hf": {}})
-    first, second = (exported(plan, "hf", weights, tmp_path / name) for name in "ab")
+    first, threads = exported(plan, "hf", weights, tmp_path / "first"), torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        second = exported(plan, "hf", weights, tmp_path / "second")
+    finally:
+        torch.set_num_threads(threads)
     assert (first / "model.safetensors").read_bytes() == (second / "model.safetensors").read_bytes()
     stock = AutoModelForCausalLM.from_pretrained(first)
     start, exact = in_fp32(plan, None), in_fp32(plan, weights)
@@ -193,6 +198,27 @@ def test_norms_that_rounding_would_take_back_are_scored_in_fp32(tmp_path, model_
     wide = [name for name in norms if len(start[name]) > 8]
     assert wide and all(torch.equal(model.get_parameter(name), weights[name]) for name in wide)
     assert model.dtype == model(TOKENS).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {"lora": {"targets": ["lm_head"]}}),
+        ("llama", {"lora": {"dropout": 0.5}, "quantize": "nf4"}),
+        ("llama", {"lora": {}, "add_tokens": ["<new>"]}),
+        ("qwen2", {"lora": {}}),
+        ("gpt2", {"lora": {}}),
+    ],
+    ids=str,
+)
+def test_adapters_in_bf16_give_the_logits_that_they_give_in_fp32(tmp_path, model_type, settings):
+    base = tiny_model(tmp_path / "base", model_type, tie_word_embeddings=True, hidden_size=64, initializer_range=0.1)
+    plan = planned({"pretrained": str(base), **settings}, data={"train": uneven_rows(tmp_path / "rows.jsonl")})
+    spec, weights = plan.job.model_spec, moved_weights(plan)
+    start, exact = (load_model(spec, plan.tokenizer, it, "fp32", "cpu")(TOKENS).logits for it in (None, weights))
+    model = load_model(spec, plan.tokenizer, weights, "bf16", "cpu")
+    model.tie_weights()
+    assert (model(TOKENS).logits - exact).norm() < 0.2 * (start - exact).norm()
 
 
 def test_an_adapter_that_a_run_starts_from_is_merged_with_its_update(tmp_path):

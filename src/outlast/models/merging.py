@@ -29,6 +29,7 @@ def as_trained(adapted: PeftModel) -> PreTrainedModel:
         return model
     if model.dtype == torch.float32:
         return merged(adapted)
+    _untie_adapted_ends(adapted)  # Tying weights again, as the harness does, fails on a layer with an adapter.
     apart = {path: layer for path, layer in _adapter_layers(model).items() if _can_stay_apart(layer)}
     for path, layer in apart.items():
         model.set_submodule(path, layer.get_base_layer())

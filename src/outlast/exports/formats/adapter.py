@@ -56,7 +56,8 @@ class Adapter(Format):
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         over = " Load the base model in bitsandbytes' nf4, as it was in training." if spec.quantize else ""
-        return [("Format", f"peft adapters.{over}")]
+        small = "In bf16, peft rounds a very small update away. Load the base model in fp32 to keep it."
+        return [("Format", f"peft adapters.{over}"), ("Precision", small)]
 
     def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
