@@ -1,13 +1,16 @@
 """GGUF exports, held to llama.cpp itself."""
 
+import json
+
 import gguf
 import pytest
 import torch
 from support import tokenizers
-from support.evals import moved_weights, planned, uneven_rows
+from support.evals import moved_weights, planned, uneven_rows, write_rows
 from support.families import save_tiny
 from support.jobs import export_warnings, write_export
-from support.runtimes import llama_server, ollama
+from support.runtimes import llama_server
+from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from outlast.errors import InputError
@@ -53,6 +56,7 @@ FAMILIES = {
         tokenizers.phi_3,
         rope(1024, **LONG, partial_rotary_factor=0.75) | {"original_max_position_embeddings": 1024},
     ),
+    "Phi-4": ("llama", tokenizers.phi_4, {}),
     "bytes": ("qwen3", bytes_tokenizer, {}),
 }
 
@@ -97,16 +101,25 @@ def test_llama_cpp_splits_renders_and_predicts_as_transformers_does(family, tmp_
     tokenizer, warnings = plan.tokenizer, export_warnings(plan)
     text = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     prompt, stock = tokenizer.encode(text, add_special_tokens=False), AutoTokenizer.from_pretrained(tmp_path / "start")
-    plain = f"{AWKWARD}{stock.eos_token}a {list(stock.get_added_vocab())[-1]}b"
+    added = [token for token in stock.get_added_vocab() if "▁" not in token and "dummy" not in token]
+    plain = f"{AWKWARD}.{stock.eos_token}a.{added[-1]}b"
     with llama_server(folder / "model.gguf", "-c", 1024, "-fa", "off", "-ctk", "f32", "-ctv", "f32") as post:
         rendered = post("apply-template", messages=CHAT)["prompt"]
         assert post("tokenize", content=rendered, add_special=True)["tokens"] == prompt
         # SentencePiece's space before a text is where the two part, and `check` says so.
-        for text, differ in ((plain, ["Llama 2"]), (f"{plain}{stock.eos_token} c", ["Llama 2", "Mistral", "Phi-3"])):
+        for text, differ in (
+            (plain, ["Llama 2"]),
+            (f"{plain}{stock.eos_token} c", ["Llama 2", "Mistral", "Phi-3", "Phi-4"]),
+        ):
             is_same = post("tokenize", content=text, add_special=True)["tokens"] == stock.encode(text)
             assert is_same == (family not in differ)
         assert is_same != any("splits text" in warning for warning in warnings)
         assert_same_predictions(post, model, plan.tokenizer, prompt, 0.01)
+        # Every token reads as it does for us. SentencePiece's space before the first is left out of the comparison.
+        letter = tokenizer.convert_tokens_to_ids("a")
+        whole = [n for n in range(len(tokenizer)) if "\ufffd" not in tokenizer.decode([n])]
+        for ids in (prompt, whole):
+            assert post("detokenize", tokens=[letter, *ids])["content"] == tokenizer.decode([letter, *ids])
     tokens = torch.tensor([prompt])
     torch.testing.assert_close(read_back(plan, folder)(tokens).logits, model(tokens).logits, atol=0.02, rtol=0)
 
@@ -159,15 +172,43 @@ def test_check_refuses_what_llama_cpp_would_get_wrong(model_type, tokenizer, con
     assert caught.value.key == "exports.it.format"
 
 
-@pytest.mark.cluster
-@pytest.mark.parametrize("family", ["Llama 3", "Gemma 3", "Qwen3"])
-def test_ollama_builds_the_prompt_of_training(family, tmp_path):
-    plan, _, folder = exported(tmp_path, family, "f16")
-    turns = [turn | {"content": turn["content"].strip()} for turn in CHAT]
-    with ollama(folder, tmp_path / "ollama") as chat:
-        for messages in (turns, [{"role": "system", "content": 'Say """{{ .No }}'}, *turns]):
-            text = plan.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            shown = chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
-            assert shown == text.removeprefix(plan.tokenizer.bos_token or "")
-            reply = chat(messages, options={"num_predict": 1})
-            assert reply["prompt_eval_count"] == len(plan.tokenizer.encode(text, add_special_tokens=False))
+def with_token(tokenizer, content, **rules):
+    tokenizer.add_tokens([AddedToken(content, **rules)], special_tokens=rules.get("special", False))
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "token"),
+    [
+        (lambda: with_token(tokenizers.smollm(), "<part>", lstrip=True), "<part>"),
+        (lambda: with_token(tokenizers.gemma(), "<part>", rstrip=True), "<part>"),
+        (lambda: with_token(tokenizers.qwen(), "outlast", single_word=True), "outlast"),
+        (lambda: with_token(tokenizers.smollm(), "<used>", lstrip=True, special=True), "<used>"),
+        (lambda: with_token(tokenizers.phi_3(), "<part>", normalized=False), "<part>"),
+    ],
+)
+def test_check_refuses_an_added_token_whose_rules_llama_cpp_lacks(tokenizer, token, tmp_path):
+    data = {"train": write_rows(tmp_path / "rows.jsonl", [{"prompt": "Is <used> in?", "completion": "Yes."}] * 4)}
+    start = save_tiny(tmp_path / "start", "llama", tokenizer())
+    plan = planned(start, data=data | {"validation": 0}, exports={"it": {"format": "gguf"}})
+    with pytest.raises(InputError, match=f"added token {token} .*format: hf"):
+        export_warnings(plan)
+
+
+def test_an_answer_keeps_its_special_tokens_and_ends_at_every_stop_token(tmp_path):
+    tokenizer = tokenizers.smollm()
+    stops = [f"<halt{number}>" for number in range(5)]
+    tokenizer.add_tokens(["<|keep|>", *stops], special_tokens=True)
+    start = save_tiny(tmp_path / "start", "llama", tokenizer)
+    (start / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids(stops)}))
+    (folder := tmp_path / "export").mkdir()
+    write_export(planned(start, exports={"it": {"format": "gguf"}}).job, "it", None, folder)
+    with llama_server(folder / "model.gguf") as post:
+
+        def answer(token):
+            bias = [[tokenizer.convert_tokens_to_ids(token), 100]]
+            (reply,) = post("v1/chat/completions", messages=CHAT[2:], logit_bias=bias, max_tokens=2)["choices"]
+            return reply["message"]["content"], reply["finish_reason"]
+
+        assert answer("<|keep|>") == ("<|keep|><|keep|>", "length")
+        assert [answer(stop) for stop in stops] == [("", "stop")] * 5

@@ -62,18 +62,25 @@ def sealed_host(folder, **environment):
 
 @contextmanager
 def ollama(export, folder):
-    """Yields a function that chats with the export's model."""
+    """Yields a function that chats with the export's model. Its `create` puts another export in that one's place."""
     with sealed_host(folder, OLLAMA_NO_CLOUD="1") as host:
         server = host.start(program("ollama"), "serve")
         while not host.run("curl", "-s", "127.0.0.1:11434", check=False):
             assert server.poll() is None, server.output.read_text()
             time.sleep(0.1)
-        host.run(program("ollama"), "create", "ours", "-f", export / "Modelfile")
 
-        def chat(messages, **more):
+        def create(export):
+            # On a busy machine, several threads spend their time waiting for each other.
+            settings = (export / "Modelfile").read_text().replace("FROM ./", f"FROM {export.absolute()}/", 1)
+            (folder / "Modelfile").write_text(f"{settings}PARAMETER num_thread 1\n")
+            host.run(program("ollama"), "create", "ours", "-f", folder / "Modelfile")
+
+        def chat(messages, route="api/chat", may_fail=False, **more):
             body = json.dumps({"model": "ours", "messages": messages, "stream": False} | more)
-            reply = json.loads(host.run("curl", "-s", "127.0.0.1:11434/api/chat", "-d", body))
-            assert "error" not in reply, (reply, server.output.read_text()[-3000:])
+            reply = json.loads(host.run("curl", "-s", f"127.0.0.1:11434/{route}", "-d", body))
+            assert may_fail or "error" not in reply, (reply, server.output.read_text()[-3000:])
             return reply
 
+        chat.create = create
+        create(export)
         yield chat

@@ -103,10 +103,22 @@ def llama_2():
 
 
 def gemma():
-    tokenizer = transformers.GemmaTokenizer(
-        **_pieces(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]), add_bos_token=True
-    )
-    return _with(tokenizer, "gemma3", ["<start_of_turn>", "<end_of_turn>"], ["\n\n", "<table>"])
+    """Its runs of spaces are added tokens, and merges too."""
+    pieces = _pieces(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"])
+    runs = ["▁" * size for size in (2, 3, 4)]
+    for run in runs:
+        pieces["vocab"].setdefault(run, len(pieces["vocab"]))
+    pieces["merges"] += [(run[:at], run[at:]) for run in runs for at in range(1, len(run))]
+    tokenizer = transformers.GemmaTokenizer(**pieces, add_bos_token=True)
+    ordinary = ["\n\n", "<table>", *(AddedToken(run, normalized=False) for run in runs)]
+    return _with(tokenizer, "gemma3", ["<start_of_turn>", "<end_of_turn>"], ordinary)
+
+
+def phi_4():
+    """Its markers swallow the spaces around them, and so does a token that it keeps in reserve."""
+    names = ("im_end", "im_start", "im_sep", "dummy_1")
+    special = [AddedToken(f"<|{name}|>", lstrip=True, rstrip=True, special=True) for name in names]
+    return byte_level(LLAMA_3, "phi4", special)
 
 
 def lowercase():

@@ -8,11 +8,14 @@ from transformers.generation.streamers import BaseStreamer
 from outlast.cli.run_models import Speaker
 from outlast.data.prompts import prompt_tokens
 from outlast.errors import InputError
+from outlast.exports.served_prompt import prompt_form
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import Output, context_limit, generate
+from outlast.models.prompt_form import PromptForm
 from outlast.models.replies import PROMPT_END, replies_of
 from outlast.models.tokenizer import opening_tokens
 from outlast.text import printable
+from outlast.training.objectives import data_spec
 
 
 class _Printer(BaseStreamer):
@@ -47,6 +50,7 @@ class _Printer(BaseStreamer):
 class Chat:
     def __init__(self, speaker: Speaker) -> None:
         self.tokenizer, self.model, self.continues_text = speaker.tokenizer, speaker.load(), not speaker.converses
+        self._form = prompt_form(data_spec(speaker.job), self.tokenizer) if speaker.converses else PromptForm()
         self.messages: list[dict[str, Any]] = []
 
     def answer(self, text: str, max_new_tokens: int) -> Output:
@@ -65,6 +69,6 @@ class Chat:
 
     def _tokens(self, messages: list[dict[str, Any]]) -> list[int]:
         if not self.continues_text:
-            return prompt_tokens(messages, self.tokenizer)
+            return prompt_tokens(self._form.applied(messages), self.tokenizer)
         plain = self.tokenizer.encode(messages[-1]["content"], add_special_tokens=False)
         return opening_tokens(self.tokenizer) + plain or [self.tokenizer.eos_token_id]

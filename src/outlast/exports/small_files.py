@@ -9,6 +9,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PretrainedConfig
 
+from outlast.exports.decoding import Decoding
+from outlast.exports.served_prompt import served_tokenizer
 from outlast.exports.tensors import Source
 from outlast.models.configs import BAD_VALUES
 from outlast.models.hub import MORE_TEMPLATES, PROCESSOR_FILES
@@ -17,6 +19,7 @@ from outlast.models.tokenizer import GENERATION_CONFIG, generation_settings, ope
 
 # Under transformers 4 the first does not exist, and the second builds its own tokenizer in place of the file's.
 _NOT_FOR_BOTH = ("TokenizersBackend", "LlamaTokenizer")
+_NOT_DECODING = ("max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
 _OWN_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -55,8 +58,14 @@ def _reads_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def write_tokenizer(source: Source, folder: Path) -> None:
-    """With the base model's generation config, which may hold its makers' sampling settings, and our stop tokens."""
-    tokenizer, settings = source.tokenizer, generation_settings(source.spec)
+    """With the base model's generation config, which may hold its makers' sampling settings, and our stop tokens.
+
+    The decoding under which the job scores its answers takes the place of the makers'.
+    """
+    tokenizer = served_tokenizer(source)
+    settings = generation_settings(source.spec)
+    if source.decoding:
+        settings = _with_decoding(settings, source.decoding)
     tokenizer.save_pretrained(folder)
     saved = json.loads((folder / "tokenizer_config.json").read_bytes())
     if saved.get("tokenizer_class") in _NOT_FOR_BOTH:
@@ -84,6 +93,16 @@ def write_tokenizer(source: Source, folder: Path) -> None:
     stops = stop_token_ids(tokenizer)
     settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": tokenizer.pad_token_id}
     _save(folder / GENERATION_CONFIG, settings)
+
+
+def _with_decoding(settings: dict[str, Any], decoding: Decoding) -> dict[str, Any]:
+    """Of the model's own settings, only those stay that cannot change which token is chosen."""
+    kept = {key: value for key, value in settings.items() if key in _NOT_DECODING}
+    if decoding.is_greedy:
+        # vLLM reads the temperature and not do_sample.
+        return kept | {"do_sample": False, "temperature": 0.0}
+    sampling = {"temperature": decoding.temperature, "top_k": decoding.top_k, "top_p": decoding.top_p}
+    return kept | {"do_sample": True} | sampling
 
 
 def _save(file: Path, settings: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from outlast.errors import OutlastError
+from outlast.exports.decoding import Decoding
 from outlast.job.resolved import DataSpec, ModelSpec
 from outlast.models import nf4
 from outlast.models.adapters import continued_adapter, name_in_adapter_file, own_name, token_rows
@@ -72,8 +73,13 @@ class Source:
         precision: str | None = None,
         data: DataSpec | None = None,
         converses: bool = True,
+        decoding: Decoding | None = None,
     ) -> None:
-        """`data` is for calibration. A model that has seen only running text does not `converse`."""
+        """`data` is for calibration. A model that has seen only running text does not `converse`.
+
+        `decoding` is that of the eval that scores its answers, if the job has one.
+        """
+        self.decoding = decoding
         self.spec, self.tokenizer, self.weights, self.data, self.converses = spec, tokenizer, weights, data, converses
         self.config, self.origin = load_config(spec, tokenizer), origin_of(spec) if spec.pretrained else None
         # A trained model is stored in the type that it was computed in. Others keep their type.

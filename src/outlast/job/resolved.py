@@ -16,6 +16,8 @@ class ModelSpec(Model):
     chat_template: str | None
     system: str | None
     template_kwargs: dict[str, Any]
+    formats_rows: bool = False
+    """Whether the job has a `data.format` of its own."""
     precision: Precision
     kernels: Literal["auto", "plain"]
     is_sharded: bool
@@ -63,6 +65,7 @@ class ModelJob(Job):
     def model_spec(self) -> ModelSpec:
         settings: dict[str, Any] = dict(self.model) | {"precision": self.train.precision, "kernels": self.train.kernels}
         settings |= {key: getattr(self.data, key) for key in ("chat_template", "system", "template_kwargs")}
+        settings["formats_rows"] = bool(self.data.format or any(source.format for source in self.data.train))
         is_sharded = self.compute.parallelism in ("fsdp", "hsdp")
         return ModelSpec.model_construct(**settings, seed=self.seed, trains=self.trains, is_sharded=is_sharded)
 

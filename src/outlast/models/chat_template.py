@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 Message = dict[str, Any]
+Templates = str | dict[str, str]
+"""A tokenizer has one chat template, or several by name."""
 MARKER = "Zq7marker7qZ"  # stands in for a turn's text; no template escapes, trims or splits it
 REASONING = ("reasoning_content", "thinking", "reasoning")
 QUESTION: Message = {"role": "user", "content": "a"}
@@ -105,6 +108,19 @@ def as_parts(text: str) -> list[dict[str, str]]:
 def any_of(texts: Any) -> re.Pattern[str]:
     """A pattern that matches the longest of them. With no texts it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def map_templates(templates: Templates, change: Callable[[str], str]) -> Templates:
+    if isinstance(templates, dict):
+        return {name: change(source) for name, source in templates.items()}
+    return change(templates)
+
+
+def with_templates(tokenizer: PreTrainedTokenizerBase, templates: Templates) -> PreTrainedTokenizerBase:
+    """A copy, which shares the vocabulary."""
+    changed = copy(tokenizer)
+    changed.chat_template = templates
+    return changed
 
 
 def with_defaults(source: str, system: Any, kwargs: Mapping[str, Any]) -> str:

@@ -13,8 +13,9 @@ from outlast.job.resolved import ModelSpec
 from outlast.job.section import as_list
 from outlast.job.yaml_files import read_text
 from outlast.models.byte_level import bytes_tokenizer, trained_tokenizer
-from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, as_parts, with_defaults
+from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, as_parts, map_templates, with_defaults
 from outlast.models.origins import KEY, origin_of
+from outlast.models.prompt_form import split_form
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -50,6 +51,9 @@ def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
     # Not special, or answers would be shown and scored without them.
     if new := [token for token in spec.add_tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in new])
+    if tokenizer.chat_template and (spec.trains or spec.formats_rows):
+        # The model may be an export, whose template would put its old form around this job's prompts.
+        tokenizer.chat_template = map_templates(tokenizer.chat_template, lambda source: split_form(source)[1])
     tokenizer.own_chat_template, tokenizer.model_stops = tokenizer.chat_template, _model_stops(spec, tokenizer)
     if spec.chat_template == "none":
         tokenizer.chat_template = _opening(tokenizer) + JOIN_TEMPLATE
@@ -77,10 +81,7 @@ def _set_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:
         fix = "Put its text into the prompts with data.format, or set data.chat_template to one that has."
         raise InputError(f"data.system cannot be used: the chat template has no system turn. {fix}", "data.system")
     defaults = as_parts(spec.system) if spec.system and template.takes_parts else spec.system, spec.template_kwargs
-    if isinstance(own, dict):
-        tokenizer.chat_template = {name: with_defaults(source, *defaults) for name, source in own.items()}
-    else:
-        tokenizer.chat_template = with_defaults(own, *defaults)
+    tokenizer.chat_template = map_templates(own, lambda source: with_defaults(source, *defaults))
 
 
 def tokenizer_folder(spec: ModelSpec) -> Path | None:

@@ -13,6 +13,7 @@ from outlast.context import Checkpoint
 from outlast.context.checkpoint import lazy_tensors
 from outlast.data.token_cache import tokenizer_digests
 from outlast.errors import InputError
+from outlast.exports.decoding import scored_decoding
 from outlast.exports.tensors import Source
 from outlast.job.resolved import ModelJob
 from outlast.job.settings import Job
@@ -55,7 +56,8 @@ def model_of(
 def source_of(job: ModelJob, tokenizer: Any = None, weights: Weights = None, facts: Facts | None = None) -> Source:
     """What the job's exports are written from."""
     facts, tokenizer = facts or Facts(), tokenizer or load_tokenizer(job.model_spec)
-    return Source(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses)
+    decoding = scored_decoding(job)
+    return Source(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses, decoding)
 
 
 def keep_template(file: str | None, text: str) -> None:

@@ -15,6 +15,7 @@ from outlast.models.chat_template import QUESTION, ChatTemplate, calling
 from outlast.models.configs import auto_class, read_config
 from outlast.models.hardware import Device
 from outlast.models.loading import load_folder
+from outlast.models.prompt_form import split_form
 
 _PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
 
@@ -65,7 +66,9 @@ class Format:
         """Evals use the job's cached tokens, which is fair only if the export's own tokenizer gives the same."""
         stored = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
         text = _PROBE + tokenizer.eos_token
-        if (stored.get_chat_template(), stored.encode(text)) != (tokenizer.get_chat_template(), tokenizer.encode(text)):
+        # The cached tokens have the form in them already.
+        template, trained = (split_form(each.get_chat_template())[1] for each in (stored, tokenizer))
+        if template != trained or stored.encode(text) != tokenizer.encode(text):
             raise OutlastError(
                 f"Export {name}: transformers loads its tokenizer as a {type(stored).__name__}, which does not give "
                 "the tokens of training. Use a tokenizer of the model's own family."

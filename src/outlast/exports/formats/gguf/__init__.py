@@ -14,9 +14,11 @@ from torch import Tensor
 
 from outlast.errors import OutlastError
 from outlast.exports.calibration import Calibration
+from outlast.exports.decoding import Decoding, own_decoding
 from outlast.exports.formats.base import Format
 from outlast.exports.formats.gguf import encoding, modelfile
 from outlast.exports.formats.gguf.architectures import Architecture
+from outlast.exports.formats.gguf.chat_template import CONTINUING, trained_template
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
 from outlast.exports.runtimes import ollama
 from outlast.exports.tensors import Source
@@ -40,7 +42,8 @@ class Gguf(Format):
     def check(self, source: Source, export: Export, name: str) -> list[str]:
         architecture = Architecture(source.layout.model, f"exports.{name}.format")
         vocabulary = Vocabulary(source, f"exports.{name}.format")
-        warnings = [*architecture.warnings, *vocabulary.warnings, *modelfile.check(source)]
+        vocabulary.check_added_tokens()
+        warnings = [*architecture.warnings, *vocabulary.warnings, *modelfile.check(source, vocabulary)]
         types = encoding.types_of(architecture, export.quantization or "q8_0")
         if Type.F16 in types.values() and export.quantization != "f16":
             warnings.append("layers whose width is no multiple of 32 stay in f16.")
@@ -54,6 +57,8 @@ class Gguf(Format):
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.describe(writer)
         vocabulary.describe(writer)
+        decoding = source.decoding or own_decoding(source.spec)
+        _describe_decoding(writer, decoding, modelfile.penalty_window(source))
         for key, tensor in architecture.constants.items():
             writer.add_tensor_info(key, tensor.shape, tensor.numpy().dtype, tensor.nbytes)
         for key, part in architecture.parts.items():
@@ -73,11 +78,12 @@ class Gguf(Format):
         finally:
             writer.close()
         rounding = f"{_ROUNDING}{calibration.method}\n" if export.has_4_bits else ""
-        (folder / "Modelfile").write_text(f"FROM ./{FILE}\n{rounding}{modelfile.settings(source, vocabulary)}")
+        settings = modelfile.settings(source, vocabulary, decoding)
+        (folder / "Modelfile").write_text(f"FROM ./{FILE}\n{rounding}{settings}", encoding="utf-8")
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         kind = gguf.LlamaFileType(_reader(folder).fields["general.file_type"].contents()).name.removeprefix("MOSTLY_")
-        lines = (folder / "Modelfile").read_text().splitlines()[:2]
+        lines = (folder / "Modelfile").read_text(encoding="utf-8").splitlines()[:2]
         rounding = [("Rounding", line.removeprefix(_ROUNDING)) for line in lines if line.startswith(_ROUNDING)]
         return [("Format", f"GGUF, {kind}"), *rounding]
 
@@ -99,15 +105,28 @@ class Gguf(Format):
     def check_tokenizer(self, spec: ModelSpec, name: str, folder: Path, tokenizer: Any) -> None:
         fields, ids = _reader(folder).fields, tokenizer.get_vocab()
         tokens, template = (fields[f"tokenizer.{key}"].contents() for key in ("ggml.tokens", "chat_template"))
-        if template != tokenizer.get_chat_template() or any(
-            tokens[n] != it for it, n in ids.items() if n < len(tokens)
-        ):
+        has_template = template == CONTINUING or template.endswith(trained_template(tokenizer.get_chat_template()))
+        has_tokens = all(tokens[n] in (it, it.replace("▁", " ")) for it, n in ids.items() if n < len(tokens))
+        if not (has_template and has_tokens):
             raise OutlastError(f"Export {name}: its file does not hold the tokenizer and template of training.")
 
 
 def stored_weights(empty: Any, folder: Path) -> Mapping[str, Tensor]:
     """The file's weights in fp32, by the names of that model."""
     return _Weights(empty, {each.name: each for each in _reader(folder).tensors}, torch.float32)
+
+
+def _describe_decoding(writer: gguf.GGUFWriter, decoding: Decoding, window: int) -> None:
+    """llama-server takes these in place of its own defaults."""
+    # In the order of transformers. llama.cpp's own has the temperature last.
+    writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")
+    writer.add_sampling_temp(decoding.temperature)
+    writer.add_sampling_top_k(decoding.top_k)
+    writer.add_sampling_top_p(decoding.top_p)
+    writer.add_sampling_min_p(decoding.min_p)
+    writer.add_sampling_penalty_repeat(decoding.repetition_penalty)
+    if decoding.repetition_penalty != 1:
+        writer.add_sampling_penalty_last_n(window)
 
 
 def _reader(folder: Path) -> gguf.GGUFReader:

@@ -9,11 +9,16 @@ from os.path import commonprefix
 
 import gguf
 from gguf import TokenType
+from tokenizers import AddedToken
 
 from outlast.errors import InputError
+from outlast.exports.formats.gguf.added_tokens import missplit_token
+from outlast.exports.formats.gguf.chat_template import CONTINUING, llama_cpp_templates
+from outlast.exports.served_prompt import prompt_form
 from outlast.exports.tensors import Source
-from outlast.models.chat_template import ChatTemplate, any_of
-from outlast.models.replies import stop_token_ids
+from outlast.models.chat_template import ChatTemplate, Templates, any_of, map_templates
+from outlast.models.prompt_form import with_form
+from outlast.models.replies import replies_of, stop_token_ids
 from outlast.models.tokenizer import opening_tokens
 
 _SHORT_FORMS, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -42,6 +47,8 @@ _SPLITS = {
 _AWKWARD = "It's 12345.60, isn't it?  Héllo ﬁ ① 世界 🙂\n\n\tdef f(x):\n        return x**2   # OK"
 # llama.cpp drops the spaces after special tokens only in a model of this name, which must have these.
 _STRIPPING_NAME, _UNSTRIPPED = "Phi-3", {"<unk>", "<s>", "<|endoftext|>"}
+# Beside EOS, llama.cpp ends an answer at the token of each of these roles.
+_STOP_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
 class Vocabulary:
@@ -50,11 +57,17 @@ class Vocabulary:
     def __init__(self, source: Source, key: str = "exports") -> None:
         self._tokenizer, self._size = (tokenizer := source.tokenizer), source.config.get_text_config().vocab_size
         self._stored, self._key = json.loads(tokenizer.backend_tokenizer.to_str()), key
-        self._added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+        self._source = source
         self._ids, self.warnings = tokenizer.get_vocab(), list[str]()
         if self._stored["model"]["type"] != "BPE":
             raise self._refusal(f"it is {self._stored['model']['type']}, and not BPE")
         self._split = None if self._stored["model"].get("byte_fallback") else self._split_name()
+        self._added = {
+            self._spelling(token): token
+            for token in tokenizer.added_tokens_decoder.values()
+            if not self._is_merged(token)
+        }
+        self._added_pattern = re.compile(f"({any_of(self._added).pattern})")
         self._strips = _UNSTRIPPED | {"</s>"} <= self._ids.keys() and any(it.rstrip for it in self._added.values())
 
         turns = [{"role": role, "content": _AWKWARD} for role in ("user", "assistant", "user")]
@@ -75,11 +88,33 @@ class Vocabulary:
             what = "text that is not in the chat template" if source.converses else "chats"
             self.warnings.append(f"llama.cpp splits {what} otherwise: {fault}.")
         self.stops = stop_token_ids(tokenizer)
-        if len(self.stops) > 3:
-            self.warnings.append(f"GGUF names three stop tokens, and this model has {len(self.stops)}.")
+        if len({*self.stops, tokenizer.eos_token_id}) > len(_STOP_ROLES) + 1:
+            cause = f"{key}: a GGUF names at most {len(_STOP_ROLES) + 1} stop tokens, and this model has more."
+            raise InputError(f"{cause} Use format: hf, or name fewer in its generation_config.json.", key)
+        self._markers = set(replies_of(template).markers.tokens) | {tokenizer.bos_token, tokenizer.eos_token}
+        self.templates: Templates = llama_cpp_templates(tokenizer, source.spec.template_kwargs, self._strips)
+        """Without the job's form."""
+
+    def check_added_tokens(self) -> None:
+        """It may read the job's rows."""
+
+        def is_missplit(text: str) -> bool:
+            opened = self._tokenizer.eos_token + "x" + text  # away from the space that may go before a text
+            return bool(self._fault(opened, self._adds_space)) and not self._fault(
+                opened[: -len(text)], self._adds_space
+            )
+
+        if token := missplit_token(self._source, self._markers, is_missplit, self._strips):
+            cause = (
+                f"{self._key}: llama.cpp would split the text around the added token {token} otherwise than training "
+                "does, since a GGUF cannot hold a token's lstrip, rstrip or single_word."
+            )
+            rule = "rstrip alone, as the model's other tokens have" if self._strips else "none of the three"
+            raise InputError(f"{cause} Give it {rule} in the tokenizer's files, or use format: hf.", self._key)
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         tokenizer, known = self._tokenizer, {number: token for token, number in self._ids.items()}
+        known |= {self._ids[token.content]: spelling for spelling, token in self._added.items()}
         tokens = [known.get(number, f"[PAD{number}]") for number in range(self._size)]
         writer.add_name(_STRIPPING_NAME if self._strips else "model")
         writer.add_tokenizer_model("gpt2" if self._split else "llama")
@@ -97,15 +132,32 @@ class Vocabulary:
         # EOS stays what it is, since the template may print it.
         eos, others = tokenizer.eos_token_id, [stop for stop in self.stops if stop != tokenizer.eos_token_id]
         numbers = {"bos": tokenizer.bos_token_id, "eos": eos, "unknown": tokenizer.unk_token_id}
-        numbers |= {"padding": tokenizer.pad_token_id, **dict(zip(("eot", "eom"), others, strict=False))}
+        numbers |= {"padding": tokenizer.pad_token_id, **dict(zip(_STOP_ROLES, others, strict=False))}
         for role, number in numbers.items():
             if (number := eos if role == "bos" and number is None else number) is not None:
                 writer.add_uint32(f"tokenizer.ggml.{role}_token_id", number)
-        templates = tokenizer.chat_template
+        templates = self._served_templates()
         is_named = isinstance(templates, dict)
         writer.add_chat_template(
             [{"name": k, "template": it} for k, it in templates.items()] if is_named else templates
         )
+
+    def _served_templates(self) -> Templates:
+        if not self._source.converses:
+            return CONTINUING
+        form = prompt_form(self._source.data, self._tokenizer)
+        takes_parts = ChatTemplate(self._tokenizer).takes_parts
+        return map_templates(self.templates, lambda source: with_form(source, form, takes_parts))
+
+    def _spelling(self, token: AddedToken) -> str:
+        """llama.cpp finds and prints an added token as it is spelt, where SentencePiece's ▁ may stand for a space."""
+        normalizer = self._tokenizer.backend_tokenizer.normalizer
+        is_found_by_spaces = token.normalized and normalizer and normalizer.normalize_str("a b").endswith("a▁b")
+        return str(token.content.replace("▁", " ") if is_found_by_spaces and not self._split else token.content)
+
+    def _is_merged(self, token: AddedToken) -> bool:
+        """Whether text reaches it through the merges, as with Gemma's runs of spaces. It is then an ordinary token."""
+        return not self._split and "▁" in self._spelling(token) and token.content in self._scores
 
     def _refusal(self, fault: str) -> InputError:
         cause = f"{self._key}: llama.cpp would split text otherwise than this tokenizer ({fault})."
@@ -113,7 +165,9 @@ class Vocabulary:
 
     def _type(self, token: str) -> TokenType:
         if token in self._added:
-            return TokenType.CONTROL if self._added[token].special else TokenType.USER_DEFINED
+            # llama-server leaves control tokens out of an answer, and we leave out only the markers of turns.
+            is_hidden = token in self._markers or token in (self._tokenizer.pad_token, self._tokenizer.unk_token)
+            return TokenType.CONTROL if is_hidden and self._added[token].special else TokenType.USER_DEFINED
         return TokenType.BYTE if not self._split and re.fullmatch("<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
 
     def _split_name(self) -> str:
@@ -159,10 +213,10 @@ class Vocabulary:
     def _as_llama_cpp(self, text: str, adds_space: bool) -> Iterator[str]:
         """It knows no normalizer, and of the added tokens only their text."""
         backend, strips = self._tokenizer.backend_tokenizer, False
-        for piece in re.split(f"({any_of(self._added).pattern})", text):
+        for piece in self._added_pattern.split(text):
             if piece in self._added:
                 strips = self._strips and piece not in _UNSTRIPPED
-                yield piece
+                yield self._added[piece].content
             elif (piece := piece.lstrip() if strips else piece) and self._split:
                 words = backend.pre_tokenizer.pre_tokenize_str(piece)
                 yield from (token.value for word, _ in words for token in backend.model.tokenize(word))
