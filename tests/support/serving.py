@@ -12,6 +12,7 @@ BEFORE = 'Sort {{ .No }} {% if x %} #} """ \'é\' \\n `\x01\t🙂\n'
 AFTER = '\n"} {{- end }} %}\\'
 PATTERN = f"{BEFORE}{{text}}{AFTER}"
 FORMAT = {"prompt": PATTERN, "completion": "{label}"}
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 TOOLS = [
     {
         "type": "function",
@@ -21,8 +22,8 @@ TOOLS = [
             "parameters": {
                 "type": "object",
                 "properties": {
-                    "days": {"type": "array", "items": {"type": "integer"}},
                     "port": {"type": "string", "description": "A port.", "enum": ["Oslo", "Cork"]},
+                    "days": {"type": "array", "items": {"type": "integer"}},
                 },
                 "required": ["port"],
             },
@@ -30,6 +31,9 @@ TOOLS = [
     }
     for name in ("tide", "wind")
 ]
+TOOLS.append(
+    {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}}
+)
 
 
 def exported(folder, tokenizer, model_type="llama", template=None, format="gguf", generation=None, evals=(), **data):

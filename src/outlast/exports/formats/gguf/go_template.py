@@ -56,10 +56,19 @@ _RESPELL = r"""
             {{ $line = slice $line 0 (len (slice $line (len $step))) }}{{ $line }}{{ $byte }}
         {{ else }}{{ $byte }}{{ end }}
     {{ end }}{{ end }}"""
-# Ollama's own JSON of a tool has `required` before `properties`, and people write it after.
+# Ollama forgets the order of a tool's keys. This is the usual one: the required properties first, and `required` last.
 _TOOL = r"""
     {{ $schema := .Function.Parameters }}
-    {{ $tool := printf `{"type":%s,"properties":%s` (json $schema.Type) (print $schema.Properties) }}
+    {{ $listed := "" }}
+    {{ range $required := $schema.Required }}{{ range $name, $it := $schema.Properties }}
+        {{ if eq $name $required }}{{ $listed = print $listed "," (json $name) ":" (json $it) }}{{ end }}
+    {{ end }}{{ end }}
+    {{ range $name, $it := $schema.Properties }}{{ $optional := true }}
+        {{ range $schema.Required }}{{ if eq . $name }}{{ $optional = false }}{{ end }}{{ end }}
+        {{ if $optional }}{{ $listed = print $listed "," (json $name) ":" (json $it) }}{{ end }}
+    {{ end }}
+    {{ if $listed }}{{ $listed = slice $listed 1 }}{{ end }}
+    {{ $tool := printf `{"type":%s,"properties":{%s}` (json $schema.Type) $listed }}
     {{ if ne (json $schema.Required) "null" }}{{ $tool = print $tool `,"required":` (json $schema.Required) }}{{ end }}
     {{ if $schema.Defs }}{{ $tool = print $tool `,"$defs":` (json $schema.Defs) }}{{ end }}
     {{ $about := "" }}{{ with .Function.Description }}{{ $about = print `"description":` (json .) "," }}{{ end }}

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
+from itertools import product, starmap
 from typing import Any, Literal, NamedTuple
 
 from outlast.models.chat_template import MARKER, REASONING, ChatTemplate, Message
@@ -133,10 +133,11 @@ class TurnTable:
     def _add(self, conversations: tuple[str, ...], with_tools: bool = False) -> bool:
         """Takes in all their gaps, or none if any is unlike one that is known."""
         gaps = {pair: dict(texts) for pair, texts in self.gaps.items()}
+        cases = starmap(Case, product({False, self.has_system}, {False, with_tools}, (False, True), [False]))
         is_rendered = False
         with suppress(_Unfit):
-            for letters, *case in product(conversations, {False, self.has_system}, {False, with_tools}, (False, True)):
-                for pair, own_case, text in self._gaps_of(letters, Case(*case, is_recent=False)):
+            for letters, case in product(conversations, cases):
+                for pair, own_case, text in self._gaps_of(letters, case):
                     is_rendered = True
                     if gaps.setdefault(pair, {}).setdefault(own_case, text) != text:
                         raise _Unfit
@@ -145,7 +146,7 @@ class TurnTable:
         return False
 
     def _gaps_of(self, letters: str, case: Case) -> Iterator[tuple[tuple[Kind, Kind], Case, str]]:
-        """None where the template refuses the conversation."""
+        """There are none where the template refuses the conversation."""
         turns, items = _conversation(letters)
         system = [_turn("system", SYSTEM)] if case.has_system else []
         text = self._rendered(system + turns, _TOOLS if case.has_tools else None, case.stops_thinking)

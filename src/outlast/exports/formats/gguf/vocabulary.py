@@ -137,10 +137,10 @@ class Vocabulary:
             if (number := eos if role == "bos" and number is None else number) is not None:
                 writer.add_uint32(f"tokenizer.ggml.{role}_token_id", number)
         templates = self._served_templates()
-        is_named = isinstance(templates, dict)
-        writer.add_chat_template(
-            [{"name": k, "template": it} for k, it in templates.items()] if is_named else templates
-        )
+        if isinstance(templates, dict):
+            writer.add_chat_template([{"name": name, "template": it} for name, it in templates.items()])
+        else:
+            writer.add_chat_template(templates)
 
     def _served_templates(self) -> Templates:
         if not self._source.converses:
