@@ -182,6 +182,7 @@ def with_token(tokenizer, content, **rules):
     [
         (lambda: with_token(tokenizers.smollm(), "<part>", lstrip=True), "<part>"),
         (lambda: with_token(tokenizers.gemma(), "<part>", rstrip=True), "<part>"),
+        (lambda: with_token(tokenizers.llama_2(), "<part>", lstrip=True), "<part>"),
         (lambda: with_token(tokenizers.qwen(), "outlast", single_word=True), "outlast"),
         (lambda: with_token(tokenizers.smollm(), "<used>", lstrip=True, special=True), "<used>"),
         (lambda: with_token(tokenizers.phi_3(), "<part>", normalized=False), "<part>"),

@@ -72,7 +72,7 @@ def test_transformers_puts_the_format_around_bare_text_once(template, tmp_path):
         else:
             assert served(turns) == served(formatted(turns)) == trained(plan, formatted(turns))
     assert served([turn("user", as_parts("cra") + as_parts("sh"))]) == trained(plan, formatted([turn("user", "crash")]))
-    assert score_export(plan.job, "it", folder) is not None
+    score_export(plan.job, "it", folder)  # it refuses an export whose template is not that of training
 
 
 def test_a_run_from_an_export_has_its_own_format_and_a_conversion_keeps_the_old_one(tmp_path):
@@ -126,7 +126,14 @@ def test_only_a_form_that_every_prompt_has_is_carried(data, form, tmp_path):
     assert form.bare(form.filled("x y")) == "x y"
 
 
+SWITCHED = """{%- if enable_thinking is not defined %}{%- set enable_thinking = true %}{%- endif %}
+{{- '<|im_start|>system\\n' + ('/think' if enable_thinking else '/no_think') + '<|im_end|>' }}
+{%- for it in messages %}{{ '<|im_start|>' + it.role + '\\n' + it.content + '<|im_end|>' }}{% endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' + ('' if enable_thinking else '<think>\\n\\n</think>\\n') }}
+{%- endif %}"""
 CASES = {
+    "thinking that the system turn names": (tokenizers.qwen, {"template": SWITCHED}),
     "a format": (tokenizers.smollm, {"row_format": FORMAT, "system": SYSTEM}),
     "a format's system": (tokenizers.gemma, {"model_type": "gemma3_text", "row_format": FORMAT | {"system": "Sort."}}),
     "no thinking": (tokenizers.qwen, {"model_type": "qwen3", "template_kwargs": {"enable_thinking": False}}),
@@ -163,10 +170,12 @@ def test_llama_server_builds_the_prompt_of_training(case, tmp_path):
             assert plan.tokenizer.decode(served) == plan.tokenizer.decode(trained(plan, expected, tools))
             assert served == trained(plan, expected, tools)
         assert in_llama_server(post, [turn("user", as_parts("a"))]) == in_llama_server(post, [turn("user", "a")])
-        if switch := {"thinking": {"enable_thinking": False}, "no thinking": {"force_enable_thinking": True}}.get(case):
+        if "thinking" in case:
+            is_off = case.startswith("no")
+            switch = {"force_enable_thinking": True} if is_off else {"enable_thinking": False}
             served = in_llama_server(post, TALK, chat_template_kwargs=switch)
-            assert served == trained(plan, TALK, enable_thinking=case != "thinking") != trained(plan, TALK)
-    assert score_export(plan.job, "it", folder) is not None
+            assert served == trained(plan, TALK, enable_thinking=is_off) != trained(plan, TALK)
+    score_export(plan.job, "it", folder)  # it refuses an export whose template is not that of training
 
 
 @pytest.mark.cluster
@@ -178,8 +187,10 @@ def test_ollama_builds_the_prompt_of_training(tmp_path, subtests):
                 chat.create(folder)
                 for sent, expected, tools in requests_of(case):
                     assert_same_in_ollama(chat, plan, sent, trained(plan, expected, tools), tools=tools)
-                if case == "thinking":
+                if case.startswith("thinking"):
                     assert_same_in_ollama(chat, plan, TALK, trained(plan, TALK, enable_thinking=False), think=False)
+                    assert_same_in_ollama(chat, plan, TALK, trained(plan, TALK), think=True)
+                if case == "thinking":
                     turns = [TALK[2], calls("Oslo", thinking="Hm.", reasoning_content="Hm."), result("Oslo")]
                     assert_same_in_ollama(chat, plan, turns, trained(plan, turns, TOOLS), tools=TOOLS)
 

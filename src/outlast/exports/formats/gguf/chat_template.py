@@ -5,6 +5,7 @@ from typing import Any
 
 from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, Templates, calling, map_templates
 from outlast.models.prompt_form import literal, split_form
+from outlast.models.replies import THINK
 
 # llama-server defines these whether or not a client does. Ollama passes on the first.
 _SERVERS_VARIABLES = (
@@ -59,7 +60,8 @@ def _pin(name: str, template: ChatTemplate, kwargs: dict[str, Any]) -> str:
 def _thinks_by_default(template: ChatTemplate) -> bool:
     """Whether servers turn thinking on for it, and that gives the prompts of training. Clients then keep the switch."""
     reasoned = {"role": "assistant", "content": "b", "reasoning_content": MARKER}
-    if MARKER not in template.attempt([QUESTION, reasoned]):
+    turned_off = template.attempt([QUESTION], prompt=True, kwargs={"enable_thinking": False})
+    if MARKER not in template.attempt([QUESTION, reasoned]) and THINK.closing not in turned_off:
         return False
     result = {"role": "tool", "name": "look", "tool_call_id": "call00000", "content": "d"}
     system = {"role": "system", "content": "c"}

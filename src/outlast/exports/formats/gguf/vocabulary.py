@@ -99,10 +99,8 @@ class Vocabulary:
         """It may read the job's rows."""
 
         def is_missplit(text: str) -> bool:
-            opened = self._tokenizer.eos_token + "x" + text  # away from the space that may go before a text
-            return bool(self._fault(opened, self._adds_space)) and not self._fault(
-                opened[: -len(text)], self._adds_space
-            )
+            # SentencePiece's space before a text is another matter, so either choice of it may give our tokens.
+            return all(self._fault(f"{self._tokenizer.eos_token}x{text}", adds_space) for adds_space in (True, False))
 
         if token := missplit_token(self._source, self._markers, is_missplit, self._strips):
             cause = (
