@@ -40,3 +40,6 @@ def test_chat_and_predict_give_one_answer_to_a_bare_text(outlast, project):
 
     assert chat("red fox") == chat("Sort: red fox!") == chat("red fox", "--export", "model") != chat("Sort: red fox")
     assert chat("red fox") == f"{printable(answers[0])}\n"
+
+    (project / "rows.jsonl").unlink()
+    assert chat("red fox") == f"{printable(answers[0])}\n"

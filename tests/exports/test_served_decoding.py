@@ -10,6 +10,7 @@ from support.serving import exported, turn
 from transformers import GenerationConfig
 
 from outlast.exports.decoding import Decoding, scored_decoding
+from outlast.exports.formats import FORMATS
 from outlast.job.reading import read_job
 from outlast.job.resolved import ModelJob
 
@@ -72,3 +73,9 @@ def test_ollama_answers_greedily_on_both_its_routes(tmp_path):
         greedy = chat(asked, options={"num_predict": 12, "temperature": 0, "repeat_penalty": 1})["message"]["content"]
         assert greedy and chat(asked, options={"num_predict": 12})["message"]["content"] == greedy
         assert chat(asked, "v1/chat/completions", max_tokens=12)["choices"][0]["message"]["content"] == greedy
+
+
+@pytest.mark.parametrize(("format", "options"), [("hf", " --dtype float32"), ("int4", "")])
+def test_vllm_is_told_to_keep_weights_in_fp32(format, options, tmp_path):
+    plan, folder = exported(tmp_path, tokenizers.smollm(), format=format)
+    assert FORMATS[format].usage(plan.job.model_spec, folder)["vllm"] == [f"vllm serve FOLDER{options}"]

@@ -1,5 +1,6 @@
 """What exporting asks of a format, with the answers of one that transformers loads."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ def vllm_options(spec: ModelSpec, folder: Path) -> str:
     options = " --trust-remote-code" if spec.trust_remote_code else ""
     if _HERMES_CALL.search(template.attempt([QUESTION, calling("b")])):
         options += " --enable-auto-tool-choice --tool-call-parser hermes"
+    config = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").exists() else {}
+    # By itself vLLM would round the weights to 16 bits, which loses a small update.
+    if config.get("dtype") == "float32" and "quantization_config" not in config:
+        options += " --dtype float32"
     return options
 
 
