@@ -10,6 +10,7 @@ from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
     from outlast.cache_freeing import cache_usage, free_cache
+    from outlast.cli.runtime_verifying import verify_runtimes
     from outlast.context import Checkpoint, Context, Location, PerRank
     from outlast.integrations.trainer_callback import TrainerCallback
     from outlast.runs.reader import Run
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = ["Checkpoint", "Client", "Context", "InputError", "Location", "OutlastError", "PerRank", "Run"]
-__all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run"]
+__all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run", "verify_runtimes"]
 
 # Loaded on first use: torch takes seconds to import, and the supervisor must never import it.
 _HOMES = {
@@ -31,6 +32,7 @@ _HOMES = {
     "free_cache": "cache_freeing:free_cache",
     "open": "runs.reader:open_run",
     "run": "supervisor.start:run",
+    "verify_runtimes": "cli.runtime_verifying:verify_runtimes",
 }
 
 

@@ -155,33 +155,3 @@ def download(
     print(plain(f"Export {export} is in {folder}."))
 
 
-@app.command()
-def verify(
-    run: RunName,
-    replay: Annotated[
-        bool, typer.Option("--replay", help="Also train again between the last two checkpoints.")
-    ] = False,
-) -> None:
-    """Check every stored hash: the journal, checkpoints, metrics, predictions and exports.
-
-    Exits 1 and lists the files that are damaged or missing. With --replay, it also exits 1 unless the bits agree.
-    It changes nothing.
-    """
-    from outlast.runs import layout, open_to_read
-    from outlast.runs.reader import locate
-    from outlast.runs.verify import verify as find_problems
-
-    store = open_to_read(locate(run))
-    if store.names(layout.JOURNAL) and (problems := find_problems(store)):
-        print("\n".join(map(plain, problems)))
-        raise typer.Exit(1)
-    found = _open(run).status()
-    counts = f"{counted(len(found['checkpoints']), 'checkpoint')} and {counted(len(found['exports']), 'export')}"
-    print(f"{store.url} is intact: its journal, its metrics, {counts}.")
-    if replay:
-        from outlast.runs import Journal
-        from outlast.supervisor import replaying
-
-        agrees, finding = replaying.replay(store, Journal.open(store).state)
-        print(*map(plain, finding.splitlines()), sep="\n")
-        raise typer.Exit(0 if agrees else 1)

@@ -35,6 +35,8 @@ class Prompt:
     """What the row's last reply thinks before its answer."""
     is_text: bool = False
     """Whether it is running text to continue, and no question."""
+    conversation: Conversation | None = None
+    """None for running text."""
 
 
 def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -48,21 +50,21 @@ def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedT
     """Each row up to its last reply. Without `paths`, the validation rows."""
     template = Template(ChatTemplate(tokenizer))
     if paths is None:
-        return list(_held_out_prompts(spec, template, key))
-    prompts = [prompt for path in paths for prompt in _prompts(other_source(path, spec, key), template)]
+        return list(held_out_prompts(spec, template, key))
+    prompts = [prompt for path in paths for prompt in prompts_in(other_source(path, spec, key), template)]
     if not prompts:
         raise InputError(f"{key}: {', '.join(paths)} has no rows.", key)
     return prompts
 
 
-def _held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[Prompt]:
+def held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[Prompt]:
     data = load_data(spec, template.tokenizer) if spec.train else None
     if not data or not data.validation:
         raise InputError(f"{key}: the job has no validation rows. Give this eval data of its own.", key)
     for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
         source = loaded.prepared.source
         if isinstance(loaded.whole, Conversations):
-            yield from _prompts(source, template, part.rows())
+            yield from prompts_in(source, template, part.rows())
             continue
         # Running text: the second half of a window answers the first.
         for index in (int(part.locate(number)) for number in range(len(part))):
@@ -103,7 +105,7 @@ def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
                 yield entry.meaning[0].messages[-1]["content"].removeprefix(entry.meaning[0].prefill)
 
 
-def _prompts(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
+def prompts_in(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
     for place, _, meaning, _, row in source.entries(need_answer=False, whole=True):
         # A reply that must not be learned is no answer to score against.
         if not isinstance(meaning, LeftOut) and (only is None or (place.file, place.number) in only):
@@ -130,7 +132,8 @@ def prompt_of(meaning: Meaning, template: Template, place: str) -> Prompt:
     is_answered = bool(conversation.learned) and len(conversation.asked) < len(conversation.messages)
     answer = template.answer(conversation) if is_answered else None
     reasoning = template.reasoning(conversation) if is_answered else ""
-    return Prompt(template.prompt(conversation), _question(conversation.asked), answer, place, reasoning=reasoning)
+    question = _question(conversation.asked)
+    return Prompt(template.prompt(conversation), question, answer, place, reasoning=reasoning, conversation=conversation)
 
 
 def _question(messages: list[dict[str, Any]]) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
 
+from outlast.exports.card_example import Example, use_section
+from outlast.exports.decoding import decoding_of
 from outlast.exports.formats import FORMATS
-from outlast.exports.runtimes import RUNTIMES
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
 from outlast.runs.entries import Score
@@ -19,7 +20,13 @@ Scores = Mapping[str, Score]
 
 
 def model_card(
-    job: ModelJob, asked: Scoring, folder: Path, content: Mapping[str, str], scores: Scores, precisions: Sequence[str]
+    job: ModelJob,
+    asked: Scoring,
+    folder: Path,
+    content: Mapping[str, str],
+    scores: Scores,
+    precisions: Sequence[str],
+    example: Example,
 ) -> str:
     name, step, reference = asked.export, asked.step, asked.reference
     kind, base = FORMATS[job.exports[name].format], job.model.pretrained
@@ -42,10 +49,10 @@ def model_card(
         lines += ["", *_table(header, score_rows(scores, reference))]
         lines += [f"\n{_text(f'{each}: {note}')}" for each, scored in scores.items() for note in scored["notes"]]
     else:
-        lines += ["The job has no evals. The files were loaded in a new process, and not scored."]
-    lines += ["", "## Use", "", "`FOLDER` is the one that holds this card."]
-    for runtime, start in kind.usage(job.model_spec, folder).items():
-        lines += ["", f"```{RUNTIMES[runtime].language}", *start, "```"]
+        why = "Scoring was turned off" if job.model_evals else "The job has no evals that score an export"
+        lines += [f"{why}. The files were only loaded, in a new process."]
+    usage = kind.usage(job.model_spec, folder)
+    lines += ["", "## Use", "", *use_section(usage, job, decoding_of(job), example)]
     lines += ["", "## Inputs", "", *_table(("Input", "Hash"), content.items())] if content else []
     return "\n".join([*lines, "", "## Settings", "", "```json", _settings(job, name), "```", ""])
 

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from outlast.exports.card import model_card
+from outlast.exports.card_example import Example
 from outlast.exports.exporting import check_gate, score_export, write_export
 from outlast.job.resolved import ModelJob
 from outlast.runs import Cause, Ending, Facts, layout
@@ -35,13 +36,13 @@ def run_score(assignment: Assignment) -> Ending:
             job = stack.enter_context(unchanged_inputs(ModelJob.of(assignment.job), content, evals))
         else:
             job = stack.enter_context(Try(assignment).model())[0]
-        job = job.model_copy(update={"evals": evals})
         folder = local_copy(store, path, files, stack)
-        evaluator = evaluator_of(job, asked.keys if content else None)
-        scored = score_export(evaluator, evals, job.exports[name], name, folder, device)
+        evaluator = evaluator_of(job.model_copy(update={"evals": evals}), asked.keys if content else None)
+        example = Example(job, evaluator.inputs.data, evaluator.inputs.tokenizer)
+        scored = score_export(evaluator, evals, job.exports[name], name, folder, device, example.answer_with)
         scores = {key: store_score(assignment, key, each) for key, each in scored.items()}
         precisions = sorted({evaluator.precision(key, device) for key in evals})
-        card = model_card(job, asked, folder, content, scores, precisions)
+        card = model_card(job, asked, folder, content, scores, precisions, example)
     files[layout.CARD] = put_bytes(store, f"{path}/{layout.CARD}", card.encode())
     if gate := job.exports[name].max_drop:
         check_gate(name, gate, scores, asked.reference)

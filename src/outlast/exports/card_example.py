@@ -1,0 +1,95 @@
+"""The part of a card that says how to use the export, with one of the job's rows and the answer to expect."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from outlast.errors import OutlastError
+from outlast.exports.client_rows import ClientRow, client_rows
+from outlast.exports.decoding import Decoding
+from outlast.exports.runtimes import RUNTIMES
+from outlast.exports.runtimes.base import Request
+from outlast.job.resolved import DataSpec, ModelJob
+from outlast.models.chat_template import ChatTemplate
+from outlast.models.generation import Output, context_limit, generate
+from outlast.models.replies import PROMPT_END, replies_of
+
+log = logging.getLogger("outlast")
+_ROWS_TO_CHOOSE_FROM = 8
+_MOST_ANSWER_TOKENS = 64
+_OWN_ROW = "<!-- A row of the job's data begins. -->", "<!-- The row ends. -->"
+_ANY_REQUEST = Request([{"role": "user", "content": "Hello!"}])
+
+
+class Example:
+    """The shortest of the job's first rows. A machine that lacks the job's files has none."""
+
+    def __init__(self, job: ModelJob, data: DataSpec, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.row: ClientRow | None = None
+        self.output: Output | None = None
+        try:
+            rows = islice(client_rows(job, data, tokenizer)[1], _ROWS_TO_CHOOSE_FROM)
+            self.row = min(rows, key=lambda row: len(row.tokens), default=None)
+        except OutlastError as error:
+            log.warning("The card shows no row of the job's data. %s", error)
+
+    def answer_with(self, model: Any) -> None:
+        room = self.row and min(_MOST_ANSWER_TOKENS, context_limit(model.config) - len(self.row.tokens))
+        if self.row and room and room > 0 and not self.output:
+            (self.output,) = generate(model, self._tokenizer, [self.row.tokens], {"max_new_tokens": room})
+
+    @property
+    def answer(self) -> str:
+        """Its reasoning, if it got no further."""
+        assert self.row and self.output
+        prompt = self._tokenizer.decode(self.row.tokens[-PROMPT_END:])
+        reasoning, answer = replies_of(ChatTemplate(self._tokenizer)).split(prompt, self.output.marked)
+        return answer or reasoning
+
+
+def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, decoding: Decoding, example: Example) -> list[str]:
+    lines = ["`FOLDER` is the one that holds this card.", "", _decoding_text(decoding)]
+    for runtime, start in usage.items():
+        lines += ["", f"Start it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, start)]
+    lines += _format_text(job)
+    request = example.row.request if example.row else _ANY_REQUEST
+    if not (example.output and example.output.finished):
+        request = replace(request, max_tokens=len(example.output.tokens) if example.output else None)
+    asking = []
+    for runtime, start in usage.items():
+        sending = RUNTIMES[runtime].example(start, request)
+        asking += ["", f"Ask it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, sending)]
+    if example.output:
+        which = "The answer" if decoding == Decoding() else "The greedy answer"
+        asking += ["", f"{which} {'is' if example.output.finished else 'begins'}:", ""]
+        asking += _fenced("text", [example.answer])
+    return [*lines, "", _OWN_ROW[0], *asking, "", _OWN_ROW[1]] if example.row else [*lines, *asking]
+
+
+def without_own_row(card: str) -> str:
+    """For a card that anybody may read."""
+    start = card.find(f"\n{_OWN_ROW[0]}\n")
+    end = card.rfind(f"\n{_OWN_ROW[1]}\n")
+    return card[:start] + card[end + len(_OWN_ROW[1]) + 2 :] if 0 <= start < end else card
+
+
+def _decoding_text(decoding: Decoding) -> str:
+    settings = [f"{name} {value:g}" for name, value in vars(decoding).items() if value != getattr(Decoding(), name)]
+    way = "decodes greedily" if decoding.is_greedy else "samples"
+    return f"With no options it {way}{', with ' * bool(settings)}{', '.join(settings)}."
+
+
+def _format_text(job: ModelJob) -> list[str]:
+    """What a client must know of `data.format`."""
+    return []
+
+
+def _fenced(language: str, lines: Sequence[str]) -> list[str]:
+    """The fence is longer than any in the user's text."""
+    longest = max(map(len, re.findall("`+", "".join(lines))), default=0)
+    fence = "`" * max(longest + 1, 3)
+    return [f"{fence}{language}", *lines, fence]

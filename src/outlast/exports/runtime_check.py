@@ -1,0 +1,135 @@
+"""One export in one runtime: the job's rows are sent to it, and its replies are compared with ours."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from outlast.data.readers.progress import Progress
+from outlast.exports.agreement import Comparer, Difference
+from outlast.exports.client_rows import ClientRow
+from outlast.exports.decoding import Decoding
+from outlast.exports.runtimes import RUNTIMES
+from outlast.exports.runtimes.base import BASE_MODEL, FOLDER, Running, RuntimeFailedError
+from outlast.models.generation import Output, context_limit, generate
+from outlast.models.hub import ADAPTER_CONFIG
+from outlast.text import counted
+
+
+@dataclass
+class RuntimeReport:
+    export: str
+    runtime: str
+    rows: int
+    same_prompt: int = 0
+    """The rows for which the runtime gave the model the tokens of training."""
+    same_answer: int = 0
+    """The rows that it answered with our text, and ended as we did."""
+    near_ties: int = 0
+    """The other answers that left ours where two tokens were almost equally likely. They are no fault."""
+    first_difference: Difference | None = None
+    """The first in a prompt; or else the first fault in an answer; or else the first near tie."""
+    faults: list[str] = field(default_factory=list)
+    """Empty if the export passes."""
+
+
+class RuntimeCheck:
+    """`model` is the export as its evals loaded it, and `tokenizer` the run's own."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        model: Any,
+        tokenizer: Any,
+        rows: Sequence[ClientRow],
+        decoding: Decoding,
+        max_tokens: int,
+    ) -> None:
+        self._name = name
+        self._folder = folder.resolve()
+        self._bos = tokenizer.bos_token_id
+        self._decoding = decoding
+        self._comparer = Comparer(model, tokenizer)
+        context = context_limit(model.config)
+        greedy = decoding != Decoding()
+        self._rows = []
+        for row in rows:
+            room = min(max_tokens, context - len(row.tokens) - 1)
+            if room > 0:
+                self._rows.append(replace(row, request=replace(row.request, max_tokens=room, greedy=greedy)))
+        self._ours = _answers(model, tokenizer, self._rows)
+
+    def in_runtime(self, runtime: str, lines: Sequence[str]) -> RuntimeReport:
+        """`lines` are those with which the card starts it."""
+        report = RuntimeReport(self._name, runtime, len(self._rows))
+        try:
+            with RUNTIMES[runtime].start(lines, _names(self._folder), self._bos) as running:
+                report.faults += _decoding_faults(running.decoding, self._decoding)
+                self._compare(running, report)
+        except RuntimeFailedError as error:
+            report.faults.append(str(error))
+        return report
+
+    def _compare(self, running: Running, report: RuntimeReport) -> None:
+        prompts: list[Difference] = []
+        answers: list[Difference] = []
+        refusals: list[str] = []
+        progress = Progress(f"Asking {report.runtime}", report.rows)
+        for done, (row, output) in enumerate(zip(self._rows, self._ours, strict=True)):
+            progress.update(done, f"{done:,} of {report.rows:,} rows")
+            try:
+                reply = running.ask(row.request)
+            except RuntimeFailedError as error:
+                refusals.append(f"{row.place}: {error}")
+                continue
+            in_prompt = self._comparer.of_prompt(row, reply)
+            in_answer = self._comparer.of_answer(row, output, reply)
+            report.same_prompt += not in_prompt
+            report.same_answer += not in_answer
+            if in_prompt:  # It explains any difference in the answer.
+                prompts.append(in_prompt)
+            elif in_answer:
+                answers.append(in_answer)
+        progress.finish(counted(report.rows, "row"))
+
+        wrong = [each for each in answers if not each.is_near_tie]
+        report.near_ties = len(answers) - len(wrong)
+        report.first_difference = next(iter(prompts + wrong + answers), None)
+        if prompts:
+            report.faults.append(f"It gave the model other tokens than training did, in {counted(len(prompts), 'row')}.")
+        if wrong:
+            report.faults.append(f"It gave {counted(len(wrong), 'answer')} that rounding does not explain.")
+        if refusals:
+            report.faults.append(f"It failed on {counted(len(refusals), 'row')}. {refusals[0]}")
+
+
+def _answers(model: Any, tokenizer: Any, rows: Sequence[ClientRow]) -> list[Output]:
+    outputs: dict[int, Output] = {}
+    for limit in {row.request.max_tokens for row in rows}:
+        numbers = [number for number, row in enumerate(rows) if row.request.max_tokens == limit]
+        answered = generate(model, tokenizer, [rows[number].tokens for number in numbers], {"max_new_tokens": limit})
+        outputs |= dict(zip(numbers, answered, strict=True))
+    return [outputs[number] for number in range(len(rows))]
+
+
+def _names(folder: Path) -> dict[str, str]:
+    names = {FOLDER: str(folder)}
+    if (folder / ADAPTER_CONFIG).exists():
+        names[BASE_MODEL] = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+    return names
+
+
+def _decoding_faults(theirs: dict[str, float], decoding: Decoding) -> list[str]:
+    """Sampled answers may agree with ours by chance, so the runtime's own settings are compared too."""
+    if not theirs:
+        return []
+    ours = asdict(decoding)
+    if decoding.is_greedy and (not theirs["temperature"] or theirs["top_k"] == 1):
+        ours = {"repetition_penalty": decoding.repetition_penalty}
+    elif decoding.is_greedy:
+        ours = {"temperature": 0}
+    differing = [name for name, value in ours.items() if not math.isclose(theirs[name], value, abs_tol=1e-4)]
+    return [f"Its {name} is {theirs[name]:g}, and the job's is {ours[name]:g}." for name in differing]
