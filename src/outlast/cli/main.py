@@ -22,6 +22,7 @@ from outlast.cli import (
     sweep,
     team,
     tidying,
+    verify,
 )
 from outlast.errors import OutlastError
 
@@ -76,6 +77,7 @@ def build_app() -> typer.Typer:
         running,
         check,
         reading,
+        verify,
         tidying,
         models,
         exporting,
