@@ -12,9 +12,11 @@ from outlast.exports.client_rows import ClientRow, client_rows
 from outlast.exports.decoding import Decoding
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import Request
+from outlast.exports.served_prompt import prompt_form
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import Output, context_limit, generate
+from outlast.models.prompt_form import PromptForm
 from outlast.models.replies import PROMPT_END, replies_of
 
 log = logging.getLogger("outlast")
@@ -31,7 +33,9 @@ class Example:
         self._tokenizer = tokenizer
         self.row: ClientRow | None = None
         self.output: Output | None = None
+        self.form = PromptForm()
         try:
+            self.form = prompt_form(data, tokenizer)
             rows = islice(client_rows(job, data, tokenizer)[1], _ROWS_TO_CHOOSE_FROM)
             self.row = min(rows, key=lambda row: len(row.tokens), default=None)
         except OutlastError as error:
@@ -55,7 +59,7 @@ def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, decoding: Dec
     lines = ["`FOLDER` is the one that holds this card.", "", _decoding_text(decoding)]
     for runtime, start in usage.items():
         lines += ["", f"Start it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, start)]
-    lines += _format_text(job)
+    lines += _format_text(job, example.form)
     request = example.row.request if example.row else _ANY_REQUEST
     if not (example.output and example.output.finished):
         request = replace(request, max_tokens=len(example.output.tokens) if example.output else None)
@@ -83,9 +87,17 @@ def _decoding_text(decoding: Decoding) -> str:
     return f"With no options it {way}{', with ' * bool(settings)}{', '.join(settings)}."
 
 
-def _format_text(job: ModelJob) -> list[str]:
+def _format_text(job: ModelJob, form: PromptForm) -> list[str]:
     """What a client must know of `data.format`."""
-    return []
+    formats = [job.data.format, *(source.format or {} for source in job.data.train)]
+    patterns = [each[name] for each in formats for name in ("prompt", "instruction", "input") if name in each]
+    if not patterns:
+        return []
+    if any(form.pieces):
+        advice = "Send the bare text. The chat template puts it into the form of training, unless it has that already:"
+    else:
+        advice = "Build each message as training did, by putting your own values in place of the names in braces:"
+    return ["", advice, *(line for pattern in dict.fromkeys(patterns) for line in ("", *_fenced("text", [pattern])))]
 
 
 def _fenced(language: str, lines: Sequence[str]) -> list[str]:

@@ -10,9 +10,11 @@ from outlast.data.prompts import Prompt, held_out_prompts, prompts_in
 from outlast.data.shapes import Conversation
 from outlast.data.templates import Template
 from outlast.exports.runtimes.base import Request
+from outlast.exports.served_prompt import prompt_form
 from outlast.job.eval_settings import GenerateEval, LossEval
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.models.chat_template import REASONING, ChatTemplate, Message
+from outlast.models.prompt_form import PromptForm
 from outlast.models.tokenizer import opening_tokens
 
 _MOST_TRAINING_ROWS = 20
@@ -36,7 +38,8 @@ def client_rows(job: ModelJob, data: DataSpec, tokenizer: Any) -> tuple[str, Ite
     """Where the rows come from, in words, and the rows. A job with none gets one greeting."""
     template = Template(ChatTemplate(tokenizer))
     origin, prompts = _prompts(job, data, template)
-    return origin, (_client_row(prompt, job, template) for prompt in prompts)
+    form = prompt_form(data, tokenizer)
+    return origin, (_client_row(prompt, form, template) for prompt in prompts)
 
 
 def longest_answer(job: ModelJob) -> int:
@@ -64,7 +67,7 @@ def _question(text: str, place: str) -> Prompt:
     return Prompt([], text, None, place, {}, Conversation([{"role": "user", "content": text}]))
 
 
-def _client_row(prompt: Prompt, job: ModelJob, template: Template) -> ClientRow:
+def _client_row(prompt: Prompt, form: PromptForm, template: Template) -> ClientRow:
     if not prompt.conversation:
         tokenizer = template.tokenizer
         # A window may begin in an earlier document.
@@ -74,16 +77,20 @@ def _client_row(prompt: Prompt, job: ModelJob, template: Template) -> ClientRow:
         return ClientRow(Request(text=text), tokens, prompt.place, None)
     # Runtimes have no common way to take the start of an answer, so a row's prefill is left out.
     asked = replace(prompt.conversation, messages=prompt.conversation.asked, learned=[], prefill="")
-    messages = [_as_sent(turn, job) for turn in asked.messages]
-    request = Request(messages, asked.tools, asked.kwargs or {})
+    request = Request(_as_sent(asked.messages, form), asked.tools, asked.kwargs or {})
+    # This changes only a prompt that is no row of training, such as a greeting.
+    asked = replace(asked, messages=form.applied(asked.messages))
     is_call = prompt.answer is not None and "tool_calls" in prompt.conversation.messages[len(asked.messages)]
     return ClientRow(request, template.prompt(asked), prompt.place, asked, prompt.answer if is_call else None)
 
 
-def _as_sent(turn: Message, job: ModelJob) -> Message:
-    """With its reasoning under one name, and a user's text bare where the export's template adds the job's format."""
-    sent = {name: value for name, value in turn.items() if name not in REASONING}
-    for name in REASONING:
-        if turn.get(name):
-            sent["reasoning_content"] = turn[name]
+def _as_sent(messages: list[Message], form: PromptForm) -> list[Message]:
+    """Without what the export's template must add by itself, and with any reasoning under one name."""
+    if form.system and messages[0] == {"role": "system", "content": form.system}:
+        messages = messages[1:]
+    sent = []
+    for turn in messages:
+        own = {name: value for name, value in turn.items() if name not in REASONING}
+        own |= {"reasoning_content": turn[name] for name in REASONING if turn.get(name)}
+        sent.append(own | {"content": form.bare(turn["content"])} if turn["role"] == "user" else own)
     return sent

@@ -3,10 +3,11 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from outlast.exports.runtimes import openai_api
-from outlast.exports.runtimes.base import Reply, Request, Running, Runtime, RuntimeFailedError
+from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError
 from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, environment_with, free_port, server
 
 _USUAL_PORT = 8080
@@ -20,7 +21,7 @@ class LlamaServer(Runtime):
         return bool(shutil.which("llama-server"))
 
     def example(self, lines: Sequence[str], request: Request) -> list[str]:
-        return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), openai_api.body_of(request))]
+        return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), _body_of(request))]
 
     @contextmanager
     def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
@@ -31,8 +32,15 @@ class LlamaServer(Runtime):
             yield Running(partial(_ask, started), {ours: defaults[theirs] for ours, theirs in _DECODING.items()})
 
 
+def _body_of(request: Request) -> Json:
+    """A variable that the server defines by itself reaches a GGUF's template only as `force_NAME`."""
+    forced = {f"force_{name}": value for name, value in request.template_kwargs.items() if name in SERVERS_VARIABLES}
+    body = openai_api.body_of(replace(request, template_kwargs=request.template_kwargs | forced))
+    return body | (_GREEDY if request.greedy else {})
+
+
 def _ask(started: Server, request: Request) -> Reply:
-    body = openai_api.body_of(request) | (_GREEDY if request.greedy else {})
+    body = _body_of(request)
     text = started.call("/apply-template", body)["prompt"] if request.messages else request.text
     prompt = started.call("/tokenize", {"content": text, "add_special": True})["tokens"]
     response = started.call(openai_api.route_of(request), body)
