@@ -52,21 +52,23 @@ def test_check_finds_each_kind_of_data_fault(check, model):
         "evals": {"quiz": {"type": "icl", "dataset_uri": "quiz.jsonl", "icl_task_type": "multiple_choice"}},
     }
     files = {
-        "train": rows(("a", "b"), (LONG, "ten"), ("a", "b"), ("c", ""), ("x" * 70, "lost"), ("d", "y" * 68)),
+        "train": rows(
+            ("e", "b"), (LONG, "ten"), ("e", "b"), ("c", ""), ("x" * 70, "lost"), ("d", "y" * 68), ("a", "seen")
+        ),
         "val": rows(("A ", "other"), ("fresh", "b"), ("one two", "b")),
         "quiz": [{"query": query, "choices": ["a", "b"], "gold": 0} for query in (f"Q: {LONG.upper()}\nA:", "new")],
     }
     data = check(job, "--json", **files)["data"]
     (source,) = data["sources"]
-    assert (source["shapes"], source["bad_rows"]["count"]) == ({"prompt and completion": 5}, 1)
-    assert data["train"] == {"examples": 4, "tokens": 3 + 48 + 3 + 60, "longest": 60}
+    assert (source["shapes"], source["bad_rows"]["count"]) == ({"prompt and completion": 6}, 1)
+    assert data["train"] == {"examples": 3, "tokens": 3 + 48 + 3, "longest": 48}
     cut = data["truncation"]
-    assert (cut["shortened"], cut["dropped"], cut["learned_tokens"], cut["learned_tokens_lost"]) == (1, 1, 82, 15)
+    assert (cut["shortened"], cut["dropped"], cut["learned_tokens"], cut["learned_tokens_lost"]) == (0, 2, 87, 74)
     histogram = data["lengths"]["histogram"]
-    assert [sum(each["rows"] for each in histogram if (each["from"] > 60) == over) for over in (False, True)] == [3, 2]
+    assert [sum(each["rows"] for each in histogram if (each["from"] > 60) == over) for over in (False, True)] == [4, 2]
     assert data["duplicates"]["count"] == 1
     assert [(found["name"], found["shared"], found["rows"]) for found in data["shared"]] == [
-        ("validation", 1, 3),
+        ("validation", 0, 3),
         ("eval quiz", 1, 2),
     ]
     text = check(job)

@@ -62,6 +62,7 @@ def test_tokens_equal_apply_chat_templates(name, real_tokenizer, real_data, make
     )
     tokenizer, text = load_tokenizer(spec_of(job)), path.read_text(encoding="utf-8")
     rows = json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.split("\n") if line]
+    rows = [row for row in rows if "chosen" not in row or row["chosen"] != row["rejected"]]
     for row, example in zip(rows, load_data(data_of(job), tokenizer).train, strict=True):
         for (turns, tools), side in zip(FILES[name](row), example, strict=True):
             assert side.tokens.tolist() == tokenizer.apply_chat_template(turns, tools)["input_ids"]

@@ -112,14 +112,14 @@ def test_a_harness_task_whose_examples_changed_fails_and_names_its_files(tmp_pat
         score()
 
 
-def test_the_first_releases_work_keys_still_name_the_same_work(tmp_path, model):
+def test_the_last_releases_work_keys_still_name_the_same_work(tmp_path, model):
     """Another key would void the results that its runs hold."""
     answers = write_rows(tmp_path / "answers.jsonl", [{"context": "q", "answer": "a", "aliases": ["longer"]}] * 2)
     rows = uneven_rows(tmp_path / "train.jsonl")
     evals = {kind: {"type": kind, "data": rows} for kind in ("loss", "generate")}
     evals["icl"] = {"type": "icl", "dataset_uri": answers, "icl_task_type": "generation_task_with_answers"}
     evals["gauntlet"] = sections("gauntlet", tmp_path)["evals"]["it"]
-    data = {"train": rows, "validation": 0.3, "rules": 1}
+    data = {"train": rows, "validation": 0.3}
     plan = planned(model, data=data, evals=evals)
     assert work_keys(plan.job, check_evals(plan)[0]) == {
         "eval/val": "5c3df97b9c0f10d9",

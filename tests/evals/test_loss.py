@@ -37,7 +37,7 @@ def test_several_files_are_scored_together_and_one_by_one(tmp_path, model):
 
 def test_preference_pairs_get_the_objectives_own_values(tmp_path, model):
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "q" * n, "chosen": "y", "rejected": "no"} for n in (1, 2)])
-    plan = planned({"pretrained": str(model), "lora": {}}, data={"train": pairs, "validation": pairs})
+    plan = planned({"pretrained": str(model), "lora": {}}, data={"train": pairs, "validation": 0.5})
     start = score_checkpoint(plan.job, "val", None).metrics
     assert (start["loss"], start["reward_margin"]) == pytest.approx((math.log(2), 0), abs=1e-5)
     assert "perplexity" not in start

@@ -120,7 +120,7 @@ def test_columns_that_a_release_passed_over_are_still_passed_over(stored):
     with pytest.raises(InputError, match=r"data\.ignore"):
         plan_training(read_job(stored / "thumbs.yaml"))
 
-    plan = plan_training(with_recorded_values(read_job(stored / "thumbs.yaml"), state))
+    plan = plan_training(with_recorded_values(as_continued(read_job(stored / "thumbs.yaml"), state.job), state))
     assert sorted(plan.job.data.ignore) == ["image", "weight"]
     found = migrated(state, plan)
     assert found.job["data"]["ignore"] == plan.job.data.ignore and "still passed over" in found.warnings[-1]

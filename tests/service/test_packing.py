@@ -15,9 +15,11 @@ def test_a_job_scores_the_same_on_the_server_with_only_what_was_uploaded(routes,
     (home := tmp_path / "my [old] work").mkdir()
     job = small_job(home, model={"pretrained": "base", "lora": {"rank": 2}})
     (tiny_model(home / "base") / "training_args.bin").write_text("never sent")
-    for name in ("parts/a/1.jsonl", "parts/2.jsonl", "held out/é\u00a01.jsonl"):
+    for name in ("parts/a/1.jsonl", "parts/2.jsonl"):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(home / "train.jsonl", home / name)
+    (home / "held out").mkdir()
+    (home / "held out/é\u00a01.jsonl").write_text(json.dumps({"prompt": "unseen", "completion": "yes"}))
     (home / "chat.j2").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
     (home / "sums.jsonl").write_text(json.dumps({"query": "1 + 1 =", "choices": ["2", "3"], "gold": 0}))
     task = {"label": "sums", "dataset_uri": "eval/local_data/sums.jsonl", "icl_task_type": "multiple_choice"}

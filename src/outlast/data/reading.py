@@ -101,7 +101,8 @@ class Source:
             raise
         if isinstance(meaning, tuple) and not meaning[0].learned and not self.is_prompts:
             self._is_praised(row)  # the same, where no answer is needed
-        if isinstance(meaning, tuple) and meaning[0].learned and self._is_praised(row) and len(meaning) == 1:
+        is_praised = isinstance(meaning, tuple) and self._is_praised(row)
+        if isinstance(meaning, tuple) and meaning[0].learned and is_praised and len(meaning) == 1:
             # A verdict is about the last reply. An earlier one may be what another row calls bad.
             meaning = (last_reply_only(meaning[0]),)
         if need_answer and self.is_prompts:

@@ -31,7 +31,7 @@ EVALS: dict[str, Callable[[Any, Inputs, str, Any], Prepared]] = {
 }
 Keys = Mapping[str, str] | None
 """A run's work keys. With them, each eval scores the rows that its other results in the run are of, or fails."""
-_ROWS = "scored_rows"
+_ROWS = "eval_rows"
 
 
 class RowsChangedError(InputError):
@@ -86,7 +86,7 @@ class Evaluator:
             problem = f"{files or 'Its content'} has changed since the run read it."
         except OutlastError as error:
             problem = str(error)
-        copy = self.prepare(name, kept) if (kept := cache.kept(_ROWS, key)) else None
+        copy = self.prepare(name, kept) if (kept := cache.kept(_ROWS, cache.digest(key))) else None
         if not copy or self.key_of(name, copy) != key:
             raise RowsChangedError(
                 f"Eval {name} cannot score the run's rows: {problem} Put them back; or repeat outlast run, which "
@@ -112,7 +112,7 @@ class Evaluator:
                 _check_metric(export.max_drop.metric, prepared, f"exports.{name}.max_drop.metric")
         for name, each in prepared.items():
             if rows := each.to_keep():
-                cache.keep(_ROWS, self.key_of(name, each), rows)
+                cache.keep(_ROWS, cache.digest(self.key_of(name, each)), rows)
         modes = {f"{name}/{metric}": mode for name, each in prepared.items() for metric, mode in each.modes.items()}
         return {name: each.digest for name, each in prepared.items()}, modes, warnings
 

@@ -81,7 +81,8 @@ def check_file(store: Store, path: str, stored: Stored, copy_to: Path | None = N
     with _writing(copy_to):
         if copy_to:
             copy_to.parent.mkdir(parents=True, exist_ok=True)
-            copy_to.unlink(missing_ok=True)  # It may be a hard link to a run's export, which must keep its bytes.
+            if copy_to.is_file():  # It may be a link to a run's export, which must keep its bytes.
+                copy_to.unlink()
         _twice(store, path, check)
 
 
