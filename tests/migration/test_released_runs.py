@@ -26,7 +26,8 @@ from outlast.job.settings import Job
 from outlast.migration.models import with_recorded_model
 from outlast.migration.set_up import migrated, with_recorded_values
 from outlast.models.tokenizer import load_tokenizer
-from outlast.runs import RunState
+from outlast.runs import Journal, RunState
+from outlast.runs.freeing import plan_collection
 from outlast.runs.reader import journal_of
 from outlast.runs.store import open_store
 from outlast.runs.verify import verify
@@ -147,6 +148,23 @@ def test_a_finished_run_opens_whole_and_exports_with_scores_on_its_own_rows(
         scores, reference = export_model(model, Export(dtype="fp32"), tmp_path / "out", known, True)
     assert scores["val"]["metrics"] == pytest.approx(known["val"]["metrics"], rel=1e-4)
     assert scores["say"]["metrics"] == reference["say"]["metrics"] and (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_finished_runs_export_is_written_again_unless_its_checkpoints_were_freed(stored, run_job):
+    freed = shutil.copytree(stored / "finished", stored / "freed", symlinks=True)
+    plan_collection(Journal.open(open_store(freed)), [], True).carry_out()
+    for folder, is_new in ((freed, False), (stored / "finished", True)):
+        (before,) = outlast.open(folder).status()["exports"]
+        status = run_job(stored / "finished.yaml", dir=folder).status()
+        assert status["state"] == "completed" and (status["exports"][0]["path"] != before["path"]) == is_new
+        assert Path(before["path"], "model.safetensors").exists()
+
+
+def test_an_export_that_was_rounded_to_the_nearest_does_not_stand_in_for_its_checkpoint(stored):
+    journal = Journal.open(open_store(stored / "finished"))
+    assert "small update" not in str(plan_collection(journal, [], False).report())
+    journal.state.facts["precision"] = "bf16"
+    assert "small update" in str(plan_collection(journal, [], False).report())
 
 
 def test_a_run_that_starts_from_a_released_one_holds_out_none_of_its_training_rows(stored):

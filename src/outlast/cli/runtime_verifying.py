@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from outlast.cli.run_models import export_folder, model_at
@@ -11,6 +12,7 @@ from outlast.errors import InputError
 from outlast.exports.client_rows import client_rows, longest_answer
 from outlast.exports.decoding import Decoding, decoding_of
 from outlast.exports.formats import FORMATS
+from outlast.exports.kept import kept_share
 from outlast.exports.runtime_check import RuntimeCheck, RuntimeReport
 from outlast.exports.runtimes import RUNTIMES
 from outlast.models.hardware import default_device, eval_precision
@@ -19,6 +21,7 @@ from outlast.runs.reader import Run, export_named, open_run
 from outlast.runs.scratch import exiting_on_signals
 from outlast.text import counted, plain
 from outlast.training.objectives import data_spec
+from outlast.workers.run_inputs import source_of
 
 Tell = Callable[[str], object]
 
@@ -62,12 +65,22 @@ def runtime_reports(run: Run, export: str | None, limit: int | None, tell: Tell)
                     tell(f"Export {name} is not tried in {' or '.join(missing)}: not found on PATH.")
                 if len(missing) == len(usage):
                     continue
+                kept = _kept_update(run, name, folder, tell)
                 model = kind.load(job.model_spec, folder, tokenizer, precision, device)
                 check = RuntimeCheck(name, folder, model, tokenizer, rows, decoding, longest_answer(job))
                 for runtime, lines in usage.items():
                     if runtime not in missing:
-                        yield check.in_runtime(runtime, lines)
+                        yield check.in_runtime(runtime, lines, kept)
                 del model, check
+
+
+def _kept_update(run: Run, name: str, folder: Path, tell: Tell) -> float | None:
+    step = export_named(run, name).work.step
+    if step and step not in [each.step for each in run.checkpoints()]:
+        tell(f"The checkpoint of export {name} has been freed, so their weights are not compared.")
+        return None
+    with model_at(run, step, with_rows=False) as trained:
+        return kept_share(source_of(trained.job, None, trained.weights, trained.facts), trained.job.exports[name], folder)
 
 
 def print_report(report: RuntimeReport) -> None:

@@ -9,6 +9,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from outlast.errors import InputError, OutlastError
+from outlast.exports.card_example import without_own_row
 from outlast.exports.repository import Changes, Repository, changes_for, check_room
 from outlast.job.eval_settings import Export
 
@@ -27,12 +28,23 @@ def open_repository(name: str, is_public: bool, export: Export) -> str:
 def push(folder: Path, name: str, export: Export, message: str) -> tuple[str, Changes]:
     """Returns the repository's address, and what was done there. It is one commit, on the files that were seen."""
     with _explained(name):
-        commit = HfApi().model_info(name).sha
+        about = HfApi().model_info(name)
+        commit = about.sha
         changes = changes_for(_repository(name, commit), export, folder)
+        if not about.private:
+            _leave_out_own_row(changes)
         operations: list[CommitOperation] = [CommitOperationDelete(path) for path in changes.deleted]
         operations += [CommitOperationAdd(path, content) for path, content in changes.added.items()]
         done = HfApi().create_commit(name, operations, commit_message=message, parent_commit=commit)
     return str(done.repo_url), changes
+
+
+def _leave_out_own_row(changes: Changes) -> None:
+    """The card's example is a row of the user's data, which is not theirs to publish by accident."""
+    card = changes.added.get(changes.card)
+    if card:
+        text = card.read_bytes() if isinstance(card, Path) else card
+        changes.added[changes.card] = without_own_row(text.decode()).encode()
 
 
 def _repository(name: str, commit: str | None) -> Repository:

@@ -17,6 +17,9 @@ from outlast.models.generation import Output, context_limit, generate
 from outlast.models.hub import ADAPTER_CONFIG
 from outlast.text import counted
 
+_LEAST_KEPT = 0.7
+"""Rounding without bias keeps all of an update, give or take 0.1 in a tiny model."""
+
 
 @dataclass
 class RuntimeReport:
@@ -31,6 +34,8 @@ class RuntimeReport:
     """The other answers that left ours where two tokens were almost equally likely. They are no fault."""
     first_difference: Difference | None = None
     """The first in a prompt; or else the first fault in an answer; or else the first near tie."""
+    kept_update: float | None = None
+    """The share of training's change to the weights that an unquantized export has."""
     faults: list[str] = field(default_factory=list)
     """Empty if the export passes."""
 
@@ -62,9 +67,11 @@ class RuntimeCheck:
                 self._rows.append(replace(row, request=replace(row.request, max_tokens=room, greedy=greedy)))
         self._ours = _answers(model, tokenizer, self._rows)
 
-    def in_runtime(self, runtime: str, lines: Sequence[str]) -> RuntimeReport:
+    def in_runtime(self, runtime: str, lines: Sequence[str], kept_update: float | None) -> RuntimeReport:
         """`lines` are those with which the card starts it."""
-        report = RuntimeReport(self._name, runtime, len(self._rows))
+        report = RuntimeReport(self._name, runtime, len(self._rows), kept_update=kept_update)
+        if kept_update is not None and kept_update < _LEAST_KEPT:
+            report.faults.append(f"Its weights have only {kept_update:.0%} of what training changed.")
         try:
             with RUNTIMES[runtime].start(lines, _names(self._folder), self._bos) as running:
                 report.faults += _decoding_faults(running.decoding, self._decoding)

@@ -21,6 +21,11 @@ def left_to_migrate(job: Json) -> Json | None:
     return {name: job[name].get("rules", 1) for name in _VERSIONED}
 
 
+def may_lack_its_update(unmigrated: Json | None, export: Json, precision: str | None) -> bool:
+    """Earlier releases rounded an export to the nearest 16-bit values, which are often the starting model's."""
+    return bool(unmigrated) and export["format"] == "hf" and (export.get("dtype") or precision) != "fp32"
+
+
 def with_envelope(data: bytes) -> bytes:
     """A receipt of 0.1.0 has no format, and another name for its body."""
     if not data.startswith(b'{"checksum":'):

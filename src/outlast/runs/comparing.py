@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from outlast.job.identity import is_scored_as_now, rows_key
+from outlast.job.settings import Job
 from outlast.runs.records import Json
 
 Basis = dict[str, object]
@@ -137,13 +139,16 @@ def eval_bases(entrant: Entrant, result: Json, metric: str) -> list[Basis]:
     status = entrant.status
     spec = entrant.evals[result["name"]]
     ending = metric.rpartition("/")[2]
-    common: Basis = {"the eval's settings": {key: value for key, value in spec.items() if key not in _INCIDENTAL}}
+    common: Basis = {"the eval's settings": {name: spec[name] for name in spec if name not in _INCIDENTAL}}
     is_of_tokens = spec["type"] == "loss" and ending != "bits_per_byte"
     if is_of_tokens or (spec["type"] != "harness" and _PER_TOKEN.fullmatch(ending)):
         common["the tokenizer"] = status["content"].get("tokenizer")
     if spec["type"] == "loss" and ending not in ("perplexity", "cross_entropy", "bits_per_byte"):
         common |= _objective_basis(status, with_settings=ending != "reward_accuracy")
-    same_tokens = common | {"the tokens that are scored": entrant.keys.get(f"eval/{result['name']}")}
+    key = entrant.keys.get(f"eval/{result['name']}")
+    job = Job.model_validate(status["settings"])
+    common["the way that adapters are scored"] = not key or is_scored_as_now(job, result["name"], key)
+    same_tokens = common | {"the tokens that are scored": key and rows_key(key)}
     if is_of_tokens:
         return [same_tokens]
     return [same_tokens, common | _rows_basis(status, spec, result["spread"].get(metric, {}).get("rows"))]

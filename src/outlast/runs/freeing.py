@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outlast.errors import DamagedError, InputError
+from outlast.migration.records import may_lack_its_update
 from outlast.runs import dependents, layout, lease, ranking
 from outlast.runs.entries import CheckpointCommitted, CheckpointRetired, CheckpointsFreed, Entry
 from outlast.runs.export_links import differing_files, named_folder
@@ -152,6 +153,8 @@ def _why_not_the_weights(store: Store, state: RunState, export: Result) -> str:
         return f"{name} is quantized to {settings['format']}"
     if settings.get("dtype") not in (None, "fp32", state.known.precision):
         return f"{name} is rounded to {settings['dtype']}"
+    if may_lack_its_update(state.unmigrated, settings, state.known.precision):
+        return f"{name} may have lost a small update to rounding (repeat outlast run to write it again)"
     try:
         for file, stored in export.files.items():
             check_file(store, f"{layout.exported(export.path)}/{file}", stored)

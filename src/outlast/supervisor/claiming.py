@@ -178,9 +178,10 @@ def _is_already_done(state: RunState, claim: Claimed) -> bool:
     if not state.ended or state.ended.state != "completed":
         return False
     began, given = (Job.model_validate(job).changed(data={"split": None}) for job in (state.job, claim.job))
-    # Scores that today's rules would make again stand, if their checkpoints have been freed.
-    has_its_scores = state.keys == claim.keys or bool(state.unmigrated and state.freed)
-    return began == given and has_its_scores and all(each.state == "completed" for each in state.results.values())
+    is_same_work = began == given and state.keys == claim.keys
+    if state.unmigrated and state.freed:  # What would be made again stands, as its checkpoints are gone.
+        is_same_work = (began.evals.keys(), began.exports) == (given.evals.keys(), given.exports)
+    return is_same_work and all(each.state == "completed" for each in state.results.values())
 
 
 def _refuse(job: Job, changed: dict[str, str], problem: str, fix: str) -> None:

@@ -2,11 +2,14 @@
 
 from base64 import b64encode
 from contextlib import suppress
+from dataclasses import asdict
 
+from outlast import cache
 from outlast.data.overlap import overlap_warnings, shared_rows
 from outlast.data.split_files import require_no_held_out_split
 from outlast.errors import DamagedError
 from outlast.exports.calibration import content_of
+from outlast.exports.decoding import decoding_of
 from outlast.exports.exporting import check_exports
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
@@ -47,7 +50,9 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
     keep_template(job.data.chat_template, plan.tokenizer.chat_template)
     source = source_of(plan.job, plan.tokenizer, facts=Facts.load(plan.facts))
     warnings += check_exports(source, job.exports)
-    content |= {f"export/{name}": it for name, each in job.exports.items() if (it := content_of(source, each, name))}
+    decoding = asdict(decoding_of(plan.job))
+    for name, export in job.exports.items():
+        content[f"export/{name}"] = cache.digest(content_of(source, export, name), decoding)
 
     if plan.data and any(getattr(spec, "data", None) for spec in job.model_evals.values()):
         warnings += overlap_warnings(shared_rows(data_spec(plan.job), plan.data, job.evals, {}))
