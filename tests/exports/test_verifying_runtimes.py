@@ -283,7 +283,9 @@ def tool_job(folder, exports):
     place = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
     tool = {"name": "tide", "description": "High water.", "parameters": place | {"required": ["port"]}}
     call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
-    turns = [[{"role": "user", "content": f"Tide {n}?"}, {"role": "assistant", "tool_calls": [call]}] for n in range(12)]
+    turns = [
+        [{"role": "user", "content": f"Tide {n}?"}, {"role": "assistant", "tool_calls": [call]}] for n in range(12)
+    ]
     rows = [{"messages": each, "tools": [{"type": "function", "function": tool}]} for each in turns]
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "max_position_embeddings": 1024}
     job = job_for(folder, "qwen2", tokenizers.qwen("qwen2_5"), sizes, exports)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outlast.cli.arguments import AnyRun, AsJson, RunName, is_on_server
+from outlast.cli.arguments import AnyRun, AsJson, is_on_server
 from outlast.cli.text import clock_time
 from outlast.errors import InputError
-from outlast.text import counted, number_text, plain
+from outlast.text import number_text, plain
 
 if TYPE_CHECKING:
     from outlast.runs.reader import Run
@@ -153,5 +153,3 @@ def download(
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}. Choose another folder with --to.") from None
     print(plain(f"Export {export} is in {folder}."))
-
-

@@ -133,7 +133,9 @@ def prompt_of(meaning: Meaning, template: Template, place: str) -> Prompt:
     answer = template.answer(conversation) if is_answered else None
     reasoning = template.reasoning(conversation) if is_answered else ""
     question = _question(conversation.asked)
-    return Prompt(template.prompt(conversation), question, answer, place, reasoning=reasoning, conversation=conversation)
+    return Prompt(
+        template.prompt(conversation), question, answer, place, reasoning=reasoning, conversation=conversation
+    )
 
 
 def _question(messages: list[dict[str, Any]]) -> str:

@@ -6,10 +6,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from outlast.exports.runtimes import openai_api
 from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError
 from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, environment_with, free_port, server
 
+# llama-server defines these whether or not a client does. Ollama passes on the first.
+SERVERS_VARIABLES = (
+    "enable_thinking",
+    "date_string",
+    "datetime",
+    "preserve_reasoning",
+    "preserve_thinking",
+    "clear_thinking",
+    "drop_thinking",
+    "truncate_history_thinking",
+)
 _USUAL_PORT = 8080
 _GREEDY = {"temperature": 0, "repeat_penalty": 1}
 _DECODING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -27,7 +40,9 @@ class LlamaServer(Runtime):
     def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
         port = free_port()
         argv = [*command_of(lines[0], names), "--host", LOOPBACK, "--port", str(port), "--offline"]
-        with server(argv, environment_with({}), port, "/health") as started:
+        with server(
+            argv, environment_with({"LLAMA_ARG_THREADS": str(torch.get_num_threads())}), port, "/health"
+        ) as started:
             defaults = started.call("/props")["default_generation_settings"]["params"]
             yield Running(partial(_ask, started), {ours: defaults[theirs] for ours, theirs in _DECODING.items()})
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import torch
+
 from outlast.exports.runtimes import openai_api
 from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError
 from outlast.exports.runtimes.processes import (
@@ -77,7 +79,7 @@ def _decoding(started: Server) -> dict[str, float]:
 
 def _ask(started: Server, bos: int | None, request: Request) -> Reply:
     route = _route_of(request)
-    body = _body_of(request)
+    body = _with_our_threads(_body_of(request))
     rendered = started.call(route, body | {"_debug_render_only": True})["_debug_info"]["rendered_template"]
     prompt = _tokens_of(started, rendered)
     response = started.call(route, body)
@@ -96,8 +98,13 @@ def _ask(started: Server, bos: int | None, request: Request) -> Reply:
     return Reply(prompt, message["content"], has_stopped, message.get("thinking", ""), calls)
 
 
+def _with_our_threads(body: Json) -> Json:
+    """It would take every core, and its threads spin for minutes where some of those are busy."""
+    return body | {"options": body.get("options", {}) | {"num_thread": torch.get_num_threads()}}
+
+
 def _tokens_of(started: Server, text: str) -> list[int]:
     """It has no route that tokenizes. But `context` holds the tokens of a prompt and its answer, here an empty one."""
     options = {"num_predict": 1, "stop": [""]}
     body = {"model": MODEL, "prompt": text, "template": "{{ .Prompt }}", "options": options, "stream": False}
-    return list(started.call("/api/generate", body | {"think": False})["context"])
+    return list(started.call("/api/generate", _with_our_threads(body | {"think": False}))["context"])

@@ -3,21 +3,11 @@
 import re
 from typing import Any
 
+from outlast.exports.runtimes.llama_server import SERVERS_VARIABLES
 from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, Templates, calling, map_templates
 from outlast.models.prompt_form import literal, split_form
 from outlast.models.replies import THINK
 
-# llama-server defines these whether or not a client does. Ollama passes on the first.
-_SERVERS_VARIABLES = (
-    "enable_thinking",
-    "date_string",
-    "datetime",
-    "preserve_reasoning",
-    "preserve_thinking",
-    "clear_thinking",
-    "drop_thinking",
-    "truncate_history_thinking",
-)
 _CONTROL_ESCAPE = re.compile(r"(\\\\)|\\u(00[01][0-9a-f])")
 _UNDEFINED = "not_given_in_training"
 
@@ -32,7 +22,7 @@ def llama_cpp_templates(tokenizer: Any, kwargs: dict[str, Any], strips: bool) ->
 
     def changed(source: str) -> str:
         source = trained_template(source)
-        opening = "".join(_pin(name, template, kwargs) for name in _SERVERS_VARIABLES if _reads(source, name))
+        opening = "".join(_pin(name, template, kwargs) for name in SERVERS_VARIABLES if _reads(source, name))
         opening += _tokens(tokenizer, source) + trimming
         return f"{opening}\n{source}" if opening else source
 
