@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 from support.namespaces import why_not
 from support.needs import lacking
@@ -16,7 +17,7 @@ def only_loopback():
     if reason := why_not():
         lacking(reason)
     libc = ctypes.CDLL(None, use_errno=True)
-    with open("/proc/thread-self/ns/net") as before:
+    with Path("/proc/thread-self/ns/net").open() as before:
         assert libc.unshare(_NETWORK) == 0, os.strerror(ctypes.get_errno())
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

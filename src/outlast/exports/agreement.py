@@ -18,6 +18,8 @@ from outlast.models.replies import PROMPT_END, stop_token_ids
 
 NEAR_TIE = 1.0
 """In logits. Runtimes round activations in their own ways, and so may choose a token that is this far below ours."""
+_MOST_RIVALS = 8
+_TOKENS_AROUND = 4
 _SHOWN_CHARACTERS = 60
 _SHOWN_TOKENS = 8
 
@@ -100,22 +102,42 @@ class Comparer:
         except (BadRow, Dropped):
             return f"{reply.text}{reply.tool_calls}"
 
-    @torch.no_grad()
     def _is_near_tie(self, row: ClientRow, tokens: list[int], reply: Reply, theirs: str) -> bool:
-        """Whether their answer leaves ours by a token that our model finds almost as likely as its own."""
+        """Whether their answer leaves ours by a token that our model finds almost as likely as its own.
 
-        def leads_to_theirs(begun: list[int]) -> bool:
+        Only their text is known. It may have left ours a few tokens before the texts part, as `an` begins with `a`.
+        """
+        agreed = len(commonprefix([self._text(row, tokens, reply), theirs]))  # noqa: RUF071
+
+        def fits(begun: list[int]) -> bool:
             if begun[-1] in self._stops:
                 return reply.has_stopped and self._text(row, begun, reply) == theirs
             return theirs.startswith(self._text(row, begun, reply, is_whole=False))
 
-        shared = next((count for count in range(len(tokens)) if not leads_to_theirs(tokens[: count + 1])), None)
-        if shared is None:  # Ours was cut at the limit, and theirs goes on from there or stops there.
+        def explains(begun: list[int]) -> bool:
+            """Whether these tokens, continued greedily, follow their text past the place where ours leaves it."""
+            for _ in range(_TOKENS_AROUND):
+                if not fits(begun):
+                    return False
+                if begun[-1] in self._stops or len(self._text(row, begun, reply, is_whole=False)) > agreed:
+                    return True
+                begun = [*begun, self._likeliest(row, begun)[0]]
             return False
-        inputs = torch.tensor([row.tokens + tokens[:shared]], device=self._model.device)
-        logits = self._model(input_ids=inputs, logits_to_keep=1).logits[0, -1].float()
-        near = (logits >= logits.max() - NEAR_TIE).nonzero()[:, 0].tolist()
-        return any(leads_to_theirs([*tokens[:shared], token]) for token in near if token < len(self._tokenizer))
+
+        last = next((count for count in range(len(tokens)) if not fits(tokens[: count + 1])), len(tokens) - 1)
+        for place in range(last, max(last - _TOKENS_AROUND, -1), -1):
+            rivals = [token for token in self._likeliest(row, tokens[:place]) if token != tokens[place]]
+            if any(explains([*tokens[:place], token]) for token in rivals):
+                return True
+        return False
+
+    @torch.no_grad()
+    def _likeliest(self, row: ClientRow, answer: list[int]) -> list[int]:
+        """The likeliest next token, and then those that are nearly tied with it."""
+        inputs = torch.tensor([row.tokens + answer], device=self._model.device)
+        logits = self._model(input_ids=inputs, logits_to_keep=1).logits[0, -1, : len(self._tokenizer)].float()
+        best = logits.topk(_MOST_RIVALS)
+        return list(best.indices[best.values >= best.values[0] - NEAR_TIE].tolist())
 
     def _tokens_text(self, tokens: list[int], start: int) -> str:
         names = self._tokenizer.convert_ids_to_tokens(tokens[start : start + _SHOWN_TOKENS])

@@ -91,6 +91,7 @@ def _as_sent(messages: list[Message], form: PromptForm) -> list[Message]:
     sent = []
     for turn in messages:
         own = {name: value for name, value in turn.items() if name not in REASONING}
-        own |= {"reasoning_content": turn[name] for name in REASONING if turn.get(name)}
+        reasoning = next(filter(None, map(turn.get, REASONING)), None)
+        own |= {"reasoning_content": reasoning} if reasoning else {}
         sent.append(own | {"content": form.bare(turn["content"])} if turn["role"] == "user" else own)
     return sent
