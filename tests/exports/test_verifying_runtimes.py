@@ -23,7 +23,6 @@ from support.needs import lacking
 from support.offline import only_loopback
 from support.runs import OUTLAST, wait_for
 from support.runtimes import TOOLS, llama_server, program
-from tokenizers import AddedToken
 
 import outlast
 from outlast.exports.card_example import without_own_row
@@ -188,13 +187,16 @@ def test_a_near_tie_is_counted_and_is_no_fault(run, installed, monkeypatch):
 
 
 def test_a_token_that_is_printed_as_its_name_fails(tmp_path, run_job, installed):
-    tokenizer = tokenizers.gemma()
-    tokenizer.add_tokens([AddedToken("▁▁▁▁", normalized=False)])
-    labels = {"crash": "a▁▁▁▁bug", "money": "a▁▁▁▁bill"}
-    model_type, _, config = FAMILIES["Gemma 3"]
-    run = run_job(job_for(tmp_path, model_type, tokenizer, config, train=tickets(tmp_path, labels)))
+    model_type, tokenizer, config = FAMILIES["Gemma 3"]
+    rows = tickets(tmp_path, {"crash": "a    bug", "money": "a    bill"})
+    run = run_job(job_for(tmp_path, model_type, tokenizer(), config, train=rows))
     assert not in_llama_server(run, installed)["faults"]
-    rewrite(run, {"tokenizer.ggml.tokens": lambda tokens: [it.replace("    ", "▁▁▁▁") for it in tokens]})
+    spaces = tokenizer().convert_tokens_to_ids(["▁▁", "▁▁▁", "▁▁▁▁"])
+
+    def as_added(types):
+        return [gguf.TokenType.USER_DEFINED if number in spaces else it for number, it in enumerate(types)]
+
+    rewrite(run, {"tokenizer.ggml.token_type": as_added})
     report = in_llama_server(run, installed)
     assert (report["same_prompt"], report["same_answer"]) == (3, 0) and "▁" in report["first_difference"]["theirs"]
     assert report["faults"]
@@ -290,7 +292,7 @@ def tool_job(folder, exports):
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "max_position_embeddings": 1024}
     job = job_for(folder, "qwen2", tokenizers.qwen("qwen2_5"), sizes, exports)
     job["evals"]["val"]["max_new_tokens"] = 80
-    job["train"] |= {"duration": "100steps", "batch_size": 1}
+    job["train"] |= {"duration": "200steps", "batch_size": 1, "lr": 0.003}
     return job | {"data": {"train": write_rows(folder / "calls.jsonl", rows), "validation": 0.17}}
 
 

@@ -24,7 +24,7 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
     earlier = point and open_run(point["run"]).settings
     job = as_recorded(job, earlier) if earlier else job
     with redirect_stdout(sys.stderr):  # the user's own modules may print as they are imported
-        prepared, plan = prepare_with_plan(job, parent=point and point["run"])
+        prepared, plan = prepare_with_plan(job, parent=point["run"] if point else None)
     report = {"job": as_shown(prepared.job), **prepared.facts, "warnings": list(prepared.warnings)}
     report["warnings"] += [] if gpu_bytes else gpu_warnings(job.compute)
     if point and earlier:

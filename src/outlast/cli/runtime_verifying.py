@@ -80,9 +80,8 @@ def _kept_update(run: Run, name: str, folder: Path, tell: Tell) -> float | None:
         tell(f"The checkpoint of export {name} has been freed, so their weights are not compared.")
         return None
     with model_at(run, step, with_rows=False) as trained:
-        return kept_share(
-            source_of(trained.job, None, trained.weights, trained.facts), trained.job.exports[name], folder
-        )
+        source = source_of(trained.job, None, trained.weights, trained.facts)
+        return kept_share(source, trained.job.exports[name], folder)
 
 
 def print_report(report: RuntimeReport) -> None:

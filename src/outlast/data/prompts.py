@@ -132,10 +132,8 @@ def prompt_of(meaning: Meaning, template: Template, place: str) -> Prompt:
     is_answered = bool(conversation.learned) and len(conversation.asked) < len(conversation.messages)
     answer = template.answer(conversation) if is_answered else None
     reasoning = template.reasoning(conversation) if is_answered else ""
-    question = _question(conversation.asked)
-    return Prompt(
-        template.prompt(conversation), question, answer, place, reasoning=reasoning, conversation=conversation
-    )
+    prompt = Prompt(template.prompt(conversation), _question(conversation.asked), answer, place)
+    return replace(prompt, reasoning=reasoning, conversation=conversation)
 
 
 def _question(messages: list[dict[str, Any]]) -> str:

@@ -20,6 +20,7 @@ NEAR_TIE = 1.0
 """In logits. Runtimes round activations in their own ways, and so may choose a token that is this far below ours."""
 _MOST_RIVALS = 8
 _TOKENS_AROUND = 4
+_ENDINGS = {True: "stops", False: "does not stop"}
 _SHOWN_CHARACTERS = 60
 _SHOWN_TOKENS = 8
 
@@ -44,7 +45,7 @@ class Comparer:
     def of_prompt(self, row: ClientRow, reply: Reply) -> Difference | None:
         if reply.prompt == row.tokens:
             return None
-        shared = len(commonprefix([row.tokens, reply.prompt]))  # type: ignore[list-item]  # noqa: RUF071
+        shared = len(commonprefix([row.tokens, reply.prompt]))  # noqa: RUF071
         start = max(shared - 2, 0)
         ours, theirs = (self._tokens_text(each, start) for each in (row.tokens, reply.prompt))
         return Difference(row.place, "prompt", ours, theirs)
@@ -62,8 +63,7 @@ class Comparer:
             return None
         is_near_tie = reply.prompt == row.tokens and self._is_near_tie(row, output.tokens, reply, theirs)
         if ours == theirs:
-            endings = ["stops" if stops else "does not stop" for stops in (output.finished, reply.has_stopped)]
-            return Difference(row.place, "stop", *endings, is_near_tie)
+            return Difference(row.place, "stop", _ENDINGS[output.finished], _ENDINGS[reply.has_stopped], is_near_tie)
         start = max(len(commonprefix([ours, theirs])) - _SHOWN_CHARACTERS // 3, 0)  # noqa: RUF071
         return Difference(row.place, "answer", _excerpt(ours, start), _excerpt(theirs, start), is_near_tie)
 

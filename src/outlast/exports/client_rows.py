@@ -9,6 +9,7 @@ from outlast.data.loading import other_source, training_sources
 from outlast.data.prompts import Prompt, held_out_prompts, prompts_in
 from outlast.data.shapes import Conversation
 from outlast.data.templates import Template
+from outlast.evals.generate import USUAL_NEW_TOKENS
 from outlast.exports.runtimes.base import Request
 from outlast.exports.served_prompt import prompt_form
 from outlast.job.eval_settings import GenerateEval, LossEval
@@ -19,7 +20,6 @@ from outlast.models.tokenizer import opening_tokens
 
 _MOST_TRAINING_ROWS = 20
 _MOST_CHARACTERS_OF_TEXT = 1000
-_USUAL_MAX_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def client_rows(job: ModelJob, data: DataSpec, tokenizer: Any) -> tuple[str, Ite
 
 def longest_answer(job: ModelJob) -> int:
     """In tokens."""
-    limits = [spec.max_new_tokens for spec in job.evals.values() if isinstance(spec, GenerateEval)]
-    return max(limits, default=_USUAL_MAX_TOKENS)
+    limits = [spec.max_new_tokens or 0 for spec in job.evals.values() if isinstance(spec, GenerateEval)]
+    return max(limits, default=0) or USUAL_NEW_TOKENS
 
 
 def _prompts(job: ModelJob, data: DataSpec, template: Template) -> tuple[str, Iterator[Prompt]]:
@@ -64,7 +64,7 @@ def _prompts(job: ModelJob, data: DataSpec, template: Template) -> tuple[str, It
 
 
 def _question(text: str, place: str) -> Prompt:
-    return Prompt([], text, None, place, {}, Conversation([{"role": "user", "content": text}]))
+    return Prompt([], text, None, place, conversation=Conversation([{"role": "user", "content": text}]))
 
 
 def _client_row(prompt: Prompt, form: PromptForm, template: Template) -> ClientRow:

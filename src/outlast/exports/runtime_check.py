@@ -106,9 +106,7 @@ class RuntimeCheck:
         report.near_ties = len(answers) - len(wrong)
         report.first_difference = next(iter(prompts + wrong + answers), None)
         if prompts:
-            report.faults.append(
-                f"It gave the model other tokens than training in {counted(len(prompts), 'row')}."
-            )
+            report.faults.append(f"It gave the model other tokens than training in {counted(len(prompts), 'row')}.")
         if wrong:
             report.faults.append(f"It gave {counted(len(wrong), 'answer')} that rounding does not explain.")
         if refusals:

@@ -52,8 +52,8 @@ def _damage(store: Store, state: RunState) -> Iterator[tuple[str, str]]:
         if rows := result.score.get("rows"):
             folder, _, name = layout.rows(result.path, result.work.name).rpartition("/")
             folders.append((folder, {name: rows}))
-    if name := state.known.trained_prompts:
-        reading = partial(read_checked, store, layout.trained_prompts(name), name)
+    if prompts := state.known.trained_prompts:
+        reading = partial(read_checked, store, layout.trained_prompts(prompts), prompts)
         yield from ((layout.PROMPTS, text) for text in _failure(reading))
     for folder, files in folders:
         for name, stored in files.items():

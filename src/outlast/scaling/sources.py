@@ -32,7 +32,7 @@ def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[Row]:
         run = Run(open_to_read(location))
         status = run.status()
         last = (each for each in status["evals"] if each["name"] == "val" and each["step"] == status["step"])
-        result = next((each for each in last if each["state"] == "completed"), {})
+        result: dict[str, Any] = next((each for each in last if each["state"] == "completed"), {})
         loss = result.get("metrics", {}).get("loss")
         facts, tokens = status["facts"], status["latest"].get("tokens")
         if status["state"] == "completed" and loss and tokens and "flops_per_token" in facts:

@@ -40,9 +40,8 @@ class LlamaServer(Runtime):
     def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
         port = free_port()
         argv = [*command_of(lines[0], names), "--host", LOOPBACK, "--port", str(port), "--offline"]
-        with server(
-            argv, environment_with({"LLAMA_ARG_THREADS": str(torch.get_num_threads())}), port, "/health"
-        ) as started:
+        environment = environment_with({"LLAMA_ARG_THREADS": str(torch.get_num_threads())})
+        with server(argv, environment, port, "/health") as started:
             defaults = started.call("/props")["default_generation_settings"]["params"]
             yield Running(partial(_ask, started), {ours: defaults[theirs] for ours, theirs in _DECODING.items()})
 

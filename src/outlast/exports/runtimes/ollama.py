@@ -54,7 +54,9 @@ def _route_of(request: Request) -> str:
 def _body_of(request: Request) -> Json:
     options = ({"num_predict": request.max_tokens} if request.max_tokens else {}) | (_GREEDY if request.greedy else {})
     given = {"messages": list(map(_turn, request.messages)), "prompt": request.text, "tools": request.tools}
-    body = {"model": MODEL} | {name: value for name, value in (given | {"options": options}).items() if value}
+    body: Json = {"model": MODEL} | {name: value for name, value in (given | {"options": options}).items() if value}
+    if not request.messages:
+        body["raw"] = True
     # It passes no other variable to a template.
     if "enable_thinking" in request.template_kwargs:
         body["think"] = request.template_kwargs["enable_thinking"]
