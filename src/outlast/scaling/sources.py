@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from outlast.errors import InputError
-from outlast.runs import open_to_read
+from outlast.runs import Json, open_to_read
 from outlast.runs.comparing import Entrant, eval_bases
 from outlast.runs.reader import Run, journal_of
 from outlast.scaling.law import Runs
@@ -32,7 +32,7 @@ def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[Row]:
         run = Run(open_to_read(location))
         status = run.status()
         last = (each for each in status["evals"] if each["name"] == "val" and each["step"] == status["step"])
-        result: dict[str, Any] = next((each for each in last if each["state"] == "completed"), {})
+        result: Json = next((each for each in last if each["state"] == "completed"), {})
         loss = result.get("metrics", {}).get("loss")
         facts, tokens = status["facts"], status["latest"].get("tokens")
         if status["state"] == "completed" and loss and tokens and "flops_per_token" in facts:
