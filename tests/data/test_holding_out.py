@@ -104,6 +104,29 @@ def test_a_validation_file_is_scored_without_what_the_parent_trained_on(write, l
         load_after(parent, write(asking(range(20, 30))), validation=write(asking([9])))
 
 
+FORMS = [
+    {"columns": {"prompt": "body", "completion": "label"}},
+    {"format": {"prompt": "Ticket: {body}", "completion": "{label}"}},
+    {"format": {"prompt": "{subject}\n{body}", "completion": "It is {label}."}},
+    {"format": {"prompt": "Body: {body} Subject: {subject}", "completion": "{label}"}},
+]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_renumbered"),
+    [(0, 1, True), (1, 0, True), (2, 3, True), (0, 2, False), (3, 1, False)],
+)
+def test_rewording_the_prompt_frees_no_row_that_the_parent_trained_on(first, second, is_renumbered, write, load_after):
+    rows = [{"id": n, "subject": f"s{n}", "body": f"b{n}.", "label": "x"} for n in range(40)]
+    parent = load_after(None, write(rows), validation=0.1, **FORMS[first])
+    later = [row | {"id": row["id"] + 100 * is_renumbered} for row in reversed(rows)]
+    child = load_after(parent, write(later), validation=0.5, **FORMS[second])
+    (held,), (again,) = (
+        [{number for _, number in part.rows()} for part in it.validation.parts] for it in (parent, child)
+    )
+    assert {41 - number for number in again} == held
+
+
 def tokens(examples):
     return {token for (row,) in examples or () for token in row.tokens[row.learned].tolist()}
 

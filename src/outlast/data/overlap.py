@@ -122,8 +122,8 @@ def _texts(source: Source, rows: set[tuple[int, int]] | None = None, among: bool
             if isinstance(meaning, Piece):
                 yield source.place(*place), meaning.text
             else:
-                # Later turns, such as "Thank you", are alike in unrelated conversations.
-                turns = [turn["content"] for turn in meaning[0].messages if turn["role"] == "user"]
+                # One turn alone, such as "Thank you" or "Summarize it", is alike in unrelated conversations.
+                turns = [turn["content"] for turn in meaning[0].messages if turn["role"] in ("system", "user")]
                 yield source.place(*place), "\n".join(turns)
 
 

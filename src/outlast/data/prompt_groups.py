@@ -9,6 +9,7 @@ from outlast.data.loaded import Loaded
 from outlast.data.prompt_keys import KEYS
 
 NO_KEYS = np.empty(0, np.uint32)
+_NAMES = KEYS.names or ()
 # An opening that more rows than this share is a greeting or an instruction, and what follows it tells them apart.
 _COMMON_SHARE = 0.1
 _COMMON_ROWS = 10
@@ -34,7 +35,8 @@ class Prompts:
 
     def is_among(self, trained: np.ndarray) -> np.ndarray:
         """For each row, whether `trained_keys` has its prompt."""
-        return np.isin(_short(self.groups), trained) | np.isin(_short(self.keys["prompt"]), trained)
+        keys = [self.groups, self.keys["prompt"], self.keys["cells"], self.keys["row"]]
+        return np.asarray(np.isin(_short(np.stack(keys)), trained).any(axis=0))
 
 
 def group_prompts(sources: list[Loaded]) -> list[Prompts]:
@@ -53,7 +55,7 @@ def trained_keys(prompts: Prompts, withheld: np.ndarray) -> np.ndarray:
     keys = prompts.keys
     if isinstance(prompts.source.whole, Conversations):
         keys = keys[~np.isin(prompts.rows, withheld)]
-    return np.union1d(_short(keys["opening"]), _short(keys["prompt"]))
+    return np.unique(_short(np.stack([keys[name] for name in _NAMES])))
 
 
 def windows_within(text: Prompts, is_chosen: np.ndarray) -> np.ndarray:
@@ -72,13 +74,13 @@ def windows_within(text: Prompts, is_chosen: np.ndarray) -> np.ndarray:
 def _rows_and_keys(source: Loaded) -> tuple[np.ndarray, np.ndarray]:
     prepared = source.prepared
     keys = np.empty(len(prepared.keys), KEYS)
-    for name in ("opening", "prompt"):
+    for name in _NAMES:
         keys[name] = prepared.keys[name]
     if isinstance(source.whole, Conversations):
         rows, firsts = np.unique(source.whole.row_ids(), return_index=True)
         return rows, keys[source.whole.record_numbers(firsts)]
     hashes = [int(shard.file.content.hash[:16], 16) for shard in prepared.shards]
-    keys = np.concatenate([keys, np.array([(each, each) for each in hashes], KEYS)])
+    keys = np.concatenate([keys, np.array([(each,) * len(_NAMES) for each in hashes], KEYS)])
     return np.arange(len(keys)), keys
 
 

@@ -6,26 +6,40 @@ from collections.abc import Iterable
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from outlast.data.columns import Columns, Row
 from outlast.data.readers.rows import Piece
 from outlast.data.shapes import Meaning
 
-KEYS = np.dtype([("opening", "<u8"), ("prompt", "<u8")])
+KEYS = np.dtype([("opening", "<u8"), ("prompt", "<u8"), ("cells", "<u8"), ("row", "<u8")])
 """`opening` is what the user says before the first learned reply, and `prompt` is all turns before the last reply.
 
-A document has a short start and a longer start in their place.
+The other two stay the same when `data.format` is reworded: `cells` is what it puts into the prompt, and `row` is the
+whole row as its file has it. A document has a short start as its `opening`, and a longer start as the others.
 """
 _OPENING_CHARS = 400
 _DOCUMENT_CHARS = 4000
+_PROMPT_FIELDS = ("prompt", "instruction", "input")
 
 
-def keys_of(meaning: Meaning) -> np.ndarray:
+def keys_of(meaning: Meaning, row: Row | None, columns: Columns) -> np.ndarray:
     if isinstance(meaning, Piece):
-        return np.array((_key([meaning.text[:_OPENING_CHARS]]), _key([meaning.text[:_DOCUMENT_CHARS]])), KEYS)
+        start = _key([meaning.text[:_DOCUMENT_CHARS]])
+        return np.array((_key([meaning.text[:_OPENING_CHARS]]), start, start, start), KEYS)
+    assert row is not None
     messages = meaning[0].messages
     learned = meaning[0].learned
-    opening = (turn["content"] for turn in messages[: learned[0]] if turn["role"] == "user")
-    prompt = (turn["content"] for turn in messages[: learned[-1]])
-    return np.array((_key(opening), _key(prompt)), KEYS)
+    opening = _key(turn["content"] for turn in messages[: learned[0]] if turn["role"] == "user")
+    prompt = _key(turn["content"] for turn in messages[: learned[-1]])
+    cells = _cells_in_prompt(row, columns)
+    whole = xxh3_64_intdigest("\0".join(sorted(map(str, row.values()))).encode(errors="replace"))
+    return np.array((opening, prompt, _key(cells) if cells else prompt, whole), KEYS)
+
+
+def _cells_in_prompt(row: Row, columns: Columns) -> list[str]:
+    """In an order that no pattern changes."""
+    patterns = {field: columns.formats[field] for field in _PROMPT_FIELDS if field in columns.formats}
+    names = {name for name, _ in Columns(formats=patterns).named} if patterns else ()
+    return sorted(str(columns.cell(row, name)) for name in names if columns.has(row, name))
 
 
 def _key(texts: Iterable[str]) -> int:

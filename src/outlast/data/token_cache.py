@@ -30,7 +30,7 @@ from outlast.errors import InputError
 from outlast.models.rows import Row
 from outlast.models.tokenizer import opening_tokens
 
-FORMAT = 5  # raise it when the same rows would give other files
+FORMAT = 6  # raise it when the same rows would give other files
 LISTED = 20
 _MOST_COLUMNS = 1000
 _ARRAYS = ("tokens", "learned", "records")
@@ -192,7 +192,7 @@ class _Writer:
         self.kind = kind_of(meaning)
         if isinstance(result, Encoded):
             for rows in result.examples:
-                self._begin(entry.place, meaning)
+                self._begin(entry, meaning)
                 for row in rows:
                     self._append(row.tokens)
                     self._files["learned"].write(row.learned.data)
@@ -203,16 +203,16 @@ class _Writer:
             return None
         assert isinstance(meaning, Piece)
         if meaning.first:
-            self._begin(entry.place, meaning)
+            self._begin(entry, meaning)
         self._append(result)
         if meaning.last:
             self._end((self.written - self._start, 0, 0))
             self.shapes[entry.shape] += 1
         return None
 
-    def _begin(self, place: Place, meaning: Meaning) -> None:
-        self._files["keys"].write(keys_of(meaning).tobytes())
-        self._start, self._place = self.written, place
+    def _begin(self, entry: Entry, meaning: Meaning) -> None:
+        self._files["keys"].write(keys_of(meaning, entry.row, self.source.columns).tobytes())
+        self._start, self._place = self.written, entry.place
         self._hasher.reset()
 
     def _append(self, tokens: np.ndarray) -> None:
