@@ -1,4 +1,4 @@
-"""`chat` and `predict` put a job's format around a text once, whichever of the run's models answers."""
+"""`chat`, `predict` and evals put a job's format around a text once, whichever of the run's models answers."""
 
 import json
 
@@ -7,6 +7,7 @@ from support.evals import lively_model, write_rows
 from support.runs import write_job
 
 from outlast.job.reading import read_job
+from outlast.runs.reader import Run
 from outlast.runs.store import open_store
 from outlast.supervisor.start import start
 from outlast.text import printable
@@ -22,6 +23,7 @@ def project(tmp_path_factory, spawner):
         "model": {"pretrained": lively_model(folder / "base"), "lora": {}},
         "data": {"train": rows, "validation": 0, "format": {"prompt": "Sort: {text}!", "completion": "{kind}"}},
         "train": {"duration": "1steps", "precision": "fp32"},
+        "evals": {"say": {"type": "generate", "prompts": "red fox", "max_new_tokens": 8}},
         "exports": {"model": {}},
     }
     start(read_job(write_job(folder, job)), open_store(folder / "run"), spawner, False, None)
@@ -34,6 +36,8 @@ def test_chat_and_predict_give_one_answer_to_a_bare_text(outlast, project):
         outlast("predict", "run", "rows.jsonl", "--to", f"{number}.jsonl", "--column", "said", *source, *SHORT)
         answers.append(json.loads((project / f"{number}.jsonl").read_text().splitlines()[0])["said"])
     assert answers[0] and answers == answers[:1] * 3
+
+    assert [row["prediction"] for row in Run(open_store(project / "run")).predictions("say")] == answers[:1]
 
     def chat(text, *source):
         return outlast("chat", "run", "--prompt", text, *source, *SHORT)

@@ -10,8 +10,8 @@ from support.templates import tokenizer_with
 from transformers import AutoTokenizer
 
 from outlast.data.prompts import load_prompts
+from outlast.data.shared_form import prompt_form
 from outlast.exports import exporting
-from outlast.exports.served_prompt import prompt_form
 from outlast.job.reading import read_job
 from outlast.job.resolved import ModelJob
 from outlast.models.chat_template import ChatTemplate, as_parts

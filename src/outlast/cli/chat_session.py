@@ -7,8 +7,8 @@ from transformers.generation.streamers import BaseStreamer
 
 from outlast.cli.run_models import Speaker
 from outlast.data.prompts import prompt_tokens
+from outlast.data.shared_form import prompt_form
 from outlast.errors import InputError
-from outlast.exports.served_prompt import prompt_form
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import Output, context_limit, generate
 from outlast.models.prompt_form import PromptForm

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from outlast.data.prompts import Prompt, load_prompts, prompt_tokens, training_answers
+from outlast.data.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.evals import matches
 from outlast.evals.loss import validation_files
@@ -143,8 +144,9 @@ def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
     """
     if spec.prompts:
         place, asked = place_of(f"{key}.prompts", inputs.places), []
+        form = prompt_form(inputs.data, inputs.tokenizer)
         for text in spec.prompts:
-            tokens = prompt_tokens([{"role": "user", "content": text}], inputs.tokenizer)
+            tokens = prompt_tokens(form.applied([{"role": "user", "content": text}]), inputs.tokenizer)
             asked.append(Prompt(tokens, text, None, place, {"prompt": text}))
     else:
         asked = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")

@@ -5,11 +5,11 @@ Ollama 0.24 renders only that template. Later ones choose between it and the fil
 
 import re
 
+from outlast.data.shared_form import prompt_form
 from outlast.exports.decoding import Decoding
 from outlast.exports.formats.gguf.go_template import go_template
 from outlast.exports.formats.gguf.turn_table import TurnTable
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
-from outlast.exports.served_prompt import prompt_form
 from outlast.exports.tensors import Source
 from outlast.models.chat_template import ChatTemplate, with_templates
 from outlast.models.replies import replies_of

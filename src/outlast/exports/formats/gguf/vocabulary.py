@@ -11,10 +11,10 @@ import gguf
 from gguf import TokenType
 from tokenizers import AddedToken
 
+from outlast.data.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.exports.formats.gguf.added_tokens import missplit_token
 from outlast.exports.formats.gguf.chat_template import CONTINUING, llama_cpp_templates
-from outlast.exports.served_prompt import prompt_form
 from outlast.exports.tensors import Source
 from outlast.models.chat_template import ChatTemplate, Templates, any_of, map_templates
 from outlast.models.prompt_form import with_form
