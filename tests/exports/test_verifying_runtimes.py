@@ -281,6 +281,16 @@ def test_a_model_of_running_text_is_asked_to_continue_it(tmp_path, run_job, inst
     assert [(it["same_prompt"], it["faults"]) for it in reports] == [(2, [])] * 3, reports
 
 
+@pytest.mark.slow
+def test_adapters_in_nf4_pass_over_a_base_that_samples(tmp_path, run_job, installed):
+    job = job_for(tmp_path, "llama", tokenizers.smollm(), {"initializer_range": 0.2}, {"it": {"format": "adapter"}})
+    (tmp_path / "start/generation_config.json").write_text('{"do_sample": true, "temperature": 2.0}')
+    run = run_job(job, "model.lora={}", "model.quantize=nf4", "train.duration=4steps")
+    installed()
+    (report,) = outlast.verify_runtimes(run)
+    assert (report["same_prompt"], report["same_answer"] + report["near_ties"], report["faults"]) == (3, 3, [])
+
+
 def tool_job(folder, exports):
     place = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
     tool = {"name": "tide", "description": "High water.", "parameters": place | {"required": ["port"]}}

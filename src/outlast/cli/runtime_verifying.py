@@ -9,8 +9,7 @@ from typing import Any
 
 from outlast.cli.run_models import export_folder, model_at
 from outlast.errors import InputError
-from outlast.exports.client_rows import client_rows, longest_answer
-from outlast.exports.decoding import Decoding, decoding_of
+from outlast.exports.client_rows import client_rows, needs_greedy_options
 from outlast.exports.formats import FORMATS
 from outlast.exports.kept import kept_share
 from outlast.exports.runtime_check import RuntimeCheck, RuntimeReport
@@ -49,10 +48,7 @@ def runtime_reports(run: Run, export: str | None, limit: int | None, tell: Tell)
         rows = list(found)
         count = min(limit or len(rows), len(rows))
         rows = [rows[number * len(rows) // count] for number in range(count)]
-        decoding = decoding_of(job)
         tell(f"Sending {origin}: {counted(count, 'request')} to each runtime.")
-        if decoding != Decoding():
-            tell("The exports sample or punish repetition, so their answers are asked for greedily to compare them.")
         device = default_device()
         precision = eval_precision("auto", job.train.precision, device)
         for name in names:
@@ -67,9 +63,11 @@ def runtime_reports(run: Run, export: str | None, limit: int | None, tell: Tell)
                     continue
                 kept = _kept_update(run, name, folder, tell)
                 model = kind.load(job.model_spec, folder, tokenizer, precision, device)
-                check = RuntimeCheck(name, folder, model, tokenizer, rows, decoding, longest_answer(job))
+                check = RuntimeCheck(job, name, folder, model, tokenizer, rows)
                 for runtime, lines in usage.items():
                     if runtime not in missing:
+                        if needs_greedy_options(job, runtime):
+                            tell(f"{runtime} is asked for greedy answers, since those of its own cannot be compared.")
                         yield check.in_runtime(runtime, lines, kept)
                 del model, check
 

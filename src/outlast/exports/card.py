@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path, PurePath
 
 from outlast.exports.card_example import Example, use_section
-from outlast.exports.decoding import decoding_of
 from outlast.exports.formats import FORMATS
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
@@ -52,7 +51,7 @@ def model_card(
         why = "Scoring was turned off" if job.model_evals else "The job has no evals that score an export"
         lines += [f"{why}. The files were only loaded, in a new process."]
     usage = kind.usage(job.model_spec, folder)
-    lines += ["", "## Use", "", *use_section(usage, job, decoding_of(job), example)]
+    lines += ["", "## Use", "", *use_section(usage, job, example)]
     lines += ["", "## Inputs", "", *_table(("Input", "Hash"), content.items())] if content else []
     return "\n".join([*lines, "", "## Settings", "", "```json", _settings(job, name), "```", ""])
 

@@ -2,17 +2,17 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from outlast.data.shared_form import prompt_form
 from outlast.errors import OutlastError
-from outlast.exports.client_rows import ClientRow, client_rows
-from outlast.exports.decoding import Decoding
+from outlast.exports.client_rows import ClientRow, client_rows, needs_greedy_options
+from outlast.exports.decoding import Decoding, decoding_of
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import Request
-from outlast.exports.served_prompt import prompt_form
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.models.chat_template import ChatTemplate
 from outlast.models.generation import Output, context_limit, generate
@@ -55,8 +55,8 @@ class Example:
         return answer or reasoning
 
 
-def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, decoding: Decoding, example: Example) -> list[str]:
-    lines = ["`FOLDER` is the one that holds this card.", "", _decoding_text(decoding)]
+def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, example: Example) -> list[str]:
+    lines = ["`FOLDER` is the one that holds this card.", "", _decoding_text(job, usage)]
     for runtime, start in usage.items():
         lines += ["", f"Start it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, start)]
     lines += _format_text(job, example.form)
@@ -65,11 +65,10 @@ def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, decoding: Dec
         request = replace(request, max_tokens=len(example.output.tokens) if example.output else None)
     asking = []
     for runtime, start in usage.items():
-        sending = RUNTIMES[runtime].example(start, request)
+        sending = RUNTIMES[runtime].example(start, replace(request, greedy=needs_greedy_options(job, runtime)))
         asking += ["", f"Ask it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, sending)]
     if example.output:
-        which = "The answer" if decoding == Decoding() else "The greedy answer"
-        asking += ["", f"{which} {'is' if example.output.finished else 'begins'}:", ""]
+        asking += ["", f"The answer {'is' if example.output.finished else 'begins'}:", ""]
         asking += _fenced("text", [example.answer])
     return [*lines, "", _OWN_ROW[0], *asking, "", _OWN_ROW[1]] if example.row else [*lines, *asking]
 
@@ -81,10 +80,13 @@ def without_own_row(card: str) -> str:
     return card[:start] + card[end + len(_OWN_ROW[1]) + 2 :] if 0 <= start < end else card
 
 
-def _decoding_text(decoding: Decoding) -> str:
+def _decoding_text(job: ModelJob, runtimes: Iterable[str]) -> str:
+    decoding = decoding_of(job)
     settings = [f"{name} {value:g}" for name, value in vars(decoding).items() if value != getattr(Decoding(), name)]
     way = "decodes greedily" if decoding.is_greedy else "samples"
-    return f"With no options it {way}{', with ' * bool(settings)}{', '.join(settings)}."
+    text = f"With no options it {way}{', with ' * bool(settings)}{', '.join(settings)}."
+    others = [each for each in runtimes if needs_greedy_options(job, each)] if decoding == Decoding() else []
+    return f"{text} Only {' and '.join(others)} samples, unless it is given a temperature of 0." if others else text
 
 
 def _format_text(job: ModelJob, form: PromptForm) -> list[str]:

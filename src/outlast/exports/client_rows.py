@@ -8,10 +8,12 @@ from typing import Any
 from outlast.data.loading import other_source, training_sources
 from outlast.data.prompts import Prompt, held_out_prompts, prompts_in
 from outlast.data.shapes import Conversation
+from outlast.data.shared_form import prompt_form
 from outlast.data.templates import Template
 from outlast.evals.generate import USUAL_NEW_TOKENS
+from outlast.exports.decoding import Decoding, decoding_of, scored_decoding
+from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import Request
-from outlast.exports.served_prompt import prompt_form
 from outlast.job.eval_settings import GenerateEval, LossEval
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.models.chat_template import REASONING, ChatTemplate, Message
@@ -40,6 +42,12 @@ def client_rows(job: ModelJob, data: DataSpec, tokenizer: Any) -> tuple[str, Ite
     origin, prompts = _prompts(job, data, template)
     form = prompt_form(data, tokenizer)
     return origin, (_client_row(prompt, form, template) for prompt in prompts)
+
+
+def needs_greedy_options(job: ModelJob, runtime: str) -> bool:
+    """Whether a request must ask for a greedy answer, to get the one that `predict` gives."""
+    keeps_own_config = scored_decoding(job) is None
+    return decoding_of(job) != Decoding() or (keeps_own_config and RUNTIMES[runtime].samples_unless_told)
 
 
 def longest_answer(job: ModelJob) -> int:

@@ -9,10 +9,11 @@ from typing import Any
 
 from outlast.data.readers.progress import Progress
 from outlast.exports.agreement import Comparer, Difference
-from outlast.exports.client_rows import ClientRow
-from outlast.exports.decoding import Decoding
+from outlast.exports.client_rows import ClientRow, longest_answer, needs_greedy_options
+from outlast.exports.decoding import Decoding, decoding_of
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import BASE_MODEL, FOLDER, Running, RuntimeFailedError
+from outlast.job.resolved import ModelJob
 from outlast.models.generation import Output, context_limit, generate
 from outlast.models.hub import ADAPTER_CONFIG
 from outlast.text import counted
@@ -44,27 +45,19 @@ class RuntimeCheck:
     """`model` is the export as its evals loaded it, and `tokenizer` the run's own."""
 
     def __init__(
-        self,
-        name: str,
-        folder: Path,
-        model: Any,
-        tokenizer: Any,
-        rows: Sequence[ClientRow],
-        decoding: Decoding,
-        max_tokens: int,
+        self, job: ModelJob, name: str, folder: Path, model: Any, tokenizer: Any, rows: Sequence[ClientRow]
     ) -> None:
+        self._job = job
         self._name = name
         self._folder = folder.resolve()
         self._bos = tokenizer.bos_token_id
-        self._decoding = decoding
         self._comparer = Comparer(model, tokenizer)
         context = context_limit(model.config)
-        greedy = decoding != Decoding()
         self._rows = []
         for row in rows:
-            room = min(max_tokens, context - len(row.tokens) - 1)
+            room = min(longest_answer(job), context - len(row.tokens) - 1)
             if room > 0:
-                self._rows.append(replace(row, request=replace(row.request, max_tokens=room, greedy=greedy)))
+                self._rows.append(replace(row, request=replace(row.request, max_tokens=room)))
         self._ours = _answers(model, tokenizer, self._rows)
 
     def in_runtime(self, runtime: str, lines: Sequence[str], kept_update: float | None) -> RuntimeReport:
@@ -74,7 +67,7 @@ class RuntimeCheck:
             report.faults.append(f"Its weights have only {kept_update:.0%} of what training changed.")
         try:
             with RUNTIMES[runtime].start(lines, _names(self._folder), self._bos) as running:
-                report.faults += _decoding_faults(running.decoding, self._decoding)
+                report.faults += _decoding_faults(running.decoding, decoding_of(self._job))
                 self._compare(running, report)
         except RuntimeFailedError as error:
             report.faults.append(str(error))
@@ -84,11 +77,12 @@ class RuntimeCheck:
         prompts: list[Difference] = []
         answers: list[Difference] = []
         refusals: list[str] = []
+        greedy = needs_greedy_options(self._job, report.runtime)
         progress = Progress(f"Asking {report.runtime}", report.rows)
         for done, (row, output) in enumerate(zip(self._rows, self._ours, strict=True)):
             progress.update(done, f"{done:,} of {report.rows:,} rows")
             try:
-                reply = running.ask(row.request)
+                reply = running.ask(replace(row.request, greedy=greedy))
             except RuntimeFailedError as error:
                 refusals.append(f"{row.place}: {error}")
                 continue

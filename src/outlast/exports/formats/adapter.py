@@ -55,19 +55,26 @@ class Adapter(Format):
         write_tokenizer(source, folder)
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
-        over = " Load the base model in bitsandbytes' nf4, as it was in training." if spec.quantize else ""
-        small = "In bf16, peft rounds a very small update away. Load the base model in fp32 to keep it."
-        return [("Format", f"peft adapters.{over}"), ("Precision", small)]
+        return [("Format", "peft adapters, over a base model in nf4" if spec.quantize else "peft adapters")]
 
     def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
+        # In bf16, peft rounds a small update away.
+        options = ', dtype="float32"'
+        imports = ["from transformers import GenerationConfig"]
+        if spec.quantize:  # The adapters have learned to make up for that rounding.
+            options += ', quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+            imports.append("from transformers import BitsAndBytesConfig")
+        # Both runtimes would take the stop tokens and the decoding from the base model.
+        decoding = "model.get_base_model().generation_config = GenerationConfig.from_pretrained(FOLDER)"
+        usage = {"transformers": [*imports, *self.python_lines(spec, folder, options), decoding]}
+
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        is_plain = not any(
-            map(config.get, ("use_dora", "trainable_token_indices", "modules_to_save", "target_parameters"))
-        )
+        beyond_lora = ("use_dora", "trainable_token_indices", "modules_to_save", "target_parameters")
+        if spec.quantize or any(map(config.get, beyond_lora)):
+            return usage
         rank = next((most for most in (8, 16, 32, 64, 128, 256) if config["r"] <= most), 512)
         serve = f"vllm serve BASE_MODEL --enable-lora --max-lora-rank {rank} --lora-modules tuned=FOLDER"
-        usage = {"transformers": super().usage(spec, folder)["transformers"]}
-        return usage | {"vllm": [f"{serve} --tokenizer FOLDER{vllm_options(spec, folder)}"]} if is_plain else usage
+        return usage | {"vllm": [f"{serve} --tokenizer FOLDER --generation-config FOLDER{vllm_options(spec, folder)}"]}
 
 
 def _finished(source: Source) -> Path | None:

@@ -55,13 +55,18 @@ class Format:
 
     def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
         """For each runtime that was seen to load the format, the lines that start it. `verify --runtime` runs them."""
+        serve = f"vllm serve FOLDER{vllm_options(spec, folder)}"
+        return {"transformers": self.python_lines(spec, folder), "vllm": [serve]}
+
+    def python_lines(self, spec: ModelSpec, folder: Path, options: str = "") -> list[str]:
+        """They load `model` and `tokenizer`. `options` are further arguments for the model."""
         stored = read_config(subject := spec.about(str(folder)), "exports")
         loader = self.loaders[1 if auto_class(stored, subject) is AutoModelForCausalLM else 2]
         trust = ", trust_remote_code=True" if spec.trust_remote_code else ""
         lines = [f"from {self.loaders[0]} import {loader}", "from transformers import AutoTokenizer", ""]
-        lines.append(f"model = {loader}.from_pretrained(FOLDER{trust})")
+        lines.append(f"model = {loader}.from_pretrained(FOLDER{options}{trust})")
         lines.append(f"tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})")
-        return {"transformers": lines, "vllm": [f"vllm serve FOLDER{vllm_options(spec, folder)}"]}
+        return lines
 
     def load(self, spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
         """As a transformers model, from the export's own files."""

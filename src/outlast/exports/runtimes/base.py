@@ -55,6 +55,8 @@ class Running:
 class Runtime:
     language = "sh"
     """Of its lines in a card."""
+    samples_unless_told = False
+    """Whether it samples from a model whose generation config names no temperature."""
 
     def is_installed(self) -> bool:
         raise NotImplementedError

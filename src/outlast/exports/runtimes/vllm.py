@@ -15,12 +15,13 @@ _GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
 
 class Vllm(Runtime):
+    samples_unless_told = True
+
     def is_installed(self) -> bool:
         return bool(shutil.which("vllm"))
 
     def example(self, lines: Sequence[str], request: Request) -> list[str]:
-        body = _chosen_model(lines) | openai_api.body_of(request)
-        return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), body)]
+        return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), _body_of(_chosen_model(lines), request))]
 
     @contextmanager
     def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
@@ -37,8 +38,11 @@ def _chosen_model(lines: Sequence[str]) -> Json:
     return {"model": adapter[1]} if adapter else {}
 
 
+def _body_of(model: Json, request: Request) -> Json:
+    return model | openai_api.body_of(request) | (_GREEDY if request.greedy else {})
+
+
 def _ask(started: Server, model: Json, request: Request) -> Reply:
-    body = model | openai_api.body_of(request) | (_GREEDY if request.greedy else {})
-    response = started.call(openai_api.route_of(request), body | {"return_token_ids": True})
+    response = started.call(openai_api.route_of(request), _body_of(model, request) | {"return_token_ids": True})
     holder = response if request.messages else response["choices"][0]
     return openai_api.reply_of(response, holder["prompt_token_ids"])
