@@ -41,10 +41,18 @@ def test_numbers_are_compared_by_value_and_an_expression_gets_no_credit(judged):
     assert judged("math", ["2^{10}"] * 2, ["1024", "10"]).metrics == {"accuracy": 0.5, "timed_out": 0, "finished": 1}
 
 
+def test_a_list_is_refused_as_the_reply_of_last_number():
+    for answer in ("1,-2", "3,5,7", "12, 10", r"1,\frac{1}{2}", r"2 \text{ or } 3", "x=1, y=2"):
+        with pytest.raises(InputError, match=r"(?s)rows\.jsonl:1: the answer is a list.*match: math"):
+            is_right("last_number", "2", answer)
+    assert is_right("last_number", "1200", "1,200") and is_right("last_number", "2.5", "2 and 1/2")
+
+
 def test_every_worked_reply_of_gsm8k_is_read_as_its_final_number(real_data):
     for line in (real_data / "finetune/gsm8k_train_2000.jsonl").read_text().splitlines():
         answer = json.loads(line)["answer"]
-        assert is_right("last_number", answer.rpartition("#### ")[2].replace(",", ""), answer), answer
+        number = answer.rpartition("#### ")[2].replace(",", "")
+        assert is_right("last_number", number, answer) and is_right("math", number, answer), answer
 
 
 def test_a_pattern_gives_its_group_or_its_whole_match():

@@ -11,7 +11,7 @@ _LONGEST_NUMBER = 1000
 _CONTEXT = 80
 """How many characters before a number can make it a part of an expression."""
 _SHORTEST_CODE = 5
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ"
 _UNIT = r"(?:[kcdmnµμ]?m|[mµμ]?s|ft|in|yd|mi|km|k?g|hr?|sec|min|mol|m?L|K|Hz)"
@@ -27,6 +27,7 @@ _REWRITES = [
         (r"[⁄∕]", "/"),
         (r"<sup>([^<>]*)</sup>", r"^{\1}"),
         (r"</?[A-Za-z_]+>", " "),
+        (r"(?<![\w})\]])__?([^_\n]+)__?(?!\w)", r"\1"),  # Markdown's emphasis
         (r"(?<=\d)\{(?:\.\}(?=\d)|,\}(?=\d\d?(?!\d)))", "."),
         (r"(?<=\d)(?:\{,\}|,\\! ?)(?: |\\[,!])?(?=\d)", ","),
         (r"\\(?:left|right|displaystyle)(?![A-Za-z])|\\!", ""),
@@ -60,7 +61,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _PERCENT = re.compile(r"[ $}]*(?:%|per ?cent\b)", re.IGNORECASE)
-_SCALE = re.compile(rf"[ $}}]*({'|'.join(_SCALES)})\b", re.IGNORECASE)
+_SCALE = re.compile(rf"[ $}}]*({'|'.join(SCALES)})\b", re.IGNORECASE)
 
 _VARIABLE = r"(?<![A-Za-z'’])[a-z](?![A-Za-z'’])"
 _TERM_END = rf"(?:[\d)\]}}%°α-ω]|{_VARIABLE}|\bpi|\\(?:infty|theta|alpha|beta))"
@@ -70,9 +71,11 @@ _OPERATOR = r"(?:[×÷·⋅±∓≤≥≠]|\\(?:times|cdot|div|pm|mp|[lgn]eq?|[l
 _SYMBOL = r"\\(?:pi|theta|alpha|beta|gamma|lambda|omega|phi|sigma|sqrt|frac|binom|log|ln|sin|cos|tan|vec|hat)"
 _MATH_END = r" ?(?:[$}]|\\[)\]])"
 
-# A hyphen is a sign where nothing stands right before it. Apart from its number it may be a bullet or a dash.
+# A hyphen is a sign where nothing stands right before it. Apart from its number it may be a bullet or a dash,
+# unless it opens the text, a formula or the answer.
 _SIGN = re.compile(
-    rf"(?:(?<![A-Za-z\d)\]}}%°-])-|− ?|(?:(?<=[=({{$])|(?<== )|(?<=\bis ))- |\b(?i:minus|negative) )"
+    rf"(?:(?<![A-Za-z\d)\]}}%°-])-|− ?|\b(?i:minus|negative) "
+    rf"|(?P<opening>\A|[=({{\[]|(?<!\S)\$|\$(?=-)|\bis|####) ?- )"
     rf"(?:\\boxed\{{|\*\*|\(|{_CURRENCY} ?)*\Z"
 )
 _BOTH_ENDS = re.compile(rf"(?<![\d.^/-])(?P<start>{_DECIMAL})[%°]?(?P<dash>-|--| - | -- ){_CURRENCY}?\Z")
@@ -112,8 +115,10 @@ _EXPRESSION_AFTER = re.compile(
     )
 )
 _LATER_EXPRESSION = re.compile(r"\\(?:boxed|fbox|frac|sqrt|pi|infty|end\{[a-z]*matrix)(?![A-Za-z])|[√∞]")
-_LIST_ITEM = re.compile(rf"{_TERM_END} ?, ?\Z")
+_LIST_ITEM = re.compile(rf"{_TERM_END} ?(?:,|,? (?:or|and)) ?\Z")
 _LIST_END = re.compile(rf"{_MATH_END}| ?(?:[)\]]|\\\}})")
+_SEPARATORS = re.compile(r"(?:[-−+ ,;.$]|or|and|[a-z] ?=)*")
+_ONLY_SIGN = re.compile(rf"(?:{_CURRENCY} ?)?(?:\+|(?P<minus>[-−]))? ?(?:{_CURRENCY} ?)?")
 
 _FINAL_MARK = re.compile(r"(?:\A|####|answer(?: is)?:?|\\boxed\{)[^\w\n]*\Z", re.IGNORECASE)
 
@@ -143,7 +148,6 @@ class _Found:
     before: str
     digits: str
     after: str
-    is_alone: bool
     quantity: Quantity | None
     """None where the number is only a part of an expression."""
 
@@ -155,15 +159,29 @@ def last_number(text: str) -> Quantity | None:
 
 
 def only_number(text: str) -> Quantity | None:
-    """As `last_number`, but None if the text has another number too."""
-    found = _find(text)
-    return found.quantity if found and found.is_alone else None
+    """The value of a formula that is one number and nothing more. There a dash is a sign, and `3,5` is a list."""
+    normalized = _normalized(text).strip()
+    number = _NUMBER.search(normalized)
+    if not number or (number["comma"] and "{,}" not in text):
+        return None
+    sign = _ONLY_SIGN.fullmatch(normalized[: number.start()])
+    after = normalized[number.end() :].strip()
+    value = _value(number)
+    if not sign or value is None or after not in ("", "%", "°"):
+        return None
+    return Quantity(-value if sign["minus"] else value, is_percentage=after == "%")
 
 
 def ends_in_expression(text: str) -> bool:
     """Whether the text has digits, and yet no last number."""
     found = _find(text)
     return found is not None and found.quantity is None
+
+
+def is_list(text: str) -> bool:
+    """Whether the text is several numbers and nothing more, as `1,-2` and `x = 2 or x = 3` are."""
+    rest, count = _NUMBER.subn("", _normalized(text).strip())
+    return count > 1 and bool(_SEPARATORS.fullmatch(rest)) and bool(re.search("[,;]|or|and", rest))
 
 
 def are_quantities(answers: Sequence[str]) -> bool:
@@ -193,14 +211,14 @@ def _find(text: str) -> _Found | None:
     after = text[number.end() :]
     value = _value(number)
     if value is None or _is_in_expression(before, after, value, is_fraction=not (number["decimal"] or number["comma"])):
-        return _Found(before, number[0], after, len(numbers) == 1, None)
+        return _Found(before, number[0], after, None)
     if _SIGN.search(before) and not _BOTH_ENDS.search(before):
         value = -value
     scale = _SCALE.match(after)
     if scale:
-        value *= _SCALES[scale[1].lower()]
+        value *= SCALES[scale[1].lower()]
     quantity = Quantity(value, is_percentage=bool(_PERCENT.match(after)))
-    return _Found(before, number[0], after, len(numbers) == 1, quantity)
+    return _Found(before, number[0], after, quantity)
 
 
 def _normalized(text: str) -> str:
@@ -246,7 +264,7 @@ def _is_in_expression(before: str, after: str, value: Fraction, is_fraction: boo
         return not is_range or bool(_EXPRESSION_BEFORE.search(before[: ends.start()]))
     if _SUBTRACTION.search(before):
         return True
-    unsigned = _SIGN.sub("", before)
+    unsigned = _SIGN.sub(r"\g<opening>", before)
     if _LIST_ITEM.search(unsigned) and _LIST_END.match(after):
         return True
     return bool(_EXPRESSION_BEFORE.search(unsigned))

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from outlast.data.quantities import Quantity, ends_in_expression, last_number
+from outlast.data.quantities import Quantity, ends_in_expression, is_list, last_number
 from outlast.errors import InputError, OutlastError
-from outlast.evals import math_answers
+from outlast.evals import math_answers, math_equality
 from outlast.evals.results import Scored
 from outlast.job.directions import usual_mode
 from outlast.job.match_settings import Function, Pattern
@@ -96,6 +96,9 @@ class LastNumber(Exact):
         return last_number(text)
 
     def read_reply(self, answer: str, place: str, key: str) -> Quantity:
+        if is_list(answer):
+            cause = f"the answer is a list, of which only the last number would count: {answer.strip()[-40:]}"
+            raise InputError(f"{place}: {cause}\nUse match: math in {key}, or fix the row.")
         number = last_number(answer)
         if number:
             return number
@@ -113,7 +116,8 @@ class Math(Exact):
 
     def __init__(self, answers: Answers, key: str) -> None:
         super().__init__(answers, key)
-        math_answers.verifier()
+        self._readings = {answer.strip(): it for (_, answer), it in zip(answers, self.expected, strict=True)}
+        math_equality.verifier()
 
     def extract(self, text: str) -> str | None:
         return math_answers.final_expression(text)
@@ -125,8 +129,11 @@ class Math(Exact):
         return expression
 
     def judge(self, found: str, expected: str) -> Row:
+        # A box may hold the reply word for word, and a reply with words in it was not read whole.
+        if self._readings.get(found) == expected:
+            return {"correct": True}
         try:
-            return {"correct": math_answers.are_equal(expected, found)}
+            return {"correct": math_equality.are_equal(expected, found)}
         except (TimeoutError, ChildProcessError):
             # A tower of powers may also use up the memory before its time is over.
             return {"correct": False, "timed_out": True}
@@ -138,7 +145,7 @@ class Math(Exact):
         if any(timed_out):
             scored.notes.append(
                 f"{sum(timed_out)} of {len(timed_out)} answers could not be compared in "
-                f"{math_answers.PATIENCE_SECONDS} s, and count as wrong."
+                f"{math_equality.PATIENCE_SECONDS} s, and count as wrong."
             )
 
 
