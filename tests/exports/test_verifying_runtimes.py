@@ -328,5 +328,5 @@ def test_a_whole_model_and_an_adapter_pass_in_vllm(tmp_path, run_job, installed,
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     with only_loopback():
         reports = outlast.verify_runtimes(first) + outlast.verify_runtimes(second)
-    assert [(it["runtime"], it["faults"]) for it in reports] == [("transformers", []), ("vllm", [])] * 2, reports
+    assert [(it["runtime"], it["faults"]) for it in reports] == [("transformers", []), ("vllm", [])] * 2, str(reports)
     assert all(it["same_prompt"] == it["same_answer"] == it["rows"] for it in reports)

@@ -239,6 +239,16 @@ def test_an_exports_named_folder_is_a_model_that_can_be_moved_away(trained, run,
     assert contents(tmp_path / "kept") == contents(named)
 
 
+def test_a_file_that_an_exports_named_folder_has_lost_comes_back_and_an_edited_one_stays(run):
+    named = run / "exports/model"
+    before = contents(named)
+    (named / "tokenizer_config.json").unlink()
+    (named / "config.json").unlink()
+    (named / "config.json").write_bytes(b"mine")
+    link_exports(open_store(run), Journal.open(open_store(run)).state)
+    assert (named / "config.json").read_bytes() == b"mine" and contents(named).keys() == before.keys()
+
+
 def test_a_download_over_a_moved_export_leaves_the_runs_copy_as_it_was(run, tmp_path):
     first = own_copy(run)
     before = contents(first)

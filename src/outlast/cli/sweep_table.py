@@ -66,6 +66,9 @@ def show(points: Sequence[Point], statuses: Mapping[str, Json]) -> list[Json]:
     print_table([head, *([_text(name, row[name]) for name in shown] for row in rows)])
     if comparison.differing:
         print(plain(f"\n{_explanation(comparison, ' and '.join(sorted(metrics)))}"))
+    unscored = [row["run"] for row in rows if row["state"] == "completed" and row["score"] is None]
+    if unscored and metrics:
+        print(plain(f"\nNo finite score, as after training has diverged: {', '.join(unscored)}."))
     sys.stdout.flush()
     for name, status in statuses.items():
         if status["state"] != "completed" and status["message"]:

@@ -96,11 +96,10 @@ def _link(store: Store, state: RunState, result: Result) -> None:
         return
     target = Path(store.location(folder))
     if target.is_dir() and not target.is_symlink() and _shows(store, state, result):
+        _link_missing(store, result, target)
         return
     with scratch_folder(store, result.path) as staged:
-        for name in result.files:
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            link_or_copy(store.location(f"{layout.exported(result.path)}/{name}"), staged / name)
+        _link_missing(store, result, staged)
         sync(staged)
         aside = f"exports/_{result.work.name}-before-step-{result.work.step}-{uuid.uuid4().hex[:6]}"
         if target.is_symlink():
@@ -112,6 +111,13 @@ def _link(store: Store, state: RunState, result: Result) -> None:
         _remove_duplicates(store, state, aside)
         if not store.files(aside):  # What is left has no twin in the run, so it may be somebody's only copy.
             store.delete(aside)
+
+
+def _link_missing(store: Store, result: Result, folder: Path) -> None:
+    for name in result.files:
+        if not os.path.lexists(folder / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(store.location(f"{layout.exported(result.path)}/{name}"), folder / name)
 
 
 def _is_taken(store: Store, path: str) -> bool:
