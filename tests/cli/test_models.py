@@ -183,6 +183,9 @@ def test_push_uploads_to_a_private_repository_unless_told_otherwise(outlast, hub
     assert hub.uploads["me/tuned"] == {it.name: it.read_bytes() for it in (project / "run/exports/small").iterdir()}
     outlast("export", "run", "--format", "gguf", "--no-score", "--push", "me/open", "--public")
     assert sorted(hub.uploads["me/open"]) == ["Modelfile", "README.md", "model.gguf"]
+    private, public = (hub.uploads[name]["README.md"].decode() for name in ("me/tuned", "me/open"))
+    assert "The answer " in private and "The answer " not in public and "curl" not in public
+    assert "Scoring was turned off" in public and "no evals" not in public
     assert hub.is_private == {"me/tuned": True, "me/open": False} and set(project.iterdir()) == before
     assert "exists and is public" in outlast("export", "run", "--push", "me/open", status=2)
     assert "NAME or OWNER/NAME" in outlast("export", "run", "--push", "a/b/c", status=2)
