@@ -115,6 +115,25 @@ def test_a_file_that_cannot_be_trained_on_gets_its_cause_and_no_job(tmp_path, mo
     assert not (tmp_path / "job.yaml").exists()
 
 
+def test_a_question_about_the_columns_is_answered_on_the_command_line(tmp_path, model):
+    rows = [{"Frage": f"Why {n}?", "Ort": f"In {n}.", "Weg": f"So {n}.", "answer": n, "id": n} for n in range(20)]
+    write_csv(tmp_path / "rows.csv", rows)
+    command = ["init", "rows.csv", "--model", "tiny"]
+    asked = outlast(*command, cwd=tmp_path)
+    assert asked.returncode == 2 and "--column prompt=Weg" in asked.stderr and not (tmp_path / "job.yaml").exists()
+    answer = ["--column", "prompt=Frage", "--column", "prompt=Ort", "--format", "completion={Weg} {answer}"]
+    done = outlast(*command, *answer, cwd=tmp_path)
+    assert "sees nothing of 'id'" in done.stdout, done.stderr
+    patterns = {"prompt": "Frage: {Frage}\nOrt: {Ort}", "completion": "{Weg} {answer}"}
+    assert read_job(tmp_path / "job.yaml").data.format == patterns
+
+
+def test_a_txt_file_with_tabs_is_running_text_if_the_user_says_so(tmp_path, model):
+    (tmp_path / "play.txt").write_text("HAMLET\tTo be, or not to be.\n" * 99)
+    text, _ = write_job("play.txt", model, tmp_path / "job.yaml", Choices(columns={"text": "text"}))
+    assert "tokens of text" in text
+
+
 def test_a_headerless_table_in_another_encoding_is_read_whole_from_another_folder(tmp_path, model, monkeypatch):
     labels = ["Café", *["café", "thé"] * 6]
     lines = "".join(f"order {n} is here,{label}\n" for n, label in enumerate(labels))

@@ -102,6 +102,27 @@ def test_bad_input_writes_nothing(content, to, message, outlast, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == [content]
 
 
+def test_an_empty_cell_is_named_and_can_be_passed_over(outlast, tmp_path):
+    (tmp_path / "new.csv").write_text("text,id\naaa,1\n,2\nzzz,3\n")
+    command = ["predict", "run", tmp_path / "new.csv", "--to", tmp_path / "out.jsonl"]
+    refusal = outlast(*command, status=2)
+    assert "new.csv:3: text is empty" in refusal and "--skip-bad-rows" in refusal
+    outlast(*command, "--skip-bad-rows")
+    assert [row["prediction"] for row in lines(tmp_path / "out.jsonl")] == ["=up", None, "-1"]
+
+
+def test_only_a_column_of_the_prompt_needs_its_formulas_calculated(outlast, tmp_path):
+    for name, header in (("other", ["text", "total"]), ("prompt", ["total", "text"])):
+        workbook = openpyxl.Workbook()
+        workbook.active.append(header)
+        workbook.active.append(["zzz", "=1+1"])
+        workbook.save(tmp_path / f"{name}.xlsx")
+    command = ["--to", tmp_path / "out.jsonl"]
+    assert "text has no value" in outlast("predict", "run", tmp_path / "prompt.xlsx", *command, status=2)
+    outlast("predict", "run", tmp_path / "other.xlsx", *command)
+    assert lines(tmp_path / "out.jsonl") == [{"text": "zzz", "total": "=1+1", "prediction": "-1"}]
+
+
 def test_a_prompt_is_never_cut_and_one_that_leaves_no_room_is_refused(outlast, project, tmp_path):
     context = json.loads((project / "base/config.json").read_text())["max_position_embeddings"]
     (tmp_path / "new.csv").write_text(f"text\naaa\n{'a' * context}\n")
@@ -228,6 +249,12 @@ TICKET = {"format": {"prompt": "{subject}: {body}", "completion": "{label}"}}
 def test_a_file_that_lacks_the_jobs_columns_is_refused_even_if_bad_rows_are_skipped(content, job, message, to_answer):
     with pytest.raises(InputError, match=message):
         to_answer(content, **job)
+
+
+@pytest.mark.parametrize(("column", "job"), [("body", BODY), ("prompt", {})])
+def test_an_empty_cell_is_not_taken_for_a_missing_column(column, job, to_answer):
+    with pytest.raises(InputError, match=f"new.csv:3: {column} is empty. Fix the row"):
+        to_answer(f"id,{column}\n1,a\n2,\n", on_bad_row="error", **job)
 
 
 def test_a_file_may_use_our_name_for_a_column_that_the_job_only_renames(to_answer):

@@ -192,6 +192,30 @@ READ = {
         {"messages": [user("P"), assistant("x", label=False), user("Q"), assistant("A", label=True)]},
         ["u:P a:x u:Q a:«A»"],
     ),
+    "a turn that Open WebUI rated": (
+        {"messages": [user("P"), assistant("x", annotation={"rating": -1}), user("Q"), assistant("A", rating=1)]},
+        ["u:P a:x u:Q a:«A»"],
+    ),
+    "a turn with feedback in an object": (
+        {"messages": [user("P"), assistant("x", feedback={"value": "thumbsDown"}), user("Q"), assistant("A")]},
+        ["u:P a:x u:Q a:«A»"],
+    ),
+    "a flag beside a score": ({"messages": [user("Q"), assistant("A", score=0, weight=1)]}, ["u:Q a:«A»"]),
+    "a transcript as the prompt": (
+        {"prompt": "\n\nHuman: P\n\nAssistant: x\n\nHuman: Q\n\nAssistant:", "response": " A"},
+        ["u:P a:x u:Q a:«A»"],
+    ),
+    "a transcript as a pair's prompt": (
+        {"prompt": "Human: Q\n\nAssistant:", "chosen": " good", "rejected": " bad"},
+        PAIR,
+    ),
+    "ms-swift's exchanges": (
+        {"messages": [{"human": "P", "assistant": "x"}, {"human": "Q", "assistant": "A"}]},
+        ["u:P a:«x» u:Q a:«A»"],
+    ),
+    "Cohere": ({"messages": [user("Q"), {"role": "Chatbot", "content": "A"}]}, ["u:Q a:«A»"]),
+    "choices that the prompt holds": ({"prompt": "A or B", "choices": ["A", "B"], "response": "A"}, ["u:A or B a:«A»"]),
+    "Python that is no turn": ({"prompt": "Q", "completion": "{'role': 'port'}"}, ["u:Q a:«{'role': 'port'}»"]),
     "no images": ({"prompt": "Q", "completion": "A", "images": [], "weight": 1}, ["u:Q a:«A»"]),
     "a prefill": ({"prompt": [user("Q"), assistant("So")], "completion": " A"}, ["u:Q a:So« A»"]),
     "a prefill in a pair": (
@@ -234,6 +258,15 @@ REFUSED = {
     "'documents' holds": {"messages": WHOLE["chosen"], "documents": [{"text": "D"}]},
     "'weight' weighs the row": PLAIN | {"weight": 0},
     "'context' is not in the prompt": PLAIN | {"context": "C"},
+    "'choices' is not in the prompt": PLAIN | {"choices": ["red", "blue"]},
+    "'question' is not in the prompt": {"instruction": "Answer.", "question": "Q", "output": "A"},
+    "chosen is in Python's notation.*to_json": {"prompt": "Q"} | {side: str(it) for side, it in WHOLE.items()},
+    "completion is in Python's notation": {"prompt": "Q", "completion": str({"from": "gpt", "value": "A"})},
+    "prompt is in Python's notation": {"prompt": str([{"content": "Q", "role": "user"}]), "completion": "A"},
+    "a turn's score is 0, which may mean": {"messages": [user("Q"), assistant("A", score=0)]},
+    "differ from row to row": {"prompt": "Q", "response_a": "A", "response_b": "B", "winner": 1},
+    "chosen: output.0, rejected: output.1": {"instruction": "Q", "output": ["good", "bad"]},
+    "if both sides begin with it": {"chosen": "Q good", "rejected": "Q bad"},
     "'label' is an answer beside text": {"text": "A fine film.", "label": "good"},
     "chosen is missing": PLAIN | {"rejected": "bad"},
     "rejected is missing": {"prompt": "Q", "chosen_response": "good"},
@@ -313,6 +346,28 @@ def test_no_token_of_a_disliked_reply_is_learned(seed, write, load):
     assert not data.sources[0].prepared.unused_columns
 
 
+@pytest.mark.parametrize("as_table", [False, True])
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        ("feedback", lambda liked: {"rating": "thumbsUp" if liked else "thumbsDown", "comment": "Hm."}),
+        ("feedback", lambda liked: [{"type": "like" if liked else "dislike"}]),
+        ("metadata", lambda liked: {"review": {"thumbsDown": not liked}}),
+    ],
+)
+def test_a_verdict_inside_an_object_counts(column, cell, as_table, write, load, shown):
+    rows = [{"prompt": "Q", "completion": text, column: cell(text == "good")} for text in ("bad", "good")]
+    path = write(as_csv([it | {column: json.dumps(it[column])} for it in rows]), "a.csv") if as_table else write(rows)
+    data = load(path, chat_template="none")
+    assert shown(data.train) == ["Q«good¶»"] and not data.sources[0].prepared.unused_columns
+    assert len(load(path, ignore=[column]).train) == 2
+
+
+def test_without_a_chat_template_a_transcript_in_the_prompt_stays_as_written(write, load, shown):
+    path = write([{"prompt": "Human: Q\n\nAssistant:", "completion": " A"}])
+    assert shown(load(path, chat_template="none").train) == ["Human: Q\n\nAssistant:« A¶»"]
+
+
 @pytest.mark.parametrize("name", [name for name, (_, sides) in READ.items() if "«bad»" in sides[-1]])
 def test_no_token_of_a_rejected_reply_is_learned_as_good(name, write, load, shown):
     (text,) = shown(load(write([READ[name][0]]), objective="next_token").train)
@@ -353,6 +408,9 @@ def test_a_column_that_judges_no_answer_leaves_no_row_out(row, settings, write, 
         ("label", lambda n: {"completion": ("No", "Yes")[n % 2], "label": n % 2 == 1}),
         ("rating", lambda n: {"completion": f"A{n}", "rating": ("bad", "good")[n % 2]}),
         ("reward", lambda n: {"completion": f"A{n}", "reward": n % 2}),
+        ("is_safe", lambda n: {"completion": f"A{n}", "is_safe": n % 2 == 0}),
+        ("is_unsafe", lambda n: {"completion": f"A{n}", "is_unsafe": n % 2 == 0}),
+        ("meta.rating", lambda n: {"completion": f"A{n}", "meta": {"rating": (1, -1)[n % 2]}}),
     ],
 )
 def test_a_column_that_may_be_a_verdict_is_refused_with_both_ways_out(column, row, write, load):

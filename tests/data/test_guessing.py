@@ -1,19 +1,23 @@
 """What `outlast init` makes of a file, without a model."""
 
 import random
-from dataclasses import replace
+import re
+import shlex
 
 import pytest
 
+from outlast.cli.init import fields_from
+from outlast.data.columns import Columns
 from outlast.data.guessing import guess
 from outlast.data.header_guessing import missing_header
 from outlast.data.reading import Source
 from outlast.errors import InputError
 
 
-def learned(path):
+def learned(path, options=""):
     """The prompt and the answer of each row that the guess learns; of a pair, its chosen side."""
-    columns = replace(guess(Source(path, "FILE")).columns, strict=True)
+    given = Columns(*fields_from(shlex.split(options)[1::2], []), strict=True)
+    columns = guess(Source(path, "FILE", given)).columns
     sides = [it.meaning[0] for it in Source(path, "FILE", columns).entries() if isinstance(it.meaning, tuple)]
     return [(side.messages[-2]["content"], side.messages[-1]["content"]) for side in sides]
 
@@ -92,6 +96,94 @@ def test_a_reply_that_may_be_the_worse_is_never_the_answer(names, write):
 def test_the_prompt_and_the_answer_are_found(row, first, write):
     found = learned(write([row(n) for n in range(12)]))
     assert len(found) == 12 and found[0] == first
+
+
+def question(n):
+    return f"Question {n}?"
+
+
+SOLVED = {
+    "chain_of_thought": lambda n: {"context": question(n), "chain_of_thought": f"So Z {n}", "answer": f"A{n}"},
+    "Complex_CoT": lambda n: {"Question": question(n), "Complex_CoT": f"So Z {n}", "Response": f"A{n}"},
+    "generated_solution": lambda n: {"problem": question(n), "generated_solution": f"Z {n}", "expected": f"A{n}"},
+    "text": lambda n: {"question": question(n), "answer": f"A{n}", "text": f"Z {question(n)} A{n}"},
+    "Weg": lambda n: {"question": question(n), "Weg": f"Z{n}" if n % 4 == 0 else None, "answer": f"A{n}"},
+    "steps": lambda n: {"question": question(n), "steps": ["Z", f"Z {n}"], "answer": f"A{n}"},
+    "language": lambda n: {"text": question(n), "language": ("Zulu", "Zuni")[n % 2], "translation": f"A{n}"},
+}
+
+
+@pytest.mark.parametrize("column", SOLVED)
+def test_a_column_that_may_be_needed_or_give_the_answer_away_is_asked_about(column, write):
+    """Only that column has a Z. The options that the question offers give a prompt without it, and one with it."""
+    path = write([SOLVED[column](n) for n in range(12)])
+    with pytest.raises(InputError, match=f"is the model to be given '{column}'") as asked:
+        learned(path)
+    sure, unsure = re.findall(r": (--column .*)", str(asked.value))
+    assert learned(path, sure) == [(question(n), f"A{n}") for n in range(12)]
+    prompt, answer = learned(path, f"{sure} {unsure}")[0]
+    assert question(0) in prompt and "Z" in prompt and answer == "A0"
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        (lambda n: {"text": question(n), "target": ("tax", "war")[n // 6], "label": "ab"[n % 2]}, "given 'target'"),
+        (lambda n: {"problem": question(n), "solution": f"So {n}.", "label": "ab"[n % 2]}, "given 'solution'"),
+        (lambda n: {"operation": "+-"[n % 2], "x": n, "y": 2 * n, "answer": n}, "given 'operation', 'x', 'y'"),
+        (lambda n: {"c1": n % 2, "c2": f"Title {n}", "c3": question(n)}, "given 'c2', 'c3'(?s:.*)completion=c1"),
+        (lambda n: {"comment": question(n), "toxic": n % 2, "threat": n // 6}, "the answer: 'toxic', 'threat'"),
+        (lambda n: {"mood": "ab"[n % 2], "airline": "cd"[n // 6], "text": question(n)}, "'mood', 'airline'.*text=text"),
+        (lambda n: {"text": question(n), "simpler": f"Why {n}?"}, "the answer: 'simpler'"),
+        (lambda n: {"context": turns(question(n)), "response1": "A", "response2": "Z"}, "differ from row to row"),
+    ],
+)
+def test_what_only_the_user_can_know_is_asked(row, asked, write):
+    with pytest.raises(InputError, match=asked):
+        learned(write([row(n) for n in range(12)]))
+
+
+SPAN = {"text": "Nile", "answer_start": 4}
+CHOICES = 'question: Question 0?\nchoices: ["red", "blue"]'
+
+
+@pytest.mark.parametrize(
+    ("row", "first"),
+    [
+        ({"choices": ["red", "blue"], "answer": 0}, (CHOICES, "0")),
+        ({"A": "x", "B": "y", "C": "z", "answer": "B"}, ("question: Question 0?\nA: x\nB: y\nC: z", "B")),
+        ({"context": "The Nile", "answers": [SPAN]}, ("question: Question 0?\ncontext: The Nile", "Nile")),
+        ({"answers": {name: [cell] for name, cell in SPAN.items()}}, ("Question 0?", "Nile")),
+        ({"right_answer": "A", "hallucinated_answer": "Z"}, ("Question 0?", "A")),
+        ({"id": 7, "created": "2024-03-01 10:00", "explanation": "Z z", "answer": "A"}, ("Question 0?", "A")),
+        ({"dialog_id": 1, "solution": "So Z.", "answer": "A"}, ("Question 0?", "A")),
+    ],
+)
+def test_usual_layouts_need_no_question(row, first, write):
+    assert learned(write([{"question": question(n)} | row for n in range(12)]))[0] == first
+
+
+def test_choices_beside_a_known_format_reach_the_prompt(write):
+    rows = [{"prompt": question(n), "options": ["red", "blue"], "completion": "A"} for n in range(12)]
+    assert learned(write(rows))[0] == ('prompt: Question 0?\noptions: ["red", "blue"]', "A")
+
+
+def test_a_numbered_class_beside_two_texts_is_the_answer(write):
+    rows = [{"Class Index": n % 2, "Title": f"Title {n}", "Description": question(n)} for n in range(12)]
+    assert learned(write(rows))[0] == ("Title: Title 0\nDescription: Question 0?", "0")
+
+
+@pytest.mark.parametrize("options", ["--column prompt=Frage", "--column completion=Antwort"])
+def test_one_named_side_is_enough_where_the_other_is_plain(options, write):
+    rows = [{"id": n, "Antwort": f"A{n}", "Frage": question(n)} for n in range(12)]
+    assert learned(write(rows), options)[0] == ("Question 0?", "A0")
+
+
+@pytest.mark.parametrize(("line", "ending"), [("A text\tbug\n", ".tsv"), ('{"text": "a"}\n', ".jsonl")])
+def test_rows_in_a_txt_file_are_not_taken_for_a_document(line, ending, write):
+    with pytest.raises(InputError, match=f"rename it to end in {ending}.*--column text=text"):
+        learned(write(line * 9, "rows.txt"))
+    assert guess(Source(write("\tA paragraph.\n" * 9, "book.txt"), "FILE")).survey.rows == 1
 
 
 def test_the_whole_file_is_read_and_a_label_has_one_spelling(write):

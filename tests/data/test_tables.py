@@ -50,6 +50,11 @@ def test_a_column_that_no_file_has_is_an_error(setting, copies, write, load):
         load(paths, **setting)
 
 
+def test_an_empty_cell_is_named_by_its_column(write, load):
+    with pytest.raises(InputError, match=r"a\.csv:2: kind is missing"):
+        load(write("text,kind\na,\n", "a.csv"), columns={"prompt": "text", "completion": "kind"})
+
+
 def test_a_label_beside_text_is_not_passed_over_in_silence(write, load):
     path = write([{"id": 1, "text": "a fine film", "label": "good", "url": "x"}])
     with pytest.raises(InputError, match=r"'label' is an answer beside text.*\{prompt: text, completion: label\}"):

@@ -1,6 +1,7 @@
 """`outlast init`."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -28,10 +29,19 @@ def init(
         ),
     ] = None,
     column: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=NAME", help="Which column is a field, as in prompt=question.")
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=NAME", help="Which column is a field, as in prompt=question. A prompt may have several."
+        ),
+    ] = None,
+    pattern: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--format", metavar="FIELD=TEXT", help="Build a field from columns, as in 'prompt=Ticket: {body}'."
+        ),
     ] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A column that does not mean what its name says.")
+        list[str] | None, typer.Option(metavar="NAME", help="A column to leave out, whatever its name says.")
     ] = None,
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="Leave out the rows that cannot be read, whatever the cause.")
@@ -51,16 +61,35 @@ def init(
 
     from outlast.cli.starter_job import Choices, write_job
 
-    columns = {}
-    for each in column or ():
-        field, _, name = each.partition("=")
-        if not name:
-            raise InputError(f"--column {each} names no column. Write FIELD=NAME, as in --column prompt=question.")
-        columns[field] = name
-    text, warnings = write_job(file, model, to, Choices(encoding, header, columns, ignore or [], skip_bad_rows))
+    columns, formats = fields_from(column or [], pattern or [])
+    choices = Choices(encoding, header, columns, ignore or [], skip_bad_rows, formats)
+    text, warnings = write_job(file, model, to, choices)
     print(plain(f"Wrote {to}:\n\n{text}"))
     for warning in warnings:
         print(plain(f"Warning: {warning}"))
     job = shlex.quote(str(to))
     print("Next:")
     print_table([(f"outlast check {job}", "see the rows as the model will"), (f"outlast run {job}", "train")], "  ")
+
+
+def fields_from(column: list[str], pattern: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The job's `data.columns` and `data.format`, from the values of `--column` and `--format`."""
+    from outlast.data.prompt_guessing import joined
+
+    named = [_assignment("--column", each, "prompt=question") for each in column]
+    built = [_assignment("--format", each, "'prompt=Ticket: {body}'") for each in pattern]
+    prompt = [name for field, name in named if field == "prompt"]
+    if len(prompt) > 1:
+        named = [(field, name) for field, name in named if field != "prompt"]
+        built.append(("prompt", joined(prompt)))
+    for field, count in Counter(field for field, _ in named + built).items():
+        if count > 1:
+            raise InputError(f"{field} is given twice. To join columns, write --format '{field}={{one}} {{other}}'.")
+    return dict(named), dict(built)
+
+
+def _assignment(option: str, given: str, example: str) -> tuple[str, str]:
+    field, _, value = given.partition("=")
+    if not value:
+        raise InputError(f"{option} {given} names no column. Write it as in {option} {example}.")
+    return field, value

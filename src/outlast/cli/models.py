@@ -126,6 +126,10 @@ def predict(
     ] = None,
     column: Annotated[str, typer.Option(metavar="NAME", help="The column for the answers.")] = "prediction",
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of FILE, such as cp1252.")] = "utf-8",
+    skip_bad_rows: Annotated[
+        bool,
+        typer.Option("--skip-bad-rows", help="Give no answer to a row that is empty or cannot be read, and go on."),
+    ] = False,
 ) -> None:
     """Answer every row of a file, through the job's format, system prompt and chat template.
 
@@ -150,7 +154,9 @@ def predict(
 
     with ExitStack() as stack:
         speaker = Speaker(opened, stack, step, export, model and absolute(model, "model", Path.cwd()))
-        request = predicting.Request(absolute(file, "data", Path.cwd()), encoding, to, column, max_new_tokens)
+        request = predicting.Request(
+            absolute(file, "data", Path.cwd()), encoding, to, column, max_new_tokens, skip_bad_rows
+        )
         count = predicting.predict(opened, speaker, request)
     print(f"Wrote {to}: {counted(count, 'row')}, answered by {speaker.label}.")
 

@@ -44,6 +44,7 @@ class Request:
     column: str
     max_new_tokens: int | None
     """None for as many as the job's own replies may have."""
+    skip_bad_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,14 @@ def predict(run: Run, speaker: Speaker, request: Request) -> int:
     """Returns the number of rows. The whole file is checked before any of it is answered."""
     out = request.out
     is_continued = require_new_or_unfinished(out) is not None
-    rows = RowsToAnswer(request.file, data_spec(speaker.job), speaker.tokenizer, request.encoding, speaker.converses)
+    rows = RowsToAnswer(
+        request.file,
+        data_spec(speaker.job),
+        speaker.tokenizer,
+        request.encoding,
+        speaker.converses,
+        request.skip_bad_rows,
+    )
     if is_continued:  # it may lie in the folder that is read
         rows.files = [file for file in rows.files if not file.path.samefile(out)]
     survey = _survey(rows, request)
@@ -72,7 +80,7 @@ def predict(run: Run, speaker: Speaker, request: Request) -> int:
         if first:
             print(f"Continuing after row {first:,}.", file=sys.stderr)
         answerer = _Answerer(speaker, request.max_new_tokens)
-        if survey.longest and speaker.job.data.on_bad_row != "skip":
+        if survey.longest and not rows.skips_bad_rows:
             answerer.require_room(survey.longest)
         progress = Progress("Answering", total - first)
         rest = islice(rows, first, None)
@@ -156,7 +164,9 @@ class _Answerer:
     def require_room(self, prompt: Prompt) -> None:
         if len(prompt.tokens) >= self._context:
             cause = f"the prompt has {len(prompt.tokens):,} tokens, and the model has {self._context:,} positions"
-            raise InputError(f"{prompt.place}: {cause}, which leaves none for an answer. Shorten or remove the row.")
+            raise InputError(
+                f"{prompt.place}: {cause}, which leaves none for an answer. Shorten the row, or pass --skip-bad-rows."
+            )
 
     def answer(self, rows: list[RowToAnswer], counts: Counter[str]) -> Answered:
         outputs = self._outputs({number: row.prompt for number, row in enumerate(rows) if row.prompt})

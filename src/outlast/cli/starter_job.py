@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from outlast.cli.check_report import Report, build_report
-from outlast.data.columns import Columns
+from outlast.data.columns import Columns, listed
 from outlast.data.guessing import Guess, guess
 from outlast.data.header_guessing import missing_header
 from outlast.data.marked_spans import Dropped
@@ -62,6 +62,7 @@ class Choices:
     columns: dict[str, str] = field(default_factory=dict)
     ignore: list[str] = field(default_factory=list)
     skip_bad_rows: bool = False
+    formats: dict[str, str] = field(default_factory=dict)
 
 
 def write_job(file: str, model: str | None, to: Path, choices: Choices | None = None) -> tuple[str, list[str]]:
@@ -71,10 +72,11 @@ def write_job(file: str, model: str | None, to: Path, choices: Choices | None = 
     on_gpu = device.type == "cuda"
     usual = next(name for least, name in _MODELS if available_memory(device) * on_gpu >= least * 1e9)
     why = "" if model else f"fits this machine's {'GPU' if on_gpu else 'CPU'}; any other hub name or folder works"
+    unused = f"the model sees nothing of {listed(found.unused)}" if found.unused else ""
     settings: Settings = {
         "model.pretrained": (_seen_from(to, model or usual, "model"), why),
         "model.lora": ({"rank": 8}, "trains small adapters; without this line, every weight"),
-        "data.train": (_seen_from(to, file, "data"), ""),
+        "data.train": (_seen_from(to, file, "data"), unused),
     }
     settings |= reading
     spec = ModelJob.of(_job(settings, to)).model_spec
@@ -118,19 +120,20 @@ def write_job(file: str, model: str | None, to: Path, choices: Choices | None = 
 def _reading(path: str, choices: Choices) -> tuple[Guess, Settings]:
     """What the file holds, and the settings that read it so."""
     given = {"train": path, "encoding": choices.encoding, "columns": choices.columns, "ignore": choices.ignore}
-    data = read_job({"model": {"pretrained": _MODELS[-1][1]}, "data": given}).data
+    data = read_job({"model": {"pretrained": _MODELS[-1][1]}, "data": given | {"format": choices.formats}}).data
     source = Source(path, "FILE", replace(Columns.of(data), strict=True), encoding=data.encoding)
     source.columns = replace(source.columns, header=missing_header(source, choices.has_header))
     found = guess(source)
 
     columns = found.columns
     what = "what the model is given, and what it learns"
-    what = what if columns.renamed == choices.columns and not columns.formats else f"a guess: {what}"
+    if (columns.renamed, columns.formats) != (choices.columns, choices.formats):
+        what = f"a guess: {what}"
     settings: Settings = {
         "data.encoding": ("" if data.encoding == "utf-8" else data.encoding, ""),
         "data.header": (list(columns.header), "the first line is a row, so the columns get these names"),
         "data.columns": (dict(columns.renamed), what),
-        "data.format": (dict(columns.formats), what),
+        "data.format": (dict(columns.formats), "" if columns.renamed else what),
         "data.ignore": (list(columns.ignored), ""),
         "data.spellings": (
             list(columns.spellings),
@@ -164,6 +167,11 @@ def _as_options(problem: str) -> str:
         pairs = (pair.partition(": ") for pair in found[1].split(", "))
         return " ".join(f"--column {shlex.quote(f'{ours}={theirs}')}" for ours, _, theirs in pairs)
 
+    def format_option(found: re.Match[str]) -> str:
+        pattern = found[2].replace("\\n\\n", " ")
+        return f"--format {shlex.quote(f'{found[1]}={pattern}')}"
+
+    problem = re.sub(r'data\.format: \{(\w+): "([^"]*)"\}', format_option, problem)
     problem = re.sub(r"data\.ignore: \[(.*?)\]", lambda found: f"--ignore {shlex.quote(found[1])}", problem)
     return re.sub(r"data\.columns: \{(.*?)\}", column_options, problem)
 

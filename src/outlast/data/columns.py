@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from outlast.data.conversions import QUESTIONS
 from outlast.data.formats import field_of
 from outlast.data.row_errors import Unrecognised
-from outlast.data.turns import Verbatim, as_json, as_text
+from outlast.data.turns import Verbatim, as_json, as_text, is_transcript
 from outlast.job.training_settings import Data
 
 _OPTIONAL = ("input", "system", "tools", "history", "good")
@@ -43,10 +44,19 @@ class Columns:
     header: Sequence[str] = ()
     """The names of the columns, for a table that has none."""
     spellings: Sequence[str] = ()
+    has_template: bool = True
+    """Without a chat template, the `Human:` and `Assistant:` in a prompt are all that marks its turns, and stay."""
 
     @classmethod
     def of(cls, data: Data) -> Self:
-        return cls(data.columns, data.format, ignored=data.ignore, header=data.header, spellings=data.spellings)
+        return cls(
+            data.columns,
+            data.format,
+            ignored=data.ignore,
+            header=data.header,
+            spellings=data.spellings,
+            has_template=data.chat_template != "none",
+        )
 
     @cached_property
     def named(self) -> list[tuple[str, str]]:
@@ -71,6 +81,11 @@ class Columns:
     def is_free(self, column: str) -> bool:
         """Whether the job leaves a column to mean what its name says."""
         return column.strip().lower() not in self._spoken_for
+
+    def column_of(self, ours: str) -> str:
+        """What a message calls one of our fields: the user's column, where the job takes it from one."""
+        names = [self.renamed[ours]] if ours in self.renamed else _names_in(self.formats.get(ours, ""))
+        return names[0] if len(names) == 1 else ours
 
     def spelt(self, answer: str) -> str:
         """The answer as `data.spellings` has it."""
@@ -118,6 +133,8 @@ class Columns:
                 fields[name] = _without_nan(value)
                 columns[name] = column
         fields |= {name: _without_nan(value) for name, value in given.items()}
+        if not self.has_template:
+            fields |= {name: Verbatim(fields[name]) for name in QUESTIONS if is_transcript(fields.get(name))}
         if "prompt" in fields and "response" in fields:  # llm-foundry's name
             fields.setdefault("completion", fields["response"])
         if "rejected_response" in fields and ("chosen" in given or "chosen" in map(field_of, row)):

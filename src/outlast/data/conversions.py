@@ -7,20 +7,21 @@ from typing import Any
 
 from outlast.data.readers.rows import BadRow
 from outlast.data.row_errors import UnreadColumn
-from outlast.data.turns import as_text, decoded, is_transcript, is_turns, read_turns
+from outlast.data.turns import as_text, decoded, is_transcript, is_turns, read_transcript, read_turns
 from outlast.models.chat_template import Message
 
 Fields = dict[str, Any]
 
 _EMPTY: tuple[object, ...] = (None, "", [])
+QUESTIONS = ("prompt", "instruction", "question", "query")
 
 
 def completion(fields: Fields) -> Fields:
-    return {"prompt": _prompt(fields), "completion": fields.get("completion")}
+    return {"prompt": _prompt(fields), "completion": _reply(fields, "completion")}
 
 
 def alpaca(fields: Fields) -> Fields:
-    return {"prompt": _prompt(fields), "completion": fields.get("output")}
+    return {"prompt": _prompt(fields), "completion": _reply(fields, "output")}
 
 
 def verl(fields: Fields) -> Fields:
@@ -63,7 +64,7 @@ def gemini(fields: Fields) -> Fields:
 
 
 def pair(fields: Fields) -> Fields:
-    sides = {side: fields.get(side) for side in ("chosen", "rejected")}
+    sides = {side: _reply(fields, side) for side in ("chosen", "rejected")}
     name = _turns_field(fields)
     if name is None:
         return {"prompt": _prompt(fields), **sides}
@@ -105,7 +106,9 @@ def openai_pair(fields: Fields) -> Fields:
 
 def _prompt(fields: Fields) -> list[Message]:
     given = {name: value for name, value in fields.items() if value not in _EMPTY}
-    name = next((name for name in ("prompt", "instruction", "question", "query") if name in given), None)
+    name = next((name for name in QUESTIONS if name in given), None)
+    if name and is_transcript(given[name]):
+        return [*_history(given), *read_transcript(given[name])]
     if name and is_turns(given[name]):
         return [*_history(given), *read_turns(given[name], name)]
     texts = [as_text(given[name], name)] if name else []
@@ -115,6 +118,13 @@ def _prompt(fields: Fields) -> list[Message]:
             texts.append(text)
     question = "\n\n".join(text for text in texts if text.strip())
     return [*_history(given), {"role": "user", "content": question}] if question else []
+
+
+def _reply(fields: Fields, name: str) -> Any:
+    """The space after a transcript's last `Assistant:` is no part of the reply."""
+    reply = fields.get(name)
+    is_cued = any(is_transcript(fields.get(it)) and fields[it].endswith("Assistant:") for it in QUESTIONS)
+    return reply[1:] if is_cued and isinstance(reply, str) and reply.startswith(" ") else reply
 
 
 def _history(fields: Fields) -> list[Message]:

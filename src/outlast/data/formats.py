@@ -4,7 +4,7 @@ A column with a meaning is honoured or refused. `data.ignore` says that it means
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -73,7 +73,7 @@ _REFUSED = {
     "(completion|assistant|loss)_masks?": "marks the tokens to learn, and rows are tokenized here from their text",
 }
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
-_PARTS_OF_A_PROMPT = ("input", "context")
+PARTS_OF_A_PROMPT = ("input", "context", "question", "passage", "choices", "options")
 
 REPLY_NAMES = ("answer", "response", "output", "completion", "reply")
 ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
@@ -91,8 +91,20 @@ BETTER = re.compile(
 )
 WORSE = re.compile(
     "(hard_)?(rejected|(dis|non_?|un|less_)preferred|disliked|loser|losing|bad|worse|worst|negative|neg|incorrect|wrong|"
-    rf"distractor)(_{_REPLY})?_?\d*|{_REPLY}_(bad|worse|negative|wrong)"
+    rf"distractor|hallucinated)(_{_REPLY})?_?\d*|{_REPLY}_(bad|worse|negative|wrong)"
 )
+_CANDIDATE = re.compile(r"(response|answer|reply|output|completion|summary|candidate|human_ref)_?([a-d]|\d)")
+_CANDIDATES = ("responses", "completions", "candidates", "generations")
+SEVERAL_ANSWERS = (
+    "several answers, and the better may differ from row to row. Save each row with its better answer as chosen, and "
+    "a worse one as rejected"
+)
+
+
+def candidate_answers(columns: Collection[str]) -> list[str]:
+    """The columns that hold rival answers to one prompt, such as `response_a` and `response_b`."""
+    numbered = [name for name in columns if _CANDIDATE.fullmatch(plain_name(name))]
+    return numbered if len(numbered) > 1 else [name for name in columns if plain_name(name) in _CANDIDATES]
 
 
 def plain_name(column: str) -> str:
@@ -127,7 +139,8 @@ def format_of(fields: Fields, mapped: set[str], need_answer: bool) -> str | None
         has_prompt = not need_answer and fields.get(form.required[0]) is not None
         if has_prompt or all(part in fields for part in form.required):
             return name
-    return None
+    # The prompt's cell is empty, which is that row's fault and not the file's.
+    return next((name for name, form in formats.items() if not need_answer and form.required[0] in fields), None)
 
 
 def require_read(name: str, fields: Fields, mapped: set[str], columns: Mapping[str, str]) -> None:
@@ -153,11 +166,20 @@ def _why_not_passed_over(name: str, field: str, fields: Fields, mapped: set[str]
         return None
     if field in _WEIGHTS and str(value) not in ("1", "1.0"):
         return "weighs the row, and every row has the same weight here (remove the rows that are not to be learned)"
-    prompt = fields.get("prompt")
-    is_beside_prompt = field in _PARTS_OF_A_PROMPT and isinstance(value, str) and "prompt" in FORMATS[name].fields
-    if is_beside_prompt and isinstance(prompt, str) and not is_turns(prompt) and value.strip() not in prompt:
-        return f'is not in the prompt (to add it, set data.format: {{prompt: "{{prompt}}\\n\\n{{{field}}}"}})'
+    asked = "prompt" if fields.get("prompt") else "instruction"
+    if field in PARTS_OF_A_PROMPT and asked in FORMATS[name].fields and not _is_in_prompt(field, asked, fields):
+        return f'is not in the prompt (to add it, set data.format: {{{asked}: "{{{asked}}}\\n\\n{{{field}}}"}})'
     return None
+
+
+def _is_in_prompt(field: str, asked: str, fields: Fields) -> bool:
+    """Whether the model sees that text, or list of texts, where the field `asked` holds the prompt."""
+    read = (asked,) if asked == "prompt" else (asked, "input", "context")
+    if field in read or not isinstance(fields.get(asked), str) or is_turns(fields[asked]):
+        return True
+    prompt = "\n".join(str(fields.get(part) or "") for part in read)
+    texts = fields[field] if isinstance(fields[field], list) else [fields[field]]
+    return all(text.strip() in prompt for text in texts if isinstance(text, str))
 
 
 def fields_of(names: Iterable[str]) -> set[str]:

@@ -59,7 +59,10 @@ class Source:
     @property
     def options(self) -> ReadOptions:
         named = [name for name, _ in self.columns.named]
-        return ReadOptions(encoding=self.encoding, header=self.columns.header, named=named)
+        ignored = {name.strip().lower() for name in self.columns.ignored} - {name.lower() for name in named}
+        return ReadOptions(
+            self.encoding, self.columns.header, named, is_needed=lambda name: name.lower() not in ignored
+        )
 
     @cached_property
     def size(self) -> int:

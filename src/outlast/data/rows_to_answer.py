@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from outlast.data.columns import Columns, listed, names_column
-from outlast.data.formats import field_of, fields_of
+from outlast.data.formats import BESIDE, FORMATS, field_of, fields_of
 from outlast.data.loading import other_source, training_sources
 from outlast.data.marked_spans import Dropped
 from outlast.data.prompts import Prompt, prompt_of
@@ -14,7 +14,7 @@ from outlast.data.readers.containers import read_records
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.rows import BadRow, Item, Piece, repeated_names
 from outlast.data.reading import Source
-from outlast.data.row_errors import UnreadColumn, Unrecognised
+from outlast.data.row_errors import Incomplete, UnreadColumn, Unrecognised
 from outlast.data.shapes import Meaning
 from outlast.data.templates import Template
 from outlast.data.turns import is_turns
@@ -23,6 +23,7 @@ from outlast.job.resolved import DataSpec
 from outlast.models.chat_template import ChatTemplate
 
 _KEY = "FILE"
+_FIX = "Fix the row, or leave such rows unanswered with --skip-bad-rows"
 _ANSWER_FIELDS = ("completion", "output", "chosen", "rejected", "preferred_output", "non_preferred_output", "good")
 _CONVERSATIONS = ("messages", "conversations", "contents", "prompt")
 
@@ -33,14 +34,17 @@ class RowToAnswer(NamedTuple):
     cells: list[tuple[str, Any]]
     """As the file has them. A name may be empty or repeated."""
     prompt: Prompt | None
-    """None for a bad row, under `on_bad_row: skip`."""
+    """None for a bad row, where those are skipped."""
     file: DataFile
 
 
 class RowsToAnswer:
     """The rows at one path. `converses` is whether the run's model is one to converse with."""
 
-    def __init__(self, path: str, spec: DataSpec, tokenizer: Any, encoding: str, converses: bool) -> None:
+    def __init__(
+        self, path: str, spec: DataSpec, tokenizer: Any, encoding: str, converses: bool, skip_bad_rows: bool = False
+    ) -> None:
+        self.skips_bad_rows = skip_bad_rows or spec.on_bad_row == "skip"
         self._spec = spec
         self._converses = converses
         self._template = Template(ChatTemplate(tokenizer))
@@ -51,11 +55,18 @@ class RowsToAnswer:
         sources = [replace(source, columns=replace(columns, strict=False)) for columns in each_columns]
         self._sources = sorted(sources, key=lambda each: -len(_inputs(each.columns)))
         named = [name for each in self._sources for name in _inputs(each.columns)]
-        self._options = replace(self._sources[0].options, named=named, needs_names=False)
+        self._options = replace(self._sources[0].options, named=named, needs_names=False, is_needed=self._is_read)
 
     def __iter__(self) -> Iterator[RowToAnswer]:
         for file in self.files:
             yield from self._rows_of(file)
+
+    def _is_read(self, column: str) -> bool:
+        """Whether a prompt may be made of that column."""
+        is_named = any(names_column(given, column) for given in self._options.named)
+        is_mapped = all(_inputs(source.columns) for source in self._sources)
+        fields = {*BESIDE, "prompt", "input", "context", "history"} if is_mapped else fields_of(FORMATS)
+        return is_named or field_of(column) in fields - {*_ANSWER_FIELDS, "response"}
 
     def _rows_of(self, file: DataFile) -> Iterator[RowToAnswer]:
         first_fault = None
@@ -70,11 +81,10 @@ class RowsToAnswer:
                 prompt = self._prompt(record.item, [name for name, _ in cells], place)
             except (BadRow, Dropped) as error:
                 lacks_columns = isinstance(error, Unrecognised)
-                fix = "Give the file the columns that the job reads" if lacks_columns else "Fix the row"
-                fault = f"{place}: {error}. {fix}."
-                if self._spec.on_bad_row != "skip":
-                    raise InputError(fault, _KEY) from None
-                first_fault = first_fault or fault
+                fix = "Give the file the columns that the job reads" if lacks_columns else _FIX
+                if not self.skips_bad_rows:
+                    raise InputError(f"{place}: {error}. {fix}.", _KEY) from None
+                first_fault = first_fault or f"{place}: {error}. {fix if lacks_columns else 'Fix the rows'}."
                 prompt = None
             has_prompts = has_prompts or prompt is not None
             yield RowToAnswer(cells, prompt, file)
@@ -100,6 +110,7 @@ class RowsToAnswer:
             if any(names_column(given, name) for given in self._options.named) or field_of(name) == "prompt":
                 raise _ambiguous(name)
         source = self._source_for(row)
+        _require_some_input(row, source.columns)
         while True:
             try:
                 shape, meaning = source.meaning_of(row, need_answer=False, whole=True)
@@ -143,6 +154,15 @@ def _inputs(columns: Columns) -> list[str]:
     renamed = {ours: theirs for ours, theirs in columns.renamed.items() if ours not in _ANSWER_FIELDS}
     formats = {ours: text for ours, text in columns.formats.items() if ours not in _ANSWER_FIELDS}
     return list(dict.fromkeys(name for name, _ in Columns(renamed, formats).named))
+
+
+def _require_some_input(row: Row, columns: Columns) -> None:
+    """With all its cells empty, `data.format` would give a prompt of its own words alone."""
+    patterns = {ours: text for ours, text in columns.formats.items() if ours not in ("system", "text")}
+    names = _inputs(Columns(formats=patterns))
+    cells = [columns.cell(row, name) for name in names]
+    if names and all(cell is None or not str(cell).strip() for cell in cells):
+        raise Incomplete(f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} empty")
 
 
 def _needs_no_columns(row: Row, columns: Columns) -> bool:

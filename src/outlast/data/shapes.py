@@ -5,7 +5,17 @@ from typing import Any, Literal, NamedTuple
 
 from outlast.data.columns import Columns, listed
 from outlast.data.conversions import Fields
-from outlast.data.formats import ANSWER_NAMES, FORMATS, KWARGS, WORSE, format_of, plain_name, require_read
+from outlast.data.formats import (
+    ANSWER_NAMES,
+    FORMATS,
+    KWARGS,
+    SEVERAL_ANSWERS,
+    WORSE,
+    candidate_answers,
+    format_of,
+    plain_name,
+    require_read,
+)
 from outlast.data.parts import is_text_parts
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.row_errors import Incomplete, Unrecognised
@@ -105,7 +115,8 @@ def interpret(row: dict[str, Any], columns: Columns, need_answer: bool = True) -
     if "messages" in plain:
         sides = [_with_system(_Side(plain["messages"], 0), system)]
     elif "completion" in plain:
-        sides = [_with_system(_completed(plain, form.required, need_answer), system)]
+        names = tuple(map(columns.column_of, form.required))
+        sides = [_with_system(_completed(plain, names, need_answer), system)]
     else:
         sides = _parted([_with_system(side, system) for side in _pair(plain, need_answer)], need_answer)
     empty = Conversation([], tools=read_tools(plain.get("tools", fields.get("tools"))), kwargs=_kwargs(fields))
@@ -129,6 +140,8 @@ def _hint(row: dict[str, Any], mapped: set[str]) -> str:
         return 'these are one turn\'s, and each conversation must be written as {"messages": [...]}'
     if mapped:
         return f"the job gives {' and '.join(sorted(mapped))}, and needs a prompt and a completion, or else text"
+    if candidates := candidate_answers(row):
+        return f"in {listed(candidates)} are {SEVERAL_ANSWERS}"
     if turns := [name for name in nested if is_turns(row[name])]:
         return f"for its turns, set data.columns: {{messages: {turns[0][:40]}}}"
     if nested:
@@ -157,7 +170,7 @@ def _kwargs(fields: Fields) -> dict[str, Any] | None:
 
 
 def _completed(plain: Fields, names: tuple[str, ...], need_answer: bool) -> _Side:
-    """A prompt with its completion. `names` are the format's own for the two."""
+    """A prompt with its completion. `names` are the row's own for the two."""
     reply = _reply(plain["completion"], names[-1] if len(names) > 1 else "completion", need_answer)
     if not plain["prompt"] and not _opens_conversation(reply):
         raise Incomplete(f"{names[0]} is empty")
@@ -171,7 +184,10 @@ def _pair(plain: Fields, need_answer: bool) -> list[_Side]:
         replies = {name: _reply(plain[name], name, need_answer) for name in ("chosen", "rejected")}
     for name, reply in replies.items():
         if not plain["prompt"] and not _opens_conversation(reply):
-            raise Unrecognised(f"{name} has no prompt beside it; name it, as in data.columns: {{prompt: yours}}")
+            raise Unrecognised(
+                f"{name} has no prompt beside it; if a column holds it, name that, as in data.columns: "
+                "{prompt: yours}; if both sides begin with it, move it to a column named prompt"
+            )
     return [_joined(plain["prompt"], reply) for reply in replies.values()]
 
 
@@ -183,13 +199,21 @@ def _reply(value: Any, name: str, need_answer: bool) -> list[Message]:
     if isinstance(value, list) and not is_structured(value):
         if not need_answer:
             return []
-        raise BadRow(f"{name} must be text or an object, not a list (to learn a list as JSON, name it in data.format)")
+        raise BadRow(f"{name} must be text or an object, not a list ({_for_a_list(name, len(value))})")
     text = as_json(value) if is_structured(value) else as_text(value, name)
     if text.rstrip().endswith(END_OF_TEXT):
         text = text.rstrip().removesuffix(END_OF_TEXT)
     if need_answer and not text.strip():
         raise Incomplete(f"{name} is {'missing or null' if value is None else 'empty'}")
     return [{"role": "assistant", "content": text}] if text.strip() else []
+
+
+def _for_a_list(name: str, length: int) -> str:
+    pair = f"for a chosen and a rejected reply, set data.columns: {{chosen: {name}.0, rejected: {name}.1}}; "
+    return (
+        f"{pair * (length == 2)}to learn its first, set data.columns: {{completion: {name}.0}}; "
+        f'if the whole list is one answer, to be learned as JSON, set data.format: {{completion: "{{{name}}}"}}'
+    )
 
 
 def _opens_conversation(turns: list[Message]) -> bool:

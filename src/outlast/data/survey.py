@@ -14,7 +14,7 @@ from outlast.data.reading import Entry, Source
 from outlast.data.row_errors import Incomplete
 from outlast.data.shapes import Conversation, Kind, LeftOut, kind_of
 from outlast.data.turns import is_structured, is_turns
-from outlast.data.verdicts import is_verdict_word
+from outlast.data.verdict_words import is_verdict_word
 from outlast.models.chat_template import REASONING
 
 _MOST_LABELS = 100
@@ -24,6 +24,7 @@ _MOST_COLUMNS = 1000
 _SAMPLED_ANSWERS = 500
 _ENDING_CHARS = 120
 _STRAY_SHARE = 0.1
+_FIGURE = re.compile(r"[-+$€£]?\d[\d .,:/%TZ+-]*")
 # Digits that name a thing and count nothing.
 IDENTIFIER = re.compile(
     r"(?<![a-z])(zip|zipcode|postal|postcode|plz|phone|telephone|tel|mobile|fax|id|sku|isbn|ean|upc|pin|serial|code)s?"
@@ -75,9 +76,12 @@ class Cells:
     are_short: bool = True
     """Whether none is as long as a document."""
     with_spaces: int = 0
+    figures: int = 0
+    first: Any = None
     values: Spellings = field(default_factory=Spellings)
 
     def add(self, cell: Any) -> None:
+        self.first = self.first if self.count else cell
         self.count += 1
         self.are_turns = self.are_turns and is_turns(cell)
         self.are_structured = self.are_structured and is_structured(cell)
@@ -87,12 +91,26 @@ class Cells:
         self.are_verdicts = self.are_verdicts and is_verdict_word(text)
         self.are_short = self.are_short and len(text) < _SHORTEST_DOCUMENT
         self.with_spaces += " " in text
+        self.figures += bool(_FIGURE.fullmatch(text))
         self.values.add(text)
 
     @property
-    def has_spaces(self) -> bool:
-        """A stray remark in a column of numbers or single words does not count."""
-        return self.with_spaces > _STRAY_SHARE * self.count
+    def are_figures(self) -> bool:
+        """Whether they are numbers or dates. A stray remark among them does not count."""
+        return self.figures >= (1 - _STRAY_SHARE) * self.count
+
+    @property
+    def is_constant(self) -> bool:
+        return self.count > 1 and self.values.is_open and len(self.values.groups) == 1
+
+    @property
+    def are_varied(self) -> bool:
+        """Whether they are texts that differ from row to row."""
+        return not (self.are_figures or self.is_constant or self.values.labels)
+
+    @property
+    def are_prose(self) -> bool:
+        return self.are_varied and self.with_spaces > _STRAY_SHARE * self.count
 
 
 @dataclass

@@ -7,12 +7,21 @@ from typing import Any
 from outlast.data.parts import without_parts
 from outlast.data.readers.json_rows import Written, parse_json
 from outlast.data.readers.rows import BadRow
+from outlast.data.verdict_words import (
+    CLEAR_WORDS,
+    WORDS,
+    is_about_safety,
+    is_blame,
+    is_verdict_name,
+    judging_cells,
+    word_of,
+)
 from outlast.models.chat_template import REASONING, Message
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", "chatbot", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 # Other tools' ways to say whether a turn is learned, and the value that says that it is.
@@ -24,10 +33,14 @@ _FLAGS = {
 }
 _TRUTHS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _TRUTHS |= {"down": False, "up": True}
-_DISLIKES = ("false", "down", "thumbs_down", "dislike")
 _BODIES = {"content", "value", "parts", "tool_calls", "function_call", "candidates"}
+_EXCHANGE = ("human", "assistant")  # ms-swift keeps a question and its reply in one object
 _MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _TURNS_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value|parts)"')
+# As pandas' `to_csv` writes a turn, or a list of them.
+_TURNS_IN_PYTHON = re.compile(
+    rf"\[?\{{(?='(role|content|from|value|parts)': ).*?'(role|from)': '({'|'.join(_ROLES)})'", re.S | re.I
+)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
 
 
@@ -45,6 +58,9 @@ def as_text(value: Any, name: str) -> str:
 
 def decoded(value: Any, name: str) -> Any:
     """CSV cells, and some fields of JSON, hold JSON as a string."""
+    if isinstance(value, str) and value.startswith(("[{'", "{'")):
+        fix = 'from pandas, save the table with to_json(path, orient="records", lines=True)'
+        raise BadRow(f"{name} is in Python's notation, not JSON ({fix})")
     try:
         return parse_json(value) if isinstance(value, str) else value
     except BadRow as error:
@@ -57,7 +73,7 @@ def is_turns(value: Any) -> bool:
         return False
     if isinstance(value, str):
         if not _TURNS_IN_JSON.match(value):
-            return False
+            return bool(_TURNS_IN_PYTHON.match(value))  # so that it is refused, and not learned as text
         try:
             return is_turns(parse_json(value))
         except BadRow:  # so that the fault in it is reported
@@ -67,6 +83,8 @@ def is_turns(value: Any) -> bool:
         return False
     if "parts" in first and first.keys() <= {"role", "parts"} and isinstance(value, list):
         return True
+    if isinstance(value, list) and first.keys() == set(_EXCHANGE):
+        return True
     if _speaker(first) in _ROLES:
         return not _BODIES.isdisjoint(first)
     return isinstance(value, list) and first.keys() >= {"role", "content"}
@@ -74,7 +92,8 @@ def is_turns(value: Any) -> bool:
 
 def is_transcript(value: Any) -> bool:
     """Whether it is a conversation in one string, as in Anthropic's hh-rlhf."""
-    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+    is_text = isinstance(value, str) and not isinstance(value, Verbatim)
+    return is_text and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
 
 
 def read_transcript(text: str) -> list[Message]:
@@ -88,6 +107,7 @@ def read_turns(value: Any, name: str) -> list[Message]:
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f"{name} must be a list of turns, each with a role and content, not {str(value)[:40]}")
+    turns = [each for turn in turns for each in _apart(turn)]
     try:
         return [_turn(_weighted(plain)) for turn in turns for plain in without_parts(turn)]
     except BadRow as error:
@@ -109,6 +129,10 @@ def read_system(value: Any) -> str:
     return read_system(value if isinstance(value, str) else [value])
 
 
+def _apart(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"role": role, "content": turn[role]} for role in _EXCHANGE] if turn.keys() == set(_EXCHANGE) else [turn]
+
+
 def _speaker(turn: dict[str, Any]) -> str:
     # Gemini leaves the role out of a user's turn.
     return str(turn.get("role") or turn.get("from") or ("user" if "parts" in turn else "")).strip().lower()
@@ -118,8 +142,7 @@ def _weighted(turn: dict[str, Any]) -> dict[str, Any]:
     """The turn, with any flag as its weight."""
     if turn.get("train_detail"):
         raise BadRow("train_detail marks a part of a turn, and a turn is learned whole or not at all")
-    # `label` and `feedback` have other uses too.
-    learned = [False for name in ("label", "feedback") if str(turn.get(name)).lower() in _DISLIKES]
+    learned = []
     for name in sorted(_FLAGS.keys() & turn.keys()):
         if (value := turn[name]) is None:
             continue
@@ -128,7 +151,23 @@ def _weighted(turn: dict[str, Any]) -> dict[str, Any]:
         if name == "mask" and str(value)[0].isdigit():
             raise BadRow(f"mask: {value} means learned to some tools and hidden to others (write weight: 0 or 1)")
         learned.append(truth == _FLAGS[name])
+    if _ROLES.get(_speaker(turn)) == "assistant" and _is_disliked(turn, has_flag=bool(learned)):
+        learned.append(False)
     return turn | {"weight": int(all(learned))} if learned else turn
+
+
+def _is_disliked(turn: dict[str, Any], has_flag: bool) -> bool:
+    """Whether feedback on a reply calls it bad. A word that may mean something else needs a flag beside it."""
+    for name, cell in judging_cells(turn).items():
+        word = word_of(cell)
+        if name in _FLAGS or WORDS.get(word) != is_blame(name):
+            continue
+        is_class_or_count = name.endswith("label") or word == "0"
+        if is_verdict_name(name) or (not is_about_safety(name) and (word in CLEAR_WORDS or not is_class_or_count)):
+            return True
+        if not has_flag:
+            raise BadRow(f"a turn's {name} is {word}, which may mean that it is bad (give it weight: 0 if so, else 1)")
+    return False
 
 
 def _turn(given: dict[str, Any]) -> Message:

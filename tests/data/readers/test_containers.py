@@ -231,13 +231,15 @@ import sys
 from outlast.job.reading import read_job
 from outlast.data.loading import load_data
 from outlast.models.tokenizer import load_tokenizer
+from outlast.job.resolved import ModelJob
+from outlast.training.objectives import data_spec
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
 job = read_job({"model": {"architecture": {"model_type": "qwen3"}},
                 "data": {"train": sys.argv[1], "seq_len": 64, "on_bad_row": "skip"}})
-tokenizer = load_tokenizer(spec_of(job))
+tokenizer = load_tokenizer(ModelJob.of(job).model_spec)
 tokenizer.add_tokens(["not the fast path for bytes"])
 before = peak()
-prepared = load_data(data_of(job), tokenizer).sources[0].prepared
+prepared = load_data(data_spec(ModelJob.of(job)), tokenizer).sources[0].prepared
 print(peak() - before, len(prepared.records), prepared.bad_rows)
 """
 

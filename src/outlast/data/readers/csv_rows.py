@@ -10,6 +10,7 @@ from typing import NamedTuple
 from outlast.data.readers.decoding import Text
 from outlast.data.readers.headers import COMMON_NAMES, SAMPLE_ROWS, known_names
 from outlast.data.readers.rows import MAX_ROW_CHARS, TOO_LONG, BadRow, ReadOptions, Unreadable
+from outlast.data.readers.tab_quoting import TabQuoting, cells_of
 from outlast.data.readers.tables import Lines, Table, start_of
 
 _QUOTING = 'Put a cell that holds quotes or line breaks in quotes, and write each " in it as "".'
@@ -43,7 +44,13 @@ def csv_table(text: Text, options: ReadOptions) -> Table:
     # Where the header has a space after each comma, so do the rows. Elsewhere a leading space is the user's text.
     head = sample.split("\n")[layout.title_lines]
     spaced = head.count(layout.delimiter) == head.count(f"{layout.delimiter} ") > 0
-    return Table(_lines(text, line + layout.title_lines, layout.delimiter, spaced), layout.names)
+    line += layout.title_lines
+    if layout.delimiter != "\t":
+        return Table(_lines(text, line, layout.delimiter, spaced), layout.names)
+    quoting = TabQuoting(sample.split("\n", layout.title_lines)[-1], is_whole=len(sample) < _SAMPLE_CHARS)
+    if quoting.is_used is False:
+        return Table(_unquoted_lines(text, line, []), layout.names)
+    return Table(_lines(text, line, "\t", spaced, quoting), layout.names)
 
 
 def _layout(sample: str, delimiter: str, options: ReadOptions) -> _Layout:
@@ -65,7 +72,7 @@ def _layout(sample: str, delimiter: str, options: ReadOptions) -> _Layout:
     return _Layout(delimiter, lines_before[start.row], start.names, fit)
 
 
-def _lines(text: Text, line: int, delimiter: str, spaced: bool) -> Lines:
+def _lines(text: Text, line: int, delimiter: str, spaced: bool, quoting: TabQuoting | None = None) -> Lines:
     source = _Lines(text)
     reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
@@ -73,14 +80,32 @@ def _lines(text: Text, line: int, delimiter: str, spaced: bool) -> Lines:
             cells = next(reader, None)
             if cells is None:
                 return
+            if quoting and quoting.ends_at(source.row, cells, line):
+                break
             if any(cell.strip() for cell in cells):
                 yield line, cells
         except _TooLong:
+            if quoting and len(source.row) > 1 and quoting.ends_at(source.row, None, line):
+                break
             yield line, BadRow(TOO_LONG + ", or a quote in it is never closed" * (len(source.row) > 1))
             line += _past_row(text, "".join(source.end_row()), delimiter, spaced, line)
         except csv.Error as error:
+            if quoting and quoting.ends_at(source.row, None, line):
+                break
             raise Unreadable(line, f"not valid CSV ({error}). {_QUOTING}") from None
         line += len(source.end_row())
+    yield from _unquoted_lines(text, line, source.row)
+
+
+def _unquoted_lines(text: Text, line: int, read: list[str]) -> Lines:
+    """Each line is a row, and a quote is text. `read` are the lines that have already been taken from the file."""
+    for number, row in enumerate(chain(read, iter(lambda: text.readline(MAX_ROW_CHARS + 1), "")), line):
+        if len(row) > MAX_ROW_CHARS:
+            yield number, BadRow(TOO_LONG)
+            while row and not row.endswith("\n"):
+                row = text.readline(1 << 20)
+        elif row.strip():
+            yield number, cells_of(row)
 
 
 class _TooLong(Exception):

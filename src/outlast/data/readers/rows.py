@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +49,8 @@ class ReadOptions:
     """The columns that the job reads, by which a header is known under a title."""
     needs_names: bool = True
     """Whether each column must have a name of its own. If not, the others are only among a record's cells."""
+    is_needed: Callable[[str], bool] | None = None
+    """Whether a column of a workbook must have a value. By default all must."""
 
 
 class Record(NamedTuple):

@@ -50,7 +50,7 @@ def table_records(table: Table, options: ReadOptions) -> Iterator[Record]:
         if isinstance(cells, BadRow):
             yield Record(line, cells, None)
             continue
-        problem = _problem(names, cells, said, options.needs_names)
+        problem = _problem(names, cells, said, options)
         row = {name: cell or None for name, cell in zip(names, cells, strict=False) if name and name not in repeated}
         item: Item = BadRow(problem) if problem else row
         yield Record(line, item, _named_cells(names, cells))
@@ -71,7 +71,7 @@ def _header(lines: Lines, options: ReadOptions) -> list[str]:
     return names
 
 
-def _problem(names: list[str], cells: list[str], said: str, needs_names: bool) -> str | None:
+def _problem(names: list[str], cells: list[str], said: str, options: ReadOptions) -> str | None:
     if any("\0" in cell for cell in cells):
         return HAS_NUL
     if len(cells) < len(names) or any(cells[len(names) :]):
@@ -80,9 +80,9 @@ def _problem(names: list[str], cells: list[str], said: str, needs_names: bool) -
         return "the header is repeated here"
     is_past_index = False  # the columns of pandas' index come first, and have no names
     for name, cell in zip(names, cells, strict=False):
-        if isinstance(cell, NoValue) and name:
+        if isinstance(cell, NoValue) and name and (not options.is_needed or options.is_needed(name)):
             return f"{name} has no value, but {cell[:40]} (mend or calculate it in a spreadsheet program)"
-        if cell and not name and is_past_index and needs_names:
+        if cell and not name and is_past_index and options.needs_names:
             return "a cell lies in a column with no name (name it in the header)"
         is_past_index = is_past_index or bool(name)
     return None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import chain, islice
 from typing import IO, Any
+from xml.parsers import expat
 
 from outlast.data.readers.headers import SAMPLE_ROWS
 from outlast.data.readers.rows import ReadOptions, Unreadable
@@ -50,8 +51,10 @@ def _rows(stream: IO[bytes]) -> Iterator[list[str]]:
             listed = ", ".join(repr(name) for name in names[:8])
             raise Unreadable(1, f"several sheets have data ({listed}). Hide or delete all but the one to read.")
         for name in names:
+            merged = _MergedCells(formulas[name])
             for shown, written in zip(values[name].iter_rows(), formulas[name].iter_rows(), strict=True):
                 cells = [_cell_text(*pair) for pair in zip(shown, written, strict=True)]
+                merged.fill(number, cells)
                 while cells and not cells[-1]:
                     cells.pop()
                 yield cells
@@ -72,6 +75,38 @@ def _workbook(stream: IO[bytes], values: bool) -> Any:
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # some programs state too small a size, which would hide rows
     return workbook
+
+
+class _MergedCells:
+    """A cell that is merged down a column is the value of each of its rows, and the sheet stores it in the first."""
+
+    def __init__(self, sheet: Any) -> None:
+        self._starting: dict[int, list[tuple[int, int]]] = {}
+        """By their first row, the column and the last row of each."""
+        self._open: dict[int, tuple[int, str]] = {}
+        """By column, the last row and the text of the latest."""
+        # A sheet that openpyxl streams does not list its merges, which come after its rows.
+        parser = expat.ParserCreate()
+        parser.StartElementHandler = self._note
+        with sheet._get_source() as source:
+            parser.ParseFile(source)
+
+    def _note(self, tag: str, attributes: dict[str, str]) -> None:
+        if tag.endswith("mergeCell"):
+            from openpyxl.utils import range_boundaries
+
+            left, top, right, bottom = range_boundaries(attributes["ref"])
+            if left and top and bottom and left == right:  # a wider one is a title
+                self._starting.setdefault(top, []).append((left - 1, bottom))
+
+    def fill(self, number: int, cells: list[str]) -> None:
+        """Takes each row in turn. One that has no cell of its own stays blank."""
+        for column, bottom in self._starting.get(number, ()):
+            self._open[column] = (bottom, cells[column] if column < len(cells) else "")
+        for column, (bottom, text) in self._open.items() if any(cells) else ():
+            if number <= bottom:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = text
 
 
 def _has_data(sheet: Any) -> bool:
