@@ -259,6 +259,7 @@ REFUSED = {
     "'weight' weighs the row": PLAIN | {"weight": 0},
     "'context' is not in the prompt": PLAIN | {"context": "C"},
     "'choices' is not in the prompt": PLAIN | {"choices": ["red", "blue"]},
+    r"'A' is not in the prompt.*A: {A}.*B: {B}.*C: {C}": PLAIN | {"A": "x", "B": "y", "C": "z"},
     "'question' is not in the prompt": {"instruction": "Answer.", "question": "Q", "output": "A"},
     "chosen is in Python's notation.*to_json": {"prompt": "Q"} | {side: str(it) for side, it in WHOLE.items()},
     "completion is in Python's notation": {"prompt": "Q", "completion": str({"from": "gpt", "value": "A"})},

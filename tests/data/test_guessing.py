@@ -132,9 +132,11 @@ def test_a_column_that_may_be_needed_or_give_the_answer_away_is_asked_about(colu
         (lambda n: {"problem": question(n), "solution": f"So {n}.", "label": "ab"[n % 2]}, "given 'solution'"),
         (lambda n: {"operation": "+-"[n % 2], "x": n, "y": 2 * n, "answer": n}, "given 'operation', 'x', 'y'"),
         (lambda n: {"c1": n % 2, "c2": f"Title {n}", "c3": question(n)}, "given 'c2', 'c3'(?s:.*)completion=c1"),
-        (lambda n: {"comment": question(n), "toxic": n % 2, "threat": n // 6}, "the answer: 'toxic', 'threat'"),
+        (lambda n: {"comment": question(n), "toxic": n % 2, "threat": n // 6}, "the answer: .*'toxic', 'threat'"),
         (lambda n: {"mood": "ab"[n % 2], "airline": "cd"[n // 6], "text": question(n)}, "'mood', 'airline'.*text=text"),
         (lambda n: {"text": question(n), "simpler": f"Why {n}?"}, "the answer: 'simpler'"),
+        (lambda n: {"answer_text": f"It is {n}.", "question": question(n)}, "completion=answer_text"),
+        (lambda n: {"text": question(n), "url": f"u{n}", "int_score": n % 2}, "'int_score'.*text=text"),
         (lambda n: {"context": turns(question(n)), "response1": "A", "response2": "Z"}, "differ from row to row"),
     ],
 )
@@ -166,6 +168,8 @@ def test_usual_layouts_need_no_question(row, first, write):
 def test_choices_beside_a_known_format_reach_the_prompt(write):
     rows = [{"prompt": question(n), "options": ["red", "blue"], "completion": "A"} for n in range(12)]
     assert learned(write(rows))[0] == ('prompt: Question 0?\noptions: ["red", "blue"]', "A")
+    rows = [{"prompt": question(n), "A": "x", "B": "y", "C": "z", "completion": "A"} for n in range(12)]
+    assert learned(write(rows))[0] == ("prompt: Question 0?\nA: x\nB: y\nC: z", "A")
 
 
 def test_a_numbered_class_beside_two_texts_is_the_answer(write):

@@ -73,7 +73,9 @@ _REFUSED = {
     "(completion|assistant|loss)_masks?": "marks the tokens to learn, and rows are tokenized here from their text",
 }
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
-PARTS_OF_A_PROMPT = ("input", "context", "question", "passage", "choices", "options")
+_PART_OF_A_PROMPT = re.compile(
+    r"input|context|question|passage|knowledge|schema|choices|options|(choice|option)_?[a-j\d]"
+)
 
 REPLY_NAMES = ("answer", "response", "output", "completion", "reply")
 ANSWER_NAMES = ("answer", "label", "response", "output", "target", "completion", "summary", "reply")
@@ -105,6 +107,14 @@ def candidate_answers(columns: Collection[str]) -> list[str]:
     """The columns that hold rival answers to one prompt, such as `response_a` and `response_b`."""
     numbered = [name for name in columns if _CANDIDATE.fullmatch(plain_name(name))]
     return numbered if len(numbered) > 1 else [name for name in columns if plain_name(name) in _CANDIDATES]
+
+
+def is_part_of_prompt(column: str, columns: Iterable[str]) -> bool:
+    """Whether the name says that the answer depends on that column. Columns A, B and C are a question's choices."""
+    name = plain_name(column)
+    if name in ("a", "b", "c", "d", "e"):
+        return {"a", "b", "c"} <= set(map(plain_name, columns))
+    return bool(_PART_OF_A_PROMPT.fullmatch(name))
 
 
 def plain_name(column: str) -> str:
@@ -151,12 +161,14 @@ def require_read(name: str, fields: Fields, mapped: set[str], columns: Mapping[s
     for field, value in fields.items():
         if field in mapped or value in (None, "", [], {}, "[]"):
             continue
-        cause = why_refused(field) or _why_not_passed_over(name, field, fields, mapped)
+        cause = why_refused(field) or _why_not_passed_over(name, field, fields, mapped, columns)
         if cause:
             raise UnreadColumn(columns[field], cause)
 
 
-def _why_not_passed_over(name: str, field: str, fields: Fields, mapped: set[str]) -> str | None:
+def _why_not_passed_over(
+    name: str, field: str, fields: Fields, mapped: set[str], columns: Mapping[str, str]
+) -> str | None:
     value = fields[field]
     if name == "text":
         if "text" not in mapped and field in (*REPLY_NAMES, "label", "labels", "target", "kto_tag"):
@@ -167,9 +179,11 @@ def _why_not_passed_over(name: str, field: str, fields: Fields, mapped: set[str]
     if field in _WEIGHTS and str(value) not in ("1", "1.0"):
         return "weighs the row, and every row has the same weight here (remove the rows that are not to be learned)"
     asked = "prompt" if fields.get("prompt") else "instruction"
-    if field in PARTS_OF_A_PROMPT and asked in FORMATS[name].fields and not _is_in_prompt(field, asked, fields):
-        return f'is not in the prompt (to add it, set data.format: {{{asked}: "{{{asked}}}\\n\\n{{{field}}}"}})'
-    return None
+    if asked not in FORMATS[name].fields or not is_part_of_prompt(field, fields) or _is_in_prompt(field, asked, fields):
+        return None
+    parts = [it for it in columns if is_part_of_prompt(it, fields) and not _is_in_prompt(it, asked, fields)]
+    added = "".join(f"\\n\\n{columns[it]}: {{{columns[it]}}}" for it in parts)
+    return f'is not in the prompt (to add it, set data.format: {{{asked}: "{{{asked}}}{added}"}})'
 
 
 def _is_in_prompt(field: str, asked: str, fields: Fields) -> bool:

@@ -10,17 +10,17 @@ from outlast.data.formats import (
     BETTER,
     FORMATS,
     METADATA,
-    PARTS_OF_A_PROMPT,
     REPLY_NAMES,
     SEVERAL_ANSWERS,
     WORSE,
     candidate_answers,
     field_of,
     fields_of,
+    is_part_of_prompt,
     plain_name,
     why_refused,
 )
-from outlast.data.prompt_guessing import ANSWERS, Table, Undecided, column_option, joined, prompt_columns
+from outlast.data.prompt_guessing import ANSWERS, Table, Undecided, column_option, is_part, joined, prompt_columns
 from outlast.data.readers.containers import read_file
 from outlast.data.readers.rows import BadRow, Piece
 from outlast.data.reading import Source
@@ -152,7 +152,8 @@ def _needs_columns(found: Survey) -> bool:
     if found.understood > found.rows / 2:
         return False
     if isinstance(error, UnreadColumn):
-        return field_of(error.column) in (*PARTS_OF_A_PROMPT, "history") or "text" in map(field_of, found.cells)
+        is_input = is_part_of_prompt(error.column, found.cells) or field_of(error.column) == "history"
+        return is_input or "text" in map(field_of, found.cells)
     return error is None or isinstance(error, Unrecognised | Incomplete)
 
 
@@ -207,18 +208,26 @@ def _unnamed_answer(names: list[str], table: Table, is_prompt_named: bool) -> st
     text = next((name for name in names if field_of(name) == "text"), None)
     others = [name for name in names if name != text and not _is_metadata(name)]
     labels = [name for name in others if table[name].values.labels]
-    if text and not labels:  # as in a corpus
+    if text and not labels:
         labels = [name for name in table if is_verdict_name(name)]
+        # A corpus has titles and figures beside its text.
         others = [name for name in others if plain_name(name) != "title" and table[name].are_prose]
-    is_open = len(labels) > 1 or (text and others and not labels) or (is_prompt_named and len(others) > 1)
-    if is_open:
-        unclear = labels if len(labels) > 1 else others
-        running = f" If {text!r} is running text, say {column_option('text', text)}." if text else ""
-        example = column_option("completion", unclear[0])
-        raise Undecided(f"which column is the answer: {listed(unclear)}? Name it, as in {example}.{running}")
-    if labels or text:
-        return labels[0] if labels else None
-    return (others if is_prompt_named else names)[-1] if others else None
+    is_corpus_score = bool(text and labels and plain_name(labels[0]).endswith("score"))
+    if len(labels) == 1 and not is_corpus_score and not (is_prompt_named and len(others) > 1):
+        return labels[0]
+    if not labels and not others:
+        return None
+    if not labels and not text:
+        if is_prompt_named and len(others) == 1:
+            return others[0]
+        # A last column named like `question` is the answer only where the others have such names too.
+        is_in_order = not is_part(names[-1], table) or all(is_part(name, table) for name in names)
+        if is_in_order and not is_prompt_named:
+            return names[-1]
+    unclear = labels if text and labels else others
+    running = f" If {text!r} is running text, say {column_option('text', text)}." if text else ""
+    example = column_option("completion", (labels or others)[0])
+    raise Undecided(f"which column is the answer: {listed(unclear)}? Name it, as in {example}.{running}")
 
 
 def _is_metadata(name: str) -> bool:

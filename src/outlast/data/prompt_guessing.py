@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Sequence
 
 from outlast.data.columns import listed
-from outlast.data.formats import ANSWER_NAMES, CLASS_NAMES, METADATA, plain_name
+from outlast.data.formats import ANSWER_NAMES, CLASS_NAMES, METADATA, is_part_of_prompt, plain_name
 from outlast.data.survey import Cells
 from outlast.data.verdict_words import may_be_verdict
 
@@ -20,10 +20,8 @@ ANSWERS = (*ANSWER_NAMES, *CLASS_NAMES, "answers", "solution", "translation", "g
 _PART = re.compile(
     r"(user|customer|ticket|e?mail|review|article|product|issue|post|question|input|source)?"
     r"(prompt|instruction|question|query|problem|input|context|passage|paragraph|document|article|knowledge|schema|"
-    r"subject|title|headline|body|text|content|description|message|sentence|premise|hypothesis|claim|evidence)s?[12ab]?|"
-    r"(answer)?(choices|options)|(choice|option)([a-j]|\d)"
+    r"subject|title|headline|body|text|content|description|message|sentence|premise|hypothesis|claim|evidence)s?[12ab]?"
 )
-_LETTERS = set("abcde")
 _NOTE = re.compile(r"author|annotator|user(_?name)?|customer|agent|channel|priority|status|difficulty|topic")
 _LANGUAGE = re.compile(r"(.*_)?lang(uage)?")
 
@@ -35,15 +33,15 @@ class Undecided(Exception):
 def prompt_columns(others: Table, answer: Cells, answer_options: str) -> list[str]:
     """Of the columns beside the answer, those that the model is given. `answer_options` name the answer."""
     is_label = bool(answer.values.labels)
-    asked = [name for name, cells in others.items() if _is_part(name, others) or not _is_aside(name, cells, is_label)]
+    asked = [name for name, cells in others.items() if is_part(name, others) or not _is_aside(name, cells, is_label)]
     if any(others[name].are_varied for name in asked):
-        asked = [name for name in asked if _is_part(name, others) or not others[name].are_figures]
+        asked = [name for name in asked if is_part(name, others) or not others[name].are_figures]
     asked = asked or [name for name, cells in others.items() if cells.are_plain and not cells.is_constant]
     if len(asked) == 1 and (others[asked[0]].are_plain or others[asked[0]].are_turns):
         return asked
     # Turns cannot be joined with other columns.
     turns = [name for name in asked if others[name].are_turns]
-    known = turns[:1] or [name for name in asked if _is_part(name, others) and not _is_example(name, others, answer)]
+    known = turns[:1] or [name for name in asked if is_part(name, others) and not _is_example(name, others, answer)]
     unknown = [name for name in asked if name not in known]
     if unknown:
         raise Undecided(_question(answer_options, known, unknown))
@@ -59,12 +57,9 @@ def column_option(field: str, name: str) -> str:
     return f"--column {shlex.quote(f'{field}={name}')}"
 
 
-def _is_part(name: str, table: Table) -> bool:
-    """Whether the name is a usual one for a part of a task. Columns A, B and C are the choices of a question."""
-    plain = plain_name(name)
-    if plain in _LETTERS:
-        return set("abc") <= set(map(plain_name, table))
-    return bool(_PART.fullmatch(plain.replace("_", "")))
+def is_part(name: str, table: Table) -> bool:
+    """Whether the name is a usual one for a part of a task."""
+    return is_part_of_prompt(name, table) or bool(_PART.fullmatch(plain_name(name).replace("_", "")))
 
 
 def _is_example(name: str, table: Table, answer: Cells) -> bool:

@@ -30,7 +30,7 @@ from outlast.errors import InputError
 from outlast.models.rows import Row
 from outlast.models.tokenizer import opening_tokens
 
-FORMAT = 7  # raise it when the same rows would give other files
+FORMAT = 8  # raise it when the same rows would give other files
 LISTED = 20
 _MOST_COLUMNS = 1000
 _ARRAYS = ("tokens", "learned", "records")
