@@ -70,7 +70,8 @@ def summary(reports):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_passes_in_llama_server_and_ollama(family, tmp_path, run_job, installed):
     model_type, tokenizer, config = FAMILIES[family]
-    run = run_job(job_for(tmp_path, model_type, tokenizer(), config, system="Be brief."))
+    system = None if family == "Mistral Nemo" else "Be brief."  # Its template has no turn for one.
+    run = run_job(job_for(tmp_path, model_type, tokenizer(), config, system=system))
     installed("llama-server", "ollama")
     with only_loopback():
         reports = outlast.verify_runtimes(run)

@@ -50,7 +50,7 @@ class RuntimeCheck:
         self._job = job
         self._name = name
         self._folder = folder.resolve()
-        self._bos = tokenizer.bos_token_id
+        self._tokenizer = tokenizer
         self._comparer = Comparer(model, tokenizer)
         context = context_limit(model.config)
         self._rows = []
@@ -66,7 +66,7 @@ class RuntimeCheck:
         if kept_update is not None and kept_update < _LEAST_KEPT:
             report.faults.append(f"Its weights have only {kept_update:.0%} of what training changed.")
         try:
-            with RUNTIMES[runtime].start(lines, _names(self._folder), self._bos) as running:
+            with RUNTIMES[runtime].start(lines, _names(self._folder), self._tokenizer) as running:
                 report.faults += _decoding_faults(running.decoding, decoding_of(self._job))
                 self._compare(running, report)
         except RuntimeFailedError as error:

@@ -65,6 +65,6 @@ class Runtime:
         """The lines that send `request`, once `lines` have started the runtime."""
         raise NotImplementedError
 
-    def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> AbstractContextManager[Running]:
-        """Run a card's `lines`, where `names` gives `FOLDER` and `BASE_MODEL`. `bos` is the model's token, if any."""
+    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> AbstractContextManager[Running]:
+        """Run a card's `lines`, where `names` gives `FOLDER` and `BASE_MODEL`."""
         raise NotImplementedError

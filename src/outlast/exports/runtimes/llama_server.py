@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ class LlamaServer(Runtime):
         return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), _body_of(request))]
 
     @contextmanager
-    def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
+    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> Iterator[Running]:
         port = free_port()
         argv = [*command_of(lines[0], names), "--host", LOOPBACK, "--port", str(port), "--offline"]
         environment = environment_with({"LLAMA_ARG_THREADS": str(torch.get_num_threads())})

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ class Ollama(Runtime):
         return [openai_api.curl(_USUAL_PORT, _route_of(request), _body_of(request))]
 
     @contextmanager
-    def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
+    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> Iterator[Running]:
         port = free_port()
         with temporary_folder() as home:
             own = {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_MODELS": str(home / "models"), "OLLAMA_NO_CLOUD": "1"}
@@ -44,7 +45,7 @@ class Ollama(Runtime):
                 with process(command_of(lines[0], names), environment) as creating:
                     if creating.child.wait():
                         raise creating.failure("It could not create the model")
-                yield Running(partial(_ask, started, bos), _decoding(started))
+                yield Running(partial(_ask, started, tokenizer), _decoding(started))
 
 
 def _route_of(request: Request) -> str:
@@ -79,16 +80,16 @@ def _decoding(started: Server) -> dict[str, float]:
     return decoding
 
 
-def _ask(started: Server, bos: int | None, request: Request) -> Reply:
+def _ask(started: Server, tokenizer: Any, request: Request) -> Reply:
     route = _route_of(request)
     body = _with_our_threads(_body_of(request))
     rendered = started.call(route, body | {"_debug_render_only": True})["_debug_info"]["rendered_template"]
-    prompt = _tokens_of(started, rendered)
+    prompt = _tokens_of(started, rendered, tokenizer)
     response = started.call(route, body)
     # Only the count shows that it put BOS first.
     used = response["prompt_eval_count"]
-    if used == len(prompt) + 1 and bos is not None:
-        prompt = [bos, *prompt]
+    if used == len(prompt) + 1 and tokenizer.bos_token_id is not None:
+        prompt = [tokenizer.bos_token_id, *prompt]
     if used != len(prompt):
         raise RuntimeFailedError(f"It shows a prompt of {len(prompt):,} tokens, and gives the model {used:,}.")
     has_stopped = response["done_reason"] == "stop"
@@ -105,8 +106,12 @@ def _with_our_threads(body: Json) -> Json:
     return body | {"options": body.get("options", {}) | {"num_thread": torch.get_num_threads()}}
 
 
-def _tokens_of(started: Server, text: str) -> list[int]:
-    """It has no route that tokenizes. But `context` holds the tokens of a prompt and its answer, here an empty one."""
-    options = {"num_predict": 1, "stop": [""]}
-    body = {"model": MODEL, "prompt": text, "template": "{{ .Prompt }}", "options": options, "stream": False}
-    return list(started.call("/api/generate", _with_our_threads(body | {"think": False}))["context"])
+def _tokens_of(started: Server, text: str, tokenizer: Any) -> list[int]:
+    """It has no route that tokenizes. But `context` holds the tokens of a prompt and its answer, here parted by EOS."""
+    body = {"model": MODEL, "prompt": text + tokenizer.eos_token, "template": "{{ .Prompt }}"}
+    body |= {"options": {"num_predict": 1}, "think": False, "stream": False}
+    tokens = started.call("/api/generate", _with_our_threads(body)).get("context", [])
+    ends = [place for place, token in enumerate(tokens) if token == tokenizer.eos_token_id]
+    if not ends:
+        raise RuntimeFailedError(f"It does not read {tokenizer.eos_token} as one token, or gives no tokens back.")
+    return list(tokens[: ends[-1]])

@@ -42,7 +42,7 @@ class StockTransformers(Runtime):
         return [*_answering(request), "print(answer)"]
 
     @contextmanager
-    def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
+    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> Iterator[Running]:
         with process([sys.executable, "-P", "-c", _INTERPRETER], environment_with({}), has_pipes=True) as python:
             config = _run(python, lines, "model.generation_config.to_dict()", names)
             yield Running(partial(_ask, python), _decoding(config))

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from outlast.exports.runtimes import openai_api
 from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime
@@ -24,7 +25,7 @@ class Vllm(Runtime):
         return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), _body_of(_chosen_model(lines), request))]
 
     @contextmanager
-    def start(self, lines: Sequence[str], names: Mapping[str, str], bos: int | None) -> Iterator[Running]:
+    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> Iterator[Running]:
         port = free_port()
         argv = [*command_of(lines[0], names), "--host", LOOPBACK, "--port", str(port)]
         environment = environment_with({"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK})
