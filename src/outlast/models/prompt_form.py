@@ -15,6 +15,7 @@ _BLOCK = re.compile(rf"^{re.escape(_OPENING)}\n(.*?)^{re.escape(_CLOSING)}\n", r
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"}
 
 # No loop goes over a message's content: vLLM would take that to mean that the template reads only lists of parts.
+# Only a user's content is read: llama.cpp takes a template that reads a system turn's to support one.
 _LOOP = """\
 {%- set form_start = form_settings["pieces"][0] %}
 {%- set form_end = form_settings["pieces"][-1] %}
@@ -23,8 +24,8 @@ _LOOP = """\
     {%- set form.turns = [{"role": "system", "content": SYSTEM}] %}
 {%- endif %}
 {%- for turn in messages %}
-    {%- set given = turn["content"] %}
-    {%- if turn["role"] != "user" or given is none or given is not defined %}
+    {%- set given = turn["content"] if turn["role"] == "user" else none %}
+    {%- if given is none or given is not defined %}
         {%- set text = none %}
     {%- elif given is string %}
         {%- set text = given %}
