@@ -184,7 +184,7 @@ def test_push_uploads_to_a_private_repository_unless_told_otherwise(outlast, hub
     outlast("export", "run", "--format", "gguf", "--no-score", "--push", "me/open", "--public")
     assert sorted(hub.uploads["me/open"]) == ["Modelfile", "README.md", "model.gguf"]
     private, public = (hub.uploads[name]["README.md"].decode() for name in ("me/tuned", "me/open"))
-    assert "The answer " in private and "The answer " not in public and "curl" not in public
+    assert "as follows" in private and "as follows" not in public and "curl" not in public
     assert "Scoring was turned off" in public and "no evals" not in public
     assert hub.is_private == {"me/tuned": True, "me/open": False} and set(project.iterdir()) == before
     assert "exists and is public" in outlast("export", "run", "--push", "me/open", status=2)

@@ -233,6 +233,12 @@ def test_a_runtime_that_does_not_start_is_a_fault_with_its_own_words(run, instal
     assert fault.startswith("It did not start") and "blk.4" in fault
 
 
+def test_an_export_that_is_named_must_have_a_runtime(run, installed):
+    installed()
+    with pytest.raises(outlast.InputError, match="runs in llama-server or ollama"):
+        outlast.verify_runtimes(run, "file")
+
+
 def test_a_killed_check_leaves_no_server(run, installed, start_command):
     installed("llama-server")
     (folder := Path(run.path).with_name("bin")).mkdir()

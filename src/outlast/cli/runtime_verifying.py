@@ -57,6 +57,8 @@ def runtime_reports(run: Run, export: str | None, limit: int | None, tell: Tell)
                 kind = FORMATS[job.exports[name].format]
                 usage = kind.usage(job.model_spec, folder)
                 missing = [runtime for runtime in usage if not RUNTIMES[runtime].is_installed()]
+                if export and len(missing) == len(usage):
+                    raise InputError(f"Export {name} runs in {' or '.join(missing)}. Put one of them on PATH.")
                 if missing:
                     tell(f"Export {name} is not tried in {' or '.join(missing)}: not found on PATH.")
                 if len(missing) == len(usage):

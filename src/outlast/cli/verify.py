@@ -70,6 +70,8 @@ def _passes_in_runtimes(run: str, export: str | None, limit: int | None, as_json
         reports.append(report)
         if not as_json:
             print_report(report)
+    if not reports:
+        tell("No runtime was found, so no export has been checked in one.")
     if as_json:
         print(json.dumps([asdict(report) for report in reports]))
     return not any(report.faults for report in reports)

@@ -42,13 +42,15 @@ class Comparer:
         self._template = Template(ChatTemplate(tokenizer))
         self._stops = stop_token_ids(tokenizer)
 
-    def of_prompt(self, row: ClientRow, reply: Reply) -> Difference | None:
-        if reply.prompt == row.tokens:
+    def of_prompt(self, row: ClientRow, prompt: list[int]) -> Difference | None:
+        """As text, or as tokens where only those differ."""
+        if prompt == row.tokens:
             return None
-        shared = len(commonprefix([row.tokens, reply.prompt]))  # noqa: RUF071
-        start = max(shared - 2, 0)
-        ours, theirs = (self._tokens_text(each, start) for each in (row.tokens, reply.prompt))
-        return Difference(row.place, "prompt", ours, theirs)
+        ours, theirs = self._tokenizer.decode(row.tokens), self._tokenizer.decode(prompt)
+        if ours != theirs:
+            return Difference(row.place, "prompt", *_excerpts(ours, theirs))
+        start = max(len(commonprefix([row.tokens, prompt])) - 2, 0)  # noqa: RUF071
+        return Difference(row.place, "prompt", self._tokens_text(row.tokens, start), self._tokens_text(prompt, start))
 
     def of_answer(self, row: ClientRow, output: Output, reply: Reply) -> Difference | None:
         """`output` is our own greedy answer."""
@@ -64,8 +66,7 @@ class Comparer:
         is_near_tie = reply.prompt == row.tokens and self._is_near_tie(row, output.tokens, reply, theirs)
         if ours == theirs:
             return Difference(row.place, "stop", _ENDINGS[output.finished], _ENDINGS[reply.has_stopped], is_near_tie)
-        start = max(len(commonprefix([ours, theirs])) - _SHOWN_CHARACTERS // 3, 0)  # noqa: RUF071
-        return Difference(row.place, "answer", _excerpt(ours, start), _excerpt(theirs, start), is_near_tie)
+        return Difference(row.place, "answer", *_excerpts(ours, theirs), is_near_tie)
 
     def _text(self, row: ClientRow, tokens: Sequence[int], reply: Reply, is_whole: bool = True) -> str:
         """Of our tokens, in the form in which `reply` is compared."""
@@ -146,6 +147,12 @@ class Comparer:
 
 def _squeezed(text: str) -> str:
     return "".join(text.split())
+
+
+def _excerpts(ours: str, theirs: str) -> tuple[str, str]:
+    """Around the place where they part."""
+    start = max(len(commonprefix([ours, theirs])) - _SHOWN_CHARACTERS // 3, 0)  # noqa: RUF071
+    return _excerpt(ours, start), _excerpt(theirs, start)
 
 
 def _excerpt(text: str, start: int) -> str:

@@ -44,6 +44,7 @@ def model_card(
     lines += [f"# {_text(job.name)}: {name}", "", *_table(("", ""), about), "", "## Scores", ""]
     if scores:
         lines += [f"Scored from these files in a new process, in {' and '.join(precisions)}. ± is one standard error."]
+        lines += [kind.scoring_note] if kind.scoring_note else []
         header = ("Metric", "Rows", kind.compared_with, "This export", "Change")
         lines += ["", *_table(header, score_rows(scores, reference))]
         lines += [f"\n{_text(f'{each}: {note}')}" for each, scored in scores.items() for note in scored["notes"]]

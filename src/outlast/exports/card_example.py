@@ -56,9 +56,14 @@ class Example:
 
 
 def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, example: Example) -> list[str]:
-    lines = ["`FOLDER` is the one that holds this card.", "", _decoding_text(job, usage)]
+    lines = ["Put the path of the folder that holds this card in place of `FOLDER`.", "", _decoding_text(job, usage)]
     for runtime, start in usage.items():
-        lines += ["", f"Start it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, start)]
+        lines += [
+            "",
+            f"Load it in {runtime}{RUNTIMES[runtime].condition}:",
+            "",
+            *_fenced(RUNTIMES[runtime].language, start),
+        ]
     lines += _format_text(job, example.form)
     request = example.row.request if example.row else _ANY_REQUEST
     if not (example.output and example.output.finished):
@@ -68,7 +73,8 @@ def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, example: Exam
         sending = RUNTIMES[runtime].example(start, replace(request, greedy=needs_greedy_options(job, runtime)))
         asking += ["", f"Ask it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, sending)]
     if example.output:
-        asking += ["", f"The answer {'is' if example.output.finished else 'begins'}:", ""]
+        calls = " A server returns a call in `tool_calls`, and not as this text." if request.tools else ""
+        asking += ["", f"This export {'answers' if example.output.finished else 'begins'} as follows.{calls}", ""]
         asking += _fenced("text", [example.answer])
     return [*lines, "", _OWN_ROW[0], *asking, "", _OWN_ROW[1]] if example.row else [*lines, *asking]
 
@@ -96,7 +102,7 @@ def _format_text(job: ModelJob, form: PromptForm) -> list[str]:
     if not patterns:
         return []
     if any(form.pieces):
-        advice = "Send the bare text. The chat template puts it into the form of training, unless it has that already:"
+        advice = "Send only the text that goes in the braces. The chat template adds the rest of the trained prompt:"
     else:
         advice = "Build each message as training did, by putting your own values in place of the names in braces:"
     return ["", advice, *(line for pattern in dict.fromkeys(patterns) for line in ("", *_fenced("text", [pattern])))]

@@ -78,15 +78,16 @@ class RuntimeCheck:
         answers: list[Difference] = []
         refusals: list[str] = []
         greedy = needs_greedy_options(self._job, report.runtime)
-        progress = Progress(f"Asking {report.runtime}", report.rows)
+        progress = Progress(f"Asking export {report.export} in {report.runtime}", report.rows)
         for done, (row, output) in enumerate(zip(self._rows, self._ours, strict=True)):
             progress.update(done, f"{done:,} of {report.rows:,} rows")
             try:
                 reply = running.ask(replace(row.request, greedy=greedy))
             except RuntimeFailedError as error:
                 refusals.append(f"{row.place}: {error}")
+                report.same_prompt += error.prompt == row.tokens
                 continue
-            in_prompt = self._comparer.of_prompt(row, reply)
+            in_prompt = self._comparer.of_prompt(row, reply.prompt)
             in_answer = self._comparer.of_answer(row, output, reply)
             report.same_prompt += not in_prompt
             report.same_answer += not in_answer
@@ -100,7 +101,9 @@ class RuntimeCheck:
         report.near_ties = len(answers) - len(wrong)
         report.first_difference = next(iter(prompts + wrong + answers), None)
         if prompts:
-            report.faults.append(f"It gave the model other tokens than training in {counted(len(prompts), 'row')}.")
+            fault = f"It gave the model other tokens than training in {counted(len(prompts), 'row')}."
+            has_tools = any(row.request.tools and row.place == prompts[0].place for row in self._rows)
+            report.faults.append(f"{fault} {RUNTIMES[report.runtime].advice_on_tools * has_tools}".strip())
         if wrong:
             report.faults.append(f"It gave {counted(len(wrong), 'answer')} that rounding does not explain.")
         if refusals:

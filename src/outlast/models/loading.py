@@ -1,6 +1,7 @@
 """Building the model that a job names: to train it, with a checkpoint's weights, or from an export's folder."""
 
 import io
+import logging
 import warnings
 from collections.abc import Mapping
 from contextlib import redirect_stderr
@@ -137,6 +138,7 @@ def load_model(spec: ModelSpec, tokenizer: Any, weights: Weights, precision: str
 
 def load_folder(spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
     """The model in `folder`, read by stock transformers, or by peft over its base model."""
+    logging.getLogger("transformers.generation.configuration_utils").addFilter(_is_not_about_greedy_temperature)
     whole = whole_model_of(spec, folder)
     model = load_model(whole, tokenizer, None, precision, device)
     if not is_adapter(folder):
@@ -146,6 +148,11 @@ def load_folder(spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, d
             warnings.filterwarnings("ignore", ".*Unsupported layer")
             model = merging.as_trained(PeftModel.from_pretrained(model, folder, torch_device="cpu")).eval()
     return model
+
+
+def _is_not_about_greedy_temperature(record: logging.LogRecord) -> bool:
+    """An export has `temperature: 0` for vLLM's sake, which transformers reports as unused."""
+    return "may be ignored: ['temperature']" not in record.getMessage()
 
 
 @torch.no_grad()

@@ -54,7 +54,8 @@ def stale_links(store: Store, state: RunState) -> Iterator[str]:
             yield f"{store.location(folder)} is not the export of step {result.work.step}, which is {published}"
             continue
         for name in differing_files(store, result):
-            yield f"{store.location(folder)}/{name} is missing, or differs from {published}/{name}"
+            fix = "To restore it, move any such file away and repeat outlast run"
+            yield f"{store.location(folder)}/{name} is missing, or differs from {published}/{name}. {fix}"
 
 
 def differing_files(store: Store, result: Result) -> list[str]:

@@ -41,6 +41,8 @@ class Format:
     """The library, and its class for a text model and for one with a vision tower."""
     libraries: tuple[str, ...] = ("transformers",)
     compared_with = "Checkpoint"
+    scoring_note = ""
+    """What the card says beside its scores."""
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
         """Before any training: raises InputError if it could not be written, and returns warnings."""

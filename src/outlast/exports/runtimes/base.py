@@ -17,6 +17,14 @@ BASE_MODEL = "BASE_MODEL"
 class RuntimeFailedError(OutlastError):
     """A runtime did not start, or refused a request."""
 
+    prompt: list[int] | None = None
+    """The request's tokens, if it got that far."""
+
+
+def miscounted(rendered: int, used: int) -> RuntimeFailedError:
+    cause = f"The prompt that it renders has {rendered:,} tokens, but it reports giving {used:,} to the model."
+    return RuntimeFailedError(f"{cause} A server cuts a prompt that is longer than its context.")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -55,8 +63,12 @@ class Running:
 class Runtime:
     language = "sh"
     """Of its lines in a card."""
+    condition = ""
+    """What a card says must hold before those lines."""
     samples_unless_told = False
     """Whether it samples from a model whose generation config names no temperature."""
+    advice_on_tools = ""
+    """For a row with tools whose prompt differs."""
 
     def is_installed(self) -> bool:
         raise NotImplementedError

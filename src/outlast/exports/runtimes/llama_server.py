@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from outlast.exports.runtimes import openai_api
-from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError
+from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError, miscounted
 from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, environment_with, free_port, server
 
 # llama-server defines these whether or not a client does. Ollama passes on the first.
@@ -58,8 +58,12 @@ def _ask(started: Server, request: Request) -> Reply:
     body = _body_of(request)
     text = started.call("/apply-template", body)["prompt"] if request.messages else request.text
     prompt = started.call("/tokenize", {"content": text, "add_special": True})["tokens"]
-    response = started.call(openai_api.route_of(request), body)
+    try:
+        response = started.call(openai_api.route_of(request), body)
+    except RuntimeFailedError as error:  # as when the model writes a tool call that cannot be parsed
+        error.prompt = prompt
+        raise
     used = response["usage"]["prompt_tokens"]
     if used != len(prompt):
-        raise RuntimeFailedError(f"It shows a prompt of {len(prompt):,} tokens, and gives the model {used:,}.")
+        raise miscounted(len(prompt), used)
     return openai_api.reply_of(response, prompt)

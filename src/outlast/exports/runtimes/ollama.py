@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from outlast.exports.runtimes import openai_api
-from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError
+from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError, miscounted
 from outlast.exports.runtimes.processes import (
     LOOPBACK,
     Server,
@@ -29,6 +29,12 @@ _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0, "repea
 
 
 class Ollama(Runtime):
+    condition = ", while `ollama serve` runs"
+    advice_on_tools = (
+        "Ollama drops some keys of a tool's schema, and sorts the arguments of earlier calls alphabetically. Write "
+        "them so in the training rows, or use llama-server."
+    )
+
     def is_installed(self) -> bool:
         return bool(shutil.which("ollama"))
 
@@ -91,7 +97,7 @@ def _ask(started: Server, tokenizer: Any, request: Request) -> Reply:
     if used == len(prompt) + 1 and tokenizer.bos_token_id is not None:
         prompt = [tokenizer.bos_token_id, *prompt]
     if used != len(prompt):
-        raise RuntimeFailedError(f"It shows a prompt of {len(prompt):,} tokens, and gives the model {used:,}.")
+        raise miscounted(len(prompt), used)
     has_stopped = response["done_reason"] == "stop"
     if not request.messages:
         return Reply(prompt, response["response"], has_stopped)

@@ -23,7 +23,7 @@ from outlast.runs.secrets import masker
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 1800
 """For a start, and for one answer."""
-_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}
 # These would give a server options that the card does not.
 _OPTIONS = ("LLAMA_ARG_", "LLAMA_API_KEY", "OLLAMA_", "VLLM_API_KEY")
 # However this process dies, the watcher's input then closes, and it ends the runtime's process group.

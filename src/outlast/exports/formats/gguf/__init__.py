@@ -38,6 +38,10 @@ class Gguf(Format):
     loaders = "gguf", "", ""
     libraries = ("gguf",)
     compared_with = "Unquantized"
+    scoring_note = (
+        "The file's weights ran in transformers' forward pass. llama.cpp rounds activations otherwise, most under "
+        "quantized weights, so an answer that is nearly tied may go the other way there."
+    )
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
         architecture = Architecture(source.layout.model, f"exports.{name}.format")
