@@ -42,9 +42,15 @@ class Example:
             log.warning("The card shows no row of the job's data. %s", error)
 
     def answer_with(self, model: Any) -> None:
-        room = self.row and min(_MOST_ANSWER_TOKENS, context_limit(model.config) - len(self.row.tokens))
-        if self.row and room and room > 0 and not self.output:
-            (self.output,) = generate(model, self._tokenizer, [self.row.tokens], {"max_new_tokens": room})
+        """An export is whole without the answer, so neither a failure nor a model read from the disk holds it up."""
+        if not self.row or self.output or any(weight.is_meta for weight in model.parameters()):
+            return
+        room = min(_MOST_ANSWER_TOKENS, context_limit(model.config) - len(self.row.tokens))
+        try:
+            if room > 0:
+                (self.output,) = generate(model, self._tokenizer, [self.row.tokens], {"max_new_tokens": room})
+        except Exception:
+            log.exception("The card shows no answer, because the model could not generate one.")
 
     @property
     def answer(self) -> str:
