@@ -85,7 +85,7 @@ def test_a_changed_file_leaves_the_scores_as_they_were_or_is_named(tmp_path, mod
         assert (after.metrics, after.rows) == (before.metrics, before.rows)
         assert "rows.jsonl" in after.notes[-1]
 
-        copies = {copy: copy.read_bytes() for copy in (cache / "scored_rows").iterdir()}
+        copies = {copy: copy.read_bytes() for copy in (cache / "eval_rows").iterdir()}
         for copy, content in copies.items():
             copy.write_bytes(content.replace(b"1", b"2"))
         with pytest.raises(InputError, match=r"rows\.jsonl"):
@@ -189,7 +189,7 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
     assert [spread["rows"] for each in scored for name, spread in each["spread"].items() if "loss" in name] == [7] * 4
 
     # Without the copy, `outlast export` scores the checkpoint again. Its files stay when only their scoring fails.
-    shutil.rmtree(cache / "scored_rows")
+    shutil.rmtree(cache / "eval_rows")
     known = {each["name"]: each for each in status["evals"] if each["step"] == 2}
     references = []
 
