@@ -57,6 +57,8 @@ def test_a_page_works_from_top_to_bottom(page, clone, start_process, shared_temp
         shutil.copy(configs / "torchtune_lora_finetune_phi3.yaml", clone / "lora.yaml")
         shutil.copy(configs / "torchtune_quant_phi3.yaml", clone / "quant.yaml")
         tiny_model(clone / "models/phi3", "phi3", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    if page.name == "rewards.md":  # A tiny random model never earns the real rewards, and such a run fails.
+        (clone / "examples/rewards/rewards.py").write_text("def tidy(prediction, row): return len(prediction) % 2")
     reader = Reader(clone, start_process)
     for lead, language, text in blocks(page):
         if saved := re.search(r"Save this as `(.+?)`", lead):

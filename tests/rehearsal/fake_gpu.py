@@ -90,6 +90,9 @@ class FakeGpu(TorchDispatchMode):
         if kind is aten._local_scalar_dense:
             self.wait("it reads a value")
             return made_up(arguments[0]).item()
+        if kind is aten.equal:
+            self.wait("it reads a value")
+            return False
         if kind is aten.copy_ and real:
             self._cross(real[0], len(arguments) > 2 and arguments[2])
             torch.broadcast_shapes(arguments[0].shape, arguments[1].shape)
