@@ -146,7 +146,7 @@ def test_a_stop_does_not_wait_for_a_dead_machine_to_be_given_up(start_rank, work
 def test_a_model_is_trained_on_s3_and_scored_and_exported_once(s3, start_rank, work):
     rows = [json.dumps({"prompt": f"{number} + 1", "completion": str(number + 1)}) for number in range(12)]
     (work.folder / "rows.jsonl").write_text("\n".join(rows))
-    data = {"train": "rows.jsonl", "validation": "rows.jsonl"}
+    data = {"train": "rows.jsonl", "validation": 0.25}
     job = {"model": {"pretrained": tiny_model(work.folder / "model")}, "data": data, "train": {"duration": "4steps"}}
     write_job(work.folder, job | {"evals": {"val": {"baseline": False}}})
     work.path = s3
