@@ -242,6 +242,7 @@ before = peak()
 prepared = load_data(data_spec(ModelJob.of(job)), tokenizer).sources[0].prepared
 print(peak() - before, len(prepared.records), prepared.bad_rows)
 """
+ROLES = ("user", "assistant")
 
 
 @pytest.mark.long
@@ -254,7 +255,10 @@ print(peak() - before, len(prepared.records), prepared.bad_rows)
         ("b.jsonl", lambda: [{"prompt": "word " * 3_200_000, "completion": "a"}, *SHORT], 2, 1),
         (
             "c.jsonl",
-            lambda: [{"messages": [{"role": r, "content": "x" * 90} for r in ["user", "assistant"] * 5000]}],
+            # The first reply must fit, or the row is left out.
+            lambda: [
+                {"messages": [{"role": r, "content": "x" * (90 if n else 1)} for n in range(5000) for r in ROLES]}
+            ],
             1,
             0,
         ),
