@@ -117,6 +117,19 @@ def start_command(start_process):
     return lambda *arguments, **environment: start_process([*OUTLAST, *arguments], environment)
 
 
+@pytest.fixture
+def writable_hub(monkeypatch):
+    """A stand-in for the hub, which this process uses, with a token that may write."""
+    from huggingface_hub import constants
+    from support.hub import TOKEN, Hub
+
+    with closing(Hub()) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
+
+
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
     from support.s3 import WEED, seaweedfs

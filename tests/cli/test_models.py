@@ -1,12 +1,9 @@
 import json
 import random
 import shutil
-from contextlib import closing
 
 import pytest
-from huggingface_hub import constants
 from support.evals import lively_model, uneven_rows, words, write_rows
-from support.hub import TOKEN, Hub
 from support.models import TINY
 from support.runs import write_job
 
@@ -169,12 +166,8 @@ def test_a_pretraining_run_on_s3_gates_its_best_step_and_continues_text(s3, run_
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    with closing(Hub()) as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        yield server
+def hub(writable_hub):
+    return writable_hub
 
 
 def test_push_uploads_to_a_private_repository_unless_told_otherwise(outlast, hub, project, monkeypatch):

@@ -8,10 +8,10 @@ from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
-from outlast.evals import generate as generate_eval
 from outlast.evals import matches
 from outlast.evals.generate import _together
 from outlast.evals.results import Scored
+from outlast.models import generation
 from outlast.models.generation import Output
 from outlast.models.tokenizer import DEFAULT_TEMPLATE
 
@@ -100,7 +100,7 @@ def test_only_the_answer_is_scored(tmp_path, monkeypatch):
     model = lively_model(tmp_path / "model", chat_template=tokenizer_with("qwen3").chat_template)
     replies = ["<think>\nPerhaps 7.\n</think>\n\n9", "<think>\nIt is 9", "9"]
     monkeypatch.setattr(
-        "outlast.evals.generate.generate", lambda *_, **__: [Output(it, True, it, [], 0) for it in replies]
+        "outlast.models.generation.generate", lambda *_, **__: [Output(it, True, it, [], 0) for it in replies]
     )
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "<think>3</think>9"}] * 3)
     rows = scored(model, type="generate", data=path, match="last_number").rows
@@ -142,8 +142,8 @@ def test_by_default_an_answer_has_room_to_be_as_long_as_the_rows_own(reply, tmp_
         limits.append(settings["max_new_tokens"])
         return real(model, tokenizer, prompts, {"max_new_tokens": 1})
 
-    real = generate_eval.generate
-    monkeypatch.setattr(generate_eval, "generate", generate)
+    real = generation.generate
+    monkeypatch.setattr(generation, "generate", generate)
     turns = [{"role": "user", "content": "Say it."}, {"role": "assistant", **reply}]
     path = write_rows(tmp_path / "rows.jsonl", [{"messages": turns}])
     for settings in ({}, {"match": "none"}, {"max_new_tokens": 7}):

@@ -17,7 +17,7 @@ from outlast.models.generation import Output
 def judged(model, tmp_path, monkeypatch):
     def judged(match, answers, replies, **sections):
         outputs = [Output(it, True, it, [], 0) for it in replies]
-        monkeypatch.setattr("outlast.evals.generate.generate", lambda *_, **__: outputs)
+        monkeypatch.setattr("outlast.models.generation.generate", lambda *_, **__: outputs)
         path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "completion": it, "n": 2} for it in answers])
         plan = planned(model, evals={"it": {"type": "generate", "data": path, "match": match}}, **sections)
         check_evals(plan)

@@ -1,10 +1,7 @@
 import json
-from contextlib import closing
 
 import pytest
-from huggingface_hub import constants
 from support.evals import lively_model, moved_weights, planned, uneven_rows
-from support.hub import TOKEN, Hub
 from support.jobs import write_export
 
 from outlast.errors import InputError, OutlastError
@@ -39,13 +36,9 @@ def written(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    with closing(Hub()) as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        server.uploads[NAME] = {}
-        yield server
+def hub(writable_hub):
+    writable_hub.uploads[NAME] = {}
+    return writable_hub
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from outlast.errors import InputError, OutlastError
 from outlast.evals.generate import USUAL_NEW_TOKENS
 from outlast.job.resolved import ModelJob
 from outlast.models.chat_template import ChatTemplate
-from outlast.models.generation import Output, context_limit, generate
+from outlast.models.generation import Output, context_limit, generate_within
 from outlast.models.replies import PROMPT_END, replies_of
 from outlast.runs.reader import Run
 from outlast.text import counted
@@ -185,14 +185,10 @@ class _Answerer:
 
     def _outputs(self, prompts: dict[int, Prompt]) -> dict[int, Output]:
         """For each prompt that leaves room for an answer."""
-        outputs: dict[int, Output] = {}
-        rooms = {number: self._room(prompt) for number, prompt in prompts.items()}
-        for room in {room for room in rooms.values() if room > 0}:
-            numbers = [number for number in prompts if rooms[number] == room]
-            given = [self._given(prompts[number]) for number in numbers]
-            answers = generate(self._model, self._tokenizer, given, {"max_new_tokens": room})
-            outputs |= dict(zip(numbers, answers, strict=True))
-        return outputs
+        fitting = {number: prompt for number, prompt in prompts.items() if self._room(prompt) > 0}
+        given = [self._given(prompt) for prompt in fitting.values()]
+        rooms = [self._room(prompt) for prompt in fitting.values()]
+        return dict(zip(fitting, generate_within(self._model, self._tokenizer, given, rooms), strict=True))
 
     def _room(self, prompt: Prompt) -> int:
         return self._most_of_text if prompt.is_text else min(self._most, self._context - len(prompt.tokens))

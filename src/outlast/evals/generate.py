@@ -18,7 +18,7 @@ from outlast.job.eval_settings import GenerateEval
 from outlast.job.match_settings import Function
 from outlast.job.settings import place_of
 from outlast.models.chat_template import ChatTemplate
-from outlast.models.generation import Output, context_limit, generate
+from outlast.models.generation import Output, context_limit, generate_within
 from outlast.models.replies import PROMPT_END, replies_of
 from outlast.models.sampling import Sampling
 
@@ -73,21 +73,8 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     def score(model: Any, kernels: str) -> Scored:
         # Every checkpoint draws the same numbers, so that two differ by their weights alone.
         seeds = [(inputs.data.seed, 0, row, sample) for sample in range(count) for row in range(len(rows))]
-        by_number: dict[int, Output] = {}
-        for limit in dict.fromkeys(limits):
-            numbers = [number for number, own in enumerate(limits * count) if own == limit]
-            answered = generate(
-                model,
-                tokenizer,
-                [prompts[number % len(rows)] for number in numbers],
-                {"max_new_tokens": limit},
-                spec.batch_size,
-                sampling=sampling,
-                seeds=[seeds[number] for number in numbers],
-                kernels=kernels,
-            )
-            by_number |= dict(zip(numbers, answered, strict=True))
-        outputs = [by_number[number] for number in range(len(seeds))]
+        options = {"batch_size": spec.batch_size, "sampling": sampling, "kernels": kernels}
+        outputs = generate_within(model, tokenizer, prompts * count, limits * count, seeds, **options)
         each = [judged(outputs[start : start + len(rows)]) for start in range(0, len(outputs), len(rows))]
         return each[0] if count == 1 else _together(each, passes)
 

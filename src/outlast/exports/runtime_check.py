@@ -14,7 +14,7 @@ from outlast.exports.decoding import Decoding, decoding_of
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import BASE_MODEL, FOLDER, Running, RuntimeFailedError
 from outlast.job.resolved import ModelJob
-from outlast.models.generation import Output, context_limit, generate
+from outlast.models.generation import context_limit, generate_within
 from outlast.models.hub import ADAPTER_CONFIG
 from outlast.text import counted
 
@@ -53,12 +53,15 @@ class RuntimeCheck:
         self._tokenizer = tokenizer
         self._comparer = Comparer(model, tokenizer)
         context = context_limit(model.config)
+        longest = longest_answer(job)
         self._rows = []
+        rooms = []
         for row in rows:
-            room = min(longest_answer(job), context - len(row.tokens) - 1)
+            room = min(longest, context - len(row.tokens) - 1)
             if room > 0:
                 self._rows.append(replace(row, request=replace(row.request, max_tokens=room)))
-        self._ours = _answers(model, tokenizer, self._rows)
+                rooms.append(room)
+        self._ours = generate_within(model, tokenizer, [row.tokens for row in self._rows], rooms)
 
     def in_runtime(self, runtime: str, lines: Sequence[str], kept_update: float | None) -> RuntimeReport:
         """`lines` are those with which the card starts it."""
@@ -108,15 +111,6 @@ class RuntimeCheck:
             report.faults.append(f"It gave {counted(len(wrong), 'answer')} that rounding does not explain.")
         if refusals:
             report.faults.append(f"It failed on {counted(len(refusals), 'row')}. {refusals[0]}")
-
-
-def _answers(model: Any, tokenizer: Any, rows: Sequence[ClientRow]) -> list[Output]:
-    outputs: dict[int, Output] = {}
-    for limit in {row.request.max_tokens for row in rows}:
-        numbers = [number for number, row in enumerate(rows) if row.request.max_tokens == limit]
-        answered = generate(model, tokenizer, [rows[number].tokens for number in numbers], {"max_new_tokens": limit})
-        outputs |= dict(zip(numbers, answered, strict=True))
-    return [outputs[number] for number in range(len(rows))]
 
 
 def _names(folder: Path) -> dict[str, str]:

@@ -90,6 +90,25 @@ def generate(
     return [_output(each, markers, stops, stop_strings) for each in todo]
 
 
+def generate_within(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[list[int]],
+    limits: Sequence[int],
+    seeds: Sequence[Sequence[int]] = (),
+    **options: Any,
+) -> list[Output]:
+    """`generate`, where each prompt has its own limit on new tokens."""
+    outputs: dict[int, Output] = {}
+    for limit in dict.fromkeys(limits):
+        numbers = [number for number, own in enumerate(limits) if own == limit]
+        own_prompts = [prompts[number] for number in numbers]
+        own_seeds = [seeds[number] for number in numbers] if seeds else []
+        answered = generate(model, tokenizer, own_prompts, {"max_new_tokens": limit}, seeds=own_seeds, **options)
+        outputs |= dict(zip(numbers, answered, strict=True))
+    return [outputs[number] for number in range(len(prompts))]
+
+
 def _has_decoder(model: Any, dtype: torch.dtype) -> bool:
     config, rope = model.config, getattr(model.config, "rope_parameters", None) or {}
     # These take their frequencies from the longest sequence of a pass.

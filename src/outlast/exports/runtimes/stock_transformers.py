@@ -8,10 +8,10 @@ from functools import partial
 from pprint import pformat
 from typing import Any
 
+from outlast.evals.generate import USUAL_NEW_TOKENS
 from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError
 from outlast.exports.runtimes.processes import Process, environment_with, process
 
-_USUAL_MAX_TOKENS = 256
 # It reads lines of {"code", "names", "result"}, runs the code with those names, and answers with the result's value.
 _INTERPRETER = """
 import json, os, sys, traceback
@@ -58,7 +58,7 @@ def _answering(request: Request) -> list[str]:
         lines.append(f"inputs = tokenizer.apply_chat_template(messages, {options})")
     else:
         lines = [f'inputs = tokenizer({request.text!r}, return_tensors="pt")']
-    options = f"max_new_tokens={request.max_tokens or _USUAL_MAX_TOKENS}"
+    options = f"max_new_tokens={request.max_tokens or USUAL_NEW_TOKENS}"
     options += ", do_sample=False, repetition_penalty=1.0" if request.greedy else ""
     return [
         *lines,
