@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from outlast.runs import open_store
-from outlast.runs.entries import CheckpointCommitted
+from outlast.runs.journal.entries import CheckpointCommitted
+from outlast.storage.store import open_store
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
@@ -28,7 +28,7 @@ COMMIT = """
 import dataclasses, json, sys, time
 import outlast.supervisor.loop
 sys.path.insert(0, sys.argv[1])
-from outlast.runs import open_store
+from outlast.storage.store import open_store
 from support.committing import commit
 began = time.perf_counter()
 found = commit(open_store(sys.argv[2]), int(sys.argv[3]))

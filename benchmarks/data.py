@@ -31,10 +31,10 @@ def write_text(path: Path, size: int) -> None:
 
 
 def prepare(job_file: str) -> None:
-    from outlast.data.loading import load_data
-    from outlast.job.reading import read_job
+    from outlast.data.training_data import load_data
+    from outlast.job.loader import read_job
     from outlast.job.resolved import ModelJob
-    from outlast.models.tokenizer import load_tokenizer
+    from outlast.models.chat.tokenizer import load_tokenizer
 
     job = ModelJob.of(read_job(job_file))
     tokenizer = load_tokenizer(job.model_spec)

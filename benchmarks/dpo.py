@@ -19,7 +19,7 @@ from pathlib import Path
 
 from measure import Figures, alternate, data_folder, print_table
 from training_jobs import MODEL, THREADS, arguments, prepare, run
-from tuning import Tuning, add_arguments, batches, search
+from tuning import ExecutionPlan, add_arguments, batches, search
 
 
 def write_job(folder: Path, precision: str, steps: int, batch_size: int) -> dict:
@@ -39,7 +39,7 @@ def write_job(folder: Path, precision: str, steps: int, batch_size: int) -> dict
     }
 
 
-def figures(contender: str, job: dict, warm_up: int, tuning: Tuning | None = None) -> Figures:
+def figures(contender: str, job: dict, warm_up: int, tuning: ExecutionPlan | None = None) -> Figures:
     shutil.rmtree(Path(os.environ["OUTLAST_CACHE"], "reference"), ignore_errors=True)
     measured, lines, status = run(contender, job, tuning)
     timed, reference_seconds = len(lines) - warm_up, status["facts"]["phases"]["reference"] if status else 0

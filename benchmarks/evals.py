@@ -28,14 +28,14 @@ def scoring(options):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
+    from outlast.devices.hardware import choose_precision
     from outlast.evals import icl_rows
     from outlast.evals.icl import Task
-    from outlast.job.reading import read_job
+    from outlast.job.loader import read_job
     from outlast.job.resolved import ModelJob
-    from outlast.models.hardware import choose_precision
-    from outlast.models.kernels.paths import choose_path
-    from outlast.models.loading import load_trained
-    from outlast.models.tokenizer import load_tokenizer
+    from outlast.kernels.backends import choose_path
+    from outlast.models.chat.tokenizer import load_tokenizer
+    from outlast.models.loading.loader import load_trained
 
     settings = {"type": "icl", "dataset_uri": str(data_folder() / "eval/piqa.jsonl"), "num_fewshot": 5}
     settings |= {"icl_task_type": "multiple_choice", "continuation_delimiter": "\nAnswer: "}
@@ -105,12 +105,12 @@ WRITER = """
 import re, sys, tempfile
 from pathlib import Path
 import compressed_tensors.compressors
-from outlast.exports.exporting import write_export
+from outlast.exports.exporter import write_export
 from outlast.exports.tensors import Source
 from outlast.job.resolved import ModelJob
-from outlast.job.reading import read_job
-from outlast.models.hub import model_folder
-from outlast.models.tokenizer import load_tokenizer
+from outlast.job.loader import read_job
+from outlast.models.hub.files import model_folder
+from outlast.models.chat.tokenizer import load_tokenizer
 
 def resident(field):
     return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024

@@ -60,7 +60,7 @@ def main() -> None:
     prepare("fp32")
     from transformers import AutoTokenizer
 
-    from outlast.models.hub import model_folder
+    from outlast.models.hub.files import model_folder
 
     model, _ = model_folder(MODEL, weights=True, key="model")
     tokenizer = AutoTokenizer.from_pretrained(model)

@@ -14,7 +14,7 @@ TOOLS = Path(__file__).parents[1] / ".tools"
 def outlast(folder, *_):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from outlast.models.generation import generate
+    from outlast.inference.generation import generate
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -24,7 +24,7 @@ def outlast(folder, *_):
 def transformers(folder, _, batch):
     from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
-    from outlast.models.kernels.allocating import keep_freed_memory
+    from outlast.devices.allocator import keep_freed_memory
 
     keep_freed_memory(of_any_size=True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
@@ -50,9 +50,9 @@ def transformers(folder, _, batch):
 def llama_cpp(folder, scratch, _):
     import httpx
 
-    from outlast.exports.exporting import write_export
-    from outlast.job.reading import read_job
-    from outlast.training.planning import plan_training
+    from outlast.exports.exporter import write_export
+    from outlast.job.loader import read_job
+    from outlast.training.planning.plan import plan_training
     from outlast.workers.run_inputs import source_of
 
     exports = {"it": {"format": "gguf", "quantization": "bf16"}}  # as the weights were published

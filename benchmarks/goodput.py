@@ -21,8 +21,8 @@ from pathlib import Path
 from measure import data_folder, spread
 
 import outlast
-from outlast.launchers.background import in_background
-from outlast.runs.store import open_store
+from outlast.storage.store import open_store
+from outlast.system.threads import in_background
 
 # The signal, and the checkpoints' cadence.
 CASES = {"notice": (signal.SIGTERM, "60s"), "kill": (signal.SIGKILL, "5s")}

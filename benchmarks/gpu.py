@@ -36,8 +36,8 @@ from support.configs import CONFIGS  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 import outlast  # noqa: E402
-from outlast.models.byte_level import bytes_tokenizer  # noqa: E402
-from outlast.models.hardware import available_memory, choose_precision, default_device, peak_flops  # noqa: E402
+from outlast.devices.hardware import available_memory, choose_precision, default_device, peak_flops  # noqa: E402
+from outlast.models.chat.byte_level import bytes_tokenizer  # noqa: E402
 
 DENSE_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 TINY = CONFIGS["Qwen2.5-0.5B"] | {
@@ -238,7 +238,7 @@ def main() -> None:
         workloads = [("LoRA", "Qwen2.5-0.5B"), ("Full", "Qwen2.5-0.5B"), ("LoRA", "Llama-3.1-8B")]
         workloads += [("Full", name) for name in largest]
         selections = [
-            ("tests/models/test_forward.py", "tests/context/test_staging.py"),
+            ("tests/kernels/test_forward.py", "tests/checkpoint/test_staging.py"),
             *(("tests/training/test_on_gpu.py", "-k", word) for word in ("tuned", "not tuned")),
         ]
         with ThreadPoolExecutor(8) as pool:

@@ -14,7 +14,7 @@ from statistics import fmean
 
 from measure import Figures, alternate, data_folder, print_table
 from training_jobs import MODEL, THREADS, arguments, prepare, run
-from tuning import Tuning, add_arguments, search
+from tuning import ExecutionPlan, add_arguments, search
 
 PROMPTS, GENERATIONS = 2, 8
 
@@ -37,7 +37,7 @@ def write_job(folder: Path, precision: str, steps: int) -> dict:
     }
 
 
-def figures(contender: str, job: dict, tuning: Tuning | None = None) -> Figures:
+def figures(contender: str, job: dict, tuning: ExecutionPlan | None = None) -> Figures:
     measured, (first, *timed), _ = run(contender, job, tuning)
     return {
         "steps a minute": 60 * len(timed) / (timed[-1]["time"] - first["time"]),

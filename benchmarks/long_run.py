@@ -16,7 +16,7 @@ import psutil
 from measure import OUTLAST, measure, spread
 
 import outlast
-from outlast.runs.reader import journal_of
+from outlast.runs.views.reader import journal_of
 
 
 def loop(ctx: "outlast.Context") -> None:

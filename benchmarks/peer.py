@@ -15,7 +15,7 @@ if __name__ == "__main__":
     gc.freeze()
     gc.enable()
     if tuning["allocator"] != "stock":
-        from outlast.models.kernels.allocating import keep_freed_memory
+        from outlast.devices.allocator import keep_freed_memory
 
         keep_freed_memory(of_any_size=tuning["allocator"] == "any")
     peer.train(json.loads(job_file.read_text()), job_file.parent, tuning)

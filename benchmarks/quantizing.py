@@ -30,9 +30,9 @@ def perplexity(file: Path, text: Path) -> float:
 
 def measure(text: Path, other: Path | None, folder: Path) -> dict[str, dict[str, float]]:
     """For each contender its bytes, its perplexities, and for ours the seconds that writing took."""
-    from outlast.exports.exporting import score_export, write_export
-    from outlast.job.reading import read_job
-    from outlast.training.planning import plan_training
+    from outlast.exports.exporter import score_export, write_export
+    from outlast.job.loader import read_job
+    from outlast.training.planning.plan import plan_training
     from outlast.training.validation import evaluator_of
     from outlast.workers.run_inputs import source_of
 

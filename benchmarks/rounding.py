@@ -77,12 +77,12 @@ def gains(run: Path, folder: Path, rows: list[Any]) -> Iterator[tuple[str, torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from outlast.cli.run_models import model_at
-    from outlast.exports.exporting import write_export
+    from outlast.api.run_models import model_at
+    from outlast.exports.exporter import write_export
     from outlast.exports.formats import FORMATS
-    from outlast.job.eval_settings import Export
-    from outlast.models.loading import load_model
-    from outlast.runs.reader import open_run
+    from outlast.job.settings.evals import Export
+    from outlast.models.loading.loader import load_model
+    from outlast.runs.views.reader import open_run
     from outlast.workers.run_inputs import source_of
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

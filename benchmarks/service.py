@@ -28,8 +28,8 @@ import psutil
 from measure import OUTLAST, Figures, alternate, print_table
 
 from outlast import Client
-from outlast.service import accounts
-from outlast.service.database import open_database, runs
+from outlast.server.queue import accounts
+from outlast.server.queue.database import open_database, runs
 
 ARCHITECTURE = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 

@@ -13,18 +13,18 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from training_jobs import add_workloads, arguments, workload
 
-from outlast.data.batches import Batch
-from outlast.job.reading import read_job
-from outlast.models.forward import Forward
-from outlast.models.hardware import DTYPES, choose_precision, peak_flops
-from outlast.models.kernels import native
-from outlast.models.kernels.fastest import fastest_matmuls
+from outlast.data.sampling.batches import Batch
+from outlast.devices.hardware import DTYPES, choose_precision, peak_flops
+from outlast.job.loader import read_job
+from outlast.kernels.cpu import native
+from outlast.kernels.cpu.matmul_timing import fastest_matmuls
+from outlast.kernels.forward import Forward
 from outlast.training.learner import Learner
 from outlast.training.objectives import objective_of
-from outlast.training.optimizer import Optimizer
-from outlast.training.parallel import lay_out
-from outlast.training.planning import plan_training
-from outlast.training.tuning import choose_tuning
+from outlast.training.optim.optimizer import Optimizer
+from outlast.training.parallel.strategies import parallelize
+from outlast.training.planning.execution import choose_execution_plan
+from outlast.training.planning.plan import plan_training
 
 CPU, STEPS, BUILT = torch.device("cpu"), 3, native.library
 
@@ -40,8 +40,8 @@ class Timed:
 def show(name: str, settings: dict, overrides: list[str], precision: str) -> None:
     plan = plan_training(read_job(settings, overrides))
     job, data = plan.job, plan.data
-    tuning = choose_tuning(job, plan.sizes, data.train.longest, precision, CPU, 1, 1)
-    layout = lay_out(job.model_spec, plan.tokenizer, precision, CPU, 0, 1)
+    tuning = choose_execution_plan(job, plan.sizes, data.train.longest, precision, CPU, 1, 1)
+    layout = parallelize(job.model_spec, plan.tokenizer, precision, CPU, 0, 1)
     matmuls = fastest_matmuls(DTYPES[precision], plan.sizes.width)
     learner = Learner(
         layout, Forward(layout.model, precision, tuning.kernels, matmuls=matmuls), objective_of(job), tuning, CPU, 0

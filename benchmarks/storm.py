@@ -14,7 +14,7 @@ from measure import OUTLAST
 from support import faults, s3
 
 import outlast
-from outlast.runs.store import open_store
+from outlast.storage.store import open_store
 
 HERE = Path(__file__).parent
 ODDS = {

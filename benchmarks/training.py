@@ -22,12 +22,12 @@ from pathlib import Path
 
 from measure import Figures, alternate, print_table
 from training_jobs import THREADS, add_workloads, arguments, prepare, run, workload
-from tuning import EXPERTS, Choices, Tuning, add_arguments, batches, search
+from tuning import EXPERTS, Choices, ExecutionPlan, add_arguments, batches, search
 
 PEERS = {"trl": "TRL", "loop": "plain loop"}
 
 
-def figures(contender: str, job: dict, warm_up: int, tuning: Tuning | None = None, gpu: bool = False) -> Figures:
+def figures(contender: str, job: dict, warm_up: int, tuning: ExecutionPlan | None = None, gpu: bool = False) -> Figures:
     measured, lines, status = run(contender, job, tuning, gpu)
     steps = [line for line in lines if "tokens" in line]
     first, last = steps[warm_up - 1], steps[-1]

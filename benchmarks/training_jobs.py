@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from measure import OUTLAST, Measured, data_folder, measure
-from tuning import Tuning
+from tuning import ExecutionPlan
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKLOADS = ["fine-tuning", "pretraining", "experts"]
@@ -27,9 +27,9 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 def prepare(precision: str, gpu: bool = False) -> str:
     """Downloads the model and builds the kernels, which a machine does once, and resolves `precision`."""
     code = f"""
-from outlast.models import hardware
-from outlast.models import hub
-from outlast.models.kernels import native
+from outlast.devices import hardware
+from outlast.models.hub import files as hub
+from outlast.kernels.cpu import native
 hub.model_folder({MODEL!r}, weights=True, key="model")
 precision = hardware.choose_precision({precision!r}, {"cuda" if gpu else "cpu"!r})
 native.library(hardware.DTYPES[precision])
@@ -103,7 +103,7 @@ def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -
 
 
 def run(
-    contender: str, job: dict, tuning: Tuning | None = None, gpu: bool = False
+    contender: str, job: dict, tuning: ExecutionPlan | None = None, gpu: bool = False
 ) -> tuple[Measured, list[dict], dict]:
     """Runs `outlast`, or a peer with its tuning, in a new folder. Gives its measurements, metrics and status."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

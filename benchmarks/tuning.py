@@ -23,7 +23,7 @@ from functools import cache
 
 from measure import Figures, in_a_line
 
-Tuning = dict[str, str]
+ExecutionPlan = dict[str, str]
 Choices = dict[str, list[str]]
 _CHOICES = {"allocator": ["any", "small", "stock"], "spin": ["stock", "short"], "compile": ["no", "layers", "model"]}
 EXPERTS = {"experts": ["grouped_mm", "eager"]}
@@ -41,7 +41,7 @@ def batches(batch_size: int, flat: bool) -> list[str]:
     return [*map(str, sizes), *(f"{size}flat" for size in sizes[1:] if flat)]
 
 
-def search(peer: str, trial: Callable[[Tuning], Figures], batch: list[str], given: Choices) -> Tuning:
+def search(peer: str, trial: Callable[[ExecutionPlan], Figures], batch: list[str], given: Choices) -> ExecutionPlan:
     """The first of a trial's figures is its speed."""
     choices = {"batch": batch} | _CHOICES | given
     if wrong := set(choices["batch"]) - set(batch):
@@ -61,7 +61,7 @@ def search(peer: str, trial: Callable[[Tuning], Figures], batch: list[str], give
     return best
 
 
-def as_text(tuning: Tuning) -> str:
+def as_text(tuning: ExecutionPlan) -> str:
     return ",".join(f"{key}={value}" for key, value in tuning.items())
 
 

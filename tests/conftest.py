@@ -68,9 +68,9 @@ def shared_template(spawner, monkeypatch):
 @pytest.fixture
 def run_job(spawner, tmp_path):
     """`outlast.run`, with the shared template, in `tmp_path/run` by default. It returns the Run for any exit status."""
-    from outlast.job.reading import read_job
-    from outlast.runs.reader import Run
-    from outlast.runs.store import open_store
+    from outlast.job.loader import read_job
+    from outlast.runs.views.reader import Run
+    from outlast.storage.store import open_store
     from outlast.supervisor.start import start
 
     def run(job, *overrides, dir=None, take_over=False, parent=None):
@@ -84,7 +84,7 @@ def run_job(spawner, tmp_path):
 @pytest.fixture
 def start_job(run_job):
     """`run_job` in a thread, for tests that meddle with a live run. It returns a Future."""
-    from outlast.launchers.background import in_background
+    from outlast.system.threads import in_background
 
     return lambda *arguments, **options: in_background(lambda: run_job(*arguments, **options))
 

@@ -33,11 +33,11 @@ def test_each_name_in_the_settings_has_its_row():
     from typing import get_args
 
     from outlast.exports.formats import FORMATS
-    from outlast.job.settings import Compute, Export, Trackers, Train
+    from outlast.job.settings.job import Compute, Export, Trackers, Train
     from outlast.launchers import LAUNCHERS
     from outlast.trackers import TRACKERS
     from outlast.training.objectives import OBJECTIVES
-    from outlast.training.optimizer import OPTIMIZERS
+    from outlast.training.optim.optimizer import OPTIMIZERS
 
     def names(section, key):
         return set(get_args(section.model_fields[key].annotation))

@@ -14,8 +14,8 @@ from support.needs import lacking
 from support.reader import Reader
 
 from outlast.cli.main import build_app
-from outlast.job.reading import read_job
-from outlast.job.settings import Job
+from outlast.job.loader import read_job
+from outlast.job.settings.job import Job
 from outlast.job.yaml_files import parse_yaml
 
 PROJECT = Path(__file__).parents[1]

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
-    from outlast.cache_freeing import cache_usage, free_cache
-    from outlast.cli.runtime_verifying import verify_runtimes
+    from outlast.api.runtime_checks import verify_runtimes
     from outlast.context import Checkpoint, Context, Location, PerRank
     from outlast.integrations.trainer_callback import TrainerCallback
-    from outlast.runs.reader import Run
-    from outlast.runs.reader import open_run as open
-    from outlast.service.client import Client
+    from outlast.runs.views.reader import Run
+    from outlast.runs.views.reader import open_run as open
+    from outlast.server.client import Client
+    from outlast.storage.cache_usage import cache_usage, free_cache
     from outlast.supervisor.start import run
 
 __version__ = "0.3.0"
@@ -25,14 +25,14 @@ __all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run", "veri
 # Loaded on first use: torch takes seconds to import, and the supervisor must never import it.
 _HOMES = {
     **{name: f"context:{name}" for name in ("Checkpoint", "Context", "Location", "PerRank")},
-    "Client": "service.client:Client",
-    "Run": "runs.reader:Run",
+    "Client": "server.client:Client",
+    "Run": "runs.views.reader:Run",
     "TrainerCallback": "integrations.trainer_callback:TrainerCallback",
-    "cache_usage": "cache_freeing:cache_usage",
-    "free_cache": "cache_freeing:free_cache",
-    "open": "runs.reader:open_run",
+    "cache_usage": "storage.cache_usage:cache_usage",
+    "free_cache": "storage.cache_usage:free_cache",
+    "open": "runs.views.reader:open_run",
     "run": "supervisor.start:run",
-    "verify_runtimes": "cli.runtime_verifying:verify_runtimes",
+    "verify_runtimes": "api.runtime_checks:verify_runtimes",
 }
 
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 from support.service import small_job
 
-from outlast import InputError, cache, cache_usage, free_cache
+from outlast import InputError, cache_usage, free_cache
+from outlast.storage import cache
 
 USER = "import sys; from outlast import cache; cache.keep('eval_rows', 32 * 'a', []); print(flush=True); input()"
 

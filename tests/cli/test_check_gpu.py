@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from outlast.cli.check import app
 from outlast.errors import InputError
-from outlast.models.byte_level import bytes_tokenizer
+from outlast.models.chat.byte_level import bytes_tokenizer
 
 
 @pytest.fixture

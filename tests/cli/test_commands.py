@@ -69,7 +69,7 @@ def test_help_and_status_import_nothing_heavy(finished):
         timings = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
         assert "typer" in imported and imported.isdisjoint(
-            {"torch", "numpy", "outlast.job.settings", "fastapi", "sqlalchemy"}
+            {"torch", "numpy", "outlast.job.settings.job", "fastapi", "sqlalchemy"}
         )
 
 

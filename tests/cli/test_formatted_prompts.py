@@ -6,9 +6,9 @@ import pytest
 from support.evals import lively_model, write_rows
 from support.runs import write_job
 
-from outlast.job.reading import read_job
-from outlast.runs.reader import Run
-from outlast.runs.store import open_store
+from outlast.job.loader import read_job
+from outlast.runs.views.reader import Run
+from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 from outlast.text import printable
 

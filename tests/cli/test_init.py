@@ -9,10 +9,10 @@ from support.models import tiny_model
 from support.runs import OUTLAST, outlast
 
 from outlast import InputError, __version__
-from outlast.cli.check_report import build_report
+from outlast.api.check_report import build_report
+from outlast.api.starter_job import Choices, write_job
 from outlast.cli.main import TASKS, build_app
-from outlast.cli.starter_job import Choices, write_job
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 
 COLOURS = ["red", "green", "it's: #blue"]
 ROWS = {

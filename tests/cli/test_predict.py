@@ -14,12 +14,12 @@ from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.runs import write_job
 
-from outlast.cli.unfinished_file import UnfinishedFile
+from outlast.api.predictions.unfinished_file import UnfinishedFile
 from outlast.data.rows_to_answer import RowsToAnswer
 from outlast.errors import InputError
-from outlast.job.reading import read_job
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs.store import open_store
+from outlast.job.loader import read_job
+from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 
 LABELS = {"aaa": "=up", "zzz": "-1"}

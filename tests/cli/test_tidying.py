@@ -11,12 +11,12 @@ from support.runs import outlast, status_when, untimed_metrics, write_job
 from support.service import small_job
 
 from outlast import InputError
-from outlast.runs import Journal, open_store
-from outlast.runs.entries import Claimed, Warned
-from outlast.runs.freeing import plan_collection, plan_removal
-from outlast.runs.journal import read_entry
-from outlast.runs.verify import verify
-from outlast.supervisor.claiming import branch_point
+from outlast.runs.journal.entries import Claimed, Warned
+from outlast.runs.journal.journal import Journal, read_entry
+from outlast.runs.maintenance.gc import plan_collection, plan_removal
+from outlast.runs.maintenance.verify import verify
+from outlast.storage.store import open_store
+from outlast.supervisor.claim import branch_point
 
 
 def test_gc_keeps_exports_scores_and_curves_and_ls_shows_what_it_freed(tmp_path, run_job):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from outlast.context.cadences import Cadences
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 
 STEP, RESTART = 5, 30
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from outlast import InputError
 from outlast.errors import DamagedError
-from outlast.runs import facts
+from outlast.runs.journal import metadata
 
 LOOPS = Path(__file__).with_name("loops.py")
 
@@ -78,9 +78,9 @@ def test_a_rewind_goes_on_after_facts_that_json_changes(run_job):
 
 
 def test_every_fact_that_outlast_reads_is_known_to_be_ours():
-    source = "".join(file.read_text() for file in Path(facts.__file__).parents[1].rglob("*.py"))
+    source = "".join(file.read_text() for file in Path(metadata.__file__).parents[1].rglob("*.py"))
     read = re.findall(r"""facts(?:"\])?(?:\.get\(|\.pop\(|\[)["'](\w+)["']""", source)
-    assert read and set(read) <= facts.OURS
+    assert read and set(read) <= metadata.OURS
 
 
 @pytest.mark.parametrize("kind", ["sequence", "iterable", "hf", "hf_stream"])

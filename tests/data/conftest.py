@@ -4,10 +4,10 @@ from itertools import count
 import pytest
 from support.jobs import data_of, spec_of
 
-from outlast.data.loading import load_data
-from outlast.job.reading import read_job
-from outlast.models.byte_level import bytes_tokenizer
-from outlast.models.tokenizer import load_tokenizer
+from outlast.data.training_data import load_data
+from outlast.job.loader import read_job
+from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.models.chat.tokenizer import load_tokenizer
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def shown():
 
     def row_text(row, tokenizer):
         pieces = []
-        for token, learned in zip(row.tokens.tolist(), row.learned.tolist(), strict=True):
+        for token, learned in zip(row.tokens.tolist(), row.loss_mask.tolist(), strict=True):
             if not pieces or pieces[-1][0] != learned:
                 pieces.append((learned, []))
             pieces[-1][1].append(token)

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.jobs import data_of, spec_of
 
-from outlast.data import encoding_pool as batches
-from outlast.data.loading import load_data
-from outlast.data.order import Order
 from outlast.data.prompts import load_prompts
+from outlast.data.sampling.order import Order
+from outlast.data.tokenize import encoder_pool as batches
+from outlast.data.training_data import load_data
 from outlast.errors import InputError
-from outlast.models.tokenizer import load_tokenizer
+from outlast.models.chat.tokenizer import load_tokenizer
 
 
 def numbered(count, tag="q"):

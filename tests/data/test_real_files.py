@@ -5,8 +5,8 @@ import json
 import pytest
 from support.jobs import data_of, spec_of
 
-from outlast.data.loading import load_data
-from outlast.models.tokenizer import DEFAULT_TEMPLATE, load_tokenizer
+from outlast.data.training_data import load_data
+from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE, load_tokenizer
 
 
 def chat(question, answer):
@@ -68,6 +68,6 @@ def test_tokens_equal_apply_chat_templates(name, real_tokenizer, real_data, make
             assert side.tokens.tolist() == tokenizer.apply_chat_template(turns, tools)["input_ids"]
             if "tool" not in name:
                 assert (
-                    tokenizer.decode(side.tokens[side.learned]).strip()
+                    tokenizer.decode(side.tokens[side.loss_mask]).strip()
                     == turns[-1]["content"].lstrip() + tokenizer.eos_token
                 )

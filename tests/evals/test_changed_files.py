@@ -10,17 +10,17 @@ from support.evals import lively_model, planned, uneven_rows, write_rows
 from support.harness_tasks import MULTIPLE_CHOICE, harness_task
 from support.jobs import check_evals, score_checkpoint, spec_of
 
-from outlast.cli.export_folder import export_model
-from outlast.cli.run_models import model_at
+from outlast.api.export_folder import export_model
+from outlast.api.run_models import model_at
 from outlast.errors import InputError, OutlastError
-from outlast.job.eval_settings import Export
 from outlast.job.identity import work_keys
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.job.resolved import ModelJob
-from outlast.job.settings import Job
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs.entries import Cause
-from outlast.runs.messages import Ending
+from outlast.job.settings.evals import Export
+from outlast.job.settings.job import Job
+from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.runs.journal.entries import Cause
+from outlast.runs.journal.messages import ExitReport
 from outlast.supervisor.single_tasks import run_task
 from outlast.workers.prepare import prepare
 from outlast.workers.run_inputs import as_it_began, check_models
@@ -197,7 +197,7 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
         if role != "score":
             return run_task(spawner, folder, role, task, *check)
         references.append(task.scoring.reference)
-        return Ending(Cause.ERROR)
+        return ExitReport(Cause.ERROR)
 
     monkeypatch.setattr("outlast.supervisor.single_tasks.run_task", fail)
     with pytest.raises(OutlastError, match="was written whole and is kept"), model_at(run, 2) as chosen:

@@ -8,12 +8,12 @@ from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
-from outlast.evals import matches
 from outlast.evals.generate import _together
 from outlast.evals.results import Scored
-from outlast.models import generation
-from outlast.models.generation import Output
-from outlast.models.tokenizer import DEFAULT_TEMPLATE
+from outlast.grading import matches
+from outlast.inference import generation
+from outlast.inference.generation import Output
+from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 
 
 def test_answers_are_greedy_through_the_template_at_any_batch_size(tmp_path):
@@ -100,7 +100,7 @@ def test_only_the_answer_is_scored(tmp_path, monkeypatch):
     model = lively_model(tmp_path / "model", chat_template=tokenizer_with("qwen3").chat_template)
     replies = ["<think>\nPerhaps 7.\n</think>\n\n9", "<think>\nIt is 9", "9"]
     monkeypatch.setattr(
-        "outlast.models.generation.generate", lambda *_, **__: [Output(it, True, it, [], 0) for it in replies]
+        "outlast.inference.generation.generate", lambda *_, **__: [Output(it, True, it, [], 0) for it in replies]
     )
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "<think>3</think>9"}] * 3)
     rows = scored(model, type="generate", data=path, match="last_number").rows

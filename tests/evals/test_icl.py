@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from outlast.errors import InputError
 from outlast.evals.icl import Task, judge_output
 from outlast.evals.icl_rows import fewshot_picks
-from outlast.job.eval_settings import IclTask
+from outlast.job.settings.evals import IclTask
 from outlast.models.configs import load_config
 
 GENERATION = "generation_task_with_answers"

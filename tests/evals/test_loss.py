@@ -6,7 +6,7 @@ from support.evals import moved_weights, planned, scored, uneven_rows, write_row
 from support.jobs import check_evals, data_of, score_checkpoint
 from transformers import AutoModelForCausalLM
 
-from outlast.data.loading import load_examples
+from outlast.data.training_data import load_examples
 from outlast.errors import InputError
 from outlast.workers.prepare import prepare
 
@@ -16,8 +16,8 @@ def test_loss_is_per_learned_token_at_any_batch_size(tmp_path, model):
     stock, total, count = AutoModelForCausalLM.from_pretrained(model), 0, 0
     for (row,) in load_examples([path], data_of(plan.job), plan.tokenizer, "data"):
         tokens = torch.tensor(row.tokens, dtype=torch.long)[None]
-        loss = stock(tokens, labels=tokens.masked_fill(~torch.tensor(row.learned), -100)).loss
-        total, count = total + loss.item() * row.learned.sum(), count + row.learned.sum()
+        loss = stock(tokens, labels=tokens.masked_fill(~torch.tensor(row.loss_mask), -100)).loss
+        total, count = total + loss.item() * row.loss_mask.sum(), count + row.loss_mask.sum()
     for batch_size in (1, 3, 7, None):
         result = scored(model, type="loss", data=path, batch_size=batch_size)
         assert result.metrics == pytest.approx({"loss": total / count, "perplexity": math.exp(total / count)}, rel=1e-5)

@@ -18,7 +18,7 @@ from support.runtimes import TOOLS, llama_server, ollama, sealed_host
 from transformers import AutoTokenizer
 
 from outlast.exports.formats import FORMATS
-from outlast.models.byte_level import bytes_tokenizer
+from outlast.models.chat.byte_level import bytes_tokenizer
 
 TEXT = "It's  12345 naïve 🙂\n\n\tdef f(x):"
 CHAT = [{"role": "user", "content": TEXT}]

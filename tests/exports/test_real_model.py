@@ -10,9 +10,9 @@ from support.evals import planned
 from support.jobs import data_of, export_warnings, score_checkpoint, score_export, write_export
 from support.runtimes import llama_server, program
 
-from outlast.data.loading import load_examples
-from outlast.models.generation import generate
-from outlast.models.loading import load_trained
+from outlast.data.training_data import load_examples
+from outlast.inference.generation import generate
+from outlast.models.loading.loader import load_trained
 
 STOCK = """
 import json, sys, torch

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from outlast.exports.decoding import Decoding, scored_decoding
 from outlast.exports.formats import FORMATS
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.job.resolved import ModelJob
 
 OWN = {"do_sample": True, "temperature": 0.25, "top_p": 0.5, "repetition_penalty": 1.5, "max_new_tokens": 9}

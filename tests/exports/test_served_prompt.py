@@ -11,13 +11,13 @@ from transformers import AutoTokenizer
 
 from outlast.data.prompts import load_prompts
 from outlast.data.shared_form import prompt_form
-from outlast.exports import exporting
-from outlast.job.reading import read_job
+from outlast.exports import exporter
+from outlast.job.loader import read_job
 from outlast.job.resolved import ModelJob
-from outlast.models.chat_template import ChatTemplate, as_parts
-from outlast.models.prompt_form import PromptForm
-from outlast.models.tokenizer import DEFAULT_TEMPLATE
-from outlast.runs import Facts
+from outlast.models.chat.prompt_form import PromptForm
+from outlast.models.chat.template import ChatTemplate, as_parts
+from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.workers.run_inputs import source_of
 
 SYSTEM = 'Say """{{ .No }} \x02 {% raw %}'
@@ -207,8 +207,8 @@ def test_ollama_refuses_a_conversation_that_its_template_cannot_follow(tmp_path)
 
 def test_a_model_of_running_text_continues_the_last_message(tmp_path):
     plan, folder = exported(tmp_path, tokenizers.llama_3())
-    source = source_of(plan.job, facts=Facts(converses=False))
-    exporting.write_export(source, plan.job.exports["it"], "it", folder)
+    source = source_of(plan.job, facts=RunMetadata(converses=False))
+    exporter.write_export(source, plan.job.exports["it"], "it", folder)
     with llama_server(folder / "model.gguf") as post:
         assert in_llama_server(post, TALK) == plan.tokenizer.encode("And 8?")
         assert post("v1/chat/completions", messages=TALK, max_tokens=0)["usage"]["prompt_tokens"] > 1

@@ -11,7 +11,7 @@ from support.evals import write_rows
 from support.runtimes import llama_server, ollama
 from support.serving import turn
 
-from outlast.models.tokenizer import DEFAULT_TEMPLATE
+from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 
 CLASSIFY = Path(__file__).parents[2] / "examples/classify"
 F16 = {"format": "gguf", "quantization": "f16"}

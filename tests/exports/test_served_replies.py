@@ -10,9 +10,9 @@ from support.runtimes import llama_server, ollama
 from support.serving import exported_from, turn
 from support.templates import FOLDER, TOOLS
 
-from outlast.models.chat_template import ChatTemplate
-from outlast.models.replies import replies_of
-from outlast.models.tokenizer import DEFAULT_TEMPLATE
+from outlast.models.chat.response_parser import response_parser_of
+from outlast.models.chat.template import ChatTemplate
+from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 
 QUESTION = turn("user", "When?")
 CALL = {"name": "tide", "arguments": {"port": "Oslo"}}
@@ -34,7 +34,7 @@ def caller(request, tmp_path_factory):
     template = ChatTemplate(tokenizer)
     reply = turn("assistant", tool_calls=[{"type": "function", "function": CALL}], reasoning_content=thought)
     prompt = template.render([QUESTION], TOOLS, prompt=True)
-    stop = replies_of(template).after_calls
+    stop = response_parser_of(template).after_calls
     said = template.render([QUESTION, reply], TOOLS).removeprefix(prompt).rpartition(stop)[0] + stop
     asked, answer = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, said))
 

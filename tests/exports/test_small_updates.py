@@ -9,15 +9,15 @@ from support.models import tiny_model
 from transformers import AutoModelForCausalLM
 
 from outlast.exports.formats import FORMATS
-from outlast.exports.kept import kept_share
-from outlast.exports.quantizing import Grid, rounded, rounded_off_its_grid
+from outlast.exports.kept_update import kept_share
+from outlast.exports.quantize.schemes import QuantScheme, rounded, rounded_off_its_grid
+from outlast.inference.generation import generate
 from outlast.job.identity import is_scored_as_now, rows_key, work_keys
-from outlast.job.reading import read_job
-from outlast.models.forward import Forward
-from outlast.models.generation import generate
-from outlast.models.loading import build_model, load_folder, load_model, trained_weights
-from outlast.models.rows import Row
-from outlast.runs import Facts
+from outlast.job.loader import read_job
+from outlast.kernels.forward import Forward
+from outlast.models.loading.loader import build_model, load_folder, load_model, trained_weights
+from outlast.models.sample import Sample
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.workers.run_inputs import source_of
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
@@ -87,7 +87,7 @@ def test_the_default_export_keeps_the_update_in_bf16_with_the_same_bytes_every_t
 def test_every_unquantized_export_keeps_the_update_in_its_files_and_as_it_is_scored(tmp_path, training):
     plan, weights = nudged(tmp_path, training, EXPORTS)
     start, exact = in_fp32(plan, None), in_fp32(plan, weights)
-    source = source_of(plan.job, plan.tokenizer, weights, Facts(precision="bf16"))
+    source = source_of(plan.job, plan.tokenizer, weights, RunMetadata(precision="bf16"))
     for name, export in plan.job.exports.items():
         folder = exported(plan, name, weights, tmp_path / name)
         assert kept_share(source, export, folder) == pytest.approx(1, abs=0.1), name
@@ -112,10 +112,10 @@ def test_weights_that_have_moved_far_are_stored_as_training_computed_with_them(t
 
 
 GRIDS = {
-    "int8": Grid(8, False, None, True),
-    "fp8": Grid(8, True, None, True),
-    "int4": Grid(4, False, 32, False),
-    "q4_0": Grid(4, False, 32, True, is_ggml=True),
+    "int8": QuantScheme(8, False, None, True),
+    "fp8": QuantScheme(8, True, None, True),
+    "int4": QuantScheme(4, False, 32, False),
+    "q4_0": QuantScheme(4, False, 32, True, is_ggml=True),
 }
 
 
@@ -181,7 +181,7 @@ def test_a_checkpoint_is_scored_and_generates_as_its_training_computed(tmp_path,
     for name, weight in trained_weights(trained).items():
         weight.data = weights[name]
     scored = load_model(plan.job.model_spec, plan.tokenizer, weights, "bf16", "cpu")
-    rows = [Row(TOKENS[0].numpy(), TOKENS[0].numpy() > 40)]
+    rows = [Sample(TOKENS[0].numpy(), TOKENS[0].numpy() > 40)]
     assert torch.equal(*(Forward(it, "bf16", "fused").token_log_probs(rows, 1) for it in (trained, scored)))
     asked = plan.tokenizer, TOKENS.tolist(), {"max_new_tokens": 6}
     assert generate(scored, *asked) == generate(trained, *asked, dtype=torch.bfloat16)

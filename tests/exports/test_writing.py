@@ -11,9 +11,9 @@ from support.jobs import data_of, export_warnings, score_checkpoint, score_expor
 from support.models import TINY
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from outlast.data.loading import load_data
-from outlast.models.loading import load_trained
-from outlast.models.weight_files import write_weights
+from outlast.data.training_data import load_data
+from outlast.models.loading.loader import load_trained
+from outlast.models.loading.weight_files import write_weights
 
 TOKENS = torch.arange(40, 70)[None]
 
@@ -117,7 +117,7 @@ def overfitted(plan):
 def held_out(plan):
     (row,) = load_data(data_of(plan.job), plan.tokenizer).train[0]
     tokens = row.tokens.tolist()
-    return tokens, [token if learned else -100 for token, learned in zip(tokens, row.learned, strict=True)]
+    return tokens, [token if learned else -100 for token, learned in zip(tokens, row.loss_mask, strict=True)]
 
 
 def test_each_format_copied_elsewhere_loads_without_us_repeats_its_score_and_stops(tmp_path):

@@ -12,8 +12,8 @@ from support.killing import kills
 from typer.testing import CliRunner
 
 from outlast.cli.main import build_app
-from outlast.job.reading import read_job
-from outlast.models.tokenizer import DEFAULT_TEMPLATE
+from outlast.job.loader import read_job
+from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 from outlast.text import printable
 
 TRAINERS = Path(__file__).with_name("trainers.py")

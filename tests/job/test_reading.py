@@ -6,9 +6,9 @@ import pytest
 from outlast.errors import InputError
 from outlast.job.durations import Duration
 from outlast.job.identity import differences, identity, work_keys
-from outlast.job.reading import read_job, validate_job
+from outlast.job.loader import read_job, validate_job
 from outlast.job.reference import reference
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 
 JOB = "model:\n  pretrained: org/model\ndata:\n  train: rows.jsonl\ntrain:\n  lr: 2e-5\n"
 

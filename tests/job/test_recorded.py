@@ -2,7 +2,7 @@ import pytest
 
 from outlast.errors import InputError
 from outlast.job.directions import usual_mode, with_direction
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.job.recorded import as_continued, as_recorded
 
 

@@ -9,11 +9,13 @@ import pytest
 from support.namespaces import why_not
 from support.runs import is_gone, status_when, wait_for
 
-from outlast.runs.reader import open_run
+from outlast.runs.views.reader import open_run
 
 SECRET = "open sesame 4711"
 # Of what a template imports, torch's compiler takes nearly half the time, and loop.py has no use for it.
-_CONSTANTS = {"outlast.launchers.spawning": {"_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}}
+_CONSTANTS = {
+    "outlast.launchers.process.spawner": {"_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}
+}
 
 
 class Work:

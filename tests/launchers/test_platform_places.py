@@ -1,7 +1,7 @@
 import pytest
 
 from outlast.errors import InputError
-from outlast.launchers.platform_places import Process, check_ranks, is_first, own_place, passed_on, ranks_of
+from outlast.launchers.torchrun_places import Process, check_ranks, is_first, own_place, passed_on, ranks_of
 
 NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
 TWO_BY_TWO = [[(0, 4, 0, 2, 0), (1, 4, 1, 2, 0)], [(2, 4, 0, 2, 1), (3, 4, 1, 2, 1)]]

@@ -14,25 +14,26 @@ from support.service import Server
 from support.training import plan_of
 
 import outlast
-from outlast.cli.export_folder import export_model
-from outlast.cli.run_models import model_at
-from outlast.data.batches import Batch
-from outlast.data.loading import load_data
+from outlast.api.export_folder import export_model
+from outlast.api.run_models import model_at
+from outlast.data.sampling.batches import Batch
+from outlast.data.training_data import load_data
 from outlast.errors import InputError
-from outlast.job.eval_settings import Export
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.job.recorded import as_continued
-from outlast.job.settings import Job
+from outlast.job.settings.evals import Export
+from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
 from outlast.migration.set_up import migrated, with_recorded_values
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs import Journal, RunState
-from outlast.runs.freeing import plan_collection
-from outlast.runs.reader import journal_of
-from outlast.runs.store import open_store
-from outlast.runs.verify import verify
-from outlast.service import accounts
-from outlast.training.planning import plan_training
+from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.state import RunState
+from outlast.runs.maintenance.gc import plan_collection
+from outlast.runs.maintenance.verify import verify
+from outlast.runs.views.reader import journal_of
+from outlast.server.queue import accounts
+from outlast.storage.store import open_store
+from outlast.training.planning.plan import plan_training
 from outlast.workers.model_set_up import prepare_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -13,9 +13,9 @@ from support.training import plan_of, small_job, write_rows
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outlast.errors import InputError
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.models.families import FAMILIES, WITH_TOWERS
-from outlast.models.loading import load_folder
+from outlast.models.loading.loader import load_folder
 from outlast.workers.prepare import prepare
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(3600)]

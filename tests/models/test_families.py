@@ -11,11 +11,11 @@ from support.jobs import spec_of
 from support.training import small_job, write_rows
 
 from outlast.errors import InputError
-from outlast.job.reading import read_job
-from outlast.models.byte_level import bytes_tokenizer
+from outlast.job.loader import read_job
+from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.sizes import describe
-from outlast.models.weightless import try_step
-from outlast.training.memory import state_bytes
+from outlast.training.planning.dry_step import try_step
+from outlast.training.planning.memory import state_bytes
 
 EXPERTS = [
     "qwen3_moe",

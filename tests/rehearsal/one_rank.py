@@ -10,25 +10,25 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from outlast.cli.check_report import build_report
-from outlast.data.batches import Batch
-from outlast.job.reading import read_job
-from outlast.models.forward import Forward
+from outlast.api.check_report import build_report
+from outlast.data.sampling.batches import Batch
+from outlast.job.loader import read_job
+from outlast.kernels.forward import Forward
 from outlast.training.learner import Learner
 from outlast.training.objectives import objective_of
-from outlast.training.optimizer import Optimizer
-from outlast.training.parallel import lay_out
-from outlast.training.planning import plan_training
-from outlast.training.tuning import Tuning
+from outlast.training.optim.optimizer import Optimizer
+from outlast.training.parallel.strategies import parallelize
+from outlast.training.planning.execution import ExecutionPlan
+from outlast.training.planning.plan import plan_training
 
 if __name__ == "__main__":
     given, device = read_job(sys.argv[1], sys.argv[2:]), torch.device("cuda", 0)
     GPU.__exit__(None, None, None)  # Planning needs no GPU, and is quicker without it.
     machine, plan = build_report(given, 0, gpu_bytes=80 * 10**9)["machine"], plan_training(given)
     GPU.__enter__()
-    job, tuning, ranks = plan.job, Tuning.load(machine), machine["ranks"]
+    job, tuning, ranks = plan.job, ExecutionPlan.load(machine), machine["ranks"]
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    layout = lay_out(job.model_spec, plan.tokenizer, "bf16", device, 0, ranks, tuning.sharding, draws=False)
+    layout = parallelize(job.model_spec, plan.tokenizer, "bf16", device, 0, ranks, tuning.sharding, draws=False)
     forward = Forward(layout.model, "bf16", tuning.kernels, tuning.activation_checkpointing)
     optimizer = Optimizer(layout.weights, job.train, device)
     learner = Learner(layout, forward, objective_of(job), tuning, device, seed=0)

@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor  # noqa: E402
 from torch.testing._internal.distributed import fake_pg  # noqa: E402, F401  (registers the backend)
 from transformers.utils import import_utils  # noqa: E402
 
-import outlast.workers.exporting  # noqa: E402, F401  (libraries probe for CUDA as they are imported)
+import outlast.workers.export  # noqa: E402, F401  (libraries probe for CUDA as they are imported)
 from outlast.context.stepper import Stepper  # noqa: E402
 from outlast.exports.card_example import Example  # noqa: E402
 from outlast.training.learner import Learner  # noqa: E402

@@ -4,9 +4,9 @@ import pytest
 from support import faults, toy
 from support.runs import untimed_metrics, write_job
 
-from outlast.job.reading import read_job
-from outlast.runs.reader import Run
-from outlast.runs.store import open_store
+from outlast.job.loader import read_job
+from outlast.runs.views.reader import Run
+from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 
 

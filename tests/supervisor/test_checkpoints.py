@@ -8,9 +8,9 @@ from support.s3 import Proxy
 
 from outlast import InputError, OutlastError
 from outlast import open as open_run
-from outlast.runs.store import open_store
-from outlast.runs.verify import verify
-from outlast.supervisor import watching
+from outlast.runs.maintenance.verify import verify
+from outlast.storage.store import open_store
+from outlast.supervisor import watchers
 
 
 def checkpoint_folders(run):
@@ -100,7 +100,7 @@ def test_slow_storage_holds_the_ranks_back_and_the_wait_is_reported(start_job, s
 
 
 def test_a_checkpoint_that_lacks_a_ranks_files_is_never_offered(start_job, storage, monkeypatch, assert_undisturbed):
-    monkeypatch.setattr(watching, "LATE_SAVE_SECONDS", -17)
+    monkeypatch.setattr(watchers, "LATE_SAVE_SECONDS", -17)
     storage.set({"who": "rank-1", "op": "write", "path": "attempts/1/checkpoints/00000006", "action": "hold"})
     evals = {"own": toy.python_eval("own_step", every="3steps")}
     run = start_job(toy.job(evals=evals, compute={"ranks": 2, "hang_timeout": "2s"})).result(120)

@@ -11,9 +11,9 @@ from support.runs import kill_together, status_when
 
 from outlast import open as open_run
 from outlast.errors import DamagedError
-from outlast.job.reading import read_job
-from outlast.runs.store import open_store
-from outlast.runs.verify import verify
+from outlast.job.loader import read_job
+from outlast.runs.maintenance.verify import verify
+from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 
 EVALS = {"own": toy.python_eval("own_step", every="6steps")}

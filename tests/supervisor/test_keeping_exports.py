@@ -5,8 +5,8 @@ import pytest
 from support.models import tiny_model
 from support.training import small_job, write_rows
 
-from outlast.runs.store import open_store
-from outlast.runs.verify import verify
+from outlast.runs.maintenance.verify import verify
+from outlast.storage.store import open_store
 
 
 @pytest.fixture

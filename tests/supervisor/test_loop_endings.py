@@ -2,7 +2,7 @@
 
 import pytest
 
-from outlast.runs.status import scores_by_step, with_scores
+from outlast.runs.views.status import scores_by_step, with_scores
 
 LOOP = """
 import os, sys, torch

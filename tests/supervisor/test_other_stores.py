@@ -15,8 +15,8 @@ from support.runs import wait_for
 from support.s3 import KEYS, free_ports
 
 from outlast import InputError
-from outlast.runs.store import open_store
-from outlast.runs.verify import verify
+from outlast.runs.maintenance.verify import verify
+from outlast.storage.store import open_store
 
 AZURITE = Path(__file__).parents[2] / ".tools/azurite/node_modules/.bin/azurite-blob"
 

@@ -10,8 +10,8 @@ from support.models import tiny_model
 from support.runs import status_when
 from support.training import small_job, write_rows
 
-from outlast.launchers import oom_kills
-from outlast.workers.endings import is_out_of_memory
+from outlast.system import oom_kills
+from outlast.workers.exit_reports import is_out_of_memory
 
 
 def raised_from(cause):

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from outlast.job.identity import work_keys
-from outlast.job.reading import read_job
-from outlast.runs import journal as journal_module
+from outlast.job.loader import read_job
 from outlast.runs import ranking
-from outlast.runs.entries import (
+from outlast.runs.journal import journal as journal_module
+from outlast.runs.journal.entries import (
     AttemptEnded,
     AttemptStarted,
     Cause,
@@ -18,9 +18,9 @@ from outlast.runs.entries import (
     TryStarted,
     Warned,
 )
-from outlast.runs.journal import FencedError, Journal
-from outlast.runs.messages import Ending, Progress
-from outlast.runs.store import Store
+from outlast.runs.journal.journal import FencedError, Journal
+from outlast.runs.journal.messages import ExitReport, Progress
+from outlast.storage.store import Store
 from outlast.supervisor.policy import Seen, decide
 
 STEPS = 24
@@ -71,24 +71,24 @@ class World:
             step = max(attempt.resumes, attempt.committed_step) + self.chance.choice([1, 2])
             step -= step % 2 and step - 2 >= max(attempt.resumes, attempt.committed_step)
             if step > STEPS:
-                seen["attempt"] = Ending(Cause.COMPLETED)
+                seen["attempt"] = ExitReport(Cause.COMPLETED)
             elif roll() < 0.4:
                 seen["commit"] = CheckpointCommitted(attempt.number, step, "", 0, due={} if step % 2 else {"val": {}})
             if stormy and roll() < 0.08:
-                seen["attempt"] = Ending(
+                seen["attempt"] = ExitReport(
                     Cause(self.chance.choice(["killed", "signal", "hung", "lost", "error"])), "fault"
                 )
             elif stormy and roll() < 0.05 and not attempt.commits and len(state.checkpoints) > 1:
                 seen |= {
                     "commit": None,
-                    "attempt": Ending(Cause.DAMAGED, damaged=f"{state.checkpoints[-1].path}/manifest.json"),
+                    "attempt": ExitReport(Cause.DAMAGED, damaged=f"{state.checkpoints[-1].path}/manifest.json"),
                 }
         for started in state.running:
             scores = {"val": {"metrics": {"loss": self.losses[started.work.step]}}}
             if roll() < 0.3:
-                seen["tries"][started.number] = Ending(Cause.COMPLETED, scores=scores)
+                seen["tries"][started.number] = ExitReport(Cause.COMPLETED, scores=scores)
             elif stormy and roll() < 0.05:
-                seen["tries"][started.number] = Ending(Cause.KILLED)
+                seen["tries"][started.number] = ExitReport(Cause.KILLED)
         return Seen(**seen)
 
     def turn(self, seen):
@@ -154,7 +154,7 @@ def test_restarts_wait_only_while_nothing_is_committed():
         world.turn(Seen())
         if step:
             world.turn(Seen(commit=CheckpointCommitted(world.state.attempt.number, step, "", 0)))
-        world.turn(Seen(attempt=Ending(Cause.ERROR, "fault")))
+        world.turn(Seen(attempt=ExitReport(Cause.ERROR, "fault")))
         began = world.now
         while not decide(world.state, world.job, Seen(), world.now):
             world.now += 0.25
@@ -169,13 +169,13 @@ def test_kills_are_forgiven_after_a_commit_and_errors_are_not():
             world.turn(Seen())
             if not world.state.ended:
                 world.turn(Seen(commit=CheckpointCommitted(step, step, "", 0)))
-                world.turn(Seen(attempt=Ending(Cause(cause), "fault")))
+                world.turn(Seen(attempt=ExitReport(Cause(cause), "fault")))
         assert len(world.state.attempts) == attempts
 
 
 @pytest.mark.parametrize("starved", ["eval", "ranks"])
 def test_memory_that_runs_out_beside_an_eval_is_held_against_neither_and_they_then_take_turns(starved):
-    world, out = World(model_job("compute.max_failures=0", "evals.val.baseline=false")), Ending(Cause.OUT_OF_MEMORY)
+    world, out = World(model_job("compute.max_failures=0", "evals.val.baseline=false")), ExitReport(Cause.OUT_OF_MEMORY)
     world.turn(Seen())
     world.turn(Seen(commit=CheckpointCommitted(1, 2, "", 0, due={"val": {}})))
     world.turn(Seen())

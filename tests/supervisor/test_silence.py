@@ -8,11 +8,11 @@ from support import toy
 from support.runs import status_when
 
 from outlast import open as open_run
-from outlast.launchers.clock import AwakeClock
 from outlast.runs import lease
-from outlast.runs.journal import Journal
-from outlast.runs.object_store import ObjectStore
-from outlast.runs.store import open_store
+from outlast.runs.journal.journal import Journal
+from outlast.storage.object_store import ObjectStore
+from outlast.storage.store import open_store
+from outlast.system.clock import AwakeClock
 
 
 def test_the_clock_stands_still_between_the_retries_of_a_failing_write():

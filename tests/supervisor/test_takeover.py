@@ -8,11 +8,11 @@ from support.runs import is_gone, status_when, wait_for
 
 from outlast import InputError
 from outlast import open as open_run
-from outlast.launchers.background import in_background
 from outlast.runs import lease
-from outlast.runs.entries import Claimed
-from outlast.runs.journal import Journal
-from outlast.runs.store import open_store
+from outlast.runs.journal.entries import Claimed
+from outlast.runs.journal.journal import Journal
+from outlast.storage.store import open_store
+from outlast.system.threads import in_background
 
 
 def files(folder):

@@ -17,7 +17,7 @@ def borrow(spawner):
 
 if {("outlast", "run"), ("outlast", "sweep")} & set(pairwise(Path(word).name for word in sys.orig_argv)):
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from outlast.launchers.spawning import Spawner
+    from outlast.launchers.process.spawner import Spawner
     from support import faults
 
     Spawner.warm = borrow

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from outlast.job.compute_settings import Resources
-from outlast.launchers.clock import AwakeClock
-from outlast.runs.state import Attempt
-from outlast.supervisor.watching import AttemptWatch
+from outlast.job.settings.compute import Resources
+from outlast.runs.journal.state import Attempt
+from outlast.supervisor.watchers import AttemptWatch
+from outlast.system.clock import AwakeClock
 
 
 def commit(store, ranks):

@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from outlast.job.reading import read_job
-from outlast.models.loading import build_model, trained_weights
-from outlast.training.planning import plan_training
+from outlast.job.loader import read_job
+from outlast.models.loading.loader import build_model, trained_weights
+from outlast.training.planning.plan import plan_training
 from support.jobs import score_checkpoint
 from support.models import tiny_model
 

@@ -7,10 +7,10 @@ import transformers
 from safetensors import safe_open
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from outlast.data.batches import Batch
-from outlast.job.reading import read_job
-from outlast.models.byte_level import bytes_tokenizer
-from outlast.training.optimizer import Optimizer
+from outlast.data.sampling.batches import Batch
+from outlast.job.loader import read_job
+from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.training.optim.optimizer import Optimizer
 from outlast.workers.prepare import prepare
 from support.jobs import write_export
 from support.training import CPU, learner_of, plan_of

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from outlast.runs.local_store import LocalStore
+from outlast.storage.local_store import LocalStore
 
 VARIABLE = "OUTLAST_TEST_FAULTS"
 CHANGES = "write|create|delete"

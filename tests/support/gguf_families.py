@@ -1,6 +1,6 @@
 """A tiny model of each family that a GGUF can hold: its type, its tokenizer and its config."""
 
-from outlast.models.byte_level import bytes_tokenizer
+from outlast.models.chat.byte_level import bytes_tokenizer
 from support import tokenizers
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

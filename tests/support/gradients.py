@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from outlast.job.training_settings import Lora
-from outlast.models.adapters import add_adapters
-from outlast.models.byte_level import bytes_tokenizer
-from outlast.models.rows import Row
+from outlast.job.settings.training import Lora
+from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.models.loading.adapters import add_adapters
+from outlast.models.sample import Sample
 from support.families import stock_class, tiny_config
 
 VOCABULARY = 101
@@ -95,9 +95,9 @@ def random_model(model_type, lora: dict | None = None, tower=None, **settings):
 
 def random_rows(*lengths, seed=0):
     generator = np.random.default_rng(seed)
-    rows = [Row(generator.integers(0, VOCABULARY, n), generator.random(n) < 0.6) for n in lengths]
+    rows = [Sample(generator.integers(0, VOCABULARY, n), generator.random(n) < 0.6) for n in lengths]
     for row in rows:
-        row.learned[-1], row.learned[0] = True, False
+        row.loss_mask[-1], row.loss_mask[0] = True, False
     return rows
 
 
@@ -106,7 +106,7 @@ def stock_losses(model, rows):
     losses = []
     for row in rows:
         tokens = torch.tensor(row.tokens, device=model.device)[None]
-        labels = tokens.masked_fill(~torch.tensor(row.learned, device=model.device), -100)
+        labels = tokens.masked_fill(~torch.tensor(row.loss_mask, device=model.device), -100)
         losses.append(model(input_ids=tokens, labels=labels, num_items_in_batch=1).loss)
     return torch.stack(losses)
 

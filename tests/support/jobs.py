@@ -1,8 +1,8 @@
 """From a whole job to what its parts take, and those parts called in this process as a worker would."""
 
-from outlast.exports import exporting
+from outlast.exports import exporter
 from outlast.job.resolved import ModelJob
-from outlast.runs import Facts
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.training.objectives import data_spec
 from outlast.training.validation import evaluator_of
 from outlast.workers.run_inputs import source_of
@@ -25,13 +25,13 @@ def score_checkpoint(job, name, weights, keys=None):
 
 
 def write_export(job, name, weights, folder, precision=None):
-    source = source_of(ModelJob.of(job), None, weights, Facts(precision=precision))
-    exporting.write_export(source, job.exports[name], name, folder)
+    source = source_of(ModelJob.of(job), None, weights, RunMetadata(precision=precision))
+    exporter.write_export(source, job.exports[name], name, folder)
 
 
 def score_export(job, name, folder):
-    return exporting.score_export(evaluator_of(job), job.model_evals, job.exports[name], name, folder, "cpu")
+    return exporter.score_export(evaluator_of(job), job.model_evals, job.exports[name], name, folder, "cpu")
 
 
 def export_warnings(plan):
-    return exporting.check_exports(source_of(plan.job, plan.tokenizer), plan.job.exports)
+    return exporter.check_exports(source_of(plan.job, plan.tokenizer), plan.job.exports)

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import torch
 
-from outlast.context.arrays import Array
-from outlast.context.pieces import Pieces
-from outlast.context.saving import Save, Saver
-from outlast.context.staging import Staging
-from outlast.runs import Progress
-from outlast.runs.entries import CheckpointCommitted
+from outlast.checkpoint.arrays import Array
+from outlast.checkpoint.pieces import Pieces
+from outlast.checkpoint.staging import Staging
+from outlast.context.saver import Save, Saver
+from outlast.runs.journal.entries import CheckpointCommitted
+from outlast.runs.journal.messages import Progress
 from outlast.runs.manifest import Parts
 
 

@@ -18,7 +18,7 @@ def tiny_model(folder, model_type="qwen3", *, seed=0, chat_template=None, **conf
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from outlast.models.byte_level import bytes_tokenizer
+    from outlast.models.chat.byte_level import bytes_tokenizer
 
     tokenizer = bytes_tokenizer()
     tokenizer.chat_template = chat_template

@@ -7,7 +7,7 @@ import torch._inductor.compile_fx  # noqa: F401  (most of the time that bitsandb
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 from outlast.training.objectives.grpo import Grpo
 
 Job.model_rebuild()

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from outlast.errors import OutlastError
-from outlast.runs.reader import open_run
+from outlast.runs.views.reader import open_run
 
 OUTLAST = [str(Path(sys.executable).with_name("outlast"))]
 

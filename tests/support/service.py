@@ -13,10 +13,10 @@ import sqlalchemy as sa
 import uvicorn
 
 from outlast import Client
-from outlast.service import accounts
-from outlast.service.database import charges, open_database
-from outlast.service.rules import Rules
-from outlast.service.server import build_app
+from outlast.server.http.app import build_app
+from outlast.server.queue import accounts
+from outlast.server.queue.database import charges, open_database
+from outlast.server.rules import Rules
 from support.models import TINY
 from support.runs import OUTLAST, wait_for, write_job
 from support.s3 import free_ports

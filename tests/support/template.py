@@ -7,8 +7,8 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outlast.job.reading import read_job
-from outlast.launchers.spawning import Spawner
+from outlast.job.loader import read_job
+from outlast.launchers.process.spawner import Spawner
 
 
 def python_path_with(folder):

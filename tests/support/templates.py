@@ -5,8 +5,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from outlast.data.encoding import Encoder
-from outlast.models.byte_level import bytes_tokenizer
+from outlast.data.tokenize.encoder import Encoder
+from outlast.models.chat.byte_level import bytes_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 PUBLISHED = sorted(path.stem for path in FOLDER.glob("*.jinja"))

@@ -5,13 +5,13 @@ import random
 
 import torch
 
-from outlast.job.reading import read_job
-from outlast.models.forward import Forward
+from outlast.job.loader import read_job
+from outlast.kernels.forward import Forward
 from outlast.training.learner import Learner
 from outlast.training.objectives import objective_of
-from outlast.training.parallel import lay_out
-from outlast.training.planning import plan_training
-from outlast.training.tuning import Tuning
+from outlast.training.parallel.strategies import parallelize
+from outlast.training.planning.execution import ExecutionPlan
+from outlast.training.planning.plan import plan_training
 from support.jobs import spec_of
 
 CPU = torch.device("cpu")
@@ -49,8 +49,8 @@ def plan_of(job):
 def learner_of(plan, micro_batch_tokens=4096):
     """One rank's learner, in this process."""
     job, kernels = plan.job, plan.sizes.kernels
-    layout = lay_out(spec_of(job), plan.tokenizer, "fp32", CPU, 0, 1)
-    objective, tuning = objective_of(job), Tuning("fp32", micro_batch_tokens, False, kernels)
+    layout = parallelize(spec_of(job), plan.tokenizer, "fp32", CPU, 0, 1)
+    objective, tuning = objective_of(job), ExecutionPlan("fp32", micro_batch_tokens, False, kernels)
     objective.before_training(layout.model, len(plan.data.train))
     objective.load(plan.tokenizer, layout.model.config, "fp32", CPU)
     return Learner(layout, Forward(layout.model, "fp32", kernels), objective, tuning, CPU, job.seed)

@@ -9,7 +9,7 @@ _LOOP = """
 import os, socket, time
 import torch, torch.distributed as dist
 import helper
-from outlast.runs import open_store
+from outlast.storage.store import open_store
 
 print("imported with", os.environ["PASSPHRASE"])
 

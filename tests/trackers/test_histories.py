@@ -8,10 +8,10 @@ from support.runs import is_gone, status_when, wait_for, write_job
 from support.trackers import follower_pid, has_caught_up, tensorboard_scalars, wandb_items, wandb_records
 
 from outlast.runs import layout
-from outlast.runs.entries import AttemptStarted, Work
-from outlast.runs.state import Result, RunState
-from outlast.runs.store import open_store
-from outlast.runs.streams import StreamWriter
+from outlast.runs.journal.entries import AttemptStarted, Work
+from outlast.runs.journal.state import Result, RunState
+from outlast.storage.store import open_store
+from outlast.storage.streams import StreamWriter
 
 
 def test_a_killed_and_continued_run_has_one_history_with_late_evals_at_their_own_steps(

@@ -10,7 +10,7 @@ from support.runs import is_gone, status_when, wait_for
 from support.trackers import SECRET, follower_pid, has_caught_up
 
 from outlast.errors import InputError
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.supervisor.start import check_environment
 
 

@@ -8,16 +8,16 @@ from support.gradients import assert_same_gradients, gradients, random_model, ra
 from support.training import CPU
 from transformers import CONFIG_MAPPING
 
-from outlast.data.batches import Batch
-from outlast.job.training_settings import Train
+from outlast.data.sampling.batches import Batch
+from outlast.job.settings.training import Train
+from outlast.kernels.forward import Forward
 from outlast.models import balancing
-from outlast.models.byte_level import bytes_tokenizer
-from outlast.models.forward import Forward
-from outlast.models.rows import Row
+from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.models.sample import Sample
 from outlast.training.learner import Learner
 from outlast.training.objectives import Dpo, NextToken
-from outlast.training.parallel import Replicated
-from outlast.training.tuning import Tuning
+from outlast.training.parallel.strategies import Replicated
+from outlast.training.planning.execution import ExecutionPlan
 
 COEFFICIENT = 0.5
 
@@ -37,7 +37,7 @@ def step(model, examples, kernels, objective=None, micro_batch_tokens=4096, chec
     """The gradients of one step by their weights' names, with its metrics."""
     layout = Replicated(model, 0, 1)
     forward = Forward(model, "fp32", kernels, checkpointing)
-    tuning = Tuning("fp32", micro_batch_tokens, checkpointing, kernels)
+    tuning = ExecutionPlan("fp32", micro_batch_tokens, checkpointing, kernels)
     learner = Learner(layout, forward, objective or NextToken(Train(), None), tuning, CPU, seed=0)
     found, metrics = learner.gradients(Batch(examples, list(range(len(examples)))))
     return {name: gradient.clone() for name, gradient in zip(layout.weights, found, strict=True)} | metrics
@@ -56,7 +56,7 @@ def tiny(model_type, **settings):
 def test_each_row_gets_its_own_balancing_loss_however_the_step_is_divided(model_type, kernels):
     model = random_model(model_type, router_aux_loss_coef=COEFFICIENT)
     rows = rows_with_a_shared_start()
-    weights = torch.tensor([row.learned.sum() for row in rows])
+    weights = torch.tensor([row.loss_mask.sum() for row in rows])
     loss = stock_losses(model, rows).sum() / weights.sum()
     balancing_loss = (stock_balancing_losses(model, rows) * weights).sum() / weights.sum()
     expected = gradients(model, loss + COEFFICIENT * balancing_loss)
@@ -125,9 +125,9 @@ def test_a_model_with_code_of_its_own_is_asked_for_its_routers_logits(monkeypatc
 def test_every_kind_of_router_learns_to_spread_its_tokens(model_type, settings):
     model = tiny(model_type, **settings)
     forward = Forward(model, "fp32", "plain")
-    rows = [Row(np.arange(3, 3 + length), np.arange(length) > 0) for length in (24, 9)]
+    rows = [Sample(np.arange(3, 3 + length), np.arange(length) > 0) for length in (24, 9)]
     with forward.balancing_losses() as passes:
-        forward.learned_states(rows)
+        forward.hidden_states(rows)
     ((_, losses),) = passes
     # Two experts for each token give 2 when they are evenly spread, and at most 4 of 4 experts.
     assert losses.shape == (2,) and ((losses > 1.5) & (losses < 4)).all()

@@ -30,7 +30,7 @@ def test_uneven_rows_and_a_last_step_with_fewer_rows_than_ranks_give_stock_gradi
     run, data, stock = run_job(job), plan_of(job).data, AutoModelForCausalLM.from_pretrained(model)
     assert (run.state, run.status()["steps"]) == ("completed", 2), run.status()["message"]
     for metrics, indices in zip(run.metrics(), (data.indices(0, 8), data.indices(8, 9)), strict=True):
-        rows = [(torch.tensor(row.tokens), torch.tensor(row.learned)) for (row,) in (data.train[i] for i in indices)]
+        rows = [(torch.tensor(row.tokens), torch.tensor(row.loss_mask)) for (row,) in (data.train[i] for i in indices)]
         logits = torch.cat([stock(tokens[None]).logits[0, :-1][learned[1:]] for tokens, learned in rows])
         loss = F.cross_entropy(logits, torch.cat([tokens[learned] for tokens, learned in rows]))
         weights = dict(stock.named_parameters())

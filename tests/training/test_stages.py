@@ -6,7 +6,7 @@ from support.training import plan_of, write_rows
 from outlast.errors import InputError
 from outlast.job.resolved import TrainingJob
 from outlast.training.data_position import first_position
-from outlast.training.schedule import Counts
+from outlast.training.optim.schedule import TrainState
 from outlast.training.stages import chart
 
 
@@ -46,7 +46,7 @@ def test_a_longer_branch_moves_the_stage_and_repeats_no_row(job_with):
     plans = [plan_of(job_with(1, {"0%": 1, "50%": 4}, duration=f"{steps}steps")) for steps in (20, 30)]
     parent, child = (TrainingJob.of(plan.job) for plan in plans)
     course, *_ = chart(parent, plans[0].data, *first_position(parent, plans[0].data))
-    progress = Counts(12, 120, 120, 0)
+    progress = TrainState(12, 120, 120, 0)
     course = course.branch(child, plans[1].data, progress)
     chart(child, plans[1].data, progress, course)
     assert from_second(plans[1].data, 30) == [5] * 10 + [8] * 2 + [5] * 3 + [8] * 15

@@ -5,13 +5,14 @@ import signal
 import pytest
 
 from outlast.errors import DamagedError, InputError, MissingRankError, OutlastError, StorageError
-from outlast.job.reading import read_job
-from outlast.runs import Cause, Ending, RunState, open_store
-from outlast.runs.entries import CheckpointCommitted, CheckpointDamaged
-from outlast.runs.messages import LOST
+from outlast.job.loader import read_job
+from outlast.runs.journal.entries import Cause, CheckpointCommitted, CheckpointDamaged
+from outlast.runs.journal.messages import LOST, ExitReport
+from outlast.runs.journal.state import RunState
+from outlast.storage.store import open_store
 from outlast.supervisor import exits
 from outlast.supervisor.policy import Seen, decide
-from outlast.workers.endings import ending_of
+from outlast.workers.exit_reports import ending_of
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ from outlast.workers.endings import ending_of
 def test_an_ending_comes_back_from_its_file_with_its_cause(tmp_path, error, cause):
     store, ending = open_store(tmp_path), ending_of(error, "/run", str, quiet=True)
     store.write_json("ending.json", ending)
-    read = store.read_message("ending.json", Ending)
+    read = store.read_message("ending.json", ExitReport)
     assert read == ending and read.cause is cause and read.key == getattr(error, "key", None)
 
 
@@ -44,8 +45,8 @@ def test_only_damage_to_its_own_files_sets_a_checkpoint_aside(folder, is_set_asi
 
 @pytest.mark.parametrize("first", [-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGABRT, 1, LOST, "said"])
 def test_when_nccl_aborts_the_survivors_the_rank_that_died_first_is_named(first):
-    own = Ending(Cause.ERROR, "ValueError: its own", time=5.0) if first == "said" else exits.of_status(first)
-    echoes = {0: exits.of_status(-signal.SIGABRT), 1: Ending(Cause.PEER, "NCCL error", time=1.0)}
+    own = ExitReport(Cause.ERROR, "ValueError: its own", time=5.0) if first == "said" else exits.of_status(first)
+    echoes = {0: exits.of_status(-signal.SIGABRT), 1: ExitReport(Cause.PEER, "NCCL error", time=1.0)}
     assert exits.of_attempt(4, {3: own} | echoes, 9).rank == 3
     if first != -signal.SIGABRT:
         assert exits.of_attempt(4, echoes, 0.1) is None and exits.of_attempt(4, echoes | {3: own}, 0.2).rank == 3

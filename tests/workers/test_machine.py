@@ -9,7 +9,7 @@ from support.runs import outlast, write_job
 from support.training import small_job, write_rows
 
 from outlast.errors import InputError
-from outlast.job.settings import Compute
+from outlast.job.settings.job import Compute
 from outlast.workers import machine, prepare
 
 pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a build of torch without CUDA")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outlast.service.protocol import is_run_id
+from outlast.server.protocol import is_run_id
 
 
 def is_on_server(run: str) -> bool:

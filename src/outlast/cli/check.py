@@ -41,11 +41,11 @@ def check(
       outlast check job.yaml --from first@1200 train.duration=2000steps
       outlast check job.yaml --json | jq .data.truncation
     """
-    from outlast.job.reading import read_job
+    from outlast.job.loader import read_job
 
     job, gpu_bytes = read_job(job_file, overrides or []), None if gpu is None else _gpu_bytes(gpu)
 
-    from outlast.cli.check_report import build_report
+    from outlast.api.check_report import build_report
     from outlast.cli.check_view import print_report
 
     with job.locating():

@@ -29,10 +29,10 @@ def dashboard(
       outlast dashboard s3://bucket/runs   runs that train elsewhere
       ssh -L 8765:127.0.0.1:8765 HOST      reach one that runs on another machine
     """
-    from outlast.runs.reader import locate
+    from outlast.runs.views.reader import locate
 
     try:
-        from outlast.service.dashboard.local import serve_dashboard
+        from outlast.server.dashboard.local import serve_dashboard
     except ModuleNotFoundError:
         raise InputError(f"The dashboard {needs_extra('service')}") from None
     if folder and "://" not in folder and not Path(folder).expanduser().is_dir():

@@ -12,8 +12,8 @@ from outlast.cli.text import print_table
 from outlast.errors import InputError
 
 if TYPE_CHECKING:
-    from outlast.job.eval_settings import Export
-    from outlast.runs.reader import Run
+    from outlast.job.settings.evals import Export
+    from outlast.runs.views.reader import Run
 
 app = typer.Typer()
 
@@ -49,7 +49,7 @@ def export(
       outlast export my-run --export small --push me/my-model    upload one that the run has made
     """
     from outlast.job.paths import absolute
-    from outlast.runs.reader import open_run
+    from outlast.runs.views.reader import open_run
 
     rows = calibration if calibration in (None, "none") else absolute(str(calibration), "data", Path.cwd())
     given = {"format": format, "dtype": dtype, "quantization": quantization, "group_size": group_size}
@@ -61,9 +61,9 @@ def export(
     settings, opened = _settings(given), open_run(run)
     _refuse_occupied(to)
 
-    from outlast.cli.run_models import export_folder, job_and_facts
-    from outlast.exports import pushing
-    from outlast.runs.scratch import exiting_on_signals, temporary_folder
+    from outlast.api.run_models import export_folder, job_and_facts
+    from outlast.exports.hub import push as pushing
+    from outlast.system.scratch import exiting_on_signals, temporary_folder
 
     with exiting_on_signals(), ExitStack() as stack:
         folder = export_folder(opened, existing, stack) if existing else None
@@ -81,7 +81,7 @@ def export(
 def _settings(given: dict[str, Any]) -> "Export":
     from pydantic import ValidationError
 
-    from outlast.job.eval_settings import Export
+    from outlast.job.settings.evals import Export
 
     try:
         return Export.model_validate(given)
@@ -93,11 +93,11 @@ def _settings(given: dict[str, Any]) -> "Export":
 
 
 def _write(run: "Run", step: int | None, settings: "Export", to: Path | None, score: bool) -> Path:
-    from outlast.cli.export_folder import export_model
-    from outlast.cli.run_models import model_at
+    from outlast.api.export_folder import export_model
+    from outlast.api.run_models import model_at
     from outlast.exports.card import score_rows, weights_text
-    from outlast.runs import scratch
-    from outlast.runs.reader import journal_of
+    from outlast.runs.views.reader import journal_of
+    from outlast.system import scratch
 
     with model_at(run, step) as model:
         target = to or Path(f"{model.job.name}-{model.step}-{settings.format}")
@@ -114,7 +114,7 @@ def _write(run: "Run", step: int | None, settings: "Export", to: Path | None, sc
 
 
 def _refuse_occupied(folder: Path | None) -> None:
-    from outlast.runs.scratch import sweep_inside
+    from outlast.system.scratch import sweep_inside
 
     if folder and folder.parts[:1] and folder.parts[0].endswith(":"):
         raise InputError("--to takes a local folder, not a URL. Export there, then copy it.")

@@ -34,7 +34,7 @@ def import_files(
           --set model_dir=models/phi3 --set train_path=train.jsonl > job.yaml
       outlast check job.yaml
     """
-    from outlast.job.importers.converting import convert
+    from outlast.job.importers.convert import convert
 
     given = {}
     for value in values or []:

@@ -59,7 +59,7 @@ def init(
     if to.exists() or to.is_symlink():
         raise InputError(f"{to} exists, and nothing is overwritten. Name a new file with --to.")
 
-    from outlast.cli.starter_job import Choices, write_job
+    from outlast.api.starter_job import Choices, write_job
 
     columns, formats = fields_from(column or [], pattern or [])
     choices = Choices(encoding, header, columns, ignore or [], skip_bad_rows, formats)
@@ -74,7 +74,7 @@ def init(
 
 def fields_from(column: list[str], pattern: list[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The job's `data.columns` and `data.format`, from the values of `--column` and `--format`."""
-    from outlast.data.prompt_guessing import joined
+    from outlast.data.inspect.guess_prompt import joined
 
     named = [_assignment("--column", each, "prompt=question") for each in column]
     built = [_assignment("--format", each, "'prompt=Ticket: {body}'") for each in pattern]

@@ -9,11 +9,14 @@ from typing import Any
 
 from outlast.cli.summary import speed_text
 from outlast.errors import OutlastError
-from outlast.runs import Journal, RunState, layout, open_to_read
-from outlast.runs.polling import intervals
-from outlast.runs.reader import Run, events_after
-from outlast.runs.status import open_progress, speed_of
-from outlast.runs.streams import read_stream
+from outlast.runs import layout
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.state import RunState
+from outlast.runs.views.reader import Run, events_after
+from outlast.runs.views.status import open_progress, speed_of
+from outlast.storage.polling import intervals
+from outlast.storage.store import open_to_read
+from outlast.storage.streams import read_stream
 from outlast.text import clock_text, metrics_text, plain
 
 _LINE_EVERY_SECONDS = 10

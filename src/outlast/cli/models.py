@@ -11,7 +11,7 @@ import typer
 from outlast.cli.arguments import AsJson, ExportName, JobFile, Overrides, RunName, Step
 from outlast.cli.text import print_table
 from outlast.errors import InputError
-from outlast.runs import to_json
+from outlast.storage.store import to_json
 from outlast.text import counted, score_text
 
 app = typer.Typer()
@@ -35,8 +35,8 @@ def evaluate(
       outlast eval job.yaml --model runs/job/exports/small
       outlast eval job.yaml evals.copa.limit=20 --json
     """
+    from outlast.job.loader import read_job
     from outlast.job.paths import absolute
-    from outlast.job.reading import read_job
     from outlast.job.yaml_files import parse_yaml, read_text
 
     model = model and absolute(model, "model", Path.cwd())
@@ -45,7 +45,7 @@ def evaluate(
     named = [f"model.pretrained={json.dumps(model)}"] if model and lacks_model else []
     job = read_job(job_file, named + (overrides or []))
 
-    from outlast.cli import eval_scores
+    from outlast.api import eval_scores
 
     try:
         scores = eval_scores.evaluate(job, model)
@@ -82,17 +82,17 @@ def chat(
       outlast chat my-run --step 0 --prompt "Who are you?"    before training
       outlast chat my-run --prompt "Who are you?"             after
     """
-    from outlast.runs.reader import open_run
+    from outlast.runs.views.reader import open_run
 
     if export and step is not None:
         raise InputError("Give --step or --export, not both: an export is of one step.")
     opened = open_run(run)
 
-    from outlast.cli.chat_session import Chat
-    from outlast.cli.run_models import Speaker
+    from outlast.api.chat_session import Chat
+    from outlast.api.run_models import LoadedModel
 
     with ExitStack() as stack:
-        speaker = Speaker(opened, stack, step, export)
+        speaker = LoadedModel(opened, stack, step, export)
         session = Chat(speaker)
     at_terminal = prompt is None and sys.stdin.isatty()
     if at_terminal:
@@ -140,7 +140,7 @@ def predict(
     """
     from outlast.data.readers.decoding import checked_encoding
     from outlast.job.paths import absolute
-    from outlast.runs.reader import open_run
+    from outlast.runs.views.reader import open_run
 
     encoding = checked_encoding(encoding)
     if sum(each is not None for each in (step, export, model)) > 1:
@@ -149,11 +149,11 @@ def predict(
         raise InputError(f"--to {to}: name a local file that ends in .jsonl or .csv.")
     opened = open_run(run)
 
-    from outlast.cli import predicting
-    from outlast.cli.run_models import Speaker
+    from outlast.api.predictions import predict as predicting
+    from outlast.api.run_models import LoadedModel
 
     with ExitStack() as stack:
-        speaker = Speaker(opened, stack, step, export, model and absolute(model, "model", Path.cwd()))
+        speaker = LoadedModel(opened, stack, step, export, model and absolute(model, "model", Path.cwd()))
         request = predicting.Request(
             absolute(file, "data", Path.cwd()), encoding, to, column, max_new_tokens, skip_bad_rows
         )
@@ -177,8 +177,8 @@ def diff(
       outlast diff my-run 0 200                    what training changed
       outlast diff my-run model small --eval copa  what quantizing changed
     """
-    from outlast.cli.diff_report import differing, report
-    from outlast.runs.reader import open_run
+    from outlast.api.diff_report import differing, report
+    from outlast.runs.views.reader import open_run
 
     opened = open_run(run)
     evals = opened.settings["evals"]

@@ -16,8 +16,8 @@ from outlast.errors import InputError
 from outlast.text import number_text, plain
 
 if TYPE_CHECKING:
-    from outlast.runs.reader import Run
-    from outlast.service.client import RemoteRun
+    from outlast.runs.views.reader import Run
+    from outlast.server.client import RemoteRun
 
 app = typer.Typer()
 _PROGRESS_SECONDS = 5
@@ -29,10 +29,10 @@ Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing unti
 
 def _open(run: str) -> "Run | RemoteRun":
     if is_on_server(run):
-        from outlast.service.client import Client
+        from outlast.server.client import Client
 
         return Client().open(run)
-    from outlast.runs.reader import open_run
+    from outlast.runs.views.reader import open_run
 
     return open_run(run)
 
@@ -74,8 +74,8 @@ def metrics(run: AnyRun, as_json: AsLines = False, as_csv: AsCsv = False) -> Non
 
     Steps that were lost in a crash and taken again appear once.
     """
-    from outlast.runs.spreadsheets import write_csv
-    from outlast.runs.status import scores_by_step, with_scores
+    from outlast.runs.views.spreadsheets import write_csv
+    from outlast.runs.views.status import scores_by_step, with_scores
 
     opened = _open(run)
     scores = scores_by_step(opened.status())
@@ -121,7 +121,7 @@ def logs(run: AnyRun, rank: Rank = None, follow: Follow = False, as_json: AsLine
 @app.command()
 def events(run: AnyRun, follow: Follow = False, as_json: AsLines = False) -> None:
     """Print every decision in a run's journal: attempts, commits, evals, faults and endings."""
-    from outlast.runs import RunState
+    from outlast.runs.journal.state import RunState
 
     opened, seen = _open(run), RunState()
     for event in _followed(opened, follow, lambda: _reader(opened).events_after(opened, seen)):
@@ -136,7 +136,7 @@ def download(
     to: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A new folder.  [default: <name>-<export>]")] = None,
 ) -> None:
     """Copy an export from a server, from S3 or from a run's folder, checking every hash."""
-    from outlast.runs.scratch import folder_beside
+    from outlast.system.scratch import folder_beside
 
     opened = _open(run)
     found = opened.status()

@@ -40,10 +40,10 @@ def run(
     """
     from outlast.cli.live import watching
     from outlast.cli.summary import print_ending
-    from outlast.job.reading import read_job
+    from outlast.job.loader import read_job
     from outlast.launchers import LAUNCHERS
-    from outlast.launchers.spawning import Spawner
-    from outlast.runs.reader import Run
+    from outlast.launchers.process.spawner import Spawner
+    from outlast.runs.views.reader import Run
     from outlast.supervisor.start import preview, start, store_for
 
     settings = read_job(job, overrides or ())
@@ -70,7 +70,7 @@ def stop(
     Works from any machine that can write to the run's folder. Repeat `outlast run` to continue.
     """
     from outlast.runs import lease
-    from outlast.runs.reader import journal_of, open_run
+    from outlast.runs.views.reader import journal_of, open_run
 
     opened = open_run(run)
     if opened.state in ("running", "queued"):
@@ -80,7 +80,7 @@ def stop(
         while wait and opened.state == "running" and journal_of(opened).state.claim == claim:
             time.sleep(0.2)
     if opened.state in ("queued", "interrupted"):
-        from outlast.launchers.submitting import withdraw
+        from outlast.launchers.scheduler.submit import withdraw
 
         withdraw(journal_of(opened))
     status = opened.status()

@@ -37,12 +37,12 @@ def scaling(
         raise InputError(f"{chart} is not this command's chart, so it is not replaced. Give --chart another name.")
     if not find_spec("scipy"):
         raise InputError(f"outlast scaling {needs_extra('scaling')}")
-    from outlast.runs import open_to_read
-    from outlast.runs.finding import RunsInFolder
+    from outlast.runs.views.index import RunsInFolder
     from outlast.scaling.chart import draw
     from outlast.scaling.law import analyse
     from outlast.scaling.sources import best_of, in_folders
     from outlast.scaling.tables import in_table
+    from outlast.storage.store import open_to_read
 
     notes: list[str] = []
     if Path(source).is_dir() or ("://" in source and not source.lower().endswith(".csv")):

@@ -70,8 +70,8 @@ def serve(
       outlast serve --dir /shared/lab --slots 16 compute.launcher=slurm compute.partition=gpu
     """
     with _service_extra():
-        from outlast.service.rules import read_rules
-        from outlast.service.server import serve as run_server
+        from outlast.server.http.app import serve as run_server
+        from outlast.server.rules import read_rules
 
     run_server(
         read_rules(folder, overrides or (), slots, allow or (), upload_limit, rate_limit, runs), database, host, port
@@ -93,7 +93,7 @@ def add_user(
     Adding a revoked user gives them a new key, and keeps their runs, charges and roles.
     """
     engine = _open_database(folder, database, create=True)
-    from outlast.service import accounts
+    from outlast.server.queue import accounts
 
     key = accounts.add_user(engine, name, budget, trusted, admin)
     account = accounts.user_with_key(engine, key)
@@ -106,7 +106,7 @@ def add_user(
 def list_users(folder: Folder, database: Database = None, as_json: AsJson = False) -> None:
     """Show each user's budget, charges and balance."""
     engine = _open_database(folder, database)
-    from outlast.service import accounts
+    from outlast.server.queue import accounts
 
     found = [accounts.account_of(row) for row in accounts.all_users(engine)]
     print(json.dumps(found)) if as_json else print_accounts(found)
@@ -123,7 +123,7 @@ def set_budget(
 ) -> None:
     """Change a user's budget. Runs that hold a reservation keep it."""
     engine = _open_database(folder, database)
-    from outlast.service import accounts
+    from outlast.server.queue import accounts
 
     account = accounts.account_of(accounts.set_budget(engine, name, time))
     print(json.dumps(account)) if as_json else print_accounts([account])
@@ -133,7 +133,7 @@ def set_budget(
 def revoke(name: UserName, folder: Folder, database: Database = None) -> None:
     """Make a user's key useless, at once. Their runs go on unless an administrator cancels them."""
     engine = _open_database(folder, database)
-    from outlast.service import accounts
+    from outlast.server.queue import accounts
 
     accounts.revoke(engine, name)
     print(f"The key of {name} is revoked. For a new one: outlast user add {name} --dir {shlex.quote(str(folder))}")
@@ -141,7 +141,7 @@ def revoke(name: UserName, folder: Folder, database: Database = None) -> None:
 
 def _open_database(folder: Path, url: str | None, create: bool = False) -> "Engine":
     with _service_extra():
-        from outlast.service.database import open_database
+        from outlast.server.queue.database import open_database
 
     if not create and not any((folder / name).exists() for name in ("outlast.sqlite", "database-url")):
         raise InputError(f"{folder} is not a server's folder. Give the --dir of outlast serve.")

@@ -7,9 +7,9 @@ import sys
 from collections import Counter
 
 from outlast.cli.text import print_table
-from outlast.runs import Json
-from outlast.runs.export_links import path_to_show
-from outlast.runs.notes import failures_of, notes_of
+from outlast.runs.maintenance.export_links import path_to_show
+from outlast.runs.views.notes import failures_of, notes_of
+from outlast.storage.records import Json
 from outlast.text import clock_text, metrics_text, number_text, plain, score_text, size_text
 
 _SPENT = {

@@ -13,9 +13,9 @@ from outlast.errors import InputError, OutlastError
 from outlast.text import plain
 
 if TYPE_CHECKING:
-    from outlast.cli.sweep_grid import Point
-    from outlast.runs.reader import Run
-    from outlast.service.client import RemoteRun
+    from outlast.api.sweep_grid import Point
+    from outlast.runs.views.reader import Run
+    from outlast.server.client import RemoteRun
 
 app = typer.Typer()
 Statuses = dict[str, dict[str, Any]]
@@ -44,9 +44,9 @@ def sweep(
       outlast sweep job.yaml train.lr=1e-4,3e-4,1e-3 model.lora.rank=8,32
       outlast sweep job.yaml 'train.betas=[0.9,0.95],[0.9,0.999]' budget.time=20min --submit
     """
-    from outlast.cli.sweep_grid import grid, is_named_for
+    from outlast.api.sweep_grid import grid, is_named_for
     from outlast.cli.sweep_table import require_own_table, show, write_table
-    from outlast.runs import open_to_read
+    from outlast.storage.store import open_to_read
 
     if submit and folder:
         raise InputError("A server chooses its runs' folders. Leave out --dir, or --submit.")
@@ -69,10 +69,10 @@ def sweep(
 def _here(points: list["Point"], folder: str) -> Statuses:
     """One after another. A run that fails does not end the sweep, and one that is stopped does."""
     from outlast.cli.live import watching
-    from outlast.launchers.signals import StoppedError
-    from outlast.launchers.spawning import Spawner
-    from outlast.runs.reader import Run
+    from outlast.launchers.process.spawner import Spawner
+    from outlast.runs.views.reader import Run
     from outlast.supervisor.start import start, store_for
+    from outlast.system.signals import StoppedError
 
     statuses: Statuses = {}
     with closing(Spawner(points[0].job)) as shared:
@@ -102,7 +102,7 @@ def _status(run: "Run | RemoteRun") -> dict[str, Any]:
 
 def _runs_on_server() -> dict[str, str]:
     """The names of the user's runs, by their ids."""
-    from outlast.service.client import Client
+    from outlast.server.client import Client
 
     user = (client := Client()).account()["name"]
     return {entry["run"]: entry["name"] for entry in client.queue(all=True) if entry["user"] == user}
@@ -110,8 +110,8 @@ def _runs_on_server() -> dict[str, str]:
 
 def _on_server(points: list["Point"]) -> Statuses:
     """Submit as many as the balance holds, and more as refunds come."""
-    from outlast.service.client import Client, submit_job
-    from outlast.service.protocol import RefusedError
+    from outlast.server.client import Client, submit_job
+    from outlast.server.protocol import RefusedError
 
     client, todo = Client(patience=600), [point.job for point in points]
     statuses: Statuses = {}

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from outlast.cli.sweep_grid import Point
+from outlast.api.sweep_grid import Point
 from outlast.cli.text import print_table
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.runs import Json
-from outlast.runs.comparing import Comparison, Entrant, compare
-from outlast.runs.spreadsheets import write_csv
+from outlast.job.settings.job import Job
+from outlast.runs.views.comparison import Comparison, Entrant, compare
+from outlast.runs.views.spreadsheets import write_csv
+from outlast.storage.records import Json
 from outlast.text import number_text, plain
 
 _FIRST_COLUMNS = ["rank", "run"]

@@ -24,8 +24,8 @@ def submit(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -
     \b
       outlast submit job.yaml budget.time=30min
     """
-    from outlast.job.reading import read_job
-    from outlast.service.client import Client, submit_job
+    from outlast.job.loader import read_job
+    from outlast.server.client import Client, submit_job
 
     entry = submit_job(Client(), read_job(job, overrides or ()))
     if as_json:
@@ -43,7 +43,7 @@ def queue(
     every: Annotated[bool, typer.Option("--all", help="Ended runs too, newest first.")] = False, as_json: AsJson = False
 ) -> None:
     """Show your runs on the server, their places in the queue, and your balance."""
-    from outlast.service.client import Client
+    from outlast.server.client import Client
 
     client = Client()
     entries = client.queue(every)
@@ -71,7 +71,7 @@ def queue(
 @app.command()
 def cancel(run: RunId, as_json: AsJson = False) -> None:
     """Take a run out of the server's queue, or save and stop it. What it has not used is refunded."""
-    from outlast.service.client import Client
+    from outlast.server.client import Client
 
     entry = Client().open(run).cancel()
     print(json.dumps(entry) if as_json else _entry_text(entry))
@@ -87,7 +87,7 @@ def requeue(
 
     For a run that is waiting, --time sets a new total, and the run keeps its place.
     """
-    from outlast.service.client import Client
+    from outlast.server.client import Client
 
     entry = Client().open(run).requeue(time)
     print(json.dumps(entry) if as_json else _entry_text(entry))

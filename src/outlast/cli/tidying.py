@@ -32,9 +32,9 @@ def list_runs(
 
     It looks up to three levels down. For a server's runs, use outlast queue --all.
     """
-    from outlast.runs import open_to_read
-    from outlast.runs.finding import RunsInFolder
-    from outlast.runs.listing import Listing
+    from outlast.runs.views.index import RunsInFolder
+    from outlast.runs.views.listing import Listing
+    from outlast.storage.store import open_to_read
 
     if folder and "://" not in folder and not Path(folder).expanduser().is_dir():
         raise InputError(f"{folder}: no such folder. Give a folder or URL that holds runs.")
@@ -106,7 +106,7 @@ def cache(
     What is freed is made again from its files when a run needs it. Freeing is refused while a run or another command
     uses the cache. Files that outlast did not write there stay.
     """
-    from outlast.cache_freeing import KINDS, cache_usage, free_cache
+    from outlast.storage.cache_usage import KINDS, cache_usage, free_cache
 
     if yes and not free:
         raise InputError("--yes answers the question of --free. Add --free.")
@@ -163,7 +163,7 @@ def _ask() -> None:
 
 
 def _on_server(run: str, whole: bool, everything: bool) -> tuple[str, Callable[[], Plan]]:
-    from outlast.service.client import Client, free
+    from outlast.server.client import Client, free
 
     opened = Client().open(run)
     more = {} if whole else {"all": everything}
@@ -175,10 +175,10 @@ def _on_server(run: str, whole: bool, everything: bool) -> tuple[str, Callable[[
 
 
 def _here(run: str, whole: bool, everything: bool) -> tuple[str, Callable[[], Plan]]:
-    from outlast.runs import open_to_read
-    from outlast.runs.finding import RunsInFolder
-    from outlast.runs.freeing import plan_collection, plan_removal
-    from outlast.runs.reader import journal_of, open_run
+    from outlast.runs.maintenance.gc import plan_collection, plan_removal
+    from outlast.runs.views.index import RunsInFolder
+    from outlast.runs.views.reader import journal_of, open_run
+    from outlast.storage.store import open_to_read
 
     journal = journal_of(open_run(run))
     url = journal.store.url

@@ -32,9 +32,11 @@ def verify(
     Exits 1 and lists the files that are damaged or missing. With --replay, it also exits 1 unless the bits agree. With
     --runtime, it also exits 1 if a runtime has another prompt, decoding or answer than ours. It changes nothing.
     """
-    from outlast.runs import Journal, layout, open_to_read
-    from outlast.runs.reader import locate, open_run
-    from outlast.runs.verify import verify as find_problems
+    from outlast.runs import layout
+    from outlast.runs.journal.journal import Journal
+    from outlast.runs.maintenance.verify import verify as find_problems
+    from outlast.runs.views.reader import locate, open_run
+    from outlast.storage.store import open_to_read
 
     if not runtime and (export or limit or as_json):
         raise InputError("--export, --limit and --json go with --runtime. Add it, or leave them out.")
@@ -49,7 +51,7 @@ def verify(
     print(f"{store.url} is intact: its journal, its metrics, {counts}.", file=output)
     agrees = True
     if replay:
-        from outlast.supervisor import replaying
+        from outlast.supervisor import replay as replaying
 
         agrees, finding = replaying.replay(store, Journal.open(store).state)
         print(*map(plain, finding.splitlines()), sep="\n", file=output)
@@ -59,8 +61,8 @@ def verify(
 
 
 def _passes_in_runtimes(run: str, export: str | None, limit: int | None, as_json: bool) -> bool:
-    from outlast.cli.runtime_verifying import print_report, runtime_reports
-    from outlast.runs.reader import open_run
+    from outlast.api.runtime_checks import print_report, runtime_reports
+    from outlast.runs.views.reader import open_run
 
     def tell(sentence: str) -> None:
         print(plain(sentence), file=sys.stderr if as_json else sys.stdout, flush=True)

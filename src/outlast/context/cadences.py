@@ -4,7 +4,7 @@ import math
 
 from outlast.errors import InputError
 from outlast.job.durations import Duration
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 
 _HOW_TO_COUNT = {"share": "Call ctx.start(steps) before the first step", "flops": "Give it in tokens"}
 _SAVE = "checkpoint.every"

@@ -10,16 +10,20 @@ from typing import Any
 
 import torch
 
-from outlast.context import folders, generators
-from outlast.context.arrays import Fill
-from outlast.context.pieces import Pieces
-from outlast.context.restoring import Restorer
+from outlast.checkpoint import rng_state
+from outlast.checkpoint.arrays import Fill
+from outlast.checkpoint.pieces import Pieces
+from outlast.checkpoint.restore import Restorer
+from outlast.context import folders
 from outlast.errors import InputError
-from outlast.runs import Json, RunState, Store, scratch
-from outlast.runs.entries import CheckpointCommitted
-from outlast.runs.hashed_files import get_folder
+from outlast.runs.journal.entries import CheckpointCommitted
+from outlast.runs.journal.state import RunState
 from outlast.runs.manifest import Parts
-from outlast.runs.status import scores
+from outlast.runs.views.status import scores
+from outlast.storage.hashed_files import get_folder
+from outlast.storage.records import Json
+from outlast.storage.store import Store
+from outlast.system import scratch
 
 
 class Checkpoint:
@@ -94,7 +98,7 @@ class Checkpoint:
 
     def _restore_generators(self) -> None:
         if self._own_part:
-            generators.restore(self._restorer().decode({"own": generators.KEY}).value)
+            rng_state.restore(self._restorer().decode({"own": rng_state.KEY}).value)
 
     @cached_property
     def _ranks(self) -> Parts:

@@ -12,11 +12,13 @@ import torch
 
 from outlast.context.checkpoint import Checkpoint
 from outlast.context.reporter import held_metrics
-from outlast.context.saving import Upload
+from outlast.context.saver import Upload
 from outlast.context.stepper import SaveOptions, Stepper
 from outlast.errors import InputError
-from outlast.runs import Json, RunState, to_json
-from outlast.runs.facts import as_journalled, as_seen_by_loop
+from outlast.runs.journal.metadata import as_journalled, as_seen_by_loop
+from outlast.runs.journal.state import RunState
+from outlast.storage.records import Json
+from outlast.storage.store import to_json
 
 T = TypeVar("T")
 

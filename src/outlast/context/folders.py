@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.runs import Store, scratch
-from outlast.runs.hashed_files import Stored, get_folder
-from outlast.runs.local_store import link_or_copy
+from outlast.storage.hashed_files import Stored, get_folder
+from outlast.storage.local_store import link_or_copy
+from outlast.storage.store import Store
+from outlast.system import scratch
 
 _OURS = ".outlast-rank-"
 

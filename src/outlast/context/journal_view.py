@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from outlast.runs import Journal, RunState
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.state import RunState
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from outlast.errors import InputError, MissingRankError
-from outlast.runs import Store
+from outlast.storage.store import Store
 
 _NOTHING = -(2**62)
 # Waits are bounded by us or by the watchdog, both of which can say who is missing.

@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 
-from outlast.context.arrays import is_array
+from outlast.checkpoint.arrays import is_array
 from outlast.context.watchdog import Watchdog
 from outlast.errors import InputError
-from outlast.runs import Json, Progress, Store, layout
-from outlast.runs.polling import intervals
-from outlast.runs.streams import StreamWriter, renamed
+from outlast.runs import layout
+from outlast.runs.journal.messages import Progress
+from outlast.storage.polling import intervals
+from outlast.storage.records import Json
+from outlast.storage.store import Store
+from outlast.storage.streams import StreamWriter, renamed
 
 
 def held_metrics(metrics: Mapping[str, Any]) -> Json:

@@ -15,22 +15,29 @@ from typing import Any, NoReturn
 
 import torch
 
-from outlast.context import arrays, folders, generators
+from outlast.checkpoint import arrays, rng_state
+from outlast.checkpoint.staging import Staging
+from outlast.checkpoint.trees import Flattener
+from outlast.context import folders
 from outlast.context.agreement import FIELDS, Agreement
 from outlast.context.cadences import Cadences
 from outlast.context.checkpoint import Checkpoint, rank_parts
 from outlast.context.journal_view import JournalView
 from outlast.context.peers import Peers
 from outlast.context.reporter import Reporter
-from outlast.context.saving import Location, Save, Saver, Upload
+from outlast.context.saver import Location, Save, Saver, Upload
 from outlast.context.sharding import Sharder
-from outlast.context.staging import Staging
-from outlast.context.trees import Flattener
 from outlast.context.watchdog import Watchdog
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.runs import Cause, Facts, Journal, Json, RunState, Store, layout, messages
-from outlast.runs.entries import CheckpointCommitted
+from outlast.job.settings.job import Job
+from outlast.runs import layout
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import Cause, CheckpointCommitted
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.metadata import RunMetadata
+from outlast.runs.journal.state import RunState
+from outlast.storage.records import Json
+from outlast.storage.store import Store
 
 _STOPS = (Cause.BUDGET, Cause.SIGNAL)
 # How long a stop waits for a loop that saves when it likes, and never asks `checkpoint_due`.
@@ -66,7 +73,7 @@ class Stepper:
         self.journal = JournalView(Journal.open(store))
         self._staging = Staging(self.rank, device)
         self.saver = Saver(store, self.journal, self.reporter, self._staging, task.attempt, self.rank)
-        known = Facts.load(task.facts)
+        known = RunMetadata.load(task.facts)
         self.steps, self._replay_until = known.steps, known.replay_until
         self.signalled_at: float | None = None
         self.orphaned = False
@@ -256,7 +263,7 @@ class Stepper:
         # Comparing waits for the device, and the built-in loop's arrays are equal by construction.
         if shared and self.peers.size > 1 and "lacks" not in agreed and self.job.entrypoint:
             self._keep_what_differs(flattener, [key for key, _ in shared])
-        flattener.encode_own(generators.KEY, generators.capture(self.device), (generators.KEY,))
+        flattener.encode_own(rng_state.KEY, rng_state.capture(self.device), (rng_state.KEY,))
         contents: Json = {"tree": tree if self.rank == 0 else None, "has_types": True}
         contents |= {"own": flattener.own, "copies": flattener.copies}
         contents |= {"counts": dict(self._cadences.counts), "positions": dict(self.sharder.positions)}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from outlast.runs import messages
+from outlast.runs.journal import messages
 
 
 class Watchdog:

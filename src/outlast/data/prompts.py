@@ -7,17 +7,17 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.examples import Conversations
-from outlast.data.loading import TrainingData, load_data, other_source, training_sources
-from outlast.data.marked_spans import Dropped
+from outlast.data.formats.interpret import Conversation, LeftOut, Meaning
+from outlast.data.formats.stream import Source
 from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.reading import Source
-from outlast.data.shapes import Conversation, LeftOut, Meaning
-from outlast.data.templates import Template
+from outlast.data.tokenize.conversations import Template
+from outlast.data.tokenize.examples import Conversations
+from outlast.data.tokenize.marked_spans import Dropped
+from outlast.data.training_data import TrainingData, load_data, other_source, training_sources
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.models.chat_template import ChatTemplate
-from outlast.models.tokenizer import opening_tokens
+from outlast.models.chat.template import ChatTemplate
+from outlast.models.chat.tokenizer import opening_tokens
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class TrainingPrompts:
         assert entry.row is not None and not isinstance(entry.meaning, BadRow)
         prompt = prompt_of(entry.meaning, self._template, loaded.prepared.source.place(*entry.place))
         # The cached tokens are the run's own: a template may write today's date.
-        return replace(prompt, tokens=row.tokens[: int(row.learned.argmax())].tolist(), row=entry.row)
+        return replace(prompt, tokens=row.tokens[: int(row.loss_mask.argmax())].tolist(), row=entry.row)
 
 
 def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:

@@ -5,22 +5,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from outlast.data.columns import Columns, listed, names_column
-from outlast.data.formats import BESIDE, FORMATS, field_of, fields_of
-from outlast.data.loading import other_source, training_sources
-from outlast.data.marked_spans import Dropped
+from outlast.data.formats.catalog import BESIDE, FORMATS, field_of, fields_of
+from outlast.data.formats.columns import Columns, listed, names_column
+from outlast.data.formats.interpret import Meaning
+from outlast.data.formats.row_errors import Incomplete, UnreadColumn, Unrecognised
+from outlast.data.formats.stream import Source
+from outlast.data.formats.turns import is_turns
 from outlast.data.prompts import Prompt, prompt_of
-from outlast.data.readers.containers import read_records
+from outlast.data.readers.file_formats import read_records
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.rows import BadRow, Item, Piece, repeated_names
-from outlast.data.reading import Source
-from outlast.data.row_errors import Incomplete, UnreadColumn, Unrecognised
-from outlast.data.shapes import Meaning
-from outlast.data.templates import Template
-from outlast.data.turns import is_turns
+from outlast.data.tokenize.conversations import Template
+from outlast.data.tokenize.marked_spans import Dropped
+from outlast.data.training_data import other_source, training_sources
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.models.chat_template import ChatTemplate
+from outlast.models.chat.template import ChatTemplate
 
 _KEY = "FILE"
 _FIX = "Fix the row, or leave such rows unanswered with --skip-bad-rows"

@@ -3,15 +3,15 @@
 import re
 from typing import Any
 
-from outlast.data.columns import Columns
-from outlast.data.loading import training_sources
+from outlast.data.formats.columns import Columns
+from outlast.data.formats.interpret import interpret
+from outlast.data.formats.stream import Source
 from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.reading import Source
-from outlast.data.shapes import interpret
+from outlast.data.training_data import training_sources
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.models.chat_template import MARKER
-from outlast.models.prompt_form import PromptForm, split_form
+from outlast.models.chat.prompt_form import PromptForm, split_form
+from outlast.models.chat.template import MARKER
 
 _CELL = re.compile(rf"{MARKER}\d+{MARKER}")
 

@@ -1,9 +1,9 @@
 """What a user should be told about a source that has loaded."""
 
-from outlast.data.columns import listed
-from outlast.data.formats import METADATA
-from outlast.data.shapes import Kind
-from outlast.data.token_cache import Prepared
+from outlast.data.formats.catalog import METADATA
+from outlast.data.formats.columns import listed
+from outlast.data.formats.interpret import Kind
+from outlast.data.tokenize.token_cache import Prepared
 from outlast.text import counted
 
 _NOTES = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from outlast import cache
+from outlast.devices.hardware import Device, eval_precision
 from outlast.errors import InputError, OutlastError
 from outlast.evals.gauntlet import prepare_gauntlet
 from outlast.evals.generate import prepare_generate
@@ -15,12 +15,12 @@ from outlast.evals.icl import prepare_icl
 from outlast.evals.loss import prepare_loss
 from outlast.evals.results import Inputs, Prepared, Scored
 from outlast.job.directions import Mode
-from outlast.job.eval_settings import Best, Export, ModelEval
 from outlast.job.identity import rows_key, work_key
 from outlast.job.resolved import ModelSpec
-from outlast.models.hardware import Device, eval_precision
-from outlast.models.kernels.paths import path_of
-from outlast.models.loading import load_model
+from outlast.job.settings.evals import Best, Export, ModelEval
+from outlast.kernels.backends import path_of
+from outlast.models.loading.loader import load_model
+from outlast.storage import cache
 
 EVALS: dict[str, Callable[[Any, Inputs, str, Any], Prepared]] = {
     "loss": prepare_loss,

@@ -9,9 +9,9 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from outlast.errors import InputError
 from outlast.evals.icl import Task
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
-from outlast.job.eval_settings import GauntletEval, IclTask
-from outlast.job.section import Section
-from outlast.job.settings import place_of
+from outlast.job.settings.evals import GauntletEval, IclTask
+from outlast.job.settings.job import place_of
+from outlast.job.settings.section import Section
 from outlast.job.yaml_files import parse_yaml, read_text
 
 S = TypeVar("S", bound=Section)

@@ -9,18 +9,18 @@ from typing import Any
 from outlast.data.prompts import Prompt, load_prompts, prompt_tokens, training_answers
 from outlast.data.shared_form import prompt_form
 from outlast.errors import InputError
-from outlast.evals import matches
 from outlast.evals.loss import validation_files
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
-from outlast.evals.rewards import Rewards
+from outlast.grading import matches
+from outlast.grading.rewards import Rewards
+from outlast.inference.generation import Output, context_limit, generate_within
+from outlast.inference.sampling import Sampling
 from outlast.job.directions import Mode
-from outlast.job.eval_settings import GenerateEval
-from outlast.job.match_settings import Function
-from outlast.job.settings import place_of
-from outlast.models.chat_template import ChatTemplate
-from outlast.models.generation import Output, context_limit, generate_within
-from outlast.models.replies import PROMPT_END, replies_of
-from outlast.models.sampling import Sampling
+from outlast.job.settings.evals import GenerateEval
+from outlast.job.settings.job import place_of
+from outlast.job.settings.matches import Function
+from outlast.models.chat.response_parser import PROMPT_END, response_parser_of
+from outlast.models.chat.template import ChatTemplate
 
 USUAL_NEW_TOKENS = 256
 _ROWS_FOR_LABELS = 50_000
@@ -55,7 +55,7 @@ def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) ->
     passes = [f"pass@{count}"] * (count > 1 and "accuracy" in match.metrics)
 
     def judged(outputs: Sequence[Output]) -> Scored:
-        scored, replies = Scored(notes=list(notes)), replies_of(ChatTemplate(tokenizer))
+        scored, replies = Scored(notes=list(notes)), response_parser_of(ChatTemplate(tokenizer))
         for number, (asked, output) in enumerate(zip(rows, outputs, strict=True)):
             reasoning, said = replies.split(tokenizer.decode(asked.tokens[-PROMPT_END:]), output.marked)
             row = {"id": str(number), "input": asked.text, "prediction": said, "finished": output.finished}

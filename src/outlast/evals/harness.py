@@ -18,10 +18,10 @@ from outlast.errors import InputError
 from outlast.evals.likelihood import Request, likelihoods
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
 from outlast.job.directions import Mode
-from outlast.job.eval_settings import HarnessEval
-from outlast.models.chat_template import ChatTemplate
-from outlast.models.hub_retries import patiently
-from outlast.models.replies import replies_of
+from outlast.job.settings.evals import HarnessEval
+from outlast.models.chat.response_parser import response_parser_of
+from outlast.models.chat.template import ChatTemplate
+from outlast.models.hub.retries import with_retries
 from outlast.text import did_you_mean, needs_extra
 
 _SEED = 1234  # the harness's own default
@@ -92,7 +92,7 @@ def _load(spec: HarnessEval, key: str) -> dict[str, Any]:
             fix = did_you_mean(name, known) or " Name one of its tasks, or a YAML file."
             raise InputError(f"{key}: lm-evaluation-harness has no task {name}.{fix}", key)
     try:
-        loaded = patiently(lambda: manager.load(list(spec.tasks)))
+        loaded = with_retries(lambda: manager.load(list(spec.tasks)))
     except Exception as error:  # A task is a template and code, and reads its data here: any error is possible.
         raise InputError(f"{key}: {_cause(error)}. Check the task and that its data can be read.", key) from None
     for name, task in loaded["tasks"].items():
@@ -168,7 +168,7 @@ def _cause(error: Exception) -> str:
 def _adapted(model: Any, kernels: str, tokenizer: Any, batch_size: int | None, is_chat: bool) -> Any:
     from lm_eval.models.huggingface import HFLM
 
-    replies = replies_of(ChatTemplate(tokenizer)) if is_chat else None
+    replies = response_parser_of(ChatTemplate(tokenizer)) if is_chat else None
 
     class SharedContexts(HFLM):
         def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:

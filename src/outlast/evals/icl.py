@@ -12,8 +12,8 @@ from outlast.errors import InputError
 from outlast.evals.icl_rows import Row, fewshot_picks, preamble, questions, read_task, worked_answer
 from outlast.evals.likelihood import Likelihood, Request, likelihoods
 from outlast.evals.results import Inputs, Prepared, Scored, digest_of
-from outlast.job.eval_settings import IclEval, IclTask
-from outlast.models.generation import context_limit, generate
+from outlast.inference.generation import context_limit, generate
+from outlast.job.settings.evals import IclEval, IclTask
 
 _PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation + "‘’´", " "))
 # llm-foundry's allowance for a chain of thought longer than any in the file.

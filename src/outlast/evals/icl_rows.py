@@ -4,9 +4,9 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from outlast.data.reading import read_rows
+from outlast.data.formats.stream import read_rows
 from outlast.errors import InputError
-from outlast.job.eval_settings import IclTask
+from outlast.job.settings.evals import IclTask
 
 Row = dict[str, Any]
 

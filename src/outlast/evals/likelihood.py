@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from outlast.devices.hardware import PRECISIONS
+from outlast.kernels.forward import Forward
 from outlast.models.families import family_of
-from outlast.models.forward import Forward
-from outlast.models.hardware import PRECISIONS
-from outlast.models.rows import Row
+from outlast.models.sample import Sample
 
 # On a CPU, larger batches leave the cache and gain nothing.
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -126,10 +126,10 @@ def _read_off(logits: Iterable[torch.Tensor], requests: list[Request]) -> Iterat
 
 def _fused_logits(forward: Forward, requests: list[Request]) -> Iterable[torch.Tensor]:
     rows = [
-        Row(np.array(context + continuation), np.arange(len(context) + len(continuation)) >= len(context))
+        Sample(np.array(context + continuation), np.arange(len(context) + len(continuation)) >= len(context))
         for context, continuation in requests
     ]
-    return map(forward.logits, forward.learned_states(rows).split(_LOGIT_ROWS))
+    return map(forward.logits, forward.hidden_states(rows).split(_LOGIT_ROWS))
 
 
 def _tree_logits(model: Any, batch: list[_Tree]) -> Iterable[torch.Tensor]:

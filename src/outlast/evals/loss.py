@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from outlast.data.examples import Example, Examples, Windows
-from outlast.data.loaded import length_warnings
-from outlast.data.loading import load_data, load_examples
+from outlast.data.tokenize.examples import Example, Examples, Windows
+from outlast.data.tokenize.source import length_warnings
+from outlast.data.training_data import load_data, load_examples
 from outlast.errors import InputError
 from outlast.evals.results import Inputs, Prepared, Scored, Scorer, digest_of, ratio_stderr
-from outlast.job.eval_settings import LossEval
 from outlast.job.resolved import DataSpec
-from outlast.models.byte_level import token_bytes
-from outlast.models.rows import Row
+from outlast.job.settings.evals import LossEval
+from outlast.models.chat.byte_level import token_bytes
+from outlast.models.sample import Sample
 
 _BITS = "bits_per_byte"
 _SHOWN_TOKENS = 40
@@ -44,7 +44,7 @@ def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepare
             sizes = token_bytes(tokenizer)
             for name, rows in parts.items():
                 for row, (window,) in zip(rows, chosen[name], strict=True):
-                    row["bytes"] = int(sizes.take(window.tokens[window.learned], mode="clip").sum())
+                    row["bytes"] = int(sizes.take(window.tokens[window.loss_mask], mode="clip").sum())
         _summarize(scored, "", [row for rows in parts.values() for row in rows], first)
         for name, rows in parts.items():
             if name:
@@ -83,7 +83,7 @@ def _hash_of(examples: Iterable[Example]) -> str:
     for example in examples:
         for row in example:
             hashed.update(f"{len(example)},{len(row.tokens)};".encode())
-            hashed.update(row.tokens.astype("<i8").tobytes() + row.learned.tobytes())
+            hashed.update(row.tokens.astype("<i8").tobytes() + row.loss_mask.tobytes())
     return hashed.hexdigest()
 
 
@@ -94,13 +94,13 @@ def _to_keep(chosen: dict[str, Any], digest: str, is_text: bool) -> Any:
         for example in examples:
             if (tokens := tokens + sum(len(row.tokens) for row in example)) > _MOST_KEPT_TOKENS:
                 return None
-            sets[name].append([(row.tokens.tolist(), row.learned.astype(int).tolist()) for row in example])
+            sets[name].append([(row.tokens.tolist(), row.loss_mask.astype(int).tolist()) for row in example])
     return {"sets": sets, "digest": digest, "is_text": is_text}
 
 
 def _restored(kept: Any) -> tuple[dict[str, Any], str, bool]:
     def example(rows: Any) -> Example:
-        return tuple(Row(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
+        return tuple(Sample(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
 
     sets = {name: list(map(example, examples)) for name, examples in kept["sets"].items()}
     return sets, kept["digest"], kept["is_text"]
@@ -141,7 +141,7 @@ def _summarize(scored: Scored, prefix: str, rows: list[dict[str, float]], scorer
 
 
 def _stored_row(name: str, example: Example, sums: dict[str, float], tokenizer: Any) -> dict[str, Any]:
-    tokens, start = example[0].tokens, int(example[0].learned.argmax())
+    tokens, start = example[0].tokens, int(example[0].loss_mask.argmax())
     # Rows often begin alike, with a system prompt, so show where the learned text starts.
     excerpt = tokens[max(0, start - _SHOWN_TOKENS) : start + _SHOWN_TOKENS].tolist()
     totals = {key: total for key, total in sums.items() if key not in ("weight", "bytes") and math.isfinite(total)}

@@ -11,8 +11,8 @@ from outlast.exports.card_example import Example, use_section
 from outlast.exports.formats import FORMATS
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
-from outlast.runs.entries import Score
-from outlast.runs.messages import Scoring
+from outlast.runs.journal.entries import Score
+from outlast.runs.journal.messages import Scoring
 from outlast.text import score_text, size_text
 
 Scores = Mapping[str, Score]

@@ -13,11 +13,11 @@ from outlast.exports.client_rows import ClientRow, client_rows, needs_greedy_opt
 from outlast.exports.decoding import Decoding, decoding_of
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import Request
+from outlast.inference.generation import Output, context_limit, generate
 from outlast.job.resolved import DataSpec, ModelJob
-from outlast.models.chat_template import ChatTemplate
-from outlast.models.generation import Output, context_limit, generate
-from outlast.models.prompt_form import PromptForm
-from outlast.models.replies import PROMPT_END, replies_of
+from outlast.models.chat.prompt_form import PromptForm
+from outlast.models.chat.response_parser import PROMPT_END, response_parser_of
+from outlast.models.chat.template import ChatTemplate
 
 log = logging.getLogger("outlast")
 _ROWS_TO_CHOOSE_FROM = 8
@@ -57,7 +57,7 @@ class Example:
         """Its reasoning, if it got no further."""
         assert self.row and self.output
         prompt = self._tokenizer.decode(self.row.tokens[-PROMPT_END:])
-        reasoning, answer = replies_of(ChatTemplate(self._tokenizer)).split(prompt, self.output.marked)
+        reasoning, answer = response_parser_of(ChatTemplate(self._tokenizer)).split(prompt, self.output.marked)
         return answer or reasoning
 
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from outlast.data.loading import other_source, training_sources
+from outlast.data.formats.interpret import Conversation
 from outlast.data.prompts import Prompt, held_out_prompts, prompts_in
-from outlast.data.shapes import Conversation
 from outlast.data.shared_form import prompt_form
-from outlast.data.templates import Template
+from outlast.data.tokenize.conversations import Template
+from outlast.data.training_data import other_source, training_sources
 from outlast.evals.generate import USUAL_NEW_TOKENS
 from outlast.exports.decoding import Decoding, decoding_of, scored_decoding
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import Request
-from outlast.job.eval_settings import GenerateEval, LossEval
 from outlast.job.resolved import DataSpec, ModelJob
-from outlast.models.chat_template import REASONING, ChatTemplate, Message
-from outlast.models.prompt_form import PromptForm
-from outlast.models.tokenizer import opening_tokens
+from outlast.job.settings.evals import GenerateEval, LossEval
+from outlast.models.chat.prompt_form import PromptForm
+from outlast.models.chat.template import REASONING, ChatTemplate, Message
+from outlast.models.chat.tokenizer import opening_tokens
 
 _MOST_TRAINING_ROWS = 20
 _MOST_CHARACTERS_OF_TEXT = 1000

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.data.loading import other_source
+from outlast.data.training_data import other_source
 from outlast.errors import InputError
-from outlast.job.eval_settings import GenerateEval
 from outlast.job.resolved import ModelJob, ModelSpec
-from outlast.models.tokenizer import generation_settings
+from outlast.job.settings.evals import GenerateEval
+from outlast.models.chat.tokenizer import generation_settings
 
 # What transformers takes where a generation config samples and names no top_k.
 _USUAL_TOP_K = 50

@@ -4,8 +4,8 @@ from typing import Any
 
 from outlast.data.shared_form import prompt_form
 from outlast.exports.tensors import Source
-from outlast.models.chat_template import ChatTemplate, map_templates, with_templates
-from outlast.models.prompt_form import split_form, with_form
+from outlast.models.chat.prompt_form import split_form, with_form
+from outlast.models.chat.template import ChatTemplate, map_templates, with_templates
 
 
 def served_tokenizer(source: Source) -> Any:

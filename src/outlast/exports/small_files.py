@@ -12,10 +12,10 @@ from transformers import CONFIG_MAPPING, PretrainedConfig
 from outlast.exports.decoding import Decoding
 from outlast.exports.served_prompt import served_tokenizer
 from outlast.exports.tensors import Source
+from outlast.models.chat.response_parser import stop_token_ids
+from outlast.models.chat.tokenizer import GENERATION_CONFIG, generation_settings, opening_tokens, tokenizer_folder
 from outlast.models.configs import BAD_VALUES
-from outlast.models.hub import MORE_TEMPLATES, PROCESSOR_FILES
-from outlast.models.replies import stop_token_ids
-from outlast.models.tokenizer import GENERATION_CONFIG, generation_settings, opening_tokens, tokenizer_folder
+from outlast.models.hub.files import MORE_TEMPLATES, PROCESSOR_FILES
 
 # Under transformers 4 the first does not exist, and the second builds its own tokenizer in place of the file's.
 _NOT_FOR_BOTH = ("TokenizersBackend", "LlamaTokenizer")

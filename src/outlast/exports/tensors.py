@@ -8,20 +8,20 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from outlast.devices.hardware import DTYPES, choose_precision
 from outlast.errors import OutlastError
 from outlast.exports.decoding import Decoding
 from outlast.job.resolved import DataSpec, ModelSpec
-from outlast.models import nf4
-from outlast.models.adapters import continued_adapter, name_in_adapter_file, own_name, token_rows
 from outlast.models.configs import load_config, read_config
-from outlast.models.hardware import DTYPES, choose_precision
-from outlast.models.loading import build_model
-from outlast.models.merging import weight_key
-from outlast.models.origins import KEY, origin_of
+from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.loading import nf4
+from outlast.models.loading.adapters import continued_adapter, name_in_adapter_file, own_name, token_rows
+from outlast.models.loading.loader import build_model
+from outlast.models.loading.merge import weight_key
+from outlast.models.loading.starting_model import empty_model, weights_folder
+from outlast.models.loading.stored_weights import Files, Naming
 from outlast.models.parts import tower_weights
 from outlast.models.rounding import narrowed
-from outlast.models.starting import empty_model, weights_folder
-from outlast.models.stored import Files, Naming
 
 
 def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -31,7 +31,7 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return narrowed(name, tensor, dtype)
 
 
-class Layout:
+class ParallelStrategy:
     """The model without its weights: which tensors it has, and what training does to each."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Any) -> None:
@@ -87,8 +87,8 @@ class Source:
         self.dtype: torch.dtype = computed if weights is not None else self.config.dtype or torch.float32
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.spec, self.tokenizer)
+    def layout(self) -> ParallelStrategy:
+        return ParallelStrategy(self.spec, self.tokenizer)
 
     @cached_property
     def files(self) -> Files | None:

@@ -19,7 +19,7 @@ from outlast.context.context import stepper_of
 from outlast.errors import InputError
 from outlast.integrations import trainer_exactness, trainer_models
 from outlast.integrations.trainer_frozen import require_frozen_as_stored
-from outlast.runs import scratch
+from outlast.system import scratch
 
 
 class TrainerCallback(transformers.TrainerCallback):

@@ -7,9 +7,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from outlast.errors import InputError
-from outlast.models.hub import is_commit, model_folder
-from outlast.models.origins import KEY
-from outlast.models.stored import Files, Naming
+from outlast.models.hub.files import is_commit, model_folder
+from outlast.models.hub.origins import KEY
+from outlast.models.loading.stored_weights import Files, Naming
 
 
 def require_frozen_as_stored(trainer: Any, start: str) -> None:

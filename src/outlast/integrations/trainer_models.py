@@ -18,22 +18,22 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from outlast.context import Checkpoint
 from outlast.context.checkpoint import lazy_tensors
 from outlast.errors import InputError
-from outlast.exports.calibration import ROWS_FILE, sample
-from outlast.exports.exporting import check_exports
+from outlast.exports.exporter import check_exports
+from outlast.exports.quantize.calibration import ROWS_FILE, sample
 from outlast.exports.tensors import Source
+from outlast.inference.generation import context_limit
 from outlast.job.resolved import ModelJob
-from outlast.job.settings import Job
-from outlast.job.training_settings import Lora, Model
-from outlast.models import adapters
+from outlast.job.settings.job import Job
+from outlast.job.settings.training import Lora, Model
 from outlast.models.configs import read_config
-from outlast.models.generation import context_limit
-from outlast.models.hub import ADAPTER_CONFIG, is_adapter, is_commit, model_folder
-from outlast.models.loading import Weights
-from outlast.models.origins import KEY
-from outlast.models.starting import empty_model
-from outlast.models.stored import Files, Naming
-from outlast.models.weight_files import write_weights
-from outlast.runs import scratch
+from outlast.models.hub.files import ADAPTER_CONFIG, is_adapter, is_commit, model_folder
+from outlast.models.hub.origins import KEY
+from outlast.models.loading import adapters
+from outlast.models.loading.loader import Weights
+from outlast.models.loading.starting_model import empty_model
+from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.loading.weight_files import write_weights
+from outlast.system import scratch
 from outlast.training.validation import evaluator_of
 
 FILES = "model_files"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 
 Mode = Literal["min", "max"]
 

@@ -8,8 +8,8 @@ from typing import Any
 from xxhash import xxh3_64
 
 from outlast.job.paths import map_paths
-from outlast.job.section import Section
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
+from outlast.job.settings.section import Section
 
 _IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
 # A run is given these from its own record.

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Reading a run needs no pydantic.
-    from outlast.job.settings import Job
+    from outlast.job.settings.job import Job
 
 
 def as_shown(recorded: dict[str, Any]) -> dict[str, Any]:

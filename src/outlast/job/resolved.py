@@ -3,8 +3,8 @@
 from typing import Any, Literal, Self, cast
 
 from outlast.job.durations import Cadence
-from outlast.job.settings import Job
-from outlast.job.training_settings import Data, Model, Precision, Train
+from outlast.job.settings.job import Job
+from outlast.job.settings.training import Data, Model, Precision, Train
 
 
 class ModelSpec(Model):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from outlast.errors import InputError
 
 if TYPE_CHECKING:  # a reward function's process starts sooner without pydantic
-    from outlast.job.settings import Job
+    from outlast.job.settings.job import Job
 
 
 def enter_workdir(job: "Job") -> None:

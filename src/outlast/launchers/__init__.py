@@ -8,7 +8,7 @@ status; or it has a `scheduler`, and `submitting.py` does that part. One that st
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from outlast.launchers import platform_places
+from outlast.launchers import torchrun_places
 
 
 class Kind(NamedTuple):
@@ -22,7 +22,7 @@ class Kind(NamedTuple):
 
 LAUNCHERS = {
     "local": Kind("outlast.launchers.local"),
-    "platform": Kind("outlast.launchers.platform", leads=platform_places.is_first),
+    "platform": Kind("outlast.launchers.torchrun", leads=torchrun_places.is_first),
     "ray": Kind("outlast.launchers.ray.launcher", extra="ray"),
     "slurm": Kind("outlast.launchers.slurm.batch_job", scheduler="outlast.launchers.slurm.scheduler:Slurm"),
     "kubernetes": Kind(

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from outlast.job.eval_settings import EvalCompute
-from outlast.job.settings import Job
-from outlast.launchers.signals import Signals
-from outlast.launchers.spawning import Spawner
-from outlast.runs import Journal, Json, Store
-from outlast.runs.entries import Claimed
-from outlast.runs.messages import Resolved
+from outlast.job.settings.evals import EvalCompute
+from outlast.job.settings.job import Job
+from outlast.launchers.process.spawner import Spawner
+from outlast.runs.journal.entries import Claimed
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.messages import Resolved
+from outlast.storage.records import Json
+from outlast.storage.store import Store
+from outlast.system.signals import Signals
 
 
 @dataclass(frozen=True)

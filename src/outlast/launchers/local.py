@@ -1,10 +1,10 @@
 """Ranks and workers on this machine."""
 
 from outlast.errors import InputError
-from outlast.job.eval_settings import EvalCompute
-from outlast.launchers.children import Children, rank_variables
-from outlast.launchers.gpus import gpu_count, listing
+from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.interface import Launcher, Request, Site, Supervision
+from outlast.launchers.process.children import Children, rank_variables
+from outlast.system.gpus import gpu_count, listing
 
 _MOST_CPU_RANKS = 256
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from outlast.data.branching import Member, Mix, Track
-from outlast.data.holding_out import spread_over
-from outlast.data.loading import TrainingData
-from outlast.data.order import Order, Stream
+from outlast.data.sampling.branches import Member, Mix, Track
+from outlast.data.sampling.order import Order, Stream
+from outlast.data.sampling.split import spread_over
+from outlast.data.training_data import TrainingData
 
 Saved = dict[str, Any]
 

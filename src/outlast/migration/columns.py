@@ -1,7 +1,7 @@
 """The columns that a run of an earlier release passed over, and that are refused today."""
 
-from outlast.data.loading import other_source, training_sources
-from outlast.data.row_errors import UnreadColumn
+from outlast.data.formats.row_errors import UnreadColumn
+from outlast.data.training_data import other_source, training_sources
 from outlast.job.resolved import ModelJob
 from outlast.training.objectives import data_spec
 

@@ -6,14 +6,14 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from outlast.job.resolved import ModelJob
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
+from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.configs import auto_class, load_config, read_config
-from outlast.models.origins import KEY
+from outlast.models.hub.origins import KEY
+from outlast.models.loading.lora_targets import targets_of
+from outlast.models.loading.starting_model import empty_model
 from outlast.models.parts import LINEAR
-from outlast.models.starting import empty_model
-from outlast.models.targets import targets_of
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs import RunState
+from outlast.runs.journal.state import RunState
 
 
 def with_recorded_model(job: Job, state: RunState) -> Job:

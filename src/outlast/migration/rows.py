@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from outlast.cache import digest
-from outlast.data.examples import Conversations, row_id
-from outlast.data.holding_out import (
+from outlast.data.formats.interpret import LeftOut
+from outlast.data.readers.rows import BadRow
+from outlast.data.sampling.prompt_groups import Prompts, group_prompts, trained_keys
+from outlast.data.sampling.split import (
     Ancestry,
     ancestry_from,
     counts_to_hold_out,
@@ -25,18 +26,17 @@ from outlast.data.holding_out import (
     to_gaps,
     unseen_in,
 )
-from outlast.data.loaded import Loaded, as_examples
-from outlast.data.loading import prepare_data
-from outlast.data.prompt_groups import Prompts, group_prompts, trained_keys
-from outlast.data.readers.rows import BadRow
-from outlast.data.shapes import LeftOut
+from outlast.data.tokenize.examples import Conversations, row_id
+from outlast.data.tokenize.source import Loaded, as_examples
+from outlast.data.training_data import prepare_data
 from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
-from outlast.job.settings import Job
-from outlast.job.training_settings import Split
+from outlast.job.settings.job import Job
+from outlast.job.settings.training import Split
 from outlast.migration.columns import with_unread_columns_ignored
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs import RunState
+from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.runs.journal.state import RunState
+from outlast.storage.cache import digest
 from outlast.training.objectives import data_spec
 
 _NONE = np.empty(0, np.int64)

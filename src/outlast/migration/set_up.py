@@ -2,22 +2,23 @@
 
 from typing import Any
 
-from outlast.cache import digest
-from outlast.data.holding_out import DEFAULT_MOST
-from outlast.data.loaded import Loaded
-from outlast.data.loading import TrainingData
 from outlast.data.readers.files import PROSE
+from outlast.data.sampling.split import DEFAULT_MOST
+from outlast.data.tokenize.source import Loaded
+from outlast.data.training_data import TrainingData
 from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
 from outlast.migration.rows import load_sources, released_splits
-from outlast.runs import Json, RunState
-from outlast.runs.messages import Migrated
-from outlast.runs.reader import Run, journal_of
+from outlast.runs.journal.messages import Migrated
+from outlast.runs.journal.state import RunState
+from outlast.runs.views.reader import Run, journal_of
+from outlast.storage.cache import digest
+from outlast.storage.records import Json
 from outlast.text import counted
-from outlast.training.ancestry import Ancestors, origin_of_run
-from outlast.training.planning import Plan
+from outlast.training.planning.ancestry import Ancestors, origin_of_run
+from outlast.training.planning.plan import Plan
 
 _UNREAD_BY_BOTH = {".xlsx"}
 

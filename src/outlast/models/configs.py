@@ -20,10 +20,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
-from outlast.job.training_settings import Model
+from outlast.job.settings.training import Model
 from outlast.models.families import make_causal
-from outlast.models.origins import origin_of
-from outlast.models.unpacking import check_unpackable
+from outlast.models.hub.origins import origin_of
+from outlast.models.loading.dequantize import check_unpackable
 from outlast.text import did_you_mean
 
 # What transformers raises for values that make no model.

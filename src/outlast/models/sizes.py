@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.models import nf4
-from outlast.models.adapters import load_adapter
+from outlast.kernels.backends import choose_path
 from outlast.models.configs import load_config, read_config
-from outlast.models.kernels.paths import choose_path
-from outlast.models.loading import trained_weights, with_what_is_trained
-from outlast.models.origins import KEY, origin_of
+from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.loading import nf4
+from outlast.models.loading.adapters import load_adapter
+from outlast.models.loading.loader import trained_weights, with_what_is_trained
+from outlast.models.loading.starting_model import empty_model
 from outlast.models.parts import expert_weights, tower_weights
-from outlast.models.starting import empty_model
 
 SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
 

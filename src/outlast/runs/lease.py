@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 
 from outlast.runs import layout
-from outlast.runs.entries import Holder
-from outlast.runs.state import RunState
-from outlast.runs.store import Store
+from outlast.runs.journal.entries import Holder
+from outlast.runs.journal.state import RunState
+from outlast.storage.store import Store
 
 RENEW_SECONDS = 3.0
 LEASE_SECONDS = 30.0

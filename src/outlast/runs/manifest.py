@@ -13,12 +13,12 @@ from typing import Any
 
 from outlast.errors import DamagedError
 from outlast.runs import layout
-from outlast.runs.entries import CheckpointCommitted
-from outlast.runs.envelope import unseal
-from outlast.runs.hashed_files import Stored, check_size, digest, put_bytes, read_checked
-from outlast.runs.messages import Receipt
-from outlast.runs.records import Json
-from outlast.runs.store import Store, to_json
+from outlast.runs.journal.entries import CheckpointCommitted
+from outlast.runs.journal.messages import Receipt
+from outlast.storage.envelope import decode
+from outlast.storage.hashed_files import Stored, check_size, digest, put_bytes, read_checked
+from outlast.storage.records import Json
+from outlast.storage.store import Store, to_json
 
 _INLINE_BYTES = 2**20
 Box = tuple[Sequence[int], Sequence[int]]
@@ -76,7 +76,7 @@ class Parts(Sequence[Any]):
 def read_receipt(store: Store, path: str) -> Receipt | None:
     """None if it is missing or damaged; either way its checkpoint is not complete."""
     with suppress(FileNotFoundError):
-        return (saved := unseal(store.read(path), store.location(path))) and Receipt.load(saved)
+        return (saved := decode(store.read(path), store.location(path))) and Receipt.load(saved)
     return None
 
 

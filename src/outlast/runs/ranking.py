@@ -1,7 +1,7 @@
 """Which checkpoint is the best, and when patience has run out."""
 
-from outlast.runs.entries import CheckpointCommitted
-from outlast.runs.state import RunState
+from outlast.runs.journal.entries import CheckpointCommitted
+from outlast.runs.journal.state import RunState
 
 
 def best_eval(state: RunState) -> str | None:

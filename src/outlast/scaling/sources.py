@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from outlast.errors import InputError
-from outlast.runs import Json, open_to_read
-from outlast.runs.comparing import Entrant, eval_bases
-from outlast.runs.reader import Run, journal_of
+from outlast.runs.views.comparison import Entrant, eval_bases
+from outlast.runs.views.reader import Run, journal_of
 from outlast.scaling.law import Runs
+from outlast.storage.records import Json
+from outlast.storage.store import open_to_read
 
 MOST_RUNS = 5000
 Row = tuple[float, float, float, float]

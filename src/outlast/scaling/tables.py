@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from outlast.data.readers.containers import read_file
+from outlast.data.readers.file_formats import read_file
 from outlast.data.readers.sources import find_files
 from outlast.errors import InputError
 from outlast.scaling.sources import Row

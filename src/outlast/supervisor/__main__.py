@@ -4,11 +4,11 @@ import sys
 from importlib import import_module
 
 from outlast.launchers import LAUNCHERS
-from outlast.supervisor import claiming
+from outlast.supervisor import claim
 
 
 def main(launcher: str, *arguments: str) -> int:
-    return import_module(LAUNCHERS[launcher].module).main(arguments, claiming)
+    return import_module(LAUNCHERS[launcher].module).main(arguments, claim)
 
 
 if __name__ == "__main__":

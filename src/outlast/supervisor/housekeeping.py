@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import psutil
 
-from outlast.runs import Json, RunState, Store, layout, open_store
-from outlast.runs.entries import CheckpointCommitted
-from outlast.runs.export_links import link_exports
-from outlast.runs.hashed_files import check_file, read_checked, scratch_folder
+from outlast.runs import layout
+from outlast.runs.journal.entries import CheckpointCommitted
+from outlast.runs.journal.state import Attempt, RunState
+from outlast.runs.maintenance.export_links import link_exports
+from outlast.runs.maintenance.salvage import is_sealed
 from outlast.runs.manifest import files_of, missing_file, read_manifest
-from outlast.runs.salvage import is_sealed
-from outlast.runs.state import Attempt
+from outlast.storage.hashed_files import check_file, read_checked, scratch_folder
+from outlast.storage.records import Json
+from outlast.storage.store import Store, open_store
 
 _ORPHAN_GRACE_SECONDS = 5
 

@@ -8,20 +8,22 @@ from functools import partial
 from typing import Any
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.launchers.clock import AwakeClock
+from outlast.job.settings.job import Job
 from outlast.launchers.interface import Group, Launcher
-from outlast.runs import Cause, Ending, Journal, Task, entries, layout, messages
-from outlast.runs.entries import CheckpointCommitted, Entry, RunEnded, TryEnded, TryStarted
+from outlast.runs import layout
+from outlast.runs.journal import entries, messages
+from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, RunEnded, TryEnded, TryStarted
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.messages import ExitReport, Scoring, Task
+from outlast.runs.maintenance.salvage import salvage_hint
 from outlast.runs.manifest import missing_file
-from outlast.runs.messages import Scoring
-from outlast.runs.polling import Every, intervals
-from outlast.runs.salvage import salvage_hint
+from outlast.storage.polling import Every, intervals
 from outlast.supervisor import housekeeping, policy
 from outlast.supervisor.exits import ABANDONED
 from outlast.supervisor.policy import Seen
 from outlast.supervisor.run_endings import is_training_over, needs_less_memory
-from outlast.supervisor.watching import AttemptWatch, TryWatch
+from outlast.supervisor.watchers import AttemptWatch, TryWatch
+from outlast.system.clock import AwakeClock
 
 
 class Supervisor:
@@ -131,7 +133,7 @@ class Supervisor:
                     return entries.CheckpointDamaged(latest.step, problem)
             case TryEnded(outcome="failed" | "interrupted"):
                 path = next(started.path for started in state.running if started.number == entry.number)
-                written = store.read_message(layout.ending(path, "export"), Ending)
+                written = store.read_message(layout.ending(path, "export"), ExitReport)
                 return replace(entry, unscored=bool(written and written.files))
             case RunEnded(state="failed") if state.commits and not state.checkpoints:
                 return replace(entry, message=entry.message + salvage_hint(store, state))

@@ -6,11 +6,12 @@ from concurrent.futures import wait
 from contextlib import suppress
 
 from outlast.errors import InputError, OutlastError
-from outlast.launchers.background import in_background
-from outlast.launchers.signals import Signals, StoppedError
-from outlast.runs import Journal, lease
-from outlast.runs.entries import RunEnded
+from outlast.runs import lease
+from outlast.runs.journal.entries import RunEnded
+from outlast.runs.journal.journal import Journal
 from outlast.supervisor.loop import Supervisor
+from outlast.system.signals import Signals, StoppedError
+from outlast.system.threads import in_background
 
 _LAST_WORDS_SECONDS = 3
 

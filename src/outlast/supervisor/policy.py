@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from outlast.job.durations import Duration
-from outlast.job.settings import Job
-from outlast.runs import Cause, Ending, Json, Progress, RunState, entries, ranking
-from outlast.runs.entries import CheckpointCommitted, Entry, Outcome, TryEnded, Warned, Work
-from outlast.runs.messages import STOPPED
-from outlast.runs.records import fields_of
-from outlast.runs.state import Attempt
+from outlast.job.settings.job import Job
+from outlast.runs import ranking
+from outlast.runs.journal import entries
+from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, Outcome, TryEnded, Warned, Work
+from outlast.runs.journal.messages import STOPPED, ExitReport, Progress
+from outlast.runs.journal.state import Attempt, RunState
+from outlast.storage.records import Json, fields_of
 from outlast.supervisor.run_endings import ending_of, failure_of, has_learned_nothing, is_training_over
 from outlast.text import clock_text
 
@@ -40,8 +41,8 @@ class Seen:
     progress: Progress = field(default_factory=Progress)
     commit: CheckpointCommitted | None = None
     """A checkpoint of the open attempt whose receipts are all there."""
-    attempt: Ending | None = None
-    tries: dict[int, Ending] = field(default_factory=dict)
+    attempt: ExitReport | None = None
+    tries: dict[int, ExitReport] = field(default_factory=dict)
     successor: Json | None = None
     """With a stop: the queued job that will continue the run."""
 
@@ -118,7 +119,7 @@ def _local_tries(state: RunState, job: Job) -> list[int]:
     return [started.number for started in state.running if not _has_own_compute(job, started.work)]
 
 
-def _is_out_of_memory(ending: Ending | None) -> bool:
+def _is_out_of_memory(ending: ExitReport | None) -> bool:
     return bool(ending and ending.cause is Cause.OUT_OF_MEMORY)
 
 

@@ -3,12 +3,12 @@
 from itertools import takewhile
 
 from outlast.job.durations import Duration
-from outlast.job.match_settings import LEARNING_STEPS
-from outlast.job.settings import Job
-from outlast.runs import Cause, RunState, ranking
-from outlast.runs.entries import RunEnded
-from outlast.runs.messages import LOAD_MODEL, STOPPED
-from outlast.runs.state import Attempt
+from outlast.job.settings.job import Job
+from outlast.job.settings.matches import LEARNING_STEPS
+from outlast.runs import ranking
+from outlast.runs.journal.entries import Cause, RunEnded
+from outlast.runs.journal.messages import LOAD_MODEL, STOPPED
+from outlast.runs.journal.state import Attempt, RunState
 from outlast.text import counted
 
 _TOO_LARGE = (

@@ -6,20 +6,24 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 from outlast.errors import InputError, OutlastError
-from outlast.job.settings import Job
-from outlast.launchers.background import in_background
+from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
-from outlast.launchers.signals import StoppedError
-from outlast.launchers.spawning import Spawner
-from outlast.runs import Cause, Ending, Task, layout, open_store
-from outlast.runs.messages import Resolved
+from outlast.launchers.process.spawner import Spawner
+from outlast.runs import layout
+from outlast.runs.journal.entries import Cause
+from outlast.runs.journal.messages import ExitReport, Resolved, Task
+from outlast.storage.store import open_store
 from outlast.supervisor import exits
+from outlast.system.signals import StoppedError
+from outlast.system.threads import in_background
 
 PATH = "task"
 _STOPPED = "Stopped during set-up. Repeat the command to continue."
 
 
-def run_task(spawner: Spawner, folder: str, role: str, task: Task, check: Callable[[], None] = lambda: None) -> Ending:
+def run_task(
+    spawner: Spawner, folder: str, role: str, task: Task, check: Callable[[], None] = lambda: None
+) -> ExitReport:
     """In `folder/PATH`. `check` is called all the while, and kills the process by raising."""
     store, environment = open_store(folder), spawner.environment_for(Job.model_validate(task.job).compute, task.run_id)
     store.write_json(f"{PATH}/{layout.TASK}", task, durable=False)
@@ -30,7 +34,7 @@ def run_task(spawner: Spawner, folder: str, role: str, task: Task, check: Callab
             time.sleep(0.01)
     finally:
         starting.add_done_callback(lambda started: started.exception() or started.result().kill())
-    return store.read_message(layout.ending(PATH, role), Ending) or exits.of_status(starting.result().status)
+    return store.read_message(layout.ending(PATH, role), ExitReport) or exits.of_status(starting.result().status)
 
 
 def prepare(request: Request, job: Job, run: str | None = None, parent: str | None = None) -> Resolved:

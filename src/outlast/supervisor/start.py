@@ -8,20 +8,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from outlast import cache
 from outlast.errors import InputError
-from outlast.job.reading import read_job
-from outlast.job.settings import Job
+from outlast.job.loader import read_job
+from outlast.job.settings.job import Job
 from outlast.launchers import LAUNCHERS
 from outlast.launchers.interface import Request
-from outlast.launchers.signals import Signals
-from outlast.launchers.spawning import Spawner
-from outlast.launchers.submitting import scheduler_for, submit_and_follow
-from outlast.runs import Store, open_store
-from outlast.runs.dependents import leave_notes
-from outlast.runs.reader import Run
-from outlast.runs.secrets import looks_secret
-from outlast.supervisor import claiming
+from outlast.launchers.process.spawner import Spawner
+from outlast.launchers.scheduler.submit import scheduler_for, submit_and_follow
+from outlast.runs.maintenance.dependents import leave_notes
+from outlast.runs.views.reader import Run
+from outlast.storage import cache
+from outlast.storage.store import Store, open_store
+from outlast.supervisor import claim
+from outlast.system.secrets import looks_secret
+from outlast.system.signals import Signals
 from outlast.text import needs_extra
 from outlast.trackers.processes import check_trackers
 
@@ -60,8 +60,8 @@ def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, par
     with cache.in_use() if job.model else nullcontext(), Signals().caught() as signals:
         request = Request(job, store, spawner, signals, take_over, parent)
         if scheduler := scheduler_for(job, store):
-            return submit_and_follow(scheduler, request, claiming)
-        return import_module(LAUNCHERS[job.compute.launcher].module).launch(request, claiming)
+            return submit_and_follow(scheduler, request, claim)
+        return import_module(LAUNCHERS[job.compute.launcher].module).launch(request, claim)
 
 
 def preview(job: Job, store: Store) -> tuple[str, str]:

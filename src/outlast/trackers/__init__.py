@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from outlast.runs import RunState
+from outlast.runs.journal.state import RunState
 
 
 class Tracker(Protocol):

@@ -11,11 +11,13 @@ from typing import NoReturn
 import psutil
 
 from outlast.errors import OutlastError
-from outlast.job.tracker_settings import Trackers
-from outlast.runs import Journal, Store, lease, open_to_read
-from outlast.runs.entries import Holder
-from outlast.runs.polling import intervals
-from outlast.runs.secrets import masker
+from outlast.job.settings.trackers import Trackers
+from outlast.runs import lease
+from outlast.runs.journal.entries import Holder
+from outlast.runs.journal.journal import Journal
+from outlast.storage.polling import intervals
+from outlast.storage.store import Store, open_to_read
+from outlast.system.secrets import masker
 from outlast.trackers import TRACKERS, Tracker, files
 
 POLL_SECONDS = 1.0

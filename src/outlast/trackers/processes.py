@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from outlast.errors import InputError
-from outlast.job.tracker_settings import Trackers
-from outlast.runs import Store
+from outlast.job.settings.trackers import Trackers
+from outlast.storage.store import Store
 from outlast.text import needs_extra
 from outlast.trackers import TRACKERS, files
 

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from outlast.runs import Json, RunState, Store, layout
-from outlast.runs.streams import SEGMENT_BYTES, by_step, renamed, rows_in, segments
+from outlast.runs import layout
+from outlast.runs.journal.state import RunState
+from outlast.storage.records import Json
+from outlast.storage.store import Store
+from outlast.storage.streams import SEGMENT_BYTES, by_step, renamed, rows_in, segments
 
 
 class Steps:

@@ -10,8 +10,10 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from outlast.runs import Json, RunState, Store
-from outlast.runs.status import open_progress
+from outlast.runs.journal.state import RunState
+from outlast.runs.views.status import open_progress
+from outlast.storage.records import Json
+from outlast.storage.store import Store
 from outlast.trackers import Tracker, files
 from outlast.trackers.steps import Steps
 

@@ -13,11 +13,13 @@ from pathlib import Path
 import wandb
 
 from outlast.job.recorded import as_shown
-from outlast.job.tracker_settings import Wandb
-from outlast.runs import Json, RunState, Store
-from outlast.runs.entries import AttemptEnded, CheckpointCommitted, TryEnded
-from outlast.runs.journal import read_entry
-from outlast.runs.status import exports, open_progress, scores
+from outlast.job.settings.trackers import Wandb
+from outlast.runs.journal.entries import AttemptEnded, CheckpointCommitted, TryEnded
+from outlast.runs.journal.journal import read_entry
+from outlast.runs.journal.state import RunState
+from outlast.runs.views.status import exports, open_progress, scores
+from outlast.storage.records import Json
+from outlast.storage.store import Store
 from outlast.trackers import Tracker, files
 from outlast.trackers.steps import Steps
 

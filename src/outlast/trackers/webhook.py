@@ -9,11 +9,14 @@ import urllib.error
 import urllib.request
 
 from outlast.errors import OutlastError
-from outlast.job.tracker_settings import Webhook
-from outlast.runs import Json, Progress, RunState, Store, to_json
-from outlast.runs.entries import AttemptEnded, Claimed, Entry, RunEnded, TryEnded, Work
-from outlast.runs.journal import read_entry
-from outlast.runs.status import open_progress, status_of
+from outlast.job.settings.trackers import Webhook
+from outlast.runs.journal.entries import AttemptEnded, Claimed, Entry, RunEnded, TryEnded, Work
+from outlast.runs.journal.journal import read_entry
+from outlast.runs.journal.messages import Progress
+from outlast.runs.journal.state import RunState
+from outlast.runs.views.status import open_progress, status_of
+from outlast.storage.records import Json
+from outlast.storage.store import Store, to_json
 from outlast.trackers import Tracker, files
 
 TIMEOUT_SECONDS = 10

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from outlast.context import Checkpoint, Context
-from outlast.data.branching import Mix
-from outlast.data.loading import TrainingData
+from outlast.data.sampling.branches import Mix
+from outlast.data.training_data import TrainingData
 from outlast.job.resolved import TrainingJob
 from outlast.migration.checkpoints import upgraded_progress
-from outlast.training.schedule import Counts, Start
+from outlast.training.optim.schedule import Start, TrainState
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class DataPosition:
         """Of a run that is no branch."""
         return cls(Mix.of(data), Start(position=_skipped(job)), job.train.batch_size, data.fingerprint)
 
-    def branch(self, job: TrainingJob, data: TrainingData, progress: Counts) -> "DataPosition":
+    def branch(self, job: TrainingJob, data: TrainingData, progress: TrainState) -> "DataPosition":
         if self.mix.is_read_as(Mix.of(data)) and (self.batch_size, 0) == (job.train.batch_size, job.data.skip_steps):
             return replace(self, fingerprint=data.fingerprint)
         return replace(self._moved(data, progress, _skipped(job)), batch_size=job.train.batch_size)
 
-    def on_other_rows(self, data: TrainingData, progress: Counts, epochs: float) -> "DataPosition":
+    def on_other_rows(self, data: TrainingData, progress: TrainState, epochs: float) -> "DataPosition":
         """For a run whose files now give other examples. It goes on to those not yet seen, after as many `epochs`."""
         moved = replace(self, fingerprint=data.fingerprint)
         if not self.mix.is_read_as(Mix.of(data)):
@@ -43,7 +43,7 @@ class DataPosition:
         elsewhere = progress.examples - math.floor(round(epochs * data.epoch, 6))
         return replace(moved, start=replace(moved.start, elsewhere=elsewhere))
 
-    def _moved(self, data: TrainingData, progress: Counts, skipped: int) -> "DataPosition":
+    def _moved(self, data: TrainingData, progress: TrainState, skipped: int) -> "DataPosition":
         mix = self.mix.branch(data, progress.position - (progress.examples - self.start.examples), progress.position)
         elsewhere = progress.examples - sum(mix.trained[member.id] for member in mix.members)
         start = Start(progress.step, progress.position + skipped, progress.examples, progress.tokens, elsewhere)
@@ -57,15 +57,15 @@ class DataPosition:
         return replace(cls(**saved), mix=Mix.load(saved["mix"]), start=Start(**saved["start"]))
 
 
-def first_position(job: TrainingJob, data: TrainingData) -> tuple[Counts, DataPosition]:
-    return Counts(position=_skipped(job)), DataPosition.of(job, data)
+def first_position(job: TrainingJob, data: TrainingData) -> tuple[TrainState, DataPosition]:
+    return TrainState(position=_skipped(job)), DataPosition.of(job, data)
 
 
 def _skipped(job: TrainingJob) -> int:
     return job.data.skip_steps * job.train.batch_size
 
 
-def starting_point(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[Counts, DataPosition, list[str]]:
+def starting_point(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[TrainState, DataPosition, list[str]]:
     """The counts before this attempt's first step, the run's position in its data, and warnings."""
     checkpoint = ctx.checkpoint
     if not checkpoint:
@@ -80,7 +80,7 @@ def starting_point(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[
 
 def branched(
     parent: Checkpoint, job: TrainingJob, data: TrainingData, facts: dict[str, Any]
-) -> tuple[Counts, DataPosition, list[str]]:
+) -> tuple[TrainState, DataPosition, list[str]]:
     """`starting_point` for a branch from that checkpoint."""
     progress, theirs = _saved_position(parent, job, data, facts, is_parents=True)
     course = theirs.branch(job, data, progress)
@@ -97,10 +97,10 @@ def holds_state_for(checkpoint: Checkpoint | None, data: TrainingData) -> bool:
 
 def _saved_position(
     checkpoint: Checkpoint, job: TrainingJob, data: TrainingData, facts: dict[str, Any], is_parents: bool
-) -> tuple[Counts, DataPosition]:
+) -> tuple[TrainState, DataPosition]:
     counts = upgraded_progress(_progress(checkpoint), data, job.train.batch_size, facts, is_parents)
     course = DataPosition.load(counts.pop("course"))
-    return Counts(**counts), course
+    return TrainState(**counts), course
 
 
 def _progress(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from outlast.data.batches import Batch, split_step
-from outlast.models.forward import Forward
-from outlast.models.kernels.packing import send
+from outlast.data.sampling.batches import Batch, split_step
+from outlast.kernels.forward import Forward
+from outlast.kernels.packing import send
 from outlast.training.objectives.base import Objective, Values
-from outlast.training.optimizer import Optimizer, layer_norms, squared_norms
-from outlast.training.parallel import Layout
-from outlast.training.tuning import Tuning
+from outlast.training.optim.optimizer import Optimizer, layer_norms, squared_norms
+from outlast.training.parallel.strategies import ParallelStrategy
+from outlast.training.planning.execution import ExecutionPlan
 
 Guard = Callable[[list[Tensor], Values], bool]
 
@@ -24,10 +24,10 @@ Guard = Callable[[list[Tensor], Values], bool]
 class Learner:
     """Each method is a collective: every rank calls it with the same batch."""
 
-    layout: Layout
+    layout: ParallelStrategy
     forward: Forward
     objective: Objective
-    tuning: Tuning
+    tuning: ExecutionPlan
     device: torch.device
     seed: int
     reports_layer_norms: bool = False

@@ -4,16 +4,16 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from outlast.cache import repairs
 from outlast.context import Context
-from outlast.data.batches import Batch
+from outlast.data.sampling.batches import Batch
 from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs.messages import LOAD_MODEL, WAIT_FOR_DATA
+from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.runs.journal.messages import LOAD_MODEL, WAIT_FOR_DATA
+from outlast.storage.cache import repairs
 from outlast.training.data_position import holds_state_for, starting_point
-from outlast.training.optimizer import Optimizer
-from outlast.training.schedule import Counts
+from outlast.training.optim.optimizer import Optimizer
+from outlast.training.optim.schedule import TrainState
 from outlast.training.setup import deterministic_kernels, load_same_data, make_learner, report_warnings, settle_schedule
 from outlast.training.spikes import SpikeGuard
 
@@ -68,7 +68,7 @@ def _train(ctx: Context, job: TrainingJob) -> None:
         admits = partial(guard.admits, step, range(start, stop)) if guard else None
         metrics = learner.step(step, drawn.batch, optimizer, lr, admits) | drawn.metrics
         ctx.report_rollouts(step, drawn.rollouts)
-        progress = Counts(step, stop, progress.examples + stop - start, progress.tokens + drawn.tokens)
+        progress = TrainState(step, stop, progress.examples + stop - start, progress.tokens + drawn.tokens)
 
         last, epochs = step == schedule.steps, (progress.examples - course.start.elsewhere) / data.epoch
         due = ctx.checkpoint_due(step, last=last, examples=progress.examples, tokens=progress.tokens, epochs=epochs)

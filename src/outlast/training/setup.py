@@ -11,30 +11,30 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedTokenizerBase
 
-from outlast.cache import repairs
 from outlast.context import Context
-from outlast.data.batches import Batch
-from outlast.data.loading import TrainingData, load_data
+from outlast.data.sampling.batches import Batch
+from outlast.data.training_data import TrainingData, load_data
 from outlast.errors import InputError, OutlastError
 from outlast.job.resolved import Recipe, TrainingJob
-from outlast.models.forward import Forward
-from outlast.runs import Facts
+from outlast.kernels.forward import Forward
+from outlast.runs.journal.metadata import RunMetadata
+from outlast.storage.cache import repairs
 from outlast.training.data_position import DataPosition
 from outlast.training.learner import Learner
 from outlast.training.objectives import data_spec, objective_of
-from outlast.training.optimizer import Optimizer
-from outlast.training.parallel import lay_out
-from outlast.training.planning import models_of
-from outlast.training.schedule import Counts, Schedule, is_timed
+from outlast.training.optim.optimizer import Optimizer
+from outlast.training.optim.schedule import Schedule, TrainState, is_timed
+from outlast.training.parallel.strategies import parallelize
+from outlast.training.planning.execution import settle_tuning
+from outlast.training.planning.plan import models_of
 from outlast.training.stages import chart, schedule_of
-from outlast.training.tuning import settle_tuning
 
 MAX_WARNINGS = 20
 
 
 def load_same_data(ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
     """A file can change between attempts, and another node can have another copy, or another cache."""
-    facts = Facts.load(ctx.facts)
+    facts = RunMetadata.load(ctx.facts)
     began, recorded = facts.content, facts.sources
     data = load_data(data_spec(job), tokenizer, [source["date"] for source in recorded])
     pairs = zip(data.sources, recorded, strict=True)
@@ -89,7 +89,7 @@ def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingD
         raise InputError(f"{cause} Use model.lora, and model.quantize if need be.", "model")
     objective.bind(tokenizer, data)
     place = ctx.device, ctx.rank, ctx.world_size
-    layout = lay_out(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
+    layout = parallelize(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
     objective.before_training(layout.model, len(data.train))
     forward = Forward(layout.model, tuning.precision, tuning.kernels, tuning.activation_checkpointing, tuning.matmuls)
     ctx.record(gpu_kernels=", ".join(forward.gpu_kernels))
@@ -99,9 +99,9 @@ def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingD
 
 
 def settle_schedule(
-    ctx: Context, job: TrainingJob, learner: Learner, data: TrainingData, progress: Counts, course: DataPosition
+    ctx: Context, job: TrainingJob, learner: Learner, data: TrainingData, progress: TrainState, course: DataPosition
 ) -> tuple[DataPosition, Schedule, list[str]]:
-    step_seconds, checkpoint = Facts.load(ctx.facts).step_seconds, ctx.checkpoint
+    step_seconds, checkpoint = RunMetadata.load(ctx.facts).step_seconds, ctx.checkpoint
     if is_timed(job.train) and not step_seconds:
         data.order = course.mix.order
         with ctx.phase("time a step"):

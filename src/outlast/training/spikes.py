@@ -16,13 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from outlast.context import Context
-from outlast.data.loading import TrainingData
-from outlast.data.report import place_of
+from outlast.data.inspect.report import place_of
+from outlast.data.training_data import TrainingData
 from outlast.job.resolved import Recipe
-from outlast.runs.facts import EXACTNESS, SPIKE
+from outlast.runs.journal.metadata import EXACTNESS, SPIKE
 from outlast.text import counted
 from outlast.training.objectives.base import Values
-from outlast.training.parallel import Layout, checksum
+from outlast.training.parallel.strategies import ParallelStrategy, checksum
 from outlast.training.recent_range import RecentRange
 from outlast.training.setup import report_warnings
 
@@ -39,7 +39,9 @@ class Bits(NamedTuple):
 
 
 class SpikeGuard:
-    def __init__(self, ctx: Context, train: Recipe, layout: Layout, data: TrainingData, warnings: list[str]) -> None:
+    def __init__(
+        self, ctx: Context, train: Recipe, layout: ParallelStrategy, data: TrainingData, warnings: list[str]
+    ) -> None:
         self._ctx, self._train, self._data, self._warnings = ctx, train, data, warnings
         self.range, self._own = RecentRange(watches_loss=not train.rewards), layout.keep_checksums()
         self._trace: deque[tuple[int, Bits]] = deque(maxlen=max(8, _MOST_CHECKSUMS // ctx.world_size))

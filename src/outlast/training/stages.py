@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from outlast.data.loading import TrainingData
+from outlast.data.training_data import TrainingData
 from outlast.errors import InputError
 from outlast.job.resolved import TrainingJob
 from outlast.training.data_position import DataPosition
-from outlast.training.schedule import Counts, Schedule, make_schedule
+from outlast.training.optim.schedule import Schedule, TrainState, make_schedule
 
 
 def schedule_of(
-    job: TrainingJob, data: TrainingData, progress: Counts, course: DataPosition, step_seconds: float | None = None
+    job: TrainingJob, data: TrainingData, progress: TrainState, course: DataPosition, step_seconds: float | None = None
 ) -> Schedule:
     """It also puts `data` into the course's order."""
     data.order = course.mix.order
@@ -21,7 +21,7 @@ def schedule_of(
 def chart(
     job: TrainingJob,
     data: TrainingData,
-    progress: Counts,
+    progress: TrainState,
     course: DataPosition,
     step_seconds: float | None = None,
     parents_lr: float | None = None,
@@ -50,7 +50,7 @@ def chart(
     return replace(course, held_until=schedule.held_until, stable_until=schedule.stable_until), schedule, warnings
 
 
-def _stages(job: TrainingJob, schedule: Schedule, progress: Counts) -> list[tuple[int, list[float]]]:
+def _stages(job: TrainingJob, schedule: Schedule, progress: TrainState) -> list[tuple[int, list[float]]]:
     changes = [
         (schedule.step_at(span) if span.amount else -1, index, weight)
         for index, source in enumerate(job.data.train)

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from outlast.data.batches import Batch, split_step
-from outlast.data.examples import AnyExamples
+from outlast.data.sampling.batches import Batch, split_step
+from outlast.data.tokenize.examples import AnyExamples
+from outlast.devices.hardware import DTYPES, USABLE_SHARE
 from outlast.errors import InputError
 from outlast.evals.evaluator import Evaluator, Keys
 from outlast.evals.likelihood import precision_of
 from outlast.evals.results import Inputs
 from outlast.job.resolved import ModelJob
+from outlast.kernels.forward import Forward
+from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.configs import load_config
-from outlast.models.forward import Forward
-from outlast.models.hardware import DTYPES, USABLE_SHARE
-from outlast.models.placement import fit
-from outlast.models.starting import empty_model
-from outlast.models.tokenizer import load_tokenizer
+from outlast.models.loading.placement import fit
+from outlast.models.loading.starting_model import empty_model
 from outlast.text import counted
 from outlast.training.objectives import NextToken, data_spec, objective_of
 from outlast.training.objectives.base import EVAL_TOKENS, Objective

@@ -6,11 +6,11 @@ import sys
 
 import torch
 
+from outlast.devices.hardware import init_vector_math, processor_name
 from outlast.errors import InputError
-from outlast.job.compute_settings import Resources
-from outlast.launchers.gpus import has_gpus
-from outlast.models.hardware import init_vector_math, processor_name
-from outlast.runs import Json
+from outlast.job.settings.compute import Resources
+from outlast.storage.records import Json
+from outlast.system.gpus import has_gpus
 
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
 

@@ -21,12 +21,16 @@ from pkgutil import resolve_name
 from typing import NoReturn
 
 from outlast.errors import StorageError
-from outlast.job.settings import Job
-from outlast.runs import Cause, Progress, Store, layout, messages, open_store
-from outlast.runs.secrets import masker
-from outlast.workers.endings import ending_of
+from outlast.job.settings.job import Job
+from outlast.runs import layout
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import Cause
+from outlast.runs.journal.messages import Progress
+from outlast.storage.store import Store, open_store
+from outlast.system.secrets import masker
+from outlast.workers.exit_reports import ending_of
 
-_ROLES = {"prepare": "prepare", "rank": "rank", "eval": "evaluating", "export": "exporting", "score": "exporting"}
+_ROLES = {"prepare": "prepare", "rank": "rank", "eval": "eval", "export": "export", "score": "export"}
 """The module of each `run_<role>`."""
 
 

@@ -4,25 +4,27 @@ from base64 import b64encode
 from contextlib import suppress
 from dataclasses import asdict
 
-from outlast import cache
-from outlast.data.overlap import overlap_warnings, shared_rows
-from outlast.data.split_files import require_no_held_out_split
+from outlast.data.sampling.overlap import overlap_warnings, shared_rows
+from outlast.data.sampling.split_files import require_no_held_out_split
 from outlast.errors import DamagedError
-from outlast.exports.calibration import content_of
 from outlast.exports.decoding import decoding_of
-from outlast.exports.exporting import check_exports
+from outlast.exports.exporter import check_exports
+from outlast.exports.quantize.calibration import content_of
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
 from outlast.migration.set_up import migrated, parent_order, with_recorded_values
-from outlast.runs import Facts, Journal, layout
-from outlast.runs.hashed_files import digest, read_checked
-from outlast.runs.messages import Resolved
-from outlast.runs.reader import Run, journal_of, open_run
-from outlast.training.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
+from outlast.runs import layout
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.messages import Resolved
+from outlast.runs.journal.metadata import RunMetadata
+from outlast.runs.views.reader import Run, journal_of, open_run
+from outlast.storage import cache
+from outlast.storage.hashed_files import digest, read_checked
 from outlast.training.objectives import data_spec
-from outlast.training.planning import Plan, plan_training
+from outlast.training.planning.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
+from outlast.training.planning.plan import Plan, plan_training
 from outlast.training.validation import evaluator_of
 from outlast.workers.run_inputs import keep_template, source_of
 
@@ -48,7 +50,7 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
     content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
     job, warnings = with_direction(plan.job, modes)
     keep_template(job.data.chat_template, plan.tokenizer.chat_template)
-    source = source_of(plan.job, plan.tokenizer, facts=Facts.load(plan.facts))
+    source = source_of(plan.job, plan.tokenizer, facts=RunMetadata.load(plan.facts))
     warnings += check_exports(source, job.exports)
     decoding = asdict(decoding_of(plan.job))
     for name, export in job.exports.items():

@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from outlast.cache import digest
 from outlast.errors import InputError
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
 from outlast.job.paths import Kind, map_paths
-from outlast.job.settings import Compute, Job
+from outlast.job.settings.job import Compute, Job
 from outlast.job.user_code import enter_workdir, load_function
-from outlast.runs import Cause, Ending
-from outlast.runs.messages import Resolved
+from outlast.runs.journal.entries import Cause
+from outlast.runs.journal.messages import ExitReport, Resolved
+from outlast.storage.cache import digest
 from outlast.workers import machine
 from outlast.workers.main import Assignment
 
 if TYPE_CHECKING:
-    from outlast.training.planning import Plan
+    from outlast.training.planning.plan import Plan
 
 
-def run_prepare(assignment: Assignment) -> Ending:
+def run_prepare(assignment: Assignment) -> ExitReport:
     resolved = prepare(assignment.job, assignment.task.run, assignment.task.parent)
     resolved.warnings.extend(gpu_warnings(assignment.job.compute) if assignment.job.compute.asks_for_gpus else ())
-    return Ending(Cause.COMPLETED, resolved=resolved)
+    return ExitReport(Cause.COMPLETED, resolved=resolved)
 
 
 def gpu_warnings(compute: Compute) -> list[str]:

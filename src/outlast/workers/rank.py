@@ -8,16 +8,20 @@ from functools import partial
 
 import torch
 
-from outlast.context import Context, generators
+from outlast.checkpoint import rng_state
+from outlast.context import Context
 from outlast.context.stepper import Stepper
 from outlast.job.resolved import TrainingJob
 from outlast.job.user_code import enter_workdir, load_function
-from outlast.runs import Cause, Ending, Facts, Progress, messages
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import Cause
+from outlast.runs.journal.messages import ExitReport, Progress
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.workers import machine
 from outlast.workers.main import Assignment
 
 
-def run_rank(assignment: Assignment) -> Ending:
+def run_rank(assignment: Assignment) -> ExitReport:
     job, task, began = assignment.job, assignment.task, time.monotonic()
     enter_workdir(job)
     device = machine.take_device(int(os.environ["LOCAL_RANK"]))
@@ -27,12 +31,12 @@ def run_rank(assignment: Assignment) -> Ending:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, partial(_on_signal, stepper, os.getpid()))
     stepper.join()
-    facts, ranks = Facts.load(task.facts), stepper.peers.size
+    facts, ranks = RunMetadata.load(task.facts), stepper.peers.size
     # The thread count decides the order of sums, so it is kept while the ranks are.
     kept = facts.threads if facts.ranks == ranks else None
     threads = job.compute.threads or kept or machine.default_threads(int(os.environ["LOCAL_WORLD_SIZE"]))
     torch.set_num_threads(min(threads, os.cpu_count() or threads))
-    generators.seed(job.seed)
+    rng_state.seed(job.seed)
     if job.entrypoint:
         loop = load_function(job.entrypoint, "entrypoint")
     else:
@@ -50,7 +54,7 @@ def run_rank(assignment: Assignment) -> Ending:
             raise
         stepper.leave()
     stepper.finish()
-    return Ending(Cause.COMPLETED)
+    return ExitReport(Cause.COMPLETED)
 
 
 def _on_signal(stepper: Stepper, pid: int, *_: object) -> None:

@@ -8,19 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from outlast.cache import cache_folder, digest, replace_file
 from outlast.context import Checkpoint
 from outlast.context.checkpoint import lazy_tensors
-from outlast.data.token_cache import tokenizer_digests
+from outlast.data.tokenize.token_cache import tokenizer_digests
 from outlast.errors import InputError
 from outlast.exports.decoding import scored_decoding
 from outlast.exports.tensors import Source
 from outlast.job.resolved import ModelJob
-from outlast.job.settings import Job
-from outlast.models.hub import model_digest
-from outlast.models.loading import Weights
-from outlast.models.tokenizer import load_tokenizer
-from outlast.runs import Facts
+from outlast.job.settings.job import Job
+from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.models.hub.files import model_digest
+from outlast.models.loading.loader import Weights
+from outlast.runs.journal.metadata import RunMetadata
+from outlast.storage.cache import cache_folder, digest, replace_file
 from outlast.training.objectives import data_spec, objective_of
 
 _TEMPLATES = "chat_templates"
@@ -53,9 +53,11 @@ def model_of(
         yield found
 
 
-def source_of(job: ModelJob, tokenizer: Any = None, weights: Weights = None, facts: Facts | None = None) -> Source:
+def source_of(
+    job: ModelJob, tokenizer: Any = None, weights: Weights = None, facts: RunMetadata | None = None
+) -> Source:
     """What the job's exports are written from."""
-    facts, tokenizer = facts or Facts(), tokenizer or load_tokenizer(job.model_spec)
+    facts, tokenizer = facts or RunMetadata(), tokenizer or load_tokenizer(job.model_spec)
     decoding = scored_decoding(job)
     return Source(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses, decoding)
 

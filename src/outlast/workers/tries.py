@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 
-from outlast.context import Checkpoint, generators
+from outlast.checkpoint import rng_state
+from outlast.context import Checkpoint
 from outlast.errors import OutlastError
-from outlast.job.eval_settings import EvalCompute
 from outlast.job.resolved import ModelJob
+from outlast.job.settings.evals import EvalCompute
 from outlast.job.user_code import enter_workdir
-from outlast.runs import Journal, Json, RunState, Store, layout, to_json
-from outlast.runs.entries import Files, Score, Work
-from outlast.runs.hashed_files import get_folder, put_bytes
-from outlast.runs.scratch import temporary_folder
+from outlast.runs import layout
+from outlast.runs.journal.entries import Files, Score, Work
+from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.state import RunState
+from outlast.storage.hashed_files import get_folder, put_bytes
+from outlast.storage.records import Json
+from outlast.storage.store import Store, to_json
+from outlast.system.scratch import temporary_folder
 from outlast.workers import machine
 from outlast.workers.main import Assignment
 
@@ -28,7 +33,7 @@ def take_machine(assignment: Assignment, own: EvalCompute | None = None) -> torc
     if device.type == "cuda":
         device = machine.share_gpu(device, assignment.task.ranks_memory)
     torch.set_num_threads(own.cpus if own else 1 if assignment.task.beside_ranks else machine.default_threads(1))
-    generators.seed(assignment.job.seed)
+    rng_state.seed(assignment.job.seed)
     enter_workdir(assignment.job)
     return device
 

@@ -18,9 +18,9 @@ import tokenizers
 from support.jobs import data_of
 from transformers import PreTrainedTokenizerFast
 
-from outlast.data.loading import load_data
-from outlast.data.readers import containers
-from outlast.data.reading import Source, read_rows
+from outlast.data.formats.stream import Source, read_rows
+from outlast.data.readers import file_formats
+from outlast.data.training_data import load_data
 from outlast.errors import InputError
 
 ROWS = [
@@ -219,7 +219,7 @@ def test_a_conversation_has_a_limit_of_its_own(row, write, load):
 
 
 def test_the_conversations_limit_yields_to_seq_len(write, load, monkeypatch):
-    monkeypatch.setattr("outlast.data.loading.MAX_EXAMPLE_CHARS", 100)
+    monkeypatch.setattr("outlast.data.training_data.MAX_EXAMPLE_CHARS", 100)
     path = write([{"prompt": "p", "completion": "x" * 200}])
     with pytest.raises(InputError, match="over the limit of 100"):
         load(path, seq_len=10, chat_template="none")
@@ -228,9 +228,9 @@ def test_the_conversations_limit_yields_to_seq_len(write, load, monkeypatch):
 
 MEASURE = """
 import sys
-from outlast.job.reading import read_job
-from outlast.data.loading import load_data
-from outlast.models.tokenizer import load_tokenizer
+from outlast.job.loader import read_job
+from outlast.data.training_data import load_data
+from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.job.resolved import ModelJob
 from outlast.training.objectives import data_spec
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
@@ -293,7 +293,7 @@ def test_a_document_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, ma
         normalizers, backend.pre_tokenizer = tokenizers.normalizers, None
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    monkeypatch.setattr(containers, "PIECE_CHARS", 50)
+    monkeypatch.setattr(file_formats, "PIECE_CHARS", 50)
     data = load_data(data_of(make_job(write(text.replace("\n", "\r\n"), "a.txt"), seq_len=100_000)), tokenizer)
     assert data.train[0][0].tokens.tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
     source = Source(write([{"text": text}]), "data.train")
@@ -320,7 +320,7 @@ def test_token_shards_become_windows(write, load, tmp_path):
     np.save(content, np.arange(100, 106, dtype=np.uint32))
     write(gzip.compress(content.getvalue()), "b.npy.gz")
     data = load(str(tmp_path), seq_len=4)
-    windows = [(row.tokens.tolist(), int(row.learned.sum())) for (row,) in data.train]
+    windows = [(row.tokens.tolist(), int(row.loss_mask.sum())) for (row,) in data.train]
     assert windows == [([0, 1, 2, 3], 3), ([4, 5, 6, 7], 3), ([100, 101, 102, 103], 3), ([102, 103, 104, 105], 2)]
 
 

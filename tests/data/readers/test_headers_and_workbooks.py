@@ -10,7 +10,7 @@ import random
 import openpyxl
 import pytest
 
-from outlast.data.readers.containers import first_rows, read_file
+from outlast.data.readers.file_formats import first_rows, read_file
 from outlast.data.readers.rows import BadRow, ReadOptions
 from outlast.data.readers.sources import find_files
 from outlast.errors import InputError

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from outlast.data.reading import read_rows
+from outlast.data.formats.stream import read_rows
 from outlast.errors import InputError
-from outlast.runs.store import open_store
+from outlast.storage.store import open_store
 
 
 def line(text):

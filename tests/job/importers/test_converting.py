@@ -5,8 +5,8 @@ import pytest
 from support.runs import outlast
 
 from outlast.errors import InputError
-from outlast.job.importers.converting import convert
-from outlast.job.reading import read_job
+from outlast.job.importers.convert import convert
+from outlast.job.loader import read_job
 
 FOUNDRY = Path(__file__).with_name("foundry_finetune.yaml")
 TORCHTUNE = """

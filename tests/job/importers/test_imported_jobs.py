@@ -8,10 +8,10 @@ from support.harness_tasks import MULTIPLE_CHOICE, harness_task
 from support.jobs import spec_of
 from support.models import tiny_model
 
-from outlast.job.importers.converting import convert
-from outlast.job.reading import read_job
+from outlast.job.importers.convert import convert
+from outlast.job.loader import read_job
+from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.sizes import describe
-from outlast.models.tokenizer import load_tokenizer
 
 
 def save(path, rows):

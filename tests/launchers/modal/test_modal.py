@@ -15,8 +15,8 @@ from support.service import Server, small_job
 from support.travelling import SECRET, bits, travelling_job
 
 import outlast as package
-from outlast.runs import open_store
-from outlast.runs.reader import open_run
+from outlast.runs.views.reader import open_run
+from outlast.storage.store import open_store
 
 pytestmark = pytest.mark.slow
 

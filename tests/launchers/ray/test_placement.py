@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from outlast.errors import InputError
-from outlast.job.reading import read_job
+from outlast.job.loader import read_job
 from outlast.launchers.ray.placement import Demand, Machine, actor_variables
 from outlast.workers.machine import take_device
 

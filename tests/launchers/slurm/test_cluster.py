@@ -7,7 +7,7 @@ import pytest
 from support.runs import OUTLAST, outlast, status_when, wait_for
 from support.slurm import PROGRAMS, slurm_cluster
 
-from outlast.runs.reader import open_run
+from outlast.runs.views.reader import open_run
 
 pytestmark = pytest.mark.cluster
 NOT_YET = "compute.sbatch=[--begin=now+1hour]"

@@ -11,8 +11,8 @@ from outlast.launchers.slurm import batch_job as slurm_job
 from outlast.launchers.slurm import commands as slurm_commands
 from outlast.launchers.slurm import replies
 from outlast.launchers.slurm.launcher import _Eval
-from outlast.runs import messages
-from outlast.runs.store import open_store
+from outlast.runs.journal import messages
+from outlast.storage.store import open_store
 
 OLD = """\
 12|CANCELLED|None|0|N/A|15|node1|cancelled|

@@ -9,11 +9,11 @@ from support.runs import untimed_metrics
 from support.training import assert_same_gradients, learner_of, plan_of, small_job
 
 from outlast import InputError
-from outlast.data.batches import Batch
-from outlast.evals import rewards
-from outlast.job.reading import read_job, validate_job
-from outlast.models.generation import Output
-from outlast.service import admission
+from outlast.data.sampling.batches import Batch
+from outlast.grading import rewards
+from outlast.inference.generation import Output
+from outlast.job.loader import read_job, validate_job
+from outlast.server.admission import job_checks
 from outlast.workers.prepare import prepare
 
 REWARDS = """
@@ -157,9 +157,9 @@ import os, signal
 from pathlib import Path
 
 if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-    from outlast.evals.rewards import Rewards
-    from outlast.models.kernels.decoding import Decoder
-    from outlast.runs import Store
+    from outlast.grading.rewards import Rewards
+    from outlast.kernels.cpu.decoder import Decoder
+    from outlast.storage.store import Store
 
     def dying(function, moment, after, counts=lambda *_: True):
         calls = []
@@ -277,11 +277,11 @@ def test_what_could_not_learn_is_refused(job, changes, message):
 
 
 def test_on_a_server_only_a_trusted_user_may_give_a_function(job):
-    admission.check_settings(validate_job(job(train={"rewards": [{"match": "exact", "weight": 2}]}), {}))
+    job_checks.check_settings(validate_job(job(train={"rewards": [{"match": "exact", "weight": 2}]}), {}))
     for reward in ({"function": "os:system"}, {"match": {"function": "os:system"}}):
         for given in (
             job(train={"rewards": [reward]}),
             job(train={"rewards": []}, evals={"a": {"type": "generate", "rewards": [reward]}}),
         ):
             with pytest.raises(InputError, match="cannot run code"):
-                admission.check_settings(validate_job(given, {}))
+                job_checks.check_settings(validate_job(given, {}))

@@ -10,7 +10,7 @@ from support.models import tiny_model
 from support.training import CPU, assert_same_gradients, learner_of, plan_of, small_job, write_rows
 from transformers import AutoModelForCausalLM
 
-from outlast.data.batches import Batch, split_step
+from outlast.data.sampling.batches import Batch, split_step
 from outlast.training.objectives import distill, dpo, objective_of
 from outlast.training.validation import Validation
 
@@ -57,7 +57,7 @@ def stock_gradients(model):
 def learned_logits(model, batch):
     """Row by row, with no padding and no packing."""
     rows = [example[0] for example in batch.examples]
-    tokens, learned = [torch.tensor(row.tokens.tolist()) for row in rows], [torch.tensor(row.learned) for row in rows]
+    tokens, learned = [torch.tensor(row.tokens.tolist()) for row in rows], [torch.tensor(row.loss_mask) for row in rows]
     logits = [model(ids[None]).logits[0, :-1][mask[1:]] for ids, mask in zip(tokens, learned, strict=True)]
     return torch.cat(logits), torch.cat([ids[mask] for ids, mask in zip(tokens, learned, strict=True)])
 

@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from outlast import cache
-from outlast.cache import BLOCK_BYTES, SMALL_BYTES, CacheEntry, Content, block_hashes
 from outlast.errors import OutlastError
+from outlast.storage import cache
+from outlast.storage.cache import BLOCK_BYTES, SMALL_BYTES, CacheEntry, Content, block_hashes
 
 
 class _Open:

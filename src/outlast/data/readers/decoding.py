@@ -6,7 +6,7 @@ from typing import IO
 
 from outlast.data.readers.rows import Unreadable
 from outlast.errors import InputError
-from outlast.job.column_settings import text_encoding
+from outlast.job.settings.columns import text_encoding
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _BYTE_ORDER_MARK = "\ufeff"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 
-from outlast.cache import CacheEntry, file_content
 from outlast.data.readers.checked import CheckedFile
 from outlast.errors import InputError
+from outlast.storage.cache import CacheEntry, file_content
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 CONTAINERS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}

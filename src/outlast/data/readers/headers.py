@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from statistics import median_high
 
-from outlast.job.column_settings import FIELDS
+from outlast.job.settings.columns import FIELDS
 
 SAMPLE_ROWS = 200
 """How many of a table's first rows are looked at."""

@@ -4,9 +4,9 @@ import glob
 import re
 from pathlib import Path
 
-from outlast.data.readers.buckets import stored_files
 from outlast.data.readers.files import ENDINGS, DataFile, choose_files
-from outlast.data.readers.hub_datasets import dataset_file, is_dataset
+from outlast.data.readers.remote.buckets import stored_files
+from outlast.data.readers.remote.hub_datasets import dataset_file, is_dataset
 from outlast.errors import InputError
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
-from outlast.exports.calibration import Calibration
 from outlast.exports.formats.base import Format, vllm_options
+from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.small_files import write_tokenizer
 from outlast.exports.tensors import Source
-from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
-from outlast.models.adapters import continued_adapter
+from outlast.job.settings.evals import Export
 from outlast.models.configs import auto_class
-from outlast.models.hub import ADAPTER_CONFIG, ADAPTER_FILES
-from outlast.models.weight_files import write_weights
+from outlast.models.hub.files import ADAPTER_CONFIG, ADAPTER_FILES
+from outlast.models.loading.adapters import continued_adapter
+from outlast.models.loading.weight_files import write_weights
 
 
 class Adapter(Format):

@@ -7,16 +7,16 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from outlast.devices.hardware import Device
 from outlast.errors import OutlastError
-from outlast.exports.calibration import Calibration
+from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.tensors import Source
-from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
-from outlast.models.chat_template import QUESTION, ChatTemplate, calling
+from outlast.job.settings.evals import Export
+from outlast.models.chat.prompt_form import split_form
+from outlast.models.chat.template import QUESTION, ChatTemplate, calling
 from outlast.models.configs import auto_class, read_config
-from outlast.models.hardware import Device
-from outlast.models.loading import load_folder
-from outlast.models.prompt_form import split_form
+from outlast.models.loading.loader import load_folder
 
 _PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
 

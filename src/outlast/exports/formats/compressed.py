@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError
-from outlast.exports.calibration import Calibration
 from outlast.exports.formats.base import Format
 from outlast.exports.formats.hf import write_model
-from outlast.exports.quantizing import Grid, Rounded
-from outlast.exports.tensors import Layout, Source
-from outlast.job.eval_settings import Export
+from outlast.exports.quantize.calibration import Calibration
+from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme
+from outlast.exports.tensors import ParallelStrategy, Source
 from outlast.job.resolved import ModelSpec
+from outlast.job.settings.evals import Export
 from outlast.models.parts import expert_weights, hidden_layers
 
 _DEFAULT_GROUPS, _FAST_GROUPS = (32, 16, 8), (32, 64, 128)
@@ -98,7 +98,7 @@ class Compressed(Format):
         found = weights.get("num_bits"), weights.get("type") == "float", bool(group.get("input_activations"))
         return found == (self.bits, self.is_float, self.rounds_activations)
 
-    def _grid(self, plan: "_Plan", export: Export, name: str) -> Grid:
+    def _grid(self, plan: "_Plan", export: Export, name: str) -> QuantScheme:
         if not plan.widths:
             cause = (
                 f"exports.{name}: compressed-tensors holds only linear layers, and this {plan.model_type} model keeps"
@@ -110,9 +110,9 @@ class Compressed(Format):
         widths = {width: layer for layer, width in plan.widths.items()}
         group_size = _group_size(export.group_size, widths, f"exports.{name}") if self.bits < 8 else None
         # transformers drops the zero points of experts as it loads them.
-        return Grid(self.bits, self.is_float, group_size, plan.has_experts or not self.has_zero_points)
+        return QuantScheme(self.bits, self.is_float, group_size, plan.has_experts or not self.has_zero_points)
 
-    def _config(self, grid: Grid, ignored: list[str]) -> dict[str, Any]:
+    def _config(self, grid: QuantScheme, ignored: list[str]) -> dict[str, Any]:
         kind, packing = ("float", "float-quantized") if self.is_float else ("int", "pack-quantized")
         weights = {"num_bits": grid.bits, "type": kind, "symmetric": grid.symmetric, "dynamic": False}
         weights |= {"strategy": "group" if grid.group_size else "channel", "group_size": grid.group_size}
@@ -139,7 +139,7 @@ W4A8 = Compressed(f"{_GROUPS}; activations rounded to int8 for each token", 4, r
 class _Plan:
     """Which of the stored matrices are rounded."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ParallelStrategy) -> None:
         model, naming, hidden = layout.model, layout.usual_naming, hidden_layers(layout.model)
         self.model_type, self.has_experts, experts = model.config.model_type, False, expert_weights(model)
         self.widths: dict[str, int] = {}
@@ -169,7 +169,7 @@ class _Plan:
                 self.left |= {key: math.prod(shape) for key, shape in shapes.items()}
 
 
-def _packed(name: str, weight: Rounded, grid: Grid, dtype: torch.dtype) -> dict[str, Tensor]:
+def _packed(name: str, weight: QuantizedTensor, grid: QuantScheme, dtype: torch.dtype) -> dict[str, Tensor]:
     from compressed_tensors.compressors import pack_to_int32
 
     stored = {f"{name}_scale": weight.scales.to(dtype)}

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from outlast.exports.calibration import Calibration
+from outlast.devices.hardware import DTYPES
 from outlast.exports.formats.base import Format
+from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.small_files import write_config, write_tokenizer
 from outlast.exports.tensors import Source, converted
-from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
-from outlast.models.hardware import DTYPES
-from outlast.models.stored import Naming
-from outlast.models.weight_files import write_weights
+from outlast.job.settings.evals import Export
+from outlast.models.loading.stored_weights import Naming
+from outlast.models.loading.weight_files import write_weights
 
 Group = dict[str, Tensor]
 

@@ -19,7 +19,7 @@ from outlast.exports.runtimes.processes import (
     process,
     server,
 )
-from outlast.runs.scratch import temporary_folder
+from outlast.system.scratch import temporary_folder
 
 MODEL = "my-model"
 _USUAL_PORT = 11434

@@ -17,8 +17,8 @@ from typing import IO, Any
 import httpx2
 
 from outlast.exports.runtimes.base import Json, RuntimeFailedError
-from outlast.runs.scratch import temporary_folder
-from outlast.runs.secrets import masker
+from outlast.system.scratch import temporary_folder
+from outlast.system.secrets import masker
 
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 1800

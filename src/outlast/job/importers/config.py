@@ -8,7 +8,7 @@ from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.limits import MAX_CHARACTERS, MAX_DEPTH
-from outlast.job.settings import place_of
+from outlast.job.settings.job import place_of
 from outlast.job.yaml_files import parse_yaml, read_text
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}")

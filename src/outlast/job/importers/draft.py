@@ -7,7 +7,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from outlast.job.settings import Job
+from outlast.job.settings.job import Job
 
 # Phi-3 and Phi-4 hold several projections in one matrix.
 _FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}

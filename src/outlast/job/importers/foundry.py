@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from outlast.job.durations import Duration
-from outlast.job.eval_settings import IclTask
 from outlast.job.importers.config import Config
 from outlast.job.importers.draft import Draft
+from outlast.job.settings.evals import IclTask
 
 _UNITS = {"ep": "epochs", "ba": "steps", "sp": "examples", "tok": "tokens", "sec": "s"}
 _SCHEDULES = {"cosine_with_warmup": "cosine", "linear_decay_with_warmup": "linear", "constant_with_warmup": "constant"}

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 
 from outlast.errors import InputError
 from outlast.launchers.kubernetes.manifests import CONTAINER
-from outlast.launchers.submitting import SchedulerError
-from outlast.runs import Json
+from outlast.launchers.scheduler.submit import SchedulerError
+from outlast.storage.records import Json
 
 _REFUSALS = (
     r"\((Forbidden|BadRequest|NotFound|Invalid)\)| is invalid|validating data"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outlast.job.compute_settings import Kubernetes
-from outlast.job.eval_settings import EvalCompute
-from outlast.runs import Json
+from outlast.job.settings.compute import Kubernetes
+from outlast.job.settings.evals import EvalCompute
+from outlast.storage.records import Json
 
 RUN, ROLE, SUBMISSION = "outlast/run", "outlast/role", "outlast/job"
 CONTAINER = "outlast"

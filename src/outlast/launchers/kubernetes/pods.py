@@ -10,18 +10,19 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from outlast.errors import InputError
-from outlast.job.eval_settings import EvalCompute
-from outlast.launchers.containers import ContainerLauncher, take_part
-from outlast.launchers.handover import Outcome
+from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.interface import Site, Supervision
 from outlast.launchers.kubernetes import manifests
 from outlast.launchers.kubernetes.kubectl import Kubectl, RefusedError, container_state, end_of, obstacles
 from outlast.launchers.kubernetes.manifests import ROLE, SUBMISSION
 from outlast.launchers.kubernetes.scheduler import Kubernetes
-from outlast.launchers.mailbox import Leader
-from outlast.launchers.scheduled import EvalJob, run_worker
-from outlast.launchers.submitting import SchedulerError
-from outlast.runs import Json, messages
+from outlast.launchers.multinode.mailbox import Leader
+from outlast.launchers.scheduler.allocation import EvalJob, run_worker
+from outlast.launchers.scheduler.containers import ContainerLauncher, take_part
+from outlast.launchers.scheduler.handover import Outcome
+from outlast.launchers.scheduler.submit import SchedulerError
+from outlast.runs.journal import messages
+from outlast.storage.records import Json
 
 
 def main(arguments: Sequence[str], supervision: Supervision) -> int:

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.launchers.containers import UNSEEN, ContainerScheduler
+from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
 from outlast.launchers.kubernetes import manifests
 from outlast.launchers.kubernetes.kubectl import Kubectl, RefusedError, container_state, end_of, may_run, obstacles
 from outlast.launchers.kubernetes.manifests import ROLE, RUN, SUBMISSION
-from outlast.launchers.submitting import SchedulerError, Submitted, record, stopped
-from outlast.runs import Journal, Json, messages
-from outlast.runs.entries import RunEnded
+from outlast.launchers.scheduler.containers import UNSEEN, ContainerScheduler
+from outlast.launchers.scheduler.submit import SchedulerError, Submitted, record, stopped
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import RunEnded
+from outlast.runs.journal.journal import Journal
+from outlast.storage.records import Json
 
 _MOST_CRASHES = 3
 _NOT_CRASHES = (0, messages.STOPPED, 128 + 9, 128 + 15)

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 import outlast
-from outlast.launchers import handover
-from outlast.launchers.containers import ContainerLauncher, ContainerScheduler, take_part
-from outlast.launchers.handover import Outcome
 from outlast.launchers.interface import Supervision
-from outlast.runs import messages
+from outlast.launchers.scheduler import handover
+from outlast.launchers.scheduler.containers import ContainerLauncher, ContainerScheduler, take_part
+from outlast.launchers.scheduler.handover import Outcome
+from outlast.runs.journal import messages
 
 CALL_SECONDS = 24 * 3600
 _SAVE_SECONDS = 600

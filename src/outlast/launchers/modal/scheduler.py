@@ -13,13 +13,16 @@ from typing import Any
 import modal
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.launchers.containers import UNSEEN, ContainerRequest
+from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
 from outlast.launchers.modal import function
-from outlast.launchers.submitting import SchedulerError, Submitted, record, stopped
-from outlast.runs import Journal, Json, layout, messages
-from outlast.runs.entries import RunEnded
+from outlast.launchers.scheduler.containers import UNSEEN, ContainerRequest
+from outlast.launchers.scheduler.submit import SchedulerError, Submitted, record, stopped
+from outlast.runs import layout
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import RunEnded
+from outlast.runs.journal.journal import Journal
+from outlast.storage.records import Json
 
 log = logging.getLogger("outlast")
 _MOST_RETRIES = 10

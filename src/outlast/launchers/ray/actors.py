@@ -9,13 +9,14 @@ from typing import Any
 import ray
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.launchers.background import in_background
+from outlast.job.settings.job import Job
 from outlast.launchers.interface import Site
-from outlast.launchers.nodes import Agent, Node, Order, Report
-from outlast.launchers.spawning import Spawner
-from outlast.runs import Json, open_store
+from outlast.launchers.multinode.nodes import Agent, Node, Order, Report
+from outlast.launchers.process.spawner import Spawner
 from outlast.runs.lease import LEASE_SECONDS
+from outlast.storage.records import Json
+from outlast.storage.store import open_store
+from outlast.system.threads import in_background
 
 
 class OutlastNode:

@@ -13,14 +13,14 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from outlast.errors import InputError
-from outlast.job.eval_settings import EvalCompute
-from outlast.launchers.background import in_background
+from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.interface import Launcher, Request, Site, Supervision
-from outlast.launchers.nodes import NodeGroup, place_ranks
+from outlast.launchers.multinode.nodes import NodeGroup, place_ranks
 from outlast.launchers.ray.actors import Actor
 from outlast.launchers.ray.placement import Demand, Machine, actor_variables
-from outlast.launchers.signals import StoppedError
-from outlast.runs import Json
+from outlast.storage.records import Json
+from outlast.system.signals import StoppedError
+from outlast.system.threads import in_background
 
 log = logging.getLogger("outlast")
 _CONNECT_SECONDS = 30

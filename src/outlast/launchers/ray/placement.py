@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from outlast.errors import InputError
-from outlast.job.compute_settings import Ray
-from outlast.job.eval_settings import EvalCompute
-from outlast.launchers.nodes import spread
+from outlast.job.settings.compute import Ray
+from outlast.job.settings.evals import EvalCompute
+from outlast.launchers.multinode.nodes import spread
 from outlast.text import counted
 
 

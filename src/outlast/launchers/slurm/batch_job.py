@@ -13,19 +13,21 @@ from dataclasses import replace
 from functools import cache, partial
 
 from outlast.errors import InputError
-from outlast.launchers.background import in_background
-from outlast.launchers.handover import Outcome
 from outlast.launchers.interface import Request, Supervision
-from outlast.launchers.mailbox import Leader, follow
-from outlast.launchers.scheduled import mask_output, read_handed, run_worker
-from outlast.launchers.signals import Signals
+from outlast.launchers.multinode.mailbox import Leader, follow
+from outlast.launchers.scheduler.allocation import mask_output, read_handed, run_worker
+from outlast.launchers.scheduler.handover import Outcome
+from outlast.launchers.scheduler.submit import SchedulerError, end_queued, stopped
 from outlast.launchers.slurm import commands as slurm
 from outlast.launchers.slurm.launcher import Agents, SlurmLauncher
 from outlast.launchers.slurm.scheduler import Slurm, SlurmRequest, enqueue
-from outlast.launchers.submitting import SchedulerError, end_queued, stopped
-from outlast.runs import Journal, Json, layout, messages
-from outlast.runs.entries import Queued, RunEnded
-from outlast.runs.journal import FencedError
+from outlast.runs import layout
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import Queued, RunEnded
+from outlast.runs.journal.journal import FencedError, Journal
+from outlast.storage.records import Json
+from outlast.system.signals import Signals
+from outlast.system.threads import in_background
 
 _MOST_IDLE_ALLOCATIONS = 3
 

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.job.compute_settings import Slurm
-from outlast.job.eval_settings import EvalCompute
+from outlast.job.settings.compute import Slurm
+from outlast.job.settings.evals import EvalCompute
+from outlast.launchers.scheduler.submit import SchedulerError
 from outlast.launchers.slurm import replies
 from outlast.launchers.slurm.replies import SlurmJob
-from outlast.launchers.submitting import SchedulerError
-from outlast.runs import Store, layout
+from outlast.runs import layout
+from outlast.storage.store import Store
 
 FOLDER = layout.SLURM
 # The command comes as the script's arguments, so no shell ever reads a name or a path.

@@ -8,14 +8,15 @@ from contextlib import suppress
 from functools import partial
 
 from outlast.errors import InputError, OutlastError
-from outlast.job.eval_settings import EvalCompute
-from outlast.launchers import handover
+from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.interface import Site
-from outlast.launchers.mailbox import Leader
-from outlast.launchers.scheduled import EvalJob, ScheduledLauncher
+from outlast.launchers.multinode.mailbox import Leader
+from outlast.launchers.scheduler import handover
+from outlast.launchers.scheduler.allocation import EvalJob, ScheduledLauncher
+from outlast.launchers.scheduler.submit import SchedulerError
 from outlast.launchers.slurm import commands as slurm
-from outlast.launchers.submitting import SchedulerError
-from outlast.runs import Json, messages
+from outlast.runs.journal import messages
+from outlast.storage.records import Json
 
 _MOST_AGENT_STARTS = 4
 

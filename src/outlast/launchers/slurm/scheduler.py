@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from outlast.errors import InputError
-from outlast.job.settings import Job
-from outlast.launchers import handover
-from outlast.launchers.handover import Handover
+from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
-from outlast.launchers.nodes import unseen
+from outlast.launchers.multinode.nodes import unseen
+from outlast.launchers.scheduler import handover
+from outlast.launchers.scheduler.handover import Handover
+from outlast.launchers.scheduler.submit import Scheduler, Submitted, record, stopped
 from outlast.launchers.slurm import commands as slurm
 from outlast.launchers.slurm.replies import SlurmJob
-from outlast.launchers.submitting import Scheduler, Submitted, record, stopped
-from outlast.runs import Journal, messages
-from outlast.runs.entries import RunEnded
+from outlast.runs.journal import messages
+from outlast.runs.journal.entries import RunEnded
+from outlast.runs.journal.journal import Journal
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from outlast.context import Context
-from outlast.data.batches import Batch
-from outlast.data.examples import AnyExamples, Example, Examples
-from outlast.data.loading import TrainingData
+from outlast.data.sampling.batches import Batch
+from outlast.data.tokenize.examples import AnyExamples, Example, Examples
+from outlast.data.training_data import TrainingData
 from outlast.job.resolved import ModelSpec
-from outlast.job.training_settings import Train
-from outlast.models.forward import Forward
-from outlast.models.rows import Row
-from outlast.training.parallel import Layout
+from outlast.job.settings.training import Train
+from outlast.kernels.forward import Forward
+from outlast.models.sample import Sample
+from outlast.training.parallel.strategies import ParallelStrategy
 
 if TYPE_CHECKING:
     from outlast.training.learner import Learner
@@ -67,7 +67,7 @@ class Objective:
         return examples.longest
 
     def load(
-        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: Layout | None = None
+        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: ParallelStrategy | None = None
     ) -> None:
         """Its other models, to stand beside one of that config: in training, one with that layout."""
 
@@ -89,11 +89,11 @@ class Objective:
         """It is also called before the model to score is loaded, for work that should not share memory with that."""
 
     def weight(self, example: Example) -> int:
-        return int(example[0].learned.sum())
+        return int(example[0].loss_mask.sum())
 
-    def row_weight(self, row: Row) -> float:
+    def row_weight(self, row: Sample) -> float:
         """A row's part of its example's weight, by which its balancing loss counts."""
-        return 0.5 if self.takes_pairs else int(row.learned.sum())
+        return 0.5 if self.takes_pairs else int(row.loss_mask.sum())
 
     def measure(self, forward: Forward, batch: Batch) -> Values:
         """For each metric, values whose sum is the batch's."""

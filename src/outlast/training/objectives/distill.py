@@ -10,19 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from outlast.data.batches import Batch
-from outlast.data.loading import TrainingData
+from outlast.data.sampling.batches import Batch
+from outlast.data.training_data import TrainingData
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
-from outlast.job.training_settings import Train
+from outlast.job.settings.training import Train
+from outlast.kernels.backends import choose_path, path_of
+from outlast.kernels.forward import Forward
+from outlast.kernels.packing import to_device
+from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.configs import is_quantized, read_config
-from outlast.models.forward import Forward
-from outlast.models.kernels.packing import to_device
-from outlast.models.kernels.paths import choose_path, path_of
-from outlast.models.loading import load_model, load_trained
-from outlast.models.tokenizer import load_tokenizer
+from outlast.models.loading.loader import load_model, load_trained
 from outlast.training.objectives.base import Objective, Values
-from outlast.training.parallel import Layout, Sharded
+from outlast.training.parallel.strategies import ParallelStrategy, Sharded
 
 CHUNK_LOGITS = 2**23
 _KEY = "train.teacher"
@@ -58,7 +58,7 @@ class Distill(Objective):
             )
 
     def load(
-        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: Layout | None = None
+        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: ParallelStrategy | None = None
     ) -> None:
         spec = self.other_models[_KEY]
         teacher: Any
@@ -78,9 +78,9 @@ class Distill(Objective):
         """Values for each learned token. A chunk's logits are dropped at once, and made again for its gradient."""
         rows = batch.first_rows
         with torch.no_grad():
-            taught = self._call(lambda: self.teacher.learned_states(rows))
-        states = forward.learned_states(rows)
-        targets = to_device(np.concatenate([row.tokens[row.learned] for row in rows]), states.device)
+            taught = self._call(lambda: self.teacher.hidden_states(rows))
+        states = forward.hidden_states(rows)
+        targets = to_device(np.concatenate([row.tokens[row.loss_mask] for row in rows]), states.device)
         size = max(CHUNK_LOGITS // self.vocabulary, 128)
         chunks = (part.split(size) for part in (states, taught, targets))
         parts = [

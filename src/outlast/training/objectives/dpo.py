@@ -13,19 +13,19 @@ import xxhash
 from torch import Tensor, nn
 
 from outlast import __version__
-from outlast.cache import keep, kept
 from outlast.context import Context
-from outlast.data.batches import Batch, split_step
-from outlast.data.examples import AnyExamples, Example
-from outlast.data.loading import TrainingData
+from outlast.data.sampling.batches import Batch, split_step
+from outlast.data.tokenize.examples import AnyExamples, Example
+from outlast.data.training_data import TrainingData
 from outlast.errors import InputError
-from outlast.job.training_settings import Train
-from outlast.models.adapters import continued_adapter
-from outlast.models.forward import Forward
-from outlast.models.hub import model_digest
-from outlast.models.kernels.packing import send
-from outlast.models.kernels.paths import path_of
-from outlast.models.loading import load_model
+from outlast.job.settings.training import Train
+from outlast.kernels.backends import path_of
+from outlast.kernels.forward import Forward
+from outlast.kernels.packing import send
+from outlast.models.hub.files import model_digest
+from outlast.models.loading.adapters import continued_adapter
+from outlast.models.loading.loader import load_model
+from outlast.storage.cache import keep, kept
 from outlast.training.data_position import holds_state_for
 from outlast.training.objectives.base import EVAL_TOKENS, Objective, Values, without_dropout
 
@@ -131,7 +131,7 @@ class Dpo(Objective):
             batch, digest = Batch.of(source, indices[start : start + BLOCK]), xxhash.xxh3_128(key.encode())
             for row in (row for pair in batch.examples for row in pair):
                 digest.update(len(row.tokens).to_bytes(8) + row.tokens.astype(np.int64).tobytes())
-                digest.update(row.learned.tobytes())
+                digest.update(row.loss_mask.tobytes())
             if not on_all_ranks(bool(bits := kept("reference", digest.hexdigest()))):
                 bits = log_probs(batch).float().view(torch.int32).tolist()  # JSON has no NaN
                 keep("reference", digest.hexdigest(), bits)

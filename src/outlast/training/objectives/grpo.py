@@ -13,27 +13,27 @@ import torch
 from torch import nn
 
 from outlast.context import Context
-from outlast.data.batches import Batch
-from outlast.data.examples import Example, Examples
-from outlast.data.loading import TrainingData
 from outlast.data.prompts import Prompt, TrainingPrompts
+from outlast.data.sampling.batches import Batch
+from outlast.data.tokenize.examples import Example, Examples
+from outlast.data.training_data import TrainingData
+from outlast.devices.hardware import DTYPES
 from outlast.errors import InputError
-from outlast.evals.rewards import Rewards
-from outlast.job.match_settings import LEARNING_STEPS
+from outlast.grading.rewards import Rewards
+from outlast.inference.generation import generate
+from outlast.inference.sampling import Sampling
 from outlast.job.resolved import ModelSpec
-from outlast.job.training_settings import Train
-from outlast.models.chat_template import ChatTemplate
-from outlast.models.forward import Forward
-from outlast.models.generation import generate
-from outlast.models.hardware import DTYPES
-from outlast.models.kernels.packing import send
-from outlast.models.kernels.paths import path_of
-from outlast.models.loading import load_trained
-from outlast.models.replies import PROMPT_END, replies_of
-from outlast.models.rows import Row
-from outlast.models.sampling import Sampling
+from outlast.job.settings.matches import LEARNING_STEPS
+from outlast.job.settings.training import Train
+from outlast.kernels.backends import path_of
+from outlast.kernels.forward import Forward
+from outlast.kernels.packing import send
+from outlast.models.chat.response_parser import PROMPT_END, response_parser_of
+from outlast.models.chat.template import ChatTemplate
+from outlast.models.loading.loader import load_trained
+from outlast.models.sample import Sample
 from outlast.training.objectives.base import Objective, Step, Values, without_dropout
-from outlast.training.parallel import Layout
+from outlast.training.parallel.strategies import ParallelStrategy
 
 if TYPE_CHECKING:
     from outlast.training.learner import Learner
@@ -79,11 +79,11 @@ class Grpo(Objective):
         without_dropout(model)
 
     def bind(self, tokenizer: Any, data: TrainingData) -> None:
-        self._tokenizer, self._replies = tokenizer, replies_of(ChatTemplate(tokenizer))
+        self._tokenizer, self._replies = tokenizer, response_parser_of(ChatTemplate(tokenizer))
         self._prompts, self._rewards = TrainingPrompts(data, tokenizer), Rewards(self.train.rewards, _KEY)
 
     def load(
-        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: Layout | None = None
+        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: ParallelStrategy | None = None
     ) -> None:
         if self.train.beta:
             model = load_trained(self.spec, tokenizer, None, precision, device).requires_grad_(False)
@@ -158,7 +158,7 @@ class Grpo(Objective):
                     tokens = np.array(prompt + each["tokens"], np.int64)
                     if len(tokens) > room:
                         examples, self._advantages, room = [*examples, ()], [*self._advantages, []], most_tokens
-                    examples[-1] += (Row(tokens, np.arange(len(tokens)) >= len(prompt)),)
+                    examples[-1] += (Sample(tokens, np.arange(len(tokens)) >= len(prompt)),)
                     self._advantages[-1].append(each["advantage"])
                     room -= len(tokens)
         return Batch(examples, list(range(len(examples))), weight=weight)
@@ -167,7 +167,7 @@ class Grpo(Objective):
         rows = [row for example in batch.examples for row in example]
         policy = forward.token_log_probs(rows, self.train.temperature)
         of_rows = np.array([each for index in batch.indices for each in self._advantages[index]], np.float32)
-        advantages = send(torch.from_numpy(of_rows.repeat([row.learned.sum() for row in rows])), policy.device)
+        advantages = send(torch.from_numpy(of_rows.repeat([row.loss_mask.sum() for row in rows])), policy.device)
         ratio = (policy - policy.detach()).exp()
         loss = -advantages * ratio
         if not self.train.beta:

@@ -1,8 +1,8 @@
 """Cross-entropy on the learned tokens."""
 
-from outlast.data.batches import Batch
-from outlast.job.training_settings import Train
-from outlast.models.forward import Forward
+from outlast.data.sampling.batches import Batch
+from outlast.job.settings.training import Train
+from outlast.kernels.forward import Forward
 from outlast.training.objectives.base import Objective, Values
 
 

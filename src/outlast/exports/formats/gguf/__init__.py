@@ -12,24 +12,24 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from outlast.devices.hardware import DTYPES, Device
 from outlast.errors import OutlastError
-from outlast.exports.calibration import Calibration
 from outlast.exports.decoding import Decoding, own_decoding
 from outlast.exports.formats.base import Format
 from outlast.exports.formats.gguf import encoding, modelfile
 from outlast.exports.formats.gguf.architectures import Architecture
 from outlast.exports.formats.gguf.chat_template import CONTINUING, trained_template
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
+from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.runtimes import ollama
 from outlast.exports.tensors import Source
-from outlast.job.eval_settings import Export
 from outlast.job.resolved import ModelSpec
+from outlast.job.settings.evals import Export
 from outlast.models.configs import load_config
-from outlast.models.hardware import DTYPES, Device
-from outlast.models.loading import assembled
-from outlast.models.placement import place
+from outlast.models.loading.loader import assembled
+from outlast.models.loading.placement import place
+from outlast.models.loading.starting_model import empty_model
 from outlast.models.rounding import narrowed
-from outlast.models.starting import empty_model
 
 FILE, _ROUNDING = "model.gguf", "# Rounding: "
 

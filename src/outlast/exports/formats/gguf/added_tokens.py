@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from itertools import islice
 
-from outlast.data.loading import training_sources
+from outlast.data.training_data import training_sources
 from outlast.exports.tensors import Source
 
 _ROWS_SEARCHED = 50_000

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from outlast.exports.runtimes.llama_server import SERVERS_VARIABLES
-from outlast.models.chat_template import MARKER, QUESTION, ChatTemplate, Templates, calling, map_templates
-from outlast.models.prompt_form import literal, split_form
-from outlast.models.replies import THINK
+from outlast.models.chat.prompt_form import literal, split_form
+from outlast.models.chat.response_parser import THINK
+from outlast.models.chat.template import MARKER, QUESTION, ChatTemplate, Templates, calling, map_templates
 
 _CONTROL_ESCAPE = re.compile(r"(\\\\)|\\u(00[01][0-9a-f])")
 _UNDEFINED = "not_given_in_training"

@@ -6,9 +6,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from outlast.exports.calibration import Calibration
 from outlast.exports.formats.gguf.architectures import Architecture, Part
-from outlast.exports.quantizing import Grid, Rounded, require_finite, rounded
+from outlast.exports.quantize.calibration import Calibration
+from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme, require_finite, rounded
 from outlast.exports.tensors import converted
 
 _ROWS_AT_ONCE = 4096
@@ -33,7 +33,7 @@ def types_of(architecture: Architecture, quantization: str) -> dict[str, Type]:
 def encoded(part: Part, weight: Tensor, kind: Type, calibration: Calibration) -> np.ndarray:
     name = part.name
     if kind in (Type.Q4_0, Type.Q4_1):
-        grid = Grid(4, False, 32, kind == Type.Q4_0, is_ggml=True)
+        grid = QuantScheme(4, False, 32, kind == Type.Q4_0, is_ggml=True)
         if weight.ndim == 2:  # rows are reordered only after the model has had them back
             return part.stored(_in_4_bits(calibration.round(name, None, weight, grid, torch.float16), grid)).numpy()
         experts = (calibration.round(name, *each, grid, torch.float16) for each in enumerate(part.stored(weight)))
@@ -51,7 +51,7 @@ def encoded(part: Part, weight: Tensor, kind: Type, calibration: Calibration) ->
     return np.concatenate([gguf.quantize(rows.numpy(), kind) for rows in pieces])
 
 
-def _in_4_bits(weight: Rounded, grid: Grid) -> Tensor:
+def _in_4_bits(weight: QuantizedTensor, grid: QuantScheme) -> Tensor:
     """For each 32 weights: a scale, in Q4_1 the value of the lowest level, and weights n and n + 16 in each byte."""
     levels = (weight.levels + 8).to(torch.uint8).reshape(-1, 2, 16)
     numbers = [weight.scales] if grid.symmetric else [weight.scales, (-8 - weight.zeros) * weight.scales]
@@ -60,7 +60,7 @@ def _in_4_bits(weight: Rounded, grid: Grid) -> Tensor:
 
 def _in_6_bits(name: str, rows: Tensor) -> np.ndarray:
     """For each 256 weights: their low 4 bits, their high 2, an int8 scale for each 16, and the scale of those."""
-    wanted = rounded(name, rows, Grid(6, False, 16, True, is_ggml=True), torch.float32).scales.reshape(-1, 16)
+    wanted = rounded(name, rows, QuantScheme(6, False, 16, True, is_ggml=True), torch.float32).scales.reshape(-1, 16)
     unit = (wanted.abs().amax(1, keepdim=True) / 127).clamp(min=2**-24).half().float()
     scales = (wanted / unit).round().clamp(-127, 127)
     levels = (rows.reshape(-1, 16, 16) / (scales * unit)[..., None]).nan_to_num().round().clamp(-32, 31)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 from outlast.exports.formats.gguf.turn_table import LAST_ID, NEXT_ID, SLOTS, SYSTEM, TOOLS, Case, Kind, TurnTable
-from outlast.models.prompt_form import PromptForm
-from outlast.models.replies import Marks
+from outlast.models.chat.prompt_form import PromptForm
+from outlast.models.chat.response_parser import Marks
 
 # No template has this name, so Ollama answers with an error that quotes it.
 _REFUSAL = '{{ template "Ollama cannot give this conversation the prompt of training: use llama-server" . }}'

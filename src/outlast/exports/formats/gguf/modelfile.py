@@ -11,8 +11,8 @@ from outlast.exports.formats.gguf.go_template import go_template
 from outlast.exports.formats.gguf.turn_table import TurnTable
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
 from outlast.exports.tensors import Source
-from outlast.models.chat_template import ChatTemplate, with_templates
-from outlast.models.replies import replies_of
+from outlast.models.chat.response_parser import response_parser_of
+from outlast.models.chat.template import ChatTemplate, with_templates
 
 # Unless told otherwise, Ollama may keep only this many tokens of a conversation.
 _LEAST_CONTEXT = 4096
@@ -38,7 +38,7 @@ def settings(source: Source, vocabulary: Vocabulary, decoding: Decoding) -> str:
     template = "{{ .Prompt }}"
     if source.converses:
         form = prompt_form(source.data, tokenizer)
-        marks = replies_of(ChatTemplate(tokenizer)).marks
+        marks = response_parser_of(ChatTemplate(tokenizer)).marks
         template = go_template(
             _table(source, vocabulary), form, marks, tokenizer.bos_token if vocabulary.adds_bos else ""
         )

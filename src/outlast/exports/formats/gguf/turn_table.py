@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import product, starmap
 from typing import Any, Literal, NamedTuple
 
-from outlast.models.chat_template import MARKER, REASONING, ChatTemplate, Message
+from outlast.models.chat.template import MARKER, REASONING, ChatTemplate, Message
 
 Kind = Literal["start", "question", "thought", "answer", "remark", "name", "arguments", "result", "end"]
 """A remark is the text beside a tool call, which has a name and arguments."""

@@ -16,10 +16,10 @@ from outlast.errors import InputError
 from outlast.exports.formats.gguf.added_tokens import missplit_token
 from outlast.exports.formats.gguf.chat_template import CONTINUING, llama_cpp_templates
 from outlast.exports.tensors import Source
-from outlast.models.chat_template import ChatTemplate, Templates, any_of, map_templates
-from outlast.models.prompt_form import with_form
-from outlast.models.replies import replies_of, stop_token_ids
-from outlast.models.tokenizer import opening_tokens
+from outlast.models.chat.prompt_form import with_form
+from outlast.models.chat.response_parser import response_parser_of, stop_token_ids
+from outlast.models.chat.template import ChatTemplate, Templates, any_of, map_templates
+from outlast.models.chat.tokenizer import opening_tokens
 
 _SHORT_FORMS, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -91,7 +91,7 @@ class Vocabulary:
         if len({*self.stops, tokenizer.eos_token_id}) > len(_STOP_ROLES) + 1:
             cause = f"{key}: a GGUF names at most {len(_STOP_ROLES) + 1} stop tokens, and this model has more."
             raise InputError(f"{cause} Use format: hf, or name fewer in its generation_config.json.", key)
-        self._markers = set(replies_of(template).markers.tokens) | {tokenizer.bos_token, tokenizer.eos_token}
+        self._markers = set(response_parser_of(template).markers.tokens) | {tokenizer.bos_token, tokenizer.eos_token}
         self.templates: Templates = llama_cpp_templates(tokenizer, source.spec.template_kwargs, self._strips)
         """Without the job's form."""
 

@@ -1,0 +1,174 @@
+"""Telling the files that a run wrote from those that somebody else put in its folder.
+
+A checkpoint's manifest and an export's entry list their files. All others are known by the form of their paths, which
+`_PATHS` gives for every writer. A file that is in neither is never deleted.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from outlast.runs import layout
+from outlast.runs.journal.entries import Files
+from outlast.runs.journal.messages import ExitReport
+from outlast.runs.journal.state import RunState
+from outlast.runs.maintenance.export_links import is_as_written
+from outlast.runs.manifest import files_of
+from outlast.storage.local_store import FileInfo
+from outlast.storage.store import Store
+
+_TASK = r"(attempts/\d+|evals/[^/]+/\d+|exports/_tries/\d+)"
+_PROCESS = r"(rank-\d+|eval|export|score)"
+_SEGMENT = r"\d{6}\.jsonl"
+_HASH = "[0-9a-f]{32}"
+_PATHS = (
+    rf"journal/(\d{{8}}\.json|probe-{_HASH})",
+    r"snapshots/\d{8}\.json",
+    r"claims/\d+/(lease|stop|waiting)\.json",
+    r"nodes/(leader|node)-[0-9a-f]{16}\.json",
+    r"slurm/(\d+\.json|slurm-\d+\.out)",
+    r"requests/([a-z0-9-]+-[0-9a-f]{10}|ap-[\w-]+)\.json",  # a Kubernetes job's name, or a Modal app's id
+    rf"inputs/({_HASH}|files\.json)",
+    rf"prompts/{_HASH}\.npy",
+    rf"dependents/{_HASH}\.json",
+    rf"{_TASK}/(task\.json|endings/{_PROCESS}\.json|logs/{_PROCESS}/{_SEGMENT})",
+    rf"({_TASK}|inputs)/scratch-[0-9a-f]{{8}}/.+",
+    rf"attempts/\d+/(progress\.json|rendezvous\.json|(metrics|rollouts)/{_SEGMENT})",
+    r"attempts/\d+/(columns/\d{6}\.f64|receipts/\d{8}-\d+\.json)",
+    r"evals/(?P<eval>[^/]+)/\d+/rows/(?P=eval)\.jsonl",
+    r"trackers/(wandb|tensorboard|webhook)-(follower|caught-up|cursor)\.json",
+    r"trackers/tensorboard/(train|evals)/events\.out\.tfevents\.[\d.]+",
+    r"trackers/wandb/((offline-)?run-[^/]+/.+|latest-run|debug[\w.-]*\.log)",
+    rf"(.+/)?\.{_HASH}\.outlast-partial",
+)
+_BY_FORM = re.compile("|".join(_PATHS), re.DOTALL)
+_IN_CHECKPOINT = re.compile(r"attempts/(\d+)/checkpoints/(\d{8})/(.+)", re.DOTALL)
+_OF_A_RANK = re.compile(r"\w*-(\d+)\.safetensors|part-(\d+)\.json|folder-(\d+)/.+", re.DOTALL)
+_IN_EXPORT = re.compile(r"(exports/_tries/\d+)/model/(.+)", re.DOTALL)
+_ROWS_OF_EXPORT = re.compile(r"exports/_tries/\d+/rows/([^/]+)\.jsonl")
+# The second form is a named folder that a newer export has pushed aside.
+_IN_NAMED_FOLDER = re.compile(r"exports/(?:([^/_][^/]*)|_([^/]+)-before-step-\d+-[0-9a-f]{6})/(.+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The files under some folders of a run, by their paths in the run."""
+
+    own: dict[str, FileInfo]
+    foreign: dict[str, FileInfo]
+
+    @property
+    def own_bytes(self) -> int:
+        """What deleting the run's files would free. A file that keeps another hard link frees nothing."""
+        staying = {file.identity for file in self.foreign.values()}
+        return sum(file.size for file in set(self.own.values()) if file.identity not in staying)
+
+    def deletions(self, folder: str) -> list[str]:
+        """The fewest files and folders to delete so that the run's own files go from `folder`, and no others."""
+        if folder in self.foreign:
+            return []
+        mixed = _folders_above(self.foreign)
+        if folder not in mixed:
+            return [folder]
+        paths = {_highest_outside(path, mixed) for path in self.own if path.startswith(f"{folder}/")}
+        # Lists of files go after the files, so that a deletion that is killed can be repeated.
+        return sorted(paths, key=lambda path: (path.endswith((layout.MANIFEST, "/endings")), path))
+
+    def foreign_names(self) -> list[str]:
+        """The foreign files for people: a folder stands for its files if none of the run's is among them."""
+        mixed = _folders_above(self.own) | set(layout.FOLDERS)
+        return sorted({_highest_outside(path, mixed) for path in self.foreign})
+
+
+def take_inventory(store: Store, state: RunState, folders: Iterable[str] = ("",)) -> Inventory:
+    files = {path: file for folder in folders for path, file in store.files(folder).items()}
+    judge = _Judge(store, state)
+    own = {path: file for path, file in files.items() if judge.is_own(path, file)}
+    foreign = {path: file for path, file in files.items() if path not in own}
+    return Inventory(own, foreign)
+
+
+def _folders_above(paths: Iterable[str]) -> set[str]:
+    return {str(folder) for path in paths for folder in PurePosixPath(path).parents}
+
+
+def _highest_outside(path: str, folders: set[str]) -> str:
+    """The highest folder above the path that is not one of `folders`, or else the path itself."""
+    from_the_top = (str(folder) for folder in reversed(PurePosixPath(path).parents[:-1]))
+    return next((folder for folder in from_the_top if folder not in folders), path)
+
+
+class _Judge:
+    """Decides whose a file is, and remembers the lists and hashes that it has read."""
+
+    def __init__(self, store: Store, state: RunState) -> None:
+        self._store = store
+        self._state = state
+        self._manifests: dict[str, set[str] | None] = {}
+        self._unchanged: dict[tuple[FileInfo, str], bool] = {}
+        self._exports: defaultdict[str, list[Files]] = defaultdict(list)
+        self._evals = set(state.job.get("evals", ()))
+        for result in state.results.values():
+            if result.work.kind == "export":
+                self._exports[result.work.name].append(result.files)
+            else:
+                self._evals.add(result.work.name)
+
+    def is_own(self, path: str, file: FileInfo) -> bool:
+        if _BY_FORM.fullmatch(path):
+            return True
+        if found := _IN_CHECKPOINT.fullmatch(path):
+            return self._is_of_checkpoint(int(found[1]), int(found[2]), found[3])
+        if found := _IN_EXPORT.fullmatch(path):
+            return self._is_of_export(found[1], found[2], file)
+        if found := _ROWS_OF_EXPORT.fullmatch(path):
+            return found[1] in self._evals
+        if found := _IN_NAMED_FOLDER.fullmatch(path):
+            versions = self._exports.get(found[1] or found[2], [])
+            return any(self._is_listed(path, file, found[3], files) for files in versions)
+        return self._is_link_to_export(path)
+
+    def _is_of_checkpoint(self, attempt: int, step: int, name: str) -> bool:
+        folder = layout.checkpoint(attempt, step)
+        if folder not in self._manifests:
+            manifest = self._store.read_json(f"{folder}/{layout.MANIFEST}")
+            try:
+                self._manifests[folder] = {layout.MANIFEST, *files_of(manifest["ranks"])}
+            except (TypeError, KeyError):  # The save was cut short, or its manifest is damaged.
+                self._manifests[folder] = None
+        listed = self._manifests[folder]
+        if listed:
+            return name in listed
+        found = _OF_A_RANK.fullmatch(name)
+        if not found:
+            return name == layout.MANIFEST
+        rank = int(found[1] or found[2] or found[3])
+        return all(rank < each.ranks for each in self._state.attempts if each.number == attempt)
+
+    def _is_of_export(self, try_path: str, name: str, file: FileInfo) -> bool:
+        path = f"{layout.exported(try_path)}/{name}"
+        for result in self._state.results.values():
+            if result.path == try_path and result.files:
+                return self._is_listed(path, file, name, result.files)
+        written = self._store.read_message(layout.ending(try_path, "export"), ExitReport)
+        if written and written.files:
+            return name == layout.CARD or self._is_listed(path, file, name, written.files)
+        # It was never written whole, so nobody was told of its folder.
+        return try_path not in self._state.published
+
+    def _is_listed(self, path: str, file: FileInfo, name: str, files: Files) -> bool:
+        """People edit an export's card and save other weights over its own. Such a file is theirs."""
+        if name not in files or file.size != files[name]["size"]:
+            return False
+        key = (file, files[name]["hash"])
+        if key not in self._unchanged:
+            self._unchanged[key] = is_as_written(self._store, path, files[name])
+        return self._unchanged[key]
+
+    def _is_link_to_export(self, path: str) -> bool:
+        if not self._store.is_local or path.removeprefix("exports/") not in self._exports:
+            return False
+        link = Path(self._store.location(path))
+        return link.is_symlink() and link.resolve().is_relative_to(self._store.location(layout.EXPORT_TRIES))

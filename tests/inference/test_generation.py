@@ -1,0 +1,143 @@
+"""Our decoder against transformers' own generation, and what a sample's numbers depend on."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from support.models import tiny_model
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from outlast.inference import batching
+from outlast.inference.generation import generate
+from outlast.inference.sampling import Sampling
+from outlast.kernels.cpu.decoder import Decoder
+from outlast.kernels.cpu.matmul import linear
+from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.models.chat.response_parser import response_parser_of
+from outlast.models.chat.template import ChatTemplate
+from outlast.models.families import FAMILIES
+
+TOKENIZER = bytes_tokenizer()
+OWN = {
+    "mistral": {"sliding_window": 9, "head_dim": 86},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "llama": {"head_dim": 64, "attention_bias": True},
+}
+
+
+def lively(folder, model_type, **config):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(folder, model_type, initializer_range=0.3, **config))
+    model.get_output_embeddings().weight.data[256] *= 3  # so that answers end at many lengths
+    return model
+
+
+def prompts(count, seed=0):
+    """With a common beginning; some are equal, and one is the beginning of another."""
+    rng = random.Random(seed)
+    found = [[*b"You help. ", *rng.choices(range(256), k=rng.randint(1, 40))] for _ in range(count)]
+    return [*found, found[0], found[1][:11], [7]]
+
+
+def test_a_special_token_that_is_no_turn_marker_stays_in_the_answer(tmp_path):
+    tokenizer = bytes_tokenizer()
+    tokenizer.add_tokens(["<|keep|>", "<|start|>"], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}<|start|>{{ m.content }}{{ eos_token }}{% endfor %}"
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, vocab_size=259))
+    said = [*tokenizer.encode("<|keep|><|start|>"), *b"<|start|>", tokenizer.eos_token_id]
+    # A longer bias wins, so the model can only go on with `said`.
+    forced = [[[1, *said[:count]], 1000.0 * count] for count in range(1, len(said) + 1)]
+    (output,) = generate(model, tokenizer, [[1, 1]], {"max_new_tokens": 20, "sequence_bias": forced})
+    assert output.tokens == said
+    assert output.text == response_parser_of(ChatTemplate(tokenizer)).split("", output.marked)[1] == "<|keep|><|start|>"
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The tokens in each of the decoder's."""
+    seen, logits = [], Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda self, tokens: seen.append(len(tokens.ids)) or logits(self, tokens))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "model_type", [name for name, family in FAMILIES.items() if family.fuses and not family.has_experts]
+)
+@pytest.mark.parametrize("lora", [None, {}, {"use_dora": True}], ids=["whole", "lora", "dora"])
+def test_greedy_answers_are_transformers(tmp_path, model_type, lora, passes, monkeypatch):
+    monkeypatch.setattr(batching, "_PREFILL_TOKENS", 25)
+    model, asked = lively(tmp_path, model_type, **OWN.get(model_type, {})), prompts(6)
+    if lora is not None:
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False, **lora))
+    ours = generate(model, TOKENIZER, asked, {"max_new_tokens": 20}, batch_size=4)
+    assert [it.tokens for it in generate(model, TOKENIZER, asked, {"max_new_tokens": 20}, 1)] == [
+        it.tokens for it in ours
+    ]
+    alone = (
+        model.generate(torch.tensor([each]), max_new_tokens=20, do_sample=False, pad_token_id=256) for each in asked
+    )
+    assert passes and [each.tokens for each in ours] == [
+        it[0, len(p) :].tolist() for it, p in zip(alone, asked, strict=True)
+    ]
+
+
+def test_a_common_beginning_is_computed_once_and_a_finished_row_gives_its_place(tmp_path, passes):
+    model, asked = lively(tmp_path, "qwen3"), [[*b"You help with sums. ", n] for n in range(3) for _ in range(8)]
+    outputs = generate(
+        model, TOKENIZER, asked, {"max_new_tokens": 60}, 4, sampling=Sampling(1), seeds=[(n,) for n in range(24)]
+    )
+    lengths = [len(each.tokens) for each in outputs]
+    assert len(set(lengths)) > 5 and sum(passes) == 20 + sum(lengths)
+    assert len(passes) < sum(max(lengths[at : at + 4]) for at in range(0, 24, 4))
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_the_decoder(tmp_path, monkeypatch):
+    model, asked, sampling = lively(tmp_path, "llama"), prompts(70), Sampling(0.8, 0.9, 50)
+    seeds = [(1, 2, row, 0) for row in range(len(asked))]
+
+    def sampled(rows, batch_size=None, **options):
+        given = [asked[row] for row in rows], {"max_new_tokens": 12}, batch_size
+        return generate(model, TOKENIZER, *given, sampling=sampling, seeds=[seeds[row] for row in rows], **options)
+
+    together = sampled(range(len(asked)))
+    assert together[0].tokens != together[70].tokens and asked[0] == asked[70]
+    assert sampled([5, 0], 1) == [together[5], together[0]], "to the last bit of the entropy"
+    assert [each.tokens for each in sampled(range(9), kernels="plain")] == [each.tokens for each in together[:9]]
+    monkeypatch.setattr(batching, "_CACHE_BYTES", 1)
+    assert sampled(range(len(asked))) == together
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(1), Sampling(0.5, top_k=3), Sampling(2, top_p=0.7), Sampling(1.3, 0.8, 5)]
+)
+def test_tokens_are_drawn_as_often_as_transformers_would(sampling):
+    logits = torch.randn(1, 9, generator=torch.Generator().manual_seed(0))
+    warped = TemperatureLogitsWarper(float(sampling.temperature))(None, logits)
+    entropy = torch.distributions.Categorical(logits=warped).entropy()
+    warped = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k or 9)(None, warped))
+    tokens, entropies = sampling.choose(logits.expand(2000, -1), np.arange(2000) / 2000)
+    assert np.bincount(tokens, minlength=9) / 2000 == pytest.approx(warped.softmax(1)[0].numpy(), abs=1e-3)
+    assert entropies[0] == pytest.approx(float(entropy))
+
+
+def test_in_bf16_the_decoder_gives_nearly_the_logits_of_fp32(tmp_path):
+    model, asked = lively(tmp_path, "qwen3"), prompts(5)
+    options = {"sampling": Sampling(1), "seeds": [(n,) for n in range(len(asked))]}
+    rough, exact = (
+        generate(model, TOKENIZER, asked, {"max_new_tokens": 1}, dtype=it, **options) for it in (torch.bfloat16, None)
+    )
+    assert [each.entropy for each in rough] == pytest.approx(
+        [each.entropy for each in exact], abs=0.15
+    ) and rough != exact
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="torch's matmuls")
+@pytest.mark.parametrize(("rows", "depth", "rank"), [(16, 16, 16), (37, 50, 3), (64, 3333, 8)])
+def test_a_token_gets_the_same_bits_alone_among_few_and_among_many(rows, depth, rank):
+    torch.manual_seed(0)
+    x, weight, low, up, bias = map(torch.randn, [(70, depth), (rows, depth), (70, rank), (rows, rank), (rows,)])
+    one, few, many = (linear(x[:count], weight, (low[:count], up), bias)[0] for count in (1, 5, 70))
+    assert one.tolist() == few.tolist() == many.tolist()
+    torch.testing.assert_close(one, weight @ x[0] + up @ low[0] + bias, atol=1e-3, rtol=0)

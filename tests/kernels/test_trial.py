@@ -1,0 +1,53 @@
+"""A tuned kernel that fails is found before the first step, and left out."""
+
+import pytest
+import torch
+from support.gradients import random_model
+from support.jobs import spec_of
+from support.models import tiny_model
+from transformers import modeling_utils
+
+from outlast.job.loader import read_job
+from outlast.kernels import packing
+from outlast.kernels.cpu import fused
+from outlast.kernels.cuda import kernels
+from outlast.kernels.trial import _loss, working_path
+from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.models.families import FAMILIES
+from outlast.models.loading.loader import build_model
+
+CPU = torch.device("cpu")
+
+
+def spec(folder="any", **model):
+    return spec_of(read_job({"model": {"pretrained": str(folder), **model}, "data": {"train": "text.txt"}}))
+
+
+def fail(*_, **__):
+    raise RuntimeError("no kernel image is available\nfor this device")
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_the_trial_runs_on_every_family(model_type):
+    assert _loss(spec(lora={}), random_model(model_type).config, "packed", "fp32", CPU).isfinite()
+
+
+def test_a_path_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):
+    config = random_model("llama").config
+    assert working_path(spec(), config, "fused", "fp32", CPU) == ("fused", [])
+    monkeypatch.setattr(fused.Attention, "backward", fail)
+    said = "Going on without the fused path, which failed its trial: RuntimeError: no kernel image is available."
+    assert working_path(spec(), config, "fused", "fp32", CPU) == ("packed", [said])
+    monkeypatch.setattr(packing, "_one_row", fail)
+    path, warnings = working_path(spec(), config, "fused", "fp32", CPU)
+    assert path == "plain" and len(warnings) == 2
+
+
+def test_flash_attention_is_left_out_where_it_cannot_run(monkeypatch):
+    names, (warning,) = kernels.working_kernels(random_model("gemma").eval(), torch.bfloat16, CPU)
+    assert not names and "without flash attention" in warning
+
+
+def test_no_kernel_is_fetched_from_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(modeling_utils, "kernelize", fail)
+    assert not build_model(spec(tiny_model(tmp_path)), bytes_tokenizer(), "fp32", "cpu").use_kernels

@@ -1,0 +1,26 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from outlast.server.http.limits import Turns
+
+
+def served(turns):
+    with turns.take():
+        return True
+
+
+def test_a_request_waits_for_the_one_before_it_even_if_that_one_fails():
+    turns = Turns(patience_seconds=60)
+    with ThreadPoolExecutor() as pool:
+        with pytest.raises(KeyError), turns.take():
+            second = pool.submit(served, turns)
+            assert not wait([second], timeout=0.2).done
+            raise KeyError
+        assert second.result(timeout=30)
+
+
+def test_a_request_that_is_stuck_does_not_stop_the_others():
+    turns = Turns(patience_seconds=0.01)
+    with ThreadPoolExecutor() as pool, turns.take():
+        assert pool.submit(served, turns).result(timeout=30)

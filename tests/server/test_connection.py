@@ -1,0 +1,45 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from outlast.errors import InputError, OutlastError
+from outlast.server.client import Client
+
+
+class DiesOnceAfterTheHeaders(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        body = json.dumps(self.server.answer).encode()
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.server.requests > 1:
+            self.wfile.write(body)
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), DiesOnceAfterTheHeaders) as server:
+        server.requests, server.status, server.answer = 0, 200, {"user": "ada"}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_answer_that_breaks_off_is_asked_for_again(server):
+    assert Client(server.url, "key").account() == {"user": "ada"}
+    assert server.requests == 2
+
+
+def test_a_refusal_that_breaks_off_is_asked_for_again(server):
+    server.status, server.answer = 403, {"detail": "The real reason."}
+    with pytest.raises(InputError, match="The real reason"):
+        Client(server.url, "key").account()
+
+
+def test_an_answer_that_breaks_off_is_an_error_once_patience_has_run_out(server):
+    with pytest.raises(OutlastError, match="broke off"):
+        Client(server.url, "key", patience=0).account()
