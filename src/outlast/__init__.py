@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
+    from outlast.api.run import Run
+    from outlast.api.run import open_run as open
     from outlast.api.runtime_checks import verify_runtimes
     from outlast.context import Checkpoint, Context, Location, PerRank
     from outlast.integrations.trainer_callback import TrainerCallback
-    from outlast.runs.views.reader import Run
-    from outlast.runs.views.reader import open_run as open
     from outlast.server.client import Client
     from outlast.storage.cache_usage import cache_usage, free_cache
     from outlast.supervisor.start import run
@@ -26,11 +26,11 @@ __all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run", "veri
 _HOMES = {
     **{name: f"context:{name}" for name in ("Checkpoint", "Context", "Location", "PerRank")},
     "Client": "server.client:Client",
-    "Run": "runs.views.reader:Run",
+    "Run": "api.run:Run",
     "TrainerCallback": "integrations.trainer_callback:TrainerCallback",
     "cache_usage": "storage.cache_usage:cache_usage",
     "free_cache": "storage.cache_usage:free_cache",
-    "open": "runs.views.reader:open_run",
+    "open": "api.run:open_run",
     "run": "supervisor.start:run",
     "verify_runtimes": "api.runtime_checks:verify_runtimes",
 }
