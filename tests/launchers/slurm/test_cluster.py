@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import shutil
 import signal
 import sys
 
@@ -147,6 +149,31 @@ def test_allocations_that_end_before_any_save_do_not_go_on_for_ever(login, submi
     with (work.folder / "loop.py").open("a") as loop:
         loop.write("if job := os.environ.get('SLURM_JOB_ID'):\n    os.system(f'scancel -b -s USR1 {job}; sleep 60')\n")
     assert "3 allocations in a row ended before anything was saved" in work.ended(submit(), 2)
+
+
+def test_a_job_that_another_command_is_still_submitting_is_followed(login, submit, work, tmp_path):
+    # This sbatch answers only once the second command has seen the held job, and asked for it by its id.
+    seen = tmp_path / "seen"
+    (programs := tmp_path / "programs").mkdir()
+    scripts = {
+        "sbatch": f'{shutil.which("sbatch")} "$@" || exit\n'
+        f'case "$*" in *--hold*) until [ -e {seen} ]; do sleep 0.1; done;; esac',
+        "squeue": f'{shutil.which("squeue")} "$@" || exit\ncase "$*" in *--jobs*) touch {seen};; esac',
+    }
+    for name, script in scripts.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    work.environment["PATH"] = f"{programs}:{os.environ['PATH']}"
+
+    first = submit(NOT_YET)
+    [job] = wait_for(lambda: queue(login))
+    second = submit(NOT_YET)
+    wait_for(lambda: "Following" in second.output.read_text() or queue(login) != [job])
+    assert f"Following Slurm job {job}" in second.output.read_text()
+    assert (work.status()["state"], queue(login), first.poll()) == ("queued", [job], None)
+    assert outlast("stop", work.path).returncode == 0
+    work.ended(first, 75)
+    work.ended(second, 75)
 
 
 def test_a_queued_run_has_one_job_and_ends_with_it(hangups, login, submit, work):

@@ -27,6 +27,8 @@ from outlast.system.signals import Signals, StoppedError
 
 log = logging.getLogger("outlast")
 _LONGEST_PAUSE_SECONDS = 15
+_RECORDING_SECONDS = 20
+"""How long a command that has submitted a job is given to record that job, before it is taken for dead."""
 
 
 class SchedulerError(OutlastError):
@@ -153,7 +155,10 @@ def _attach(scheduler: Scheduler, request: Request, journal: Journal) -> str | N
         journal.refresh()
         handed = store.read_json(path) if store.appears(path := scheduler.request_path(job.id)) else None
         is_recorded = state.queued == scheduler.handle(job.id) or (not job.is_waiting and not state.queued)
-        if state.ended or not handed or request.take_over or (job.is_held and not is_recorded):
+        is_unrecorded = job.is_held and not is_recorded
+        if is_unrecorded and not request.take_over:
+            _wait_for_submitter(scheduler, request, journal, job.id)
+        if state.ended or not handed or request.take_over or is_unrecorded:
             scheduler.cancel(job.id)
             _wait_until_gone(scheduler, request, job.id)
             journal.refresh()
@@ -170,6 +175,20 @@ def _attach(scheduler: Scheduler, request: Request, journal: Journal) -> str | N
             )
             return job.id
     return None
+
+
+def _wait_for_submitter(scheduler: Scheduler, request: Request, journal: Journal, job_id: str) -> None:
+    """Give the command that submitted a held job the time to record it, and raise `FencedError` if anyone writes.
+
+    The same command may be running elsewhere at this moment. Cancelling its job would fail the run.
+    """
+    deadline = time.monotonic() + _RECORDING_SECONDS
+    while time.monotonic() < deadline and scheduler.look(job_id):
+        if _is_leaving(request.signals):
+            raise StoppedError(f"Stopped while another command was submitting {scheduler.noun} {job_id}.")
+        _pause(request.signals, 1)
+        if journal.refresh():
+            raise FencedError
 
 
 def _is_same_job(job: Job, handed: Json) -> bool:
