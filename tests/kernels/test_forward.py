@@ -59,7 +59,7 @@ def test_a_model_with_a_tower_is_packed_and_gives_stock_gradients(tower):
     model, rows = random_model(f"{tower}_text", {}, tower), random_rows(70, 2, 33)
     assert choose_path(model.config, spec_of(read_job({"model": {"pretrained": "any"}})))[0] == "packed"
     found = gradients(model, Forward(model, "fp32", "packed", activation_checkpointing=True).summed_loss(rows))
-    model.activation_checkpointing_disable()
+    model.gradient_checkpointing_disable()
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 

@@ -62,7 +62,7 @@ class Forward:
             self.compile(layers=cuda.LIGER not in self.gpu_kernels)
         if activation_checkpointing and not self._fused and self._model.supports_gradient_checkpointing:
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._within_rows())}
-            self._model.activation_checkpointing_enable(options)
+            self._model.gradient_checkpointing_enable(options)
 
     def compile(self, layers: bool) -> None:
         """The loss, and if `layers` the norms and MLPs."""
