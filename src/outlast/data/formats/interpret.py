@@ -73,6 +73,11 @@ class Conversation:
     def is_answered(self) -> bool:
         return bool(self.learned) and len(self.asked) < len(self.messages)
 
+    def with_last_reply(self, reply: Message) -> "Conversation":
+        """Return this conversation's prompt followed by `reply`, which is then the only turn to learn."""
+        prompt = self.asked
+        return replace(self, messages=[*prompt, reply], learned=[len(prompt)])
+
 
 class _Side(NamedTuple):
     turns: list[Message]
