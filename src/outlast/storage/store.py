@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from outlast.errors import InputError, RefusedError, StorageError
-from outlast.job.paths import names_a_user
 from outlast.storage.local_store import FileInfo, LocalStore
 from outlast.storage.records import Message, fields_of
+from outlast.system.secrets import has_url_credentials
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -173,7 +173,7 @@ def open_store(location: str | os.PathLike[str], patience_seconds: float | None 
     if "://" not in url:
         root = Path(url).expanduser().resolve()
         return Store(str(root), LocalStore(root), patience_seconds)
-    if names_a_user(url) or "?" in url:
+    if has_url_credentials(url) or "?" in url:
         raise InputError(
             "A storage URL must not hold credentials or a query, because it is recorded and shown. "
             "Put them in the environment (AWS_ACCESS_KEY_ID, AZURE_STORAGE_SAS_KEY, ...)."

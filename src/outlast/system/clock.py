@@ -1,27 +1,44 @@
-"""The clock by which silence is measured."""
+"""The clock that measures how long a rank or a node has been silent."""
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
-from outlast.storage.store import Store
+# A failing storage call is repeated every 2 s, and the lease is written every 3 s, so an outage shows within 4 s.
+_OUTAGE_LASTS_SECONDS = 4
+# A longer gap between two ticks means that this process was suspended or blocked.
+_LONGEST_TICK_SECONDS = 2
 
-# A call that keeps failing is repeated every 2 s, and the lease is written every 3 s.
-_TROUBLE_LASTS_SECONDS = 4
+
+class CountsErrors(Protocol):
+    """A store, as far as the clock needs one."""
+
+    errors: int
+    """The number of storage calls that have failed so far."""
 
 
 class AwakeClock:
-    """Counts only the time in which we were running and storage was answering: other silence is not a rank's fault.
+    """Counts only the `seconds` in which this process was running and storage was working.
 
-    On a full disk all our reads succeed, and it is the renewal of the lease that fails.
+    Silence at any other time is not the fault of the process being watched. A full disk counts as an outage too:
+    all reads succeed there, but renewing the lease fails.
     """
 
-    def __init__(self, store: Store, now: Callable[[], float] = time.monotonic) -> None:
-        self._store, self._errors, self._now = store, store.errors, now
-        self._ticked = self._troubled_until = now()
+    def __init__(self, store: CountsErrors, now: Callable[[], float] = time.monotonic) -> None:
+        self._store = store
+        self._now = now
+        self._errors_seen = store.errors
+        self._last_tick = now()
+        self._outage_until = self._last_tick
         self.seconds = 0.0
 
     def tick(self) -> None:
-        passed, self._ticked = self._now() - self._ticked, self._now()
-        if self._errors != self._store.errors:
-            self._errors, self._troubled_until = self._store.errors, self._ticked + _TROUBLE_LASTS_SECONDS
-        self.seconds += min(passed, 2) if self._ticked >= self._troubled_until else 0
+        """Add the time since the last tick to `seconds`, unless storage has failed lately."""
+        now = self._now()
+        elapsed = now - self._last_tick
+        self._last_tick = now
+        if self._errors_seen != self._store.errors:
+            self._errors_seen = self._store.errors
+            self._outage_until = now + _OUTAGE_LASTS_SECONDS
+        if now >= self._outage_until:
+            self.seconds += min(elapsed, _LONGEST_TICK_SECONDS)

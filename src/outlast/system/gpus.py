@@ -1,32 +1,58 @@
-"""Counting this machine's GPUs without torch."""
+"""Counting and choosing this machine's GPUs without importing torch.
+
+`job_env` is a job's `compute.env`: the variables that its processes get on top of this process's own.
+"""
 
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from outlast.job.settings.compute import Resources
+VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+"""The environment variable that lists, with commas, the GPUs that a process may use."""
 
 
 @cache
 def listing() -> str:
-    """What nvidia-smi says of the GPUs, or of why it cannot reach them."""
+    """Return nvidia-smi's list of the GPUs, or the reason why there is no list."""
     if not shutil.which("nvidia-smi"):
         return "nvidia-smi is not installed"
     return subprocess.run(["nvidia-smi", "-L"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
-def gpu_count(compute: Resources) -> int:
-    """The GPUs that the job's processes will see on this machine."""
-    return _visible(compute, sum(line.startswith("GPU ") for line in listing().splitlines()))
+def count_gpus(job_env: Mapping[str, str]) -> int:
+    """Return the number of GPUs that a job's processes will see on this machine."""
+    return len(visible_gpus(job_env))
 
 
-def has_gpus(compute: Resources) -> bool:
-    """Also where a broken driver keeps them from being counted."""
-    return bool(gpu_count(compute) or _visible(compute, Path("/dev/nvidia0").exists()))
+def visible_gpus(job_env: Mapping[str, str]) -> list[str]:
+    """Return the ids of the GPUs that a job's processes will see, as `VISIBLE_GPUS_VARIABLE` takes them."""
+    installed = sum(line.startswith("GPU ") for line in listing().splitlines())
+    return _select_visible(installed, job_env)
 
 
-def _visible(compute: Resources, installed: int) -> int:
-    visible = (os.environ | compute.env).get("CUDA_VISIBLE_DEVICES")
-    return installed if visible is None or not installed else sum(name not in ("", "-1") for name in visible.split(","))
+def machine_has_gpus(job_env: Mapping[str, str]) -> bool:
+    """Return whether a job is meant to see a GPU here, even if a broken driver keeps nvidia-smi from listing any."""
+    if count_gpus(job_env):
+        return True
+    has_device_file = Path("/dev/nvidia0").exists()
+    return bool(_select_visible(int(has_device_file), job_env))
+
+
+def _select_visible(installed: int, job_env: Mapping[str, str]) -> list[str]:
+    """Return the GPU ids that the environment lists, or all `installed` ids if it has no list."""
+    chosen = {**os.environ, **job_env}.get(VISIBLE_GPUS_VARIABLE)
+    if chosen is None or not installed:
+        return [str(index) for index in range(installed)]
+    return [name for name in chosen.split(",") if name not in ("", "-1")]
+
+
+def gpu_count(compute: Any) -> int:
+    return count_gpus(compute.env)
+
+
+def has_gpus(compute: Any) -> bool:
+    return machine_has_gpus(compute.env)

@@ -1,4 +1,4 @@
-"""Threads that end with the process."""
+"""Running a function in a thread that ends with the process."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,10 @@ from concurrent.futures import Future
 
 
 def in_background(function: Callable[[], object]) -> Future:
-    """Unlike an executor's, this thread cannot keep the process from exiting."""
+    """Call `function` in a daemon thread, and return a future for its result or its exception.
+
+    Unlike an executor's thread, a daemon thread cannot keep the process from exiting.
+    """
     future: Future = Future()
 
     def run() -> None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Files, Score
 from outlast.storage.hashed_files import Stored
 from outlast.storage.records import Json, Message
+from outlast.system.signals import StoppedError
 
 # Exit statuses for what a process must be able to say without storage.
-STOPPED = 75
+STOPPED = StoppedError.exit_status
 HUNG = 86
 OVER_BUDGET = 87
 NO_RUN_FOLDER = 88
