@@ -19,6 +19,7 @@ from outlast.errors import InputError
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.state import RunState
 from outlast.runs.manifest import Parts
+from outlast.runs.views.reader import RunReader
 from outlast.runs.views.status import scores
 from outlast.storage.hashed_files import get_folder
 from outlast.storage.records import Json
@@ -123,6 +124,12 @@ class Checkpoint:
 
 
 # For outlast's own use. As methods, these would be a promise to users.
+
+
+def open_checkpoint(reader: RunReader, step: int | None = None) -> Checkpoint:
+    """Return a run's checkpoint at `step`: by default the best, or the last if the job does not say what is best."""
+    commit = reader.commit_at(step)
+    return Checkpoint(reader.store, commit, reader.read_state())
 
 
 def rank_parts(checkpoint: Checkpoint) -> Parts:

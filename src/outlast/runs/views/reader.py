@@ -22,171 +22,212 @@ if TYPE_CHECKING:
     from outlast.context import Checkpoint
 
 
-class Run:
-    """A run's folder. Every call reads what is there now."""
+class RunReader:
+    """Reads a run's folder without writing to it or importing torch. Every call reads what is there now."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._journal = Journal.open(store)
+        self.store = store
         self.path = store.url
+        self._journal = Journal.open(store)
         if not self._journal.state.entries:
             raise InputError(f"{self.path}: no run here. Give a run's folder or URL, or its name under ./runs.")
 
     def __repr__(self) -> str:
-        return f"Run({self.path!r})"
+        return f"{type(self).__name__}({self.path!r})"
+
+    def read_journal(self) -> Journal:
+        """Return the run's journal, after reading the entries that are new since the last call."""
+        self._journal.refresh()
+        return self._journal
+
+    def read_state(self) -> RunState:
+        """Return the run's state as of its latest journal entry. Later calls update the same object in place."""
+        return self.read_journal().state
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `completed`, `stopped`, `out_of_budget`, `failed` or `interrupted`."""
+        """One of `queued`, `running`, `completed`, `stopped`, `out_of_budget`, `failed` and `interrupted`."""
         return str(self.status()["state"])
 
     @property
     def exit_status(self) -> int | None:
-        """What `outlast run` exited with; None while the run has not ended."""
-        ended = journal_of(self).state.ended
+        """The exit status of `outlast run`, or None while the run has not ended."""
+        ended = self.read_state().ended
         return ended.exit_status if ended else None
 
     @property
     def settings(self) -> Json:
-        """The job, with every default filled in."""
-        return journal_of(self).state.job
+        """The run's job, with every default filled in."""
+        return self.read_state().job
 
     def status(self) -> Json:
-        """What `outlast status --json` prints."""
-        state = journal_of(self).state
-        supervised = lease.is_supervised(self._store, state)
-        if not supervised:
-            # It may have ended the run and exited between our two looks.
-            state = journal_of(self).state
-        return status_of(self._store, state, open_progress(self._store, state), supervised)
+        """Return what `outlast status --json` prints."""
+        state = self.read_state()
+        is_supervised = lease.is_supervised(self.store, state)
+        if not is_supervised:
+            # The supervisor may have ended the run and exited since the journal was read.
+            state = self.read_state()
+        return status_of(self.store, state, open_progress(self.store, state), is_supervised)
 
     def metrics(self) -> Iterator[Json]:
-        """One row a step, in order. Steps that were lost and taken again appear once."""
-        return by_step(_standing(self, layout.metrics))
+        """Yield one row of metrics for each step, in order. A step that was lost and taken again appears once."""
+        return by_step(self._surviving_rows(layout.metrics))
 
     def rollouts(self) -> Iterator[Json]:
-        """For each step that kept some of its sampled answers, its `step` and those `rows`."""
-        return _standing(self, layout.rollouts)
+        """Yield the `step` and the `rows` of each step that kept some of its sampled answers."""
+        return self._surviving_rows(layout.rollouts)
 
-    def checkpoints(self) -> list["Checkpoint"]:
-        """Those that are kept, by rising step."""
-        return [self.checkpoint(commit.step) for commit in journal_of(self).state.stored]
+    def _surviving_rows(self, stream_path: Callable[[int], str]) -> Iterator[Json]:
+        """Yield the rows of every attempt's stream, leaving out the steps that a later attempt took again."""
+        for attempt in list(self.read_state().attempts):
+            if attempt.void_after is not None and attempt.void_after < attempt.resumes:
+                continue
+            for row in read_stream(self.store, stream_path(attempt.number)):
+                if attempt.void_after is None or row["step"] <= attempt.void_after:
+                    yield row
 
-    def checkpoint(self, step: int | None = None) -> "Checkpoint":
-        """The one at `step`; by default the best, or the last where no best is named."""
-        from outlast.context import Checkpoint
+    def commit_at(self, step: int | None = None) -> CheckpointCommitted:
+        """Return the journal entry of the checkpoint at `step`, or raise InputError if its files are not kept.
 
-        return Checkpoint(self._store, commit_at(self, step), self._journal.state)
+        The default is the best checkpoint, or the last if the job does not say what is best.
+        """
+        state = self.read_state()
+        commit = _default_checkpoint(state) if step is None else state.checkpoint(step)
+        if commit and commit.step not in state.freed:
+            return commit
+        kept = ", ".join(str(checkpoint.step) for checkpoint in state.stored) or "none"
+        if commit:
+            fix = f"Use one of its exports, as with --export. Checkpoints kept: {kept}."
+            raise InputError(f"outlast gc has freed the checkpoint of {self.path} at step {commit.step}. {fix}")
+        at_step = "" if step is None else f" at step {step}"
+        raise InputError(f"{self.path} keeps no checkpoint{at_step}. Kept: {kept}.")
+
+    def export_named(self, name: str) -> Result:
+        """Return the published export called `name`, or raise an InputError that lists the run's exports."""
+        published = published_exports(self.read_state())
+        if name not in published:
+            raise InputError(f"{self.path} has no export named {name}. It has: {', '.join(published) or 'none'}.")
+        return published[name]
 
     def predictions(self, eval: str, step: int | None = None, export: str | None = None) -> list[Json]:
-        """An eval's rows for the checkpoint at `step` (0 is the starting model), or for an export."""
-        state = journal_of(self).state
-        published = export_named(self, export) if export else None
-        if published or step is None:
-            step = published.work.step if published else (_usual(state) or commit_at(self, None)).step
-        result = state.results.get(state.work("eval", eval, step, published and published.number).id)  # type: ignore[arg-type]
+        """Return an eval's rows for an export, or for the checkpoint at `step`. Step 0 is the starting model."""
+        state = self.read_state()
+        export_number = None
+        if export:
+            published = self.export_named(export)
+            step = published.work.step
+            export_number = published.number
+        elif step is None:
+            # The rows outlive a freed checkpoint. If there is no checkpoint at all, `commit_at` raises the error.
+            step = (_default_checkpoint(state) or self.commit_at()).step
+        result = state.results.get(state.work("eval", eval, step, export_number).id)
         if not result or "rows" not in result.score:
-            steps = [e["step"] for e in self.status()["evals"] if e["name"] == eval and e["state"] == "completed"]
+            scorings = [scoring for scoring in self.status()["evals"] if scoring["name"] == eval]
+            steps = [scoring["step"] for scoring in scorings if scoring["state"] == "completed"]
             model = export or f"step {step}"
             raise InputError(f"{self.path}: eval {eval} has no rows for {model}. Its steps: {steps}.")
-        data = read_checked(self._store, layout.rows(result.path, eval), result.score["rows"]["hash"])
+        data = read_checked(self.store, layout.rows(result.path, eval), result.score["rows"]["hash"])
         return [json.loads(line) for line in data.splitlines()]
 
     def download(self, export: str, folder: str | os.PathLike[str]) -> None:
         """Copy an export's files into `folder`, checking their hashes."""
-        result = export_named(self, export)
-        get_folder(self._store, layout.exported(result.path), result.files, Path(folder))
+        result = self.export_named(export)
+        get_folder(self.store, layout.exported(result.path), result.files, Path(folder))
 
     def events(self) -> Iterator[Json]:
-        """Every decision in order: `number`, `time`, `kind`, a sentence as `text`, and its `fields`.
+        """Yield every journal entry in order, with its `number`, `time`, `kind`, `fields` and a sentence as `text`.
 
-        `happened` is its `time`, but for a lost attempt, which is dated at its last sign of life.
+        `happened` is the same as `time`, except that a lost attempt is dated at its last sign of life.
         """
-        return events_after(self, RunState())
+        return self.events_after(RunState())
+
+    def events_after(self, state: RunState) -> Iterator[Json]:
+        """Yield the events that `state` does not include yet, applying each to `state` as it is yielded."""
+        for number in range(state.entries + 1, self.read_state().entries + 1):
+            entry, time = read_entry(self.store, number)
+            text = describe(entry, state)
+            state.apply(entry, time)
+            happened = time
+            if isinstance(entry, AttemptEnded):
+                attempt = state.attempts[-1]
+                happened = last_seen(attempt, attempt.progress)
+                text += loss_text(lost_steps(state, attempt, attempt.progress), attempt.progress.step)
+            yield {
+                "number": number,
+                "time": time,
+                "happened": happened,
+                "kind": type(entry).__name__,
+                "text": text,
+                "fields": json.loads(to_json(entry)),
+            }
 
     def logs(self) -> list[Json]:
-        """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
-        return list(logs_after(self, {}))
+        """Return the lines that ranks and workers printed, in order of time, each with `time`, `source` and `text`."""
+        return list(self.logs_after({}))
+
+    def logs_after(self, cursor: dict[str, int]) -> Iterator[Json]:
+        """Yield the log lines that are new since `cursor`, and advance it. An empty cursor starts at the beginning."""
+        sources = {}
+        for task_path, label in self._task_labels().items():
+            for process in self.store.names(f"{task_path}/logs"):
+                source = f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label
+                sources[layout.log(task_path, process)] = source
+        lines = merge_streams(self.store, sources, cursor)
+        return (line | {"source": sources[folder]} for folder, line in lines)
+
+    def _task_labels(self) -> dict[str, str]:
+        """Return a label for people, by path, for the folder of every attempt and every try of an eval or export."""
+        labels = {}
+        for attempt in self.read_state().attempts:
+            labels[layout.attempt(attempt.number)] = f"attempt {attempt.number}"
+        for name in self.store.names("evals"):
+            for number in self.store.names(f"evals/{name}"):
+                labels[f"evals/{name}/{number}"] = f"eval {name}"
+        for number in self.store.names(layout.EXPORT_TRIES):
+            labels[f"{layout.EXPORT_TRIES}/{number}"] = "export"
+        return labels
 
 
-# For outlast's own commands. As methods, these would be a promise to users.
-
-
-def journal_of(run: Run) -> Journal:
-    run._journal.refresh()
-    return run._journal
-
-
-def _standing(run: Run, stream: Callable[[int], str]) -> Iterator[Json]:
-    return (
-        row
-        for attempt in list(journal_of(run).state.attempts)
-        if attempt.void_after is None or attempt.void_after >= attempt.resumes
-        for row in read_stream(run._store, stream(attempt.number))
-        if attempt.void_after is None or row["step"] <= attempt.void_after
-    )
-
-
-def events_after(run: Run, state: RunState) -> Iterator[Json]:
-    """The events after those in `state`, which is brought up to date as they are taken."""
-    for number in range(state.entries + 1, journal_of(run).state.entries + 1):
-        entry, time = read_entry(run._store, number)
-        text = describe(entry, state)
-        state.apply(entry, time)
-        fields = json.loads(to_json(entry))
-        happened = time
-        if isinstance(entry, AttemptEnded):
-            happened = last_seen(attempt := state.attempts[-1], attempt.progress)
-            text += loss_text(lost_steps(state, attempt, attempt.progress), attempt.progress.step)
-        event = {"number": number, "time": time, "happened": happened, "kind": type(entry).__name__}
-        yield event | {"text": text, "fields": fields}
-
-
-def logs_after(run: Run, cursor: dict[str, int]) -> Iterator[Json]:
-    store = run._store
-    tasks = {layout.attempt(attempt.number): f"attempt {attempt.number}" for attempt in journal_of(run).state.attempts}
-    for name in store.names("evals"):
-        tasks |= {f"evals/{name}/{number}": f"eval {name}" for number in store.names(f"evals/{name}")}
-    tasks |= {f"{layout.EXPORT_TRIES}/{number}": "export" for number in store.names(layout.EXPORT_TRIES)}
-    sources = {
-        layout.log(path, process): f"{label} {process.replace('-', ' ')}" if process.startswith("rank") else label
-        for path, label in tasks.items()
-        for process in store.names(f"{path}/logs")
-    }
-    return (line | {"source": sources[folder]} for folder, line in merge_streams(store, sources, cursor))
-
-
-def _usual(state: RunState) -> CheckpointCommitted | None:
+def _default_checkpoint(state: RunState) -> CheckpointCommitted | None:
+    """Return the checkpoint that commands use when they are given no step: the best, or else the last."""
     return ranking.chosen(state) or state.checkpoint(state.step)
 
 
-def commit_at(run: Run, step: int | None) -> CheckpointCommitted:
-    state = journal_of(run).state
-    commit = _usual(state) if step is None else state.checkpoint(step)
-    if commit and commit.step not in state.freed:
-        return commit
-    kept = ", ".join(str(checkpoint.step) for checkpoint in state.stored) or "none"
-    if commit:
-        fix = f"Use one of its exports, as with --export. Checkpoints kept: {kept}."
-        raise InputError(f"outlast gc has freed the checkpoint of {run.path} at step {commit.step}. {fix}")
-    raise InputError(f"{run.path} keeps no checkpoint{f' at step {step}' * (step is not None)}. Kept: {kept}.")
-
-
-def export_named(run: Run, name: str) -> Result:
-    published = published_exports(journal_of(run).state)
-    if name not in published:
-        raise InputError(f"{run.path} has no export named {name}. It has: {', '.join(published) or 'none'}.")
-    return published[name]
-
-
 def locate(run: str | os.PathLike[str]) -> str:
-    """A path or URL as it is, or else the name's folder under ./runs."""
+    """Return the folder or URL of a run, given that folder or URL, or the run's name under ./runs."""
     run = os.fspath(run)
-    named = Path("runs") / run
-    is_name = "://" not in run and not (Path(run) / layout.JOURNAL).is_dir() and (named.is_dir() or "/" not in run)
-    return str(named) if is_name else run
+    if "://" in run or (Path(run) / layout.JOURNAL).is_dir():
+        return run
+    under_runs = Path("runs") / run
+    if under_runs.is_dir() or "/" not in run:
+        return str(under_runs)
+    return run
+
+
+def open_reader(run: str | os.PathLike[str]) -> RunReader:
+    """Open a run by its folder, its URL, or its name under ./runs."""
+    return RunReader(open_to_read(locate(run)))
+
+
+# OLD INTERFACE
+
+
+class Run(RunReader):
+    def checkpoints(self) -> list["Checkpoint"]:
+        return [self.checkpoint(commit.step) for commit in self.read_state().stored]
+
+    def checkpoint(self, step: int | None = None) -> "Checkpoint":
+        from outlast.context import open_checkpoint
+
+        return open_checkpoint(self, step)
+
+
+journal_of = RunReader.read_journal
+events_after = RunReader.events_after
+logs_after = RunReader.logs_after
+commit_at = RunReader.commit_at
+export_named = RunReader.export_named
 
 
 def open_run(run: str | os.PathLike[str]) -> Run:
-    """Open a run by its folder, its URL, or its name under ./runs."""
     return Run(open_to_read(locate(run)))
