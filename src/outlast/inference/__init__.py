@@ -1,0 +1,5 @@
+"""Generating tokens and text from a model, for evals, `predict`, `chat`, rollouts and the checks of exports.
+
+Begin with `sampler.py`, which defines `Sampler`: token ids in; tokens, log-probabilities and a stop reason out.
+`local.make_sampler` makes the sampler for a loaded model, and `responses.TextSampler` turns its tokens into text.
+"""

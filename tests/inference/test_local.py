@@ -1,6 +1,7 @@
 """Our decoder against transformers' own generation, and what a sample's numbers depend on."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +10,14 @@ from peft import LoraConfig, get_peft_model
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from outlast.inference import batching
-from outlast.inference.generation import generate
-from outlast.inference.sampling import Sampling
+from outlast.inference import continuous_batching
+from outlast.inference.local import make_sampler
+from outlast.inference.responses import TextSampler
+from outlast.inference.sampler import CompletionRequest, StopReason
+from outlast.inference.sampling import GREEDY, Sampling, choose_tokens
 from outlast.kernels.cpu.decoder import Decoder
 from outlast.kernels.cpu.matmul import linear
 from outlast.models.chat.byte_level import bytes_tokenizer
-from outlast.models.chat.response_parser import response_parser_of
-from outlast.models.chat.template import ChatTemplate
 from outlast.models.families import FAMILIES
 
 TOKENIZER = bytes_tokenizer()
@@ -40,6 +41,25 @@ def prompts(count, seed=0):
     return [*found, found[0], found[1][:11], [7]]
 
 
+def complete(model, asked, limit, sampling=GREEDY, **options):
+    """Each prompt's seed is its index."""
+    requests = [CompletionRequest(prompt, limit, sampling, (index,)) for index, prompt in enumerate(asked)]
+    return make_sampler(model, TOKENIZER, **options).complete(requests)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return lively(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    return lively(tmp_path_factory.mktemp("qwen3"), "qwen3")
+
+
+both_loops = pytest.mark.parametrize("backend", [None, "plain"], ids=["decoder", "transformers"])
+
+
 def test_a_special_token_that_is_no_turn_marker_stays_in_the_answer(tmp_path):
     tokenizer = bytes_tokenizer()
     tokenizer.add_tokens(["<|keep|>", "<|start|>"], special_tokens=True)
@@ -48,9 +68,10 @@ def test_a_special_token_that_is_no_turn_marker_stays_in_the_answer(tmp_path):
     said = [*tokenizer.encode("<|keep|><|start|>"), *b"<|start|>", tokenizer.eos_token_id]
     # A longer bias wins, so the model can only go on with `said`.
     forced = [[[1, *said[:count]], 1000.0 * count] for count in range(1, len(said) + 1)]
-    (output,) = generate(model, tokenizer, [[1, 1]], {"max_new_tokens": 20, "sequence_bias": forced})
-    assert output.tokens == said
-    assert output.text == response_parser_of(ChatTemplate(tokenizer)).split("", output.marked)[1] == "<|keep|><|start|>"
+    sampler = make_sampler(model, tokenizer, generation_options={"sequence_bias": forced})
+    (response,) = TextSampler(sampler, tokenizer).respond([CompletionRequest([1, 1], 20)])
+    assert response.completion.tokens == said
+    assert response.text == response.answer == "<|keep|><|start|>"
 
 
 @pytest.fixture
@@ -66,15 +87,13 @@ def passes(monkeypatch):
 )
 @pytest.mark.parametrize("lora", [None, {}, {"use_dora": True}], ids=["whole", "lora", "dora"])
 def test_greedy_answers_are_transformers(tmp_path, model_type, lora, passes, monkeypatch):
-    monkeypatch.setattr(batching, "_PREFILL_TOKENS", 25)
+    monkeypatch.setattr(continuous_batching, "_PREFILL_TOKENS", 25)
     model, asked = lively(tmp_path, model_type, **OWN.get(model_type, {})), prompts(6)
     if lora is not None:
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False, **lora))
-    ours = generate(model, TOKENIZER, asked, {"max_new_tokens": 20}, batch_size=4)
-    assert [it.tokens for it in generate(model, TOKENIZER, asked, {"max_new_tokens": 20}, 1)] == [
-        it.tokens for it in ours
-    ]
+    ours = complete(model, asked, 20, batch_size=4)
+    assert [it.tokens for it in complete(model, asked, 20, batch_size=1)] == [it.tokens for it in ours]
     alone = (
         model.generate(torch.tensor([each]), max_new_tokens=20, do_sample=False, pad_token_id=256) for each in asked
     )
@@ -83,29 +102,76 @@ def test_greedy_answers_are_transformers(tmp_path, model_type, lora, passes, mon
     ]
 
 
-def test_a_common_beginning_is_computed_once_and_a_finished_row_gives_its_place(tmp_path, passes):
-    model, asked = lively(tmp_path, "qwen3"), [[*b"You help with sums. ", n] for n in range(3) for _ in range(8)]
-    outputs = generate(
-        model, TOKENIZER, asked, {"max_new_tokens": 60}, 4, sampling=Sampling(1), seeds=[(n,) for n in range(24)]
-    )
+def test_a_common_beginning_is_computed_once_and_a_finished_row_gives_its_place(qwen3, passes):
+    asked = [[*b"You help with sums. ", n] for n in range(3) for _ in range(8)]
+    outputs = complete(qwen3, asked, 60, Sampling(1), batch_size=4)
     lengths = [len(each.tokens) for each in outputs]
     assert len(set(lengths)) > 5 and sum(passes) == 20 + sum(lengths)
     assert len(passes) < sum(max(lengths[at : at + 4]) for at in range(0, 24, 4))
 
 
-def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_the_decoder(tmp_path, monkeypatch):
-    model, asked, sampling = lively(tmp_path, "llama"), prompts(70), Sampling(0.8, 0.9, 50)
-    seeds = [(1, 2, row, 0) for row in range(len(asked))]
+@both_loops
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1), Sampling(0.7, 0.9, 20)])
+def test_log_probabilities_are_those_of_the_models_own_forward_pass(llama, backend, sampling, passes):
+    asked = prompts(4)
+    completions = complete(llama, asked, 12, sampling, backend=backend)
+    assert bool(passes) == (backend is None)
+    for prompt, completion in zip(asked, completions, strict=True):
+        with torch.no_grad():
+            logits = llama(torch.tensor([prompt + completion.tokens])).logits[0, len(prompt) - 1 : -1]
+        log_probs = (logits / (sampling.temperature or 1)).log_softmax(1)
+        expected = log_probs[range(len(logits)), completion.tokens].tolist()
+        assert completion.log_probs == pytest.approx(expected, abs=1e-3)
+
+
+@both_loops
+def test_each_request_of_a_call_has_its_own_limit_sampling_and_stops(llama, backend):
+    sampler = make_sampler(llama, TOKENIZER, backend=backend)
+    prompt = list(b"You help. ")
+    endless = CompletionRequest(prompt, 40, stop_tokens=())
+    sampled = CompletionRequest(prompt, 40, Sampling(1), (3,), stop_tokens=())
+    (free,) = sampler.complete([endless])
+    letter = next(token for token in free.tokens[2:] if chr(token).isascii())
+    end = free.tokens.index(letter) + 1
+    requests = [
+        replace(endless, max_new_tokens=3),
+        sampled,
+        replace(endless, stop_tokens=(letter,)),
+        replace(endless, stop_strings=(chr(letter),)),
+        endless,
+    ]
+    streamed = [[] for _ in requests]
+    completions = sampler.complete(requests, lambda index, token: streamed[index].append(token))
+    assert [(it.tokens, it.stop_reason) for it in completions] == [
+        (free.tokens[:3], StopReason.LENGTH),
+        (sampler.complete([sampled])[0].tokens, StopReason.LENGTH),
+        (free.tokens[:end], StopReason.STOP_TOKEN),
+        (free.tokens[:end], StopReason.STOP_STRING),
+        (free.tokens, StopReason.LENGTH),
+    ]
+    assert completions[1].tokens != free.tokens and len(free.tokens) == 40
+    assert streamed == [it.tokens for it in completions]
+
+
+def test_a_request_that_could_not_be_repeated_or_could_not_end_is_refused():
+    with pytest.raises(ValueError, match="needs a seed"):
+        CompletionRequest([1], 5, Sampling(1))
+    with pytest.raises(ValueError, match="at least 1"):
+        CompletionRequest([1], 0)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_the_decoder(llama, monkeypatch):
+    asked = prompts(70)
 
     def sampled(rows, batch_size=None, **options):
-        given = [asked[row] for row in rows], {"max_new_tokens": 12}, batch_size
-        return generate(model, TOKENIZER, *given, sampling=sampling, seeds=[seeds[row] for row in rows], **options)
+        requests = [CompletionRequest(asked[row], 12, Sampling(0.8, 0.9, 50), (1, 2, row, 0)) for row in rows]
+        return make_sampler(llama, TOKENIZER, batch_size=batch_size, **options).complete(requests)
 
     together = sampled(range(len(asked)))
     assert together[0].tokens != together[70].tokens and asked[0] == asked[70]
     assert sampled([5, 0], 1) == [together[5], together[0]], "to the last bit of the entropy"
-    assert [each.tokens for each in sampled(range(9), kernels="plain")] == [each.tokens for each in together[:9]]
-    monkeypatch.setattr(batching, "_CACHE_BYTES", 1)
+    assert [each.tokens for each in sampled(range(9), backend="plain")] == [each.tokens for each in together[:9]]
+    monkeypatch.setattr(continuous_batching, "_CACHE_BYTES", 1)
     assert sampled(range(len(asked))) == together
 
 
@@ -117,17 +183,13 @@ def test_tokens_are_drawn_as_often_as_transformers_would(sampling):
     warped = TemperatureLogitsWarper(float(sampling.temperature))(None, logits)
     entropy = torch.distributions.Categorical(logits=warped).entropy()
     warped = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k or 9)(None, warped))
-    tokens, entropies = sampling.choose(logits.expand(2000, -1), np.arange(2000) / 2000)
+    tokens, _, entropies = zip(*choose_tokens(logits.expand(2000, -1), sampling, np.arange(2000) / 2000), strict=True)
     assert np.bincount(tokens, minlength=9) / 2000 == pytest.approx(warped.softmax(1)[0].numpy(), abs=1e-3)
     assert entropies[0] == pytest.approx(float(entropy))
 
 
-def test_in_bf16_the_decoder_gives_nearly_the_logits_of_fp32(tmp_path):
-    model, asked = lively(tmp_path, "qwen3"), prompts(5)
-    options = {"sampling": Sampling(1), "seeds": [(n,) for n in range(len(asked))]}
-    rough, exact = (
-        generate(model, TOKENIZER, asked, {"max_new_tokens": 1}, dtype=it, **options) for it in (torch.bfloat16, None)
-    )
+def test_in_bf16_the_decoder_gives_nearly_the_logits_of_fp32(qwen3):
+    rough, exact = (complete(qwen3, prompts(5), 1, Sampling(1), dtype=it) for it in (torch.bfloat16, None))
     assert [each.entropy for each in rough] == pytest.approx(
         [each.entropy for each in exact], abs=0.15
     ) and rough != exact

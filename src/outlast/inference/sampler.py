@@ -1,0 +1,71 @@
+"""`Sampler`, the interface to anything that generates tokens, with its requests and completions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from transformers import PretrainedConfig
+
+from outlast.inference.sampling import GREEDY, Sampling
+
+
+@dataclass(frozen=True)
+class CompletionRequest:
+    """A prompt to continue, with the rules for choosing its tokens and for stopping."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    sampling: Sampling = GREEDY
+    seed: tuple[int, ...] | None = None
+    """Decides all of the request's random numbers, whatever is generated beside it. Greedy requests need none."""
+    stop_tokens: tuple[int, ...] | None = None
+    """Tokens that end the completion. None stands for the stop tokens of the model's chat template."""
+    stop_strings: tuple[str, ...] = ()
+    """The completion ends as soon as its text contains any of these strings."""
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        if self.sampling.temperature and self.seed is None:
+            raise ValueError("A request with a temperature above 0 needs a seed.")
+
+
+class StopReason(StrEnum):
+    """Why a completion ended."""
+
+    STOP_TOKEN = "stop_token"
+    STOP_STRING = "stop_string"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The tokens that were generated for one request."""
+
+    tokens: list[int]
+    """The new tokens only, including the stop token if one ended the completion."""
+    log_probs: list[float]
+    """Each token's log-probability at the request's temperature (1 if greedy), before `top_p` and `top_k`."""
+    stop_reason: StopReason
+    entropy: float = 0.0
+    """The entropies of the distributions that the tokens were sampled from, summed. It is 0 for greedy requests."""
+
+
+OnToken = Callable[[int, int], None]
+"""A function that is called with a request's index and its next token, as soon as that token is known."""
+
+
+class Sampler(Protocol):
+    """Something that continues prompts: token ids in; tokens, log-probabilities and a stop reason out."""
+
+    context_limit: int
+    """The most tokens that a prompt and its completion may have together."""
+
+    def complete(self, requests: Sequence[CompletionRequest], on_token: OnToken | None = None) -> list[Completion]:
+        """Return one completion for each request, in order. The sampler decides how requests are batched."""
+
+
+def context_limit(config: PretrainedConfig) -> int:
+    """Return how many tokens the model can attend to, or a huge number if its config states no limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
