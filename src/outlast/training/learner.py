@@ -32,6 +32,10 @@ class Learner:
     seed: int
     reports_layer_norms: bool = False
 
+    @property
+    def strategy(self) -> ParallelStrategy:
+        return self.layout
+
     def step(self, number: int, batch: Batch, optimizer: Optimizer, lr: float, admits: Guard | None = None) -> Values:
         """Train on `batch`, unless `admits` objects to its gradients and metrics. The metrics stay on the device."""
         self._seed_dropout(number)

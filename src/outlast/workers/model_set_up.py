@@ -4,6 +4,7 @@ from base64 import b64encode
 from contextlib import suppress
 from dataclasses import asdict
 
+from outlast.context import Checkpoint
 from outlast.data.sampling.overlap import overlap_warnings, shared_rows
 from outlast.data.sampling.split_files import require_no_held_out_split
 from outlast.errors import DamagedError
@@ -12,6 +13,7 @@ from outlast.exports.exporter import check_exports
 from outlast.exports.quantize.calibration import content_of
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
+from outlast.job.resolved import TrainingJob
 from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
 from outlast.migration.set_up import migrated, parent_order, with_recorded_values
@@ -22,9 +24,13 @@ from outlast.runs.journal.metadata import RunMetadata
 from outlast.runs.views.reader import Run, journal_of, open_run
 from outlast.storage import cache
 from outlast.storage.hashed_files import digest, read_checked
+from outlast.storage.records import Json
+from outlast.training.data_position import branched
 from outlast.training.objectives import data_spec
+from outlast.training.optim.schedule import is_timed
 from outlast.training.planning.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
 from outlast.training.planning.plan import Plan, plan_training
+from outlast.training.stages import chart
 from outlast.training.validation import evaluator_of
 from outlast.workers.run_inputs import keep_template, source_of
 
@@ -75,6 +81,25 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
         migrated(own.state, plan) if own else None,
     )
     return resolved, plan
+
+
+def plan_job(job: Job) -> Plan:
+    """Plan a job outside any run. Its held-out rows avoid those that the run of `model.pretrained` trained on."""
+    return plan_training(job)
+
+
+def plan_branch(plan: Plan, parent: Checkpoint, facts: Json) -> tuple[int | None, list[str]]:
+    """Return the last step of a branch from the checkpoint `parent`, and warnings about the branch.
+
+    `facts` are those that `prepare_model` found. The step is None if it depends on the measured time of a step.
+    """
+    assert plan.data
+    job = TrainingJob.of(plan.job)
+    progress, course, warnings = branched(parent, job, plan.data, facts)
+    if is_timed(job.train):
+        return None, warnings
+    _, schedule, more = chart(job, plan.data, progress, course, None, parent.metrics.get("lr"))
+    return schedule.steps, warnings + more
 
 
 def _require_unseen_rows(plan: Plan, ancestors: Ancestors) -> None:

@@ -50,7 +50,9 @@ def split_step(step: Batch, ranks: int, tokens: int, kernels: str) -> list[list[
     return [[Batch(batch, [index[id(example)] for example in batch]) for batch in part] for part in parts]
 
 
-def micro_batches(examples: Sequence[Example], tokens: int, kernels: str) -> list[list[Example]]:
+def micro_batches(
+    examples: Sequence[Example], tokens: int, kernels: str = "", *, pads: bool = False
+) -> list[list[Example]]:
     """`examples` in order, in the fewest parts of at most `tokens`, made as even as can be. None is ever split."""
 
     def split(limit: int) -> list[list[Example]]:
@@ -59,7 +61,7 @@ def micro_batches(examples: Sequence[Example], tokens: int, kernels: str) -> lis
         for example in examples:
             lengths = [len(row.tokens) for row in example]
             count, total, longest = count + len(lengths), total + sum(lengths), max(longest, *lengths)
-            if not parts or (count * longest if kernels == "plain" else total) > limit:
+            if not parts or (count * longest if pads or kernels == "plain" else total) > limit:
                 parts.append([])
                 count, total, longest = len(lengths), sum(lengths), max(lengths)
             parts[-1].append(example)

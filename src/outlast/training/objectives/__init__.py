@@ -1,5 +1,6 @@
 """What is learned. Each objective's file owns its rows, defaults, loss, metrics and further models."""
 
+from outlast.data.tokenize.examples import Examples
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.training.objectives.base import Objective
 from outlast.training.objectives.distill import Distill
@@ -21,3 +22,8 @@ def objective_of(job: ModelJob, has_pairs: bool = False) -> Objective:
 
 def data_spec(job: ModelJob) -> DataSpec:
     return job.data_spec(pairs=objective_of(job, has_pairs=True).takes_pairs)
+
+
+def longest_example(job: ModelJob, examples: Examples) -> int:
+    """Return the most tokens that one training example can have, including any that will be generated."""
+    return objective_of(job).longest(examples)
