@@ -73,9 +73,8 @@ class Conversation:
     def is_answered(self) -> bool:
         return bool(self.learned) and len(self.asked) < len(self.messages)
 
-    def with_last_reply(self, reply: Message) -> "Conversation":
-        """Return this conversation's prompt followed by `reply`, which is then the only turn to learn."""
-        prompt = self.asked
+    def with_turns(self, prompt: list[Message], reply: Message) -> "Conversation":
+        """Return a copy whose turns are `prompt` and then `reply`, which is the only turn to learn."""
         return replace(self, messages=[*prompt, reply], learned=[len(prompt)])
 
 
