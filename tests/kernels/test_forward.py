@@ -5,22 +5,20 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
 from support.jobs import spec_of
 
-from outlast.data.sampling.batches import micro_batches
 from outlast.devices.hardware import choose_precision
 from outlast.job.loader import read_job
-from outlast.kernels.backends import choose_path
+from outlast.kernels import plain
+from outlast.kernels.backends import backend_for_job
 from outlast.kernels.cpu import losses
 from outlast.kernels.cpu.projections import Mask
 from outlast.kernels.forward import Forward
 from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.sample import Sample
 
-pytestmark = pytest.mark.filterwarnings("error:Taking the packed path")
+pytestmark = pytest.mark.filterwarnings("error:Taking the")
 
 PATHS = ["plain", "packed", "fused"]
 every_path = pytest.mark.parametrize("kernels", PATHS)
@@ -57,9 +55,9 @@ def test_a_fused_embedding_adds_its_rows_to_the_gradient_that_is_there(tied):
 @pytest.mark.parametrize("tower", WITH_TOWERS)
 def test_a_model_with_a_tower_is_packed_and_gives_stock_gradients(tower):
     model, rows = random_model(f"{tower}_text", {}, tower), random_rows(70, 2, 33)
-    assert choose_path(model.config, spec_of(read_job({"model": {"pretrained": "any"}})))[0] == "packed"
+    assert backend_for_job(model.config, spec_of(read_job({"model": {"pretrained": "any"}}))).backend.name == "packed"
     found = gradients(model, Forward(model, "fp32", "packed", activation_checkpointing=True).summed_loss(rows))
-    model.gradient_checkpointing_disable()
+    model.activation_checkpointing_disable()
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
@@ -272,20 +270,25 @@ def test_the_model_still_generates_between_steps(kernels):
     assert model.generate(prompt, max_new_tokens=4, do_sample=False).equal(before)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.lists(st.integers(2, 40), min_size=1, max_size=2), max_size=12), st.integers(1, 120), st.booleans())
-def test_micro_batches_keep_every_example_in_order_and_within_the_limit(lengths, limit, padded):
-    examples = [tuple(random_rows(*pair)) for pair in lengths]
-    parts = micro_batches(examples, limit, "plain" if padded else "packed")
-    assert [id(example) for part in parts for example in part] == list(map(id, examples))
-    for part in parts:
-        sizes = [len(row.tokens) for example in part for row in example]
-        assert len(part) == 1 or (len(sizes) * max(sizes) if padded else sum(sizes)) <= limit
+@every_path
+def test_inputs_other_than_tokens_are_refused(kernels):
+    (row,) = random_rows(9)
+    with_image = Sample(row.tokens, row.loss_mask, model_inputs={"pixel_values": np.zeros(3)})
+    with pytest.raises(ValueError, match="pixel_values"):
+        Forward(random_model("llama"), "fp32", kernels).summed_loss([row, with_image])
 
 
-def test_micro_batches_are_even():
-    parts = micro_batches([(row,) for row in random_rows(*[10] * 8)], 70, "packed")
-    assert [len(part) for part in parts] == [4, 4]
+def test_without_a_mask_the_plain_backend_reads_no_positions_and_gives_stock_gradients(monkeypatch):
+    """As on a GPU, where reading them would make the host wait."""
+    monkeypatch.setattr(plain, "is_gpu", lambda device: True)
+    model, rows = random_model("qwen3"), random_rows(30, 12)
+    with torch.profiler.profile() as profiled:
+        loss = Forward(model, "fp32", "plain").summed_loss(rows)
+    assert "aten::diff" not in {event.key for event in profiled.key_averages()}
+    with torch.profiler.profile() as profiled:
+        model(torch.tensor([[1, 2]]), use_cache=False)
+    assert "aten::diff" in {event.key for event in profiled.key_averages()}
+    assert_same_gradients(gradients(model, loss), gradients(model, stock_losses(model, rows).sum()))
 
 
 @pytest.mark.gpu
@@ -324,7 +327,7 @@ def test_the_compiled_layers_of_a_gpu_give_stock_gradients_on_a_cpu(backend, che
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
     stock, model = (random_model("qwen3", lora={}) for _ in range(2))
     forward = Forward(model, "fp32", "packed", checkpointing)
-    forward.compile(layers=True)
+    forward.runner.compile()
     for stance, rows in (("default", random_rows(250, 230, 33)), ("fail_on_recompile", random_rows(241, 199, 70))):
         with torch.compiler.set_stance(stance):
             found = gradients(model, forward.summed_loss(rows))

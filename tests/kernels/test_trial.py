@@ -8,10 +8,10 @@ from support.models import tiny_model
 from transformers import modeling_utils
 
 from outlast.job.loader import read_job
-from outlast.kernels import packing
-from outlast.kernels.cpu import fused
+from outlast.kernels import packing, plain
+from outlast.kernels.cpu import operations
 from outlast.kernels.cuda import kernels
-from outlast.kernels.trial import _loss, working_path
+from outlast.kernels.trial import backend_after_trial, small_model_loss
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.families import FAMILIES
 from outlast.models.loading.loader import build_model
@@ -29,18 +29,24 @@ def fail(*_, **__):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_the_trial_runs_on_every_family(model_type):
-    assert _loss(spec(lora={}), random_model(model_type).config, "packed", "fp32", CPU).isfinite()
+    assert small_model_loss(spec(lora={}), random_model(model_type).config, "packed", "fp32", CPU).isfinite()
 
 
-def test_a_path_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):
-    config = random_model("llama").config
-    assert working_path(spec(), config, "fused", "fp32", CPU) == ("fused", [])
-    monkeypatch.setattr(fused.Attention, "backward", fail)
+def test_a_backend_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):
+    def tried():
+        choice = backend_after_trial(spec(), random_model("llama").config, "fused", "fp32", CPU)
+        return choice.backend.name, choice.warnings
+
+    assert tried() == ("fused", [])
+    monkeypatch.setattr(operations.Attention, "backward", fail)
     said = "Going on without the fused path, which failed its trial: RuntimeError: no kernel image is available."
-    assert working_path(spec(), config, "fused", "fp32", CPU) == ("packed", [said])
-    monkeypatch.setattr(packing, "_one_row", fail)
-    path, warnings = working_path(spec(), config, "fused", "fp32", CPU)
+    assert tried() == ("packed", [said])
+    monkeypatch.setattr(packing, "_attend_in_sample", fail)
+    path, warnings = tried()
     assert path == "plain" and len(warnings) == 2
+    # When the model's own forward pass fails as well, no backend is to blame.
+    monkeypatch.setattr(plain, "token_losses", fail)
+    assert tried() == ("fused", [])
 
 
 def test_flash_attention_is_left_out_where_it_cannot_run(monkeypatch):

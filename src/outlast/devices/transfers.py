@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outlast.devices.hardware import is_gpu
+from outlast.system.memory import map_pages
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -42,8 +43,8 @@ def pinned_bytes(size: int) -> Tensor:
     torch's `pin_memory` is not used, because it would round the size up to a power of two.
     """
     # The buffer has a mapping of its own, because CUDA locks whole pages and refuses a page that is already locked.
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    pages.madvise(mmap.MADV_DONTFORK)  # Otherwise a fork, as of a data loader, would copy all the pages.
+    # A fork, as of a data loader, would copy all locked pages if they were not hidden from it.
+    pages = map_pages(size, hide_from_forks=True)
     buffer = torch.frombuffer(pages, dtype=torch.uint8)
     address = buffer.data_ptr()
     runtime = torch.cuda.cudart()

@@ -1,91 +1,77 @@
-"""Rows laid end to end as one sequence, and attention that stays within each."""
+"""Samples laid end to end as one sequence, and attention that stays within each sample."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
-from unittest.mock import patch
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface
 
-from outlast.kernels.cpu.experts import experts_forwards
-from outlast.kernels.cpu.native import NotCompiled, library
-from outlast.kernels.cuda.kernels import flash
-from outlast.models.families import family_of
+from outlast.devices.hardware import is_gpu
+from outlast.devices.transfers import indices_to_device
+from outlast.devices.transfers import indices_to_device as to_device  # noqa: F401
+from outlast.devices.transfers import to_device as send  # noqa: F401
+from outlast.kernels.cuda.kernels import WIDEST_FLASH_HEAD, flash_attention
 from outlast.models.sample import Sample
-
-_WIDEST_FLASH = 256
 
 
 @dataclass(frozen=True)
 class Pack:
+    """The samples of one micro-batch, laid end to end."""
+
     tokens: Tensor
     positions: Tensor
-    """Each token's place in its own row."""
+    """Each token's position in its own sample."""
     lengths: list[int]
+    """Each sample's number of tokens."""
     starts: Tensor
-    """Where each row starts, and where the last one ends."""
+    """The index at which each sample starts, followed by the index at which the last one ends."""
     predicting: Tensor
-    """The places whose next token is learned."""
-    has_flash: bool
+    """The index of the token before each token that a loss mask selects."""
+    use_flash: bool
+    """Whether flash attention works on this device."""
 
     @classmethod
-    def of(cls, rows: Sequence[Sample], device: torch.device, has_flash: bool = False) -> Self:
-        lengths = [len(row.tokens) for row in rows]
+    def of(cls, samples: Sequence[Sample], device: torch.device, use_flash: bool = False) -> Self:
+        lengths = [len(sample.tokens) for sample in samples]
+        tokens = np.concatenate([sample.tokens for sample in samples])
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        starts = np.cumsum([0, *lengths])
+        loss_mask = np.concatenate([sample.loss_mask for sample in samples])
+        # No loss mask selects a sample's first token, so the token before is always in the same sample.
+        predicting = np.flatnonzero(loss_mask) - 1
         return cls(
-            tokens=to_device(np.concatenate([row.tokens for row in rows]), device),
-            positions=to_device(np.concatenate([np.arange(length) for length in lengths]), device),
+            tokens=indices_to_device(tokens, device),
+            positions=indices_to_device(positions, device),
             lengths=lengths,
-            starts=to_device(np.cumsum([0, *lengths]), device).int(),
-            predicting=to_device(np.flatnonzero(np.concatenate([row.loss_mask for row in rows])) - 1, device),
-            has_flash=has_flash,
+            starts=indices_to_device(starts, device).int(),
+            predicting=indices_to_device(predicting, device),
+            use_flash=use_flash,
         )
 
 
-def to_device(numbers: np.ndarray, device: torch.device) -> Tensor:
-    return send(torch.from_numpy(numbers.astype(np.int64)), device)
+@dataclass(frozen=True)
+class _AttentionSettings:
+    """What one layer asks of attention, besides that it is causal."""
+
+    scale: float
+    dropout: float
+    window: int | None
+    """How many tokens each token sees, itself included. None means all."""
+    softcap: float | None
+    """Scores are squeezed by tanh to within this size."""
+    sinks: Tensor | None
+    """For each head, one more score, which takes its share of the softmax and adds nothing to the output."""
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether the layer does something to its scores that torch's fused attention kernels cannot."""
+        return bool(self.softcap) or self.sinks is not None
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory on CUDA, so that the host does not wait for the copy."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-class WithinRows:
-    """Puts a model's layers into the packed path's ways for a time. Afterwards it is a stock model again."""
-
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self._config, by_row = model.config.get_text_config(), family_of(model.config).by_row
-        self._forwards = experts_forwards(model, None)
-        if (dtype, device.type) == (torch.bfloat16, "cpu") and (own := experts_forwards(model, dtype)):
-            with suppress(NotCompiled):
-                library(dtype)
-                self._forwards = own
-        mixers = (layer for name, layer in model.named_modules() if by_row and name.endswith(f".{by_row}"))
-        self._forwards |= {layer: partial(_row_by_row, layer.forward) for layer in mixers}
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        """While it lasts, the model builds no mask and expects a `pack` keyword."""
-        AttentionInterface.register("outlast_packed", _attend)
-        stock, self._config._attn_implementation = self._config._attn_implementation, "outlast_packed"
-        with ExitStack() as undoing:
-            undoing.callback(setattr, self._config, "_attn_implementation", stock)
-            for layer, forward in self._forwards.items():
-                undoing.enter_context(patch.dict(vars(layer), forward=forward))
-            yield
-
-
-def _row_by_row(forward: Callable[..., Tensor], hidden_states: Tensor, *, pack: Pack, **_: Any) -> Tensor:
-    return torch.cat([forward(row) for row in hidden_states.split(pack.lengths, 1)], 1)
-
-
-def _attend(
+def packed_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -98,47 +84,64 @@ def _attend(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width], as transformers' own functions do."""
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    if pack.has_flash and not softcap and s_aux is None and query.shape[-1] <= _WIDEST_FLASH:
+    """Computes causal attention within each sample of `pack`, with the signature of transformers' `AttentionInterface`.
+
+    The inputs are [1, heads, tokens, width] and the output is [1, tokens, heads, width]. `s_aux` is transformers' name
+    for attention sinks.
+    """
+    settings = _AttentionSettings(scaling, dropout, sliding_window, softcap, sinks=s_aux)
+    device_type = query.device.type
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
+
+    if pack.use_flash and not settings.changes_scores and query.shape[-1] <= WIDEST_FLASH_HEAD:
         query, key, value = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
-        return flash(query, key, value, pack.starts, max(pack.lengths), scaling, dropout, sliding_window)[None], None
-    # On a CPU the backward pass of attention takes twice as long in bf16 as in fp32.
-    parts = [part.to(dtype if query.is_cuda else torch.float32).split(pack.lengths, 2) for part in (query, key, value)]
-    with torch.autocast(device, enabled=False):
-        rows = [
-            _one_row(q, k, v, scaling, dropout, sliding_window, softcap, s_aux) for q, k, v in zip(*parts, strict=True)
-        ]
-    return torch.cat([row.transpose(1, 2) for row in rows], 1).to(dtype), None
+        output = flash_attention(query, key, value, pack.starts, max(pack.lengths), scaling, dropout, sliding_window)
+        return output[None], None
+
+    # On a CPU, the backward pass of attention takes twice as long in bf16 as in fp32.
+    compute_dtype = dtype if is_gpu(query.device) else torch.float32
+    queries, keys, values = (part.to(compute_dtype).split(pack.lengths, dim=2) for part in (query, key, value))
+    with torch.autocast(device_type, enabled=False):
+        outputs = [_attend_in_sample(q, k, v, settings) for q, k, v in zip(queries, keys, values, strict=True)]
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype), None
 
 
-def _one_row(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    dropout: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """A head's sink is one more score, which takes its share and gives nothing."""
-    length, group = query.shape[2], query.shape[1] // key.shape[1]
-    visible, by_hand = None, softcap or sinks is not None
-    if by_hand or (window and window < length):
-        visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
-    if by_hand or query.is_cuda:
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    if by_hand and visible is not None:
-        scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap if softcap else query @ key.mT * scale
-        scores = scores.masked_fill(~visible, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)], -1)
-        shares = scores.softmax(-1, dtype=torch.float32)[..., :length].to(value.dtype)
-        return functional.dropout(shares, dropout) @ value
+def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
+    """Computes causal attention over one sample. The inputs and the output are [1, heads, tokens, width]."""
+    length = query.shape[2]
+    on_gpu = is_gpu(query.device)
+    if settings.changes_scores or on_gpu:
+        # Only torch's CPU kernel is left to share each key head among several query heads by itself.
+        queries_per_key = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(queries_per_key, dim=1)
+        value = value.repeat_interleave(queries_per_key, dim=1)
+    if settings.changes_scores:
+        return _attend_with_explicit_scores(query, key, value, settings)
+    is_windowed = settings.window and settings.window < length
+    mask = _causal_mask(length, settings.window, query.device) if is_windowed else None
     return functional.scaled_dot_product_attention(
-        query, key, value, visible, dropout, is_causal=visible is None, scale=scale, enable_gqa=not query.is_cuda
+        query, key, value, mask, settings.dropout, is_causal=mask is None, scale=settings.scale, enable_gqa=not on_gpu
     )
+
+
+def _attend_with_explicit_scores(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
+    """Computes causal attention step by step, so that the scores can be soft-capped or joined by sinks."""
+    length = query.shape[2]
+    if settings.softcap:
+        scores = torch.tanh(query @ key.mT * (settings.scale / settings.softcap)) * settings.softcap
+    else:
+        scores = query @ key.mT * settings.scale
+    scores = scores.masked_fill(~_causal_mask(length, settings.window, query.device), -torch.inf)
+    if settings.sinks is not None:
+        sink_scores = settings.sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., :length].to(value.dtype)
+    return functional.dropout(weights, settings.dropout) @ value
+
+
+def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
+    """Returns a matrix that is true at [i, j] if token i sees token j: j is i, or before i and within the window."""
+    everything = torch.ones(length, length, dtype=torch.bool, device=device)
+    return everything.tril().triu(1 - (window or length))

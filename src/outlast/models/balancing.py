@@ -1,22 +1,25 @@
 """The balancing loss of a mixture of experts, which keeps its routers from sending all tokens to a few experts.
 
-It is the Switch Transformer's loss as transformers computes it, but for each row alone. A step's gradient then does not
-depend on which rows share a micro-batch or a rank.
+It is the Switch Transformer's loss as transformers computes it, but for each sample alone. A step's gradient then does
+not depend on which samples share a micro-batch or a rank.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from outlast.models.families import runs_own_code
 
 DEFAULT_COEFFICIENT = 0.001
-"""For a config that names none. It is the default of most families that do."""
+"""The weight of the balancing loss if the config names none. It is the default of most families that do."""
 _COEFFICIENT_NAMES = (
     "router_aux_loss_coef",
     "aux_loss_coef",  # JetMoE
@@ -30,85 +33,98 @@ class Routing(NamedTuple):
     """What one router did with the tokens of one pass."""
 
     probabilities: Tensor
-    """[tokens, experts], in fp32. Each token's sum to 1."""
+    """[tokens, experts], in fp32. Each token's probabilities sum to 1."""
     chosen: Tensor
-    """[tokens, experts for each token]"""
+    """[tokens, experts for each token]: the indices of the experts that each token was sent to."""
 
 
-def _from_logits(router: Any, output: Any) -> Routing:
-    """The choice is the router's own, since some families add a bias to the logits before they choose."""
+def _routing_from_logits(router: nn.Module, output: Sequence[Tensor]) -> Routing:
+    """Reads the output of the usual router: its logits, the chosen experts' weights, and the chosen experts.
+
+    The choice is taken from the router and not from the logits, because some families add a bias before they choose.
+    """
     return Routing(output[0].float().softmax(-1), output[2])
 
 
-def _from_probabilities(router: Any, output: Any) -> Routing:
+def _routing_from_probabilities(router: nn.Module, output: Sequence[Tensor]) -> Routing:
+    """Reads the output of a router that returns probabilities where the usual router returns logits."""
     return Routing(output[0].float(), output[2])
 
 
-def _from_last_logits(router: Any, output: Any) -> Routing:
-    return _top(output[-1], router.top_k)
+def _routing_from_last_logits(router: nn.Module, output: Sequence[Tensor]) -> Routing:
+    """Reads the output of a router that returns its logits last."""
+    return _top_k_routing(output[-1], cast(int, router.top_k))
 
 
-def _from_product_keys(router: Any, output: Any) -> Routing:
-    first, second = output[-1]
-    return _top((first[:, :, None] + second[:, None, :]).flatten(1), router.top_k)
+def _routing_from_product_keys(router: nn.Module, output: Sequence[Tensor]) -> Routing:
+    """Reads the output of a router whose experts form a grid. An expert's logit is its row's plus its column's."""
+    row_logits, column_logits = output[-1]
+    logits = (row_logits[:, :, None] + column_logits[:, None, :]).flatten(1)
+    return _top_k_routing(logits, cast(int, router.top_k))
 
 
-def _top(logits: Tensor, count: int) -> Routing:
-    return Routing(logits.float().softmax(-1), logits.topk(count).indices)
+def _top_k_routing(logits: Tensor, experts_per_token: int) -> Routing:
+    return Routing(logits.float().softmax(-1), logits.topk(experts_per_token).indices)
 
 
-# By the `model_type` of the text model. Other routers return their logits, their weights and their choice.
-_READERS: dict[str, Callable[[Any, Any], Routing]] = {
-    "doge": _from_product_keys,
-    "gemma4_text": _from_probabilities,
-    "jetmoe": _from_last_logits,
-    "llama4_text": _from_last_logits,
+_ROUTING_READERS: dict[str, Callable[[nn.Module, Sequence[Tensor]], Routing]] = {
+    "doge": _routing_from_product_keys,
+    "gemma4_text": _routing_from_probabilities,
+    "jetmoe": _routing_from_last_logits,
+    "llama4_text": _routing_from_last_logits,
 }
+"""How to read the output of the routers that are unusual, by the `model_type` of the text model."""
 
 
 @dataclass(frozen=True)
 class Balancing:
+    """One model's balancing loss: its weight in the total loss, and how to learn what the routers did."""
+
     coefficient: float
-    config: Any
+    config: PretrainedConfig
     routers: list[nn.Module]
     """Empty for a model that runs code of its own. Its forward pass is asked for its routers' logits instead."""
 
     @contextmanager
     def recording(self) -> Iterator[list[Routing]]:
         """Yields a list that is filled, when the block ends, with what each router did within it."""
-        outputs: list[tuple[nn.Module, Any]] = []
+        outputs: list[tuple[nn.Module, Sequence[Tensor]]] = []
+
+        def keep_output(router: nn.Module, inputs: object, output: Sequence[Tensor]) -> None:
+            # A hook must compute nothing, because activation checkpointing repeats the pass without it.
+            outputs.append((router, output))
+
         routings: list[Routing] = []
         with ExitStack() as hooks:
             for router in self.routers:
-                # A hook must compute nothing: activation checkpointing repeats the pass without it.
-                hook = router.register_forward_hook(lambda module, _, output: outputs.append((module, output)))
-                hooks.callback(hook.remove)
+                hooks.enter_context(router.register_forward_hook(keep_output))
             yield routings
-        read = _READERS.get(self.config.model_type, _from_logits)
+        read = _ROUTING_READERS.get(self.config.model_type, _routing_from_logits)
         routings += [read(router, output) for router, output in outputs]
 
-    def routings_in(self, output: Any) -> list[Routing]:
-        """From the output of a forward pass that was given `output_router_logits`."""
+    def routings_in(self, output: ModelOutput) -> list[Routing]:
+        """Returns what each router did, from the output of a forward pass that was given `output_router_logits`."""
         layers = [logits for logits in output.router_logits if logits is not None]
-        return [_top(logits.flatten(0, -2), self.config.num_experts_per_tok) for logits in layers]
+        return [_top_k_routing(logits.flatten(0, -2), self.config.num_experts_per_tok) for logits in layers]
 
 
-def balancing_of(model: Any) -> Balancing | None:
-    """None where there is nothing to balance: the model is dense, its routers are frozen, or the coefficient is 0."""
+def balancing_of(model: PreTrainedModel) -> Balancing | None:
+    """Returns the model's balancing loss, or None if the model is dense, its routers are frozen or the weight is 0."""
     config = model.config.get_text_config()
-    coefficient = _coefficient(config)
     routers = _routers(model)
     if routers:
         weights = [weight for router in routers for weight in router.parameters()]
-    elif _has_routers_of_its_own(config):
+    elif _has_routers_in_own_code(config):
         weights = [weight for name, weight in model.named_parameters() if ".gate." in name or ".router." in name]
     else:
         return None
+    coefficient = _coefficient(config)
     is_trained = any(weight.requires_grad for weight in weights)
     return Balancing(coefficient, config, routers) if coefficient and is_trained else None
 
 
-def _coefficient(config: Any) -> float:
+def _coefficient(config: PretrainedConfig) -> float:
+    """Returns the weight of the balancing loss, under whichever name the model's family gives it."""
     for name in _COEFFICIENT_NAMES:
         with suppress(AttributeError):
             value = attrgetter(name)(config)
@@ -118,28 +134,35 @@ def _coefficient(config: Any) -> float:
 
 
 def _routers(model: nn.Module) -> list[nn.Module]:
-    """The layers whose output transformers would give as `router_logits`."""
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    recorders = [part.can_record_outputs.get("router_logits") for part in parts]
-    kinds = tuple(recorder.target_class for recorder in recorders if recorder)
-    return [layer for layer in model.modules() if isinstance(layer, kinds)]
+    """Returns the layers whose output transformers would report as `router_logits`."""
+    submodels = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    recorders = [submodel.can_record_outputs.get("router_logits") for submodel in submodels]
+    router_classes = tuple(recorder.target_class for recorder in recorders if recorder)
+    return [layer for layer in model.modules() if isinstance(layer, router_classes)]
 
 
-def _has_routers_of_its_own(config: Any) -> bool:
-    is_own_code = not type(config).__module__.startswith("transformers.models.")
+def _has_routers_in_own_code(config: PretrainedConfig) -> bool:
+    """Returns whether the model runs code of its own, with a config that has the settings of a mixture of experts."""
     settings = ("output_router_logits", "router_aux_loss_coef", "num_experts_per_tok")
-    return is_own_code and all(hasattr(config, setting) for setting in settings)
+    return runs_own_code(config) and all(hasattr(config, setting) for setting in settings)
 
 
-def row_losses(routings: list[Routing], places: Tensor, lengths: list[int]) -> Tensor:
-    """Each row's loss. Under even routing it equals the number of experts for each token.
+def sample_balancing_losses(routings: list[Routing], token_indices: Tensor, lengths: list[int]) -> Tensor:
+    """Returns each sample's balancing loss. Under even routing it equals the number of experts for each token.
 
-    `places` lists where each token of each row lies among those that the routers saw, and so leaves padding out.
+    The loss is the number of experts, times the sum over experts of the mean probability that the sample's tokens give
+    an expert, times the share of them that were sent to it. Both means are also over all routers.
+
+    `token_indices` has the index of each token of each sample among the tokens that the routers saw, and so leaves
+    padding out. `lengths` has each sample's number of tokens.
     """
     probabilities = reduce(torch.add, (routing.probabilities for routing in routings))
-    counts = torch.zeros_like(probabilities)
+    times_chosen = torch.zeros_like(probabilities)
     for routing in routings:
-        counts.scatter_add_(1, routing.chosen, torch.ones_like(routing.chosen, dtype=counts.dtype))
-    by_token = torch.stack([probabilities, counts], 1).index_select(0, places) / len(routings)
-    by_row = torch.stack([tokens.mean(0) for tokens in by_token.split(lengths)])
-    return (by_row[:, 0] * by_row[:, 1]).sum(1) * probabilities.shape[1]
+        times_chosen.scatter_add_(1, routing.chosen, torch.ones_like(routing.chosen, dtype=times_chosen.dtype))
+    by_token = torch.stack([probabilities, times_chosen], dim=1).index_select(0, token_indices) / len(routings)
+    by_sample = torch.stack([tokens.mean(0) for tokens in by_token.split(lengths)])
+    mean_probabilities = by_sample[:, 0]
+    chosen_shares = by_sample[:, 1]
+    expert_count = probabilities.shape[1]
+    return (mean_probabilities * chosen_shares).sum(1) * expert_count

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from outlast.kernels.cpu.fused import Block, apart
 from outlast.kernels.cpu.matmul import linear
+from outlast.kernels.cpu.model import Block, apart
 from outlast.kernels.cpu.native import Recording, call
 
 

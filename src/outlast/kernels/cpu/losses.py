@@ -8,19 +8,19 @@ from torch.autograd import Function
 from torch.nn import functional
 
 from outlast.devices.allocator import scratch
-from outlast.kernels.cpu.matmul import OWN, Matmuls, matmul, weight_gradient
+from outlast.kernels.cpu.matmul import OWN, MatmulLibraries, matmul, weight_gradient
 from outlast.kernels.cpu.native import call
 
 LOGITS_AT_ONCE = 2**24  # in fp32
 # oneDNN, which takes the matmuls that our kernel does not, generates and keeps code for each shape that it meets. So
 # counts of tokens are rounded up to a multiple.
-MULTIPLE = 16
+TOKEN_MULTIPLE = 16
 
 
 def chunk_size(tokens: int, vocabulary: int, on_gpu: bool = False, itemsize: int = 4) -> int:
     """Even chunks. Each reads the whole output layer, so a large vocabulary does not make them tiny."""
     chunks = max(1, -(-tokens // max(256, LOGITS_AT_ONCE * (8 if on_gpu else 1) * 4 // itemsize // vocabulary)))
-    return max(1, -(-tokens // (chunks * MULTIPLE))) * MULTIPLE
+    return max(1, -(-tokens // (chunks * TOKEN_MULTIPLE))) * TOKEN_MULTIPLE
 
 
 class HeadLoss(Function):
@@ -39,7 +39,7 @@ class HeadLoss(Function):
         targets: Tensor,
         summed: bool,
         learn: bool,
-        by: Matmuls = OWN,
+        by: MatmulLibraries = OWN,
     ) -> Tensor:
         count, size = len(states), chunk_size(len(states), len(copy), itemsize=copy.itemsize)
         if count and int(targets.max()) >= len(copy):

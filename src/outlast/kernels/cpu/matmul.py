@@ -1,4 +1,4 @@
-"""Matmuls on the fused path: by our own kernel where it suits, or by the library that is asked for."""
+"""MatmulLibraries on the fused path: by our own kernel where it suits, or by the library that is asked for."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _STORED, _FLOATS, _TURNED_FLOATS = range(3)
 Term = tuple[Tensor, Tensor]
 
 
-class Matmuls(NamedTuple):
+class MatmulLibraries(NamedTuple):
     """Which of `own`, `torch` and `onednn` makes each kind of large matmul. The choice changes the last bits."""
 
     forward: str = "own"
@@ -28,7 +28,7 @@ class Matmuls(NamedTuple):
     to_weight: str = "own"
 
 
-OWN = Matmuls()
+OWN = MatmulLibraries()
 
 
 def matmul(

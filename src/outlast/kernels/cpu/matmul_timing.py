@@ -23,7 +23,7 @@ _BF16_MARGIN = 1.3
 
 
 def fastest_matmuls(dtype: torch.dtype, width: int) -> str:
-    """The fields of `Matmuls`, with spaces between."""
+    """The fields of `MatmulLibraries`, with spaces between."""
     if width < NARROWEST:
         return ""
     machine = [platform.node(), processor_name(), torch.get_num_threads(), torch.__version__, build(dtype)]

@@ -96,3 +96,11 @@ class Recording(list[tuple[Callable[..., None], list[object], object]]):
 
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def why_not_compiled(dtype: torch.dtype) -> str | None:
+    try:
+        library(dtype)
+    except NotCompiled as error:
+        return str(error)
+    return None

@@ -14,7 +14,7 @@ from torch.autograd import Function
 from outlast.devices.allocator import like
 from outlast.kernels.cpu.matmul import (
     OWN,
-    Matmuls,
+    MatmulLibraries,
     down_gradient,
     is_one_kernel,
     linear,
@@ -40,7 +40,7 @@ class Copies:
     scales: list[float]
     norms: list[Tensor | None]
     """With DoRA, of each row of the adapted weight. As in the paper, they pass no gradient."""
-    by: Matmuls
+    by: MatmulLibraries
 
 
 class Mask:
@@ -56,7 +56,7 @@ class Mask:
 
 
 class Projections:
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, by: Matmuls = OWN) -> None:
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, by: MatmulLibraries = OWN) -> None:
         self._layers, self._dtype, self._by = layers, dtype, by
         self._copies: Copies | None = None
         self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None

@@ -1,0 +1,1 @@
+"""The kernels that the packed backend uses on a GPU. They are all in `kernels.py`."""

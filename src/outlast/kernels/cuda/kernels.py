@@ -1,69 +1,87 @@
-"""On a GPU, the kernels that exist stand in for our own: torch's flash attention and compiler, and Liger's."""
+"""On a GPU, existing kernels take the place of our own: torch's flash attention and compiler, and Liger's kernels."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.utils import is_liger_kernel_available
 
-from outlast.models.configs import first_line
+from outlast.kernels.failures import failure_of
 from outlast.models.families import family_of
 
-FLASH, LIGER, COMPILER = "flash attention", "Liger", "torch.compile"
+# Runs record these names.
+FLASH = "flash attention"
+LIGER = "Liger"
+COMPILER = "torch.compile"
+
+WIDEST_FLASH_HEAD = 256
+_Parameters = ParamSpec("_Parameters")
 
 
-def working_kernels(model: Any, dtype: torch.dtype, device: torch.device) -> tuple[list[str], list[str]]:
-    """Those that suit the model and pass a trial, forward and backward; and a warning for each that fails it."""
-    names, warnings = [], []
-    for name, trial in _trials(model, dtype, device):
-        if failure := failure_of(trial):
+def working_kernels(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> tuple[list[str], list[str]]:
+    """Tries each kernel that suits the model. Returns the names of those that work, and a warning for each other."""
+    names = []
+    warnings = []
+    for name, trial in _suitable_kernels(model, dtype).items():
+        if failure := failure_of(partial(trial, dtype, device)):
             warnings.append(f"Going on without {name}, which failed its trial: {failure}.")
         else:
             names.append(name)
     return names, warnings
 
 
-def failure_of(trial: Callable[[], Tensor]) -> str | None:
-    try:
-        with torch.enable_grad():
-            (result := trial().float().sum()).backward()
-        return None if not result.isnan() else "its result is not a number"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Compilers and drivers raise errors of every type.
-        return f"{type(error).__name__}: {first_line(error)}"
-
-
-def _trials(model: Any, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    family, config = family_of(model.config), model.config.get_text_config()
-    ones = partial(torch.ones, dtype=dtype, device=device, requires_grad=True)
+def _suitable_kernels(
+    model: PreTrainedModel, dtype: torch.dtype
+) -> dict[str, Callable[[torch.dtype, torch.device], Tensor]]:
+    """Returns the kernels that the model could use and that are installed, each with a function that tries it."""
+    family = family_of(model.config)
+    config = model.config.get_text_config()
+    trials: dict[str, Callable[[torch.dtype, torch.device], Tensor]] = {}
     if dtype != torch.float32:
-        first = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-        width = getattr(first, "head_dim", None) or first.hidden_size // first.num_attention_heads
-        starts = torch.arange(0, 24, 8, dtype=torch.int32, device=device)
-        yield FLASH, lambda: flash(ones(16, 2, width), ones(16, 1, width), ones(16, 1, width), starts, 8, 1.0, 0, 4)
+        trials[FLASH] = partial(_try_flash_attention, _head_width(config))
     if family.fuses and not family.has_experts and config.hidden_act == "silu" and is_liger_kernel_available():
-        yield LIGER, lambda: _liger_trial(ones(16, config.hidden_size))
+        trials[LIGER] = partial(_try_liger, config.hidden_size)
     # Compiling pays only over many steps. It picks kernels by timing them, so two processes may sum differently.
     if model.training and importlib.util.find_spec("triton") and not torch.are_deterministic_algorithms_enabled():
-        yield COMPILER, lambda: torch.compile(_compiler_trial)(ones(16, 64))
+        trials[COMPILER] = _try_compiler
+    return trials
 
 
-def _liger_trial(x: Tensor) -> Tensor:
+def _head_width(config: PretrainedConfig) -> int:
+    """Returns the width of an attention head in the model's first layer."""
+    layer_config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    return getattr(layer_config, "head_dim", None) or layer_config.hidden_size // layer_config.num_attention_heads
+
+
+def _try_flash_attention(head_width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Runs flash attention on two samples of 8 tokens, with a sliding window and two query heads for one key head."""
+    query, key, value = (
+        torch.ones(16, heads, head_width, dtype=dtype, device=device, requires_grad=True) for heads in (2, 1, 1)
+    )
+    starts = torch.arange(0, 24, 8, dtype=torch.int32, device=device)
+    return flash_attention(query, key, value, starts, longest=8, scale=1.0, dropout=0, window=4)
+
+
+def _try_liger(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     from liger_kernel.transformers import LigerRMSNorm, functional
 
-    return functional.liger_swiglu(LigerRMSNorm(x.shape[-1]).to(x.device)(x), x.clone())
+    x = torch.ones(16, width, dtype=dtype, device=device, requires_grad=True)
+    return functional.liger_swiglu(LigerRMSNorm(width).to(device)(x), x.clone())
 
 
-def _compiler_trial(x: Tensor) -> Tensor:
-    return x.float().log_softmax(-1)
+def _try_compiler(dtype: torch.dtype, device: torch.device) -> Tensor:
+    def log_softmax(x: Tensor) -> Tensor:
+        return x.float().log_softmax(-1)
+
+    return torch.compile(log_softmax)(torch.ones(16, 64, dtype=dtype, device=device, requires_grad=True))
 
 
-def flash(
+def flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -73,34 +91,51 @@ def flash(
     dropout: float,
     window: int | None,
 ) -> Tensor:
-    """Causal attention within each row, on [tokens, heads, width].
+    """Computes causal attention within each of the samples that begin at `starts`, on [tokens, heads, width].
 
-    It is the operator under `varlen_attn`, whose own arguments differ in each of torch 2.10, 2.11 and 2.13.
+    It calls the operator under torch's `varlen_attn`, whose own arguments differ in each of torch 2.10, 2.11 and 2.13.
     """
-    options = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
-    attend = torch.ops.aten._flash_attention_forward
-    return attend(query, key, value, starts, starts, longest, longest, dropout, True, False, **options)[0]
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        cum_seq_q=starts,
+        cum_seq_k=starts,
+        max_q=longest,
+        max_k=longest,
+        dropout_p=dropout,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1 if window else -1,
+        window_size_right=0,
+    )
+    return output
 
 
-def use_liger(model: Any) -> None:
+def use_liger(model: PreTrainedModel) -> None:
+    """Replaces the model's RMSNorm and SwiGLU layers with Liger's."""
     apply_liger_kernel(model, {"rms_norm": True, "swiglu": True, "rope": False, "fused_linear_cross_entropy": False})
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For any number of tokens. What cannot be compiled runs as it is."""
+def compiled(function: Callable[_Parameters, Tensor]) -> Callable[_Parameters, Tensor]:
+    """Returns `function` compiled for any number of tokens. Whatever cannot be compiled runs as it is."""
     optimized = torch.compile(function, dynamic=True)
 
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Tensor:
         with torch._dynamo.config.patch(suppress_errors=True):
-            return optimized(*arguments, **options)
+            return optimized(*args, **kwargs)
 
     return call
 
 
-def compile_norms_and_mlps(model: Any) -> None:
-    """Attention is left out, since the compiler would specialize on the rows' lengths. All layers share one graph."""
-    kinds = ("RMSNorm",) if getattr(model, "is_loaded_in_4bit", False) else ("RMSNorm", "MLP")
+def compile_norms_and_mlps(model: PreTrainedModel) -> None:
+    """Compiles the model's norms, and its MLPs unless they are in 4 bits. All layers of a kind share one graph.
+
+    Attention is left out, because the compiler would specialize it on the samples' lengths.
+    """
+    class_suffixes = ("RMSNorm",) if getattr(model, "is_loaded_in_4bit", False) else ("RMSNorm", "MLP")
     for module in model.modules():
         # The balancing loss hooks onto routers for each pass, and compiled code would not see a new hook.
-        if type(module).__name__.endswith(kinds) and not hasattr(module, "experts"):
+        if type(module).__name__.endswith(class_suffixes) and not hasattr(module, "experts"):
             module.forward = compiled(module.forward)

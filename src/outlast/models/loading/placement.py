@@ -1,87 +1,108 @@
-"""Where a model goes to be scored, when one device may not hold it."""
+"""Where a model's weights go when it is loaded to be scored, since one device may not hold them all."""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from outlast.devices.hardware import USABLE_SHARE, available_memory
+from outlast.devices.gpus import gpus_for
+from outlast.devices.hardware import CPU, USABLE_SHARE, available_memory, is_gpu
+from outlast.models.parts import blocks_of
 
-# nf4 keeps an fp32 scale for each 64 weights.
 NF4_BYTES = 0.5 + 4 / 64
-Room = tuple[Any, float]
-"""A device as transformers' `device_map` names it, and the bytes of weights that it can take."""
+"""The bytes that one weight takes in nf4, which also keeps an fp32 scale for every 64 weights."""
+Target = int | str | torch.device
+"""A device as transformers' `device_map` names it: a GPU's index, "cpu", "disk" or a torch device."""
+DeviceMap = dict[str, Target]
+"""The device of each module, by name. The name "" stands for the whole model."""
+Room = tuple[Target, float]
+"""A device, and how many bytes of weights it can take."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    device_map: dict[str, Any]
+    """Where a model's modules are to be loaded, and whether its linear layers are quantized to fit there."""
+
+    device_map: DeviceMap
     in_4_bits: bool = False
 
 
-def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost module lists: a transformer's layers."""
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in blocks_of(child)]
+def place(empty_model: nn.Module, device: torch.device, may_quantize: bool, may_offload: bool) -> Placement:
+    """Returns the fastest placement that the model fits in. `empty_model` need have no weights, only their shapes.
 
-
-def place(empty: nn.Module, device: torch.device, may_quantize: bool, may_offload: bool) -> Placement:
-    """The fastest that fits: one device, all GPUs if `device` names none, 4 bits, or weights fetched at each use."""
-    for in_4_bits in (False, True) if may_quantize else (False,):
-        if device_map := fit(empty, _rooms(device), in_4_bits):
-            return Placement(device_map, in_4_bits)
+    In order, the choices are: `device`, or all GPUs if `device` has no index; the same in 4 bits; and offloading to
+    main memory or disk, from where each weight is fetched when it is used. If none fits, all goes on `device` anyway.
+    """
+    if device_map := fit(empty_model, _rooms(device), in_4_bits=False):
+        return Placement(device_map)
+    if may_quantize and (device_map := fit(empty_model, _rooms(device), in_4_bits=True)):
+        return Placement(device_map, in_4_bits=True)
     if may_offload and device.index is None:
-        host = _rooms(torch.device("cpu")) if device.type == "cuda" else ()
-        device_map = fit(empty, chain(_rooms(device), host, [("disk", math.inf)]), in_4_bits=False)
-        # The first layer's device is the model's.
+        main_memory = _rooms(CPU) if is_gpu(device) else ()
+        rooms = chain(_rooms(device), main_memory, [("disk", math.inf)])
+        device_map = fit(empty_model, rooms, in_4_bits=False)
+        # The model computes on its first layer's device, which therefore cannot be the disk.
         if device_map and next(iter(device_map.values())) != "disk":
             return Placement(device_map)
-    return Placement({"": device}, may_quantize)
+    return Placement({"": device}, in_4_bits=may_quantize)
 
 
-def fit(empty: nn.Module, rooms: Iterable[Room], in_4_bits: bool) -> dict[str, Any] | None:
-    """Fills each room in turn with whole layers. None if some are left over."""
-    rooms, device, free = iter(rooms), None, -1.0
-    linear = {each.weight for block in blocks_of(empty) for each in block.modules() if isinstance(each, nn.Linear)}
-    device_map: dict[str, Any] = {}
-    placed: dict[Any, Any] = {}
-    for name, weights in _units(empty, ""):
-        new = [weight for weight in weights if weight not in placed]
-        size = sum(each.numel() * (NF4_BYTES if in_4_bits and each in linear else each.itemsize) for each in new)
-        while size > free:
-            if not (room := next(rooms, None)):
+def fit(empty_model: nn.Module, rooms: Iterable[Room], in_4_bits: bool) -> DeviceMap | None:
+    """Fills each room in turn with whole layers, and returns where each went, or None if some are left over."""
+    quantized = _linear_weights_in_blocks(empty_model) if in_4_bits else set()
+    remaining_rooms = iter(rooms)
+    target: Target = ""
+    free_bytes = -1.0  # No room has been taken yet, so even a layer without weights asks for the first.
+    device_map: DeviceMap = {}
+    target_of_weight: dict[Tensor, Target] = {}
+    for name, weights in _indivisible_parts(empty_model, ""):
+        unplaced = [weight for weight in weights if weight not in target_of_weight]
+        size = sum(weight.numel() * (NF4_BYTES if weight in quantized else weight.itemsize) for weight in unplaced)
+        while size > free_bytes:
+            room = next(remaining_rooms, None)
+            if room is None:
                 return None
-            device, free = room
-        # An output layer that is tied to the embeddings goes where they are.
-        device_map[name], free = device if new or not weights else placed[weights[0]], free - size
-        placed |= dict.fromkeys(new, device)
-    return device_map if len(set(device_map.values())) > 1 else {"": device}
+            target, free_bytes = room
+        if weights and not unplaced:
+            # An output layer that is tied to the embeddings goes where they are.
+            device_map[name] = target_of_weight[weights[0]]
+        else:
+            device_map[name] = target
+        free_bytes -= size
+        target_of_weight |= dict.fromkeys(unplaced, target)
+    return device_map if len(set(device_map.values())) > 1 else {"": target}
 
 
-def _units(module: nn.Module, name: str) -> Iterator[tuple[str, list[Any]]]:
-    """What is never divided among devices, with its weights."""
-    prefix = name and f"{name}."
+def _linear_weights_in_blocks(model: nn.Module) -> set[Tensor]:
+    layers = (layer for block in blocks_of(model) for layer in block.modules())
+    return {layer.weight for layer in layers if isinstance(layer, nn.Linear)}
+
+
+def _indivisible_parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
+    """Yields the name and the weights of each part of `module` that must stay on one device.
+
+    Such a part is a block, a module with no blocks inside it, or a tensor that belongs directly to a module above them.
+    """
     if not blocks_of(module):
         yield name, list(module.parameters())
         return
-    own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-    yield from ((prefix + key, [tensor]) for key, tensor in own)
-    for key, child in module.named_children():
-        is_block = isinstance(module, nn.ModuleList)
-        yield from [(prefix + key, list(child.parameters()))] if is_block else _units(child, prefix + key)
+    prefix = f"{name}." if name else ""
+    for tensor_name, tensor in chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)):
+        yield prefix + tensor_name, [tensor]
+    for child_name, child in module.named_children():
+        if isinstance(module, nn.ModuleList):
+            yield prefix + child_name, list(child.parameters())
+        else:
+            yield from _indivisible_parts(child, prefix + child_name)
 
 
 def _rooms(device: torch.device) -> Iterator[Room]:
-    """One at a time, since asking a GPU for its free memory takes some."""
-    if device.type != "cuda":
+    """Yields the room on each device that `device` allows. It is lazy, since merely asking a GPU takes memory on it."""
+    if not is_gpu(device):
         yield "cpu", available_memory(device) * USABLE_SHARE
         return
-    first = torch.cuda.current_device() if device.index is None else device.index
-    others = range(torch.cuda.device_count()) if device.index is None else ()
-    for index in dict.fromkeys([first, *others]):
-        yield index, available_memory(torch.device("cuda", index)) * USABLE_SHARE
+    for gpu in gpus_for(device):
+        yield gpu.index, available_memory(gpu) * USABLE_SHARE

@@ -8,18 +8,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from outlast.devices.allocator import keep_freed_memory
 from outlast.kernels.cpu.experts import experts_forwards
-from outlast.kernels.cpu.losses import MULTIPLE, HeadLoss
-from outlast.kernels.cpu.matmul import OWN, Matmuls
+from outlast.kernels.cpu.losses import TOKEN_MULTIPLE, HeadLoss
+from outlast.kernels.cpu.matmul import OWN, MatmulLibraries
 from outlast.kernels.cpu.operations import AddAndNorm, Attention, Swiglu
 from outlast.kernels.cpu.prefixes import SharedPack
 from outlast.kernels.cpu.projections import Projections
 from outlast.models.families import family_of
+from outlast.system.memory import keep_freed_memory
 
 
 class Block:
-    def __init__(self, layer: Any, dtype: torch.dtype, by: Matmuls = OWN) -> None:
+    def __init__(self, layer: Any, dtype: torch.dtype, by: MatmulLibraries = OWN) -> None:
         self.layer, attention, mlp = layer, layer.self_attn, layer.mlp
         self.family = family_of(attention.config)
         windowed = attention.config if self.family.windows_every_layer else attention
@@ -89,7 +89,7 @@ def apart(outputs: Any, shares: list[int]) -> list[Tensor]:
 
 
 class FusedModel:
-    def __init__(self, model: Any, dtype: torch.dtype, activation_checkpointing: bool, by: Matmuls) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, activation_checkpointing: bool, by: MatmulLibraries) -> None:
         self._body, self._head, self._dtype, self._by = model.model, model.lm_head, dtype, by
         self._blocks = [Block(layer, dtype, by) for layer in self._body.layers]
         self._checkpointing = activation_checkpointing
@@ -97,11 +97,11 @@ class FusedModel:
         # Blocks over 32 MB leave holes when they are kept. Only a trained output layer makes enough of them to pay.
         keep_freed_memory(of_any_size=model.training and self._head.weight.requires_grad)
 
-    def states(self, pack: SharedPack, routes_every_token: bool = False) -> Tensor:
+    def hidden_states(self, pack: SharedPack, routes_every_token: bool = False) -> Tensor:
         stream, branch = _embedded(self._body.embed_tokens, pack.tokens).to(self._dtype), None
         cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), pack.positions[None]))
         # After the last attention, a token matters only if the next one is learned, or if a balancing loss counts it.
-        kept = functional.pad(pack.predicting, (0, -len(pack.predicting) % MULTIPLE))
+        kept = functional.pad(pack.predicting, (0, -len(pack.predicting) % TOKEN_MULTIPLE))
         for block in self._blocks:
             drops_tokens = block is self._blocks[-1] and not routes_every_token
             inputs = stream, branch, cos, sin, pack, kept if drops_tokens else None
@@ -109,7 +109,7 @@ class FusedModel:
         states = _add_and_norm(stream, branch, self._body.norm)[1]
         return states.index_select(0, pack.predicting) if routes_every_token else states[: len(pack.predicting)]
 
-    def has_loss(self, summed: bool) -> bool:
+    def can_fuse_loss(self, summed: bool) -> bool:
         trained = torch.is_grad_enabled() and self._head.weight.requires_grad
         return type(self._head) is nn.Linear and (summed or not trained)
 

@@ -1,0 +1,119 @@
+"""The packed backend: the model's own layers, on samples that are laid end to end with no padding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from outlast.devices.hardware import is_gpu
+from outlast.kernels.cpu.experts import experts_forwards
+from outlast.kernels.cpu.native import why_not_compiled
+from outlast.kernels.cuda import kernels as gpu
+from outlast.kernels.output_layer import OutputLayer
+from outlast.kernels.packing import Pack, packed_attention
+from outlast.kernels.runner import RoutedStates, Runner, RunnerSettings
+from outlast.models.balancing import Balancing
+from outlast.models.families import family_of
+from outlast.models.sample import Sample
+
+LayerForwards = dict[nn.Module, Callable[..., Tensor]]
+"""For some of a model's layers, the function to call in place of the layer's own `forward`."""
+_ATTENTION_NAME = "outlast_packed"
+
+
+class PackedRunner(Runner):
+    """Runs a model on a pack, with attention that stays within each sample. On a GPU it adds the kernels that work."""
+
+    def __init__(self, model: PreTrainedModel, settings: RunnerSettings) -> None:
+        super().__init__(model, settings)
+        AttentionInterface.register(_ATTENTION_NAME, packed_attention)
+        self._output_layer = OutputLayer(model, settings)
+        self._layer_forwards = _experts_forwards(model, settings) | _recurrent_forwards(model)
+        if is_gpu(settings.device):
+            self.gpu_kernels, self.warnings = gpu.working_kernels(model, settings.dtype, settings.device)
+        if gpu.LIGER in self.gpu_kernels:
+            gpu.use_liger(model)
+        if gpu.COMPILER in self.gpu_kernels:
+            self.compile()
+        self._checkpoint_layers(while_recomputing=self._taking_packs)
+
+    def compile(self) -> None:
+        """Applies `torch.compile` to the loss, and to the norms and MLPs unless Liger has replaced them."""
+        self._output_layer.compile()
+        if gpu.LIGER not in self.gpu_kernels:
+            gpu.compile_norms_and_mlps(self.model)
+
+    def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
+        pack = Pack.of(samples, self.settings.device, use_flash=gpu.FLASH in self.gpu_kernels)
+        body = self.model.base_model
+        body = getattr(body, "language_model", body)  # A model with a vision tower holds its text model there.
+        with self.settings.autocast(), self._taking_packs():
+            output = body(input_ids=pack.tokens[None], position_ids=pack.positions[None], pack=pack, use_cache=False)
+        return output.last_hidden_state[0].index_select(0, pack.predicting)
+
+    def routed_states(self, samples: Sequence[Sample], balancing: Balancing) -> RoutedStates:
+        token_count = sum(len(sample.tokens) for sample in samples)
+        return RoutedStates(self.hidden_states(samples), torch.arange(token_count, device=self.settings.device))
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self._output_layer.logits(hidden_states)
+
+    def losses(self, hidden_states: Tensor, targets: Tensor, summed: bool, temperature: float) -> Tensor:
+        losses = self._output_layer.losses(hidden_states, targets, temperature)
+        return losses.sum() if summed else losses
+
+    @contextmanager
+    def _taking_packs(self) -> Iterator[None]:
+        """Within the block, the model builds no mask and expects a `pack` keyword. Afterwards it is a stock model."""
+        config = self.model.config.get_text_config()
+        stock_attention = config._attn_implementation
+        config._attn_implementation = _ATTENTION_NAME
+        try:
+            with ExitStack() as replacements:
+                for layer, forward in self._layer_forwards.items():
+                    replacements.enter_context(_forward_replaced(layer, forward))
+                yield
+        finally:
+            config._attn_implementation = stock_attention
+
+
+def _experts_forwards(model: PreTrainedModel, settings: RunnerSettings) -> LayerForwards:
+    """Returns faster forward functions for the model's experts. In bf16 on a CPU they use our kernel, if it builds."""
+    if settings.dtype == torch.bfloat16 and not is_gpu(settings.device):
+        with_our_kernel = experts_forwards(model, settings.dtype)
+        if with_our_kernel and not why_not_compiled(settings.dtype):
+            return with_our_kernel
+    return experts_forwards(model, None)
+
+
+def _recurrent_forwards(model: PreTrainedModel) -> LayerForwards:
+    """Returns forward functions that keep each recurrent layer from carrying its state from one sample to the next."""
+    layer_name = family_of(model.config).recurrent_layer
+    if not layer_name:
+        return {}
+    return {
+        layer: partial(_one_sample_at_a_time, layer.forward)
+        for name, layer in model.named_modules()
+        if name.endswith(f".{layer_name}")
+    }
+
+
+def _one_sample_at_a_time(forward: Callable[..., Tensor], hidden_states: Tensor, *, pack: Pack, **_: object) -> Tensor:
+    return torch.cat([forward(sample) for sample in hidden_states.split(pack.lengths, dim=1)], dim=1)
+
+
+@contextmanager
+def _forward_replaced(layer: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+    """Within the block, this one layer calls `forward` in place of its own. Its class is not changed."""
+    earlier_replacement = vars(layer).get("forward")
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        if earlier_replacement is None:
+            del layer.forward
+        else:
+            layer.forward = earlier_replacement
