@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
+    from outlast.api.display import Display, RunProgress
+    from outlast.api.launch import dry_run, run, stop
     from outlast.api.run import Run
     from outlast.api.run import open_run as open
     from outlast.api.runtime_checks import verify_runtimes
@@ -16,11 +18,11 @@ if TYPE_CHECKING:
     from outlast.integrations.trainer_callback import TrainerCallback
     from outlast.server.client import Client
     from outlast.storage.cache_usage import cache_usage, free_cache
-    from outlast.supervisor.start import run
 
 __version__ = "0.3.0"
 __all__ = ["Checkpoint", "Client", "Context", "InputError", "Location", "OutlastError", "PerRank", "Run"]
 __all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run", "verify_runtimes"]
+__all__ += ["Display", "RunProgress", "dry_run", "stop"]
 
 # Loaded on first use: torch takes seconds to import, and the supervisor must never import it.
 _HOMES = {
@@ -31,7 +33,11 @@ _HOMES = {
     "cache_usage": "storage.cache_usage:cache_usage",
     "free_cache": "storage.cache_usage:free_cache",
     "open": "api.run:open_run",
-    "run": "supervisor.start:run",
+    "Display": "api.display:Display",
+    "RunProgress": "api.display:RunProgress",
+    "dry_run": "api.launch:dry_run",
+    "run": "api.launch:run",
+    "stop": "api.launch:stop",
     "verify_runtimes": "api.runtime_checks:verify_runtimes",
 }
 

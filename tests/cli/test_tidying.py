@@ -16,7 +16,7 @@ from outlast.runs.journal.journal import Journal, read_entry
 from outlast.runs.maintenance.gc import plan_collection, plan_removal
 from outlast.runs.maintenance.verify import verify
 from outlast.storage.store import open_store
-from outlast.supervisor.claim import branch_point
+from outlast.supervisor.branching import branch_point
 
 
 def test_gc_keeps_exports_scores_and_curves_and_ls_shows_what_it_freed(tmp_path, run_job):

@@ -10,7 +10,7 @@ from outlast.job.resolved import TrainingJob
 from outlast.job.settings.job import Job
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.views.reader import journal_of, open_run
-from outlast.supervisor.claim import branch_point, check_branch
+from outlast.supervisor.branching import branch_point, check_branch
 from outlast.workers.prepare import gpu_warnings, prepare_with_plan
 
 if TYPE_CHECKING:

@@ -16,9 +16,10 @@ from outlast.cli import (
     init,
     models,
     reading,
-    running,
+    run,
     scaling,
     serving,
+    stop,
     sweep,
     team,
     tidying,
@@ -74,7 +75,8 @@ def build_app() -> typer.Typer:
     app.callback()(_options)
     for module in (
         init,
-        running,
+        run,
+        stop,
         check,
         reading,
         verify,

@@ -68,7 +68,8 @@ def sweep(
 
 def _here(points: list["Point"], folder: str) -> Statuses:
     """One after another. A run that fails does not end the sweep, and one that is stopped does."""
-    from outlast.cli.live import watching
+    from outlast.api.display import default_display
+    from outlast.api.display.following import following
     from outlast.launchers.process.spawner import Spawner
     from outlast.runs.views.reader import Run
     from outlast.supervisor.start import start, store_for
@@ -82,7 +83,7 @@ def _here(points: list["Point"], folder: str) -> Statuses:
             # A template is imported under one environment, and saves each run that shares it seconds.
             with closing(Spawner(job)) as own:
                 try:
-                    with watching(store.url):
+                    with following(store.url, default_display()):
                         start(job, store, shared if job.compute.env == points[0].job.compute.env else own)
                     statuses[job.name] = _status(Run(store))
                 except (StoppedError, KeyboardInterrupt):

@@ -7,81 +7,106 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from outlast.job.paths import map_paths
+from outlast.job.paths import Kind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.section import Section
 
-_IDENTITY = {"seed", "model", "data", "train", "entrypoint", "params"}
-# A run is given these from its own record.
-_KEPT: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers", "tokens"}}}
-# These change when or how fast a piece of work is done, never its result.
+_IDENTITY_SECTIONS = {"seed", "model", "data", "train", "entrypoint", "params"}
+# A run takes these from its own record, so a job need not repeat them.
+_RECORDED_BY_RUN: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers", "tokens"}}}
+# These change when or how fast an eval or export is done, but never its result.
 _INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
-_ADAPTER_SCORING = "2"
+_ADAPTER_SCORING_VERSION = "2"
 """The version of the way in which adapters are scored in 16 bits."""
 
 
 def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
-    """The settings that a run must keep, by dotted key. Hashes of content stand in for paths, so files may move."""
-    given = job.model_dump(mode="json", include=_IDENTITY, exclude=_KEPT)
-    tree = map_paths(given, lambda _, kind, path: _name(path) if kind == "code" else "given")
-    settings = dict(_flat(tree))
-    if merges := settings.pop("model.tokenizer.merges", None):
-        settings["model.tokenizer.merges"] = xxh3_64(merges.encode()).hexdigest()
-    return settings | {f"the content of {label}": value for label, value in content.items()}
+    """Return the settings that may not change during a run, by dotted key.
+
+    The hashes in `content` stand in for the paths of data and models, so those files may move.
+    """
+    settings = job.model_dump(mode="json", include=_IDENTITY_SECTIONS, exclude=_RECORDED_BY_RUN)
+    without_paths = map_paths(settings, lambda _key, kind, path: _file_name(path) if kind == "code" else "given")
+    flat = dict(_flatten(without_paths))
+    merges = flat.pop("model.tokenizer.merges", None)
+    if merges:
+        flat["model.tokenizer.merges"] = xxh3_64(merges.encode()).hexdigest()
+    return flat | {f"the content of {label}": value for label, value in content.items()}
+
+
+def name_from_settings(job: Job) -> str:
+    """Return a name such as `run-3fa85f64` that changes whenever the job's settings make it another run."""
+
+    def portable(_key: str, _kind: Kind, path: str) -> str:
+        return _file_name(path) if path.startswith("/") else path
+
+    settings = job.model_dump(mode="json", include=_IDENTITY_SECTIONS, exclude=_RECORDED_BY_RUN, exclude_defaults=True)
+    text = json.dumps(map_paths(settings, portable), sort_keys=True)
+    return f"run-{xxh3_64(text.encode()).hexdigest()[:8]}"
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    """For each key whose value differs, a sentence."""
-    changed = {k: f"was {old.get(k)}, and is now {new.get(k)}" for k in {**old, **new} if old.get(k) != new.get(k)}
-    return {key: f"{key} {'has changed' if key.startswith('the content') else how}" for key, how in changed.items()}
+    """Compare two identities, and return a sentence for each key whose value differs."""
+    sentences = {}
+    for key in {**old, **new}:
+        if old.get(key) == new.get(key):
+            continue
+        if key.startswith("the content"):
+            sentences[key] = f"{key} has changed"
+        else:
+            sentences[key] = f"{key} was {old.get(key)}, and is now {new.get(key)}"
+    return sentences
 
 
 def work_keys(job: Job, content: Mapping[str, str]) -> dict[str, str]:
-    """A hash for each `eval/<name>` and `export/<name>`. A result stands while its hash does.
+    """Return a hash for each `eval/<name>` and `export/<name>`. A stored result is valid while its hash is unchanged.
 
-    `content` is of what each reads: under an eval's name, or `export/<name>`.
+    `content` has a hash of the files that each one reads, under an eval's name or under `export/<name>`.
     """
-    evals = {
-        f"eval/{name}": work_key("eval", name, spec, content.get(name)) + _scoring_suffix(job, name)
-        for name, spec in job.evals.items()
-    }
-    exports = {f"export/{name}": (name, spec) for name, spec in job.exports.items()}
-    return evals | {key: work_key("export", *each, content.get(key)) for key, each in exports.items()}
+    keys = {}
+    for name, spec in job.evals.items():
+        keys[f"eval/{name}"] = work_key("eval", name, spec, content.get(name)) + _scoring_suffix(job, name)
+    for name, export in job.exports.items():
+        keys[f"export/{name}"] = work_key("export", name, export, content.get(f"export/{name}"))
+    return keys
+
+
+def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:
+    """Return a hash of one eval's or export's name, its settings and the `content` of its files."""
+    # Defaults are left out, so that a key added in a later release invalidates no result.
+    settings = spec.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
+    without_folders = map_paths({f"{kind}s": {name: settings}}, lambda _key, _kind, path: _file_name(path))
+    return xxh3_64(json.dumps([without_folders, content], sort_keys=True).encode()).hexdigest()
 
 
 def rows_key(key: str) -> str:
-    """The part of an eval's key that stands for its settings and rows, whatever kind of model is scored."""
+    """Return the part of an eval's key that stands for its settings and rows, whatever kind of model is scored."""
     return key.partition("-")[0]
 
 
 def is_scored_as_now(job: Job, name: str, key: str) -> bool:
-    """Whether the scores that a run stored under that key were made in the way that new ones are."""
+    """Return whether the scores that the eval `name` stored under `key` were computed as new ones would be."""
     return key == rows_key(key) + _scoring_suffix(job, name)
 
 
 def _scoring_suffix(job: Job, name: str) -> str:
+    """Return the end of an eval's key that marks how adapters are scored in 16 bits, or "" if none are."""
     spec = job.model_evals.get(name)
-    # A Trainer's adapters and precision are not among the job's settings.
+    # A job without a model may be a Trainer's, whose adapters and precision are not among the job's settings.
     if not spec or (job.model and not job.model.lora):
         return ""
     is_in_fp32 = spec.precision == "fp32" or (spec.precision == "auto" and job.train.precision == "fp32")
-    return "" if is_in_fp32 else f"-{_ADAPTER_SCORING}"
+    return "" if is_in_fp32 else f"-{_ADAPTER_SCORING_VERSION}"
 
 
-def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:
-    # Defaults are left out, so that a key added in a later release voids no result.
-    given = spec.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
-    named = map_paths({f"{kind}s": {name: given}}, lambda _, __, path: _name(path))
-    return xxh3_64(json.dumps([named, content], sort_keys=True).encode()).hexdigest()
-
-
-def _name(path: str) -> str:
+def _file_name(path: str) -> str:
     return PurePosixPath(path).name
 
 
-def _flat(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each leaf of nested dicts. A list is one leaf."""
     if isinstance(tree, dict) and tree:
         for name, value in tree.items():
-            yield from _flat(value, f"{key}.{name}" if key else name)
+            yield from _flatten(value, f"{key}.{name}" if key else name)
     else:
         yield key, tree

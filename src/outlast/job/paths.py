@@ -1,16 +1,17 @@
-"""Which settings are paths, and making them absolute."""
+"""Which settings of a job are paths, and how they are made absolute."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
 Kind = Literal["file", "data", "model", "code"]
+"""What a path names: a plain file or folder, rows, a model, or a function."""
 
-# List indices are left out of these keys.
-_KINDS: dict[Kind, tuple[str, ...]] = {
+# These keys leave list indices out, and `*` stands for one name of the user's.
+_KEYS_BY_KIND: dict[Kind, tuple[str, ...]] = {
     "file": ("workdir", "data.chat_template", "evals.*.dataset_uri", "evals.*.gauntlet", "evals.*.data_root"),
     "data": (
         "data.train",
@@ -25,48 +26,67 @@ _KINDS: dict[Kind, tuple[str, ...]] = {
         "entrypoint",
         "evals.*.function",
         "evals.*.match.function",
-        *(f"{owner}.rewards.{key}" for owner in ("train", "evals.*") for key in ("function", "match.function")),
+        "train.rewards.function",
+        "train.rewards.match.function",
+        "evals.*.rewards.function",
+        "evals.*.rewards.match.function",
     ),
 }
-_NOT_PATHS = {"model.tokenizer": "bytes", "data.chat_template": "none", "data.validation": r"[\d.]+(e-?\d+)? ?%?"}
-_NOT_PATHS |= {"exports.*.calibration": "none"}
+# At these keys, text of this form is a keyword or a share, and not a path.
+_OTHER_VALUES = {
+    "model.tokenizer": "bytes",
+    "data.chat_template": "none",
+    "data.validation": r"[\d.]+(e-?\d+)? ?%?",
+    "exports.*.calibration": "none",
+}
+_HUB_NAMES: dict[Kind, str] = {
+    "model": r"\w[\w.-]*(/[\w.-]+)?",
+    "data": r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?(:[\w.:\[\]%-]+)?",
+}
 _FILE_ENDING = r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|arrow|npy|ya?ml|gz|bz2|xz|zst|zip)$"
-# Azure writes the container where other URLs have a user's name.
-_AZURE_CONTAINER = re.compile(
-    r"\b(?:abfss?|az)://[\w$-]+@[\w-]+\.(?:dfs|blob)\.(?:core\.windows\.net|fabric\.microsoft\.com)(?![\w.:@-])"
-)
 
 
-def names_a_user(text: str) -> bool:
-    """Whether a URL in the text has a user's name, a key or a password before its host."""
-    return bool(re.search(r"://[^/\n]*@", _AZURE_CONTAINER.sub("", text)))
+def kind_of(names: Sequence[str], value: str | None = None) -> Kind | None:
+    """Return the kind of path that the setting with these names holds, or None if it holds no path.
+
+    With a `value`, the answer is also None where that value is a keyword or a share, such as `none` or `5%`.
+    """
+    key = ".".join(names)
+    for kind, patterns in _KEYS_BY_KIND.items():
+        for pattern in patterns:
+            if pattern.count(".") != len(names) - 1 or not fnmatchcase(key, pattern):
+                continue
+            if value is None or pattern not in _OTHER_VALUES or not re.fullmatch(_OTHER_VALUES[pattern], value):
+                return kind
+    return None
 
 
 def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str | int, ...] = ()) -> Any:
-    """A copy of the job's `tree` with each path replaced by `change(dotted key, kind, path)`."""
+    """Return a copy of a job's settings in which each path is replaced by `change(dotted key, kind, path)`."""
     if isinstance(tree, dict):
         return {name: map_paths(value, change, (*key, str(name))) for name, value in tree.items()}
     if isinstance(tree, list | tuple):
         return [map_paths(value, change, (*key, index)) for index, value in enumerate(tree)]
-    names = [part for part in key if isinstance(part, str)]
-    for kind, patterns in _KINDS.items() if isinstance(tree, str) else ():
-        for each in patterns:
-            is_it = each.count(".") == len(names) - 1 and fnmatchcase(".".join(names), each)
-            if is_it and not re.fullmatch(_NOT_PATHS.get(each, "(?!)"), tree):
-                return change(".".join(map(str, key)), kind, tree)
-    return tree
+    if not isinstance(tree, str):
+        return tree
+    kind = kind_of([part for part in key if isinstance(part, str)], tree)
+    return change(".".join(map(str, key)), kind, tree) if kind else tree
 
 
 def absolute(path: str, kind: Kind, base: Path) -> str:
-    """`path` seen from `base`. URLs, hub names and module names stay as they are."""
+    """Return `path` as seen from the folder `base`. URLs, hub names and module names stay as they are."""
     if "://" in path:
         return path
     if kind == "code":
         file, _, function = path.rpartition(":")
         return f"{absolute(file, 'file', base)}:{function}" if file.endswith(".py") else path
-    full = os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
-    hub_name = {"model": r"\w[\w.-]*(/[\w.-]+)?", "data": r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?(:[\w.:\[\]%-]+)?"}.get(kind)
-    is_here = os.path.lexists(base / path.partition(":")[0])
-    if hub_name and re.fullmatch(hub_name, path) and not re.search(_FILE_ENDING, path) and not is_here:
+    if _is_hub_name(path, kind, base):
         return path
-    return full
+    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
+
+
+def _is_hub_name(path: str, kind: Kind, base: Path) -> bool:
+    """Return whether `path` has the form of a name on the hub, and names nothing in the folder `base`."""
+    if kind not in _HUB_NAMES or not re.fullmatch(_HUB_NAMES[kind], path) or re.search(_FILE_ENDING, path):
+        return False
+    return not os.path.lexists(base / path.partition(":")[0])

@@ -7,10 +7,9 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from outlast.job.durations import Duration
-from outlast.job.loader import sections_in
 from outlast.job.settings.evals import Eval
 from outlast.job.settings.job import Job
-from outlast.job.settings.section import Section
+from outlast.job.settings.section import Section, sections_in
 
 _INTRODUCTION = """# Settings
 

@@ -1,22 +1,19 @@
-"""`outlast run`, as a function."""
+"""Handing a job to its launcher or scheduler, after the checks that need no set-up."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from outlast.errors import InputError
-from outlast.job.loader import read_job
 from outlast.job.settings.job import Job
+from outlast.job.stored.files import stored_files_in
 from outlast.launchers import LAUNCHERS
 from outlast.launchers.interface import Request
 from outlast.launchers.process.spawner import Spawner
 from outlast.launchers.scheduler.submit import scheduler_for, submit_and_follow
 from outlast.runs.maintenance.dependents import leave_notes
-from outlast.runs.views.reader import Run
 from outlast.storage import cache
 from outlast.storage.store import Store, open_store
 from outlast.supervisor import claim
@@ -26,38 +23,31 @@ from outlast.text import needs_extra
 from outlast.trackers.processes import check_trackers
 
 
-def run(
-    job: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str] = (),
-    *,
-    dir: str | os.PathLike[str] | None = None,
-    take_over: bool = False,
-    parent: str | None = None,
-) -> Run:
-    """Start or continue the job in a file or dict, and return its run once that has ended; see its `state`.
-
-    The arguments are those of `outlast run`, with `parent` for `--from`. Wrong input raises `InputError`.
-    """
-    settings = read_job(job, overrides)
-    store = store_for(settings, dir)
-    with closing(Spawner(settings)) as spawner:
-        status = start(settings, store, spawner, take_over, parent)
-    result = Run(store)
-    if status == InputError.exit_status:
-        raise InputError(result.status()["message"])
-    return result
-
-
 def store_for(job: Job, folder: str | os.PathLike[str] | None) -> Store:
+    """Open the store of a job's run: `folder`, or by default `runs/<name>`."""
     return open_store(folder or Path("runs") / job.name)
 
 
-def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, parent: str | None = None) -> int:
-    """Returns the exit status."""
+def start(
+    job: Job,
+    store: Store,
+    spawner: Spawner,
+    take_over: bool = False,
+    parent: str | None = None,
+    signals: Signals | None = None,
+) -> int:
+    """Start or continue the job's run in `store`, and return the exit status of `outlast run` once it has ended.
+
+    Stop signals are caught meanwhile. A caller that wants to know which ones came passes its own `signals`.
+    """
     check_environment(job)
     _require_extra(job)
-    leave_notes(store.url, job.model_dump(mode="json"), parent)
-    with cache.in_use() if job.model else nullcontext(), Signals().caught() as signals:
+    settings = job.model_dump(mode="json")
+    leave_notes(store.url, settings, parent)
+    with ExitStack() as stack:
+        if job.model or stored_files_in(settings):
+            stack.enter_context(cache.in_use())
+        signals = stack.enter_context((signals or Signals()).caught())
         request = Request(job, store, spawner, signals, take_over, parent)
         if scheduler := scheduler_for(job, store):
             return submit_and_follow(scheduler, request, claim)
@@ -65,23 +55,17 @@ def start(job: Job, store: Store, spawner: Spawner, take_over: bool = False, par
 
 
 def preview(job: Job, store: Store) -> tuple[str, str]:
-    """What `start` would submit, and a note on it. It contacts nothing."""
+    """Return what `start` would submit to a scheduler, and a note on the job's files. Nothing is contacted."""
     _require_extra(job)
-    if not (scheduler := scheduler_for(job, store)):
-        return (
-            "",
-            f"Nothing would be submitted: under the {job.compute.launcher} launcher, this command supervises the run.",
-        )
-    return scheduler.preview(), scheduler.files_text()
-
-
-def _require_extra(job: Job) -> None:
-    if (extra := LAUNCHERS[job.compute.launcher].extra) and not find_spec(extra):
-        problem = f"compute.launcher is {job.compute.launcher}, which {needs_extra(extra)}"
-        raise job.located(InputError(problem, "compute.launcher"))
+    scheduler = scheduler_for(job, store)
+    if scheduler:
+        return scheduler.preview(), scheduler.files_text()
+    launcher = job.compute.launcher
+    return "", f"Nothing would be submitted: under the {launcher} launcher, this command supervises the run."
 
 
 def check_environment(job: Job) -> None:
+    """Refuse a job whose secrets or trackers' variables are not set here, or which would record a secret."""
     with job.locating():
         for name in job.compute.secrets:
             if name not in os.environ:
@@ -91,3 +75,11 @@ def check_environment(job: Job) -> None:
                 problem = f"compute.env is recorded in the run, and {name} looks like a secret."
                 raise InputError(f"{problem} Name it in compute.secrets.", f"compute.env.{name}")
         check_trackers(job.trackers)
+
+
+def _require_extra(job: Job) -> None:
+    """Refuse a job whose launcher needs a library that is not installed."""
+    extra = LAUNCHERS[job.compute.launcher].extra
+    if extra and not find_spec(extra):
+        problem = f"compute.launcher is {job.compute.launcher}, which {needs_extra(extra)}"
+        raise job.located(InputError(problem, "compute.launcher"))

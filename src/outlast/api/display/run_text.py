@@ -1,0 +1,123 @@
+"""The lines and tables in which every display, and `outlast status`, describes a run."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+
+from outlast.api.display.interface import RunProgress
+from outlast.runs.maintenance.export_links import path_to_show
+from outlast.storage.records import Json
+from outlast.text import clock_text, metrics_text, plain, score_text, size_text
+
+_MAIN_METRICS = ("reward", "loss", "lr")
+
+
+def headline(status: Json) -> str:
+    """Return a line such as `tickets: stopped at step 40 of 120`."""
+    line = f"{status['name']}: {status['state'].replace('_', ' ')}"
+    if status["attempts"]:
+        line += f" at step {status['reached_step']}"
+        if status["steps"]:
+            line += f" of {status['steps']}"
+    return plain(line)
+
+
+def speed_text(speed: Json, with_mfu: bool = True) -> str:
+    """Return the known parts of a status's `speed`, as in `1,200 tokens/s, 0.8 s a step, 2m10s left`."""
+    parts = []
+    if speed.get("tokens_per_second"):
+        parts.append(f"{speed['tokens_per_second']:,.0f} tokens/s")
+    if speed.get("step_seconds"):
+        parts.append(f"{speed['step_seconds']:.3g} s a step")
+    if with_mfu and speed.get("matrix_share"):
+        parts.append(f"MFU {speed['matrix_share']:.0%}")
+    if speed.get("seconds_left"):
+        parts.append(f"{clock_text(speed['seconds_left'])} left")
+    return ", ".join(parts)
+
+
+def step_text(progress: RunProgress) -> str:
+    """Return a training run's step, its main metrics and its speed, or `setting up` before its first step."""
+    if not progress.metrics:
+        return "setting up"
+    step = f"step {progress.step}/{progress.steps}" if progress.steps else f"step {progress.step}"
+    main_metrics = {name: progress.metrics[name] for name in _MAIN_METRICS if name in progress.metrics}
+    parts = [step, metrics_text(main_metrics or progress.metrics, 4), speed_text(progress.speed, with_mfu=False)]
+    return "  ".join(part for part in parts if part)
+
+
+def commit_text(progress: RunProgress) -> str:
+    """Return a line such as `last commit: step 40, 12.0s ago`."""
+    if progress.saved_step is None:
+        return "no commit yet"
+    line = f"last commit: step {progress.saved_step}"
+    if progress.saved_at:
+        line += f", {clock_text(max(0, time.time() - progress.saved_at))} ago"
+    return line
+
+
+def score_table(status: Json) -> list[list[str]]:
+    """Return a table, header first, of the starting model, the shipped and the last checkpoint, and each export.
+
+    The table is empty if the run has neither scores nor exports.
+    """
+    columns = _checkpoint_columns(status)
+    columns |= {f"{export['name']} ({export['format']})": export for export in status["exports"]}
+    metric_names = dict.fromkeys(name for column in columns.values() for name in column["metrics"])
+    rows = [[name, *(_score_cell(column, name) for column in columns.values())] for name in metric_names]
+    if status["exports"]:
+        sizes = [size_text(column["size"]) if "size" in column else "" for column in columns.values()]
+        rows.append(["size", *sizes])
+    return [["", *columns], *rows] if rows else []
+
+
+def _score_cell(column: Json, metric: str) -> str:
+    return score_text(column["metrics"].get(metric, ""), column["spread"].get(metric))
+
+
+def _checkpoint_columns(status: Json) -> dict[str, Json]:
+    """Return the `metrics` and `spread` of step 0, of the last scored step, and of the best or exported ones."""
+    completed = [result for result in status["evals"] if result["state"] == "completed"]
+    shown_steps = {0, *(export["step"] for export in status["exports"])}
+    if completed:
+        shown_steps.add(completed[-1]["step"])
+    if status["best"]:
+        shown_steps.add(status["best"]["step"])
+    columns: dict[str, Json] = {}
+    for result in completed:
+        if result["step"] not in shown_steps:
+            continue
+        column = columns.setdefault(f"step {result['step']}", {"metrics": {}, "spread": {}})
+        for part, values in column.items():
+            values.update({f"{result['name']}/{name}": value for name, value in result[part].items()})
+    return columns
+
+
+def export_lines(status: Json) -> list[str]:
+    """Return a line for each of the run's exports that says where its files are."""
+    lines = []
+    for export in status["exports"]:
+        path = path_to_show(status["path"], export["name"], export["path"])
+        lines.append(f"Export {export['name']}: {with_relative_paths(path)}")
+    return lines
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a table's rows as lines with aligned columns, without control characters."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def as_sentence(message: str) -> str:
+    return f"{message[0].upper()}{message[1:]}."
+
+
+def with_relative_paths(text: str) -> str:
+    """Return the text with the working directory removed from the front of each path in it."""
+    return re.sub(f"(^| ){re.escape(os.getcwd())}/", r"\1", text)  # noqa: PTH109
