@@ -16,7 +16,7 @@ import psutil
 from measure import OUTLAST, measure, spread
 
 import outlast
-from outlast.runs.views.reader import journal_of
+from outlast.runs.views.reader import open_reader
 
 
 def loop(ctx: "outlast.Context") -> None:
@@ -65,7 +65,9 @@ def main() -> None:
         done.touch()
         command.wait()
         ended = outlast.open(run)
-        print(f"{sum(1 for _ in ended.metrics()):,} metric rows, {journal_of(ended).state.commits:,} commits")
+        print(
+            f"{sum(1 for _ in ended.metrics()):,} metric rows, {open_reader(ended.path).read_state().commits:,} commits"
+        )
 
 
 if __name__ == "__main__":

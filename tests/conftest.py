@@ -68,8 +68,8 @@ def shared_template(spawner, monkeypatch):
 @pytest.fixture
 def run_job(spawner, tmp_path):
     """`outlast.run`, with the shared template, in `tmp_path/run` by default. It returns the Run for any exit status."""
+    from outlast import Run
     from outlast.job.loader import read_job
-    from outlast.runs.views.reader import Run
     from outlast.storage.store import open_store
     from outlast.supervisor.start import start
 

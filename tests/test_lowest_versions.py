@@ -14,7 +14,7 @@ from support.harness_tasks import MULTIPLE_CHOICE, harness_task
 from support.models import tiny_model
 from support.runs import write_job
 
-from outlast.runs.views.reader import open_run
+from outlast import open as open_run
 from outlast.storage.store import open_store
 
 PROJECT = Path(__file__).parents[1]

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from outlast.errors import OutlastError
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 
 OUTLAST = [str(Path(sys.executable).with_name("outlast"))]
 
@@ -32,7 +32,7 @@ def wait_for(condition, seconds=120):
 
 def status_when(run, condition):
     """The run's first status that meets the condition."""
-    return wait_for(lambda: condition(status := open_run(run).status()) and status)
+    return wait_for(lambda: condition(status := open_reader(run).status()) and status)
 
 
 def write_job(folder, job, name="job.yaml"):
