@@ -9,7 +9,7 @@ import pytest
 from support.namespaces import why_not
 from support.runs import is_gone, status_when, wait_for
 
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 
 SECRET = "open sesame 4711"
 # Of what a template imports, torch's compiler takes nearly half the time, and loop.py has no use for it.
@@ -41,13 +41,13 @@ class Work:
         return ["run", self.folder / "job.yaml", *overrides, "--dir", self.path]
 
     def status(self):
-        return open_run(self.path).status()
+        return open_reader(self.path).status()
 
     def outcomes(self):
         return [attempt["outcome"] for attempt in self.status()["attempts"]]
 
     def logs(self):
-        return [line["text"] for line in open_run(self.path).logs()]
+        return [line["text"] for line in open_reader(self.path).logs()]
 
     def stepping(self, attempt):
         """The status once that attempt has taken a step."""
@@ -79,7 +79,7 @@ class Work:
         """Every step counted once, one eval, the variables forwarded, and nothing left or leaked."""
         status = self.status()
         assert status["state"] == "completed", status["message"]
-        totals = [row["total"] for row in open_run(self.path).metrics()]
+        totals = [row["total"] for row in open_reader(self.path).metrics()]
         assert totals == pytest.approx(list(range(1, status["step"] + 1)))
         assert [each["metrics"] for each in status["evals"]] == [{"value": pytest.approx(status["step"])}]
         said = [line for line in self.logs() if line.startswith(("rank ", "eval "))]

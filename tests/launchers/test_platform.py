@@ -10,7 +10,7 @@ import pytest
 from support.models import tiny_model
 from support.runs import is_gone, kill_together, status_when, wait_for, write_job
 
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 
 PLATFORM = "compute.launcher=platform"
 
@@ -152,7 +152,7 @@ def test_a_model_is_trained_on_s3_and_scored_and_exported_once(s3, start_rank, w
     work.path = s3
     for process in [start_rank(0), start_rank(1)]:
         work.ended(process, 0)
-    tries = [event["fields"]["work"] for event in open_run(s3).events() if event["kind"] == "TryStarted"]
+    tries = [event["fields"]["work"] for event in open_reader(s3).events() if event["kind"] == "TryStarted"]
     assert [(each["kind"], each["step"]) for each in tries] == [("eval", 4), ("export", 4)]
     assert work.status()["attempts"][0]["ranks"] == 2
 

@@ -11,9 +11,11 @@ from outlast.server.client import Client
 class DiesOnceAfterTheHeaders(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
+        self.server.path = self.path
         body = json.dumps(self.server.answer).encode()
         self.send_response(self.server.status)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("Location", "/elsewhere")
         self.end_headers()
         if self.server.requests > 1:
             self.wfile.write(body)
@@ -43,3 +45,22 @@ def test_a_refusal_that_breaks_off_is_asked_for_again(server):
 def test_an_answer_that_breaks_off_is_an_error_once_patience_has_run_out(server):
     with pytest.raises(OutlastError, match="broke off"):
         Client(server.url, "key", patience=0).account()
+
+
+def test_a_stream_that_breaks_off_is_an_error_and_is_not_asked_for_again(server):
+    with pytest.raises(OutlastError, match="broke off"):
+        list(Client(server.url, "key").open("r-1").metrics())
+    assert server.requests == 1
+
+
+def test_the_key_does_not_follow_a_redirect(server):
+    server.requests, server.status = 1, 302
+    with pytest.raises(InputError, match=r"answered 302 Found\. Check OUTLAST_URL"):
+        Client(server.url, "key").account()
+    assert (server.requests, server.path) == (2, "/api/me")
+
+
+def test_a_name_made_of_dots_stays_in_its_place_in_the_path(server):
+    server.requests = 1
+    Client(server.url, "key").open("..").status()
+    assert server.path == "/api/runs/%2E%2E"

@@ -13,7 +13,7 @@ from support.postgres import PASSWORD
 from support.runs import is_gone, outlast, wait_for, write_job
 from support.service import Server, loop_job, small_job
 
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 from outlast.server.queue import ledger
 from outlast.server.queue.dispatcher import Dispatcher
 
@@ -60,7 +60,7 @@ def test_a_run_outlives_the_server_and_is_cancelled_and_charged_by_the_next(tmp_
         run, behind = ada.submit(loop_job(tmp_path)), ada.submit(loop_job(tmp_path, "b"))
         before = wait_for(lambda: (status := run.status())["step"] and status)
         server.kill()
-        wait_for(lambda: open_run(before["path"]).status()["step"] > before["step"] + 5)
+        wait_for(lambda: open_reader(before["path"]).status()["step"] > before["step"] + 5)
         server.start()
         assert behind.state == "queued"
         behind.cancel(), run.cancel()
@@ -143,7 +143,7 @@ def test_after_kills_of_the_server_every_job_has_run_once_and_been_charged_once(
         charged = {charge.run_id: charge.charged / 1000 for charge in server.charges()}
         assert len(server.charges()) == len(jobs)
         for status in statuses:
-            claims = [event for event in open_run(status["path"]).events() if event["kind"] == "Claimed"]
+            claims = [event for event in open_reader(status["path"]).events() if event["kind"] == "Claimed"]
             assert (status["state"], len(claims), len(status["attempts"])) == ("completed", 1, 1)
             assert 0 < charged[status["run"]] == pytest.approx(status["used_seconds"], abs=0.001)
         for user, own in zip(users, (statuses[::2], statuses[1::2]), strict=True):

@@ -15,184 +15,215 @@ from xxhash import xxh3_128
 from outlast.errors import DamagedError, InputError
 from outlast.job.uploads import is_inner_path
 from outlast.server.connection import Connection, UnreachableError
-from outlast.server.protocol import LIVE, RefusedError
+from outlast.server.protocol import UNFINISHED_STATES, RefusedError
+from outlast.storage.records import Json
 
 if TYPE_CHECKING:
     from outlast.job.settings.job import Job
     from outlast.runs.journal.state import RunState
 
-Json = dict[str, Any]
-_PAGE = 1000
-
+_QUEUE_PAGE_ENTRIES = 1000
 _LOG_PAGE_LINES = 5000
+_MAX_UPLOAD_ROUNDS = 3
+_ALWAYS_REHASH_BELOW_BYTES = 1 << 20
 
 
 class Client:
-    """A user of a server. `url` and `key` default to `OUTLAST_URL` and `OUTLAST_KEY`.
+    """A user's access to a team's server. `url` and `key` default to `OUTLAST_URL` and `OUTLAST_KEY`.
 
-    A request that the server refuses raises `InputError`. One that it does not answer is repeated for `patience`
+    A request that the server refuses raises `InputError`. A request that it does not answer is repeated for `patience`
     seconds, and then raises `OutlastError`.
     """
 
     def __init__(self, url: str | None = None, key: str | None = None, *, patience: float = 10) -> None:
         self._connection = Connection(url, key, patience)
-        self._hashes: dict[tuple[Path, int, int], str] = {}
+        self._known_hashes: dict[tuple[Path, int, int], str] = {}
 
     def __repr__(self) -> str:
         return f"Client({self._connection.url!r})"
 
     def account(self) -> Json:
-        """Your budget, what is reserved and charged, and the server's limits."""
-        return self._connection.json("GET", "/me")
+        """Return your budget, how much of it is reserved and charged, and the server's limits."""
+        return self._connection.request("GET", "/me")
 
     def submit(self, job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> "RemoteRun":
-        """Send a job file or dict with its local files. An identical job gives the run that it made before."""
+        """Send a job file or dict with its local files, and return its run. An identical job gives the same run."""
         from outlast.job.loader import read_job
 
-        return self.open(submit_job(self, read_job(job, overrides))["run"])
+        entry = submit_job(self, read_job(job, overrides))
+        return self.open(entry["run"])
 
     def queue(self, all: bool = False) -> list[Json]:
-        """Your unfinished runs in order of turn; with `all`, ended ones too, newest first."""
+        """Return your unfinished runs in order of turn; with `all`, return your ended runs too, newest first."""
         entries: list[Json] = []
         while True:
-            entries += (page := self._connection.json("GET", "/runs", all=all, limit=_PAGE, offset=len(entries)))
-            if len(page) < _PAGE:
+            page = self._connection.request("GET", "/runs", all=all, limit=_QUEUE_PAGE_ENTRIES, offset=len(entries))
+            entries += page
+            if len(page) < _QUEUE_PAGE_ENTRIES:
                 return entries
 
     def open(self, run: str) -> "RemoteRun":
-        """A run, by the id that submitting gave."""
+        """Return the run that has this id on the server."""
         return RemoteRun(self._connection, run)
 
-    def _send(self, tree: Json, files: Mapping[str, Path]) -> Json:
-        """The server checks the job first, and then asks for the files that it lacks."""
-        hashes = {name: self._sha256(file) for name, file in files.items()}
-        by_hash, tries_left = {hashes[name]: file for name, file in files.items()}, 3
+    def _submit_with_files(self, settings: Json, files: Mapping[str, Path]) -> Json:
+        """Submit a job, upload the files that the server says it lacks, and return the job's entry in the queue.
+
+        The server checks the job before it asks for any file, so nothing is uploaded for a job that it refuses.
+        """
+        hash_by_name = {name: self._sha256(file) for name, file in files.items()}
+        file_by_hash = {hash_by_name[name]: file for name, file in files.items()}
+        rounds_left = _MAX_UPLOAD_ROUNDS
         while True:
             try:
-                return self._connection.json("POST", "/runs", {"job": tree, "files": hashes})
+                return self._connection.request("POST", "/runs", {"job": settings, "files": hash_by_name})
             except RefusedError as error:
-                if not error.missing or not tries_left:
+                if not error.missing or not rounds_left:
                     raise
-                tries_left -= 1
-                for sha256 in by_hash.keys() & error.missing:
-                    self._connection.json("PUT", f"/files/{sha256}", by_hash[sha256])
+                rounds_left -= 1
+                for sha256 in file_by_hash.keys() & error.missing:
+                    self._connection.request("PUT", f"/files/{sha256}", file_by_hash[sha256])
 
     def _sha256(self, file: Path) -> str:
-        """Remembered, since every job of a sweep has the same files."""
+        """Return a file's SHA-256. A large file's hash is remembered, since every job of a sweep has the same files."""
         stat = file.stat()
-        if (stamp := (file, stat.st_size, stat.st_ctime_ns)) not in self._hashes or stat.st_size < 1 << 20:
+        version = (file, stat.st_size, stat.st_ctime_ns)
+        if version not in self._known_hashes or stat.st_size < _ALWAYS_REHASH_BELOW_BYTES:
             with file.open("rb") as content:
-                self._hashes[stamp] = hashlib.file_digest(content, "sha256").hexdigest()
-        return self._hashes[stamp]
+                self._known_hashes[version] = hashlib.file_digest(content, "sha256").hexdigest()
+        return self._known_hashes[version]
 
 
 class RemoteRun:
-    """A run on a server, read as an `outlast.Run` is. Every call asks anew."""
+    """A run on a team's server, which is read as an `outlast.Run` is. Every call asks the server again."""
 
     def __init__(self, connection: Connection, run: str) -> None:
-        self._connection, self._path = connection, f"/runs/{quote(run, safe='')}"
         self.id = run
+        self._connection = connection
+        self._route = f"/runs/{_path_segment(run)}"
 
     def __repr__(self) -> str:
         return f"RemoteRun({self.id!r})"
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `completed`, `stopped`, `out_of_budget`, `failed` or `removed`."""
+        """The run's state: `queued`, `running`, `completed`, `stopped`, `out_of_budget`, `failed` or `removed`."""
         return str(self.status()["state"])
 
     def status(self) -> Json:
-        """What `outlast status --json` prints, with `run`, `user`, `reserved_seconds` and `charged_seconds`."""
-        return self._connection.json("GET", self._path)
+        """Return what `outlast status --json` prints, with `run`, `user`, `reserved_seconds` and `charged_seconds`."""
+        return self._connection.request("GET", self._route)
 
     def wait(self, timeout: float | None = None) -> Json:
-        """The status, once the run has ended and been charged. It waits through a restart of the server."""
+        """Wait until the run has ended and been charged, and return its status. The server may restart meanwhile."""
         began = time.monotonic()
         while True:
             with suppress(UnreachableError):
-                if (status := self.status())["state"] not in LIVE:
+                status = self.status()
+                if status["state"] not in UNFINISHED_STATES:
                     return status
-            if timeout is not None and time.monotonic() - began >= timeout:
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
                 raise TimeoutError(f"{self.id} has not ended after {timeout} s.")
-            time.sleep(min(0.1 + (time.monotonic() - began) / 20, 2))
+            time.sleep(min(0.1 + waited / 20, 2))
 
     def cancel(self) -> Json:
-        """Take it out of the queue, or ask it to save and stop. Returns its entry of the queue."""
-        return self._connection.json("POST", f"{self._path}/cancel")
+        """Take the run out of the queue, or ask it to save and stop. Return its entry in the queue."""
+        return self._connection.request("POST", f"{self._route}/cancel")
 
     def requeue(self, time: str | None = None) -> Json:
-        """Continue it after a cancel, a failure or the end of its budget. `time` is a new total for `budget.time`."""
-        return self._connection.json("POST", f"{self._path}/requeue", {"time": time})
+        """Continue a run that was cancelled, failed or ran out of budget. `time` is a new total for `budget.time`."""
+        return self._connection.request("POST", f"{self._route}/requeue", {"time": time})
 
     def metrics(self) -> Iterator[Json]:
-        """One row a step, in order."""
-        return self._connection.lines(f"{self._path}/metrics")
+        """Yield one row of training metrics for each step, in order."""
+        return self._connection.stream_json_lines(f"{self._route}/metrics")
 
     def events(self) -> Iterator[Json]:
-        """Every decision in the run's journal, in order."""
-        return self._connection.lines(f"{self._path}/events")
+        """Yield every decision in the run's journal, in order."""
+        return self._connection.stream_json_lines(f"{self._route}/events")
 
     def logs(self) -> list[Json]:
-        """What ranks and workers printed, in order of time: `time`, `source` and `text`."""
+        """Return the lines that ranks and workers printed, in order of time. Each has `time`, `source` and `text`."""
         return list(logs_after(self, {}))
 
     def download(self, export: str, folder: str | os.PathLike[str]) -> None:
-        """Copy an export's files into `folder`, checking their hashes."""
-        path = f"{self._path}/exports/{quote(export, safe='')}"
-        for name, stored in self._connection.json("GET", path).items():
+        """Copy an export's files into `folder`, and check their hashes."""
+        export_route = f"{self._route}/exports/{_path_segment(export)}"
+        for name, listed in self._connection.request("GET", export_route).items():
             if not is_inner_path(name):
                 raise DamagedError(f"Export {export} of {self.id} lists a file outside itself: {name!r}")
-            target, hasher = Path(folder) / name, xxh3_128()
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f".{target.name}.partial")
-            try:
-                with self._connection.stream(f"{path}/{quote(name)}") as reply, partial.open("wb") as file:
-                    while chunk := reply.read(1 << 20):
-                        hasher.update(chunk)
-                        file.write(chunk)
-                if hasher.hexdigest() != stored["hash"]:
-                    raise DamagedError(f"{name} of export {export} arrived with the wrong hash. Try again.")
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            chunks = self._connection.stream_bytes(f"{export_route}/{quote(name)}")
+            if not _save_if_intact(chunks, listed["hash"], Path(folder) / name):
+                raise DamagedError(f"{name} of export {export} arrived with the wrong hash. Try again.")
 
 
-# For outlast's own commands. As methods, these would be a promise to users.
+def _path_segment(name: str) -> str:
+    """Escape a name for use as one part of a URL's path. Dots are escaped too, or `..` would climb a level."""
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def _save_if_intact(chunks: Iterator[bytes], expected_hash: str, target: Path) -> bool:
+    """Write `chunks` to `target` if together they have the expected XXH3 hash, and return whether they had."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    hasher = xxh3_128()
+    try:
+        with partial.open("wb") as file:
+            for chunk in chunks:
+                hasher.update(chunk)
+                file.write(chunk)
+        if hasher.hexdigest() != expected_hash:
+            return False
+        partial.replace(target)
+        return True
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+# The functions below serve outlast's own commands. As methods, they would be a promise to users.
 
 
 def submit_job(client: Client, job: "Job") -> Json:
+    """Submit a job that has been read already, with its local files, and return its entry in the queue."""
     from outlast.runs.bundle.files import pack
 
     account = client.account()
     try:
-        tree, files = pack(job, account)
-        if (size := sum(file.stat().st_size for file in set(files.values()))) > account["upload_bytes"]:
+        settings, files = pack(job, account)
+        total_bytes = sum(file.stat().st_size for file in set(files.values()))
+        if total_bytes > account["upload_bytes"]:
             raise InputError(
-                f"The job's files take {size / 1e6:,.1f} MB, and the server's limit is "
+                f"The job's files take {total_bytes / 1e6:,.1f} MB, and the server's limit is "
                 f"{account['upload_bytes'] / 1e6:,.0f} MB. Put them in a folder that it allows, or send less."
             )
-        return client._send(tree, files)
+        return client._submit_with_files(settings, files)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Check the path.") from None
     except InputError as error:
-        error.args = job.located(error).args
+        error.args = job.located(error).args  # Adds the job's file and line, and keeps the error's class.
         raise
 
 
 def free(run: RemoteRun, whole: bool, **query: bool) -> Json:
-    return run._connection.json("DELETE" if whole else "POST", run._path + "/gc" * (not whole), **query)
+    """Delete an ended run's checkpoints, or with `whole` all its files, and return the server's report of what went."""
+    if whole:
+        return run._connection.request("DELETE", run._route, None, **query)
+    return run._connection.request("POST", f"{run._route}/gc", None, **query)
 
 
 def logs_after(run: RemoteRun, cursor: dict[str, int]) -> Iterator[Json]:
+    """Yield the log lines that come after `cursor`, and move `cursor` on. An empty cursor is the beginning."""
     while True:
-        reply = run._connection.json("GET", f"{run._path}/logs", cursor=json.dumps(cursor), limit=_LOG_PAGE_LINES)
-        cursor.update(json.loads(reply["cursor"]))
-        yield from reply["lines"]
-        if len(reply["lines"]) < _LOG_PAGE_LINES:
+        page = run._connection.request("GET", f"{run._route}/logs", cursor=json.dumps(cursor), limit=_LOG_PAGE_LINES)
+        cursor.update(json.loads(page["cursor"]))
+        yield from page["lines"]
+        if len(page["lines"]) < _LOG_PAGE_LINES:
             return
 
 
 def events_after(run: RemoteRun, seen: "RunState") -> Iterator[Json]:
-    for event in run._connection.lines(f"{run._path}/events", after=seen.entries):
+    """Yield the events that come after the first `seen.entries`, and count each one in `seen.entries`."""
+    for event in run._connection.stream_json_lines(f"{run._route}/events", after=seen.entries):
         seen.entries = event["number"]
         yield event

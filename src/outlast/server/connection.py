@@ -1,110 +1,124 @@
-"""Requests to a server. Every route is safe to repeat, so one that gets no whole answer is sent again."""
+"""Requests to a team's server. Every route is safe to repeat, so a request that gets no whole answer is sent again."""
 
 import json
 import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from http.client import HTTPException, HTTPResponse
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.error import HTTPError
-from urllib.parse import urlencode
-from urllib.request import Request, urlopen
+from typing import IO, Any, TypeVar
+
+import httpx2
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from outlast.errors import InputError, OutlastError
 from outlast.server.protocol import RefusedError
+from outlast.storage.records import Json
+from outlast.system.http_requests import send_request
 
 _SILENCE_SECONDS = 120
 _T = TypeVar("_T")
-_Reply = TypeVar("_Reply", HTTPResponse, HTTPError)
+QueryValue = str | int | bool
 
 
 class UnreachableError(OutlastError):
-    """The server did not answer, or could not for now."""
+    """The server did not answer, or said that it cannot for now."""
 
 
 class Connection:
+    """One user's access to one server. The key is sent only to the server's own address, never after a redirect."""
+
     def __init__(self, url: str | None, key: str | None, patience_seconds: float) -> None:
         self.url = (url or os.environ.get("OUTLAST_URL", "")).strip().rstrip("/")
-        self._key, self._patience_seconds = (key or os.environ.get("OUTLAST_KEY", "")).strip(), patience_seconds
+        self._key = (key or os.environ.get("OUTLAST_KEY", "")).strip()
+        self._patience_seconds = patience_seconds
         if not self.url.startswith(("http://", "https://")) or any(sign in self.url for sign in "@?# "):
             raise InputError("Set OUTLAST_URL to the server's address, such as http://127.0.0.1:8000.")
         if not (self._key and self._key.isascii() and self._key.isprintable()):
             raise InputError("Set OUTLAST_KEY to the key that outlast user add printed for you.")
 
-    def json(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        """`body` is a `Path`, whose bytes are sent, or else JSON."""
+    def request(self, method: str, path: str, body: Json | Path | None = None, **query: QueryValue) -> Any:
+        """Call a route, and return its answer parsed as JSON. If `body` is a `Path`, the file's bytes are sent."""
 
         def exchange() -> bytes:
-            with self._reading(self._send(method, path, body, query)) as reply:
-                return reply.read()
+            with self._open(method, path, body, query) as response:
+                return b"".join(self._read_body(response))
 
-        text = self._patiently(exchange)
+        answer = self._with_retries(exchange)
         try:
-            return json.loads(text or "null")
+            return json.loads(answer or "null")
         except ValueError:
             raise InputError(f"{self.url} does not answer as an outlast server does. Check OUTLAST_URL.") from None
 
-    def lines(self, path: str, **query: Any) -> Iterator[Any]:
-        with self.stream(path, **query) as reply:
-            rest = b""
-            while chunk := reply.read(1 << 16):  # unlike readline, this notices a reply that is cut short
-                *whole, rest = (rest + chunk).split(b"\n")
-                yield from map(json.loads, whole)
+    def stream_bytes(self, path: str, **query: QueryValue) -> Iterator[bytes]:
+        """Yield the answer to a GET request in pieces, as they arrive.
 
-    def stream(self, path: str, **query: Any) -> AbstractContextManager[HTTPResponse]:
-        """An answer to read in parts. Once it has begun it is not asked for again, since the reader has used some."""
-        return self._reading(self._patiently(lambda: self._send("GET", path, None, query)))
+        Once the answer has begun it is not asked for again, since the caller has used part of it.
+        """
+        with ExitStack() as stack:
+            response = self._with_retries(lambda: stack.enter_context(self._open("GET", path, None, query)))
+            yield from self._read_body(response)
 
-    def _patiently(self, exchange: Callable[[], _T]) -> _T:
-        deadline, pause = time.monotonic() + self._patience_seconds, 0.1
-        while True:
-            try:
-                return exchange()
-            except UnreachableError:
-                if time.monotonic() >= deadline:
-                    raise
-            time.sleep(pause := min(2 * pause, 1))
+    def stream_json_lines(self, path: str, **query: QueryValue) -> Iterator[Json]:
+        """Yield each line of the answer to a GET request, parsed as JSON."""
+        unfinished_line = b""
+        for chunk in self.stream_bytes(path, **query):
+            *lines, unfinished_line = (unfinished_line + chunk).split(b"\n")
+            yield from map(json.loads, lines)
+
+    def _with_retries(self, action: Callable[[], _T]) -> _T:
+        """Call `action`, and call it again for as long as the server is unreachable and patience lasts."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(UnreachableError),
+            stop=stop_after_delay(self._patience_seconds),
+            wait=wait_exponential(multiplier=0.2, max=1),
+            reraise=True,
+        )
+        return retrying(action)
 
     @contextmanager
-    def _reading(self, reply: _Reply) -> Iterator[_Reply]:
-        with reply:
-            try:
-                yield reply
-            except (HTTPException, ConnectionError, TimeoutError) as error:
-                if isinstance(error, BrokenPipeError):  # ours, as in `outlast logs RUN | head`
-                    raise
-                raise UnreachableError(f"{self.url} broke off its answer. Try again.") from None
-
-    def _send(self, method: str, path: str, body: Any, query: dict[str, Any]) -> HTTPResponse:
-        url = f"{self.url}/api{path}{'?' * bool(query)}{urlencode(query)}"
+    def _open(
+        self, method: str, path: str, body: Json | Path | None, query: dict[str, QueryValue]
+    ) -> Iterator[httpx2.Response]:
+        """Send one request, and yield a successful response with its body unread. Any other outcome raises."""
+        url = f"{self.url}/api{path}"
+        if query:
+            url += f"?{httpx2.QueryParams(query)}"
+        headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         with ExitStack() as stack:
-            data: Any = None if body is None or isinstance(body, Path) else json.dumps(body).encode()
-            headers = {"Content-Type": "application/json"}
+            content: bytes | IO[bytes] | None = None
             if isinstance(body, Path):
-                data = stack.enter_context(body.open("rb"))
-                headers = {"Content-Type": "application/octet-stream", "Content-Length": str(body.stat().st_size)}
+                content = stack.enter_context(body.open("rb"))
+                headers["Content-Type"] = "application/octet-stream"
+            elif body is not None:
+                content = json.dumps(body).encode()
             try:
-                request = Request(url, data, headers, method=method)
-                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-                return urlopen(request, timeout=_SILENCE_SECONDS)
-            except HTTPError as error:
-                raise self._refusal(error) from None
-            except (OSError, HTTPException, ValueError) as error:
-                cause = getattr(error, "reason", error)
+                response = stack.enter_context(send_request(method, url, headers, content, _SILENCE_SECONDS))
+            except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError) as error:
+                cause = str(error).rstrip(".") or type(error).__name__
                 fix = "Check OUTLAST_URL, and the server."
                 raise UnreachableError(f"{self.url} does not answer ({cause}). {fix}") from None
+            if not response.is_success:
+                raise self._error_for(response)
+            yield response
 
-    def _refusal(self, error: HTTPError) -> OutlastError:
+    def _read_body(self, response: httpx2.Response) -> Iterator[bytes]:
+        """Yield a response's body in pieces, and raise UnreachableError if it is cut short."""
         try:
-            with self._reading(error):
-                problem = json.load(error)
+            yield from response.iter_bytes()
+        except httpx2.RequestError:
+            raise UnreachableError(f"{self.url} broke off its answer. Try again.") from None
+
+    def _error_for(self, response: httpx2.Response) -> OutlastError:
+        """Return the exception that stands for an unsuccessful response, with the server's reason if it gave one."""
+        status = response.status_code
+        try:
+            problem = json.loads(b"".join(self._read_body(response)))
             message = str(problem["detail"])
-        except (ValueError, KeyError, TypeError, OSError):
-            problem, message = {}, f"{self.url} answered {error.code} {error.reason}. Check OUTLAST_URL."
-        if error.code == 429 or error.code > 500:
+        except (ValueError, KeyError, TypeError):
+            problem = {}
+            message = f"{self.url} answered {status} {response.reason_phrase}. Check OUTLAST_URL."
+        if status == 429 or status > 500:
             return UnreachableError(message)
-        if error.code == 500:
+        if status == 500:
             return OutlastError(f"{self.url} met an error of its own. Its log says which.")
-        return RefusedError(error.code, message, problem.get("key"), problem.get("missing", ()))
+        return RefusedError(status, message, problem.get("key"), problem.get("missing", ()))

@@ -1,20 +1,25 @@
-"""The bodies of requests and replies, as the OpenAPI page shows them."""
+"""The bodies of the API's requests and replies. Their docstrings appear on the API page."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from outlast.job.uploads import MOST_FILES
+from outlast.storage.records import Json
 
 SHA256 = r"^[0-9a-f]{64}$"
 
 
 class Body(BaseModel):
+    """The base of every body. It refuses unknown fields."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
 class Submission(Body):
-    job: dict[str, Any] = Field(
+    """A job to queue, and the files that it needs."""
+
+    job: Json = Field(
         examples=[{"model": {"pretrained": "org/model"}, "exports": {"model": {}}, "budget": {"time": "30min"}}]
     )
     """A job file's content. The path `upload://NAME` is the file, or the folder of files, of that name in `files`."""
@@ -23,11 +28,15 @@ class Submission(Body):
 
 
 class Requeue(Body):
+    """A request to continue a run."""
+
     time: str | None = Field(None, max_length=40, examples=["3h"])
     """A new total for the run's `budget.time`."""
 
 
 class Balance(Body):
+    """A user's roles and budget. Every amount is in seconds of one rank."""
+
     name: str = Field(examples=["ada"])
     trusted: bool
     """Whether this user's jobs may run code and give any setting."""
@@ -35,106 +44,125 @@ class Balance(Body):
     """Whether this user sees and may cancel every run."""
     revoked: bool
     budget_seconds: float
-    """Seconds of one rank, as every amount is."""
     reserved_seconds: float
     charged_seconds: float
     balance_seconds: float
 
 
 class Account(Balance):
+    """Your own budget, and the server's limits."""
+
     slots: int
-    """The ranks that the server runs at once."""
+    """How many ranks the server runs at once."""
     allowed: list[str]
     """Folders, URL prefixes and patterns of hub names that a job may read."""
     upload_bytes: int
-    """The most that one job may upload."""
+    """How many bytes one job may upload."""
 
 
 class Holder(Body):
+    """A run that holds slots."""
+
     run: str
     name: str
     user: str
     slots: list[int]
-    """Counted from 0."""
+    """The numbers of the slots, counted from 0."""
 
 
 class Team(Body):
+    """Who holds the server's slots, and every user's budget."""
+
     slots: int
     holders: list[Holder]
     accounts: list[Balance]
 
 
 class Entry(Body):
+    """A run as the queue lists it."""
+
     run: str = Field(examples=["r-3f9c0a1b2c4d5e6f"])
     """The run's id."""
     name: str = Field(examples=["first"])
     user: str = Field(examples=["ada"])
     state: Literal["queued", "running", "completed", "stopped", "out_of_budget", "failed", "removed"]
     message: str
-    """Why it ended, if it did not complete."""
+    """Why the run ended, if it did not complete."""
     position: int | None
-    """Among everybody's waiting runs; 1 is next."""
+    """The run's place among everybody's waiting runs; 1 is next."""
     waiting: str
     """What an unfinished run waits for, if anything."""
     ranks: int = Field(examples=[1])
     submitted: float
-    """Unix time."""
+    """When the run was queued, in Unix time."""
     cancelled: bool
     reserved_seconds: float
     charged_seconds: float
 
 
 class Submitted(Entry):
+    """The queue's entry for a job that has just been submitted."""
+
     new: bool
     """False if an identical job had made this run already."""
 
 
 class Status(Entry):
-    """With the other fields of `outlast status --json`."""
+    """A run's entry in the queue, with all the fields of `outlast status --json`."""
 
     model_config = ConfigDict(extra="allow")
     step: int
-    """How far it is. Of a run that ended early, the step from which it would go on."""
+    """The step that the run has reached. For a run that ended early, the step from which it would go on."""
     steps: int | None
-    """Where it ends, once that is known."""
+    """The run's last step, once that is known."""
     used_seconds: float
-    latest: dict[str, Any] = Field(examples=[{"loss": 1.9}])
+    latest: Json = Field(examples=[{"loss": 1.9}])
     """The last step's metrics."""
-    evals: list[dict[str, Any]] = Field(
+    evals: list[Json] = Field(
         examples=[[{"name": "val", "step": 200, "state": "completed", "metrics": {"loss": 1.93}}]]
     )
-    exports: list[dict[str, Any]] = Field(
+    exports: list[Json] = Field(
         examples=[[{"name": "model", "format": "hf", "step": 200, "metrics": {"val/loss": 1.93}}]]
     )
 
 
 class Freed(Body):
+    """What deleting a run, or its checkpoints, frees."""
+
     bytes: int
-    """What went, or with `dry_run` what would."""
+    """How many bytes were freed, or with `dry_run` would be."""
     what: str = Field(examples=["2 checkpoints"])
     kept: list[str]
     """What stays that might be expected to go, and why."""
 
 
 class Link(Body):
+    """An address from which an export can be downloaded once."""
+
     path: str = Field(examples=["downloads/TICKET"])
-    """Relative to the server's address."""
+    """The address, relative to the server's own."""
 
 
 class Logs(Body):
-    lines: list[dict[str, Any]]
-    """Each has `time`, `source` and `text`."""
+    """Lines that a run's processes printed."""
+
+    lines: list[Json]
+    """Each line has `time`, `source` and `text`."""
     cursor: str
-    """Send it back to get only later lines."""
+    """Send this back as `cursor` to get only later lines."""
 
 
 class ExportedFile(Body):
+    """One file of an export."""
+
     size: int
     hash: str
-    """XXH3, 128 bits, in hexadecimal."""
+    """The file's 128-bit XXH3 hash, in hexadecimal."""
 
 
 class Problem(Body):
+    """The body of every error."""
+
     detail: str
     """The cause, and the way out."""
     key: str | None = None

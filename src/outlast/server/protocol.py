@@ -6,18 +6,19 @@ from collections.abc import Iterable
 from outlast.errors import InputError
 
 RUN_ID = r"^r-[0-9a-f]{16}$"
-LIVE = ("queued", "running")
+UNFINISHED_STATES = ("queued", "running")
 
 
 class RefusedError(InputError):
-    """A request that the server will not carry out, with its HTTP status."""
+    """The server will not carry out a request. `status` is the HTTP status of its answer."""
 
     def __init__(self, status: int, message: str, key: str | None = None, missing: Iterable[str] = ()) -> None:
         super().__init__(message, key)
         self.status = status
         self.missing = list(missing)
-        """The hashes of files to upload before asking again."""
+        """The SHA-256 of each file that must be uploaded before the request is repeated."""
 
 
 def is_run_id(name: str) -> bool:
+    """Return whether `name` has the form of the ids that a server gives to its runs."""
     return bool(re.fullmatch(RUN_ID, name))

@@ -1,4 +1,4 @@
-"""The supervisor's side of the trackers. Each has a process of its own, so one that hangs holds up nothing."""
+"""The supervisor's side of the trackers. Each tracker has a process of its own, so one that hangs delays nothing."""
 
 import importlib.util
 import logging
@@ -20,91 +20,111 @@ _CATCH_UP_SECONDS = 60
 
 
 def check_trackers(trackers: Trackers) -> None:
-    """Refuse what no later try could mend."""
+    """Raise InputError if a tracker lacks its library or an environment variable, since no retry could mend that."""
     for name in trackers.names:
-        if (extra := TRACKERS[name].extra) and not importlib.util.find_spec(extra):
+        extra = TRACKERS[name].extra
+        if extra and not importlib.util.find_spec(extra):
             raise InputError(f"trackers.{name} {needs_extra(extra)}", f"trackers.{name}")
     for settings in trackers.sections:
         settings.check_environment()
 
 
 @contextmanager
-def feeding_trackers(trackers: Trackers, run: str) -> Iterator[None]:
-    """Feed the trackers while the body runs. If it returns, they go on to the run's end; if it raises, they stop."""
-    processes = [_Process(run, name) for name in trackers.names]
+def feeding_trackers(trackers: Trackers, run_url: str) -> Iterator[None]:
+    """Run a process for each tracker during the `with` block.
+
+    If the block ends normally, the processes go on until they have sent the whole run. If it raises, they exit at once.
+    """
+    processes = [_TrackerProcess(run_url, name) for name in trackers.names]
     try:
         yield
-        _finish(processes, None)
+        _finish_all(processes)
     finally:
         for process in processes:
-            process.let_go()
+            process.detach()
 
 
 def catch_up_trackers(trackers: Trackers, store: Store, entries: int) -> None:
     """Send whatever the trackers lack of a finished run, whose journal has `entries` entries."""
-    behind = [name for name in trackers.names if store.read_json(files.caught_up(name)) != entries]
-    processes = [_Process(store.url, name) for name in behind]
-    _finish(processes, _CATCH_UP_SECONDS)
+    behind = [name for name in trackers.names if store.read_json(files.caught_up_path(name)) != entries]
+    processes = [_TrackerProcess(store.url, name) for name in behind]
+    _finish_all(processes, _CATCH_UP_SECONDS)
     for process in processes:
-        process.let_go()
+        process.detach()
 
 
-def _finish(processes: list["_Process"], seconds: float | None) -> None:
+def _finish_all(processes: list["_TrackerProcess"], timeout_seconds: float | None = None) -> None:
+    """Ask the trackers to catch up, wait for them, and warn of any that is still behind.
+
+    Without `timeout_seconds`, each tracker is given its own `finish_seconds`.
+    """
     for process in processes:
         process.ask_to_finish()
     began = time.monotonic()
     for process in processes:
-        if not process.wait_until(began + (seconds or TRACKERS[process.name].end_seconds)):
+        deadline = began + (timeout_seconds or TRACKERS[process.name].finish_seconds)
+        if not process.wait_until_finished(deadline):
             fix = "Repeating the command also catches up."
             log.warning("trackers.%s is behind, and goes on trying in the background. %s", process.name, fix)
 
 
-class _Process:
-    """Its input is a lifeline: a line asks it to finish, and an end without one to exit. It prints each failure."""
+class _TrackerProcess:
+    """A running `python -m outlast.trackers`, whose errors are logged here as warnings."""
 
-    def __init__(self, run: str, name: str) -> None:
-        self.name, self._run = name, run
+    def __init__(self, run_url: str, name: str) -> None:
+        self.name = name
+        self._run_url = run_url
         self._process: subprocess.Popen[bytes] | None = None
-        self._failed = threading.Event()
+        self._reported_error = threading.Event()
         self._start()
 
     def ask_to_finish(self) -> None:
+        """Tell the process to send the rest of the run and exit. A process that has died is started again first."""
         if not self._process or self._process.poll() is not None:
-            self.let_go()
+            self.detach()
             self._start()
-        self._failed.clear()
+        self._reported_error.clear()
         if self._process and self._process.stdin:
             with suppress(BrokenPipeError):
                 self._process.stdin.write(b"\n")
 
-    def wait_until(self, deadline: float) -> bool:
-        """Whether it has sent everything."""
-        while self._process and self._process.poll() is None:
-            if self._failed.wait(0.02) or time.monotonic() > deadline:
+    def wait_until_finished(self, deadline: float) -> bool:
+        """Return whether the process sent everything. The wait ends early, with False, if it reports an error."""
+        if not self._process:
+            return False
+        while self._process.poll() is None:
+            if self._reported_error.wait(0.02) or time.monotonic() > deadline:
                 return False
-        return bool(self._process and self._process.returncode == 0)
+        return self._process.returncode == 0
 
-    def let_go(self) -> None:
+    def detach(self) -> None:
+        """Close the process's input. The process then exits, unless it has been asked to finish."""
         if self._process and self._process.stdin:
             self._process.stdin.close()
 
     def _start(self) -> None:
-        argv = [sys.executable, "-P", "-m", "outlast.trackers", self._run, self.name]
-        pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
         try:
-            self._process = subprocess.Popen(argv, 0, stdin=pipe, stdout=pipe, stderr=nowhere, start_new_session=True)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "outlast.trackers", self._run_url, self.name],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         except OSError as error:
             log.warning("trackers.%s could not be started: %s", self.name, error)
             return
-        threading.Thread(target=self._listen, args=(self._process,), daemon=True).start()
+        threading.Thread(target=self._log_errors, args=(self._process,), daemon=True).start()
 
-    def _listen(self, process: subprocess.Popen[bytes]) -> None:
+    def _log_errors(self, process: subprocess.Popen[bytes]) -> None:
+        """Log each distinct error that the process prints, until the process exits."""
         assert process.stdout
-        said = set()
+        logged = set()
         with process.stdout:
             for line in process.stdout:
-                if line not in said:
+                if line not in logged:
                     log.warning("trackers.%s: %s. The run is not affected.", self.name, line.decode().rstrip(".\n"))
-                    said.add(line)
-                self._failed.set()
+                    logged.add(line)
+                self._reported_error.set()
         process.wait()

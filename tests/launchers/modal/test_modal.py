@@ -15,7 +15,7 @@ from support.service import Server, small_job
 from support.travelling import SECRET, bits, travelling_job
 
 import outlast as package
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 from outlast.storage.store import open_store
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def stepping(url, after=0):
 
 
 def bits_of(url):
-    return bits(outlast("metrics", url, "--json").stdout, open_run(url).status())
+    return bits(outlast("metrics", url, "--json").stdout, open_reader(url).status())
 
 
 @pytest.mark.long
@@ -68,7 +68,7 @@ def test_a_job_outlasts_its_command_a_preemption_and_the_time_limit(modal, s3, t
     assert any("transformers==" in line for line in modal.images)
 
     call.container.send_signal(signal.SIGINT)
-    wait_for(lambda: open_run(url).status()["saved_step"])
+    wait_for(lambda: open_reader(url).status()["saved_step"])
     (tmp_path / "work").rename(tmp_path / "away")  # so that the next container must take its files from the bucket
     stepping(url, after=attempt)
     (tmp_path / "away").rename(tmp_path / "work")
@@ -78,9 +78,9 @@ def test_a_job_outlasts_its_command_a_preemption_and_the_time_limit(modal, s3, t
     assert command.wait() == 0 and "Following Modal app" in command.output.read_text(), command.output.read_text()
     wait_for(lambda: call.output)
     assert call.endings[:2] == ["preempted", "raised"] and call.endings[-1] == "returned" and modal.calls == [call]
-    assert not any(each["lost_steps"] for each in open_run(url).status()["attempts"])
+    assert not any(each["lost_steps"] for each in open_reader(url).status()["attempts"])
 
-    logs = "\n".join(line["text"] for line in open_run(url).logs())
+    logs = "\n".join(line["text"] for line in open_reader(url).logs())
     assert "with $(PASSPHRASE) $$ and ***" in logs
     for secret in (SECRET, KEYS["AWS_SECRET_ACCESS_KEY"]):
         assert secret not in logs + (modal.folder / "containers.log").read_text() + str(
@@ -105,7 +105,7 @@ def test_a_stop_ends_the_call_and_a_container_without_the_bucket_says_so(modal, 
     command.send_signal(signal.SIGINT)
     assert command.wait() == 75
     assert wait_for(lambda: modal.calls[1].output) and [call.endings for call in modal.calls] == [["returned"]] * 2
-    assert open_run(url).status()["saved_step"] > 0 and "FROM lab/outlast" in modal.images
+    assert open_reader(url).status()["saved_step"] > 0 and "FROM lab/outlast" in modal.images
 
 
 def test_a_teams_server_trains_a_model_on_modal_with_its_runs_in_a_bucket(modal, s3, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from support.runs import OUTLAST, outlast, status_when, wait_for
 from support.slurm import PROGRAMS, slurm_cluster
 
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 
 pytestmark = pytest.mark.cluster
 NOT_YET = "compute.sbatch=[--begin=now+1hour]"
@@ -94,7 +94,7 @@ def test_a_run_on_two_nodes_outlasts_a_kill_its_submitter_a_requeue_and_a_warnin
     assert work.outcomes() == ["failed", "preempted", "preempted", "completed"]
     attempts = status["attempts"]
     assert [a["resumes"] for a in attempts[2:]] == [a["step"] for a in attempts[1:3]], "no step was lost"
-    assert [event["kind"] for event in open_run(work.path).events()].count("RunEnded") == 1
+    assert [event["kind"] for event in open_reader(work.path).events()].count("RunEnded") == 1
     assert any(line.startswith("rank 1/2 local 0/1 node 1 on node2") for line in work.logs())
     [eval_job] = queue(login, "--states=all", "--partition=evals", field="%j nice %y")
     assert f"-total-step{status['step']}.{status['run_id']}." in eval_job and eval_job.endswith("nice 7")

@@ -12,7 +12,7 @@ from support.models import tiny_model
 from support.pages import chart, tab, tip_at
 from support.runs import status_when, wait_for
 
-from outlast.server.dashboard.catalog import Catalog
+from outlast.server.dashboard.catalog import FolderCatalog
 from outlast.server.dashboard.local import local_app
 from outlast.server.dashboard.routes import dashboard_router
 
@@ -124,7 +124,7 @@ def test_behind_keys_the_page_asks_for_one_and_shows_answers_and_exports(tmp_pat
     def visible(authorization: Annotated[str, Header()] = ""):
         if authorization != "Bearer right":
             raise HTTPException(401)
-        return Catalog({"17": run.path, "18": str(tmp_path / "not-yet")})
+        return FolderCatalog({"17": run.path, "18": str(tmp_path / "not-yet")})
 
     app = FastAPI()
     app.include_router(dashboard_router(visible))

@@ -6,7 +6,7 @@ import pytest
 from outlast.runs import layout
 from outlast.runs.journal.entries import AttemptStarted
 from outlast.runs.journal.state import RunState
-from outlast.server.dashboard.curves import Curves, thin
+from outlast.server.dashboard.curves import Curves, Series, downsample
 from outlast.storage.store import open_store
 from outlast.storage.streams import StreamWriter
 
@@ -18,15 +18,15 @@ def points(series):
 
 
 @pytest.mark.parametrize("length", [1001, 1999, 123_457, 1_000_000])
-def test_thinning_keeps_every_spike_at_its_own_step(length):
+def test_downsampling_keeps_every_spike_at_its_own_step(length):
     steps, values = np.arange(1.0, length + 1), np.random.default_rng(length).normal(size=length)
     spikes = {int(step): 50.0 * (-1) ** index for index, step in enumerate(np.linspace(2, length - 1, 40))}
     values[np.array(list(spikes)) - 1] = list(spikes.values())
-    thinned = thin((steps, values), 0, math.inf, 500)
-    assert len(thinned["steps"]) <= 1002 and (thinned["steps"][0], thinned["steps"][-1]) == (1, length)
-    assert set(spikes.items()) <= set(points(thinned))
-    assert all(values[step - 1] == value for step, value in points(thinned))
-    assert thin((steps, values), 100, 110, 500)["steps"] == list(range(99, 112))
+    kept = downsample(Series(steps, values), 0, math.inf, 500)
+    assert len(kept["steps"]) <= 1002 and (kept["steps"][0], kept["steps"][-1]) == (1, length)
+    assert set(spikes.items()) <= set(points(kept))
+    assert all(values[step - 1] == value for step, value in points(kept))
+    assert downsample(Series(steps, values), 100, 110, 500)["steps"] == list(range(99, 112))
 
 
 def test_curves_have_the_current_value_of_each_step_with_or_without_their_cache(tmp_path):
@@ -43,7 +43,7 @@ def test_curves_have_the_current_value_of_each_step_with_or_without_their_cache(
                     for step in range(first, min(first + 500, part.stop))
                     for loss in (-1, number)
                 )
-            found = curves.thinned(state.attempts, *ALL)["series"]
+            found = curves.downsampled(state.attempts, *ALL)["series"]
     assert list(found) == ["loss", "tokens", "rare", "tokens/s"]
     assert points(found["loss"]) == [(step, 1 if step <= 3000 else 3) for step in range(1, 6001)]
     assert points(found["rare"]) == [(2000, 2000), (5000, 5000)]
@@ -53,4 +53,4 @@ def test_curves_have_the_current_value_of_each_step_with_or_without_their_cache(
     cut.write_bytes(cut.read_bytes()[:-8])
     emptied.write_bytes(b"")
     missing.unlink()
-    assert Curves(store).thinned(state.attempts, *ALL)["series"] == found
+    assert Curves(store).downsampled(state.attempts, *ALL)["series"] == found

@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 from support.gated import gated_job
 from support.runs import outlast
 
-from outlast.server.dashboard.catalog import Catalog
+from outlast.server.dashboard.catalog import FolderCatalog
 from outlast.server.dashboard.local import local_app
 from outlast.server.dashboard.routes import dashboard_router
 
@@ -17,7 +17,7 @@ OF_A_RUN = ("status", "curves", "events", "logs", "answers", "metrics.csv", "rol
 
 def client_of(visible):
     app = FastAPI()
-    app.include_router(dashboard_router(lambda: Catalog(visible())))
+    app.include_router(dashboard_router(lambda: FolderCatalog(visible())))
     return TestClient(app)
 
 

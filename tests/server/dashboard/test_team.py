@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import signal
-import subprocess
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +11,6 @@ from pathlib import Path
 import httpx
 import pytest
 from playwright.sync_api import expect
-from support.models import tiny_model
 from support.pages import sign_in, tab
 from support.runs import OUTLAST, outlast, wait_for
 from support.service import Server, loop_job, small_job
@@ -143,21 +141,3 @@ def test_a_member_downloads_an_export_and_only_an_administrator_sees_the_team(tm
     page.goto(f"{routes.url}/#compare={ended.id}&compare={holding.id}")
     expect(page.locator("main")).to_contain_text("Data and settings that differ")
     assert "data.train" not in page.locator(".setting").all_inner_texts(), "both uploaded the same file"
-
-
-def test_the_api_page_is_enough_for_a_first_job(tmp_path, routes, page):
-    routes.user("ada")
-    page.goto(f"{routes.url}/docs")
-    model = tiny_model(tmp_path / "allowed/tiny")
-    small_job(tmp_path)
-    script = page.locator("#first").inner_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
-    done = subprocess.run(
-        ["bash", "-e"], input=script, env=routes.environment("ada"), cwd=tmp_path, text=True, capture_output=True
-    )
-    assert done.stdout.endswith('"queued"\n') and '"name":"ada"' in done.stdout, done.stdout + done.stderr
-    for text in ("Authorization: Bearer KEY", "The key is missing, wrong or revoked."):
-        expect(page.locator("body")).to_contain_text(text)
-    examples = [json.loads(text) for text in page.locator("details pre").all_text_contents()]
-    submitted = routes.request("GET", "/api/runs", "ada").json()
-    assert any(isinstance(each, list) and each[0].keys() == submitted[0].keys() for each in examples)
-    assert any("job" in each for each in examples)

@@ -59,16 +59,18 @@ def test_the_pages_that_need_no_key_hold_no_data_and_load_nothing(routes, tmp_pa
     run = routes.user("ada").submit(small_job(tmp_path))
     pages = {path: routes.request("GET", path, None) for path in ("/", "/docs", "/openapi.json")}
     assert all(page.status_code == 200 and run.id not in page.text for page in pages.values())
-    assert "POST /api/runs" in pages["/docs"].text and not re.search(r"<script|https?://", pages["/docs"].text)
+    for path in ("/", "/docs"):
+        assert pages[path].headers["Content-Security-Policy"].startswith("default-src 'self';")
+        assert not re.search(r"https?://", pages[path].text)
 
 
 def test_a_remote_run_reads_as_its_folder_does_and_a_download_is_checked(routes, finish, tmp_path):
-    from outlast.runs.views.reader import open_run
+    from outlast.runs.views.reader import open_reader
 
     run = routes.user("ada").submit(small_job(tmp_path))
     waiting = run.status()
     assert (waiting["state"], list(run.metrics()), list(run.events()), run.logs()) == ("queued", [], [], [])
-    status, local = finish(run.id), open_run(routes.rules.run_folder(run.id))
+    status, local = finish(run.id), open_reader(routes.rules.run_folder(run.id))
     assert status.items() <= run.status().items() and waiting.keys() == run.status().keys()
     assert list(run.metrics()) == list(local.metrics()) and list(run.events()) == list(local.events())
     run.download("model", tmp_path / "copy")

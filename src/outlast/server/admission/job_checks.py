@@ -1,4 +1,4 @@
-"""A submitted job is data: the settings and paths that a user who is not trusted may give.
+"""Checks of a submitted job's settings and paths. The job of a user who is not trusted must be data, never code.
 
 Everything here is a list of what is allowed, so a setting that is added later is refused until it is listed.
 """
@@ -16,16 +16,16 @@ from outlast.job.settings.job import Job
 from outlast.job.settings.section import Section
 from outlast.job.uploads import UPLOAD, is_allowed, is_inner_path, without_split
 from outlast.job.yaml_files import MAX_DEPTH
-from outlast.server.admission.run_ids import as_first_named
+from outlast.server.admission.run_ids import with_first_release_defaults
 from outlast.server.protocol import RefusedError, is_run_id
 from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
-MOST_JOB_BYTES = 128 * 1024
-MOST_EVALS_AND_EXPORTS = 32
-MOST_RANKS = 100_000
+MAX_JOB_BYTES = 128 * 1024
+MAX_EVALS_AND_EXPORTS = 32
+MAX_RANKS = 100_000
 
-_EVAL = "type every limit batch_size precision baseline timeout"
+_ANY_EVAL = "type every limit batch_size precision baseline timeout"
 _OPEN_SETTINGS = {
     "Job": "name seed model data train params checkpoint evals best exports budget compute trackers",
     "Model": "pretrained architecture tokenizer revision quantize lora add_tokens",
@@ -39,164 +39,232 @@ _OPEN_SETTINGS = {
         label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated""",
     "Reward": "match weight name",
     "Retention": "every keep_last keep_best keep_every",
-    "LossEval": f"{_EVAL} data",
-    "IclEval": f"""{_EVAL} dataset_uri icl_task_type label num_fewshot prompt_string example_delimiter
+    "LossEval": f"{_ANY_EVAL} data",
+    "IclEval": f"""{_ANY_EVAL} dataset_uri icl_task_type label num_fewshot prompt_string example_delimiter
         continuation_delimiter question_prelimiter strip_dataset fewshot_random_seed has_categories max_seq_len
         cot_delimiter early_stopping_criteria do_normalization generation_kwargs metric_names""",
-    "GauntletEval": f"{_EVAL} tasks gauntlet data_root",
-    "GenerateEval": f"{_EVAL} data prompts match max_new_tokens rewards samples temperature top_p top_k",
+    "GauntletEval": f"{_ANY_EVAL} tasks gauntlet data_root",
+    "GenerateEval": f"{_ANY_EVAL} data prompts match max_new_tokens rewards samples temperature top_p top_k",
     "Pattern": "regex",
-    "HarnessEval": f"{_EVAL} tasks num_fewshot chat_template",
+    "HarnessEval": f"{_ANY_EVAL} tasks num_fewshot chat_template",
     "Best": "metric mode patience",
     "Export": "format dtype quantization group_size calibration max_drop timeout",
     "MaxDrop": "metric relative",
     "Budget": "time",
     "Compute": "ranks",
 }
-_CODE = ("PythonEval", "CommandEval", "Function")
-_GENERATION = """max_new_tokens min_new_tokens do_sample temperature top_k top_p min_p typical_p num_beams
+"""The settings that any user may give, by the name of their section's class."""
+_SECTIONS_THAT_RUN_CODE = ("PythonEval", "CommandEval", "Function")
+_OPEN_GENERATION_KWARGS = """max_new_tokens min_new_tokens do_sample temperature top_k top_p min_p typical_p num_beams
     length_penalty repetition_penalty no_repeat_ngram_size use_cache eos_token_id pad_token_id"""
-# With no slash in it, a word can still choose one of these, which load code or further files.
-_LOADERS = re.compile(r"auto_map|implementation|quantization|custom_|kernel_config|transformers_weights|_files?$")
-_TEXTS = re.compile(r"_?name_or_path|chat_template|added_tokens_decoder|response_\w+|\w+_tokens?")
+# In a model's config, these keys make transformers load code or further files, even if their value is a plain word.
+_LOADER_KEYS = re.compile(r"auto_map|implementation|quantization|custom_|kernel_config|transformers_weights|_files?$")
+# These keys hold text that is never opened as a path, so a slash in it is harmless.
+_TEXT_KEYS = re.compile(r"_?name_or_path|chat_template|added_tokens_decoder|response_\w+|\w+_tokens?")
+_LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.\.|^~")
+_URL_WITH_CREDENTIALS = re.compile(r"://[^/]*@|\?.*=")
 
 
-def forbidden(key: str, cause: str) -> RefusedError:
+def needs_trust(key: str, cause: str) -> RefusedError:
+    """Return the refusal of a setting that only a trusted user may give. `cause` ends with what to do instead."""
     return RefusedError(403, f"{key}: {cause}, or ask the administrator to mark you trusted.", key)
 
 
-def checked_job(tree: Json, rules: Rules) -> tuple[Job, Json]:
-    """The job, and the form of it that is stored: only what was given, with its name and ranks settled."""
-    if _depth(tree) >= MAX_DEPTH or len(text := json.dumps(tree)) > MOST_JOB_BYTES:
-        raise InputError(f"A job is limited to {MOST_JOB_BYTES // 1024} KiB and {MAX_DEPTH} levels.")
+def parse_job(submitted: Json, rules: Rules) -> tuple[Job, Json]:
+    """Validate a submitted job, and return it with the JSON that the database stores for it.
+
+    The stored form has only the settings that the user gave, together with the job's name and its number of ranks.
+    """
+    job = _validate(submitted)
+    if not job.budget.time:
+        fix = "Add, for example, budget.time=30min."
+        raise InputError(f"A submitted job needs a budget to reserve. {fix}", "budget.time")
+    ranks = _choose_ranks(job, rules)
+    if ranks > MAX_RANKS:
+        raise InputError(f"compute.ranks: no server runs more than {MAX_RANKS:,}. Ask for fewer.", "compute.ranks")
+    stored_job = job.model_dump(mode="json", exclude_unset=True)
+    stored_job["name"] = job.name
+    # A default that the user has written out must not undo the administrator's choice.
+    changed = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_defaults=True)
+    stored_job["compute"] = changed.get("compute", {}) | {"ranks": ranks}
+    stored_job["trackers"] = changed.get("trackers", {})
+    return job, stored_job
+
+
+def _validate(submitted: Json) -> Job:
+    """Return the `Job` for a request's JSON. Raise InputError if the JSON is too large, or could not be stored."""
+    if _nesting_depth(submitted) >= MAX_DEPTH or len(json.dumps(submitted)) > MAX_JOB_BYTES:
+        raise InputError(f"A job is limited to {MAX_JOB_BYTES // 1024} KiB and {MAX_DEPTH} levels.")
     try:
-        json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False).encode()
-        job = validate_job(tree, {})
+        # This raises for NaN, infinity and lone surrogates, which a request's JSON can smuggle in.
+        json.dumps(json.loads(json.dumps(submitted)), ensure_ascii=False, allow_nan=False).encode()
+        return validate_job(submitted, {})
     except InputError:
         raise
     except (ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"The job holds a value that cannot be used ({type(error).__name__}).") from None
-    if not job.budget.time:
-        fix = "Add, for example, budget.time=30min."
-        raise InputError(f"A submitted job needs a budget to reserve. {fix}", "budget.time")
-    stored = job.model_dump(mode="json", exclude_unset=True) | {"name": job.name}
-    choices = (job.compute.ranks, rules.settings.get("compute", {}).get("ranks"), 1)
-    ranks = next(choice for choice in choices if isinstance(choice, int))
-    if ranks > MOST_RANKS:
-        raise InputError(f"compute.ranks: no server runs more than {MOST_RANKS:,}. Ask for fewer.", "compute.ranks")
-    # A default that is written out must not undo the administrator's choice.
-    own = job.model_dump(mode="json", include={"compute", "trackers"}, exclude_defaults=True)
-    return job, stored | {"compute": own.get("compute", {}) | {"ranks": ranks}, "trackers": own.get("trackers", {})}
 
 
-def run_id_of(user_id: int, stored: Json, files: Mapping[str, str]) -> str:
-    """The same for the same user, settings and content, however the settings were spelt."""
-    settings = Job.model_validate(stored).model_dump(mode="json", exclude_defaults=True)
-    settings = as_first_named(settings, stored)
-    return "r-" + hashlib.sha256(json.dumps([user_id, settings, files], sort_keys=True).encode()).hexdigest()[:16]
+def _choose_ranks(job: Job, rules: Rules) -> int:
+    """Return the job's number of ranks if it gives one, or else the administrator's, or else 1."""
+    for ranks in (job.compute.ranks, rules.settings.get("compute", {}).get("ranks")):
+        if isinstance(ranks, int):
+            return ranks
+    return 1
+
+
+def run_id_of(user_id: int, stored_job: Json, hash_by_name: Mapping[str, str]) -> str:
+    """Return the id of a job's run: a hash of the user, the files' contents and the settings, however spelt."""
+    non_defaults = Job.model_validate(stored_job).model_dump(mode="json", exclude_defaults=True)
+    settings = with_first_release_defaults(non_defaults, stored_job)
+    identity = json.dumps([user_id, settings, hash_by_name], sort_keys=True)
+    return "r-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def check_settings(job: Job) -> None:
-    for key, section, name in _chosen(job, ""):
-        if type(section).__name__ in _CODE or name == "function" or key in ("entrypoint", "model.trust_remote_code"):
-            raise forbidden(key.removesuffix(".type"), "a submitted job cannot run code. Remove it")
-        if name not in _OPEN_SETTINGS.get(type(section).__name__, "").split():
-            raise forbidden(key, "a submitted job cannot choose this. Remove it")
-        # Final evals and exports hold slots and are not charged.
-        if name == "timeout" and getattr(section, name).amount > (most := _default(section, name)).amount:
-            raise forbidden(key, f"the limit here is {most}. Lower it")
+    """Refuse a job that changes any setting which is not open to a user who is not trusted."""
+    for key, section, name in _changed_settings(job, ""):
+        section_class = type(section).__name__
+        names_code = name == "function" or key in ("entrypoint", "model.trust_remote_code")
+        if names_code or section_class in _SECTIONS_THAT_RUN_CODE:
+            raise needs_trust(key.removesuffix(".type"), "a submitted job cannot run code. Remove it")
+        if name not in _OPEN_SETTINGS.get(section_class, "").split():
+            raise needs_trust(key, "a submitted job cannot choose this. Remove it")
+        if name == "timeout":
+            # Final evals and exports hold slots and are not charged, so their time must have a limit.
+            longest = _default_of(section, name)
+            if getattr(section, name).amount > longest.amount:
+                raise needs_trust(key, f"the limit here is {longest}. Lower it")
         if name == "generation_kwargs":
-            check_generation(getattr(section, name), key)
-    if len(job.evals) + len(job.exports) > MOST_EVALS_AND_EXPORTS:
-        raise forbidden("evals", f"the limit here is {MOST_EVALS_AND_EXPORTS} evals and exports. Remove some")
+            check_generation_kwargs(getattr(section, name), key)
+    if len(job.evals) + len(job.exports) > MAX_EVALS_AND_EXPORTS:
+        raise needs_trust("evals", f"the limit here is {MAX_EVALS_AND_EXPORTS} evals and exports. Remove some")
     if job.model and job.model.architecture:
         check_config(job.model.architecture, "model.architecture", "the config")
 
 
-def check_generation(settings: Any, key: str) -> None:
-    for name in settings if isinstance(settings, dict) else ():
-        if name not in _GENERATION.split():
-            raise forbidden(key, f"generation_kwargs.{name} is not open to a submitted job. Remove it")
+def check_generation_kwargs(kwargs: object, key: str) -> None:
+    """Refuse any argument for transformers' `generate` that is not a plain option of sampling."""
+    if not isinstance(kwargs, dict):
+        return
+    for name in kwargs:
+        if name not in _OPEN_GENERATION_KWARGS.split():
+            raise needs_trust(key, f"generation_kwargs.{name} is not open to a submitted job. Remove it")
 
 
-def check_config(tree: Any, key: str, source: str, name: str = "") -> None:
-    """transformers takes paths and hub names from a config, and loads kernels by name. Words and numbers are safe."""
-    is_path = isinstance(tree, str) and re.search(r"[/\\]|\.\.|^~", tree)
-    if is_path or (tree and _LOADERS.search(name)):
-        raise forbidden(key, f"{name} in {source} could load code or other files. Remove it")
-    if isinstance(tree, dict):
-        for inner, value in tree.items():
-            if _LOADERS.search(inner) or not _TEXTS.fullmatch(inner):
-                check_config(value, key, source, inner)
-    for value in tree if isinstance(tree, list) else ():
-        check_config(value, key, source, name)
+def check_config(value: object, key: str, source: str, config_key: str = "") -> None:
+    """Refuse a model's config if anything in it, at any depth, could make transformers load code or other files.
+
+    transformers takes paths and hub names from a config, and loads kernels by name. Other words and numbers are safe.
+    `value` is what the config holds under `config_key`. `key` and `source` say where the config came from.
+    """
+    is_path = isinstance(value, str) and _LOOKS_LIKE_PATH.search(value)
+    if is_path or (value and _LOADER_KEYS.search(config_key)):
+        raise needs_trust(key, f"{config_key} in {source} could load code or other files. Remove it")
+    if isinstance(value, dict):
+        for inner_key, inner_value in value.items():
+            if _LOADER_KEYS.search(inner_key) or not _TEXT_KEYS.fullmatch(inner_key):
+                check_config(inner_value, key, source, inner_key)
+    elif isinstance(value, list):
+        for item in value:
+            check_config(item, key, source, config_key)
 
 
 def check_paths(
-    job: Job, stored: Json, files: Mapping[str, str], rules: Rules, trusted: bool, owns: Callable[[str], bool]
+    job: Job,
+    stored_job: Json,
+    hash_by_name: Mapping[str, str],
+    rules: Rules,
+    trusted: bool,
+    may_use_run: Callable[[str], bool],
 ) -> None:
-    """Every path must lie in the upload, in a run of the user's own, or where the administrator allows."""
+    """Refuse a job unless each of its paths lies in its upload, in a run of the user's, or in an allowed place."""
 
     def check(key: str, kind: Kind, path: str) -> str:
-        is_harness = key.startswith("evals.") and job.evals[key.split(".")[1]].type == "harness"
-        if is_harness and not trusted and not re.fullmatch(r"[\w-]+", path):
-            raise forbidden(key, "a harness file can run code. Name one of the harness's own tasks")
+        is_harness_task = key.startswith("evals.") and job.evals[key.split(".")[1]].type == "harness"
+        if is_harness_task and not trusted and not re.fullmatch(r"[\w-]+", path):
+            raise needs_trust(key, "a harness file can run code. Name one of the harness's own tasks")
         if path.startswith(UPLOAD):
-            _check_uploaded(key, kind, path.removeprefix(UPLOAD), files, trusted)
-        elif "://" in path and re.search(r"://[^/]*@|\?.*=", path):
+            _check_uploaded_path(key, kind, path.removeprefix(UPLOAD), hash_by_name, trusted)
+        elif "://" in path and _URL_WITH_CREDENTIALS.search(path):
             raise InputError(f"{key}: a URL must not hold credentials.", key)
         elif kind == "model" and is_run_id(path):
-            if key.startswith("evals.") or not owns(path):
+            if key.startswith("evals.") or not may_use_run(path):
                 raise InputError(f"{key}: you have no run {path} that can be used here. See outlast queue --all.", key)
         elif not trusted:
-            name = without_split(path) if kind == "data" else path
-            if key == "model.pretrained" and job.model and job.model.revision not in (None, "main"):
-                name += "" if path.startswith("/") else f"@{job.model.revision}"
-            if not is_allowed(name, rules.allowed) or ".." in path.split("/"):
-                allowed = ", ".join(rules.allowed) or "only uploads"
-                fix = "Ask the administrator to add it with outlast serve --allow."
-                cause = f"{key}: {name} is not allowed on this server, which allows {allowed}."
-                raise RefusedError(403, f"{cause} {fix}", key)
+            _check_allowed_path(job, key, kind, path, rules)
         return path
 
-    map_paths(stored, check)
+    map_paths(stored_job, check)
 
 
-def _check_uploaded(key: str, kind: Kind, path: str, files: Mapping[str, str], trusted: bool) -> None:
+def _check_allowed_path(job: Job, key: str, kind: Kind, path: str, rules: Rules) -> None:
+    """Refuse a path, URL or hub name that the administrator has not allowed.
+
+    A hub model at a revision other than `main` must be allowed as `NAME@REVISION`.
+    """
+    name = without_split(path) if kind == "data" else path
+    revision = job.model.revision if job.model else None
+    if key == "model.pretrained" and revision not in (None, "main") and not path.startswith("/"):
+        name += f"@{revision}"
+    if not is_allowed(name, rules.allowed) or ".." in path.split("/"):
+        allowed = ", ".join(rules.allowed) or "only uploads"
+        cause = f"{key}: {name} is not allowed on this server, which allows {allowed}."
+        raise RefusedError(403, f"{cause} Ask the administrator to add it with outlast serve --allow.", key)
+
+
+def _check_uploaded_path(key: str, kind: Kind, path: str, hash_by_name: Mapping[str, str], trusted: bool) -> None:
+    """Refuse an `upload://` path that leaves the upload.
+
+    For a user who is not trusted, the path must also be an uploaded file, an uploaded folder, or a glob of data files.
+    """
     if not is_inner_path(path):
         raise InputError(f"{key}: {path!r:.200} leaves the upload. Use a relative path without `..`.", key)
-    is_there = path in files or any(name.startswith(f"{path}/") for name in files)
-    if trusted or is_there:
+    is_uploaded = path in hash_by_name or any(name.startswith(f"{path}/") for name in hash_by_name)
+    if trusted or is_uploaded:
         return
     if kind == "data" and ":" in path:
-        raise forbidden(key, "a dataset folder can name other files. Give its data files themselves")
-    if kind != "data" or not re.search(r"[*?[]", path):
+        raise needs_trust(key, "a dataset folder can name other files. Give its data files themselves")
+    is_data_glob = kind == "data" and re.search(r"[*?[]", path)
+    if not is_data_glob:
         raise InputError(f"{key}: {path} is not among the uploaded files.", key)
 
 
-def _chosen(value: Any, key: str) -> Iterator[tuple[str, Section, str]]:
-    """The dotted key, section and name of each setting that is not at its default. An eval's `type` comes first."""
+def _changed_settings(value: object, prefix: str) -> Iterator[tuple[str, Section, str]]:
+    """Yield the dotted key, the section and the field's name of each setting under `value` that is not at its default.
+
+    A section's `type` comes first, so that an eval which runs code is refused as a whole.
+    """
     if isinstance(value, Section):
         for name in sorted(type(value).model_fields, key=lambda name: name != "type"):
-            if getattr(value, name) != _default(value, name):
-                yield f"{key}{name}", value, name
-                yield from _chosen(getattr(value, name), f"{key}{name}.")
-    elif isinstance(value, dict | list | tuple):
-        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _chosen(item, f"{key}{place}.")
+            setting = getattr(value, name)
+            if setting != _default_of(value, name):
+                yield f"{prefix}{name}", value, name
+                yield from _changed_settings(setting, f"{prefix}{name}.")
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _changed_settings(item, f"{prefix}{name}.")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _changed_settings(item, f"{prefix}{index}.")
 
 
-def _default(section: Section, name: str) -> Any:
+def _default_of(section: Section, name: str) -> Any:
     return type(section).model_fields[name].default
 
 
-def _depth(tree: Any) -> int:
-    level, depth = [tree], 0
-    while level := [
-        item
-        for node in level
-        if isinstance(node, dict | list)
-        for item in (node.values() if type(node) is dict else node)
-    ]:
+def _nesting_depth(tree: Json) -> int:
+    """Return how many levels of values lie under `tree`. It does not recurse, so no input can overflow the stack."""
+    depth = 0
+    level: list[object] = [tree]
+    while True:
+        next_level: list[object] = []
+        for node in level:
+            if isinstance(node, dict):
+                next_level.extend(node.values())
+            elif isinstance(node, list):
+                next_level.extend(node)
+        if not next_level:
+            return depth
+        level = next_level
         depth += 1
-    return depth

@@ -7,60 +7,79 @@ import sqlalchemy as sa
 
 from outlast.errors import InputError
 from outlast.runs.journal.journal import Journal
-from outlast.server.admission import file_checks, job_checks, uploads
-from outlast.server.protocol import LIVE, RefusedError
+from outlast.server import uploads
+from outlast.server.admission import file_checks, job_checks
+from outlast.server.protocol import UNFINISHED_STATES, RefusedError
 from outlast.server.queue import accounts, ledger, removal
+from outlast.server.queue.database import RunRow, UserRow
 from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 
-def submit(rules: Rules, engine: sa.Engine, user: sa.Row, tree: Json, files: Mapping[str, str]) -> tuple[str, bool]:
-    """The run's id, and whether it is new."""
-    job, stored = job_checks.checked_job(tree, rules)
-    uploads.check_names(files)
+def submit(
+    rules: Rules, engine: sa.Engine, user: UserRow, submitted: Json, hash_by_name: Mapping[str, str]
+) -> tuple[str, bool]:
+    """Check a job, reserve its budget and queue it. Return the run's id, and whether the run is new.
+
+    `hash_by_name` lists the job's files. An identical job gets the run that exists, unless that run was removed.
+    """
+    job, stored_job = job_checks.parse_job(submitted, rules)
+    uploads.check_names(hash_by_name)
     if not user.trusted:
         job_checks.check_settings(job)
-    job_checks.check_paths(job, stored, files, rules, user.trusted, lambda run: bool(ledger.find(engine, run, user)))
-    run_id = job_checks.run_id_of(user.id, stored, files)
-    # `user` was read before this, so an identical request that has since reserved is found here or not counted there.
-    if (known := ledger.find(engine, run_id)) and not removal.is_removed(rules, known):
+
+    def may_use_run(other_id: str) -> bool:
+        return ledger.find(engine, other_id, viewer=user) is not None
+
+    job_checks.check_paths(job, stored_job, hash_by_name, rules, user.trusted, may_use_run)
+    run_id = job_checks.run_id_of(user.id, stored_job, hash_by_name)
+    # `user` was read before this look-up. So if an identical request has reserved its budget in the meantime, either
+    # its run is found here, or its reservation is not in the balance that is checked next.
+    existing_run = ledger.find(engine, run_id)
+    if existing_run and not removal.is_removed(rules, existing_run):
         return run_id, False
-    ledger.check_balance(user, stored)
-    if (ranks := stored["compute"]["ranks"]) > rules.slots:
+    ledger.check_balance(user, stored_job)
+    ranks = stored_job["compute"]["ranks"]
+    if ranks > rules.slots:
         raise InputError(f"The job has {ranks} ranks, and this server runs {rules.slots} at most.", "compute.ranks")
-    found = uploads.stored(rules.uploads(user.id), files, rules.upload_bytes)
+    file_by_name = uploads.locate(rules.uploads_folder(user.id), hash_by_name, rules.upload_bytes)
     if not user.trusted:
-        file_checks.inspect_uploads(stored, found, rules)
+        file_checks.check_uploads(stored_job, file_by_name, rules)
 
-    def install() -> None:
-        if known:
-            removal.make_room(rules, run_id)
-        uploads.install(found, rules.inputs(run_id))
+    def install_files() -> None:
+        if existing_run:
+            removal.clear_for_restart(rules, run_id)
+        uploads.link_into_run(file_by_name, rules.inputs_folder(run_id))
 
-    with removal.lock if known else nullcontext():
-        return run_id, ledger.submit(engine, user.id, run_id, stored, install, known)
+    with removal.lock if existing_run else nullcontext():
+        is_new = ledger.submit(engine, user.id, run_id, stored_job, install_files, removed_run=existing_run)
+    return run_id, is_new
 
 
-def requeue(rules: Rules, engine: sa.Engine, run: sa.Row, time: str | None) -> None:
-    """Continue a run that ended early. `time` replaces its `budget.time`, also while it waits."""
+def requeue(rules: Rules, engine: sa.Engine, run: RunRow, new_time: str | None) -> None:
+    """Queue a run again that ended early. `new_time` replaces its `budget.time`, which a waiting run also allows."""
     with removal.lock:
-        # Read again: the same request, sent twice, may have queued it already.
-        run, stored = ledger.find(engine, run.id) or run, ledger.job_of(engine, run.id)
-        limit = time or stored["budget"]["time"]
-        before, after = accounts.milliseconds(stored["budget"]["time"]), accounts.milliseconds(limit)
-        if run.state in LIVE and after == before:
+        # The row is read again because the same request, sent twice, may have queued the run already.
+        run = ledger.find(engine, run.id) or run
+        stored_job = ledger.job_of(engine, run.id)
+        time_limit = new_time or stored_job["budget"]["time"]
+        old_ms = accounts.parse_milliseconds(stored_job["budget"]["time"])
+        new_ms = accounts.parse_milliseconds(time_limit)
+        if run.state in UNFINISHED_STATES and new_ms == old_ms:
             return
         if removal.is_removed(rules, run):
             raise RefusedError(409, f"{run.id} has been removed. To begin it again, submit its job.")
         if run.state == "completed":
             raise RefusedError(409, f"{run.id} is completed, so there is nothing to continue.")
-        if not after or after * run.ranks < run.charged or (run.state == "out_of_budget" and after <= before):
-            raise RefusedError(409, f"{run.id} has used up {limit}. Give a larger total with --time.")
-        if time:
-            stored["budget"]["time"] = f"{after / 1000:.3f}s"
-        if run.state in LIVE:
-            return ledger.change_budget(engine, run, stored)
+        is_spent = not new_ms or new_ms * run.ranks < run.charged
+        if is_spent or (run.state == "out_of_budget" and new_ms <= old_ms):
+            raise RefusedError(409, f"{run.id} has used up {time_limit}. Give a larger total with --time.")
+        if new_time:
+            stored_job["budget"]["time"] = f"{new_ms / 1000:.3f}s"
+        if run.state in UNFINISHED_STATES:
+            ledger.change_budget(engine, run, stored_job)
+            return
         state = Journal.open(rules.store(run.id)).state
         if state.freed:
             raise RefusedError(409, f"outlast gc has freed the checkpoints of {run.id}, so it cannot go on.")
-        ledger.requeue(engine, run, stored, state.entries)
+        ledger.requeue(engine, run, stored_job, state.entries)

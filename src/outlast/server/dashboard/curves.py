@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,122 +16,193 @@ from outlast.storage.records import Json
 from outlast.storage.store import Store
 from outlast.storage.streams import SEGMENT_BYTES, segments
 
-Numbers = NDArray[np.float64]
-Series = tuple[Numbers, Numbers]
-"""Rising steps, and their values."""
-Columns = dict[str, Series]
-MOST_METRICS = 200
+MAX_METRICS = 200
+
+
+class Series(NamedTuple):
+    """One metric's values, at rising steps."""
+
+    steps: NDArray[np.float64]
+    values: NDArray[np.float64]
+
+
+Segment = dict[str, Series]
+"""The series in one file of an attempt's metrics, by the metric's name."""
 
 
 class Curves:
+    """Reads a run's metrics for drawing, and keeps in memory the files of metrics that can no longer change."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._settled: dict[str, Columns] = {}
-        """Segments that will not change."""
-        self.size = 0
+        self._cached_segments: dict[str, Segment] = {}
+        self.cached_bytes = 0
 
-    def thinned(self, attempts: Sequence[Attempt], start: float, end: float, buckets: int) -> Json:
-        kept = [attempt for attempt in attempts if attempt.void_after is None or attempt.void_after > attempt.resumes]
-        parts = [(attempt, self._read(attempt)) for attempt in kept]
-        names = {name: None for _, segments in parts for columns in segments for name in columns}
-        shown = [name for name in names if name not in ("step", "time")]
+    def downsampled(self, attempts: Sequence[Attempt], start: float, end: float, buckets: int) -> Json:
+        """Return each metric between two steps, downsampled to `buckets` buckets, with the speed as a further metric.
 
-        def series(name: str) -> Series:
-            return _joined([_of_attempt(attempt, segments, name) for attempt, segments in parts])
+        Steps that a restart has discarded are left out. `left_out` counts the metrics beyond `MAX_METRICS`.
+        """
+        segments_of_attempts = [
+            (attempt, self._read_attempt(attempt))
+            for attempt in attempts
+            if attempt.void_after is None or attempt.void_after > attempt.resumes
+        ]
+        names: dict[str, None] = {}  # A dict keeps the order in which the names first appear.
+        for _, attempt_segments in segments_of_attempts:
+            for segment in attempt_segments:
+                names.update(dict.fromkeys(segment))
+        metrics = [name for name in names if name not in ("step", "time")]
 
-        # Within each attempt, so that the time of a restart is not taken for a slow step.
-        speed = _joined([_speed(attempt, segments, "tokens" in names) for attempt, segments in parts])
-        found = {name: thin(series(name), start, end, buckets) for name in shown[:MOST_METRICS]}
-        if len(speed[0]):
-            found["tokens/s" if "tokens" in names else "steps/s"] = thin(speed, start, end, buckets, harmonic=True)
-        return {"series": found, "left_out": len(shown[MOST_METRICS:])}
+        curves = {}
+        for name in metrics[:MAX_METRICS]:
+            series = _concatenate([_attempt_series(attempt, parts, name) for attempt, parts in segments_of_attempts])
+            curves[name] = downsample(series, start, end, buckets)
+        # Speed is worked out within each attempt, so that the time of a restart is not taken for a slow step.
+        has_tokens = "tokens" in names
+        speed = _concatenate([_attempt_speed(attempt, parts, has_tokens) for attempt, parts in segments_of_attempts])
+        if len(speed.steps):
+            curves["tokens/s" if has_tokens else "steps/s"] = downsample(speed, start, end, buckets, harmonic=True)
+        return {"series": curves, "left_out": len(metrics[MAX_METRICS:])}
 
-    def _read(self, attempt: Attempt) -> list[Columns]:
+    def _read_attempt(self, attempt: Attempt) -> list[Segment]:
+        """Return all the segments of an attempt's metrics. Only the last can still grow, so the others are cached."""
         paths = segments(self._store, layout.metrics(attempt.number))
-        unread = [path for path in paths[:-1] if path not in self._settled]
-        with ThreadPoolExecutor(16) as pool:
-            for path, data in zip(unread, (map if self._store.is_local else pool.map)(self._full, unread), strict=True):
-                self._settle(path, data)
-        if not paths or paths[-1] in self._settled:
-            return [self._settled[path] for path in paths]
-        text = self._store.read(paths[-1])
-        newest = to_columns(text)
+        if not paths:
+            return []
+        *full_paths, last_path = paths
+        self._cache_full_segments([path for path in full_paths if path not in self._cached_segments])
+        earlier = [self._cached_segments[path] for path in full_paths]
+        if last_path in self._cached_segments:
+            return [*earlier, self._cached_segments[last_path]]
+        text = self._store.read(last_path)
+        columns = to_columns(text)
         if len(text) >= SEGMENT_BYTES or attempt.outcome == "completed":
-            self._settle(paths[-1], newest)
-        return [*(self._settled[path] for path in paths[:-1]), _arrays(newest)]
+            self._cache(last_path, columns)
+        return [*earlier, _to_segment(columns)]
 
-    def _full(self, path: str) -> bytes:
+    def _cache_full_segments(self, paths: list[str]) -> None:
+        """Read and cache segments that are complete. From a bucket, several are read at once."""
+        with ThreadPoolExecutor(16) as pool:
+            read_all = map if self._store.is_local else pool.map
+            for path, columns in zip(paths, read_all(self._read_columns, paths), strict=True):
+                self._cache(path, columns)
+
+    def _read_columns(self, path: str) -> bytes:
+        """Return a full segment in its columnar form: the stored copy if that is intact, or else one made from JSON."""
         with suppress(FileNotFoundError, ValueError):
-            from_columns(data := self._store.read(columns_path(path)))
-            return data
+            columns = self._store.read(columns_path(path))
+            from_columns(columns)  # This raises ValueError if the copy is damaged.
+            return columns
         return to_columns(self._store.read(path))
 
-    def _settle(self, path: str, data: bytes) -> None:
-        self._settled[path] = _arrays(data)
-        self.size += len(data)
+    def _cache(self, path: str, columns: bytes) -> None:
+        self._cached_segments[path] = _to_segment(columns)
+        self.cached_bytes += len(columns)
 
 
-def thin(series: Series, start: float, end: float, buckets: int, harmonic: bool = False) -> Json:
-    """The points from `start` to `end`, and one beyond each so that lines reach the edges.
+def downsample(series: Series, start: float, end: float, buckets: int, harmonic: bool = False) -> Json:
+    """Return the points of a series from step `start` to `end`, and one beyond each so that lines reach the edges.
 
-    Of a long series, each bucket gives its lowest and its highest point at their own steps, and its mean. The mean
-    of a speed is `harmonic`, since slow steps take more of the time. `not_finite` has the steps whose value was NaN or
-    infinite, at most one of each bucket.
+    A series with more than two points to a bucket is reduced to each bucket's extremes. Steps whose value is NaN are
+    left out, and listed under `not_finite`. `harmonic` asks for harmonic means, which are the right ones for a speed.
     """
-    if (is_nan := np.isnan(series[1])).any():
-        bad = series[0][is_nan & (start <= series[0]) & (series[0] <= end)]
-        width = (min(end, series[0][-1]) - max(start, series[0][0]) + 1) / buckets
-        marks = bad[np.unique(bad // width, return_index=True)[1]].astype(int).tolist()
-        return thin(_finite(series), start, end, buckets, harmonic) | {"not_finite": marks}
-    first, last = np.searchsorted(series[0], start), np.searchsorted(series[0], end, side="right")
-    steps, values = (part[max(first - 1, 0) : last + 1] for part in series)
-    if len(steps) <= 2 * buckets:
-        return {"steps": steps.astype(int).tolist(), "values": values.tolist()}
-    width = math.ceil(len(steps) / buckets)
-    starts = np.arange(0, len(steps), width)
-    table = np.pad(values, (0, len(starts) * width - len(values)), mode="edge").reshape(-1, width)
-    picks = np.unique([0, len(steps) - 1, *(starts + table.argmin(axis=1)), *(starts + table.argmax(axis=1))])
+    if np.isnan(series.values).any():
+        finite_points = downsample(_without_nan(series), start, end, buckets, harmonic)
+        return finite_points | {"not_finite": _nan_steps(series, start, end, buckets)}
+    first = np.searchsorted(series.steps, start)
+    last = np.searchsorted(series.steps, end, side="right")
+    window = slice(max(first - 1, 0), last + 1)
+    visible = Series(series.steps[window], series.values[window])
+    if len(visible.steps) <= 2 * buckets:
+        return {"steps": visible.steps.astype(int).tolist(), "values": visible.values.tolist()}
+    return _bucket_extremes(visible, buckets, harmonic)
+
+
+def _nan_steps(series: Series, start: float, end: float, buckets: int) -> list[int]:
+    """Return the steps from `start` to `end` whose value is NaN, but only the first such step of each bucket."""
+    steps = series.steps
+    nan_steps = steps[np.isnan(series.values) & (start <= steps) & (steps <= end)]
+    steps_per_bucket = (min(end, steps[-1]) - max(start, steps[0]) + 1) / buckets
+    _, first_of_each_bucket = np.unique(nan_steps // steps_per_bucket, return_index=True)
+    return nan_steps[first_of_each_bucket].astype(int).tolist()
+
+
+def _bucket_extremes(series: Series, buckets: int, harmonic: bool) -> Json:
+    """Return the first and last points of a series, and each bucket's lowest and highest point at their own steps.
+
+    `means` has the mean of the bucket that each of those points came from.
+    """
+    steps, values = series
+    bucket_size = math.ceil(len(steps) / buckets)
+    bucket_starts = np.arange(0, len(steps), bucket_size)
+    padding = len(bucket_starts) * bucket_size - len(values)
+    values_by_bucket = np.pad(values, (0, padding), mode="edge").reshape(-1, bucket_size)
+    lowest = bucket_starts + values_by_bucket.argmin(axis=1)
+    highest = bucket_starts + values_by_bucket.argmax(axis=1)
+    kept = np.unique([0, len(steps) - 1, *lowest, *highest])
+    counts = np.diff(bucket_starts, append=len(values))
     with np.errstate(all="ignore"):
-        means = np.add.reduceat(1 / values if harmonic else values, starts) / np.diff(starts, append=len(values))
-        means = 1 / means if harmonic else means
-    picked = {"steps": steps[picks].astype(int), "values": values[picks], "means": means[picks // width]}
-    return {name: numbers.tolist() for name, numbers in picked.items()}
-
-
-def _finite(series: Series) -> Series:
-    return series[0][kept := ~np.isnan(series[1])], series[1][kept]
-
-
-def _arrays(data: bytes) -> Columns:
+        if harmonic:
+            means = 1 / (np.add.reduceat(1 / values, bucket_starts) / counts)
+        else:
+            means = np.add.reduceat(values, bucket_starts) / counts
     return {
-        name: (np.frombuffer(steps, DOUBLE), np.frombuffer(values, DOUBLE))
-        for name, (steps, values) in from_columns(data).items()
+        "steps": steps[kept].astype(int).tolist(),
+        "values": values[kept].tolist(),
+        "means": means[kept // bucket_size].tolist(),
     }
 
 
-def _joined(pieces: Sequence[Series]) -> Series:
+def _without_nan(series: Series) -> Series:
+    is_number = ~np.isnan(series.values)
+    return Series(series.steps[is_number], series.values[is_number])
+
+
+def _to_segment(columns: bytes) -> Segment:
+    """Return the series in a segment's columnar form, as arrays that share its memory."""
+    return {
+        name: Series(np.frombuffer(steps, DOUBLE), np.frombuffer(values, DOUBLE))
+        for name, (steps, values) in from_columns(columns).items()
+    }
+
+
+def _concatenate(pieces: Sequence[Series]) -> Series:
+    if not pieces:
+        return Series(np.empty(0), np.empty(0))
     if len(pieces) == 1:
         return pieces[0]
-    steps, values = zip(*pieces, strict=True) if pieces else ([[]], [[]])
-    return np.concatenate(steps), np.concatenate(values)
+    steps = np.concatenate([piece.steps for piece in pieces])
+    values = np.concatenate([piece.values for piece in pieces])
+    return Series(steps, values)
 
 
-def _of_attempt(attempt: Attempt, segments: Sequence[Columns], name: str) -> Series:
-    pieces = [columns[name] for columns in segments if name in columns]
+def _attempt_series(attempt: Attempt, attempt_segments: Sequence[Segment], name: str) -> Series:
+    """Return one metric over all of an attempt's segments, without the steps that a later restart discarded."""
+    pieces = [segment[name] for segment in attempt_segments if name in segment]
     for index in range(len(pieces) - 1):
-        # Two reports of one step can fall in two segments.
-        if len(pieces[index + 1][0]) and pieces[index][0][-1] == pieces[index + 1][0][0]:
-            pieces[index] = pieces[index][0][:-1], pieces[index][1][:-1]
-    steps, values = _joined(pieces)
-    end = None if attempt.void_after is None else np.searchsorted(steps, attempt.void_after, side="right")
-    return steps[:end], values[:end]
+        piece = pieces[index]
+        next_piece = pieces[index + 1]
+        # Two reports of one step can fall in two segments, and the later report counts.
+        if len(next_piece.steps) and piece.steps[-1] == next_piece.steps[0]:
+            pieces[index] = Series(piece.steps[:-1], piece.values[:-1])
+    series = _concatenate(pieces)
+    if attempt.void_after is None:
+        return series
+    valid_count = np.searchsorted(series.steps, attempt.void_after, side="right")
+    return Series(series.steps[:valid_count], series.values[:valid_count])
 
 
-def _speed(attempt: Attempt, segments: Sequence[Columns], in_tokens: bool) -> Series:
-    timed, times = _of_attempt(attempt, segments, "time")
-    steps, counts = _finite(_of_attempt(attempt, segments, "tokens")) if in_tokens else (timed, timed)
-    if len(steps) != len(timed) and len(timed):
-        times = np.interp(steps, timed, times)
+def _attempt_speed(attempt: Attempt, attempt_segments: Sequence[Segment], in_tokens: bool) -> Series:
+    """Return an attempt's speed between each two reports, in tokens a second or else in steps a second."""
+    timed_steps, times = _attempt_series(attempt, attempt_segments, "time")
+    if in_tokens:
+        steps, running_totals = _without_nan(_attempt_series(attempt, attempt_segments, "tokens"))
+    else:
+        steps = running_totals = timed_steps
+    if len(steps) != len(timed_steps) and len(timed_steps):
+        times = np.interp(steps, timed_steps, times)
     seconds = np.diff(times)
+    took_time = seconds > 0
     with np.errstate(over="ignore"):
-        return steps[1:][seconds > 0], np.diff(counts)[seconds > 0] / seconds[seconds > 0]
+        return Series(steps[1:][took_time], np.diff(running_totals)[took_time] / seconds[took_time])

@@ -1,9 +1,8 @@
-"""The dashboard's routes. The page holds no data, and every route that does depends on `visible`."""
+"""The dashboard's routes. The pages hold no data, and every route that gives data asks for the caller's `Catalog`."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO, cast
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
@@ -12,131 +11,165 @@ from outlast.errors import InputError, OutlastError
 from outlast.runs.views.listing import MOST_ROWS, Listing, write_rows
 from outlast.runs.views.notes import notes_of
 from outlast.server.dashboard.catalog import Catalog
-from outlast.server.dashboard.scaling import scaling_of
-from outlast.server.dashboard.views import RunView, Views, matching
+from outlast.server.dashboard.scaling import fit_matching_runs
+from outlast.server.dashboard.views import RunView, RunViewCache, filter_log
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
+from outlast.system.scratch import temporary_text_file
 
-_STATIC = Path(__file__).with_name("static")
-_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_STATIC_FOLDER = Path(__file__).with_name("static")
+_PAGE_PATHS = {"index.html": "/", "api-page/index.html": "/docs"}
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_CSV: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {"text/csv": {}}}}}
-_PROBLEMS: dict[int | str, Json] = {
+_CSV_RESPONSES: dict[int | str, Json] = {200: {"content": {"text/csv": {}}}}
+_ERROR_RESPONSES: dict[int | str, Json] = {
     404: {"description": "No such run or result, or the run has not started."},
     409: {"description": "The run's folder is damaged or cannot be read."},
 }
-_ABSENT = "This run has not started, or has been deleted."
-Count = Annotated[int, Query(ge=0, le=2**53)]
+_NOT_STARTED = "This run has not started, or has been deleted."
+
+WholeNumber = Annotated[int, Query(ge=0, le=2**53)]
 Buckets = Annotated[int, Query(ge=1, le=4000)]
 Flops = Annotated[float | None, Query(ge=1, le=1e40)]
-Limit = Annotated[int, Query(ge=1, le=MOST_ROWS)]
+RowLimit = Annotated[int, Query(ge=1, le=MOST_ROWS)]
+SearchText = Annotated[str, Query(max_length=200)]
 
 
-def dashboard_router(visible: Callable[..., Any]) -> APIRouter:
-    """`visible` is a dependency that returns the caller's `Catalog`."""
-    router, views, listing = APIRouter(), Views(), Listing()
-    api = APIRouter(prefix="/api/dashboard", tags=["dashboard"], responses=_PROBLEMS)
-    Runs = Annotated[Catalog, Depends(visible)]
-
-    def opened(run: str, runs: Runs) -> Iterator[RunView | None]:
-        """None for a run that has no journal."""
-        if (location := runs.location(run)) is None:
-            raise HTTPException(404, "There is no such run.")
-        try:
-            yield views.of(location)
-        except FileNotFoundError:
-            raise HTTPException(404, _ABSENT) from None
-        except OutlastError as error:
-            raise HTTPException(404 if isinstance(error, InputError) else 409, ascii(str(error))[1:-1]) from None
-
-    View = Annotated[RunView | None, Depends(opened)]
-
-    @api.get("/runs")
-    def list_runs(runs: Runs, limit: Limit = 200) -> Response:
-        """The newest runs, one short row each, and how many there are in all."""
-        rows, total = runs.rows(listing, limit)
-        return _json({"runs": rows, "total": total})
-
-    @api.get("/runs.csv", **_CSV)
-    def list_runs_as_csv(runs: Runs, limit: Limit = MOST_ROWS) -> Response:
-        """The same rows."""
-        return _csv(lambda file: write_rows(runs.rows(listing, limit)[0], file))
-
-    @api.get("/scaling")
-    def scaling(runs: Runs, filter: Annotated[str, Query(max_length=200)] = "", flops: Flops = None) -> Response:
-        """What `outlast scaling --json` prints of the runs with those words in their names, and its chart."""
-        return _json(scaling_of(runs, listing, filter, flops))
-
-    @api.get("/status")
-    def run_status(run: str, runs: Runs, view: View) -> Response:
-        """What `outlast status --json` prints, and as `notes` what it says without `--json`."""
-        status = runs.status(run) or _begun(view).status()
-        return _json(status | {"notes": notes_of(status)})
-
-    @api.get("/curves")
-    def run_curves(view: View, start: Count = 0, end: Count = 2**53, buckets: Buckets = 500) -> Response:
-        """Each metric between two steps. A long series keeps the lowest and highest point of each bucket."""
-        return _json(view.series(start, end, buckets) if view else {"series": {}, "left_out": 0})
-
-    @api.get("/events")
-    def run_events(run: str, runs: Runs, view: View, after: Count = 0) -> Response:
-        """The journal's entries as sentences."""
-        events = view.events(after) if view else []
-        return _json([event | {"text": runs.reworded(event["text"], run)} for event in events])
-
-    @api.get("/logs")
-    def run_logs(run: str, runs: Runs, view: View, contains: Annotated[str, Query(max_length=200)] = "") -> Response:
-        """The last lines that ranks and workers printed."""
-        return _json(matching((view and view.logs()) or runs.logs_without_folder(run), contains))
-
-    @api.get("/answers")
-    def run_answers(view: View, eval: str, step: Count, offset: Count = 0, wrong: bool = False) -> Response:
-        """A page of one eval's rows at one step."""
-        return _json(_begun(view).answers(eval, step, offset, wrong))
-
-    @api.get("/rollouts")
-    def run_rollouts(view: View, step: Count | None = None) -> Response:
-        """The sampled answers that were kept of one step, with their rewards. By default the last step's."""
-        return _json(view.rollouts(step) if view else {"rows": []})
-
-    @api.get("/metrics.csv", **_CSV)
-    def run_metrics_as_csv(view: View) -> Response:
-        """Every step, not thinned."""
-        return _csv(_begun(view).write_metrics)
-
-    router.include_router(api)
-    for file in _STATIC.rglob("*.*"):
-        path = "/" if file.name == "index.html" else f"/dashboard/{file.relative_to(_STATIC).as_posix()}"
-        router.add_api_route(path, _serving(file), include_in_schema=False)
+def dashboard_router(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
+    """Return all the dashboard's routes. `catalog_of_caller` is a FastAPI dependency, which may refuse the caller."""
+    router = APIRouter()
+    for data_routes in (_list_routes(catalog_of_caller), _run_routes(catalog_of_caller)):
+        router.include_router(data_routes, prefix="/api/dashboard", tags=["dashboard"], responses=_ERROR_RESPONSES)
+    for file in _STATIC_FOLDER.rglob("*.*"):
+        name = file.relative_to(_STATIC_FOLDER).as_posix()
+        path = _PAGE_PATHS.get(name, f"/dashboard/{name}")
+        router.add_api_route(path, _static_file_route(file), include_in_schema=False)
     return router
 
 
-def _begun(view: RunView | None) -> RunView:
+def _list_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
+    """Return the routes that are about many runs at once."""
+    router = APIRouter()
+    listing = Listing()
+    CallersCatalog = Annotated[Catalog, Depends(catalog_of_caller)]
+
+    @router.get("/runs")
+    def list_runs(catalog: CallersCatalog, limit: RowLimit = 200) -> Response:
+        """List the newest runs, one short row each, and say how many runs there are in all."""
+        rows, total = catalog.newest_rows(listing, limit)
+        return _json_response({"runs": rows, "total": total})
+
+    @router.get("/runs.csv", response_class=Response, responses=_CSV_RESPONSES)
+    def list_runs_as_csv(catalog: CallersCatalog, limit: RowLimit = MOST_ROWS) -> Response:
+        """List the newest runs as CSV."""
+        rows, _ = catalog.newest_rows(listing, limit)
+        return _csv_response(lambda file: write_rows(rows, file))
+
+    @router.get("/scaling")
+    def scaling(catalog: CallersCatalog, filter: SearchText = "", flops: Flops = None) -> Response:
+        """Return what `outlast scaling --json` prints, and its chart, for the runs with those words in their names."""
+        return _json_response(fit_matching_runs(catalog, listing, filter, flops))
+
+    return router
+
+
+def _run_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
+    """Return the routes that are about one run, which the query parameter `run` names."""
+    router = APIRouter()
+    view_cache = RunViewCache()
+    CallersCatalog = Annotated[Catalog, Depends(catalog_of_caller)]
+
+    def requested_view(run: str, catalog: CallersCatalog) -> Iterator[RunView | None]:
+        """Yield the view of the requested run, or None if it has no journal. Errors in reading it become 404 or 409."""
+        location = catalog.location(run)
+        if location is None:
+            raise HTTPException(404, "There is no such run.")
+        try:
+            yield view_cache.get(location)
+        except FileNotFoundError:
+            raise HTTPException(404, _NOT_STARTED) from None
+        except OutlastError as error:
+            status = 404 if isinstance(error, InputError) else 409
+            # Escaped, since the message can quote a path that is not valid Unicode.
+            raise HTTPException(status, ascii(str(error))[1:-1]) from None
+
+    View = Annotated[RunView | None, Depends(requested_view)]
+
+    @router.get("/status")
+    def run_status(run: str, catalog: CallersCatalog, view: View) -> Response:
+        """Return what `outlast status --json` prints, and as `notes` the notes that it prints without `--json`."""
+        status = catalog.status(run) or _require_started(view).status()
+        return _json_response(status | {"notes": notes_of(status)})
+
+    @router.get("/curves")
+    def run_curves(view: View, start: WholeNumber = 0, end: WholeNumber = 2**53, buckets: Buckets = 500) -> Response:
+        """Return each metric between two steps. A long series keeps the lowest and highest point of each bucket."""
+        if not view:
+            return _json_response({"series": {}, "left_out": 0})
+        return _json_response(view.series(start, end, buckets))
+
+    @router.get("/events")
+    def run_events(run: str, catalog: CallersCatalog, view: View, after: WholeNumber = 0) -> Response:
+        """Return the entries of the run's journal as sentences, leaving out the first `after`."""
+        events = view.events(after) if view else []
+        return _json_response([event | {"text": catalog.adapt_advice(event["text"], run)} for event in events])
+
+    @router.get("/logs")
+    def run_logs(run: str, catalog: CallersCatalog, view: View, contains: SearchText = "") -> Response:
+        """Return the last lines that the run's ranks and workers printed."""
+        lines = view.logs() if view else []
+        return _json_response(filter_log(lines or catalog.fallback_log(run), contains))
+
+    @router.get("/answers")
+    def run_answers(view: View, eval: str, step: WholeNumber, offset: WholeNumber = 0, wrong: bool = False) -> Response:
+        """Return a page of one eval's rows at one step. With `wrong`, return only the wrong answers."""
+        return _json_response(_require_started(view).answers(eval, step, offset, wrong))
+
+    @router.get("/rollouts")
+    def run_rollouts(view: View, step: WholeNumber | None = None) -> Response:
+        """Return the sampled answers that were kept of one step, with their rewards. The default is the last step."""
+        return _json_response(view.rollouts(step) if view else {"rows": []})
+
+    @router.get("/metrics.csv", response_class=Response, responses=_CSV_RESPONSES)
+    def run_metrics_as_csv(view: View) -> Response:
+        """Return the metrics of every step as CSV, with nothing downsampled."""
+        return _csv_response(_require_started(view).write_metrics)
+
+    return router
+
+
+def _require_started(view: RunView | None) -> RunView:
     if not view:
-        raise HTTPException(404, _ABSENT)
+        raise HTTPException(404, _NOT_STARTED)
     return view
 
 
-def _serving(file: Path) -> Callable[[], Response]:
-    return lambda: Response(file.read_bytes(), media_type=_TYPES.get(file.suffix, "text/plain"), headers=_HEADERS)
+def _static_file_route(file: Path) -> Callable[[], Response]:
+    """Return a route that serves one file, under the dashboard's content security policy."""
+    media_type = _MEDIA_TYPES.get(file.suffix, "text/plain")
+    return lambda: Response(file.read_bytes(), media_type=media_type, headers=_HEADERS)
 
 
-def _json(value: Any) -> Response:
+def _json_response(value: Json | list[Json]) -> Response:
     return Response(to_json(value), media_type="application/json", headers=_HEADERS)
 
 
-def _csv(write: Callable[[TextIO], None]) -> Response:
-    """Through a file, so that a million rows need no memory and an error still gets its status."""
-    file = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="")  # noqa: SIM115
-    write(file)
+def _csv_response(write_csv: Callable[[TextIO], None]) -> Response:
+    """Return a response with the CSV that `write_csv` writes.
+
+    The CSV goes through a temporary file, so that a million rows need no memory and an error still gets its status.
+    """
+    file = cast(TextIO, temporary_text_file())
+    write_csv(file)
     file.seek(0)
 
-    def chunks() -> Iterator[str]:
+    def read_and_close() -> Iterator[str]:
         with file:
-            yield from iter(lambda: file.read(1 << 20), "")
+            while chunk := file.read(1 << 20):
+                yield chunk
 
-    return StreamingResponse(chunks(), media_type="text/csv", headers=_HEADERS)
+    return StreamingResponse(read_and_close(), media_type="text/csv", headers=_HEADERS)

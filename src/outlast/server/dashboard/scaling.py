@@ -1,7 +1,8 @@
-"""The scaling law of the runs that a filter finds."""
+"""Fitting a scaling law to the runs whose names match the dashboard's filter."""
 
 from functools import lru_cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from outlast.errors import InputError, OutlastError
 from outlast.runs.views.listing import Listing
@@ -12,31 +13,45 @@ from outlast.text import needs_extra
 _NEWEST_RUNS = 1000
 
 
-def scaling_of(runs: Catalog, listing: Listing, words: str, flops: float | None) -> Json:
+class _CompletedRun(NamedTuple):
+    id: str
+    location: str
+    last_step: int
+    """This is only part of the cache's key, so that a run which has been trained further is read again."""
+
+
+def fit_matching_runs(catalog: Catalog, listing: Listing, filter_text: str, flops: float | None) -> Json:
+    """Fit the law to the completed runs whose id or name contains every word of `filter_text`, in any case.
+
+    Return the fit with its chart and a forecast for `flops`, or else a `problem` that says why there is no fit.
+    """
     if not find_spec("scipy"):
         return {"problem": f"Fitting {needs_extra('scaling')}"}
-    found = [
-        (row["id"], runs.location(row["id"]) or "", row["reached_step"])
-        for row in runs.rows(listing, _NEWEST_RUNS)[0]
-        if row["state"] == "completed"
-        and all(word in f"{row['id']} {row['name']}".lower() for word in words.lower().split())
-    ]
+    words = filter_text.lower().split()
+    rows, _ = catalog.newest_rows(listing, _NEWEST_RUNS)
+    matching = []
+    for row in rows:
+        searched_text = f"{row['id']} {row['name']}".lower()
+        if row["state"] == "completed" and all(word in searched_text for word in words):
+            matching.append(_CompletedRun(row["id"], catalog.location(row["id"]) or "", row["reached_step"]))
     try:
-        return _fitted(tuple(found), flops)
+        return _fit(tuple(matching), flops)
     except (OutlastError, FileNotFoundError):
         return {"problem": "One of these runs cannot be read. Narrow the filter."}
 
 
 @lru_cache(8)
-def _fitted(found: tuple[tuple[str, str, int], ...], flops: float | None) -> Json:
+def _fit(runs: tuple[_CompletedRun, ...], flops: float | None) -> Json:
+    """Fit the law to these runs. The result is cached, since the page asks for it again every few seconds."""
+    # These need scipy, which is an extra.
     from outlast.scaling.chart import draw
     from outlast.scaling.law import analyse
     from outlast.scaling.sources import best_of, in_folders
 
     notes: list[str] = []
-    runs = best_of(in_folders({name: location for name, location, _ in found}, notes))
+    points = best_of(in_folders({run.id: run.location for run in runs}, notes))
     try:
-        report = analyse(runs, flops)
+        report = analyse(points, flops)
     except InputError as error:
         return {"problem": str(error), "notes": notes}
-    return report | {"chart": draw(runs, report), "notes": notes}
+    return report | {"chart": draw(points, report), "notes": notes}

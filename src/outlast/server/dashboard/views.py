@@ -1,4 +1,4 @@
-"""What the page is told of one run. A view keeps what it has read, so that a poll reads only what is new."""
+"""What the dashboard's page is told of one run. A view keeps what it has read, so a poll reads only what is new."""
 
 import threading
 from collections import OrderedDict, deque
@@ -7,9 +7,9 @@ from itertools import chain, count
 from typing import TextIO
 
 from outlast.runs import layout
-from outlast.runs.journal.state import RunState
+from outlast.runs.journal.state import Attempt, RunState
 from outlast.runs.views.listing import identity_of
-from outlast.runs.views.reader import Run, events_after, journal_of, logs_after
+from outlast.runs.views.reader import RunReader
 from outlast.runs.views.spreadsheets import write_csv
 from outlast.runs.views.status import scores_by_step, with_scores
 from outlast.server.dashboard.curves import Curves
@@ -17,117 +17,150 @@ from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read
 from outlast.storage.streams import rows_in, segments
 
-MOST_VIEWS = 32
-MOST_CURVE_BYTES = 1 << 30
+MAX_VIEWS = 32
+MAX_CURVE_BYTES = 1 << 30
 KEPT_LOG_LINES = 100_000
 SHOWN_LOG_LINES = 2000
-SHOWN_ANSWERS = 50
+ANSWERS_PER_PAGE = 50
 
 
 class RunView:
+    """One run's status, curves, events, logs and answers, for any number of threads."""
+
     def __init__(self, store: Store, identity: bytes) -> None:
-        self.identity, self.curves = identity, Curves(store)
-        self._store, self._run = store, Run(store)
-        # A Run is not thread-safe. Curves have their own lock, so that a long read holds up nothing else.
-        self._lock, self._curves_lock = threading.Lock(), threading.Lock()
-        self._told = RunState()
+        self.identity = identity
+        """This changes if the run is deleted, and another is made in the same folder."""
+        self.curves = Curves(store)
+        self._store = store
+        self._reader = RunReader(store)
+        self._lock = threading.Lock()
+        # Curves have a lock of their own, so that a long read of metrics holds up nothing else.
+        self._curves_lock = threading.Lock()
+        self._event_cursor = RunState()
         self._events: list[Json] = []
         self._log_cursor: dict[str, int] = {}
         self._log: deque[Json] = deque(maxlen=KEPT_LOG_LINES)
-        self._lines = count()
-        self._sampled: dict[int, dict[str, list[int]]] = {}
-        """For each attempt, the steps in each segment of its rollouts."""
+        self._line_numbers = count()
+        self._rollout_steps: dict[int, dict[str, list[int]]] = {}
+        """For each attempt's number, the steps that each file of its rollouts holds."""
 
     def status(self) -> Json:
         with self._lock:
-            return self._run.status()
+            return self._reader.status()
 
     def series(self, start: int, end: int, buckets: int) -> Json:
+        """Return every metric between two steps, downsampled for drawing."""
         with self._lock:
-            attempts = [replace(attempt) for attempt in journal_of(self._run).state.attempts]
+            attempts = self._copy_attempts()
         with self._curves_lock:
-            return self.curves.thinned(attempts, start, end, buckets)
+            return self.curves.downsampled(attempts, start, end, buckets)
 
     def events(self, after: int) -> list[Json]:
+        """Return the journal's events but the first `after`. Of an entry's fields, only `step` and `outcome` stay."""
         with self._lock:
-            for event in events_after(self._run, self._told):
+            for event in self._reader.events_after(self._event_cursor):
                 fields = event.pop("fields")
                 self._events.append(event | {key: fields[key] for key in ("step", "outcome") if key in fields})
             return self._events[after:]
 
     def logs(self) -> list[Json]:
-        """Each has a number of its own, by which the page knows a line again."""
+        """Return the newest `KEPT_LOG_LINES` log lines. Each has a `number`, by which the page knows it again."""
         with self._lock:
-            self._log.extend(line | {"number": next(self._lines)} for line in logs_after(self._run, self._log_cursor))
+            for line in self._reader.logs_after(self._log_cursor):
+                self._log.append(line | {"number": next(self._line_numbers)})
             return list(self._log)
 
-    def answers(self, eval: str, step: int, offset: int, wrong: bool) -> Json:
+    def answers(self, eval_name: str, step: int, offset: int, wrong_only: bool) -> Json:
+        """Return a page of an eval's stored rows at one step. `judged` says whether they are marked right or wrong."""
         with self._lock:
-            rows = self._run.predictions(eval, step)
-        judged = any(row.get("correct") is not None for row in rows)
-        rows = [row for row in rows if row.get("correct") in (False, 0)] if wrong else rows
-        page = {"rows": rows[offset : offset + SHOWN_ANSWERS], "total": len(rows), "page": SHOWN_ANSWERS}
-        return page | {"judged": judged}
+            rows = self._reader.predictions(eval_name, step)
+        is_judged = any(row.get("correct") is not None for row in rows)
+        if wrong_only:
+            rows = [row for row in rows if row.get("correct") in (False, 0)]
+        page = rows[offset : offset + ANSWERS_PER_PAGE]
+        return {"rows": page, "total": len(rows), "page": ANSWERS_PER_PAGE, "judged": is_judged}
 
     def rollouts(self, step: int | None) -> Json:
-        """Those of the last step up to `step`, and the first and last steps that have any."""
+        """Return the rollouts of the last step up to `step` that has any, with the first and last such steps.
+
+        With no `step`, the newest rollouts are returned. If `step` is before all rollouts, the earliest are.
+        """
         with self._lock:
-            attempts = [replace(attempt) for attempt in journal_of(self._run).state.attempts]
-            for attempt in attempts:
-                known = self._sampled.setdefault(attempt.number, {})
-                # The last one that was read may have grown.
-                for path in segments(self._store, layout.rollouts(attempt.number))[max(len(known) - 1, 0) :]:
-                    known[path] = [row["step"] for row in rows_in(self._store.read(path))]
-            places = {
-                each: path
-                for attempt in attempts
-                for path, steps in self._sampled[attempt.number].items()
-                for each in steps
-                if attempt.void_after is None or each <= attempt.void_after
-            }
-        if not places:
+            path_by_step = self._index_rollouts()
+        if not path_by_step:
             return {"rows": []}
-        chosen = max((each for each in places if step is None or each <= step), default=min(places))
-        rows = next(row["rows"] for row in rows_in(self._store.read(places[chosen])) if row["step"] == chosen)
-        return {"step": chosen, "first": min(places), "last": max(places), "rows": rows}
+        first_step = min(path_by_step)
+        last_step = max(path_by_step)
+        wanted_step = last_step if step is None else step
+        shown_step = max((stored for stored in path_by_step if stored <= wanted_step), default=first_step)
+        records = rows_in(self._store.read(path_by_step[shown_step]))
+        rows = next(record["rows"] for record in records if record["step"] == shown_step)
+        return {"step": shown_step, "first": first_step, "last": last_step, "rows": rows}
 
     def write_metrics(self, file: TextIO) -> None:
-        """One row a step, with evals at their own steps."""
-        run = Run(self._store)
-        scores = scores_by_step(run.status())
-        parts = [{"step": 0}], with_scores(run.metrics(), scores), scores.values()
-        names = {name: None for rows in parts for row in rows for name in row}
-        rows = with_scores(chain([{"step": 0}] * (0 in scores), run.metrics()), scores)
-        write_csv(list(names), ([row.get(name) for name in names] for row in rows), file)
+        """Write the run's metrics as CSV: one row for each step, with evals' scores at their own steps."""
+        reader = RunReader(self._store)  # A reader of its own, so that a long export does not hold the lock.
+        scores = scores_by_step(reader.status())
+        # The metrics are read twice, first for the columns' names, so that they never have to fit in memory.
+        columns = {"step": None}
+        for row in chain(with_scores(reader.metrics(), scores), scores.values()):
+            columns.update(dict.fromkeys(row))
+        baseline_rows: list[Json] = [{"step": 0}] if 0 in scores else []
+        rows = with_scores(chain(baseline_rows, reader.metrics()), scores)
+        write_csv(list(columns), ([row.get(name) for name in columns] for row in rows), file)
+
+    def _copy_attempts(self) -> list[Attempt]:
+        """Return copies of the run's attempts, which stay as they are when another thread reads the journal on."""
+        return [replace(attempt) for attempt in self._reader.read_state().attempts]
+
+    def _index_rollouts(self) -> dict[int, str]:
+        """Return the path of the file that holds each step's rollouts, leaving out steps that a restart discarded."""
+        path_by_step = {}
+        for attempt in self._copy_attempts():
+            steps_by_path = self._rollout_steps.setdefault(attempt.number, {})
+            # The last file that was read may have grown since.
+            first_unread = max(len(steps_by_path) - 1, 0)
+            for path in segments(self._store, layout.rollouts(attempt.number))[first_unread:]:
+                steps_by_path[path] = [record["step"] for record in rows_in(self._store.read(path))]
+            for path, steps in steps_by_path.items():
+                for step in steps:
+                    if attempt.void_after is None or step <= attempt.void_after:
+                        path_by_step[step] = path
+        return path_by_step
 
 
-def matching(lines: list[Json], contains: str) -> Json:
-    wanted = contains.lower()
-    found = [line for line in lines if not wanted or wanted in f"{line['source']} {line['text']}".lower()]
-    return {"lines": sorted(found[-SHOWN_LOG_LINES:], key=lambda line: line["time"]), "total": len(found)}
+def filter_log(lines: list[Json], contains: str) -> Json:
+    """Return the last `SHOWN_LOG_LINES` lines whose source or text contains `contains`, and how many do in all."""
+    if contains:
+        wanted = contains.lower()
+        lines = [line for line in lines if wanted in f"{line['source']} {line['text']}".lower()]
+    return {"lines": sorted(lines[-SHOWN_LOG_LINES:], key=lambda line: line["time"]), "total": len(lines)}
 
 
-class Views:
-    """The views that were used last."""
+class RunViewCache:
+    """Keeps the views that were used last, within `MAX_VIEWS` views and `MAX_CURVE_BYTES` of metrics."""
 
     def __init__(self) -> None:
-        self._views: OrderedDict[str, RunView] = OrderedDict()
+        self._view_by_location: OrderedDict[str, RunView] = OrderedDict()
         self._lock = threading.Lock()
 
-    def of(self, location: str) -> RunView | None:
+    def get(self, location: str) -> RunView | None:
+        """Return the view of the run at this path or URL, or None if there is no journal there."""
         store = open_to_read(location)
         try:
-            identity, view = identity_of(store), self._views.get(location)
+            identity = identity_of(store)
         except FileNotFoundError:
             return None
+        view = self._view_by_location.get(location)
         if not view or view.identity != identity:
             view = RunView(store, identity)
         with self._lock:
-            self._views[location] = view
-            self._views.move_to_end(location)
-            while len(self._views) > MOST_VIEWS or self._others_bytes(view) > MOST_CURVE_BYTES:
-                self._views.popitem(last=False)
+            self._view_by_location[location] = view
+            self._view_by_location.move_to_end(location)
+            while len(self._view_by_location) > MAX_VIEWS or self._curve_bytes_besides(view) > MAX_CURVE_BYTES:
+                self._view_by_location.popitem(last=False)
         return view
 
-    def _others_bytes(self, view: RunView) -> int:
-        return sum(other.curves.size for other in self._views.values() if other is not view)
+    def _curve_bytes_besides(self, view: RunView) -> int:
+        """Return the memory that the other views' metrics take. The view in use is kept, however large it is."""
+        return sum(other.curves.cached_bytes for other in self._view_by_location.values() if other is not view)

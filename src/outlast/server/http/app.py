@@ -1,4 +1,4 @@
-"""`outlast serve`: the web application, and the dispatcher beside it."""
+"""`outlast serve`: the web application, and the dispatcher that runs beside it."""
 
 import gc
 import logging
@@ -6,85 +6,135 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from pathlib import Path
 
 import sqlalchemy as sa
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse
 from starlette.requests import ClientDisconnect
 
 import outlast
 from outlast.errors import InputError, OutlastError, StorageError
-from outlast.server.admission import uploads
-from outlast.server.http.api_page import api_page
+from outlast.server import uploads
 from outlast.server.http.limits import BodyLimit
-from outlast.server.http.routes import routers
+from outlast.server.http.routes import build_routers
 from outlast.server.messages import Problem
 from outlast.server.protocol import RefusedError
-from outlast.server.queue import processes
 from outlast.server.queue.database import open_database
 from outlast.server.queue.dispatcher import Dispatcher
-from outlast.server.queue.environment import withheld
+from outlast.server.queue.environment import withheld_variables
 from outlast.server.rules import Rules
+from outlast.server.web_server import WebServer
+from outlast.storage.records import Json
 from outlast.storage.store import to_json
+from outlast.system.files import try_lock
 
 log = logging.getLogger("outlast")
-_ABOUT = "Queue training jobs on shared machines. Every route under /api needs the header `Authorization: Bearer KEY`."
+_DESCRIPTION_FILE = Path(__file__).with_name("description.md")
 
 
 def serve(rules: Rules, database: str | None, host: str, port: int) -> None:
-    engine = open_database(rules.folder, database)
-    with (rules.folder / "server.lock").open("a") as lock:
-        if not processes.try_lock(lock):
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    log.setLevel(logging.INFO)
+    server = start_server(rules, database, host, port)
+    print("\n".join(server.notes), flush=True)
+    gc.freeze()  # or each full collection walks all that was imported, and stalls every request
+    server.wait()
+
+
+def start_server(rules: Rules, database: str | None, host: str, port: int) -> WebServer:
+    """Start a team's server in background threads, and return it. `database` is a PostgreSQL URL, if one is used.
+
+    Only one server can use a folder at a time. Stopping the server stops no run.
+    """
+    with ExitStack() as resources:
+        engine = open_database(rules.folder, database)
+        resources.callback(engine.dispose)
+        lock_file = resources.enter_context((rules.folder / "server.lock").open("a"))
+        if not try_lock(lock_file):
             raise InputError(f"Another server is using {rules.folder}. Stop it, or choose another folder with --dir.")
-        try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except OSError as error:
-            raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
-        # asyncio sets this only on sockets of its own making, and without it a reply can wait 40 ms.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for partial in rules.folder.glob(f"uploads/*/*{uploads.PARTIAL}"):
-            partial.unlink()
-        logging.basicConfig(format="%(asctime)s %(message)s")
-        log.setLevel(logging.INFO)
+        listener = resources.enter_context(_listen(host, port))
+        for unfinished_upload in rules.folder.glob(f"uploads/*/*{uploads.PARTIAL_SUFFIX}"):
+            unfinished_upload.unlink()
+
         dispatcher = Dispatcher(rules, engine)
-        app = build_app(rules, engine, dispatcher.wake.set)
-        threading.Thread(target=dispatcher.run, daemon=True).start()
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        print(f"Serving {rules.folder} at {address} with {rules.slots} slots, on {engine.name}.", flush=True)
-        print(f"Jobs may read their uploads{''.join(f', {entry}' for entry in rules.allowed)}.", flush=True)
-        for name in withheld(rules, os.environ):
-            print(f"Runs do not get {name}, which holds a secret. compute.secrets=[{name}] forwards it.", flush=True)
-        gc.freeze()  # or each full collection walks all that was imported, and stalls every request
-        # No access log: a key that somebody puts in a URL by mistake must not be written down.
-        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
-        uvicorn.Server(config).run([listener])
+        app = build_app(rules, engine, dispatcher.wake)
+        dispatcher_thread = threading.Thread(target=dispatcher.run, daemon=True)
+        dispatcher_thread.start()
+        # Callbacks run last to first, so the dispatcher has ended before another server can take the lock.
+        resources.callback(dispatcher_thread.join)
+        resources.callback(dispatcher.stop)
+
+        url_host = f"[{host}]" if ":" in host else host
+        url = f"http://{url_host}:{listener.getsockname()[1]}"
+        notes = _startup_notes(rules, url, engine.name)
+        return WebServer(app, listener, url, notes, shutdown_seconds=5, resources=resources.pop_all())
 
 
-def build_app(rules: Rules, engine: sa.Engine, wake: Callable[[], None] = lambda: None) -> FastAPI:
-    app = FastAPI(title="outlast", version=outlast.__version__, description=_ABOUT, docs_url=None, redoc_url=None)
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+
+
+def _startup_notes(rules: Rules, url: str, database_kind: str) -> list[str]:
+    """Return the sentences that tell the administrator where the server is, and what its jobs can and cannot read."""
+    readable = ", ".join(["their uploads", *rules.allowed])
+    notes = [
+        f"Serving {rules.folder} at {url} with {rules.slots} slots, on {database_kind}.",
+        f"Jobs may read {readable}.",
+    ]
+    for name in withheld_variables(rules, os.environ):
+        notes.append(f"Runs do not get {name}, which holds a secret. compute.secrets=[{name}] forwards it.")
+    return notes
+
+
+def build_app(rules: Rules, engine: sa.Engine, on_queue_change: Callable[[], None] = lambda: None) -> FastAPI:
+    """Return the web application: the API, the dashboard and the API page. It starts no run by itself."""
+    app = FastAPI(
+        title="outlast",
+        version=outlast.__version__,
+        description=_DESCRIPTION_FILE.read_text(),
+        # FastAPI's own pages load scripts from the network, into the origin that holds keys. The dashboard has a copy.
+        docs_url=None,
+        redoc_url=None,
+    )
     app.add_middleware(BodyLimit, upload_bytes=rules.upload_bytes)
-    app.add_api_route("/docs", lambda: HTMLResponse(api_page(app.openapi())), include_in_schema=False)
-    for router in routers(rules, engine, wake):
+    for router in build_routers(rules, engine, on_queue_change):
         app.include_router(router, responses={status: {"model": Problem} for status in ("4XX", 422, 503)})
-    for kind in (OutlastError, RequestValidationError, ClientDisconnect, OSError, sa.exc.OperationalError):
-        app.add_exception_handler(kind, _problem)
+    for error_class in (OutlastError, RequestValidationError, ClientDisconnect, OSError, sa.exc.OperationalError):
+        app.add_exception_handler(error_class, _error_response)
     return app
 
 
-async def _problem(_request: Request, error: Exception) -> Response:
-    body: dict[str, Any] = {"detail": str(error), "key": getattr(error, "key", None)}
+async def _error_response(_request: Request, error: Exception) -> Response:
+    """Turn an exception from a route into a `Problem`. The cause of a failure of storage goes only to the log."""
+    problem: Json = {"detail": str(error), "key": getattr(error, "key", None)}
     match error:
         case RefusedError():
-            status, body["missing"] = error.status, error.missing
+            status = error.status
+            problem["missing"] = error.missing
         case RequestValidationError():
-            problems = (f"{'.'.join(map(str, each['loc'])):.200}: {each['msg']}." for each in error.errors()[:10])
-            status, body["detail"] = 422, "\n".join(problems)
+            status = 422
+            problem["detail"] = _describe_invalid_request(error)
         case StorageError() | OSError() | sa.exc.OperationalError():
-            log.warning("A request failed: %s", str(getattr(error, "orig", error)).partition("\n")[0])
-            status, body["detail"] = 503, "The server cannot use its database or its folder. Try again later."
+            cause = getattr(error, "orig", error)
+            log.warning("A request failed: %s", str(cause).partition("\n")[0])
+            status = 503
+            problem["detail"] = "The server cannot use its database or its folder. Try again later."
+        case InputError():
+            status = 422
         case _:
-            status = 422 if isinstance(error, InputError) else 409
-    return Response(to_json(body), status, media_type="application/json")
+            status = 409
+    return Response(to_json(problem), status, media_type="application/json")
+
+
+def _describe_invalid_request(error: RequestValidationError) -> str:
+    """Return a line for each of the first ten mistakes in a request, with the place of the mistake."""
+    lines = []
+    for mistake in error.errors()[:10]:
+        place = ".".join(map(str, mistake["loc"]))
+        lines.append(f"{place:.200}: {mistake['msg']}.")
+    return "\n".join(lines)

@@ -1,208 +1,261 @@
-"""The server's routes. A run is reached only through `own_run`, and that only through `caller`."""
+"""The routes of the server's API. The docstring of each route is its description on the API page."""
 
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 import sqlalchemy as sa
-from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field, TypeAdapter, ValidationError
 
 from outlast.errors import InputError
 from outlast.runs import layout
 from outlast.runs.journal.state import Result
-from outlast.runs.views.reader import export_named
-from outlast.server import messages
-from outlast.server.admission import submission, uploads
+from outlast.server import messages, uploads
+from outlast.server.admission import submission
 from outlast.server.dashboard.routes import dashboard_router
-from outlast.server.http.downloads import Downloads, chunks
-from outlast.server.http.limits import RateLimit, Turns
+from outlast.server.http.authentication import Authenticator, Credentials
+from outlast.server.http.downloads import DownloadLinks, FileToZip, read_in_chunks
+from outlast.server.http.limits import OneAtATime
 from outlast.server.http.team_catalog import TeamCatalog
-from outlast.server.protocol import RefusedError, is_run_id
+from outlast.server.protocol import RefusedError
 from outlast.server.queue import accounts, ledger, removal
-from outlast.server.queue.run_views import Views
+from outlast.server.queue.database import RunRow, UserRow
+from outlast.server.queue.run_views import RunViews
 from outlast.server.rules import Rules
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
 
 log = logging.getLogger("outlast")
-Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
-_CURSOR = TypeAdapter(dict[str, Annotated[int, Field(ge=0, lt=2**40)]])
-_OCTETS = "application/octet-stream"
-_BYTES: Json = {"content": {_OCTETS: {"schema": {"type": "string", "format": "binary"}}}}
-_LINES: dict[int | str, Json] = {200: {"content": {"application/x-ndjson": {}}}}
+_LOG_CURSOR = TypeAdapter(dict[str, Annotated[int, Field(ge=0, lt=2**40)]])
+_BINARY = "application/octet-stream"
+_BINARY_BODY: Json = {"content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}}}
+_JSON_LINES_RESPONSES: dict[int | str, Json] = {200: {"content": {"application/x-ndjson": {}}}}
+_ROWS_PER_WRITE = 1000
 
 
-def routers(rules: Rules, engine: sa.Engine, wake: Callable[[], None]) -> list[APIRouter]:
-    views, rate, turns = Views(rules, engine), RateLimit(rules.requests_per_second), Turns()
+def build_routers(rules: Rules, engine: sa.Engine, on_queue_change: Callable[[], None]) -> list[APIRouter]:
+    """Return the routers of the API, of download links and of the dashboard, which shows each user their own runs."""
+    auth = Authenticator(engine, rules.requests_per_second)
+    views = RunViews(rules, engine)
+    links = DownloadLinks()
 
-    def caller(request: Request, credentials: Credentials) -> sa.Row:
-        user = credentials and accounts.user_with_key(engine, credentials.credentials)
-        rate.check(user.id if user else request.client and request.client.host)
-        if not user:
-            cause = "The key is wrong or has been revoked." if credentials else "This server needs a key."
-            raise HTTPException(401, f"{cause} Ask its administrator for one.", {"WWW-Authenticate": "Bearer"})
-        return user
-
-    def own_run(request: Request, credentials: Credentials, run: str) -> sa.Row:
-        user = caller(request, credentials)  # called here, since each dependency costs a passage through a thread
-        if not (found := is_run_id(run) and ledger.find(engine, run, user)):
-            raise RefusedError(404, f"You have no run {run!r:.40} on this server. See outlast queue --all.")
-        return found
-
-    User = Annotated[Any, Depends(caller)]
-    OwnRun = Annotated[Any, Depends(own_run)]
-    api, downloads = APIRouter(prefix="/api"), Downloads()
-
-    def visible(user: User) -> TeamCatalog:
+    def catalog_of_caller(user: Annotated[UserRow, Depends(auth.current_user)]) -> TeamCatalog:
         return TeamCatalog(rules, engine, views, user)
 
-    def entry(run_id: str) -> Json:
-        wake()
-        run = ledger.find(engine, run_id)
-        assert run
-        return views.entry(run, views.waits() if run.state == "queued" else {})
+    return [
+        _account_routes(rules, engine, auth),
+        _queue_routes(rules, engine, auth, views, on_queue_change),
+        _reading_routes(auth, views),
+        _export_routes(rules, auth, views, links),
+        links.router,
+        dashboard_router(catalog_of_caller),
+    ]
 
-    def published(run: sa.Row, export: str) -> Result:
-        try:
-            return export_named(views.open(run.id), export)
-        except InputError as error:
-            raise RefusedError(404, str(error).replace(rules.location(run.id), run.id)) from None
 
-    @api.get("/me", response_model=messages.Account)
+def _account_routes(rules: Rules, engine: sa.Engine, auth: Authenticator) -> APIRouter:
+    """Return the routes that show users' budgets."""
+    router = APIRouter(prefix="/api", tags=["accounts"])
+    User = Annotated[UserRow, Depends(auth.current_user)]
+
+    @router.get("/me", response_model=messages.Account)
     def account(user: User) -> Json:
-        """Your budget, and this server's limits."""
+        """Return your budget, and this server's limits."""
         limits = {"slots": rules.slots, "allowed": rules.allowed, "upload_bytes": rules.upload_bytes}
         return accounts.account_of(user) | limits
 
-    @api.get("/team", response_model=messages.Team)
+    @router.get("/team", response_model=messages.Team)
     def team(user: User) -> Json:
-        """For an administrator: who holds which slots, and every account."""
+        """Return who holds which slots, and every user's account. Only an administrator may ask."""
         if not user.admin:
             raise RefusedError(403, "Only an administrator sees the team. For your own account, ask /api/me.")
-        held = [run for run in ledger.unfinished(engine) if run.slots]
-        holders = [{"run": run.id, "name": run.name, "user": run.user, "slots": run.slots} for run in held]
-        everybody = list(map(accounts.account_of, accounts.all_users(engine)))
-        return {"slots": rules.slots, "holders": holders, "accounts": everybody}
+        started = [run for run in ledger.unfinished(engine) if run.slots]
+        return {
+            "slots": rules.slots,
+            "holders": [{"run": run.id, "name": run.name, "user": run.user, "slots": run.slots} for run in started],
+            "accounts": [accounts.account_of(member) for member in accounts.all_users(engine)],
+        }
 
-    @api.put("/files/{sha256}", status_code=204, openapi_extra={"requestBody": _BYTES})
+    return router
+
+
+def _queue_routes(
+    rules: Rules, engine: sa.Engine, auth: Authenticator, views: RunViews, on_queue_change: Callable[[], None]
+) -> APIRouter:
+    """Return the routes that submit, list, cancel, continue and delete runs."""
+    router = APIRouter(prefix="/api", tags=["queue"])
+    User = Annotated[UserRow, Depends(auth.current_user)]
+    RequestedRun = Annotated[RunRow, Depends(auth.requested_run)]
+
+    def entry_after_change(run_id: str) -> Json:
+        """Tell the dispatcher that the queue has changed, and return the run's entry as it is now."""
+        on_queue_change()
+        row = ledger.find(engine, run_id)
+        assert row
+        return views.entry(row)
+
+    @router.put("/files/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY_BODY})
     async def upload(user: User, sha256: Annotated[str, Path(pattern=messages.SHA256)], request: Request) -> None:
         """Store one file, whose bytes are the body, for jobs to name by its SHA-256."""
-        await uploads.receive(rules.uploads(user.id), sha256, request.stream(), rules.upload_bytes, user.trusted)
+        folder = rules.uploads_folder(user.id)
+        await uploads.receive(folder, sha256, request.stream(), rules.upload_bytes, executable=user.trusted)
 
-    @api.post("/runs", response_model=messages.Submitted)
+    @router.post("/runs", response_model=messages.Submitted)
     def submit(user: User, body: messages.Submission) -> Json:
         """Reserve `budget.time` x ranks, and queue the job. An identical job returns its run, and reserves nothing.
 
         402: over the balance. 403: not open to a user who is not trusted. 409: upload the `missing` files first.
         """
-        run_id, new = submission.submit(rules, engine, user, body.job, body.files)
-        if new:
+        run_id, is_new = submission.submit(rules, engine, user, body.job, body.files)
+        if is_new:
             log.info("%s of %s: submitted.", run_id, user.name)
-        return entry(run_id) | {"new": new}
+        return entry_after_change(run_id) | {"new": is_new}
 
-    @api.get("/runs", response_model=list[messages.Entry])
+    @router.get("/runs", response_model=list[messages.Entry])
     def queue(
         user: User,
         all: bool = False,
         limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
         offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
     ) -> list[Json]:
-        """Your unfinished runs in order of turn; with `all`, ended ones too, newest first."""
-        return views.queue(user, all, limit, offset)
+        """List your unfinished runs in order of turn. With `all`, list your ended runs too, newest first."""
+        return views.queue(user, include_ended=all, limit=limit, offset=offset)
 
-    @api.get("/runs/{run}", response_model=messages.Status)
-    def status(request: Request, credentials: Credentials, run: str) -> Response:
-        """What `outlast status --json` prints, with the fields of the queue's entry."""
-        with turns.take():
-            return Response(views.status_json(own_run(request, credentials, run)), media_type="application/json")
-
-    @api.post("/runs/{run}/cancel", response_model=messages.Entry)
-    def cancel(found: OwnRun) -> Json:
+    @router.post("/runs/{run}/cancel", response_model=messages.Entry)
+    def cancel(row: RequestedRun) -> Json:
         """Take a run out of the queue, or ask it to save and stop. An ended run is left as it is."""
-        ledger.cancel(engine, found)
-        return entry(found.id)
+        ledger.cancel(engine, row)
+        return entry_after_change(row.id)
 
-    @api.post("/runs/{run}/requeue", response_model=messages.Entry)
-    def requeue(found: OwnRun, body: messages.Requeue) -> Json:
+    @router.post("/runs/{run}/requeue", response_model=messages.Entry)
+    def requeue(row: RequestedRun, body: messages.Requeue) -> Json:
         """Continue a run that was cancelled, failed or ran out of budget, reserving the rest of its `budget.time`.
 
-        For a run that is waiting, `time` is its new total. 402: over the balance. 409: it cannot go on so.
+        For a run that is waiting, `time` is its new total. 402: over the balance. 409: the run cannot go on so.
         """
-        submission.requeue(rules, engine, found, body.time)
-        return entry(found.id)
+        submission.requeue(rules, engine, row, body.time)
+        return entry_after_change(row.id)
 
-    @api.delete("/runs/{run}", response_model=messages.Freed)
-    def remove(found: OwnRun, dry_run: bool = False) -> Json:
-        """Delete an ended run's files. Its charges stand. 409: it is live, or another run needs it."""
-        return removal.remove(rules, engine, found, dry_run)
+    @router.delete("/runs/{run}", response_model=messages.Freed)
+    def remove(row: RequestedRun, dry_run: bool = False) -> Json:
+        """Delete an ended run's files. Its charges stand. 409: the run has not ended, or another run needs it."""
+        return removal.remove(rules, engine, row, dry_run)
 
-    @api.post("/runs/{run}/gc", response_model=messages.Freed)
-    def collect(found: OwnRun, dry_run: bool = False, all: bool = False) -> Json:
-        """Delete an ended run's checkpoints; without `all`, not milestones, or the only unquantized weights."""
-        return removal.collect(rules, engine, found, dry_run, all)
+    @router.post("/runs/{run}/gc", response_model=messages.Freed)
+    def collect(row: RequestedRun, dry_run: bool = False, all: bool = False) -> Json:
+        """Delete an ended run's checkpoints. Without `all`, keep milestones and the only unquantized weights."""
+        return removal.free_checkpoints(rules, engine, row, dry_run, everything=all)
 
-    @api.get("/runs/{run}/logs", response_model=messages.Logs)
-    def logs(found: OwnRun, cursor: str = "{}", limit: Annotated[int | None, Query(ge=1, le=10**6)] = None) -> Response:
-        """What the run's ranks, evals and exports printed, in order of time: all of it, or the next `limit` lines."""
+    return router
+
+
+def _reading_routes(auth: Authenticator, views: RunViews) -> APIRouter:
+    """Return the routes that read a run's status, logs, metrics and events."""
+    router = APIRouter(prefix="/api", tags=["runs"])
+    RequestedRun = Annotated[RunRow, Depends(auth.requested_run)]
+    status_requests = OneAtATime()
+
+    @router.get("/runs/{run}", response_model=messages.Status)
+    def status(request: Request, credentials: Credentials, run: str) -> Response:
+        """Return what `outlast status --json` prints, with the fields of the run's entry in the queue."""
+        with status_requests.turn():
+            row = auth.requested_run(request, credentials, run)
+            return Response(views.status_json(row), media_type="application/json")
+
+    @router.get("/runs/{run}/logs", response_model=messages.Logs)
+    def logs(
+        row: RequestedRun, cursor: str = "{}", limit: Annotated[int | None, Query(ge=1, le=10**6)] = None
+    ) -> Response:
+        """Return what the run's ranks, evals and exports printed, in order of time: all lines, or the next `limit`."""
         try:
-            read = _CURSOR.validate_json(cursor)
+            log_cursor = _LOG_CURSOR.validate_json(cursor)
         except ValidationError:
             raise InputError("cursor: send the one from the last reply, or none.") from None
-        lines = islice(views.logs(found, read), limit)
+        lines = islice(views.logs(row, log_cursor), limit)
+        return StreamingResponse(_stream_logs_body(lines, log_cursor), media_type="application/json")
 
-        def reply() -> Iterator[str]:
-            yield '{"lines":['
-            for number, batch in enumerate(iter(lambda: list(islice(lines, 1000)), [])):
-                yield "," * bool(number) + to_json(batch)[1:-1]
-            yield f'],"cursor":{json.dumps(json.dumps(read))}}}'
+    @router.get("/runs/{run}/metrics", response_class=StreamingResponse, responses=_JSON_LINES_RESPONSES)
+    def metrics(row: RequestedRun) -> Response:
+        """Return one line of JSON with the metrics of each training step."""
+        return _json_lines_response(views.open(row.id).metrics() if views.has_journal(row.id) else ())
 
-        return StreamingResponse(reply(), media_type="application/json")
+    @router.get("/runs/{run}/events", response_class=StreamingResponse, responses=_JSON_LINES_RESPONSES)
+    def events(row: RequestedRun, after: Annotated[int, Query(ge=0)] = 0) -> Response:
+        """Return one line of JSON for each decision in the run's journal whose `number` is above `after`."""
+        return _json_lines_response(event for event in views.events(row.id) if event["number"] > after)
 
-    @api.get("/runs/{run}/metrics", response_class=StreamingResponse, responses=_LINES)
-    def metrics(found: OwnRun) -> Response:
-        """One JSON line a step."""
-        return _lines(views.open(found.id).metrics() if views.has_journal(found.id) else ())
+    return router
 
-    @api.get("/runs/{run}/events", response_class=StreamingResponse, responses=_LINES)
-    def events(found: OwnRun, after: Annotated[int, Query(ge=0)] = 0) -> Response:
-        """One JSON line for each decision in the journal with a `number` above `after`."""
-        return _lines(event for event in views.events(found.id) if event["number"] > after)
 
-    @api.get("/runs/{run}/exports/{export}", response_model=dict[str, messages.ExportedFile])
-    def export_files(found: OwnRun, export: str) -> Json:
-        """The files of an export, by name."""
-        return published(found, export).files
+def _export_routes(rules: Rules, auth: Authenticator, views: RunViews, links: DownloadLinks) -> APIRouter:
+    """Return the routes that list and download a run's exported models."""
+    router = APIRouter(prefix="/api", tags=["exports"])
+    RequestedRun = Annotated[RunRow, Depends(auth.requested_run)]
 
-    @api.get("/runs/{run}/exports/{export}/{name:path}", response_class=FileResponse, responses={200: _BYTES})
-    def export_file(found: OwnRun, export: str, name: str) -> Response:
-        """One file of an export."""
-        result = published(found, export)
-        store, path = rules.store(found.id), f"{layout.exported(result.path)}/{name}"
+    def find_export(row: RunRow, export: str) -> Result:
+        """Return a finished export, or raise status 404 with a message that names the run by its id, not its path."""
+        try:
+            return views.open(row.id).export_named(export)
+        except InputError as error:
+            raise RefusedError(404, str(error).replace(rules.run_url(row.id), row.id)) from None
+
+    @router.get("/runs/{run}/exports/{export}", response_model=dict[str, messages.ExportedFile])
+    def export_files(row: RequestedRun, export: str) -> Json:
+        """List the files of an export, by name."""
+        return find_export(row, export).files
+
+    @router.get("/runs/{run}/exports/{export}/{name:path}", response_class=FileResponse, responses={200: _BINARY_BODY})
+    def export_file(row: RequestedRun, export: str, name: str) -> Response:
+        """Download one file of an export."""
+        result = find_export(row, export)
+        store = rules.store(row.id)
+        path = f"{layout.exported(result.path)}/{name}"
         if name not in result.files or not store.exists(path):
-            raise RefusedError(404, f"Export {export} of {found.id} has no file {name!r:.200}.")
+            raise RefusedError(404, f"Export {export} of {row.id} has no file {name!r:.200}.")
         if store.is_local:
-            return FileResponse(store.location(path), media_type=_OCTETS, filename=name.rpartition("/")[2])
+            return FileResponse(store.location(path), media_type=_BINARY, filename=name.rpartition("/")[2])
         size = result.files[name]["size"]
-        return StreamingResponse(chunks(store, path, size), headers={"Content-Length": str(size)}, media_type=_OCTETS)
+        headers = {"Content-Length": str(size)}
+        return StreamingResponse(read_in_chunks(store, path, size), headers=headers, media_type=_BINARY)
 
-    @api.post("/runs/{run}/exports/{export}", response_model=messages.Link)
-    def export_link(found: OwnRun, export: str) -> Json:
-        """An address that gives the export as one zip file, with no key: once, and within a minute."""
-        result = published(found, export)
-        files = {name: (f"{layout.exported(result.path)}/{name}", each["size"]) for name, each in result.files.items()}
-        return {"path": downloads.offer(rules.store(found.id), files, f"{found.name}-{export}")}
+    @router.post("/runs/{run}/exports/{export}", response_model=messages.Link)
+    def export_link(row: RequestedRun, export: str) -> Json:
+        """Return an address that gives the export as one zip file. It needs no key, and works once, within a minute."""
+        result = find_export(row, export)
+        folder = layout.exported(result.path)
+        files = [FileToZip(name, f"{folder}/{name}", file["size"]) for name, file in result.files.items()]
+        return {"path": links.create(rules.store(row.id), files, zip_name=f"{row.name}-{export}")}
 
-    return [api, downloads.router, dashboard_router(visible)]
+    return router
 
 
-def _lines(rows: Iterable[Json]) -> StreamingResponse:
-    def batches(rest: Iterator[Json]) -> Iterator[str]:
-        while batch := "".join(to_json(row) + "\n" for row in islice(rest, 1000)):
-            yield batch
+def _batches(rows: Iterable[Json]) -> Iterator[list[Json]]:
+    """Yield the rows in lists of `_ROWS_PER_WRITE`, since each piece of a streamed response costs a thread switch."""
+    remaining = iter(rows)
+    while batch := list(islice(remaining, _ROWS_PER_WRITE)):
+        yield batch
 
-    return StreamingResponse(batches(iter(rows)), media_type="application/x-ndjson")
+
+def _stream_logs_body(lines: Iterable[Json], cursor: dict[str, int]) -> Iterator[str]:
+    """Yield the JSON of a `Logs` body in pieces. Reading `lines` moves `cursor` on, so the cursor is written last."""
+    yield '{"lines":['
+    separator = ""
+    for batch in _batches(lines):
+        items_without_brackets = to_json(batch)[1:-1]
+        yield separator + items_without_brackets
+        separator = ","
+    cursor_as_text = json.dumps(cursor)
+    yield f'],"cursor":{json.dumps(cursor_as_text)}}}'
+
+
+def _json_lines_response(rows: Iterable[Json]) -> StreamingResponse:
+    """Return a response that streams each row as one line of JSON."""
+
+    def pieces() -> Iterator[str]:
+        for batch in _batches(rows):
+            yield "".join(to_json(row) + "\n" for row in batch)
+
+    return StreamingResponse(pieces(), media_type="application/x-ndjson")

@@ -1,4 +1,4 @@
-"""What the dashboard is told of a user's runs on a server. It is what the API says."""
+"""The dashboard's view of a team's server. It shows each user the same runs, in the same states, as the API does."""
 
 import json
 
@@ -8,32 +8,44 @@ from outlast.runs.views.listing import Listing
 from outlast.server.dashboard.catalog import Catalog
 from outlast.server.protocol import is_run_id
 from outlast.server.queue import ledger
-from outlast.server.queue.run_views import Views, reworded, set_up_lines
+from outlast.server.queue.database import RunRow, UserRow
+from outlast.server.queue.run_views import RunViews, advise_requeue, failure_as_log_lines
 from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 
 class TeamCatalog(Catalog):
-    def __init__(self, rules: Rules, engine: sa.Engine, views: Views, viewer: sa.Row) -> None:
-        self._rules, self._engine, self._views, self._viewer = rules, engine, views, viewer
+    """The runs in the server's database that one user may see."""
 
-    def _row(self, run: str) -> sa.Row | None:
-        return ledger.find(self._engine, run, self._viewer) if is_run_id(run) else None
+    def __init__(self, rules: Rules, engine: sa.Engine, views: RunViews, viewer: UserRow) -> None:
+        self._rules = rules
+        self._engine = engine
+        self._views = views
+        self._viewer = viewer
 
     def location(self, run: str) -> str | None:
-        return self._rules.location(run) if self._row(run) else None
+        return self._rules.run_url(run) if self._find(run) else None
 
-    def rows(self, listing: Listing, limit: int) -> tuple[list[Json], int]:
-        entries = self._views.queue(self._viewer, True, limit, 0)
-        rows = listing.rows([(entry["run"], self._rules.location(entry["run"])) for entry in entries])
-        total = ledger.count(self._engine, self._viewer)
-        return [{"created": each["submitted"]} | row | each for row, each in zip(rows, entries, strict=True)], total
+    def newest_rows(self, listing: Listing, limit: int) -> tuple[list[Json], int]:
+        entries = self._views.queue(self._viewer, include_ended=True, limit=limit, offset=0)
+        folder_rows = listing.rows([(entry["run"], self._rules.run_url(entry["run"])) for entry in entries])
+        rows = [
+            {"created": entry["submitted"]} | folder_row | entry
+            for folder_row, entry in zip(folder_rows, entries, strict=True)
+        ]
+        return rows, ledger.count_visible(self._engine, self._viewer)
 
     def status(self, run: str) -> Json | None:
-        return json.loads(self._views.status_json(row)) if (row := self._row(run)) else None
+        row = self._find(run)
+        return json.loads(self._views.status_json(row)) if row else None
 
-    def reworded(self, text: str, run: str) -> str:
-        return reworded(text, run)
+    def adapt_advice(self, text: str, run: str) -> str:
+        return advise_requeue(text, run)
 
-    def logs_without_folder(self, run: str) -> list[Json]:
-        return set_up_lines(row) if (row := self._row(run)) else []
+    def fallback_log(self, run: str) -> list[Json]:
+        row = self._find(run)
+        return failure_as_log_lines(row) if row else []
+
+    def _find(self, run: str) -> RunRow | None:
+        """Return the row of the run with this id, if there is one and the viewer may see it."""
+        return ledger.find(self._engine, run, self._viewer) if is_run_id(run) else None

@@ -4,6 +4,7 @@ Amounts are whole milliseconds of one rank, so that sums are exact.
 """
 
 from pathlib import Path
+from typing import TypeAlias
 
 import sqlalchemy as sa
 from alembic import command
@@ -13,6 +14,11 @@ from filelock import FileLock
 
 from outlast.errors import InputError, OutlastError
 from outlast.text import needs_extra
+
+UserRow: TypeAlias = sa.Row
+"""A row of `users`."""
+RunRow: TypeAlias = sa.Row
+"""A row of `runs` without its `job`, and with its owner's name as `user` and their `last_start`."""
 
 metadata = sa.MetaData()
 
@@ -27,7 +33,7 @@ users = sa.Table(
     sa.Column("budget", sa.BigInteger, nullable=False),
     sa.Column("reserved", sa.BigInteger, nullable=False, default=0),
     sa.Column("charged", sa.BigInteger, nullable=False, default=0),
-    sa.Column("last_start", sa.Double, nullable=False, default=0),
+    sa.Column("last_start", sa.Double, nullable=False, default=0),  # when a run of theirs last started
 )
 
 runs = sa.Table(
@@ -41,7 +47,7 @@ runs = sa.Table(
     sa.Column("state", sa.String(16), nullable=False),
     sa.Column("message", sa.Text, nullable=False, default=""),
     sa.Column("cancelled", sa.Boolean, nullable=False, default=False),
-    sa.Column("slots", sa.JSON, nullable=False, default=[]),
+    sa.Column("slots", sa.JSON, nullable=False, default=[]),  # the numbers of the slots that the run holds
     sa.Column("turn", sa.Integer, nullable=False, default=1),  # rises each time that the run is queued again
     sa.Column("old_entries", sa.Integer, nullable=False, default=0),  # journal entries from earlier turns
     sa.Column("reserved", sa.BigInteger, nullable=False),
@@ -64,17 +70,22 @@ charges = sa.Table(
 
 
 def open_database(folder: Path, url: str | None = None) -> sa.Engine:
-    """The folder's database, brought up to date. The folder remembers a URL, though not its password."""
-    remembered = folder / "database-url"
+    """Open the database of a server's folder, and migrate it to this release's schema.
+
+    The database is SQLite, in the folder, unless a PostgreSQL URL is given now or was given before. The folder
+    remembers that URL, without its password.
+    """
+    url_file = folder / "database-url"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        address = _address(url or (remembered.read_text() if remembered.exists() else ""), folder)
-        engine = _engine(address)
+        remembered_url = url_file.read_text() if url_file.exists() else ""
+        address = _database_address(url or remembered_url, folder)
+        engine = _create_engine(address)
         with FileLock(folder / "migration.lock"):
             _migrate(engine)
             if url:
-                public = address._replace(password=None).difference_update_query(["password", "sslpassword"])
-                remembered.write_text(public.render_as_string())
+                without_password = address._replace(password=None).difference_update_query(["password", "sslpassword"])
+                url_file.write_text(without_password.render_as_string())
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Choose another folder with --dir.") from None
     except sa.exc.DBAPIError as error:
@@ -82,9 +93,11 @@ def open_database(folder: Path, url: str | None = None) -> sa.Engine:
     return engine
 
 
-def _address(url: str, folder: Path) -> sa.URL:
+def _database_address(url: str, folder: Path) -> sa.URL:
+    """Return SQLAlchemy's address for a PostgreSQL URL. With no URL, create a private SQLite file and address that."""
     if not url:
-        (file := folder / "outlast.sqlite").touch(mode=0o600)
+        file = folder / "outlast.sqlite"
+        file.touch(mode=0o600)
         return sa.URL.create("sqlite", database=str(file))
     try:
         address = sa.make_url(url)
@@ -95,12 +108,12 @@ def _address(url: str, folder: Path) -> sa.URL:
     return address.set(drivername="postgresql+psycopg")
 
 
-def _engine(address: sa.URL) -> sa.Engine:
+def _create_engine(address: sa.URL) -> sa.Engine:
     is_sqlite = address.drivername == "sqlite"
-    patience = {"timeout": 60} if is_sqlite else {"connect_timeout": 10}
+    timeouts = {"timeout": 60} if is_sqlite else {"connect_timeout": 10}
     try:
-        # One connection for each of the web server's 40 threads, so that no request waits for another's.
-        engine = sa.create_engine(address, connect_args=patience, hide_parameters=True, pool_size=41, max_overflow=4)
+        # There is a connection for each of the web server's 40 threads, so that no request waits for another's.
+        engine = sa.create_engine(address, connect_args=timeouts, hide_parameters=True, pool_size=41, max_overflow=4)
     except ModuleNotFoundError:
         raise InputError(f"PostgreSQL {needs_extra('postgres')}") from None
     if is_sqlite:
@@ -109,6 +122,7 @@ def _engine(address: sa.URL) -> sa.Engine:
 
 
 def _migrate(engine: sa.Engine) -> None:
+    """Apply the migrations that the database lacks, all in one transaction."""
     config = Config()
     config.set_main_option("script_location", "outlast.server.queue:migrations")
     with engine.begin() as connection:

@@ -1,12 +1,13 @@
-"""Which of the server's variables its runs get.
+"""Which of the server's environment variables its runs inherit.
 
-Any other, the database's URL included, reaches a run only through the administrator's compute.env or compute.secrets.
+Any other variable, the database's URL included, reaches a run only if compute.env or compute.secrets names it.
 The list names whole variables, since a family such as `AZURE_*` also holds credentials.
 """
 
 from collections.abc import Mapping
 
-from outlast.server.rules import Rules, cores
+from outlast.server.rules import Rules
+from outlast.system.machine import usable_cores
 from outlast.system.secrets import looks_secret
 
 _ALLOWED_BY_USE = {
@@ -36,18 +37,20 @@ _ALLOWED_BY_USE = {
 ALLOWED = frozenset(name for names in _ALLOWED_BY_USE.values() for name in names.split())
 
 
-def environment_for(rules: Rules, ours: Mapping[str, str]) -> dict[str, str]:
+def environment_for_runs(rules: Rules, server_environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment of a run's process: the allowed variables, and the administrator's secrets."""
     launcher = rules.settings.get("compute", {}).get("launcher", "local")
-    passed = {*ALLOWED, *rules.secrets} - set(withheld(rules, ours))
-    if launcher == "modal":  # for submitting; they go no further
-        passed |= {"MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET"}
-    environment = {name: value for name, value in ours.items() if name in passed}
+    inherited = {*ALLOWED, *rules.secrets} - set(withheld_variables(rules, server_environment))
+    if launcher == "modal":
+        inherited |= {"MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET"}  # These submit the job, and do not reach its container.
+    environment = {name: value for name, value in server_environment.items() if name in inherited}
     if launcher == "local":
-        environment.setdefault("OMP_NUM_THREADS", str(max(cores() // rules.slots, 1)))
+        cores_per_slot = max(usable_cores() // rules.slots, 1)
+        environment.setdefault("OMP_NUM_THREADS", str(cores_per_slot))
     return environment
 
 
-def withheld(rules: Rules, ours: Mapping[str, str]) -> list[str]:
-    """The allowed variables that hold a secret here, as a proxy's URL with a password does."""
-    unnamed = (ALLOWED & ours.keys()) - set(rules.secrets)
-    return sorted(name for name in unnamed if looks_secret(name, ours[name]))
+def withheld_variables(rules: Rules, server_environment: Mapping[str, str]) -> list[str]:
+    """Return the allowed variables that runs do not get because they hold a secret, such as a proxy's password."""
+    candidates = (ALLOWED & server_environment.keys()) - set(rules.secrets)
+    return sorted(name for name in candidates if looks_secret(name, server_environment[name]))

@@ -1,10 +1,9 @@
 """A run's `outlast run` process, which has a session of its own and so outlives the server.
 
-It inherits a locked file and holds it until it exits. The lock is taken before the process exists, so whenever a
-server dies, the next can tell whether the run has a process, and never starts a second.
+The process inherits a locked file, and holds it until it exits. The lock is taken before the process exists, so
+whenever a server dies, the next server can tell whether the run has a process, and never starts a second.
 """
 
-import fcntl
 import json
 import math
 import os
@@ -12,91 +11,99 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from typing import IO
 
 from outlast.job.paths import Kind, map_paths
 from outlast.job.uploads import UPLOAD
 from outlast.server.protocol import is_run_id
-from outlast.server.queue.environment import environment_for
+from outlast.server.queue.environment import environment_for_runs
 from outlast.server.rules import Rules
 from outlast.storage.records import Json
+from outlast.system import files
+from outlast.system.gpus import VISIBLE_GPUS_VARIABLE
 from outlast.system.secrets import masker
 
-_OUTPUT_BYTES = 4000
-
-
-def try_lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+_LAST_OUTPUT_CHARACTERS = 4000
 
 
 def is_alive(rules: Rules, run_id: str) -> bool:
-    with suppress(FileNotFoundError), (rules.process_folder(run_id) / "lock").open("a") as lock:
-        return not try_lock(lock)
+    """Return whether a run has a process, whichever server started it."""
+    with suppress(FileNotFoundError), (rules.process_folder(run_id) / "lock").open("a") as lock_file:
+        return not files.try_lock(lock_file)
     return False
 
 
-def launch(rules: Rules, run_id: str, stored: Json, slots: list[int]) -> subprocess.Popen[bytes]:
+def launch(rules: Rules, run_id: str, stored_job: Json, slots: list[int]) -> subprocess.Popen[bytes]:
+    """Start `outlast run` for a run, on the GPUs of its slots. The process's id is written into its lock file."""
     folder = rules.process_folder(run_id)
-    # Workers import from their working folder and look for names in it, so it holds nothing of the user's.
-    (workdir := folder / "start").mkdir(parents=True, exist_ok=True)
-    job = runnable_job(rules, run_id, stored)
+    # Workers import from their working folder and look for names in it, so it must hold nothing of the user's.
+    workdir = folder / "start"
+    workdir.mkdir(parents=True, exist_ok=True)
+    job = runnable_job(rules, run_id, stored_job)
     if rules.gpus:
-        visible = ",".join(rules.gpus[slot % len(rules.gpus)] for slot in slots)
-        job["compute"]["env"] = job["compute"].get("env", {}) | {"CUDA_VISIBLE_DEVICES": visible}
+        gpu_ids = ",".join(rules.gpus[slot % len(rules.gpus)] for slot in slots)
+        job["compute"]["env"] = job["compute"].get("env", {}) | {VISIBLE_GPUS_VARIABLE: gpu_ids}
     (workdir / "job.json").write_text(json.dumps(job))
-    command = [sys.executable, "-P", "-m", "outlast", "run", "job.json", "--dir", rules.location(run_id)]
-    with (folder / "lock").open("w") as lock, (folder / "output.txt").open("w") as output:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with (folder / "lock").open("w") as lock_file, (folder / "output.txt").open("w") as output:
+        files.lock(lock_file)
         process = subprocess.Popen(
-            command,
+            [sys.executable, "-P", "-m", "outlast", "run", "job.json", "--dir", rules.run_url(run_id)],
             cwd=workdir,
-            env=environment_for(rules, os.environ),
+            env=environment_for_runs(rules, os.environ),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[lock.fileno()],
+            pass_fds=[lock_file.fileno()],
             start_new_session=True,
         )
-        lock.write(str(process.pid))
+        lock_file.write(str(process.pid))
     return process
 
 
 def terminate(rules: Rules, run_id: str) -> None:
-    """Only while `is_alive`, when the recorded id is certainly the run's."""
+    """Send SIGTERM to a run's process. Call this only while `is_alive`, or the recorded id may be a stranger's."""
     with suppress(ValueError, ProcessLookupError):
-        os.kill(int((rules.process_folder(run_id) / "lock").read_text()), signal.SIGTERM)
+        pid = int((rules.process_folder(run_id) / "lock").read_text())
+        os.kill(pid, signal.SIGTERM)
 
 
 def last_output(rules: Rules, run_id: str) -> str:
-    """What the process said last. A job that fails in set-up has no journal, and this is all that there is."""
+    """Return the end of what a run's process printed, with secrets masked and uploads under the user's own names.
+
+    A job that fails in set-up has no journal, so this is the only record of why it failed.
+    """
     try:
         text = (rules.process_folder(run_id) / "output.txt").read_text(errors="replace")
     except FileNotFoundError:
         return ""
     text = masker(os.environ, rules.secrets)(text)
-    return text.replace(f"{rules.inputs(run_id)}/", "")[-_OUTPUT_BYTES:].strip()
+    text = text.replace(f"{rules.inputs_folder(run_id)}/", "")
+    return text[-_LAST_OUTPUT_CHARACTERS:].strip()
 
 
-def runnable_job(rules: Rules, run_id: str, stored: Json) -> Json:
-    """The submitted job, with this server's paths and the administrator's settings."""
+def runnable_job(rules: Rules, run_id: str, stored_job: Json) -> Json:
+    """Return a stored job as `outlast run` needs it: with this server's paths, over the administrator's settings."""
 
-    def placed(_key: str, kind: Kind, path: str) -> str:
+    def to_server_path(_key: str, kind: Kind, path: str) -> str:
         if path.startswith(UPLOAD):
-            return f"{rules.inputs(run_id)}/{path.removeprefix(UPLOAD)}"
-        return rules.location(path) if kind == "model" and is_run_id(path) else path
+            return f"{rules.inputs_folder(run_id)}/{path.removeprefix(UPLOAD)}"
+        if kind == "model" and is_run_id(path):
+            return rules.run_url(path)
+        return path
 
-    job: Json = map_paths(stored, placed)
-    compute = _for_ranks(rules.settings.get("compute", {}), job["compute"]["ranks"]) | job["compute"]
-    return job | {"compute": compute, "trackers": rules.settings.get("trackers", {}) | job["trackers"]}
+    job: Json = map_paths(stored_job, to_server_path)
+    server_compute = _shrink_to_ranks(rules.settings.get("compute", {}), job["compute"]["ranks"])
+    server_trackers = rules.settings.get("trackers", {})
+    return job | {"compute": server_compute | job["compute"], "trackers": server_trackers | job["trackers"]}
 
 
-def _for_ranks(compute: Json, ranks: int) -> Json:
-    """The administrator describes the machines. A job takes only as much of them as its ranks are charged for."""
-    if most := compute.get("gpus_per_node"):
-        nodes = math.ceil(ranks / most)
+def _shrink_to_ranks(compute: Json, ranks: int) -> Json:
+    """Return the administrator's `compute` section with only as many nodes and GPUs as `ranks` ranks need.
+
+    The administrator describes whole machines, and a job is charged only for its ranks.
+    """
+    if gpus_per_node := compute.get("gpus_per_node"):
+        nodes = math.ceil(ranks / gpus_per_node)
         return compute | {"nodes": nodes, "gpus_per_node": math.ceil(ranks / nodes)}
-    return compute | {"nodes": min(compute["nodes"], ranks)} if "nodes" in compute else compute
+    if "nodes" in compute:
+        return compute | {"nodes": min(compute["nodes"], ranks)}
+    return compute

@@ -1,4 +1,4 @@
-"""`outlast rm` and `gc` for a server's runs. A removed run keeps its row, since its charges stand."""
+"""`outlast rm` and `outlast gc` for a server's runs. A removed run keeps its row, since its charges stand."""
 
 import shutil
 import threading
@@ -11,64 +11,73 @@ from outlast.runs import layout
 from outlast.runs.journal.journal import Journal
 from outlast.runs.maintenance.dependents import named_paths
 from outlast.runs.maintenance.gc import plan_collection, plan_removal
-from outlast.server.admission import uploads
-from outlast.server.protocol import LIVE, RefusedError, is_run_id
+from outlast.server import uploads
+from outlast.server.protocol import UNFINISHED_STATES, RefusedError, is_run_id
 from outlast.server.queue import ledger, processes
+from outlast.server.queue.database import RunRow
 from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 lock = threading.Lock()
-"""Held while an ended run's files go, and while one is queued again."""
+"""Held while an ended run's files are deleted, and while an ended run is queued again, so the two never overlap."""
 
 
-def has_entry(rules: Rules, run_id: str, number: int) -> bool:
+def has_journal_entry(rules: Rules, run_id: str, number: int) -> bool:
+    """Return whether a run's journal has the entry with this number, in the server's folder or in its bucket."""
     path = layout.entry(number)
-    return (rules.run_folder(run_id) / path).exists() or bool(rules.bucket and rules.store(run_id).exists(path))
+    if (rules.run_folder(run_id) / path).exists():
+        return True
+    return bool(rules.bucket) and rules.store(run_id).exists(path)
 
 
-def is_removed(rules: Rules, run: sa.Row) -> bool:
-    """By `outlast rm`, or by hand. A run that never began has no journal either, but it has its inputs."""
-    if run.state in LIVE:
+def is_removed(rules: Rules, run: RunRow) -> bool:
+    """Return whether an ended run's files have been deleted, by `outlast rm` or by hand."""
+    if run.state in UNFINISHED_STATES:
         return False
     if rules.bucket:  # A listing must not ask the bucket about each of its runs.
-        return not rules.inputs(run.id).exists()
-    if has_entry(rules, run.id, 1):
+        return not rules.inputs_folder(run.id).exists()
+    if has_journal_entry(rules, run.id, 1):
         return False
-    has_trained = rules.process_folder(run.id).exists() and (run.charged > 0 or run.state == "completed")
-    return has_trained or not rules.inputs(run.id).exists()
+    # A run that never began to train has no journal either, but it still has its inputs.
+    once_had_journal = rules.process_folder(run.id).exists() and (run.charged > 0 or run.state == "completed")
+    return once_had_journal or not rules.inputs_folder(run.id).exists()
 
 
-def remove(rules: Rules, engine: sa.Engine, run: sa.Row, dry_run: bool) -> Json:
+def remove(rules: Rules, engine: sa.Engine, run: RunRow, dry_run: bool) -> Json:
+    """Delete an ended run's files, with the uploads that only it uses, and return a report of what is freed."""
     with lock:
-        journal = _ended(rules, engine, run)
-        for other in ledger.naming(engine, run.id):
-            job = processes.runnable_job(rules, other.id, ledger.job_of(engine, other.id))
-            if not is_removed(rules, other) and journal.store.url in named_paths(job):
-                name = other.id if other.user_id == run.user_id else "Another user's run"
-                raise RefusedError(409, f"{name} uses {run.id} as a model, so nothing was deleted. Remove that first.")
-        plan = plan_removal(journal, _branches(rules))
-        report, unshared = plan.report(), uploads.only_of(rules.inputs(run.id))
-        report["bytes"] += sum(unshared.values())
+        journal = _open_ended_run(rules, engine, run)
+        _require_unused_as_model(rules, engine, run, journal.store.url)
+        plan = plan_removal(journal, _possible_branches(rules))
+        report = plan.report()
+        upload_size_by_inode = uploads.unshared_sizes(rules.inputs_folder(run.id))
+        report["bytes"] += sum(upload_size_by_inode.values())
         if not dry_run:
             plan.carry_out()
-            _delete_own_folders(rules, run.id)
-            uploads.drop(rules.uploads(run.user_id), unshared)
+            _delete_inputs_and_process_folder(rules, run.id)
+            uploads.delete_if_unused(rules.uploads_folder(run.user_id), upload_size_by_inode)
         return report
 
 
-def collect(rules: Rules, engine: sa.Engine, run: sa.Row, dry_run: bool, everything: bool) -> Json:
+def free_checkpoints(rules: Rules, engine: sa.Engine, run: RunRow, dry_run: bool, everything: bool) -> Json:
+    """Delete an ended run's checkpoints as `outlast gc` does, and return a report of what is freed."""
     with lock:
-        if not (journal := _ended(rules, engine, run)).state.entries:
+        journal = _open_ended_run(rules, engine, run)
+        if not journal.state.entries:
             return {"bytes": 0, "what": "0 checkpoints", "kept": []}
-        report = (plan := plan_collection(journal, _branches(rules), everything)).report()
+        plan = plan_collection(journal, _possible_branches(rules), everything)
+        report = plan.report()
         if not dry_run:
             plan.carry_out()
         return report
 
 
-def make_room(rules: Rules, run_id: str) -> None:
-    """For a removed run that begins again. What its folder still holds is not ours to delete, so it is moved aside."""
-    _delete_own_folders(rules, run_id)
+def clear_for_restart(rules: Rules, run_id: str) -> None:
+    """Clear the folders of a removed run whose job has been submitted again.
+
+    Whatever is still in the run's folder was not written by us, so it is moved aside and not deleted.
+    """
+    _delete_inputs_and_process_folder(rules, run_id)
     folder = rules.run_folder(run_id)
     with suppress(OSError):
         folder.rmdir()
@@ -76,18 +85,33 @@ def make_room(rules: Rules, run_id: str) -> None:
         folder.rename(folder.with_name(f"{run_id}-kept-{uuid.uuid4().hex[:6]}"))
 
 
-def _delete_own_folders(rules: Rules, run_id: str) -> None:
-    for folder in (rules.process_folder(run_id), rules.inputs(run_id)):
+def _require_unused_as_model(rules: Rules, engine: sa.Engine, run: RunRow, run_url: str) -> None:
+    """Refuse to remove a run while another run that still has its files uses it as a model."""
+    for other in ledger.runs_that_mention(engine, run.id):
+        other_job = processes.runnable_job(rules, other.id, ledger.job_of(engine, other.id))
+        if not is_removed(rules, other) and run_url in named_paths(other_job):
+            name = other.id if other.user_id == run.user_id else "Another user's run"
+            raise RefusedError(409, f"{name} uses {run.id} as a model, so nothing was deleted. Remove that first.")
+
+
+def _delete_inputs_and_process_folder(rules: Rules, run_id: str) -> None:
+    for folder in (rules.process_folder(run_id), rules.inputs_folder(run_id)):
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
 
 
-def _ended(rules: Rules, engine: sa.Engine, run: sa.Row) -> Journal:
-    if (state := (ledger.find(engine, run.id) or run).state) in LIVE:
-        raise RefusedError(409, f"{run.id} is {state}, so nothing was deleted. End it first, with outlast cancel.")
+def _open_ended_run(rules: Rules, engine: sa.Engine, run: RunRow) -> Journal:
+    """Return a run's journal, or refuse if the database now shows the run as queued or running."""
+    current = ledger.find(engine, run.id) or run
+    if current.state in UNFINISHED_STATES:
+        fix = "End it first, with outlast cancel."
+        raise RefusedError(409, f"{run.id} is {current.state}, so nothing was deleted. {fix}")
     return Journal.open(rules.store(run.id))
 
 
-def _branches(rules: Rules) -> list[str]:
-    """A submitted job cannot branch, but the administrator can make one beside the server's runs."""
+def _possible_branches(rules: Rules) -> list[str]:
+    """Return the folders among the server's runs that the server did not make.
+
+    A submitted job cannot branch from a checkpoint, but the administrator can make a branch there, which needs it.
+    """
     return [str(folder) for folder in (rules.folder / "runs").glob("*") if not is_run_id(folder.name)]

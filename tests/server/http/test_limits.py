@@ -2,18 +2,18 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from outlast.server.http.limits import Turns
+from outlast.server.http.limits import OneAtATime
 
 
 def served(turns):
-    with turns.take():
+    with turns.turn():
         return True
 
 
 def test_a_request_waits_for_the_one_before_it_even_if_that_one_fails():
-    turns = Turns(patience_seconds=60)
+    turns = OneAtATime(patience_seconds=60)
     with ThreadPoolExecutor() as pool:
-        with pytest.raises(KeyError), turns.take():
+        with pytest.raises(KeyError), turns.turn():
             second = pool.submit(served, turns)
             assert not wait([second], timeout=0.2).done
             raise KeyError
@@ -21,6 +21,6 @@ def test_a_request_waits_for_the_one_before_it_even_if_that_one_fails():
 
 
 def test_a_request_that_is_stuck_does_not_stop_the_others():
-    turns = Turns(patience_seconds=0.01)
-    with ThreadPoolExecutor() as pool, turns.take():
+    turns = OneAtATime(patience_seconds=0.01)
+    with ThreadPoolExecutor() as pool, turns.turn():
         assert pool.submit(served, turns).result(timeout=30)
