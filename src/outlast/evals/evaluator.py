@@ -1,127 +1,172 @@
-"""A job's evals: finding their mistakes before any training, holding them to their rows after, and scoring."""
+"""Running a job's evals: checking them before training, and scoring every model of a run on the same rows."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from outlast.devices.hardware import Device, eval_precision
+from transformers import PreTrainedModel
+
+from outlast.devices.base import Device
+from outlast.devices.hardware import eval_precision
 from outlast.errors import InputError, OutlastError
-from outlast.evals.gauntlet import prepare_gauntlet
-from outlast.evals.generate import prepare_generate
-from outlast.evals.harness import prepare_harness
+from outlast.evals.gauntlet import PreparedGauntlet
+from outlast.evals.generate import PreparedGenerate
+from outlast.evals.harness import PreparedHarness
 from outlast.evals.icl import prepare_icl
-from outlast.evals.loss import prepare_loss
-from outlast.evals.results import Inputs, Prepared, Scored
+from outlast.evals.loss import PreparedLoss
+from outlast.evals.results import Inputs, PreparedEval
+from outlast.grading.results import Scored
 from outlast.job.directions import Mode
 from outlast.job.identity import rows_key, work_key
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Best, Export, ModelEval
 from outlast.kernels.backends import path_of
-from outlast.models.loading.loader import load_model
+from outlast.models.loading.loader import Weights, load_model
 from outlast.storage import cache
 
-EVALS: dict[str, Callable[[Any, Inputs, str, Any], Prepared]] = {
-    "loss": prepare_loss,
+EVALS: dict[str, Callable[[Any, Inputs, str, Any], PreparedEval]] = {
+    "loss": PreparedLoss,
     "icl": prepare_icl,
-    "gauntlet": prepare_gauntlet,
-    "generate": prepare_generate,
-    "harness": prepare_harness,
+    "gauntlet": PreparedGauntlet,
+    "generate": PreparedGenerate,
+    "harness": PreparedHarness,
 }
+"""For each type of eval, what prepares it from its settings, the job's inputs, its key in the job and any snapshot."""
 Keys = Mapping[str, str] | None
-"""A run's work keys. With them, each eval scores the rows that its other results in the run are of, or fails."""
-_ROWS = "eval_rows"
+"""The keys under which a run stores the results of its evals, by `eval/NAME`. None outside a run."""
+_SNAPSHOT_CACHE = "eval_rows"
 
 
 class RowsChangedError(InputError):
-    """An eval's files no longer hold the rows of its other scores, and this machine has no copy."""
+    """An eval's files no longer hold the rows that the run's other scores are of, and this machine has no copy."""
+
+
+class CheckedEvals(NamedTuple):
+    """What a run records about its evals before it starts."""
+
+    digests: dict[str, str]
+    """For each eval, a hash of the content that it scores."""
+    modes: dict[str, Mode]
+    """Whether higher or lower is better, by `EVAL/METRIC`, for the metrics whose names may not tell."""
+    warnings: list[str]
+
+
+class PinnedEval(NamedTuple):
+    """An eval prepared on the rows that its run began with."""
+
+    prepared: PreparedEval
+    note: str | None = None
+    """If the rows came from a snapshot because the files have changed, a sentence that says so."""
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Prepares and scores the evals of one job. Given a run's `keys`, it scores only the rows that the run began with."""
+
     evals: Mapping[str, ModelEval]
     model: ModelSpec
     inputs: Inputs
     keys: Keys = None
 
-    def score_weights(self, names: Iterable[str], weights: Any, device: Device) -> dict[str, Scored]:
-        """On a checkpoint's weights, or with None on the starting model."""
+    def score_weights(self, names: Iterable[str], weights: Weights, device: Device) -> dict[str, Scored]:
+        """Score the named evals on a checkpoint's weights, or on the job's starting model if `weights` is None."""
         return self.score(names, partial(load_model, self.model, self.inputs.tokenizer, weights), device)
 
-    def score(self, names: Iterable[str], load: Callable[[str, Device], Any], device: Device) -> dict[str, Scored]:
-        """Check every eval, then score each. `load` is called once for each precision that they need."""
-        prepared = {name: self.prepare_as_keyed(name) for name in names}
-        precisions = {name: self.precision(name, device) for name in prepared}
-        scores: dict[str, Scored] = {}
-        for precision in dict.fromkeys(precisions.values()):
-            evals = {name: each for name, each in prepared.items() if precisions[name] == precision}
-            for each in evals.values():
-                if each.before_loading:
-                    each.before_loading(precision, device)
+    def score(
+        self, names: Iterable[str], load: Callable[[str, Device], PreTrainedModel], device: Device
+    ) -> dict[str, Scored]:
+        """Score the named evals on the model that `load(precision, device)` returns.
+
+        Every eval is prepared first, so a mistake shows before any model is loaded. The model is then loaded once for
+        each precision that the evals need.
+        """
+        by_precision: dict[str, dict[str, PinnedEval]] = {}
+        for name in names:
+            by_precision.setdefault(self.precision(name, device), {})[name] = self.prepare_as_keyed(name)
+        results: dict[str, Scored] = {}
+        for precision, evals in by_precision.items():
+            for prepared, _ in evals.values():
+                prepared.before_loading(precision, device)
             model = load(precision, device)
-            scores |= {name: each.score(model, path_of(model, self.model)) for name, each in evals.items()}
-            del model
-        return scores
+            for name, (prepared, note) in evals.items():
+                results[name] = prepared.score(model, path_of(model, self.model))
+                if note:
+                    results[name].notes.append(note)
+            del model  # before the next precision's model is loaded
+        return results
 
     def precision(self, name: str, device: Device) -> str:
+        """Return the precision in which an eval runs on this device, such as `bf16`."""
         return eval_precision(self.evals[name].precision, self.model.precision, device)
 
-    def prepare(self, name: str, kept: Any = None) -> Prepared:
-        """From its files, or from `kept`, which an earlier `Prepared.to_keep` gave."""
-        return EVALS[self.evals[name].type](self.evals[name], self.inputs, f"evals.{name}", kept)
+    def prepare(self, name: str, snapshot: Any = None) -> PreparedEval:
+        """Prepare an eval from its files as they are now, or from an earlier `PreparedEval.snapshot()`."""
+        spec = self.evals[name]
+        return EVALS[spec.type](spec, self.inputs, f"evals.{name}", snapshot)
 
-    def key_of(self, name: str, prepared: Prepared) -> str:
+    def key_of(self, name: str, prepared: PreparedEval) -> str:
+        """Return the key under which a run stores this eval's results: a hash of its settings and its content."""
         return work_key("eval", name, self.evals[name], prepared.digest)
 
-    def prepare_as_keyed(self, name: str) -> Prepared:
-        """On the rows that its results are stored under: from its files, or if they changed, from our copy."""
+    def prepare_as_keyed(self, name: str) -> PinnedEval:
+        """Prepare an eval on the rows that the run's other results of it were scored on.
+
+        The rows come from the eval's files, or from this machine's snapshot if the files have changed or cannot be
+        read. Raises RowsChangedError if neither has the run's rows.
+        """
         if not self.keys:
-            return self.prepare(name)
-        key = rows_key(self.keys[f"eval/{name}"])
+            return PinnedEval(self.prepare(name))
+        run_key = rows_key(self.keys[f"eval/{name}"])
         try:
-            if self.key_of(name, prepared := self.prepare(name)) == key:
-                return prepared
-            files = " or ".join(dict.fromkeys(prepared.files))
+            from_files = self.prepare(name)
+            if self.key_of(name, from_files) == run_key:
+                return PinnedEval(from_files)
+            files = " or ".join(dict.fromkeys(from_files.files))
             problem = f"{files or 'Its content'} has changed since the run read it."
         except OutlastError as error:
             problem = str(error)
-        copy = self.prepare(name, kept) if (kept := cache.kept(_ROWS, cache.digest(key))) else None
-        if not copy or self.key_of(name, copy) != key:
-            raise RowsChangedError(
-                f"Eval {name} cannot score the run's rows: {problem} Put them back; or repeat outlast run, which "
-                "scores the kept checkpoints again on the rows as they are now.",
-                f"evals.{name}",
-            )
+        snapshot = cache.kept(_SNAPSHOT_CACHE, cache.digest(run_key))
+        if snapshot:
+            from_snapshot = self.prepare(name, snapshot)
+            if self.key_of(name, from_snapshot) == run_key:
+                return PinnedEval(from_snapshot, f"Scored on a copy of the rows that the run read. {problem}")
+        raise RowsChangedError(
+            f"Eval {name} cannot score the run's rows: {problem} Put them back; or repeat outlast run, which "
+            "scores the kept checkpoints again on the rows as they are now.",
+            f"evals.{name}",
+        )
 
-        def score(model: Any, kernels: str) -> Scored:
-            scored = copy.score(model, kernels)
-            scored.notes.append(f"Scored on a copy of the rows that the run read. {problem}")
-            return scored
+    def check(self, best: Best | None, exports: Mapping[str, Export]) -> CheckedEvals:
+        """Prepare every eval to find its mistakes before training, and keep a snapshot of its rows in the cache.
 
-        return replace(copy, score=score)
-
-    def check(self, best: Best | None, exports: dict[str, Export]) -> tuple[dict[str, str], dict[str, Mode], list[str]]:
-        """For each eval a hash of what it scores; metrics' directions; and warnings. It keeps a copy of the rows."""
-        prepared = {name: self.prepare(name) for name in self.evals}
-        warnings = [f"Eval {name}: {warning}" for name, each in prepared.items() for warning in each.warnings]
-        if best and best.metric.partition("/")[0] in prepared:
-            _check_metric(best.metric, prepared, "best.metric")
+        Also raises InputError if `best` or an export's `max_drop` names a metric that its eval will not report.
+        """
+        evals = {name: self.prepare(name) for name in self.evals}
+        if best and best.metric.partition("/")[0] in evals:
+            _require_metric(best.metric, evals, "best.metric")
         for name, export in exports.items():
             if export.max_drop:
-                _check_metric(export.max_drop.metric, prepared, f"exports.{name}.max_drop.metric")
-        for name, each in prepared.items():
-            if rows := each.to_keep():
-                cache.keep(_ROWS, cache.digest(self.key_of(name, each)), rows)
-        modes = {f"{name}/{metric}": mode for name, each in prepared.items() for metric, mode in each.modes.items()}
-        return {name: each.digest for name, each in prepared.items()}, modes, warnings
+                _require_metric(export.max_drop.metric, evals, f"exports.{name}.max_drop.metric")
+        checked = CheckedEvals(digests={}, modes={}, warnings=[])
+        for name, prepared in evals.items():
+            snapshot = prepared.snapshot()
+            if snapshot:
+                cache.keep(_SNAPSHOT_CACHE, cache.digest(self.key_of(name, prepared)), snapshot)
+            checked.digests[name] = prepared.digest
+            checked.modes.update({f"{name}/{metric}": mode for metric, mode in prepared.modes.items()})
+            checked.warnings.extend(f"Eval {name}: {warning}" for warning in prepared.warnings)
+        return checked
 
 
-def _check_metric(metric: str, prepared: dict[str, Prepared], key: str) -> None:
+def _require_metric(metric: str, evals: Mapping[str, PreparedEval], key: str) -> None:
+    """Raise InputError unless one of the evals will report `metric`, which the job's setting `key` names."""
     name = metric.partition("/")[0]
-    if name not in prepared:
+    if name not in evals:
         raise InputError(f"{key}: eval {name} takes a checkpoint, so it cannot score an export. Name another.", key)
-    known = [f"{name}/{each}" for each in prepared[name].metrics]
-    if metric not in known and not any(each.endswith("/*") and metric.startswith(each[:-1]) for each in known):
-        closest = difflib.get_close_matches(metric, known, n=8, cutoff=0)
+    reported = [f"{name}/{suffix}" for suffix in evals[name].metrics]
+    wildcard_prefixes = tuple(pattern.removesuffix("*") for pattern in reported if pattern.endswith("/*"))
+    if metric not in reported and not metric.startswith(wildcard_prefixes):
+        closest = difflib.get_close_matches(metric, reported, n=8, cutoff=0)
         raise InputError(f"{key}: eval {name} will not report {metric}. Name one of {', '.join(closest)}.", key)

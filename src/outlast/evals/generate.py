@@ -1,178 +1,294 @@
-"""The `generate` eval: answers to the user's own rows, compared with the rows' answers."""
+"""The `generate` eval: the model answers the user's own rows, and a match or rewards judge the answers."""
 
 import json
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.data.prompts import Prompt, load_prompts, prompt_tokens, training_answers
 from outlast.data.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.evals.loss import validation_files
-from outlast.evals.results import Inputs, Prepared, Scored, digest_of
+from outlast.evals.results import Inputs, PreparedEval, digest_of
 from outlast.grading import matches
+from outlast.grading.matches.base import ExactMatch, Match, Reference
+from outlast.grading.matches.function import FunctionMatch
+from outlast.grading.matches.json_values import JsonMatch
+from outlast.grading.matches.labels import MAX_LABELS, LabelMatch
+from outlast.grading.results import Scored
 from outlast.grading.rewards import Rewards
-from outlast.inference.generation import Output, context_limit, generate_within
+from outlast.inference.local import make_sampler
+from outlast.inference.responses import Response, TextSampler
+from outlast.inference.sampler import CompletionRequest, Sampler, context_limit
 from outlast.inference.sampling import Sampling
 from outlast.job.directions import Mode
 from outlast.job.settings.evals import GenerateEval
 from outlast.job.settings.job import place_of
 from outlast.job.settings.matches import Function
-from outlast.models.chat.response_parser import PROMPT_END, response_parser_of
-from outlast.models.chat.template import ChatTemplate
+from outlast.storage.records import Json
 
 USUAL_NEW_TOKENS = 256
-_ROWS_FOR_LABELS = 50_000
-# A right answer may be worded at greater length than the row's, and reasoning comes with its tags.
-_ROOM_FOR_A_REPLY = 1.25
-_COMPARING = (matches.Exact, matches.Json, matches.Own)
+"""The limit on an answer's length where nothing asks for another."""
+_ROWS_SEARCHED_FOR_LABELS = 50_000
+# A right answer may be worded at greater length than the row's own, and reasoning comes with its tags.
+_ANSWER_LENGTH_MARGIN = 1.25
 
 
-def prepare_generate(spec: GenerateEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
-    kept = kept or _read(spec, inputs, key)
-    rows = [Prompt(tokens, text, answer, place, row) for place, text, tokens, answer, row in kept["rows"]]
-    if not rows:
-        raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
-    tokenizer = inputs.tokenizer
-    match = _match(spec, rows, kept["labels"], key)
-    prompts = [row.tokens for row in rows]
-    needed = kept.get("longest_reply", 0) if isinstance(match, _COMPARING) else 0
-    most = spec.max_new_tokens or max(USUAL_NEW_TOKENS, math.ceil(_ROOM_FOR_A_REPLY * needed))
-    limits = [_most_new_tokens(row, most, context_limit(inputs.config), key) for row in rows]
-    notes = []
-    if min(limits) < most:
-        cramped = sum(limit < most for limit in limits)
-        notes.append(
-            f"{cramped} of {len(rows)} prompts leave less than max_new_tokens of the model's context, "
-            f"down to {min(limits)} tokens."
-        )
+class _Snapshot(TypedDict):
+    """All that the eval takes from its files, as JSON."""
 
-    rewards, count = Rewards(spec.rewards, f"{key}.rewards") if spec.rewards else None, spec.samples
-    if rewards:
-        rewards.check(iter(rows))
-    sampling = Sampling(float(count > 1) if spec.temperature is None else spec.temperature, spec.top_p, spec.top_k)
-    passes = [f"pass@{count}"] * (count > 1 and "accuracy" in match.metrics)
-
-    def judged(outputs: Sequence[Output]) -> Scored:
-        scored, replies = Scored(notes=list(notes)), response_parser_of(ChatTemplate(tokenizer))
-        for number, (asked, output) in enumerate(zip(rows, outputs, strict=True)):
-            reasoning, said = replies.split(tokenizer.decode(asked.tokens[-PROMPT_END:]), output.marked)
-            row = {"id": str(number), "input": asked.text, "prediction": said, "finished": output.finished}
-            scored.rows.append(
-                row
-                | ({"reasoning": reasoning} if reasoning else {})
-                | (rewards(said, reasoning, asked) if rewards else {})
-            )
-        for name in rewards.names if rewards else ():
-            scored.add_mean(name, [row[name] for row in scored.rows], lower_is_better=_mode(name) == "min")
-        match.score(scored)
-        scored.add_mean("finished", [output.finished for output in outputs])
-        return scored
-
-    def score(model: Any, kernels: str) -> Scored:
-        # Every checkpoint draws the same numbers, so that two differ by their weights alone.
-        seeds = [(inputs.data.seed, 0, row, sample) for sample in range(count) for row in range(len(rows))]
-        options = {"batch_size": spec.batch_size, "sampling": sampling, "kernels": kernels}
-        outputs = generate_within(model, tokenizer, prompts * count, limits * count, seeds, **options)
-        each = [judged(outputs[start : start + len(rows)]) for start in range(0, len(outputs), len(rows))]
-        return each[0] if count == 1 else _together(each, passes)
-
-    metrics = [*(rewards.names if rewards else ()), *match.metrics, "finished", *passes]
-    modes = {name: _mode(name) for name in (*metrics, "score")}
-    files = [] if spec.prompts else spec.data or validation_files(inputs.data)
-    content = [prompts, list(match.expected), *kept["labels"]]
-    if not spec.max_new_tokens and most > USUAL_NEW_TOKENS:
-        content.append(most)
-    if rewards:
-        content += [(row.answer, row.row) for row in rows]
-    if isinstance(match, matches.Exact | matches.Json) or any(not reward.code for reward in spec.rewards):
-        content.append(matches.VERSION)
-    return Prepared(metrics, digest_of(content), notes, score, files, lambda: kept, modes=modes)
+    rows: list[tuple[str, str, list[int], str | None, Json]]
+    """Each row's place, question, prompt tokens and answer, and its columns if a function or a reward reads them."""
+    labels: list[str]
+    """The labels that the model may give, for `match: label`."""
+    longest_reply: int
+    """The number of tokens in the longest of the rows' own replies, with its reasoning."""
 
 
-def _most_new_tokens(row: Prompt, most: int, context: int, key: str) -> int:
-    """A prompt is never cut, since the model would then be scored on another question."""
-    if len(row.tokens) >= context:
-        cause = f"the prompt has {len(row.tokens):,} tokens, which leaves none of the model's {context:,} for an answer"
-        raise InputError(f"{row.place}: {cause}. Shorten or remove the row, or give {key} other data.", key)
-    return min(most, context - len(row.tokens))
+class PreparedGenerate(PreparedEval):
+    """A `generate` eval with its prompts tokenized, and its match and rewards checked against every row."""
+
+    def __init__(self, spec: GenerateEval, inputs: Inputs, key: str, snapshot: _Snapshot | None) -> None:
+        self._spec = spec
+        self._inputs = inputs
+        self._snapshot = snapshot or _read_rows(spec, inputs, key)
+        self._prompts = [
+            Prompt(tokens, question, answer, place, columns)
+            for place, question, tokens, answer, columns in self._snapshot["rows"]
+        ]
+        if not self._prompts:
+            raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
+        self._match = _match_for(spec, self._prompts, self._snapshot["labels"], f"{key}.match")
+        self._max_new_tokens = spec.max_new_tokens or self._default_max_new_tokens()
+        context = context_limit(inputs.config)
+        self._limits = [_new_token_limit(prompt, self._max_new_tokens, context, key) for prompt in self._prompts]
+        self._rewards = None
+        if spec.rewards:
+            self._rewards = Rewards(spec.rewards, f"{key}.rewards")
+            self._rewards.check(self._prompts)
+        self._pass_metric = None
+        if spec.samples > 1 and "accuracy" in self._match.metrics:
+            self._pass_metric = f"pass@{spec.samples}"
+
+        self.metrics = self._metric_names()
+        self.modes = {name: _mode_of(name) for name in (*self.metrics, "score")}
+        self.digest = self._content_digest()
+        self.warnings = self._cramped_prompt_warnings()
+        self.files = []
+        if not spec.prompts:
+            self.files = spec.data or validation_files(inputs.data)
+
+    def snapshot(self) -> _Snapshot:
+        return self._snapshot
+
+    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+        sampler = make_sampler(model, self._inputs.tokenizer, backend=backend, batch_size=self._spec.batch_size)
+        return self.score_with(sampler)
+
+    def score_with(self, sampler: Sampler) -> Scored:
+        """Have a sampler answer every prompt `samples` times, and judge the answers."""
+        responses = TextSampler(sampler, self._inputs.tokenizer).respond(self._requests())
+        count = len(self._prompts)
+        results = [self._judge(responses[start : start + count]) for start in range(0, len(responses), count)]
+        if len(results) == 1:
+            return results[0]
+        return _average_samples(results, self._pass_metric)
+
+    def _requests(self) -> list[CompletionRequest]:
+        """Return the requests for the first sample of every prompt, then those for the second, and so on."""
+        spec = self._spec
+        temperature = spec.temperature
+        if temperature is None:
+            temperature = 1.0 if spec.samples > 1 else 0.0
+        sampling = Sampling(temperature, spec.top_p, spec.top_k)
+        requests = []
+        for sample in range(spec.samples):
+            for index, (prompt, limit) in enumerate(zip(self._prompts, self._limits, strict=True)):
+                # The seed has no step in it, so two checkpoints' answers differ by their weights alone.
+                seed = (self._inputs.data.seed, 0, index, sample)
+                requests.append(CompletionRequest(prompt.tokens, limit, sampling, seed))
+        return requests
+
+    def _judge(self, responses: Sequence[Response]) -> Scored:
+        """Score one response to each prompt by the eval's rewards and its match."""
+        result = Scored(notes=list(self.warnings))
+        for index, (prompt, response) in enumerate(zip(self._prompts, responses, strict=True)):
+            row: Json = {
+                "id": str(index),
+                "input": prompt.text,
+                "prediction": response.answer,
+                "finished": response.finished,
+            }
+            if response.reasoning:
+                row["reasoning"] = response.reasoning
+            if self._rewards:
+                row |= self._rewards(response.answer, response.reasoning, prompt)
+            result.rows.append(row)
+        if self._rewards:
+            for name in self._rewards.names:
+                result.add_mean(name, [row[name] for row in result.rows], lower_is_better=_mode_of(name) == "min")
+        self._match.score(result)
+        result.add_mean("finished", [response.finished for response in responses])
+        return result
+
+    def _default_max_new_tokens(self) -> int:
+        """Return the usual limit, raised if a match needs answers as long as the longest reply in the rows."""
+        if not isinstance(self._match, ExactMatch | JsonMatch | FunctionMatch):
+            return USUAL_NEW_TOKENS
+        longest_reply = self._snapshot.get("longest_reply", 0)
+        return max(USUAL_NEW_TOKENS, math.ceil(_ANSWER_LENGTH_MARGIN * longest_reply))
+
+    def _metric_names(self) -> list[str]:
+        names = list(self._rewards.names) if self._rewards else []
+        names += [*self._match.metrics, "finished"]
+        if self._pass_metric:
+            names.append(self._pass_metric)
+        return names
+
+    def _content_digest(self) -> str:
+        """Hash whatever decides the scores and is not among the eval's settings."""
+        spec = self._spec
+        content: list[object] = [[prompt.tokens for prompt in self._prompts], list(self._match.expected)]
+        content += self._snapshot["labels"]
+        if not spec.max_new_tokens and self._max_new_tokens > USUAL_NEW_TOKENS:
+            content.append(self._max_new_tokens)
+        if self._rewards:
+            content += [(prompt.answer, prompt.row) for prompt in self._prompts]
+        has_built_in_reward = any(not reward.code for reward in spec.rewards)
+        if isinstance(self._match, ExactMatch | JsonMatch) or has_built_in_reward:
+            content.append(matches.VERSION)
+        return digest_of(content)
+
+    def _cramped_prompt_warnings(self) -> list[str]:
+        """Return a warning if some prompts are so long that their answers get less than the eval's limit."""
+        cramped = [limit for limit in self._limits if limit < self._max_new_tokens]
+        if not cramped:
+            return []
+        return [
+            f"{len(cramped)} of {len(self._limits)} prompts leave less than max_new_tokens of the model's context, "
+            f"down to {min(cramped)} tokens."
+        ]
 
 
-def _mode(metric: str) -> Mode:
-    is_time_out = metric == "timed_out" or (metric.startswith("reward/") and metric.endswith("/timed_out"))
-    return "min" if metric == "no_label" or is_time_out else "max"
+def _new_token_limit(prompt: Prompt, max_new_tokens: int, context: int, key: str) -> int:
+    """Return how many tokens a prompt's answer may have within the model's context. Raises InputError if none.
 
-
-def _together(samples: list[Scored], passes: list[str]) -> Scored:
-    """Means over the samples. A row's samples are not independent, so the error is by rows where their values are."""
-    scored = Scored(notes=list(dict.fromkeys(note for each in samples for note in each.notes)))
-    by_row = list(zip(*(each.rows for each in samples), strict=True))
-    scored.rows = [row | {"id": f"{row['id']}/{number}"} for own in by_row for number, row in enumerate(own)]
-    for name in (name for name in samples[0].metrics if all(name in each.metrics for each in samples)):
-        column, spread = "correct" if name == "accuracy" else name, samples[0].spread[name]
-        if column in scored.rows[0]:
-            means = [fmean(row[column] for row in own) for own in by_row]
-            scored.add_mean(name, means, "lower_is_better" in spread)
-        else:
-            stderr = fmean(each.spread[name]["stderr"] or 0 for each in samples) or None
-            scored.add(
-                name, fmean(each.metrics[name] for each in samples), spread["rows"], stderr, "lower_is_better" in spread
-            )
-    for name in passes:
-        scored.add_mean(name, [any(row["correct"] for row in own) for own in by_row])
-    return scored
-
-
-def _read(spec: GenerateEval, inputs: Inputs, key: str) -> dict[str, Any]:
-    """As JSON: each row's place, text, tokens and answer, and its cells if a function reads them.
-
-    Beside the rows stand the labels, and the tokens of the longest reply.
+    A prompt is never cut to make room, because the model would then be scored on another question.
     """
+    length = len(prompt.tokens)
+    if length >= context:
+        cause = f"the prompt has {length:,} tokens, which leaves none of the model's {context:,} for an answer"
+        raise InputError(f"{prompt.place}: {cause}. Shorten or remove the row, or give {key} other data.", key)
+    return min(max_new_tokens, context - length)
+
+
+def _mode_of(metric: str) -> Mode:
+    """Return `min` for the metrics that count failures (time-outs, answers that are no label), and else `max`."""
+    counts_reward_timeouts = metric.startswith("reward/") and metric.endswith("/timed_out")
+    if metric in ("no_label", "timed_out") or counts_reward_timeouts:
+        return "min"
+    return "max"
+
+
+def _average_samples(samples: list[Scored], pass_metric: str | None) -> Scored:
+    """Combine results that each hold one sampled answer to every row into one result with their mean metrics.
+
+    Answers to the same row are not independent, so a metric that has per-row values is first averaged within each row.
+    Any other metric, such as macro F1, gets the samples' mean standard error. `pass_metric` names the share of rows
+    that have at least one correct answer.
+    """
+    notes = [note for sample in samples for note in sample.notes]
+    result = Scored(notes=list(dict.fromkeys(notes)))
+    answers_by_row = list(zip(*(sample.rows for sample in samples), strict=True))
+    for answers in answers_by_row:
+        result.rows += [answer | {"id": f"{answer['id']}/{index}"} for index, answer in enumerate(answers)]
+    for metric, details in samples[0].spread.items():
+        if not all(metric in sample.metrics for sample in samples):
+            continue
+        lower_is_better = "lower_is_better" in details
+        column = "correct" if metric == "accuracy" else metric
+        if column in result.rows[0]:
+            row_means = [fmean(answer[column] for answer in answers) for answers in answers_by_row]
+            result.add_mean(metric, row_means, lower_is_better)
+        else:
+            mean = fmean(sample.metrics[metric] for sample in samples)
+            stderr = fmean(sample.spread[metric]["stderr"] or 0 for sample in samples)
+            result.add(metric, mean, details["rows"], stderr or None, lower_is_better)
+    if pass_metric:
+        result.add_mean(pass_metric, [any(answer["correct"] for answer in answers) for answers in answers_by_row])
+    return result
+
+
+def _read_rows(spec: GenerateEval, inputs: Inputs, key: str) -> _Snapshot:
+    """Read and tokenize the eval's rows: its `prompts`, or else its `data`, or else the job's validation rows."""
     if spec.prompts:
-        place, asked = place_of(f"{key}.prompts", inputs.places), []
-        form = prompt_form(inputs.data, inputs.tokenizer)
-        for text in spec.prompts:
-            tokens = prompt_tokens(form.applied([{"role": "user", "content": text}]), inputs.tokenizer)
-            asked.append(Prompt(tokens, text, None, place, {"prompt": text}))
+        all_prompts = _inline_prompts(spec.prompts, inputs, key)
     else:
-        asked = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")
-    rows, labels = [], list[str]()
-    longest_reply = 0
-    for each in _within_limit(asked, spec):
-        if each.answer and not each.is_text:
-            reply = inputs.tokenizer.encode(each.reasoning + each.answer, add_special_tokens=False, verbose=False)
-            longest_reply = max(longest_reply, len(reply))
-        cells = (
-            json.loads(json.dumps(each.row, default=str)) if isinstance(spec.match, Function) or spec.rewards else {}
-        )
-        rows.append((each.place, each.text, list(map(int, each.tokens)), each.answer, cells))
-    if spec.match == "label":
-        own = {each.answer.strip() for each in asked if each.answer}
-        taught = {answer.strip() for answer in training_answers(inputs.data, _ROWS_FOR_LABELS)}
-        # A mix of tasks has other answers too.
-        labels = sorted(own | taught if len(own | taught) <= matches.MOST_LABELS else own)
-    return {"rows": rows, "labels": labels, "longest_reply": longest_reply}
+        all_prompts = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")
+    prompts = _apply_limit(all_prompts, spec)
+    needs_columns = isinstance(spec.match, Function) or bool(spec.rewards)
+    rows = []
+    for prompt in prompts:
+        columns = json.loads(json.dumps(prompt.row, default=str)) if needs_columns else {}
+        rows.append((prompt.place, prompt.text, list(map(int, prompt.tokens)), prompt.answer, columns))
+    labels = _known_labels(all_prompts, inputs) if spec.match == "label" else []
+    return {"rows": rows, "labels": labels, "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
 
 
-def _within_limit(rows: list[Prompt], spec: GenerateEval) -> list[Prompt]:
-    """The first rows of the eval's own data. Validation rows are taken evenly, as they may be sorted by label."""
-    if spec.data or spec.prompts or not spec.limit or spec.limit >= len(rows):
-        return rows[: spec.limit]
-    return [rows[number * len(rows) // spec.limit] for number in range(spec.limit)]
+def _inline_prompts(texts: Sequence[str], inputs: Inputs, key: str) -> list[Prompt]:
+    """Turn the questions that the job file lists under `prompts` into prompts in the form of the training rows."""
+    place = place_of(f"{key}.prompts", inputs.places)
+    form = prompt_form(inputs.data, inputs.tokenizer)
+    prompts = []
+    for text in texts:
+        tokens = prompt_tokens(form.applied([{"role": "user", "content": text}]), inputs.tokenizer)
+        prompts.append(Prompt(tokens, text, None, place, {"prompt": text}))
+    return prompts
 
 
-def _match(spec: GenerateEval, rows: list[Prompt], labels: Sequence[str], key: str) -> matches.Match:
-    has_answers = any(row.answer is not None for row in rows) and not spec.rewards
-    way, key = spec.match or ("exact" if has_answers else "none"), f"{key}.match"
-    if isinstance(way, Function):
-        return matches.Own(way, [(row.place, row.row) for row in rows], key)
-    if way == "none":
-        return matches.Match()
-    for row in rows:
-        if row.answer is None:
-            raise InputError(f"{row.place}: the row has no answer to compare with. Add one, or set {key}=none.")
-    answers = [(row.place, str(row.answer)) for row in rows]
-    if way == "label":
-        return matches.Labels(answers, key, labels)
-    return matches.built_in(way, answers, key)
+def _apply_limit(prompts: list[Prompt], spec: GenerateEval) -> list[Prompt]:
+    """Return at most `spec.limit` prompts: the first of the eval's own, or validation rows at even intervals.
+
+    Validation rows may be sorted by label, so their first few would not stand for the rest.
+    """
+    if spec.data or spec.prompts or not spec.limit or spec.limit >= len(prompts):
+        return prompts[: spec.limit]
+    return [prompts[index * len(prompts) // spec.limit] for index in range(spec.limit)]
+
+
+def _longest_reply(prompts: Sequence[Prompt], tokenizer: PreTrainedTokenizerBase) -> int:
+    """Return the number of tokens in the longest of the rows' own replies, with its reasoning."""
+    replies = [prompt.reasoning + prompt.answer for prompt in prompts if prompt.answer and not prompt.is_text]
+    return max((len(tokenizer.encode(reply, add_special_tokens=False, verbose=False)) for reply in replies), default=0)
+
+
+def _known_labels(prompts: Sequence[Prompt], inputs: Inputs) -> list[str]:
+    """Return the answers of the eval's rows, together with those of the training rows unless they are too many."""
+    eval_labels = {prompt.answer.strip() for prompt in prompts if prompt.answer}
+    training_labels = {answer.strip() for answer in training_answers(inputs.data, _ROWS_SEARCHED_FOR_LABELS)}
+    all_labels = eval_labels | training_labels
+    # Training data that mixes several tasks has answers that are not labels.
+    return sorted(all_labels if len(all_labels) <= MAX_LABELS else eval_labels)
+
+
+def _match_for(spec: GenerateEval, prompts: list[Prompt], labels: Sequence[str], key: str) -> Match:
+    """Return the eval's match. The default is `exact` if some row has an answer and there are no rewards."""
+    kind = spec.match
+    if kind is None:
+        has_answers = any(prompt.answer is not None for prompt in prompts)
+        kind = "exact" if has_answers and not spec.rewards else "none"
+    if isinstance(kind, Function):
+        return FunctionMatch(kind, [prompt.row for prompt in prompts], [prompt.place for prompt in prompts], key)
+    if kind == "none":
+        return Match()
+    references = []
+    for prompt in prompts:
+        if prompt.answer is None:
+            raise InputError(f"{prompt.place}: the row has no answer to compare with. Add one, or set {key}=none.")
+        references.append(Reference(prompt.place, str(prompt.answer)))
+    if kind == "label":
+        return LabelMatch(references, key, labels)
+    return matches.make_match(kind, references, key)

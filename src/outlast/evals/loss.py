@@ -1,149 +1,213 @@
-"""The `loss` eval: the job's objective on rows that it does not train on."""
+"""The `loss` eval: the job's training objective, measured on rows that the job does not train on."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import xxhash
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.data.tokenize.examples import Example, Examples, Windows
 from outlast.data.tokenize.source import length_warnings
 from outlast.data.training_data import load_data, load_examples
+from outlast.devices.base import Device
 from outlast.errors import InputError
-from outlast.evals.results import Inputs, Prepared, Scored, Scorer, digest_of, ratio_stderr
+from outlast.evals.results import Inputs, PreparedEval, digest_of
+from outlast.grading.results import Scored, ratio_stderr
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import LossEval
 from outlast.models.chat.byte_level import token_bytes
 from outlast.models.sample import Sample
+from outlast.storage.records import Json
 
-_BITS = "bits_per_byte"
-_SHOWN_TOKENS = 40
-_MOST_KEPT_TOKENS = 4_000_000
+_EXCERPT_TOKENS = 40
+_MAX_SNAPSHOT_TOKENS = 4_000_000
+_MAX_EXPONENT = 700  # `math.exp` overflows a little above this
+
+ExampleSums = dict[str, float]
+"""One example's sum for each metric, its `weight`, and for running text the `bytes` of its scored tokens."""
 
 
-def prepare_loss(spec: LossEval, inputs: Inputs, key: str, kept: Any) -> Prepared:
-    tokenizer = inputs.tokenizer
-    sets = {} if kept else _example_sets(spec, inputs.data, tokenizer, key)
-    chosen, digest, is_text = _restored(kept) if kept else _chosen(sets, spec.limit)
-    own = [part for examples in sets.values() for part in examples.parts if spec.data]
-    warnings = [warning for part in own for warning in length_warnings(f"{key}.data", part.whole)]
-    scorers = {name: inputs.scorer(examples) for name, examples in chosen.items()}
-    first, *others = scorers.values()
-    if any(other.metrics != first.metrics for other in others):
-        raise InputError(f"{key}.data mixes preference pairs with other rows. Give each kind its own eval.", key)
-    in_bits = is_text and first.log_perplexity
-    names = [*first.metrics, *(["perplexity"] if first.log_perplexity else []), *([_BITS] if in_bits else [])]
-    prefixes = ["", *(f"{name}/" for name in chosen if name)]
+class _Snapshot(TypedDict):
+    """The eval's examples as JSON. Each sample of an example is a pair of its tokens and its loss mask."""
 
-    def score(model: Any, kernels: str) -> Scored:
-        scored, parts = Scored(), {name: each.score(model, kernels, spec.batch_size) for name, each in scorers.items()}
-        if in_bits:
-            sizes = token_bytes(tokenizer)
-            for name, rows in parts.items():
-                for row, (window,) in zip(rows, chosen[name], strict=True):
-                    row["bytes"] = int(sizes.take(window.tokens[window.loss_mask], mode="clip").sum())
-        _summarize(scored, "", [row for rows in parts.values() for row in rows], first)
-        for name, rows in parts.items():
+    sets: dict[str, list[list[tuple[list[int], list[int]]]]]
+    digest: str
+    is_text: bool
+
+
+class PreparedLoss(PreparedEval):
+    """A `loss` eval with its examples tokenized. Several sets of examples are scored together, and each by itself."""
+
+    def __init__(self, spec: LossEval, inputs: Inputs, key: str, snapshot: _Snapshot | None) -> None:
+        self._batch_size = spec.batch_size
+        self._tokenizer = inputs.tokenizer
+        self._sets: Mapping[str, Examples | list[Example]]
+        if snapshot:
+            self._sets = _restore_examples(snapshot)
+            self._is_text = snapshot["is_text"]
+            self.digest = snapshot["digest"]
+        else:
+            whole_sets = _load_example_sets(spec, inputs.data, inputs.tokenizer, key)
+            parts = [part for examples in whole_sets.values() for part in examples.parts]
+            self._sets = {name: _apply_limit(examples, spec.limit) for name, examples in whole_sets.items()}
+            self._is_text = all(isinstance(part.whole, Windows) for part in parts)
+            self.digest = digest_of({name: _hash_examples(examples) for name, examples in self._sets.items()})
+            if spec.data:
+                self.warnings = [warning for part in parts for warning in length_warnings(f"{key}.data", part.whole)]
+
+        self._scorers = {name: inputs.scorer(examples) for name, examples in self._sets.items()}
+        self._first_scorer = next(iter(self._scorers.values()))
+        if any(scorer.metrics != self._first_scorer.metrics for scorer in self._scorers.values()):
+            raise InputError(f"{key}.data mixes preference pairs with other rows. Give each kind its own eval.", key)
+        self._reports_bits_per_byte = self._is_text and bool(self._first_scorer.log_perplexity)
+        self.metrics = self._metric_names()
+        own_files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
+        self.files = own_files or validation_files(inputs.data)
+
+    def before_loading(self, precision: str, device: Device) -> None:
+        for scorer in self._scorers.values():
+            scorer.before_loading(precision, device)
+
+    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+        sums_by_set = {name: scorer.score(model, backend, self._batch_size) for name, scorer in self._scorers.items()}
+        if self._reports_bits_per_byte:
+            self._add_byte_counts(sums_by_set)
+        result = Scored()
+        self._add_metrics(result, "", [sums for set_sums in sums_by_set.values() for sums in set_sums])
+        for name, set_sums in sums_by_set.items():
+            prefix = f"{name}/" if name else ""
             if name:
-                _summarize(scored, f"{name}/", rows, first)
-            scored.rows += [
-                _stored_row(f"{name}/{index}" if name else str(index), chosen[name][index], row, tokenizer)
-                for index, row in enumerate(rows)
-            ]
-        return scored
+                self._add_metrics(result, prefix, set_sums)
+            for index, sums in enumerate(set_sums):
+                result.rows.append(_result_row(f"{prefix}{index}", self._sets[name][index], sums, self._tokenizer))
+        return result
 
-    def before_loading(precision: str, device: Any) -> None:
-        for each in scorers.values():
-            each.before_loading(precision, device)
+    def snapshot(self) -> _Snapshot | None:
+        """Return the examples as JSON, or None if they have too many tokens to keep a copy of."""
+        snapshot: _Snapshot = {"sets": {}, "digest": self.digest, "is_text": self._is_text}
+        token_count = 0
+        for name, examples in self._sets.items():
+            snapshot["sets"][name] = []
+            for example in examples:
+                token_count += sum(len(sample.tokens) for sample in example)
+                if token_count > _MAX_SNAPSHOT_TOKENS:
+                    return None
+                samples = [(sample.tokens.tolist(), sample.loss_mask.astype(int).tolist()) for sample in example]
+                snapshot["sets"][name].append(samples)
+        return snapshot
 
-    metrics = [prefix + name for prefix in prefixes for name in names]
-    files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
-    files = files or validation_files(inputs.data)
-    return Prepared(metrics, digest, warnings, score, files, lambda: _to_keep(chosen, digest, is_text), before_loading)
+    def _metric_names(self) -> list[str]:
+        names = list(self._first_scorer.metrics)
+        if self._first_scorer.log_perplexity:
+            names.append("perplexity")
+        if self._reports_bits_per_byte:
+            names.append("bits_per_byte")
+        prefixes = ["", *(f"{set_name}/" for set_name in self._sets if set_name)]
+        return [prefix + name for prefix in prefixes for name in names]
+
+    def _add_byte_counts(self, sums_by_set: dict[str, list[ExampleSums]]) -> None:
+        """Add to each example's sums how many bytes of text its scored tokens stand for."""
+        bytes_per_token = token_bytes(self._tokenizer)
+        for name, set_sums in sums_by_set.items():
+            for sums, (window,) in zip(set_sums, self._sets[name], strict=True):
+                scored_tokens = window.tokens[window.loss_mask]
+                sums["bytes"] = int(bytes_per_token.take(scored_tokens, mode="clip").sum())
+
+    def _add_metrics(self, result: Scored, prefix: str, examples: list[ExampleSums]) -> None:
+        """Add each metric's weighted mean over these examples to `result`, and perplexity and bits per byte if due."""
+        scorer = self._first_scorer
+        count = len(examples)
+        weights = [example["weight"] for example in examples]
+        for name in scorer.metrics:
+            sums = [example[name] for example in examples]
+            mean = sum(sums) / sum(weights)
+            stderr = ratio_stderr(sums, weights)
+            result.add(prefix + name, mean, count, stderr, lower_is_better=name in scorer.lower_is_better)
+            if name != scorer.log_perplexity:
+                continue
+            perplexity = math.inf if mean > _MAX_EXPONENT else math.exp(mean)
+            perplexity_stderr = stderr * perplexity if stderr else stderr
+            result.add(f"{prefix}perplexity", perplexity, count, perplexity_stderr, lower_is_better=True)
+            byte_counts = [example.get("bytes", 0) for example in examples]
+            if sum(byte_counts):
+                bits = [nats / math.log(2) for nats in sums]
+                bits_per_byte = sum(bits) / sum(byte_counts)
+                bits_stderr = ratio_stderr(bits, byte_counts)
+                result.add(f"{prefix}bits_per_byte", bits_per_byte, count, bits_stderr, lower_is_better=True)
 
 
 def validation_files(data: DataSpec) -> list[str]:
-    return data.validation if isinstance(data.validation, list) else [source.path for source in data.train]
+    """Return the files that a job's validation rows come from, which are the training files if a share is held out."""
+    if isinstance(data.validation, list):
+        return data.validation
+    return [source.path for source in data.train]
 
 
-def _chosen(sets: dict[str, Examples], limit: int | None) -> tuple[dict[str, Any], str, bool]:
-    """The examples to score, by set; their hash; and whether all are running text."""
-    is_text = all(isinstance(part.whole, Windows) for each in sets.values() for part in each.parts)
-    most = limit or math.inf
-    chosen = {name: list(islice(each, limit)) if most < len(each) else each for name, each in sets.items()}
-    return chosen, digest_of({name: _hash_of(examples) for name, examples in chosen.items()}), is_text
-
-
-def _hash_of(examples: Iterable[Example]) -> str:
-    """Of the tokens alone, so that no upgrade of a library or of the cache voids a result."""
-    hashed = xxhash.xxh3_128()
-    for example in examples:
-        for row in example:
-            hashed.update(f"{len(example)},{len(row.tokens)};".encode())
-            hashed.update(row.tokens.astype("<i8").tobytes() + row.loss_mask.tobytes())
-    return hashed.hexdigest()
-
-
-def _to_keep(chosen: dict[str, Any], digest: str, is_text: bool) -> Any:
-    sets: dict[str, list[Any]] = {name: [] for name in chosen}
-    tokens = 0
-    for name, examples in chosen.items():
-        for example in examples:
-            if (tokens := tokens + sum(len(row.tokens) for row in example)) > _MOST_KEPT_TOKENS:
-                return None
-            sets[name].append([(row.tokens.tolist(), row.loss_mask.astype(int).tolist()) for row in example])
-    return {"sets": sets, "digest": digest, "is_text": is_text}
-
-
-def _restored(kept: Any) -> tuple[dict[str, Any], str, bool]:
-    def example(rows: Any) -> Example:
-        return tuple(Sample(np.array(tokens, np.int64), np.array(learned, bool)) for tokens, learned in rows)
-
-    sets = {name: list(map(example, examples)) for name, examples in kept["sets"].items()}
-    return sets, kept["digest"], kept["is_text"]
-
-
-def _example_sets(spec: LossEval, data: DataSpec, tokenizer: Any, key: str) -> dict[str, Examples]:
-    """By the name that its metrics get; a single unnamed set has none."""
+def _load_example_sets(
+    spec: LossEval, data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str
+) -> dict[str, Examples]:
+    """Load the eval's examples, keyed by the name under which each set's metrics appear. A lone set is named ""."""
     if not spec.data:
-        held_out: Examples | None = None
-        if data.train:
-            held_out = load_data(data, tokenizer).validation
-        elif isinstance(data.validation, list):
-            held_out = load_examples(data.validation, data, tokenizer, "data.validation")
-        if not held_out:
-            raise InputError(f"{key} has no rows to score. Give it data, or give the job data.validation.", key)
-        return {"": held_out}
+        return {"": _load_validation_examples(data, tokenizer, key)}
     if isinstance(spec.data, dict):
         files = spec.data
+    elif len(spec.data) == 1:
+        files = {"": spec.data[0]}
     else:
-        files = {PurePath(path).name.partition(".")[0] if len(spec.data) > 1 else "": path for path in spec.data}
+        files = {PurePath(path).name.partition(".")[0]: path for path in spec.data}
         if len(files) < len(spec.data):
             raise InputError(f"two files of {key}.data have one name. Name them, as data: {{a: ..., b: ...}}.", key)
     return {name: load_examples([path], data, tokenizer, f"{key}.data") for name, path in files.items()}
 
 
-def _summarize(scored: Scored, prefix: str, rows: list[dict[str, float]], scorer: Scorer) -> None:
-    weights = [row["weight"] for row in rows]
-    for name in scorer.metrics:
-        sums = [row[name] for row in rows]
-        mean, stderr = sum(sums) / sum(weights), ratio_stderr(sums, weights)
-        scored.add(prefix + name, mean, len(rows), stderr, name in scorer.lower_is_better)
-        if name == scorer.log_perplexity:
-            perplexity = math.inf if mean > 700 else math.exp(mean)
-            scored.add(f"{prefix}perplexity", perplexity, len(rows), stderr and stderr * perplexity, True)
-            if sum(sizes := [row.get("bytes", 0) for row in rows]):
-                bits = [nats / math.log(2) for nats in sums]
-                scored.add(prefix + _BITS, sum(bits) / sum(sizes), len(rows), ratio_stderr(bits, sizes), True)
+def _load_validation_examples(data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:
+    examples: Examples | None = None
+    if data.train:
+        examples = load_data(data, tokenizer).validation
+    elif isinstance(data.validation, list):
+        examples = load_examples(data.validation, data, tokenizer, "data.validation")
+    if not examples:
+        raise InputError(f"{key} has no rows to score. Give it data, or give the job data.validation.", key)
+    return examples
 
 
-def _stored_row(name: str, example: Example, sums: dict[str, float], tokenizer: Any) -> dict[str, Any]:
-    tokens, start = example[0].tokens, int(example[0].loss_mask.argmax())
-    # Rows often begin alike, with a system prompt, so show where the learned text starts.
-    excerpt = tokens[max(0, start - _SHOWN_TOKENS) : start + _SHOWN_TOKENS].tolist()
-    totals = {key: total for key, total in sums.items() if key not in ("weight", "bytes") and math.isfinite(total)}
-    means = {key: total / sums["weight"] for key, total in totals.items()}
-    return {"id": name, "input": tokenizer.decode(excerpt), "weight": sums["weight"], **means}
+def _apply_limit(examples: Examples, limit: int | None) -> Examples | list[Example]:
+    if limit and limit < len(examples):
+        return list(islice(examples, limit))
+    return examples
+
+
+def _hash_examples(examples: Iterable[Example]) -> str:
+    """Hash only the examples' tokens and loss masks, so that no upgrade of a library or of the cache voids a result."""
+    hasher = xxhash.xxh3_128()
+    for example in examples:
+        for sample in example:
+            hasher.update(f"{len(example)},{len(sample.tokens)};".encode())
+            hasher.update(sample.tokens.astype("<i8").tobytes() + sample.loss_mask.tobytes())
+    return hasher.hexdigest()
+
+
+def _restore_examples(snapshot: _Snapshot) -> dict[str, list[Example]]:
+    """Return each set's examples, rebuilt from a snapshot."""
+
+    def restore(samples: list[tuple[list[int], list[int]]]) -> Example:
+        return tuple(Sample(np.array(tokens, np.int64), np.array(loss_mask, bool)) for tokens, loss_mask in samples)
+
+    return {name: list(map(restore, examples)) for name, examples in snapshot["sets"].items()}
+
+
+def _result_row(row_id: str, example: Example, sums: ExampleSums, tokenizer: PreTrainedTokenizerBase) -> Json:
+    """Return what is stored about one example: an excerpt of its text, its weight, and each finite metric's mean."""
+    sample = example[0]
+    # Rows often begin alike, with a system prompt, so the excerpt is centred on the first token that counts in the loss.
+    first_scored = int(sample.loss_mask.argmax())
+    excerpt = sample.tokens[max(0, first_scored - _EXCERPT_TOKENS) : first_scored + _EXCERPT_TOKENS].tolist()
+    row = {"id": row_id, "input": tokenizer.decode(excerpt), "weight": sums["weight"]}
+    for name, total in sums.items():
+        if name not in ("weight", "bytes") and math.isfinite(total):
+            row[name] = total / sums["weight"]
+    return row

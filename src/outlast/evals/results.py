@@ -1,96 +1,85 @@
-"""What an eval is prepared with, what it is once its files are read, and what it returns."""
+"""What every type of eval is: the inputs that it is prepared from, and `PreparedEval`, which scores a model."""
 
-import math
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import xxhash
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from outlast.devices.base import Device
+from outlast.grading.results import Scored
 from outlast.job.directions import Mode
 from outlast.job.resolved import DataSpec
 
 
 class Scorer(Protocol):
-    """The job's objective on some examples, which the `loss` eval is handed."""
+    """The job's training objective, bound to some examples. `training/` provides it to the `loss` eval."""
 
-    metrics: tuple[str, ...]
-    lower_is_better: tuple[str, ...]
-    log_perplexity: str | None
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The names of the values that `score` gives for each example."""
 
-    def before_loading(self, precision: str, device: Any) -> None: ...
+    @property
+    def lower_is_better(self) -> tuple[str, ...]:
+        """The names of the metrics for which a lower value is better."""
 
-    def score(self, model: Any, kernels: str, batch_size: int | None) -> list[dict[str, float]]:
-        """For each example its sums. A metric's mean is its total over the total of "weight"."""
+    @property
+    def log_perplexity(self) -> str | None:
+        """The name of the metric whose exponential is perplexity, or None."""
+
+    def before_loading(self, precision: str, device: Any, /) -> None:
+        """Do the work that needs another model, such as a reference's, before the scored model takes the memory."""
+
+    def score(self, model: PreTrainedModel, backend: str, batch_size: int | None, /) -> list[dict[str, float]]:
+        """Return each example's sum for every metric, and its `weight`. A metric's mean is total over total weight."""
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """What an eval may need to know about its job and the job's model, apart from the weights."""
+
     data: DataSpec
-    tokenizer: Any
-    config: Any
+    tokenizer: PreTrainedTokenizerBase
+    config: PretrainedConfig
     scorer: Callable[[Any], Scorer]
+    """Makes the `Scorer` for a sequence of examples."""
     workdir: str | None
     places: dict[str, str]
+    """The file and line of each of the job's settings, for error messages."""
 
 
-@dataclass
-class Scored:
-    metrics: dict[str, float] = field(default_factory=dict)
-    spread: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each metric its `rows` and `stderr` (None for one row), and `lower_is_better` where that is so."""
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    """Each row's prediction, under an `id` that is the same for every model."""
-    notes: list[str] = field(default_factory=list)
+class PreparedEval(ABC):
+    """An eval whose settings and files have been read and checked, so that it is ready to score models.
 
-    def add(self, metric: str, value: float, rows: int, stderr: float | None, lower_is_better: bool = False) -> None:
-        self.metrics[metric] = value
-        self.spread[metric] = {"rows": rows, "stderr": stderr if stderr is None or math.isfinite(stderr) else None}
-        if lower_is_better:
-            self.spread[metric]["lower_is_better"] = True
-
-    def add_mean(self, metric: str, values: Sequence[float], lower_is_better: bool = False) -> None:
-        stderr = ratio_stderr(values, [1] * len(values))
-        self.add(metric, statistics.fmean(values), len(values), stderr, lower_is_better)
-
-    def include(self, prefix: str, part: "Scored") -> None:
-        self.metrics |= {f"{prefix}/{metric}": value for metric, value in part.metrics.items()}
-        self.spread |= {f"{prefix}/{metric}": spread for metric, spread in part.spread.items()}
-        self.rows += [row | {"id": f"{prefix}/{row['id']}"} for row in part.rows]
-        self.notes += [f"{prefix}: {note}" for note in part.notes]
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """An eval whose settings and files have been checked. One reading serves the check and the scoring."""
+    A type of eval is constructed as `Type(spec, inputs, key, snapshot)`, and raises InputError for any mistake. `key`
+    is the eval's setting in the job. Given an earlier `snapshot()`, it takes its rows from that and not from files.
+    """
 
     metrics: list[str]
-    """What `score` will report. A name that ends in `/*` stands for any below it."""
+    """The names that `score` will report. A name that ends in `/*` stands for any name below it."""
     digest: str
-    """A hash of the content that is scored."""
-    warnings: list[str]
-    score: Callable[[Any, str], Scored]
-    """Takes a transformers model in eval mode, and the kernel path that it may take."""
+    """A hash of the content that is scored. Stored results are keyed by it, so its recipe must never change."""
     files: list[str]
-    """Where that content comes from."""
-    to_keep: Callable[[], Any] = field(default=lambda: None)
-    """What was read, as JSON, from which the same eval can be prepared without its files; or None."""
-    before_loading: Callable[[str, Any], object] | None = None
-    """Takes the precision and device, for work that needs another model and should not share memory with this one."""
-    modes: dict[str, Mode] = field(default_factory=dict)
-    """The direction of each metric whose name may not tell it."""
+    """The files that the content comes from."""
+    warnings: Sequence[str] = ()
+    modes: Mapping[str, Mode] = {}
+    """Whether higher or lower is better, for each metric whose name may not tell."""
 
+    @abstractmethod
+    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+        """Score a model that is in eval mode. `backend` names the kernels that its forward pass may use."""
 
-def ratio_stderr(sums: Sequence[float], weights: Sequence[float]) -> float | None:
-    """The standard error of sum(sums) / sum(weights). Rows are the sample: the tokens of one are not independent."""
-    count, weight = len(sums), sum(weights)
-    if count < 2:
+    def snapshot(self) -> Any:
+        """Return what was read, as JSON from which the same eval can be prepared without its files, or None."""
         return None
-    mean = sum(sums) / weight
-    residuals = [total - mean * share for total, share in zip(sums, weights, strict=True)]
-    return math.hypot(*residuals) * math.sqrt(count / (count - 1)) / weight
+
+    def before_loading(self, precision: str, device: Device) -> None:
+        """Do any work that needs another model, which should not be in memory together with the scored model."""
+        return None
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
+    """Return a hash of a value's `repr`, in which a list differs from a tuple, 0 from 0.0, and class names count."""
     return xxhash.xxh3_128_hexdigest(ascii(value).encode())
