@@ -30,10 +30,10 @@ def scoring(options):
 
     from outlast.devices.hardware import choose_precision
     from outlast.evals import icl_rows
-    from outlast.evals.icl import Task
+    from outlast.evals.icl import prepare_task
     from outlast.job.loader import read_job
     from outlast.job.resolved import ModelJob
-    from outlast.kernels.backends import choose_path
+    from outlast.kernels.backends import backend_for_job
     from outlast.models.chat.tokenizer import load_tokenizer
     from outlast.models.loading.loader import load_trained
 
@@ -43,12 +43,12 @@ def scoring(options):
     start = ModelJob.of(job).model_spec
     spec, tokenizer, precision = job.evals["piqa"], load_tokenizer(start), choose_precision(options.precision, "cpu")
     model = load_trained(start, tokenizer, None, precision, "cpu")
-    kernels = choose_path(model.config, start)[0]
-    task = Task(spec, options.rows, tokenizer, model.config, "evals.piqa")
+    kernels = backend_for_job(model.config, start).backend.name
+    task = prepare_task(spec, options.rows, tokenizer, model.config, "evals.piqa")
     requests = []
-    for row, picks in zip(task.scored_rows, icl_rows.fewshot_picks(len(task.rows), 5, 1234), strict=False):
-        before = icl_rows.preamble(spec, [task.rows[index] for index in picks])
-        prompt = before + icl_rows.questions(spec, row, before)[0]
+    for row, picks in zip(task.scored_rows, icl_rows.fewshot_indices(len(task.rows), 5, 1234), strict=False):
+        before = icl_rows.fewshot_preamble(spec, [task.rows[index] for index in picks])
+        prompt = before + icl_rows.question_texts(spec, row, before)[0]
         requests += [Instance("loglikelihood", row, (prompt, f" {choice.lstrip()}"), 0) for choice in row["choices"]]
     log_probs = {}
 

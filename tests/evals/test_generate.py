@@ -2,17 +2,17 @@ import json
 
 import pytest
 import torch
-from support.evals import lively_model, planned, scored, uneven_rows, write_rows
+from support.evals import answered, lively_model, planned, scored, uneven_rows, write_rows
 from support.jobs import check_evals, score_checkpoint
+from support.samplers import ScriptedSampler
 from support.templates import tokenizer_with
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
-from outlast.evals.generate import _together
-from outlast.evals.results import Scored
+from outlast.evals.generate import _average_samples
+from outlast.grading.results import Scored
 from outlast.grading import matches
-from outlast.inference import generation
-from outlast.inference.generation import Output
+from outlast.training.validation import evaluator_of
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 
 
@@ -96,14 +96,11 @@ def test_scores_of_another_version_of_the_matching_are_not_kept(
     assert (check_evals(plan) != before) == is_scored_again
 
 
-def test_only_the_answer_is_scored(tmp_path, monkeypatch):
+def test_only_the_answer_is_scored(tmp_path):
     model = lively_model(tmp_path / "model", chat_template=tokenizer_with("qwen3").chat_template)
     replies = ["<think>\nPerhaps 7.\n</think>\n\n9", "<think>\nIt is 9", "9"]
-    monkeypatch.setattr(
-        "outlast.inference.generation.generate", lambda *_, **__: [Output(it, True, it, [], 0) for it in replies]
-    )
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "<think>3</think>9"}] * 3)
-    rows = scored(model, type="generate", data=path, match="last_number").rows
+    rows = answered(model, replies, data=path, match="last_number").rows
     assert [(it.get("reasoning"), it["correct"]) for it in rows] == [
         ("Perhaps 7.", True),
         ("It is 9", False),
@@ -130,22 +127,18 @@ def test_pass_at_n_counts_a_row_once_however_many_of_its_samples_are_right():
     ]
     for each in samples:
         each.add_mean("accuracy", [row["correct"] for row in each.rows])
-    assert _together(samples, ["pass@2"]).metrics == {"accuracy": 0.5, "pass@2": 0.75}
+    assert _average_samples(samples, "pass@2").metrics == {"accuracy": 0.5, "pass@2": 0.75}
 
 
 @pytest.mark.parametrize("reply", [{"content": "x" * 300}, {"content": "x", "reasoning_content": "y" * 299}])
-def test_by_default_an_answer_has_room_to_be_as_long_as_the_rows_own(reply, tmp_path, monkeypatch):
+def test_by_default_an_answer_has_room_to_be_as_long_as_the_rows_own(reply, tmp_path):
     model = lively_model(tmp_path / "model", chat_template=DEFAULT_TEMPLATE, max_position_embeddings=1024)
-    limits = []
-
-    def generate(model, tokenizer, prompts, settings, *_, **__):
-        limits.append(settings["max_new_tokens"])
-        return real(model, tokenizer, prompts, {"max_new_tokens": 1})
-
-    real = generation.generate
-    monkeypatch.setattr(generation, "generate", generate)
     turns = [{"role": "user", "content": "Say it."}, {"role": "assistant", **reply}]
     path = write_rows(tmp_path / "rows.jsonl", [{"messages": turns}])
+    limits = []
     for settings in ({}, {"match": "none"}, {"max_new_tokens": 7}):
-        scored(model, type="generate", data=path, **settings)
+        plan = planned(model, evals={"it": {"type": "generate", "data": path, **settings}})
+        sampler = ScriptedSampler(plan.tokenizer, ["x"])
+        evaluator_of(plan.job).prepare("it").score_with(sampler)
+        limits += [request.max_new_tokens for request in sampler.requests]
     assert limits == [375, 256, 7]

@@ -8,7 +8,7 @@ from support.jobs import check_evals
 from support.templates import tokenizer_with
 
 from outlast.errors import InputError
-from outlast.evals.harness import _folders
+from outlast.evals.harness_tasks import folders_to_index
 
 ROLLING = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "context"}
 WRITTEN = {"output_type": "generate_until", "doc_to_text": "context", "doc_to_target": "continuation"}
@@ -82,7 +82,7 @@ def test_an_unknown_task_is_refused_with_the_nearest_name(model):
 
 
 def test_a_name_is_found_without_indexing_every_task():
-    folders = {folder.name for folder in _folders(["truthfulqa_mc2", "ai2_arc"], "tasks")}
+    folders = {folder.name for folder in folders_to_index(["truthfulqa_mc2", "ai2_arc"], "tasks")}
     assert {"truthfulqa", "arc"} <= folders and len(folders) < 10
 
 
@@ -93,7 +93,7 @@ def test_every_name_that_the_harness_knows_is_found():
     index = TaskManager().task_index
     for name in [*random.Random(0).sample(sorted(index), 3), "mmlu", "gsm8k", "lambada"]:
         files = [index[task].yaml_path for task in (index[name].tags if not index[name].yaml_path else [name])]
-        folders = _folders([name], "tasks")
+        folders = folders_to_index([name], "tasks")
         assert all(any(file.is_relative_to(folder) for folder in folders) for file in files), name
 
 

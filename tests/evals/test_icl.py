@@ -8,8 +8,8 @@ from support.jobs import check_evals
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from outlast.errors import InputError
-from outlast.evals.icl import Task, judge_output
-from outlast.evals.icl_rows import fewshot_picks
+from outlast.evals.icl import judge_output, prepare_task
+from outlast.evals.icl_rows import fewshot_indices
 from outlast.job.settings.evals import IclTask
 from outlast.models.configs import load_config
 
@@ -44,7 +44,7 @@ def obvious(folder, kind, rows, shots, style):
         style.get("cot_delimiter", ""),
         style.get("max_seq_len", 4096),
     )
-    for row, picks in zip(rows, fewshot_picks(len(rows), shots, 1234), strict=True):
+    for row, picks in zip(rows, fewshot_indices(len(rows), shots, 1234), strict=True):
         before = style.get("prompt_string", "")
         for shot in (rows[pick] for pick in picks):
             gap = between if before else ""
@@ -110,12 +110,12 @@ def test_language_modeling_needs_every_token_to_be_the_likeliest(tmp_path, model
 
 
 def test_examples_are_llm_foundrys():
-    assert list(itertools.islice(fewshot_picks(100, 3, 1234), 3)) == [[56, 99, 14], [0, 74, 11], [88, 4, 85]]
+    assert list(itertools.islice(fewshot_indices(100, 3, 1234), 3)) == [[56, 99, 14], [0, 74, 11], [88, 4, 85]]
 
 
 def test_a_row_is_never_its_own_example():
     for rows, shots in itertools.product((1, 2, 6), (0, 1, 5, 9)):
-        for row, picks in enumerate(fewshot_picks(rows, shots, 1234)):
+        for row, picks in enumerate(fewshot_indices(rows, shots, 1234)):
             assert row not in picks and len(set(picks)) == min(shots, rows - 1)
 
 
@@ -146,7 +146,7 @@ def test_only_the_preamble_has_special_tokens_and_a_continuation_gets_its_space(
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     path = write_rows(tmp_path / "task.jsonl", [{"query": "q", "choices": ["a", " a"], "gold": 0}] * 2)
     settings = IclTask(dataset_uri=path, icl_task_type="multiple_choice")
-    task = Task(settings, 1, tokenizer, AutoConfig.from_pretrained(model), "evals.it")
+    task = prepare_task(settings, 1, tokenizer, AutoConfig.from_pretrained(model), "evals.it")
     assert task.contexts(0) == [[[0, 2]]]
     assert task.contexts(1) == [[[0, 2, 5, 6, 2]]]
     assert task.continuations == [[[5], [5]]]
@@ -170,7 +170,7 @@ def test_the_length_limit_covers_the_aliases(tmp_path, model, row, settings, lim
     spec = IclTask(dataset_uri=path, icl_task_type="generation_task_with_answers", **settings)
     plan = planned(model)
     tokenizer, config = plan.tokenizer, load_config(plan.job.model_spec, plan.tokenizer)
-    assert Task(spec, 1, tokenizer, config, "evals.it").generation["max_new_tokens"] == limit
+    assert prepare_task(spec, 1, tokenizer, config, "evals.it").max_new_tokens == limit
 
 
 @pytest.mark.parametrize(
@@ -197,6 +197,19 @@ def test_an_output_ends_at_its_first_stop_string(tmp_path, model):
     stop = next(char for char in whole[0][3:] if char.isascii())
     cut = scored(model, early_stopping_criteria=[stop], **task)
     assert [row["output"] for row in cut.rows] == [output.partition(stop)[0] for output in whole]
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"repetition_penalty": 5.0, "eos_token_id": list(range(40))}])
+def test_generation_kwargs_give_transformers_own_output(tmp_path, model, options):
+    options = options | {"max_new_tokens": 12}
+    path = write_rows(tmp_path / "task.jsonl", [{"context": text, "answer": "a"} for text in ("red", "a lazy dog")])
+    result = scored(model, type="icl", icl_task_type=GENERATION, dataset_uri=path, generation_kwargs=options)
+    stock, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    stops = options.get("eos_token_id", [tokenizer.eos_token_id])
+    for row in result.rows:
+        prompt = tokenizer.encode(row["input"])
+        new = stock.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+        assert row["output"] == tokenizer.decode(new[:-1] if new[-1] in stops else new)
 
 
 @pytest.mark.parametrize(

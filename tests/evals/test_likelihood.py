@@ -6,7 +6,7 @@ from support.evals import EXPERTS, lively_model
 from support.gradients import FEATURES
 from transformers import AutoModelForCausalLM
 
-from outlast.evals.likelihood import Request, likelihoods
+from outlast.evals.likelihood import LikelihoodRequest, likelihoods
 from outlast.models.families import FAMILIES
 
 SETTINGS = {
@@ -35,7 +35,7 @@ def random_rows(count):
     rows = []
     for number in range(count):
         shared = tokens(8) if number % 2 else tokens(8) + (120,) * 20
-        rows.append([Request(shared + tokens(2), tokens(4)) for _ in range(generator.randint(1, 4))])
+        rows.append([LikelihoodRequest(shared + tokens(2), tokens(4)) for _ in range(generator.randint(1, 4))])
     return rows
 
 
@@ -52,7 +52,7 @@ def test_shared_contexts_give_the_plain_forward_pass(tmp_path, model_type):
             expected = logits.log_softmax(-1)[range(len(continuation)), continuation].sum().item()
             for results in found:
                 assert results[number][index].log_prob == pytest.approx(expected, abs=2e-4)
-                assert results[number][index].greedy == tuple(logits.argmax(-1).tolist())
+                assert results[number][index].greedy_tokens == tuple(logits.argmax(-1).tolist())
 
 
 def test_a_context_is_computed_once_and_logits_only_where_scored(model):
@@ -60,5 +60,5 @@ def test_a_context_is_computed_once_and_logits_only_where_scored(model):
     seen = {}
     model.model.embed_tokens.register_forward_hook(lambda _, __, output: seen.update(tokens=output.shape[:2].numel()))
     model.lm_head.register_forward_hook(lambda _, __, output: seen.update(logits=output.shape[:2].numel()))
-    likelihoods(model, "plain", [[Request(tuple(range(100)), (first, 7, 8)) for first in (1, 2, 3, 4)]], None)
+    likelihoods(model, "plain", [[LikelihoodRequest(tuple(range(100)), (first, 7, 8)) for first in (1, 2, 3, 4)]], None)
     assert seen == {"tokens": 100 + 4 * 2, "logits": 1 + 4 * 2}

@@ -4,30 +4,30 @@ import json
 
 import pytest
 from sklearn.metrics import f1_score, precision_score
-from support.evals import planned, write_rows
-from support.jobs import check_evals, score_checkpoint
+from support.evals import answered, lively_model, write_rows
 
 from outlast.errors import InputError, OutlastError
 from outlast.grading.matches import judge_one
-from outlast.inference.generation import Output
+from outlast.grading.matches.base import Reference
 from outlast.job.settings.matches import Pattern
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return lively_model(tmp_path_factory.mktemp("model"))
+
+
 @pytest.fixture
-def judged(model, tmp_path, monkeypatch):
+def judged(model, tmp_path):
     def judged(match, answers, replies, **sections):
-        outputs = [Output(it, True, it, [], 0) for it in replies]
-        monkeypatch.setattr("outlast.inference.generation.generate", lambda *_, **__: outputs)
         path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "completion": it, "n": 2} for it in answers])
-        plan = planned(model, evals={"it": {"type": "generate", "data": path, "match": match}}, **sections)
-        check_evals(plan)
-        return score_checkpoint(plan.job, "it", None)
+        return answered(model, replies, sections, data=path, match=match)
 
     return judged
 
 
 def is_right(way, prediction, answer):
-    return judge_one(way, prediction, answer, "rows.jsonl:1", "match")["correct"]
+    return judge_one(way, prediction, Reference("rows.jsonl:1", answer), "match")["correct"]
 
 
 def test_numbers_are_compared_by_value_and_an_expression_gets_no_credit(judged):

@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from outlast.errors import InputError
-from outlast.evals.results import Scored
 from outlast.grading import matches, math_answers, math_equality
+from outlast.grading.matches.base import Reference
+from outlast.grading.results import Scored
 
 EQUAL = [
     ("2^{10}", "1024"),
@@ -106,7 +107,7 @@ REFERENCES = [reference for family in FAMILIES for reference in family]
 
 
 def is_right(answer, prediction):
-    return matches.judge_one("math", prediction, answer, "rows.jsonl:1", "match")["correct"]
+    return matches.judge_one("math", prediction, Reference("rows.jsonl:1", answer), "match")["correct"]
 
 
 def test_expressions_are_compared_by_value_in_any_thread():
@@ -129,15 +130,15 @@ def test_an_answer_without_words_is_read_whole(frame):
 def test_a_model_that_repeats_itself_breaks_no_reading():
     for piece in ("1", "1,", "1 ", " m", " cm", "a", "{}", "\\text{a}", "-", "_", "1.", "=", "\n"):
         for text in ("0." + piece * 5000, piece * 5000 + "!"):
-            latex = math_equality._latex(math_answers.final_expression(text) or text)
-            assert math_equality._exact(latex, math_equality._number(latex, "7")) != "7"
+            latex = math_equality._to_latex(math_answers.final_expression(text) or text)
+            assert math_equality._with_exact_fractions(latex, math_equality._as_plain_number(latex, "7")) != "7"
 
 
 def test_a_comparison_that_runs_out_of_time_is_counted_and_the_next_one_is_made(monkeypatch):
-    match = matches.Math([("rows.jsonl:1", "2^{10}")], "match")
+    match = matches.make_match("math", [Reference("rows.jsonl:1", "2^{10}")], "match")
     scored = Scored(rows=[{"prediction": "9^{9^{9^{9^9}}}"}])
     with monkeypatch.context() as patch:
-        patch.setattr(math_equality, "PATIENCE_SECONDS", 0.3)
+        patch.setattr(math_equality, "TIMEOUT_SECONDS", 0.3)
         match.score(scored)
     assert scored.metrics == {"accuracy": 0, "timed_out": 1} and "1 of 1 answers could not be" in scored.notes[0]
     assert is_right("2^{10}", "4^5")

@@ -100,6 +100,6 @@ def test_a_crash_names_its_row(rewards_of):
 def test_a_zero_for_lack_of_time_is_told_apart(monkeypatch, caplog):
     judge = Rewards([Reward(match="math", weight=2)], "rewards")
     assert judge("4^5", "", prompt("2^{10}")) == {"reward": 2, "reward/math": 1, "reward/math/timed_out": 0}
-    monkeypatch.setattr(math_equality, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(math_equality, "TIMEOUT_SECONDS", 0.2)
     assert judge("9^{9^{9^9}}", "", prompt("2^{10}")) == {"reward": 0, "reward/math": 0, "reward/math/timed_out": 1}
     assert "math ran out of time on rows.jsonl:3" in caplog.text

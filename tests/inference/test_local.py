@@ -57,7 +57,7 @@ def qwen3(tmp_path_factory):
     return lively(tmp_path_factory.mktemp("qwen3"), "qwen3")
 
 
-both_loops = pytest.mark.parametrize("backend", [None, "plain"], ids=["decoder", "transformers"])
+both_loops = pytest.mark.parametrize("backend", ["auto", "plain"], ids=["decoder", "transformers"])
 
 
 def test_a_special_token_that_is_no_turn_marker_stays_in_the_answer(tmp_path):
@@ -115,7 +115,7 @@ def test_a_common_beginning_is_computed_once_and_a_finished_row_gives_its_place(
 def test_log_probabilities_are_those_of_the_models_own_forward_pass(llama, backend, sampling, passes):
     asked = prompts(4)
     completions = complete(llama, asked, 12, sampling, backend=backend)
-    assert bool(passes) == (backend is None)
+    assert bool(passes) == (backend == "auto")
     for prompt, completion in zip(asked, completions, strict=True):
         with torch.no_grad():
             logits = llama(torch.tensor([prompt + completion.tokens])).logits[0, len(prompt) - 1 : -1]

@@ -8,8 +8,10 @@ import torch
 from outlast.job.loader import read_job
 from outlast.models.loading.loader import build_model, trained_weights
 from outlast.training.planning.plan import plan_training
+from outlast.training.validation import evaluator_of
 from support.jobs import score_checkpoint
 from support.models import tiny_model
+from support.samplers import ScriptedSampler
 
 WORDS = ["red", "fox", "jumps", "over", "a", "lazy", "dog", "é", "12", "the", "river,"]
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -42,6 +44,15 @@ def planned(model, **sections):
 def scored(model, **settings):
     """One eval, on the model as it is."""
     return score_checkpoint(planned(model, evals={"it": settings}).job, "it", None)
+
+
+def answered(model, replies, sections=None, **settings):
+    """One `generate` eval whose answers are given in place of the model's."""
+    plan = planned(model, evals={"it": {"type": "generate", **settings}}, **sections or {})
+    evaluator = evaluator_of(plan.job, tokenizer=plan.tokenizer)
+    if plan.job.best:
+        evaluator.check(plan.job.best, plan.job.exports)
+    return evaluator.prepare("it").score_with(ScriptedSampler(plan.tokenizer, replies))
 
 
 def moved_weights(plan, by=0.05):

@@ -22,7 +22,7 @@ from outlast.job.directions import Mode
 from outlast.job.identity import rows_key, work_key
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Best, Export, ModelEval
-from outlast.kernels.backends import path_of
+from outlast.kernels.backends import backend_for_scoring
 from outlast.models.loading.loader import Weights, load_model
 from outlast.storage import cache
 
@@ -91,7 +91,7 @@ class Evaluator:
                 prepared.before_loading(precision, device)
             model = load(precision, device)
             for name, (prepared, note) in evals.items():
-                results[name] = prepared.score(model, path_of(model, self.model))
+                results[name] = prepared.score(model, backend_for_scoring(model, self.model))
                 if note:
                     results[name].notes.append(note)
             del model  # before the next precision's model is loaded

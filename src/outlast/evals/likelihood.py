@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from outlast.devices.hardware import PRECISIONS, hardware_of
+from outlast.kernels.backends import BACKENDS
 from outlast.kernels.forward import Forward
 from outlast.models.families import family_of
 from outlast.models.sample import Sample
@@ -53,7 +54,7 @@ def likelihoods(
 ) -> list[list[Likelihood]]:
     """Return a likelihood for each request of each row. Equal requests are scored once, so they tie exactly."""
     fused_forward = None
-    if backend == "fused" and model.device.type == "cpu":
+    if BACKENDS[backend].shares_prefixes and model.device.type == "cpu":
         fused_forward = Forward(model, precision_of(model), backend)
     max_shared_length = math.inf if fused_forward else _max_tree_depth(model.config)
     results: dict[LikelihoodRequest, Likelihood] = {}

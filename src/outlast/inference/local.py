@@ -1,7 +1,7 @@
 """The sampler for a model in this process: our CPU decoder where it covers the model, and else transformers'."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,22 +12,16 @@ from outlast.inference.continuous_batching import generate_continuously
 from outlast.inference.padded_batching import generate_padded
 from outlast.inference.pending import PendingCompletion
 from outlast.inference.sampler import Completion, CompletionRequest, OnToken, Sampler, context_limit
-from outlast.kernels.backends import why_not_fused, why_not_packed
-from outlast.kernels.cpu.decoder import Decoder
+from outlast.kernels.backends import decoder_for
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate
-from outlast.models.configs import is_quantized
-from outlast.models.families import family_of
-
-DecodingLoop = Callable[[list[PendingCompletion]], None]
-"""A function that runs pending completions to their end. They all have the same limit, sampling and stop tokens."""
 
 
 def make_sampler(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     *,
-    backend: str | None = None,
+    backend: str = "auto",
     dtype: torch.dtype | None = None,
     batch_size: int | None = None,
     generation_options: Mapping[str, object] | None = None,
@@ -41,29 +35,28 @@ def make_sampler(
     """
     if hasattr(model, "peft_config"):
         model = model.get_base_model()
-    dtype = dtype or model.dtype
-
-    def with_cpu_decoder(completions: list[PendingCompletion]) -> None:
-        generate_continuously(Decoder(model, dtype), completions, completions[0].request.sampling, batch_size)
-
-    def with_transformers(completions: list[PendingCompletion]) -> None:
-        needs_autocast = dtype not in (torch.float32, model.dtype)
-        with torch.autocast(model.device.type, dtype, enabled=needs_autocast):
-            generate_padded(model, completions, batch_size, generation_options or {})
-
-    if backend != "plain" and not generation_options and _has_decoder(model, dtype):
-        return LocalSampler(model, tokenizer, with_cpu_decoder)
-    return LocalSampler(model, tokenizer, with_transformers)
+    return LocalSampler(model, tokenizer, backend, dtype or model.dtype, batch_size, generation_options or {})
 
 
 class LocalSampler:
-    """A `Sampler` that groups its requests by their settings, and gives each group to a decoding loop."""
+    """The `Sampler` that `make_sampler` returns. Requests with the same settings are generated together."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, decoding_loop: DecodingLoop) -> None:
-        parser = response_parser_of(ChatTemplate(tokenizer))
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        backend: str,
+        dtype: torch.dtype,
+        batch_size: int | None,
+        generation_options: Mapping[str, object],
+    ) -> None:
         self.context_limit = context_limit(model.config)
         self._model = model
-        self._decoding_loop = decoding_loop
+        self._backend = backend
+        self._dtype = dtype
+        self._batch_size = batch_size
+        self._generation_options = generation_options
+        parser = response_parser_of(ChatTemplate(tokenizer))
         self._markers = parser.markers
         self._template_stop_tokens = tuple(tokenizer.convert_tokens_to_ids(list(parser.stops)))
 
@@ -79,10 +72,23 @@ class LocalSampler:
             groups[request.max_new_tokens, request.sampling, stop_tokens].append(completion)
         with torch.no_grad(), _generation_mode(self._model):
             for group in groups.values():
-                self._decoding_loop(group)
+                self._generate(group)
         return [completion.result() for completion in completions]
 
+    def _generate(self, completions: list[PendingCompletion]) -> None:
+        """Run completions that have the same limit, sampling and stop tokens to their end."""
+        model = self._model
+        # A decoder holds copies of some weights, so it is made anew in case the model has been trained meanwhile.
+        decoder = None if self._generation_options else decoder_for(model, self._dtype, self._backend)
+        if decoder:
+            generate_continuously(decoder, completions, completions[0].request.sampling, self._batch_size)
+            return
+        needs_autocast = self._dtype not in (torch.float32, model.dtype)
+        with torch.autocast(model.device.type, self._dtype, enabled=needs_autocast):
+            generate_padded(model, completions, self._batch_size, self._generation_options)
+
     def _visible_text(self, tokens: Sequence[int]) -> str:
+        """Decode tokens as a person would read them, without the chat template's turn markers."""
         return self._markers.shown(self._markers.decode(tokens))
 
 
@@ -99,17 +105,3 @@ def _generation_mode(model: PreTrainedModel) -> Iterator[None]:
         model.generation_config = generation_config
         for module, training in was_training.items():
             module.training = training
-
-
-def _has_decoder(model: PreTrainedModel, dtype: torch.dtype) -> bool:
-    config = model.config
-    rope = getattr(config, "rope_parameters", None) or {}
-    # These take their frequencies from the longest sequence of a pass.
-    has_fixed_positions = rope.get("rope_type") not in ("longrope", "dynamic")
-    rounds_activations = is_quantized(config) and not getattr(model, "is_loaded_in_4bit", False)
-    return (
-        all(weight.is_cpu for weight in model.parameters())
-        and not family_of(config).has_experts
-        and has_fixed_positions
-        and not (rounds_activations or why_not_packed(config) or why_not_fused(config, dtype))
-    )

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
+from outlast.devices.hardware import hardware_of
 from outlast.inference.pending import PendingCompletion
 from outlast.inference.sampling import ChosenToken, Sampling, choose_tokens, with_log_probs
-
-_CPU_BATCH_ROWS = 32
-_CPU_BATCH_TOKENS = 16384
-_GPU_BATCH_ROWS = 128
-_GPU_BATCH_TOKENS = 65536
 
 
 def generate_padded(
@@ -40,6 +36,7 @@ def generate_padded(
 
 
 def _generation_config(completion: PendingCompletion, options: Mapping[str, object]) -> GenerationConfig:
+    """Return a greedy config with a completion's limit and stop tokens, as changed by `options`."""
     stop_tokens = list(completion.stop_tokens)
     defaults = {
         "do_sample": False,
@@ -52,9 +49,9 @@ def _generation_config(completion: PendingCompletion, options: Mapping[str, obje
 
 
 def _default_batch_size(device: torch.device, sequence_length: int) -> int:
-    if device.type == "cpu":
-        return max(1, min(_CPU_BATCH_ROWS, _CPU_BATCH_TOKENS // sequence_length))
-    return max(1, min(_GPU_BATCH_ROWS, _GPU_BATCH_TOKENS // sequence_length))
+    """Return how many sequences of this length a batch on this device should have."""
+    hardware = hardware_of(device)
+    return max(1, min(hardware.generation_batch_rows, hardware.generation_batch_tokens // sequence_length))
 
 
 def _left_padded(batch: list[PendingCompletion], pad_token: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -67,6 +64,7 @@ def _left_padded(batch: list[PendingCompletion], pad_token: int, device: torch.d
 
 
 def _generate_batch(model: PreTrainedModel, batch: list[PendingCompletion], config: GenerationConfig) -> None:
+    """Run one batch through transformers, with hooks that fill in the completions token by token."""
     input_ids, attention_mask = _left_padded(batch, config.pad_token_id, model.device)
     hooks = _StepHooks(batch, batch[0].request.sampling)
     model.generate(
