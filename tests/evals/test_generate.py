@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError
 from outlast.evals.generate import _average_samples
-from outlast.grading.results import Scored
 from outlast.grading import matches
-from outlast.training.validation import evaluator_of
+from outlast.grading.results import Scored
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
+from outlast.training.validation import evaluator_of
 
 
 def test_answers_are_greedy_through_the_template_at_any_batch_size(tmp_path):

@@ -63,7 +63,7 @@ class PinnedEval(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Prepares and scores the evals of one job. Given a run's `keys`, it scores only the rows that the run began with."""
+    """Prepares and scores the evals of one job. With a run's `keys`, it scores only the rows the run began with."""
 
     evals: Mapping[str, ModelEval]
     model: ModelSpec

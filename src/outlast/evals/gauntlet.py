@@ -95,7 +95,7 @@ class PreparedGauntlet(PreparedEval):
         self._notes: list[str] = []
         self._prepare_tasks(_listed_tasks(tasks_file), spec, inputs, key, snapshot)
 
-        row_counts = {}
+        row_counts: dict[str, int] = {}
         for label, task in self._tasks.items():
             row_counts |= {f"{label}/{metric}": len(task.rows) for metric in task.metrics}
         self._combined_scores: dict[str, list[_Term]] = {}

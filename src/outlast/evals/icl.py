@@ -298,7 +298,7 @@ class GenerationTask(PreparedTask):
 
 
 def _check_generation_options(options: dict[str, Any], max_length: int, key: str) -> None:
-    """Raise InputError unless `options` make a `GenerationConfig` that gives one output and leaves room for a prompt."""
+    """Raise InputError unless `options` make a `GenerationConfig` with one output and room left for a prompt."""
     unknown = sorted(options.keys() - vars(GenerationConfig()).keys())
     if unknown:
         raise InputError(f"generation_kwargs.{unknown[0]} is not a setting of GenerationConfig. Remove it.", key)

@@ -203,7 +203,7 @@ def _restore_examples(snapshot: _Snapshot) -> dict[str, list[Example]]:
 def _result_row(row_id: str, example: Example, sums: ExampleSums, tokenizer: PreTrainedTokenizerBase) -> Json:
     """Return what is stored about one example: an excerpt of its text, its weight, and each finite metric's mean."""
     sample = example[0]
-    # Rows often begin alike, with a system prompt, so the excerpt is centred on the first token that counts in the loss.
+    # Rows often begin alike, with a system prompt, so the excerpt is centred on the first token that is scored.
     first_scored = int(sample.loss_mask.argmax())
     excerpt = sample.tokens[max(0, first_scored - _EXCERPT_TOKENS) : first_scored + _EXCERPT_TOKENS].tolist()
     row = {"id": row_id, "input": tokenizer.decode(excerpt), "weight": sums["weight"]}

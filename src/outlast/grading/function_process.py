@@ -132,7 +132,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _serve(connection: Connection) -> None:
-    """Run the child's side: import the functions named in the first message, then answer calls until the pipe closes."""
+    """Run the child's side: import the functions that the first message names, then answer calls for ever."""
     setup = _receive(connection)
     sys.path[:] = setup["path"]
     try:

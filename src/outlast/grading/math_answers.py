@@ -99,7 +99,7 @@ def _last_expression_in_prose(text: str) -> str | None:
 
 
 def _up_to_closing_brace(text: str) -> str | None:
-    """Return the start of `text`, up to the `}` that closes a brace opened just before it; None if empty or unclosed."""
+    """Return the text up to the `}` that closes a brace opened just before it, or None if empty or unclosed."""
     depth = 1
     # Matching a backslash together with its next character passes over escaped braces.
     for token in re.finditer(r"\\.|[{}]", text):

@@ -162,7 +162,7 @@ def _without_unit(latex: str) -> str:
 def _as_plain_number(latex: str, other: str) -> Quantity | None:
     """Return the number that an expression consists of, or None if it is anything more.
 
-    `x = 18` and `9 * 2 = 18` count as the number 18, unless `other`, the expression to compare with, is an equation too.
+    `x = 18` and `9 * 2 = 18` count as the number 18, unless the `other` side of the comparison is an equation too.
     """
     if "=" not in other:
         latex = _LEFT_SIDE.sub("", latex)
