@@ -77,7 +77,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python -m outlast.job.reference > docs/settings.md
+	$(BIN)/python -m outlast.job.reference > docs/reference/settings.md
 
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

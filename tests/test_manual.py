@@ -19,7 +19,7 @@ from outlast.job.settings.job import Job
 from outlast.job.yaml_files import parse_yaml
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -71,10 +71,43 @@ def test_a_page_works_from_top_to_bottom(page, clone, start_process, shared_temp
     assert reader.typed
 
 
+def links(page):
+    """Each link within the project, as the file and the anchor that it names."""
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        yield (page.parent / target).resolve() if target else page, anchor
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    broken = [
+        (page.name, target.name, anchor)
+        for page in [*PAGES, PROJECT / "CHANGELOG.md", PROJECT / "CONTRIBUTING.md"]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_index_lists_every_page():
+    index = PROJECT / "docs/README.md"
+    assert set(PROJECT.glob("docs/**/*.md")) - {target for target, _ in links(index)} == {index}
+
+
+def test_every_path_of_the_source_that_the_manual_names_exists():
+    source = PROJECT / "src/outlast"
+    packages = "|".join(file.parent.name for file in source.glob("*/__init__.py"))
+    text = "".join(page.read_text() for page in [PROJECT / "CONTRIBUTING.md", PROJECT / "docs/design/architecture.md"])
+    paths = re.findall(rf"`((?:{packages})/[\w/]*(?:\.py)?)`", text)
+    paths += re.findall(r"`src/outlast/([\w/.]*)`", "".join(page.read_text() for page in PAGES))
+    assert paths and [path for path in paths if not (source / path).exists()] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_commands_flags_and_job_keys_exist(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+def test_commands_flags_and_job_keys_exist(page):
     app = typer.main.get_command(build_app())
     for _, language, text in blocks(page):
         for line in re.findall(r"^(?:\$ |\.venv/bin/)?outlast (\w.*)", text.replace("\\\n", " "), re.M):

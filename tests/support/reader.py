@@ -42,6 +42,8 @@ class Reader:
                 self._addresses["http://127.0.0.1:8000"] = wait_for(
                     lambda: re.search(r"http://127.0.0.1:\d+", output.read_text())
                 )[0]
+            case ["outlast", "init", *_]:
+                self._run_here([*words, "--model", "./tiny"])
             case ["outlast", "check" | "chat" | "eval" | "export", *_] if not set(line) & set("|<>$*&;"):
                 self._run_here(words)
             case _:
