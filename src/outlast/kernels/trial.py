@@ -13,8 +13,8 @@ from outlast.job.resolved import ModelSpec
 from outlast.kernels.backends import Backend, BackendChoice, Workload, choose_backend
 from outlast.kernels.failures import failure_of
 from outlast.kernels.forward import Forward
-from outlast.models.loading.loader import trainable
-from outlast.models.loading.starting_model import from_config
+from outlast.models.loading.loader import prepare_for_training
+from outlast.models.loading.starting_model import random_model
 from outlast.models.sample import Sample
 
 _SMALL_SIZES = {
@@ -46,8 +46,8 @@ def small_model_loss(
     lora = spec.lora.model_copy(update={"targets": None}) if spec.lora else None
     spec = spec.changed(pretrained=None, lora=lora)
     with torch.random.fork_rng(devices=[]):
-        model = from_config(spec, _shrunk(config), DTYPES[precision] if lora else torch.float32)
-        model = trainable(spec, model, None).to(device).eval()
+        model = random_model(spec, _shrunk(config), DTYPES[precision] if lora else torch.float32)
+        model = prepare_for_training(spec, model, None).to(device).eval()
     samples = [Sample(np.arange(length), np.arange(length) > 1) for length in (7, 4)]
     return Forward(model, precision, backend).summed_loss(samples)
 

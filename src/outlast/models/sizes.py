@@ -6,104 +6,141 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.kernels.backends import choose_path
+from outlast.kernels.backends import choose_path  # OLD
 from outlast.models.configs import load_config, read_config
 from outlast.models.hub.origins import KEY, origin_of
 from outlast.models.loading import nf4
 from outlast.models.loading.adapters import load_adapter
-from outlast.models.loading.loader import trained_weights, with_what_is_trained
+from outlast.models.loading.loader import choose_trained_weights, trained_weights
 from outlast.models.loading.starting_model import empty_model
 from outlast.models.parts import expert_weights, tower_weights
 
-SCORE_SETTINGS = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
+_SETTINGS_THAT_KEEP_SCORES = ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
 
 
 @dataclass(frozen=True)
 class ModelSizes:
+    """The numbers from which a model's memory and speed in training are estimated."""
+
     model_type: str
     parameters: int
-    """Of the model itself, without adapters."""
+    """The parameters of the model itself, without adapters."""
     trained_parameters: int
     flops_per_token: int
-    """Of the matmuls with weights in one token's forward and backward pass. Attention is left out."""
-    kernels: str
-    kernels_reason: str
+    """The FLOPs of the matmuls with weights in one token's forward and backward pass. Attention is left out."""
+    kernels: str  # OLD
+    kernels_reason: str  # OLD
     layers: int
     width: int
     heads_with_scores: int
-    """Attention heads whose every score is kept for the backward pass, as under soft-capping or dropout."""
+    """The attention heads whose every score is kept for the backward pass, as under soft-capping or dropout."""
     vocab_size: int
     embedding_parameters: int
-    """Of the embeddings and the output layer, which are never quantized."""
+    """The parameters of the embeddings and the output layer, which are never quantized."""
     layer_outputs: int
     """How many values the linear layers of one block produce for a token."""
     rounded_parameters: int = 0
-    """Of the layers that `model.quantize` holds in 4 bits."""
+    """The parameters that `model.quantize` holds in 4 bits."""
     expert_parameters: int = 0
-    """Of the stacks of experts, which are never held in 4 bits."""
+    """The parameters in stacks of experts, which are never held in 4 bits."""
     adapted_experts: int = 0
-    """Of those that have adapters. On the plain path, each pass makes a copy of them with the adapters added."""
+    """The parameters in stacks of experts that have adapters. On the plain backend, each pass copies them."""
     scan_values: int = 0
-    """The fp32 values that state-space and linear-attention scans keep for a token, in the mean block."""
+    """How many fp32 values the scans of state-space and linear-attention layers keep for a token, in the mean block."""
 
 
 def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
-    """Loads no weights, and raises InputError for whatever in `spec` would fail later."""
+    """Build the job's model without its weights, and return its sizes.
+
+    Raise InputError for whatever in `spec` would make the real model fail to build.
+    """
     if spec.quantize:
         nf4.check_nf4(spec)
     config = load_config(spec, tokenizer)
-    text = config.get_text_config()
+    text_config = config.get_text_config()
     with torch.random.fork_rng(devices=[]):
-        if spec.pretrained and (adapter := origin_of(spec).adapter):
-            load_adapter(empty_model(spec, deepcopy(config), torch.float32), adapter)
+        _check_adapter_fits(spec, config)
         model = empty_model(spec, config, torch.float32)
+        # These are counted first, because adding adapters changes the model in place.
         parameters = model.num_parameters()
-        head = model.get_output_embeddings().weight
-        ends = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} | {head}
-        apart = ends | set(map(model.get_parameter, tower_weights(model)))
-        matrices = [weight for weight in model.parameters() if weight.ndim > 1 and weight not in apart]
+        output_weight = model.get_output_embeddings().weight
+        embeddings = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)} | {output_weight}
         experts = set(expert_weights(model).values())
-        in_4_bits = nf4.nf4_layers(model, spec, spec.quantize and read_config(spec, KEY))
-        rounded = sum(model.get_parameter(f"{name}.weight").numel() for name in in_4_bits)
-        model = with_what_is_trained(spec, model, tokenizer)
+        matrices = _hidden_matrices(model, embeddings)
+        parameters_in_4_bits = _parameters_in_4_bits(model, spec)
+        model = choose_trained_weights(spec, model, tokenizer)
     trained = sum(weight.numel() for weight in trained_weights(model).values())
 
-    def used(weight: Tensor) -> float:
-        """A token passes through only some of a stack of experts."""
-        chosen = getattr(text, "num_experts_per_tok", None) or len(weight)
-        return min(1, chosen / len(weight)) if weight in experts else 1
+    def parameters_used(weight: Tensor) -> float:
+        """Return how many of a weight's parameters one token is multiplied by. It meets only some of the experts."""
+        if weight not in experts:
+            return weight.numel()
+        experts_per_token = getattr(text_config, "num_experts_per_tok", None) or len(weight)
+        return weight.numel() * min(1, experts_per_token / len(weight))
 
-    multiplied = head.numel() + sum(weight.numel() * used(weight) for weight in matrices)
-    layers, width = getattr(text, "num_hidden_layers", 1), head.shape[1]
-    outputs = sum(weight.numel() * used(weight) / weight.shape[-1] for weight in matrices)
-    keeps_scores = config._attn_implementation == "eager" or any(getattr(text, key, 0) for key in SCORE_SETTINGS)
-    kernels, reason = choose_path(config, spec)
+    multiplied = output_weight.numel() + sum(map(parameters_used, matrices))
+    # Each matmul costs 2 FLOPs a parameter: once forward, once for its input's gradient, and once for its weight's.
+    flops_per_token = 4 * multiplied + 6 * trained if spec.lora else 6 * multiplied
+    outputs_per_token = sum(parameters_used(weight) / weight.shape[-1] for weight in matrices)
+    layers = getattr(text_config, "num_hidden_layers", 1)
+    vocab_size, width = output_weight.shape
+    kernels, reason = choose_path(config, spec)  # OLD
     return ModelSizes(
         model_type=config.model_type,
         parameters=parameters,
         trained_parameters=trained,
-        flops_per_token=int(4 * multiplied + 6 * trained if spec.lora else 6 * multiplied),
-        kernels=kernels,
-        kernels_reason=reason,
+        flops_per_token=int(flops_per_token),
+        kernels=kernels,  # OLD
+        kernels_reason=reason,  # OLD
         layers=layers,
         width=width,
-        heads_with_scores=getattr(text, "num_attention_heads", 0) if keeps_scores else 0,
-        vocab_size=len(head),
-        embedding_parameters=sum(weight.numel() for weight in ends),
-        layer_outputs=int(outputs / layers),
-        rounded_parameters=rounded,
+        heads_with_scores=_heads_with_scores(config),
+        vocab_size=vocab_size,
+        embedding_parameters=sum(weight.numel() for weight in embeddings),
+        layer_outputs=int(outputs_per_token / layers),
+        rounded_parameters=parameters_in_4_bits,
         expert_parameters=sum(weight.numel() for weight in experts),
         adapted_experts=sum(layer.get_param().numel() for layer in model.modules() if hasattr(layer, "get_param")),
         scan_values=sum(_scan_values(mixer) for mixer in model.modules() if hasattr(mixer, "A_log")) // layers,
     )
 
 
+def _check_adapter_fits(spec: ModelSpec, config: PretrainedConfig) -> None:
+    """If `model.pretrained` names an adapter, raise InputError unless the adapter fits its base model."""
+    adapter = origin_of(spec).adapter if spec.pretrained else None
+    if adapter:
+        load_adapter(empty_model(spec, deepcopy(config), torch.float32), adapter)
+
+
+def _hidden_matrices(model: PreTrainedModel, embeddings: set[Tensor]) -> list[Tensor]:
+    """Return the weights that text is multiplied by between the embeddings and the output layer."""
+    left_out = embeddings | {model.get_parameter(name) for name in tower_weights(model)}
+    return [weight for weight in model.parameters() if weight.ndim > 1 and weight not in left_out]
+
+
+def _parameters_in_4_bits(model: PreTrainedModel, spec: ModelSpec) -> int:
+    if not spec.quantize:
+        return 0
+    layer_names = nf4.nf4_layers(model, spec, read_config(spec, KEY))
+    return sum(model.get_parameter(f"{name}.weight").numel() for name in layer_names)
+
+
+def _heads_with_scores(config: PretrainedConfig) -> int:
+    """Return how many attention heads of a layer keep all their scores for the backward pass: all of them, or none."""
+    text_config = config.get_text_config()
+    is_eager = config._attn_implementation == "eager"
+    if is_eager or any(getattr(text_config, setting, 0) for setting in _SETTINGS_THAT_KEEP_SCORES):
+        return getattr(text_config, "num_attention_heads", 0)
+    return 0
+
+
 def _scan_values(mixer: Any) -> int:
-    """Without fused kernels: the whole state for each token in Mamba 1, and since then each head's chunk."""
-    if mixer.A_log.ndim == 2:
+    """Return how many values a state-space or linear-attention layer keeps for each token, without fused kernels."""
+    if mixer.A_log.ndim == 2:  # Mamba 1 keeps its whole state for each token.
         return int(3 * mixer.A_log.numel())
-    state = getattr(mixer, "ssm_state_size", None) or 3 * getattr(mixer, "head_k_dim", 128)
-    return int(4 * mixer.A_log.numel() * (getattr(mixer, "chunk_size", 64) + state))
+    # Later designs work in chunks, and `A_log` has one value for each head.
+    state_size = getattr(mixer, "ssm_state_size", None) or 3 * getattr(mixer, "head_k_dim", 128)
+    return int(4 * mixer.A_log.numel() * (getattr(mixer, "chunk_size", 64) + state_size))

@@ -5,47 +5,67 @@ Loading, sharding and exporting then meet only plain checkpoints.
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 
+from outlast.models.configs import is_quantized
 from outlast.models.hub.files import model_digest
 from outlast.models.hub.origins import Origin
-from outlast.models.loading.dequantize import unpacked
+from outlast.models.loading.dequantize import dequantized
 from outlast.models.loading.stored_weights import Files, Naming
 from outlast.models.loading.weight_files import write_weights
 from outlast.storage.cache import cached_folder
 
-Stream = Iterable[tuple[str, Tensor]]
 
+def folder_matching_config(
+    origin: Origin,
+    stored_config: PretrainedConfig,
+    config: PretrainedConfig,
+    make_empty_model: Callable[[], PreTrainedModel],
+) -> Path:
+    """Return a folder with the weights of the model as `config` describes it.
 
-def plain_folder(origin: Origin, stored: Any, config: Any, empty: Callable[[], Any]) -> Path:
-    """The weights of the model with `config`, from files whose config is `stored`."""
-    packing = None if getattr(config, "quantization_config", None) else getattr(stored, "quantization_config", None)
-    size = config.get_text_config().vocab_size
-    if not packing and size == stored.get_text_config().vocab_size:
+    That is the model's own folder, unless `config` asks for unquantized weights or more tokens than `stored_config`.
+    The weights are then dequantized or grown into a folder in the cache.
+    """
+    must_dequantize = is_quantized(stored_config) and not is_quantized(config)
+    vocab_size = config.get_text_config().vocab_size
+    stored_vocab_size = stored_config.get_text_config().vocab_size
+    if not must_dequantize and vocab_size == stored_vocab_size:
         return origin.folder
 
-    def fill(folder: Path) -> None:
-        files = Files(origin.folder)
-        dtype = stored.dtype if stored.dtype in (torch.float16, torch.float32) else torch.bfloat16
-        tensors = unpacked(files, packing, dtype) if packing else files.items()
-        write_weights(({key: tensor} for key, tensor in _grown(tensors, empty(), stored)), folder)
+    def write(folder: Path) -> None:
+        stored = Files(origin.folder)
+        tensors: Iterable[tuple[str, Tensor]] = stored.items()
+        if must_dequantize:
+            dtype = stored_config.dtype if stored_config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+            tensors = dequantized(stored, stored_config.quantization_config, dtype)
+        tensors = _with_rows_for_new_tokens(tensors, make_empty_model(), stored_vocab_size)
+        write_weights(({key: tensor} for key, tensor in tensors), folder)
         config.save_pretrained(folder)
 
-    return cached_folder("models", [model_digest(origin.name, origin.commit), size], fill)
+    return cached_folder("models", [model_digest(origin.name, origin.commit), vocab_size], write)
 
 
-def _grown(tensors: Stream, empty: Any, stored: Any) -> Iterator[tuple[str, Tensor]]:
-    """New rows lie close around the mean of the old, which leaves the model's predictions nearly as they were."""
-    before, size = (config.get_text_config().vocab_size for config in (stored, empty.config))
-    own = empty.state_dict()
+def _with_rows_for_new_tokens(
+    tensors: Iterable[tuple[str, Tensor]], empty_model: PreTrainedModel, stored_vocab_size: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the stored tensors, with those that have a row for each token grown to the vocabulary of `empty_model`."""
+    vocab_size = empty_model.config.get_text_config().vocab_size
+    model_weights = empty_model.state_dict()
     for key, tensor in tensors:
-        if before < size and tensor.shape[:1] == (before,):
-            names = Naming(empty, {key: tuple(tensor.shape)}).groups
-            if any(len(own[name]) == size for name in names):
-                shape, generator = (size - before, *tensor.shape[1:]), torch.Generator().manual_seed(0)
-                rows = tensor.float().mean(0) + 0.01 * tensor.float().std() * torch.randn(shape, generator=generator)
-                tensor = torch.cat([tensor, rows.to(tensor.dtype)])
+        if stored_vocab_size < vocab_size and tensor.shape[:1] == (stored_vocab_size,):
+            # Another weight may have that many rows by chance, but it has not grown in the model.
+            names_in_model = Naming(empty_model, {key: tuple(tensor.shape)}).groups
+            if any(len(model_weights[name]) == vocab_size for name in names_in_model):
+                tensor = torch.cat([tensor, _new_rows(tensor, vocab_size - stored_vocab_size)])
         yield key, tensor
+
+
+def _new_rows(table: Tensor, count: int) -> Tensor:
+    """Return rows that lie close around the table's mean row, so that the model's predictions stay nearly the same."""
+    noise = torch.randn((count, *table.shape[1:]), generator=torch.Generator().manual_seed(0))
+    rows = table.float().mean(0) + 0.01 * table.float().std() * noise
+    return rows.to(table.dtype)

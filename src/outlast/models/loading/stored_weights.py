@@ -1,143 +1,188 @@
-"""A model's files, by the model's own names: transformers renames, fuses and splits some tensors as it loads them."""
+"""Reading a model's files by the model's own names: transformers renames, fuses and splits tensors as it loads them."""
 
 import copy
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import core_model_loading as loading
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 from outlast.errors import InputError
 from outlast.models.hub.files import WEIGHT_FILES, weight_files
 
+Shape = tuple[int, ...]
+
 
 class Files(Mapping[str, Tensor]):
-    """The stored tensors, each read when it is asked for."""
+    """The tensors in a model's folder, by the keys that they are stored under. Each is read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
-        kinds = [[folder / name for name in weight_files(folder, whole)] for whole in WEIGHT_FILES]
-        self._places: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for file in next((files for files in kinds if all(map(Path.exists, files))), []):
+        self._file_of_key: dict[str, Path] = {}
+        self.shapes: dict[str, Shape] = {}
+        for file in _first_complete_weight_files(folder):
             try:
                 shapes = _shapes_in(file)
             except SafetensorError as error:
-                raise unreadable(str(folder), error) from error
+                raise unreadable_weights_error(str(folder), error) from error
             self.shapes |= shapes
-            self._places |= dict.fromkeys(shapes, file)
+            self._file_of_key |= dict.fromkeys(shapes, file)
 
     def __getitem__(self, key: str) -> Tensor:
-        # Opened for each tensor, so that the pages that were read leave the process with it.
-        if (file := self._places[key]).suffix == ".bin":
-            return _pickled(file)[key]
+        # The file is opened anew for each tensor, so that the pages that were read leave the process with the tensor.
+        file = self._file_of_key[key]
+        if file.suffix == ".bin":
+            return _load_torch_file(file)[key]
         with safe_open(file, "pt") as opened:
             return opened.get_tensor(key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._places
+        return key in self._file_of_key
 
-    def __iter__(self) -> Any:
-        return iter(self._places)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of_key)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._file_of_key)
 
 
-def unreadable(name: str, error: Exception) -> InputError:
+def unreadable_weights_error(model_name: str, error: Exception) -> InputError:
     fix = "Copy or download them again; in a git clone, run git lfs pull."
-    return InputError(f"{name}: its weights cannot be read ({error}). {fix}", "model.pretrained")
+    return InputError(f"{model_name}: its weights cannot be read ({error}). {fix}", "model.pretrained")
 
 
-def _shapes_in(file: Path) -> dict[str, tuple[int, ...]]:
+def _first_complete_weight_files(folder: Path) -> list[Path]:
+    """Return the folder's safetensors files if they are all there, or else its torch files, or else nothing."""
+    for single_file_name in WEIGHT_FILES:
+        files = [folder / name for name in weight_files(folder, single_file_name)]
+        if all(file.exists() for file in files):
+            return files
+    return []
+
+
+def _shapes_in(file: Path) -> dict[str, Shape]:
     if file.suffix == ".bin":
-        return {key: tuple(tensor.shape) for key, tensor in _pickled(file).items()}
+        return {key: tuple(tensor.shape) for key, tensor in _load_torch_file(file).items()}
     with safe_open(file, "pt") as opened:
         return {key: tuple(opened.get_slice(key).get_shape()) for key in opened.offset_keys()}
 
 
-def _pickled(file: Path) -> dict[str, Tensor]:
+def _load_torch_file(file: Path) -> dict[str, Tensor]:
+    """Read a `pytorch_model.bin` without running any code in it, and by mapping it where its format allows."""
     return dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
 
 
 @dataclass
 class Group:
-    """Stored tensors that become some of the model's together: most often one for one."""
+    """Stored tensors that together become one or more of the model's weights. Most often, one tensor becomes one."""
 
-    converter: Any
-    keys: dict[str, Any] = field(default_factory=dict)
-    """Each with the converter's pattern that it matched."""
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Of what they become, by the model's names."""
+    converter: WeightConverter | None
+    """How transformers fuses or splits the tensors, or None if it only renames one."""
+    keys: dict[str, str | None] = field(default_factory=dict)
+    """The key of each stored tensor, with the converter's pattern that the key matched."""
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """The shape of each weight that the tensors become, by its name in the model."""
 
 
 class Naming:
-    """How tensors that are stored with these shapes stand to a model's."""
+    """The mapping, in both directions, between the tensors in a model's files and the weights of the loaded model.
 
-    def __init__(self, model: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._model, self.shapes, own = model, shapes, model.state_dict()
+    Here a "key" is a tensor's name in the files, and a "name" is a weight's name in the model.
+    """
+
+    def __init__(self, model: PreTrainedModel, shapes: Mapping[str, Shape]) -> None:
+        """`shapes` has the shape of each stored tensor, by key. The model need have no weights."""
+        self._model = model
         self._transforms = get_model_conversion_mapping(model)
-        renamings = [each for each in self._transforms if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in self._transforms if isinstance(each, loading.WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        self.shapes = shapes
         self.groups: dict[str, Group] = {}
+        """Each group, by the name of the first weight that it becomes."""
         self.unused: list[str] = []
-        """Such as the layers for predicting several tokens, which other runtimes read."""
-        for key in sorted(shapes, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, own)
-            name, pattern = (key, None) if name not in own and key in own else (name, pattern)
-            if name in own:
-                self.groups.setdefault(name, Group(by_pattern.get(pattern))).keys[key] = pattern
-            else:
-                self.unused.append(key)
-        for name, group in self.groups.items():
-            blanks = {key: torch.empty(shapes[key], device="meta") for key in group.keys}
-            group.shapes = {each: tuple(tensor.shape) for each, tensor in self._loaded(name, blanks).items()}
-        self._firsts = {each: name for name, group in self.groups.items() for each in group.shapes}
+        """The keys that the model has no weight for, such as multi-token prediction layers that other runtimes read."""
+        self._sort_keys_into_groups()
+        self._group_name_of_weight: dict[str, str] = {}
+        for group_name, group in self.groups.items():
+            placeholders = {key: torch.empty(shapes[key], device="meta") for key in group.keys}
+            weights = self._convert_group(group_name, placeholders)
+            group.shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+            self._group_name_of_weight |= dict.fromkeys(weights, group_name)
 
     @classmethod
-    def usual(cls, model: Any, tensors: Mapping[str, Tensor]) -> "Naming":
-        """That of `save_pretrained`, where a stack of experts is most often stored one matrix at a time."""
-        stored = loading.revert_weight_conversion(model, {name: each.to("meta") for name, each in tensors.items()})
+    def usual(cls, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Self:
+        """Return the mapping for files that `save_pretrained` would write from these weights of the model.
+
+        In such files a stack of experts is most often stored as one tensor for each expert.
+        """
+        stored = revert_weight_conversion(model, {name: tensor.to("meta") for name, tensor in tensors.items()})
         return cls(model, {key: tuple(tensor.shape) for key, tensor in stored.items()})
 
     def __contains__(self, name: str) -> bool:
-        return name in self._firsts
+        """Return whether the files hold the model's weight of that name."""
+        return name in self._group_name_of_weight
 
     def group_of(self, name: str) -> Group:
-        return self.groups[self._firsts[name]]
+        return self.groups[self._group_name_of_weight[name]]
 
     def read(self, name: str, files: Mapping[str, Tensor]) -> Tensor:
-        return self._loaded(self._firsts[name], files)[name]
+        """Return the model's weight of that name, made from the stored tensors as transformers would make it."""
+        return self._convert_group(self._group_name_of_weight[name], files)[name]
 
     def as_stored(self, group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the model's tensors of one group."""
+        """Convert the model's weights of one group, given by name, back into the tensors of the files, by key."""
         if not group.converter:
-            return dict.fromkeys(group.keys, *tensors.values())
-        stored = loading.revert_weight_conversion(self._as_if_loaded, tensors)
+            (tensor,) = tensors.values()
+            return dict.fromkeys(group.keys, tensor)
+        stored = revert_weight_conversion(self._model_as_if_loaded, tensors)
         if stored.keys() == group.keys.keys():
             return dict(stored)
-        # A prefix that the files lack is all that can differ.
-        return dict(zip(group.keys, (stored[key] for key in sorted(stored, key=loading.dot_natural_key)), strict=True))
+        # The keys can differ only by a prefix that the files lack, so their order pairs them up.
+        in_order = [stored[key] for key in sorted(stored, key=dot_natural_key)]
+        return dict(zip(group.keys, in_order, strict=True))
+
+    def _sort_keys_into_groups(self) -> None:
+        """Fill `groups` and `unused`, by asking transformers which weight each stored tensor goes to."""
+        weights = self._model.state_dict()
+        renamings = [transform for transform in self._transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in self._transforms if isinstance(transform, WeightConverter)]
+        converter_of_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for key in sorted(self.shapes, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, self._model.base_model_prefix, weights)
+            if name not in weights and key in weights:  # The key needed no renaming.
+                name = key
+                pattern = None
+            if name in weights:
+                group = self.groups.setdefault(name, Group(converter_of_pattern.get(pattern)))
+                group.keys[key] = pattern
+            else:
+                self.unused.append(key)
 
     @cached_property
-    def _as_if_loaded(self) -> Any:
+    def _model_as_if_loaded(self) -> PreTrainedModel:
+        """A shallow copy of the model that remembers the conversions that these files need, as a loaded model does."""
         model = copy.copy(self._model)
-        model._weight_conversions = [each for each in self._transforms if each.was_used()]
+        model._weight_conversions = [transform for transform in self._transforms if transform.was_used()]
         return model
 
-    def _loaded(self, name: str, files: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        group = self.groups[name]
+    def _convert_group(self, group_name: str, files: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Read one group's stored tensors, and return the model's weights that they become, by name."""
+        group = self.groups[group_name]
         if not group.converter:
-            return {name: files[next(iter(group.keys))]}
+            return {group_name: files[next(iter(group.keys))]}
         converter = copy.deepcopy(group.converter)
         for key, pattern in group.keys.items():
-            converter.add_tensor(name, key, pattern, files[key])
-        converted = converter.convert(name, model=self._model, config=self._model.config)
-        return {each: tensor[0] if isinstance(tensor, list) else tensor for each, tensor in converted.items()}
+            converter.add_tensor(group_name, key, pattern, files[key])
+        converted = converter.convert(group_name, model=self._model, config=self._model.config)
+        return {name: weight[0] if isinstance(weight, list) else weight for name, weight in converted.items()}

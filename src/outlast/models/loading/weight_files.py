@@ -1,59 +1,90 @@
-"""Writing safetensors files one tensor at a time."""
+"""Writing safetensors files one tensor at a time, so that a model need not be in memory all at once."""
 
 import json
 import shutil
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import torch
+from torch import Tensor
 
 from outlast.checkpoint.tensor_files import header
+from outlast.system.scratch import temporary_file
 
 SHARD_BYTES = 5 * 10**9
 
 
 def write_weights(
-    groups: Iterable[dict[str, torch.Tensor]], folder: Path, stem: str = "model", shard_bytes: float = SHARD_BYTES
+    groups: Iterable[dict[str, Tensor]], folder: Path, stem: str = "model", shard_bytes: float = SHARD_BYTES
 ) -> None:
-    """As `<stem>.safetensors`, or as shards with transformers' index. A group stays in one file."""
-    remaining = iter(groups)
+    """Write the tensors as `<stem>.safetensors`, or if they exceed `shard_bytes` as shards with transformers' index.
+
+    The tensors of one group always go into the same file.
+    """
+    remaining_groups = iter(groups)
+    # A shard's name includes the number of shards, so each has a temporary name until all are written.
     shards: list[dict[str, int]] = []
-    while names := _write_shard(remaining, folder / f"{stem}.{len(shards)}", shard_bytes):
-        shards.append(names)
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
-        (folder / f"{stem}.{number}").rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sum(names.values()) for names in shards)}, "weight_map": files}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    while sizes := _write_shard(remaining_groups, folder / f"{stem}.{len(shards)}", shard_bytes):
+        shards.append(sizes)
+    if len(shards) == 1:
+        (folder / f"{stem}.0").rename(folder / f"{stem}.safetensors")
+    elif shards:
+        _name_and_index_shards(folder, stem, shards)
 
 
-def _write_shard(groups: Iterable[dict[str, torch.Tensor]], path: Path, limit: float) -> dict[str, int]:
-    """Takes groups until the file is full, and returns its tensors' sizes."""
-    # The header comes first, so the bytes wait on disk, in a file for each width of type.
-    spools: dict[int, tuple[IO[bytes], list[Any]]] = {}
+def _name_and_index_shards(folder: Path, stem: str, shards: list[dict[str, int]]) -> None:
+    """Give the shards their final names, and write the index. `shards` has the bytes of each tensor in each shard."""
+    file_of_tensor: dict[str, str] = {}
+    for number, sizes in enumerate(shards):
+        file_name = f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / f"{stem}.{number}").rename(folder / file_name)
+        file_of_tensor |= dict.fromkeys(sizes, file_name)
+    total_size = sum(sum(sizes.values()) for sizes in shards)
+    index = {"metadata": {"total_size": total_size}, "weight_map": file_of_tensor}
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+@dataclass
+class _Spool:
+    """A temporary file in which tensors' bytes wait until the header, which must come before them, is known."""
+
+    file: IO[bytes]
+    header_entries: list[tuple[str, str, torch.Size, int]] = field(default_factory=list)
+
+    def add(self, name: str, tensor: Tensor) -> int:
+        """Append the tensor, and return its size in bytes."""
+        size = self.file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        self.header_entries.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, size))
+        return size
+
+
+def _write_shard(groups: Iterator[dict[str, Tensor]], path: Path, shard_bytes: float) -> dict[str, int]:
+    """Write groups into one file until it has `shard_bytes`, and return the bytes of each tensor that it took.
+
+    If no tensors are left, write no file.
+    """
+    spool_by_itemsize: dict[int, _Spool] = {}
     sizes: dict[str, int] = {}
-    with ExitStack() as files:
+    with ExitStack() as open_files:
         for group in groups:
             for name, tensor in group.items():
-                if tensor.itemsize not in spools:
-                    spools[tensor.itemsize] = files.enter_context(tempfile.TemporaryFile(dir=path.parent)), []
-                spool, entries = spools[tensor.itemsize]
-                sizes[name] = spool.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-                entries.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, sizes[name]))
-            if sum(sizes.values()) >= limit:
+                if tensor.itemsize not in spool_by_itemsize:
+                    spool_by_itemsize[tensor.itemsize] = _Spool(open_files.enter_context(temporary_file(path.parent)))
+                sizes[name] = spool_by_itemsize[tensor.itemsize].add(name, tensor)
+            if sum(sizes.values()) >= shard_bytes:
                 break
-        if not sizes:
-            return sizes
-        ordered = [spools[width] for width in sorted(spools, reverse=True)]
-        with path.open("wb") as file:
-            file.write(header(entry for _, entries in ordered for entry in entries))
-            for spool, _ in ordered:
-                spool.seek(0)
-                shutil.copyfileobj(spool, file, 2**22)
+        if sizes:
+            # With the widest types first, every tensor is aligned.
+            _join_spools([spool_by_itemsize[itemsize] for itemsize in sorted(spool_by_itemsize, reverse=True)], path)
     return sizes
+
+
+def _join_spools(spools: list[_Spool], path: Path) -> None:
+    with path.open("wb") as file:
+        file.write(header(entry for spool in spools for entry in spool.header_entries))
+        for spool in spools:
+            spool.file.seek(0)
+            shutil.copyfileobj(spool.file, file, 2**22)
