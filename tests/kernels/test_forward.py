@@ -1,4 +1,4 @@
-"""Every path gives the loss and the gradients of transformers' own forward pass."""
+"""Every backend gives the loss and the gradients of transformers' own forward pass."""
 
 from functools import partial
 
@@ -13,20 +13,20 @@ from outlast.job.loader import read_job
 from outlast.kernels import plain
 from outlast.kernels.backends import backend_for_job
 from outlast.kernels.cpu import losses
-from outlast.kernels.cpu.projections import Mask
+from outlast.kernels.cpu.projections import DropoutMask
 from outlast.kernels.forward import Forward
 from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.sample import Sample
 
 pytestmark = pytest.mark.filterwarnings("error:Taking the")
 
-PATHS = ["plain", "packed", "fused"]
-every_path = pytest.mark.parametrize("kernels", PATHS)
+BACKENDS = ["plain", "packed", "fused"]
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
 full_and_lora = pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 
 
-def paths_of(model_type):
-    return PATHS if FAMILIES[model_type].fuses else PATHS[:2]
+def backends_of(model_type):
+    return BACKENDS if FAMILIES[model_type].fuses else BACKENDS[:2]
 
 
 @full_and_lora
@@ -34,8 +34,8 @@ def paths_of(model_type):
 def test_packed_and_unpacked_steps_give_stock_gradients(model_type, lora):
     model, rows = random_model(model_type, lora), random_rows(70, 2, 33)
     expected = gradients(model, stock_losses(model, rows).sum())
-    for kernels in paths_of(model_type):
-        forward = Forward(model, "fp32", kernels)
+    for backend in backends_of(model_type):
+        forward = Forward(model, "fp32", backend)
         assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)
         assert_same_gradients(gradients(model, sum(forward.summed_loss([row]) for row in rows)), expected)
 
@@ -61,13 +61,13 @@ def test_a_model_with_a_tower_is_packed_and_gives_stock_gradients(tower):
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
-@pytest.mark.parametrize("kernels", PATHS[1:])
-def test_adapted_experts_never_have_their_stack_copied_and_can_be_turned_off(kernels, monkeypatch):
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_adapted_experts_never_have_their_stack_copied_and_can_be_turned_off(backend, monkeypatch):
     model, rows = random_model("qwen3_moe", {}), random_rows(40, 9)
     with model.disable_adapter():
         without = stock_losses(model, rows).sum()
     monkeypatch.delattr("peft.tuners.lora.layer.ParamWrapper._activate_lora")
-    forward = Forward(model, "fp32", kernels)
+    forward = Forward(model, "fp32", backend)
     assert forward.summed_loss(rows).item() != pytest.approx(without.item(), rel=1e-3)
     for layer in model.modules():
         if hasattr(layer, "parameter_name"):
@@ -84,25 +84,25 @@ def test_a_packed_row_has_the_logits_that_it_has_alone(model_type):
     model = random_model(model_type)
     (first, second), (other,) = random_rows(21, 45), random_rows(21, seed=1)
     alone = model(torch.tensor(second.tokens)[None]).logits[0, :-1][second.loss_mask[1:]]
-    for kernels in paths_of(model_type):
-        forward = Forward(model, "fp32", kernels)
+    for backend in backends_of(model_type):
+        forward = Forward(model, "fp32", backend)
         for before in (first, other):
             logits = forward.logits(forward.hidden_states([before, second]))
             torch.testing.assert_close(logits[-len(alone) :], alone, atol=1e-4, rtol=1e-4)
 
 
-@every_path
+@every_backend
 @full_and_lora
-def test_each_rows_log_probability_takes_its_own_weight(kernels, lora, monkeypatch):
+def test_each_rows_log_probability_takes_its_own_weight(backend, lora, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
     model, rows, weights = random_model("llama", lora), random_rows(250, 9, 240), torch.tensor([1.0, -2.0, 0.3])
     assert losses.chunk_size(learned := sum(row.loss_mask.sum() for row in rows), 101) < learned
-    forward, stock = Forward(model, "fp32", kernels), lambda: stock_losses(model, rows)
+    forward, stock = Forward(model, "fp32", backend), lambda: stock_losses(model, rows)
     assert_same_gradients(gradients(model, forward.log_probs(rows) @ weights), gradients(model, -stock() @ weights))
     assert_same_gradients(gradients(model, forward.summed_loss(rows) / 7), gradients(model, stock().sum() / 7))
 
 
-@pytest.mark.parametrize("kernels", PATHS[1:])
+@pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize(
     "lora",
     [
@@ -113,9 +113,9 @@ def test_each_rows_log_probability_takes_its_own_weight(kernels, lora, monkeypat
     ],
     ids=str,
 )
-def test_dora_and_chosen_targets_give_stock_gradients(kernels, lora):
+def test_dora_and_chosen_targets_give_stock_gradients(backend, lora):
     model, rows = random_model("llama", lora), random_rows(30, 12)
-    found = gradients(model, Forward(model, "fp32", kernels).summed_loss(rows))
+    found = gradients(model, Forward(model, "fp32", backend).summed_loss(rows))
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
@@ -151,37 +151,37 @@ def test_fused_dropout_gives_pefts_gradients_for_the_same_masks(targets):
     assert forward.summed_loss(rows) != found["loss"]
     for layer in model.modules():
         if isinstance(layer, torch.nn.Dropout):
-            layer.forward = lambda x: x * Mask(0.25)(torch.ones(x.shape[-2:])) / 0.75
+            layer.forward = lambda x: x * DropoutMask(0.25)(torch.ones(x.shape[-2:])) / 0.75
     torch.manual_seed(1)
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
 def test_masks_drop_their_share_with_no_pattern():
     torch.manual_seed(0)
-    first, second = (1 - Mask(0.1)(torch.ones(512, 576)) for _ in range(2))
+    first, second = (1 - DropoutMask(0.1)(torch.ones(512, 576)) for _ in range(2))
     assert first.mean() == pytest.approx(0.1, abs=0.002)
     for both in (first * second, first * first.roll(1, 0), first * first.roll(1, 1)):
         assert both.mean() == pytest.approx(0.01, abs=0.001)
     assert first.mean(0).std() == pytest.approx((0.09 / 512) ** 0.5, rel=0.15)
 
 
-@pytest.mark.parametrize("kernels", ["packed", "plain"])
-def test_lora_dropout_draws_the_masks_that_peft_draws(kernels):
+@pytest.mark.parametrize("backend", ["packed", "plain"])
+def test_lora_dropout_draws_the_masks_that_peft_draws(backend):
     model, rows = random_model("llama", {"dropout": 0.5, "targets": ["k_proj", "v_proj"]}), random_rows(32)
     torch.manual_seed(1)
     expected = gradients(model, stock_losses(model, rows).sum())
-    forward = Forward(model, "fp32", kernels)
+    forward = Forward(model, "fp32", backend)
     torch.manual_seed(1)
     assert_same_gradients(gradients(model, forward.summed_loss(rows)), expected)
     assert forward.summed_loss(rows) != expected["loss"]
 
 
-@every_path
+@every_backend
 @pytest.mark.parametrize("lora", [None, {}, {"dropout": 0.3}], ids=str)
-def test_activation_checkpointing_keeps_less_and_changes_no_bit(kernels, lora):
+def test_activation_checkpointing_keeps_less_and_changes_no_bit(backend, lora):
     def step(checkpointing):
         model, kept = random_model("qwen3", lora, num_hidden_layers=4, layer_types=None), []
-        forward = Forward(model, "fp32", kernels, checkpointing)
+        forward = Forward(model, "fp32", backend, checkpointing)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: (kept.append(t.numel()), t)[1], lambda t: t):
             loss = forward.summed_loss(random_rows(40, 25))
         return gradients(model, loss), sum(kept)
@@ -196,8 +196,8 @@ def test_activation_checkpointing_keeps_less_and_changes_no_bit(kernels, lora):
 def test_bf16_gives_fp32_gradients_that_are_near_the_exact_ones(model_type, lora):
     model, rows = random_model(model_type, lora, initializer_range=0.02, num_experts_per_tok=4), random_rows(70, 33)
     expected = gradients(model, stock_losses(model, rows).sum())
-    for kernels in paths_of(model_type):
-        found = gradients(model, Forward(model, "bf16", kernels).summed_loss(rows))
+    for backend in backends_of(model_type):
+        found = gradients(model, Forward(model, "bf16", backend).summed_loss(rows))
         assert {value.dtype for value in found.values()} == {torch.float32}
         assert_same_gradients(found, expected, tolerance=0.06)
 
@@ -209,22 +209,22 @@ def test_packed_experts_leave_torch_no_code_to_generate_in_bf16(lora):
     with torch.profiler.profile() as profiled:
         Forward(model, "bf16", "packed").summed_loss(rows).backward()
     names = {event.key for event in profiled.key_averages()}
-    assert "_GroupedBackward" in names and "aten::_grouped_mm" not in names
+    assert "_GroupedLinearBackward" in names and "aten::_grouped_mm" not in names
 
 
-@every_path
+@every_backend
 @full_and_lora
-def test_changed_weights_are_used(kernels, lora):
+def test_changed_weights_are_used(backend, lora):
     model, rows = random_model("llama", lora), random_rows(20)
-    forward = Forward(model, "bf16", kernels)
+    forward = Forward(model, "bf16", backend)
     before = forward.summed_loss(rows)
     for weight in model.parameters():
         weight.data.mul_(1.1 if weight.requires_grad else 1)
     forward.weights_changed()
-    assert before != forward.summed_loss(rows) == Forward(model, "bf16", kernels).summed_loss(rows)
+    assert before != forward.summed_loss(rows) == Forward(model, "bf16", backend).summed_loss(rows)
 
 
-@every_path
+@every_backend
 @pytest.mark.parametrize(
     "rope",
     [
@@ -239,43 +239,43 @@ def test_changed_weights_are_used(kernels, lora):
     ],
     ids=["yarn", "longrope"],
 )
-def test_scaled_positions_do_not_depend_on_the_rest_of_the_micro_batch(kernels, rope):
+def test_scaled_positions_do_not_depend_on_the_rest_of_the_micro_batch(backend, rope):
     model, rows = random_model("llama", rope_parameters={"rope_theta": 1e4, **rope}), random_rows(20, 50)
-    found = gradients(model, Forward(model, "fp32", kernels).summed_loss(rows))
+    found = gradients(model, Forward(model, "fp32", backend).summed_loss(rows))
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
 
 
-@every_path
+@every_backend
 @full_and_lora
-def test_rows_with_nothing_to_learn_give_zero(kernels, lora):
+def test_rows_with_nothing_to_learn_give_zero(backend, lora):
     model = random_model("llama", lora)
-    loss = Forward(model, "fp32", kernels).summed_loss([Sample(np.arange(5), np.zeros(5, bool))])
+    loss = Forward(model, "fp32", backend).summed_loss([Sample(np.arange(5), np.zeros(5, bool))])
     assert not any(value.any() for value in gradients(model, loss).values())
 
 
-@every_path
+@every_backend
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_weight_that_is_not_finite_shows_in_the_loss(kernels, precision):
+def test_a_weight_that_is_not_finite_shows_in_the_loss(backend, precision):
     for name in ("layers.0.self_attn.k_proj", "layers.1.mlp.gate_proj", "layers.1.input_layernorm"):
         model = random_model("llama")
         model.model.get_submodule(name).weight.data.view(-1)[0] = torch.nan
-        assert Forward(model, precision, kernels).summed_loss(random_rows(40)).isnan()
+        assert Forward(model, precision, backend).summed_loss(random_rows(40)).isnan()
 
 
-@every_path
-def test_the_model_still_generates_between_steps(kernels):
+@every_backend
+def test_the_model_still_generates_between_steps(backend):
     model, prompt = random_model("qwen3").eval(), torch.tensor([[5, 6, 7]])
     before = model.generate(prompt, max_new_tokens=4, do_sample=False)
-    Forward(model, "fp32", kernels).summed_loss(random_rows(20, 9)).backward()
+    Forward(model, "fp32", backend).summed_loss(random_rows(20, 9)).backward()
     assert model.generate(prompt, max_new_tokens=4, do_sample=False).equal(before)
 
 
-@every_path
-def test_inputs_other_than_tokens_are_refused(kernels):
+@every_backend
+def test_inputs_other_than_tokens_are_refused(backend):
     (row,) = random_rows(9)
     with_image = Sample(row.tokens, row.loss_mask, model_inputs={"pixel_values": np.zeros(3)})
     with pytest.raises(ValueError, match="pixel_values"):
-        Forward(random_model("llama"), "fp32", kernels).summed_loss([row, with_image])
+        Forward(random_model("llama"), "fp32", backend).summed_loss([row, with_image])
 
 
 def test_without_a_mask_the_plain_backend_reads_no_positions_and_gives_stock_gradients(monkeypatch):

@@ -42,8 +42,8 @@ def test_a_backend_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):
     said = "Going on without the fused path, which failed its trial: RuntimeError: no kernel image is available."
     assert tried() == ("packed", [said])
     monkeypatch.setattr(packing, "_attend_in_sample", fail)
-    path, warnings = tried()
-    assert path == "plain" and len(warnings) == 2
+    backend, warnings = tried()
+    assert backend == "plain" and len(warnings) == 2
     # When the model's own forward pass fails as well, no backend is to blame.
     monkeypatch.setattr(plain, "token_losses", fail)
     assert tried() == ("fused", [])

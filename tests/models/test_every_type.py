@@ -36,7 +36,7 @@ def outcome(model_type, folder):
     except InputError:
         return REFUSED
     plan, learner, _ = train_here(job)
-    ours, exported = logits_of(learner.layout.model), stock_model(export_here(plan, learner, "hf", folder / "hf"))
+    ours, exported = logits_of(learner.strategy.model), stock_model(export_here(plan, learner, "hf", folder / "hf"))
     assert not torch.equal(ours, before)
     torch.testing.assert_close(logits_of(exported), ours, atol=1e-4 * max(1, float(ours.abs().max())), rtol=0)
     # No token sees a later one.

@@ -50,7 +50,7 @@ def trained(tmp_path):
         plan, learner, losses = train_here(job, 3)
         assert losses[-1] < losses[0]
         folders = {name: export_here(plan, learner, name, tmp_path / name) for name in formats}
-        return start, plan, learner.layout.model, folders
+        return start, plan, learner.strategy.model, folders
 
     return trained
 

@@ -136,7 +136,7 @@ def train_here(job, steps=2, until=0):
     prepare(read_job(job))
     plan = plan_of(job)
     learner = learner_of(plan)
-    optimizer = Optimizer(learner.layout.weights, plan.job.train, CPU, "fp32")
+    optimizer = Optimizer(learner.strategy.weights, plan.job.train, CPU, "fp32")
     batch = Batch.of(plan.data.train, range(len(plan.data.train)))
     losses = []
     while len(losses) < steps and min(losses, default=1) > until:
@@ -146,6 +146,6 @@ def train_here(job, steps=2, until=0):
 
 def export_here(plan, learner, name, folder):
     folder.mkdir()
-    weights = {key: weight.detach().clone() for key, weight in learner.layout.weights.items()}
+    weights = {key: weight.detach().clone() for key, weight in learner.strategy.weights.items()}
     write_export(plan.job, name, weights, folder, "fp32")
     return folder

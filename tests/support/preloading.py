@@ -1,26 +1,13 @@
 """Imported by the tests' template: what each of thousands of forks would otherwise do anew. No tensor work."""
 
-import os
-import runpy
-
 import torch._inductor.compile_fx  # noqa: F401  (most of the time that bitsandbytes takes to import)
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from outlast.job.settings.job import Job
-from outlast.training.objectives.grpo import Grpo
+import support.in_rank  # noqa: F401
 
 Job.model_rebuild()
 for model in (LlamaForCausalLM, Qwen3ForCausalLM):
     # The first call compiles a thousand patterns, which is over half of what a tiny model's worker does.
     get_checkpoint_conversion_mapping(model.config_class.model_type)
-
-
-def _before_training(*arguments, usual=Grpo.before_training):
-    """A test can have a file run inside each rank, which its reward functions are not."""
-    if "OUTLAST_TEST_IN_RANK" in os.environ:
-        runpy.run_path(os.environ["OUTLAST_TEST_IN_RANK"])
-    usual(*arguments)
-
-
-Grpo.before_training = _before_training

@@ -1,9 +1,7 @@
-"""Memory for the fused path's tensors, which is used again and not faulted in again."""
+"""Main memory for the fused backend's tensors, which is reused so that its pages are not faulted in again."""
 
-import ctypes
 import math
 import mmap
-import platform
 import threading
 import weakref
 from collections import defaultdict
@@ -12,49 +10,46 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_SMALLEST_BYTES = 1 << 16
-_idle: dict[int, list[mmap.mmap]] = defaultdict(list)
-"""Blocks that no tensor is using, by the bytes of one token."""
-_scratch = threading.local()
+from outlast.system.memory import keep_freed_memory as keep_freed_memory  # OLD
+from outlast.system.memory import map_pages
+
+_SMALLEST_POOLED_BYTES = 1 << 16
+_idle_blocks: dict[int, list[mmap.mmap]] = defaultdict(list)
+"""The blocks of memory that no tensor is using, by the bytes of one token in the tensors that they serve."""
+_thread_state = threading.local()
 
 
-def keep_freed_memory(of_any_size: bool) -> None:
-    """glibc hands large freed blocks back to the system, and every step would then fault the same pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        if of_any_size:
-            ctypes.CDLL(None).mallopt(mmap_max, 0)
+def empty_activations(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialized tensor of [tokens, ...], like `torch.empty`, from a pool of memory.
 
-
-def activations(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`torch.empty` for [tokens, ...]. Its memory next serves another of the same width, with any number of tokens.
-
-    In malloc's heap, micro-batches of ever different lengths left holes: half as much again as the tensors, and rising.
+    When the tensor and all its views are gone, its memory serves another tensor of the same width, with any number of
+    tokens. In malloc's heap, micro-batches of ever different lengths leave holes: half as much again as the tensors
+    themselves, and rising.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST_BYTES:
+    if size < _SMALLEST_POOLED_BYTES:
         return torch.empty(shape, dtype=dtype)
-    idle = _idle[size // shape[0]]
-    if not idle or len(block := idle.pop()) < size:
+    idle = _idle_blocks[size // shape[0]]
+    block = idle.pop() if idle else None
+    if block is None or len(block) < size:
         try:
-            # With room for more tokens, which costs nothing until it is touched.
-            block = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE)
+            block = map_pages(2 * size)  # The room for more tokens costs nothing until it is touched.
         except OSError as error:
             raise MemoryError(error.strerror) from None
-    used = memoryview(block)[:size]
-    weakref.finalize(used, idle.append, block).atexit = False
-    return torch.frombuffer(used, dtype=dtype).resize_(shape)
+    view = memoryview(block)[:size]
+    weakref.finalize(view, idle.append, block).atexit = False
+    return torch.frombuffer(view, dtype=dtype).resize_(shape)
 
 
-def like(tensor: Tensor) -> Tensor:
-    return activations(tensor.shape, tensor.dtype)
+def empty_activations_like(tensor: Tensor) -> Tensor:
+    return empty_activations(tensor.shape, tensor.dtype)
 
 
-def scratch(floats: int) -> Tensor:
-    """That many for each thread of a kernel, until this thread next asks."""
-    size, kept = torch.get_num_threads() * floats, getattr(_scratch, "kept", None)
-    if kept is None or kept.shape[0] < size:
-        kept = _scratch.kept = torch.empty(size)
-    return kept
+def scratch(floats_per_thread: int) -> Tensor:
+    """Return working memory for one call of a kernel. It is valid until the calling thread next asks for some."""
+    size = torch.get_num_threads() * floats_per_thread
+    buffer = getattr(_thread_state, "scratch", None)
+    if buffer is None or len(buffer) < size:
+        buffer = torch.empty(size)
+        _thread_state.scratch = buffer
+    return buffer

@@ -32,24 +32,24 @@ class Hardware(ABC):
 
     @abstractmethod
     def name(self) -> str:
-        """Returns the model name of the processor or GPU, as people know it."""
+        """Return the model name of the processor or GPU, as people know it."""
 
     @abstractmethod
     def has_bf16(self) -> bool:
-        """Returns whether the hardware multiplies in bf16. Emulation does not count."""
+        """Return whether the hardware multiplies in bf16. Emulation does not count."""
 
     @abstractmethod
     def total_memory(self) -> int:
-        """Returns the bytes of memory that the device has, used or free."""
+        """Return the bytes of memory that the device has, used or free."""
 
     @abstractmethod
     def available_memory(self) -> int:
-        """Returns the bytes of the device's memory that this process could still allocate."""
+        """Return the bytes of the device's memory that this process could still allocate."""
 
     @abstractmethod
     def peak_memory(self) -> int:
-        """Returns the most bytes of the device's memory that this process has held at one time."""
+        """Return the most bytes of the device's memory that this process has held at one time."""
 
     @abstractmethod
     def seed(self, seed: int) -> None:
-        """Seeds torch's random generator for the CPU, and the device's own generator if it has one."""
+        """Seed torch's random generator for the CPU, and the device's own generator if it has one."""

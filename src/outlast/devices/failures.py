@@ -19,7 +19,7 @@ _GPU_WORDS = re.compile("cuda|triton|gpu", re.IGNORECASE)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Returns whether the error, or one that it was raised from, says that an allocation failed on any device."""
+    """Return whether the error, or one that it was raised from, says that an allocation failed on any device."""
     torch = sys.modules.get("torch")
     if isinstance(error, MemoryError) or (torch and isinstance(error, torch.OutOfMemoryError)):
         return True
@@ -32,10 +32,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Returns whether the error is how Gloo or NCCL says that another rank has gone away."""
+    """Return whether the error is how Gloo or NCCL says that another rank has gone away."""
     return isinstance(error, RuntimeError) and bool(_PEER_LEFT.search(str(error)))
 
 
 def mentions_gpu(error: BaseException) -> bool:
-    """Returns whether the error's message speaks of a GPU, as when code that needs one has run on the CPU."""
+    """Return whether the error's message speaks of a GPU, as when code that needs one has run on the CPU."""
     return bool(_GPU_WORDS.search(str(error)))

@@ -11,7 +11,7 @@ def gpu_device(index: int) -> torch.device:
 
 
 def torch_supports_gpus() -> bool:
-    """Returns whether this build of torch has CUDA, whether or not this machine has a GPU."""
+    """Return whether this build of torch has CUDA, whether or not this machine has a GPU."""
     return torch.backends.cuda.is_built()
 
 
@@ -20,7 +20,7 @@ def is_gpu_available() -> bool:
 
 
 def visible_gpu_count() -> int:
-    """Returns how many GPUs torch lists, even if a broken driver keeps it from using them."""
+    """Return how many GPUs torch lists, even if a broken driver keeps it from using them."""
     return torch.cuda.device_count()
 
 
@@ -29,13 +29,13 @@ def usable_gpu_count() -> int:
 
 
 def select_gpu(index: int) -> torch.device:
-    """Makes the GPU with that index the process's current one, and returns it."""
+    """Make the GPU with that index the process's current one, and return it."""
     torch.cuda.set_device(index)
     return gpu_device(index)
 
 
 def gpus_for(device: torch.device) -> list[torch.device]:
-    """Returns the GPUs that `device` allows: itself if it has an index, and otherwise all, the current one first."""
+    """Return the GPUs that `device` allows: itself if it has an index, and otherwise all, the current one first."""
     if device.index is not None:
         return [device]
     indices = dict.fromkeys([torch.cuda.current_device(), *range(visible_gpu_count())])
@@ -43,12 +43,12 @@ def gpus_for(device: torch.device) -> list[torch.device]:
 
 
 def limit_gpu_memory(gpu: torch.device, share: float) -> None:
-    """Makes this process run out of memory once it holds more than `share` of the GPU's total."""
+    """Make this process run out of memory once it holds more than `share` of the GPU's total."""
     torch.cuda.set_per_process_memory_fraction(share, gpu)
 
 
 def why_gpu_is_unusable(gpu: torch.device = ANY_GPU) -> str | None:
-    """Tries a small computation on the GPU. Returns the reason if it fails, as a clause for a message, or else None."""
+    """Try a small computation on the GPU. Return the reason if it fails, as a clause for a message, or else None."""
     if not torch_supports_gpus():
         return f"torch {torch.__version__} is a build without CUDA"
     try:
@@ -57,3 +57,8 @@ def why_gpu_is_unusable(gpu: torch.device = ANY_GPU) -> str | None:
     except (RuntimeError, AssertionError) as error:
         return str(error).strip().partition("\n")[0].rstrip(".")
     return None
+
+
+def release_cached_gpu_memory() -> None:
+    """Give the memory that torch has cached but no tensor uses back to the driver. Without a GPU, do nothing."""
+    torch.cuda.empty_cache()

@@ -24,7 +24,7 @@ _MEASURE_SECONDS = 0.2
 
 
 def hardware_of(device: Device) -> Hardware:
-    """Returns the facts and operations of `device`. A kind with no row, such as `meta`, is treated as the CPU."""
+    """Return the facts and operations of `device`. A kind with no row, such as `meta`, is treated as the CPU."""
     device = torch.device(device)
     return HARDWARE.get(device.type, Cpu)(device)
 
@@ -34,7 +34,7 @@ def is_gpu(device: Device) -> bool:
 
 
 def available_memory(device: Device) -> int:
-    """Returns the bytes that this process could still allocate, within the limit of its container or Slurm job."""
+    """Return the bytes that this process could still allocate, within the limit of its container or Slurm job."""
     return hardware_of(device).available_memory()
 
 
@@ -43,13 +43,13 @@ def processor_name(device: Device = CPU) -> str:
 
 
 def default_device() -> torch.device:
-    """Returns the GPU if torch can use one, and otherwise the CPU. It also prepares the CPU's math library."""
+    """Return the GPU if torch can use one, and otherwise the CPU. It also prepares the CPU's math library."""
     init_vector_math()
     return ANY_GPU if is_gpu_available() else CPU
 
 
 def init_vector_math() -> None:
-    """Makes MKL choose its vector kernels now, while only one thread is computing.
+    """Make MKL choose its vector kernels now, while only one thread is computing.
 
     MKL inspects the processor during a process's first `cos`, `sqrt` or the like. Up to version 2024.2, a second thread
     that arrives meanwhile may take a kernel that is right to only four digits (pytorch/pytorch#188792).
@@ -58,7 +58,7 @@ def init_vector_math() -> None:
 
 
 def choose_precision(setting: str, device: Device) -> str:
-    """Resolves a precision setting to `bf16`, `fp16` or `fp32`.
+    """Resolve a precision setting to `bf16`, `fp16` or `fp32`.
 
     `auto` is bf16 only where the hardware multiplies in bf16, because emulated bf16 is many times slower than fp32.
     """
@@ -69,14 +69,14 @@ def choose_precision(setting: str, device: Device) -> str:
 
 
 def eval_precision(setting: str, train_setting: str, device: Device) -> str:
-    """Resolves an eval's precision setting. `auto` is fp32 if the job's `train.precision` asks for fp32."""
+    """Resolve an eval's precision setting. `auto` is fp32 if the job's `train.precision` asks for fp32."""
     if setting == "auto" and train_setting == "fp32":
         return "fp32"
     return choose_precision(setting, device)
 
 
 def peak_flops(device: Device, precision: str) -> float:
-    """Returns the FLOP/s of a large matmul on the device, with this process's number of threads.
+    """Return the FLOP/s of a large matmul on the device, with this process's number of threads.
 
     A measurement on a busy machine reads low. So the cache keeps the best so far, and a new measurement is made when
     the last is ten minutes old.
@@ -99,7 +99,7 @@ def peak_flops(device: Device, precision: str) -> float:
 
 
 def _measure_flops(hardware: Hardware, dtype: torch.dtype) -> float:
-    """Times a large matmul at least twice, and returns the FLOP/s of the fastest repeat."""
+    """Time a large matmul at least twice, and return the FLOP/s of the fastest repeat."""
     size = hardware.saturating_matmul_size
     left = torch.full((size, size), 0.37, dtype=dtype, device=hardware.device)
     right = left.clone()

@@ -14,19 +14,19 @@ _GPU_KEY = "cuda"  # Checkpoints store the state under this key.
 
 
 def capture_gpu_rng_state(device: torch.device) -> dict[str, torch.Tensor | None]:
-    """Returns the entry that a checkpoint's random state has for the GPU's generator. On a CPU its value is None."""
+    """Return the entry that a checkpoint's random state has for the GPU's generator. On a CPU its value is None."""
     return {_GPU_KEY: torch.cuda.get_rng_state(device) if is_gpu(device) else None}
 
 
 def restore_gpu_rng_state(saved: Mapping[str, Any]) -> None:
-    """Restores the current GPU's generator from a checkpoint's random state, if both runs have a GPU."""
+    """Restore the current GPU's generator from a checkpoint's random state, if both runs have a GPU."""
     if saved[_GPU_KEY] is not None and is_gpu_available():
         torch.cuda.set_rng_state(saved[_GPU_KEY])
 
 
 @contextmanager
 def deterministic_kernels(wanted: bool) -> Iterator[None]:
-    """Within the block, and if `wanted`, lets torch use only kernels that repeat their results bit for bit."""
+    """Within the block, and if `wanted`, let torch use only kernels that repeat their results bit for bit."""
     if not wanted or torch.are_deterministic_algorithms_enabled():
         yield
         return

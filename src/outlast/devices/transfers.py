@@ -13,14 +13,14 @@ from outlast.system.memory import map_pages
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Moves a tensor from main memory to `device`. To a GPU it goes through pinned memory, so the host never waits."""
+    """Move a tensor from main memory to `device`. To a GPU it goes through pinned memory, so the host never waits."""
     if is_gpu(device):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor
 
 
 def indices_to_device(numbers: np.ndarray, device: torch.device) -> Tensor:
-    """Returns whole numbers, such as token ids or positions, as an int64 tensor on `device`."""
+    """Return whole numbers, such as token ids or positions, as an int64 tensor on `device`."""
     return to_device(torch.from_numpy(numbers.astype(np.int64)), device)
 
 
@@ -32,13 +32,13 @@ class PendingRead:
         self._copied = torch.cuda.current_stream().record_event()
 
     def wait(self) -> Tensor:
-        """Returns the value that the tensor had when the copy was queued. It waits for no later work of the GPU."""
+        """Return the value that the tensor had when the copy was queued. It waits for no later work of the GPU."""
         self._copied.synchronize()
         return self._copy
 
 
 def pinned_bytes(size: int) -> Tensor:
-    """Returns a buffer in main memory that a GPU can copy to while the host goes on.
+    """Return a buffer in main memory that a GPU can copy to while the host goes on.
 
     torch's `pin_memory` is not used, because it would round the size up to a power of two.
     """
@@ -66,7 +66,7 @@ class CopyStream:
         self._has_room_for_clones: bool | None = None
 
     def start(self, copies: Sequence[tuple[Tensor, Tensor]], queue_copy: Callable[[Tensor, Tensor], None]) -> None:
-        """Calls `queue_copy(source, pinned bytes)` on this stream for each pair in `copies`. The host does not wait.
+        """Call `queue_copy(source, pinned bytes)` on this stream for each pair in `copies`. The host does not wait.
 
         The loop's stream may change the sources, so it must wait until they have been read. If the GPU has memory to
         spare, the sources are first cloned within it. The loop then waits only for the clones, and the slow copy to
@@ -88,5 +88,5 @@ class CopyStream:
             loop_stream.wait_stream(self._stream)
 
     def wait(self) -> None:
-        """Blocks the calling thread until every copy that was started has arrived."""
+        """Block the calling thread until every copy that was started has arrived."""
         self._stream.synchronize()

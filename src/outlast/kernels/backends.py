@@ -153,7 +153,7 @@ class BackendChoice:
     """A warning for each faster backend that failed its trial."""
 
     def narrowed(self, on_gpu: bool, is_sharded: bool) -> "BackendChoice":
-        """Chooses again for the same model once it is known to be on a GPU or sharded. The result is never faster."""
+        """Choose again for the same model once it is known to be on a GPU or sharded. The result is never faster."""
         workload = replace(
             self.workload,
             is_on_cpu=self.workload.is_on_cpu and not on_gpu,
@@ -166,7 +166,7 @@ class BackendChoice:
 def choose_backend(
     workload: Workload, fastest: str = FUSED.name, trial: Callable[[Backend], str | None] | None = None
 ) -> BackendChoice:
-    """Returns the fastest backend that can run `workload`, considering none faster than the one named `fastest`.
+    """Return the fastest backend that can run `workload`, considering none faster than the one named `fastest`.
 
     `trial`, if given, runs the model on a backend and returns why that failed, or None. A backend that fails its trial
     gives way to the next slower one.
@@ -194,7 +194,7 @@ def choose_backend(
 
 
 def backend_for_job(config: PretrainedConfig, spec: ModelSpec) -> BackendChoice:
-    """Chooses the backend for a job's model on this machine, from its config alone."""
+    """Choose the backend for a job's model on this machine, from its config alone."""
     workload = Workload(
         config,
         dtype=DTYPES[choose_precision(spec.precision, CPU)],
@@ -206,7 +206,7 @@ def backend_for_job(config: PretrainedConfig, spec: ModelSpec) -> BackendChoice:
 
 
 def backend_for_scoring(model: PreTrainedModel, spec: ModelSpec) -> str:
-    """Returns the name of the backend for a model that was loaded to be scored, or to score another's samples."""
+    """Return the name of the backend for a model that was loaded to be scored, or to score another's samples."""
     is_on_several_devices = len({weight.device for weight in model.parameters()}) > 1
     # The tuned backends read weights directly. They would leave out a quantized format's rounding of activations, and
     # the hooks that carry tensors between devices.
@@ -216,7 +216,7 @@ def backend_for_scoring(model: PreTrainedModel, spec: ModelSpec) -> str:
 
 
 def decoder_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> Decoder | None:
-    """Returns our own decoder for a model that peft does not wrap, or None if transformers must generate with it.
+    """Return our own decoder for a model that peft does not wrap, or None if transformers must generate with it.
 
     `kernels` is the job's `train.kernels`, or the name of the backend that the model is trained or scored on.
     """

@@ -9,7 +9,7 @@ from outlast.models.configs import first_line
 
 
 def failure_of(trial: Callable[[], Tensor]) -> str | None:
-    """Calls `trial` and runs the backward pass of its result. Returns what went wrong in one line, or None."""
+    """Call `trial` and run the backward pass of its result. Return what went wrong in one line, or None."""
     try:
         with torch.enable_grad():
             total = trial().float().sum()

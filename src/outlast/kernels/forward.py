@@ -68,7 +68,7 @@ class Forward:
 
     @contextmanager
     def balancing_losses(self) -> Iterator[BalancingLosses]:
-        """Yields a list, to which each pass within the block adds its balancing losses if the model has any."""
+        """Yield a list, to which each pass within the block adds its balancing losses if the model has any."""
         losses: BalancingLosses = []
         self._balancing_losses = losses
         try:
@@ -77,21 +77,21 @@ class Forward:
             self._balancing_losses = None
 
     def summed_loss(self, samples: Sequence[Sample]) -> Tensor:
-        """Returns the cross-entropy summed over all the tokens that the samples' loss masks select."""
+        """Return the cross-entropy summed over all the tokens that the samples' loss masks select."""
         return self._losses(samples, summed=True)
 
     def log_probs(self, samples: Sequence[Sample]) -> Tensor:
-        """Returns one value for each sample: the summed log-probability of the tokens that its loss mask selects."""
+        """Return one value for each sample: the summed log-probability of the tokens that its loss mask selects."""
         counts = [int(sample.loss_mask.sum()) for sample in samples]
         losses_by_sample = self._losses(samples, summed=False).split(counts)
         return -torch.stack([losses.sum() for losses in losses_by_sample])
 
     def token_log_probs(self, samples: Sequence[Sample], temperature: float) -> Tensor:
-        """Returns the log-probability at `temperature` of each token that the samples' loss masks select, in order."""
+        """Return the log-probability at `temperature` of each token that the samples' loss masks select, in order."""
         return -self._losses(samples, summed=False, temperature=temperature)
 
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
-        """Returns a row for each token that the samples' loss masks select: the state that predicts that token.
+        """Return a row for each token that the samples' loss masks select: the state that predicts that token.
 
         The width of a row depends on the backend, so the only use of these states is to give slices to `logits`.
         """
@@ -110,21 +110,21 @@ class Forward:
         return routed.hidden_states
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """Returns the fp32 logits for any rows of `hidden_states`, with the model's scaling and soft-capping."""
+        """Return the fp32 logits for any rows of `hidden_states`, with the model's scaling and soft-capping."""
         return self.runner.logits(hidden_states)
 
     def weights_changed(self) -> None:
-        """Must be called after each update, to drop the copies of weights that a step's micro-batches have shared."""
+        """Call this after each update, to drop the copies of weights that a step's micro-batches have shared."""
         self.runner.weights_changed()
 
     def _losses(self, samples: Sequence[Sample], summed: bool, temperature: float = 1) -> Tensor:
-        """Returns the cross-entropy of each token that the samples' loss masks select, or with `summed` the total."""
+        """Return the cross-entropy of each token that the samples' loss masks select, or with `summed` the total."""
         hidden_states = self.hidden_states(samples)
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         return self.runner.losses(hidden_states, indices_to_device(targets, self._device), summed, temperature)
 
     def _rope_would_differ(self, samples: Sequence[Sample]) -> bool:
-        """Returns whether some of the samples would get other rotary frequencies together than they get alone.
+        """Return whether some of the samples would get other rotary frequencies together than they get alone.
 
         LongRoPE switches its frequencies for a whole pass when any sample exceeds the model's original context length.
         """

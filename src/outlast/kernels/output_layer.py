@@ -26,17 +26,17 @@ class OutputLayer:
         self._chunk_losses: Callable[[OutputLayer, Tensor, Tensor, float], Tensor] = _chunk_losses
 
     def compile(self) -> None:
-        """Makes `losses` use `torch.compile` from now on."""
+        """Make `losses` use `torch.compile` from now on."""
         self._chunk_losses = compiled(_chunk_losses)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """Returns fp32 logits, with the model's scaling and soft-capping."""
+        """Return fp32 logits, with the model's scaling and soft-capping."""
         with self._settings.autocast():
             logits = self._model.get_output_embeddings()(hidden_states).float()
         return self._adjust_logits(logits, self._config)
 
     def losses(self, hidden_states: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Returns the cross-entropy of each target token.
+        """Return the cross-entropy of each target token.
 
         Only one chunk's logits exist at a time: the backward pass computes them again.
         """
@@ -51,7 +51,7 @@ class OutputLayer:
 
 
 def token_losses(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """Returns the cross-entropy of each target token under the softmax of `logits / temperature`."""
+    """Return the cross-entropy of each target token under the softmax of `logits / temperature`."""
     if temperature != 1:
         logits = logits / temperature
     return functional.cross_entropy(logits, targets, reduction="none")

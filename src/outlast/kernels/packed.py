@@ -41,7 +41,7 @@ class PackedRunner(Runner):
         self._checkpoint_layers(while_recomputing=self._taking_packs)
 
     def compile(self) -> None:
-        """Applies `torch.compile` to the loss, and to the norms and MLPs unless Liger has replaced them."""
+        """Apply `torch.compile` to the loss, and to the norms and MLPs unless Liger has replaced them."""
         self._output_layer.compile()
         if gpu.LIGER not in self.gpu_kernels:
             gpu.compile_norms_and_mlps(self.model)
@@ -81,7 +81,7 @@ class PackedRunner(Runner):
 
 
 def _experts_forwards(model: PreTrainedModel, settings: RunnerSettings) -> LayerForwards:
-    """Returns faster forward functions for the model's experts. In bf16 on a CPU they use our kernel, if it builds."""
+    """Return faster forward functions for the model's experts. In bf16 on a CPU they use our kernel, if it builds."""
     if settings.dtype == torch.bfloat16 and not is_gpu(settings.device):
         with_our_kernel = experts_forwards(model, settings.dtype)
         if with_our_kernel and not why_not_compiled(settings.dtype):
@@ -90,7 +90,7 @@ def _experts_forwards(model: PreTrainedModel, settings: RunnerSettings) -> Layer
 
 
 def _recurrent_forwards(model: PreTrainedModel) -> LayerForwards:
-    """Returns forward functions that keep each recurrent layer from carrying its state from one sample to the next."""
+    """Return forward functions that keep each recurrent layer from carrying its state from one sample to the next."""
     layer_name = family_of(model.config).recurrent_layer
     if not layer_name:
         return {}

@@ -86,7 +86,7 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """Computes causal attention within each sample of `pack`, with the signature of transformers' `AttentionInterface`.
+    """Compute causal attention within each sample of `pack`, with the signature of transformers' `AttentionInterface`.
 
     The inputs are [1, heads, tokens, width] and the output is [1, tokens, heads, width]. `s_aux` is transformers' name
     for attention sinks.
@@ -109,7 +109,7 @@ def packed_attention(
 
 
 def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
-    """Computes causal attention over one sample. The inputs and the output are [1, heads, tokens, width]."""
+    """Compute causal attention over one sample. The inputs and the output are [1, heads, tokens, width]."""
     length = query.shape[2]
     on_gpu = is_gpu(query.device)
     if settings.changes_scores or on_gpu:
@@ -127,7 +127,7 @@ def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _Atte
 
 
 def _attend_with_explicit_scores(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
-    """Computes causal attention step by step, so that the scores can be soft-capped or joined by sinks."""
+    """Compute causal attention step by step, so that the scores can be soft-capped or joined by sinks."""
     length = query.shape[2]
     if settings.softcap:
         scores = torch.tanh(query @ key.mT * (settings.scale / settings.softcap)) * settings.softcap
@@ -142,6 +142,6 @@ def _attend_with_explicit_scores(query: Tensor, key: Tensor, value: Tensor, sett
 
 
 def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
-    """Returns a matrix that is true at [i, j] if token i sees token j: j is i, or before i and within the window."""
+    """Return a matrix that is true at [i, j] if token i sees token j: j is i, or before i and within the window."""
     everything = torch.ones(length, length, dtype=torch.bool, device=device)
     return everything.tril().triu(1 - (window or length))

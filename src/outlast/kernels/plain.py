@@ -51,7 +51,7 @@ class PlainRunner(Runner):
         return losses.sum() if summed else losses
 
     def _run(self, samples: Sequence[Sample], **options: bool) -> ModelOutput:
-        """Calls the model on the padded samples, with `options` as further keyword arguments."""
+        """Call the model on the padded samples, with `options` as further keyword arguments."""
         device = self.settings.device
         input_ids = indices_to_device(_padded([sample.tokens for sample in samples]), device)
         inputs = {"input_ids": input_ids}
@@ -62,13 +62,13 @@ class PlainRunner(Runner):
             return self.model(**inputs, **options, use_cache=False)
 
     def _predicting_logits(self, output: ModelOutput, samples: Sequence[Sample]) -> Tensor:
-        """Returns the logits at the position before each token that a loss mask selects."""
+        """Return the logits at the position before each token that a loss mask selects."""
         selected = np.flatnonzero(_padded([sample.loss_mask for sample in samples]))
         return output.logits.flatten(0, 1).index_select(0, indices_to_device(selected - 1, self.settings.device))
 
 
 def _padded(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """Stacks rows of different lengths into one array, with zeros after the end of each."""
+    """Stack rows of different lengths into one array, with zeros after the end of each."""
     padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for index, row in enumerate(rows):
         padded[index, : len(row)] = row
@@ -81,7 +81,7 @@ def _attention_mask(samples: Sequence[Sample]) -> np.ndarray:
 
 @contextmanager
 def _known_to_be_unpacked(model: PreTrainedModel, shape: torch.Size) -> Iterator[None]:
-    """Keeps a call of `model` on input ids of that shape, with no attention mask, from waiting for the GPU.
+    """Keep a call of `model` on input ids of that shape, with no attention mask, from waiting for the GPU.
 
     Given no mask, transformers reads the position ids to see whether a row holds several packed sequences. The model
     has just made those ids itself, so the answer is known. The check comes before the first block, where the mode that

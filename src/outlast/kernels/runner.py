@@ -25,7 +25,7 @@ class RunnerSettings:
     """For the fused backend, the library that makes each kind of matmul, as a run records it."""
 
     def autocast(self) -> torch.autocast:
-        """Returns a context in which torch's matmuls use `dtype`."""
+        """Return a context in which torch's matmuls use `dtype`."""
         is_mixed = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if is_mixed else None, enabled=is_mixed)
 
@@ -54,25 +54,25 @@ class Runner(ABC):
 
     @abstractmethod
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
-        """Returns a row for each token that the samples' loss masks select: the state that predicts that token."""
+        """Return a row for each token that the samples' loss masks select: the state that predicts that token."""
 
     @abstractmethod
     def routed_states(self, samples: Sequence[Sample], balancing: Balancing) -> RoutedStates:
-        """Does the same as `hidden_states`, and makes sure that the routers of every layer see every token."""
+        """Do the same as `hidden_states`, and make sure that the routers of every layer see every token."""
 
     @abstractmethod
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """Returns the fp32 logits for any rows of `hidden_states`, with the model's scaling and soft-capping."""
+        """Return the fp32 logits for any rows of `hidden_states`, with the model's scaling and soft-capping."""
 
     @abstractmethod
     def losses(self, hidden_states: Tensor, targets: Tensor, summed: bool, temperature: float) -> Tensor:
-        """Returns the cross-entropy of each target token, or with `summed` the total."""
+        """Return the cross-entropy of each target token, or with `summed` the total."""
 
     def weights_changed(self) -> None:  # noqa: B027
-        """Drops any copies of the model's weights that the runner has made."""
+        """Drop any copies of the model's weights that the runner has made."""
 
     def _checkpoint_layers(self, while_recomputing: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        """Turns transformers' activation checkpointing on, if the settings ask for it and the model supports it."""
+        """Turn transformers' activation checkpointing on, if the settings ask for it and the model supports it."""
         if self.settings.activation_checkpointing and self.model.supports_gradient_checkpointing:
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), while_recomputing())}
             self.model.activation_checkpointing_enable(options)

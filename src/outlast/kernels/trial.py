@@ -30,7 +30,7 @@ _SMALL_SIZES = {
 def backend_after_trial(
     spec: ModelSpec, config: PretrainedConfig, fastest: str, precision: str, device: torch.device
 ) -> BackendChoice:
-    """Chooses the backend named `fastest` if a small copy of the model runs on it, or else the next that works."""
+    """Choose the backend named `fastest` if a small copy of the model runs on it, or else the next that works."""
 
     def trial(backend: Backend) -> str | None:
         return failure_of(partial(small_model_loss, spec, config, backend.name, precision, device))
@@ -41,7 +41,7 @@ def backend_after_trial(
 def small_model_loss(
     spec: ModelSpec, config: PretrainedConfig, backend: str, precision: str, device: torch.device
 ) -> Tensor:
-    """Builds a random one-layer model like the job's, and returns its loss on two short samples."""
+    """Build a random one-layer model like the job's, and return its loss on two short samples."""
     # The job's LoRA targets may name layers that the small model lacks, and its pretrained weights have other sizes.
     lora = spec.lora.model_copy(update={"targets": None}) if spec.lora else None
     spec = spec.changed(pretrained=None, lora=lora)
@@ -53,7 +53,7 @@ def small_model_loss(
 
 
 def _shrunk(config: PretrainedConfig) -> PretrainedConfig:
-    """Returns a copy of the text model's config with one layer, and a small vocabulary and MLP. Attention is kept."""
+    """Return a copy of the text model's config with one layer, and a small vocabulary and MLP. Attention is kept."""
     config = copy.deepcopy(config.get_text_config())
     config.update({name: size for name, size in _SMALL_SIZES.items() if hasattr(config, name)})
     config.pad_token_id = None

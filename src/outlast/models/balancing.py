@@ -39,7 +39,7 @@ class Routing(NamedTuple):
 
 
 def _routing_from_logits(router: nn.Module, output: Sequence[Tensor]) -> Routing:
-    """Reads the output of the usual router: its logits, the chosen experts' weights, and the chosen experts.
+    """Read the output of the usual router: its logits, the chosen experts' weights, and the chosen experts.
 
     The choice is taken from the router and not from the logits, because some families add a bias before they choose.
     """
@@ -47,17 +47,17 @@ def _routing_from_logits(router: nn.Module, output: Sequence[Tensor]) -> Routing
 
 
 def _routing_from_probabilities(router: nn.Module, output: Sequence[Tensor]) -> Routing:
-    """Reads the output of a router that returns probabilities where the usual router returns logits."""
+    """Read the output of a router that returns probabilities where the usual router returns logits."""
     return Routing(output[0].float(), output[2])
 
 
 def _routing_from_last_logits(router: nn.Module, output: Sequence[Tensor]) -> Routing:
-    """Reads the output of a router that returns its logits last."""
+    """Read the output of a router that returns its logits last."""
     return _top_k_routing(output[-1], cast(int, router.top_k))
 
 
 def _routing_from_product_keys(router: nn.Module, output: Sequence[Tensor]) -> Routing:
-    """Reads the output of a router whose experts form a grid. An expert's logit is its row's plus its column's."""
+    """Read the output of a router whose experts form a grid. An expert's logit is its row's plus its column's."""
     row_logits, column_logits = output[-1]
     logits = (row_logits[:, :, None] + column_logits[:, None, :]).flatten(1)
     return _top_k_routing(logits, cast(int, router.top_k))
@@ -87,7 +87,7 @@ class Balancing:
 
     @contextmanager
     def recording(self) -> Iterator[list[Routing]]:
-        """Yields a list that is filled, when the block ends, with what each router did within it."""
+        """Yield a list that is filled, when the block ends, with what each router did within it."""
         outputs: list[tuple[nn.Module, Sequence[Tensor]]] = []
 
         def keep_output(router: nn.Module, inputs: object, output: Sequence[Tensor]) -> None:
@@ -103,13 +103,13 @@ class Balancing:
         routings += [read(router, output) for router, output in outputs]
 
     def routings_in(self, output: ModelOutput) -> list[Routing]:
-        """Returns what each router did, from the output of a forward pass that was given `output_router_logits`."""
+        """Return what each router did, from the output of a forward pass that was given `output_router_logits`."""
         layers = [logits for logits in output.router_logits if logits is not None]
         return [_top_k_routing(logits.flatten(0, -2), self.config.num_experts_per_tok) for logits in layers]
 
 
 def balancing_of(model: PreTrainedModel) -> Balancing | None:
-    """Returns the model's balancing loss, or None if the model is dense, its routers are frozen or the weight is 0."""
+    """Return the model's balancing loss, or None if the model is dense, its routers are frozen or the weight is 0."""
     config = model.config.get_text_config()
     routers = _routers(model)
     if routers:
@@ -124,7 +124,7 @@ def balancing_of(model: PreTrainedModel) -> Balancing | None:
 
 
 def _coefficient(config: PretrainedConfig) -> float:
-    """Returns the weight of the balancing loss, under whichever name the model's family gives it."""
+    """Return the weight of the balancing loss, under whichever name the model's family gives it."""
     for name in _COEFFICIENT_NAMES:
         with suppress(AttributeError):
             value = attrgetter(name)(config)
@@ -134,7 +134,7 @@ def _coefficient(config: PretrainedConfig) -> float:
 
 
 def _routers(model: nn.Module) -> list[nn.Module]:
-    """Returns the layers whose output transformers would report as `router_logits`."""
+    """Return the layers whose output transformers would report as `router_logits`."""
     submodels = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     recorders = [submodel.can_record_outputs.get("router_logits") for submodel in submodels]
     router_classes = tuple(recorder.target_class for recorder in recorders if recorder)
@@ -142,13 +142,13 @@ def _routers(model: nn.Module) -> list[nn.Module]:
 
 
 def _has_routers_in_own_code(config: PretrainedConfig) -> bool:
-    """Returns whether the model runs code of its own, with a config that has the settings of a mixture of experts."""
+    """Return whether the model runs code of its own, with a config that has the settings of a mixture of experts."""
     settings = ("output_router_logits", "router_aux_loss_coef", "num_experts_per_tok")
     return runs_own_code(config) and all(hasattr(config, setting) for setting in settings)
 
 
 def sample_balancing_losses(routings: list[Routing], token_indices: Tensor, lengths: list[int]) -> Tensor:
-    """Returns each sample's balancing loss. Under even routing it equals the number of experts for each token.
+    """Return each sample's balancing loss. Under even routing it equals the number of experts for each token.
 
     The loss is the number of experts, times the sum over experts of the mean probability that the sample's tokens give
     an expert, times the share of them that were sent to it. Both means are also over all routers.

@@ -74,17 +74,17 @@ _UNKNOWN = Family(packs=False, shares_prefixes=False)
 
 
 def family_of(config: PretrainedConfig) -> Family:
-    """Returns the row for the config's `model_type`. A model with no row runs only as transformers runs it."""
+    """Return the row for the config's `model_type`. A model with no row runs only as transformers runs it."""
     return FAMILIES.get(config.model_type) or WITH_TOWERS.get(config.model_type, _UNKNOWN)
 
 
 def runs_own_code(config: PretrainedConfig) -> bool:
-    """Returns whether the model's code came with the model, as under `trust_remote_code`, and not with transformers."""
+    """Return whether the model's code came with the model, as under `trust_remote_code`, and not with transformers."""
     return not type(config).__module__.startswith("transformers.models.")
 
 
 def why_not_strictly_causal(config: PretrainedConfig) -> str | None:
-    """Returns why a sample's loss may depend on the padding or the samples that follow it, or None if it cannot."""
+    """Return why a sample's loss may depend on the padding or the samples that follow it, or None if it cannot."""
     if runs_own_code(config):
         return "the model runs code of its own"
     text_config = config.get_text_config()
@@ -102,7 +102,7 @@ def why_not_strictly_causal(config: PretrainedConfig) -> str | None:
 
 
 def make_causal(config: PretrainedConfig) -> None:
-    """Changes an encoder's config so that no token sees those that follow it, or raises InputError if it cannot.
+    """Change an encoder's config so that no token sees those that follow it, or raise InputError if it cannot.
 
     transformers lets some encoders, such as BERT, predict the next token, but leaves them bidirectional by default.
     """

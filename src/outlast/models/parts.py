@@ -18,14 +18,14 @@ _ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """Returns a transformer's blocks, which are the members of its outermost module lists."""
+    """Return a transformer's blocks, which are the members of its outermost module lists."""
     if isinstance(module, nn.ModuleList):
         return list(module)
     return [block for child in module.children() for block in blocks_of(child)]
 
 
 def tower_weights(model: PreTrainedModel) -> set[str]:
-    """Returns the names of the weights that no text passes through, such as those of a vision or audio tower."""
+    """Return the names of the weights that no text passes through, such as those of a vision or audio tower."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     named_as_tower = {name for name in weights if _TOWER.search(name)}
     if model.config.get_text_config() is model.config or model.get_decoder() is model:
@@ -35,12 +35,12 @@ def tower_weights(model: PreTrainedModel) -> set[str]:
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns, by name, the 3-D weights of a mixture of experts. Each is a stack with one matrix for each expert."""
+    """Return, by name, the 3-D weights of a mixture of experts. Each is a stack with one matrix for each expert."""
     return {name: weight for name, weight in model.named_parameters() if weight.ndim == 3 and ".experts." in name}
 
 
 def text_layers(model: PreTrainedModel, classes: type | UnionType = LINEAR) -> dict[str, nn.Module]:
-    """Returns, by name, the layers of those classes that text passes through."""
+    """Return, by name, the layers of those classes that text passes through."""
     tower = tower_weights(model)
     layers: dict[str, nn.Module] = dict(model.named_modules())
     names = [name for name in layers if isinstance(layers[name], classes) and f"{name}.weight" not in tower]
@@ -48,7 +48,7 @@ def text_layers(model: PreTrainedModel, classes: type | UnionType = LINEAR) -> d
 
 
 def hidden_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Returns, by name, the linear layers that get an adapter or are quantized by default.
+    """Return, by name, the linear layers that get an adapter or are quantized by default.
 
     They are the adaptable ones that text passes through, without the output layer and the routers.
     """
@@ -58,7 +58,7 @@ def hidden_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def adaptable(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """Returns those of `layers` on which a LoRA adapter works.
+    """Return those of `layers` on which a LoRA adapter works.
 
     Left out are layers that share a weight (Zamba uses one block at several depths), grouped layers, which are no plain
     matmul, and layers whose weight the model reads directly.
@@ -74,7 +74,7 @@ def adaptable(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict[str,
 
 
 def is_read_directly(model: nn.Module, layer_name: str) -> bool:
-    """Returns whether Mamba's kernels read that layer's weight without calling it, and so would skip its adapter."""
+    """Return whether Mamba's kernels read that layer's weight without calling it, and so would skip its adapter."""
     parent_name, _, attribute = layer_name.rpartition(".")
     parent = model.get_submodule(parent_name)
     is_mamba = hasattr(parent, "A_log") and bool(re.search("Mamba|Mixer", type(parent).__name__))

@@ -1,7 +1,11 @@
 """LoRA's targets, DoRA and QLoRA: what is trained, and that a checkpoint gives that model back."""
 
+import sys
+from importlib.util import find_spec
+
 import pytest
 import torch
+from peft.import_utils import is_bnb_available
 from safetensors.torch import load_file
 from support.gradients import assert_same_gradients, gradients, random_rows, stock_losses
 from support.jobs import spec_of
@@ -93,6 +97,13 @@ def test_merged_weights_give_the_logits_that_training_saw(tmp_path, settings):
     assert not torch.allclose(
         load_trained(spec_of(job), TOKENIZER, None, "fp32", "cpu")(TOKENS).logits, expected, atol=1e-2
     )
+
+
+def test_plain_lora_does_not_import_bitsandbytes_and_leaves_it_available(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
+    build_model(spec_of(job_for(tmp_path)), TOKENIZER, "fp32", "cpu")
+    assert "bitsandbytes" not in sys.modules
+    assert find_spec("bitsandbytes") and is_bnb_available()
 
 
 @pytest.mark.parametrize("kernels", ["plain", "packed", "fused"])

@@ -46,14 +46,14 @@ def test_training_starts_from_what_an_adapter_had_learned(lora, job_on, tmp_path
     theirs = save_adapter(save_tiny(tmp_path / "base", "qwen3"), tmp_path / "theirs")
     job = job_on(tmp_path / "theirs", BOTH if lora == {} else None, lora=lora)
     plan = plan_of(job)
-    same(learner_of(plan).layout.model, theirs)
+    same(learner_of(plan).strategy.model, theirs)
     same(load_trained(spec_of(plan.job), plan.tokenizer, None, "fp32", "cpu"), theirs)
     plan, learner, _ = train_here(job)
-    same(stock_model(export_here(plan, learner, "hf", tmp_path / "hf")), learner.layout.model)
+    same(stock_model(export_here(plan, learner, "hf", tmp_path / "hf")), learner.strategy.model)
     if lora == {}:
         assert plan.job.model.lora.rank == 4
         folder = export_here(plan, learner, "adapter", tmp_path / "adapter")
-        same(AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32), learner.layout.model)
+        same(AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32), learner.strategy.model)
     elif lora:
         with pytest.raises(InputError, match="would fit no stored model"):
             prepare(read_job(job | {"exports": BOTH}))
@@ -63,7 +63,7 @@ def test_an_adapter_of_the_text_model_alone_fits_the_model_with_its_tower(job_on
     base = save_tiny(tmp_path / "base", "qwen3_5")
     text_only = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, use_kernels=False)
     theirs = save_adapter(base, tmp_path / "theirs", text_only)
-    same(learner_of(plan_of(job_on(tmp_path / "theirs", lora={}))).layout.model, theirs)
+    same(learner_of(plan_of(job_on(tmp_path / "theirs", lora={}))).strategy.model, theirs)
 
 
 def test_an_adapter_of_another_model_is_refused(job_on, tmp_path):
@@ -127,12 +127,12 @@ def test_a_checkpoint_that_is_stored_quantized_trains_from_its_own_values(stored
     job = job_on(tmp_path / "start", {name: {"format": name} for name in ("hf", "int8")}, lora=lora)
     plan = plan_of(job)
     assert plan.job.model.quantize == ("nf4" if stored is in_nf4 and lora == {} else None)
-    same(learner_of(plan).layout.model, theirs)
+    same(learner_of(plan).strategy.model, theirs)
     plan, learner, losses = train_here(job)
     assert losses[1] < losses[0]
     folder = export_here(plan, learner, "hf", tmp_path / "hf")
     assert "quantization_config" not in (folder / "config.json").read_text()
-    same(stock_model(folder), learner.layout.model)
+    same(stock_model(folder), learner.strategy.model)
 
 
 def test_another_quantization_is_refused(job_on, tmp_path):
@@ -157,14 +157,14 @@ def test_added_tokens_get_rows_that_are_trained(model_type, config, model, job_o
     start = save_tiny(tmp_path / "start", model_type, **config)
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Go <q>", "completion": "<plan>on"}))
     job = job_on(start, BOTH if model else None, add_tokens=["<q>", "<plan>"], **model)
-    begun = logits_of(learner_of(plan_of(job)).layout.model)
+    begun = logits_of(learner_of(plan_of(job)).strategy.model)
     if "quantize" not in model:
         torch.testing.assert_close(begun[..., :257], logits_of(stock_model(start)), atol=1e-5, rtol=0)
     plan, learner, _ = train_here(job, 5)
     folder = export_here(plan, learner, "hf", tmp_path / "hf")
     assert AutoTokenizer.from_pretrained(folder).encode("<q><plan>") == [257, 258]
     exported, old = stock_model(folder), stock_model(start)
-    same(exported, learner.layout.model, last=257)
+    same(exported, learner.strategy.model, last=257)
     for ends in ("get_input_embeddings", "get_output_embeddings"):
         rows, before = getattr(exported, ends)().weight, getattr(old, ends)().weight
         assert (rows[257:] - before.mean(0)).abs().amax(1).min() > 3e-3

@@ -1,104 +1,161 @@
-"""A Llama-like model's forward pass over a cache, on the CPU, for generating."""
+"""A Llama-like model's forward pass over a KV cache, on the CPU, for generating."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from outlast.kernels.cpu.matmul import linear
-from outlast.kernels.cpu.model import Block, apart
+from outlast.kernels.cpu.model import Block, RmsNorm, rotary_tables, split_joined
 from outlast.kernels.cpu.native import Recording, call
 
 
 class Tokens(NamedTuple):
-    """Those of one pass, from any number of sequences."""
+    """The tokens of one pass, from any number of sequences, and where those sequences lie in the KV cache."""
 
     ids: Tensor
     positions: Tensor
+    """Each token's position in its sequence."""
     starts: Tensor
-    """Where each one's sequence begins in `slots`."""
+    """For each token, the index in `slots` at which its sequence begins."""
     slots: Tensor
-    """Every sequence's places in the cache, end to end."""
+    """The cache slot of each position of each sequence, with the sequences end to end."""
     last: Tensor
-    """Which of them end their sequence so far. Only these get logits."""
+    """The indices of the tokens that are the last of their sequences so far. Only these get logits."""
+
+
+class _PassInputs(NamedTuple):
+    """All the tensors that the blocks read in one pass. The last four are those of `Tokens`."""
+
+    embeddings: Tensor
+    cos: Tensor
+    sin: Tensor
+    positions: Tensor
+    starts: Tensor
+    slots: Tensor
+    last: Tensor
 
 
 class Decoder:
-    """For weights that do not change while it lives. Adapters are applied beside their layers, and not merged."""
+    """Computes next-token logits, and keeps the KV cache. The model's weights must not change while it is in use.
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self._body, self._head, self._dtype = model.model, model.lm_head, dtype
+    Adapters are applied beside their layers, and are not merged. Call `reserve` before `logits`.
+    """
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self._body = model.model
+        self._output_layer = model.lm_head
+        self._dtype = dtype
         self._blocks = [Block(layer, dtype) for layer in self._body.layers]
-        self._head_copy = self._head.weight.detach().to(dtype) if type(self._head) is nn.Linear else None
-        config, self._width = model.config, self._body.layers[0].self_attn.head_dim
-        self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        self.slot_bytes = 2 * len(self._blocks) * self._heads[1] * self._width * dtype.itemsize
-        self._inputs: tuple[Tensor, ...] = ()
+        is_plain_linear = type(self._output_layer) is nn.Linear and self._output_layer.bias is None
+        self._output_weight = self._output_layer.weight.detach().to(dtype) if is_plain_linear else None
+        self._heads = model.config.num_attention_heads
+        self._key_heads = model.config.num_key_value_heads
+        self._head_width = self._body.layers[0].self_attn.head_dim
+        self.slot_bytes = 2 * len(self._blocks) * self._key_heads * self._head_width * dtype.itemsize
+        """The memory that one token's keys and values take in the cache."""
         self._recording = Recording()
+        self._recorded_inputs: tuple[Tensor, ...] = ()
+        self._recorded_output = torch.empty(0)
 
     def reserve(self, slots: int) -> None:
-        """The system gives memory only to the slots that are written."""
-        shape = (self._heads[1], slots, self._width)
-        self._cache = [[torch.empty(shape, dtype=self._dtype) for _ in range(2)] for _ in self._blocks]
+        """Make a KV cache for that many tokens. The system gives memory only to the slots that are written."""
+        shape = (self._key_heads, slots, self._head_width)
+        self._key_caches = [torch.empty(shape, dtype=self._dtype) for _ in self._blocks]
+        self._value_caches = [torch.empty(shape, dtype=self._dtype) for _ in self._blocks]
 
     def logits(self, tokens: Tokens) -> Tensor:
-        stream = self._body.embed_tokens(tokens.ids).to(self._dtype)
-        cos, sin = (table[0] for table in self._body.rotary_emb(torch.empty(0), tokens.positions[None]))
-        x = self._replayed(stream, cos, sin, *tokens[1:])
-        if not len(x):
+        """Put the tokens' keys and values into the cache, and return fp32 logits for each token in `tokens.last`."""
+        embeddings = self._body.embed_tokens(tokens.ids).to(self._dtype)
+        cos, sin = rotary_tables(self._body, tokens.positions)
+        inputs = _PassInputs(embeddings, cos, sin, tokens.positions, tokens.starts, tokens.slots, tokens.last)
+        states = self._run_or_replay(inputs)
+        if not len(states):
             return torch.empty(0, 1)
-        if self._head_copy is not None and self._head.bias is None:
-            return linear(x, self._head_copy).float()
+        if self._output_weight is not None:
+            return linear(states, self._output_weight).float()
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            return self._head(x).float()
+            return self._output_layer(states).float()
 
-    def _replayed(self, *inputs: Tensor) -> Tensor:
-        """A pass of a few last tokens is kernels alone, and Python would take up to a quarter of its time."""
-        if [each.shape for each in inputs] == [each.shape for each in self._inputs]:
-            for kept, new in zip(self._inputs, inputs, strict=True):
-                kept.copy_(new)
+    def _run_or_replay(self, inputs: _PassInputs) -> Tensor:
+        """Return `_hidden_states(inputs)`, by replaying the kernels of an earlier pass if it had the same shapes.
+
+        A pass that adds one token to each of a few sequences consists of kernels alone, so it can be recorded. The
+        Python between its kernels would take up to a quarter of its time.
+        """
+        if [tensor.shape for tensor in inputs] == [tensor.shape for tensor in self._recorded_inputs]:
+            for recorded, new in zip(self._recorded_inputs, inputs, strict=True):
+                recorded.copy_(new)
             self._recording.replay()
-        elif len(inputs[0]) == len(inputs[-1]) and self._can_be_recorded(len(inputs[0])):
-            self._inputs, self._recording = inputs, Recording()
-            with self._recording:
-                self._output = self._hidden(*inputs)
-        else:
-            return self._hidden(*inputs)
-        return self._output
+            return self._recorded_output
+        token_count = len(inputs.embeddings)
+        if token_count != len(inputs.last) or not self._can_be_recorded(token_count):
+            return self._hidden_states(inputs)
+        self._recorded_inputs = inputs
+        self._recording = Recording()
+        with self._recording:
+            self._recorded_output = self._hidden_states(inputs)
+        return self._recorded_output
 
-    def _can_be_recorded(self, tokens: int) -> bool:
-        # torch would copy the outputs of Phi-3's joined layers apart.
-        are_apart = tokens == 1 or not hasattr(self._body.layers[0].self_attn, "qkv_proj")
-        return are_apart and all(each.can_be_recorded(tokens) for block in self._blocks for each in block.projections)
+    def _can_be_recorded(self, token_count: int) -> bool:
+        """Return whether a pass of that many tokens computes nothing in torch."""
+        # For more than one token, torch must copy the parts of Phi-3's joined outputs to make them contiguous.
+        if token_count != 1 and self._blocks[0].family.joins_projections:
+            return False
+        return all(group.can_be_recorded(token_count) for block in self._blocks for group in block.projections)
 
-    def _hidden(
-        self, stream: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, starts: Tensor, slots: Tensor, last: Tensor
-    ) -> Tensor:
-        branch, longest, everyone = None, len(slots), torch.arange(len(stream))
-        last, scratch = everyone if len(last) == len(stream) else last, torch.empty(torch.get_num_threads(), longest)
-        for block, (keys, values) in zip(self._blocks, self._cache, strict=True):
-            layer, (qkv, output, gate_up, down) = block.layer, block.projections
-            attention, asking = layer.self_attn, last if block is self._blocks[-1] else everyone
-            q, k, v = apart(qkv.apply(_norm(layer.input_layernorm, stream, branch)), self._heads)
-            if block.family.norms_heads:
-                q, k = _norm(attention.q_norm, q), _norm(attention.k_norm, k)
-            x = q.new_empty(len(asking), q.shape[1])
-            sizes = len(q), *self._heads[:2], self._width, cos.shape[1], block.window or longest, keys.shape[1], longest
-            places = positions, starts, slots, cos, sin
-            given = q, k, v, keys, values, len(asking), asking, scratch
-            call("cached_attention", self._dtype, *sizes, float(attention.scaling), *places, *given, x)
+    def _hidden_states(self, inputs: _PassInputs) -> Tensor:
+        """Run all blocks, and return the final, normed state of each token in `inputs.last`."""
+        residual = inputs.embeddings
+        branch = None
+        all_tokens = torch.arange(len(residual))
+        last_tokens = all_tokens if len(inputs.last) == len(residual) else inputs.last
+        scores_scratch = torch.empty(torch.get_num_threads(), len(inputs.slots))
+        for index, block in enumerate(self._blocks):
+            # The last block must cache every token's key and value, but needs outputs only where logits are wanted.
+            query_tokens = last_tokens if block is self._blocks[-1] else all_tokens
+            x = _add_in_place_and_norm(block.layer.input_layernorm, residual, branch)
+            x = self._attend(index, x, inputs, query_tokens, scores_scratch)
             if not len(x):
                 return x
-            stream = stream if asking is everyone else stream[asking]
-            gate, up = apart(gate_up.apply(_norm(layer.post_attention_layernorm, stream, output.apply(x)[0])), [1, 1])
-            call("swiglu_forward", self._dtype, *gate.shape, gate, up, gate)
-            [branch] = down.apply(gate)
-        return _norm(self._body.norm, stream, branch)
+            if query_tokens is not all_tokens:
+                residual = residual[query_tokens]
+
+            (branch,) = block.attention_output.infer(x)
+            x = _add_in_place_and_norm(block.layer.post_attention_layernorm, residual, branch)
+            gate, up = split_joined(block.gate_up.infer(x), [1, 1])
+            call("swiglu_forward", self._dtype, *gate.shape, gate, up, gate)  # The result replaces `gate`.
+            (branch,) = block.down.infer(gate)
+        return _add_in_place_and_norm(self._body.norm, residual, branch)
+
+    def _attend(self, index: int, x: Tensor, inputs: _PassInputs, query_tokens: Tensor, scratch: Tensor) -> Tensor:
+        """Cache the keys and values of all of `x` for block `index`, and return the attention of `query_tokens`."""
+        block = self._blocks[index]
+        attention = block.layer.self_attn
+        q, k, v = split_joined(block.qkv.infer(x), block.qkv_heads)
+        if block.family.norms_heads:
+            q = _add_in_place_and_norm(attention.q_norm, q)
+            k = _add_in_place_and_norm(attention.k_norm, k)
+        key_cache = self._key_caches[index]
+        max_length = len(inputs.slots)
+        out = q.new_empty(len(query_tokens), q.shape[1])
+        call(
+            "cached_attention",
+            self._dtype,
+            *(len(q), self._heads, self._key_heads, self._head_width, inputs.cos.shape[1]),
+            *(block.window or max_length, key_cache.shape[1], max_length, float(attention.scaling)),
+            *(inputs.positions, inputs.starts, inputs.slots, inputs.cos, inputs.sin),
+            *(q, k, v, key_cache, self._value_caches[index]),
+            *(len(query_tokens), query_tokens, scratch, out),
+        )
+        return out
 
 
-def _norm(norm: Any, x: Tensor, branch: Tensor | None = None) -> Tensor:
-    """The branch is first added to `x`, in place."""
-    y, weight = torch.empty_like(x), norm.weight.float()
-    sizes = x.numel() // len(weight), len(weight), float(norm.variance_epsilon)
-    call("norm_forward", x.dtype, *sizes, x, branch, weight, x, y)
+def _add_in_place_and_norm(norm: RmsNorm, x: Tensor, branch: Tensor | None = None) -> Tensor:
+    """Add any `branch` to `x` in place, and return the RMSNorm of the result."""
+    y = torch.empty_like(x)
+    weight = norm.weight.float()
+    width = len(weight)
+    call("norm_forward", x.dtype, x.numel() // width, width, float(norm.variance_epsilon), x, branch, weight, x, y)
     return y

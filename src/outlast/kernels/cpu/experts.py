@@ -1,12 +1,11 @@
-"""A stack of experts with its adapters, as grouped matmuls.
+"""The experts of a mixture, with their adapters, as grouped matmuls.
 
-peft adds each adapter to its whole stack in every pass, and so must also make the whole stack's gradient. Here the
-adapters are two narrow matmuls beside the stack's own.
+A "stack" is a 3-D weight with one matrix for each expert. peft adds each adapter to its whole stack in every pass, and
+so must also compute the whole stack's gradient. Here an adapter is two narrow matmuls beside the stack's own.
 """
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -16,87 +15,147 @@ from torch.autograd import Function
 from torch.nn import functional
 from transformers.integrations.moe import _grouped_mm
 
-from outlast.kernels.cpu.matmul import grouped_gradient, grouped_matmul, suits_groups
+from outlast.kernels.cpu.matmul import grouped_gradient, grouped_kernel_suits, grouped_matmul
 
-_STACKS = ("gate_up_proj", "down_proj")
-_ALIGNMENT = 8  # of a grouped matmul's rows, in values
+Experts = Any
+"""transformers' module that holds a block's stacks. Each family has a class of its own for it."""
+_STACK_NAMES = ("gate_up_proj", "down_proj")
+_ROW_MULTIPLE = 8
+"""torch's grouped matmul needs the rows of its operands to be a multiple of this many numbers long."""
 
 
-def experts_forwards(model: nn.Module, own: torch.dtype | None) -> dict[nn.Module, Callable[..., Tensor]]:
-    """What to call in place of each stack that has adapters, or that our kernel suits if it may be used, in `own`."""
-    inner = {layer.base_layer for layer in model.modules() if isinstance(layer, ParamWrapper)}
+def experts_forwards(model: nn.Module, kernel_dtype: torch.dtype | None) -> dict[nn.Module, Callable[..., Tensor]]:
+    """Return a faster function to call in place of each module of experts in `model` that can have one.
+
+    Those are the modules with adapters and, if `kernel_dtype` is given, those that our C kernel suits in that dtype.
+    """
+    wrapped = {layer.base_layer for layer in model.modules() if isinstance(layer, ParamWrapper)}
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     for layer in model.modules():
+        has_adapters = isinstance(layer, ParamWrapper)
         experts = layer.get_base_layer() if isinstance(layer, ParamWrapper) else layer
-        if layer not in inner and _is_usual(experts):
-            suits = own and all(suits_groups(getattr(experts, name).shape[1:], own) for name in _STACKS)
-            if suits or experts is not layer:
-                forwards[layer] = partial(_forward, layer, own if suits else None)
+        if layer in wrapped or not _are_usual_experts(experts):
+            continue
+        if kernel_dtype and all(grouped_kernel_suits(shape, kernel_dtype) for shape in _matrix_shapes(experts)):
+            forwards[layer] = partial(_run_experts, layer, kernel_dtype)
+        elif has_adapters:
+            forwards[layer] = partial(_run_experts, layer, None)
     return forwards
 
 
-def _is_usual(experts: Any) -> bool:
-    is_gated = getattr(experts, "has_gate", False) and not getattr(experts, "has_post_expert_norm", False)
-    return is_gated and not any(size % _ALIGNMENT for name in _STACKS for size in getattr(experts, name).shape[1:])
+def _are_usual_experts(module: nn.Module) -> bool:
+    """Return whether the module holds experts that are gated MLPs with no norm, in sizes that grouped matmuls take."""
+    if not getattr(module, "has_gate", False) or getattr(module, "has_post_expert_norm", False):
+        return False
+    return all(size % _ROW_MULTIPLE == 0 for shape in _matrix_shapes(module) for size in shape)
 
 
-def _forward(experts: Any, own: torch.dtype | None, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """`chosen` and `shares` are [tokens, experts for each token]."""
+def _matrix_shapes(experts: Experts) -> list[torch.Size]:
+    return [getattr(experts, name).shape[1:] for name in _STACK_NAMES]
+
+
+def _run_experts(
+    layer: nn.Module, kernel_dtype: torch.dtype | None, x: Tensor, chosen: Tensor, routing_weights: Tensor
+) -> Tensor:
+    """Send each token of `x` through its chosen experts, and return the weighted sum of their outputs.
+
+    `chosen` and `routing_weights` are [tokens, experts for each token]. With a `kernel_dtype` the matmuls are by our C
+    kernel in that dtype, and otherwise by torch.
+    """
+    experts, adapters = _unwrap(layer)
+    all_experts = torch.arange(len(experts.down_proj), device=x.device)
+
+    # There is one row for each pair of a token and a chosen expert. Sorted by expert, the rows form one group for each.
+    expert_of_row = chosen.flatten()
+    if kernel_dtype:
+        # Our kernel needs groups of even size. So each odd group gets one more row, whose result is dropped.
+        is_odd = expert_of_row.bincount(minlength=len(all_experts)) % 2 == 1
+        expert_of_row = torch.cat([expert_of_row, all_experts[is_odd]])
+    expert_of_row, order = expert_of_row.sort(stable=True)
+    group_ends = torch.searchsorted(expert_of_row, all_experts, right=True, out_int32=True)
+
+    def project(stack_name: str, rows: Tensor) -> Tensor:
+        stack = getattr(experts, stack_name)
+        if not experts.is_transposed:
+            stack = stack.mT
+        adapter = _adapter_stacks(adapters[stack_name], len(stack), stack.dtype) if stack_name in adapters else ()
+        if kernel_dtype:
+            y = _GroupedLinear.apply(rows.to(kernel_dtype), group_ends, stack, *adapter)
+        else:
+            y = _grouped_linear_in_torch(rows, group_ends, stack, *adapter)
+        if experts.has_bias:
+            y = y + getattr(experts, f"{stack_name}_bias").index_select(0, expert_of_row)
+        return y
+
+    token_of_row = order // chosen.shape[1] % len(x)  # The remainder gives the added rows some token too.
+    rows = x.index_select(0, token_of_row)
+    rows = project("down_proj", experts._apply_gate(project("gate_up_proj", rows)))
+    unsorted_order = order.argsort()[: chosen.numel()]
+    outputs_by_token = rows.index_select(0, unsorted_order).unflatten(0, chosen.shape)
+    return (outputs_by_token * routing_weights[..., None]).sum(1).to(x.dtype)
+
+
+def _unwrap(layer: nn.Module) -> tuple[Experts, dict[str, ParamWrapper]]:
+    """Return the experts inside peft's wrappers, and the wrapper of each stack whose adapter is active, by its name."""
     adapters = {}
-    while isinstance(experts, ParamWrapper):
-        if not (experts.disable_adapters or experts.merged):
-            adapters[experts.parameter_name] = experts
-        experts = experts.base_layer
-    numbers, every = chosen.flatten(), torch.arange(len(experts.down_proj), device=x.device)
-    if own:
-        # Each expert with an odd number of rows gets one more, whose result is dropped.
-        numbers = torch.cat([numbers, every[numbers.bincount(minlength=len(every)) % 2 == 1]])
-    numbers, order = numbers.sort(stable=True)
-    ends = torch.searchsorted(numbers, every, right=True, out_int32=True)
-
-    def projected(name: str, rows: Tensor) -> Tensor:
-        stack = getattr(experts, name) if experts.is_transposed else getattr(experts, name).mT
-        adapter = _adapter(adapters[name], len(stack), stack.dtype) if name in adapters else ()
-        y = _Grouped.apply(rows.to(own), ends, stack, *adapter) if own else _in_torch(rows, ends, stack, *adapter)
-        return y + getattr(experts, f"{name}_bias").index_select(0, numbers) if experts.has_bias else y
-
-    rows = x.index_select(0, order // chosen.shape[1] % len(x))
-    rows = projected("down_proj", experts._apply_gate(projected("gate_up_proj", rows)))
-    by_token = rows.index_select(0, order.argsort()[: chosen.numel()]).unflatten(0, chosen.shape)
-    return (by_token * shares[..., None]).sum(1).to(x.dtype)
+    while isinstance(layer, ParamWrapper):
+        if not (layer.disable_adapters or layer.merged):
+            adapters[layer.parameter_name] = layer
+        layer = layer.base_layer
+    return layer, adapters
 
 
-def _adapter(wrapper: Any, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    down = wrapper.lora_A["default"].weight.unflatten(0, (count, -1))  # [experts, rank, in]
-    up = wrapper.lora_B["default"].weight.unflatten(1, (-1, count)).permute(2, 1, 0)  # [experts, rank, out]
-    padding = 0, 0, 0, -down.shape[1] % _ALIGNMENT
-    down, up = (functional.pad(it.to(dtype), padding).contiguous() for it in (down, up * wrapper.scaling["default"]))
-    return down.mT, up
+def _adapter_stacks(wrapper: ParamWrapper, expert_count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return an adapter's A as [experts, inputs, rank] and its scaled B as [experts, rank, outputs], in `dtype`.
+
+    The rank is padded with zeros to a length that grouped matmuls take.
+    """
+    lora_a = wrapper.lora_A["default"].weight.unflatten(0, (expert_count, -1))  # [experts, rank, inputs]
+    lora_b = wrapper.lora_B["default"].weight.unflatten(1, (-1, expert_count)).permute(2, 1, 0)
+    scaled_b = lora_b * wrapper.scaling["default"]
+    padding = (0, 0, 0, -lora_a.shape[1] % _ROW_MULTIPLE)
+    padded_a = functional.pad(lora_a.to(dtype), padding).contiguous()
+    padded_b = functional.pad(scaled_b.to(dtype), padding).contiguous()
+    return padded_a.mT, padded_b
 
 
-def _in_torch(rows: Tensor, ends: Tensor, stack: Tensor, *adapter: Tensor) -> Tensor:
-    y = _grouped_mm(rows, stack, ends)
-    return y + _grouped_mm(_grouped_mm(rows, adapter[0], ends), adapter[1], ends) if adapter else y
+def _grouped_linear_in_torch(rows: Tensor, group_ends: Tensor, stack: Tensor, *adapter: Tensor) -> Tensor:
+    """Multiply each group of rows by its matrix of `stack`, and add the output of the adapter's (A, B) if given."""
+    y = _grouped_mm(rows, stack, group_ends)
+    if not adapter:
+        return y
+    lora_a, lora_b = adapter
+    return y + _grouped_mm(_grouped_mm(rows, lora_a, group_ends), lora_b, group_ends)
 
 
-class _Grouped(Function):
-    """`_in_torch` by our kernel. In bf16 on a CPU, torch generates code anew for each expert's number of rows."""
+class _GroupedLinear(Function):
+    """Computes the same as `_grouped_linear_in_torch`, with our C kernel.
+
+    In bf16 on a CPU, torch would generate code anew for each number of rows that an expert gets.
+    """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, ends: Tensor, stack: Tensor, *adapter: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, group_ends: Tensor, stack: Tensor, *adapter: Tensor) -> Tensor:
         rows = rows.contiguous()
-        stack, *copies = (weight.to(rows.dtype) for weight in (stack, *adapter))
-        beside = [(grouped_matmul(ends, (rows, copies[0])), copies[1])] if adapter else []
-        ctx.save_for_backward(rows, ends, stack, *copies[:1], *chain(*beside))
-        return grouped_matmul(ends, (rows, stack), *beside)
+        stack = stack.to(rows.dtype)
+        if not adapter:
+            ctx.save_for_backward(rows, group_ends, stack)
+            return grouped_matmul(group_ends, (rows, stack))
+        lora_a, lora_b = (weight.to(rows.dtype) for weight in adapter)
+        low_rank = grouped_matmul(group_ends, (rows, lora_a))
+        ctx.save_for_backward(rows, group_ends, stack, lora_a, low_rank, lora_b)
+        return grouped_matmul(group_ends, (rows, stack), (low_rank, lora_b))
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, ends, stack, *adapter), d_y = ctx.saved_tensors, d_y.contiguous()
-        d_stack = grouped_gradient(ends, rows, d_y) if ctx.needs_input_grad[2] else None
+        rows, group_ends, stack, *adapter = ctx.saved_tensors
+        d_y = d_y.contiguous()
+        d_stack = grouped_gradient(group_ends, rows, d_y) if ctx.needs_input_grad[2] else None
         if not adapter:
-            return grouped_matmul(ends, (d_y, stack.mT)), None, d_stack
-        down, low, up = adapter
-        d_low = grouped_matmul(ends, (d_y, up.mT))
-        d_rows = grouped_matmul(ends, (d_y, stack.mT), (d_low, down.mT))
-        return d_rows, None, d_stack, grouped_gradient(ends, rows, d_low), grouped_gradient(ends, low, d_y)
+            return grouped_matmul(group_ends, (d_y, stack.mT)), None, d_stack
+        lora_a, low_rank, lora_b = adapter
+        d_low_rank = grouped_matmul(group_ends, (d_y, lora_b.mT))
+        d_rows = grouped_matmul(group_ends, (d_y, stack.mT), (d_low_rank, lora_a.mT))
+        d_a = grouped_gradient(group_ends, rows, d_low_rank)
+        d_b = grouped_gradient(group_ends, low_rank, d_y)
+        return d_rows, None, d_stack, d_a, d_b

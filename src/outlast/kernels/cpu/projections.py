@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -11,204 +10,322 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from outlast.devices.allocator import like
+from outlast.devices.allocator import empty_activations_like
 from outlast.kernels.cpu.matmul import (
-    OWN,
     MatmulLibraries,
-    down_gradient,
-    is_one_kernel,
     linear,
+    linear_is_only_kernels,
+    lora_a_gradient,
+    lora_b_gradient,
     matmul,
-    up_gradient,
     weight_gradients,
 )
 from outlast.kernels.cpu.native import call
 
+Layer = Any
+"""An `nn.Linear`, peft's LoRA layer around one, or any other layer that takes their place, such as a quantized one."""
+
+
+class _Parameters(NamedTuple):
+    """The parameters of one linear layer and its adapter."""
+
+    weight: Tensor
+    bias: Tensor | None
+    lora_a: Tensor | None
+    lora_b: Tensor | None
+
+
+class _LayerCopy(NamedTuple):
+    """One layer's weights in the dtype of the matmuls. A frozen weight is already in it, and is not really copied."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scaled_b: Tensor | None
+    """The adapter's B, multiplied by `scale`."""
+    scale: float
+    dora_norms: Tensor | None
+    """With DoRA, the norm of each row of the adapted weight. As in the paper, no gradient passes through them."""
+
 
 @dataclass(frozen=True)
-class Copies:
-    """The layers' weights in the dtype of the matmuls, made once a step. Frozen weights are already in it."""
+class _Copies:
+    """The weights of a group of layers, ready for the matmuls. They are made once for all micro-batches of a step."""
 
-    weights: list[Tensor]
-    biases: list[Tensor | None]
-    down: Tensor | None
-    """Every adapter's A, stacked."""
-    ups: list[Tensor | None]
-    """Each layer's B, scaled."""
+    layers: list[_LayerCopy]
+    stacked_a: Tensor | None
+    """The A of every adapter, one below the other, so that one matmul serves them all. None if there is no adapter."""
     ranks: list[int]
-    """0 for a layer with no adapter."""
-    scales: list[float]
-    norms: list[Tensor | None]
-    """With DoRA, of each row of the adapted weight. As in the paper, they pass no gradient."""
-    by: MatmulLibraries
+    """The rank of each layer's adapter, which is 0 if it has none."""
+    libraries: MatmulLibraries
+
+    def split_by_layer(self, stacked: Tensor, dim: int) -> Sequence[Tensor]:
+        """Split a tensor along the dimension in which all adapters' ranks lie, with an empty part for a plain layer."""
+        return stacked.split_with_sizes(self.ranks, dim)
+
+    def split_by_adapter(self, stacked: Tensor, dim: int) -> list[Tensor]:
+        """Do as `split_by_layer`, but give no part for a layer without an adapter."""
+        return [part for part in self.split_by_layer(stacked, dim) if part.shape[dim]]
 
 
-class Mask:
-    """Dropout's, drawn from torch's generator. What it keeps is still to be multiplied by `boost`."""
+class DropoutMask:
+    """One dropout mask, which is drawn from torch's generator as a seed and can be applied any number of times."""
 
     def __init__(self, rate: float) -> None:
-        self._rate, self._seed, self.boost = float(rate), int(torch.randint(2**62, ())), 1 / (1 - rate)
+        self._rate = float(rate)
+        self._seed = int(torch.randint(2**62, ()))
+        self.keep_scale = 1 / (1 - rate)
+        """The factor by which dropout multiplies what it keeps. Applying the mask leaves that to the caller."""
 
-    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        out = like(x) if onto is None else onto
-        call("masked", x.dtype, *x.shape, onto is not None, self._seed, self._rate, x, out)
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """Return `x` with the dropped values set to zero. If `add_to` is given, add that to it in place."""
+        out = empty_activations_like(x) if add_to is None else add_to
+        call("dropout", x.dtype, *x.shape, add_to is not None, self._seed, self._rate, x, out)
         return out
 
 
 class Projections:
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, by: MatmulLibraries = OWN) -> None:
-        self._layers, self._dtype, self._by = layers, dtype, by
-        self._copies: Copies | None = None
-        self._parts = [_parts_of(layer) for layer in layers] if all(map(_is_simple, layers)) else None
-        self._is_one_matmul = self._parts is not None and not any(map(_has_dora, layers))
-        self._dropouts = [layer.lora_dropout["default"] for layer in layers if isinstance(layer, LoraLinear)]
+    """Applies several linear layers to one input, such as those for queries, keys and values.
 
-    def __call__(self, x: Tensor, remake: Callable[..., Tensor] = torch.detach, *sources: Tensor) -> Sequence[Tensor]:
-        """`remake(*sources)` gives `x` again for the backward pass, from tensors that are kept anyway."""
-        if self._parts is None:
+    If our kernels cannot compute one of the layers, each layer's own forward pass is called instead.
+    """
+
+    def __init__(self, layers: Sequence[Layer], dtype: torch.dtype, libraries: MatmulLibraries) -> None:
+        self._layers = layers
+        self._dtype = dtype
+        self._libraries = libraries
+        self._can_fuse = all(_can_fuse(layer) for layer in layers)
+        self._uses_dora = any(_uses_dora(layer) for layer in layers)
+        self._parameters = [_parameters_of(layer) for layer in layers] if self._can_fuse else []
+        self._dropouts = [layer.lora_dropout["default"] for layer in layers if isinstance(layer, LoraLinear)]
+        self._copies: _Copies | None = None
+
+    def __call__(
+        self, x: Tensor, recompute_x: Callable[..., Tensor] = torch.detach, *recompute_from: Tensor
+    ) -> Sequence[Tensor]:
+        """Return each layer's output for `x`, with gradients.
+
+        To save memory, `x` need not be kept for the backward pass: `recompute_x(*recompute_from)` must then give it
+        again, from tensors that are kept anyway.
+        """
+        if not self._can_fuse:
             with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
                 return [layer(x).to(self._dtype) for layer in self._layers]
-        self._copies = self._copies or self._copy(self._parts)
-        parameters = (weight for parts in self._parts for weight in parts)
-        rate = next((it.p for it in self._dropouts if isinstance(it, nn.Dropout) and it.training), 0.0)
-        masks = [Mask(rate) for _ in self._dropouts if rate]
-        outputs = _Project.apply(self._copies, remake, sources or (x,), masks, x, *parameters)
-        return outputs if self._is_one_matmul else list(map(_rescaled, self._layers, outputs, self._copies.norms))
+        copies = self._current_copies()
+        parameters = [parameter for layer_parameters in self._parameters for parameter in layer_parameters]
+        outputs = _Project.apply(copies, recompute_x, recompute_from or (x,), self._draw_masks(), x, *parameters)
+        if not self._uses_dora:
+            return outputs
+        return [
+            _with_dora_magnitudes(layer, y, copy.dora_norms)
+            for layer, y, copy in zip(self._layers, outputs, copies.layers, strict=True)
+        ]
+
+    def infer(self, x: Tensor) -> Sequence[Tensor]:
+        """Return each layer's output for `x`, for generating. This is quick even for a single token."""
+        if not self._can_fuse or self._uses_dora:
+            return self(x)
+        copies = self._current_copies()
+        if copies.stacked_a is None:
+            return [linear(x, layer.weight, None, layer.bias) for layer in copies.layers]
+        low_ranks = copies.split_by_layer(linear(x, copies.stacked_a), dim=1)
+        return [
+            linear(x, layer.weight, None if layer.scaled_b is None else (low_rank, layer.scaled_b), layer.bias)
+            for layer, low_rank in zip(copies.layers, low_ranks, strict=True)
+        ]
 
     def can_be_recorded(self, tokens: int) -> bool:
-        has_bias = any(parts[1] is not None for parts in self._parts or ())
-        return self._is_one_matmul and is_one_kernel(tokens, self._dtype, has_bias)
-
-    def apply(self, x: Tensor) -> Sequence[Tensor]:
-        """With no gradient, and for as few as one token."""
-        if self._parts is None or not self._is_one_matmul:
-            return self(x)
-        copies = self._copies = self._copies or self._copy(self._parts)
-        lows = [x] * len(copies.ups) if copies.down is None else _by_layer(linear(x, copies.down), copies, 1)
-        layers = zip(copies.weights, copies.biases, copies.ups, lows, strict=True)
-        return [linear(x, weight, None if up is None else (low, up), bias) for weight, bias, up, low in layers]
+        """Return whether `infer` on that many tokens computes nothing in torch, so that a `Recording` can replay it."""
+        if not self._can_fuse or self._uses_dora:
+            return False
+        has_bias = any(parameters.bias is not None for parameters in self._parameters)
+        return linear_is_only_kernels(tokens, self._dtype, has_bias)
 
     def weights_changed(self) -> None:
         self._copies = None
 
+    def _draw_masks(self) -> list[DropoutMask]:
+        """Return a new dropout mask for each adapter, or no masks if dropout is off."""
+        for dropout in self._dropouts:
+            if isinstance(dropout, nn.Dropout) and dropout.training:
+                return [DropoutMask(dropout.p) for _ in self._dropouts] if dropout.p else []
+        return []
+
+    def _current_copies(self) -> _Copies:
+        if self._copies is None:
+            self._copies = self._copy_weights()
+        return self._copies
+
     @torch.no_grad()
-    def _copy(self, parts: list[list[Any]]) -> Copies:
-        weights, biases, downs, ups = zip(*parts, strict=True)
-        scales = [layer.scaling["default"] if isinstance(layer, LoraLinear) else 0.0 for layer in self._layers]
-        stack = [down for down in downs if down is not None]
-        return Copies(
-            weights=[weight.detach().to(self._dtype) for weight in weights],
-            biases=[None if bias is None else bias.detach().to(self._dtype) for bias in biases],
-            down=torch.cat(stack).to(self._dtype) if stack else None,
-            ups=[None if up is None else (up * scale).to(self._dtype) for up, scale in zip(ups, scales, strict=True)],
-            ranks=[0 if up is None else up.shape[1] for up in ups],
-            scales=scales,
-            norms=[
-                torch.addmm(weight.float(), up, down, alpha=scale).norm(dim=1) if _has_dora(layer) else None
-                for layer, weight, down, up, scale in zip(self._layers, weights, downs, ups, scales, strict=True)
+    def _copy_weights(self) -> _Copies:
+        all_a = [parameters.lora_a for parameters in self._parameters if parameters.lora_a is not None]
+        return _Copies(
+            layers=[
+                _copy_layer(layer, parameters, self._dtype)
+                for layer, parameters in zip(self._layers, self._parameters, strict=True)
             ],
-            by=self._by,
+            stacked_a=torch.cat(all_a).to(self._dtype) if all_a else None,
+            ranks=[0 if parameters.lora_a is None else len(parameters.lora_a) for parameters in self._parameters],
+            libraries=self._libraries,
         )
 
 
-def _is_simple(layer: Any) -> bool:
-    """Quantized layers, and DoRA with dropout, keep their own forward pass."""
-    if type(layer) is LoraLinear:
-        dropouts = (nn.Identity,) if layer.lora_variant else (nn.Identity, nn.Dropout)
-        is_known = isinstance(layer.lora_dropout["default"], dropouts) and (not layer.lora_variant or _has_dora(layer))
-        return is_known and type(layer.base_layer) is nn.Linear
-    return type(layer) is nn.Linear
+def _can_fuse(layer: Layer) -> bool:
+    """Return whether our kernels can compute the layer: an `nn.Linear`, perhaps with LoRA or dropout-free DoRA."""
+    if type(layer) is not LoraLinear:
+        return type(layer) is nn.Linear
+    if type(layer.base_layer) is not nn.Linear:
+        return False
+    dropout = layer.lora_dropout["default"]
+    if layer.lora_variant:
+        return _uses_dora(layer) and isinstance(dropout, nn.Identity)
+    return isinstance(dropout, nn.Identity | nn.Dropout)
 
 
-def _has_dora(layer: Any) -> bool:
+def _uses_dora(layer: Layer) -> bool:
     return isinstance(layer, LoraLinear) and type(layer.lora_variant.get("default")) is DoraLinearVariant
 
 
-def _parts_of(layer: Any) -> list[Any]:
-    if isinstance(layer, LoraLinear):
-        bias = None if _has_dora(layer) else layer.base_layer.bias
-        return [layer.base_layer.weight, bias, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
-    return [layer.weight, layer.bias, None, None]
+def _parameters_of(layer: Layer) -> _Parameters:
+    """Return the parameters that `_Project` applies. DoRA's bias is left out, to be added after its magnitudes."""
+    if not isinstance(layer, LoraLinear):
+        return _Parameters(layer.weight, layer.bias, None, None)
+    bias = None if _uses_dora(layer) else layer.base_layer.bias
+    return _Parameters(layer.base_layer.weight, bias, layer.lora_A["default"].weight, layer.lora_B["default"].weight)
 
 
-def _rescaled(layer: Any, y: Tensor, norms: Tensor | None) -> Tensor:
-    """DoRA's magnitudes, and then the bias. A factor near 1 would lose its digits in bf16, so its excess is applied."""
-    if norms is None:
+def _copy_layer(layer: Layer, parameters: _Parameters, dtype: torch.dtype) -> _LayerCopy:
+    weight, bias, lora_a, lora_b = parameters
+    weight_copy = weight.detach().to(dtype)
+    bias_copy = None if bias is None else bias.detach().to(dtype)
+    if lora_a is None or lora_b is None:
+        return _LayerCopy(weight_copy, bias_copy, scaled_b=None, scale=0.0, dora_norms=None)
+    scale = layer.scaling["default"]
+    dora_norms = torch.addmm(weight.float(), lora_b, lora_a, alpha=scale).norm(dim=1) if _uses_dora(layer) else None
+    return _LayerCopy(weight_copy, bias_copy, (lora_b * scale).to(dtype), scale, dora_norms)
+
+
+def _with_dora_magnitudes(layer: Layer, y: Tensor, dora_norms: Tensor | None) -> Tensor:
+    """If the layer uses DoRA, rescale each of its outputs to the trained magnitude, and then add the bias."""
+    if dora_norms is None:
         return y
-    y = torch.addcmul(y, y, (layer.lora_magnitude_vector["default"].weight / norms - 1).to(y.dtype))
-    return y if layer.base_layer.bias is None else y + layer.base_layer.bias.to(y.dtype)
-
-
-def _by_layer(stacked: Tensor, copies: Copies, dim: int) -> Sequence[Tensor]:
-    return stacked.split_with_sizes(copies.ranks, dim)
-
-
-def _by_adapter(stacked: Tensor, copies: Copies, dim: int) -> list[Tensor]:
-    return [part for part in _by_layer(stacked, copies, dim) if part.shape[dim]]
+    # A factor near 1 would lose its digits in bf16, so only its difference from 1 is rounded.
+    excess = layer.lora_magnitude_vector["default"].weight / dora_norms - 1
+    y = torch.addcmul(y, y, excess.to(y.dtype))
+    bias = layer.base_layer.bias
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 class _Project(Function):
-    """The parameters (weight, bias, A and B of each layer) are inputs only so that their gradients reach them.
+    """Returns the output of each layer in `copies` for `x`.
 
-    With dropout each adapter has one of the `masks`.
+    `masks` has a dropout mask for each adapter, or is empty. `parameters` has the fields of each layer's `_Parameters`.
+    Their values are read from `copies`, and they are inputs only so that autograd hands them their gradients.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
-        copies: Copies,
-        remake: Callable[..., Tensor],
-        sources: Sequence[Tensor],
-        masks: Sequence[Mask],
+        copies: _Copies,
+        recompute_x: Callable[..., Tensor],
+        recompute_from: Sequence[Tensor],
+        masks: Sequence[DropoutMask],
         x: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        if copies.down is not None and masks:
-            downs = zip(masks, _by_adapter(copies.down, copies, 0), strict=True)
-            low = torch.cat([matmul(mask(x), down.T) for mask, down in downs], 1).mul_(masks[0].boost)
-        else:
-            low = x[:, :0] if copies.down is None else matmul(x, copies.down.T)
-        outputs, parts = [], _by_layer(low, copies, 1)
-        for weight, bias, up, part in zip(copies.weights, copies.biases, copies.ups, parts, strict=True):
-            y = matmul(x, weight.T, adapter=None if up is None else (part, up.T), by=copies.by.forward)
-            outputs.append(y if bias is None else y.add_(bias))
-        ctx.copies, ctx.remake, ctx.masks = copies, remake, masks
-        ctx.save_for_backward(low, *sources)
+        low_rank = _apply_all_a(x, copies, masks)
+        outputs = []
+        for layer, layer_low_rank in zip(copies.layers, copies.split_by_layer(low_rank, dim=1), strict=True):
+            adapter = None if layer.scaled_b is None else (layer_low_rank, layer.scaled_b.T)
+            y = matmul(x, layer.weight.T, adapter=adapter, library=copies.libraries.forward)
+            outputs.append(y if layer.bias is None else y.add_(layer.bias))
+        ctx.copies = copies
+        ctx.recompute_x = recompute_x
+        ctx.masks = masks
+        ctx.save_for_backward(low_rank, *recompute_from)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (low, *sources), copies, masks = ctx.saved_tensors, ctx.copies, ctx.masks
-        x, (to_x, *wanted) = ctx.remake(*sources), ctx.needs_input_grad[4:]
-        d_outputs = tuple(d_y.contiguous() for d_y in d_outputs)
-        d_x = adapter = None
-        d_ups: list[Tensor | None] = [None] * len(d_outputs)
-        d_downs: Sequence[Tensor | None] = d_ups
-        if copies.down is not None:
-            d_low, firsts = torch.empty_like(low), accumulate(copies.ranks, initial=0)
-            d_ups = [
-                None if up is None else up_gradient(d_y, up, scale, low, d_low, first)
-                for d_y, up, scale, first in zip(d_outputs, copies.ups, copies.scales, firsts, strict=False)
+        copies: _Copies = ctx.copies
+        low_rank, *recompute_from = ctx.saved_tensors
+        x = ctx.recompute_x(*recompute_from)
+        d_ys = [d_y.contiguous() for d_y in d_outputs]
+        wants_d_x, *wanted = ctx.needs_input_grad[4:]
+
+        adapters = _adapter_gradients(d_ys, x, low_rank, copies, ctx.masks)
+        # Each layer has four entries in `wanted`, of which the first is for its weight.
+        trained_d_ys = [d_y for d_y, wants_weight in zip(d_ys, wanted[::4], strict=True) if wants_weight]
+        d_weights = iter(weight_gradients(trained_d_ys, x, copies.libraries.weight_gradient))
+        d_x = _input_gradient(d_ys, adapters.d_low_rank, copies, ctx.masks) if wants_d_x else None
+
+        d_parameters: list[Tensor | None] = []
+        for index, d_y in enumerate(d_ys):
+            wants_weight, wants_bias, wants_a, wants_b = wanted[4 * index : 4 * index + 4]
+            d_parameters += [
+                next(d_weights) if wants_weight else None,
+                d_y.sum(0, dtype=torch.float32) if wants_bias else None,
+                adapters.d_a[index] if wants_a else None,
+                adapters.d_b[index] if wants_b else None,
             ]
-            if masks:
-                d_lows = _by_adapter(d_low.mul_(masks[0].boost), copies, 1)
-                d_down = torch.cat([down_gradient(d, mask(x)) for d, mask in zip(d_lows, masks, strict=True)])
-            else:
-                d_down, adapter = down_gradient(d_low, x), (d_low, copies.down)
-            d_downs = _by_layer(d_down, copies, 0)
-        gradients: list[Tensor | None] = []
-        d_weights = iter(weight_gradients(list(compress(d_outputs, wanted[::4])), x, copies.by.to_weight))
-        for n, d_y in enumerate(d_outputs):
-            if to_x:
-                d_x, adapter = matmul(d_y, copies.weights[n], d_x, adapter, copies.by.to_input), None
-            to_weight, to_bias, to_down, to_up = wanted[4 * n : 4 * n + 4]
-            gradients += [
-                next(d_weights) if to_weight else None,
-                d_y.sum(0, dtype=torch.float32) if to_bias else None,
-                d_downs[n] if to_down else None,
-                d_ups[n] if to_up else None,
-            ]
-        if masks and to_x:
-            for mask, d_part, down in zip(masks, d_lows, _by_adapter(copies.down, copies, 0), strict=True):
-                mask(matmul(d_part, down), onto=d_x)
-        return None, None, None, None, d_x, *gradients
+        return None, None, None, None, d_x, *d_parameters
+
+
+def _apply_all_a(x: Tensor, copies: _Copies, masks: Sequence[DropoutMask]) -> Tensor:
+    """Return `dropout(x) @ A.T` for all adapters side by side. With no adapter, the result has no columns."""
+    if copies.stacked_a is None:
+        return x[:, :0]
+    if not masks:
+        return matmul(x, copies.stacked_a.T)
+    all_a = copies.split_by_adapter(copies.stacked_a, dim=0)
+    low_ranks = [matmul(mask(x), lora_a.T) for mask, lora_a in zip(masks, all_a, strict=True)]
+    return torch.cat(low_ranks, dim=1).mul_(masks[0].keep_scale)
+
+
+class _AdapterGradients(NamedTuple):
+    d_a: Sequence[Tensor | None]
+    """The gradient of each layer's A."""
+    d_b: Sequence[Tensor | None]
+    """The gradient of each layer's B."""
+    d_low_rank: Tensor
+    """The gradient of all adapters' `masked x @ A.T`, side by side."""
+
+
+def _adapter_gradients(
+    d_ys: list[Tensor], x: Tensor, low_rank: Tensor, copies: _Copies, masks: Sequence[DropoutMask]
+) -> _AdapterGradients:
+    """Run the backward pass through the adapters, from the gradient of each layer's output."""
+    if copies.stacked_a is None:
+        return _AdapterGradients(d_a=(), d_b=(), d_low_rank=low_rank)
+
+    d_low_rank = torch.empty_like(low_rank)
+    d_b: list[Tensor | None] = []
+    first_column = 0
+    for d_y, layer, rank in zip(d_ys, copies.layers, copies.ranks, strict=True):
+        if layer.scaled_b is None:
+            d_b.append(None)
+        else:
+            d_b.append(lora_b_gradient(d_y, layer.scaled_b, layer.scale, low_rank, d_low_rank, first_column))
+        first_column += rank
+
+    if masks:
+        d_parts = copies.split_by_adapter(d_low_rank.mul_(masks[0].keep_scale), dim=1)
+        d_stacked_a = torch.cat([lora_a_gradient(d_part, mask(x)) for d_part, mask in zip(d_parts, masks, strict=True)])
+    else:
+        d_stacked_a = lora_a_gradient(d_low_rank, x)
+    return _AdapterGradients(copies.split_by_layer(d_stacked_a, dim=0), d_b, d_low_rank)
+
+
+def _input_gradient(d_ys: list[Tensor], d_low_rank: Tensor, copies: _Copies, masks: Sequence[DropoutMask]) -> Tensor:
+    """Return the gradient of the layers' shared input: the sum of what passes back through each weight and adapter."""
+    library = copies.libraries.input_gradient
+    # Without dropout, all adapters' share is one narrow matmul, which rides along with the first layer's.
+    adapters = (d_low_rank, copies.stacked_a) if copies.stacked_a is not None and not masks else None
+    d_x = matmul(d_ys[0], copies.layers[0].weight, adapter=adapters, library=library)
+    for d_y, layer in zip(d_ys[1:], copies.layers[1:], strict=True):
+        d_x = matmul(d_y, layer.weight, add_to=d_x, library=library)
+    if copies.stacked_a is not None and masks:
+        d_parts = copies.split_by_adapter(d_low_rank, dim=1)
+        all_a = copies.split_by_adapter(copies.stacked_a, dim=0)
+        for mask, d_part, lora_a in zip(masks, d_parts, all_a, strict=True):
+            mask(matmul(d_part, lora_a), add_to=d_x)
+    return d_x

@@ -24,7 +24,7 @@ _Parameters = ParamSpec("_Parameters")
 
 
 def working_kernels(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> tuple[list[str], list[str]]:
-    """Tries each kernel that suits the model. Returns the names of those that work, and a warning for each other."""
+    """Try each kernel that suits the model. Return the names of those that work, and a warning for each other."""
     names = []
     warnings = []
     for name, trial in _suitable_kernels(model, dtype).items():
@@ -38,7 +38,7 @@ def working_kernels(model: PreTrainedModel, dtype: torch.dtype, device: torch.de
 def _suitable_kernels(
     model: PreTrainedModel, dtype: torch.dtype
 ) -> dict[str, Callable[[torch.dtype, torch.device], Tensor]]:
-    """Returns the kernels that the model could use and that are installed, each with a function that tries it."""
+    """Return the kernels that the model could use and that are installed, each with a function that tries it."""
     family = family_of(model.config)
     config = model.config.get_text_config()
     trials: dict[str, Callable[[torch.dtype, torch.device], Tensor]] = {}
@@ -53,13 +53,13 @@ def _suitable_kernels(
 
 
 def _head_width(config: PretrainedConfig) -> int:
-    """Returns the width of an attention head in the model's first layer."""
+    """Return the width of an attention head in the model's first layer."""
     layer_config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     return getattr(layer_config, "head_dim", None) or layer_config.hidden_size // layer_config.num_attention_heads
 
 
 def _try_flash_attention(head_width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Runs flash attention on two samples of 8 tokens, with a sliding window and two query heads for one key head."""
+    """Run flash attention on two samples of 8 tokens, with a sliding window and two query heads for one key head."""
     query, key, value = (
         torch.ones(16, heads, head_width, dtype=dtype, device=device, requires_grad=True) for heads in (2, 1, 1)
     )
@@ -91,7 +91,7 @@ def flash_attention(
     dropout: float,
     window: int | None,
 ) -> Tensor:
-    """Computes causal attention within each of the samples that begin at `starts`, on [tokens, heads, width].
+    """Compute causal attention within each of the samples that begin at `starts`, on [tokens, heads, width].
 
     It calls the operator under torch's `varlen_attn`, whose own arguments differ in each of torch 2.10, 2.11 and 2.13.
     """
@@ -114,12 +114,12 @@ def flash_attention(
 
 
 def use_liger(model: PreTrainedModel) -> None:
-    """Replaces the model's RMSNorm and SwiGLU layers with Liger's."""
+    """Replace the model's RMSNorm and SwiGLU layers with Liger's."""
     apply_liger_kernel(model, {"rms_norm": True, "swiglu": True, "rope": False, "fused_linear_cross_entropy": False})
 
 
 def compiled(function: Callable[_Parameters, Tensor]) -> Callable[_Parameters, Tensor]:
-    """Returns `function` compiled for any number of tokens. Whatever cannot be compiled runs as it is."""
+    """Return `function` compiled for any number of tokens. Whatever cannot be compiled runs as it is."""
     optimized = torch.compile(function, dynamic=True)
 
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Tensor:
@@ -130,7 +130,7 @@ def compiled(function: Callable[_Parameters, Tensor]) -> Callable[_Parameters, T
 
 
 def compile_norms_and_mlps(model: PreTrainedModel) -> None:
-    """Compiles the model's norms, and its MLPs unless they are in 4 bits. All layers of a kind share one graph.
+    """Compile the model's norms, and its MLPs unless they are in 4 bits. All layers of a kind share one graph.
 
     Attention is left out, because the compiler would specialize it on the samples' lengths.
     """

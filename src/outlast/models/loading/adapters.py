@@ -166,7 +166,8 @@ def _wrap(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
             cause = f"peft cannot adapt this {model.config.model_type} model: {first_line(error)[:200]}."
             raise InputError(f"{cause} Name other model.lora.targets, or remove model.lora.", "model.lora") from error
     if config.target_parameters:
-        # peft has shortened the names. On loading, it would take `gate_proj` and `up_proj` for experts of twice the rank.
+        # peft has shortened the names, and on loading would take `gate_proj` and `up_proj` for experts of twice
+        # the rank.
         adapted.peft_config["default"].target_modules = full_target_names
     return adapted
 
@@ -191,7 +192,9 @@ def _token_tables(model: PreTrainedModel) -> list[str]:
     output_layer = model.get_output_embeddings()
     name_by_weight: dict[object, str] = {}
     for name, layer in text_layers(model, nn.Embedding | nn.Linear).items():
-        is_per_layer_table = name.endswith("embed_tokens_per_layer") and layer.num_embeddings == embeddings.num_embeddings
+        is_per_layer_table = (
+            name.endswith("embed_tokens_per_layer") and layer.num_embeddings == embeddings.num_embeddings
+        )
         if layer in (embeddings, output_layer) or is_per_layer_table:
             name_by_weight.setdefault(layer.weight, name)
     return list(name_by_weight.values())

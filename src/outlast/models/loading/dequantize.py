@@ -99,7 +99,9 @@ def _from_mxfp4(stored: Mapping[str, Tensor], quantization: QuantizationConfig, 
             yield key, stored[key]
 
 
-_DEQUANTIZERS: dict[TrainableFormat, Callable[[Mapping[str, Tensor], QuantizationConfig, torch.dtype], NamedTensors]] = {
+_DEQUANTIZERS: dict[
+    TrainableFormat, Callable[[Mapping[str, Tensor], QuantizationConfig, torch.dtype], NamedTensors]
+] = {
     "nf4": _from_nf4,
     "fp8": _from_fp8,
     "mxfp4": _from_mxfp4,

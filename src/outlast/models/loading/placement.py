@@ -31,7 +31,7 @@ class Placement:
 
 
 def place(empty_model: nn.Module, device: torch.device, may_quantize: bool, may_offload: bool) -> Placement:
-    """Returns the fastest placement that the model fits in. `empty_model` need have no weights, only their shapes.
+    """Return the fastest placement that the model fits in. `empty_model` need have no weights, only their shapes.
 
     In order, the choices are: `device`, or all GPUs if `device` has no index; the same in 4 bits; and offloading to
     main memory or disk, from where each weight is fetched when it is used. If none fits, all goes on `device` anyway.
@@ -51,7 +51,7 @@ def place(empty_model: nn.Module, device: torch.device, may_quantize: bool, may_
 
 
 def fit(empty_model: nn.Module, rooms: Iterable[Room], in_4_bits: bool) -> DeviceMap | None:
-    """Fills each room in turn with whole layers, and returns where each went, or None if some are left over."""
+    """Fill each room in turn with whole layers, and return where each went, or None if some are left over."""
     quantized = _linear_weights_in_blocks(empty_model) if in_4_bits else set()
     remaining_rooms = iter(rooms)
     target: Target = ""
@@ -82,7 +82,7 @@ def _linear_weights_in_blocks(model: nn.Module) -> set[Tensor]:
 
 
 def _indivisible_parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
-    """Yields the name and the weights of each part of `module` that must stay on one device.
+    """Yield the name and the weights of each part of `module` that must stay on one device.
 
     Such a part is a block, a module with no blocks inside it, or a tensor that belongs directly to a module above them.
     """
@@ -100,7 +100,7 @@ def _indivisible_parts(module: nn.Module, name: str) -> Iterator[tuple[str, list
 
 
 def _rooms(device: torch.device) -> Iterator[Room]:
-    """Yields the room on each device that `device` allows. It is lazy, since merely asking a GPU takes memory on it."""
+    """Yield the room on each device that `device` allows. It is lazy, since merely asking a GPU takes memory on it."""
     if not is_gpu(device):
         yield "cpu", available_memory(device) * USABLE_SHARE
         return

@@ -44,7 +44,8 @@ class _ExpertsOnMetaDevice(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if function in (torch.empty, torch.zeros):
-            on_meta = function(*args, **(kwargs | {"device": "meta"}))
+            meta_kwargs: dict[str, Any] = kwargs | {"device": "meta"}
+            on_meta = function(*args, **meta_kwargs)
             if on_meta.ndim == 3 and on_meta.numel() > 2**22:
                 return on_meta
         return function(*args, **kwargs)
