@@ -4,8 +4,8 @@ import torch._inductor.compile_fx  # noqa: F401  (most of the time that bitsandb
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from outlast.job.settings.job import Job
 import support.in_rank  # noqa: F401
+from outlast.job.settings.job import Job
 
 Job.model_rebuild()
 for model in (LlamaForCausalLM, Qwen3ForCausalLM):

@@ -1,32 +1,12 @@
 """The fused model gives stock gradients with shared prefixes, at awkward sizes and on any number of threads."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
-from support.jobs import spec_of
 
-from outlast.devices.allocator import empty_activations
-from outlast.job.loader import read_job
-from outlast.kernels.backends import backend_for_job
-from outlast.kernels.cpu import native
-from outlast.kernels.cpu.matmul import (
-    lora_a_gradient,
-    grouped_gradient,
-    grouped_matmul,
-    matmul,
-    grouped_kernel_suits,
-    lora_b_gradient,
-    weight_gradient,
-    weight_gradients,
-)
 from outlast.kernels.cpu.operations import Attention
 from outlast.kernels.cpu.prefixes import SharedPack
 from outlast.kernels.forward import Forward
