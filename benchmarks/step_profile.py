@@ -6,6 +6,7 @@ compares the step's matmuls with this machine's peak FLOP/s, which is the limit 
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,17 +15,15 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from training_jobs import add_workloads, arguments, workload
 
 from outlast.data.sampling.batches import Batch
-from outlast.devices.hardware import DTYPES, choose_precision, peak_flops
+from outlast.devices.hardware import DTYPES, available_memory, choose_precision, peak_flops
 from outlast.job.loader import read_job
 from outlast.kernels.cpu import native
 from outlast.kernels.cpu.matmul_timing import fastest_matmuls
-from outlast.kernels.forward import Forward
-from outlast.training.learner import Learner
-from outlast.training.objectives import objective_of
 from outlast.training.optim.optimizer import Optimizer
 from outlast.training.parallel.strategies import parallelize
-from outlast.training.planning.execution import choose_execution_plan
+from outlast.training.planning.execution import RankResources, choose_execution_plan
 from outlast.training.planning.plan import plan_training
+from outlast.training.setup import learner_for
 
 CPU, STEPS, BUILT = torch.device("cpu"), 3, native.library
 
@@ -40,13 +39,14 @@ class Timed:
 def show(name: str, settings: dict, overrides: list[str], precision: str) -> None:
     plan = plan_training(read_job(settings, overrides))
     job, data = plan.job, plan.data
-    tuning = choose_execution_plan(job, plan.sizes, data.train.longest, precision, CPU, 1, 1)
-    layout = parallelize(job.model_spec, plan.tokenizer, precision, CPU, 0, 1)
+    resources = RankResources(precision, on_gpu=False, ranks=1, local_ranks=1, free_bytes=available_memory(CPU))
+    execution = choose_execution_plan(job, plan.sizes, plan.backend_choice, data.train.longest, resources)
     matmuls = fastest_matmuls(DTYPES[precision], plan.sizes.width)
-    learner = Learner(
-        layout, Forward(layout.model, precision, tuning.kernels, matmuls=matmuls), objective_of(job), tuning, CPU, 0
-    )
-    optimizer, size = Optimizer(layout.weights, job.train, CPU), job.train.batch_size
+    execution = replace(execution, matmuls=matmuls, activation_checkpointing=False)
+    strategy = parallelize(job.model_spec, plan.tokenizer, precision, CPU, 0, 1)
+    learner = learner_for(job, plan.tokenizer, strategy, execution, CPU)
+    optimizer = Optimizer(strategy.weights, job.train, CPU)
+    size = job.train.batch_size
     first, *batches = (Batch.of(data.train, data.indices(n * size, (n + 1) * size)) for n in range(STEPS))
     learner.step(0, first, optimizer, job.train.lr)
     with mock.patch.object(native, "library", Timed), profile(activities=[ProfilerActivity.CPU]) as profiled:

@@ -1,4 +1,4 @@
-"""Entrypoints for test_trainer.py."""
+"""Entrypoints for the tests beside this file."""
 
 import torch
 import transformers

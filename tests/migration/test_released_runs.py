@@ -30,7 +30,6 @@ from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import RunState
 from outlast.runs.maintenance.gc import plan_collection
 from outlast.runs.maintenance.verify import verify
-from outlast.runs.views.reader import journal_of
 from outlast.server.queue import accounts
 from outlast.storage.store import open_store
 from outlast.training.planning.plan import plan_training
@@ -114,7 +113,7 @@ def test_a_run_stops_learning_disliked_answers_and_holds_out_none_that_it_traine
 
 
 def test_columns_that_a_release_passed_over_are_still_passed_over(stored):
-    state = journal_of(outlast.open(stored / "thumbs")).state
+    state = outlast.open(stored / "thumbs").read_state()
     rows = [json.loads(line) for line in (stored / "thumbs.jsonl").read_text().splitlines()]
     write_rows(stored / "thumbs.jsonl", [row | {"image": "a.png", "weight": 2} for row in rows])
     ignoring = read_job(stored / "thumbs.yaml", ["data.ignore=[image, weight]"])
@@ -145,7 +144,7 @@ def test_a_finished_run_opens_whole_and_exports_with_scores_on_its_own_rows(
     assert len(run.predictions("say", export="model")) == len(run.predictions("val")) == 6
     with model_at(run, None) as model:
         assert lines(plan_training(model.job).data.validation) == RELEASED["finished"]["held-out lines"]
-        known = journal_of(run).state.scores(12)
+        known = run.read_state().scores(12)
         scores, reference = export_model(model, Export(dtype="fp32"), tmp_path / "out", known, True)
     assert scores["val"]["metrics"] == pytest.approx(known["val"]["metrics"], rel=1e-4)
     assert scores["say"]["metrics"] == reference["say"]["metrics"] and (tmp_path / "out/model.safetensors").exists()
@@ -179,7 +178,7 @@ def test_no_share_is_held_out_after_a_released_run_whose_rows_cannot_be_found(st
     with (tmp_path / "mine.jsonl").open("a") as file:
         file.write("\n")
     # Another test may have put the files back where the run recorded them.
-    monkeypatch.setattr("outlast.migration.rows._places", lambda *_: [])
+    monkeypatch.setattr("outlast.migration.rows._possible_paths", lambda *_: [])
     job = read_job({"model": {"pretrained": str(stored / "finished")}, "data": {"train": str(tmp_path / "mine.jsonl")}})
     with pytest.raises(InputError, match="has no record of the rows that it trained on"):
         prepare_model(job.changed(data={"validation": 0.5}), None, None)

@@ -13,10 +13,13 @@ import torch
 import outlast
 
 
-def kills(run, steps, every=1):
-    """Overrides that kill the last rank of `run` once after the checkpoint of each of `steps`."""
+def kills(run, steps, every=1, name="kill"):
+    """Overrides that kill the last rank of `run` once after the checkpoint of each of `steps`.
+
+    The eval is called `name`. It takes a process and a checkpoint `every` so many steps, so make that large.
+    """
     spec = {"type": "python", "function": f"{__file__}:kill", "every": f"{every}steps", "baseline": False}
-    return [f"evals.kill={spec | {'params': {'run': str(run), 'steps': steps}}}", "compute.eval_backlog=1"]
+    return [f"evals.{name}={spec | {'params': {'run': str(run), 'steps': steps}}}", "compute.eval_backlog=1"]
 
 
 def kill(checkpoint, params):

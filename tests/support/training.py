@@ -6,12 +6,10 @@ import random
 import torch
 
 from outlast.job.loader import read_job
-from outlast.kernels.forward import Forward
-from outlast.training.learner import Learner
-from outlast.training.objectives import objective_of
 from outlast.training.parallel.strategies import parallelize
 from outlast.training.planning.execution import ExecutionPlan
-from outlast.training.planning.plan import plan_training
+from outlast.training.setup import learner_for
+from outlast.workers.model_set_up import plan_job
 from support.jobs import spec_of
 
 CPU = torch.device("cpu")
@@ -43,17 +41,14 @@ def small_job(model, rows, /, **sections):
 
 
 def plan_of(job):
-    return plan_training(read_job(job))
+    return plan_job(read_job(job))
 
 
 def learner_of(plan, micro_batch_tokens=4096):
     """One rank's learner, in this process."""
-    job, kernels = plan.job, plan.sizes.kernels
-    layout = parallelize(spec_of(job), plan.tokenizer, "fp32", CPU, 0, 1)
-    objective, tuning = objective_of(job), ExecutionPlan("fp32", micro_batch_tokens, False, kernels)
-    objective.before_training(layout.model, len(plan.data.train))
-    objective.load(plan.tokenizer, layout.model.config, "fp32", CPU)
-    return Learner(layout, Forward(layout.model, "fp32", kernels), objective, tuning, CPU, job.seed)
+    strategy = parallelize(spec_of(plan.job), plan.tokenizer, "fp32", CPU, 0, 1)
+    execution = ExecutionPlan("fp32", micro_batch_tokens, False, plan.backend_choice.backend.name)
+    return learner_for(plan.job, plan.tokenizer, strategy, execution, CPU)
 
 
 def assert_same_gradients(ours, theirs, tolerance=1e-5):

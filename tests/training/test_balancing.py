@@ -1,5 +1,7 @@
 """The balancing loss of a mixture of experts, against the one that transformers computes for a single row."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from support.training import CPU
 from transformers import CONFIG_MAPPING
 
 from outlast.data.sampling.batches import Batch
-from outlast.job.settings.training import Train
+from outlast.job.settings.training import DpoSettings, NextTokenSettings
 from outlast.kernels.forward import Forward
 from outlast.models import balancing
 from outlast.models.chat.byte_level import bytes_tokenizer
@@ -35,12 +37,12 @@ def stock_balancing_losses(model, rows):
 
 def step(model, examples, kernels, objective=None, micro_batch_tokens=4096, checkpointing=False):
     """The gradients of one step by their weights' names, with its metrics."""
-    layout = Replicated(model, 0, 1)
+    strategy = Replicated(model, 0, 1)
     forward = Forward(model, "fp32", kernels, checkpointing)
-    tuning = ExecutionPlan("fp32", micro_batch_tokens, checkpointing, kernels)
-    learner = Learner(layout, forward, objective or NextToken(Train(), None), tuning, CPU, seed=0)
+    plan = ExecutionPlan("fp32", micro_batch_tokens, checkpointing, kernels)
+    learner = Learner(strategy, forward, objective or NextToken(NextTokenSettings()), plan, CPU, seed=0)
     found, metrics = learner.gradients(Batch(examples, list(range(len(examples)))))
-    return {name: gradient.clone() for name, gradient in zip(layout.weights, found, strict=True)} | metrics
+    return {name: gradient.clone() for name, gradient in zip(strategy.weights, found, strict=True)} | metrics
 
 
 def tiny(model_type, **settings):
@@ -67,9 +69,8 @@ def test_each_row_gets_its_own_balancing_loss_however_the_step_is_divided(model_
 
 
 def test_a_pair_counts_the_mean_of_its_sides_balancing_losses():
-    rows = random_rows(12, 7)
-    objective = Dpo(Train(beta=0.1), None)
-    objective.reference = torch.zeros(1, 2)
+    rows = [replace(row, log_probs=np.zeros(1)) for row in random_rows(12, 7)]
+    objective = Dpo(DpoSettings(beta=0.1))
     without = step(random_model("mixtral", router_aux_loss_coef=0.0), [tuple(rows)], "packed", objective)
     model = random_model("mixtral", router_aux_loss_coef=COEFFICIENT)
     found = step(model, [tuple(rows)], "packed", objective)

@@ -11,7 +11,7 @@ import pytest
 from support.killing import assert_same_bits, kills, resumed_from
 
 import outlast
-from outlast.training.recent_range import RecentRange
+from outlast.training.spikes import RecentRange
 
 POISONED = 41
 FAULTY = os.pathsep.join(filter(None, [str(Path(__file__).parents[1] / "support/faulty"), os.getenv("PYTHONPATH")]))
@@ -51,10 +51,10 @@ def test_a_spike_is_far_outside_the_range_however_the_loss_falls_or_wavers():
         recent = RecentRange(watches_loss=True)
         for step in range(1, 2000):
             loss, norm = (2 + 8 / step**0.5) * draw.lognormvariate(0, noise), draw.lognormvariate(0, 1.5 * noise)
-            assert not recent.excess(loss, norm), (noise, step)
+            assert not recent.describe_spike(loss, norm), (noise, step)
             recent.add(loss, norm)
-        assert "the loss was" in recent.excess(2.2 * (1.4 + 400 * noise**2), 1)
-        assert "norm was 5e+03" in recent.excess(2.2, 5000) and "nan" in recent.excess(2.2, math.nan)
+        assert "the loss was" in recent.describe_spike(2.2 * (1.4 + 400 * noise**2), 1)
+        assert "norm was 5e+03" in recent.describe_spike(2.2, 5000) and "nan" in recent.describe_spike(2.2, math.nan)
 
 
 def test_a_poisoned_batch_is_named_and_skipped_the_same_way_after_kills(run_job, tmp_path):
@@ -67,7 +67,10 @@ def test_a_poisoned_batch_is_named_and_skipped_the_same_way_after_kills(run_job,
     assert "with the same bits" in said and "rows.jsonl:160" not in said
     assert all(f"rows.jsonl:{4 * POISONED - n}" in said for n in range(4))
 
-    killed = run_job(job, *kills(tmp_path / "run", [20, 40, 41], every=1))
+    before_spike = kills(tmp_path / "run", [20, POISONED - 1], every=20)
+    between_spikes = kills(tmp_path / "run", [POISONED], every=POISONED, name="kill_again")
+    killed = run_job(job, *before_spike, *between_spikes)
+    assert len(list(tmp_path.glob("run.killed-*"))) == 3
     assert_same_bits(killed, calm)
     assert decisions(killed) == decisions(calm)
 

@@ -1,18 +1,20 @@
 import numpy as np
 import pytest
 from support.killing import assert_same_bits, kills
+from support.models import TINY
 from support.training import plan_of, write_rows
 
 from outlast.errors import InputError
 from outlast.job.resolved import TrainingJob
-from outlast.training.data_position import first_position
+from outlast.training.data_position import fresh_start
 from outlast.training.optim.schedule import TrainState
-from outlast.training.stages import chart
+from outlast.training.stages import build_schedule
 
 
-@pytest.fixture
-def job_with(tmp_path):
-    paths = [write_rows(tmp_path / f"{seed}.jsonl", 300, seed=seed) for seed in (0, 1)]
+@pytest.fixture(scope="module")
+def job_with(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    paths = [write_rows(folder / f"{seed}.jsonl", 300, seed=seed) for seed in (0, 1)]
 
     def job(*weights, **train):
         sources = [{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]
@@ -45,10 +47,10 @@ def test_sources_may_join_and_leave_in_a_run_of_tokens(job_with):
 def test_a_longer_branch_moves_the_stage_and_repeats_no_row(job_with):
     plans = [plan_of(job_with(1, {"0%": 1, "50%": 4}, duration=f"{steps}steps")) for steps in (20, 30)]
     parent, child = (TrainingJob.of(plan.job) for plan in plans)
-    course, *_ = chart(parent, plans[0].data, *first_position(parent, plans[0].data))
+    start = fresh_start(parent, plans[0].data)
+    position = build_schedule(parent, plans[0].data, start.progress, start.position).position
     progress = TrainState(12, 120, 120, 0)
-    course = course.branch(child, plans[1].data, progress)
-    chart(child, plans[1].data, progress, course)
+    build_schedule(child, plans[1].data, progress, position.branch(child, plans[1].data, progress))
     assert from_second(plans[1].data, 30) == [5] * 10 + [8] * 2 + [5] * 3 + [8] * 15
     assert len(set(plans[0].data.indices(0, 120) + plans[1].data.indices(120, 300))) == 300
 
@@ -72,6 +74,9 @@ def test_stages_that_make_no_mix_are_refused(job_with, weights, message):
 def test_a_wsd_run_is_made_longer_or_cooled_early_without_a_jump(job_with, run_job, tmp_path):
     job = job_with(1, {"0%": 1, "6steps": 4}, schedule="wsd", lr=1e-2, warmup="10%", final_lr_ratio=0)
     job["checkpoint"] = {"keep_last": 1}
+    # Rates are what is looked at, over hundreds of steps, so a step is as cheap as can be.
+    job["model"] = {"architecture": {"model_type": "llama", **TINY, "num_hidden_layers": 1}}
+    job["train"] |= {"batch_size": 2, "optimizer": "adamw"}
     run = run_job(job, *kills(tmp_path / "run", [4, 8], every=4))
     assert_same_bits(run, run_job(job, dir=tmp_path / "calm"))
     assert [each.step for each in run.checkpoints()] == [16, 20]

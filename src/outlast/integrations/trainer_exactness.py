@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import Trainer
 
 # TRL's callbacks that keep a moving average of the weights.
-_AVERAGING = {"SyncRefModelCallback", "BEMACallback", "PEFTAdapterEMACallback"}
+_AVERAGING_CALLBACKS = {"SyncRefModelCallback", "BEMACallback", "PEFTAdapterEMACallback"}
 
 
-def reasons(trainer: Any, loader: Any) -> Iterator[str]:
+def inexact_resume_reasons(trainer: Trainer, loader: object) -> Iterator[str]:
+    """Yield each reason why `trainer`, with its training data loader, may give other bits after a resume."""
     args = trainer.args
     # TRL's trainers that generate ahead: GRPO, RLOO and distillation.
     if hasattr(trainer, "_buffered_inputs"):
@@ -16,9 +18,9 @@ def reasons(trainer: Any, loader: Any) -> Iterator[str]:
     if getattr(args, "use_vllm", False):
         yield "vLLM's random state is not saved"
     for callback in trainer.callback_handler.callbacks:
-        if _AVERAGING & {cls.__name__ for cls in type(callback).__mro__}:
+        if _AVERAGING_CALLBACKS & {cls.__name__ for cls in type(callback).__mro__}:
             yield f"the weights that {type(callback).__name__} keeps are not saved"
-    if stateful := _stateful_part(trainer, loader):
+    if stateful := _find_stateful_part(trainer, loader):
         yield f"the state of {type(stateful).__name__} is not saved: Trainer only skips the batches that it has seen"
     if args.ignore_data_skip:
         yield "ignore_data_skip starts the epoch again"
@@ -36,14 +38,17 @@ def reasons(trainer: Any, loader: Any) -> Iterator[str]:
         yield "on three or more ranks DistributedDataParallel sums the first step's gradients in another order"
 
 
-def _stateful_part(trainer: Any, loader: Any) -> Any:
+def _find_stateful_part(trainer: Trainer, loader: object) -> object | None:
+    """Return the first loader, dataset, sampler or collator of the training data that has state of its own, if any."""
     # Accelerate's wrapper always has a `state_dict`, and so has a streaming dataset, which replays exactly.
     loader = getattr(loader, "base_dataloader", loader)
-    replays = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    streaming_dataset = getattr(sys.modules.get("datasets"), "IterableDataset", ())
     parts = [loader, trainer.train_dataset, trainer.data_collator]
-    for part in parts:
-        if hasattr(part, "load_state_dict") and not isinstance(part, replays):
+    for part in parts:  # The list grows as the parts within each part are found.
+        if hasattr(part, "load_state_dict") and not isinstance(part, streaming_dataset):
             return part
-        inner = (getattr(part, name, None) for name in ("dataset", "sampler", "batch_sampler"))
-        parts += [each for each in inner if each is not None and not any(each is known for known in parts)]
+        for attribute in ("dataset", "sampler", "batch_sampler"):
+            inner = getattr(part, attribute, None)
+            if inner is not None and not any(inner is known for known in parts):
+                parts.append(inner)
     return None

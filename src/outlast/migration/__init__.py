@@ -1,5 +1,6 @@
-"""All that outlast knows of its earlier releases. Every other module sees a stored run in today's form.
+"""All that outlast knows of its earlier releases' models and data. Every other module sees a run in today's form.
 
-`records` is applied when a run is opened, and needs no torch. The rest needs the run's model and data, so set-up
-applies it, and the next claim records what it finds. No journal entry is ever rewritten.
+Begin with `recorded_values.py`. This package needs the run's model and data, so set-up applies it, and the next claim
+records what it finds. What can be converted as a run is opened is in `runs/journal/migrate.py`. No journal entry is
+ever rewritten.
 """

@@ -1,7 +1,6 @@
 """Where a checkpoint of an earlier release stands in its data, in today's form."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -9,45 +8,67 @@ from outlast.data.sampling.branches import Member, Mix, Track
 from outlast.data.sampling.order import Order, Stream
 from outlast.data.sampling.split import spread_over
 from outlast.data.training_data import TrainingData
-
-Saved = dict[str, Any]
-
-
-def upgraded_progress(progress: Saved, data: TrainingData, batch_size: int, facts: Saved, is_parents: bool) -> Saved:
-    """A checkpoint's `progress`, for a run on `data`. `is_parents` says that the run branches from it."""
-    course = progress.get("course")
-    if course and "fingerprint" in course:
-        return progress
-    if course:
-        todays = {member.id: member for member in Mix.of(data).members}
-        mix = {"stages": []} | course["mix"]
-        mix |= {name: [_with_withheld(track, todays) for track in mix[name]] for name in ("tracks", "past")}
-        return progress | {"course": course | {"mix": mix, "fingerprint": ""}}
-    # 0.1.0 saved only counts.
-    order = facts.get("parent_order") if is_parents else None
-    mix = _parents_mix(data, order, progress["position"]) if is_parents else Mix.of(data)
-    course = {"mix": mix.saved(), "start": {"position": progress["position"] - progress["examples"]}, "fingerprint": ""}
-    return progress | {"course": course | {"batch_size": order["batch_size"] if order else batch_size}}
+from outlast.storage.records import Json
 
 
-def _with_withheld(track: Saved, todays: dict[str, Member]) -> Saved:
-    """0.2.0 saved how many examples were held out, and not which."""
+def upgrade_progress(progress: Json, data: TrainingData, batch_size: int, facts: Json, is_parent: bool) -> Json:
+    """Return a checkpoint's `progress` in today's form, for a run that trains on `data`.
+
+    `is_parent` says that the run branches from the checkpoint. The data position is stored under `course`. An upgraded
+    position gets an empty fingerprint, so that the run takes its examples to have changed.
+    """
+    position = progress.get("course")
+    if not position:
+        return progress | {"course": _position_of_first_release(progress, data, batch_size, facts, is_parent)}
+    if "fingerprint" not in position:
+        return progress | {"course": _position_of_second_release(position, data)}
+    return progress
+
+
+def _position_of_first_release(
+    progress: Json, data: TrainingData, batch_size: int, facts: Json, is_parent: bool
+) -> Json:
+    """Return a data position for a checkpoint of 0.1.0, which saved only counts."""
+    if is_parent:
+        order = facts.get("parent_order")
+        mix = _parent_mix(data, order, progress["position"])
+        batch_size = order["batch_size"] if order else batch_size
+    else:
+        mix = Mix.of(data)
+    start = {"position": progress["position"] - progress["examples"]}
+    return {"mix": mix.saved(), "start": start, "fingerprint": "", "batch_size": batch_size}
+
+
+def _position_of_second_release(position: Json, data: TrainingData) -> Json:
+    """Return the data position that 0.2.0 saved, with what that release left out."""
+    todays_members = {member.id: member for member in Mix.of(data).members}
+    mix = {"stages": []} | position["mix"]
+    for key in ("tracks", "past"):
+        mix[key] = [_with_withheld_examples(track, todays_members) for track in mix[key]]
+    return position | {"mix": mix, "fingerprint": ""}
+
+
+def _with_withheld_examples(track: Json, todays_members: dict[str, Member]) -> Json:
+    """Return a saved track that lists each source's held-out examples, of which 0.2.0 saved only the number."""
     members = []
     for member in track["members"]:
-        same = todays.get(member["id"])
-        if same and (same.size, len(same.withheld)) == (member["size"], member["withheld"]):
-            withheld = same.withheld
+        today = todays_members.get(member["id"])
+        if today and today.size == member["size"] and len(today.withheld) == member["withheld"]:
+            withheld = today.withheld
         else:
             withheld = spread_over(member["size"] + member["withheld"], member["withheld"])
         members.append(member | {"withheld": withheld})
     return track | {"members": members}
 
 
-def _parents_mix(data: TrainingData, order: Saved | None, position: int) -> Mix:
-    """With no `order`, the parent read other data, and all of the branch's sources are new."""
+def _parent_mix(data: TrainingData, order: Json | None, position: int) -> Mix:
+    """Return the mix that a parent run of 0.1.0 had read up to `position`, from the fact `parent_order`.
+
+    With no `order` the parent read other data. It then gets one nameless source, so that all of the branch's are new.
+    """
     if not order:
-        none = np.empty(0, np.int64)
-        unknown = Member("", "", position + 1, none, 0, none)
+        nothing = np.empty(0, np.int64)
+        unknown = Member("", "", position + 1, nothing, 0, nothing)
         return Mix([Track([unknown], Stream(unknown.size, 0, False, 0))], [1.0])
     sizes = [len(part) for part in data.train.parts] if order["weights"] else [len(data.train)]
     return Mix.of(replace(data, order=Order(sizes, order["weights"] or [1.0], order["seed"], order["shuffle"])))

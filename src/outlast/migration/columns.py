@@ -7,13 +7,17 @@ from outlast.training.objectives import data_spec
 
 
 def with_unread_columns_ignored(job: ModelJob) -> ModelJob:
-    """A row names only the first column that it cannot honour, so the files are read until none is named."""
+    """Return `job` with every column that today's readers refuse added to `data.ignore`.
+
+    A row reports only the first such column, so the files are read again until no further column is reported.
+    """
     while unread := _unread_columns(job) - set(job.data.ignore):
         job = job.changed(data={"ignore": [*job.data.ignore, *sorted(unread)]})
     return job
 
 
 def _unread_columns(job: ModelJob) -> set[str]:
+    """Return the columns for which rows of the job's training and validation files are refused."""
     data = data_spec(job)
     sources = list(training_sources(data))
     if isinstance(data.validation, list):

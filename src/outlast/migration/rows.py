@@ -4,10 +4,11 @@ Those releases recorded no split. They spread the held-out rows evenly over the 
 is worked out again here, and believed only if it leaves as many examples to train on as the run recorded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, permutations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,132 +40,199 @@ from outlast.runs.journal.state import RunState
 from outlast.storage.cache import digest
 from outlast.training.objectives import data_spec
 
-_NONE = np.empty(0, np.int64)
-_LEAST_PAIR_PROMPT = 8
+_NO_ROWS = np.empty(0, np.int64)
+# The releases shortened a pair's prompt to no fewer tokens than this.
+_MIN_PAIR_PROMPT_TOKENS = 8
+_MAX_TRIED_ARRANGEMENTS = 10_000
+
+
+class JobSources(NamedTuple):
+    """A job as it can be read today, with its loaded sources."""
+
+    job: ModelJob
+    train: list[Loaded]
+    validation: list[Loaded]
+    """The files of `data.validation`. Empty if a share of the training rows is held out."""
 
 
 @dataclass(frozen=True)
-class _Usable:
+class _UsableRows:
     """The rows or windows of a source that the release could use."""
 
     numbers: np.ndarray
     examples: np.ndarray
-    """How many examples each gave."""
+    """How many examples each row or window gave."""
 
 
-def load_sources(job: ModelJob) -> tuple[ModelJob, list[Loaded], list[Loaded]]:
-    """The job as it can be read today, the sources of its `data.train`, and its validation files."""
+def load_sources(job: ModelJob) -> JobSources:
+    """Load the sources of an earlier release's job, ignoring any columns that the release passed over."""
     try:
-        return job, *_loaded(job)
+        return _load_sources(job)
     except InputError:
-        job = with_unread_columns_ignored(job)
-        return job, *_loaded(job)
+        return _load_sources(with_unread_columns_ignored(job))
 
 
-def _loaded(job: ModelJob) -> tuple[list[Loaded], list[Loaded]]:
+def _load_sources(job: ModelJob) -> JobSources:
     spec = data_spec(job)
     tokenizer = load_tokenizer(job.model_spec)
-    train, files = prepare_data(spec, tokenizer)
-    return [as_examples(each, spec, tokenizer) for each in train], [as_examples(it, spec, tokenizer) for it in files]
+    train, validation = prepare_data(spec, tokenizer)
+    return JobSources(
+        job,
+        [as_examples(prepared, spec, tokenizer) for prepared in train],
+        [as_examples(prepared, spec, tokenizer) for prepared in validation],
+    )
 
 
-def released_splits(
-    job: ModelJob, state: RunState, train: list[Loaded], files: list[Loaded], before: Ancestry
-) -> list[Split]:
-    """The run's own split. Held-out rows whose prompts were trained on stay out of training, and are not scored."""
-    prompts = group_prompts(train + files)
-    if files:
-        splits = [split_of(source, _NONE, _NONE) for source in train]
-        for each in prompts[len(train) :]:
-            splits.append(split_of(each.source, _NONE, unseen_in(each, np.zeros(len(each.rows), bool))))
+def released_splits(sources: JobSources, state: RunState, inherited: Ancestry) -> list[Split]:
+    """Return the split that the run with `state` used, as today's `data.split`.
+
+    Held-out rows whose prompts were trained on, by this run or by the earlier runs in `inherited`, stay out of
+    training, and are not scored either.
+    """
+    job, train, validation = sources
+    prompts = group_prompts(train + validation)
+    if validation:
+        splits = [split_of(source, _NO_ROWS, _NO_ROWS) for source in train]
+        for file_prompts in prompts[len(train) :]:
+            none_seen = np.zeros(len(file_prompts.rows), bool)
+            splits.append(split_of(file_prompts.source, _NO_ROWS, unseen_in(file_prompts, none_seen)))
     else:
         share = None if isinstance(job.data.validation, list) else job.data.validation
-        splits = splits_of_share(prompts, [(numbers, 0) for numbers in _withheld(train, share, state)], share)
-    trained = np.union1d(before.keys, ancestry_from(prompts[: len(train)], splits).keys)
-    return [_without_seen(each, split, trained) for each, split in zip(prompts, splits, strict=True)]
+        withheld = _withheld_rows(train, share, state)
+        splits = splits_of_share(prompts, [(numbers, 0) for numbers in withheld], share)
+    trained = np.union1d(inherited.keys, ancestry_from(prompts[: len(train)], splits).keys)
+    return [
+        _without_trained_prompts(source_prompts, split, trained)
+        for source_prompts, split in zip(prompts, splits, strict=True)
+    ]
 
 
-def _without_seen(prompts: Prompts, split: Split, trained: np.ndarray) -> Split:
+def _without_trained_prompts(prompts: Prompts, split: Split, trained: np.ndarray) -> Split:
+    """Return `split` so that it scores no row whose prompt has one of the hashes in `trained`."""
     if not isinstance(prompts.source.whole, Conversations):
         return split
     scored = np.intersect1d(from_gaps(split.scored), unseen_in(prompts, prompts.is_among(trained)))
     return split.model_copy(update={"scored": to_gaps(scored)})
 
 
-def _withheld(sources: list[Loaded], share: float | None, state: RunState) -> list[np.ndarray]:
-    """For each source. Nothing, if the rows cannot be found again: one that was trained on must not be held out."""
+def _withheld_rows(sources: list[Loaded], share: float | None, state: RunState) -> list[np.ndarray]:
+    """Return, for each source, the numbers of the rows that the release held out.
+
+    Each guess at the usable rows is tried, until one leaves as many examples as the run recorded. If none does, no
+    row is returned, because a row that was trained on must never be held out.
+    """
     assert state.unmigrated
+    nothing_withheld = [_NO_ROWS] * len(sources)
+    if share == 0:
+        return nothing_withheld
     rules = state.unmigrated["data"]
-    for usable in zip(*(_readings(source, rules) for source in sources), strict=True) if share != 0 else ():
-        sizes = [len(each.numbers) for each in usable]
-        counts = (shared_out if rules == 1 else counts_to_hold_out)(sizes, share)
-        held = list(map(spread_over, sizes, counts))
-        examples = sum(int(np.delete(each.examples, at).sum()) for each, at in zip(usable, held, strict=True))
-        if examples == state.facts["examples"]:
-            return [each.numbers[at] for each, at in zip(usable, held, strict=True)]
-    return [_NONE] * len(sources)
+    count_held_out = shared_out if rules == 1 else counts_to_hold_out
+    for guess in zip(*(_guess_usable_rows(source, rules) for source in sources), strict=True):
+        sizes = [len(usable.numbers) for usable in guess]
+        withheld = []
+        trained_examples = 0
+        for usable, count in zip(guess, count_held_out(sizes, share), strict=True):
+            places = spread_over(len(usable.numbers), count)
+            withheld.append(usable.numbers[places])
+            trained_examples += int(np.delete(usable.examples, places).sum())
+        if trained_examples == state.facts["examples"]:
+            return withheld
+    return nothing_withheld
 
 
-def _readings(source: Loaded, rules: int) -> Iterator[_Usable]:
-    """What the release may have used: also the rows that are now left out, also some of them, or today's rows alone."""
+def _guess_usable_rows(source: Loaded, rules: int) -> Iterator[_UsableRows]:
+    """Yield three guesses at the rows of `source` that a release with that version of the data rules could use.
+
+    All have today's rows. The first adds every other readable row, the second only those that today's rules leave out
+    on purpose, and the third none.
+    """
     whole = source.whole
     if not isinstance(whole, Conversations):
-        yield from [_Usable(np.arange(len(whole)), np.ones(len(whole), np.int64))] * 3
+        every_window = _UsableRows(np.arange(len(whole)), np.ones(len(whole), np.int64))
+        yield from [every_window] * 3
         return
-    ids = row_id(whole.records["file"], whole.records["number"])
-    numbers, examples = np.unique(ids[_had_an_answer_left(whole)], return_counts=True)
-    examples = examples if rules >= 3 else np.ones_like(examples)
-    readable, unwanted = [], []
+    todays_ids = row_id(whole.records["file"], whole.records["number"])
+    numbers, examples = np.unique(todays_ids[_had_an_answer_left(whole)], return_counts=True)
+    if rules < 3:  # A row never gave more than one example.
+        examples = np.ones_like(examples)
+    readable = []
+    left_out = []
     for entry in source.prepared.source.entries():
+        entry_id = row_id(entry.place.file, entry.place.number)
+        if isinstance(entry.meaning, LeftOut):
+            left_out.append(entry_id)
         if isinstance(entry.meaning, LeftOut) or not isinstance(entry.meaning, BadRow):
-            readable.append(row_id(entry.place.file, entry.place.number))
-            unwanted.append(isinstance(entry.meaning, LeftOut))
-    everything = np.array(readable, np.int64)
-    for further in (everything, everything[unwanted], _NONE):
-        further = np.setdiff1d(further, ids)
-        places = np.searchsorted(numbers, further)
-        yield _Usable(np.insert(numbers, places, further), np.insert(examples, places, 1))
+            readable.append(entry_id)
+    for candidates in (readable, left_out, []):
+        added = np.setdiff1d(np.array(candidates, np.int64), todays_ids)
+        places = np.searchsorted(numbers, added)
+        yield _UsableRows(np.insert(numbers, places, added), np.insert(examples, places, 1))
 
 
 def _had_an_answer_left(rows: Conversations) -> np.ndarray:
-    """For each record. The releases cut a conversation anywhere after the first token of its first reply."""
-    length, prompt = rows.records["length"], rows.records["prompt"]
+    """Return, for each record, whether the releases could shorten it to `seq_len` and still have an answer to learn.
+
+    They cut a conversation anywhere after the first token of its first reply, and took a pair's excess from its prompt.
+    """
+    length = rows.records["length"]
+    prompt_length = rows.records["prompt"]
     if not rows.pairs:
-        return (length <= rows.seq_len) | (prompt < rows.seq_len)
+        return (length <= rows.seq_len) | (prompt_length < rows.seq_len)
     excess = np.maximum(length, rows.records["second"]) - rows.seq_len
-    return (excess <= 0) | (excess <= prompt - 1 - _LEAST_PAIR_PROMPT)
+    return (excess <= 0) | (excess <= prompt_length - 1 - _MIN_PAIR_PROMPT_TOKENS)
 
 
-def released_ancestry(state: RunState, ours: list[Loaded], before: Ancestry) -> Ancestry | None:
-    """What the run trained on, for a job with the sources `ours`. None if its files are no longer there to tell."""
+def released_ancestry(state: RunState, new_sources: list[Loaded], inherited: Ancestry) -> Ancestry | None:
+    """Return what the run with `state` trained on, added to what the runs before it did, which is `inherited`.
+
+    `new_sources` are those of the job that starts from this run; the run's files may now be among them. The result is
+    None if the files cannot be found.
+    """
     job = ModelJob.of(Job.model_validate(state.job))
-    if not state.facts.get("converses", True) and all(source.kind != "text" for source in ours):
-        return before  # Running text has no prompts, and a corpus would take long to read.
+    if not state.facts.get("converses", True) and all(source.kind != "text" for source in new_sources):
+        return inherited  # Running text has no prompts, and a corpus would take long to read.
     if job.data.chat_template not in (None, "none") and not Path(str(job.data.chat_template)).is_file():
         job = job.changed(data={"chat_template": None})  # Prompts are told apart without it.
-    for paths in _places(job, state, ours):
-        moved = [source.model_copy(update={"path": path}) for source, path in zip(job.data.train, paths, strict=True)]
-        share = 0.0 if isinstance(job.data.validation, list) else job.data.validation
-        found = job.changed(data={"train": moved, "validation": share})
+    for paths in _possible_paths(job, state, new_sources):
         try:
-            found, train, _ = load_sources(found)
+            sources = load_sources(_with_training_paths(job, paths))
         except InputError:
             continue
-        if digest([source.prepared.content for source in train]) == state.content["data.train"]:
-            own = ancestry_from(group_prompts(train), released_splits(found, state, train, [], before))
-            return Ancestry(np.union1d(before.keys, own.keys), own.splits)
-    # A file that has been edited since may hold any of the rows that it held then.
-    paths = [source.path for source in job.data.train]
-    edited = [each for each in group_prompts(ours) if each.source.prepared.source.path in paths]
-    if not edited:
-        return None
-    return Ancestry(np.unique(np.concatenate([before.keys, *(trained_keys(each, _NONE) for each in edited)])))
+        if _are_files_of_run(sources.train, state):
+            trained = ancestry_from(group_prompts(sources.train), released_splits(sources, state, inherited))
+            return Ancestry(np.union1d(inherited.keys, trained.keys), trained.splits)
+    return _ancestry_of_edited_files(job, new_sources, inherited)
 
 
-def _places(job: ModelJob, state: RunState, ours: list[Loaded]) -> Iterator[list[str]]:
-    """Where the run's sources may be now: among ours, or where they were."""
-    for chosen in islice(permutations(ours, len(job.data.train)), 10_000):
-        if digest([source.prepared.content for source in chosen]) == state.content["data.train"]:
+def _possible_paths(job: ModelJob, state: RunState, new_sources: list[Loaded]) -> Iterator[list[str]]:
+    """Yield lists of paths at which the run's sources may be now: among `new_sources`, or where they were."""
+    for chosen in islice(permutations(new_sources, len(job.data.train)), _MAX_TRIED_ARRANGEMENTS):
+        if _are_files_of_run(chosen, state):
             yield [source.prepared.source.path for source in chosen]
             break
     yield [source.path for source in job.data.train]
+
+
+def _with_training_paths(job: ModelJob, paths: list[str]) -> ModelJob:
+    """Return `job` with its training sources at `paths`, and without any validation files, which may be gone."""
+    train = [source.model_copy(update={"path": path}) for source, path in zip(job.data.train, paths, strict=True)]
+    share = 0.0 if isinstance(job.data.validation, list) else job.data.validation
+    return job.changed(data={"train": train, "validation": share})
+
+
+def _are_files_of_run(sources: Sequence[Loaded], state: RunState) -> bool:
+    """Return whether `sources`, in this order, have the content that the run with `state` trained on."""
+    return digest([source.prepared.content for source in sources]) == state.content["data.train"]
+
+
+def _ancestry_of_edited_files(job: ModelJob, new_sources: list[Loaded], inherited: Ancestry) -> Ancestry | None:
+    """Take every prompt to be trained on in those `new_sources` that have a path of `job`. None if there is none.
+
+    A file that has been edited since may still hold any of the rows that it held then.
+    """
+    paths = [source.path for source in job.data.train]
+    edited = [prompts for prompts in group_prompts(new_sources) if prompts.source.prepared.source.path in paths]
+    if not edited:
+        return None
+    keys = [inherited.keys, *(trained_keys(prompts, _NO_ROWS) for prompts in edited)]
+    return Ancestry(np.unique(np.concatenate(keys)))

@@ -22,3 +22,9 @@ class Sample:
     """
     model_inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Further keyword arguments of the model, such as `pixel_values`. A forward pass uses them or refuses them."""
+
+    @property
+    def summed_log_prob(self) -> float:
+        """The sum of `log_probs`: the other model's log-probability of all the tokens that `loss_mask` selects."""
+        assert self.log_probs is not None, "this sample was given no log-probabilities"
+        return float(self.log_probs.sum())

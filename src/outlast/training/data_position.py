@@ -1,15 +1,18 @@
 """Where a run stands in its data: at its start, on a resume, or at a branch."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import Protocol, Self
 
-from outlast.context import Checkpoint, Context
+from outlast.context import Checkpoint
 from outlast.data.sampling.branches import Mix
 from outlast.data.training_data import TrainingData
 from outlast.job.resolved import TrainingJob
-from outlast.migration.checkpoints import upgraded_progress
+from outlast.storage.records import Json
 from outlast.training.optim.schedule import Start, TrainState
+
+# The key of the data position, within a checkpoint's `progress`.
+_POSITION_KEY = "course"
 
 
 @dataclass(frozen=True)
@@ -20,88 +23,131 @@ class DataPosition:
     start: Start
     batch_size: int
     fingerprint: str
-    """Of the examples that the run trains on."""
+    """A hash of the examples that the run trains on."""
     held_until: int = 0
+    """In a `wsd` run, the schedule's `held_until`."""
     stable_until: int = 0
-    """These two are the `Schedule`'s, in a `wsd` run."""
+    """In a `wsd` run, the schedule's `stable_until`."""
 
     @classmethod
     def of(cls, job: TrainingJob, data: TrainingData) -> Self:
-        """Of a run that is no branch."""
-        return cls(Mix.of(data), Start(position=_skipped(job)), job.train.batch_size, data.fingerprint)
+        """Return the position at the start of a run that is not a branch."""
+        return cls(Mix.of(data), Start(position=_skipped_examples(job)), job.train.batch_size, data.fingerprint)
 
     def branch(self, job: TrainingJob, data: TrainingData, progress: TrainState) -> "DataPosition":
-        if self.mix.is_read_as(Mix.of(data)) and (self.batch_size, 0) == (job.train.batch_size, job.data.skip_steps):
+        """Return the position of `job`, which branches from this position's run after `progress`.
+
+        A branch that reads the same sources in the same way keeps its parent's order. Any other branch gets a new
+        order, which goes on to the examples that the parent had not seen.
+        """
+        reads_alike = self.mix.is_read_as(Mix.of(data)) and self.batch_size == job.train.batch_size
+        if reads_alike and not job.data.skip_steps:
             return replace(self, fingerprint=data.fingerprint)
-        return replace(self._moved(data, progress, _skipped(job)), batch_size=job.train.batch_size)
+        return replace(self._with_new_order(data, progress, _skipped_examples(job)), batch_size=job.train.batch_size)
 
     def on_other_rows(self, data: TrainingData, progress: TrainState, epochs: float) -> "DataPosition":
-        """For a run whose files now give other examples. It goes on to those not yet seen, after as many `epochs`."""
-        moved = replace(self, fingerprint=data.fingerprint)
-        if not self.mix.is_read_as(Mix.of(data)):
-            moved = self._moved(data, progress, 0)
-        elsewhere = progress.examples - math.floor(round(epochs * data.epoch, 6))
-        return replace(moved, start=replace(moved.start, elsewhere=elsewhere))
+        """Return the position of a resumed run whose files now give other examples than they did.
 
-    def _moved(self, data: TrainingData, progress: TrainState, skipped: int) -> "DataPosition":
-        mix = self.mix.branch(data, progress.position - (progress.examples - self.start.examples), progress.position)
+        The run goes on to the examples that it has not seen, and its count of `epochs` carries on unchanged.
+        """
+        if self.mix.is_read_as(Mix.of(data)):
+            position = replace(self, fingerprint=data.fingerprint)
+        else:
+            position = self._with_new_order(data, progress, 0)
+        elsewhere = progress.examples - math.floor(round(epochs * data.epoch, 6))
+        return replace(position, start=replace(position.start, elsewhere=elsewhere))
+
+    def _with_new_order(self, data: TrainingData, progress: TrainState, skipped_examples: int) -> "DataPosition":
+        """Return a position whose order begins at `progress`, with the examples of `data` that are still unseen."""
+        first_trained = progress.position - (progress.examples - self.start.examples)
+        mix = self.mix.branch(data, first_trained, progress.position)
         elsewhere = progress.examples - sum(mix.trained[member.id] for member in mix.members)
-        start = Start(progress.step, progress.position + skipped, progress.examples, progress.tokens, elsewhere)
+        position = progress.position + skipped_examples
+        start = Start(progress.step, position, progress.examples, progress.tokens, elsewhere)
         return replace(self, mix=mix, start=start, fingerprint=data.fingerprint)
 
-    def saved(self) -> dict[str, Any]:
+    def saved(self) -> Json:
+        """Return this position in the form that a checkpoint stores, and `load` reads."""
         return vars(self) | {"mix": self.mix.saved(), "start": asdict(self.start)}
 
     @classmethod
-    def load(cls, saved: dict[str, Any]) -> Self:
+    def load(cls, saved: Json) -> Self:
         return replace(cls(**saved), mix=Mix.load(saved["mix"]), start=Start(**saved["start"]))
 
 
-def first_position(job: TrainingJob, data: TrainingData) -> tuple[TrainState, DataPosition]:
-    return TrainState(position=_skipped(job)), DataPosition.of(job, data)
+@dataclass(frozen=True)
+class StartingPoint:
+    """Where an attempt stands before its first step."""
+
+    progress: TrainState
+    position: DataPosition
+    warnings: list[str] = field(default_factory=list)
 
 
-def _skipped(job: TrainingJob) -> int:
+class UpgradeProgress(Protocol):
+    """Brings a checkpoint's `progress` into today's form. The caller supplies it: training knows no older release."""
+
+    def __call__(self, progress: Json, data: TrainingData, batch_size: int, facts: Json, is_parent: bool) -> Json: ...
+
+
+def fresh_start(job: TrainingJob, data: TrainingData) -> StartingPoint:
+    """Return the starting point of a run that has no checkpoint to continue from."""
+    return StartingPoint(TrainState(position=_skipped_examples(job)), DataPosition.of(job, data))
+
+
+def resumed_start(
+    checkpoint: Checkpoint, job: TrainingJob, data: TrainingData, facts: Json, upgrade: UpgradeProgress
+) -> StartingPoint:
+    """Return the starting point of a run that continues from a checkpoint of its own."""
+    saved = upgrade(_load_progress(checkpoint), data, job.train.batch_size, facts, is_parent=False)
+    progress, position = _parse_progress(saved)
+    if position.fingerprint != data.fingerprint:
+        position = position.on_other_rows(data, progress, checkpoint.metrics["epoch"])
+    return StartingPoint(progress, position)
+
+
+def branched_start(
+    parent: Checkpoint, job: TrainingJob, data: TrainingData, facts: Json, upgrade: UpgradeProgress
+) -> StartingPoint:
+    """Return the starting point of a run that branches from another run's checkpoint, `parent`."""
+    saved = upgrade(_load_progress(parent), data, job.train.batch_size, facts, is_parent=True)
+    progress, parent_position = _parse_progress(saved)
+    position = parent_position.branch(job, data, progress)
+    progress = replace(progress, position=progress.position + _skipped_examples(job))
+    return StartingPoint(progress, position, position.mix.warnings(parent_position.mix))
+
+
+def progress_to_save(progress: TrainState, saved_position: Json) -> Json:
+    """Return what a checkpoint holds under `progress`. `saved_position` comes from `DataPosition.saved`."""
+    return asdict(progress) | {_POSITION_KEY: saved_position}
+
+
+def resumes_on_same_examples(checkpoint: Checkpoint | None, data: TrainingData) -> bool:
+    """Return whether `checkpoint` is this run's own, and was trained on the examples that `data` has now.
+
+    Only then does its state beyond weights and optimizer, such as a value for each example, fit the run.
+    """
+    if not checkpoint or checkpoint.branched:
+        return False
+    saved_position = _load_progress(checkpoint).get(_POSITION_KEY, {})
+    return bool(saved_position.get("fingerprint") == data.fingerprint)
+
+
+def _skipped_examples(job: TrainingJob) -> int:
     return job.data.skip_steps * job.train.batch_size
 
 
-def starting_point(ctx: Context, job: TrainingJob, data: TrainingData) -> tuple[TrainState, DataPosition, list[str]]:
-    """The counts before this attempt's first step, the run's position in its data, and warnings."""
-    checkpoint = ctx.checkpoint
-    if not checkpoint:
-        return *first_position(job, data), []
-    if checkpoint.branched:
-        return branched(checkpoint, job, data, ctx.facts)
-    progress, course = _saved_position(checkpoint, job, data, ctx.facts, is_parents=False)
-    if course.fingerprint != data.fingerprint:
-        course = course.on_other_rows(data, progress, checkpoint.metrics["epoch"])
-    return progress, course, []
-
-
-def branched(
-    parent: Checkpoint, job: TrainingJob, data: TrainingData, facts: dict[str, Any]
-) -> tuple[TrainState, DataPosition, list[str]]:
-    """`starting_point` for a branch from that checkpoint."""
-    progress, theirs = _saved_position(parent, job, data, facts, is_parents=True)
-    course = theirs.branch(job, data, progress)
-    warnings = course.mix.warnings(theirs.mix)
-    return replace(progress, position=progress.position + _skipped(job)), course, warnings
-
-
-def holds_state_for(checkpoint: Checkpoint | None, data: TrainingData) -> bool:
-    """Whether the checkpoint's state beyond weights and optimizer, such as a value for each example, fits this run."""
-    if not checkpoint or checkpoint.branched:
-        return False
-    return bool(_progress(checkpoint).get("course", {}).get("fingerprint") == data.fingerprint)
-
-
-def _saved_position(
-    checkpoint: Checkpoint, job: TrainingJob, data: TrainingData, facts: dict[str, Any], is_parents: bool
-) -> tuple[TrainState, DataPosition]:
-    counts = upgraded_progress(_progress(checkpoint), data, job.train.batch_size, facts, is_parents)
-    course = DataPosition.load(counts.pop("course"))
-    return TrainState(**counts), course
-
-
-def _progress(checkpoint: Checkpoint) -> dict[str, Any]:
+def _load_progress(checkpoint: Checkpoint) -> Json:
     return dict(checkpoint.load(keys=["progress"])["progress"])
+
+
+def _parse_progress(saved: Json) -> tuple[TrainState, DataPosition]:
+    counts = {name: count for name, count in saved.items() if name != _POSITION_KEY}
+    return TrainState(**counts), DataPosition.load(saved[_POSITION_KEY])
+
+
+def branched(parent, job, data, facts):  # type: ignore  # OLD
+    from outlast.migration.checkpoints import upgrade_progress
+
+    start = branched_start(parent, job, data, facts, upgrade_progress)
+    return start.progress, start.position, start.warnings

@@ -1,97 +1,154 @@
 """The built-in training loop, as each rank runs it. It uses only the public `Context`."""
 
-from dataclasses import asdict
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from outlast.context import Context
+from outlast.context import Checkpoint, Context
 from outlast.data.sampling.batches import Batch
+from outlast.data.training_data import TrainingData
+from outlast.devices.reproducibility import deterministic_kernels
 from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.runs.journal.messages import LOAD_MODEL, WAIT_FOR_DATA
 from outlast.storage.cache import repairs
-from outlast.training.data_position import holds_state_for, starting_point
+from outlast.training.batch_source import BatchSource
+from outlast.training.data_position import DataPosition, UpgradeProgress, progress_to_save, resumes_on_same_examples
+from outlast.training.learner import Learner
 from outlast.training.optim.optimizer import Optimizer
-from outlast.training.optim.schedule import TrainState
-from outlast.training.setup import deterministic_kernels, load_same_data, make_learner, report_warnings, settle_schedule
+from outlast.training.optim.schedule import Schedule, TrainState
+from outlast.training.setup import load_same_data, make_batch_source, make_learner, settle_schedule, starting_point
 from outlast.training.spikes import SpikeGuard
+from outlast.training.warning_log import WarningLog
 
 MAX_SKIPPED_IN_A_ROW = 10
 
 
-def train(ctx: Context, job: TrainingJob) -> None:
+@dataclass(frozen=True)
+class _Attempt:
+    """All that one rank has set up when it is ready for its first step."""
+
+    data: TrainingData
+    source: BatchSource
+    learner: Learner
+    optimizer: Optimizer
+    guard: SpikeGuard | None
+    schedule: Schedule
+    position: DataPosition
+    first_progress: TrainState
+    state: dict[str, object]
+    """The live tensors that a checkpoint saves."""
+    warnings: WarningLog
+
+
+def train(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -> None:
     """Train `job`, which `plan_training` has resolved, from `ctx.checkpoint` to its last step."""
     with deterministic_kernels(job.train.deterministic):
-        _train(ctx, job)
+        _take_steps(ctx, _set_up(ctx, job, upgrade_progress))
 
 
-def _train(ctx: Context, job: TrainingJob) -> None:
+def _take_steps(ctx: Context, attempt: _Attempt) -> None:
+    """Take the steps that are left. Each one draws its samples, updates the weights, and reports, saving if due."""
+    data = attempt.data
+    schedule = attempt.schedule
+    progress = attempt.first_progress
+    saved_position = attempt.position.saved()
+
+    ctx.start(schedule.steps)
+    for step in range(progress.step + 1, schedule.steps + 1):
+        positions = schedule.next_positions(progress)
+        with ctx.phase(WAIT_FOR_DATA):
+            rows = Batch.of(data.train, data.indices(positions.start, positions.stop))
+        samples = attempt.source.draw(step, rows)
+
+        lr = schedule.lr(step)
+        admits = partial(attempt.guard.admits, step, positions) if attempt.guard else None
+        metrics = attempt.learner.step(step, samples.batch, attempt.optimizer, lr, admits)
+        progress = TrainState(
+            step, positions.stop, progress.examples + len(positions), progress.tokens + samples.tokens
+        )
+        epochs = (progress.examples - attempt.position.start.elsewhere) / data.epoch
+        ctx.report_rollouts(step, samples.rollouts)
+
+        is_last = step == schedule.steps
+        is_due = ctx.checkpoint_due(step, is_last, examples=progress.examples, tokens=progress.tokens, epochs=epochs)
+        _fail_if_diverged(attempt.optimizer, step, schedule.steps)
+        # The end of `wsd`'s stable phase is kept for good, so that a branch can go on for longer or decay otherwise.
+        keep = step == attempt.position.stable_until and not is_last
+        checkpoint = None
+        if is_due or keep:
+            checkpoint = attempt.state | {"progress": progress_to_save(progress, saved_position)}
+
+        counts = {"lr": lr, "tokens": progress.tokens, "epoch": epochs}
+        ctx.report(step, {**metrics, **samples.metrics, **counts}, checkpoint=checkpoint, keep=keep)
+        if checkpoint:
+            data.check_cache()
+            attempt.warnings.report()
+
+
+def _set_up(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -> _Attempt:
+    """Load the data and the model, settle the schedule, and load the checkpoint that this attempt continues from."""
+    warnings = WarningLog(ctx)
     with ctx.phase("load data"):
         tokenizer = load_tokenizer(job.model_spec)
         data = load_same_data(ctx, job, tokenizer)
-        progress, course, warnings = starting_point(ctx, job, data)
+        start = starting_point(ctx, job, data, upgrade_progress)
+        warnings.add(*start.warnings)
     with ctx.phase(LOAD_MODEL):
         learner = make_learner(ctx, job, tokenizer, data, warnings)
-    course, schedule, more = settle_schedule(ctx, job, learner, data, progress, course)
-    saved_course, warnings = course.saved(), warnings + more
-    optimizer = Optimizer(learner.layout.weights, job.train, ctx.device, learner.tuning.precision)
+        source = make_batch_source(ctx, job, tokenizer, data, learner)
+    position, schedule, schedule_warnings = settle_schedule(ctx, job, data, start, learner, source)
+    warnings.add(*schedule_warnings)
+    optimizer = Optimizer(learner.strategy.weights, job.train, ctx.device, learner.plan.precision)
 
-    state: dict[str, Any] = {"model": learner.layout.weights, "optimizer": optimizer.state}
-    to_come = range(progress.position, progress.position + schedule.examples - progress.examples)
-    state |= learner.objective.state(ctx, learner, data, to_come)
+    state: dict[str, object] = {"model": learner.strategy.weights, "optimizer": optimizer.state}
+    examples_left = schedule.examples - start.progress.examples
+    state |= source.prepare(range(start.progress.position, start.progress.position + examples_left))
     if optimizer.loss_scale:
         state["loss_scale"] = optimizer.loss_scale.state
-    guard = SpikeGuard(ctx, job.train, learner.layout, data, warnings) if job.train.on_spike == "replay" else None
-    if guard:
-        state["recent_range"] = guard.range.state
+    guard = None
+    if job.train.on_spike == "replay":
+        guard = SpikeGuard(ctx, job.train, learner.strategy, data, warnings)
+        state["recent_range"] = guard.recent.state
+
     if ctx.checkpoint:
         with ctx.phase("load checkpoint"):
-            keys = set(state)
-            if not holds_state_for(ctx.checkpoint, data):
-                keys &= {"model", "optimizer", "loss_scale"}
-            # Only fp16 checkpoints contain a loss scale.
-            keys -= {"loss_scale"} - ctx.checkpoint.metrics.keys()
-            ctx.checkpoint.load({key: state[key] for key in state if key in keys})
+            _load_state(ctx.checkpoint, state, data)
             learner.forward.weights_changed()
-
-    patience = min(MAX_SKIPPED_IN_A_ROW, schedule.steps // 2 + 1)
-    report_warnings(ctx, warnings)
+    warnings.report()
     repairs.waiting = ctx.waiting
-    ctx.start(schedule.steps)
-    for step in range(progress.step + 1, schedule.steps + 1):
-        start, stop = schedule.next_positions(progress)
-        with ctx.phase(WAIT_FOR_DATA):
-            batch = Batch.of(data.train, data.indices(start, stop))
-        lr = schedule.lr(step)
-        drawn = learner.objective.step_of(ctx, learner, step, batch)
-        admits = partial(guard.admits, step, range(start, stop)) if guard else None
-        metrics = learner.step(step, drawn.batch, optimizer, lr, admits) | drawn.metrics
-        ctx.report_rollouts(step, drawn.rollouts)
-        progress = TrainState(step, stop, progress.examples + stop - start, progress.tokens + drawn.tokens)
-
-        last, epochs = step == schedule.steps, (progress.examples - course.start.elsewhere) / data.epoch
-        due = ctx.checkpoint_due(step, last=last, examples=progress.examples, tokens=progress.tokens, epochs=epochs)
-        if (last or step % patience == 0) and optimizer.is_stuck(patience, wait=last):
-            raise OutlastError(_diverged(step, int(optimizer.skipped_in_a_row)))
-        if last and int(optimizer.skipped) == step:
-            raise OutlastError(_diverged(step, step))
-        # A branch from here can go on for longer, or cool down otherwise.
-        keep = step == course.stable_until and not last
-        if due := due or keep:
-            state["progress"] = asdict(progress) | {"course": saved_course}
-        counts = {"lr": lr, "tokens": progress.tokens, "epoch": epochs}
-        ctx.report(step, metrics | counts, checkpoint=state if due else None, keep=keep)
-        if due:
-            data.check_cache()
-            report_warnings(ctx, warnings)
+    return _Attempt(data, source, learner, optimizer, guard, schedule, position, start.progress, state, warnings)
 
 
-def _diverged(step: int, skipped: int) -> str:
+def _load_state(checkpoint: Checkpoint, state: dict[str, object], data: TrainingData) -> None:
+    """Load the parts of `state` that the checkpoint has and that fit this run, in place."""
+    keys = list(state)
+    if not resumes_on_same_examples(checkpoint, data):
+        keys = [key for key in keys if key in ("model", "optimizer", "loss_scale")]
+    # Only fp16 checkpoints contain a loss scale.
+    if "loss_scale" in keys and "loss_scale" not in checkpoint.metrics:
+        keys.remove("loss_scale")
+    checkpoint.load({key: state[key] for key in keys})
+
+
+def _fail_if_diverged(optimizer: Optimizer, step: int, last_step: int) -> None:
+    """Raise OutlastError if many updates in a row were not finite, or if the run ends without having applied any.
+
+    The count is looked at only every few steps, because reading it may wait for a GPU.
+    """
+    is_last = step == last_step
+    patience = min(MAX_SKIPPED_IN_A_ROW, last_step // 2 + 1)
+    if (is_last or step % patience == 0) and optimizer.is_stuck(patience, wait=is_last):
+        skipped = int(optimizer.skipped_in_a_row)
+    elif is_last and int(optimizer.skipped) == step:
+        skipped = step
+    else:
+        return
     first = step - skipped + 1
-    way = (
-        "Lower train.lr. To keep the earlier steps, branch from a checkpoint before then with --from RUN@STEP."
-        if first > 1
-        else "No update came before that, so check the starting model's weights, and try train.precision=fp32."
+    if first > 1:
+        fix = "Lower train.lr. To keep the earlier steps, branch from a checkpoint before then with --from RUN@STEP."
+    else:
+        fix = "No update came before that, so check the starting model's weights, and try train.precision=fp32."
+    raise OutlastError(
+        f"the loss or its gradient was not finite in steps {first} to {step}, so none of them was applied. {fix}"
     )
-    return f"the loss or its gradient was not finite in steps {first} to {step}, so none of them was applied. {way}"

@@ -1,125 +1,198 @@
 """What a rank does before the built-in loop's first step."""
 
-import os
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from outlast.context import Context
 from outlast.data.sampling.batches import Batch
 from outlast.data.training_data import TrainingData, load_data
+from outlast.devices.hardware import DTYPES
 from outlast.errors import InputError, OutlastError
+from outlast.inference.local import make_sampler
 from outlast.job.resolved import Recipe, TrainingJob
 from outlast.kernels.forward import Forward
 from outlast.runs.journal.metadata import RunMetadata
-from outlast.storage.cache import repairs
-from outlast.training.data_position import DataPosition
+from outlast.training.batch_source import BatchSource, FileSource
+from outlast.training.data_position import StartingPoint, UpgradeProgress, branched_start, fresh_start, resumed_start
+from outlast.training.frozen_model import load_for_training
 from outlast.training.learner import Learner
-from outlast.training.objectives import data_spec, objective_of
+from outlast.training.objectives import data_spec, frozen_models, longest_example, objective_of
+from outlast.training.objectives.base import Reference
 from outlast.training.optim.optimizer import Optimizer
-from outlast.training.optim.schedule import Schedule, TrainState, is_timed
-from outlast.training.parallel.strategies import parallelize
-from outlast.training.planning.execution import settle_tuning
-from outlast.training.planning.plan import models_of
-from outlast.training.stages import chart, schedule_of
+from outlast.training.optim.schedule import is_timed
+from outlast.training.parallel.strategies import ParallelStrategy, parallelize
+from outlast.training.planning.execution import ExecutionPlan
+from outlast.training.planning.plan import model_hashes
+from outlast.training.planning.recorded_execution import settle_execution_plan
+from outlast.training.reference_source import ReferenceSource
+from outlast.training.rl.environment import Environment
+from outlast.training.rl.source import RolloutSource
+from outlast.training.stages import Scheduled, build_schedule, schedule_of
+from outlast.training.warning_log import WarningLog
 
-MAX_WARNINGS = 20
+_MIN_TIMED_STEPS = 4
+_MAX_TIMED_STEPS = 100
+_TIMING_SECONDS = 2
 
 
 def load_same_data(ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenizerBase) -> TrainingData:
-    """A file can change between attempts, and another node can have another copy, or another cache."""
-    facts = RunMetadata.load(ctx.facts)
-    began, recorded = facts.content, facts.sources
-    data = load_data(data_spec(job), tokenizer, [source["date"] for source in recorded])
-    pairs = zip(data.sources, recorded, strict=True)
-    others = [now.prepared.source.path for now, then in pairs if now.prepared.tokens_hash != then["tokens"]]
-    if changed := [label for label, digest in (data.content | models_of(job)).items() if began.get(label) != digest]:
-        files = {"data.train": others or [source.path for source in job.data.train]}
-        files["data.validation"] = job.data.validation if isinstance(job.data.validation, list) else []
-        named = [f"{label} ({', '.join(files[label])})" if label in files else label for label in changed]
+    """Load the job's data, and raise an error unless it and the job's models are what the run began with.
+
+    A file can change between attempts, and another node can have another copy of it, or another cache.
+    """
+    recorded = RunMetadata.load(ctx.facts)
+    data = load_data(data_spec(job), tokenizer, [source["date"] for source in recorded.sources])
+    paths_with_other_tokens = [
+        source.prepared.source.path
+        for source, recorded_source in zip(data.sources, recorded.sources, strict=True)
+        if source.prepared.tokens_hash != recorded_source["tokens"]
+    ]
+    content = data.content | model_hashes(job)
+    changed = [label for label, found in content.items() if recorded.content.get(label) != found]
+    if changed:
+        paths = {
+            "data.train": paths_with_other_tokens or [source.path for source in job.data.train],
+            "data.validation": job.data.validation if isinstance(job.data.validation, list) else [],
+        }
+        named = [f"{label} ({', '.join(paths[label])})" if label in paths else label for label in changed]
         cause = f"{' and '.join(named)}: the content that rank {ctx.rank} finds is not what this run began with."
         raise InputError(f"{cause} Put the original back, or start a new run with another name.", changed[0])
-    if others:
+    if paths_with_other_tokens:
         raise OutlastError(
-            f"{others[0]}: rank {ctx.rank} gets other tokens from it than this run began with, though the file is the "
-            "same. Use the versions of tokenizers and transformers that it began with, or branch from it with --from."
+            f"{paths_with_other_tokens[0]}: rank {ctx.rank} gets other tokens from it than this run began with, though "
+            "the file is the same. Use the versions of tokenizers and transformers that it began with, or branch from "
+            "it with --from."
         )
     return data
 
 
-def report_warnings(ctx: Context, warnings: list[str]) -> None:
-    """Add every rank's repairs of the cache to this attempt's `warnings`, and journal those. All ranks call it."""
-    notes = repairs.take()
-    if ctx.world_size > 1:
-        has_notes = torch.zeros(ctx.world_size)  # in main memory, so that nothing waits for a GPU
-        has_notes[ctx.rank] = len(notes)
-        dist.all_reduce(has_notes)
-        ranks = has_notes.nonzero().flatten().tolist()
-        notes = [note for rank in ranks for note in ctx.broadcast(notes, rank)]
-    warnings[:] = list(dict.fromkeys(warnings + notes))[:MAX_WARNINGS]
-    if warnings:
-        ctx.record(warning="\n".join(warnings))
+def starting_point(ctx: Context, job: TrainingJob, data: TrainingData, upgrade: UpgradeProgress) -> StartingPoint:
+    """Return where this attempt stands before its first step: at the start, at a checkpoint, or at a branch."""
+    if not ctx.checkpoint:
+        return fresh_start(job, data)
+    if ctx.checkpoint.branched:
+        return branched_start(ctx.checkpoint, job, data, ctx.facts, upgrade)
+    return resumed_start(ctx.checkpoint, job, data, ctx.facts, upgrade)
 
 
-@contextmanager
-def deterministic_kernels(wanted: bool) -> Iterator[None]:
-    if not wanted or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-def make_learner(ctx: Context, job: TrainingJob, tokenizer: Any, data: TrainingData, warnings: list[str]) -> Learner:
-    """It adds to `warnings` for each kernel that failed its trial."""
+def make_learner(
+    ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenizerBase, data: TrainingData, warnings: WarningLog
+) -> Learner:
+    """Settle how the run uses its hardware, and build this rank's model, with its starting weights."""
     objective = objective_of(job)
-    tuning = settle_tuning(ctx, job, tokenizer, objective.longest(data.train), warnings)
-    if tuning.sharding and not objective.may_shard:
+    plan = settle_execution_plan(ctx, job, tokenizer, longest_example(job, data.train), warnings)
+    if plan.sharding and objective.on_policy:
         cause = f"train.objective {job.train.objective} needs the whole model on each rank, and it does not fit."
         raise InputError(f"{cause} Use model.lora, and model.quantize if need be.", "model")
-    objective.bind(tokenizer, data)
-    place = ctx.device, ctx.rank, ctx.world_size
-    layout = parallelize(job.model_spec, tokenizer, tuning.precision, *place, tuning.sharding, draws=not ctx.checkpoint)
-    objective.before_training(layout.model, len(data.train))
-    forward = Forward(layout.model, tuning.precision, tuning.kernels, tuning.activation_checkpointing, tuning.matmuls)
-    ctx.record(gpu_kernels=", ".join(forward.gpu_kernels))
-    warnings += forward.warnings
-    objective.load(tokenizer, layout.model.config, tuning.precision, ctx.device, layout)
-    return Learner(layout, forward, objective, tuning, ctx.device, job.seed, job.trackers.layer_grad_norms)
+    strategy = parallelize(
+        job.model_spec,
+        tokenizer,
+        plan.precision,
+        ctx.device,
+        ctx.rank,
+        ctx.world_size,
+        plan.sharding,
+        draws=not ctx.checkpoint,
+    )
+    learner = learner_for(job, tokenizer, strategy, plan, ctx.device)
+    ctx.record(gpu_kernels=", ".join(learner.forward.gpu_kernels))
+    warnings.add(*learner.forward.warnings)
+    return learner
+
+
+def learner_for(
+    job: TrainingJob,
+    tokenizer: PreTrainedTokenizerBase,
+    strategy: ParallelStrategy,
+    plan: ExecutionPlan,
+    device: torch.device,
+) -> Learner:
+    """Return the learner of the model in `strategy`, loading any frozen model that the job's objective needs."""
+    objective = objective_of(job)
+    if objective.on_policy or objective.reference in (Reference.STARTING_MODEL, Reference.STARTING_LOG_PROBS):
+        _disable_dropout(strategy.model)
+    forward = Forward(strategy.model, plan.precision, plan.kernels, plan.activation_checkpointing, plan.matmuls)
+    frozen = None
+    if specs := frozen_models(job):
+        ((key, spec),) = specs.items()
+        frozen = load_for_training(key, spec, tokenizer, plan.precision, device, strategy)
+    return Learner(strategy, forward, objective, plan, device, job.seed, frozen, job.trackers.layer_grad_norms)
+
+
+def _disable_dropout(model: nn.Module) -> None:
+    """Turn off the model's own dropout, which would pass for a difference from its starting weights or its samples.
+
+    The dropout of adapters stays, because the job has asked for it.
+    """
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0
+        for attribute, value in vars(module).items():
+            if attribute.endswith("dropout") and isinstance(value, float):
+                setattr(module, attribute, 0.0)
+
+
+def make_batch_source(
+    ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenizerBase, data: TrainingData, learner: Learner
+) -> BatchSource:
+    """Return the source of the samples that the learner's objective needs."""
+    objective = learner.objective
+    plan = learner.plan
+    if objective.on_policy:
+        return RolloutSource(
+            ctx,
+            Environment(job.train, data, tokenizer),
+            make_sampler(learner.strategy.model, tokenizer, backend=plan.kernels, dtype=DTYPES[plan.precision]),
+            max_example_tokens=plan.micro_batch_tokens,
+            skip_truncated=job.train.skip_truncated,
+            # A comparison with another model gives a gradient even where the rewards give none.
+            keep_zero_advantages=objective.reference is not None,
+        )
+    if objective.reference is Reference.STARTING_LOG_PROBS:
+        return ReferenceSource(ctx, job.model_spec, data, learner)
+    return FileSource()
 
 
 def settle_schedule(
-    ctx: Context, job: TrainingJob, learner: Learner, data: TrainingData, progress: TrainState, course: DataPosition
-) -> tuple[DataPosition, Schedule, list[str]]:
-    step_seconds, checkpoint = RunMetadata.load(ctx.facts).step_seconds, ctx.checkpoint
+    ctx: Context, job: TrainingJob, data: TrainingData, start: StartingPoint, learner: Learner, source: BatchSource
+) -> Scheduled:
+    """Return the run's schedule: a resumed run's own, or else a new one. It also puts `data` into the run's order.
+
+    If the job gives a duration as a time, the first attempt times a step and records the result for all later ones.
+    """
+    step_seconds = RunMetadata.load(ctx.facts).step_seconds
     if is_timed(job.train) and not step_seconds:
-        data.order = course.mix.order
+        data.order = start.position.mix.order
         with ctx.phase("time a step"):
-            step_seconds = ctx.broadcast(_time_a_step(ctx, job.train, learner, data))
+            step_seconds = ctx.broadcast(_time_a_step(ctx, job.train, data, learner, source))
         ctx.record(step_seconds=step_seconds)
+    checkpoint = ctx.checkpoint
     if checkpoint and not checkpoint.branched:
-        return course, schedule_of(job, data, progress, course, step_seconds), []
-    return chart(job, data, progress, course, step_seconds, checkpoint.metrics.get("lr") if checkpoint else None)
+        return Scheduled(start.position, schedule_of(job, data, start.progress, start.position, step_seconds), [])
+    parent_lr = checkpoint.metrics.get("lr") if checkpoint else None
+    return build_schedule(job, data, start.progress, start.position, step_seconds, parent_lr)
 
 
-def _time_a_step(ctx: Context, train: Recipe, learner: Learner, data: TrainingData) -> float:
-    """Take some of the first steps at a rate of zero, which leaves the weights as they are."""
-    size, optimizer = train.batch_size, Optimizer(learner.layout.weights, train, ctx.device, learner.tuning.precision)
+def _time_a_step(ctx: Context, train: Recipe, data: TrainingData, learner: Learner, source: BatchSource) -> float:
+    """Return the mean seconds of a step, from some steps at a learning rate of zero, which changes no weight."""
+    optimizer = Optimizer(learner.strategy.weights, train, ctx.device, learner.plan.precision)
     times: list[float] = []
-    while len(times) < 4 or ctx.broadcast(sum(times[1:]) < 2 and len(times) < 100):
-        began, start = time.perf_counter(), data.order.origin + len(times) * size
-        batch = Batch.of(data.train, data.indices(start, start + size))
-        learner.step(0, learner.objective.step_of(ctx, learner, 0, batch).batch, optimizer, 0.0)["skipped"].item()
+
+    def wants_more() -> bool:
+        if len(times) < _MIN_TIMED_STEPS:
+            return True
+        return ctx.broadcast(sum(times[1:]) < _TIMING_SECONDS and len(times) < _MAX_TIMED_STEPS)
+
+    while wants_more():
+        began = time.perf_counter()
+        position = data.order.origin + len(times) * train.batch_size
+        rows = Batch.of(data.train, data.indices(position, position + train.batch_size))
+        metrics = learner.step(0, source.draw(0, rows).batch, optimizer, lr=0.0)
+        metrics["skipped"].item()  # This waits until the device has finished the step.
         times.append(time.perf_counter() - began)
     # The first step also pays for allocating and compiling.
     return statistics.mean(times[1:])

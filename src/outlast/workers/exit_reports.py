@@ -1,57 +1,48 @@
-"""From the exception that ended a rank or worker, to what it tells its supervisor."""
+"""From the exception that ended a rank or worker, to the `ExitReport` that its supervisor reads."""
 
-import errno
-import re
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from outlast.devices.failures import is_lost_peer, is_out_of_memory
 from outlast.errors import DamagedError, InputError, MissingRankError, OutlastError, StorageError
 from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport
 
-# How allocators' own messages begin, where their errors have no type of their own.
-_ALLOCATION_FAILED = re.compile(
-    r"(\[enforce fail at alloc_cpu\.cpp:\d+\] [^\n]*)?DefaultCPUAllocator: (can't allocate|not enough) memory"
-    r"|(CUDA|HIP) (out of memory\.|error: out of memory|error: (CU|HIP)BLAS_STATUS_ALLOC_FAILED)"
-    r"|CUDA driver error: out of memory|cuDNN error: CUDNN_STATUS_ALLOC_FAILED|Triton Error \[CUDA\]: out of memory"
-    r"|MPS backend out of memory \(|RESOURCE_EXHAUSTED: Out of memory|std::bad_alloc$"
-)
-_PEER_LEFT = re.compile(
-    r"Connection (closed|reset|was likely closed)|Broken pipe|Failed to recv|Read error"
-    r"|NCCL (error|communicator was aborted)"
-)
+_MAX_MESSAGE_CHARS = 4000
 
 
-def ending_of(error: BaseException, run: str, mask: Callable[[str], str], quiet: bool) -> ExitReport:
-    """`run` is the run folder's URL."""
-    if isinstance(error, SystemExit) and isinstance(cause := getattr(error, "cause", None), Cause):
-        return ExitReport(cause)
-    is_ours = isinstance(error, OutlastError)
+def exit_report_for(error: BaseException, run_url: str, mask: Callable[[str], str], quiet: bool) -> ExitReport:
+    """Print `error` to standard error, and return a report of it. `mask` removes secrets from both.
+
+    An `OutlastError` is printed without a traceback, and with `quiet` not at all.
+    """
+    requested_cause = getattr(error, "cause", None)
+    if isinstance(error, SystemExit) and isinstance(requested_cause, Cause):  # The Context has ended the attempt.
+        return ExitReport(requested_cause)
+    if isinstance(error, OutlastError):
+        printed = "" if quiet else f"{error}\n"
+        message = str(error)
+    else:
+        printed = "".join(traceback.format_exception(error))
+        message = f"{type(error).__name__}: {error}"
     with suppress(OSError):
-        sys.stderr.write(mask(f"{error}\n" * (not quiet) if is_ours else "".join(traceback.format_exception(error))))
-    message = mask(str(error) if is_ours else f"{type(error).__name__}: {error}")[:4000]
-    match error:
-        case DamagedError():
-            return ExitReport(Cause.DAMAGED, message, damaged=error.location.removeprefix(f"{run}/"))
-        case InputError():
-            return ExitReport(Cause.INPUT, message, key=error.key)
-        case OutlastError():
-            return ExitReport(Cause.ERROR if isinstance(error, StorageError) else Cause.FATAL, message)
-        case _ if is_out_of_memory(error):
-            return ExitReport(Cause.OUT_OF_MEMORY, message)
-        case RuntimeError() if _PEER_LEFT.search(str(error)):
-            return ExitReport(Cause.PEER, message)
-    return ExitReport(Cause.HUNG if isinstance(error, MissingRankError) else Cause.ERROR, message)
+        sys.stderr.write(mask(printed))
+    message = mask(message)[:_MAX_MESSAGE_CHARS]
+    if isinstance(error, DamagedError):
+        return ExitReport(Cause.DAMAGED, message, damaged=error.location.removeprefix(f"{run_url}/"))
+    if isinstance(error, InputError):
+        return ExitReport(Cause.INPUT, message, key=error.key)
+    return ExitReport(_cause_of(error), message)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """By its type or an allocator's exact words, or those of the error that it was raised from."""
-    torch = sys.modules.get("torch")
-    return (
-        isinstance(error, (MemoryError, torch.OutOfMemoryError) if torch else MemoryError)
-        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (isinstance(error, RuntimeError) and bool(_ALLOCATION_FAILED.match(str(error))))
-        or (error.__cause__ not in (None, error) and is_out_of_memory(error.__cause__ or error))
-    )
+def _cause_of(error: BaseException) -> Cause:
+    """Return the cause for an error that is neither the user's input nor a damaged file."""
+    if isinstance(error, OutlastError):
+        return Cause.ERROR if isinstance(error, StorageError) else Cause.FATAL
+    if is_out_of_memory(error):
+        return Cause.OUT_OF_MEMORY
+    if is_lost_peer(error):
+        return Cause.PEER
+    return Cause.HUNG if isinstance(error, MissingRankError) else Cause.ERROR

@@ -1,4 +1,4 @@
-"""One try of an export: a process that writes it, then a new one that loads and scores it."""
+"""One try of an export: a process that writes it, then a new process that loads and scores it."""
 
 from contextlib import ExitStack
 
@@ -12,41 +12,53 @@ from outlast.runs.journal.messages import ExitReport
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.storage.hashed_files import put_bytes, put_folder, scratch_folder
 from outlast.training.validation import evaluator_of
-from outlast.workers.main import Assignment
+from outlast.workers.assignment import Assignment
 from outlast.workers.run_inputs import source_of, unchanged_inputs
-from outlast.workers.tries import Try, local_copy, store_score, take_machine
+from outlast.workers.tries import Try, local_copy, set_up_process, store_score
 
 
 def run_export(assignment: Assignment) -> ExitReport:
-    this, facts = Try(assignment), RunMetadata.load(assignment.task.facts)
-    with scratch_folder(this.store, assignment.path) as folder:
-        with this.model() as (job, weights):
-            export = job.exports[this.work.name]
-            write_export(source_of(job, None, weights, facts), export, this.work.name, folder, this.device)
-        return ExitReport(Cause.COMPLETED, files=put_folder(this.store, layout.exported(assignment.path), folder))
+    """Write the export that the journal gives this process into the run folder, and list its files in the report."""
+    this_try = Try(assignment)
+    name = this_try.work.name
+    facts = RunMetadata.load(assignment.task.facts)
+    with scratch_folder(assignment.store, assignment.path) as folder:
+        with this_try.model() as (job, weights):
+            write_export(source_of(job, None, weights, facts), job.exports[name], name, folder, this_try.device)
+        files = put_folder(assignment.store, layout.exported(assignment.path), folder)
+    return ExitReport(Cause.COMPLETED, files=files)
 
 
 def run_score(assignment: Assignment) -> ExitReport:
-    """It reads no journal, unless a Trainer ran, so `outlast export` starts it too."""
-    store, path, asked = assignment.store, layout.exported(assignment.path), assignment.task.scoring
-    assert asked
-    device, content, name = take_machine(assignment), RunMetadata.load(assignment.task.facts).content, asked.export
+    """Load the export that `run_export` wrote, score it, write its card, and hold it to its `max_drop`.
+
+    Unless a Trainer ran, this reads no journal, so `outlast export` can start it outside a run too.
+    """
+    request = assignment.task.scoring
+    assert request
+    store = assignment.store
+    name = request.export
+    export_path = layout.exported(assignment.path)
+    device = set_up_process(assignment)
+    content = RunMetadata.load(assignment.task.facts).content
     written = store.read_message(layout.ending(assignment.path, "export"), ExitReport)
     files = written.files if written else {}
-    evals = {key: spec for key, spec in assignment.job.model_evals.items() if f"eval/{key}" in asked.keys}
+    evals = {key: spec for key, spec in assignment.job.model_evals.items() if f"eval/{key}" in request.keys}
+
     with ExitStack() as stack:
         if assignment.job.model:
             job = stack.enter_context(unchanged_inputs(ModelJob.of(assignment.job), content, evals))
         else:
-            job = stack.enter_context(Try(assignment).model())[0]
-        folder = local_copy(store, path, files, stack)
-        evaluator = evaluator_of(job.model_copy(update={"evals": evals}), asked.keys if content else None)
+            job, _ = stack.enter_context(Try(assignment).model())
+        folder = local_copy(store, export_path, files, stack)
+        evaluator = evaluator_of(job.model_copy(update={"evals": evals}), request.keys if content else None)
         example = Example(job, evaluator.inputs.data, evaluator.inputs.tokenizer)
-        scored = score_export(evaluator, evals, job.exports[name], name, folder, device, example.answer_with)
-        scores = {key: store_score(assignment, key, each) for key, each in scored.items()}
+        results = score_export(evaluator, evals, job.exports[name], name, folder, device, example.answer_with)
+        scores = {key: store_score(assignment, key, scored) for key, scored in results.items()}
         precisions = sorted({evaluator.precision(key, device) for key in evals})
-        card = model_card(job, asked, folder, content, scores, precisions, example)
-    files[layout.CARD] = put_bytes(store, f"{path}/{layout.CARD}", card.encode())
+        card = model_card(job, request, folder, content, scores, precisions, example)
+
+    files[layout.CARD] = put_bytes(store, f"{export_path}/{layout.CARD}", card.encode())
     if gate := job.exports[name].max_drop:
-        check_gate(name, gate, scores, asked.reference)
+        check_gate(name, gate, scores, request.reference)
     return ExitReport(Cause.COMPLETED, files=files, scores=scores)

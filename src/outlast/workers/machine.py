@@ -6,67 +6,85 @@ import sys
 
 import torch
 
-from outlast.devices.hardware import init_vector_math, processor_name
+from outlast import __version__
+from outlast.devices import gpus
+from outlast.devices.hardware import CPU, hardware_of, init_vector_math, is_gpu, processor_name
 from outlast.errors import InputError
 from outlast.job.settings.compute import Resources
 from outlast.storage.records import Json
-from outlast.system.gpus import has_gpus
+from outlast.system.gpus import machine_has_gpus
+from outlast.system.memory import total_bytes
 
-_PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
+_RECORDED_PACKAGES = ("torch", "transformers", "peft", "tokenizers", "numpy", "jax", "bitsandbytes")
 
 
 def take_device(index: int) -> torch.device:
-    """That GPU, where -1 is the last; the CPU if there are none, or the launcher has reserved none of them."""
+    """Select and return the GPU with that index, where -1 is the last.
+
+    The CPU is returned if the machine has no GPU, or if the launcher has reserved none for this process.
+    """
     init_vector_math()
-    if os.environ.get("OUTLAST_RESERVED_GPUS") == "0" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    if index >= (count := torch.cuda.device_count()):
+    if _is_denied_gpus() or not gpus.is_gpu_available():
+        return CPU
+    count = gpus.visible_gpu_count()
+    if index >= count:
         raise InputError(f"compute.ranks puts {index + 1} ranks on {platform.node()}, which has {count} GPUs.")
-    torch.cuda.set_device(index % count)
-    return torch.device("cuda", index % count)
+    return gpus.select_gpu(index % count)
 
 
 def check_gpu(device: torch.device, compute: Resources, is_asked_for: bool) -> str | None:
-    """Raises InputError if a GPU that was asked for or taken cannot be used. Returns a warning of one left idle."""
-    is_there = is_asked_for or (os.environ.get("OUTLAST_RESERVED_GPUS") != "0" and has_gpus(compute))
-    if not (is_there or device.type == "cuda") or not (cause := _why_unusable(device)):
+    """Raise InputError if the job asked for a GPU, or `device` is one, and no GPU can be used.
+
+    If the machine merely has GPUs that cannot be used, return a warning that they stay idle.
+    """
+    needs_gpu = is_asked_for or is_gpu(device)
+    if not needs_gpu and (_is_denied_gpus() or not machine_has_gpus(compute.env)):
         return None
-    if is_asked_for or device.type == "cuda":
-        fix = "Mend that, or " + ("ask for no GPUs." if is_asked_for else "set CUDA_VISIBLE_DEVICES to nothing.")
-        raise InputError(f"No GPU can be used on {platform.node()}: {cause}. {fix}", "compute.gpus_per_node")
-    return f"{platform.node()} has GPUs, but its CPU is used: {cause}."
+    cause = gpus.why_gpu_is_unusable(device if is_gpu(device) else gpus.ANY_GPU)
+    if not cause:
+        return None
+    if not needs_gpu:
+        return f"{platform.node()} has GPUs, but its CPU is used: {cause}."
+    way_out = "ask for no GPUs" if is_asked_for else "set CUDA_VISIBLE_DEVICES to nothing"
+    raise InputError(
+        f"No GPU can be used on {platform.node()}: {cause}. Mend that, or {way_out}.", "compute.gpus_per_node"
+    )
 
 
-def _why_unusable(device: torch.device) -> str | None:
-    if not torch.backends.cuda.is_built():
-        return f"torch {torch.__version__} is a build without CUDA"
-    try:
-        # A GPU that this build has no kernels for is available until its first use.
-        torch.ones(1, device=device if device.type == "cuda" else "cuda").add_(1).item()
-    except (RuntimeError, AssertionError) as error:
-        return str(error).strip().partition("\n")[0].rstrip(".")
-    return None
+def _is_denied_gpus() -> bool:
+    """Return whether the launcher says that it has reserved none of the machine's GPUs for this process."""
+    return os.environ.get("OUTLAST_RESERVED_GPUS") == "0"
 
 
-def share_gpu(device: torch.device, ranks_memory: int | None) -> torch.device:
-    """Beside ranks, a worker keeps to its GPU, and runs out of memory before they would. Alone, it may use all."""
-    if ranks_memory:
-        total = torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(max(0.0, 0.95 - 1.1 * ranks_memory / total), device)
-    return torch.device("cuda") if ranks_memory is None else device
+def share_gpu(gpu: torch.device, rank_bytes: int | None) -> torch.device:
+    """Return the device for an eval or export that has taken `gpu`, of which a rank is using `rank_bytes`.
+
+    With None no ranks are running, and the worker may use every GPU. Beside ranks it keeps to its own GPU, with a limit
+    under which it runs out of memory before the rank would.
+    """
+    if rank_bytes is None:
+        return gpus.ANY_GPU
+    if rank_bytes:
+        gpus.limit_gpu_memory(gpu, max(0.0, 0.95 - 1.1 * rank_bytes / hardware_of(gpu).total_memory()))
+    return gpu
 
 
 def default_threads(processes: int) -> int:
-    """torch's own choice heeds OMP_NUM_THREADS, the physical cores and the affinity."""
+    """Return the threads for each of so many processes: OMP_NUM_THREADS if it is set, or else an equal share.
+
+    What is shared is torch's own choice, which heeds the physical cores and the affinity.
+    """
     given = os.environ.get("OMP_NUM_THREADS", "")
-    return int(given) if given.isdigit() and int(given) else max(1, torch.get_num_threads() // processes)
+    if given.isdigit() and int(given) > 0:
+        return int(given)
+    return max(1, torch.get_num_threads() // processes)
 
 
-def describe(device: torch.device) -> Json:
-    versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules}
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def describe_machine(device: torch.device) -> Json:
+    """Return what a run records about a rank's machine: its processor, the loaded packages' versions, and its size."""
+    versions = {name: str(sys.modules[name].__version__) for name in _RECORDED_PACKAGES if name in sys.modules}
     return {
         "processor": processor_name(device),
-        "packages": {"outlast": sys.modules["outlast"].__version__, "python": platform.python_version(), **versions},
-        "hardware": {"cores": os.cpu_count(), "memory": memory, "gpus": torch.cuda.device_count()},
+        "packages": {"outlast": __version__, "python": platform.python_version(), **versions},
+        "hardware": {"cores": os.cpu_count(), "memory": total_bytes(), "gpus": gpus.visible_gpu_count()},
     }

@@ -1,8 +1,7 @@
 """Set-up for a job that has a model: its plan, its evals and exports, and what it takes from an earlier run."""
 
 from base64 import b64encode
-from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from outlast.context import Checkpoint
 from outlast.data.sampling.overlap import overlap_warnings, shared_rows
@@ -15,77 +14,36 @@ from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings.job import Job
+from outlast.migration.checkpoints import upgrade_progress
 from outlast.migration.models import with_recorded_model
-from outlast.migration.set_up import migrated, parent_order, with_recorded_values
+from outlast.migration.set_up import ancestors_from, migrated, parent_order, with_recorded_values
 from outlast.runs import layout
-from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.messages import Resolved
 from outlast.runs.journal.metadata import RunMetadata
-from outlast.runs.views.reader import Run, journal_of, open_run
+from outlast.runs.views.reader import RunReader, open_reader
 from outlast.storage import cache
 from outlast.storage.hashed_files import digest, read_checked
 from outlast.storage.records import Json
-from outlast.training.data_position import branched
+from outlast.training.data_position import branched_start
 from outlast.training.objectives import data_spec
 from outlast.training.optim.schedule import is_timed
 from outlast.training.planning.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
 from outlast.training.planning.plan import Plan, plan_training
-from outlast.training.stages import chart
+from outlast.training.stages import build_schedule
 from outlast.training.validation import evaluator_of
 from outlast.workers.run_inputs import keep_template, source_of
 
 
 def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolved, Plan]:
-    """For a job that continues `run`, or branches from `parent`."""
-    own = journal_of(open_run(run)) if run else None
-    origin: Run | None
-    examples = None
-    if own:
-        origin = origin_of_run(own.state)
-        job = with_recorded_values(job, own.state)
-        examples = own.state.known.first_examples or own.state.facts.get("examples")
-    else:
-        origin = open_run(parent) if parent else run_holding(job.model.pretrained if job.model else None)
-        job = with_recorded_model(job, journal_of(origin).state) if origin and parent else job
-        job = job.changed(data={"split": None}) if origin else job
-    ancestors = Ancestors(origin)
-    plan = plan_training(job, ancestors, examples)
-    if not own:  # A run that has begun can no longer change its data.
-        _require_unseen_rows(plan, ancestors)
-
-    content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(job.best, job.exports)
-    job, warnings = with_direction(plan.job, modes)
-    keep_template(job.data.chat_template, plan.tokenizer.chat_template)
-    source = source_of(plan.job, plan.tokenizer, facts=RunMetadata.load(plan.facts))
-    warnings += check_exports(source, job.exports)
-    decoding = asdict(decoding_of(plan.job))
-    for name, export in job.exports.items():
-        content[f"export/{name}"] = cache.digest(content_of(source, export, name), decoding)
-
-    if plan.data and any(getattr(spec, "data", None) for spec in job.model_evals.values()):
-        warnings += overlap_warnings(shared_rows(data_spec(plan.job), plan.data, job.evals, {}))
-
-    starts_a_branch = own.state.parent and not any(each.attempt for each in own.state.stored) if own else parent
-    facts, branch_warnings = parent_order(origin if starts_a_branch else None, plan)
-    prompts = b""
-    if plan.data and not _has_its_prompts(own):
-        prompts = trained_prompts(plan.data, ancestors)
-        facts["trained_prompts"] = digest(prompts)
-    resolved = Resolved(
-        job.model_dump(mode="json"),
-        plan.content,
-        work_keys(job, content),
-        plan.facts | facts,
-        plan.warnings + branch_warnings + eval_warnings + warnings,
-        b64encode(prompts).decode(),
-        migrated(own.state, plan) if own else None,
-    )
-    return resolved, plan
+    """Resolve and check a job that has a model. It is new, continues the run `run`, or branches from `parent`."""
+    if run:
+        return _prepare_continued_run(job, open_reader(run))
+    return _prepare_new_run(job, open_reader(parent) if parent else None)
 
 
 def plan_job(job: Job) -> Plan:
     """Plan a job outside any run. Its held-out rows avoid those that the run of `model.pretrained` trained on."""
-    return plan_training(job)
+    return plan_training(job, ancestors_from(_run_of_pretrained_model(job)))
 
 
 def plan_branch(plan: Plan, parent: Checkpoint, facts: Json) -> tuple[int | None, list[str]]:
@@ -95,24 +53,95 @@ def plan_branch(plan: Plan, parent: Checkpoint, facts: Json) -> tuple[int | None
     """
     assert plan.data
     job = TrainingJob.of(plan.job)
-    progress, course, warnings = branched(parent, job, plan.data, facts)
+    start = branched_start(parent, job, plan.data, facts, upgrade_progress)
     if is_timed(job.train):
-        return None, warnings
-    _, schedule, more = chart(job, plan.data, progress, course, None, parent.metrics.get("lr"))
-    return schedule.steps, warnings + more
+        return None, start.warnings
+    scheduled = build_schedule(job, plan.data, start.progress, start.position, parent_lr=parent.metrics.get("lr"))
+    return scheduled.schedule.steps, start.warnings + scheduled.warnings
 
 
-def _require_unseen_rows(plan: Plan, ancestors: Ancestors) -> None:
+def _prepare_new_run(job: Job, parent: RunReader | None) -> tuple[Resolved, Plan]:
+    """Resolve the job of a run that has not begun, which is a branch if it has a `parent`."""
+    if parent:
+        job = with_recorded_model(job, parent.read_state())
+    origin = parent or _run_of_pretrained_model(job)
+    if origin:  # The split is chosen anew, so that it holds out nothing that the earlier run trained on.
+        job = job.changed(data={"split": None})
+    ancestors = ancestors_from(origin)
+    plan = plan_training(job, ancestors)
+    _require_unseen_validation_rows(plan, ancestors)
+    return _resolve(plan, parent, ancestors), plan
+
+
+def _prepare_continued_run(job: Job, run: RunReader) -> tuple[Resolved, Plan]:
+    """Resolve the job of a run that has begun, and that therefore keeps its split and its defaults."""
+    state = run.read_state()
+    origin = origin_of_run(state)
+    job = with_recorded_values(job, state)
+    ancestors = ancestors_from(origin)
+    plan = plan_training(job, ancestors, state.known.first_examples or state.facts.get("examples"))
+    is_still_at_branch = bool(state.parent) and not any(checkpoint.attempt for checkpoint in state.stored)
+    resolved = _resolve(plan, origin if is_still_at_branch else None, None if _has_trained_prompts(run) else ancestors)
+    return replace(resolved, migrated=migrated(state, plan)), plan
+
+
+def _resolve(plan: Plan, parent: RunReader | None, ancestors: Ancestors | None) -> Resolved:
+    """Check the plan's evals and exports, and return all that the run records about the job.
+
+    `parent` is the run from whose checkpoint the next attempt starts, if that is another run. `ancestors` are given
+    if the run has yet to store which prompts it and they train on.
+    """
+    content, modes, eval_warnings = evaluator_of(plan.job, tokenizer=plan.tokenizer).check(
+        plan.job.best, plan.job.exports
+    )
+    job, warnings = with_direction(plan.job, modes)
+    keep_template(job.data.chat_template, plan.tokenizer.chat_template)
+
+    source = source_of(plan.job, plan.tokenizer, facts=RunMetadata.load(plan.facts))
+    warnings += check_exports(source, job.exports)
+    decoding = asdict(decoding_of(plan.job))
+    for name, export in job.exports.items():
+        content[f"export/{name}"] = cache.digest(content_of(source, export, name), decoding)
+
+    if plan.data and any(getattr(spec, "data", None) for spec in job.model_evals.values()):
+        warnings += overlap_warnings(shared_rows(data_spec(plan.job), plan.data, job.evals, {}))
+
+    facts, branch_warnings = parent_order(parent, plan) if parent else ({}, [])
+    prompts_file = b""
+    if plan.data and ancestors:
+        prompts_file = trained_prompts(plan.data, ancestors)
+        facts["trained_prompts"] = digest(prompts_file)
+    return Resolved(
+        job.model_dump(mode="json"),
+        plan.content,
+        work_keys(job, content),
+        plan.facts | facts,
+        plan.warnings + branch_warnings + eval_warnings + warnings,
+        b64encode(prompts_file).decode(),
+    )
+
+
+def _run_of_pretrained_model(job: Job) -> RunReader | None:
+    return run_holding(job.model.pretrained if job.model else None)
+
+
+def _require_unseen_validation_rows(plan: Plan, ancestors: Ancestors) -> None:
+    """Raise InputError if the job would train on a dataset's held-out split, or might score trained rows."""
     if not plan.data:
         return
     for source in plan.data.sources:
         require_no_held_out_split(source.prepared.source)
-    if plan.data.validation and not isinstance(plan.job.data.validation, list):
+    holds_out_a_share = plan.data.validation and not isinstance(plan.job.data.validation, list)
+    if holds_out_a_share:
         ancestors.require_known()
 
 
-def _has_its_prompts(journal: Journal | None) -> bool:
-    name = journal and journal.state.known.trained_prompts
-    with suppress(DamagedError):
-        return bool(journal and name and read_checked(journal.store, layout.trained_prompts(name), name))
-    return False
+def _has_trained_prompts(run: RunReader) -> bool:
+    """Return whether the run has an intact file of the prompts that it trains on."""
+    file_hash = run.read_state().known.trained_prompts
+    if not file_hash:
+        return False
+    try:
+        return bool(read_checked(run.store, layout.trained_prompts(file_hash), file_hash))
+    except DamagedError:
+        return False

@@ -1,12 +1,14 @@
 """Holding a run's evals and exports to the model, tokenizer and chat template that it began with.
 
-Set-up keeps a copy of the template in this machine's cache. Without an intact one, a changed file is refused.
+Set-up keeps a copy of the template in this machine's cache. Without an intact copy, a changed template is refused.
+Throughout, `content` is what the run recorded: a hash of each of its inputs, by that input's key or label.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from outlast.context import Checkpoint
 from outlast.context.checkpoint import lazy_tensors
@@ -21,15 +23,16 @@ from outlast.models.hub.files import model_digest
 from outlast.models.loading.loader import Weights
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.storage.cache import cache_folder, digest, replace_file
-from outlast.training.objectives import data_spec, objective_of
+from outlast.training.objectives import data_spec, frozen_models
 
 _TEMPLATES = "chat_templates"
 
 
 @contextmanager
 def unchanged_inputs(job: ModelJob, content: Mapping[str, str], evals: Iterable[str]) -> Iterator[ModelJob]:
+    """Yield the job as its run began, and check afterwards that its models' files did not change during the block."""
     yield as_it_began(job, content)
-    check_models(job, content, evals)  # Their files were being read all the while.
+    check_models(job, content, evals)
 
 
 @contextmanager
@@ -37,64 +40,84 @@ def model_of(
     job: Job,
     content: Mapping[str, str],
     checkpoint: Checkpoint | None,
-    other: Checkpoint | None,
+    any_checkpoint: Checkpoint | None,
     evals: Iterable[str] = (),
 ) -> Iterator[tuple[ModelJob, Weights]]:
-    """At a checkpoint, or at the start. A `Trainer`'s start is known from any `other` checkpoint."""
-    if job.model:
-        with unchanged_inputs(ModelJob.of(job), content, evals) as own:
-            yield own, lazy_tensors(checkpoint, "model") if checkpoint else None
-        return
-    from outlast.integrations.trainer_models import trainers_model
+    """Yield a run's model at `checkpoint`, or with None at its start: a job, and any trained weights to lay over it.
 
-    if not (described := checkpoint or other):
+    Only a checkpoint says what model a `Trainer` has, so for a Trainer's start `any_checkpoint` of the run is read.
+    `evals` names the evals that will be scored.
+    """
+    if job.model:
+        with unchanged_inputs(ModelJob.of(job), content, evals) as model_job:
+            yield model_job, lazy_tensors(checkpoint, "model") if checkpoint else None
+        return
+    from outlast.integrations.trainer_models import trainer_model
+
+    describing_checkpoint = checkpoint or any_checkpoint
+    if not describing_checkpoint:
         raise InputError("This run has no checkpoint yet, and only a checkpoint says what a Trainer's model is.")
-    with trainers_model(job, described, at_start=not checkpoint) as found:
-        yield found
+    with trainer_model(job, describing_checkpoint, at_start=not checkpoint) as job_and_weights:
+        yield job_and_weights
 
 
 def source_of(
-    job: ModelJob, tokenizer: Any = None, weights: Weights = None, facts: RunMetadata | None = None
+    job: ModelJob,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    weights: Weights = None,
+    facts: RunMetadata | None = None,
 ) -> Source:
-    """What the job's exports are written from."""
-    facts, tokenizer = facts or RunMetadata(), tokenizer or load_tokenizer(job.model_spec)
+    """Return what the job's exports are written from: its model with the trained `weights`, and how it is prompted."""
+    facts = facts or RunMetadata()
+    tokenizer = tokenizer or load_tokenizer(job.model_spec)
     decoding = scored_decoding(job)
     return Source(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses, decoding)
 
 
 def keep_template(file: str | None, text: str) -> None:
+    """Keep a copy of the chat template `text` in this machine's cache, if `data.chat_template` names a `file`."""
     if copy := _template_copy(file, digest(text)):
         replace_file(copy, text.encode())
 
 
-def _template_copy(file: str | None, content: str | None) -> Path | None:
-    """It has the file's own name, which an export's card shows."""
-    return cache_folder(f"{_TEMPLATES}/{content}") / Path(file).name if content and file and file != "none" else None
+def _template_copy(file: str | None, template_hash: str | None) -> Path | None:
+    """Return where the cache keeps a template's copy. The copy has the file's name, which an export's card shows."""
+    if not template_hash or not file or file == "none":
+        return None
+    return cache_folder(f"{_TEMPLATES}/{template_hash}") / Path(file).name
 
 
 def as_it_began(job: ModelJob, content: Mapping[str, str]) -> ModelJob:
-    """A run's job, once its model, tokenizer and chat template are known to have the `content` that it recorded."""
+    """Return a run's job, pointed at the kept copy of its chat template if there is one.
+
+    Raises InputError if the model, the tokenizer or the template is no longer what the run began with.
+    """
     check_models(job, content)
     copy = _template_copy(job.data.chat_template, content.get("chat template"))
     if copy and copy.exists() and digest(copy.read_bytes().decode(errors="replace")) == content["chat template"]:
         job = job.changed(data={"chat_template": str(copy)})
-    # Where neither is named, both come from the model's files.
+    # If the job names neither a tokenizer nor a template, both come from the model's files, which were just checked.
     if "tokenizer" in content and (job.model.tokenizer or job.data.chat_template):
         tokenizer = load_tokenizer(job.model_spec)
         if tokenizer_digests(tokenizer)[1] != content["tokenizer"]:
-            raise _changed(job.model.tokenizer_name, "model.tokenizer")
+            raise _changed_error(job.model.tokenizer_name, "model.tokenizer")
         if digest(tokenizer.chat_template) != content["chat template"]:
-            raise _changed(job.data.chat_template or job.model.tokenizer_name, "data.chat_template")
+            raise _changed_error(job.data.chat_template or job.model.tokenizer_name, "data.chat_template")
     return job
 
 
 def check_models(job: ModelJob, content: Mapping[str, str], evals: Iterable[str] = ()) -> None:
-    """The starting model, and the objective's if any of `evals` reads them. Models are too large to keep a copy of."""
-    others = objective_of(job).other_models if any(job.evals[name].type == "loss" for name in evals) else {}
-    for key, spec in ({"model.pretrained": job.model_spec} | others).items():
+    """Raise InputError if the starting model's files have changed, or those of a teacher that one of `evals` reads.
+
+    Unlike a template, a model is too large to keep a copy of.
+    """
+    specs = {"model.pretrained": job.model_spec}
+    if any(job.evals[name].type == "loss" for name in evals):
+        specs |= frozen_models(job)
+    for key, spec in specs.items():
         if spec.pretrained and key in content and model_digest(spec.pretrained, spec.revision) != content[key]:
-            raise _changed(spec.pretrained, key)
+            raise _changed_error(spec.pretrained, key)
 
 
-def _changed(name: str | None, key: str) -> InputError:
+def _changed_error(name: str | None, key: str) -> InputError:
     return InputError(f"{name or 'The tokenizer'} has changed since the run began with it. Put it back as it was.", key)

@@ -1,15 +1,16 @@
-"""What the workers of evals and exports share."""
+"""What the workers of evals and exports share. A try is one such process's go at one eval or export."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from outlast.checkpoint import rng_state
 from outlast.context import Checkpoint
+from outlast.devices.hardware import is_gpu
 from outlast.errors import OutlastError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.evals import EvalCompute
@@ -23,36 +24,53 @@ from outlast.storage.records import Json
 from outlast.storage.store import Store, to_json
 from outlast.system.scratch import temporary_folder
 from outlast.workers import machine
-from outlast.workers.main import Assignment
+from outlast.workers.assignment import Assignment
+
+# What works on a model is imported only where it is needed: the user's own evals need not load transformers.
+if TYPE_CHECKING:
+    from outlast.evals.results import Scored
+    from outlast.models.loading.loader import Weights
 
 
-def take_machine(assignment: Assignment, own: EvalCompute | None = None) -> torch.device:
-    device = machine.take_device(-1)  # Ranks take GPUs from the first.
+def set_up_process(assignment: Assignment, eval_compute: EvalCompute | None = None) -> torch.device:
+    """Give this worker its device, threads, seed and working directory, and return the device.
+
+    `eval_compute` is what an eval has asked for itself, if anything.
+    """
+    device = machine.take_device(-1)  # Ranks take GPUs from the first, so the last is the likeliest to be free.
     if warning := machine.check_gpu(device, assignment.job.compute, is_asked_for=False):
         print(warning, file=sys.stderr)
-    if device.type == "cuda":
+    if is_gpu(device):
         device = machine.share_gpu(device, assignment.task.ranks_memory)
-    torch.set_num_threads(own.cpus if own else 1 if assignment.task.beside_ranks else machine.default_threads(1))
+    if eval_compute:
+        torch.set_num_threads(eval_compute.cpus)
+    elif assignment.task.beside_ranks:
+        torch.set_num_threads(1)
+    else:
+        torch.set_num_threads(machine.default_threads(1))
     rng_state.seed(assignment.job.seed)
     enter_workdir(assignment.job)
     return device
 
 
 class Try:
-    """What an eval or export works on."""
+    """The eval or export that the journal gives this process, with its checkpoint. Making one sets the process up."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self.store, self.job = assignment.store, assignment.job
+        self.store = assignment.store
+        self.job = assignment.job
         self.state: RunState = Journal.open(self.store).state
         self.work: Work = next(started.work for started in self.state.running if started.path == assignment.path)
         self.commit = self.state.checkpoint(self.work.step)
         self.checkpoint = Checkpoint(self.store, self.commit, self.state) if self.commit else None
+        """None for work on the starting model."""
         self.params: Json = self.commit.due.get(self.work.name, {}) if self.commit else {}
-        own = self.job.eval_compute.get(self.work.name) if self.work.kind == "eval" else None
-        self.device = take_machine(assignment, own)
+        """The parameters that the training loop gave this eval when it reported the checkpoint."""
+        eval_compute = self.job.eval_compute.get(self.work.name) if self.work.kind == "eval" else None
+        self.device = set_up_process(assignment, eval_compute)
 
-    def model(self, evals: Iterable[str] = ()) -> AbstractContextManager[tuple[ModelJob, Mapping[str, Any] | None]]:
-        """The job and the step's weights; None is the job's own model."""
+    def model(self, evals: Iterable[str] = ()) -> AbstractContextManager[tuple[ModelJob, "Weights"]]:
+        """Return a context that yields the job and the trained weights of the work's step. See `model_of`."""
         from outlast.workers.run_inputs import model_of
 
         if self.work.step and not self.checkpoint:
@@ -61,13 +79,15 @@ class Try:
         return model_of(self.job, self.state.content, self.checkpoint, last, evals)
 
 
-def store_score(assignment: Assignment, name: str, scored: Any) -> Score:
-    rows = "".join(f"{to_json(row)}\n" for row in scored.rows).encode()
-    stored = put_bytes(assignment.store, layout.rows(assignment.path, name), rows)
-    return Score(metrics=scored.metrics, spread=scored.spread, notes=scored.notes, rows=stored)
+def store_score(assignment: Assignment, eval_name: str, scored: "Scored") -> Score:
+    """Write an eval's rows into the run folder, and return its score in the form that the journal stores."""
+    lines = "".join(f"{to_json(row)}\n" for row in scored.rows)
+    rows_file = put_bytes(assignment.store, layout.rows(assignment.path, eval_name), lines.encode())
+    return Score(metrics=scored.metrics, spread=scored.spread, notes=scored.notes, rows=rows_file)
 
 
 def local_copy(store: Store, path: str, files: Files, stack: ExitStack) -> Path:
+    """Return a local folder with the `files` under `path`: that folder, or a download that `stack` cleans up."""
     if store.is_local:
         return Path(store.location(path))
     folder = stack.enter_context(temporary_folder())

@@ -23,16 +23,16 @@ if any("outlast.workers" in word for word in sys.orig_argv):
 
     def faulty(self, number, *arguments):
         if (os.environ["RANK"], number) == (rank, int(step)) and not Path(done).exists():
-            norm = self.layout.model.model.norm
-            measure = self.objective.measure
+            norm = self.strategy.model.model.norm
+            compute_loss = self.objective.compute_loss
 
-            def measure_with_a_fault(*given):
+            def compute_loss_with_a_fault(*given):
                 # Here a sharded model's weight is whole.
                 if not Path(done).exists():
                     hook = norm.weight.register_hook(lambda gradient: (hook.remove(), flipped(gradient))[1])
-                return measure(*given)
+                return compute_loss(*given)
 
-            self.objective.measure = measure_with_a_fault
+            self.objective.compute_loss = compute_loss_with_a_fault
         return sound(self, number, *arguments)
 
     Learner.step = faulty

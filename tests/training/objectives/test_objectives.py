@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from support.models import tiny_model
 from support.training import CPU, assert_same_gradients, learner_of, plan_of, small_job, write_rows
 from transformers import AutoModelForCausalLM
 
-from outlast.data.sampling.batches import Batch, split_step
-from outlast.training.objectives import distill, dpo, objective_of
+from outlast.data.sampling.batches import Batch
+from outlast.training import validation
+from outlast.training.objectives import distill
+from outlast.training.reference_log_probs import ReferenceLogProbs, sample_log_probs
 from outlast.training.validation import Validation
 
 # Large weights, so that the models' distributions are far from uniform and from each other.
@@ -38,7 +41,7 @@ def stock(folder):
 
 
 def validated(plan, model):
-    return Validation(plan.job, plan.tokenizer, plan.data.train).score(model, plan.sizes.kernels, None)
+    return Validation(plan.job, plan.tokenizer, plan.data.train).score(model, plan.backend_choice.backend.name, None)
 
 
 def everything(plan):
@@ -47,7 +50,7 @@ def everything(plan):
 
 def gradients_of(learner, batch):
     gradients, metrics = learner.gradients(batch)
-    return dict(zip(learner.layout.weights, gradients, strict=True)), metrics
+    return dict(zip(learner.strategy.weights, gradients, strict=True)), metrics
 
 
 def stock_gradients(model):
@@ -73,18 +76,6 @@ def test_any_micro_batch_gives_the_gradient_of_the_mean_over_learned_tokens(mode
     gradients, metrics = gradients_of(learner, everything(plan))
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_gradients(gradients, stock_gradients(plain))
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 20])
-def test_a_step_is_dealt_out_whole_and_evenly(model, rows, ranks):
-    source = plan_of(small_job(model, rows)).data.train
-    step = Batch.of(source, [*range(8), 2, 2])
-    shares = split_step(step, ranks, 100, "packed")
-    parts = [part for share in shares for part in share]
-    assert sorted(index for part in parts for index in part.indices) == sorted(step.indices)
-    assert [part.tokens for part in parts] == [Batch.of(source, part.indices).tokens for part in parts]
-    loads = [sum(part.tokens for part in share) for share in shares]
-    assert max(loads) - min(loads) <= source.longest
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
@@ -122,10 +113,11 @@ def nudge(weights):
 def dpo_step(plan, micro_batch_tokens=4096):
     """A step of a model that has moved away from its reference."""
     learner = learner_of(plan, micro_batch_tokens)
-    learner.objective.before_scoring(plan.data.train, plan.tokenizer, "fp32", CPU)
-    nudge(learner.layout.weights)
+    reference = ReferenceLogProbs(plan.job.model_spec, plan.data.train)
+    reference.fill(range(len(plan.data.train)), partial(sample_log_probs, learner.forward), "test")
+    nudge(learner.strategy.weights)
     learner.forward.weights_changed()
-    return gradients_of(learner, everything(plan))
+    return gradients_of(learner, reference.attach(everything(plan)))
 
 
 def test_dpo_equals_trl(model, pairs, tmp_path):
@@ -158,41 +150,29 @@ def test_label_smoothing_mixes_in_the_opposite_preference(model, pairs):
     assert smooth["loss"] == pytest.approx(float(plain["loss"] + 0.2 * plain["reward_margin"]), abs=1e-6)
 
 
-def test_the_reference_is_computed_once_and_a_damaged_block_again(model, pairs, tmp_path, monkeypatch):
-    plan, asked = plan_of(small_job(model, pairs)), []
-    monkeypatch.setenv("OUTLAST_CACHE", str(tmp_path))
-    monkeypatch.setattr(dpo, "BLOCK", 2)
-
-    def table(conditions="these"):
-        def log_probs(batch):
-            asked.append(batch.indices)
-            return torch.tensor([[-index, -2.0 * index] for index in batch.indices])
-
-        asked.clear()
-        (objective := objective_of(plan.job))._refer(plan.data.train, [1, 2, 5], log_probs, conditions)
-        return objective.reference.tolist()
-
-    expected = [[0, 0], [-1, -2], [-2, -4], [0, 0], [0, 0], [-5, -10]]
-    assert (table(), asked) == (expected, [[1, 2], [5]])
-    assert (table(), asked) == (expected, [])
-    longer = max((tmp_path / "reference").iterdir(), key=lambda path: path.stat().st_size)
-    longer.write_bytes(longer.read_bytes().replace(b"[[-", b"[["))
-    assert (table(), asked) == (expected, [[1, 2]])
-    assert (table("others"), asked) == (expected, [[1, 2], [5]])
-
-
 def test_an_eval_never_holds_the_reference_model_beside_its_own(pairs, tmp_path, monkeypatch):
     model = tiny_model(tmp_path, seed=7)
-    plan, loaded, load = plan_of(small_job(model, pairs)), [], dpo.load_model
+    plan, loaded, load = plan_of(small_job(model, pairs)), [], validation.load_model
 
     def watched(*arguments):
         starting = load(*arguments)
         loaded.append(weakref.ref(starting.get_input_embeddings().weight))
         return starting
 
-    monkeypatch.setattr(dpo, "load_model", watched)
+    monkeypatch.setattr(validation, "load_model", watched)
     Validation(plan.job, plan.tokenizer, plan.data.train).before_loading("fp32", CPU)
     assert [weight() for weight in loaded] == [None]
     scores = validated(plan, stock(model))
     assert len(loaded) == 1
     assert [score["loss"] for score in scores] == pytest.approx([math.log(2)] * 6)
+
+
+def test_an_objective_that_takes_no_pairs_scores_only_their_chosen_sides(model, pairs):
+    plan = plan_of(small_job(model, pairs))
+    next_token_job = plan.job.changed(train={"objective": "next_token"})
+    scores = Validation(next_token_job, plan.tokenizer, plan.data.train).score(stock(model), "packed", None)
+    chosen = Batch([example[:1] for example in plan.data.train], [])
+    logits, targets = learned_logits(stock(model), chosen)
+    assert sum(score["weight"] for score in scores) == len(targets)
+    expected = F.cross_entropy(logits, targets, reduction="sum").item()
+    assert sum(score["loss"] for score in scores) == pytest.approx(expected, rel=1e-5)

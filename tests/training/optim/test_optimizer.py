@@ -60,7 +60,7 @@ def test_a_step_that_is_not_finite_changes_nothing_but_the_counts(train, element
         take_step(disturbed, good)
         take_step(calm, good)
     assert disturbed.skipped_in_a_row == 0
-    held = [(optimizer.weights, optimizer.moments, optimizer.updates) for optimizer in (disturbed, calm)]
+    held = [(optimizer.weights, optimizer.buffers, optimizer.updates) for optimizer in (disturbed, calm)]
     torch.testing.assert_close(*held, rtol=0, atol=0)
 
 
@@ -91,7 +91,7 @@ def test_muon_is_torchs_on_hidden_matrices_and_each_expert_and_adamw_on_the_rest
         torch.optim.AdamW(rest, lr=0.1, weight_decay=0.2, betas=(0.9, 0.95)),
     ]
     optimizer = Optimizer(ours, Train(optimizer="muon", weight_decay=0.2), torch.device("cpu"), precision)
-    assert list(optimizer.moments["exp_avg_sq"]) == list(shapes)[3:]
+    assert list(optimizer.buffers["exp_avg_sq"]) == list(shapes)[3:]
     for scale in (3, 0.01, 1, 0.1):
         take_step(optimizer, gradients := [torch.randn(shape) * scale for shape in shapes.values()])
         for piece, gradient in zip(pieces, [*gradients[:2], *gradients[2], *gradients[3:]], strict=True):

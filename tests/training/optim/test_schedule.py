@@ -33,9 +33,9 @@ def test_each_unit_gives_its_steps_from_any_point_of_the_run(duration, steps, ex
     assert (first.steps, first.examples) == (steps, examples)
     progress = TrainState(position=40)
     for step in range(1, steps + 1):
-        start, stop = first.next_positions(progress)
-        assert start < stop
-        progress = TrainState(step, stop, progress.examples + stop - start)
+        positions = first.next_positions(progress)
+        assert positions
+        progress = TrainState(step, positions.stop, progress.examples + len(positions))
         assert schedule_of(progress, duration=duration, step_seconds=2) == first
     assert (progress.examples, progress.position) == (examples, 40 + examples)
 

@@ -1,4 +1,4 @@
-"""The `model`, `data` and `train` sections."""
+"""The `model`, `data` and `train` sections of a job, with the settings of each objective."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +17,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Lora(Section):
+    """`model.lora`: the adapters that are trained in place of the model's own weights."""
+
     rank: PositiveInt = 8
     """The rank of each adapter."""
     alpha: PositiveFloat = 16
@@ -34,22 +36,27 @@ class Lora(Section):
 
 
 class OwnTokenizer(Section):
+    """A BPE tokenizer that is trained on the job's data, for a model from scratch."""
+
     vocab_size: Annotated[int, Field(ge=260, le=2**18)]
     """The tokens in all: 256 bytes, three that mark chats and the end of a text, and those that are learned."""
     merges: Annotated[str, Field(pattern=r"^[0-9 ]*$")] | None = None
     """What was learned, as pairs of tokens' numbers. Leave it out: a run and its branches keep their own."""
 
 
-def _name_or_section(value: Any) -> Any:
+def _tokenizer_name_or_section(value: object) -> str | OwnTokenizer:
+    """Validate `model.tokenizer` as one of its two forms, so that an error is only about the form that was meant."""
     return value if isinstance(value, str) else OwnTokenizer.model_validate(value)
 
 
 class Model(Section):
+    """`model`: the model that the job starts from, and which of its weights are trained."""
+
     pretrained: str | None = None
     """A hub name, a folder with a model or a peft adapter, or a run folder (meaning its `hf` export)."""
     architecture: dict[str, Any] | None = None
     """To train from scratch: any transformers config, with `model_type`. `vocab_size` defaults to the tokenizer's."""
-    tokenizer: Annotated[str | OwnTokenizer, pydantic.BeforeValidator(_name_or_section)] | None = None
+    tokenizer: Annotated[str | OwnTokenizer, pydantic.BeforeValidator(_tokenizer_name_or_section)] | None = None
     """`bytes`, a hub name, a folder, or `{vocab_size: 8192}` to train one. By default the pretrained model's, or
     `bytes` with `architecture`."""
     revision: str | None = None
@@ -68,11 +75,12 @@ class Model(Section):
 
     @property
     def own_tokenizer(self) -> OwnTokenizer | None:
+        """The settings of the tokenizer that the job trains, or None if it trains none."""
         return self.tokenizer if isinstance(self.tokenizer, OwnTokenizer) else None
 
     @property
     def tokenizer_name(self) -> str | None:
-        """Of the stored tokenizer, if one is used."""
+        """The hub name or folder that the tokenizer is loaded from. None for `bytes` and for a trained one."""
         name = self.tokenizer or self.pretrained
         return name if isinstance(name, str) and name != "bytes" else None
 
@@ -101,17 +109,21 @@ _NOT_VARIABLES = (
 
 
 def template_variables(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return `kwargs`, or raise ValueError if one of its keys cannot name a variable of a chat template."""
     for name in kwargs:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.fullmatch(_NOT_VARIABLES, name):
             raise ValueError(f"{name[:40]!r} cannot be given to a chat template")
     return kwargs
 
 
-def _stages(weight: Any) -> Any:
+def _check_stages(weight: float | dict[str, float]) -> float | dict[str, float]:
+    """Return a source's weight. If it is given in stages, exactly one of them must begin at the start of the run."""
     if not isinstance(weight, dict):
         return weight
-    spans = [Duration.parse(key) for key in weight]
-    if any(span.unit in ("seconds", "flops") for span in spans) or sum(not span.amount for span in spans) != 1:
+    beginnings = [Duration.parse(key) for key in weight]
+    has_wrong_unit = any(beginning.unit in ("seconds", "flops") for beginning in beginnings)
+    first_stages = [beginning for beginning in beginnings if not beginning.amount]
+    if has_wrong_unit or len(first_stages) != 1:
         raise ValueError("stages begin at 0%, and are in %, steps, epochs, examples or tokens, as in {0%: 1, 80%: 4}")
     return weight
 
@@ -119,11 +131,13 @@ def _stages(weight: Any) -> Any:
 Weight = Annotated[
     Annotated[PositiveFloat, pydantic.Tag("one")] | Annotated[dict[str, NonNegativeFloat], pydantic.Tag("stages")],
     pydantic.Discriminator(lambda weight: "stages" if isinstance(weight, dict) else "one"),
-    pydantic.AfterValidator(_stages),
+    pydantic.AfterValidator(_check_stages),
 ]
 
 
 class Source(Section):
+    """One entry of `data.train`."""
+
     path: str
     """A file, folder, glob, `s3://` URL or Hugging Face dataset (`NAME`, `NAME:SPLIT` or `NAME:CONFIG:SPLIT`)."""
     weight: Weight | None = None
@@ -138,23 +152,30 @@ class Source(Section):
 
     @property
     def stages(self) -> list[tuple[Duration, float]]:
-        """Each weight with the point at which it begins. The first is at the start."""
-        given = self.weight if isinstance(self.weight, dict) else {"0%": self.weight or 1}
-        return sorted(((Duration.parse(key), weight) for key, weight in given.items()), key=lambda it: it[0].amount)
+        """Each of the source's weights, with the point of the run at which it begins. The first is at the start."""
+        weights = self.weight if isinstance(self.weight, dict) else {"0%": self.weight or 1}
+        stages = [(Duration.parse(beginning), weight) for beginning, weight in weights.items()]
+        return sorted(stages, key=lambda stage: stage[0].amount)
 
 
-def _sources(value: Any) -> Any:
+def _as_sources(value: object) -> list[object]:
+    """Expand the short forms of `data.train`: one entry stands for a list, and a path for `{path: ...}`."""
     return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
 
 
-def _percent(value: Any) -> Any:
-    return float(value[:-1]) / 100 if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value) else value
+def _percent_as_share(value: object) -> object:
+    """Turn text such as `5%` into 0.05, and leave any other value as it is."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value):
+        return float(value[:-1]) / 100
+    return value
 
 
 Gaps = Annotated[str, Field(pattern=r"^([0-9]{1,18}( [0-9]{1,18})*)?$")]
 
 
 class Split(Section):
+    """One entry of `data.split`: which rows of a source are held out of training, and which are scored."""
+
     content: str
     """A hash of the source that this split is of."""
     share: Fraction | None = 0
@@ -168,9 +189,13 @@ class Split(Section):
 
 
 class Data(Section):
-    train: Annotated[list[Source], pydantic.BeforeValidator(_sources)] = []
+    """`data`: the rows to train and validate on, and how they become tokens."""
+
+    train: Annotated[list[Source], pydantic.BeforeValidator(_as_sources)] = []
     """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
-    validation: Annotated[Fraction | Annotated[list[str], OneOrMore] | None, pydantic.BeforeValidator(_percent)] = None
+    validation: Annotated[
+        Fraction | Annotated[list[str], OneOrMore] | None, pydantic.BeforeValidator(_percent_as_share)
+    ] = None
     """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
     columns: Columns = {}
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
@@ -216,13 +241,21 @@ class Data(Section):
             raise ValueError("give a weight to every source of train, or to none")
         if self.train and not any(source.stages[0][1] for source in self.train):
             raise ValueError("every source of train has a weight of 0 at the start. Give one of them more")
-        for columns, formats in [(self.columns, self.format), *((it.columns, it.format) for it in self.train)]:
-            for both in (columns or {}).keys() & (formats or {}).keys():
-                raise ValueError(f"{both} is in both columns and format. Keep one")
+        _refuse_field_in_both(self.columns, self.format)
+        for source in self.train:
+            _refuse_field_in_both(source.columns or {}, source.format or {})
         return self
 
 
-class Train(Section):
+def _refuse_field_in_both(columns: Columns, formats: Patterns) -> None:
+    for name in columns:
+        if name in formats:
+            raise ValueError(f"{name} is in both columns and format. Keep one")
+
+
+class LoopSettings(Section):
+    """The keys of `train` that every objective has."""
+
     objective: Literal["next_token", "dpo", "distill", "grpo"] | None = None
     """By default `dpo` for preference rows, `distill` with a teacher, `grpo` with rewards, and else `next_token`."""
     duration: Cadence | None = None
@@ -262,18 +295,34 @@ class Train(Section):
     deterministic: bool = False
     """On CUDA, use only kernels that repeat bit for bit. On CPU they always do."""
     on_spike: Literal["ignore", "replay"] = "ignore"
-    """`replay` [finds the cause of a spike](pretraining.md#spikes) in the loss or the gradient, and goes round it."""
+    """`replay` [finds the cause of a spike](training.md#loss-spikes) in the loss or the gradient, and goes round it."""
+
+
+class NextTokenSettings(Section):
+    """The `next_token` objective has no keys of its own."""
+
+
+class DpoSettings(Section):
+    """The keys of `train` that the `dpo` objective reads."""
+
     beta: NonNegativeFloat = 0.1
-    """DPO and GRPO: how strongly the model is held to its starting point. With rewards it is 0 by default."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
     """DPO: the share of preferences taken to be wrong."""
+
+
+class DistillSettings(Section):
+    """The keys of `train` that the `distill` objective reads."""
+
     teacher: str | None = None
     """Distillation: the teacher's hub name or folder."""
     kd_ratio: Share = 0.5
     """Distillation: the loss is (1 - kd_ratio) x cross-entropy + kd_ratio x forward KL."""
     temperature: PositiveFloat = 1
-    """Distillation: divides both models' logits in the KL term, which is then multiplied by its square. GRPO: of the
-    samples."""
+
+
+class RolloutSettings(Section):
+    """The keys of `train` that say how answers are sampled and rewarded."""
+
     rewards: Rewards = []
     """GRPO: what each sampled answer is scored by. Their weighted sum is its reward."""
     generations: Annotated[int, Field(ge=2)] = 8
@@ -286,11 +335,32 @@ class Train(Section):
     """GRPO: sample only from this many of the likeliest tokens."""
     skip_truncated: bool = False
     """GRPO: leave answers that reach `max_new_tokens` out of the loss. Their rewards still count in their group."""
+    temperature: PositiveFloat = 1
+
+
+class GrpoSettings(RolloutSettings):
+    """The keys of `train` that the `grpo` objective reads."""
+
+    beta: NonNegativeFloat = 0
+
+
+class Train(GrpoSettings, DistillSettings, DpoSettings, NextTokenSettings, LoopSettings):
+    """`train`: the loop's keys and those of every objective, side by side. The last base's keys are listed first."""
+
+    # Two objectives share each of these keys, so their one description stands here.
+    beta: NonNegativeFloat = 0.1
+    """DPO and GRPO: how strongly the model is held to its starting point. With rewards it is 0 by default."""
+    temperature: PositiveFloat = 1
+    """Distillation: divides both models' logits in the KL term, which is then multiplied by its square. GRPO: of the
+    samples."""
 
     @model_validator(mode="before")
     @classmethod
-    def _no_kl_by_default(cls, given: Any) -> Any:
-        return {"beta": 0.0} | given if isinstance(given, dict) and given.get("rewards") else given
+    def _no_kl_by_default(cls, given: object) -> object:
+        """Make `beta` default to 0 in a job with rewards, which then needs no reference model."""
+        if isinstance(given, dict) and given.get("rewards"):
+            return {"beta": 0.0} | given
+        return given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -298,7 +368,8 @@ class Train(Section):
             raise ValueError("duration cannot be a share of itself. Give steps, epochs, examples, tokens or a time")
         if self.objective and (self.objective == "distill") != (self.teacher is not None):
             raise ValueError("objective: distill needs a teacher, and no other objective takes one")
-        if (self.objective and (self.objective == "grpo") != bool(self.rewards)) or (self.rewards and self.teacher):
+        rewards_mismatch = self.objective is not None and (self.objective == "grpo") != bool(self.rewards)
+        if rewards_mismatch or (self.rewards and self.teacher):
             raise ValueError("objective: grpo needs rewards, and no other objective takes them")
         if not self.beta and not self.rewards:
             raise ValueError("beta must be above 0, except with rewards")

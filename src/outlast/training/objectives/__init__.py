@@ -1,29 +1,57 @@
-"""What is learned. Each objective's file owns its rows, defaults, loss, metrics and further models."""
+"""What is learned. Begin with `base.py`; each other file is one objective. This one finds a job's objective."""
+
+from typing import Any
 
 from outlast.data.tokenize.examples import Examples
-from outlast.job.resolved import DataSpec, ModelJob
-from outlast.training.objectives.base import Objective
+from outlast.job.resolved import DataSpec, ModelJob, ModelSpec
+from outlast.training.frozen_model import TEACHER_KEY
+from outlast.training.objectives.base import Objective, Reference
 from outlast.training.objectives.distill import Distill
 from outlast.training.objectives.dpo import Dpo
 from outlast.training.objectives.grpo import Grpo
 from outlast.training.objectives.next_token import NextToken
 
-# A job that names none gets the first that suits it.
-OBJECTIVES: dict[str, type[Objective]] = {"grpo": Grpo, "distill": Distill, "dpo": Dpo, "next_token": NextToken}
+AnyObjective = Objective[Any]
+OBJECTIVES: dict[str, type[AnyObjective]] = {"grpo": Grpo, "distill": Distill, "dpo": Dpo, "next_token": NextToken}
 
 
 def objective_name(job: ModelJob, has_pairs: bool) -> str:
-    return job.train.objective or next(name for name, kind in OBJECTIVES.items() if kind.suits(job.train, has_pairs))
+    """Return the job's `train.objective`, or its default. `has_pairs` is whether the rows are preference pairs."""
+    if job.train.objective:
+        return job.train.objective
+    if job.train.rewards:
+        return "grpo"
+    if job.train.teacher:
+        return "distill"
+    return "dpo" if has_pairs else "next_token"
 
 
-def objective_of(job: ModelJob, has_pairs: bool = False) -> Objective:
-    return OBJECTIVES[objective_name(job, has_pairs)](job.train, job.model_spec)
+def objective_of(job: ModelJob, has_pairs: bool = False) -> AnyObjective:
+    """Return the job's objective. `has_pairs` matters only until planning has filled in `train.objective`."""
+    return OBJECTIVES[objective_name(job, has_pairs)](job.train)
 
 
 def data_spec(job: ModelJob) -> DataSpec:
+    """Return the job's data settings, in which preference rows give both sides if the objective would use both."""
     return job.data_spec(pairs=objective_of(job, has_pairs=True).takes_pairs)
+
+
+def frozen_models(job: ModelJob) -> dict[str, ModelSpec]:
+    """Return the model that the job's objective needs loaded beside the trained one, if any, by the key that names it.
+
+    It counts in the run's identity and in its memory.
+    """
+    match objective_of(job).reference:
+        case Reference.TEACHER:
+            return {TEACHER_KEY: job.model_spec.about(str(job.train.teacher))}
+        case Reference.STARTING_MODEL:
+            return {"model.pretrained": job.model_spec}
+        case _:
+            return {}
 
 
 def longest_example(job: ModelJob, examples: Examples) -> int:
     """Return the most tokens that one training example can have, including any that will be generated."""
-    return objective_of(job).longest(examples)
+    if objective_of(job).on_policy:
+        return examples.longest + job.train.max_new_tokens
+    return examples.longest

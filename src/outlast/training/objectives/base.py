@@ -1,116 +1,116 @@
-"""What the loop and the `loss` eval ask of an objective, with the answers of one that learns tokens.
+"""What an objective is: a loss function over samples, and a few facts from which the rest of training follows.
 
-An objective gives each example a weight, and measures sums over a micro-batch. A step's loss is the sum of the losses
-over the sum of the weights, so it does not depend on how the step is divided.
+An objective gives each example a weight, and its loss function gives sums over a micro-batch. A step's loss is the sum
+of the losses over the sum of the weights, so it does not depend on how the step is divided.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import ClassVar, Generic, Literal, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from outlast.context import Context
 from outlast.data.sampling.batches import Batch
-from outlast.data.tokenize.examples import AnyExamples, Example, Examples
-from outlast.data.training_data import TrainingData
-from outlast.job.resolved import ModelSpec
-from outlast.job.settings.training import Train
+from outlast.data.tokenize.examples import Example
+from outlast.job.settings.section import Section
 from outlast.kernels.forward import Forward
 from outlast.models.sample import Sample
-from outlast.training.parallel.strategies import ParallelStrategy
+from outlast.training.frozen_model import FrozenModel
 
-if TYPE_CHECKING:
-    from outlast.training.learner import Learner
-
-Values = dict[str, Tensor]
-EVAL_TOKENS = 1024
+Metrics = dict[str, Tensor]
+SettingsT = TypeVar("SettingsT", bound=Section)
 
 
-class Step(NamedTuple):
-    batch: Batch
-    tokens: int
-    metrics: dict[str, float]
-    rollouts: list[dict[str, Any]]
+class Reference(Enum):
+    """What an objective compares the model in training with."""
+
+    TEACHER = auto()
+    """The model of `train.teacher`. The loss function gets it as `frozen`."""
+    STARTING_MODEL = auto()
+    """A copy of the model as it was before training. The loss function gets it as `frozen`."""
+    STARTING_LOG_PROBS = auto()
+    """The starting model's log-probability of each sample. It is computed beforehand, as `Sample.log_probs`."""
 
 
-class Objective:
-    metrics: tuple[str, ...] = ("loss",)
+@dataclass(frozen=True)
+class Reported:
+    """The metrics that an objective's loss function returns."""
+
+    names: tuple[str, ...] = ("loss",)
+    """The first is the loss that is trained on."""
     lower_is_better: tuple[str, ...] = ("loss",)
-    log_perplexity: str | None = "loss"
-    """Name of the metric whose exponential is perplexity, or None."""
+    log_perplexity: str | None = None
+    """The name of the metric whose exponential is perplexity, or None."""
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the defaults of `train.lr`, `train.duration` and `train.batch_size` are chosen from."""
+
+    full_lr: float = 3e-5
+    """The learning rate for training every weight of a pretrained model with a width of 2,048."""
+    lora_lr: float = 3e-4
+    """The learning rate for training adapters at that width."""
+    max_epochs: int = 3
+    max_batch_size: int = 128
+
+
+class Objective(ABC, Generic[SettingsT]):
+    """A loss function, with the facts that the loop, the `loss` eval and planning need about it.
+
+    A subclass writes `compute_loss`, names its `settings_class`, and sets whichever facts differ from these.
+    """
+
+    settings_class: ClassVar[type[Section]]
+    """The keys of `train` that the objective reads."""
+    reported = Reported()
+    defaults = Defaults()
+    averages_over: Literal["tokens", "examples"] = "tokens"
+    """Whether the mean loss counts each token under a loss mask equally, or each example."""
     takes_pairs = False
-    compares_models = False
-    settings: tuple[str, ...] = ()
-    """The keys of `train` that only it reads."""
-    most_epochs = 3
-    rates = (3e-5, 3e-4)
-    """The default `train.lr` at a width of 2,048: for all weights of a pretrained model, and for adapters."""
-    most_examples = 128
-    """In a step, by default."""
-    may_shard = True
+    """Whether a preference row gives an example of two samples, chosen and rejected, and not only the chosen one."""
+    on_policy = False
+    """Whether the samples are the model's own answers to the rows' prompts, generated in each step."""
+    reference: Reference | None = None
 
-    def __init__(self, train: Train, spec: ModelSpec) -> None:
-        self.train, self.spec = train, spec
-        self.other_models: dict[str, ModelSpec] = {}
-        """Frozen ones that it loads, by their setting. They count in the run's identity and memory."""
+    def __init__(self, settings: SettingsT) -> None:
+        self.settings = settings
 
-    @staticmethod
-    def suits(train: Train, has_pairs: bool) -> bool:
-        """As the default."""
-        return False
+    @abstractmethod
+    def compute_loss(self, forward: Forward, batch: Batch, frozen: FrozenModel | None) -> Metrics:
+        """Return the reported metrics of a micro-batch, each with a value for every token or example averaged over."""
 
-    def check(self, tokenizer: Any, data: TrainingData) -> None:
-        """Raises InputError for what would fail later."""
+    def example_losses(self, forward: Forward, batch: Batch, frozen: FrozenModel | None) -> Metrics:
+        """Return each reported metric summed over each example, for the `loss` eval.
 
-    def longest(self, examples: Examples) -> int:
-        """The most tokens that it will make of one."""
-        return examples.longest
+        Override this only if `compute_loss` returns its values already summed, for speed.
+        """
+        sizes = [self.weight_of(example) for example in batch.examples]
+        return {
+            name: torch.stack([of_example.sum() for of_example in values.split(sizes)])
+            for name, values in self.compute_loss(forward, batch, frozen).items()
+        }
 
-    def load(
-        self, tokenizer: Any, config: Any, precision: str, device: torch.device, layout: ParallelStrategy | None = None
-    ) -> None:
-        """Its other models, to stand beside one of that config: in training, one with that layout."""
+    def weight_of(self, example: Example) -> int:
+        """Return how much an example counts in the mean loss: 1, or the number of tokens under its loss masks."""
+        if self.averages_over == "examples":
+            return 1
+        return sum(int(sample.loss_mask.sum()) for sample in example)
 
-    def before_training(self, model: nn.Module, examples: int) -> None:
-        """On the starting model, before its first forward pass."""
+    def weight_of_sample(self, sample: Sample) -> float:
+        """Return one sample's part of its example's weight."""
+        if self.averages_over == "examples":
+            return 0.5 if self.takes_pairs else 1
+        return int(sample.loss_mask.sum())
 
-    def bind(self, tokenizer: Any, data: TrainingData) -> None:
-        """What the steps will be taken from."""
+    @property
+    def compares_models(self) -> bool:
+        """Whether the `loss` eval compares the scored model with a second model, which must share its tokenizer."""
+        return self.reference is not None and not self.on_policy
 
-    def step_of(self, ctx: Context, learner: "Learner", number: int, batch: Batch) -> Step:
-        """What to learn from in that step, given its examples. All ranks call it, and get the same."""
-        return Step(batch, batch.tokens, {}, [])
+    def longest(self, examples: "object") -> int:  # OLD
+        return int(getattr(examples, "longest") + (getattr(self.settings, "max_new_tokens") if self.on_policy else 0))  # noqa: B009
 
-    def state(self, ctx: Context, learner: "Learner", data: TrainingData, positions: range) -> Values:
-        """What checkpoints hold for it. The model has its starting weights, and `positions` are still to train on."""
-        return {}
-
-    def before_scoring(self, examples: AnyExamples, tokenizer: Any, precision: str, device: torch.device) -> None:
-        """It is also called before the model to score is loaded, for work that should not share memory with that."""
-
-    def weight(self, example: Example) -> int:
-        return int(example[0].loss_mask.sum())
-
-    def row_weight(self, row: Sample) -> float:
-        """A row's part of its example's weight, by which its balancing loss counts."""
-        return 0.5 if self.takes_pairs else int(row.loss_mask.sum())
-
-    def measure(self, forward: Forward, batch: Batch) -> Values:
-        """For each metric, values whose sum is the batch's."""
-        raise NotImplementedError
-
-    def measure_each(self, forward: Forward, batch: Batch) -> Values:
-        """Each example's sum, given that `measure` has a value for each unit of weight."""
-        sizes = [self.weight(example) for example in batch.examples]
-        measured = self.measure(forward, batch).items()
-        return {name: torch.stack([part.sum() for part in values.split(sizes)]) for name, values in measured}
-
-
-def without_dropout(model: nn.Module) -> None:
-    """The model's own would pass for a difference from its reference or its samples. The adapters' is asked for."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0
-        for attribute, value in vars(module).items():
-            if attribute.endswith("dropout") and isinstance(value, float):
-                setattr(module, attribute, 0.0)
+    before_training = None  # OLD

@@ -4,7 +4,7 @@ A run stores short hashes of its prompts, with those of its own ancestors, so th
 """
 
 import io
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,89 +15,108 @@ from outlast.data.tokenize.source import Loaded
 from outlast.data.training_data import TrainingData
 from outlast.errors import DamagedError, InputError
 from outlast.job.settings.training import Split
-from outlast.migration.rows import released_ancestry
 from outlast.runs import layout
 from outlast.runs.journal.state import RunState
-from outlast.runs.views.reader import Run, journal_of, open_run
+from outlast.runs.views.reader import RunReader, open_reader
 from outlast.storage.hashed_files import read_checked
+
+RecoverAncestry = Callable[[RunState, list[Loaded], Ancestry], Ancestry | None]
+"""Works out what a run trained on that stored no record of it, or returns None if that cannot be found out.
+
+It takes the run's state, the sources of the job that starts from the run, and what the run's own ancestors trained on.
+"""
 
 
 class Ancestors:
-    """Called with a job's sources, it reads what `run` and the runs before it trained on, once."""
+    """The run that a job starts from, and the runs before that one. Call it to learn what they trained on."""
 
-    def __init__(self, run: Run | None) -> None:
-        self.run = run
-        self.unknown: list[str] = []
-        """The runs whose training rows could not be found out."""
-        self._found: Ancestry | None = None
+    def __init__(self, run: RunReader | None, recover: RecoverAncestry | None = None) -> None:
+        self._run = run
+        self._recover = recover
+        self._ancestry: Ancestry | None = None
+        self._unknown_runs: list[str] = []
 
     def __call__(self, sources: list[Loaded]) -> Ancestry:
-        self._found = self._found or self._read(self.run, sources)
-        return self._found
-
-    def _read(self, run: Run | None, sources: list[Loaded]) -> Ancestry:
-        if not run:
-            return Ancestry()
-        journal = journal_of(run)
-        state = journal.state
-        if name := state.known.trained_prompts:
-            try:
-                stored = read_checked(journal.store, layout.trained_prompts(name), name)
-            except DamagedError as error:
-                cause = f"{str(error).rstrip('.')}, so the rows that {run.path} trained on are unknown."
-                raise InputError(
-                    f"{cause} Restore the file, or repeat that run's outlast run, which writes it."
-                ) from None
-            splits = (Split(**each) for each in state.job["data"]["split"][: len(state.job["data"]["train"])])
-            return Ancestry(np.load(io.BytesIO(stored)), {split.content: split for split in splits if split.window})
-        before = self._read(origin_of_run(state), sources)
-        if not (state.unmigrated and state.job["data"]["train"]):
-            return before
-        if found := released_ancestry(state, sources, before):
-            return found
-        self.unknown.append(run.path)
-        return before
+        """Return what the runs trained on, for a job with these `sources`. Only the first call reads the runs."""
+        if self._ancestry is None:
+            self._ancestry = self._read(self._run, sources)
+        return self._ancestry
 
     def require_known(self) -> None:
-        """For a job that holds out a share of its training files."""
-        if self.unknown:
+        """Raise InputError if some run's training rows were not found, which a job that holds out a share needs."""
+        if self._unknown_runs:
             raise InputError(
-                f"{self.unknown[0]} has no record of the rows that it trained on, and its data files are gone, so a "
-                "held-out share may have some of them. Put the files back; or give data.validation a file of new "
+                f"{self._unknown_runs[0]} has no record of the rows that it trained on, and its data files are gone, "
+                "so a held-out share may have some of them. Put the files back; or give data.validation a file of new "
                 "rows, or set it to 0.",
                 "data.validation",
             )
 
+    def _read(self, run: RunReader | None, sources: list[Loaded]) -> Ancestry:
+        """Return what `run` and its ancestors trained on."""
+        if not run:
+            return Ancestry()
+        state = run.read_state()
+        if file_hash := state.known.trained_prompts:
+            return _read_record(run, state, file_hash)
+        inherited = self._read(origin_of_run(state), sources)
+        trained_without_record = state.unmigrated and state.job["data"]["train"]
+        if not trained_without_record:
+            return inherited
+        assert self._recover, f"{run.path} has no record of its rows, so its Ancestors need `recover`"
+        if recovered := self._recover(state, sources, inherited):
+            return recovered
+        self._unknown_runs.append(run.path)
+        return inherited
 
-def origin_of_run(state: RunState) -> Run | None:
-    """The run that this one started from, if it is still there."""
-    with suppress(InputError):
+
+def _read_record(run: RunReader, state: RunState, file_hash: str) -> Ancestry:
+    """Return the ancestry that a run stored: the hashes of trained prompts, and its splits of running text."""
+    try:
+        stored = read_checked(run.store, layout.trained_prompts(file_hash), file_hash)
+    except DamagedError as error:
+        cause = f"{str(error).rstrip('.')}, so the rows that {run.path} trained on are unknown."
+        raise InputError(f"{cause} Restore the file, or repeat that run's outlast run, which writes it.") from None
+    data = state.job["data"]
+    training_splits = [Split(**split) for split in data["split"][: len(data["train"])]]
+    return Ancestry(np.load(io.BytesIO(stored)), {split.content: split for split in training_splits if split.window})
+
+
+def origin_of_run(state: RunState) -> RunReader | None:
+    """Return the run that the run with `state` started from, or None if there was none or it is no longer there."""
+    try:
         if not state.parent:
-            return run_holding((state.job.get("model") or {}).get("pretrained"))
-        parent = open_run(state.parent["run"])
-        if journal_of(parent).state.run_id == state.parent["run_id"]:
-            return parent
-    return None
+            model = state.job.get("model") or {}
+            return run_holding(model.get("pretrained"))
+        parent = open_reader(state.parent["run"])
+        return parent if parent.read_state().run_id == state.parent["run_id"] else None
+    except InputError:
+        return None
 
 
-def run_holding(model: str | None) -> Run | None:
-    """The run that a model's name means, or whose folder holds that model."""
+def run_holding(model: str | None) -> RunReader | None:
+    """Return the run that a value of `model.pretrained` names, or in whose folder that model lies, or else None."""
     if not model:
         return None
-    places = [model]
-    if "://" not in model:
-        folder = Path(model).resolve()
-        places = [
-            str(each) for each in (folder, *folder.parents) if (each / layout.entry(1)).is_file() and folder.is_dir()
-        ]
-    with suppress(InputError):  # Loading the model reports it, with its place in the job.
-        return open_run(places[0]) if places else None
+    location = model if "://" in model else _enclosing_run_folder(Path(model).resolve())
+    try:
+        return open_reader(location) if location else None
+    except InputError:  # Loading the model reports it, with its place in the job.
+        return None
+
+
+def _enclosing_run_folder(folder: Path) -> Path | None:
+    """Return the nearest run folder that is `folder` or holds it."""
+    if folder.is_dir():
+        for candidate in (folder, *folder.parents):
+            if (candidate / layout.entry(1)).is_file():
+                return candidate
     return None
 
 
 def trained_prompts(data: TrainingData, ancestors: Ancestors) -> bytes:
-    """The file that a run stores for those that start from it."""
-    own = ancestry_from(group_prompts(data.sources), data.splits)
+    """Return the file that a run stores for later runs: the hashes of all prompts that it or its ancestors train on."""
+    of_this_run = ancestry_from(group_prompts(data.sources), data.splits)
     file = io.BytesIO()
-    np.save(file, np.union1d(own.keys, ancestors(data.sources).keys))
+    np.save(file, np.union1d(of_this_run.keys, ancestors(data.sources).keys))
     return file.getvalue()

@@ -1,83 +1,129 @@
 """What fits the machine, before any rank has started: the choices that a run would make, and its longest example."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
-import torch
+from transformers import PreTrainedTokenizerBase
 
 from outlast.data.tokenize.source import row_lengths
 from outlast.data.training_data import prepare_data
-from outlast.devices.hardware import USABLE_SHARE, available_memory, choose_precision
+from outlast.devices.gpus import ANY_GPU, usable_gpu_count
+from outlast.devices.hardware import CPU, USABLE_SHARE, available_memory, choose_precision
 from outlast.job.resolved import ModelJob, TrainingJob
+from outlast.kernels.backends import BackendChoice
 from outlast.models.sizes import ModelSizes
-from outlast.training.objectives import data_spec
-from outlast.training.planning.execution import ExecutionPlan, choose_execution_plan
+from outlast.training.objectives import data_spec, objective_of
+from outlast.training.planning.execution import ExecutionPlan, RankResources, choose_execution_plan
 
-_NODE_GPUS = 8
+# What a node is taken to have, where only the size of its GPUs is given.
+_USUAL_NODE_GPUS = 8
+_PRETRAINED_WINDOW_TOKENS = 2048
+_FROM_SCRATCH_WINDOW_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that a job's ranks are expected to get."""
+
     gpus: int
     ranks: int
     local_ranks: int
     precision: str
     free_bytes: int
+    """The free memory of one GPU, or of the machine if it has none."""
 
     @classmethod
-    def for_job(cls, job: ModelJob, gpu_bytes: int | None = None) -> "Machine":
-        """This one, or one with GPUs of that size."""
+    def for_job(cls, job: ModelJob, gpu_bytes: int | None = None) -> Self:
+        """Describe this machine, or with `gpu_bytes` an imagined one whose GPUs have that much memory."""
         compute = job.compute
-        gpus = 1 if gpu_bytes else torch.cuda.device_count() * torch.cuda.is_available()
-        device = "cuda" if gpus else "cpu"
-        ranks = compute.nodes * max(compute.gpus_per_node or gpus, 1) if compute.ranks == "auto" else compute.ranks
-        local_ranks = min(-(-ranks // compute.nodes), compute.gpus_per_node or (_NODE_GPUS if gpu_bytes else ranks))
-        # Every GPU that is still made has bf16.
-        is_bf16 = gpu_bytes and job.train.precision == "auto"
-        precision = "bf16" if is_bf16 else choose_precision(job.train.precision, device)
+        gpus = 1 if gpu_bytes else usable_gpu_count()
+        device = ANY_GPU if gpus else CPU
+        default_ranks = compute.nodes * max(compute.gpus_per_node or gpus, 1)
+        ranks = default_ranks if compute.ranks == "auto" else compute.ranks
+        max_local_ranks = compute.gpus_per_node or (_USUAL_NODE_GPUS if gpu_bytes else ranks)
+        local_ranks = min(math.ceil(ranks / compute.nodes), max_local_ranks)
+        if gpu_bytes and job.train.precision == "auto":
+            precision = "bf16"  # Every GPU that is still made has it.
+        else:
+            precision = choose_precision(job.train.precision, device)
         return cls(gpus, ranks, local_ranks, precision, gpu_bytes or available_memory(device))
 
     @property
     def device(self) -> str:
-        return "cuda" if self.gpus else "cpu"
+        """torch's name for the type of device that the ranks compute on."""
+        return ANY_GPU.type if self.gpus else CPU.type
 
-    def tuning(self, job: TrainingJob, sizes: ModelSizes, longest: int) -> ExecutionPlan:
-        place = (self.precision, self.device, self.ranks, self.local_ranks, self.free_bytes)
-        return choose_execution_plan(job, sizes, longest, *place)
+    def execution_plan(
+        self, job: TrainingJob, sizes: ModelSizes, backend_choice: BackendChoice, longest_example: int
+    ) -> ExecutionPlan:
+        """Return the plan that the job's run would choose on this machine."""
+        resources = RankResources(self.precision, bool(self.gpus), self.ranks, self.local_ranks, self.free_bytes)
+        return choose_execution_plan(job, sizes, backend_choice, longest_example, resources)
 
-    def needed_bytes(self, tuning: ExecutionPlan) -> int:
-        return tuning.expected_memory * (1 if self.gpus else self.local_ranks)
+    def tuning(self, job: TrainingJob, sizes: ModelSizes, longest: int) -> ExecutionPlan:  # OLD
+        from outlast.kernels.backends import backend_for_job
+        from outlast.models.chat.tokenizer import load_tokenizer
+        from outlast.models.configs import load_config
 
-    def holds(self, tuning: ExecutionPlan) -> bool:
-        return self.needed_bytes(tuning) <= self.free_bytes * USABLE_SHARE
+        config = load_config(job.model_spec, load_tokenizer(job.model_spec))
+        return self.execution_plan(job, sizes, backend_for_job(config, job.model_spec), longest)
+
+    def needed_bytes(self, plan: ExecutionPlan) -> int:
+        """Return what `plan` takes of `free_bytes`: one rank's memory on a GPU, and else that of all local ranks."""
+        return plan.expected_memory * (1 if self.gpus else self.local_ranks)
+
+    def holds(self, plan: ExecutionPlan) -> bool:
+        return self.needed_bytes(plan) <= self.free_bytes * USABLE_SHARE
 
 
-def with_lengths(job: ModelJob, tokenizer: Any, sizes: ModelSizes, context: float) -> ModelJob:
-    """With no `data.seq_len`, one that fits the longest conversation. Running text keeps its usual windows."""
+def with_default_seq_len(
+    job: ModelJob,
+    tokenizer: PreTrainedTokenizerBase,
+    sizes: ModelSizes,
+    backend_choice: BackendChoice,
+    context_limit: float,
+) -> ModelJob:
+    """Return `job` with `data.seq_len` filled in, if it has none.
+
+    The default is the usual window of running text. If a conversation is longer, it is raised as far towards that
+    length as the model's `context_limit` and this machine's memory allow, and running text keeps the usual window.
+    """
     if job.data.seq_len:
         return job
-    usual = int(min(context, job.data.window or (2048 if job.model.pretrained else 512)))
-    job = job.changed(data={"seq_len": usual})
+    default_window = _PRETRAINED_WINDOW_TOKENS if job.model.pretrained else _FROM_SCRATCH_WINDOW_TOKENS
+    window = int(min(context_limit, job.data.window or default_window))
+    job = job.changed(data={"seq_len": window})
     if not job.trains:
         return job
-    spec = data_spec(job)
-    train, files = prepare_data(spec, tokenizer)
-    conversations = [each for each in train + files if each.kind != "text"]
-    sides = 2 if spec.pairs and any(each.kind == "preference" for each in conversations) else 1
-    generated = job.train.max_new_tokens if job.train.rewards else 0
-    longest = max((int(row_lengths(each, sides == 2).max()) for each in conversations), default=0)
-    lengths = range(usual + 1, int(min(longest, context - generated)) + 1)
-    if not lengths:
+    longest, samples_per_example = _longest_conversation(job, tokenizer)
+    generated = job.train.max_new_tokens if objective_of(job).on_policy else 0
+    longer_lengths = range(window + 1, int(min(longest, context_limit - generated)) + 1)
+    if not longer_lengths:
         return job
 
     machine = Machine.for_job(job)
-    smallest = TrainingJob.of(job.changed(train={"batch_size": job.train.batch_size or 1}))
+    smallest_job = TrainingJob.of(job.changed(train={"batch_size": job.train.batch_size or 1}))
 
-    def is_too_long(length: int) -> bool:
-        return not machine.holds(machine.tuning(smallest, sizes, sides * length + generated))
+    def is_too_long(seq_len: int) -> bool:
+        example_tokens = samples_per_example * seq_len + generated
+        return not machine.holds(machine.execution_plan(smallest_job, sizes, backend_choice, example_tokens))
 
     # Where the ranks will have GPUs that cannot be seen from here, only the context limits the length.
-    is_known = bool(machine.gpus) or not job.compute.asks_for_gpus
-    fitting = bisect_left(lengths, True, key=is_too_long) if is_known and is_too_long(lengths[-1]) else len(lengths)
-    return job.changed(data={"seq_len": usual + fitting, "window": usual}) if fitting else job
+    is_memory_known = bool(machine.gpus) or not job.compute.asks_for_gpus
+    if is_memory_known and is_too_long(longer_lengths[-1]):
+        longer_lengths = longer_lengths[: bisect_left(longer_lengths, True, key=is_too_long)]
+    if not longer_lengths:
+        return job
+    return job.changed(data={"seq_len": longer_lengths[-1], "window": window})
+
+
+def _longest_conversation(job: ModelJob, tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
+    """Return the tokens in the longest conversation of the job's data, and how many conversations make one example."""
+    spec = data_spec(job)
+    train, validation = prepare_data(spec, tokenizer)
+    sources = [source for source in train + validation if source.kind != "text"]
+    has_pairs = spec.pairs and any(source.kind == "preference" for source in sources)
+    longest = max((int(row_lengths(source, has_pairs).max()) for source in sources), default=0)
+    return longest, 2 if has_pairs else 1

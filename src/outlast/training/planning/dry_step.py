@@ -1,17 +1,19 @@
 """One training step of the whole model without its weights, so that what would fail in a run fails in `check`."""
 
-import re
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from outlast.devices.failures import mentions_gpu
 from outlast.devices.hardware import choose_precision
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
@@ -23,72 +25,102 @@ from outlast.models.parts import expert_weights
 from outlast.models.sample import Sample
 from outlast.storage.cache import remembered
 
-_SMALL_MODEL, _SMALL_TENSOR = 2**24, 2**16
-# These can make a large tensor from small ones.
-_GROWING = {"mm", "bmm", "addmm", "baddbmm", "mul", "zeros", "new_zeros", "select_backward", "slice_backward"}
-_GROWING |= {"embedding_dense_backward"}
+_SMALL_MODEL_PARAMETERS = 2**24
+_SMALL_TENSOR_ELEMENTS = 2**16
+# These operations can make a large tensor from small ones.
+_GROWING_OPERATIONS = {
+    *("mm", "bmm", "addmm", "baddbmm", "mul", "zeros", "new_zeros"),
+    *("select_backward", "slice_backward", "embedding_dense_backward"),
+}
 
 
-def try_step(spec: ModelSpec, tokenizer: Any) -> list[str]:
-    """Raises InputError if the model cannot be trained. Returns a warning where the trial itself may be at fault."""
-    config, precision = load_config(spec, tokenizer), choose_precision(spec.precision, "cpu")
-    made_from = [config.to_json_string(), spec.model_dump(mode="json"), precision]
+def try_step(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Take one forward and backward pass with dummy weights, and raise InputError if the model cannot be trained.
+
+    Where the trial itself may be at fault, a warning is returned instead. This machine's cache remembers a success.
+    """
+    config = load_config(spec, tokenizer)
+    precision = choose_precision(spec.precision, "cpu")
+    model_key = [config.to_json_string(), spec.model_dump(mode="json"), precision]
+    versions = [version(package) for package in ("outlast", "torch", "transformers", "peft")]
     try:
-        remembered(
-            "trials",
-            [made_from, *map(version, ("outlast", "torch", "transformers", "peft"))],
-            lambda: _step(spec, tokenizer, precision),
-        )
+        remembered("trials", [model_key, *versions], lambda: _take_step(spec, tokenizer, precision))
     except InputError:
         raise
-    except Exception as error:  # a model is a program, and can raise anything
-        cause = (
-            f"a trial step of this {config.model_type} model fails ({type(error).__name__}: {first_line(error)[:200]})"
-        )
+    except Exception as error:  # A model is a program, and can raise anything.
+        reason = f"{type(error).__name__}: {first_line(error)[:200]}"
+        cause = f"a trial step of this {config.model_type} model fails ({reason})"
         # Code of its own, or kernels that only a GPU runs, may need what the trial lacks.
-        if spec.trust_remote_code or re.search("cuda|triton|gpu", str(error), re.IGNORECASE):
+        if spec.trust_remote_code or mentions_gpu(error):
             return [f"Without its weights and on the CPU, {cause}. The run may fail too."]
         fix = "Try other model.lora.targets, or another model." if spec.lora else "Give another model."
         raise InputError(f"{cause}. {fix}", "model.pretrained" if spec.pretrained else "model.architecture") from error
     return []
 
 
-def _step(spec: ModelSpec, tokenizer: Any, precision: str) -> str:
+def _take_step(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str) -> str:
+    """Compute a loss and its gradients on two short samples, and return a word for the cache to remember.
+
+    A small model is computed in full. Of a large model's large tensors only the shapes are computed.
+    """
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        model: Any = build_model(spec, tokenizer, precision, "meta")
-        is_small = sum(weight.numel() for weight in model.parameters()) <= _SMALL_MODEL
-        blanks = {each: nn.Parameter(_blank(each, is_small), each.requires_grad) for each in model.parameters()}
-        replace_weights(model, lambda _, weight: blanks[weight])
+        model: PreTrainedModel = build_model(spec, tokenizer, precision, "meta")
+        is_small = sum(weight.numel() for weight in model.parameters()) <= _SMALL_MODEL_PARAMETERS
+        dummies = {
+            weight: nn.Parameter(_dummy_like(weight, is_small), weight.requires_grad) for weight in model.parameters()
+        }
+        replace_weights(model, lambda _, weight: dummies[weight])
         if not is_small and expert_weights(model):
             model.set_experts_implementation("eager")
-        with nullcontext() if is_small else _Weightless():
-            rows = [Sample(np.arange(3, 3 + length), np.arange(length) > 1) for length in (7, 4)]
-            loss = Forward(model, precision, "plain").summed_loss(rows)
+        with nullcontext() if is_small else _ShapesOnlyIfLarge():
+            samples = [Sample(np.arange(3, 3 + length), np.arange(length) > 1) for length in (7, 4)]
+            loss = Forward(model, precision, "plain").summed_loss(samples)
             torch.autograd.grad(loss, list(trained_weights(model).values()), allow_unused=True)
     return "passed"
 
 
-def _blank(like: Tensor, is_whole: bool = False) -> Tensor:
-    """A large one takes no memory."""
-    value = torch.tensor(0.01).to(like.dtype).expand(like.shape)
-    return value.contiguous() if is_whole or like.numel() <= _SMALL_TENSOR else value
+def _dummy_like(tensor: Tensor, always_allocate: bool = False) -> Tensor:
+    """Return a constant tensor with the shape and type of `tensor`. A large one is a view that takes no memory."""
+    dummy = torch.tensor(0.01).to(tensor.dtype).expand(tensor.shape)
+    return dummy.contiguous() if always_allocate or not _is_large(tensor) else dummy
 
 
-class _Weightless(TorchDispatchMode):
-    """Gives only the shape of what is large. The rest is computed, so a model can still look at its own values."""
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.numel() > _SMALL_TENSOR_ELEMENTS
 
-    def __torch_dispatch__(self, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
-        given, options = [each for each in tree_leaves((arguments, options)) if isinstance(each, Tensor)], options or {}
-        is_large = any(each.numel() > _SMALL_TENSOR for each in given)
-        if function._schema.is_mutable and (is_large or 0 in arguments[0].stride()):
-            return arguments[0]
-        if function.is_view or not (is_large or function.overloadpacket.__name__ in _GROWING):
-            with suppress(RuntimeError) if is_large else nullcontext():  # a view that needs real strides
-                return function(*arguments, **options)
-        shapes, named = tree_map_only(
-            Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), (arguments, options)
-        )
-        output = function(*shapes, **named | ({"device": "meta"} if "device" in named else {}))
-        if not is_large and output.numel() <= _SMALL_TENSOR:
-            return function(*arguments, **options)
-        return tree_map_only(Tensor, _blank, output)
+
+class _ShapesOnlyIfLarge(TorchDispatchMode):
+    """Within this mode, an operation that takes or gives a large tensor returns a dummy of the right shape.
+
+    Operations on small tensors are really computed, so a model can still look at its own values.
+    """
+
+    def __torch_dispatch__(self, operation: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        has_large_input = any(isinstance(leaf, Tensor) and _is_large(leaf) for leaf in tree_leaves((args, kwargs)))
+        if operation._schema.is_mutable and (has_large_input or 0 in args[0].stride()):
+            return args[0]  # A dummy cannot be written to.
+        may_be_large = has_large_input or operation.overloadpacket.__name__ in _GROWING_OPERATIONS
+        if operation.is_view or not may_be_large:
+            try:
+                return operation(*args, **kwargs)
+            except RuntimeError:
+                # A view of a large dummy may need real strides. Its shape can still be found below.
+                if not has_large_input:
+                    raise
+        shapes = _run_on_meta(operation, args, kwargs)
+        if not has_large_input and not _is_large(shapes):
+            return operation(*args, **kwargs)
+        return tree_map_only(Tensor, _dummy_like, shapes)
+
+
+def _run_on_meta(operation: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Return the operation's result on the `meta` device, where tensors have shapes and types but no values."""
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    if "device" in meta_kwargs:
+        meta_kwargs["device"] = "meta"
+    return operation(*meta_args, **meta_kwargs)

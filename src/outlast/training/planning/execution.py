@@ -1,214 +1,246 @@
-"""How a run uses its hardware: chosen once, recorded, and reused, because another choice gives other bits."""
+"""Choosing how a run uses its hardware: its parallelism, its micro-batch, and whether it recomputes activations."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass
 
-import torch
-
-from outlast.context import Context
-from outlast.devices.hardware import DTYPES, USABLE_SHARE, Device, available_memory, choose_precision, peak_flops
-from outlast.errors import OutlastError
+from outlast.devices.hardware import DTYPES, USABLE_SHARE
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings.compute import Resources
-from outlast.kernels.cpu.matmul_timing import fastest_matmuls
-from outlast.kernels.trial import working_path
-from outlast.models.configs import load_config, read_config
+from outlast.kernels.backends import Backend, BackendChoice
+from outlast.models.configs import read_config
 from outlast.models.loading.starting_model import empty_model
-from outlast.models.sizes import ModelSizes, describe
-from outlast.runs.journal.metadata import EXACTNESS, RunMetadata
-from outlast.storage.records import Message
-from outlast.training.objectives import objective_of
-from outlast.training.parallel.strategies import Sharding
+from outlast.models.sizes import ModelSizes
+from outlast.runs.journal.metadata import EXACTNESS
+from outlast.storage.records import Json, Message
+from outlast.training.objectives import frozen_models
+from outlast.training.parallel.sharded import Sharding
 from outlast.training.planning import memory
-from outlast.training.validation import check_scoring_fits
+
+# What an eval holds for each logit of its longest example.
+_SCORING_BYTES_PER_LOGIT = 12
 
 
 @dataclass(frozen=True)
 class ExecutionPlan(Message):
+    """How a run uses its hardware. The run records each field as a fact, because another choice gives other bits."""
+
     precision: str
     micro_batch_tokens: int
     activation_checkpointing: bool
     kernels: str
+    """The name of the backend."""
     expected_memory: int = 0
     """One rank's peak on its device, in bytes."""
     evals_fit: bool = True
     """Whether a process that scores checkpoints fits beside the ranks."""
     pinned_memory: int = 0
-    """What one rank on a GPU locks of main memory, to write checkpoints from."""
+    """The bytes of main memory that one rank on a GPU locks, to write checkpoints from."""
     parallelism: str = "ddp"
     shard_ranks: int = 1
+    """How many ranks share one copy of the model. This field and the next two are those of `Sharding`."""
     mixed_precision: bool = False
     reduces_once: bool = False
     matmuls: str = ""
-    """Which library makes each kind on the fused path. With none named, our kernel makes all."""
+    """Which library computes each kind of matmul on the fused backend. With none named, our kernel computes all."""
 
     @property
-    def exactness(self) -> dict[str, Any]:
-        """The part that decides the bits."""
+    def exactness(self) -> Json:
+        """The fields that decide the bits of a step."""
         return {name: value for name, value in asdict(self).items() if name in EXACTNESS}
 
     @property
     def sharding(self) -> Sharding | None:
+        """How the model is sharded, or None if each rank holds all of it."""
         return Sharding(self.shard_ranks, self.mixed_precision, self.reduces_once) if self.shard_ranks > 1 else None
 
 
-def settle_tuning(ctx: Context, job: TrainingJob, tokenizer: Any, longest: int, warnings: list[str]) -> ExecutionPlan:
-    """Rank 0's, on every rank. `longest` is the tokens in the longest example."""
-    own = asdict(_recall_or_choose(ctx, job, tokenizer, longest, warnings)) if ctx.rank == 0 else {}
-    tuning = ExecutionPlan(**ctx.broadcast(own))
-    ctx.record(**asdict(tuning))
-    return tuning
+@dataclass(frozen=True)
+class RankResources:
+    """The ranks of a run, and what each of them computes on."""
 
+    precision: str
+    on_gpu: bool
+    ranks: int
+    local_ranks: int
+    """The ranks on one node."""
+    free_bytes: int
+    """The free memory of one GPU, or of one node if the ranks compute on its processor."""
 
-def _recall_or_choose(
-    ctx: Context, job: TrainingJob, tokenizer: Any, longest: int, warnings: list[str]
-) -> ExecutionPlan:
-    facts, spec, ranks = RunMetadata.load(ctx.facts), job.model_spec, (ctx.world_size, ctx.local_world_size)
-    precision = choose_precision(job.train.precision, ctx.device)
-    # A run keeps its precision, unless this device would have to emulate it.
-    if facts.precision == "fp32" or (facts.precision == "fp16" and ctx.device.type == "cuda"):
-        precision = facts.precision
-    asked = job.compute.parallelism if ctx.world_size > 1 else "ddp"
-    tuned_for = f"{ctx.device.type}, {precision}, { {'ddp': 'whole', 'fsdp': 'sharded'}.get(asked, asked) }"
-    if facts.tuned_for == tuned_for:
-        tuning = ExecutionPlan.load(ctx.facts)
-        kind = tuning.parallelism if asked == "auto" else asked
-        tuning = replace(tuning, parallelism=kind, shard_ranks=_shard_ranks(kind, job.compute, *ranks))
-        if not ctx.after_out_of_memory:
-            return tuning
-        if smaller := _smaller(tuning, job, longest, ctx.world_size):
-            return smaller
-        if asked != "auto" or spec.quantize or tuning.shard_ranks == ctx.world_size:
-            raise OutlastError(_too_large(tuning, job, longest))
-        job = job.changed(compute={"parallelism": "fsdp"})
-    sizes = describe(spec, tokenizer)
-    tuning = choose_execution_plan(job, sizes, longest, precision, ctx.device, *ranks)
-    path, failures = working_path(spec, load_config(spec, tokenizer), tuning.kernels, precision, ctx.device)
-    if failures:
-        tuning = choose_execution_plan(job, replace(sizes, kernels=path), longest, precision, ctx.device, *ranks)
-        warnings += failures
-    if tuning.kernels == "fused":
-        tuning = replace(tuning, matmuls=fastest_matmuls(DTYPES[precision], sizes.width))
-    if ctx.device.type == "cuda":
-        check_scoring_fits(job, tokenizer, precision, torch.cuda.mem_get_info(ctx.device)[1], torch.cuda.device_count())
-        if (pinned := tuning.pinned_memory * ctx.local_world_size) > (free := available_memory("cpu")):
-            warnings.append(
-                f"A save will pin {pinned / 1e9:,.0f} GB of main memory on each node, and rank 0's has "
-                f"{free / 1e9:,.0f} GB free. Ask for more, or spread the ranks over more nodes."
-            )
-    ctx.record(tuned_for=tuned_for, matrix_rate=peak_flops(ctx.device, precision), **asdict(tuning))
-    return tuning
+    @property
+    def ranks_per_device(self) -> int:
+        """How many ranks share `free_bytes`."""
+        return 1 if self.on_gpu else self.local_ranks
 
-
-def _shard_ranks(parallelism: str, compute: Resources, ranks: int, local_ranks: int) -> int:
-    """A group must divide the ranks, also after some are lost."""
-    return {"ddp": 1, "fsdp": ranks, "hsdp": math.gcd(compute.shard_ranks or local_ranks, ranks)}[parallelism]
+    @property
+    def usable_bytes(self) -> float:
+        """The memory that a plan may expect one rank to take."""
+        return self.free_bytes * USABLE_SHARE / self.ranks_per_device
 
 
 def choose_execution_plan(
-    job: TrainingJob,
-    sizes: ModelSizes,
-    longest_row: int,
-    precision: str,
-    device: Device,
-    ranks: int,
-    local_ranks: int,
-    free_bytes: int | None = None,
+    job: TrainingJob, sizes: ModelSizes, backend_choice: BackendChoice, longest_example: int, resources: RankResources
 ) -> ExecutionPlan:
-    """The fastest choice that fits and that the job allows. If none fits, the smallest."""
-    spec, train, on_gpu = job.model_spec, job.train, torch.device(device).type == "cuda"
-    sharers, size = 1 if on_gpu else local_ranks, DTYPES[precision].itemsize
-    room = (free_bytes or available_memory(device)) * USABLE_SHARE / sharers
-    others = objective_of(job).other_models.items()
-    frozen = [empty_model(other, read_config(other, key), DTYPES[precision]) for key, other in others]
-    frozen_bytes = sum(size * each.num_parameters() for each in frozen)
-    moments, gradients = memory.moments_of(train, spec, sizes), 4 * sizes.trained_parameters
-    saved = memory.saved_bytes(sizes, moments)
-    state = memory.state_bytes(spec, sizes, precision, moments) + frozen_bytes + (0 if on_gpu else saved)
-    share = longest_row * -(-train.batch_size // ranks)
-    scoring = memory.PROCESS_BYTES + frozen_bytes + sizes.parameters * size + 12 * longest_row * sizes.vocab_size
+    """Return the fastest plan that the job allows and that fits in memory, or the smallest plan if none fits.
 
-    def tuning(parallelism: str, limit: int, again: bool) -> ExecutionPlan:
-        group, tokens = _shard_ranks(parallelism, job.compute, ranks, local_ranks), max(longest_row, min(limit, share))
-        model = replace(sizes, kernels="packed") if sizes.kernels == "fused" and (on_gpu or group > 1) else sizes
-        held = memory.activation_bytes(
-            spec.changed(is_sharded=group > 1), model, precision, tokens, longest_row, again, on_gpu
-        )
-        expected, once = memory.PROCESS_BYTES + state // group, False
-        if group == 1:
-            expected += memory.whole_bytes(sizes, precision, held)
-        else:
-            expected += sum(map(memory.gathered_bytes, frozen))
-            one_pass = expected + memory.sharded_bytes(spec, sizes, precision, held, unmade=gradients // group)
-            once = tokens < share and one_pass + gradients <= room
-            several = one_pass + gradients if once else expected + memory.sharded_bytes(spec, sizes, precision, held, 0)
-            expected = several if tokens < share else one_pass
-        return ExecutionPlan(
-            *(precision, train.micro_batch_tokens or max(limit, longest_row), again, model.kernels, expected),
-            evals_fit=expected + scoring / sharers <= room,
-            pinned_memory=saved // (ranks if group == 1 else group) if on_gpu else 0,
-            parallelism=parallelism,
-            shard_ranks=group,
-            mixed_precision=group > 1 and precision != "fp32",
-            reduces_once=once,
-        )
-
-    def seconds(each: ExecutionPlan) -> float:
-        """For a token, in proportion. Every pass costs as much as some more tokens would, and more if it gathers."""
-        overhead = (2048 if each.shard_ranks > 1 else 512) if on_gpu else 64
-        return (4 / 3 if each.activation_checkpointing else 1) * (1 + overhead / min(each.micro_batch_tokens, share))
-
-    # Beyond this, a larger micro-batch takes more memory and gains little. Each one adds a gradient to every trained
-    # weight, so training them all pays for a larger one. So does bf16, where a token takes half the room and less time.
-    preferred = 16384 if on_gpu else 1024 if spec.lora and precision == "fp32" else 2048
-    limits = [train.micro_batch_tokens or preferred]
-    while not train.micro_batch_tokens and limits[-1] > longest_row:
-        limits.append(limits[-1] // 2)
-    agains = (False, True) if train.activation_checkpointing == "auto" else (train.activation_checkpointing,)
-    for parallelism in _parallelisms(job, ranks, local_ranks):
-        choices = [tuning(parallelism, limit, again) for again in agains for limit in limits]
-        if fitting := [each for each in choices if each.expected_memory <= room]:
-            return min(fitting, key=seconds)
-    return choices[-1]
+    The model is sharded no more than it must be. `longest_example` is in tokens.
+    """
+    estimator = _Estimator(job, sizes, longest_example, resources)
+    for parallelism in _parallelisms_to_try(job, resources):
+        group_ranks = shard_ranks_for(parallelism, job.compute, resources.ranks, resources.local_ranks)
+        backend = backend_choice.narrowed(on_gpu=resources.on_gpu, is_sharded=group_ranks > 1).backend
+        candidates = [
+            estimator.plan(parallelism, group_ranks, backend, token_limit, checkpointing)
+            for checkpointing in _checkpointing_to_try(job)
+            for token_limit in _token_limits_to_try(job, longest_example, resources)
+        ]
+        fitting = [plan for plan in candidates if plan.expected_memory <= resources.usable_bytes]
+        if fitting:
+            return min(fitting, key=estimator.relative_time)
+    return candidates[-1]
 
 
-def _parallelisms(job: TrainingJob, ranks: int, local_ranks: int) -> list[str]:
-    """From the least traffic between ranks to the least memory."""
-    if ranks == 1 or job.model.quantize:
+def shard_ranks_for(parallelism: str, compute: Resources, ranks: int, local_ranks: int) -> int:
+    """Return how many ranks share one copy of the model. The number divides `ranks`, also after some were lost."""
+    if parallelism == "hsdp":
+        return math.gcd(compute.shard_ranks or local_ranks, ranks)
+    return ranks if parallelism == "fsdp" else 1
+
+
+def _parallelisms_to_try(job: TrainingJob, resources: RankResources) -> list[str]:
+    """Return the kinds of parallelism that the job allows, from the least traffic between ranks to the least memory."""
+    if resources.ranks == 1 or job.model.quantize:
         return ["ddp"]
     if job.compute.parallelism != "auto":
         return [job.compute.parallelism]
-    return (
-        ["ddp", "hsdp", "fsdp"]
-        if 1 < _shard_ranks("hsdp", job.compute, ranks, local_ranks) < ranks
-        else ["ddp", "fsdp"]
-    )
+    if 1 < shard_ranks_for("hsdp", job.compute, resources.ranks, resources.local_ranks) < resources.ranks:
+        return ["ddp", "hsdp", "fsdp"]
+    return ["ddp", "fsdp"]
 
 
-def _smaller(tuning: ExecutionPlan, job: TrainingJob, longest: int, ranks: int) -> ExecutionPlan | None:
-    """After memory ran out: no whole gradients, half the micro-batch down to one example, activation checkpointing."""
-    if tuning.reduces_once:
-        return replace(tuning, reduces_once=False)
-    # Halving a micro-batch that a rank's share of a step never fills would change nothing.
-    used = min(tuning.micro_batch_tokens, longest * math.ceil(job.train.batch_size / ranks))
-    if used > longest:
-        return replace(tuning, micro_batch_tokens=max(used // 2, longest))
-    if not tuning.activation_checkpointing and job.train.activation_checkpointing == "auto":
-        return replace(tuning, activation_checkpointing=True)
-    return None
+def _checkpointing_to_try(job: TrainingJob) -> list[bool]:
+    """Return the values of activation checkpointing that the job allows, from the most memory to the least."""
+    if job.train.activation_checkpointing == "auto":
+        return [False, True]
+    return [job.train.activation_checkpointing]
 
 
-def _too_large(tuning: ExecutionPlan, job: TrainingJob, longest: int) -> str:
-    ways = {
-        "set train.activation_checkpointing=auto": not tuning.activation_checkpointing,
-        "lower data.seq_len": True,
-        "train adapters with model.lora": job.model.pretrained and not job.model.lora,
-        "set model.quantize=nf4": job.model.lora and not job.model.quantize,
-        "shard the model over more ranks with compute.parallelism=fsdp": not job.model.quantize,
-    }
-    return (
-        f"out of memory with micro-batches no larger than the longest example ({longest:,} tokens) and activation "
-        f"checkpointing {'on' if tuning.activation_checkpointing else 'off'}. Use a machine with more memory, or "
-        f"{', or '.join(way for way, helps in ways.items() if helps)}."
-    )
+def _token_limits_to_try(job: TrainingJob, longest_example: int, resources: RankResources) -> list[int]:
+    """Return the sizes of micro-batch that the job allows: a preferred size, halved until only one example fits."""
+    if job.train.micro_batch_tokens:
+        return [job.train.micro_batch_tokens]
+    # Beyond these sizes, a micro-batch takes more memory and gains little. Each micro-batch adds a gradient to every
+    # trained weight, so training all weights pays for a larger one. So does bf16, where a token takes half the room.
+    if resources.on_gpu:
+        limits = [16384]
+    elif job.model.lora and resources.precision == "fp32":
+        limits = [1024]
+    else:
+        limits = [2048]
+    while limits[-1] > longest_example:
+        limits.append(limits[-1] // 2)
+    return limits
+
+
+class _Estimator:
+    """Estimates the memory and the speed of candidate plans for one job."""
+
+    def __init__(self, job: TrainingJob, sizes: ModelSizes, longest_example: int, resources: RankResources) -> None:
+        self._spec = job.model_spec
+        self._given_micro_batch_tokens = job.train.micro_batch_tokens
+        self._sizes = sizes
+        self._longest_example = longest_example
+        self._resources = resources
+        self._step_tokens = longest_example * math.ceil(job.train.batch_size / resources.ranks)
+        """The most tokens that one rank can get in a step."""
+
+        dtype = DTYPES[resources.precision]
+        self._frozen_models = [
+            empty_model(spec, read_config(spec, key), dtype) for key, spec in frozen_models(job).items()
+        ]
+        frozen_bytes = sum(dtype.itemsize * model.num_parameters() for model in self._frozen_models)
+
+        optimizer_values = memory.optimizer_values_per_weight(job.train, self._spec, sizes)
+        self._checkpoint_bytes = memory.checkpoint_bytes(sizes, optimizer_values)
+        self._state_bytes = memory.state_bytes(self._spec, sizes, resources.precision, optimizer_values) + frozen_bytes
+        """What stays in memory between steps, and is divided by sharding."""
+        if not resources.on_gpu:  # The buffers that checkpoints are written from then lie in the same memory.
+            self._state_bytes += self._checkpoint_bytes
+
+        logits_bytes = _SCORING_BYTES_PER_LOGIT * longest_example * sizes.vocab_size
+        self._scoring_bytes = memory.PROCESS_BYTES + frozen_bytes + sizes.parameters * dtype.itemsize + logits_bytes
+        """What a process that scores a checkpoint takes."""
+
+    def plan(
+        self, parallelism: str, group_ranks: int, backend: Backend, token_limit: int, checkpointing: bool
+    ) -> ExecutionPlan:
+        """Return the plan with these choices, and with its expected memory. `group_ranks` share a copy of the model."""
+        resources = self._resources
+        is_sharded = group_ranks > 1
+        pass_tokens = max(self._longest_example, min(token_limit, self._step_tokens))
+        activations = memory.activation_bytes(
+            self._spec.changed(is_sharded=is_sharded),
+            self._sizes,
+            backend,
+            resources.precision,
+            pass_tokens,
+            self._longest_example,
+            checkpointing,
+            resources.on_gpu,
+        )
+        if is_sharded:
+            expected, reduces_once = self._sharded_peak(group_ranks, activations, pass_tokens < self._step_tokens)
+        else:
+            step_bytes = memory.replicated_step_bytes(self._sizes, resources.precision, activations)
+            expected = memory.PROCESS_BYTES + self._state_bytes + step_bytes
+            reduces_once = False
+        # Ranks that each hold the whole model share the writing of a checkpoint.
+        writing_ranks = group_ranks if is_sharded else resources.ranks
+        return ExecutionPlan(
+            precision=resources.precision,
+            micro_batch_tokens=self._given_micro_batch_tokens or max(token_limit, self._longest_example),
+            activation_checkpointing=checkpointing,
+            kernels=backend.name,
+            expected_memory=expected,
+            evals_fit=expected + self._scoring_bytes / resources.ranks_per_device <= resources.usable_bytes,
+            pinned_memory=self._checkpoint_bytes // writing_ranks if resources.on_gpu else 0,
+            parallelism=parallelism,
+            shard_ranks=group_ranks,
+            mixed_precision=is_sharded and resources.precision != "fp32",
+            reduces_once=reduces_once,
+        )
+
+    def relative_time(self, plan: ExecutionPlan) -> float:
+        """Return the time that a token takes under `plan`, in a unit that only serves to compare plans.
+
+        Every pass has a fixed cost, which is counted as so many further tokens. It is higher if weights are gathered.
+        """
+        if not self._resources.on_gpu:
+            overhead_tokens = 64
+        elif plan.shard_ranks > 1:
+            overhead_tokens = 2048
+        else:
+            overhead_tokens = 512
+        # Checkpointing repeats the forward pass, which is a third of the work.
+        work = 4 / 3 if plan.activation_checkpointing else 1
+        return work * (1 + overhead_tokens / min(plan.micro_batch_tokens, self._step_tokens))
+
+    def _sharded_peak(self, group_ranks: int, activations: int, has_several_passes: bool) -> tuple[int, bool]:
+        """Return a sharded rank's peak memory, and whether it holds whole gradients to sum them only once a step.
+
+        It does so if a step has several passes and there is room, because that saves traffic between the ranks.
+        """
+        gathered_frozen = sum(map(memory.gathered_frozen_bytes, self._frozen_models))
+        resident = memory.PROCESS_BYTES + self._state_bytes // group_ranks + gathered_frozen
+        whole_gradients = memory.gradient_bytes(self._sizes)
+
+        def peak(late_gradients: int) -> int:
+            precision = self._resources.precision
+            return resident + memory.sharded_step_bytes(self._spec, self._sizes, precision, activations, late_gradients)
+
+        first_pass = peak(late_gradients=whole_gradients // group_ranks)
+        if not has_several_passes:
+            return first_pass, False
+        if first_pass + whole_gradients <= self._resources.usable_bytes:
+            return first_pass + whole_gradients, True
+        # In later passes, the shards of the gradients exist from the start.
+        return peak(late_gradients=0), False

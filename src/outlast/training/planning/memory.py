@@ -1,78 +1,114 @@
-"""How much memory training takes."""
+"""Estimates of how much memory training takes, in bytes."""
 
-from typing import Any
+from torch import nn
 
 from outlast.devices.hardware import DTYPES
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.training import Train
-from outlast.kernels.cpu.losses import chunk_size
-from outlast.models.loading.placement import NF4_BYTES, blocks_of
+from outlast.kernels.backends import Backend
+from outlast.models.loading.placement import NF4_BYTES
+from outlast.models.parts import blocks_of
 from outlast.models.sizes import ModelSizes
 from outlast.training.optim.optimizer import OPTIMIZERS
 
-# Python with torch and transformers, or on CUDA the context and the libraries' workspaces.
 PROCESS_BYTES = 600 * 2**20
+"""What any process takes: Python with torch and transformers, or on a GPU the driver's and libraries' workspaces."""
+FP32_BYTES = 4
 
 
-def moments_of(train: Train, spec: ModelSpec, sizes: ModelSizes) -> float:
-    """The optimizer's values for the mean trained weight. Muon has one for all but the embeddings."""
+def optimizer_values_per_weight(train: Train, spec: ModelSpec, sizes: ModelSizes) -> float:
+    """Return how many values the optimizer keeps for a trained weight, on average.
+
+    Muon keeps one for each weight, and AdamW beside it a second for each embedding.
+    """
     rule = OPTIMIZERS[train.optimizer]
-    if rule.orthogonalizes:
-        return 1 + (0 if spec.lora else sizes.embedding_parameters / sizes.trained_parameters)
-    return len(rule.moments(train))
+    if not rule.uses_muon:
+        return len(rule.buffer_names(train))
+    return 1 if spec.lora else 1 + sizes.embedding_parameters / sizes.trained_parameters
 
 
-def saved_bytes(sizes: ModelSizes, moments: float) -> int:
-    """Of a checkpoint, and so of the buffers in main memory that it is written from."""
-    return int(sizes.trained_parameters * 4 * (1 + moments))
+def checkpoint_bytes(sizes: ModelSizes, optimizer_values: float) -> int:
+    """Return the size of a checkpoint, which is also that of the buffers in main memory that it is written from."""
+    return int(sizes.trained_parameters * FP32_BYTES * (1 + optimizer_values))
 
 
-def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, moments: float) -> int:
-    """Weights, gradients and optimizer state, before any sharding."""
-    size, rounded = DTYPES[precision].itemsize, sizes.rounded_parameters
-    tower = 4 * (sizes.parameters - sizes.trained_parameters)
-    frozen = (sizes.parameters - rounded) * size + rounded * NF4_BYTES if spec.lora else tower
-    return saved_bytes(sizes, moments) + 4 * sizes.trained_parameters + int(frozen)
+def gradient_bytes(sizes: ModelSizes) -> int:
+    return FP32_BYTES * sizes.trained_parameters
 
 
-def whole_bytes(sizes: ModelSizes, precision: str, activations: int) -> int:
-    """The peak of a step beyond the state, without sharding: activations, and trained weights in 16 bits."""
-    return activations + (0 if precision == "fp32" else 2 * sizes.trained_parameters)
+def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, optimizer_values: float) -> int:
+    """Return the size of all weights, gradients and optimizer state, before any sharding."""
+    if spec.lora:
+        unquantized = sizes.parameters - sizes.rounded_parameters
+        frozen = unquantized * DTYPES[precision].itemsize + sizes.rounded_parameters * NF4_BYTES
+    else:  # Only a vision or audio tower is frozen.
+        frozen = FP32_BYTES * (sizes.parameters - sizes.trained_parameters)
+    return checkpoint_bytes(sizes, optimizer_values) + gradient_bytes(sizes) + int(frozen)
 
 
-def sharded_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, activations: int, unmade: int) -> int:
-    """The same with sharding. `unmade` is the shards of gradients that appear only as the activations go."""
-    size, ends = DTYPES[precision].itemsize, sizes.embedding_parameters
+def replicated_step_bytes(sizes: ModelSizes, precision: str, activations: int) -> int:
+    """Return a step's peak beyond the state, without sharding: the activations, and any 16-bit copies of weights."""
+    if precision == "fp32":
+        return activations
+    return activations + 2 * sizes.trained_parameters
+
+
+def sharded_step_bytes(
+    spec: ModelSpec, sizes: ModelSizes, precision: str, activations: int, late_gradients: int
+) -> int:
+    """Return a step's peak beyond the state, with sharding: the activations, and the weights that are gathered.
+
+    `late_gradients` is the size of those shards of gradients that are counted in the state, but come into being only as
+    the backward pass frees the activations.
+    """
+    itemsize = DTYPES[precision].itemsize
     # A whole gradient is made in the precision of the matmuls, and copied to fp32 to be summed.
-    gradient = 0 if spec.lora else size + 4
-    # Throughout the backward pass: both ends with the output layer's gradient, this layer with its own, and the next.
-    whole = ends * size * (1 if spec.lora else 1.5) + (sizes.parameters - ends) / sizes.layers * (2 * size + gradient)
-    return int(max(whole + max(activations - unmade, 0), ends * gradient))
+    gradient_itemsize = 0 if spec.lora else itemsize + FP32_BYTES
+    # Whole throughout the backward pass: the embeddings and the output layer, with the output layer's gradient.
+    embeddings = sizes.embedding_parameters * itemsize * (1 if spec.lora else 1.5)
+    # Whole at any one time: the present block with its gradient, and the next block.
+    block_parameters = (sizes.parameters - sizes.embedding_parameters) / sizes.layers
+    blocks = block_parameters * (2 * itemsize + gradient_itemsize)
+    during_backward = embeddings + blocks + max(activations - late_gradients, 0)
+    at_the_end = sizes.embedding_parameters * gradient_itemsize
+    return int(max(during_backward, at_the_end))
 
 
-def gathered_bytes(frozen: Any) -> int:
-    """What a rank holds whole of a sharded model that is not trained: its embeddings, and two layers."""
-    layers = [sum(weight.nbytes for weight in block.parameters()) for block in blocks_of(frozen)]
-    return sum(weight.nbytes for weight in frozen.parameters()) - sum(layers) + 2 * max(layers, default=0)
+def gathered_frozen_bytes(model: nn.Module) -> int:
+    """Return what a rank holds whole of a sharded model that is not trained: all outside its blocks, and two blocks."""
+    blocks = [sum(weight.nbytes for weight in block.parameters()) for block in blocks_of(model)]
+    outside_blocks = sum(weight.nbytes for weight in model.parameters()) - sum(blocks)
+    return outside_blocks + 2 * max(blocks, default=0)
 
 
 def activation_bytes(
-    spec: ModelSpec, sizes: ModelSizes, precision: str, tokens: int, longest_row: int, checkpointing: bool, on_gpu: bool
+    spec: ModelSpec,
+    sizes: ModelSizes,
+    backend: Backend,
+    precision: str,
+    tokens: int,
+    longest_example: int,
+    checkpointing: bool,
+    on_gpu: bool,
 ) -> int:
-    """What one micro-batch of `tokens` holds at its peak. The factors are fitted to what autograd saves."""
-    size = DTYPES[precision].itemsize
-    lora = spec.lora
-    if sizes.kernels == "fused" and not (spec.quantize or (lora and lora.dora)):
-        layer = tokens * 1.4 * size * sizes.layer_outputs
+    """Return what one micro-batch of `tokens` holds at its peak. The factors are fitted to what autograd saves."""
+    itemsize = DTYPES[precision].itemsize
+    has_stock_layers = spec.quantize or (spec.lora and spec.lora.dora)
+    if backend.saves_few_activations and not has_stock_layers:
+        block = tokens * 1.4 * itemsize * sizes.layer_outputs
     else:
-        scores = 12 * sizes.heads_with_scores * longest_row
-        # On a CPU, attention keeps fp32 copies. Sharded, the residual stream has the precision of the matmuls.
-        stream = 6 * (size if on_gpu and spec.is_sharded else 4) * sizes.width
-        layer = tokens * ((2 if on_gpu else 3) * size * sizes.layer_outputs + stream + scores)
-    layer += size * sizes.adapted_experts * (sizes.kernels == "plain") / sizes.layers + 4 * tokens * sizes.scan_values
-    kept = tokens * 4 * sizes.width if checkpointing else layer
-    itemsize, per_logit = (size, size) if sizes.kernels == "fused" else (4, 14)
-    predicted = tokens if sizes.kernels == "plain" else chunk_size(tokens, sizes.vocab_size, on_gpu, itemsize)
-    passing = 2 * layer, per_logit * predicted * sizes.vocab_size
-    # malloc seldom has the one's memory at hand for the other.
-    return int(sizes.layers * kept + (max(passing) if on_gpu else sum(passing)))
+        # On a CPU, attention keeps fp32 copies.
+        layer_outputs = (2 if on_gpu else 3) * itemsize * sizes.layer_outputs
+        # Sharded on GPUs, the residual stream has the precision of the matmuls.
+        residual_stream = 6 * (itemsize if on_gpu and spec.is_sharded else FP32_BYTES) * sizes.width
+        attention_scores = 12 * sizes.heads_with_scores * longest_example
+        block = tokens * (layer_outputs + residual_stream + attention_scores)
+    expert_copies = itemsize * sizes.adapted_experts / sizes.layers if backend.copies_adapted_experts else 0.0
+    block += expert_copies + FP32_BYTES * tokens * sizes.scan_values
+
+    kept_per_block = tokens * FP32_BYTES * sizes.width if checkpointing else block
+    backward_of_one_block = 2 * block
+    logits = backend.logits_bytes(tokens, sizes.vocab_size, itemsize, on_gpu)
+    # On a GPU these two take turns in the same memory. malloc seldom has the one's memory at hand for the other.
+    passing = max(backward_of_one_block, logits) if on_gpu else backward_of_one_block + logits
+    return int(sizes.layers * kept_per_block + passing)

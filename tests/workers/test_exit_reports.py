@@ -1,4 +1,4 @@
-"""From an exception to an ending, through its file, to the supervisor's decision."""
+"""From an exception to an exit report, through its file, to the supervisor's decision."""
 
 import signal
 
@@ -12,7 +12,7 @@ from outlast.runs.journal.state import RunState
 from outlast.storage.store import open_store
 from outlast.supervisor import exits
 from outlast.supervisor.policy import Seen, decide
-from outlast.workers.exit_reports import ending_of
+from outlast.workers.exit_reports import exit_report_for
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ from outlast.workers.exit_reports import ending_of
         (SystemExit(3), Cause.ERROR),
     ],
 )
-def test_an_ending_comes_back_from_its_file_with_its_cause(tmp_path, error, cause):
-    store, ending = open_store(tmp_path), ending_of(error, "/run", str, quiet=True)
+def test_an_exit_report_comes_back_from_its_file_with_its_cause(tmp_path, error, cause):
+    store, ending = open_store(tmp_path), exit_report_for(error, "/run", str, quiet=True)
     store.write_json("ending.json", ending)
     read = store.read_message("ending.json", ExitReport)
     assert read == ending and read.cause is cause and read.key == getattr(error, "key", None)
@@ -39,7 +39,7 @@ def test_only_damage_to_its_own_files_sets_a_checkpoint_aside(folder, is_set_asi
     job = read_job({"entrypoint": "loop:main"})
     state = RunState(job=job.model_dump(mode="json"), checkpoints=[commit := CheckpointCommitted(1, 10)])
     error = DamagedError(f"{folder}/{commit.path}/a has the wrong hash", f"{folder}/{commit.path}/a")
-    entry = decide(state, job, Seen(tries={1: ending_of(error, "/run", str, quiet=True)}), 0)
+    entry = decide(state, job, Seen(tries={1: exit_report_for(error, "/run", str, quiet=True)}), 0)
     assert isinstance(entry, CheckpointDamaged) == is_set_aside
 
 

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import torch
 from support.models import tiny_model
 from support.training import plan_of, small_job, write_rows
 
+from outlast.devices.hardware import choose_precision, peak_flops
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.training.planning.plan import plan_training
@@ -14,9 +16,9 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.fixture
-def rows(tmp_path):
-    return write_rows(tmp_path / "rows.jsonl", 100)
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", 100)
 
 
 def test_a_model_and_a_file_are_enough_and_the_plan_of_a_plan_is_the_same(model, rows):
@@ -85,3 +87,23 @@ def test_rows_past_learned_positions_are_refused_and_past_rotary_ones_warned_of(
 def test_settings_that_do_nothing_are_warned_of(model, rows):
     plan = plan_of(small_job(model, rows, train={"beta": 0.5, "momentum": 0.9, "warmup": "1000steps"}))
     assert {line.split()[0] for line in plan.warnings} >= {"train.beta", "train.momentum", "train.warmup"}
+
+
+def test_auto_is_fp32_without_bf16_instructions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert [choose_precision(setting, "cpu") for setting in ("auto", "bf16", "fp32")] == ["fp32", "bf16", "fp32"]
+
+
+@pytest.mark.parametrize(("precision", "warns"), [("bf16", True), ("auto", False)])
+def test_asking_for_bf16_where_it_is_emulated_gets_a_warning(precision, warns, monkeypatch, tmp_path):
+    job = small_job(
+        tiny_model(tmp_path / "model"),
+        write_rows(tmp_path / "rows.jsonl", 4),
+        train={"precision": precision, "kernels": "plain"},
+    )
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert any("emulates" in warning for warning in plan_of(job).warnings) == warns
+
+
+def test_a_recent_peak_is_reused():
+    assert peak_flops("cpu", "fp32") == peak_flops("cpu", "fp32") > 0

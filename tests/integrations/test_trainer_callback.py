@@ -44,10 +44,10 @@ def test_state_outside_the_checkpoint_is_found(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
     from trl import GRPOConfig, GRPOTrainer
 
-    from outlast.integrations.trainer_exactness import reasons
+    from outlast.integrations.trainer_exactness import inexact_resume_reasons
 
     def found(trainer):
-        return " ".join(reasons(trainer, trainer.get_train_dataloader()))
+        return " ".join(inexact_resume_reasons(trainer, trainer.get_train_dataloader()))
 
     make, rows, stateful = map(runpy.run_path(TRAINERS).get, ("make", "rows", "Stateful"))
     prompts = datasets.Dataset.from_dict({"prompt": ["a"] * 8})
