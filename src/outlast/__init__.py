@@ -1,48 +1,142 @@
 """Train, evaluate and export language models, and survive whatever happens on the way.
 
+    job = outlast.init("tickets.csv")    # or a DataFrame
+    outlast.check(job)
+    run = outlast.run(job)
+    run.chat("Hello")
+
 The names in `__all__` are the public interface. Everything in the subpackages is private and may change.
 """
 
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
+    from outlast.api.check.report import CheckReport, check
+    from outlast.api.diff import Diff, diff
     from outlast.api.display import Display, RunProgress
+    from outlast.api.importing import ImportedJob, import_job
+    from outlast.api.init.starter_job import init
     from outlast.api.launch import dry_run, run, stop
+    from outlast.api.maintenance import Deletion, gc, ls, rm
+    from outlast.api.models.chat import Conversation, Reply
+    from outlast.api.models.evaluate import Evaluation, evaluate
+    from outlast.api.models.export import ExportResult
+    from outlast.api.models.kept_model import unload_model
+    from outlast.api.predictions.predict import PredictionFile
+    from outlast.api.reading import download, events, logs, metrics, status
     from outlast.api.run import Run
     from outlast.api.run import open_run as open
-    from outlast.api.runtime_checks import verify_runtimes
+    from outlast.api.scaling import fit_scaling_law
+    from outlast.api.scores import Score
+    from outlast.api.servers import add_user, dashboard, list_users, revoke_user, serve, set_budget
+    from outlast.api.sweep.runner import sweep
+    from outlast.api.sweep.table import SweepTable
+    from outlast.api.verify import Verification, verify, verify_runtimes
     from outlast.context import Checkpoint, Context, Location, PerRank
     from outlast.integrations.trainer_callback import TrainerCallback
-    from outlast.server.client import Client
+    from outlast.server.client import Client, RemoteRun
     from outlast.storage.cache_usage import cache_usage, free_cache
 
 __version__ = "0.3.0"
-__all__ = ["Checkpoint", "Client", "Context", "InputError", "Location", "OutlastError", "PerRank", "Run"]
-__all__ += ["TrainerCallback", "cache_usage", "free_cache", "open", "run", "verify_runtimes"]
-__all__ += ["Display", "RunProgress", "dry_run", "stop"]
+__all__ = [
+    "CheckReport",
+    "Checkpoint",
+    "Client",
+    "Context",
+    "Conversation",
+    "Deletion",
+    "Diff",
+    "Display",
+    "Evaluation",
+    "ExportResult",
+    "ImportedJob",
+    "InputError",
+    "Location",
+    "OutlastError",
+    "PerRank",
+    "PredictionFile",
+    "RemoteRun",
+    "Reply",
+    "Run",
+    "RunProgress",
+    "Score",
+    "SweepTable",
+    "TrainerCallback",
+    "Verification",
+    "add_user",
+    "cache_usage",
+    "check",
+    "dashboard",
+    "diff",
+    "download",
+    "dry_run",
+    "evaluate",
+    "events",
+    "fit_scaling_law",
+    "free_cache",
+    "gc",
+    "import_job",
+    "init",
+    "list_users",
+    "logs",
+    "ls",
+    "metrics",
+    "open",
+    "revoke_user",
+    "rm",
+    "run",
+    "serve",
+    "set_budget",
+    "status",
+    "stop",
+    "sweep",
+    "unload_model",
+    "verify",
+    "verify_runtimes",
+]
 
-# Loaded on first use: torch takes seconds to import, and the supervisor must never import it.
-_HOMES = {
-    **{name: f"context:{name}" for name in ("Checkpoint", "Context", "Location", "PerRank")},
-    "Client": "server.client:Client",
-    "Run": "api.run:Run",
-    "TrainerCallback": "integrations.trainer_callback:TrainerCallback",
-    "cache_usage": "storage.cache_usage:cache_usage",
-    "free_cache": "storage.cache_usage:free_cache",
-    "open": "api.run:open_run",
-    "Display": "api.display:Display",
-    "RunProgress": "api.display:RunProgress",
-    "dry_run": "api.launch:dry_run",
-    "run": "api.launch:run",
-    "stop": "api.launch:stop",
-    "verify_runtimes": "api.runtime_checks:verify_runtimes",
+# Each name is imported on first use: torch takes seconds to import, and the supervisor must never import it.
+# No name may be that of a subpackage, such as `scaling`, since importing the subpackage would replace it.
+_NAMES_BY_MODULE = {
+    "api.check.report": ("CheckReport", "check"),
+    "api.diff": ("Diff", "diff"),
+    "api.display": ("Display", "RunProgress"),
+    "api.importing": ("ImportedJob", "import_job"),
+    "api.init.starter_job": ("init",),
+    "api.launch": ("dry_run", "run", "stop"),
+    "api.maintenance": ("Deletion", "gc", "ls", "rm"),
+    "api.models.chat": ("Conversation", "Reply"),
+    "api.models.evaluate": ("Evaluation", "evaluate"),
+    "api.models.export": ("ExportResult",),
+    "api.models.kept_model": ("unload_model",),
+    "api.predictions.predict": ("PredictionFile",),
+    "api.reading": ("download", "events", "logs", "metrics", "status"),
+    "api.run": ("Run",),
+    "api.scaling": ("fit_scaling_law",),
+    "api.scores": ("Score",),
+    "api.servers": ("add_user", "dashboard", "list_users", "revoke_user", "serve", "set_budget"),
+    "api.sweep.runner": ("sweep",),
+    "api.sweep.table": ("SweepTable",),
+    "api.verify": ("Verification", "verify", "verify_runtimes"),
+    "context": ("Checkpoint", "Context", "Location", "PerRank"),
+    "integrations.trainer_callback": ("TrainerCallback",),
+    "server.client": ("Client", "RemoteRun"),
+    "storage.cache_usage": ("cache_usage", "free_cache"),
 }
 
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        if name == "open":
+            return import_module("outlast.api.run").open_run
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(f"outlast.{module}"), name)
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
-    return resolve_name(f"outlast.{_HOMES[name]}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

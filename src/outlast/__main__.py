@@ -1,3 +1,5 @@
+"""`python -m outlast`, which is the `outlast` command."""
+
 from outlast.cli.main import main
 
 main()

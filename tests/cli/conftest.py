@@ -1,24 +1,14 @@
-import io
-import sys
-
 import pytest
-
-from outlast.cli.main import main
+from support.commands import Command
 
 
 @pytest.fixture
-def outlast(project, monkeypatch, capsys):
-    """The command, in this process and in the project's folder: its output, or for a failure its message."""
+def project(tmp_path):
+    """The folder that commands run in. A module with a shared run has its own."""
+    return tmp_path
+
+
+@pytest.fixture
+def command(project, monkeypatch, capsys):
     monkeypatch.chdir(project)
-
-    def command(*arguments, status=0, typed=""):
-        monkeypatch.setattr(sys, "argv", ["outlast", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return command
+    return Command(monkeypatch, capsys)

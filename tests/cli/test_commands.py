@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,8 +11,10 @@ from contextlib import suppress
 import pytest
 from support import toy
 from support.models import tiny_model
-from support.runs import OUTLAST, outlast, write_job
+from support.runs import OUTLAST, write_job
+from support.runs import outlast as run_command
 
+import outlast
 from outlast import InputError
 
 LOOP = """
@@ -28,43 +31,66 @@ NAME = "it's <b> $(touch x)"
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("work")
     (folder / "loop.py").write_text(LOOP)
-    done = outlast("run", write_job(folder, {"name": NAME, "entrypoint": "loop.py:main"}), cwd=folder)
+    done = run_command("run", write_job(folder, {"name": NAME, "entrypoint": "loop.py:main"}), cwd=folder)
     assert done.returncode == 0, done.stderr
-    return done, lambda command, *options: outlast(command, NAME, *options, cwd=folder).stdout, folder
+    return done, folder
+
+
+@pytest.fixture
+def read(finished, command, monkeypatch):
+    """Runs a command on the finished run, by its name."""
+    monkeypatch.chdir(finished[1])
+    return lambda name, *options: command(name, NAME, *options)
 
 
 def test_a_run_prints_plain_lines_and_what_to_do_next(finished):
-    done, _, folder = finished
+    done, folder = finished
     assert "\x1b" not in done.stdout and "said 2 [red]" in done.stdout
     assert f"{NAME}: completed at step 3" in done.stdout and "outlast status 'runs/it'\"'\"'s <b>" in done.stdout
     assert (folder / "runs" / NAME / "journal").is_dir() and not (folder / "x").exists()
 
 
-def test_status_holds_what_scripts_rely_on(finished):
-    status = json.loads(finished[1]("status", "--json"))
+def test_status_holds_what_scripts_rely_on(finished, read):
+    status = json.loads(read("status", "--json"))
     assert (status["state"], status["step"], status["evals"], status["exports"]) == ("completed", 3, [], [])
     assert status["used_seconds"] > 0 and status["supervisor_pid"] > 0 and 0 < status["time"]["goodput"] <= 1
     assert status["attempts"][0].items() >= {"number": 1, "outcome": "completed"}.items()
-    assert status["checkpoints"][0]["path"] == str(finished[2] / "runs" / NAME / "attempts/1/checkpoints/00000003")
+    assert status["checkpoints"][0]["path"] == str(finished[1] / "runs" / NAME / "attempts/1/checkpoints/00000003")
     assert status["facts"].keys() >= {"packages", "processor", "hardware", "threads", "peak_memory", "phases"}
-    assert "goodput" in finished[1]("status")
+    assert "goodput" in read("status")
 
 
-def test_metrics_are_strict_json_and_text_stays_text_in_a_spreadsheet(finished):
-    rows = [json.loads(line, parse_constant=pytest.fail) for line in finished[1]("metrics", "--json").splitlines()]
+def test_metrics_are_strict_json_and_text_stays_text_in_a_spreadsheet(read):
+    rows = [json.loads(line, parse_constant=pytest.fail) for line in read("metrics", "--json").splitlines()]
     assert [(row["step"], row["loss"], row["bad"]) for row in rows] == [(1, 1, None), (2, 0.5, None), (3, 1 / 3, None)]
-    assert [row["note"] for row in csv.DictReader(io.StringIO(finished[1]("metrics", "--csv")))] == ["'=1+1"] * 3
+    assert [row["note"] for row in csv.DictReader(io.StringIO(read("metrics", "--csv")))] == ["'=1+1"] * 3
 
 
-def test_logs_events_and_verify_read_the_run(finished):
-    read = finished[1]
+def test_logs_events_and_verify_read_the_run(read):
     assert "[attempt 1 rank 0] said 3 [red]" in read("logs", "--follow") and read("logs", "--rank", "1") == ""
     assert read("events").splitlines()[-1].endswith("run completed")
     assert "is intact" in read("verify")
 
 
+def test_the_functions_that_read_a_run_return_what_the_commands_print(read):
+    for run in (NAME, outlast.open(NAME)):
+        assert outlast.status(run) == json.loads(read("status", "--json"))
+        for name in ("metrics", "logs", "events"):
+            assert list(getattr(outlast, name)(run)) == [json.loads(line) for line in read(name, "--json").splitlines()]
+    assert list(outlast.events(NAME, follow=True)) == list(outlast.events(NAME))
+
+
+def test_verify_returns_the_damage_that_the_command_prints(finished, command, tmp_path):
+    copy = shutil.copytree(finished[1] / "runs" / NAME, tmp_path / "run")
+    assert outlast.verify(copy, display=outlast.Display()).passed
+    (copy / "journal/00000002.json").write_text("{}")
+    verification = outlast.verify(copy)
+    command("verify", copy, status=1)
+    assert not verification and verification.problems == command.printed.out.splitlines() != []
+
+
 def test_help_and_status_import_nothing_heavy(finished):
-    for arguments in (["--help"], ["status", finished[2] / "runs" / NAME]):
+    for arguments in (["--help"], ["status", finished[1] / "runs" / NAME]):
         command = [sys.executable, "-X", "importtime", "-m", "outlast", *arguments]
         timings = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
@@ -98,10 +124,10 @@ def test_a_terminal_gets_a_live_view(tmp_path, shared_template):
         (["status", "nothing"], "runs/nothing: no run here"),
     ],
 )
-def test_wrong_input_exits_2_with_no_traceback(arguments, words, tmp_path):
+def test_wrong_input_exits_2_with_no_traceback(arguments, words, tmp_path, command):
     write_job(tmp_path, toy.job())
-    done = outlast(*arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "") and words in done.stderr and "Traceback" not in done.stderr
+    message = command(*arguments, status=2)
+    assert words in message and "Traceback" not in message and not command.printed.out
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,13 @@
-import json
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from support.scaling import TRUE, synthetic
 
-from outlast.cli.main import build_app
 from outlast.errors import InputError
 from outlast.scaling.chart import draw
-from outlast.scaling.law import Law, Runs, analyse
+from outlast.scaling.law import Law, analyse
 from outlast.scaling.sources import best_of, in_folders
-from outlast.scaling.tables import in_table
-
-TRUE = Law(1.8172, 482.01, 2085.43, 0.3478, 0.3658)  # Besiroglu et al. 2024
-
-
-def synthetic(noise=0.0, seed=0):
-    flops = np.repeat([1e17, 3e17, 1e18, 3e18, 1e19], 7)
-    parameters = np.round((flops / 120) ** 0.5 * np.tile(2.0 ** np.arange(-3, 4), 5))
-    loss = TRUE.loss(parameters, tokens := flops / 6 / parameters)
-    return Runs(parameters, tokens, flops, loss * np.exp(np.random.default_rng(seed).normal(0, noise, len(loss))))
 
 
 def test_exact_runs_give_the_constants_and_the_best_run():
@@ -73,22 +61,6 @@ def test_runs_that_cannot_fix_the_law_are_refused(change, message):
         analyse(change(synthetic()), resamples=3)
 
 
-def test_a_table_may_give_flops_and_a_score_and_has_its_best_run_of_each_kind_kept(tmp_path):
-    rows = ["state,Parameters,flops,score", "completed,1e3,6e9,3", "completed,1000,6e9,2.5", "failed,,,"]
-    (file := tmp_path / "runs.csv").write_text("\r\n".join(rows), "utf-8-sig")
-    assert (
-        np.ravel(best_of(in_table(str(file), notes := []))).tolist() == [1e3, 1e6, 6e9, 2.5]
-        and "runs.csv:4" in notes[0]
-    )
-    for row, message in (
-        ("completed,1M,6e9,3", ":5: parameters is '1M'"),
-        ("completed,1,1,", ":5: .* no loss or score"),
-    ):
-        file.write_text("\n".join([*rows, row]))
-        with pytest.raises(InputError, match=message):
-            list(in_table(str(file), []))
-
-
 def test_a_folder_gives_each_completed_runs_last_validation_loss(run_job, tmp_path):
     (text := tmp_path / "text.txt").write_text("To be, or not to be. " * 200)
     job = {"model": {"architecture": {"model_type": "llama", "depth": 1}}, "exports": {}, "evals": {"val": {}}}
@@ -104,37 +76,3 @@ def test_a_folder_gives_each_completed_runs_last_validation_loss(run_job, tmp_pa
     found = in_folders({"one": run.path, "again": run.path, "other": other.path, "share": share.path}, notes := [])
     assert np.ravel(best_of(found)).tolist() == expected
     assert [note.partition(":")[0] for note in notes] == ["other is left out", "share is left out"]
-
-
-@pytest.mark.parametrize(("cells", "message"), [("1,val/accuracy", "not a loss"), (",val/loss", "do not compare")])
-def test_a_sweeps_table_is_fitted_only_by_a_loss_that_its_runs_share(cells, message, tmp_path):
-    (tmp_path / "runs.csv").write_text(f"rank,metric,parameters,tokens,score\n{cells},10,90,0.5\n")
-    with pytest.raises(InputError, match=message):
-        list(in_table(str(tmp_path / "runs.csv"), []))
-
-
-def test_the_command_prints_the_forecast(tmp_path):
-    runs = synthetic(0.005)
-    np.savetxt(
-        file := tmp_path / "runs.csv", np.transpose(runs), delimiter=",", header=",".join(Runs._fields), comments=""
-    )
-    text, as_json = (
-        CliRunner().invoke(build_app(), ["scaling", str(file), "--flops", "1e20", *more]).stdout
-        for more in (["--chart", str(tmp_path / "law.svg")], ["--json"])
-    )
-    assert len(ElementTree.parse(tmp_path / "law.svg").findall("{*}circle")) == 2 * len(runs.loss) + 1
-    optimal = json.loads(as_json)["optimal"]
-    assert (
-        optimal["loss"] == pytest.approx(TRUE.optimal(1e20 / 6)["loss"], rel=0.02) and f"{optimal['loss']:.4g}" in text
-    )
-    (tmp_path / "logo.svg").write_text("<svg/>")
-    for name, is_replaced in (("law.svg", True), ("logo.svg", False)):
-        done = CliRunner().invoke(build_app(), ["scaling", str(file), "--chart", str(tmp_path / name)])
-        assert (done.exit_code == 0) == is_replaced == ("circle" in (tmp_path / name).read_text())
-
-
-def test_a_spreadsheets_total_is_no_run(tmp_path):
-    (file := tmp_path / "runs.csv").write_text("parameters,tokens,loss\n1,9,4\n2,9,3\n3,9,2.5\n6,9,2\n12,36,11.5\n")
-    rows = in_table(str(file), notes := [])
-    assert [row[0] for row in rows] == [1, 2, 3, 6]
-    assert notes == [f"{file}:6 is left out: it is the total of the rows above."]

@@ -1,35 +1,42 @@
-"""The arguments that several commands share."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from outlast.server.protocol import is_run_id
 
-
-def is_on_server(run: str) -> bool:
-    return is_run_id(run) and not any((folder / run / "journal").is_dir() for folder in (Path(), Path("runs")))
-
-
-def _runs(incomplete: str) -> list[str]:
-    """For the shell to complete. With none, it offers files."""
+def _complete_run_name(incomplete: str) -> list[str]:
+    """Return the names under ./runs that begin with `incomplete`. If there are none, the shell offers files."""
     names = (journal.parent.name for journal in Path("runs").glob("*/journal"))
     return sorted(name for name in names if name.startswith(incomplete))
 
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (YAML or JSON).")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings laid over the file's, such as train.lr=2e-5."),
-]
 _RUN = "A run's folder or URL, or its name under ./runs."
-RunName = Annotated[str, typer.Argument(metavar="RUN", help=_RUN, autocompletion=_runs)]
 _ANY_RUN = "A run's folder or URL, its name under ./runs, or an id from outlast submit."
-AnyRun = Annotated[str, typer.Argument(metavar="RUN", help=_ANY_RUN, autocompletion=_runs)]
-_FROM = "Start from that checkpoint, under other settings."
-Parent = Annotated[str | None, typer.Option("--from", metavar="RUN[@STEP]", help=_FROM, autocompletion=_runs)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_OVERRIDES = "Settings laid over the file's, such as train.lr=2e-5."
+_PARENT = "Start from that checkpoint, under other settings."
 _STEP = "A kept checkpoint; 0 is the starting model. By default the best, or the last."
+_DATABASE = (
+    "postgresql://USER@HOST/NAME, which the folder remembers. Give a password only through the environment. "
+    "By default SQLite, in the folder."
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (YAML or JSON).")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help=_OVERRIDES)]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help=_RUN, autocompletion=_complete_run_name)]
+AnyRun = Annotated[str, typer.Argument(metavar="RUN", help=_ANY_RUN, autocompletion=_complete_run_name)]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="The id that outlast submit printed.")]
+Parent = Annotated[
+    str | None, typer.Option("--from", metavar="RUN[@STEP]", help=_PARENT, autocompletion=_complete_run_name)
+]
 Step = Annotated[int | None, typer.Option(min=0, metavar="N", help=_STEP)]
 ExportName = Annotated[str | None, typer.Option("--export", metavar="NAME", help="One of the run's exports.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJsonLines = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+ServerFolder = Annotated[
+    Path, typer.Option("--dir", metavar="FOLDER", help="The server's folder: runs, uploads and database.")
+]
+Database = Annotated[str | None, typer.Option(envvar="OUTLAST_DATABASE_URL", metavar="URL", help=_DATABASE)]

@@ -1,15 +1,18 @@
 """`outlast check`."""
 
 import json
-import re
+import shlex
+import sys
 from typing import Annotated
 
 import typer
 
+import outlast
 from outlast.cli.arguments import AsJson, JobFile, Overrides, Parent
-from outlast.errors import InputError
 
 app = typer.Typer()
+
+_GPU = "Plan for GPUs with this much, such as 80GB."
 
 
 @app.command()
@@ -17,9 +20,7 @@ def check(
     job_file: JobFile,
     overrides: Overrides = None,
     samples: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 2,
-    gpu: Annotated[
-        str | None, typer.Option(metavar="MEMORY", help="Plan for GPUs with this much, such as 80GB.")
-    ] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="MEMORY", help=_GPU)] = None,
     as_json: AsJson = False,
     parent: Parent = None,
 ) -> None:
@@ -41,25 +42,14 @@ def check(
       outlast check job.yaml --from first@1200 train.duration=2000steps
       outlast check job.yaml --json | jq .data.truncation
     """
-    from outlast.job.loader import read_job
+    from outlast.api.check.rendering import write_report
 
-    job, gpu_bytes = read_job(job_file, overrides or []), None if gpu is None else _gpu_bytes(gpu)
-
-    from outlast.api.check_report import build_report
-    from outlast.cli.check_view import print_report
-
-    with job.locating():
-        report = build_report(job, samples, gpu_bytes, parent)
+    overrides = overrides or []
+    report = dict(outlast.check(job_file, overrides, samples=samples, gpu=gpu, parent=parent))
     if as_json:
         print(json.dumps(report))
-    else:
-        print_report(
-            report, ["outlast", "run", str(job_file), *(overrides or []), *(["--from", parent] if parent else [])]
-        )
-
-
-def _gpu_bytes(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?G(i?)B?", text.strip(), re.IGNORECASE)
-    if not found or float(found[1]) < 1:
-        raise InputError(f"--gpu takes the memory of one GPU, such as 80GB or 24GiB, not {text!r}.")
-    return int(float(found[1]) * (2**30 if found[2] else 10**9))
+        return
+    run_command = ["outlast", "run", str(job_file), *overrides]
+    if parent:
+        run_command += ["--from", parent]
+    write_report(report, sys.stdout, shlex.join(run_command))

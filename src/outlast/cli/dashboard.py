@@ -1,22 +1,20 @@
 """`outlast dashboard`."""
 
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from outlast.errors import InputError
-from outlast.text import needs_extra
+import outlast
 
 app = typer.Typer()
+
+_FOLDER = "A folder or URL that holds runs, or one run. By default ./runs."
 
 
 @app.command()
 def dashboard(
-    folder: Annotated[
-        str | None,
-        typer.Argument(metavar="[FOLDER]", help="A folder or URL that holds runs, or one run. By default ./runs."),
-    ] = None,
+    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help=_FOLDER)] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.")] = 8765,
 ) -> None:
     """See runs in a browser: live curves, evals, faults, logs and answers, alone or compared.
@@ -29,14 +27,7 @@ def dashboard(
       outlast dashboard s3://bucket/runs   runs that train elsewhere
       ssh -L 8765:127.0.0.1:8765 HOST      reach one that runs on another machine
     """
-    from outlast.runs.views.reader import locate
-
-    try:
-        from outlast.server.dashboard.local import serve_dashboard
-    except ModuleNotFoundError:
-        raise InputError(f"The dashboard {needs_extra('service')}") from None
-    if folder and "://" not in folder and not Path(folder).expanduser().is_dir():
-        if not Path(locate(folder)).is_dir():
-            raise InputError(f"{folder}: no such folder. Give a folder or URL that holds runs.")
-        folder = locate(folder)
-    serve_dashboard(folder or "runs", port)
+    server = outlast.dashboard(folder, port=port)
+    with suppress(KeyboardInterrupt):
+        print(f"The dashboard is at {server.url}  (Ctrl-C ends it)", flush=True)
+        server.wait()

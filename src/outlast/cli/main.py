@@ -1,4 +1,4 @@
-"""The `outlast` command. Command modules import their work lazily, so that `--help` and `status` are quick."""
+"""The `outlast` command: its list of commands, its help, and the exit status that an error gives."""
 
 import os
 import sys
@@ -9,20 +9,34 @@ from typer.core import TyperGroup
 
 import outlast
 from outlast.cli import (
+    cache,
+    cancel,
+    chat,
     check,
     dashboard,
-    exporting,
-    importing,
+    diff,
+    download,
+    eval,
+    events,
+    export,
+    gc,
+    import_job,
     init,
-    models,
-    reading,
+    logs,
+    ls,
+    metrics,
+    predict,
+    queue,
+    requeue,
+    rm,
     run,
     scaling,
-    serving,
+    serve,
+    status,
     stop,
+    submit,
     sweep,
-    team,
-    tidying,
+    user,
     verify,
 )
 from outlast.errors import OutlastError
@@ -47,11 +61,47 @@ TASKS = {
 }
 
 
-class _ByTask(TyperGroup):
+_COMMAND_MODULES = (
+    init,
+    import_job,
+    check,
+    run,
+    stop,
+    sweep,
+    scaling,
+    ls,
+    status,
+    logs,
+    events,
+    metrics,
+    dashboard,
+    chat,
+    predict,
+    eval,
+    diff,
+    export,
+    download,
+    verify,
+    gc,
+    rm,
+    cache,
+    submit,
+    queue,
+    cancel,
+    requeue,
+    serve,
+    user,
+)
+_NAME_WIDTH = 9
+
+
+class _GroupedByTask(TyperGroup):
+    """A group of commands whose help lists them under the headings of `TASKS`."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for task, names in TASKS.items():
             with formatter.section(task):
-                formatter.write_dl([(name.ljust(9), self.commands[name].short_help) for name in names])
+                formatter.write_dl([(name.ljust(_NAME_WIDTH), self.commands[name].short_help) for name in names])
 
 
 def _print_version(is_asked: bool) -> None:
@@ -60,53 +110,41 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version, and exit.")
     ] = False,
 ) -> None:
-    pass
+    """Declare the options that come before a command's name. Their callbacks do all the work."""
 
 
 def build_app() -> typer.Typer:
+    """Return the typer application with every command."""
     app = typer.Typer(
-        cls=_ByTask, help=HELP, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+        cls=_GroupedByTask, help=HELP, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
     )
-    app.callback()(_options)
-    for module in (
-        init,
-        run,
-        stop,
-        check,
-        reading,
-        verify,
-        tidying,
-        models,
-        exporting,
-        importing,
-        dashboard,
-        sweep,
-        scaling,
-        serving,
-        team,
-    ):
+    app.callback()(_global_options)
+    for module in _COMMAND_MODULES:
         app.add_typer(module.app)
     return app
 
 
-def _with_whole_summaries(command: Any) -> Any:
-    """A list of commands would cut each summary at the width of a line."""
-    for each in getattr(command, "commands", {}).values():
-        each.short_help = " ".join(each.help.split("\n\n")[0].split())
-        _with_whole_summaries(each)
-    return command
+def _use_whole_summaries(group: Any) -> None:
+    """Make each subcommand's summary the whole first paragraph of its help, which typer would cut at a line's end."""
+    for command in getattr(group, "commands", {}).values():
+        first_paragraph = command.help.split("\n\n")[0]
+        command.short_help = " ".join(first_paragraph.split())
+        _use_whole_summaries(command)
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit. An `OutlastError` is printed without a traceback."""
+    command = typer.main.get_command(build_app())
+    _use_whole_summaries(command)
     try:
-        _with_whole_summaries(typer.main.get_command(build_app()))(prog_name="outlast")
+        command(prog_name="outlast")
     except OutlastError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
-    except BrokenPipeError:  # `outlast metrics RUN | head`
+    except BrokenPipeError:  # as in `outlast metrics RUN | head`
         os._exit(0)

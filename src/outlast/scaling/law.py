@@ -1,144 +1,275 @@
 """Fitting L = E + A / N^alpha + B / D^beta, as Hoffmann et al. (2022) did: a Huber loss on the logarithm, from a grid.
 
-The loss must be summed and each fit must converge, or the intervals are far too narrow (Besiroglu et al. 2024).
+N is a model's parameters and D its training tokens. A budget is a group of runs with about the same FLOPs.
+The Huber loss must be summed and each fit must converge, or the intervals are far too narrow (Besiroglu et al. 2024).
 """
 
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 from scipy.optimize import minimize
 
 from outlast.errors import InputError
 
-FEWEST_RUNS, RESAMPLES, LEVEL = 8, 400, 0.95
-_DELTA = 1e-3
-_SAME = 1.05
-"""Budgets and sizes within this ratio are one: a run ends on a whole step."""
+FEWEST_RUNS = 8
+RESAMPLES = 400
+CONFIDENCE = 0.95
+_HUBER_DELTA = 1e-3
+_SAME_RATIO = 1.05
+"""Budgets or sizes within this ratio count as equal, because a run ends on a whole step."""
+
+Numbers = TypeVar("Numbers", float, np.ndarray)
+Intervals = dict[str, list[float]]
+"""For each estimate's name, the low and the high end of its bootstrap interval."""
+
+
+class Forecast(TypedDict):
+    """The run with the lowest loss that the law expects of `flops`."""
+
+    flops: float
+    parameters: float
+    tokens: float
+    loss: float
+    intervals: Intervals
+
+
+class IsoflopMinimum(TypedDict):
+    """The best size for one budget. `parameters` and `loss` are None if that size lies outside the budget's runs."""
+
+    flops: float
+    parameters: float | None
+    loss: float | None
+
+
+class HeldOutError(TypedDict):
+    """The relative error in the loss of the largest runs, of a law that was fitted without them."""
+
+    runs: int
+    mean_error: float
+    largest_error: float
+
+
+class ScalingReport(TypedDict):
+    """A fitted law, as `outlast scaling --json` prints it."""
+
+    E: float
+    A: float
+    B: float
+    alpha: float
+    beta: float
+    intervals: Intervals
+    optimal: NotRequired[Forecast]
+    runs: int
+    isoflop: list[IsoflopMinimum]
+    left_out: HeldOutError | None
 
 
 class Runs(NamedTuple):
+    """The runs to fit, as four arrays with one element for each run."""
+
     parameters: np.ndarray
     tokens: np.ndarray
     flops: np.ndarray
     loss: np.ndarray
 
     def only(self, chosen: np.ndarray) -> "Runs":
+        """Return the runs that an array of indices, or a boolean mask, selects."""
         return Runs(*(column[chosen] for column in self))
+
+    def flops_per_parameter_token(self) -> float:
+        """Return the median of FLOPs / (parameters x tokens), which is about 6 for a large model."""
+        return np.median(self.flops / self.parameters / self.tokens)
 
 
 class Law(NamedTuple):
+    """The five constants of L = E + A / N^alpha + B / D^beta."""
+
     E: float
     A: float
     B: float
     alpha: float
     beta: float
 
-    def loss(self, parameters: Any, tokens: Any) -> Any:
+    def loss(self, parameters: Numbers, tokens: Numbers) -> Numbers:
+        """Return the loss that the law expects of a model of that size after that many tokens."""
         return self.E + self.A / parameters**self.alpha + self.B / tokens**self.beta
 
-    def optimal(self, product: float) -> dict[str, float]:
-        """Among the runs whose parameters times tokens are that product."""
-        logarithm = np.log(self.alpha * self.A / (self.beta * self.B)) + self.beta * np.log(product)
-        parameters = np.exp(logarithm / (self.alpha + self.beta))
-        return {
-            "parameters": parameters,
-            "tokens": product / parameters,
-            "loss": self.loss(parameters, product / parameters),
-        }
+    def optimal(self, parameters_times_tokens: Numbers) -> dict[str, Numbers]:
+        """Return the `parameters`, `tokens` and `loss` of the best run whose parameters x tokens has this value."""
+        log_ratio = np.log(self.alpha * self.A / (self.beta * self.B))
+        numerator = log_ratio + self.beta * np.log(parameters_times_tokens)
+        parameters = np.exp(numerator / (self.alpha + self.beta))
+        tokens = parameters_times_tokens / parameters
+        return {"parameters": parameters, "tokens": tokens, "loss": self.loss(parameters, tokens)}
 
 
-def analyse(runs: Runs, flops: float | None = None, resamples: int = RESAMPLES) -> dict[str, Any]:
-    """What `outlast scaling --json` prints."""
-    if lack := _lacking(runs):
-        raise InputError(f"These runs cannot fix the law. {lack}")
-    law, draw = fit(runs), np.random.default_rng(0)
+def analyse(runs: Runs, flops: float | None = None, resamples: int = RESAMPLES) -> ScalingReport:
+    """Fit the law to the runs, with bootstrap intervals, and forecast the best run for `flops` if that is given.
+
+    Raises `InputError` if the runs cannot determine the law's constants.
+    """
+    if reason := _why_underdetermined(runs):
+        raise InputError(f"These runs cannot fix the law. {reason}")
+    law = fit(runs)
     if min(law.alpha, law.beta) < 0.01:
+        flat_in = "parameters" if law.alpha < law.beta else "tokens"
         raise InputError(
-            f"In these runs the loss does not fall with more {'parameters' if law.alpha < law.beta else 'tokens'}. "
+            f"In these runs the loss does not fall with more {flat_in}. "
             "Add longer runs, and leave out any that diverged or whose train.lr was far off."
         )
-    with np.errstate(all="ignore"):  # a resample may lack what fixes a constant
-        others = [fit(runs.only(draw.choice(len(runs.loss), len(runs.loss))), law) for _ in range(resamples)]
-        report = _with_intervals(law._asdict(), [each._asdict() for each in others])
-        if flops:
-            size = flops / np.median(runs.flops / runs.parameters / runs.tokens)
-            report["optimal"] = {"flops": flops} | _with_intervals(
-                law.optimal(size), [it.optimal(size) for it in others]
-            )
-    return report | {"runs": len(runs.loss), "isoflop": _minima(runs), "left_out": _left_out(runs)}
+    with np.errstate(all="ignore"):  # A resample may lack the runs that determine a constant.
+        resampled_laws = _bootstrap(runs, law, resamples)
+        intervals = _intervals([resampled._asdict() for resampled in resampled_laws])
+        forecast = _forecast(runs, law, resampled_laws, flops) if flops else None
+    report: ScalingReport = {
+        "E": float(law.E),
+        "A": float(law.A),
+        "B": float(law.B),
+        "alpha": float(law.alpha),
+        "beta": float(law.beta),
+        "intervals": intervals,
+        "runs": len(runs.loss),
+        "isoflop": _isoflop_minima(runs),
+        "left_out": _held_out_error(runs),
+    }
+    if forecast:
+        report["optimal"] = forecast
+    return report
 
 
 def fit(runs: Runs, start: Law | None = None) -> Law:
-    logs, target = np.log([runs.parameters, runs.tokens]), np.log(runs.loss)
-    middle = logs.mean(1)
-    centred = logs - middle[:, None]  # or a coefficient and its exponent would be nearly one direction
+    """Return the law with the lowest Huber loss on the runs, searching from `start`, or else from a grid of starts.
 
-    def huber(x: np.ndarray) -> tuple[float, np.ndarray]:
-        terms = np.vstack([np.full_like(target, x[0]), x[1:3, None] - x[3:, None] * centred])
-        residuals = (predicted := np.logaddexp.reduce(terms)) - target
-        slopes = np.clip(residuals / _DELTA, -1, 1)
-        parts = np.exp(terms - predicted) * slopes
-        return slopes @ (residuals - _DELTA * slopes / 2), np.append(parts.sum(1), -(parts[1:] * centred).sum(1))
+    The search is over a point of five numbers: the logarithms of the law's three terms at the runs' geometric mean
+    size and tokens, then alpha and beta. Without that centring, a coefficient and its exponent would be nearly one
+    direction.
+    """
+    log_inputs = np.log([runs.parameters, runs.tokens])
+    log_losses = np.log(runs.loss)
+    centre = log_inputs.mean(1)
+    centred = log_inputs - centre[:, None]
+
+    def huber_loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        log_terms = np.vstack([np.full_like(log_losses, point[0]), point[1:3, None] - point[3:, None] * centred])
+        predicted = np.logaddexp.reduce(log_terms)
+        residuals = predicted - log_losses
+        slopes = np.clip(residuals / _HUBER_DELTA, -1, 1)
+        term_gradients = np.exp(log_terms - predicted) * slopes
+        exponent_gradients = -(term_gradients[1:] * centred).sum(1)
+        loss = slopes @ (residuals - _HUBER_DELTA * slopes / 2)
+        return loss, np.append(term_gradients.sum(1), exponent_gradients)
 
     if start:
-        starts = [np.concatenate([np.log(start[:3]) - [0, *middle * start[3:]], start[3:]])]
+        log_terms_at_centre = np.log(start[:3]) - [0, *centre * start[3:]]
+        starts = [np.concatenate([log_terms_at_centre, start[3:]])]
     else:
-        grid = product((0.1, 0.5, 0.9), (0.2, 0.8), (0.1, 0.5, 1), (0.1, 0.5, 1))
-        shares = (([e, (1 - e) * a, (1 - e) * (1 - a)], exponents) for e, a, *exponents in grid)
-        starts = [np.concatenate([np.log(share) + target.mean(), exponents]) for share, exponents in shares]
-    x = min((minimize(huber, each, jac=True, method="BFGS") for each in starts), key=lambda found: found.fun).x
-    return Law(*np.exp(np.clip(x[:3] + np.append(0, middle * x[3:]), -200, 200)), *x[3:])
+        starts = _grid_of_starts(log_losses.mean())
+    searches = (minimize(huber_loss_and_gradient, point, jac=True, method="BFGS") for point in starts)
+    best = min(searches, key=lambda search: search.fun).x
+    exponents = best[3:]
+    log_coefficients = best[:3] + np.append(0, centre * exponents)
+    return Law(*np.exp(np.clip(log_coefficients, -200, 200)), *exponents)
 
 
-def _with_intervals(values: dict[str, float], others: list[dict[str, float]]) -> dict[str, Any]:
-    ends = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
-    columns = {key: np.array([each[key] for each in others]) for key in values}
-    intervals = {key: np.quantile(column[np.isfinite(column)], ends).tolist() for key, column in columns.items()}
-    return {key: float(value) for key, value in values.items()} | {"intervals": intervals}
+def _grid_of_starts(mean_log_loss: float) -> list[np.ndarray]:
+    """Return starting points for `fit`, which share the mean loss among the law's three terms in several ways."""
+    starts = []
+    for floor_share, size_share, alpha, beta in product((0.1, 0.5, 0.9), (0.2, 0.8), (0.1, 0.5, 1), (0.1, 0.5, 1)):
+        shares = [floor_share, (1 - floor_share) * size_share, (1 - floor_share) * (1 - size_share)]
+        starts.append(np.concatenate([np.log(shares) + mean_log_loss, [alpha, beta]]))
+    return starts
 
 
-def groups(values: np.ndarray) -> list[np.ndarray]:
-    """The places of those that are about equal, from the smallest up."""
-    found: list[list[int]] = []
-    for place in np.argsort(values):
-        if not found or values[place] > _SAME * values[found[-1][0]]:
-            found.append([])
-        found[-1].append(place)
-    return [np.array(each) for each in found]
+def _bootstrap(runs: Runs, law: Law, resamples: int) -> list[Law]:
+    """Fit the law again to each of `resamples` samples of the runs, drawn with replacement."""
+    generator = np.random.default_rng(0)
+    count = len(runs.loss)
+    return [fit(runs.only(generator.choice(count, count)), law) for _ in range(resamples)]
 
 
-def _lacking(runs: Runs) -> str | None:
-    if (count := len(runs.loss)) < FEWEST_RUNS:
+def _intervals(resampled: list[dict[str, float]]) -> Intervals:
+    """Return the percentile interval of each named estimate over the bootstrap's resamples, ignoring infinite ones."""
+    quantiles = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
+    intervals = {}
+    for name in resampled[0]:
+        values = np.array([estimates[name] for estimates in resampled])
+        intervals[name] = np.quantile(values[np.isfinite(values)], quantiles).tolist()
+    return intervals
+
+
+def _forecast(runs: Runs, law: Law, resampled_laws: list[Law], flops: float) -> Forecast:
+    """Return the best run for `flops` under the law, with intervals from the bootstrap's laws."""
+    parameters_times_tokens = flops / runs.flops_per_parameter_token()
+    best = law.optimal(parameters_times_tokens)
+    return {
+        "flops": flops,
+        "parameters": float(best["parameters"]),
+        "tokens": float(best["tokens"]),
+        "loss": float(best["loss"]),
+        "intervals": _intervals([resampled.optimal(parameters_times_tokens) for resampled in resampled_laws]),
+    }
+
+
+def group_near_equal(values: np.ndarray) -> list[np.ndarray]:
+    """Group the indices of the values that are about equal. The group of the smallest values comes first."""
+    groups: list[list[int]] = []
+    for index in np.argsort(values):
+        if not groups or values[index] > _SAME_RATIO * values[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(index)
+    return [np.array(group) for group in groups]
+
+
+def _why_underdetermined(runs: Runs) -> str | None:
+    """Return why the runs cannot determine the law's five constants and which runs to add, or None if they can."""
+    count = len(runs.loss)
+    if count < FEWEST_RUNS:
         return f"There are {count}, and five constants need {FEWEST_RUNS}. Try four sizes at each of three budgets."
     for name, values in (("parameters", runs.parameters), ("tokens", runs.tokens)):
-        if len(groups(values)) < 3 or values.max() < 4 * values.min():
-            low, high = values.min() / 2, values.max() * 2
+        if len(group_near_equal(values)) < 3 or values.max() < 4 * values.min():
+            low = values.min() / 2
+            high = values.max() * 2
             return f"They need three numbers of {name} over a range of 4x. Add runs with {low:,.0f} and {high:,.0f}."
-    logs = np.log(runs.parameters), np.log(runs.tokens)
-    if np.std(logs[1] - np.polyval(np.polyfit(*logs, 1), logs[0])) < 0.1:
+    log_sizes = np.log(runs.parameters)
+    log_tokens = np.log(runs.tokens)
+    line = np.polyfit(log_sizes, log_tokens, 1)
+    if np.std(log_tokens - np.polyval(line, log_sizes)) < 0.1:
         return "Their tokens follow from their sizes. Add runs of the same sizes with 4x the tokens, or a quarter."
     return None
 
 
-def _minima(runs: Runs) -> list[dict[str, Any]]:
-    """Of a parabola through each budget's runs. It has none unless a run on either side of it shows that."""
-    found = []
-    for budget in (runs.only(places) for places in groups(runs.flops)):
-        if len(groups(budget.parameters)) >= 3:
-            curve = np.polyfit(sizes := np.log(budget.parameters), budget.loss, 2)
-            is_inside = curve[0] > 0 and sizes.min() < (lowest := -curve[1] / (2 * curve[0])) < sizes.max()
-            best = (float(np.exp(lowest)), float(np.polyval(curve, lowest))) if is_inside else (None, None)
-            found.append({"flops": float(np.median(budget.flops)), "parameters": best[0], "loss": best[1]})
-    return found
+def _isoflop_minima(runs: Runs) -> list[IsoflopMinimum]:
+    """Return the best size of each budget that has runs of at least three sizes."""
+    budgets = [runs.only(indices) for indices in group_near_equal(runs.flops)]
+    return [_isoflop_minimum(budget) for budget in budgets if len(group_near_equal(budget.parameters)) >= 3]
 
 
-def _left_out(runs: Runs) -> dict[str, Any] | None:
-    """How well the others forecast the largest runs: whole budgets, and at least a fifth of the runs."""
-    budgets, largest = groups(runs.flops), np.zeros(len(runs.loss), bool)
-    while largest.mean() < 0.2:
-        largest[budgets.pop()] = True
-    if _lacking(runs.only(~largest)):
+def _isoflop_minimum(budget: Runs) -> IsoflopMinimum:
+    """Return the lowest point of a parabola of loss over log size, if the budget has runs on both sides of it."""
+    minimum: IsoflopMinimum = {"flops": float(np.median(budget.flops)), "parameters": None, "loss": None}
+    log_sizes = np.log(budget.parameters)
+    parabola = np.polyfit(log_sizes, budget.loss, 2)
+    if parabola[0] > 0:
+        best_log_size = -parabola[1] / (2 * parabola[0])
+        if log_sizes.min() < best_log_size < log_sizes.max():
+            minimum["parameters"] = float(np.exp(best_log_size))
+            minimum["loss"] = float(np.polyval(parabola, best_log_size))
+    return minimum
+
+
+def _held_out_error(runs: Runs) -> HeldOutError | None:
+    """Fit the law without the largest runs, and return how far it misses their loss. None if too few runs are left.
+
+    Whole budgets are held out, from the largest down, until they are at least a fifth of the runs.
+    """
+    budgets = group_near_equal(runs.flops)
+    is_held_out = np.zeros(len(runs.loss), bool)
+    while is_held_out.mean() < 0.2:
+        is_held_out[budgets.pop()] = True
+    smaller_runs = runs.only(~is_held_out)
+    if _why_underdetermined(smaller_runs):
         return None
-    errors = abs(fit(runs.only(~largest)).loss(runs.parameters, runs.tokens) / runs.loss - 1)[largest]
+    predicted = fit(smaller_runs).loss(runs.parameters, runs.tokens)
+    errors = abs(predicted / runs.loss - 1)[is_held_out]
     return {"runs": len(errors), "mean_error": float(errors.mean()), "largest_error": float(errors.max())}

@@ -1,44 +1,51 @@
-"""The runs to fit, from a table."""
+"""Reading the runs that a law is fitted to from the rows of a table, such as a sweep's."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from outlast.data.readers.file_formats import read_file
-from outlast.data.readers.sources import find_files
 from outlast.errors import InputError
-from outlast.scaling.sources import Row
+from outlast.scaling.sources import RunPoint
+from outlast.storage.records import Json
 
 
-def in_table(source: str, notes: list[str]) -> Iterator[Row]:
-    for file in find_files(source, None)[0]:
-        count, sizes, losses = 0, 0.0, 0.0
-        for line, item, _ in read_file(file):
-            if not isinstance(item, dict):
-                cause = item if isinstance(item, Exception) else "this is no table. Give a CSV file or a folder of runs"
-                raise InputError(f"{file.place(line)}: {cause}")
-            row, place = {name.strip().lower(): cell for name, cell in item.items()}, file.place(line)
-            if row.get("state", "completed") != "completed":
-                notes.append(f"{place} is left out: its run has not completed.")
-                continue
-            _require_shared_loss(row, place)
-            parameters, loss = _number(row, place, "parameters"), _number(row, place, "loss", "score")
-            if count > 2 and math.isclose(parameters, sizes) and loss > 0.99 * losses:
-                notes.append(f"{place} is left out: it is the total of the rows above.")
-                continue
-            count, sizes, losses = count + 1, sizes + parameters, losses + loss
-            work = _number(row, place, "tokens", "flops")
-            tokens = work if _has(row, "tokens") else work / (6 * parameters)
-            yield (
-                parameters,
-                tokens,
-                _number(row, place, "flops") if _has(row, "flops") else 6 * parameters * tokens,
-                loss,
-            )
+def points_in_table(rows: Iterable[tuple[str, Json]], notes: list[str]) -> Iterator[RunPoint]:
+    """Yield a run for each row of one table. Each row comes with its place, such as `runs.csv:4`, for messages.
+
+    A row that has not completed, or that is a spreadsheet's total, is left out with a sentence appended to `notes`.
+    """
+    count = 0
+    total_parameters = 0.0
+    total_loss = 0.0
+    for place, cells in rows:
+        row = {name.strip().lower(): cell for name, cell in cells.items()}
+        if row.get("state", "completed") != "completed":
+            notes.append(f"{place} is left out: its run has not completed.")
+            continue
+        _require_comparable_loss(row, place)
+        parameters = _positive_number(row, place, "parameters")
+        loss = _positive_number(row, place, "loss", "score")
+        if count > 2 and math.isclose(parameters, total_parameters) and loss > 0.99 * total_loss:
+            notes.append(f"{place} is left out: it is the total of the rows above.")
+            continue
+        count += 1
+        total_parameters += parameters
+        total_loss += loss
+        tokens, flops = _tokens_and_flops(row, place, parameters)
+        yield RunPoint(parameters, tokens, flops, loss)
 
 
-def _require_shared_loss(row: dict[str, Any], place: str) -> None:
-    """A sweep's table says what its scores are, and leaves out the rank of runs that do not compare."""
+def _tokens_and_flops(row: Json, place: str, parameters: float) -> tuple[float, float]:
+    """Return a row's tokens and FLOPs. If it has only one, the other follows from FLOPs = 6 x parameters x tokens."""
+    tokens_or_flops = _positive_number(row, place, "tokens", "flops")
+    if not _has(row, "tokens"):
+        return tokens_or_flops / (6 * parameters), tokens_or_flops
+    if not _has(row, "flops"):
+        return tokens_or_flops, 6 * parameters * tokens_or_flops
+    return tokens_or_flops, _positive_number(row, place, "flops")
+
+
+def _require_comparable_loss(row: Json, place: str) -> None:
+    """Refuse a row of a sweep's table whose score is not a loss, or which has no rank as its score does not compare."""
     if _has(row, "loss") or not (_has(row, "score") and _has(row, "metric")):
         return
     if not str(row["metric"]).endswith(("loss", "cross_entropy", "bits_per_byte")):
@@ -47,18 +54,20 @@ def _require_shared_loss(row: dict[str, Any], place: str) -> None:
         raise InputError(f"{place}: the sweep found that its runs' scores do not compare. Give the folder of the runs.")
 
 
-def _has(row: dict[str, Any], name: str) -> bool:
-    return row.get(name) not in (None, "")
+def _has(row: Json, column: str) -> bool:
+    return row.get(column) not in (None, "")
 
 
-def _number(row: dict[str, Any], place: str, *names: str) -> float:
-    if not (name := next((name for name in names if _has(row, name)), None)):
-        raise InputError(f"{place}: the row has no {' or '.join(names)}. Give it one, or remove the row.")
+def _positive_number(row: Json, place: str, *columns: str) -> float:
+    """Return the value of the first of `columns` that the row fills. Raises `InputError` unless it is above 0."""
+    column = next((name for name in columns if _has(row, name)), None)
+    if not column:
+        raise InputError(f"{place}: the row has no {' or '.join(columns)}. Give it one, or remove the row.")
     try:
-        if 0 < (number := float(row[name])) < math.inf:
-            return number
+        number = float(row[column])
     except (TypeError, ValueError):
-        pass
-    raise InputError(
-        f"{place}: {name} is {row[name]!r:.40}. Write a number above 0 with no commas, such as 2.5 or 1e9."
-    )
+        number = math.nan
+    if not 0 < number < math.inf:
+        fix = "Write a number above 0 with no commas, such as 2.5 or 1e9."
+        raise InputError(f"{place}: {column} is {row[column]!r:.40}. {fix}")
+    return number

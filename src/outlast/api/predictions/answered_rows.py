@@ -1,4 +1,4 @@
-"""The text of `predict`'s file: each row's own cells and its answer, as CSV or JSON Lines."""
+"""Each row's own cells with its answer beside them, as dicts, as CSV or as JSON Lines."""
 
 import base64
 import io
@@ -7,85 +7,119 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from outlast.data.readers.json_rows import Written
 from outlast.data.rows_to_answer import RowToAnswer
 from outlast.runs.views.spreadsheets import Unguarded, write_csv
+from outlast.storage.records import Json
 
-Answered = Sequence[tuple[RowToAnswer, str | None]]
+AnsweredRows = Sequence[tuple[RowToAnswer, str | None]]
+"""Rows, each with its answer, or with None if it got no answer."""
 
 
 class Column(NamedTuple):
+    """A column of the user's file. A table may have several columns of one name."""
+
     name: str
     repeat: int
-    """How many columns before it have the same name."""
+    """How many columns before this one have the same name."""
 
 
-def by_column(cells: Iterable[tuple[str, Any]]) -> dict[Column, Any]:
-    seen: Counter[str] = Counter()
-    found = {}
+def cells_by_column(cells: Iterable[tuple[str, object]]) -> dict[Column, object]:
+    """Return a row's (name, value) pairs as a dict in which repeated names stay apart."""
+    repeats: Counter[str] = Counter()
+    values = {}
     for name, value in cells:
-        found[Column(name, seen[name])] = value
-        seen[name] += 1
-    return found
+        values[Column(name, repeats[name])] = value
+        repeats[name] += 1
+    return values
 
 
-def csv_text(answered: Answered, columns: Sequence[Column], answer_column: str, with_header: bool) -> str:
+def csv_text(answered: AnsweredRows, columns: Sequence[Column], answer_column: str, with_header: bool) -> str:
+    """Return the rows as CSV with all of `columns`, and then the answer."""
     lines = []
     for row, answer in answered:
-        cells = by_column(row.cells)
-        # What a CSV file held is no more of a danger in ours, so it is given back as it was.
+        cells = cells_by_column(row.cells)
         is_from_csv = row.file.container == "csv"
         lines.append([*(_csv_cell(cells.get(column), is_from_csv) for column in columns), answer])
+    header = [*(column.name for column in columns), answer_column]
     text = io.StringIO()
-    write_csv([*(column.name for column in columns), answer_column] if with_header else None, lines, text)
+    write_csv(header if with_header else None, lines, text)
     return text.getvalue()
 
 
-def json_text(answered: Answered, columns: Sequence[Column], answer_column: str) -> str:
-    keys = _json_keys(columns, answer_column)
-    lines = []
+def json_lines_text(answered: AnsweredRows, columns: Sequence[Column], answer_column: str) -> str:
+    """Return the rows as JSON Lines, each with its own cells and then the answer."""
+    return "".join(f"{_json_text(row)}\n" for row in _as_dicts(answered, columns, answer_column))
+
+
+def plain_dicts(answered: AnsweredRows, columns: Sequence[Column], answer_column: str) -> list[Json]:
+    """Return the rows as dicts of ordinary Python values, each with its own cells and then the answer."""
+    rows = _as_dicts(answered, columns, answer_column)
+    return [{key: _with_plain_floats(value) for key, value in row.items()} for row in rows]
+
+
+def _as_dicts(answered: AnsweredRows, columns: Sequence[Column], answer_column: str) -> list[Json]:
+    keys = _unique_keys(columns, answer_column)
+    rows = []
     for row, answer in answered:
-        cells = {keys[column]: value for column, value in by_column(row.cells).items()}
-        lines.append(_json(cells | {answer_column: answer}) + "\n")
-    return "".join(lines)
+        cells = {keys[column]: value for column, value in cells_by_column(row.cells).items()}
+        rows.append(cells | {answer_column: answer})
+    return rows
 
 
-def _json_keys(columns: Sequence[Column], answer_column: str) -> dict[Column, str]:
-    """An object has each key once, so a repeated name gets a number, as in pandas: `note`, `note.1`."""
+def _unique_keys(columns: Sequence[Column], answer_column: str) -> dict[Column, str]:
+    """Return a distinct key for each column. A repeated name gets a number, as in pandas: `note`, `note.1`."""
     taken = {answer_column, *(column.name for column in columns)}
     keys = {}
     for column in columns:
-        numbered = (f"{column.name}.{number}" for number in count(1))
-        keys[column] = next(key for key in numbered if key not in taken) if column.repeat else column.name
-        taken.add(keys[column])
+        key = column.name
+        if column.repeat:
+            numbered = (f"{column.name}.{number}" for number in count(1))
+            key = next(candidate for candidate in numbered if candidate not in taken)
+        keys[column] = key
+        taken.add(key)
     return keys
 
 
-def _json(value: Any) -> str:
-    """With each number as the file spelt it."""
+def _with_plain_floats(value: object) -> object:
+    """Return a copy of a cell's value in which each number that remembers its spelling is an ordinary float."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json(str(key))}: {_json(item)}" for key, item in value.items()) + "}"
+        return {key: _with_plain_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_plain_floats(item) for item in value]
+    return float(value) if isinstance(value, Written) else value
+
+
+def _json_text(value: object) -> str:
+    """Return a value as JSON, with each number spelt as the user's file spelt it."""
+    if isinstance(value, dict):
+        pairs = [f"{_json_text(str(key))}: {_json_text(item)}" for key, item in value.items()]
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_json, value)) + "]"
+        return "[" + ", ".join(map(_json_text, value)) + "]"
     if isinstance(value, Written):
         return value.text
     if isinstance(value, Decimal):
         return str(value)
-    return json.dumps(value, ensure_ascii=False, default=_plain_text)
+    return json.dumps(value, ensure_ascii=False, default=_fallback_text)
 
 
-def _plain_text(value: Any) -> str:
-    """For what JSON has no type for, such as Parquet's bytes and dates."""
+def _fallback_text(value: object) -> str:
+    """Return text for a value that JSON has no type for: base64 for bytes, and `str` for dates and the like."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _csv_cell(value: Any, is_from_csv: bool) -> str:
+def _csv_cell(value: object, is_from_csv: bool) -> str:
+    """Return a cell's text for a CSV file, marked `Unguarded` if it must not be guarded against running as a formula.
+
+    Text that came from a CSV file is no more of a danger in ours, so it is given back exactly as it was.
+    """
     if value is None:
         return ""
     if isinstance(value, str):
         return Unguarded(value) if is_from_csv else value
     if isinstance(value, int | float | Decimal | list | dict):
-        return Unguarded(_json(value))
-    return _plain_text(value)
+        return Unguarded(_json_text(value))
+    return _fallback_text(value)

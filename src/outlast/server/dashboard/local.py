@@ -3,7 +3,6 @@
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -22,13 +21,6 @@ _DESCRIPTION = (
     "Read the runs in one folder. This browser has the dashboard's token already. "
     "From anywhere else, send it as `Authorization: Bearer TOKEN`."
 )
-
-
-def serve_dashboard(folder: str, port: int) -> None:
-    server = start_dashboard(folder, port)
-    with suppress(KeyboardInterrupt):
-        print(f"The dashboard is at {server.url}  (Ctrl-C ends it)", flush=True)
-        server.wait()
 
 
 def start_dashboard(folder: str, port: int) -> WebServer:

@@ -1,6 +1,5 @@
 """`outlast serve`: the web application, and the dispatcher that runs beside it."""
 
-import gc
 import logging
 import os
 import socket
@@ -32,15 +31,6 @@ from outlast.system.files import try_lock
 
 log = logging.getLogger("outlast")
 _DESCRIPTION_FILE = Path(__file__).with_name("description.md")
-
-
-def serve(rules: Rules, database: str | None, host: str, port: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    log.setLevel(logging.INFO)
-    server = start_server(rules, database, host, port)
-    print("\n".join(server.notes), flush=True)
-    gc.freeze()  # or each full collection walks all that was imported, and stalls every request
-    server.wait()
 
 
 def start_server(rules: Rules, database: str | None, host: str, port: int) -> WebServer:

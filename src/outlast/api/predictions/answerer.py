@@ -1,0 +1,86 @@
+"""Generating a greedy answer for each row, within the model's context."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from outlast.api.models.loaded_model import LoadedModel
+from outlast.api.predictions.answered_rows import AnsweredRows
+from outlast.data.prompts import Prompt
+from outlast.data.rows_to_answer import RowToAnswer
+from outlast.errors import InputError
+from outlast.evals.generate import USUAL_NEW_TOKENS
+from outlast.inference.sampler import CompletionRequest
+from outlast.job.resolved import ModelJob
+from outlast.text import counted
+
+_NOTE_OF_COUNT = {
+    "cut": "{} had the answer cut, at --max-new-tokens or at the end of the model's context.",
+    "trimmed": "{} had more running text than the model's context holds, so only the end was read.",
+    "long": "{} left no room for an answer in the model's context, and got none.",
+    "bad": "{} could not be read, and got no answer.",
+}
+
+
+class Answerer:
+    """Answers rows with one model. Creating it loads the model's weights.
+
+    A question is never cut, because the model would then answer another question. Running text that is too long is
+    continued from its end.
+    """
+
+    def __init__(self, model: LoadedModel, max_new_tokens: int | None) -> None:
+        self._sampler = model.sampler
+        self._context_limit = self._sampler.context_limit
+        self._max_answer_tokens = max_new_tokens or _longest_reply(model.job)
+        wanted_continuation = max_new_tokens or min(USUAL_NEW_TOKENS, self._context_limit // 2)
+        self._max_continuation_tokens = min(wanted_continuation, self._context_limit - 1)
+
+    def require_room(self, prompt: Prompt) -> None:
+        """Raise `InputError` if the prompt fills the model's context, and so leaves no room for an answer."""
+        length = len(prompt.tokens)
+        if length >= self._context_limit:
+            cause = f"the prompt has {length:,} tokens, and the model has {self._context_limit:,} positions"
+            raise InputError(
+                f"{prompt.place}: {cause}, which leaves none for an answer. Shorten the row, or pass --skip-bad-rows."
+            )
+
+    def answer(self, rows: list[RowToAnswer], counts: Counter[str]) -> AnsweredRows:
+        """Return each row with its answer, and add the rows that need a note to `counts`, for `notes_on_counts`."""
+        requests = {}
+        for index, row in enumerate(rows):
+            request = self._request_for(row.prompt) if row.prompt else None
+            if row.prompt and request:
+                requests[index] = request
+                counts["trimmed"] += len(request.prompt) < len(row.prompt.tokens)
+            else:
+                counts["long" if row.prompt else "bad"] += 1
+        responses = self._sampler.respond(list(requests.values()))
+        counts["cut"] += sum(not response.finished for response in responses)
+        answers = {index: response.answer for index, response in zip(requests, responses, strict=True)}
+        return [(row, answers.get(index)) for index, row in enumerate(rows)]
+
+    def _request_for(self, prompt: Prompt) -> CompletionRequest | None:
+        """Return the request that answers a prompt, or None if the model's context has no room for an answer."""
+        if prompt.is_text:
+            room = self._max_continuation_tokens
+            tokens = prompt.tokens[-(self._context_limit - room) :]
+        else:
+            room = min(self._max_answer_tokens, self._context_limit - len(prompt.tokens))
+            tokens = prompt.tokens
+        return CompletionRequest(tokens, room) if room > 0 else None
+
+
+def notes_on_counts(counts: Counter[str]) -> Iterator[str]:
+    """Yield a sentence for each kind of row that `Answerer.answer` counted: cut, trimmed, too long or unreadable."""
+    for kind, sentence in _NOTE_OF_COUNT.items():
+        if counts[kind]:
+            yield sentence.format(counted(counts[kind], "row"))
+
+
+def _longest_reply(job: ModelJob) -> int:
+    """Return a number of tokens that no reply exceeds which the job learns, samples or scores."""
+    limits = [USUAL_NEW_TOKENS, job.data.seq_len or 0]
+    if job.train.rewards:
+        limits.append(job.train.max_new_tokens)
+    limits += [settings.max_new_tokens or 0 for settings in job.evals.values() if settings.type == "generate"]
+    return max(limits)
