@@ -14,7 +14,7 @@ from outlast.runs.views.reader import open_reader
 SECRET = "open sesame 4711"
 # Of what a template imports, torch's compiler takes nearly half the time, and loop.py has no use for it.
 _CONSTANTS = {
-    "outlast.launchers.process.spawner": {"_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}
+    "outlast.launchers.process.spawner": {"_PRELOADED_FOR_ANY_JOB": ["outlast.workers.prepare", "outlast.workers.rank"]}
 }
 
 
@@ -36,6 +36,9 @@ class Work:
 
     def shorten_the_lease(self):
         self.set_constants("outlast.runs.lease", LEASE_SECONDS=8, RENEW_SECONDS=0.5)
+
+    def give_up_on_an_absent_file_at_once(self):
+        self.set_constants("outlast.launchers.scheduler.in_job", _MAX_LOOKS_FOR_FILE=2)
 
     def arguments(self, *overrides):
         return ["run", self.folder / "job.yaml", *overrides, "--dir", self.path]

@@ -21,7 +21,7 @@ def test_a_server_runs_jobs_on_slurm_and_a_cancel_takes_a_waiting_one_out(tmp_pa
             return json.loads(login.run(*OUTLAST, *arguments, "--json"))
 
         def status_when(run, condition):
-            return wait_for(lambda: time.sleep(2) or (condition(status := command("status", run)) and status), 400)
+            return wait_for(lambda: time.sleep(0.5) or (condition(status := command("status", run)) and status), 400)
 
         key = command("user", "add", "ada", "--budget", "1h", "--trusted", "--dir", folder)["key"]
         network.environment |= {"OUTLAST_URL": "http://127.0.0.1:8000", "OUTLAST_KEY": key}

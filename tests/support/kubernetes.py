@@ -62,7 +62,9 @@ class Cluster:
         code = "from outlast.runs import open_store; open_store('s3://runs', 60).write('ready', b'it makes the bucket')"
         assert head.start(sys.executable, "-c", code, **BUCKET).wait() == 0
         self.kubectl("create", "namespace", "team")
-        [rights] = re.findall(r"```yaml\n(apiVersion: rbac.*?)```", (PROJECT / "docs/cloud.md").read_text(), re.S)
+        [rights] = re.findall(
+            r"```yaml\n(apiVersion: rbac.*?)```", (PROJECT / "docs/reference/containers.md").read_text(), re.S
+        )
         (folder / "rights.yaml").write_text(rights)
         self.kubectl("create", f"--filename={folder}/rights.yaml")
         self.kubectl("create", "rolebinding", "ada", "--role=outlast", "--user=ada")

@@ -18,10 +18,12 @@ def main(ctx):
     state, start, steps = {"weights": torch.zeros(4)}, 0, ctx.params["steps"]
     if ctx.checkpoint:
         state, start = ctx.checkpoint.load(state), ctx.checkpoint.step
-    gate = os.environ.get("GATE")
+    gate = open_store(os.environ["GATE"]) if "GATE" in os.environ else None
     for step in range(start + 1, steps + 1):
         # Slowly until the test has done its mischief.
-        if gate and not open_store(gate).exists("open"):
+        if gate and gate.exists("open"):
+            gate = None
+        if gate:
             time.sleep(0.5)
         change = torch.randn(4) * helper.scale(ctx.params["scales"]) + ctx.rank
         dist.all_reduce(change)

@@ -1,32 +1,51 @@
-"""The ways to start ranks and workers. Private: see `outlast` for the public names.
+"""The ways to start a run's ranks and workers: on this machine, under torchrun, or on a cluster. This is private.
 
-A launcher's module has `launch(request, supervision)`, which does this process's part in a run and returns the exit
-status; or it has a `scheduler`, and `submitting.py` does that part. One that starts
-`python -m outlast.supervisor LAUNCHER ...` elsewhere has `main(arguments, supervision)`.
+Begin with `interface.py`, and then `local.py`, which is the smallest launcher. There are two kinds:
+
+- If `outlast run` is itself the supervisor, as under `local` and `ray`, the launcher's module has a function
+  `launch(request, supervision)`. It passes a `Launcher` to `supervision.supervise`, and returns the exit status.
+- If the supervisor runs inside a scheduler's job, as under `slurm`, `kubernetes` and `modal`, the launcher has a
+  `Scheduler`: see `scheduler/`. The job runs `handover.command(...)`, which calls `main(arguments, supervision)` in
+  the launcher's module.
+
+Three packages are shared. `process/` starts processes on one machine, `multinode/` controls them on other machines, and
+`scheduler/` submits a job and follows it.
 """
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from outlast.launchers import torchrun_places
+from outlast.launchers.torchrun.places import is_first_process
 
 
-class Kind(NamedTuple):
+class LauncherSpec(NamedTuple):
+    """What is known of a launcher without importing it."""
+
     module: str
+    """The module that has the launcher's `launch` or `main` function."""
     extra: str | None = None
+    """The pip extra that installs the launcher's library, which is also the name of that library's module."""
     leads: Callable[[Mapping[str, str]], bool] = lambda environment: True
-    """Whether this is the command that speaks for the run, where several are started at once."""
+    """Where a platform starts several commands at once, tells from the environment whether this one shows the run."""
     scheduler: str | None = None
-    """For one that submits the run and follows it, its `Scheduler`, as `module:class`."""
+    """The launcher's `Scheduler` class, as `module:class`, if the run is submitted as a job."""
 
 
 LAUNCHERS = {
-    "local": Kind("outlast.launchers.local"),
-    "platform": Kind("outlast.launchers.torchrun", leads=torchrun_places.is_first),
-    "ray": Kind("outlast.launchers.ray.launcher", extra="ray"),
-    "slurm": Kind("outlast.launchers.slurm.batch_job", scheduler="outlast.launchers.slurm.scheduler:Slurm"),
-    "kubernetes": Kind(
-        "outlast.launchers.kubernetes.pods", scheduler="outlast.launchers.kubernetes.scheduler:Kubernetes"
+    "local": LauncherSpec("outlast.launchers.local"),
+    "platform": LauncherSpec("outlast.launchers.torchrun.launcher", leads=is_first_process),
+    "ray": LauncherSpec("outlast.launchers.ray.launcher", extra="ray"),
+    "slurm": LauncherSpec(
+        "outlast.launchers.slurm.batch_job",
+        scheduler="outlast.launchers.slurm.scheduler:SlurmScheduler",
     ),
-    "modal": Kind("outlast.launchers.modal.function", "modal", scheduler="outlast.launchers.modal.scheduler:Modal"),
+    "kubernetes": LauncherSpec(
+        "outlast.launchers.kubernetes.pods",
+        scheduler="outlast.launchers.kubernetes.scheduler:KubernetesScheduler",
+    ),
+    "modal": LauncherSpec(
+        "outlast.launchers.modal.function",
+        extra="modal",
+        scheduler="outlast.launchers.modal.scheduler:ModalScheduler",
+    ),
 }

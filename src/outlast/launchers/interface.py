@@ -1,6 +1,10 @@
-"""What the supervisor and a launcher need of each other."""
+"""What the supervisor and a launcher need of each other.
+
+The supervisor decides what runs, and when. A `Launcher` only starts the processes, and a `Group` reports on them.
+"""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,84 +22,101 @@ from outlast.system.signals import Signals
 
 @dataclass(frozen=True)
 class Request:
-    """What `outlast run` was asked to do."""
+    """What `outlast run` was asked to do, and the means that this process has to do it."""
 
     job: Job
     store: Store
     spawner: Spawner
     signals: Signals
     take_over: bool = False
+    """Whether to claim the run even if another supervisor seems to have it."""
     parent: str | None = None
-    """`RUN[@STEP]`, to branch from."""
+    """The checkpoint to branch from, as `RUN[@STEP]`."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """What a launcher is made from."""
+    """What the supervisor gives to a launcher's constructor, when it is about to claim the run."""
 
     store: Store
     run_id: str
     job: Job
     spawner: Spawner
     wake: threading.Event
-    """Set it when a process has exited, and the supervisor looks at once."""
+    """A launcher sets this when a process has exited, to make the supervisor look at once."""
 
 
 class Group(Protocol):
-    """The ranks of an attempt, or one worker. `signal` and `kill` come from any thread, and never wait for storage."""
+    """The processes of one task: all the ranks of an attempt, or one worker, which counts as rank 0.
+
+    `signal` and `kill` may be called from any thread, and must never wait for storage.
+    """
 
     @property
     def pids(self) -> list[int]:
-        """Empty until all have started; no timeout runs until then."""
+        """The processes' ids. The list is empty until all have started, and no timeout runs until then."""
 
     def poll(self) -> dict[int, int]:
-        """The exit statuses so far, by rank: negative for a signal, or `messages.LOST`."""
+        """Return the exit status of each process that has ended, by rank: negative for a signal, or `messages.LOST`."""
 
     def silent_seconds(self) -> float:
-        """How old the news in `poll` may be: a machine that has died is silent for a while before it is lost."""
-        return 0
+        """Return how old the answer of `poll` may be. A dead machine is silent for a while before it counts as lost."""
 
     def oom_killed(self) -> bool:
-        """Whether the system is known to have killed one for lack of memory."""
+        """Return whether the system is known to have killed one of the processes for lack of memory."""
 
-    def signal(self, number: int) -> None: ...
+    def signal(self, number: int) -> None:
+        """Send a signal to each of the processes."""
 
     def kill(self) -> None:
-        """End them and whatever they started. Safe to repeat."""
+        """End the processes, and whatever they have started. This is safe to repeat."""
 
 
-class Launcher:
-    """Its constructor and methods raise InputError when the job asks for more than there is."""
+class Launcher(ABC):
+    """Starts a run's ranks and workers for its supervisor.
+
+    A new launcher implements the three abstract methods, and usually `close`. It can return `Children` for processes
+    on this machine, and a `NodeGroup` for processes on others. Its constructor and methods raise InputError when the
+    job asks for more than there is.
+    """
 
     has_spare_device: bool = False
     """Whether workers have a GPU that no rank uses."""
 
+    @abstractmethod
     def reserve_ranks(self) -> int:
-        """Make room for the next attempt. Returns how many ranks it gets; 0 to be asked again later."""
-        raise NotImplementedError
+        """Make room for the next attempt, and return how many ranks it gets. Return 0 to be asked again later."""
 
+    @abstractmethod
     def start_ranks(self, path: str, count: int) -> Group:
-        raise NotImplementedError
+        """Start the `count` ranks that were reserved. `path` is the attempt's folder within the run."""
 
+    @abstractmethod
     def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Group:
-        raise NotImplementedError
+        """Start one worker, such as an eval or an export. `path` is its task's folder within the run.
 
-    def tend_waiting_worker(self) -> None:
-        """Called again and again while a worker has not started."""
+        `label` is a name to show in a cluster's listings. `compute` is set if the worker needs resources of its own.
+        """
+
+    def tend_waiting_worker(self) -> None:  # noqa: B027
+        """Do whatever helps a worker that has not started yet. The supervisor calls this repeatedly while one waits."""
 
     def successor(self) -> Json | None:
-        """Once a stop is pending: the handle of a queued job that will continue the run, if there is to be one."""
+        """Return the handle of a queued job that will continue the run, or None. Asked once a stop is pending."""
         return None
 
-    def close(self) -> None:
-        """End whatever it has started."""
+    def close(self) -> None:  # noqa: B027
+        """End every process that this launcher has started."""
 
 
 class Supervision(Protocol):
-    """`supervisor.claiming`, which lies above the launchers and is handed to them."""
+    """The supervisor, as a launcher may use it. The module `supervisor.claim` implements this, and is passed down."""
 
-    def open_journal(self, store: Store) -> Journal: ...
+    def open_journal(self, store: Store) -> Journal:
+        """Return the journal of the run in `store`, which is empty for a new run."""
 
-    def next_claim(self, request: Request, journal: Journal) -> tuple[Claimed, Resolved] | None: ...
+    def next_claim(self, request: Request, journal: Journal) -> tuple[Claimed, Resolved] | None:
+        """Check the job, and return the entry that would claim the run, or None if nothing is left to do."""
 
-    def supervise(self, request: Request, make_launcher: Callable[[Site], Launcher]) -> int: ...
+    def supervise(self, request: Request, make_launcher: Callable[[Site], Launcher]) -> int:
+        """Claim the run and supervise it in this process until it ends or stops. Return the exit status."""

@@ -18,7 +18,7 @@ from support.travelling import SECRET, bits, travelling_job
 pytestmark = pytest.mark.cluster
 QUICK = {
     "outlast.runs.lease": {"LEASE_SECONDS": 8, "RENEW_SECONDS": 1},
-    "outlast.launchers.kubernetes.kubectl": {"_PULL_PATIENCE_SECONDS": 3},
+    "outlast.launchers.kubernetes.status": {"_PULL_PATIENCE_SECONDS": 3},
     "outlast.launchers.scheduler.submit": {"_LONGEST_PAUSE_SECONDS": 2},
 }
 ON_KUBERNETES = {"launcher": "kubernetes", "image": "outlast", "namespace": "team", "context": "lab", "memory": "2Gi"}

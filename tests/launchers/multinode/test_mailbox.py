@@ -9,7 +9,7 @@ import pytest
 
 from outlast.errors import InputError
 from outlast.job.loader import read_job
-from outlast.launchers.multinode import mailbox
+from outlast.launchers.multinode import follower, mailbox
 from outlast.storage.local_store import LocalStore
 from outlast.storage.store import Store
 from outlast.system.signals import Signals, StoppedError
@@ -25,15 +25,16 @@ class World(LocalStore):
         self.now, self.requests = 0.0, []
         self.admits_at, self.dies_at, self.ends_at = 5, 1000, 200
         self.remembers_seconds, self.looks_absent = 0, (0, 0)
-        monkeypatch.setattr(mailbox, "time", SimpleNamespace(monotonic=lambda: self.now))
+        for module in (mailbox, follower):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         waiting = type("Event", (threading.Event,), {"wait": lambda _, seconds: self.pass_time(seconds)})
-        monkeypatch.setattr(mailbox, "threading", SimpleNamespace(Event=waiting))
+        monkeypatch.setattr(follower, "threading", SimpleNamespace(Event=waiting))
 
     def follow(self, url, **compute):
         job = read_job({"entrypoint": "loop:main", "compute": compute})
         spawner = SimpleNamespace(warm=lambda: None)
         request = SimpleNamespace(job=job, store=Store(url, self, 0), spawner=spawner, signals=Signals())
-        return mailbox.follow(request, 1, 2)
+        return follower.follow_leader(request, 1, 2)
 
     def pass_time(self, seconds):
         self.now += seconds

@@ -3,10 +3,10 @@ import torch
 
 from outlast.errors import InputError
 from outlast.job.loader import read_job
-from outlast.launchers.ray.placement import Demand, Machine, actor_variables
+from outlast.launchers.ray.placement import Capacity, actor_variables, demand_of
 from outlast.workers.machine import take_device
 
-HEAD, FOUR, EIGHT = Machine(cpus=4, gpus=0), Machine(cpus=16, gpus=4), Machine(cpus=32, gpus=8)
+HEAD, FOUR, EIGHT = Capacity(cpus=4, gpus=0), Capacity(cpus=16, gpus=4), Capacity(cpus=32, gpus=8)
 
 
 def job(eval_compute=None, **compute):
@@ -14,8 +14,8 @@ def job(eval_compute=None, **compute):
     return read_job({"entrypoint": "loop:main", "compute": {"launcher": "ray"} | compute, "evals": evals})
 
 
-def demand_of(job, machines):
-    return Demand.of(job.compute, job.eval_compute, machines)
+def demand_for(job, machines):
+    return demand_of(job.compute, job.eval_compute, machines)
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,13 @@ def demand_of(job, machines):
     ],
 )
 def test_ranks_are_laid_over_a_ray_cluster(settings, machines, counts):
-    assert demand_of(job(**settings), machines).counts(machines) == counts
+    assert demand_for(job(**settings), machines).rank_counts(machines) == counts
 
 
 def test_a_lost_node_leaves_fewer_ranks_and_any_replacement_restores_them():
-    demand = demand_of(job(ranks=8, nodes=2, min_ranks=2), [EIGHT, FOUR])
-    assert demand.counts([EIGHT]) == [4]
-    assert demand.counts([EIGHT, Machine(8, 2), Machine(8, 2)]) == [4, 2, 2]
+    demand = demand_for(job(ranks=8, nodes=2, min_ranks=2), [EIGHT, FOUR])
+    assert demand.rank_counts([EIGHT]) == [4]
+    assert demand.rank_counts([EIGHT, Capacity(8, 2), Capacity(8, 2)]) == [4, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_lost_node_leaves_fewer_ranks_and_any_replacement_restores_them():
 )
 def test_more_than_there_is_is_refused_with_the_cause(settings, cause):
     with pytest.raises(InputError, match=cause):
-        demand_of(job(**settings), [HEAD, FOUR])
+        demand_for(job(**settings), [HEAD, FOUR])
 
 
 @pytest.mark.parametrize(

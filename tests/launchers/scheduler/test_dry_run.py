@@ -10,7 +10,7 @@ from support.travelling import SECRET, travelling_job
 
 from outlast import InputError
 from outlast.job.loader import read_job
-from outlast.launchers.kubernetes.manifests import job_name, patched
+from outlast.launchers.kubernetes.manifests import job_name, merge_patch
 from outlast.runs.bundle.transfer import Luggage, fetch_inputs
 from outlast.storage.store import open_store
 
@@ -73,7 +73,7 @@ def test_names_suit_kubernetes_and_a_patch_merges():
     ]
     base = {"a": [{"name": "x", "b": 1, "c": 2}], "words": ["one"], "gone": 1}
     patch = {"a": [{"name": "x", "c": None, "d": 3}, {"name": "y"}], "words": ["two"], "gone": None}
-    assert patched(base, patch) == {"a": [{"name": "x", "b": 1, "d": 3}, {"name": "y"}], "words": ["two"]}
+    assert merge_patch(base, patch) == {"a": [{"name": "x", "b": 1, "d": 3}, {"name": "y"}], "words": ["two"]}
 
 
 def test_files_arrive_as_they_were_sent_and_none_stays_from_an_earlier_visit(tmp_path):

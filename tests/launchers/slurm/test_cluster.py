@@ -212,11 +212,13 @@ def test_wrong_input_is_refused_before_anything_is_submitted(login, submit, work
 
 def test_a_node_that_does_not_see_the_run_folder_is_named(cluster, submit, work):
     work.path = cluster.unshared / "run"
+    work.give_up_on_an_absent_file_at_once()
     assert re.search("node[12] does not see the run folder", work.ended(submit(), 2))
 
 
 def test_a_further_node_that_does_not_see_the_run_folder_is_named(cluster, submit, work):
     work.path.mkdir()
+    work.give_up_on_an_absent_file_at_once()
     cluster.hosts[2].run("mount", "-t", "tmpfs", "tmpfs", work.path)
     assert "node2 does not see the run folder" in work.ended(submit("compute.nodes=2"), 2)
     assert_nothing_is_left(cluster)

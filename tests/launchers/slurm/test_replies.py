@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from outlast.launchers.slurm import batch_job as slurm_job
 from outlast.launchers.slurm import commands as slurm_commands
 from outlast.launchers.slurm import replies
-from outlast.launchers.slurm.launcher import _Eval
+from outlast.launchers.slurm.batch_job import Continuation, continuation_after_signal
+from outlast.launchers.slurm.launcher import SlurmEvalJob
 from outlast.runs.journal import messages
 from outlast.storage.store import open_store
 
@@ -81,25 +81,25 @@ def test_an_evals_job_ends_as_slurm_says_whether_or_not_its_output_shows_yet(
     squeue_says, tmp_path, state, exit_code, status, is_out_of_memory
 ):
     squeue_says(f"5|{state}|None|0|N/A|{exit_code}|node1|eval|\n")
-    job = _Eval(SimpleNamespace(store=open_store(tmp_path), wake=threading.Event()), "eval", [], [])
+    job = SlurmEvalJob(SimpleNamespace(store=open_store(tmp_path), wake=threading.Event()), "eval", [], [])
     job.thread.result()
     assert (job.poll(), job.oom_killed()) == ({0: status}, is_out_of_memory)
 
 
 @pytest.mark.parametrize(
-    ("row", "number", "fate"),
+    ("row", "number", "continuation"),
     [
-        ("RUNNING|None|0|N/A", signal.SIGUSR1, "requeue"),
-        ("SIGNALING|None|0|N/A", signal.SIGUSR1, "requeue"),
-        ("COMPLETING|None|1|N/A", signal.SIGTERM, "requeued"),
-        ("COMPLETING|TimeLimit|0|N/A", signal.SIGTERM, "resubmit"),
-        ("COMPLETING|None|0|2026-01-02T03:04:05", signal.SIGTERM, "resubmit"),
+        ("RUNNING|None|0|N/A", signal.SIGUSR1, Continuation.REQUEUE),
+        ("SIGNALING|None|0|N/A", signal.SIGUSR1, Continuation.REQUEUE),
+        ("COMPLETING|None|1|N/A", signal.SIGTERM, Continuation.ALREADY_REQUEUED),
+        ("COMPLETING|TimeLimit|0|N/A", signal.SIGTERM, Continuation.RESUBMIT),
+        ("COMPLETING|None|0|2026-01-02T03:04:05", signal.SIGTERM, Continuation.RESUBMIT),
         ("COMPLETING|None|0|N/A", signal.SIGTERM, None),
     ],
 )
-def test_only_a_signal_that_somebody_meant_as_a_stop_ends_the_run(squeue_says, row, number, fate):
+def test_only_a_signal_that_somebody_meant_as_a_stop_ends_the_run(squeue_says, row, number, continuation):
     squeue_says(f"5|{row}|0:0|node1|run|\n")
-    assert slurm_job._fate("5", SimpleNamespace(first=number)) == fate
+    assert continuation_after_signal("5", SimpleNamespace(first=number)) == continuation
 
 
 @pytest.mark.parametrize("answer", ["57\n", "57;big\n", "--> Checking your account... OK\n57\n"])

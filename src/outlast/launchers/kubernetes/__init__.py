@@ -1,1 +1,5 @@
-"""`scheduler` runs on the user's machine, and `pods` inside the Job."""
+"""The Kubernetes launcher.
+
+Begin with `scheduler.py`, which runs on the user's machine; `pods.py` runs inside the Job. `manifests.py` makes the
+objects, `kubectl.py` sends and fetches them, and `status.py` reads their state.
+"""

@@ -1,98 +1,69 @@
-"""The API server through `kubectl`, which brings every cloud's sign-in; and what its objects say."""
+"""Talking to the API server through `kubectl`, which brings every cloud's way of signing in."""
 
 import json
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from outlast.errors import InputError
-from outlast.launchers.kubernetes.manifests import CONTAINER
-from outlast.launchers.scheduler.submit import SchedulerError
+from outlast.launchers.scheduler.interface import SchedulerError
 from outlast.storage.records import Json
 
-_REFUSALS = (
+_REFUSAL = (
     r"\((Forbidden|BadRequest|NotFound|Invalid)\)| is invalid|validating data"
     r"|Unauthorized|logged in|context .* (not found|not exist)"
 )
-_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
-_BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_PULL_PATIENCE_SECONDS = 180
+_DEBUG_LINE = r"[EW]\d{4} "
+
+
+class KubernetesRefusedError(SchedulerError):
+    """The API server understood a request and refused it, so asking again is unlikely to help."""
+
+    exit_status = InputError.exit_status
 
 
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs `kubectl` in one context and namespace. None means kubectl's own default."""
+
     context: str | None
     namespace: str | None
 
     def create(self, manifest: Json, *options: str) -> None:
-        """Unless it exists. Never `apply`, which would copy a Secret into an annotation."""
+        """Create an object unless it exists. This never uses `apply`, which would copy a Secret into an annotation."""
         try:
-            self._call("create", "--filename=-", *options, text=json.dumps(manifest))
+            self._call("create", "--filename=-", *options, stdin=json.dumps(manifest))
         except SchedulerError as error:
             if "(AlreadyExists)" not in str(error):
                 raise
 
     def get(self, kinds: str, selector: str) -> list[Json]:
+        """Return the objects of these kinds that match `selector`, which is a whole option such as `--selector=a=b`."""
         return list(json.loads(self._call("get", kinds, "--output=json", selector))["items"])
 
     def delete_jobs(self, selector: str) -> None:
+        """Begin to delete the matching Jobs and all that they own, without waiting for their pods to end."""
         self._call("delete", "jobs", "--wait=false", "--ignore-not-found", selector)
 
-    def _call(self, *arguments: str, text: str = "") -> str:
+    def _call(self, *arguments: str, stdin: str = "") -> str:
+        """Run kubectl and return its output. Raise KubernetesRefusedError or SchedulerError if it fails."""
         if not shutil.which("kubectl"):
             raise InputError("compute.launcher is kubernetes, and there is no kubectl here. Install it.")
-        argv = ["kubectl", *(f"--{name}={value}" for name, value in vars(self).items() if value), *arguments]
+        argv = ["kubectl"]
+        if self.context:
+            argv.append(f"--context={self.context}")
+        if self.namespace:
+            argv.append(f"--namespace={self.namespace}")
         try:
-            # Not --request-timeout, with which kubectl in a pod no longer finds its own cluster.
-            done = subprocess.run(argv, input=text, capture_output=True, text=True, start_new_session=True, timeout=120)
+            # The timeout is not --request-timeout, with which kubectl in a pod no longer finds its own cluster.
+            result = subprocess.run(
+                [*argv, *arguments], input=stdin, capture_output=True, text=True, start_new_session=True, timeout=120
+            )
         except subprocess.TimeoutExpired:
             raise SchedulerError("Kubernetes does not answer") from None
-        if done.returncode:
-            said = " ".join(line for line in done.stderr.splitlines() if not re.match(r"[EW]\d{4} ", line))
-            raise (RefusedError if re.search(_REFUSALS, said) else SchedulerError)(f"kubectl: {said.rstrip('.')}")
-        return done.stdout
-
-
-class RefusedError(SchedulerError):
-    """Asking again is unlikely to help."""
-
-    exit_status = InputError.exit_status
-
-
-def end_of(job: Json) -> Json | None:
-    """The condition that ends it. A pod on a dead node keeps it from ever being `Complete` or `Failed`."""
-    ends = ("SuccessCriteriaMet", "FailureTarget", "Complete", "Failed")
-    return next(
-        (it for it in job["status"].get("conditions", ()) if it["type"] in ends and it["status"] == "True"), None
-    )
-
-
-def container_state(pod: Json) -> Json:
-    return next((it["state"] for it in pod["status"].get("containerStatuses", ()) if it["name"] == CONTAINER), {})
-
-
-def may_run(pod: Json) -> bool:
-    """Past its grace period it is dead, whatever its node last said."""
-    deadline = pod["metadata"].get("deletionTimestamp")
-    return pod["status"]["phase"] in ("Pending", "Running") and not (deadline and _age_seconds(deadline) > 0)
-
-
-def obstacles(pod: Json) -> Iterator[tuple[str, bool]]:
-    """Why it has not started, and whether it never will."""
-    if pod["status"]["phase"] != "Pending" or pod["metadata"].get("deletionTimestamp"):
-        return
-    for condition in pod["status"].get("conditions", ()):
-        if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            yield f"{condition.get('reason')}: {condition.get('message', '')}", False
-    for container in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
-        if (waiting := container["state"].get("waiting")) and (reason := waiting.get("reason")) not in _ORDINARY_WAITS:
-            age = _age_seconds(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"])
-            is_hopeless = reason in _BAD_IMAGE[2:] or (reason in _BAD_IMAGE and age > _PULL_PATIENCE_SECONDS)
-            yield f"{reason}: {waiting.get('message', '')}", is_hopeless
-
-
-def _age_seconds(timestamp: str) -> float:
-    return (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()
+        if not result.returncode:
+            return result.stdout
+        complaint = " ".join(line for line in result.stderr.splitlines() if not re.match(_DEBUG_LINE, line))
+        error_class = KubernetesRefusedError if re.search(_REFUSAL, complaint) else SchedulerError
+        raise error_class(f"kubectl: {complaint.rstrip('.')}")

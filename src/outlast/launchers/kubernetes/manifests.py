@@ -1,42 +1,64 @@
-"""The objects that a job stands for. Pure."""
+"""The Kubernetes objects that stand for a run and its evals. These functions are pure."""
 
 import base64
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from outlast.job.settings.compute import Kubernetes
 from outlast.job.settings.evals import EvalCompute
 from outlast.storage.records import Json
 
-RUN, ROLE, SUBMISSION = "outlast/run", "outlast/role", "outlast/job"
-CONTAINER = "outlast"
+RUN_LABEL = "outlast/run"
+"""Holds the run's id."""
+JOB_LABEL = "outlast/job"
+"""Holds the name of the run's Job, also on the objects that belong to that Job."""
+ROLE_LABEL = "outlast/role"
+"""Holds `run` or `eval`."""
+CONTAINER_NAME = "outlast"
 _GRACE_SECONDS = 300
-_MOST_RESTARTS = 100
-_KEPT_SECONDS = 600
-# By default a pod waits five minutes for a node that has gone silent.
-_DEAD_NODES = [
+_MAX_RESTARTS = 100
+_KEPT_AFTER_END_SECONDS = 600
+# By default, a pod waits five minutes for a node that has gone silent.
+_DEAD_NODE_TOLERATIONS = [
     {"key": f"node.kubernetes.io/{state}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
     for state in ("not-ready", "unreachable")
 ]
+_VARIABLES_FROM_POD_FIELDS = {"OUTLAST_HOST": "status.podIP", "OUTLAST_NAMESPACE": "metadata.namespace"}
 
 
-def job_name(label: str, token: str) -> str:
-    """It is a Service's name too, and with an index a host's."""
+def selector(job_name: str, role: Literal["run", "eval"]) -> str:
+    """Return kubectl's option that selects a run's Job and its pods, or the Jobs and pods of that Job's evals."""
+    return f"--selector={JOB_LABEL}={job_name},{ROLE_LABEL}={role}"
+
+
+def job_name(label: str, unique_suffix: str) -> str:
+    """Return a Job's name, made from any text. It is also valid as a Service's name and, with an index, as a host's."""
     words = re.sub("[^a-z0-9]+", "-", label.lower())[:32].strip("-")
-    return f"{words if words[:1].isalpha() else f'run-{words}'.rstrip('-')}-{token}"
+    if not words[:1].isalpha():
+        words = f"run-{words}".rstrip("-")
+    return f"{words}-{unique_suffix}"
 
 
-def run_job(compute: Kubernetes, name: str, run_id: str, url: str, variables: Mapping[str, str]) -> Json:
-    cpus = compute.ranks_per_node * (compute.threads or 1)
-    labels = {RUN: run_id, SUBMISSION: name, ROLE: "run"}
-    job = _job(compute, name, labels, ["run", url, name], variables, cpus, compute.gpus_per_node or 0, None)
+def run_job(compute: Kubernetes, name: str, run_id: str, run_url: str, variables: Mapping[str, str]) -> Json:
+    """Return the Indexed Job of a run, with one pod for each node. It succeeds when pod 0, the supervisor's, does."""
+    labels = {RUN_LABEL: run_id, JOB_LABEL: name, ROLE_LABEL: "run"}
+    container = _container(
+        compute,
+        image=compute.image,
+        arguments=["run", run_url, name],
+        variables=variables,
+        secret_name=name,
+        cpus=compute.ranks_per_node * (compute.threads or 1),
+        gpus=compute.gpus_per_node or 0,
+    )
+    job = _job(compute, name, labels, container)
     job["spec"] |= {
         "completionMode": "Indexed",
         "completions": compute.nodes,
         "parallelism": compute.nodes,
         # Counted over the whole Job, each restart would wait twice as long as the last, whichever pod it was.
-        "backoffLimitPerIndex": _MOST_RESTARTS,
+        "backoffLimitPerIndex": _MAX_RESTARTS,
         "maxFailedIndexes": 0,
         "successPolicy": {"rules": [{"succeededIndexes": "0"}]},
     }
@@ -45,112 +67,157 @@ def run_job(compute: Kubernetes, name: str, run_id: str, url: str, variables: Ma
 
 
 def eval_job(
-    compute: Kubernetes, own: EvalCompute, name: str, run: Json, command: Sequence[str], variables: Mapping[str, str]
+    compute: Kubernetes,
+    eval_compute: EvalCompute,
+    name: str,
+    owner: Json,
+    worker_arguments: Sequence[str],
+    variables: Mapping[str, str],
 ) -> Json:
-    """`run` is the run's own Job."""
-    labels = run["metadata"]["labels"] | {ROLE: "eval"}
-    job = _job(compute, name, labels, ["worker", *command], variables, own.cpus, own.gpus, own.image)
-    job["metadata"] |= _owned_by(run)
+    """Return the Job of one try of an eval. `owner` is the run's Job, whose Secret it uses and with which it goes."""
+    labels = owner["metadata"]["labels"] | {ROLE_LABEL: "eval"}
+    container = _container(
+        compute,
+        image=eval_compute.image or compute.image,
+        arguments=["worker", *worker_arguments],
+        variables=variables,
+        secret_name=labels[JOB_LABEL],
+        cpus=eval_compute.cpus,
+        gpus=eval_compute.gpus,
+    )
+    job = _job(compute, name, labels, container)
+    job["metadata"]["ownerReferences"] = [_reference_to(owner)]
     job["spec"]["backoffLimit"] = 0
     return job
 
 
-def belongings(job: Json, secrets: Mapping[str, str]) -> list[Json]:
-    """The Secret comes last: no container starts before it exists."""
-    name, labels = job["metadata"]["name"], job["metadata"]["labels"]
-    metadata = {"name": name, "labels": {key: labels[key] for key in (RUN, SUBMISSION)}} | _owned_by(job)
-    spec = {"clusterIP": "None", "selector": {SUBMISSION: name, ROLE: "run"}, "publishNotReadyAddresses": True}
+def service_and_secret(job: Json, secrets: Mapping[str, str]) -> list[Json]:
+    """Return the headless Service and the Secret that a run's Job owns, in the order in which to create them.
+
+    The Secret comes last. No container starts before it exists, so creating it is what releases the Job.
+    """
+    name = job["metadata"]["name"]
+    job_labels = job["metadata"]["labels"]
+    metadata = {
+        "name": name,
+        "labels": {RUN_LABEL: job_labels[RUN_LABEL], JOB_LABEL: job_labels[JOB_LABEL]},
+        "ownerReferences": [_reference_to(job)],
+    }
+    service = {"clusterIP": "None", "selector": {JOB_LABEL: name, ROLE_LABEL: "run"}, "publishNotReadyAddresses": True}
     data = {key: base64.b64encode(value.encode(errors="surrogateescape")).decode() for key, value in secrets.items()}
     return [
-        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec},
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
         {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "data": data},
     ]
 
 
-def _owned_by(job: Json) -> Json:
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
-    return {"ownerReferences": [owner]}
+def _reference_to(job: Json) -> Json:
+    return {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
 
 
-def _job(
+def _container(
     compute: Kubernetes,
-    name: str,
-    labels: Json,
+    image: str | None,
     arguments: Sequence[str],
     variables: Mapping[str, str],
+    secret_name: str,
     cpus: int,
     gpus: int,
-    image: str | None,
 ) -> Json:
-    limits = {"memory": str(compute.memory_bytes)} if compute.memory else {}
-    limits |= {"nvidia.com/gpu": str(gpus)} if gpus else {}
-    # An image may ask for all of its node's GPUs, and get them without having reserved any.
-    variables = ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | dict(variables)
-    own = {"OUTLAST_HOST": "status.podIP", "OUTLAST_NAMESPACE": "metadata.namespace"}
-    claims = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(compute.volumes.values()))}
-    container = {
-        "name": CONTAINER,
-        "image": image or compute.image,
-        "command": ["python3", "-P", "-m", "outlast.supervisor", "kubernetes", *map(_literal, arguments)],
-        "env": [
-            *({"name": key, "valueFrom": {"fieldRef": {"fieldPath": field}}} for key, field in own.items()),
-            *({"name": key, "value": _literal(value)} for key, value in variables.items()),
-        ],
-        "envFrom": [{"secretRef": {"name": labels[SUBMISSION]}}],
+    """Return our container, which runs `python3 -m outlast.supervisor kubernetes ARGUMENTS`."""
+    limits = {}
+    if compute.memory:
+        limits["memory"] = str(compute.memory_bytes)
+    if gpus:
+        limits["nvidia.com/gpu"] = str(gpus)
+    else:
+        # An image may ask for all of its node's GPUs, and get them without having reserved any.
+        variables = {"NVIDIA_VISIBLE_DEVICES": "void", **variables}
+    env: list[Json] = [
+        {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+        for name, field in _VARIABLES_FROM_POD_FIELDS.items()
+    ]
+    env += [{"name": name, "value": _escape_dollars(value)} for name, value in variables.items()]
+    volume_names = _volume_names(compute)
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
+    mounts += [{"name": volume_names[claim], "mountPath": path} for path, claim in compute.volumes.items()]
+    return {
+        "name": CONTAINER_NAME,
+        "image": image,
+        "command": ["python3", "-P", "-m", "outlast.supervisor", "kubernetes", *map(_escape_dollars, arguments)],
+        "env": env,
+        "envFrom": [{"secretRef": {"name": secret_name}}],
         "resources": {"requests": {"cpu": str(cpus)}, "limits": limits},
-        "volumeMounts": [
-            {"name": "shm", "mountPath": "/dev/shm"},
-            *({"name": claims[claim], "mountPath": path} for path, claim in compute.volumes.items()),
-        ],
+        "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+
+
+def _job(compute: Kubernetes, name: str, labels: Json, container: Json) -> Json:
+    """Return a Job whose pods run `container`, with the user's `compute.pod` merged in, for Kueue if a queue is set."""
+    volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # NCCL needs more than the usual 64 MB.
+    for claim, volume_name in _volume_names(compute).items():
+        volumes.append({"name": volume_name, "persistentVolumeClaim": {"claimName": claim}})
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
-        "shareProcessNamespace": True,  # so that process 1 is not ours, and reaps orphans
-        "tolerations": _DEAD_NODES,
+        "shareProcessNamespace": True,  # Process 1 is then not ours, and reaps orphans.
+        "tolerations": _DEAD_NODE_TOLERATIONS,
         "containers": [container],
-        "volumes": [
-            {"name": "shm", "emptyDir": {"medium": "Memory"}},  # NCCL needs more than the usual 64 MB
-            *({"name": volume, "persistentVolumeClaim": {"claimName": claim}} for claim, volume in claims.items()),
-        ],
+        "volumes": volumes,
     }
-    queue = {"kueue.x-k8s.io/queue-name": compute.queue} if compute.queue else {}
-    template = patched({"metadata": {"labels": labels}, "spec": pod}, compute.pod)
-    # A pod on a dead node never finishes terminating. If it does live on, the journal fences it.
     spec = {
-        "template": template,
-        "ttlSecondsAfterFinished": _KEPT_SECONDS,
+        "template": merge_patch({"metadata": {"labels": labels}, "spec": pod}, compute.pod),
+        "ttlSecondsAfterFinished": _KEPT_AFTER_END_SECONDS,
+        # A pod on a dead node never finishes terminating. If it does live on, the journal fences it.
         "podReplacementPolicy": "TerminatingOrFailed",
     }
-    metadata = {"name": name, "labels": labels | queue}
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": metadata,
-        "spec": spec | ({"suspend": True} if queue else {}),
-    }
+    job_labels = dict(labels)
+    if compute.queue:
+        job_labels["kueue.x-k8s.io/queue-name"] = compute.queue
+        spec["suspend"] = True
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, "labels": job_labels}, "spec": spec}
 
 
-def _literal(text: str) -> str:
-    """Kubernetes reads `$(NAME)` in commands and variables."""
+def _volume_names(compute: Kubernetes) -> dict[str, str]:
+    """Return a name for the pod's volume of each claim in `compute.volumes`. A claim mounted twice is one volume."""
+    claims = dict.fromkeys(compute.volumes.values())
+    return {claim: f"volume-{number}" for number, claim in enumerate(claims)}
+
+
+def _escape_dollars(text: str) -> str:
+    """Return text that Kubernetes passes on unchanged. It would expand `$(NAME)` in commands and variables."""
     return text.replace("$", "$$")
 
 
-def patched(base: Any, patch: Any) -> Any:
-    """Mappings merge, and null removes. So do lists of mappings, by each item's `name` or `key`."""
+def merge_patch(base: Any, patch: Any) -> Any:
+    """Return the JSON value `base` with `patch` laid over it.
+
+    Two dicts are merged key by key, and None removes a key. Two lists of dicts are merged item by item, where items
+    have the same `name` or `key`, and the other items are appended. Any other value of the patch replaces the base.
+    """
     if isinstance(base, dict) and isinstance(patch, dict):
-        merged = base | {key: patched(base.get(key), value) for key, value in patch.items()}
+        merged = base | {key: merge_patch(base.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}
-    if not (isinstance(base, list) and isinstance(patch, list) and all(isinstance(it, dict) for it in base + patch)):
+    if not (_is_list_of_dicts(base) and _is_list_of_dicts(patch)):
         return patch
     items = list(base)
-    for item in patch:
-        same = (
-            n for n, ours in enumerate(base) if any(item.get(by) and item[by] == ours.get(by) for by in ("name", "key"))
-        )
-        if (number := next(same, None)) is None:
-            items.append(item)
+    for patch_item in patch:
+        index = _index_of_same_item(base, patch_item)
+        if index is None:
+            items.append(patch_item)
         else:
-            items[number] = patched(items[number], item)
+            items[index] = merge_patch(items[index], patch_item)
     return items
+
+
+def _is_list_of_dicts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _index_of_same_item(items: list[Json], wanted: Json) -> int | None:
+    """Return the index of the first item that has the same `name` or `key` as `wanted`, or None."""
+    for index, item in enumerate(items):
+        if any(wanted.get(field) and wanted[field] == item.get(field) for field in ("name", "key")):
+            return index
+    return None

@@ -11,83 +11,109 @@ from functools import partial
 
 from outlast.errors import InputError
 from outlast.job.settings.evals import EvalCompute
+from outlast.launchers.handover import Outcome
 from outlast.launchers.interface import Site, Supervision
 from outlast.launchers.kubernetes import manifests
-from outlast.launchers.kubernetes.kubectl import Kubectl, RefusedError, container_state, end_of, obstacles
-from outlast.launchers.kubernetes.manifests import ROLE, SUBMISSION
-from outlast.launchers.kubernetes.scheduler import Kubernetes
-from outlast.launchers.multinode.mailbox import Leader
-from outlast.launchers.scheduler.allocation import EvalJob, run_worker
-from outlast.launchers.scheduler.containers import ContainerLauncher, take_part
-from outlast.launchers.scheduler.handover import Outcome
-from outlast.launchers.scheduler.submit import SchedulerError
+from outlast.launchers.kubernetes.kubectl import Kubectl, KubernetesRefusedError
+from outlast.launchers.kubernetes.scheduler import KubernetesScheduler
+from outlast.launchers.kubernetes.status import container_state, ending_condition, has_started, obstacles
+from outlast.launchers.multinode.leader import Leader
+from outlast.launchers.scheduler.containers import ContainerLauncher, run_container
+from outlast.launchers.scheduler.in_job import run_worker
+from outlast.launchers.scheduler.interface import SchedulerError
+from outlast.launchers.scheduler.launcher import EvalJob, FindSuccessor
 from outlast.runs.journal import messages
 from outlast.storage.records import Json
 
+_SIGNAL_OFFSET = 128
+"""A container that signal N has killed has the exit code 128 + N."""
+
 
 def main(arguments: Sequence[str], supervision: Supervision) -> int:
-    role, url, *rest = arguments
+    """Play the role that the first argument names, and return the container's exit code."""
+    role, run_url, *role_arguments = arguments
     if role == "worker":
-        return 128 - status if (status := run_worker(url, *rest)) < 0 else status
-    name, index = rest[0], int(os.environ["JOB_COMPLETION_INDEX"])
-    return Outcome.of(partial(take_part, Kubernetes, url, name, index, supervision, partial(_Launcher, name))).printed()
+        status = run_worker(run_url, *role_arguments)
+        return _SIGNAL_OFFSET - status if status < 0 else status
+    job_name = role_arguments[0]
+    pod_index = int(os.environ["JOB_COMPLETION_INDEX"])
+    make_launcher = partial(KubernetesLauncher, job_name)
+    request_path = KubernetesScheduler.request_path(job_name)
+    handle = KubernetesScheduler.handle(job_name)
+    run = partial(run_container, run_url, request_path, handle, pod_index, supervision, make_launcher)
+    return Outcome.capture(run).print_error()
 
 
-def _kubectl() -> Kubectl:
-    return Kubectl(None, os.environ["OUTLAST_NAMESPACE"])
+class KubernetesLauncher(ContainerLauncher):
+    """Runs ranks in the Job's pods, and evals as further Jobs. It first deletes an earlier supervisor's evals."""
 
-
-class _Launcher(ContainerLauncher):
-    def __init__(self, name: str, leader: Leader, nodes: int, successor: Callable[[], Json | None], site: Site) -> None:
-        super().__init__(leader, nodes, successor, site)
-        self._name = name
+    def __init__(
+        self, job_name: str, leader: Leader, node_count: int, find_successor: FindSuccessor, site: Site
+    ) -> None:
+        super().__init__(leader, node_count, find_successor, site)
+        self._job_name = job_name
         if site.job.eval_compute:
-            with suppress(SchedulerError), _as_the_pod():
-                _kubectl().delete_jobs(f"--selector={SUBMISSION}={name},{ROLE}=eval")
+            with suppress(SchedulerError), _explaining_missing_rights():
+                _kubectl().delete_jobs(manifests.selector(job_name, "eval"))
 
-    def eval_job(self, path: str, role: str, label: str, compute: EvalCompute) -> EvalJob:
-        name, site = manifests.job_name(label, uuid.uuid4().hex[:10]), self._site
-        variables = Kubernetes(site.job, site.store).variables
+    def start_eval_job(self, path: str, role: str, label: str, compute: EvalCompute) -> EvalJob:
+        site = self._site
+        name = manifests.job_name(label, uuid.uuid4().hex[:10])
+        variables = KubernetesScheduler(site.job, site.store).plain_variables
 
-        def manifest() -> Json:
-            if not (ours := _kubectl().get("jobs", f"--selector={SUBMISSION}={self._name},{ROLE}=run")):
+        def make_manifest() -> Json:
+            owners = _kubectl().get("jobs", manifests.selector(self._job_name, "run"))
+            if not owners:
                 raise SchedulerError("the run's own Job has been deleted")
-            return manifests.eval_job(site.job.compute, compute, name, ours[0], [site.store.url, path, role], variables)
+            worker_arguments = [site.store.url, path, role]
+            return manifests.eval_job(site.job.compute, compute, name, owners[0], worker_arguments, variables)
 
-        return _Eval(site, name, manifest)
-
-
-@contextmanager
-def _as_the_pod() -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        fix = "Give the pods a service account that may create Jobs, or take compute from the evals."
-        raise InputError(f"An eval with its own compute is a Job that a pod makes. {error}. {fix}") from None
+        return KubernetesEvalJob(site, name, make_manifest)
 
 
-class _Eval(EvalJob):
-    def __init__(self, site: Site, name: str, manifest: Callable[[], Json]) -> None:
-        self._manifest, self._is_created = manifest, False
+class KubernetesEvalJob(EvalJob):
+    """An eval's own Job. Its manifest is made in the background thread, because that needs the API server too."""
+
+    def __init__(self, site: Site, name: str, make_manifest: Callable[[], Json]) -> None:
+        self._make_manifest = make_manifest
+        self._is_created = False
         super().__init__(site, name)
 
-    def look(self, has_failed: bool) -> int | None:
-        with _as_the_pod():
+    def submit_and_poll(self, after_error: bool) -> int | None:
+        with _explaining_missing_rights():
             if not self._is_created:
-                _kubectl().create(self._manifest())
+                _kubectl().create(self._make_manifest())
                 self._is_created = True
             jobs = _kubectl().get("jobs", f"--field-selector=metadata.name={self.name}")
             pods = _kubectl().get("pods", f"--selector=job-name={self.name}")
         for pod in pods:
-            for text, is_hopeless in obstacles(pod):
-                raise (InputError if is_hopeless else SchedulerError)(
-                    f"A pod of the eval's Job {self.name} cannot start. {text}"
-                )
-            self.number = int(bool(container_state(pod).keys() & {"running", "terminated"}))
-            if ended := container_state(pod).get("terminated"):
-                self.ran_out_of_memory, status = ended.get("reason") == "OOMKilled", int(ended["exitCode"])
-                return 128 - status if status > 128 else status
-        return messages.LOST if not jobs or end_of(jobs[0]) else None
+            for obstacle in obstacles(pod):
+                # A SchedulerError is logged, and the Job is polled again.
+                error_class = InputError if obstacle.is_permanent else SchedulerError
+                raise error_class(f"A pod of the eval's Job {self.name} cannot start. {obstacle.description}")
+            self.stand_in_pid = 1 if has_started(pod) else 0
+            if termination := container_state(pod).get("terminated"):
+                self.ran_out_of_memory = termination.get("reason") == "OOMKilled"
+                exit_code = int(termination["exitCode"])
+                return _SIGNAL_OFFSET - exit_code if exit_code > _SIGNAL_OFFSET else exit_code
+        if not jobs or ending_condition(jobs[0]):
+            return messages.LOST
+        return None
 
     def remove(self, has_ended: bool) -> None:
         _kubectl().delete_jobs(f"--field-selector=metadata.name={self.name}")
+
+
+def _kubectl() -> Kubectl:
+    """Return a kubectl that acts as this pod's service account, in this pod's namespace."""
+    return Kubectl(context=None, namespace=os.environ["OUTLAST_NAMESPACE"])
+
+
+@contextmanager
+def _explaining_missing_rights() -> Iterator[None]:
+    """Turn the API server's refusal of this pod's request into an InputError that says which right the pod needs."""
+    try:
+        yield
+    except KubernetesRefusedError as error:
+        fix = "Give the pods a service account that may create Jobs, or take compute from the evals."
+        raise InputError(f"An eval with its own compute is a Job that a pod makes. {error}. {fix}") from None

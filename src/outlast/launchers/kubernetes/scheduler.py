@@ -1,6 +1,7 @@
 """Kubernetes, as `outlast run` deals with it: one Indexed Job, which owns a headless Service and a Secret."""
 
 import json
+import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,24 +10,34 @@ from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
 from outlast.launchers.kubernetes import manifests
-from outlast.launchers.kubernetes.kubectl import Kubectl, RefusedError, container_state, end_of, may_run, obstacles
-from outlast.launchers.kubernetes.manifests import ROLE, RUN, SUBMISSION
-from outlast.launchers.scheduler.containers import UNSEEN, ContainerScheduler
-from outlast.launchers.scheduler.submit import SchedulerError, Submitted, record, stopped
+from outlast.launchers.kubernetes.kubectl import Kubectl, KubernetesRefusedError
+from outlast.launchers.kubernetes.manifests import JOB_LABEL, ROLE_LABEL, RUN_LABEL
+from outlast.launchers.kubernetes.status import (
+    container_state,
+    ending_condition,
+    has_started,
+    may_be_running,
+    obstacles,
+)
+from outlast.launchers.scheduler.containers import CREDENTIALS_ADVICE, ContainerScheduler
+from outlast.launchers.scheduler.interface import LiveJob, SchedulerError
+from outlast.launchers.scheduler.queued import record_queued, stopped_entry
 from outlast.runs.journal import messages
 from outlast.runs.journal.entries import RunEnded
 from outlast.runs.journal.journal import Journal
 from outlast.storage.records import Json
 
-_MOST_CRASHES = 3
-_NOT_CRASHES = (0, messages.STOPPED, 128 + 9, 128 + 15)
+_MAX_CRASHES_IN_A_ROW = 3
+_EXIT_CODES_THAT_ARE_NO_CRASH = (0, messages.STOPPED, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
 
-class Kubernetes(ContainerScheduler):
+class KubernetesScheduler(ContainerScheduler):
+    """Submits a run as a Job through kubectl. A job's id is the Job's name."""
+
     noun = "Kubernetes job"
 
     @property
-    def shared(self) -> list[str]:
+    def shared_folders(self) -> list[str]:
         return list(self.job.compute.volumes)
 
     @property
@@ -34,44 +45,47 @@ class Kubernetes(ContainerScheduler):
         return Kubectl(self.job.compute.context, self.job.compute.namespace)
 
     def preview(self) -> str:
-        objects = self._examples()
-        for each in objects:
-            each["metadata"] = {key: value for key, value in each["metadata"].items() if key != "uid"}
-            each["metadata"] |= {"namespace": namespace} if (namespace := self.job.compute.namespace) else {}
+        objects = self._example_objects()
+        if namespace := self.job.compute.namespace:
+            for example in objects:
+                example["metadata"] = example["metadata"] | {"namespace": namespace}
         return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}, indent=2)
 
-    def _examples(self) -> list[Json]:
-        """All that the run would create, with no secret's value."""
-        name, url = manifests.job_name(self.job.name, "example"), self.store.url
-        job = manifests.run_job(self.job.compute, name, "example", url, self.variables)
+    def _example_objects(self) -> list[Json]:
+        """Return every kind of object that the run would create, with made-up ids and no secret's value."""
+        compute = self.job.compute
+        run_url = self.store.url
+        run_name = manifests.job_name(self.job.name, "example")
+        job = manifests.run_job(compute, run_name, "example", run_url, self.plain_variables)
         owner = job | {"metadata": job["metadata"] | {"uid": str(uuid.UUID(int=0))}}
-        objects = [job, *manifests.belongings(owner, dict.fromkeys(self.job.secrets, ""))]
-        for eval, own in self.job.eval_compute.items():
-            name = manifests.job_name(f"{self.job.name}-{eval}", "example")
-            objects.append(manifests.eval_job(self.job.compute, own, name, owner, [url], self.variables))
+        objects = [job, *manifests.service_and_secret(owner, dict.fromkeys(self.job.secrets, ""))]
+        for eval_name, eval_compute in self.job.eval_compute.items():
+            name = manifests.job_name(f"{self.job.name}-{eval_name}", "example")
+            objects.append(manifests.eval_job(compute, eval_compute, name, owner, [run_url], self.plain_variables))
         return objects
 
     @contextmanager
-    def checked(self) -> Iterator[Job]:
-        with super().checked() as job:
+    def preflight(self) -> Iterator[Job]:
+        """Also have the API server check the run's objects, and the user's right to create them, storing nothing."""
+        with super().preflight() as job:
+            examples = {"apiVersion": "v1", "kind": "List", "items": self._example_objects()}
             try:
-                self._kubectl.create(
-                    {"apiVersion": "v1", "kind": "List", "items": self._examples()}, "--dry-run=server"
-                )
-            except RefusedError as error:
-                raise job.located(
-                    InputError(f"Kubernetes refuses what compute asks for. {error}.", "compute")
-                ) from None
+                self._kubectl.create(examples, "--dry-run=server")
+            except KubernetesRefusedError as error:
+                refusal = InputError(f"Kubernetes refuses what compute asks for. {error}.", "compute")
+                raise job.located(refusal) from None
             yield job
 
-    def enqueue(self, journal: Journal, request: Request) -> str:
-        handed, name = self.hand_over(request), manifests.job_name(self.job.name, uuid.uuid4().hex[:10])
-        self.store.write_json(self.request_path(name), handed)
+    def submit(self, journal: Journal, request: Request) -> str:
+        handover = self.upload_files(request)
+        name = manifests.job_name(self.job.name, uuid.uuid4().hex[:10])
+        self.store.write_json(self.request_path(name), handover)
         try:
+            run_id = journal.state.run_id
             self._kubectl.create(
-                manifests.run_job(self.job.compute, name, journal.state.run_id, self.store.url, self.variables)
+                manifests.run_job(self.job.compute, name, run_id, self.store.url, self.plain_variables)
             )
-            record(journal, handed.job, self.handle(name))
+            record_queued(journal, handover.job, self.handle(name))
             self.release(name)
         except BaseException:
             with suppress(SchedulerError):
@@ -80,68 +94,91 @@ class Kubernetes(ContainerScheduler):
         return name
 
     def release(self, job_id: str) -> None:
-        for job in self._kubectl.get("jobs", f"--selector={SUBMISSION}={job_id},{ROLE}=run"):
-            for each in manifests.belongings(job, self.secrets):
-                self._kubectl.create(each)
+        """Create the Job's Service and Secret, unless they exist. Its containers cannot start without the Secret."""
+        for job in self._kubectl.get("jobs", manifests.selector(job_id, "run")):
+            for manifest in manifests.service_and_secret(job, self.secret_variables):
+                self._kubectl.create(manifest)
 
-    def live(self, run_id: str) -> list[Submitted]:
-        jobs = self._kubectl.get("jobs", f"--selector={RUN}={run_id},{ROLE}=run")
-        return [found for job in jobs if not end_of(job) and (found := self.look(job["metadata"]["name"]))]
+    def live_jobs(self, run_id: str) -> list[LiveJob]:
+        jobs = self._kubectl.get("jobs", f"--selector={RUN_LABEL}={run_id},{ROLE_LABEL}=run")
+        described = [self.describe(job["metadata"]["name"]) for job in jobs if not ending_condition(job)]
+        return [job for job in described if job]
 
-    def look(self, job_id: str) -> Submitted | None:
-        objects = self._kubectl.get("jobs,pods", f"--selector={SUBMISSION}={job_id},{ROLE}=run")
-        job = next((each for each in objects if each["kind"] == "Job"), None)
-        pods = [each for each in objects if each["kind"] == "Pod"]
-        if not job or end_of(job):
-            # One that has been deleted may still be saving.
-            return (
-                Submitted(job_id) if any(may_run(pod) and "running" in container_state(pod) for pod in pods) else None
-            )
-        found = [obstacle for pod in pods for obstacle in obstacles(pod)]
-        is_waiting = not any(container_state(pod).keys() & {"running", "terminated"} for pod in pods)
-        problem = found[0][0] if found else self._before_pods(job, pods) if is_waiting else ""
-        hopeless = [f"A pod of {self.noun} {job_id} cannot start. {text}" for text, is_so in found if is_so]
-        failure = RunEnded("failed", hopeless[0], 2) if hopeless else self._crashes(job_id, pods)
-        return Submitted(job_id, is_waiting, is_waiting, problem, failure)
+    def describe(self, job_id: str) -> LiveJob | None:
+        objects = self._kubectl.get("jobs,pods", manifests.selector(job_id, "run"))
+        job = next((item for item in objects if item["kind"] == "Job"), None)
+        pods = [item for item in objects if item["kind"] == "Pod"]
+        if not job or ending_condition(job):
+            # The pods of a Job that has been deleted may still be saving.
+            return LiveJob(job_id) if any(map(may_be_running, pods)) else None
 
-    def _before_pods(self, job: Json, pods: list[Json]) -> str:
-        """A quota, a policy or a volume says what it holds against a pod only in events."""
+        all_obstacles = [obstacle for pod in pods for obstacle in obstacles(pod)]
+        is_waiting = not any(map(has_started, pods))
+        waiting_reason = ""
+        if all_obstacles:
+            waiting_reason = all_obstacles[0].description
+        elif is_waiting:
+            waiting_reason = self._reason_from_queue_or_events(job, pods)
+        failure: RunEnded | None
+        if permanent := [obstacle for obstacle in all_obstacles if obstacle.is_permanent]:
+            message = f"A pod of {self.noun} {job_id} cannot start. {permanent[0].description}"
+            failure = RunEnded("failed", message, InputError.exit_status)
+        else:
+            failure = self._crash_loop(job_id, pods)
+        # Any Job that has not started may lack its Secret, and releasing it twice does no harm.
+        return LiveJob(job_id, is_waiting, is_held=is_waiting, waiting_reason=waiting_reason, failure=failure)
+
+    def _reason_from_queue_or_events(self, job: Json, pods: list[Json]) -> str:
+        """Return why a Job has not started, if its pods do not say: a quota or a policy shows only in events."""
         if job["spec"].get("suspend"):
             return f"it has not been admitted by queue {self.job.compute.queue}"
-        events = self._kubectl.get(
-            "events", f"--field-selector=involvedObject.uid={(pods or [job])[0]['metadata']['uid']},type=Warning"
-        )
-        return next((f"{event['reason']}: {event['message']}" for event in reversed(events)), "")
+        subject = pods[0] if pods else job
+        uid = subject["metadata"]["uid"]
+        warnings = self._kubectl.get("events", f"--field-selector=involvedObject.uid={uid},type=Warning")
+        return f"{warnings[-1]['reason']}: {warnings[-1]['message']}" if warnings else ""
 
-    def _crashes(self, job_id: str, pods: list[Json]) -> RunEnded | None:
-        """Kubernetes would start a pod that cannot work a hundred times."""
-        by_index: dict[str, list[Json]] = {}
-        for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
-            if ended := container_state(pod).get("terminated"):
-                index = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
-                by_index.setdefault(index, []).append(ended)
-        for ends in by_index.values():
-            last, recent = ends[-1], ends[-_MOST_CRASHES:]
-            words = last.get("message", "").strip()[-1000:]
-            said = f"A pod of {self.noun} {job_id} exited with status {last['exitCode']}: {words}"
-            if len(ends) > 1 and all(each["exitCode"] == messages.NO_RUN_FOLDER for each in ends[-2:]):
-                return RunEnded(
-                    "failed", f"{said} {UNSEEN * (not self.store.is_local)}".strip(), InputError.exit_status
-                )
-            if len(recent) == _MOST_CRASHES and all(each.get("reason") == "OOMKilled" for each in recent):
-                return stopped(f"{self.noun} {job_id} keeps running out of memory. Raise compute.memory")
-            if len(recent) == _MOST_CRASHES and not any(each["exitCode"] in _NOT_CRASHES for each in recent):
-                return RunEnded("failed", said, 1)
+    def _crash_loop(self, job_id: str, pods: list[Json]) -> RunEnded | None:
+        """Return the entry that ends the run if the pod of some index keeps crashing, or else None.
+
+        Left alone, Kubernetes would start a pod that cannot work a hundred times.
+        """
+        for terminations in _terminations_by_index(pods).values():
+            last = terminations[-1]
+            last_output = last.get("message", "").strip()[-1000:]
+            message = f"A pod of {self.noun} {job_id} exited with status {last['exitCode']}: {last_output}"
+            last_two_codes = [termination["exitCode"] for termination in terminations[-2:]]
+            if last_two_codes == [messages.NO_RUN_FOLDER] * 2:
+                advice = "" if self.store.is_local else CREDENTIALS_ADVICE
+                return RunEnded("failed", f"{message} {advice}".strip(), InputError.exit_status)
+            if len(terminations) < _MAX_CRASHES_IN_A_ROW:
+                continue
+            recent = terminations[-_MAX_CRASHES_IN_A_ROW:]
+            if all(termination.get("reason") == "OOMKilled" for termination in recent):
+                return stopped_entry(f"{self.noun} {job_id} keeps running out of memory. Raise compute.memory")
+            if all(termination["exitCode"] not in _EXIT_CODES_THAT_ARE_NO_CRASH for termination in recent):
+                return RunEnded("failed", message, 1)
         return None
 
-    def ending(self, journal: Journal, job_id: str) -> RunEnded:
-        jobs = self._kubectl.get("jobs", f"--selector={SUBMISSION}={job_id},{ROLE}=run")
-        if not (condition := jobs and end_of(jobs[0])):
-            return stopped(f"{self.noun} {job_id} was deleted")
-        return stopped(f"{self.noun} {job_id} ended before the run did: {condition.get('message', condition['type'])}")
+    def explain_end(self, journal: Journal, job_id: str) -> RunEnded:
+        jobs = self._kubectl.get("jobs", manifests.selector(job_id, "run"))
+        condition = ending_condition(jobs[0]) if jobs else None
+        if not condition:
+            return stopped_entry(f"{self.noun} {job_id} was deleted")
+        reason = condition.get("message", condition["type"])
+        return stopped_entry(f"{self.noun} {job_id} ended before the run did: {reason}")
 
     def cancel(self, job_id: str) -> None:
-        self._kubectl.delete_jobs(f"--selector={SUBMISSION}={job_id}")
+        self._kubectl.delete_jobs(f"--selector={JOB_LABEL}={job_id}")
 
-    def clear(self, run_id: str, job_id: str) -> None:
+    def clean_up(self, run_id: str, job_id: str) -> None:
         self.cancel(job_id)
+
+
+def _terminations_by_index(pods: list[Json]) -> dict[str, list[Json]]:
+    """Return how our container ended in each pod that has ended, oldest first, grouped by the pod's index."""
+    terminations: dict[str, list[Json]] = {}
+    for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
+        if termination := container_state(pod).get("terminated"):
+            index = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
+            terminations.setdefault(index, []).append(termination)
+    return terminations

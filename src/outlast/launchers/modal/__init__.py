@@ -1,1 +1,4 @@
-"""`scheduler` runs on the user's machine, and `function` in Modal's container."""
+"""The Modal launcher.
+
+Begin with `scheduler.py`, which runs on the user's machine. `function.py` runs in the container.
+"""

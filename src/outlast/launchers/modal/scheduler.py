@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, requires, version
-from typing import Any
 
 import modal
 
@@ -16,8 +15,9 @@ from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
 from outlast.launchers.modal import function
-from outlast.launchers.scheduler.containers import UNSEEN, ContainerRequest
-from outlast.launchers.scheduler.submit import SchedulerError, Submitted, record, stopped
+from outlast.launchers.scheduler.containers import CREDENTIALS_ADVICE, ContainerHandover
+from outlast.launchers.scheduler.interface import LiveJob, SchedulerError
+from outlast.launchers.scheduler.queued import record_queued, stopped_entry
 from outlast.runs import layout
 from outlast.runs.journal import messages
 from outlast.runs.journal.entries import RunEnded
@@ -25,112 +25,133 @@ from outlast.runs.journal.journal import Journal
 from outlast.storage.records import Json
 
 log = logging.getLogger("outlast")
-_MOST_RETRIES = 10
-_FOR_JOBS = ("datasets", "harness", "qlora", "tensorboard", "wandb")
-_UNANSWERED = (modal.exception.ConnectionError, modal.exception.ServiceError, modal.exception.AuthError, OSError)
+_MAX_RETRIES = 10
+_EXTRAS_THAT_JOBS_USE = ("datasets", "harness", "qlora", "tensorboard", "wandb")
+_NO_ANSWER_ERRORS = (modal.exception.ConnectionError, modal.exception.ServiceError, modal.exception.AuthError, OSError)
 
 
-class Modal(function.ModalApp):
+class ModalScheduler(function.ModalSchedulerBase):
+    """Submits a run through Modal's Python client. A job's id is the id of its app."""
+
     def preview(self) -> str:
-        image = self.job.compute.image or {
-            "python": _python(),
+        default_image = {
+            "python": _python_version(),
             "apt": ["g++"],
-            "pip": _requirements(),
+            "pip": _pinned_requirements(),
             "source": "outlast",
         }
-        plan = {"app": self._name(), "image": image, **self._resources(), "retries": _MOST_RETRIES}
-        return json.dumps(plan | {"secrets": self.job.secrets, "run": self.store.url}, indent=2)
+        plan = {
+            "app": self._app_name(),
+            "image": self.job.compute.image or default_image,
+            **self._function_options(),
+            "retries": _MAX_RETRIES,
+            "secrets": self.job.secrets,
+            "run": self.store.url,
+        }
+        return json.dumps(plan, indent=2)
 
-    def _name(self) -> str:
-        return f"outlast-{re.sub('[^A-Za-z0-9_.-]+', '-', self.job.name)[:50]}"
+    @contextmanager
+    def preflight(self) -> Iterator[Job]:
+        """Also check that Modal answers, and that the user is signed in."""
+        with super().preflight() as job:
+            with _translating_errors():
+                modal.Client.from_env().hello()
+            yield job
 
-    def _resources(self) -> Json:
+    def submit(self, journal: Journal, request: Request) -> str:
+        handover = self.upload_files(request)
+        app = modal.App(self._app_name(), include_source=False)
+        with _translating_errors():
+            register_function = app.function(
+                image=self._image(),
+                secrets=[modal.Secret.from_dict(dict(self.secret_variables))],
+                retries=modal.Retries(max_retries=_MAX_RETRIES, initial_delay=0.0),
+                single_use_containers=True,
+                **self._function_options(),
+            )
+            remote_function = register_function(function.run)
+            log.warning("Making Modal's image, which takes minutes the first time.")
+            with app.run(detach=True):
+                app_id = str(app.app_id)
+                # `live_jobs` asks Modal about every app that has a request here, so those of ended apps are deleted.
+                for name in self.store.names(layout.REQUESTS):
+                    self.store.delete(f"{layout.REQUESTS}/{name}")
+                self.store.write_json(self.request_path(app_id), handover)
+                record_queued(journal, handover.job, self.handle(app_id))
+                call = remote_function.spawn(self.store.url, app_id)
+                self.store.write_json(self.request_path(app_id), replace(handover, call=call.object_id))
+        return app_id
+
+    def live_jobs(self, run_id: str) -> list[LiveJob]:
+        app_ids = [name.removesuffix(".json") for name in self.store.names(layout.REQUESTS)]
+        return [job for job in map(self.describe, app_ids) if job]
+
+    def describe(self, app_id: str) -> LiveJob | None:
+        return LiveJob(app_id) if self._call_result(app_id) is None else None
+
+    def explain_end(self, journal: Journal, app_id: str) -> RunEnded:
+        result = self._call_result(app_id)
+        logs_command = f"modal app logs {app_id}"
+        if result == messages.NO_RUN_FOLDER:
+            message = f"Modal's container cannot read {self.store.url}; see {logs_command}. {CREDENTIALS_ADVICE}"
+            return RunEnded("failed", message, InputError.exit_status)
+        reason = str(result).strip()[-1000:] or "cancelled"
+        return stopped_entry(f"{self.noun} {app_id} ended before the run did ({reason}); see {logs_command}")
+
+    def cancel(self, app_id: str) -> None:
+        call = self._function_call(app_id)
+        if call is not None:
+            with _translating_errors():
+                call.cancel()
+
+    def _app_name(self) -> str:
+        safe_name = re.sub("[^A-Za-z0-9_.-]+", "-", self.job.name)
+        return f"outlast-{safe_name[:50]}"
+
+    def _function_options(self) -> Json:
+        """Return the arguments of `modal.App.function` that give the container's size, time limit and environment."""
         compute = self.job.compute
         gpus = compute.ranks_per_node if compute.gpus_per_node is None else compute.gpus_per_node
         return {
             "gpu": f"{compute.gpu}:{gpus}" if compute.gpu and gpus else None,
             "cpu": float(compute.ranks_per_node * (compute.threads or 1)),
-            "memory": compute.memory_bytes and compute.memory_bytes >> 20,
+            "memory": None if compute.memory_bytes is None else compute.memory_bytes >> 20,  # in MiB
             "timeout": function.CALL_SECONDS,
-            "env": self.variables,
+            "env": self.plain_variables,
         }
 
-    def _image(self) -> Any:
+    def _image(self) -> "modal.Image":
+        """Return the job's own image, or else one with this machine's Python, libraries and copy of outlast."""
         if self.job.compute.image:
             return modal.Image.from_registry(self.job.compute.image)
-        image = modal.Image.debian_slim(_python()).apt_install("g++").pip_install(*_requirements())
+        image = modal.Image.debian_slim(_python_version()).apt_install("g++").pip_install(*_pinned_requirements())
         return image.add_local_python_source("outlast", ignore=["**/__pycache__"])
 
-    @contextmanager
-    def checked(self) -> Iterator[Job]:
-        with super().checked() as job:
-            with _asking():
-                modal.Client.from_env().hello()
-            yield job
+    def _function_call(self, app_id: str) -> "modal.FunctionCall | None":
+        """Return an app's call, or None if the command that submitted the app has not recorded one."""
+        handover = self.store.read_message(self.request_path(app_id), ContainerHandover)
+        return modal.FunctionCall.from_id(handover.call) if handover and handover.call else None
 
-    def enqueue(self, journal: Journal, request: Request) -> str:
-        handed, app = self.hand_over(request), modal.App(self._name(), include_source=False)
-        with _asking():
-            remote = app.function(
-                image=self._image(),
-                secrets=[modal.Secret.from_dict(dict(self.secrets))],
-                retries=modal.Retries(max_retries=_MOST_RETRIES, initial_delay=0.0),
-                single_use_containers=True,
-                **self._resources(),
-            )(function.run)
-            log.warning("Making Modal's image, which takes minutes the first time.")
-            with app.run(detach=True):
-                app_id = str(app.app_id)
-                for name in self.store.names(layout.REQUESTS):
-                    self.store.delete(f"{layout.REQUESTS}/{name}")
-                self.store.write_json(self.request_path(app_id), handed)
-                record(journal, handed.job, self.handle(app_id))
-                call = remote.spawn(self.store.url, app_id)
-                self.store.write_json(self.request_path(app_id), replace(handed, call=call.object_id))
-        return app_id
-
-    def live(self, run_id: str) -> list[Submitted]:
-        apps = (name.removesuffix(".json") for name in self.store.names(layout.REQUESTS))
-        return [found for app_id in apps if (found := self.look(app_id))]
-
-    def look(self, app_id: str) -> Submitted | None:
-        return Submitted(app_id) if self._result(app_id) is None else None
-
-    def _call(self, app_id: str) -> Any:
-        handed = self.store.read_message(self.request_path(app_id), ContainerRequest)
-        return modal.FunctionCall.from_id(handed.call) if handed and handed.call else None
-
-    def _result(self, app_id: str) -> object:
-        """What the call returned or raised; None while it has done neither."""
-        if (call := self._call(app_id)) is None:
+    def _call_result(self, app_id: str) -> object:
+        """Return the value that an app's call returned or the exception that it raised, or None while it still runs."""
+        call = self._function_call(app_id)
+        if call is None:
             return "it was never called"
         try:
             return call.get(timeout=0)
-        except modal.exception.TimeoutError as error:  # the call's own, or that of a result which is too old
+        except modal.exception.TimeoutError as error:  # The call ran out of time, or its result is too old to fetch.
             return error
         except TimeoutError:
             return None
-        except _UNANSWERED as error:
+        except _NO_ANSWER_ERRORS as error:
             raise SchedulerError(f"Modal does not answer: {error}") from None
         except (Exception, modal.exception.InputCancellation) as error:
             return error
 
-    def ending(self, journal: Journal, app_id: str) -> RunEnded:
-        result, logs = self._result(app_id), f"modal app logs {app_id}"
-        if result == messages.NO_RUN_FOLDER:
-            return RunEnded("failed", f"Modal's container cannot read {self.store.url}; see {logs}. {UNSEEN}", 2)
-        return stopped(
-            f"{self.noun} {app_id} ended before the run did ({str(result).strip()[-1000:] or 'cancelled'}); see {logs}"
-        )
-
-    def cancel(self, app_id: str) -> None:
-        if (call := self._call(app_id)) is not None:
-            with _asking():
-                call.cancel()
-
 
 @contextmanager
-def _asking() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
+    """Turn the errors of Modal's client into InputError where the user can mend them, and else into SchedulerError."""
     try:
         yield
     except modal.exception.AuthError as error:
@@ -141,16 +162,21 @@ def _asking() -> Iterator[None]:
         raise SchedulerError(f"Modal: {error}") from None
 
 
-def _python() -> str:
+def _python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def _requirements() -> list[str]:
-    """Ours, and those of the extras that are here, at this machine's versions. torch's own build has CUDA."""
+def _pinned_requirements() -> list[str]:
+    """Return outlast's requirements, and those of the installed extras that a job can use, at this machine's versions.
+
+    A local suffix such as `+cpu` is dropped, so that the container gets torch's default build, which supports GPUs.
+    """
     pinned = []
-    for line in requires("outlast") or ():
-        name, extra = re.match(r"[\w.-]+", line), re.search(r"extra == .(\w+)", line)
-        if name and (not extra or extra[1] in _FOR_JOBS):
+    for requirement in requires("outlast") or ():
+        name = re.match(r"[\w.-]+", requirement)
+        extra = re.search(r"extra == .(\w+)", requirement)
+        if name and (not extra or extra[1] in _EXTRAS_THAT_JOBS_USE):
             with suppress(PackageNotFoundError):
-                pinned.append(f"{name[0]}=={version(name[0]).partition('+')[0]}")
+                public_version = version(name[0]).partition("+")[0]
+                pinned.append(f"{name[0]}=={public_version}")
     return pinned

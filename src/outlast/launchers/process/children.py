@@ -1,69 +1,96 @@
-"""A task's processes on this machine, with their output kept in the run folder. Every launcher ends up here."""
+"""One task's processes on this machine, with their output kept in the run folder."""
 
 import os
 import signal
+from collections.abc import Callable
 
-from outlast.launchers.interface import Group, Site
+from outlast.job.settings.job import Job
 from outlast.launchers.process.output import Output
-from outlast.launchers.process.spawner import Child
+from outlast.launchers.process.spawner import Child, Spawner
+from outlast.launchers.ranks import RankVariables
 from outlast.runs import layout
 from outlast.storage.polling import intervals
+from outlast.storage.store import Store
 from outlast.storage.streams import StreamWriter
 from outlast.system import oom_kills, scratch
 from outlast.system.secrets import masker
 
 
-class Children(Group):
-    def __init__(self, site: Site, path: str, role: str, variables: dict[int, dict[str, str]]) -> None:
-        """Start a process for each rank in `variables` (a worker is rank 0), with those added to its environment."""
-        self._oom_kills, self._oom_killed = oom_kills.count(), False
-        self._children: dict[int, Child] = {}
-        self._logs: list[Output] = []
-        base = site.spawner.environment_for(site.job.compute, site.run_id)
-        mask = masker(base, site.job.secrets)
-        for rank, added in variables.items():
-            reading, writing = os.pipe()
-            arguments = [site.store.url, path, role]
-            self._children[rank] = site.spawner.spawn(arguments, base | added, writing, site.wake.set)
-            os.close(writing)
-            process = f"rank-{rank}" if role == "rank" else role
-            stream = StreamWriter(site.store, layout.log(path, process), durable=False)
-            self._logs.append(Output(reading, stream, mask, intervals(site.store).metrics))
+class Children:
+    """The ranks, or the one worker, that this process has started for a task. This is a launcher's `Group`."""
+
+    def __init__(
+        self,
+        spawner: Spawner,
+        store: Store,
+        job: Job,
+        run_id: str,
+        path: str,
+        role: str,
+        variables: RankVariables,
+        on_exit: Callable[[], None],
+    ) -> None:
+        """Start a process for each rank in `variables`. `path` is the task's folder within the run.
+
+        `on_exit` is called, from another thread, whenever one of the processes has exited.
+        """
+        self._oom_kill_count = oom_kills.count()
+        self._oom_killed = False
+        self._child_by_rank: dict[int, Child] = {}
+        self._outputs: list[Output] = []
+        environment = spawner.environment_for(job.compute, run_id)
+        mask_secrets = masker(environment, job.secrets)
+        for rank, rank_environment in variables.items():
+            read_end, write_end = os.pipe()
+            arguments = [store.url, path, role]
+            self._child_by_rank[rank] = spawner.spawn(arguments, environment | rank_environment, write_end, on_exit)
+            os.close(write_end)
+            log_name = f"rank-{rank}" if role == "rank" else role
+            log_stream = StreamWriter(store, layout.log(path, log_name), durable=False)
+            self._outputs.append(Output(read_end, log_stream, mask_secrets, intervals(store).metrics))
 
     @property
     def pids(self) -> list[int]:
-        return [child.pid for child in self._children.values()]
+        return [child.pid for child in self._child_by_rank.values()]
 
     def poll(self) -> dict[int, int]:
-        exits = {rank: child.status for rank, child in self._children.items() if child.status is not None}
-        # Our cgroup may hold strangers too. A kill is ours only if one of ours is dying when the count rises.
-        before, self._oom_kills = self._oom_kills, oom_kills.count()
-        if self._oom_kills > before and any(map(_is_killed, self._children.values())):
+        """Return the exit status of each process that has ended, by rank, and note any kill for lack of memory."""
+        statuses = {rank: child.status for rank, child in self._child_by_rank.items() if child.status is not None}
+        previous_count = self._oom_kill_count
+        self._oom_kill_count = oom_kills.count()
+        # Our cgroup may hold strangers too. A kill is ours only if one of our processes is dying when the count rises.
+        if self._oom_kill_count > previous_count and any(map(_has_had_sigkill, self._child_by_rank.values())):
             self._oom_killed = True
-        return exits
+        return statuses
+
+    def silent_seconds(self) -> float:
+        """Return 0, because news of processes on this machine is never out of date."""
+        return 0
 
     def oom_killed(self) -> bool:
         return self._oom_killed
 
     def signal(self, number: int) -> None:
-        for child in self._children.values():
+        for child in self._child_by_rank.values():
             child.signal(number)
 
     def kill(self) -> None:
-        for child in self._children.values():
+        """Kill the processes and their children, and delete the temporary folders that they have left."""
+        for child in self._child_by_rank.values():
             child.kill()
         scratch.sweep()
 
-    def is_logged(self, wait_seconds: float = 0) -> bool:
-        """Whether all that they printed has been stored."""
-        return all(log.is_stored(wait_seconds) for log in self._logs)
+    def are_logs_stored(self) -> bool:
+        """Return whether the processes have closed their output, and all that they printed has been stored."""
+        return self.wait_for_logs(seconds=0)
+
+    def wait_for_logs(self, seconds: float) -> bool:
+        """Wait until all the output has been stored, or storing stalls for `seconds`. Return whether it all was."""
+        return all(output.is_stored(seconds) for output in self._outputs)
 
 
-def _is_killed(child: Child) -> bool:
-    return oom_kills.is_being_killed(child.pid) if child.status is None else child.status == -signal.SIGKILL
-
-
-def rank_variables(first_rank: int, local_ranks: int, world_size: int, node_rank: int) -> dict[int, dict[str, str]]:
-    shared = {"WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": local_ranks, "NODE_RANK": node_rank}
-    ranks = {first_rank + local: {"RANK": first_rank + local, "LOCAL_RANK": local} for local in range(local_ranks)}
-    return {rank: {name: str(value) for name, value in (own | shared).items()} for rank, own in ranks.items()}
+def _has_had_sigkill(child: Child) -> bool:
+    """Return whether a process has died of SIGKILL, or is dying of it now."""
+    if child.status is None:
+        return oom_kills.is_being_killed(child.pid)
+    return child.status == -signal.SIGKILL

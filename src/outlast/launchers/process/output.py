@@ -1,4 +1,4 @@
-"""Keeping what a process prints in the run folder."""
+"""Storing what a process prints, as timed lines in the run folder."""
 
 import codecs
 import os
@@ -6,92 +6,119 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+
+from tenacity import Retrying, retry_if_exception_type, wait_fixed
 
 from outlast.errors import StorageError
 from outlast.storage.records import Json
 from outlast.storage.streams import StreamWriter
 from outlast.text import counted
 
-_LONGEST_LINE = 1 << 16
 MOST_UNWRITTEN_BYTES = 32 << 20
-_ENTRY_BYTES = 150
+"""How much output may wait in memory. Beyond this, the oldest is dropped."""
+_MAX_LINE_LENGTH = 1 << 16
+_BYTES_PER_CHUNK = 150
+"""About how much memory a waiting chunk takes besides its text."""
 
 
 class Output:
-    """One thread empties the pipe and another stores the lines, so slow storage never blocks a `print`."""
+    """Copies a process's output from a pipe to a stream in the run folder, with secrets masked.
+
+    One thread empties the pipe and another stores the lines, so slow storage never blocks the process's `print`.
+    """
 
     def __init__(self, descriptor: int, stream: StreamWriter, mask: Callable[[str], str], pause_seconds: float) -> None:
-        self._texts: deque[tuple[float, str]] = deque()
-        self._size = self._dropped_lines = self._taken_lines = 0
+        """Start copying from `descriptor`. Lines are gathered for up to `pause_seconds`, and stored in one write."""
+        self._chunks: deque[tuple[float, str]] = deque()
+        """Whole lines that wait to be stored, each group with the time at which it was read."""
+        self._waiting_bytes = 0
+        self._dropped_lines = 0
+        self._stored_lines = 0
         self._lock = threading.Lock()
-        self._more, self._closed, self._stored = threading.Event(), threading.Event(), threading.Event()
-        threading.Thread(target=self._read, args=(descriptor,), daemon=True).start()
-        threading.Thread(target=self._store, args=(stream, mask, pause_seconds), daemon=True).start()
+        self._has_news = threading.Event()
+        self._pipe_closed = threading.Event()
+        self._all_stored = threading.Event()
+        threading.Thread(target=self._read_pipe, args=(descriptor,), daemon=True).start()
+        threading.Thread(target=self._store_lines, args=(stream, mask, pause_seconds), daemon=True).start()
 
     def is_stored(self, wait_seconds: float) -> bool:
-        """With a wait, it goes on waiting for as long as the lines of a process that has ended keep being stored."""
+        """Return whether the pipe has closed and every line has been stored, waiting `wait_seconds` for that.
+
+        Once the pipe has closed, the wait is renewed for as long as further lines keep being stored.
+        """
         while True:
-            taken = self._taken_lines
-            if self._stored.wait(wait_seconds) or not (wait_seconds and self._closed.is_set()):
-                return self._stored.is_set()
-            if taken == self._taken_lines:
-                return False
+            stored_before = self._stored_lines
+            if self._all_stored.wait(wait_seconds):
+                return True
+            is_progressing = self._pipe_closed.is_set() and self._stored_lines != stored_before
+            if not wait_seconds or not is_progressing:
+                return self._all_stored.is_set()
 
-    def _read(self, descriptor: int) -> None:
-        decoder, unfinished = codecs.getincrementaldecoder("utf-8")("replace"), ""
-        while data := os.read(descriptor, _LONGEST_LINE):
-            text = unfinished + decoder.decode(data)
+    def _read_pipe(self, descriptor: int) -> None:
+        """Queue the pipe's text in whole lines, until the pipe closes. A line that grows too long is cut there."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        unfinished_line = ""
+        while data := os.read(descriptor, _MAX_LINE_LENGTH):
+            text = unfinished_line + decoder.decode(data)
             end = max(text.rfind("\n"), text.rfind("\r")) + 1
-            end = end if len(text) - end < _LONGEST_LINE else len(text)
-            self._add(text[:end])
-            unfinished = text[end:]
+            if len(text) - end >= _MAX_LINE_LENGTH:
+                end = len(text)
+            self._add_chunk(text[:end])
+            unfinished_line = text[end:]
         os.close(descriptor)
-        self._add(unfinished + decoder.decode(b"", final=True))
-        self._closed.set()
-        self._more.set()
+        self._add_chunk(unfinished_line + decoder.decode(b"", final=True))
+        self._pipe_closed.set()
+        self._has_news.set()
 
-    def _add(self, text: str) -> None:
+    def _add_chunk(self, text: str) -> None:
+        """Queue some text. If too much is waiting, drop the oldest, since the last lines say how the process ended."""
         with self._lock:
-            self._texts.append((time.time(), text))
-            self._size += len(text) + _ENTRY_BYTES
-            # The oldest go, since the last lines say how the process ended.
-            while self._size > MOST_UNWRITTEN_BYTES:
-                self._dropped_lines += len(_lines(self._take()[1]))
-        self._more.set()
+            self._chunks.append((time.time(), text))
+            self._waiting_bytes += len(text) + _BYTES_PER_CHUNK
+            while self._waiting_bytes > MOST_UNWRITTEN_BYTES:
+                _, dropped_text = self._pop_chunk()
+                self._dropped_lines += len(_split_lines(dropped_text))
+        self._has_news.set()
 
-    def _take(self) -> tuple[float, str]:
-        self._size -= len(self._texts[0][1]) + _ENTRY_BYTES
-        return self._texts.popleft()
+    def _pop_chunk(self) -> tuple[float, str]:
+        """Remove and return the oldest waiting chunk. The caller holds the lock."""
+        read_time, text = self._chunks.popleft()
+        self._waiting_bytes -= len(text) + _BYTES_PER_CHUNK
+        return read_time, text
 
-    def _rows(self, mask: Callable[[str], str]) -> Iterator[Json]:
-        """Of the texts that are waiting now, so that a steady trickle is stored too."""
-        for _ in range(len(self._texts)):
+    def _waiting_rows(self, mask: Callable[[str], str]) -> Iterator[Json]:
+        """Yield a row for each line that is waiting now, and a notice wherever lines were dropped.
+
+        Chunks that arrive meanwhile are left for the next write, or a steady trickle would never be stored.
+        """
+        for _ in range(len(self._chunks)):
             with self._lock:
-                if not self._texts:
+                if not self._chunks:
                     return
-                (at, text), dropped, self._dropped_lines = self._take(), self._dropped_lines, 0
+                read_time, text = self._pop_chunk()
+                dropped = self._dropped_lines
+                self._dropped_lines = 0
             if dropped:
-                mark = f"[{counted(dropped, 'line')} dropped: they were printed faster than they could be stored]"
-                yield {"time": at, "text": mark, "dropped": dropped}
-            for line in _lines(mask(text)):
-                self._taken_lines += 1
-                yield {"time": at, "text": line}
+                notice = f"[{counted(dropped, 'line')} dropped: they were printed faster than they could be stored]"
+                yield {"time": read_time, "text": notice, "dropped": dropped}
+            for line in _split_lines(mask(text)):
+                self._stored_lines += 1
+                yield {"time": read_time, "text": line}
 
-    def _store(self, stream: StreamWriter, mask: Callable[[str], str], pause_seconds: float) -> None:
-        while self._texts or not self._closed.is_set():
-            self._more.wait(None if not self._texts else 0)
-            self._closed.wait(pause_seconds if self._size < _LONGEST_LINE else 0)
-            self._more.clear()
-            rows = self._rows(mask)
-            while True:
-                with suppress(StorageError):
-                    stream.write(rows)
-                    break
-                time.sleep(1)
-        self._stored.set()
+    def _store_lines(self, stream: StreamWriter, mask: Callable[[str], str], pause_seconds: float) -> None:
+        """Write waiting lines to the stream until the pipe has closed and none is left, through any storage outage."""
+        with_retries = Retrying(retry=retry_if_exception_type(StorageError), wait=wait_fixed(1))
+        while self._chunks or not self._pipe_closed.is_set():
+            if not self._chunks:
+                self._has_news.wait()
+            if self._waiting_bytes < _MAX_LINE_LENGTH:
+                self._pipe_closed.wait(pause_seconds)
+            self._has_news.clear()
+            with_retries(stream.write, self._waiting_rows(mask))
+        self._all_stored.set()
 
 
-def _lines(text: str) -> list[str]:
-    """A carriage return ends a line too, as in a progress bar. Blank lines are left out."""
-    return [stripped for line in text.replace("\r", "\n").split("\n") if (stripped := line.rstrip())]
+def _split_lines(text: str) -> list[str]:
+    """Return the lines of a text that are not blank. A carriage return ends a line too, as in a progress bar."""
+    lines = (line.rstrip() for line in text.replace("\r", "\n").split("\n"))
+    return [line for line in lines if line]

@@ -1,22 +1,23 @@
-"""What Kubernetes and Modal have in common: the job's files travel, and a container that goes is started again."""
+"""What Kubernetes and Modal have in common: the job's files must travel, and a container that goes is started again."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.job import Job
+from outlast.launchers.handover import Handover, Outcome, wait_for_previous_supervisor
 from outlast.launchers.interface import Launcher, Request, Site, Supervision
-from outlast.launchers.multinode.mailbox import Leader, follow
-from outlast.launchers.scheduler.allocation import ScheduledLauncher, mask_output, read_handed
-from outlast.launchers.scheduler.handover import Handover, Outcome
-from outlast.launchers.scheduler.submit import Scheduler, end_queued, stopped
-from outlast.launchers.torchrun import wait_for_last_supervisor
+from outlast.launchers.multinode.follower import follow_leader
+from outlast.launchers.multinode.leader import Leader
+from outlast.launchers.scheduler.in_job import mask_stderr, read_or_exit
+from outlast.launchers.scheduler.interface import Scheduler
+from outlast.launchers.scheduler.launcher import FindSuccessor, ScheduledLauncher
+from outlast.launchers.scheduler.queued import end_queued_run, is_stop_requested_while_queued, stop_queued_run
 from outlast.runs import layout, lease
 from outlast.runs.bundle.transfer import Luggage, fetch_inputs
 from outlast.runs.journal import messages
@@ -25,42 +26,52 @@ from outlast.runs.journal.journal import Journal
 from outlast.storage.records import Json
 from outlast.text import counted, size_text
 
-log = logging.getLogger("outlast")
-_WHERE_THE_BUCKET_IS = """AWS_ENDPOINT AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_REGION AWS_DEFAULT_REGION
+_BUCKET_ADDRESS_VARIABLES = """AWS_ENDPOINT AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_REGION AWS_DEFAULT_REGION
     AWS_EC2_METADATA_DISABLED AZURE_STORAGE_ENDPOINT AZURE_STORAGE_ACCOUNT_NAME"""
-UNSEEN = "Name the bucket's credentials in compute.secrets, unless the containers have their own."
+CREDENTIALS_ADVICE = "Name the bucket's credentials in compute.secrets, unless the containers have their own."
+
+MakeLauncher = Callable[[Leader, int, FindSuccessor, Site], Launcher]
+"""The constructor of a `ContainerLauncher`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContainerRequest(Handover):
+class ContainerHandover(Handover):
+    """What a job's containers are handed. In `job`, the paths are those that the containers use."""
+
     given: Json
-    """The job with its user's own paths."""
+    """The job with its user's own paths, to compare with the job of a command that is repeated."""
     call: str | None = None
-    """Modal's id of it."""
+    """Under Modal, the id of the function call."""
 
 
 class ContainerScheduler(Scheduler):
+    """A scheduler whose jobs do not see the user's disk. The job's files are copied into the run folder for them.
+
+    A subclass's `submit` calls `upload_files`, and each of its containers calls `run_container`.
+    """
+
     @property
-    def shared(self) -> list[str]:
-        """The folders that the containers see as this machine does."""
+    def shared_folders(self) -> list[str]:
+        """The folders that the containers see at the same paths as this machine does."""
         return []
 
     @cached_property
     def luggage(self) -> Luggage:
+        """The job's local files, and the job with their paths changed to where the containers will have them."""
         with self.job.locating():
-            self._require_in_sight(
-                self.store.url, "The run folder", "Give --dir a bucket's URL, such as s3://bucket/run."
-            )
-            return Luggage.of(self.job, self.store.url, self.shared)
+            fix = "Give --dir a bucket's URL, such as s3://bucket/run."
+            self._require_visible_to_containers(self.store.url, "The run folder", fix)
+            return Luggage.of(self.job, self.store.url, self.shared_folders)
 
     @property
-    def variables(self) -> dict[str, str]:
-        """The containers' environment, but for its secrets."""
-        names = set(_WHERE_THE_BUCKET_IS.split()) - set(self.job.secrets)
+    def plain_variables(self) -> dict[str, str]:
+        """The containers' environment without its secrets: the bucket's address, and `compute.env`."""
+        names = set(_BUCKET_ADDRESS_VARIABLES.split()) - set(self.job.secrets)
         return {name: os.environ[name] for name in sorted(names) if name in os.environ} | self.job.compute.env
 
     @property
-    def secrets(self) -> dict[str, str]:
+    def secret_variables(self) -> dict[str, str]:
+        """The values, in this process, of the variables that the job names as secrets."""
         return {name: os.environ[name] for name in self.job.secrets if name in os.environ}
 
     def files_text(self) -> str:
@@ -69,7 +80,8 @@ class ContainerScheduler(Scheduler):
         return f"{counted(len(files), 'file')} ({size}) would go to {self.store.location(layout.INPUTS)}."
 
     @contextmanager
-    def checked(self) -> Iterator[Job]:
+    def preflight(self) -> Iterator[Job]:
+        """Yield the job with its files linked to where the containers will have them. Errors use the user's paths."""
         self.luggage.link()
         try:
             yield self.luggage.job
@@ -77,98 +89,147 @@ class ContainerScheduler(Scheduler):
             error.args = (self.luggage.in_own_words(str(error)),)
             raise
 
-    def hand_over(self, request: Request) -> ContainerRequest:
-        """Store the job's files."""
+    def upload_files(self, request: Request) -> ContainerHandover:
+        """Copy the job's files into the run folder, and return what the containers are to be handed."""
         if request.parent:
-            self._require_in_sight(request.parent.rpartition("@")[0], "The parent run", "Copy it to a bucket first.")
+            parent_url = request.parent.rpartition("@")[0]
+            self._require_visible_to_containers(parent_url, "The parent run", "Copy it to a bucket first.")
         self.luggage.send(self.store)
-        return ContainerRequest.of(request, given=self.job.model_dump(mode="json"))
+        return ContainerHandover.from_request(request, given=self.job.model_dump(mode="json"))
 
-    def _require_in_sight(self, url: str, what: str, fix: str) -> None:
-        if "://" not in url and not any(Path(url).is_relative_to(folder) for folder in self.shared):
+    def _require_visible_to_containers(self, url: str, what: str, fix: str) -> None:
+        """Raise InputError unless `url` is in a bucket, or in a folder that the containers share with this machine."""
+        if "://" not in url and not any(Path(url).is_relative_to(folder) for folder in self.shared_folders):
             raise InputError(f"{what}, {url}, is on this machine, and a {self.noun} cannot see it. {fix}")
 
 
 class ContainerLauncher(ScheduledLauncher):
-    """Nothing may start a job's containers together, and those that have started are billed while they wait."""
+    """A launcher that gives up if some container has not joined within `compute.setup_timeout`.
+
+    Nothing guarantees that a job's containers start together, and those that have started are billed while they wait.
+    """
 
     _waiting_since: float | None = None
 
     def reserve_ranks(self) -> int:
-        ranks, limit = super().reserve_ranks(), self._site.job.compute.setup_timeout
-        self._waiting_since = None if ranks else self._waiting_since or time.monotonic()
-        if self._waiting_since and time.monotonic() - self._waiting_since > limit.amount:
-            missing = ", ".join(str(index) for index in range(self._count) if index not in self._leader.nodes())
-            raise InputError(f"Pod {missing} of {self._count} has not joined in {limit} (compute.setup_timeout).")
-        return ranks
+        if ranks := super().reserve_ranks():
+            self._waiting_since = None
+            return ranks
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        limit = self._site.job.compute.setup_timeout
+        if time.monotonic() - self._waiting_since > limit.amount:
+            joined = self._leader.nodes()
+            missing = ", ".join(str(index) for index in range(self._node_count) if index not in joined)
+            raise InputError(f"Pod {missing} of {self._node_count} has not joined in {limit} (compute.setup_timeout).")
+        return 0
 
 
-MakeLauncher = Callable[[Leader, int, Callable[[], Json | None], Site], Launcher]
-
-
-def take_part(
-    kind: type[Scheduler], url: str, job_id: str, index: int, supervision: Supervision, launcher: MakeLauncher
+def run_container(
+    run_url: str,
+    request_path: str,
+    handle: Json,
+    index: int,
+    supervision: Supervision,
+    make_launcher: MakeLauncher,
 ) -> int:
-    """Be one container of the job. Returns 0 once it is no longer wanted, and otherwise asks to be started again.
+    """Be container `index` of the job with this `handle`. Container 0 supervises, and the others run ranks for it.
 
-    When another container goes, this one stays for the next supervisor: a restart would wait in a queue.
+    Return 0 once the job is no longer wanted. Any other status asks the scheduler to start the container again. When
+    another container goes, this one stays for the next attempt, because a restart would have to wait in a queue.
     """
-    handed, handle = read_handed(url, kind.request_path(job_id), ContainerRequest), kind.handle(job_id)
-    with handed.taken() as request:
-        mask_output(request.job.secrets)
-        journal, signals, compute = Journal.open(request.store), request.signals, request.job.compute
-        state, alone_since = journal.state, time.monotonic()
-        fetch_inputs(request.store, handed.job)
-        while _is_wanted(journal, handle, compute.launcher):
+    handover = read_or_exit(run_url, request_path, ContainerHandover)
+    with handover.open_request() as request:
+        mask_stderr(request.job.secrets)
+        container = _Container(request, Journal.open(request.store), handle)
+        fetch_inputs(request.store, handover.job)
+        if index == 0:
+            return container.lead(supervision, make_launcher)
+        return container.follow(index)
+
+
+class _Container:
+    """One container's part in a run, for as long as the run wants the job whose `handle` this is."""
+
+    def __init__(self, request: Request, journal: Journal, handle: Json) -> None:
+        self._request = request
+        self._journal = journal
+        self._handle = handle
+        self._started = time.monotonic()
+
+    def lead(self, supervision: Supervision, make_launcher: MakeLauncher) -> int:
+        """Supervise the run, and again each time another container's loss has stopped it. Return the exit status."""
+        signals = self._request.signals
+        state = self._journal.state
+        while self._is_wanted():
             if signals.has_come:
                 return messages.STOPPED
-            signals.first, claim = None, state.claim
-            if index:
-                outcome = Outcome.of(lambda: follow(request, index, compute.nodes).status)
+            signals.first = None  # The signal that stopped the last round was another container's.
+            leader = Leader(self._request, self._request.job.compute.nodes)
+            outcome = Outcome.capture(partial(self._supervise, supervision, make_launcher, leader))
+            leader.close(outcome)
+            self._journal.refresh()
+            if outcome.status == messages.STOPPED or state.ended:
+                continue
+            if state.queued == self._handle:
+                # The supervisor ended without claiming the run, and another try would do the same.
+                end_queued_run(self._journal, outcome.as_run_ended())
             else:
-                outcome = _lead(request, journal, handle, supervision, launcher)
-            journal.refresh()
-            alone_since = (
-                time.monotonic() if state.claim > claim or lease.is_supervised(request.store, state) else alone_since
-            )
-            if not index and outcome.status != messages.STOPPED and not state.ended:
-                if state.queued != handle:  # The supervisor has failed, and the next container takes the run up.
-                    return outcome.result() if _is_wanted(journal, handle, compute.launcher) else 0
-                end_queued(journal, outcome.ending())
-            elif index and state.queued and time.monotonic() - alone_since > compute.setup_timeout.amount:
-                problem = f"Pod 0 has not started in {compute.setup_timeout} (compute.setup_timeout)."
-                end_queued(journal, RunEnded("failed", problem, InputError.exit_status))
-    return 0
+                # The supervisor failed while it had the run, and the next container takes the run up.
+                return outcome.result() if self._is_wanted() else 0
+        return 0
 
+    def follow(self, index: int) -> int:
+        """Run ranks for each supervisor in turn, and return the exit status. Fail the run if no supervisor comes."""
+        request = self._request
+        state = self._journal.state
+        limit = request.job.compute.setup_timeout
+        unsupervised_since = self._started
+        while self._is_wanted():
+            if request.signals.has_come:
+                return messages.STOPPED
+            request.signals.first = None
+            claim_before = state.claim
+            # However this round ends, the journal says whether there is another.
+            with suppress(OutlastError):
+                follow_leader(request, index, request.job.compute.nodes)
+            self._journal.refresh()
+            if state.claim > claim_before or lease.is_supervised(request.store, state):
+                unsupervised_since = time.monotonic()
+            if state.queued and time.monotonic() - unsupervised_since > limit.amount:
+                problem = f"Pod 0 has not started in {limit} (compute.setup_timeout)."
+                end_queued_run(self._journal, RunEnded("failed", problem, InputError.exit_status))
+        return 0
 
-def _is_wanted(journal: Journal, handle: Json, launcher: str) -> bool:
-    journal.refresh()
-    state = journal.state
-    return not state.ended and (
-        state.queued == handle if state.queued else state.job["compute"]["launcher"] == launcher
-    )
+    def _is_wanted(self) -> bool:
+        """Read the journal, and return whether the run has not ended and has not moved to another job or launcher."""
+        self._journal.refresh()
+        state = self._journal.state
+        if state.ended:
+            return False
+        if state.queued:
+            return state.queued == self._handle
+        return bool(state.job["compute"]["launcher"] == self._request.job.compute.launcher)
 
-
-def _lead(
-    request: Request, journal: Journal, handle: Json, supervision: Supervision, launcher: MakeLauncher
-) -> Outcome:
-    store, state, nodes = request.store, journal.state, request.job.compute.nodes
-
-    def successor() -> Json | None:
-        journal.refresh()
-        return handle if request.signals.first and not store.read_json(layout.stop_request(state.claim)) else None
-
-    def supervise() -> int:
-        wait_for_last_supervisor(request, journal)
-        if state.queued and store.read_json(layout.stop_request(state.claim + 1)):
-            end_queued(journal, stopped("Stopped on request"))
-        elif not state.queued and store.read_json(layout.stop_request(state.claim)):
-            # It died before it could heed that.
-            store.write_json(layout.stop_request(state.claim + 1), {"time": time.time()})
-        if not _is_wanted(journal, handle, request.job.compute.launcher):
+    def _supervise(self, supervision: Supervision, make_launcher: MakeLauncher, leader: Leader) -> int:
+        """Supervise the run once, unless it has been stopped or moved meanwhile, and return the exit status."""
+        request = self._request
+        state = self._journal.state
+        wait_for_previous_supervisor(request, self._journal)
+        if is_stop_requested_while_queued(self._journal):
+            stop_queued_run(self._journal)
+        elif not state.queued and request.store.read_json(layout.stop_request(state.claim)):
+            # The previous supervisor died before it could heed this request, so it is passed on to the next claim.
+            request.store.write_json(layout.stop_request(state.claim + 1), {"time": time.time()})
+        if not self._is_wanted():
             return messages.STOPPED
-        return supervision.supervise(request, partial(launcher, leader, nodes, successor))
+        node_count = request.job.compute.nodes
+        return supervision.supervise(request, partial(make_launcher, leader, node_count, self._find_successor))
 
-    leader = Leader(request, nodes)
-    leader.close(outcome := Outcome.of(supervise))
-    return outcome
+    def _find_successor(self) -> Json | None:
+        """Return this job's own handle if a signal is stopping the run, and not its user: the job will continue it."""
+        self._journal.refresh()
+        if not self._request.signals.first:
+            return None
+        is_users_wish = self._request.store.read_json(layout.stop_request(self._journal.state.claim))
+        return None if is_users_wish else self._handle

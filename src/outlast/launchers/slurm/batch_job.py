@@ -10,17 +10,25 @@ import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cache, partial
 
-from outlast.errors import InputError
+from outlast.errors import InputError, OutlastError
+from outlast.launchers.handover import Outcome
 from outlast.launchers.interface import Request, Supervision
-from outlast.launchers.multinode.mailbox import Leader, follow
-from outlast.launchers.scheduler.allocation import mask_output, read_handed, run_worker
-from outlast.launchers.scheduler.handover import Outcome
-from outlast.launchers.scheduler.submit import SchedulerError, end_queued, stopped
+from outlast.launchers.multinode.follower import follow_leader
+from outlast.launchers.multinode.leader import Leader
+from outlast.launchers.scheduler.in_job import mask_stderr, read_or_exit, run_worker
+from outlast.launchers.scheduler.interface import SchedulerError
+from outlast.launchers.scheduler.queued import (
+    end_queued_run,
+    is_stop_requested_while_queued,
+    stop_queued_run,
+    stopped_entry,
+)
 from outlast.launchers.slurm import commands as slurm
-from outlast.launchers.slurm.launcher import Agents, SlurmLauncher
-from outlast.launchers.slurm.scheduler import Slurm, SlurmRequest, enqueue
+from outlast.launchers.slurm.launcher import AgentStep, SlurmLauncher
+from outlast.launchers.slurm.scheduler import SlurmHandover, SlurmScheduler, submit_held_and_release
 from outlast.runs import layout
 from outlast.runs.journal import messages
 from outlast.runs.journal.entries import Queued, RunEnded
@@ -29,121 +37,162 @@ from outlast.storage.records import Json
 from outlast.system.signals import Signals
 from outlast.system.threads import in_background
 
-_MOST_IDLE_ALLOCATIONS = 3
+_MAX_IDLE_ALLOCATIONS = 3
+
+
+class Continuation(Enum):
+    """How a run gets its next allocation, after a signal has stopped it."""
+
+    REQUEUE = auto()
+    """The job is still running, so we ask Slurm to requeue it."""
+    ALREADY_REQUEUED = auto()
+    """Slurm has put the job back in its queue."""
+    RESUBMIT = auto()
+    """The job is ending for good, so we submit a new one."""
 
 
 def main(arguments: Sequence[str], supervision: Supervision) -> int:
-    roles: dict[str, Callable[..., int]] = {"run": partial(run, supervision), "node": node, "worker": worker}
-    return Outcome.of(partial(roles[arguments[0]], *arguments[1:])).printed()
+    """Play the role that the first argument names, and return the exit status."""
+    role, *role_arguments = arguments
+    roles: dict[str, Callable[..., int]] = {
+        "run": partial(_run_batch_script, supervision),
+        "node": _run_further_node,
+        "worker": _run_eval,
+    }
+    return Outcome.capture(partial(roles[role], *role_arguments)).print_error()
 
 
-def run(supervision: Supervision, url: str) -> int:
+def _run_batch_script(supervision: Supervision, run_url: str) -> int:
+    """Supervise the run for the length of this allocation, and arrange for the next one if the run needs it."""
     job_id = os.environ["SLURM_JOB_ID"]
-    handed = read_handed(url, Slurm.request_path(job_id), SlurmRequest)
-    with handed.taken() as request:
-        mask_output(request.job.secrets)
+    handle = SlurmScheduler.handle(job_id)
+    handover = read_or_exit(run_url, SlurmScheduler.request_path(job_id), SlurmHandover)
+    with handover.open_request() as request:
+        mask_stderr(request.job.secrets)
         journal = Journal.open(request.store)
         state = journal.state
-        if state.queued and request.store.read_json(layout.stop_request(state.claim + 1)):
-            end_queued(journal, stopped("Stopped on request"))
-        if state.ended or state.queued not in (None, Slurm.handle(job_id)):
+        if is_stop_requested_while_queued(journal):
+            stop_queued_run(journal)
+        if state.ended or state.queued not in (None, handle):
             return 0
-        before = (state.commits, len(state.results))
-        outcome = _supervise(request, supervision, handed, job_id)
+        saved_before = (state.commits, len(state.results))
+        outcome = _supervise(request, supervision, handover, job_id)
         journal.refresh()
-        if not state.ended and (state.queued == Slurm.handle(job_id) or outcome.status == messages.STOPPED):
-            is_idle = before == (state.commits, len(state.results)) and request.signals.first == signal.SIGUSR1
-            handed = replace(handed, idle=(handed.idle + 1) * is_idle)
+        if not state.ended and (state.queued == handle or outcome.status == messages.STOPPED):
+            saved_nothing = (state.commits, len(state.results)) == saved_before
+            ran_out_of_time = request.signals.first == signal.SIGUSR1
+            idle_allocations = handover.idle + 1 if saved_nothing and ran_out_of_time else 0
             with suppress(FencedError):
-                _move_on(request, journal, handed, job_id, outcome)
-        if state.ended and _fate(job_id, request.signals) == "requeued":
+                _continue_or_end_run(request, journal, replace(handover, idle=idle_allocations), job_id, outcome)
+        if state.ended and continuation_after_signal(job_id, request.signals) is Continuation.ALREADY_REQUEUED:
             slurm.call("scancel", job_id)
         return outcome.result()
 
 
-def _supervise(request: Request, supervision: Supervision, handed: SlurmRequest, job_id: str) -> Outcome:
-    count = int(os.environ["SLURM_JOB_NUM_NODES"])
-    leader = Leader(request, count)
-    # A preemption with a grace time signals a job's steps and not its script, so one step only waits for that.
-    sentinel = slurm.start_step(1, f"--nodelist={os.environ['SLURMD_NODENAME']}", "--overlap", "cat")
-    in_background(partial(_pass_on_preemption, sentinel, request.signals))
-    agents = Agents(request.store.url, count) if count > 1 else None
+def _supervise(request: Request, supervision: Supervision, handover: SlurmHandover, job_id: str) -> Outcome:
+    """Start an agent on each of the job's other nodes, supervise the run, and tell those agents how it ended."""
+    node_count = int(os.environ["SLURM_JOB_NUM_NODES"])
+    leader = Leader(request, node_count)
+    # A preemption with a grace time signals a job's steps and not its script, so one step does nothing but wait for it.
+    sentinel_step = slurm.start_step(1, f"--nodelist={os.environ['SLURMD_NODENAME']}", "--overlap", "cat")
+    in_background(partial(_pass_on_preemption, sentinel_step, request.signals))
+    agents = AgentStep(request.store.url, node_count) if node_count > 1 else None
 
     @cache
-    def successor() -> Json | None:
-        return Slurm.handle(job_id) if _fate(job_id, request.signals) else None
+    def find_successor() -> Json | None:
+        return SlurmScheduler.handle(job_id) if continuation_after_signal(job_id, request.signals) else None
 
-    launcher = partial(SlurmLauncher, leader, count, agents, handed.eval_options, successor)
-    outcome = Outcome.of(partial(supervision.supervise, request, launcher))
+    make_launcher = partial(SlurmLauncher, leader, node_count, agents, handover.eval_options, find_successor)
+    outcome = Outcome.capture(partial(supervision.supervise, request, make_launcher))
     leader.close(outcome)
     return outcome
 
 
-def _pass_on_preemption(sentinel: subprocess.Popen[bytes], signals: Signals) -> None:
-    if (number := sentinel.wait() - 128) in (signal.SIGTERM, signal.SIGUSR1):
-        signals.first = signals.first or signal.Signals(number)
+def _pass_on_preemption(sentinel_step: subprocess.Popen[bytes], signals: Signals) -> None:
+    """Wait for the sentinel step to end. If Slurm ended it with a stop signal, record that signal as our own."""
+    signal_number = sentinel_step.wait() - 128
+    if signal_number in (signal.SIGTERM, signal.SIGUSR1) and not signals.first:
+        signals.first = signal.Signals(signal_number)
 
 
-def _fate(job_id: str, signals: Signals) -> str | None:
-    """After a signal, how the run gets its next allocation. None if somebody meant to stop it."""
+def continuation_after_signal(job_id: str, signals: Signals) -> Continuation | None:
+    """Ask Slurm why the job was signalled, and return how the run is to get its next allocation.
+
+    Return None if there was no signal, or if somebody meant to stop the run, as with `scancel`.
+    """
     if not signals.first:
         return None
+    is_time_warning = signals.first == signal.SIGUSR1
     job = None
     with suppress(SchedulerError):
         job = slurm.describe(job_id)
     if not job:
-        return "requeue" if signals.first == signal.SIGUSR1 else None
+        return Continuation.REQUEUE if is_time_warning else None
     if job.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
-        return "requeued"
+        return Continuation.ALREADY_REQUEUED
     if job.is_running:
-        return "requeue" if signals.first == signal.SIGUSR1 or job.is_preempted else None
-    return "resubmit" if job.is_preempted or job.reason == "TimeLimit" else None
+        return Continuation.REQUEUE if is_time_warning or job.is_preempted else None
+    return Continuation.RESUBMIT if job.is_preempted or job.reason == "TimeLimit" else None
 
 
-def _move_on(request: Request, journal: Journal, handed: SlurmRequest, job_id: str, outcome: Outcome) -> None:
-    """The supervisor has left the run without ending it, or has never claimed it."""
-    state, store = journal.state, request.store
-    fate = _fate(job_id, request.signals) if outcome.status == messages.STOPPED else None
-    claims = [state.claim + 1] if outcome.error else [state.claim, state.claim + 1]
-    if any(store.read_json(layout.stop_request(claim)) for claim in claims):
-        end_queued(journal, stopped("Stopped on request"))
-    elif handed.idle >= _MOST_IDLE_ALLOCATIONS:
-        problem = f"{handed.idle} allocations in a row ended before anything was saved. Raise compute.time_limit."
-        end_queued(journal, RunEnded("failed", problem, InputError.exit_status))
-    elif fate:
-        if state.queued != Slurm.handle(job_id):
-            journal.append(Queued(state.run_id, state.job, Slurm.handle(job_id)))
-        store.write_json(Slurm.request_path(job_id), handed)
-        if fate == "resubmit" or not _requeue(job_id, fate, request.signals):
-            enqueue(journal, handed)
-    elif state.queued and outcome.status == messages.STOPPED:
-        end_queued(journal, stopped(f"Slurm job {job_id} was cancelled"))
+def _continue_or_end_run(
+    request: Request, journal: Journal, handover: SlurmHandover, job_id: str, outcome: Outcome
+) -> None:
+    """Queue the run for another allocation, or end it, after its supervisor has left it or has never claimed it."""
+    state = journal.state
+    store = request.store
+    handle = SlurmScheduler.handle(job_id)
+    was_stopped = outcome.status == messages.STOPPED
+    continuation = continuation_after_signal(job_id, request.signals) if was_stopped else None
+    # After an error this job made no claim, so a request to the current claim was for an earlier supervisor.
+    our_claims = [state.claim + 1] if outcome.error else [state.claim, state.claim + 1]
+    if any(store.read_json(layout.stop_request(claim)) for claim in our_claims):
+        stop_queued_run(journal)
+    elif handover.idle >= _MAX_IDLE_ALLOCATIONS:
+        problem = f"{handover.idle} allocations in a row ended before anything was saved. Raise compute.time_limit."
+        end_queued_run(journal, RunEnded("failed", problem, InputError.exit_status))
+    elif continuation:
+        if state.queued != handle:
+            journal.append(Queued(state.run_id, state.job, handle))
+        store.write_json(SlurmScheduler.request_path(job_id), handover)
+        if continuation is Continuation.RESUBMIT or not _requeue(job_id, continuation, request.signals):
+            submit_held_and_release(journal, handover)
+    elif state.queued and was_stopped:
+        end_queued_run(journal, stopped_entry(f"Slurm job {job_id} was cancelled"))
     elif state.queued:
-        end_queued(journal, outcome.ending())
+        end_queued_run(journal, outcome.as_run_ended())
 
 
-def _requeue(job_id: str, fate: str, signals: Signals) -> bool:
-    # The job may be ending already, so only the queue can say whether it worked.
-    if fate == "requeue":
+def _requeue(job_id: str, continuation: Continuation, signals: Signals) -> bool:
+    """Have Slurm requeue this job, unless it has already, and return whether the job is now back in the queue."""
+    if continuation is Continuation.REQUEUE:
         with suppress(SchedulerError):
             slurm.call("scontrol", "requeue", job_id)
+    # The job may be ending already, so only the queue can say whether that worked.
+    if continuation_after_signal(job_id, signals) is not Continuation.ALREADY_REQUEUED:
+        return False
     # Slurm holds a requeued job back for two minutes, unless its start time is still to come when this script exits.
-    if is_requeued := _fate(job_id, signals) == "requeued":
-        with suppress(SchedulerError):
-            slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now+10")
-    return is_requeued
+    with suppress(SchedulerError):
+        slurm.call("scontrol", "update", f"JobId={job_id}", "StartTime=now+10")
+    return True
 
 
-def node(url: str) -> int:
-    index, count = int(os.environ["SLURM_PROCID"]) + 1, int(os.environ["SLURM_NTASKS"]) + 1
-    with read_handed(url, Slurm.request_path(os.environ["SLURM_JOB_ID"]), SlurmRequest).taken() as request:
-        Outcome.of(lambda: follow(request, index, count).status)
+def _run_further_node(run_url: str) -> int:
+    """Run ranks for the supervisor on one of the job's other nodes. How the run ends is the supervisor's to report."""
+    # This step has a task on every node but the supervisor's, which is node 0.
+    index = int(os.environ["SLURM_PROCID"]) + 1
+    node_count = int(os.environ["SLURM_NTASKS"]) + 1
+    handover = read_or_exit(run_url, SlurmScheduler.request_path(os.environ["SLURM_JOB_ID"]), SlurmHandover)
+    with handover.open_request() as request, suppress(OutlastError):
+        follow_leader(request, index, node_count)
     return 0
 
 
-def worker(url: str, path: str, role: str) -> int:
-    if (status := run_worker(url, path, role)) < 0:
-        with suppress(OSError):
+def _run_eval(run_url: str, path: str, role: str) -> int:
+    """Run an eval's worker, and end as it did. If a signal killed it, we die of that signal so that Slurm shows it."""
+    status = run_worker(run_url, path, role)
+    if status < 0:
+        with suppress(OSError):  # The handler of SIGKILL cannot be set.
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status

@@ -1,7 +1,14 @@
 import pytest
 
 from outlast.errors import InputError
-from outlast.launchers.torchrun_places import Process, check_ranks, is_first, own_place, passed_on, ranks_of
+from outlast.launchers.torchrun.places import (
+    PlatformProcess,
+    assign_ranks,
+    check_ranks,
+    environment_for_children,
+    is_first_process,
+    read_place,
+)
 
 NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
 TWO_BY_TWO = [[(0, 4, 0, 2, 0), (1, 4, 1, 2, 0)], [(2, 4, 0, 2, 1), (3, 4, 1, 2, 1)]]
@@ -20,12 +27,12 @@ def pytorch_job(pod, each="auto"):
 
 
 def placed(environments, hosts, gpus, ranks="auto"):
-    processes = [Process(own_place(each), host, gpus) for each, host in zip(environments, hosts, strict=True)]
-    assert [is_first(each) for each in environments] == [process.place.index == 0 for process in processes]
+    processes = [PlatformProcess(read_place(each), host, gpus) for each, host in zip(environments, hosts, strict=True)]
+    assert [is_first_process(each) for each in environments] == [process.place.index == 0 for process in processes]
     for process in processes:
         assert process.place.count == len(processes)
         check_ranks(process.place, ranks)
-    variables = ranks_of(processes, ranks)
+    variables = assign_ranks(processes, ranks)
     assert all(str(rank) == own["RANK"] for each in variables for rank, own in each.items())
     return [[tuple(int(own[name]) for name in NAMES) for own in each.values()] for each in variables]
 
@@ -44,8 +51,8 @@ def test_kubeflows_number_of_processes_is_heeded_also_by_pods_that_share_a_host_
 
 
 def test_pods_may_differ_in_their_gpus():
-    processes = [Process(own_place(train_job(pod)), "ab"[pod], gpus) for pod, gpus in enumerate((1, 3))]
-    assert [list(each) for each in ranks_of(processes, "auto")] == [[0], [1, 2, 3]]
+    processes = [PlatformProcess(read_place(train_job(pod)), "ab"[pod], gpus) for pod, gpus in enumerate((1, 3))]
+    assert [list(each) for each in assign_ranks(processes, "auto")] == [[0], [1, 2, 3]]
 
 
 def test_torchrun_in_kubeflows_pods_starts_one_rank_a_process():
@@ -55,7 +62,7 @@ def test_torchrun_in_kubeflows_pods_starts_one_rank_a_process():
 
     assert placed([started(rank) for rank in range(4)], "aabb", gpus=2) == [[own] for pod in TWO_BY_TWO for own in pod]
     with pytest.raises(InputError, match="ranks is 8, and the platform's WORLD_SIZE is 4"):
-        check_ranks(own_place(started(0)), 8)
+        check_ranks(read_place(started(0)), 8)
 
 
 def test_processes_that_share_a_machine_run_one_rank_each():
@@ -74,10 +81,10 @@ def test_processes_that_share_a_machine_run_one_rank_each():
 )
 def test_numbers_that_name_no_place_are_refused(environment, cause):
     with pytest.raises(InputError, match=cause):
-        own_place(environment)
+        read_place(environment)
 
 
 def test_our_processes_get_rank_0s_address_and_none_of_the_platforms_numbers():
     environment = pytorch_job(0) | {"PET_MASTER_ADDR": "job-node-0-0.job", "HOME": "/home"}
-    assert passed_on(environment) == {"OUTLAST_HOST": "job-node-0-0.job", "HOME": "/home"}
-    assert passed_on(environment | {"OUTLAST_HOST": "mine"})["OUTLAST_HOST"] == "mine"
+    assert environment_for_children(environment) == {"OUTLAST_HOST": "job-node-0-0.job", "HOME": "/home"}
+    assert environment_for_children(environment | {"OUTLAST_HOST": "mine"})["OUTLAST_HOST"] == "mine"

@@ -78,7 +78,8 @@ def test_the_platform_must_have_started_us_as_the_job_says(start_command, start_
 @pytest.mark.slow
 def test_a_rank_that_does_not_see_the_run_folder_is_named(start_rank, work):
     work.shorten_the_lease()
-    work.set_constants("outlast.launchers.multinode.mailbox", _FAREWELL_SECONDS=1, START_SKEW_SECONDS=1)
+    work.set_constants("outlast.launchers.multinode.leader", _FAREWELL_SECONDS=1)
+    work.set_constants("outlast.launchers.torchrun.launcher", START_SKEW_SECONDS=1)
     first = start_rank(0, "compute.hang_timeout=5s")
     work.path = work.folder / "elsewhere"
     second = start_rank(1, "compute.hang_timeout=5s")
@@ -133,7 +134,7 @@ def test_a_peer_is_not_blamed_for_a_machine_that_is_not_yet_known_to_be_dead(sta
 
 @pytest.mark.slow
 def test_a_stop_does_not_wait_for_a_dead_machine_to_be_given_up(start_rank, work):
-    work.set_constants("outlast.launchers.multinode.mailbox", _FAREWELL_SECONDS=1)
+    work.set_constants("outlast.launchers.multinode.leader", _FAREWELL_SECONDS=1)
     first, second = start_rank(0), start_rank(1)
     work.stepping(attempt=1)
     kill_together(psutil.Process(second.pid).children(recursive=True))
