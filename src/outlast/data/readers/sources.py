@@ -8,13 +8,16 @@ from outlast.data.readers.files import ENDINGS, DataFile, choose_files
 from outlast.data.readers.remote.buckets import stored_files
 from outlast.data.readers.remote.hub_datasets import dataset_file, is_dataset
 from outlast.errors import InputError
+from outlast.job.stored.files import StoredFile
 
 
 def find_files(path: str, key: str | None) -> tuple[list[DataFile], list[str]]:
     """The files of a path, in order of name, and any that it passes over. Remote ones are downloaded into the cache."""
     passed: list[str] = []
     try:
-        if "://" in path:
+        if stored := StoredFile.named_by(path):
+            files = [DataFile(path, stored.require_cached(key), is_dataset=True)]
+        elif "://" in path:
             files, passed = stored_files(path, key)
         elif is_dataset(path):
             files = [dataset_file(path, key)]
