@@ -1,14 +1,23 @@
-"""Our errors. An `OutlastError` is shown without a traceback."""
+"""The errors that outlast raises. A command shows an `OutlastError` as its message, without a traceback."""
+
+from outlast.text import plain
 
 
 class OutlastError(Exception):
-    """A failure whose message says it all, and which trying again would only repeat."""
+    """A failure that its message explains in full, and that trying again would only repeat."""
 
     exit_status = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """Return the lines that IPython shows in place of a traceback."""
+        return [f"{type(self).__name__}: {plain(str(self))}"]
+
 
 class InputError(OutlastError, ValueError):
-    """The user's mistake. `key` names the job setting at fault, so that its file and line can be shown."""
+    """A mistake in the user's job, data or command.
+
+    `key` names the job setting at fault, so that the setting's file and line can be shown.
+    """
 
     exit_status = 2
 
@@ -22,11 +31,11 @@ class StorageError(OutlastError):
 
 
 class RefusedError(StorageError):
-    """Storage answered, and the answer was no: wrong credentials, no such bucket, or not a folder."""
+    """Storage answered with a refusal, as for wrong credentials, a missing bucket or a path that is not a folder."""
 
 
 class DamagedError(OutlastError):
-    """A stored file is missing or has the wrong hash, on two reads. `location` is its path or URL."""
+    """A stored file was missing or had the wrong hash on two reads. `location` is the file's path or URL."""
 
     def __init__(self, message: str, location: str = "") -> None:
         super().__init__(message)
@@ -34,4 +43,4 @@ class DamagedError(OutlastError):
 
 
 class MissingRankError(TimeoutError):
-    """A rank did not come to where the others wait."""
+    """A rank did not arrive in time at the step, save or barrier where the other ranks were waiting."""

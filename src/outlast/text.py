@@ -1,4 +1,4 @@
-"""Numbers and users' text, as people read them."""
+"""Formatting numbers for people, and making users' text safe to print."""
 
 import difflib
 import re
@@ -7,59 +7,87 @@ from typing import Any
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun, as in `1 step` or `1,200 steps`."""
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """With a space in front, or empty if nothing is close."""
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, sorted(choices), n=1))
+    """Return ` Did you mean X?`, to append to an error message, or an empty string if no choice is close to `word`."""
+    matches = difflib.get_close_matches(word, sorted(choices), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def number_text(value: object) -> str:
-    """NaN is stored as None."""
-    return "nan" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    """Format a metric's value, a float to four significant digits. None is `nan`, since NaN is stored as null."""
+    if value is None:
+        return "nan"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return str(value)
 
 
-def metrics_text(metrics: Mapping[str, Any], most: int = 6) -> str:
-    shown = [f"{name} {number_text(value)}" for name, value in list(metrics.items())[:most]]
-    return ", ".join(shown) + ", ..." * (len(metrics) > most)
+def metrics_text(metrics: Mapping[str, object], limit: int = 6) -> str:
+    """Format the first `limit` metrics on one line, as in `loss 1.25, accuracy 0.5, ...`."""
+    parts = [f"{name} {number_text(value)}" for name, value in list(metrics.items())[:limit]]
+    if len(metrics) > limit:
+        parts.append("...")
+    return ", ".join(parts)
 
 
-def score_text(value: Any, spread: Mapping[str, Any] | None) -> str:
-    """`0.6800 ± 0.0469`, where the standard error is known."""
-    if value is None or (stderr := (spread or {}).get("stderr")) is None:
+def score_text(value: Any, statistics: Mapping[str, Any] | None) -> str:
+    """Format a score as `0.6800 ± 0.0469`, or as a bare number if its `statistics` have no `stderr`."""
+    stderr = statistics.get("stderr") if statistics else None
+    if value is None or stderr is None:
         return number_text(value)
-    places = 4 if abs(value) < 10 else 2
-    return f"{value:.{places}f} ± {stderr:.{places}f}"
+    decimals = 4 if abs(value) < 10 else 2
+    return f"{value:.{decimals}f} ± {stderr:.{decimals}f}"
 
 
 def size_text(size: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1e9, "GB"), (1e6, "MB")) if size >= 0.9995 * s), (1e3, "kB"))
-    return f"{size / scale:.3g} {unit}"
+    """Format a number of bytes to three significant digits, in kB, MB or GB."""
+    for scale, unit in ((1e9, "GB"), (1e6, "MB")):
+        # From here on, the next smaller unit would round to 1000.
+        if size >= 0.9995 * scale:
+            return f"{size / scale:.3g} {unit}"
+    return f"{size / 1e3:.3g} kB"
 
 
 def clock_text(seconds: float) -> str:
-    """A length of time: `8.2s`, `4m05s`, `2h03m`."""
+    """Format a length of time as `8.2s`, `4m05s` or `2h03m`."""
     if seconds < 60:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"
+    if minutes < 60:
+        return f"{minutes}m{rest:02d}s"
+    return f"{minutes // 60}h{minutes % 60:02d}m"
 
 
 def plain(text: str) -> str:
-    """Without the control characters that a terminal would obey, or the lone surrogates that it cannot be sent."""
+    """Remove the escape codes and control characters that a terminal would obey. Tabs and newlines stay.
+
+    Lone surrogates are removed too, because they cannot be encoded for printing.
+    """
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
 
 
 def printable(text: str) -> str:
-    """With those characters spelt out, for what a model wrote."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda char: repr(char[0])[1:-1], text)
+    """Replace control characters, other than tabs and newlines, by their Python escapes.
+
+    This suits what a model wrote, where removing the characters would hide that they are there.
+    """
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: _escape(match[0]), text)
 
 
 def escaped(text: str, but: str = "") -> str:
-    """With every invisible character spelt out, line breaks included."""
-    return "".join(char if char.isprintable() or char in but else repr(char)[1:-1] for char in text)
+    """Replace every invisible character, newlines included, by its Python escape. Characters in `but` stay."""
+    return "".join(char if char.isprintable() or char in but else _escape(char) for char in text)
+
+
+def _escape(char: str) -> str:
+    return repr(char)[1:-1]
 
 
 def needs_extra(extra: str) -> str:
+    """Return the end of an error message that says how to install one of the package's optional extras."""
     return f"needs the {extra} extra. In outlast's folder, run: pip install '.[{extra}]'"

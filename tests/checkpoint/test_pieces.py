@@ -1,5 +1,7 @@
 """Checkpoints of so many ranks that each one's part has a file of its own."""
 
+import shutil
+
 import pytest
 from support import many_ranks
 from support.committing import commit
@@ -12,11 +14,20 @@ RANKS = 24
 SHAPES = {"model": {f"w{n}": (96, 3) for n in range(30)} | {"odd": (53, 2), "short": (8,), "none": (0, 2)}}
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    store = open_store(tmp_path_factory.mktemp("many-ranks"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(manifest, "_INLINE_BYTES", 0)
+        many_ranks.save(store, RANKS, SHAPES)
+    return store.url, commit(store, RANKS)
+
+
 @pytest.fixture
-def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "_INLINE_BYTES", 0)
-    many_ranks.save(store := open_store(tmp_path), RANKS, SHAPES)
-    return store, commit(store, RANKS)
+def saved(original, tmp_path):
+    """A copy of that checkpoint in `tmp_path`: its store, and its commit."""
+    folder, committed = original
+    return open_store(shutil.copytree(folder, tmp_path / "run")), committed
 
 
 @pytest.mark.parametrize("ranks", [1, 7, 24, 50])

@@ -9,17 +9,19 @@ import threading
 import time
 from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from functools import partial
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 
 import numpy as np
 import pytest
 import torch
 
 from outlast import InputError, PerRank
-from outlast.checkpoint.restore import Restorer
-from outlast.checkpoint.trees import Flattener
+from outlast.checkpoint.classes import find_class
+from outlast.checkpoint.restore import TreeDecoder
+from outlast.checkpoint.trees import TreeEncoder
 
 Pair = namedtuple("Pair", "left right")
+Span = namedtuple("AnotherName", "length")
 Phase, Mode = enum.IntEnum("Phase", "WARM MAIN"), enum.StrEnum("Mode", "FAST SLOW")
 Split, Parts = enum.Enum("Split", {"TRAIN": (0, "a"), "TEST": (1, "b")}), enum.Flag("Parts", "HEAD BODY")
 
@@ -36,6 +38,12 @@ class Meter:
 
     def __post_init__(self):
         self.total = 0
+
+
+class Log:
+    @dataclasses.dataclass(frozen=True)
+    class Entry:
+        step: int
 
 
 class Window(list):
@@ -62,16 +70,16 @@ class Name(str):
 
 class Saved:
     def __init__(self, state):
-        self.flattener = Flattener(0)
-        self.tree = json.loads(json.dumps(self.flattener.encode(state), allow_nan=False))
+        self.encoder = TreeEncoder(0)
+        self.tree = json.loads(json.dumps(self.encoder.encode(state), allow_nan=False))
 
     def load(self, like=None, has_types=True):
         def fill(node):
-            ((_, data),) = self.flattener.arrays[node["array"]].pieces
+            ((_, data),) = self.encoder.arrays[node["array"]].pieces
             return lambda offsets, target: target.copy_(data if torch.is_tensor(data) else torch.tensor(data))
 
-        ranks = [{"own": self.flattener.own, "has_types": has_types}]
-        return Restorer(fill, ranks, 0, continuing=like is not None).decode(self.tree, like)
+        ranks = [{"own": self.encoder.per_rank, "has_types": has_types}]
+        return TreeDecoder(fill, ranks, 0, has_fresh_state=like is not None).decode(self.tree, like)
 
 
 def typed(value):
@@ -100,21 +108,48 @@ def containers(n):
 def test_containers_enums_and_scalars_come_back_with_their_types(like):
     saved = Saved(containers(1))
     loaded = saved.load(like)
-    assert typed(loaded) == typed(containers(1)) and not saved.flattener.warnings
+    assert typed(loaded) == typed(containers(1)) and not saved.encoder.warnings
     assert loaded["sequences"][3].size == loaded["others"][3].a == 1
 
 
 def test_records_come_back_where_the_fresh_state_has_none_and_a_bare_load_gives_dicts():
-    @dataclasses.dataclass(frozen=True)
-    class Local:
-        step: int
-
     meter = Meter("loss")
     meter.total = 5
-    state = {"best": Best(0.5, Pair(1, Local(2))), "history": [Local(1), Local(2)], "open": None, "meter": meter}
+    state = {"best": Best(0.5, Pair(1, Log.Entry(2))), "history": [Log.Entry(1), Span(2)], "open": None, "meter": meter}
     loaded = Saved(state).load({"best": None, "history": [], "open": Best(1), "meter": Meter("")})
     assert typed(loaded) == typed(state) and loaded["meter"].total == 5
     assert Saved(state).load()["best"] == {"loss": 0.5, "where": {"left": 1, "right": {"step": 2}}}
+
+
+def test_a_class_from_inside_a_function_is_warned_of_and_comes_from_the_fresh_state():
+    @dataclasses.dataclass
+    class Local:
+        step: int
+
+    def fresh():
+        return {"best": Local(0), "by_name": defaultdict(lambda: Local(0))}
+
+    state = fresh()
+    state["best"].step = 1
+    state["by_name"]["a"].step = 2
+    saved = Saved(state)
+    assert saved.encoder.warnings[0].startswith(
+        "The class Local (define it at the top of a module) of the checkpoint's"
+    )
+    loaded = saved.load(fresh())
+    assert (loaded["best"], loaded["by_name"]) == (Local(1), {"a": Local(2)})
+    with pytest.warns(UserWarning, match=r"best was a .*Local, and comes back as plain values"):
+        assert Saved({"best": Local(1)}).load({"best": None}) == {"best": {"step": 1}}
+
+
+def test_looking_for_a_class_runs_no_code_of_its_module(monkeypatch):
+    class LazyModule(ModuleType):
+        def __getattribute__(self, name):
+            raise AssertionError(f"the module was asked for {name}")
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lazy", LazyModule("lazy"))
+        assert find_class("lazy:Anything") is None
 
 
 @pytest.mark.parametrize("factory", [lambda: [0, 1.5], lambda: defaultdict(int), partial(deque, maxlen=2)])
@@ -132,7 +167,7 @@ def test_what_cannot_be_saved_of_a_container_is_warned_of_and_comes_from_the_fre
     state["guarded"]["a"] = state["ids"]["words"]["the"]
     saved = Saved(state)
     assert state["ids"]["words"]["of"] == 1, "the save called the factory"
-    assert [warning.partition(" cannot")[0] for warning in saved.flattener.warnings] == [
+    assert [warning.partition(" cannot")[0] for warning in saved.encoder.warnings] == [
         "The default_factory of the checkpoint's ids.words",
         "The default_factory of the checkpoint's ids",
         "The attribute lock of the checkpoint's guarded",
@@ -164,7 +199,7 @@ def test_values_under_names_that_read_alike_stay_apart():
     state = {"own": own, "z": [z, z.conj()], 1: z + 1, "1": z + 2, "__metadata__": z + 3}
     saved = Saved(state)
     torch.testing.assert_close(saved.load() | {"own": 0}, state | {"own": 0})
-    assert saved.load()["own"] == own and "__metadata__" not in saved.flattener.arrays
+    assert saved.load()["own"] == own and "__metadata__" not in saved.encoder.arrays
 
 
 def test_one_value_in_two_places_of_the_fresh_state_does_not_merge_two_saved_ones():

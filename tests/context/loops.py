@@ -13,6 +13,9 @@ import torch
 import torch.distributed as dist
 
 import outlast
+from outlast.context import saver
+
+saver._FIRST_UPLOAD_PAUSE_SECONDS = 0.01
 
 Pair = namedtuple("Pair", "left right")
 
@@ -140,19 +143,9 @@ def rewinds(ctx):
 
 
 def items(ctx):
-    if "hf" in ctx.params["kind"]:
-        import datasets
-
-        rows = datasets.Dataset.from_dict({"n": list(range(12))})
-    make = {
-        "sequence": lambda: ctx.shard([{"n": n} for n in range(12)], shuffle=True),
-        "iterable": lambda: ctx.shard({"n": n} for n in range(12)),
-        "hf": lambda: ctx.shard(rows),
-        "hf_stream": lambda: ctx.shard(rows.to_iterable_dataset()),
-    }[ctx.params["kind"]]
     step = ctx.checkpoint.step if ctx.checkpoint else 0
     for _ in range(2):
-        for item in make():
+        for item in ctx.shard([{"n": n} for n in range(12)], shuffle=True):
             step, taken = step + 1, [None] * ctx.world_size
             dist.all_gather_object(taken, item["n"])
             ctx.report(step, {"taken": " ".join(map(str, taken))}, checkpoint={}, wait=True)

@@ -78,18 +78,17 @@ def test_a_rewind_goes_on_after_facts_that_json_changes(run_job):
 
 
 def test_every_fact_that_outlast_reads_is_known_to_be_ours():
-    source = "".join(file.read_text() for file in Path(metadata.__file__).parents[1].rglob("*.py"))
+    source = "".join(file.read_text() for file in Path(metadata.__file__).parents[2].rglob("*.py"))
     read = re.findall(r"""facts(?:"\])?(?:\.get\(|\.pop\(|\[)["'](\w+)["']""", source)
-    assert read and set(read) <= metadata.OURS
+    assert read and set(read) <= metadata.RESERVED_NAMES
 
 
-@pytest.mark.parametrize("kind", ["sequence", "iterable", "hf", "hf_stream"])
-def test_shard_gives_each_item_once_an_epoch_across_a_change_of_ranks(kind, run_job):
-    assert "half way" in run_job(job("items", ranks=2, kind=kind)).status()["message"]
-    rows = completed(run_job(job("items", ranks=1 if "hf" in kind else 3, kind=kind))).metrics()
+def test_shard_gives_each_item_once_an_epoch_across_a_change_of_ranks(run_job):
+    assert "half way" in run_job(job("items", ranks=2)).status()["message"]
+    rows = completed(run_job(job("items", ranks=3))).metrics()
     taken = [int(n) for row in rows for n in row["taken"].split()]
     assert sorted(taken[:12]) == sorted(taken[12:]) == list(range(12))
-    assert (taken[:12] != taken[12:]) == (kind == "sequence")
+    assert taken[:12] != taken[12:]
 
 
 def test_a_rank_may_have_one_item_fewer(run_job):

@@ -12,9 +12,9 @@ LOOPS = Path(__file__).parents[2] / "examples/loops"
     ("example", "settings"), [("torch_loop", ["compute.ranks=2"]), pytest.param("jax_loop", [], marks=pytest.mark.long)]
 )
 def test_an_example_learns_and_continues_bit_for_bit_after_a_kill(example, settings, run_job, start_job, tmp_path):
-    job, settings = LOOPS / f"{example}.yaml", [*settings, "checkpoint.every=1%"]
+    job = LOOPS / f"{example}.yaml"
     calm = run_job(job, *settings, dir=tmp_path / "calm")
-    future = start_job(job, *settings)
+    future = start_job(job, *settings, "checkpoint.every=1%")
     status = status_when(tmp_path / "run", lambda status: status["checkpoints"])
     os.kill(status["attempts"][0]["pids"][-1], signal.SIGKILL)
     killed = future.result(300)

@@ -13,8 +13,7 @@ from support.s3 import KEYS
 from outlast.errors import InputError, RefusedError, StorageError
 from outlast.storage.cloud_accounts import account_for
 from outlast.storage.hashed_files import digest, read_checked
-from outlast.storage.object_store import ObjectStore
-from outlast.storage.pacing import Pacer
+from outlast.storage.object_store import ObjectStore, Pacer
 from outlast.storage.store import Store, open_store
 
 URL = "s3://bucket/run"

@@ -1,11 +1,15 @@
-"""A saved tree's nodes as values again, in the form of a tree like it where there is one."""
+"""Decoding a saved tree's nodes, which `trees` describes, into values again.
+
+A loop that resumes passes a fresh state: a tree like the one that it saved. Throughout this module, `like` is the value
+that the fresh state has in the place being decoded, or None. It receives the saved values where it can, and supplies
+what a checkpoint cannot hold, such as a module's code or an array's sharding.
+"""
 
 import base64
 import copy
 import warnings
 from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -13,192 +17,277 @@ import numpy as np
 import torch
 
 from outlast.checkpoint import arrays, classes
-from outlast.checkpoint.stateful import open_object
-from outlast.checkpoint.trees import PerRank, Place, dotted, identity
+from outlast.checkpoint.stateful import state_of
+from outlast.checkpoint.trees import Node, PerRank, Place, dotted, memory_identity
 from outlast.errors import InputError
 from outlast.storage.records import Json
 
 
-class Restorer:
-    """For one load."""
+class TreeDecoder:
+    """Decodes the nodes of one checkpoint, for one load."""
 
     def __init__(
-        self, fill: Callable[[Json], arrays.Fill], ranks: Sequence[Json], rank: int | None, continuing: bool = False
+        self,
+        fill_for: Callable[[Json], arrays.Fill],
+        parts: Sequence[Json],
+        rank: int | None,
+        has_fresh_state: bool = False,
     ) -> None:
-        """A `rank` of None gives a list for each `PerRank`. Unless `continuing`, named tuples and dataclasses are
-        dicts, and tensors are plain and on the CPU."""
-        self._fill, self._ranks, self._rank, self._continuing = fill, ranks, rank, continuing
-        self._wants_records = continuing
-        self._has_types = ranks[0].get("has_types", False)
-        self._defined = cache(classes.defined_classes)
+        """Prepare to decode. `fill_for` gives the reader for an array's node, and `parts` is what each rank stored.
+
+        With a `rank` of None, each `PerRank` becomes a list of all ranks' values. Without a fresh state, named tuples
+        and dataclasses become dicts, and tensors are plain and on the CPU.
+        """
+        self._fill_for = fill_for
+        self._parts = parts
+        self._rank = rank
+        self._has_fresh_state = has_fresh_state
+        self._wants_records = has_fresh_state
+        self._names_classes = parts[0].get("has_types", False)
+        """Whether the checkpoint stores its values' classes. If not, they can come only from the fresh state."""
+        self._find_class = cache(classes.find_class)
         self._filled: dict[object, tuple[Any, Any]] = {}
-        """What has been put into each array or record of the fresh state, which may hold one in two places."""
+        """What was loaded into each array or record of the fresh state, which may hold one such object in two places.
 
-    def decode(self, node: Any, like: Any = None, place: Place = ()) -> Any:
+        The object itself is kept too, so that its id or address cannot be reused meanwhile.
+        """
+
+    def decode(self, node: Node, like: Any = None, place: Place = ()) -> Any:
+        """Return the value of a node. If `like` is a module, an optimizer or an array, it is restored in place."""
         if isinstance(node, dict) and "own" in node:
-            return self._per_rank(node["own"], like, place)
-        if like is not None and not arrays.is_array(like) and (opened := open_object(like, node)):
-            inside, close = opened
-            return close(self._value(node, inside, place))
-        if like is None and self._continuing and isinstance(node, dict) and "object" in node:
-            _warn(place, node["object"], "the state that was passed has no such object in its place")
-        return self._value(node, like, place)
+            return self._decode_per_rank(node["own"], like, place)
+        if like is None:
+            if self._has_fresh_state and isinstance(node, dict) and "object" in node:
+                _warn_class_lost(place, node["object"], "the state that was passed has no such object in its place")
+        elif not arrays.is_array(like) and (stateful := state_of(like, node)):
+            return stateful.restore(self._decode_value(node, stateful.state, place))
+        return self._decode_value(node, like, place)
 
-    def key(self, node: Any) -> Any:
-        """A dict's key or a set's item, which cannot be a dict."""
-        return _hashable(self._with_classes(node))
+    def decode_key(self, node: Node) -> Any:
+        """Return the value of a node that is a dict's key or a set's item, and so must be hashable."""
+        return _make_hashable(self._decode_with_records(node))
 
-    def _with_classes(self, node: Any, like: Any = None, place: Place = ()) -> Any:
-        outer, self._wants_records = self._wants_records, True
+    def _decode_with_records(self, node: Node, like: Any = None, place: Place = ()) -> Any:
+        """Decode a node, giving named tuples and dataclasses their classes even in a load that has no fresh state."""
+        wanted_records = self._wants_records
+        self._wants_records = True
         try:
             return self.decode(node, like, place)
         finally:
-            self._wants_records = outer
+            self._wants_records = wanted_records
 
-    def _value(self, node: Any, like: Any, place: Place) -> Any:
+    def _decode_value(self, node: Node, like: Any, place: Place) -> Any:
+        """Decode a node as data: first into built-in types, and then into the class that it or `like` calls for."""
         if not isinstance(node, dict):
-            return node if self._has_types else _as_class_of(like, node)
-        if "array" in node:
-            return self._array(node, like, place)
-        plain = self._plain(node, like, place)
-        if "type" in node:
-            return self._typed(node, plain, like, place)
-        if type(plain) is dict and _is_record(like):
-            return self._refilled(node, like, plain)
-        return plain if self._has_types else _as_class_of(like, plain)
+            plain = node
+        elif "array" in node:
+            return self._decode_array(node, like, place)
+        else:
+            plain = self._decode_plain(node, like, place)
+            if "type" in node:
+                return self._restore_class(node, plain, like, place)
+            if type(plain) is dict and _is_record(like):
+                return self._refill_record(node, like, plain)
+        return plain if self._names_classes else _convert_to_class_of(like, plain)
 
-    def _plain(self, node: Json, like: Any, place: Place) -> Any:
+    def _decode_plain(self, node: Json, like: Any, place: Place) -> Any:
+        """Return a node's contents in the built-in type that its form names, whatever its `type` says."""
         if "dict" in node:
-            return self._dict(node["dict"], like, place)
-        if name := next((name for name in classes.SEQUENCES if name in node), None):
-            if name in ("set", "frozenset"):
-                return classes.SEQUENCES[name](map(self.key, node[name]))
-            likes = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
-            items = [self.decode(item, likes.get(index), (*place, index)) for index, item in enumerate(node[name])]
-            if name == "deque":
-                return deque(items, node.get("maxlen", getattr(like, "maxlen", None)))
-            return classes.SEQUENCES[name](items)
+            return self._decode_dict(node["dict"], like, place)
+        for form in classes.SEQUENCES:
+            if form in node:
+                return self._decode_sequence(node, form, like, place)
         if "masked" in node:
             data, mask, fill_value = self.decode(node["masked"])
             return np.ma.MaskedArray(data, mask, fill_value=fill_value)
         if "value" in node:
-            return self._with_classes(node["value"])
+            return self._decode_with_records(node["value"])
         if "text" in node:
             return base64.b64decode(node["text"]).decode(errors="surrogatepass")
-        return float(node["float"]) if "float" in node else base64.b64decode(node["bytes"])
+        if "float" in node:
+            return float(node["float"])
+        return base64.b64decode(node["bytes"])
 
-    def _dict(self, saved: list[Any], like: Any, place: Place) -> dict[Any, Any]:
-        items = {self.key(key): item for key, item in saved}
-        if _is_record(like):
-            likes = {name: getattr(like, name, None) for name in classes.field_names(type(like)) or ()}
-        else:
-            likes = dict(like.items()) if isinstance(like, Mapping) else {}
-        if absent := [key for key, value in likes.items() if key not in items and arrays.is_array(value)]:
-            raise InputError(f"The checkpoint has no {dotted((*place, absent[0]))}. Has the model changed?")
+    def _decode_sequence(self, node: Json, form: str, like: Any, place: Place) -> Any:
+        """Return the list, tuple, set, frozenset or deque that `form` names, pairing items with those of `like`."""
+        if form in ("set", "frozenset"):
+            return classes.SEQUENCES[form](map(self.decode_key, node[form]))
+        likes = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
+        items = [self.decode(item, likes.get(index), (*place, index)) for index, item in enumerate(node[form])]
+        if form == "deque":
+            return deque(items, node.get("maxlen", getattr(like, "maxlen", None)))
+        return classes.SEQUENCES[form](items)
+
+    def _decode_dict(self, pairs: list[Any], like: Any, place: Place) -> dict[Any, Any]:
+        """Decode a dict's pairs of nodes. Raises InputError if the dict lacks an array that `like` has."""
+        nodes = {self.decode_key(key): node for key, node in pairs}
+        likes = _items_of(like)
+        for key, value in likes.items():
+            if key not in nodes and arrays.is_array(value):
+                raise InputError(f"The checkpoint has no {dotted((*place, key))}. Has the model changed?")
         if isinstance(like, defaultdict) and like.default_factory:
-            for key, item in items.items():
-                needs_one = _leans_on_like(item) if self._has_types else isinstance(item, dict) and "array" not in item
-                if needs_one and key not in likes:
+            for key, node in nodes.items():
+                if key not in likes and self._needs_fresh_value(node):
                     likes[key] = like.default_factory()
-        # Modules first: their tensors must be the ones that are filled in place, whoever else holds them.
-        order = sorted(items, key=lambda key: not isinstance(likes.get(key), torch.nn.Module))
-        values = {key: self.decode(items[key], likes.get(key), (*place, key)) for key in order}
-        return {key: values[key] for key in items}
+        # Modules go first: their tensors must be the ones that are filled in place, whoever else holds them.
+        order = sorted(nodes, key=lambda key: not isinstance(likes.get(key), torch.nn.Module))
+        values = {key: self.decode(nodes[key], likes.get(key), (*place, key)) for key in order}
+        return {key: values[key] for key in nodes}
 
-    def _typed(self, node: Json, plain: Any, like: Any, place: Place) -> Any:
-        is_alike = classes.name_of(type(like)) == node["type"]
-        found = [type(like)] if is_alike else self._defined(node["type"])
-        cls = next((cls for cls in reversed(found) if classes.can_hold(cls, plain)), None)
-        if cls and classes.field_names(cls) is not None and not self._wants_records:
+    def _needs_fresh_value(self, node: Node) -> bool:
+        """Return whether a node can be restored in full only with the help of a fresh value of the same kind."""
+        if not self._names_classes:
+            return isinstance(node, dict) and "array" not in node
+        if isinstance(node, dict):
+            if node.keys() & {"object", "incomplete", "opaque"}:
+                return True
+            class_name = node.get("type")
+            if isinstance(class_name, str) and self._find_class(class_name) is None:
+                return True
+            return any(map(self._needs_fresh_value, node.values()))
+        return isinstance(node, list) and any(map(self._needs_fresh_value, node))
+
+    def _restore_class(self, node: Json, plain: Any, like: Any, place: Place) -> Any:
+        """Return `plain` as an instance of the class that its node names, with its attributes.
+
+        The class is that of `like` if the name fits, and is otherwise looked up in its module. If it is not found, or
+        the value cannot be made whole, `plain` itself is returned.
+        """
+        like_has_class = classes.name_of(type(like)) == node["type"]
+        cls = type(like) if like_has_class else self._find_class(node["type"])
+        if cls and not classes.can_hold(cls, plain):
+            cls = None
+        if cls and classes.is_record(cls) and not self._wants_records:
             return plain
-        if type(plain) is dict and _is_record(like) and (is_alike or not cls):
-            made = self._refilled(node, like, plain)
-        elif "incomplete" in node and is_alike and isinstance(like, classes.REFILLABLE):
-            made = classes.refilled(like, plain)
-        elif cls and "incomplete" not in node:
-            made = classes.instance(cls, plain)
-        elif cls and classes.field_names(cls) is not None:
+        is_complete = "incomplete" not in node
+
+        if type(plain) is dict and _is_record(like) and (like_has_class or not cls):
+            value = self._refill_record(node, like, plain)
+        elif not is_complete and like_has_class and isinstance(like, classes.MUTABLE_CONTAINERS):
+            value = classes.refill(like, plain)
+        elif cls and is_complete:
+            value = classes.instantiate(cls, plain)
+        elif cls and classes.is_record(cls):
             warnings.warn(f"The checkpoint's {dotted(place)} lacks attributes that could not be saved.", stacklevel=1)
-            made = classes.instance(cls, plain)
+            value = classes.instantiate(cls, plain)
         else:
-            if self._continuing:
-                _warn(place, node["type"], "not all of it could be saved" if cls else "that class is not defined yet")
+            if self._has_fresh_state:
+                reason = "not all of it could be saved" if cls else "no imported module has that class at its top level"
+                _warn_class_lost(place, node["type"], reason)
             return plain
-        if isinstance(made, defaultdict):
-            made.default_factory = self._factory(node, like)
-        if node.get("attributes") == "items":
-            return classes.with_attributes(made, {"__dict__": made})
-        likes = classes.attributes_of(like) if is_alike and "attributes" in node else {}
-        saved = node.get("attributes", {}).items()
-        attributes = {name: self._with_classes(item, likes.get(name), (*place, name)) for name, item in saved}
-        return classes.with_attributes(made, attributes)
 
-    def _refilled(self, node: Json, record: Any, fields: dict[str, Any]) -> Any:
-        is_taken = self._filled.setdefault(id(record), (node, record))[0] != node
-        return classes.refilled(copy.copy(record) if is_taken else record, fields)
+        if isinstance(value, defaultdict):
+            value.default_factory = self._decode_factory(node, like)
+        return self._restore_attributes(node, value, like if like_has_class else None, place)
 
-    def _factory(self, node: Json, like: Any) -> Any:
+    def _restore_attributes(self, node: Json, value: Any, like: Any, place: Place) -> Any:
+        """Set the attributes that a node holds on `value`, and return `value`."""
+        saved = node.get("attributes")
+        if saved is None:
+            return value
+        if saved == "items":  # A dict whose items are also its attributes.
+            return classes.set_attributes(value, {"__dict__": value})
+        likes = {} if like is None else classes.attributes_of(like)
+        attributes = {}
+        for name, attribute_node in saved.items():
+            attributes[name] = self._decode_with_records(attribute_node, likes.get(name), (*place, name))
+        return classes.set_attributes(value, attributes)
+
+    def _refill_record(self, node: Json, record: Any, fields: dict[str, Any]) -> Any:
+        """Put saved fields into a record of the fresh state, or into a copy if it has already received other values."""
+        first_node, _ = self._filled.setdefault(id(record), (node, record))
+        if first_node != node:
+            record = copy.copy(record)
+        return classes.refill(record, fields)
+
+    def _decode_factory(self, node: Json, like: Any) -> Callable[[], Any] | None:
+        """Return a defaultdict's factory: the type that was saved, or else that of `like`, or else the saved sample."""
         if "factory" in node:
             return classes.FACTORIES.get(node["factory"])
-        given = like.default_factory if isinstance(like, defaultdict) else None
-        return given or (partial(copy.deepcopy, self._with_classes(node["default"])) if "default" in node else None)
+        if isinstance(like, defaultdict) and like.default_factory:
+            return like.default_factory
+        if "default" in node:
+            return partial(copy.deepcopy, self._decode_with_records(node["default"]))
+        return None
 
-    def _array(self, node: Json, like: Any, place: Place) -> Any:
-        key, fill = node["array"], self._fill(node)
+    def _decode_array(self, node: Json, like: Any, place: Place) -> Any:
+        """Return a saved array, loaded into `like` where that loses nothing. Raises InputError if the shapes differ."""
+        fill = self._fill_for(node)
         if not arrays.is_array(like):
             array = arrays.rebuild(node, fill, None)
-            return arrays.with_traits(array, node) if self._continuing else array
-        if "key" not in node and list(like.shape) != node["shape"]:
+            return arrays.with_tensor_flags(array, node) if self._has_fresh_state else array
+        is_random_key = "key" in node  # A JAX key is saved as its raw data, which has one more dimension.
+        if not is_random_key and list(like.shape) != node["shape"]:
             raise InputError(f"{dotted(place)} has shape {list(like.shape)}, and was saved with {node['shape']}.")
-        same = identity(like)
-        if same and self._filled.setdefault(same, (key, like))[0] != key:
-            # One array of the fresh state stands for two that may since have parted, as "the best weights so far" do.
-            other = arrays.rebuild(node, fill, arrays.blank(like))
-            return like if bool((other == like).all()) else other
+        memory = memory_identity(like)
+        if memory is None:
+            return arrays.rebuild(node, fill, like)
+        first_key, _ = self._filled.setdefault(memory, (node["array"], like))
+        if first_key != node["array"]:
+            # The fresh state has one array in two places, and by the save the two had become separate arrays, as "the
+            # best weights so far" and the model's do. The first has been loaded already, and must not be overwritten.
+            separate = arrays.rebuild(node, fill, arrays.empty_like(like))
+            return like if bool((separate == like).all()) else separate
         filled = arrays.rebuild(node, fill, like)
-        if same and arrays.loses_values(node, like):
-            return arrays.with_traits(arrays.rebuild(node, fill, None), node)
+        if arrays.would_lose_values(node, like):
+            return arrays.with_tensor_flags(arrays.rebuild(node, fill, None), node)
         return filled
 
-    def _per_rank(self, key: str, like: Any, place: Place) -> Any:
+    def _decode_per_rank(self, key: str, like: Any, place: Place) -> Any:
+        """Return this rank's `PerRank`, or outside a rank, a list of all ranks' values.
+
+        A rank that did not exist at the save keeps the value in `like`.
+        """
         if self._rank is None:
-            return [self.decode(part["own"].get(key), None, place) for part in self._ranks]
-        like = like if isinstance(like, PerRank) else PerRank(like)
-        if self._rank < len(self._ranks) and key in (own := self._ranks[self._rank]["own"]):
-            like.value = self.decode(own[key], like.value, place)
-        return like
+            return [self.decode(part["own"].get(key), None, place) for part in self._parts]
+        per_rank = like if isinstance(like, PerRank) else PerRank(like)
+        nodes = self._parts[self._rank]["own"] if self._rank < len(self._parts) else {}
+        if key in nodes:
+            per_rank.value = self.decode(nodes[key], per_rank.value, place)
+        return per_rank
 
 
 def _is_record(value: Any) -> bool:
-    return classes.field_names(type(value)) is not None and not isinstance(value, PerRank)
+    """Return whether a value is a named tuple or a dataclass of the user's. `PerRank` does not count."""
+    return classes.is_record(type(value)) and not isinstance(value, PerRank)
 
 
-def _leans_on_like(node: Any) -> bool:
-    """Whether only a fresh value can give back all of this one."""
-    if isinstance(node, dict):
-        return bool(node.keys() & {"object", "incomplete", "opaque"}) or any(map(_leans_on_like, node.values()))
-    return isinstance(node, list) and any(map(_leans_on_like, node))
+def _items_of(value: Any) -> dict[Any, Any]:
+    """Return a new dict of a record's fields or a mapping's items, or an empty dict for any other value."""
+    if _is_record(value):
+        return {name: getattr(value, name, None) for name in classes.field_names(type(value)) or ()}
+    return dict(value.items()) if isinstance(value, Mapping) else {}
 
 
-def _as_class_of(like: Any, plain: Any) -> Any:
-    """Where a checkpoint names no classes, the fresh state is the only witness."""
+def _convert_to_class_of(like: Any, plain: Any) -> Any:
+    """Return `plain` in the class of `like`, if that is a subclass of its type.
+
+    This is for a checkpoint that names no classes, where only the fresh state shows what they were.
+    """
     cls = type(like)
     is_subclass = isinstance(like, dict | UserDict if type(plain) is dict else type(plain))
-    if cls in (type(plain), bool) or arrays.is_array(like) or not is_subclass:
+    if not is_subclass or cls in (type(plain), bool) or arrays.is_array(like):
         return plain
-    if isinstance(like, classes.REFILLABLE):
-        return classes.refilled(like, plain)
-    with suppress(ValueError):
-        return plain if _is_record(like) else classes.instance(cls, plain)
-    return plain
+    if isinstance(like, classes.MUTABLE_CONTAINERS):
+        return classes.refill(like, plain)
+    if _is_record(like):
+        return plain
+    try:
+        return classes.instantiate(cls, plain)
+    except ValueError:  # An enum that has no member with this value.
+        return plain
 
 
-def _hashable(value: Any) -> Any:
-    if type(value) in (dict, tuple):
-        return tuple(map(_hashable, value.values() if isinstance(value, dict) else value))
+def _make_hashable(value: Any) -> Any:
+    """Turn each dict in a key into a tuple of its values. Such a dict is a record whose class was not found."""
+    if type(value) is dict:
+        return tuple(map(_make_hashable, value.values()))
+    if type(value) is tuple:
+        return tuple(map(_make_hashable, value))
     return value
 
 
-def _warn(place: Place, name: str, why: str) -> None:
-    message = f"The checkpoint's {dotted(place)} was a {name.partition(':')[2]}, and comes back as plain values: {why}."
+def _warn_class_lost(place: Place, class_name: str, reason: str) -> None:
+    name = class_name.partition(":")[2]
+    message = f"The checkpoint's {dotted(place)} was a {name}, and comes back as plain values: {reason}."
     warnings.warn(message, stacklevel=1)

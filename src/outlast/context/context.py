@@ -1,4 +1,4 @@
-"""What a training loop is handed."""
+"""The `Context` that a training loop receives: its whole interface to the run."""
 
 import copy
 import json
@@ -24,16 +24,20 @@ T = TypeVar("T")
 
 
 class Context:
-    """Made by outlast, once on each rank. Every rank makes the same calls in the same order, from one thread."""
+    """A loop's interface to its run. outlast makes one on each rank, and passes it to the loop.
+
+    Every rank must make the same calls in the same order, from one thread.
+    """
 
     name: str
     run_id: str
-    """Stays the same over all attempts."""
+    """The run's unique id, which stays the same over all attempts."""
     attempt: int
-    """From 1."""
+    """The number of this attempt, counted from 1."""
     seed: int
-    """The job's. The global generators start from it on every rank."""
+    """The job's seed. The global random generators start from it on every rank."""
     params: dict[str, Any]
+    """The job's `params`, which are the loop's own settings."""
     rank: int
     world_size: int
     local_rank: int
@@ -41,29 +45,39 @@ class Context:
     node_rank: int
     device: torch.device
     checkpoint: Checkpoint | None
-    """Where to continue from."""
+    """The checkpoint to continue from, or None in a run that starts afresh."""
     facts: dict[str, Any]
-    """What set-up and earlier attempts recorded."""
+    """The values that set-up and earlier attempts recorded, and those that this attempt has passed to `record`."""
     after_out_of_memory: bool
     """Whether the last attempt ran out of memory."""
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, task, job = stepper, stepper.task, stepper.job
-        self.name, self.run_id, self.attempt, self.seed = job.name, task.run_id, task.attempt, job.seed
-        self.params, self.after_out_of_memory = job.params, task.after_out_of_memory
+        self._stepper = stepper
+        self.name = stepper.job.name
+        self.run_id = stepper.task.run_id
+        self.attempt = stepper.task.attempt
+        self.seed = stepper.job.seed
+        self.params = stepper.job.params
+        self.rank = stepper.rank
+        self.world_size = stepper.peers.size
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.local_world_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        self.node_rank = int(os.environ["NODE_RANK"])
+        self.device = stepper.device
+        self.checkpoint = stepper.checkpoint
         self.facts = self._copy_of_facts()
-        self.rank, self.world_size = stepper.rank, stepper.peers.size
-        self.local_rank, self.local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        self.node_rank, self.device, self.checkpoint = int(os.environ["NODE_RANK"]), stepper.device, stepper.checkpoint
+        self.after_out_of_memory = stepper.task.after_out_of_memory
 
     def start(self, steps: int | None = None) -> None:
-        """Say that set-up is over, and how many steps the run has. Optional: the first report says so too.
+        """Say that set-up is over, and how many steps the run has. This is optional: the first report ends set-up too.
 
-        The budget's clock and the hang timeout start here. `steps` gives the time left, and cadences in `%`.
+        The budget's clock and the hang timeout start here. With `steps`, outlast can show the time left, and cadences
+        can be given in `%`.
         """
         if steps is not None:
-            self._stepper.steps = self._stepper.reporter.last_step = steps
-            self._journal({"steps": steps})
+            self._stepper.steps = steps
+            self._stepper.reporter.last_step = steps
+            self._add_facts({"steps": steps})
         self._stepper.start()
 
     def checkpoint_due(
@@ -75,12 +89,13 @@ class Context:
         tokens: float | None = None,
         epochs: float | None = None,
     ) -> bool:
-        """Whether to report a checkpoint at this step: for the cadence, an eval, a stop, or because it is the last.
+        """Return whether to report a checkpoint at this step: for a cadence, an eval, a stop, or as the `last` step.
 
         Every rank gets the same answer. Cadences in examples, tokens or epochs need that count so far, over all ranks.
         """
         counts = {"examples": examples, "tokens": tokens, "epochs": epochs}
-        return self._stepper.due(int(step), last, {unit: float(n) for unit, n in counts.items() if n is not None})
+        given_counts = {unit: float(count) for unit, count in counts.items() if count is not None}
+        return self._stepper.due(int(step), last, given_counts)
 
     def report(
         self,
@@ -97,9 +112,10 @@ class Context:
     ) -> None:
         """Record a step's metrics (rank 0's are kept), and perhaps save a checkpoint in the background.
 
-        `checkpoint` is a tree of state, the path of a folder, or a `Location`. A folder is moved away, unless
-        `keep_folder`; `upload(folder, step)` sends it yourself and returns where to. `wait` returns only after the
-        commit, and `keep` keeps it for good. `evals` asks for the named evals on it, each with its parameters.
+        `checkpoint` is a tree of state, the path of a folder, or a `Location`. A folder is moved away, or with
+        `keep_folder` copied. To store the folder yourself, pass a function `upload(folder, step)` that returns where it
+        put the folder. With `wait`, this returns only after the commit. With `keep`, the checkpoint is never retired.
+        `evals` asks for the named evals to run on the checkpoint, each with its parameters.
 
         When a stop is pending this ends the attempt, by raising SystemExit.
         """
@@ -109,26 +125,26 @@ class Context:
         self._stepper.report(int(step), held_metrics(metrics or {}), checkpoint, options)
 
     def rewind(self) -> NoReturn:
-        """End the attempt without saving, once what was recorded is journalled. The next one takes the last checkpoint.
+        """End the attempt without saving, so that the next attempt starts again from the last checkpoint.
 
-        It counts as no failure, so bound how often you call it.
+        What you have recorded is journalled first. A rewind counts as no failure, so limit how often you rewind.
         """
         self._stepper.rewind()
 
     def checkpoints(self, wait_for: Literal["committed", "evaluated"] = "committed") -> list[Checkpoint]:
-        """The kept checkpoints by rising step, once all that were reported are committed, or also evaluated."""
+        """Return the kept checkpoints by rising step, after waiting until all are committed, or also evaluated."""
         if wait_for not in ("committed", "evaluated"):
             raise InputError(f"wait_for is 'committed' or 'evaluated', not {wait_for!r}.")
         stepper = self._stepper
-        stepper.settle()
+        stepper.wait_for_commit()
 
-        def listed(state: RunState) -> list[Checkpoint]:
+        def kept_checkpoints(state: RunState) -> list[Checkpoint]:
             return [Checkpoint(stepper.store, commit, state) for commit in state.checkpoints]
 
         with self.waiting():
             if wait_for == "evaluated":
                 stepper.journal.wait_until(lambda state: not state.backlog() or stepper.signalled_at)
-            return stepper.journal.look(listed)
+            return stepper.journal.query(kept_checkpoints)
 
     def shard(
         self,
@@ -139,11 +155,11 @@ class Context:
         shuffle: bool = False,
         drop_last: bool = False,
     ) -> Iterator[T]:
-        """This rank's items of one epoch of a sequence, an iterable or a Hugging Face dataset.
+        """Return this rank's items of one epoch of a sequence, an iterable or a Hugging Face dataset.
 
-        Checkpoints hold the position, so after a restart, on any number of ranks, finished epochs give nothing and
-        the open one goes on. `epoch` defaults to the number of earlier calls with this `name`. `drop_last` leaves
-        out the last items where there are not enough for every rank.
+        Checkpoints hold the position. After a restart, on any number of ranks, a finished epoch gives no items and the
+        unfinished epoch continues where it was. `epoch` defaults to the number of earlier calls with this `name`.
+        `drop_last` leaves out the last items if there are not enough to give every rank one.
         """
         return self._stepper.sharder.shard(dataset, name, epoch, shuffle, drop_last)
 
@@ -152,13 +168,16 @@ class Context:
         self.broadcast(None, timeout=timeout)
 
     def broadcast(self, value: T, source: int = 0, timeout: float | None = None) -> T:
-        """Rank `source`'s value, which JSON must be able to hold. The timeout defaults to the hang timeout."""
+        """Return the `value` of rank `source` on every rank. JSON must be able to hold the value.
+
+        `timeout` is in seconds, and defaults to the hang timeout.
+        """
         if not 0 <= source < self.world_size:
             raise InputError(f"broadcast from rank {source}, but the ranks are 0 to {self.world_size - 1}.")
         return self._stepper.agreement.broadcast(value, source, timeout or self._stepper.watchdog.limit_seconds)
 
     def record(self, /, **facts: Any) -> None:
-        """Journal choices that later attempts must repeat; they find them in `facts`. Rank 0's are kept.
+        """Record choices that later attempts must repeat, and will find in `facts`. Only rank 0's values are kept.
 
         Any name is yours to use: outlast acts on none but `evals_fit`. Values come back as JSON holds them: a tuple as
         a list, and NaN or an infinity as None.
@@ -167,15 +186,18 @@ class Context:
             stored = json.loads(json.dumps(facts))
         except (TypeError, ValueError) as error:
             raise InputError(f"record takes what JSON can hold: {error}.") from None
-        self._journal(as_journalled(stored) if self._stepper.job.entrypoint else stored)
+        self._add_facts(as_journalled(stored) if self._stepper.job.entrypoint else stored)
 
-    def _journal(self, facts: Json) -> None:
+    def _add_facts(self, facts: Json) -> None:
+        """Add facts, under their journalled names, to those that the reporter sends, and update the loop's `facts`."""
         reporter = self._stepper.reporter
-        # `rewind` waits until the journal equals these, so they are in its form, and the loop gets only a copy.
+        # `rewind` waits until the journal has facts equal to the reporter's. So these go through JSON as the journal's
+        # do, and the loop, which might change them, gets only a copy.
         reporter.facts = reporter.facts | json.loads(to_json(facts))
         self.facts = self.facts | self._copy_of_facts()
 
     def _copy_of_facts(self) -> Json:
+        """Return a deep copy of the facts of earlier attempts and of this one, under the names that the loop uses."""
         return copy.deepcopy(as_seen_by_loop(self._stepper.task.facts | self._stepper.reporter.facts))
 
     def report_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
@@ -184,16 +206,16 @@ class Context:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Time a part of set-up, or add up a part of each step, such as `wait for data`, for `outlast status`."""
+        """Time the block for `outlast status`: a part of set-up, or a part of every step, like `wait for data`."""
         began = time.monotonic()
         yield
         self._stepper.reporter.end_phase(name, time.monotonic() - began)
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Declare a long wait between steps, so that it is not taken for a hang."""
+        """Return a context manager for a long wait between steps, so that the wait is not taken for a hang."""
         return self._stepper.watchdog.waiting()
 
 
 def stepper_of(ctx: Context) -> Stepper:
-    """For outlast's own integrations. As an attribute, it would be a promise to users."""
+    """Return a context's `Stepper`, for outlast's own integrations. As an attribute, it would be a promise to users."""
     return ctx._stepper

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tenacity import RetryCallState, Retrying, stop_after_attempt, wait_exponential
+
 from outlast.checkpoint.staging import StagedFile, Staging, boxes_of
 from outlast.context.journal_view import JournalView
 from outlast.context.reporter import Reporter, as_numbers
@@ -14,62 +16,72 @@ from outlast.runs import layout
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.messages import Receipt
 from outlast.runs.manifest import store_part
-from outlast.storage.envelope import encode
+from outlast.storage import envelope
 from outlast.storage.hashed_files import put_bytes, put_folder
 from outlast.storage.records import Json
 from outlast.storage.store import Store
 
 Upload = Callable[[Path, int], str]
+"""A user's function that sends a checkpoint's folder somewhere, given the folder and the step, and returns where."""
 _UPLOAD_TRIES = 4
-
-
-@dataclass(frozen=True)
-class Location:
-    """A checkpoint that already lies somewhere. It is only recorded: never read, hashed or deleted."""
-
-    uri: str
+_FIRST_UPLOAD_PAUSE_SECONDS = 0.5
 
 
 @dataclass
 class Save:
+    """One rank's share of a checkpoint, copied out of the loop's reach and ready to be written."""
+
     commit: CheckpointCommitted
     contents: Json
-    """This rank's part of the manifest, so far without its files."""
+    """This rank's part of the manifest, still without its list of files."""
     staged: list[StagedFile]
     ranks: int
     folder: Path | None = None
+    """The snapshot of a reported folder. It is deleted once it has been stored."""
     upload: Upload | None = None
 
 
 class Saver:
-    """One save at a time, which bounds memory and disk. It uses no collective."""
+    """Writes one rank's saves in a background thread.
+
+    Only one save is in flight at a time, which bounds memory and disk. The thread uses no collective operation.
+    """
 
     def __init__(
         self, store: Store, journal: JournalView, reporter: Reporter, staging: Staging, attempt: int, rank: int
     ) -> None:
-        self._store, self._journal, self._reporter = store, journal, reporter
-        self._staging, self._attempt, self._rank = staging, attempt, rank
-        self._saves = 0
+        self._store = store
+        self._journal = journal
+        self._reporter = reporter
+        self._staging = staging
+        self._attempt = attempt
+        self._rank = rank
+        self._saves_begun = 0
         self.error: BaseException | None = None
+        """What made a save fail, for the training thread to raise."""
         self.seconds: float | None = None
         """How long the last save took, up to its commit."""
-        self.written, self.idle = threading.Event(), threading.Event()
+        self.written = threading.Event()
+        """Set unless this rank is still writing a save's files."""
+        self.idle = threading.Event()
+        """Set unless a save is being written or awaits its commit."""
         self.written.set()
         self.idle.set()
 
     def begin(self, save: Save) -> None:
+        """Start writing a save, and return at once. The previous save must be over."""
         assert self.idle.is_set()
         self.written.clear()
         self.idle.clear()
-        self._saves += 1
-        threading.Thread(target=self._run, args=(save,), name="outlast-saver", daemon=True).start()
+        self._saves_begun += 1
+        threading.Thread(target=self._write_and_await_commit, args=(save,), name="outlast-saver", daemon=True).start()
 
-    def _run(self, save: Save) -> None:
+    def _write_and_await_commit(self, save: Save) -> None:
         began = time.monotonic()
         try:
             self._write(save)
             self.written.set()
-            self._journal.wait_until(lambda state: state.attempts[self._attempt - 1].commits >= self._saves)
+            self._journal.wait_until(lambda state: state.attempts[self._attempt - 1].commits >= self._saves_begun)
             self.seconds = time.monotonic() - began
         except BaseException as error:
             self.error = error
@@ -78,33 +90,44 @@ class Saver:
             self.idle.set()
 
     def _write(self, save: Save) -> None:
+        """Store this rank's files of a checkpoint, and last the receipt that tells the supervisor they are complete."""
         self._staging.wait()
-        self._reporter.flush()
-        step, commit = save.commit.step, replace(save.commit, metrics=as_numbers(save.commit.metrics))
-        path, files, tensors = layout.checkpoint(self._attempt, step), {}, {}
+        self._reporter.flush()  # The metrics up to a checkpoint must be stored before it can be committed.
+        step = save.commit.step
+        commit = replace(save.commit, metrics=as_numbers(save.commit.metrics))
+        path = layout.checkpoint(self._attempt, step)
+        files = {}
+        tensors = {}
         for file in save.staged:
             files[file.name] = put_bytes(self._store, f"{path}/{file.name}", file.data)
             tensors[file.name] = file.hashes()
         if save.folder:
             try:
                 if save.upload:
-                    commit = replace(commit, location=_upload(save.upload, save.folder, step))
+                    commit = replace(commit, location=_upload_with_retries(save.upload, save.folder, step))
                 else:
-                    stored = put_folder(self._store, f"{path}/folder-{self._rank}", save.folder)
-                    files |= {f"folder-{self._rank}/{name}": file for name, file in stored.items()}
+                    prefix = f"folder-{self._rank}"
+                    for name, stored in put_folder(self._store, f"{path}/{prefix}", save.folder).items():
+                        files[f"{prefix}/{name}"] = stored
             finally:
                 shutil.rmtree(save.folder.parent, ignore_errors=True)
         part = save.contents | {"files": files, "tensors": tensors}
         item = store_part(self._store, path, self._rank, save.ranks, part, boxes_of(save.staged))
         receipt = Receipt(commit, item, self._reporter.progress())
-        self._store.write(layout.receipt(self._attempt, step, self._rank), encode(receipt))
+        self._store.write(layout.receipt(self._attempt, step, self._rank), envelope.encode(receipt))
 
 
-def _upload(upload: Upload, folder: Path, step: int) -> str:
-    for tried in range(1, _UPLOAD_TRIES):
-        try:
-            return str(upload(folder, step))
-        except Exception as error:
-            print(f"The upload of step {step} failed ({error!r}). Trying again.", flush=True)
-            time.sleep(0.25 * 2**tried)
-    return str(upload(folder, step))
+def _upload_with_retries(upload: Upload, folder: Path, step: int) -> str:
+    """Call the user's upload function, up to four times if it raises, and return the location that it gives."""
+
+    def report_failure(tries: RetryCallState) -> None:
+        error = tries.outcome.exception() if tries.outcome else None
+        print(f"The upload of step {step} failed ({error!r}). Trying again.", flush=True)
+
+    retrying = Retrying(
+        stop=stop_after_attempt(_UPLOAD_TRIES),
+        wait=wait_exponential(multiplier=_FIRST_UPLOAD_PAUSE_SECONDS),
+        before_sleep=report_failure,
+        reraise=True,
+    )
+    return str(retrying(upload, folder, step))

@@ -1,4 +1,4 @@
-"""Ends a rank whose training thread has stalled, or that has outstayed its budget. It needs no storage."""
+"""Ending a rank whose training thread has stalled, or that has outstayed its budget. This needs no storage."""
 
 import faulthandler
 import math
@@ -13,38 +13,49 @@ from outlast.runs.journal import messages
 
 
 class Watchdog:
+    """A thread that exits the process if `beat` stops rising for `limit_seconds`, or the `deadline` passes."""
+
     def __init__(self, limit_seconds: float, tick_seconds: float) -> None:
         self.limit_seconds = limit_seconds
         self.deadline = math.inf
+        """A time on the monotonic clock."""
         self.beat = 0
-        """Rises with every step, and during a declared wait."""
-        self._waits, self._tick_seconds = 0, tick_seconds
-        threading.Thread(target=self._run, name="outlast-watchdog", daemon=True).start()
+        """The sign of life. The training thread raises it at every step, and it rises by itself in a declared wait."""
+        self._tick_seconds = tick_seconds
+        self._open_waits = 0
+        threading.Thread(target=self._watch, name="outlast-watchdog", daemon=True).start()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._waits += 1
+        """Declare that the block may take any time, so that it is not taken for a hang. The deadline still applies."""
+        self._open_waits += 1
         try:
             yield
         finally:
-            self._waits -= 1
+            self._open_waits -= 1
             self.beat += 1
 
-    def _run(self) -> None:
-        seen, silent = self.beat, 0.0
+    def _watch(self) -> None:
+        """Check the beat and the deadline at every tick, for as long as the process lives."""
+        last_beat = self.beat
+        silent_seconds = 0.0
         while True:
             time.sleep(self._tick_seconds)
-            self.beat += bool(self._waits)
-            # Ticks, not the clock: a process that was paused as a whole has not hung.
-            seen, silent = self.beat, silent + self._tick_seconds if self.beat == seen else 0
-            if silent > self.limit_seconds:
-                _exit(messages.HUNG, f"No step has ended for {self.limit_seconds:g} s. Every thread's stack follows.")
+            if self._open_waits:
+                self.beat += 1
+            beat = self.beat
+            # Count ticks and not the clock, because a process that was paused as a whole has not hung.
+            silent_seconds = silent_seconds + self._tick_seconds if beat == last_beat else 0
+            last_beat = beat
+            if silent_seconds > self.limit_seconds:
+                _exit_with_stacks(messages.HUNG, f"No step has ended for {self.limit_seconds:g} s.")
             if time.monotonic() > self.deadline:
-                _exit(messages.OVER_BUDGET, "Training did not end inside its budget. Every thread's stack follows.")
+                _exit_with_stacks(messages.OVER_BUDGET, "Training did not end inside its budget.")
 
 
-def _exit(status: int, reason: str) -> NoReturn:
+def _exit_with_stacks(status: int, reason: str) -> NoReturn:
+    """Print the reason and every thread's stack, and exit at once. It takes no lock that a stuck thread might hold."""
     with suppress(OSError):
-        os.write(2, f"{reason}\n".encode())
+        os.write(2, f"{reason} Every thread's stack follows.\n".encode())
         faulthandler.dump_traceback(2)
     os._exit(status)

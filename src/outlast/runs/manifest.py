@@ -1,13 +1,13 @@
-"""A checkpoint's manifest: each rank's part, in one file that the commit names by hash.
+"""A checkpoint's manifest: one file, named by hash in the commit, with an item for each rank.
 
-A sharded rank's part lists a piece of every tensor, so with many ranks it goes into a file of its own. The manifest
-then keeps only the rank's files, and for each shape of array the box that holds all its pieces of such arrays.
+Each rank has a part: a description of what it stored. Usually a rank's item in the manifest is that part itself. But a
+sharded rank's part lists a piece of every tensor, so with many ranks each part goes into a file of its own. The item
+then keeps only the list of the rank's files and, for each shape of array, a box around its pieces of such arrays.
 """
 
 import json
 import operator
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,86 +15,118 @@ from outlast.errors import DamagedError
 from outlast.runs import layout
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.messages import Receipt
-from outlast.storage.envelope import decode
+from outlast.runs.journal.migrate import upgrade_receipt
+from outlast.storage import envelope
 from outlast.storage.hashed_files import Stored, check_size, digest, put_bytes, read_checked
 from outlast.storage.records import Json
 from outlast.storage.store import Store, to_json
 
 _INLINE_BYTES = 2**20
 Box = tuple[Sequence[int], Sequence[int]]
-"""Where a part of an array starts and stops, in each dimension."""
+"""A rectangular region of an array: the index at which it starts in each dimension, and the index at which it stops."""
 
 
 def store_part(store: Store, path: str, rank: int, ranks: int, part: Json, boxes: dict[str, Box]) -> Json:
-    """What stands for a rank's part of the checkpoint at `path` in its receipt, and so in the manifest."""
-    data, name = to_json(part).encode(), f"part-{rank}.json"
+    """Return a rank's item for the manifest of the checkpoint at `path`.
+
+    That is the rank's `part` itself, if parts of this size from all ranks make a small manifest. Otherwise the part is
+    written to its own file, and the item points to that file.
+    """
+    data = to_json(part).encode()
     if len(data) * ranks <= _INLINE_BYTES:
         return part
-    return {"files": part["files"] | {name: put_bytes(store, f"{path}/{name}", data)}, "part": name, "boxes": boxes}
+    name = f"part-{rank}.json"
+    stored = put_bytes(store, f"{path}/{name}", data)
+    return {"files": part["files"] | {name: stored}, "part": name, "boxes": boxes}
 
 
 def shape_name(shape: Sequence[int]) -> str:
+    """Return the key under which a manifest keeps the box for arrays of this shape, such as `4096x128`."""
     return "x".join(map(str, shape))
 
 
 def box_of(offsets: Sequence[int], shape: Sequence[int]) -> Box:
+    """Return the region of an array that is covered by a piece of this shape at these offsets."""
     return list(offsets), list(map(operator.add, offsets, shape))
 
 
-def overlap(one: Box, other: Box) -> Box | None:
-    starts, stops = list(map(max, one[0], other[0])), list(map(min, one[1], other[1]))
-    return (starts, stops) if all(map(operator.lt, starts, stops)) else None
+def overlap(first: Box, second: Box) -> Box | None:
+    """Return the intersection of two boxes, or None if it is empty."""
+    starts = list(map(max, first[0], second[0]))
+    stops = list(map(min, first[1], second[1]))
+    is_empty = any(start >= stop for start, stop in zip(starts, stops, strict=True))
+    return None if is_empty else (starts, stops)
 
 
 class Parts(Sequence[Any]):
-    """What each rank stored. A part that has its own file is read when it is first asked for."""
+    """Each rank's part of a committed checkpoint, by rank. A part in a file of its own is read when first asked for."""
 
     def __init__(self, store: Store, commit: CheckpointCommitted) -> None:
-        self._store, self._path, self._items = store, commit.path, read_manifest(store, commit)
+        self._store = store
+        self._path = commit.path
+        self._items = read_manifest(store, commit)
         self.files = files_of(self._items)
-        self.at_hand = {rank: item for rank, item in enumerate(self._items) if "part" not in item}
+        """The size and hash of every file of the checkpoint, by name."""
+        self.loaded = {rank: item for rank, item in enumerate(self._items) if "part" not in item}
+        """The parts that have been read so far, by rank."""
 
     def __len__(self) -> int:
         return len(self._items)
 
     def __getitem__(self, rank: Any) -> Any:
-        if rank not in self.at_hand:
+        if rank not in self.loaded:
             name = self._items[rank]["part"]
-            self.at_hand[rank] = json.loads(read_checked(self._store, f"{self._path}/{name}", self.files[name]["hash"]))
-        return self.at_hand[rank]
+            self.loaded[rank] = json.loads(read_checked(self._store, f"{self._path}/{name}", self.files[name]["hash"]))
+        return self.loaded[rank]
 
-    def fetch(self, shape: Sequence[int], wanted: Box, in_one_piece: bool) -> None:
-        """Read the parts that may hold some of that box of an array of that shape, or those that may hold it all."""
-        name, ranks = shape_name(shape), []
+    def load_overlapping(self, shape: Sequence[int], wanted: Box, must_contain: bool) -> None:
+        """Read the parts of the ranks that may hold some of the region `wanted` of an array of this shape.
+
+        With `must_contain`, read only the parts of ranks that may hold the whole region.
+        """
+        name = shape_name(shape)
+        ranks = []
         for rank, item in enumerate(self._items):
-            box = rank not in self.at_hand and item["boxes"].get(name)
-            if box and (shared := overlap(box, wanted)) and (shared == wanted or not in_one_piece):
+            if rank in self.loaded or name not in item["boxes"]:
+                continue
+            shared = overlap(item["boxes"][name], wanted)
+            if shared and (shared == wanted or not must_contain):
                 ranks.append(rank)
         self._store.each(self.__getitem__, ranks)
 
 
 def read_receipt(store: Store, path: str) -> Receipt | None:
-    """None if it is missing or damaged; either way its checkpoint is not complete."""
-    with suppress(FileNotFoundError):
-        return (saved := decode(store.read(path), store.location(path))) and Receipt.load(saved)
-    return None
+    """Return the receipt at `path`, or None if it is missing or damaged. Either way its checkpoint is not complete."""
+    try:
+        data = store.read(path)
+    except FileNotFoundError:
+        return None
+    body = envelope.decode(upgrade_receipt(data), store.location(path))
+    return Receipt.load(body) if body else None
 
 
 def manifest_of(attempt: int, receipts: list[Receipt]) -> tuple[CheckpointCommitted, bytes]:
-    """The entry that would publish a checkpoint, and its manifest. Rival supervisors make the same bytes."""
-    ranks = [receipt.contents for receipt in receipts]
-    data = to_json({"format": layout.FORMAT, "ranks": ranks}).encode()
-    size = sum(file["size"] for file in files_of(ranks).values())
-    return replace(receipts[0].commit, attempt=attempt, manifest_hash=digest(data), size=size), data
+    """Return the journal entry that would commit a checkpoint, and its manifest's bytes, given all ranks' receipts.
+
+    The bytes depend only on the receipts, so rival supervisors write the same manifest.
+    """
+    items = [receipt.contents for receipt in receipts]
+    manifest = to_json({"format": envelope.FORMAT, "ranks": items}).encode()
+    size = sum(file["size"] for file in files_of(items).values())
+    return replace(receipts[0].commit, attempt=attempt, manifest_hash=digest(manifest), size=size), manifest
 
 
 def read_manifest(store: Store, commit: CheckpointCommitted) -> list[Json]:
-    """An item for each rank."""
-    return list(json.loads(read_checked(store, f"{commit.path}/{layout.MANIFEST}", commit.manifest_hash))["ranks"])
+    """Return the manifest's item for each rank. Raises DamagedError if the manifest has the wrong hash."""
+    manifest = read_checked(store, f"{commit.path}/{layout.MANIFEST}", commit.manifest_hash)
+    return list(json.loads(manifest)["ranks"])
 
 
 def missing_file(store: Store, commit: CheckpointCommitted) -> str | None:
-    """What a copy left out of the checkpoint, or cut short. It reads no tensors."""
+    """Return a message about a file of the checkpoint that is missing or has the wrong size, or None if none is.
+
+    This is a quick check for an interrupted copy: it reads no tensors.
+    """
     try:
         files = files_of(read_manifest(store, commit))
         store.each(lambda name: check_size(store, f"{commit.path}/{name}", files[name]["size"]), files)
@@ -103,5 +135,6 @@ def missing_file(store: Store, commit: CheckpointCommitted) -> str | None:
     return None
 
 
-def files_of(ranks: list[Json]) -> dict[str, Stored]:
-    return {name: stored for rank in ranks for name, stored in rank["files"].items()}
+def files_of(items: list[Json]) -> dict[str, Stored]:
+    """Return the size and hash of every file that a manifest's items list, by name."""
+    return {name: stored for item in items for name, stored in item["files"].items()}

@@ -1,20 +1,24 @@
-"""Which checkpoint is the best, and when patience has run out."""
+"""Ranking a run's checkpoints by the job's `best.metric`, and early stopping by `best.patience`."""
+
+import math
 
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.state import RunState
 
 
 def best_eval(state: RunState) -> str | None:
-    """The eval that `best` names; None if it names a reported metric, or there is no `best`."""
-    name = state.job["best"]["metric"].partition("/")[0] if state.job.get("best") else None
+    """Return the name of the eval that gives `best.metric`, or None if the loop reports it or the job has no `best`."""
+    if not state.job.get("best"):
+        return None
+    name = state.job["best"]["metric"].partition("/")[0]
     return name if name in state.job["evals"] else None
 
 
 def score(state: RunState, checkpoint: CheckpointCommitted) -> float | None:
-    """Its value of the `best` metric. NaN is stored as null, so it is no score."""
+    """Return a checkpoint's value of `best.metric`, or None if it has none yet or the value was NaN."""
     metric = state.job["best"]["metric"]
-    if name := best_eval(state):
-        result = state.results.get(state.work("eval", name, checkpoint.step).id)
+    if eval_name := best_eval(state):
+        result = state.results.get(state.work("eval", eval_name, checkpoint.step).id)
         value = result.metrics.get(metric.partition("/")[2]) if result else None
     else:
         value = checkpoint.metrics.get(metric)
@@ -22,43 +26,66 @@ def score(state: RunState, checkpoint: CheckpointCommitted) -> float | None:
 
 
 def ranked(state: RunState) -> list[CheckpointCommitted]:
-    """The kept checkpoints that have a score, best first; of equal ones, the earlier."""
+    """Return the kept checkpoints that have a score, best first. Of two with equal scores, the earlier comes first."""
     if not state.job.get("best"):
         return []
-    # Training goes on while scores arrive. What came after patience ran out is ignored, so timing picks nothing.
-    last = patience_ends(state) or state.step
-    scored = [(value, c) for c in state.checkpoints if c.step <= last and (value := score(state, c)) is not None]
-    return [checkpoint for _, checkpoint in sorted(scored, key=lambda pair: _sign(state) * pair[0])]
+    # Training goes on while scores arrive. Checkpoints after the step where patience ran out are ignored, so that the
+    # speed of the evals cannot change which checkpoint is best.
+    last_step = patience_ends(state) or state.step
+    scored = []
+    for checkpoint in state.checkpoints:
+        value = score(state, checkpoint)
+        if checkpoint.step <= last_step and value is not None:
+            scored.append((_lower_is_better(state, value), checkpoint))
+    scored.sort(key=lambda pair: pair[0])
+    return [checkpoint for _, checkpoint in scored]
 
 
 def chosen(state: RunState) -> CheckpointCommitted | None:
-    """The checkpoint to ship: the best, or the last where no best is named."""
-    return next(iter(ranked(state) if state.job.get("best") else state.checkpoints[::-1]), None)
+    """Return the checkpoint to ship: the best, or the last if the job has no `best`. None if there is no such one."""
+    candidates = ranked(state) if state.job.get("best") else state.checkpoints[-1:]
+    return candidates[0] if candidates else None
 
 
 def patience_ends(state: RunState) -> int | None:
-    """The step of the score that used up `best.patience`, once every earlier score is known."""
-    patience, name = (state.job.get("best") or {}).get("patience"), best_eval(state)
+    """Return the step at which `best.patience` scores in a row had failed to improve, or None if there is none yet."""
+    patience = (state.job.get("best") or {}).get("patience")
     if not patience:
         return None
-    history = state.reported_scores
-    if name:
-        metric = state.job["best"]["metric"].partition("/")[2]
-        waiting = [c.step for c in state.checkpoints if any(work.name == name for work in state.unscored(c))]
-        history = sorted(
-            [work.step, result.metrics.get(metric)]
-            for result in state.results.values()
-            if (work := result.work) == state.work("eval", name, work.step)
-            if 0 < work.step < min(waiting, default=state.step + 1)
-        )
-    lowest, misses = float("inf"), 0
-    for step, value in history:
-        improved = value is not None and _sign(state) * value < lowest
-        lowest, misses = (_sign(state) * value, 0) if improved else (lowest, misses + 1)
-        if misses >= patience:
+    lowest = math.inf
+    scores_without_gain = 0
+    for step, value in _score_history(state):
+        if value is not None and _lower_is_better(state, value) < lowest:
+            lowest = _lower_is_better(state, value)
+            scores_without_gain = 0
+        else:
+            scores_without_gain += 1
+        if scores_without_gain >= patience:
             return int(step)
     return None
 
 
-def _sign(state: RunState) -> int:
-    return -1 if state.job["best"]["mode"] == "max" else 1
+def _score_history(state: RunState) -> list[tuple[int, float | None]]:
+    """Return the step and value of each `best.metric` score in order, up to the first that is still awaited.
+
+    The starting model's score, at step 0, is left out.
+    """
+    eval_name = best_eval(state)
+    if not eval_name:
+        return [(step, value) for step, value in state.reported_scores]
+    first_awaited = state.step + 1
+    for checkpoint in state.checkpoints:
+        if any(work.name == eval_name for work in state.unscored(checkpoint)):
+            first_awaited = min(first_awaited, checkpoint.step)
+    metric = state.job["best"]["metric"].partition("/")[2]
+    history = []
+    for result in state.results.values():
+        step = result.work.step
+        if result.work == state.work("eval", eval_name, step) and 0 < step < first_awaited:
+            history.append((step, result.metrics.get(metric)))
+    return sorted(history)
+
+
+def _lower_is_better(state: RunState, value: float) -> float:
+    """Return a score with its sign flipped if `best.mode` is `max`, so that a lower number is always better."""
+    return -value if state.job["best"]["mode"] == "max" else value

@@ -1,6 +1,5 @@
 """Showing and freeing this machine's cache."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from typing import TypedDict
 from outlast.errors import InputError, OutlastError
 from outlast.storage import cache
 from outlast.storage.local_store import LocalStore
+from outlast.system.files import lock
 
 # What each of the cache's folders holds, for people.
 KINDS = {
@@ -18,6 +18,7 @@ KINDS = {
     "shards": "unpacked token shards",
     "downloads": "data files from buckets",
     "datasets": "rows of hub datasets",
+    "inputs": "frames and functions given from Python",
     "eval_rows": "the rows that evals score",
     "reference": "DPO's reference scores",
     "models": "converted models",
@@ -36,13 +37,15 @@ KINDS = {
     "matmuls": "timings of this machine",
     "peak_flops": "timings of this machine",
 }
-# OUTLAST_CACHE may name a folder that holds other things too. Only names of these forms are ours.
+# OUTLAST_CACHE may name a folder that holds other things too. Only names of these forms are counted and deleted.
 _AFTER_THE_HASH = r"(\.lock|\.partial|\.[0-9a-f]{32}\.old)?"
 _IN_ANY_FOLDER = re.compile(rf"[0-9a-f]{{32}}-sealed{_AFTER_THE_HASH}")
 _IN_A_KNOWN_FOLDER = re.compile(rf"([0-9a-f]{{16}}){{1,2}}{_AFTER_THE_HASH}|\.[0-9a-f]{{32}}\.outlast-partial")
 
 
 class CacheUsage(TypedDict):
+    """Where this machine's cache is, and how many bytes it holds."""
+
     path: str
     bytes: int
     kinds: dict[str, int]
@@ -50,7 +53,7 @@ class CacheUsage(TypedDict):
 
 
 def cache_usage() -> CacheUsage:
-    """What this machine's cache holds: its `path`, its `bytes`, and in `kinds` the bytes of each of its folders."""
+    """Return the `path` of this machine's cache, its total `bytes`, and in `kinds` the bytes of each of its folders."""
     kinds: dict[str, int] = {}
     for entry in _entries():
         kinds[entry.parent.name] = kinds.get(entry.parent.name, 0) + _size(entry)
@@ -59,14 +62,14 @@ def cache_usage() -> CacheUsage:
 
 
 def free_cache() -> CacheUsage:
-    """Empty this machine's cache, and return what it held. While a run or command uses it, raises `InputError`."""
+    """Empty this machine's cache, and return what it held. Raises `InputError` while a run or a command uses it."""
     root = cache.root()
     if not any(_entries()):
         return cache_usage()
     cache.release()
     try:
-        with (root / cache.IN_USE).open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with (root / cache.IN_USE).open("a") as in_use:
+            lock(in_use)
             usage = cache_usage()
             for entry in list(_entries()):
                 if entry.is_dir() and not entry.is_symlink():
@@ -83,6 +86,7 @@ def free_cache() -> CacheUsage:
 
 
 def _entries() -> Iterator[Path]:
+    """Yield the files and folders in the cache that outlast made, going by the form of their names."""
     for folder in sorted(cache.root().glob("*/")):
         for entry in folder.glob("*"):
             is_known = folder.name in KINDS and _IN_A_KNOWN_FOLDER.fullmatch(entry.name)
@@ -91,9 +95,10 @@ def _entries() -> Iterator[Path]:
 
 
 def _size(entry: Path) -> int:
+    """Return the bytes of a file, or of all files in a folder, without following symbolic links."""
     if entry.is_dir() and not entry.is_symlink():
         return sum(file.size for file in LocalStore(entry).files("").values())
     try:
         return os.lstat(entry).st_size
-    except FileNotFoundError:  # A live run has just put it in its place.
+    except FileNotFoundError:  # A live run has just renamed this temporary file.
         return 0

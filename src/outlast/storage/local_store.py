@@ -1,7 +1,8 @@
-"""A run folder on a file system, which may be one that other machines write too.
+"""A run folder on a file system, which other machines may be writing to as well.
 
 An NFS client answers "no such file" from memory for as long as it trusts the attributes of the folder (`acdirmax` in
-nfs(5), 60 s by default). Opening a folder makes it fetch them, and forget the folder's entries if they have changed.
+nfs(5), 60 s by default). Opening a folder makes the client fetch its attributes, and forget the folder's entries if
+they have changed.
 """
 
 import errno
@@ -12,43 +13,43 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-import psutil
+from outlast.storage.backend import FileInfo
+from outlast.system.files import refresh_folder, stale_seconds, sync_path
 
 T = TypeVar("T")
-_PARTIAL = ".outlast-partial"
-# What NFS renames a deleted or replaced file to while a process has it open.
-_STILL_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
-_NETWORK_FILE_SYSTEM = re.compile(r"nfs4?|cifs|smb3|smbfs|fuse|fuse\.(?!fuse-overlayfs).*")
-
-
-class FileInfo(NamedTuple):
-    size: int
-    identity: object
-    """Equal for the hard links of one file."""
+_PARTIAL_SUFFIX = ".outlast-partial"
+# NFS gives a name of this form to a file that is deleted or replaced while a process still has it open.
+_DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
+sync = sync_path  # OLD INTERFACE
 
 
 class LocalStore:
+    """The `Backend` for a folder. It writes each file under a temporary name, and then renames or links it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def read(self, path: str, start: int = 0, size: int = -1) -> bytes:
-        def read(target: Path) -> bytes:
+        def read_range(target: Path) -> bytes:
             with target.open("rb") as file:
                 file.seek(start)
                 return file.read(size)
 
-        return _uncached(read, self.root / path)
+        return _bypassing_nfs_cache(read_range, self.root / path)
 
     def size(self, path: str) -> int:
-        return _uncached(Path.stat, self.root / path).st_size
+        return _bypassing_nfs_cache(Path.stat, self.root / path).st_size
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         found = {}
         for parent, folders, names in os.walk(self.root / folder):
-            links = [name for name in folders if Path(parent, name).is_symlink()]
-            for file in (Path(parent, name) for name in (*names, *links) if not _STILL_OPEN.fullmatch(name)):
+            links_to_folders = [name for name in folders if Path(parent, name).is_symlink()]
+            for name in (*names, *links_to_folders):
+                if _DELETED_BUT_OPEN.fullmatch(name):
+                    continue
+                file = Path(parent, name)
                 with suppress(FileNotFoundError):
                     stat = file.lstat()
                     found[file.relative_to(self.root).as_posix()] = FileInfo(stat.st_size, (stat.st_dev, stat.st_ino))
@@ -56,17 +57,18 @@ class LocalStore:
 
     def names(self, folder: str) -> list[str]:
         try:
-            names: list[str] = _uncached(os.listdir, self.root / folder)
+            names: list[str] = _bypassing_nfs_cache(os.listdir, self.root / folder)
         except FileNotFoundError:
             return []
-        return [name for name in names if not name.endswith(_PARTIAL) and not _STILL_OPEN.fullmatch(name)]
+        return [name for name in names if not name.endswith(_PARTIAL_SUFFIX) and not _DELETED_BUT_OPEN.fullmatch(name)]
 
     def write(self, path: str, data: bytes | memoryview | Path, durable: bool) -> None:
-        with self._partial(path, data, durable) as partial:
+        with self._partial_file(path, data, durable) as partial:
             partial.replace(self.root / path)
 
     def create(self, path: str, data: bytes) -> None:
-        with self._partial(path, data, durable=True) as partial:
+        """Write a file unless it exists. Unlike a rename, making a hard link fails atomically if the name is taken."""
+        with self._partial_file(path, data, durable=True) as partial:
             try:
                 os.link(partial, self.root / path)
             except OSError as error:
@@ -77,82 +79,78 @@ class LocalStore:
     def delete(self, path: str) -> None:
         target = self.root / path
         with suppress(FileNotFoundError):
-            _uncached(Path.lstat, target)
+            _bypassing_nfs_cache(Path.lstat, target)
             if target.is_symlink() or not target.is_dir():
-                return target.unlink()
+                target.unlink()
+                return
             shutil.rmtree(target, ignore_errors=True)
-            # A file that NFS keeps for its reader goes by itself. Anything else that is left has an error to show.
-            if any(not _STILL_OPEN.fullmatch(file.name) for file in _files(target)):
+            # A file that NFS keeps for a reader goes by itself later. For any other leftover, raise the real error.
+            if any(not _DELETED_BUT_OPEN.fullmatch(file.name) for file in _files_under(target)):
                 shutil.rmtree(target)
 
     def remove_partial_files(self, folder: str) -> None:
-        for file in _files(self.root / folder):
-            if file.name.endswith(_PARTIAL):
+        for file in _files_under(self.root / folder):
+            if file.name.endswith(_PARTIAL_SUFFIX):
                 with suppress(OSError):
                     file.unlink()
 
     def stale_seconds(self) -> float:
-        """Opening a folder does not help on NFS with `nocto`, or on FUSE. There only time does."""
-        mounts = [mount for mount in psutil.disk_partitions(all=True) if self.root.is_relative_to(mount.mountpoint)]
-        ours = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-        if not ours or not _NETWORK_FILE_SYSTEM.fullmatch(ours.fstype):
-            return 0
-        option = re.search(r"\bacdirmax=(\d+)", ours.opts)
-        return (int(option[1]) if option else 60) + 1
+        """Return how long a new file may stay hidden. On FUSE, or on NFS with `nocto`, only waiting makes it appear."""
+        return stale_seconds(self.root)
 
     @contextmanager
-    def _partial(self, path: str, data: bytes | memoryview | Path, durable: bool) -> Iterator[Path]:
-        """A complete copy of `data` beside `path`, for the caller to put in place."""
+    def _partial_file(self, path: str, data: bytes | memoryview | Path, durable: bool) -> Iterator[Path]:
+        """Yield a complete copy of `data` under a temporary name beside `path`, for the caller to put in place.
+
+        If `durable`, the copy is flushed to the disk before the block, and the folders that lead to it after the block.
+        """
         folder = (self.root / path).parent
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{uuid.uuid4().hex}{_PARTIAL}"
+        partial = folder / f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}"
         try:
             if isinstance(data, Path):
                 link_or_copy(data, partial)
             else:
                 partial.write_bytes(data)
             if durable:
-                sync(partial)
+                sync_path(partial)
             yield partial
             if durable:
                 for parent in Path(path).parents:
-                    sync(self.root / parent)
+                    sync_path(self.root / parent)
         except FileNotFoundError:
             if isinstance(data, Path) and not data.exists():
                 raise
-            # It was taken for a dead writer's, or NFS sent a rename twice. Writing again is right in both cases.
+            # Another process removed the copy as a dead writer's, or NFS sent the rename twice. In both cases writing
+            # again is right, so raise an error that is retried.
             raise OSError("the file went away while it was written") from None
         finally:
             partial.unlink(missing_ok=True)
 
 
-def _uncached(operation: Callable[[Path], T], target: Path) -> T:
-    """Does not take the client's word that `target` is absent, or that it was replaced under us."""
+def _bypassing_nfs_cache(operation: Callable[[Path], T], target: Path) -> T:
+    """Return `operation(target)`. If the file seems missing or stale, refresh the folders above it and try again."""
     try:
         return operation(target)
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE) or target == target.parent:
             raise
-    with suppress(PermissionError):  # a folder above the run may let us through and not in
-        _uncached(lambda folder: os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)), target.parent)
+    with suppress(PermissionError):  # A folder above the run may allow passing through, but not opening.
+        _bypassing_nfs_cache(refresh_folder, target.parent)
     return operation(target)
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+def _files_under(folder: Path) -> Iterator[Path]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            yield Path(parent, name)
 
 
 def link_or_copy(source: Path | str, target: Path | str) -> None:
+    """Make `target` a hard link to `source`, or a copy where a link cannot be made."""
     try:
         os.link(source, target)
     except OSError:
-        with suppress(shutil.SameFileError):  # NFS sent the link twice, and reported the second answer
+        # The link may exist after all: NFS can send the request twice, and report the second answer.
+        with suppress(shutil.SameFileError):
             shutil.copyfile(source, target)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,7 +1,7 @@
-"""A full segment of metrics as arrays of doubles, which are read with no parsing. Only a cache.
+"""A cache of one full segment of metrics, as arrays of doubles that a chart can use without parsing.
 
-The file is a line of JSON with each metric's length, `step` first. Then come each metric's values and, for one that
-some steps lack, its own steps.
+The file begins with a line of JSON that gives the number of values of each metric, `step` first. Then come each
+metric's values. If a metric is missing at some steps, its values are followed by the steps that it has.
 """
 
 import json
@@ -10,39 +10,58 @@ import struct
 from contextlib import suppress
 
 DOUBLE = "<f8"
+"""The NumPy dtype of the numbers in the file."""
+_DOUBLE_BYTES = 8
 
 
 def columns_path(segment: str) -> str:
+    """Return the path of the cache for the segment of metrics at the path `segment`."""
     return segment.replace("/metrics/", "/columns/").removesuffix(".jsonl") + ".f64"
 
 
 def to_columns(data: bytes) -> bytes:
-    """Text is left out. Null is NaN. Of two values at one step, the later stands."""
-    found: dict[str, dict[int, float]] = {"step": {}}
+    """Convert a segment's JSON Lines to the cache's format.
+
+    Text values are left out, and null becomes NaN. If a metric has two values at one step, the later one is kept.
+    """
+    columns: dict[str, dict[int, float]] = {"step": {}}
     for line in data.splitlines():
         with suppress(ValueError):
             row = json.loads(line)
             for name, value in row.items():
                 if isinstance(value, int | float) and abs(value) < 1e308:
-                    found.setdefault(name, {})[row["step"]] = value
+                    columns.setdefault(name, {})[row["step"]] = value
                 elif value is None:
-                    found.setdefault(name, {})[row["step"]] = math.nan
-    parts = [json.dumps({name: len(values) for name, values in found.items()}).encode() + b"\n"]
-    for values in found.values():
-        numbers = [*values.values(), *(values if len(values) < len(found["step"]) else ())]
+                    columns.setdefault(name, {})[row["step"]] = math.nan
+    lengths = {name: len(value_by_step) for name, value_by_step in columns.items()}
+    parts = [json.dumps(lengths).encode() + b"\n"]
+    for value_by_step in columns.values():
+        numbers = list(value_by_step.values())
+        if len(value_by_step) < lengths["step"]:
+            numbers.extend(value_by_step.keys())
         parts.append(struct.pack(f"<{len(numbers)}d", *numbers))
     return b"".join(parts)
 
 
 def from_columns(data: bytes) -> dict[str, tuple[memoryview, memoryview]]:
-    """The bytes of each metric's steps and values. A file that a power failure cut short raises ValueError."""
-    start = data.index(b"\n") + 1
-    lengths, body, columns = json.loads(data[:start]), memoryview(data), {}
-    every_step = body[start : start + 8 * lengths["step"]]
+    """Return, for each metric in a cache file, the bytes of its steps and the bytes of its values.
+
+    Raises ValueError for a file that a power failure cut short.
+    """
+    position = data.index(b"\n") + 1
+    lengths = json.loads(data[:position])
+    view = memoryview(data)
+    all_steps = view[position : position + _DOUBLE_BYTES * lengths["step"]]
+    columns = {}
     for name, length in lengths.items():
-        end = start + 8 * length
-        own = 8 * length * (length < lengths["step"])
-        columns[name], start = (body[end : end + own] if own else every_step, body[start:end]), end + own
-    if start != len(data):
+        size = _DOUBLE_BYTES * length
+        values = view[position : position + size]
+        position += size
+        steps = all_steps
+        if 0 < length < lengths["step"]:
+            steps = view[position : position + size]
+            position += size
+        columns[name] = (steps, values)
+    if position != len(data):
         raise ValueError("cut short")
     return columns

@@ -1,4 +1,7 @@
-"""How often a run's processes look at its folder. A bucket charges for each request: about three a second in all."""
+"""How often a run's processes read and write its folder.
+
+A bucket charges for each request, so there the intervals are long enough for about three requests a second in all.
+"""
 
 import math
 import time
@@ -9,30 +12,40 @@ from outlast.storage.store import Store
 
 @dataclass(frozen=True)
 class Intervals:
-    """In seconds."""
+    """The seconds between two uses of the run folder, for each purpose."""
 
     receipts: float
-    """The supervisor's longest pause. It looks sooner after anything has happened."""
+    """The supervisor's longest pause between looks for receipts. It looks sooner after anything has happened."""
     requests: float
-    """For a stop request, and for a rival's claim."""
+    """The supervisor looks for a stop request, and for another supervisor's claim."""
     progress: float
-    """Rank 0 writes it, and the supervisor reads it."""
+    """Rank 0 writes its progress, and the supervisor reads it."""
     metrics: float
-    """Rank 0 stores them. A save does too."""
+    """Rank 0 stores its metrics. Saving a checkpoint stores them too."""
     followers: float
-    """The terminal's view, trackers, and logs being stored."""
+    """The terminal's view and the trackers read the run, and logs are stored."""
+
+
+_ON_DISK = Intervals(receipts=0.2, requests=0.5, progress=0.5, metrics=0.5, followers=1)
+_IN_A_BUCKET = Intervals(receipts=1.25, requests=4, progress=2.5, metrics=5, followers=5)
 
 
 def intervals(store: Store) -> Intervals:
-    return Intervals(0.2, 0.5, 0.5, 0.5, 1) if store.is_local else Intervals(1.25, 4, 2.5, 5, 5)
+    """Return the polling intervals that suit the store: short on a disk, and longer in a bucket."""
+    return _ON_DISK if store.is_local else _IN_A_BUCKET
 
 
 class Every:
+    """Lets a fast loop do something only once in so many seconds."""
+
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._last = seconds, -math.inf
+        self._seconds = seconds
+        self._last_due = -math.inf
 
     def is_due(self) -> bool:
-        """True at first, and then once in each interval."""
-        if due := time.monotonic() - self._last >= self._seconds:
-            self._last = time.monotonic()
-        return due
+        """Return True on the first call, and after that whenever the interval has passed since the last True."""
+        now = time.monotonic()
+        if now - self._last_due < self._seconds:
+            return False
+        self._last_due = now
+        return True

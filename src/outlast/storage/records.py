@@ -1,4 +1,7 @@
-"""Dataclasses to JSON and back, by their annotations. It does not use pydantic, whose import would slow `status`."""
+"""Converting dataclasses to JSON and back, by their type annotations.
+
+This does not use pydantic, because importing pydantic would slow `outlast status`.
+"""
 
 from collections.abc import Callable
 from dataclasses import is_dataclass
@@ -8,40 +11,75 @@ from types import UnionType
 from typing import Any, Self, get_args, get_origin, get_type_hints
 
 Json = dict[str, Any]
+"""A JSON object."""
+Decoder = Callable[[Any], Any]
 
 
 class Message:
-    """For a dataclass that one process writes and another reads, perhaps of another release.
+    """Base class of a dataclass that one process writes as JSON and another reads, perhaps under another release.
 
-    A field that is None is left out, and one that the reader does not know is passed over.
+    A field that is None is not written, and a field that the reader does not know is ignored.
     """
 
     @classmethod
     def load(cls, saved: Json) -> Self:
+        """Build the message from its parsed JSON."""
         return decoder(cls)(saved)  # type: ignore[arg-type]
 
 
 def fields_of(value: Any) -> Json:
-    """As `default` for `json.dumps`. `dataclasses.asdict` makes deep copies, which take seconds for a long run."""
+    """Return a dataclass's fields as a dict, for use as `default` in `json.dumps`. A `Message` omits those set to None.
+
+    `dataclasses.asdict` is not used because it makes deep copies, which take seconds for the state of a long run.
+    """
     if not is_dataclass(value):
         raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
-    return {name: item for name, item in vars(value).items() if item is not None or not isinstance(value, Message)}
+    if isinstance(value, Message):
+        return {name: item for name, item in vars(value).items() if item is not None}
+    return dict(vars(value))
 
 
 @cache
-def decoder(kind: Any) -> Callable[[Any], Any]:
-    """What makes a `kind` of its JSON. A dataclass that is no `Message` raises TypeError for an unknown field."""
-    if isinstance(kind, type) and is_dataclass(kind):
-        fields = {name: decoder(hint) for name, hint in get_type_hints(kind).items()}
-        is_strict = not issubclass(kind, Message)
-        return lambda saved: kind(**{k: fields.get(k, _same)(v) for k, v in saved.items() if is_strict or k in fields})
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (UnionType, list, dict) and (inner := decoder(arguments[origin is dict])) is not _same:
-        if origin is UnionType:
-            return lambda saved: None if saved is None else inner(saved)
-        return lambda saved: list(map(inner, saved)) if origin is list else {k: inner(v) for k, v in saved.items()}
-    return kind if isinstance(kind, EnumType) else _same
+def decoder(annotation: Any) -> Decoder:
+    """Return a function that turns parsed JSON into a value of the annotated type.
+
+    It builds dataclasses and enums, also inside `list[X]`, `dict[str, X]` and `X | None`, and returns any other value
+    as it is.
+    """
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        return _dataclass_decoder(annotation)
+    if isinstance(annotation, EnumType):
+        return annotation
+    container = get_origin(annotation)
+    if container not in (UnionType, list, dict):
+        return _unchanged
+    arguments = get_args(annotation)
+    decode_item = decoder(arguments[1] if container is dict else arguments[0])
+    if decode_item is _unchanged:
+        return _unchanged
+    if container is list:
+        return lambda saved: [decode_item(item) for item in saved]
+    if container is dict:
+        return lambda saved: {key: decode_item(item) for key, item in saved.items()}
+    return lambda saved: None if saved is None else decode_item(saved)
 
 
-def _same(value: Any) -> Any:
+def _dataclass_decoder(cls: type) -> Decoder:
+    """Return a decoder for a dataclass. An unknown field is ignored in a `Message`, and otherwise raises TypeError."""
+    field_decoders = {name: decoder(hint) for name, hint in get_type_hints(cls).items()}
+    ignores_unknown_fields = issubclass(cls, Message)
+
+    def decode(saved: Json) -> Any:
+        arguments = {}
+        for name, value in saved.items():
+            if name in field_decoders:
+                arguments[name] = field_decoders[name](value)
+            elif not ignores_unknown_fields:
+                raise TypeError(f"{cls.__name__} has no field {name}")
+        return cls(**arguments)
+
+    return decode
+
+
+def _unchanged(value: Any) -> Any:
     return value

@@ -1,8 +1,6 @@
-"""A run's folder, wherever it is, with retries that last through an outage."""
+"""A run's folder, on a disk or in a bucket, with retries that last through an outage."""
 
-import errno
 import json
-import logging
 import math
 import os
 import time
@@ -10,166 +8,198 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from outlast.errors import InputError, RefusedError, StorageError
-from outlast.storage.local_store import FileInfo, LocalStore
+from outlast.errors import InputError
+from outlast.storage.backend import Backend, FileInfo, is_fault
+from outlast.storage.local_store import LocalStore
 from outlast.storage.records import Message, fields_of
 from outlast.system.secrets import has_url_credentials
 
+if TYPE_CHECKING:
+    from outlast.storage.retries import Outage
+
 T = TypeVar("T")
+Item = TypeVar("Item")
 M = TypeVar("M", bound=Message)
-log = logging.getLogger("outlast")
-_HOPELESS = (errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR)
 READER_PATIENCE_SECONDS = 5.0
-_AT_ONCE = 32
-
-
-class Backend(Protocol):
-    """One try of each operation. A missing file is FileNotFoundError, and a taken one FileExistsError."""
-
-    def read(self, path: str, start: int = 0, size: int = -1) -> bytes: ...
-    def size(self, path: str) -> int: ...
-    def files(self, folder: str) -> dict[str, FileInfo]: ...
-    def names(self, folder: str) -> list[str]: ...
-    def write(self, path: str, data: bytes | memoryview | Path, durable: bool) -> None: ...
-    def create(self, path: str, data: bytes) -> None: ...
-    def delete(self, path: str) -> None: ...
-    def remove_partial_files(self, folder: str) -> None: ...
-    def stale_seconds(self) -> float:
-        """For how long a file that another machine has written may still look absent."""
+_DEFAULT_PATIENCE_SECONDS = 900
+_PARALLEL_OPERATIONS = 32
 
 
 class Store:
-    """Paths are relative and use `/`. A file appears whole or not at all."""
+    """The files under one folder or URL. Paths are relative and use `/`. A file appears whole or not at all.
+
+    An operation that fails is repeated for `patience_seconds`, and then raises StorageError. A missing file raises
+    FileNotFoundError at once.
+    """
 
     def __init__(self, url: str, backend: Backend, patience_seconds: float) -> None:
         self.url = url
         self.is_local = "://" not in url
         self.patience_seconds = patience_seconds
         self.errors = 0
+        """The number of tries that have failed so far, including those that a retry made good."""
         self._backend = backend
-        self._waited_in_vain = -math.inf
+        self._last_futile_wait = -math.inf
+        if patience_seconds > READER_PATIENCE_SECONDS:
+            # Import now: the outage to be survived may take the disk with the installed packages too.
+            _import_retries()
 
     def location(self, path: str) -> str:
+        """Return the absolute path or URL of a file in the store."""
         return f"{self.url}/{path}"
 
     def read(self, path: str, start: int = 0, size: int = -1) -> bytes:
-        return self._retry(path, lambda: self._backend.read(path, start, size))
+        """Return `size` bytes of a file from offset `start`; by default, the whole file."""
+        return self._with_retries(path, lambda: self._backend.read(path, start, size))
 
     def read_json(self, path: str) -> Any:
-        """None if the file is missing, or was cut short by a power failure."""
+        """Return a file's parsed JSON, or None if the file is missing or was cut short by a power failure."""
         try:
             return json.loads(self.read(path))
         except (FileNotFoundError, ValueError):
             return None
 
     def read_message(self, path: str, kind: type[M]) -> M | None:
-        return kind.load(saved) if (saved := self.read_json(path)) else None
+        """Return a JSON file as a message of that class, or None if the file is missing, empty or cut short."""
+        saved = self.read_json(path)
+        return kind.load(saved) if saved else None
 
     def stale_seconds(self) -> float:
+        """Return how long a file that another machine has written may still look absent here."""
         return self._backend.stale_seconds()
 
     def size(self, path: str) -> int:
-        return self._retry(path, lambda: self._backend.size(path))
+        """Return a file's size in bytes."""
+        return self._with_retries(path, lambda: self._backend.size(path))
 
     def files(self, folder: str = "") -> dict[str, FileInfo]:
-        """All files under `folder`, by their paths in the store. A symbolic link is a file, and is not followed."""
-        return self._retry(folder, lambda: self._backend.files(folder))
+        """Return all files under `folder`, by their paths in the store. A symbolic link is listed and not followed."""
+        return self._with_retries(folder, lambda: self._backend.files(folder))
 
     def total_size(self, folder: str = "") -> int:
-        """The bytes of all files under `folder`. Hard links count once."""
+        """Return the bytes of all files under `folder`. The hard links of one file count once."""
         return sum(file.size for file in set(self.files(folder).values()))
 
     def exists(self, path: str) -> bool:
-        with suppress(FileNotFoundError):
-            return self.size(path) >= 0
-        return False
-
-    def appears(self, path: str) -> bool:
-        """Whether an expected file is there. A no takes a minute on a network file system, and no time elsewhere.
-
-        Ask before calling a file missing. Of many missing files, only the first is waited for.
-        """
-        began, seconds = time.monotonic(), None
-        while not self.exists(path):
-            seconds = self._backend.stale_seconds() if seconds is None else seconds
-            if began - self._waited_in_vain < seconds:
-                return False
-            if time.monotonic() - began >= seconds:
-                self._waited_in_vain = time.monotonic()
-                return False
-            time.sleep(0.25)
+        """Return whether a file is visible now. For a file that ought to be there, ask `appears`."""
+        try:
+            self.size(path)
+        except FileNotFoundError:
+            return False
         return True
 
+    def appears(self, path: str) -> bool:
+        """Return whether a file that ought to be there exists. Ask this before reporting a file as missing.
+
+        A network file system may hide another machine's new file for a minute, so there an answer of False takes that
+        long. Elsewhere it takes no time. Of many missing files in a row, only the first is waited for.
+        """
+        began = time.monotonic()
+        if self.exists(path):
+            return True
+        stale_seconds = self._backend.stale_seconds()
+        if began - self._last_futile_wait < stale_seconds:
+            return False
+        while time.monotonic() - began < stale_seconds:
+            time.sleep(0.25)
+            if self.exists(path):
+                return True
+        self._last_futile_wait = time.monotonic()
+        return False
+
     def names(self, folder: str = "") -> list[str]:
-        """The files and folders directly in `folder`, sorted; none if it is missing."""
-        return sorted(self._retry(folder, lambda: self._backend.names(folder)))
+        """Return the sorted names of the files and folders directly in `folder`. A missing folder has none."""
+        return sorted(self._with_retries(folder, lambda: self._backend.names(folder)))
 
     def write(self, path: str, data: bytes | memoryview | Path, durable: bool = True) -> None:
-        """Replace the file. A `Path` may become a hard link, so it must not be changed afterwards."""
-        self._retry(path, lambda: self._backend.write(path, data, durable))
+        """Create or replace a file, with `data` or with the contents of a local file.
 
-    def write_json(self, path: str, value: Any, durable: bool = True) -> None:
+        A local file may be stored as a hard link, so it must not be changed afterwards. A write that is not `durable`
+        is faster on a disk, and a power failure may lose it.
+        """
+        self._with_retries(path, lambda: self._backend.write(path, data, durable))
+
+    def write_json(self, path: str, value: object, durable: bool = True) -> None:
+        """Create or replace a file with `value` as JSON. The value may hold dataclasses."""
         self.write(path, to_json(value).encode(), durable)
 
     def create(self, path: str, data: bytes) -> bool:
-        """Write the file unless it exists. `data` must be unique to the caller: a retry can lose to its own write."""
+        """Write a file unless it exists, and return whether this caller wrote it. Of several rivals, one wins.
 
-        def create() -> bool:
+        `data` must be unique to the caller. If the answer to a write is lost, the retry finds the file taken, and
+        only the contents show that the write was our own.
+        """
+
+        def create_once() -> bool:
             with suppress(FileExistsError):
                 self._backend.create(path, data)
                 return True
             try:
                 return self.read(path) == data
-            except FileNotFoundError:  # S3 also refuses while a rival's write is under way, which may then fail
+            except FileNotFoundError:
+                # S3 also refuses while a rival's write is under way, and that write may then fail.
                 raise OSError("the file can be neither created nor read") from None
 
-        return self._retry(path, create)
+        return self._with_retries(path, create_once)
 
     def delete(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
         assert path.strip("/"), "the run folder itself is never deleted"
-        self._retry(path, lambda: self._backend.delete(path))
+        self._with_retries(path, lambda: self._backend.delete(path))
 
-    def each(self, operation: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        """For many small operations, which would spend their time waiting one after another."""
-        if len(items := list(items)) < 4:
-            return list(map(operation, items))
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+    def each(self, operation: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        """Return the results of `operation` on the items, in order, running many at once in threads.
+
+        This is for small storage operations, which spend nearly all their time waiting for an answer.
+        """
+        items = list(items)
+        if len(items) < 4:
+            return [operation(item) for item in items]
+        with ThreadPoolExecutor(_PARALLEL_OPERATIONS) as pool:
             return list(pool.map(operation, items))
 
     def remove_partial_files(self, folder: str = "") -> None:
-        """Remove what killed writes have left under `folder`. A live write that loses its file starts again."""
+        """Remove the unfinished files that killed writers left under `folder`. A live writer just starts again."""
         self._backend.remove_partial_files(folder)
 
-    def _retry(self, path: str, operation: Callable[[], T]) -> T:
-        began, pause, warned = None, 0.05, False
-        while True:
+    def _with_retries(self, path: str, operation: Callable[[], T]) -> T:
+        """Return the result of an operation on `path`, repeating the operation for as long as storage fails."""
+
+        def counting_errors() -> T:
             try:
                 return operation()
-            except (FileNotFoundError, FileExistsError):
-                raise
             except OSError as error:
-                self.errors += 1
-                began = began or time.monotonic()
-                problem = f"{self.location(path)}: {explained(error)}"
-                # Credentials and mounts come back too, but they are more often simply wrong.
-                patience = min(self.patience_seconds, 3 if isinstance(error, PermissionError) else math.inf)
-                if error.errno in _HOPELESS or time.monotonic() - began >= patience:
-                    refused = error.errno in _HOPELESS or isinstance(error, PermissionError)
-                    raise (RefusedError if refused else StorageError)(f"{problem}.") from None
-                if pause >= 1 and not warned:
-                    log.warning("%s. Trying again for up to %.0f s.", problem, patience)
-                    warned = True
-            time.sleep(pause)
-            pause = min(pause * 2, 2)
+                if is_fault(error):
+                    self.errors += 1
+                raise
+
+        try:
+            return counting_errors()
+        except OSError as error:
+            if not is_fault(error):
+                raise
+            first_error = error
+        outage = _import_retries()(self.location(path), self.patience_seconds)
+        return outage.retry(counting_errors, first_error)
+
+
+def _import_retries() -> type["Outage"]:
+    """Import the retry policy. This is put off because tenacity imports asyncio, which would slow `outlast status`."""
+    from outlast.storage.retries import Outage
+
+    return Outage
 
 
 def open_store(location: str | os.PathLike[str], patience_seconds: float | None = None) -> Store:
+    """Return the store for a local folder or for an s3://, az:// or gs:// URL. Nothing is read or created yet.
+
+    The patience defaults to OUTLAST_STORAGE_PATIENCE, or else to 15 minutes.
+    """
     url = os.fspath(location).removeprefix("file://")
     if patience_seconds is None:
-        patience_seconds = float(os.environ.get("OUTLAST_STORAGE_PATIENCE", 900))
+        patience_seconds = float(os.environ.get("OUTLAST_STORAGE_PATIENCE", _DEFAULT_PATIENCE_SECONDS))
     if "://" not in url:
         root = Path(url).expanduser().resolve()
         return Store(str(root), LocalStore(root), patience_seconds)
@@ -182,22 +212,19 @@ def open_store(location: str | os.PathLike[str], patience_seconds: float | None 
         raise InputError(f"{url} cannot hold a run. Use a folder, or an s3://, az:// or gs:// URL.")
     from outlast.storage.object_store import ObjectStore
 
-    return Store(url.rstrip("/"), ObjectStore(url.rstrip("/")), patience_seconds)
+    url = url.rstrip("/")
+    return Store(url, ObjectStore(url), patience_seconds)
 
 
 def open_to_read(location: str | os.PathLike[str]) -> Store:
-    """For somebody who waits for an answer, and would rather hear of an outage than sit through it."""
+    """Return a store that gives up after a few seconds, for a person who would rather hear of an outage than wait."""
     return open_store(location, READER_PATIENCE_SECONDS)
 
 
-def explained(error: OSError) -> str:
-    reason = error.strerror or str(error)
-    return f"the disk is full ({reason})" if error.errno in (errno.ENOSPC, errno.EDQUOT) else reason
-
-
-def to_json(value: Any) -> str:
-    """Strict JSON: NaN and the infinities become null."""
+def to_json(value: object) -> str:
+    """Serialize a value, which may hold dataclasses, as compact and strict JSON: NaN and the infinities become null."""
     try:
         return json.dumps(value, allow_nan=False, separators=(",", ":"), default=fields_of)
     except ValueError:
-        return to_json(json.loads(json.dumps(value, default=fields_of), parse_constant=lambda _: None))
+        with_nans = json.dumps(value, default=fields_of)
+        return to_json(json.loads(with_nans, parse_constant=lambda _: None))

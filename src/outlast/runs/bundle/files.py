@@ -1,143 +1,251 @@
 """Choosing the local files that a job needs on a server, or in a container.
 
-Each path gets a folder of the upload to itself, named for its setting. So the same job is identical wherever its
-files lie, and nothing says where that is.
+Each path in the job gets a folder of the upload to itself, named after its setting. So the uploaded job is the same
+wherever its files lie on the user's machine, and does not reveal where that is.
 """
 
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.paths import Kind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.matches import Function
+from outlast.job.stored.files import StoredFile
 from outlast.job.uploads import MOST_FILES, UPLOAD, is_allowed, is_model_file, without_split
 from outlast.job.yaml_files import parse_yaml, read_text
 from outlast.runs import layout
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 from outlast.storage.records import Json
 
 _WORKDIR = "workdir"
+# A folder that has one of these is a run, a virtual environment or a server's folder.
+_MARKS_OF_A_SKIPPED_FOLDER = {layout.JOURNAL, "pyvenv.cfg", "server.lock"}
 
 
-def pack(job: Job, account: Json) -> tuple[Json, dict[str, Path]]:
-    """The job with `upload://` paths, and the files by their names in the upload."""
-    tree, files = job.model_dump(mode="json", exclude_unset=True), dict[str, Path]()
-    workdir, trusted = Path(tree.pop("workdir", None) or "."), account["trusted"]
+def pack(job: Job, account: Json, include_stored: bool = True) -> tuple[Json, dict[str, Path]]:
+    """Return the job's settings with local paths changed to `upload://`, and the local files by their uploaded names.
 
-    def send(folder: str, root: Path, names: Any) -> None:
-        files.update({f"{folder}/{name}": root / name for name in islice(names, MOST_FILES + 1)})
-        if len(files) > MOST_FILES:
-            raise InputError(f"{root}: a job may upload {MOST_FILES:,} files. Join small ones, or use a shared folder.")
+    `account["trusted"]` says whether the user may run code there. `account["allowed"]` lists the folders that the other
+    machine can read by itself, whose files are not uploaded. Without `include_stored`, neither are the frames and
+    functions that the job names by `stored://` paths, for a machine that finds those in the run folder.
+    """
+    tree = job.model_dump(mode="json", exclude_unset=True)
+    workdir = Path(tree.pop("workdir", None) or ".")
+    upload = _Upload(workdir, account["trusted"], account["allowed"], include_stored)
+    tree = map_paths(tree, upload.add_path)
+    for name, settings in job.evals.items():
+        if settings.type == "gauntlet":
+            key = f"evals.{name}.data_root"
+            if upload.add_gauntlet_data(key, settings.tasks, settings.data_root):
+                tree["evals"][name]["data_root"] = f"{UPLOAD}{key}"
+    eval_texts = _eval_texts_that_may_name_files(job)
+    needs_workdir = _runs_users_code(job) or bool(eval_texts)
+    if account["trusted"] and needs_workdir and upload.add_workdir([job.params, *eval_texts]):
+        tree["workdir"] = f"{UPLOAD}{_WORKDIR}"
+    return tree, upload.files
 
-    def packed(key: str, kind: Kind, path: str) -> str:
-        name = path.rpartition(":")[0] if kind == "code" else path
-        name = without_split(name) if kind == "data" and not os.path.lexists(name) else name
-        local, suffix = Path(name), path.removeprefix(name)
-        # Code that may not run is not sent: the server refuses the setting.
-        if not local.is_absolute() or (kind == "code" and not trusted) or is_allowed(name, account["allowed"]):
+
+class _Upload:
+    """Collects the files to upload for one job."""
+
+    def __init__(self, workdir: Path, is_trusted: bool, allowed: list[str], include_stored: bool) -> None:
+        self._workdir = workdir
+        self._is_trusted = is_trusted
+        self._allowed = allowed
+        self._include_stored = include_stored
+        self.files: dict[str, Path] = {}
+        """The local path of each file, by its name in the upload."""
+
+    def add_path(self, key: str, kind: Kind, path: str) -> str:
+        """Add the files that the setting `key` names by `path`, and return the value for the setting to have instead.
+
+        A hub's name, a URL and a path that the other machine can read are returned unchanged.
+        """
+        if kind == "code" and not self._is_trusted:
+            return path  # Code that may not run is not sent: the server refuses the setting.
+        if stored := StoredFile.named_by(path):
+            return self._add_stored(key, stored, path) if self._include_stored else path
+        name = _file_part(path, kind)
+        suffix = path.removeprefix(name)
+        local = Path(name)
+        if not local.is_absolute() or is_allowed(name, self._allowed):
             return path
         if kind == "code" and local.is_file():
-            folder, root = (_WORKDIR, workdir) if local.is_relative_to(workdir) else (key, local.parent)
-            send(folder, root, [local.relative_to(root), *_walk(root, ".py")])
-            return f"{UPLOAD}{folder}/{local.relative_to(root)}{suffix}"
+            return self._add_code(key, local) + suffix
         if key.endswith(".data_root") and local.is_dir():
-            return path  # replaced below, by only the files that the tasks name
+            return path  # `add_gauntlet_data` adds only the files that the tasks name.
         if kind == "model" and (local / layout.JOURNAL).is_dir():
-            local = _export_of(local, key)
+            local = _hf_export_of(local, key)
         if local.is_file():
-            send(key, local.parent, [local.name])
+            self._add_files(key, local.parent, [local.name])
             return f"{UPLOAD}{key}/{local.name}"
         if local.is_dir():
-            is_model = kind == "model"
-            names = [name for name in _walk(local, deep=not is_model) if trusted or not is_model or is_model_file(name)]
-            if not names:
-                raise InputError(f"{key}: {local} holds no {'model' if is_model else 'file'}. Check the path.", key)
-            send(key, local, names)
+            self._add_folder(key, local, is_model=kind == "model")
             return f"{UPLOAD}{key}{suffix}"
-        root = next(parent for parent in local.parents if parent.is_dir())
-        pattern = str(local.relative_to(root))
-        matches = glob.iglob(pattern, root_dir=root, recursive=True) if kind == "data" else ()  # noqa: PTH207
-        if names := list(islice((name for name in matches if (root / name).is_file()), MOST_FILES + 1)):
-            send(key, root, names)
+        if kind == "data" and (pattern := self._add_glob(key, local)):
             return f"{UPLOAD}{key}/{pattern}"
-        if trusted:
-            return path  # it may be on the server
+        if self._is_trusted:
+            return path  # It may exist on the server.
         raise InputError(f"{key}: {path} does not exist here, and is not in a folder that the server allows.", key)
 
-    tree = map_paths(tree, packed)
-    mentioned = [job.params]
-    for name, spec in job.evals.items():
-        if spec.type == "gauntlet" and Path(spec.tasks).is_file():
-            root, key = spec.data_root, f"evals.{name}.data_root"
-            if is_allowed(root or spec.tasks, account["allowed"]):
-                continue
-            roots = [Path(root)] if root else [Path(spec.tasks).parent, workdir]
-            if found := dict(_task_data(Path(spec.tasks), roots)):
-                files |= {f"{key}/{uri}": file for uri, file in found.items()}
-                tree["evals"][name]["data_root"] = f"{UPLOAD}{key}"
-        elif spec.type == "harness":
-            texts = (read_text(Path(task)) for task in spec.tasks if Path(task).is_absolute() and Path(task).is_file())
-            mentioned += [{"words": re.findall(r"[\w./-]+", text)} for text in texts]
-        elif spec.type in ("python", "command"):
-            mentioned.append(spec.model_dump(include={"params", "argv"}))
-    runs_code = (
-        job.entrypoint
-        or len(job.model_evals) < len(job.evals)
-        or any(map(_scores_by_code, (job.train, *job.evals.values())))
-    )
-    if trusted and (runs_code or len(mentioned) > 1):
-        send(_WORKDIR, workdir, [*_walk(workdir, ".py"), *_named_files(mentioned, workdir)])
-        if any(name.startswith(f"{_WORKDIR}/") for name in files):
-            tree["workdir"] = f"{UPLOAD}{_WORKDIR}"
-    return tree, files
+    def add_gauntlet_data(self, key: str, tasks: str, data_root: str | None) -> bool:
+        """Add the data files that a gauntlet's file of tasks names, under `key`, and return whether there were any."""
+        if not Path(tasks).is_file() or is_allowed(data_root or tasks, self._allowed):
+            return False
+        roots = [Path(data_root)] if data_root else [Path(tasks).parent, self._workdir]
+        found = dict(_gauntlet_files(Path(tasks), roots))
+        self.files |= {f"{key}/{name}": file for name, file in found.items()}
+        return bool(found)
+
+    def add_workdir(self, values: list[object]) -> bool:
+        """Add the working folder's Python files, and the files there that any text in `values` names.
+
+        Returns whether the upload now has any file of the working folder.
+        """
+        names = [*_walk(self._workdir, ".py"), *_files_named_in(values, self._workdir)]
+        self._add_files(_WORKDIR, self._workdir, names)
+        return any(name.startswith(f"{_WORKDIR}/") for name in self.files)
+
+    def _add_stored(self, key: str, stored: StoredFile, path: str) -> str:
+        """Add the cached file of a frame or function that was given from Python as `path`, and return its new path."""
+        file = stored.require_cached(key)
+        self._add_files(key, file.parent, [file.name])
+        return f"{UPLOAD}{key}/{file.name}{path.removeprefix(stored.url)}"
+
+    def _add_code(self, key: str, file: Path) -> str:
+        """Add a Python file together with the Python files around it, which it may import, and return its new path."""
+        if file.is_relative_to(self._workdir):
+            folder, root = _WORKDIR, self._workdir
+        else:
+            folder, root = key, file.parent
+        name = str(file.relative_to(root))
+        self._add_files(folder, root, [name, *_walk(root, ".py")])
+        return f"{UPLOAD}{folder}/{name}"
+
+    def _add_folder(self, key: str, folder: Path, is_model: bool) -> None:
+        """Add a folder's files. Of a model only the top level goes, and for an untrusted user only its model files."""
+        names = list(_walk(folder, deep=not is_model))
+        if is_model and not self._is_trusted:
+            names = [name for name in names if is_model_file(name)]
+        if not names:
+            raise InputError(f"{key}: {folder} holds no {'model' if is_model else 'file'}. Check the path.", key)
+        self._add_files(key, folder, names)
+
+    def _add_glob(self, key: str, path: Path) -> str | None:
+        """Add the files that match a glob, and return the glob relative to their folder, or None if none matches."""
+        root = next(parent for parent in path.parents if parent.is_dir())
+        pattern = str(path.relative_to(root))
+        matches = glob.iglob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
+        names = list(islice((name for name in matches if (root / name).is_file()), MOST_FILES + 1))
+        if not names:
+            return None
+        self._add_files(key, root, names)
+        return pattern
+
+    def _add_files(self, folder: str, root: Path, names: Iterable[str]) -> None:
+        """Add files, named relative to the local `root`, to a folder of the upload. Refuses too many files."""
+        for name in islice(names, MOST_FILES + 1):
+            self.files[f"{folder}/{name}"] = root / name
+        if len(self.files) > MOST_FILES:
+            raise InputError(f"{root}: a job may upload {MOST_FILES:,} files. Join small ones, or use a shared folder.")
 
 
-def _scores_by_code(spec: object) -> bool:
-    return isinstance(getattr(spec, "match", None), Function) or any(each.code for each in getattr(spec, "rewards", ()))
+def _file_part(path: str, kind: Kind) -> str:
+    """Return a setting's path without the `:function` after a Python file, or the `:split` after a dataset."""
+    if kind == "code":
+        return path.rpartition(":")[0]
+    if kind == "data" and not os.path.lexists(path):
+        return without_split(path)
+    return path
 
 
-def _walk(root: Path, ending: str = "", deep: bool = True) -> Iterator[str]:
-    """Relative names, passing over what is hidden, runs, virtual environments and a server's folder."""
-    for folder, folders, names in os.walk(root):
-        if folder != str(root) and {layout.JOURNAL, "pyvenv.cfg", "server.lock"} & {*folders, *names}:
-            folders.clear()
+def _eval_texts_that_may_name_files(job: Job) -> list[object]:
+    """Return the words of the job's local harness tasks, and the parameters and arguments of its own evals."""
+    texts: list[object] = []
+    for settings in job.evals.values():
+        if settings.type == "harness":
+            for task in map(Path, settings.tasks):
+                if task.is_absolute() and task.is_file():
+                    texts.append(re.findall(r"[\w./-]+", read_text(task)))
+        elif settings.type in ("python", "command"):
+            texts.append(settings.model_dump(include={"params", "argv"}))
+    return texts
+
+
+def _runs_users_code(job: Job) -> bool:
+    """Return whether the job has a loop, an eval, a match or a reward that the user wrote."""
+    if job.entrypoint or len(job.model_evals) < len(job.evals):
+        return True
+    for section in (job.train, *job.evals.values()):
+        if isinstance(getattr(section, "match", None), Function):
+            return True
+        if any(reward.code for reward in getattr(section, "rewards", ())):
+            return True
+    return False
+
+
+def _walk(root: Path, suffix: str = "", deep: bool = True) -> Iterator[str]:
+    """Yield the relative names of the files under `root` that end with `suffix`, in a fixed order.
+
+    Hidden files and folders, runs, virtual environments and a server's folder are skipped.
+    """
+    for folder, subfolders, names in os.walk(root):
+        if folder != str(root) and _MARKS_OF_A_SKIPPED_FOLDER & {*subfolders, *names}:
+            subfolders.clear()
             continue
-        folders[:] = sorted(name for name in folders if deep and not name.startswith((".", "__pycache__")))
-        files = (Path(folder, name) for name in sorted(names) if name.endswith(ending) and not name.startswith("."))
-        yield from (file.relative_to(root).as_posix() for file in files if file.is_file())
+        subfolders[:] = sorted(name for name in subfolders if deep and not name.startswith((".", "__pycache__")))
+        for name in sorted(names):
+            file = Path(folder, name)
+            if name.endswith(suffix) and not name.startswith(".") and file.is_file():
+                yield file.relative_to(root).as_posix()
 
 
-def _export_of(run: Path, key: str) -> Path:
-    for export in open_run(run).status()["exports"]:
+def _hf_export_of(run: Path, key: str) -> Path:
+    """Return the folder of a run's first published `hf` export. `key` is the setting that names the run."""
+    for export in open_reader(run).status()["exports"]:
         if export["format"] == "hf":
             return Path(export["path"])
     raise InputError(f"{key}: the run {run} has no hf export. Make one with outlast export.", key)
 
 
-def _task_data(tasks: Path, roots: list[Path]) -> Iterator[tuple[str, Path]]:
-    """Each task's file, where the gauntlet would find it, under the name by which it will."""
+def _gauntlet_files(tasks: Path, roots: list[Path]) -> Iterator[tuple[str, Path]]:
+    """Yield each gauntlet task's data file, with the name under which the gauntlet will look for it in `data_root`.
+
+    As in the gauntlet, a file is sought under each root by its `dataset_uri`, and then by its bare name. Anything
+    malformed is skipped here, since set-up reports it.
+    """
     tree = parse_yaml(read_text(tasks), str(tasks))[0]
     listed = tree.get("icl_tasks") if isinstance(tree, dict) else None
-    for task in listed if isinstance(listed, list) else ():
-        uri = Path(str(task.get("dataset_uri")) if isinstance(task, dict) else "")
-        candidates = (root / path for path in (uri, uri.name) for root in roots)
-        if file := next((file for file in candidates if os.path.isfile(file)), None):  # noqa: PTH113 (never raises)
-            yield uri.name if uri.is_absolute() or ".." in uri.parts else uri.as_posix(), file
+    if not isinstance(listed, list):
+        return
+    for task in listed:
+        if not isinstance(task, dict):
+            continue
+        uri = Path(str(task.get("dataset_uri")))
+        candidates = [root / path for path in (uri, uri.name) for root in roots]
+        if file := next(filter(os.path.isfile, candidates), None):
+            leaves_root = uri.is_absolute() or ".." in uri.parts
+            yield (uri.name if leaves_root else uri.as_posix()), file
 
 
-def _named_files(value: Any, workdir: Path) -> Iterator[str]:
-    """The files under `workdir` that a text in `value` names, by themselves or by their folder."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _named_files(item, workdir)
-    elif isinstance(value, str) and (path := Path(value)).parts and not path.is_absolute() and ".." not in path.parts:
-        if os.path.isfile(workdir / path):  # noqa: PTH113 (never raises)
+def _files_named_in(value: object, workdir: Path) -> Iterator[str]:
+    """Yield the files under `workdir` that any text in a JSON value names, directly or by their folder."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _files_named_in(item, workdir)
+    elif isinstance(value, str):
+        path = Path(value)
+        if not path.parts or path.is_absolute() or ".." in path.parts:
+            return
+        # Unlike Path's methods, these do not raise for text that cannot be a path.
+        if os.path.isfile(workdir / path):  # noqa: PTH113
             yield path.as_posix()
         elif os.path.isdir(workdir / path):  # noqa: PTH112
             yield from (f"{path.as_posix()}/{name}" for name in _walk(workdir / path))

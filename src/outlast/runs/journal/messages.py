@@ -1,4 +1,4 @@
-"""What a supervisor and the processes that it starts tell each other. The fields' names are part of the format."""
+"""What a supervisor and the processes that it starts tell each other. The field names are a stored format."""
 
 from dataclasses import dataclass, field
 
@@ -7,23 +7,24 @@ from outlast.storage.hashed_files import Stored
 from outlast.storage.records import Json, Message
 from outlast.system.signals import StoppedError
 
-# Exit statuses for what a process must be able to say without storage.
+# Exit statuses, for what a process must be able to report even when it cannot reach storage.
 STOPPED = StoppedError.exit_status
 HUNG = 86
 OVER_BUDGET = 87
 NO_RUN_FOLDER = 88
 LOST = -1000
-"""No process's own status: a launcher reports it when the machine has gone."""
+"""The status that a launcher reports for a process whose machine has gone. No process exits with it."""
 LOAD_MODEL = "load model"
-"""The phase of set-up after which a smaller micro-batch can answer a lack of memory."""
+"""A phase of set-up. Only once it is over can a smaller micro-batch cure a lack of memory."""
 WAIT_FOR_DATA = "wait for data"
 """The phase of each step in which its batch is fetched."""
 ABANDONED = "its supervisor went away"
+"""The message of an attempt or try that was still open when its supervisor died."""
 
 
 @dataclass(frozen=True)
 class Scoring(Message):
-    """Which export to score, and against what."""
+    """Asks a worker to score an export, and to compare it with the checkpoint that it was made from."""
 
     export: str
     step: int
@@ -35,46 +36,55 @@ class Scoring(Message):
 
 @dataclass(frozen=True)
 class Task(Message):
-    """`task.json`, in the folder of an attempt or a try."""
+    """The instructions for the processes of an attempt or a try, stored as `task.json` in its folder."""
 
     run_id: str
     job: Json
     facts: Json = field(default_factory=dict)
     attempt: int = 0
     used_seconds: float = 0
+    """The training time that earlier attempts have taken from the budget."""
     failures: int = 0
-    """The earlier attempts that ended without a chance to save."""
+    """The number of earlier attempts that ended without a chance to save."""
     after_out_of_memory: bool = False
+    """Whether the last attempt ran out of memory."""
     beside_ranks: bool = False
-    """For a try: training is under way, so take one core."""
+    """For a try: whether training is under way, in which case the worker takes only one core."""
     ranks_memory: int | None = None
-    """For a try: the bytes of its GPU that it must leave to a rank. None when no rank will run, on any GPU."""
+    """For a try: the bytes of its GPU that the worker must leave to a rank. None when no rank will run on any GPU."""
     scoring: Scoring | None = None
     run: str | None = None
     """For set-up: the run that the job continues."""
     parent: str | None = None
-    """For set-up: the run that a new one branches from."""
+    """For set-up: the run that the new run branches from."""
 
 
 @dataclass(frozen=True)
 class Progress(Message):
-    """What rank 0 says of its attempt. False while it has said nothing."""
+    """Rank 0's latest report on its attempt. An instance is false while it has only the default values."""
 
     time: float = 0
     step: int = 0
     beat: int = 0
+    """A counter that keeps rising for as long as the training thread has not hung."""
     facts: Json = field(default_factory=dict)
     metrics_file: Stored | None = None
+    """The size and hash of the attempt's metrics that are stored so far."""
     phases: dict[str, float] = field(default_factory=dict)
+    """The seconds spent in each named phase."""
     peak_memory: int = 0
     began: float | None = None
     """When the first step began."""
     seconds: float = 0
+    """The time since the first step began."""
     metrics: Json = field(default_factory=dict)
+    """The latest value of each metric."""
     stepping_seconds: float = 0
+    """The time up to the last reported step, without the waits for saves."""
     blocked_seconds: float = 0
+    """The time for which the loop has waited for saves."""
     last_step: float | None = None
-    """Where the loop has said that it ends."""
+    """The step at which the loop has said that it will end."""
     step_seconds: float | None = None
     tokens_per_second: float | None = None
 
@@ -84,18 +94,18 @@ class Progress(Message):
 
 @dataclass(frozen=True)
 class Receipt(Message):
-    """A rank has written all its files of a checkpoint."""
+    """Says that a rank has written all its files of a checkpoint."""
 
     commit: CheckpointCommitted
-    """As far as a rank knows it."""
+    """The checkpoint's journal entry, without the attempt, hash and size that the supervisor fills in."""
     contents: Json
-    """Its part of the manifest."""
+    """The rank's item in the manifest."""
     progress: Progress
 
 
 @dataclass(frozen=True)
 class Migrated(Message):
-    """What a run began with, in today's terms, and what differs for it from now on."""
+    """What a run of an earlier release began with, in today's form, and warnings about what differs from now on."""
 
     job: Json
     content: dict[str, str]
@@ -105,7 +115,7 @@ class Migrated(Message):
 
 @dataclass(frozen=True)
 class Resolved(Message):
-    """What set-up found."""
+    """The result of set-up: the job with every value filled in, and the hashes and facts that a claim records."""
 
     job: Json
     content: dict[str, str]
@@ -113,24 +123,24 @@ class Resolved(Message):
     facts: Json
     warnings: list[str]
     trained_prompts: str = ""
-    """In base64, the file of `layout.trained_prompts`, if the run does not have it yet."""
+    """The contents of the `layout.trained_prompts` file in base64, if the run does not have that file yet."""
     migrated: Migrated | None = None
 
 
 @dataclass(frozen=True)
 class ExitReport(Message):
-    """How a process ended: by its own word, or else as its exit status shows."""
+    """How a process ended, as the process wrote it, or else as the supervisor inferred it from the exit status."""
 
     cause: Cause
     message: str = ""
-    """For people only."""
+    """For people only: no decision reads it."""
     time: float | None = None
-    """None unless it is the process's own word."""
+    """When the process wrote this report. None if the report was inferred."""
     rank: int | None = None
     key: str | None = None
     """With `Cause.INPUT`, the setting at fault."""
     damaged: str = ""
-    """With `Cause.DAMAGED`, the path in the run folder."""
+    """With `Cause.DAMAGED`, the damaged file's path in the run folder."""
     progress: Progress | None = None
     resolved: Resolved | None = None
     scores: dict[str, Score] = field(default_factory=dict)
@@ -138,4 +148,5 @@ class ExitReport(Message):
 
 
 def kill_after_seconds(budget_seconds: float) -> float:
+    """Return the training time after which ranks that have not stopped by themselves are killed, for a time budget."""
     return 1.05 * budget_seconds + 10

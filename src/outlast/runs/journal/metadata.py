@@ -1,4 +1,7 @@
-"""What set-up and the ranks find out about a run. A loop's own facts share the journal, and never take these names."""
+"""The facts that set-up and the ranks record about a run.
+
+A user's loop records its own facts in the same journal entries, and they are kept from taking outlast's names.
+"""
 
 from dataclasses import dataclass, field, fields
 
@@ -7,22 +10,32 @@ from outlast.storage.records import Json, Message
 
 @dataclass(frozen=True)
 class RunMetadata(Message):
+    """The recorded facts that outlast acts on. The field names are a stored format."""
+
     content: dict[str, str] = field(default_factory=dict)
+    """Hashes of the data, tokenizer and model."""
     sources: list[Json] = field(default_factory=list)
+    """For each source of training data, the hash of its tokens and the date that its chat template saw."""
     trained_prompts: str | None = None
     """The hash of the file that lists the prompts which this run and its ancestors train on."""
     first_examples: int | None = None
-    """The examples from which the run's defaults were chosen, if it has another number now."""
+    """The number of examples from which the run's defaults were chosen, if the run now has another number."""
     flops_per_token: int | None = None
     converses: bool = True
+    """Whether the model is prompted through a chat template."""
     steps: int | None = None
+    """The number of steps that the whole run will take."""
     prepare_seconds: float = 0
+    """How long set-up took before the first attempt."""
     step_seconds: float | None = None
     tuned_for: str | None = None
+    """The device, precision and parallelism for which the recorded execution plan was chosen."""
     evals_fit: bool | None = None
+    """Whether an eval is expected to fit in memory beside the ranks."""
     takes_turns: bool = False
-    """Memory has run out with an eval beside the ranks, whatever was expected."""
+    """Whether memory has run out with an eval beside the ranks, so that they must take turns whatever was expected."""
     expected_memory: int = 0
+    """The bytes that one rank is expected to need."""
     matrix_rate: float | None = None
     """The peak FLOP/s of one rank, of which MFU is a share."""
     precision: str | None = None
@@ -31,32 +44,43 @@ class RunMetadata(Message):
     replay_until: int | None = None
     """In the scratch run of `verify --replay`: the step at which to save and end."""
     trainers_start: str | None = None
-    """The model that a `Trainer` starts from; empty from scratch. With it, each checkpoint describes its model."""
+    """The model that a `Trainer` starts from, or empty from scratch. If set, each checkpoint describes its model."""
 
 
-# While these stay as they are, a resumed run repeats the bits of an undisturbed one.
+# While these facts stay the same, a resumed run repeats the bits of an undisturbed one.
 EXACTNESS = (
     *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels", "matmuls", "gpu_kernels"),
     *("parallelism", "shard_ranks", "mixed_precision", "reduces_once"),
     *("threads", "ranks", "processor", "packages"),
 )
+# Facts that outlast records for `status`, and does not act on.
 _ONLY_SHOWN = (
     *("model_type", "model_revision", "parameters", "trained_parameters", "examples", "epoch_examples", "tokens"),
     *("pinned_memory", "hardware", "peak_memory", "phases", "warning", "parent_order"),
 )
-# By `evals_fit` a loop may speak to the supervisor.
-OURS = {*(each.name for each in fields(RunMetadata)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}
+# `evals_fit` is not reserved, because a user's loop may record it for the supervisor to act on.
+RESERVED_NAMES = {*(fact.name for fact in fields(RunMetadata)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}
 SPIKE = "spike."
-"""With a number, the name of a decision of the built-in loop about a spike."""
-_LOOP = "loop."
+"""The prefix of the numbered facts in which the built-in loop records its decisions about loss spikes."""
+_LOOP_PREFIX = "loop."
 
 
 def as_journalled(facts: Json) -> Json:
-    """A loop's facts, under names that are not ours."""
-    return {_LOOP + name if name in OURS or name.startswith(_LOOP) else name: value for name, value in facts.items()}
+    """Return a user's facts under the names by which they are journalled: a reserved name gets the prefix `loop.`.
+
+    A name that already has the prefix gets it again, so that `as_seen_by_loop` can undo this.
+    """
+    journalled = {}
+    for name, value in facts.items():
+        needs_prefix = name in RESERVED_NAMES or name.startswith(_LOOP_PREFIX)
+        journalled[_LOOP_PREFIX + name if needs_prefix else name] = value
+    return journalled
 
 
 def as_seen_by_loop(journalled: Json) -> Json:
-    """Under a name that both use, a loop finds its own."""
-    own = {name.removeprefix(_LOOP): value for name, value in journalled.items() if name.startswith(_LOOP)}
-    return {name: value for name, value in journalled.items() if not name.startswith(_LOOP)} | own
+    """Return journalled facts under the names that the loop gave them. Where outlast uses a name too, the loop wins."""
+    facts = {name: value for name, value in journalled.items() if not name.startswith(_LOOP_PREFIX)}
+    for name, value in journalled.items():
+        if name.startswith(_LOOP_PREFIX):
+            facts[name.removeprefix(_LOOP_PREFIX)] = value
+    return facts

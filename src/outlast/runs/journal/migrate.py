@@ -1,40 +1,50 @@
-"""What earlier releases wrote into a run folder, in today's form."""
+"""Reading what earlier releases wrote into a run folder, as far as that needs no torch."""
 
 import json
 from contextlib import suppress
-from typing import Any
 
-Json = dict[str, Any]
-_VERSIONED = ("model", "data")
+from outlast.storage.records import Json
+
+_SECTIONS_WITH_RULES = ("model", "data")
 
 
 def upgraded(job: Json) -> Json:
-    """A stored job without the `rules` by which 0.2.0 repeated the behaviour of 0.1.0."""
-    sections = {name: job[name] for name in _VERSIONED if isinstance(job.get(name), dict)}
-    return job | {name: {key: section[key] for key in section if key != "rules"} for name, section in sections.items()}
+    """Return a stored job without the `rules` settings, by which 0.2.0 repeated the behaviour of 0.1.0."""
+    job = dict(job)
+    for name in _SECTIONS_WITH_RULES:
+        if isinstance(job.get(name), dict):
+            job[name] = {key: value for key, value in job[name].items() if key != "rules"}
+    return job
 
 
 def left_to_migrate(job: Json) -> Json | None:
-    """The versions of the rules that a claimed job ran under, if it lacks the values that today's runs record."""
+    """Return the version of the `model` and `data` rules that an earlier release ran a claimed job under.
+
+    Returns None for a job that needs no migration: a user's own loop, or a job that records its split as today's do.
+    """
     if not job.get("model") or "split" in job["data"]:
         return None
-    return {name: job[name].get("rules", 1) for name in _VERSIONED}
+    return {name: job[name].get("rules", 1) for name in _SECTIONS_WITH_RULES}
 
 
 def may_lack_its_update(unmigrated: Json | None, export: Json, precision: str | None) -> bool:
-    """Earlier releases rounded an export to the nearest 16-bit values, which are often the starting model's."""
+    """Return whether an earlier release may have rounded away what training changed in this export.
+
+    Those releases rounded an `hf` export to the nearest 16-bit values, which are often the starting model's own.
+    `export` is the export's settings, and `precision` is the run's.
+    """
     return bool(unmigrated) and export["format"] == "hf" and (export.get("dtype") or precision) != "fp32"
 
 
-def with_envelope(data: bytes) -> bytes:
-    """A receipt of 0.1.0 has no format, and another name for its body."""
+def upgrade_receipt(data: bytes) -> bytes:
+    """Return a receipt's bytes in today's envelope. In 0.1.0 it had no format number, and another key for its body."""
     if not data.startswith(b'{"checksum":'):
         return data
     return b'{"format":1,' + data[1:].replace(b',"receipt":', b',"body":', 1)
 
 
-def as_first_cached(segment: bytes) -> bytes:
-    """Rows of metrics without their nulls, which 0.1.0 left out of its cache of columns."""
+def without_null_metrics(segment: bytes) -> bytes:
+    """Return a segment of metrics without its null values, which 0.1.0 left out of its cache of columns."""
     lines = []
     for line in segment.splitlines():
         with suppress(ValueError):

@@ -1,7 +1,7 @@
-"""Which runs need another run's files: its branches, and jobs that name it as a model, a teacher or data.
+"""Finding the runs that need another run's files: its branches, and jobs that name it as a model, a teacher or data.
 
-A run that starts leaves a note in the `dependents/` of each run that it reads. So it is found wherever it lies, and
-whichever machine or user started it. A note is only a pointer: the dependent's journal says what it needs now.
+A run that starts leaves a note in the `dependents/` folder of each run that it reads. So it is found wherever it lies,
+and whichever machine or user started it. A note is only a pointer: the dependent's journal says what it needs now.
 """
 
 import json
@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.paths import Kind, map_paths
@@ -22,12 +23,24 @@ from outlast.storage.store import Store, open_to_read
 
 log = logging.getLogger("outlast")
 FOLDER = "dependents"
-_FOLDER_OF_A_RUN = re.compile(r"/(?=(exports|evals|attempts)/)")
+_SLASH_AFTER_A_RUN = re.compile(r"/(?=(exports|evals|attempts)/)")
+_UNSTARTED_BRANCH = "is a branch of it that has not yet copied its first checkpoint. Let that start, or remove it"
+
+
+class _Input(NamedTuple):
+    """A path or URL that a job reads, and the setting that names it."""
+
+    key: str
+    kind: Kind
+    path: str
 
 
 def leave_notes(location: str, job: Json, parent: str | None) -> None:
-    """Tell each run that the job reads, and the one that `--from` names, of the run at `location`."""
-    needed = {run for _, kind, path in _paths(job) for run in _possible_runs(path, kind)}
+    """Tell each run whose files the job reads, and its `parent` from `--from`, that the run at `location` needs it.
+
+    A note that cannot be written gives only a warning.
+    """
+    needed = {run for job_input in _inputs_of(job) for run in _possible_runs(job_input)}
     if parent:
         needed.add(locate(re.sub(r"@\d+$", "", parent)))
     for run in sorted(needed):
@@ -35,7 +48,7 @@ def leave_notes(location: str, job: Json, parent: str | None) -> None:
             store = open_to_read(run)
             if store.url == location or not store.exists(layout.entry(1)):
                 continue
-        except OutlastError:  # Set-up reports a path that cannot be read, with its line.
+        except OutlastError:  # Set-up reports a path that cannot be read, with its line in the job.
             continue
         note = f"{FOLDER}/{digest(json.dumps([location, store.url]).encode())}.json"
         try:
@@ -45,13 +58,17 @@ def leave_notes(location: str, job: Json, parent: str | None) -> None:
             log.warning("%s So whoever may delete %s cannot know that this run needs it.", error, store.url)
 
 
-def refuse_if_needed(store: Store, neighbours: Iterable[str], part: str = "") -> None:
-    """`part` is what would go of the run's folder. `neighbours` are runs to look at though they have left no note."""
-    going = PurePosixPath(store.url + part)
-    notes = _notes(store)
+def refuse_if_needed(store: Store, neighbours: Iterable[str], subfolder: str = "") -> None:
+    """Raise InputError if another run still needs a file of this run, or of its `subfolder`, such as `/attempts`.
+
+    The runs that left a note are asked, and so are `neighbours`. A run that left a note and cannot be read is assumed
+    to need this one.
+    """
+    to_delete = PurePosixPath(store.url + subfolder)
+    notes = _read_notes(store)
     for location in sorted({*notes, *neighbours} - {store.url}):
         try:
-            needs = list(_needs(Journal.open(open_to_read(location))))
+            needs = list(_needs_of(Journal.open(open_to_read(location))))
         except (OutlastError, FileNotFoundError) as error:
             if location not in notes:
                 continue
@@ -60,62 +77,72 @@ def refuse_if_needed(store: Store, neighbours: Iterable[str], part: str = "") ->
                 f"If it no longer needs this run, delete {store.location(notes[location])}."
             ) from None
         for path, reason in needs:
-            if PurePosixPath(path).is_relative_to(going):
+            if PurePosixPath(path).is_relative_to(to_delete):
                 raise InputError(f"{location} {reason}. Nothing was deleted.")
 
 
 def named_paths(job: Json) -> dict[str, str]:
-    """Each path that the job reads, with the key that names it."""
-    return {path: key for key, _, path in _paths(job)}
+    """Return each path that a job reads, mapped to the key of the setting that names it."""
+    return {job_input.path: job_input.key for job_input in _inputs_of(job)}
 
 
-def _notes(store: Store) -> dict[str, str]:
-    """The path of each dependent's note, by its location. A copy of a run also has notes about the original."""
+def _read_notes(store: Store) -> dict[str, str]:
+    """Return the path of the note that each dependent run left in this run, by the dependent's location."""
     notes = {}
     for name in store.names(FOLDER):
         note = store.read_json(f"{FOLDER}/{name}") if name.endswith(".json") else None
+        # A copy of a run also has the notes that were meant for the original.
         if isinstance(note, dict) and note.get("needs") == store.url:
             notes[note["run"]] = f"{FOLDER}/{name}"
     return notes
 
 
-def _needs(journal: Journal) -> Iterator[tuple[str, str]]:
-    """The paths outside a run that it would read again, each with the reason and the way out."""
-    store, state = journal.store, journal.state
-    unstarted = "is a branch of it that has not yet copied its first checkpoint. Let that start, or remove it"
+def _needs_of(journal: Journal) -> Iterator[tuple[str, str]]:
+    """Yield each path outside a run that the run may yet read, with words that give the reason and the way out."""
+    state = journal.state
     if state.parent and not state.commits:
-        yield f"{state.parent['run']}/attempts", unstarted
-    for folder in (layout.SLURM, layout.REQUESTS) if state.queued and not state.commits else ():
-        for name in store.names(folder):
-            if name.endswith(".json") and (parent := (store.read_json(f"{folder}/{name}") or {}).get("parent")):
-                yield f"{parent.rpartition('@')[0]}/attempts", unstarted
+        yield f"{state.parent['run']}/attempts", _UNSTARTED_BRANCH
+    if state.queued and not state.commits:
+        for parent in _parents_in_requests(journal.store):
+            yield f"{parent}/attempts", _UNSTARTED_BRANCH
     for path, key in named_paths(state.job).items():
         yield path, f"reads it as {key}. Remove that first"
 
 
-def _paths(job: Json) -> list[tuple[str, Kind, str]]:
-    """The key, kind and resolved path of all that a job names, and of the base of an adapter that it names."""
-    found: list[tuple[str, Kind, str]] = []
+def _parents_in_requests(store: Store) -> Iterator[str]:
+    """Yield the runs that a queued run's requests to its scheduler name as its parent. Its journal has none yet."""
+    for folder in (layout.SLURM, layout.REQUESTS):
+        for name in store.names(folder):
+            request = store.read_json(f"{folder}/{name}") if name.endswith(".json") else None
+            if request and request.get("parent"):
+                yield request["parent"].rpartition("@")[0]
 
-    def note(key: str, kind: Kind, path: str) -> str:
+
+def _inputs_of(job: Json) -> list[_Input]:
+    """Return all that a job reads, with local paths resolved. For a LoRA adapter, that includes its base model."""
+    inputs = []
+
+    def collect(key: str, kind: Kind, path: str) -> str:
         if not path.startswith("/"):
-            found.append((key, kind, path.rstrip("/")))
+            inputs.append(_Input(key, kind, path.rstrip("/")))
             return path
-        found.append((key, kind, str(Path(path).resolve())))
+        inputs.append(_Input(key, kind, str(Path(path).resolve())))
         if kind == "model":
             with suppress(OSError, ValueError, KeyError, TypeError):
                 base = json.loads(Path(path, "adapter_config.json").read_bytes())["base_model_name_or_path"]
-                found.append((f"the base of {key}", kind, str((Path(path).parent / base).resolve())))
+                inputs.append(_Input(f"the base of {key}", kind, str((Path(path).parent / base).resolve())))
         return path
 
-    map_paths(job, note)
-    return found
+    map_paths(job, collect)
+    return inputs
 
 
-def _possible_runs(path: str, kind: Kind) -> Iterator[str]:
-    """The locations at which a run would hold that path."""
-    if path.startswith("/") or "://" in path:
-        if kind == "model":
-            yield path
-        for slash in _FOLDER_OF_A_RUN.finditer(path):
-            yield path[: slash.start()]
+def _possible_runs(job_input: _Input) -> Iterator[str]:
+    """Yield each location that, if a run were there, would make the job's input a part of that run."""
+    path = job_input.path
+    if not path.startswith("/") and "://" not in path:
+        return
+    if job_input.kind == "model":
+        yield path  # A run's own folder may be given as a model.
+    for slash in _SLASH_AFTER_A_RUN.finditer(path):
+        yield path[: slash.start()]

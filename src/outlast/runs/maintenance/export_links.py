@@ -1,7 +1,7 @@
-"""`exports/<name>`: a folder of hard links to the files of the published export.
+"""An export's named folder, `exports/<name>`, which holds hard links to the files of its published try.
 
-It is a real folder, so that `cp -r` and `mv` take a model, and it costs no space. The journal and the try's own folder
-stay the truth: this one can be made again from them at any time.
+It is a real folder, so that `cp -r` and `mv` take a whole model, and it costs no space. The journal and the try's own
+folder stay the truth: the named folder can be made again from them at any time.
 """
 
 import filecmp
@@ -17,40 +17,42 @@ from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import Result, RunState
 from outlast.runs.views.status import published_exports
 from outlast.storage.hashed_files import Stored, check_file, check_size, scratch_folder
-from outlast.storage.local_store import link_or_copy, sync
+from outlast.storage.local_store import link_or_copy
 from outlast.storage.store import Store
+from outlast.system.files import sync_path
 
-_WEIGHTS = (".safetensors", ".gguf")
-_MOST_DOWNLOADED_BYTES = 32 << 20
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf")
+_MAX_DOWNLOAD_BYTES = 32 << 20
 
 
 def named_folder(export_name: str) -> str:
+    """Return the path in the run folder at which users find an export."""
     return f"exports/{export_name}"
 
 
 def link_exports(store: Store, state: RunState) -> None:
-    """Make each export's named folder. It is safe to repeat, and needs no claim on the run."""
-    if _is_behind(store, state):
+    """Bring each published export's named folder up to date. This is safe to repeat, and needs no claim on the run."""
+    if _journal_has_moved_on(store, state):
         return
     while True:
         for result in published_exports(state).values():
-            # A run on a disk that is full or read-only is whole without the folder.
+            # A run on a disk that is full or read-only is complete without the named folder.
             with suppress(OSError, OutlastError):
-                _link(store, state, result)
-        if not _is_behind(store, state):
+                _update_named_folder(store, state, result)
+        if not _journal_has_moved_on(store, state):
             return
-        # We were paused and replaced, so we may just have put an older export over our successor's.
+        # This supervisor was paused and replaced, so it may just have put an older export over its successor's.
         state = Journal.open(store).state
 
 
 def stale_links(store: Store, state: RunState) -> Iterator[str]:
-    """What is wrong with the named folders. One that has been moved away is no fault."""
+    """Yield a message for each named folder that differs from its export. A folder that was moved away is no fault."""
     for result in published_exports(state).values():
         folder = named_folder(result.work.name)
-        if not _is_taken(store, folder):
+        if not _path_exists(store, folder):
             continue
         published = store.location(layout.exported(result.path))
-        if not _shows(store, state, result):
+        if not _named_folder_holds(store, state, result):
             yield f"{store.location(folder)} is not the export of step {result.work.step}, which is {published}"
             continue
         for name in differing_files(store, result):
@@ -59,12 +61,12 @@ def stale_links(store: Store, state: RunState) -> Iterator[str]:
 
 
 def differing_files(store: Store, result: Result) -> list[str]:
-    """The export's files that its named folder lacks, or holds with other bytes."""
-    return [name for name in result.files if not _has_file(store, result, name)]
+    """Return the names of an export's files that its named folder lacks, or holds with other bytes."""
+    return [name for name in result.files if not _named_folder_has_file(store, result, name)]
 
 
 def path_to_show(run_path: str, export_name: str, export_path: str) -> str:
-    """A real folder that holds the export, from the values in a run's status: its named one, if that is current."""
+    """Return the folder to show a user for an export: its named folder if that is current, or else `export_path`."""
     named = Path(run_path, named_folder(export_name))
     with suppress(OSError):
         if not named.is_symlink() and filecmp.cmp(named / layout.CARD, Path(export_path, layout.CARD)):
@@ -73,9 +75,12 @@ def path_to_show(run_path: str, export_name: str, export_path: str) -> str:
 
 
 def is_as_written(store: Store, path: str, stored: Stored) -> bool:
-    """Whether a file is the one that the run wrote. In a bucket nobody edits weights in place, so size tells."""
+    """Return whether a file still has the size and hash with which the run wrote it.
+
+    Of a large file in a bucket only the size is checked, since nobody edits weights in place there.
+    """
     try:
-        if store.is_local or stored["size"] <= _MOST_DOWNLOADED_BYTES:
+        if store.is_local or stored["size"] <= _MAX_DOWNLOAD_BYTES:
             check_file(store, path, stored)
         else:
             check_size(store, path, stored["size"])
@@ -84,24 +89,34 @@ def is_as_written(store: Store, path: str, stored: Stored) -> bool:
     return True
 
 
-def _is_behind(store: Store, state: RunState) -> bool:
+def _journal_has_moved_on(store: Store, state: RunState) -> bool:
+    """Return whether the stored journal has entries that `state` does not include."""
     return store.exists(layout.entry(state.entries + 1))
 
 
-def _link(store: Store, state: RunState, result: Result) -> None:
+def _update_named_folder(store: Store, state: RunState, result: Result) -> None:
+    """Make one export's named folder hold that export, without deleting any file that exists nowhere else."""
     folder = named_folder(result.work.name)
     if not store.is_local:
-        # A bucket has no links. It has this folder only if a run was copied there from a disk.
-        if _is_taken(store, folder) and not _shows(store, state, result):
+        # A bucket has no links. It has a named folder only if a run was copied there from a disk.
+        if _path_exists(store, folder) and not _named_folder_holds(store, state, result):
             _remove_duplicates(store, state, folder)
         return
     target = Path(store.location(folder))
-    if target.is_dir() and not target.is_symlink() and _shows(store, state, result):
+    if target.is_dir() and not target.is_symlink() and _named_folder_holds(store, state, result):
         _link_missing(store, result, target)
-        return
+    else:
+        _replace_named_folder(store, state, result, target)
+
+
+def _replace_named_folder(store: Store, state: RunState, result: Result, target: Path) -> None:
+    """Build a new folder of links, and rename it to `target`.
+
+    A folder that was there is moved aside, and loses only the files of which the run has another copy.
+    """
     with scratch_folder(store, result.path) as staged:
         _link_missing(store, result, staged)
-        sync(staged)
+        sync_path(staged)
         aside = f"exports/_{result.work.name}-before-step-{result.work.step}-{uuid.uuid4().hex[:6]}"
         if target.is_symlink():
             target.unlink()
@@ -110,36 +125,41 @@ def _link(store: Store, state: RunState, result: Result) -> None:
         staged.rename(target)
     if Path(store.location(aside)).is_dir():
         _remove_duplicates(store, state, aside)
-        if not store.files(aside):  # What is left has no twin in the run, so it may be somebody's only copy.
+        # A file that is left has no duplicate in the run, so it may be somebody's only copy.
+        if not store.files(aside):
             store.delete(aside)
 
 
 def _link_missing(store: Store, result: Result, folder: Path) -> None:
+    """Link into `folder` each of an export's files that it lacks. Files that are there are left as they are."""
     for name in result.files:
         if not os.path.lexists(folder / name):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             link_or_copy(store.location(f"{layout.exported(result.path)}/{name}"), folder / name)
 
 
-def _is_taken(store: Store, path: str) -> bool:
+def _path_exists(store: Store, path: str) -> bool:
+    """Return whether anything is at a folder's path: on a disk even a broken link, in a bucket any object under it."""
     return os.path.lexists(store.location(path)) if store.is_local else bool(store.names(path))
 
 
-def _shows(store: Store, state: RunState, result: Result) -> bool:
-    """Whether the named folder is this export, though its user may have edited a small file."""
+def _named_folder_holds(store: Store, state: RunState, result: Result) -> bool:
+    """Return whether the named folder holds this export and no other, even if the user has edited a small file."""
     folder = named_folder(result.work.name)
     if store.is_local and not Path(store.location(folder)).is_dir():
         return False
-    if not all(_has_file(store, result, name) for name in result.files if name.endswith(_WEIGHTS)):
+    if not all(_named_folder_has_file(store, result, name) for name in result.files if name.endswith(_WEIGHT_SUFFIXES)):
         return False
-    if _has_file(store, result, layout.CARD):
+    if _named_folder_has_file(store, result, layout.CARD):
         return True
-    # The card names the step, the format and the scores, so it tells this export from another with its weights.
+    # The card names the step, the format and the scores, so it tells two exports with the same weights apart.
+    # A card that matches no export of the run has been edited by the user.
     cards = [other.files[layout.CARD] for other in state.results.values() if layout.CARD in other.files]
     return not any(is_as_written(store, f"{folder}/{layout.CARD}", card) for card in cards)
 
 
-def _has_file(store: Store, result: Result, name: str) -> bool:
+def _named_folder_has_file(store: Store, result: Result, name: str) -> bool:
+    """Return whether the named folder has one of the export's files, as a hard link or with the same bytes."""
     path = f"{named_folder(result.work.name)}/{name}"
     published = f"{layout.exported(result.path)}/{name}"
     with suppress(OSError):
@@ -149,13 +169,13 @@ def _has_file(store: Store, result: Result, name: str) -> bool:
 
 
 def _remove_duplicates(store: Store, state: RunState, folder: str) -> None:
-    """Delete the files that an export of this run also holds, intact."""
+    """Delete each file in `folder` of which an export of this run holds an intact copy."""
     for path in store.files(folder):
         name = path.removeprefix(f"{folder}/")
         for result in state.results.values():
             if name not in result.files:
                 continue
-            twins = (path, f"{layout.exported(result.path)}/{name}")
-            if all(is_as_written(store, twin, result.files[name]) for twin in twins):
+            copies = (path, f"{layout.exported(result.path)}/{name}")
+            if all(is_as_written(store, copy, result.files[name]) for copy in copies):
                 store.delete(path)
                 break

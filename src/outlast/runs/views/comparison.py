@@ -1,7 +1,8 @@
-"""Which figure several runs can be ranked by.
+"""Deciding which figure several runs can fairly be ranked by.
 
-A figure has a basis: all that decides its value, apart from the trained weights. Runs share a figure only if they
-share its basis. A loss per token falls with a smaller vocabulary, and any score moves with the rows that it is of.
+A figure is one run's value of a metric. Its basis is everything that decides that value, apart from the trained
+weights. Runs share a figure only if they share its basis: a loss per token falls with a smaller vocabulary, for
+example, and any score moves with the rows that it is computed on.
 """
 
 import re
@@ -13,18 +14,21 @@ from outlast.job.settings.job import Job
 from outlast.storage.records import Json
 
 Basis = dict[str, object]
-"""Each part under the words that tell a user what differs."""
+"""The things that a figure depends on, each under the words that tell a user what differs between two runs."""
 
-_PER_TOKEN = re.compile(r"(.*_)?(loss|perplexity|ppl|nll|kl|entropy)")
-_LOSS_SETTINGS = {
+_PER_TOKEN_METRIC = re.compile(r"(.*_)?(loss|perplexity|ppl|nll|kl|entropy)")
+_SETTINGS_OF_THE_LOSS = {
     "dpo": ("beta", "label_smoothing"),
     "distill": ("kd_ratio", "temperature"),
     "grpo": ("rewards", "generations", "max_new_tokens", "top_p", "top_k", "skip_truncated", "beta", "temperature"),
 }
-_OTHER_MODEL = {"dpo": "model.pretrained", "distill": "train.teacher"}
-# In place of a `loss` eval's loss. Each depends on fewer settings than the loss does.
+# The setting that names the model which an objective's loss compares with.
+_REFERENCE_MODEL = {"dpo": "model.pretrained", "distill": "train.teacher"}
+# Metrics that can stand in for a `loss` eval's loss. Each depends on fewer settings than the loss does.
 _STAND_INS = ("perplexity", "bits_per_byte", "reward_accuracy")
+# Settings of an eval that cannot change its score.
 _INCIDENTAL = ("every", "timeout", "compute", "baseline", "batch_size")
+# Groups of `data` settings.
 _HOW_ROWS_ARE_ASKED = ("system", "chat_template", "template_kwargs")
 _HOW_ROWS_ARE_CUT = ("seq_len", "window", "truncate")
 _HOW_ROWS_ARE_TAKEN = ("train", "validation", "shuffle", "skip_steps", "split")
@@ -36,13 +40,15 @@ class Entrant:
 
     status: Json
     keys: Mapping[str, str]
-    """Its work keys, which hash each eval's settings and tokens."""
+    """The run's work keys, which hash each eval's settings and tokens."""
     evals: Json
-    """The settings of its evals, with paths that mean the same for all the runs."""
+    """The settings of the run's evals, with paths that mean the same for all the runs."""
 
 
 @dataclass(frozen=True)
 class Figure:
+    """One run's value of a metric, with what that value depends on."""
+
     metric: str
     value: float
     lower_is_better: bool
@@ -52,82 +58,123 @@ class Figure:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The figures to show for several runs, and whether the runs may be ranked by them."""
+
     figures: list[Figure | None]
-    """One for each run that has a score."""
+    """A figure for each run in order, or None for a run that has no score."""
     is_shared: bool
     differing: list[str]
-    """What keeps the runs from sharing their first figure. They may still share a stand-in."""
+    """What keeps the runs from sharing their main figure. They may still share a stand-in."""
 
 
 def compare(entrants: Sequence[Entrant]) -> Comparison:
-    """The first figure that all the runs share. Failing that, each run's own first."""
-    offers = [list(figures_of(entrant)) for entrant in entrants]
-    firsts = [offer[0] if offer else None for offer in offers]
-    scored = [first for first in firsts if first]
+    """Choose the first figure that all scored runs share. If they share none, choose each run's own main figure."""
+    figures_by_run = [list(_figures_of(entrant)) for entrant in entrants]
+    main_figures = [figures[0] if figures else None for figures in figures_by_run]
+    scored = [figure for figure in main_figures if figure]
     if _are_shared(scored):
-        return Comparison(firsts, True, [])
-    differing = _differing(scored)
-    for metric in dict.fromkeys(figure.metric for offer in offers for figure in offer):
-        chosen = [next((figure for figure in offer if figure.metric == metric), None) for offer in offers]
-        found = [figure for figure in chosen if figure]
+        return Comparison(main_figures, is_shared=True, differing=[])
+    differing = _differences(scored)
+    for metric in dict.fromkeys(figure.metric for figures in figures_by_run for figure in figures):
+        candidates = [_figure_for(metric, figures) for figures in figures_by_run]
+        found = [figure for figure in candidates if figure]
         if len(found) == len(scored) and _are_shared(found):
-            return Comparison(chosen, True, differing)
-    return Comparison(firsts, False, differing)
+            return Comparison(candidates, is_shared=True, differing=differing)
+    return Comparison(main_figures, is_shared=False, differing=differing)
+
+
+def _figure_for(metric: str, figures: list[Figure]) -> Figure | None:
+    return next((figure for figure in figures if figure.metric == metric), None)
 
 
 def _are_shared(figures: list[Figure]) -> bool:
+    """Return whether several runs' figures are of the same metric, and all agree in at least one of their bases."""
+    if not figures:
+        return True
     if len({(figure.metric, figure.lower_is_better, len(figure.bases)) for figure in figures}) > 1:
         return False
-    each_basis = zip(*(figure.bases for figure in figures), strict=True)
-    return not figures or any(all(basis == bases[0] for basis in bases) for bases in each_basis)
+    bases_by_strictness = zip(*(figure.bases for figure in figures), strict=True)
+    return any(_are_all_equal(bases) for bases in bases_by_strictness)
 
 
-def _differing(figures: list[Figure]) -> list[str]:
-    named = [{"the metric": (figure.metric, figure.lower_is_better)} | figure.bases[-1] for figure in figures]
-    labels = dict.fromkeys(label for basis in named for label in basis)
-    return [label for label in labels if any(basis.get(label) != named[0].get(label) for basis in named)]
+def _are_all_equal(bases: Sequence[Basis]) -> bool:
+    return all(basis == bases[0] for basis in bases)
 
 
-def figures_of(entrant: Entrant) -> Iterator[Figure]:
-    """The score of the checkpoint that the run ships, and then those that may stand in for it."""
-    status = entrant.status
-    if "settings" not in status:
+def _differences(figures: list[Figure]) -> list[str]:
+    """Return the words for each thing in which the figures' metrics or least strict bases differ."""
+    bases = [{"the metric": (figure.metric, figure.lower_is_better)} | figure.bases[-1] for figure in figures]
+    labels = dict.fromkeys(label for basis in bases for label in basis)
+    return [label for label in labels if any(basis.get(label) != bases[0].get(label) for basis in bases)]
+
+
+def _figures_of(entrant: Entrant) -> Iterator[Figure]:
+    """Yield a run's main figure, which is the score of the checkpoint that it ships, and then any stand-ins for it.
+
+    The main figure is that of `best.metric`, or else of the first eval, or else the loop's last reported loss.
+    """
+    if "settings" not in entrant.status:  # The run never started.
         return
-    best = status["settings"]["best"]
-    evals = status["settings"]["evals"]
-    # With rewards, the loss is near 0 whatever is learned.
-    reported = "reward" if _objective(status) == "grpo" else "loss"
-    name, _, metric = (best["metric"] if best else next(iter(evals), "")).partition("/")
-    if name not in evals:
-        metric = best["metric"] if best else reported
-        value = (status["best"] or {}).get("value") if best else status["latest"].get(metric)
-        is_lower = best["mode"] != "max" if best else metric == "loss"
-        if value is not None:
-            yield Figure(metric, value, is_lower, [_reported_basis(status, is_last_step=not best)])
-        return
-    result = _shipped_result(status, name)
+    settings = entrant.status["settings"]
+    main_metric = settings["best"]["metric"] if settings["best"] else next(iter(settings["evals"]), "")
+    eval_name, _, metric = main_metric.partition("/")
+    if eval_name in settings["evals"]:
+        yield from _eval_figures(entrant, eval_name, metric)
+    elif figure := _reported_figure(entrant.status):
+        yield figure
+
+
+def _reported_figure(status: Json) -> Figure | None:
+    """Return the figure of a metric that the loop reports: the best `best.metric`, or else the last loss or reward."""
+    if best := status["settings"]["best"]:
+        metric = best["metric"]
+        value = (status["best"] or {}).get("value")
+        lower_is_better = best["mode"] != "max"
+    else:
+        # With rewards, the loss stays near 0 whatever the model learns.
+        metric = "reward" if _objective(status) == "grpo" else "loss"
+        value = status["latest"].get(metric)
+        lower_is_better = metric == "loss"
+    if value is None:
+        return None
+    return Figure(metric, value, lower_is_better, [_reported_basis(status, is_last_step=not best)])
+
+
+def _eval_figures(entrant: Entrant, eval_name: str, metric: str) -> Iterator[Figure]:
+    """Yield the figure of an eval's metric, and then its stand-ins. An empty `metric` means the eval's main one."""
+    settings = entrant.status["settings"]
+    result = _shipped_result(entrant.status, eval_name)
     metrics = result.get("metrics", {})
-    metric = metric or ("loss" if "loss" in metrics else next(iter(metrics), ""))
+    if not metric:
+        metric = "loss" if "loss" in metrics else next(iter(metrics), "")
     if metrics.get(metric) is None:
         return
-    is_lower = best["mode"] != "max" if best else _is_lower_better(result, metric)
-    yield Figure(f"{name}/{metric}", metrics[metric], is_lower, eval_bases(entrant, result, metric))
-    part, slash, ending = metric.rpartition("/")
-    if evals[name]["type"] == "loss" and ending in ("loss", "perplexity", "cross_entropy"):
-        for other in (part + slash + each for each in _STAND_INS):
-            if metrics.get(other) is not None:
-                bases = eval_bases(entrant, result, other)
-                yield Figure(f"{name}/{other}", metrics[other], _is_lower_better(result, other), bases)
+    best = settings["best"]
+    lower_is_better = best["mode"] != "max" if best else _is_lower_better(result, metric)
+    yield Figure(f"{eval_name}/{metric}", metrics[metric], lower_is_better, eval_bases(entrant, result, metric))
+
+    prefix, slash, last_part = metric.rpartition("/")
+    if settings["evals"][eval_name]["type"] != "loss" or last_part not in ("loss", "perplexity", "cross_entropy"):
+        return
+    for name in _STAND_INS:
+        stand_in = prefix + slash + name
+        if metrics.get(stand_in) is not None:
+            bases = eval_bases(entrant, result, stand_in)
+            yield Figure(f"{eval_name}/{stand_in}", metrics[stand_in], _is_lower_better(result, stand_in), bases)
 
 
-def _shipped_result(status: Json, name: str) -> Json:
-    """Step 0 counts only in a run that never trains."""
-    done = [each for each in status["evals"] if each["name"] == name and each["state"] == "completed"]
+def _shipped_result(status: Json, eval_name: str) -> Json:
+    """Return an eval's completed result for the checkpoint that the run ships, or an empty dict if there is none.
+
+    The starting model's result, at step 0, counts only in a run that never trains.
+    """
+    results = [result for result in status["evals"] if result["name"] == eval_name and result["state"] == "completed"]
     if status["attempts"] and status["settings"]["best"]:
-        done = [each for each in done if each["step"] == (status["best"] or {}).get("step")]
+        best_step = (status["best"] or {}).get("step")
+        results = [result for result in results if result["step"] == best_step]
     elif status["attempts"]:
-        done = [each for each in done if each["step"]]
-    return done[-1] if done else {}
+        results = [result for result in results if result["step"] > 0]
+    return results[-1] if results else {}
 
 
 def _is_lower_better(result: Json, metric: str) -> bool:
@@ -135,74 +182,94 @@ def _is_lower_better(result: Json, metric: str) -> bool:
 
 
 def eval_bases(entrant: Entrant, result: Json, metric: str) -> list[Basis]:
-    """The same tokens, or else the same rows: right answers and bits per byte do not depend on the tokens."""
+    """Return the bases of one metric in an eval's result, the strictest first.
+
+    Runs always share the metric if they score the same tokens. For right answers and for bits per byte, which do not
+    depend on the tokenizer, a second basis says that scoring the same rows is enough.
+    """
     status = entrant.status
-    spec = entrant.evals[result["name"]]
-    ending = metric.rpartition("/")[2]
-    common: Basis = {"the eval's settings": {name: spec[name] for name in spec if name not in _INCIDENTAL}}
-    is_of_tokens = spec["type"] == "loss" and ending != "bits_per_byte"
-    if is_of_tokens or (spec["type"] != "harness" and _PER_TOKEN.fullmatch(ending)):
+    eval_name = result["name"]
+    settings = entrant.evals[eval_name]
+    last_part = metric.rpartition("/")[2]
+    is_loss_per_token = settings["type"] == "loss" and last_part != "bits_per_byte"
+    key = entrant.keys.get(f"eval/{eval_name}")
+
+    common: Basis = {"the eval's settings": {name: settings[name] for name in settings if name not in _INCIDENTAL}}
+    if is_loss_per_token or (settings["type"] != "harness" and _PER_TOKEN_METRIC.fullmatch(last_part)):
         common["the tokenizer"] = status["content"].get("tokenizer")
-    if spec["type"] == "loss" and ending not in ("perplexity", "cross_entropy", "bits_per_byte"):
-        common |= _objective_basis(status, with_settings=ending != "reward_accuracy")
-    key = entrant.keys.get(f"eval/{result['name']}")
+    if settings["type"] == "loss" and last_part not in ("perplexity", "cross_entropy", "bits_per_byte"):
+        common |= _objective_basis(status, with_settings=last_part != "reward_accuracy")
     job = Job.model_validate(status["settings"])
-    common["the way that adapters are scored"] = not key or is_scored_as_now(job, result["name"], key)
-    same_tokens = common | {"the tokens that are scored": key and rows_key(key)}
-    if is_of_tokens:
+    common["the way that adapters are scored"] = not key or is_scored_as_now(job, eval_name, key)
+
+    same_tokens = common | {"the tokens that are scored": rows_key(key) if key else key}
+    if is_loss_per_token:
         return [same_tokens]
-    return [same_tokens, common | _rows_basis(status, spec, result["spread"].get(metric, {}).get("rows"))]
+    row_count = result["spread"].get(metric, {}).get("rows")
+    return [same_tokens, common | _rows_basis(status, settings, row_count)]
 
 
-def _rows_basis(status: Json, spec: Json, rows: int | None) -> Basis:
-    if spec["type"] not in ("loss", "generate") or spec.get("prompts"):
-        return {"the rows that are scored": rows}
+def _rows_basis(status: Json, eval_settings: Json, row_count: int | None) -> Basis:
+    """Return what decides which rows an eval scores, and how they are read, whatever the tokenizer."""
+    if eval_settings["type"] not in ("loss", "generate") or eval_settings.get("prompts"):
+        return {"the rows that are scored": row_count}
     data = status["settings"]["data"]
     content = status["content"]
-    apart = (*_HOW_ROWS_ARE_ASKED, *_HOW_ROWS_ARE_CUT, *_HOW_ROWS_ARE_TAKEN)
-    reading = {key: value for key, value in data.items() if key not in apart}
-    is_held_out = not spec["data"] and not isinstance(data["validation"], list)
-    scored: list[object] = [] if spec["data"] else [content.get("data.validation")]
+    not_about_reading = (*_HOW_ROWS_ARE_ASKED, *_HOW_ROWS_ARE_CUT, *_HOW_ROWS_ARE_TAKEN)
+    reading = {key: value for key, value in data.items() if key not in not_about_reading}
+    is_held_out = not eval_settings["data"] and not isinstance(data["validation"], list)
+    rows: list[object] = [] if eval_settings["data"] else [content.get("data.validation")]
     if is_held_out:
-        sources = [{key: each[key] for key in each.keys() - {"path", "weight"}} for each in data["train"]]
-        scored += [content.get("data.train"), sources, data["validation"], status["facts"].get("examples")]
-    elif spec["type"] == "generate":
-        # The wording of the prompt is the run's own. Among held-out rows, it also decides which they are.
+        sources = [_without(source, "path", "weight") for source in data["train"]]
+        rows += [content.get("data.train"), sources, data["validation"], status["facts"].get("examples")]
+    elif eval_settings["type"] == "generate":
+        # Each run may word its prompt as it likes. Only for held-out rows does the wording decide which rows they are.
         reading["format"] = {key: text for key, text in data["format"].items() if key in ("completion", "output")}
-    if spec["type"] == "generate":
-        scored.append(rows)
+    if eval_settings["type"] == "generate":
+        rows.append(row_count)
     else:
         # Running text is held out, and limited, in windows of tokens. Another tokenizer gives other stretches of it.
-        scored += [data.get(key) for key in _HOW_ROWS_ARE_CUT]
-        scored.append(content.get("tokenizer") if is_held_out or spec["limit"] else None)
+        rows += [data.get(key) for key in _HOW_ROWS_ARE_CUT]
+        rows.append(content.get("tokenizer") if is_held_out or eval_settings["limit"] else None)
     label = "the held-out rows" if is_held_out else "the rows that are scored"
-    return {label: scored, "how rows are read": reading}
+    return {label: rows, "how rows are read": reading}
 
 
 def _reported_basis(status: Json, is_last_step: bool) -> Basis:
-    """What a step reports is of that step's own batch. Of a user's loop, only its name is known."""
+    """Return the basis of a metric that the loop reports, which is computed on one step's own batch.
+
+    Of a user's loop, nothing is known but its name.
+    """
     settings = status["settings"]
     if not settings.get("model"):
         return {"the loop": str(settings.get("entrypoint")).rpartition("/")[2]}
-    data = {key: value for key, value in settings["data"].items() if key not in ("train", "chat_template")}
-    data["validation"] = status["content"].get("data.validation", data["validation"])
-    sources = [{key: each[key] for key in each.keys() - {"path"}} for each in settings["data"]["train"]]
+    content = status["content"]
+    data = _without(settings["data"], "train", "chat_template")
+    data["validation"] = content.get("data.validation", data["validation"])
+    sources = [_without(source, "path") for source in settings["data"]["train"]]
+    step = status["step"] if is_last_step else False
     return _objective_basis(status, with_settings=True) | {
-        "the tokenizer": status["content"].get("tokenizer"),
-        "the training data": [status["content"].get(key) for key in ("data.train", "chat template")] + [data, sources],
-        "the rows of a step": [settings["seed"], settings["train"]["batch_size"], is_last_step and status["step"]],
+        "the tokenizer": content.get("tokenizer"),
+        "the training data": [content.get("data.train"), content.get("chat template"), data, sources],
+        "the rows of a step": [settings["seed"], settings["train"]["batch_size"], step],
     }
 
 
 def _objective_basis(status: Json, with_settings: bool) -> Basis:
+    """Return a run's objective and the model that its loss compares with, and if asked, the settings of that loss."""
     objective = _objective(status)
     basis: Basis = {"the objective": objective}
     if with_settings:
-        basis |= {f"train.{key}": status["settings"]["train"][key] for key in _LOSS_SETTINGS.get(objective, ())}
-    if objective in _OTHER_MODEL:
-        basis[_OTHER_MODEL[objective]] = status["content"].get(_OTHER_MODEL[objective])
+        for key in _SETTINGS_OF_THE_LOSS.get(objective, ()):
+            basis[f"train.{key}"] = status["settings"]["train"][key]
+    if model_key := _REFERENCE_MODEL.get(objective):
+        basis[model_key] = status["content"].get(model_key)
     return basis
 
 
 def _objective(status: Json) -> str:
     return str(status["settings"].get("train", {}).get("objective") or "next_token")
+
+
+def _without(settings: Json, *keys: str) -> Json:
+    return {key: value for key, value in settings.items() if key not in keys}

@@ -1,29 +1,27 @@
-"""Journal entries as sentences."""
+"""Describing journal entries in sentences, for `outlast events` and the live view."""
 
 from outlast.runs.journal import entries
 from outlast.runs.journal.entries import Entry, Work
 from outlast.runs.journal.metadata import EXACTNESS, SPIKE
 from outlast.runs.journal.state import RunState
+from outlast.storage.records import Json
 from outlast.text import counted, metrics_text
 
 
 def describe(entry: Entry, before: RunState) -> str:
+    """Return one line that says what a journal entry records. `before` is the run's state just before the entry."""
     match entry:
         case entries.Queued():
             return "queued: " + ", ".join(f"{key} {value}" for key, value in entry.handle.items())
         case entries.Claimed():
             return f"claimed by process {entry.holder['pid']} on {entry.holder['host']}"
         case entries.AttemptStarted():
-            ranks = counted(entry.ranks, "rank")
-            return f"attempt {entry.number} started on {ranks}" + f", from step {entry.resumes}" * bool(entry.resumes)
+            started = f"attempt {entry.number} started on {counted(entry.ranks, 'rank')}"
+            return f"{started}, from step {entry.resumes}" if entry.resumes else started
         case entries.RanksStarted():
             return f"ranks are processes {', '.join(map(str, entry.pids))}"
         case entries.FactsRecorded():
-            exact = (name for name in entry.facts if name in EXACTNESS and name in before.facts)
-            changed = [change_text(name, before.facts[name], entry.facts[name]) for name in exact]
-            spikes = [it for name, it in entry.facts.items() if name.startswith(SPIKE) and before.job["model"]]
-            changed += [it["message"] + f" Rows: {', '.join(it['rows'])}" * bool(it["rows"]) for it in spikes]
-            return "; ".join(changed) or f"recorded {', '.join(entry.facts)}"
+            return _facts_text(entry.facts, before)
         case entries.CheckpointCommitted():
             return f"checkpoint {entry.step} committed"
         case entries.CheckpointRetired():
@@ -33,31 +31,59 @@ def describe(entry: Entry, before: RunState) -> str:
         case entries.CheckpointDamaged():
             return f"checkpoint {entry.step} is damaged and set aside: {entry.problem}"
         case entries.AttemptEnded():
-            return f"attempt {len(before.attempts)} {entry.outcome}" + f": {entry.message}" * bool(entry.message)
+            return _with_detail(f"attempt {len(before.attempts)} {entry.outcome}", entry.message)
         case entries.TryStarted():
             return f"{_work_text(entry.work)} started"
         case entries.TryEnded():
-            work = next(started.work for started in before.running if started.number == entry.number)
-            own = work.kind == "eval"
-            found = {k if own else f"{e}/{k}": v for e, s in entry.scores.items() for k, v in s["metrics"].items()}
-            detail = entry.message or metrics_text(found)
-            return f"{_work_text(work)} {entry.outcome}" + f": {detail}" * bool(detail)
+            return _try_ended_text(entry, before)
         case entries.Warned():
             return f"warning: {entry.message}"
         case entries.RunEnded():
-            return f"run {entry.state.replace('_', ' ')}" + f": {entry.message}" * bool(entry.message)
+            return _with_detail(f"run {entry.state.replace('_', ' ')}", entry.message)
 
 
-def loss_text(lost: int, reached: int) -> str:
-    """What follows the words on an attempt's end."""
-    return f" (at step {reached}, with {counted(lost, 'step')} lost)" * bool(lost)
+def lost_steps_text(lost_steps: int, reached_step: int) -> str:
+    """Return the words to append to the description of an attempt's end, or an empty string if it lost no step."""
+    if not lost_steps:
+        return ""
+    return f" (at step {reached_step}, with {counted(lost_steps, 'step')} lost)"
 
 
 def change_text(name: str, old: object, new: object) -> str:
+    """Describe a change to a fact on which an exact resume depends. Of two dicts, each changed key is described."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return "; ".join(change_text(key, old.get(key), new.get(key)) for key in new if old.get(key) != new[key])
+        return "; ".join(change_text(key, old.get(key), new[key]) for key in new if old.get(key) != new[key])
     return f"{name} changed from {old} to {new}: the rows stay the same, the last bits may not"
 
 
+def _facts_text(facts: Json, before: RunState) -> str:
+    """Describe the changes to exactness and the loss spikes among newly recorded facts, or else list their names."""
+    sentences = []
+    for name, value in facts.items():
+        if name in EXACTNESS and name in before.facts:
+            sentences.append(change_text(name, before.facts[name], value))
+    for name, spike in facts.items():
+        # Only the built-in loop, whose job has a model, records spikes. A user's loop may use any name.
+        if name.startswith(SPIKE) and before.job["model"]:
+            rows = f" Rows: {', '.join(spike['rows'])}" if spike["rows"] else ""
+            sentences.append(spike["message"] + rows)
+    return "; ".join(sentences) or f"recorded {', '.join(facts)}"
+
+
+def _try_ended_text(entry: entries.TryEnded, before: RunState) -> str:
+    """Describe the end of an eval's or export's try, with its message, or else with its scores."""
+    work = next(started.work for started in before.running if started.number == entry.number)
+    metrics = {}
+    for eval_name, score in entry.scores.items():
+        for name, value in score["metrics"].items():
+            metrics[name if work.kind == "eval" else f"{eval_name}/{name}"] = value
+    return _with_detail(f"{_work_text(work)} {entry.outcome}", entry.message or metrics_text(metrics))
+
+
 def _work_text(work: Work) -> str:
-    return f"{work.kind} {work.name} of {'an export of ' * bool(work.of_export)}step {work.step}"
+    model = f"an export of step {work.step}" if work.of_export else f"step {work.step}"
+    return f"{work.kind} {work.name} of {model}"
+
+
+def _with_detail(text: str, detail: str) -> str:
+    return f"{text}: {detail}" if detail else text

@@ -10,48 +10,61 @@ from outlast.runs import layout
 from outlast.runs.journal.journal import read_entry
 from outlast.storage.store import Store, open_store
 
-DEEPEST = 3
+_MAX_DEPTH = 3
 _FRESH_SECONDS = 2
 
 
 class RunsInFolder:
-    """A folder that is a run, or holds runs up to three levels down."""
+    """Finds the runs in a folder that is itself a run, or holds runs up to three levels down.
+
+    Inside this class, a path in the folder ends with `/`, except the path of the folder itself, which is empty.
+    """
 
     def __init__(self, store: Store) -> None:
-        self._store, self._lock = store, threading.Lock()
+        self._store = store
+        self._lock = threading.Lock()
         self._runs: dict[str, str] = {}
-        self._created: dict[str, float] = {}
+        self._creation_times: dict[str, float] = {}
         self._fresh_until = 0.0
 
     def __call__(self) -> dict[str, str]:
-        """Their locations, by their paths in the folder, newest first."""
+        """Return each run's location by its path in the folder, newest first. A recent answer is used again."""
         with self._lock:
-            if (began := time.monotonic()) >= self._fresh_until:
-                found = sorted(self._below("", DEEPEST), key=self._when_created, reverse=True)
-                own_name = self._store.url.rpartition("/")[2]
-                self._runs = {path[:-1] or own_name: self._store.location(path)[:-1] for path in found}
+            began = time.monotonic()
+            if began >= self._fresh_until:
+                self._runs = self._search()
                 # A large or distant folder is searched less often.
                 self._fresh_until = began + max(_FRESH_SECONDS, 10 * (time.monotonic() - began))
             return self._runs
 
-    def _below(self, folder: str, depth: int) -> Iterator[str]:
-        """Paths end with a `/`, but for the folder's own, which is empty."""
-        with suppress(OutlastError):  # a file, or a folder that is closed to us
+    def _search(self) -> dict[str, str]:
+        folder_name = self._store.url.rpartition("/")[2]
+        runs = {}
+        for path in sorted(self._runs_under("", _MAX_DEPTH), key=self._creation_time, reverse=True):
+            runs[path.removesuffix("/") or folder_name] = self._store.location(path).removesuffix("/")
+        return runs
+
+    def _runs_under(self, folder: str, depth: int) -> Iterator[str]:
+        """Yield the runs at most `depth` levels under `folder`. Runs and hidden folders are not searched."""
+        with suppress(OutlastError):  # The path is a file, or a folder that we may not read.
             names = self._store.names(folder.rstrip("/"))
-            if layout.JOURNAL in names and self._is_run(folder):
+            if layout.JOURNAL in names and self._has_first_entry(folder):
                 yield folder
-                return
-            for name in names if depth else ():
-                if not name.startswith("."):
-                    yield from self._below(f"{folder}{name}/", depth - 1)
+            elif depth > 0:
+                for name in names:
+                    if not name.startswith("."):
+                        yield from self._runs_under(f"{folder}{name}/", depth - 1)
 
-    def _is_run(self, folder: str) -> bool:
-        with suppress(FileNotFoundError, OutlastError):
-            return self._store.size(folder + layout.entry(1)) >= 0
-        return False
+    def _has_first_entry(self, folder: str) -> bool:
+        try:
+            return self._store.exists(folder + layout.entry(1))
+        except OutlastError:
+            return False
 
-    def _when_created(self, path: str) -> float:
-        if path not in self._created:
+    def _creation_time(self, path: str) -> float:
+        """Return the time of a run's first journal entry, or 0 if that entry cannot be read."""
+        if path not in self._creation_times:
             with suppress(OutlastError):
-                self._created[path] = read_entry(open_store(self._store.location(path), 0), 1)[1]
-        return self._created.get(path, 0)
+                run_store = open_store(self._store.location(path), patience_seconds=0)
+                self._creation_times[path] = read_entry(run_store, 1).time
+        return self._creation_times.get(path, 0)

@@ -1,78 +1,112 @@
-"""The list of runs: one short row each."""
+"""The list of runs, with one short row for each."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from outlast.errors import OutlastError
 from outlast.runs import layout
-from outlast.runs.views.reader import Run, journal_of
+from outlast.runs.views.reader import RunReader
 from outlast.runs.views.spreadsheets import write_csv
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read
 
 MOST_ROWS = 10_000
-_COPIED = ("name", "state", "step", "steps", "used_seconds", "created", "updated")
-_MORE = ("reached_step", "saved_step", "message")
-_COLUMNS = ("id", *_COPIED, "model", "attempts", "loss", "score_metric", "score", "tokens_per_second", *_MORE)
+# Keys that a row takes from the run's status as they are. The CSV has one group near its start and one at its end.
+_FIRST_KEYS = ("name", "state", "step", "steps", "used_seconds", "created", "updated")
+_LAST_KEYS = ("reached_step", "saved_step", "message")
+_COLUMNS = ("id", *_FIRST_KEYS, "model", "attempts", "loss", "score_metric", "score", "tokens_per_second", *_LAST_KEYS)
+
+
+class _CachedRow(NamedTuple):
+    """The row of an ended run. It stays right for as long as the run is the same, and its journal no longer."""
+
+    identity: bytes
+    entries: int
+    row: Json
 
 
 class Listing:
+    """Makes the rows for lists of runs. It remembers those of ended runs, so that listing them again is quick."""
+
     def __init__(self) -> None:
-        self._ended: dict[str, tuple[bytes, int, Json]] = {}
-        """By location: the run's identity, the length of its journal, and its row."""
+        self._ended: dict[str, _CachedRow] = {}
 
     def rows(self, runs: Sequence[tuple[str, str]]) -> list[Json]:
+        """Return a row for each run, given as its id and its location. Runs in buckets are read in parallel."""
         locations = [location for _, location in runs]
-        with ThreadPoolExecutor(16) as pool:
-            rows = (pool.map if any("://" in location for location in locations) else map)(self._row, locations)
-            return [{"id": id, "name": id} | row for (id, _), row in zip(runs, rows, strict=True)]
+        if any("://" in location for location in locations):
+            with ThreadPoolExecutor(16) as pool:
+                rows = list(pool.map(self._row, locations))
+        else:
+            rows = [self._row(location) for location in locations]
+        return [{"id": run_id, "name": run_id} | row for (run_id, _), row in zip(runs, rows, strict=True)]
 
     def _row(self, location: str) -> Json:
+        """Return one run's row. A run that is missing or cannot be read gets a row whose `state` says so."""
         try:
             store = open_to_read(location)
-            identity, known = identity_of(store), self._ended.get(location)
-            if known and known[0] == identity and not store.exists(layout.entry(known[1] + 1)):
-                return known[2]
-            run = Run(store)
-            state = journal_of(run).state
-            entries, ended, row = state.entries, state.ended, _row_of(run.status())
+            identity = identity_of(store)
+            cached = self._ended.get(location)
+            if cached and cached.identity == identity and not store.exists(layout.entry(cached.entries + 1)):
+                return cached.row
+            reader = RunReader(store)
+            state = reader.read_state()
+            # Note these before `status` reads on, so that a row is never cached as newer than it is.
+            entries = state.entries
+            has_ended = state.ended is not None
+            row = _row_of(reader.status())
         except FileNotFoundError:
             return {"state": "not_started"}
         except OutlastError as error:
             return {"state": "unreadable", "message": str(error)}
-        if ended:
+        if has_ended:
             if len(self._ended) > 2 * MOST_ROWS:
                 self._ended.clear()
-            self._ended[location] = identity, entries, row
+            self._ended[location] = _CachedRow(identity, entries, row)
         return row
 
 
 def identity_of(store: Store) -> bytes:
-    """Tells a run from one that was deleted and started again in its folder. With no run, FileNotFoundError."""
-    return store.read(layout.entry(1), 0, 64)  # the entry's checksum
+    """Return bytes that tell a run from another that later takes its folder: the checksum of its first entry.
+
+    Raises FileNotFoundError if the folder has no run.
+    """
+    return store.read(layout.entry(1), 0, 64)
 
 
 def write_rows(rows: Sequence[Json], file: TextIO) -> None:
-    write_csv(_COLUMNS, ([row.get(name) for name in _COLUMNS] for row in rows), file)
+    """Write the rows of a `Listing` as CSV, with a header."""
+    cells = ([row.get(name) for name in _COLUMNS] for row in rows)
+    write_csv(_COLUMNS, cells, file)
 
 
 def _row_of(status: Json) -> Json:
-    model = status["settings"]["model"] or {}
-    source = model.get("pretrained") or (model.get("architecture") or {}).get("model_type")
-    metric, score = _score(status)
-    return {key: status[key] for key in (*_COPIED, *_MORE)} | {
-        "model": (source or status["settings"]["entrypoint"] or "").rpartition("/")[2],
+    """Return the short row that sums up a run's status."""
+    score_metric, score = _headline_score(status)
+    loss = status["latest"].get("loss")
+    if loss is None and "loss" in status["latest"]:
+        loss = "NaN"  # NaN is stored as null.
+    return {key: status[key] for key in (*_FIRST_KEYS, *_LAST_KEYS)} | {
+        "model": _model_name(status["settings"]),
         "attempts": len(status["attempts"]),
-        "loss": "NaN" if status["latest"].get("loss", 0) is None else status["latest"].get("loss"),
-        "score_metric": metric,
+        "loss": loss,
+        "score_metric": score_metric,
         "score": score,
         "tokens_per_second": status["speed"]["tokens_per_second"],
     }
 
 
-def _score(status: Json) -> tuple[str | None, float | None]:
-    """The best value; where no best is named, the latest of the first eval's first metric."""
+def _model_name(settings: Json) -> str:
+    """Return the last part of the name of a job's pretrained model, its architecture, or its own loop."""
+    model = settings["model"] or {}
+    architecture = model.get("architecture") or {}
+    name = model.get("pretrained") or architecture.get("model_type") or settings["entrypoint"] or ""
+    return name.rpartition("/")[2]
+
+
+def _headline_score(status: Json) -> tuple[str | None, float | None]:
+    """Return the name and value of the best score, or else of the first eval's first metric at its latest step."""
     if status["best"]:
         return status["best"]["metric"], status["best"]["value"]
     for name in status["settings"]["evals"]:

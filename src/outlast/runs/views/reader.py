@@ -11,7 +11,7 @@ from outlast.runs import layout, lease, ranking
 from outlast.runs.journal.entries import AttemptEnded, CheckpointCommitted
 from outlast.runs.journal.journal import Journal, read_entry
 from outlast.runs.journal.state import Result, RunState
-from outlast.runs.views.events import describe, loss_text
+from outlast.runs.views.events import describe, lost_steps_text
 from outlast.runs.views.status import last_seen, lost_steps, open_progress, published_exports, status_of
 from outlast.storage.hashed_files import get_folder, read_checked
 from outlast.storage.records import Json
@@ -151,7 +151,7 @@ class RunReader:
             if isinstance(entry, AttemptEnded):
                 attempt = state.attempts[-1]
                 happened = last_seen(attempt, attempt.progress)
-                text += loss_text(lost_steps(state, attempt, attempt.progress), attempt.progress.step)
+                text += lost_steps_text(lost_steps(state, attempt, attempt.progress), attempt.progress.step)
             yield {
                 "number": number,
                 "time": time,

@@ -1,11 +1,12 @@
-"""CSV in which users' text stays text."""
+"""Writing CSV in which users' text stays text when a spreadsheet opens it."""
 
 import csv
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
 from typing import TextIO
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class Unguarded(str):
@@ -15,18 +16,30 @@ class Unguarded(str):
 
 
 def write_csv(names: Sequence[str] | None, rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
-    def cell(value: object) -> object:
-        if isinstance(value, Unguarded):
-            return value
-        # A spreadsheet runs text that starts like a formula.
-        is_formula = isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n")
-        return f"'{value}" if is_formula and not re.fullmatch(r"-[\d.]+", str(value)) else value
-
-    # csv quotes only the characters of its line ending, and a bare CR in a cell would start a new row.
-    def write(line: str) -> None:
-        (file or sys.stdout).write(line.removesuffix("\r\n").encode(errors="backslashreplace").decode() + "\n")
-
-    writer = csv.writer(SimpleNamespace(write=write), lineterminator="\r\n")
+    """Write a header of `names`, unless that is None, and then the rows, to `file` or to standard output."""
+    # The csv module quotes a line break only if it is in its own line ending, and a bare CR in a cell would start a
+    # new row. So the writer is told to end lines with CRLF, and `_UnixLines` turns that into LF.
+    writer = csv.writer(_UnixLines(file or sys.stdout), lineterminator="\r\n")
     if names is not None:
-        writer.writerow(map(cell, names))
-    writer.writerows(map(cell, row) for row in rows)
+        writer.writerow(map(_guard_cell, names))
+    for row in rows:
+        writer.writerow(map(_guard_cell, row))
+
+
+def _guard_cell(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula. A negative number needs none."""
+    if not isinstance(value, str) or isinstance(value, Unguarded):
+        return value
+    if value.lstrip(" ").startswith(_FORMULA_STARTS) and not re.fullmatch(r"-[\d.]+", value):
+        return f"'{value}"
+    return value
+
+
+class _UnixLines:
+    """Passes a CSV writer's lines on to a file, ending with LF, and with any lone surrogate escaped."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def write(self, line: str) -> None:
+        self._file.write(line.removesuffix("\r\n").encode(errors="backslashreplace").decode() + "\n")

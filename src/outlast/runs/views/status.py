@@ -1,4 +1,8 @@
-"""A run's state as `outlast status --json` shows it."""
+"""A run's state as `outlast status --json` shows it. The keys of these dicts are part of the public interface.
+
+The journal has an attempt's progress only once the attempt has ended. So most functions here also take `progress`: the
+latest `Progress` of the open attempt, which is empty if there is no such attempt.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,34 +19,37 @@ from outlast.storage.streams import renamed
 
 
 def open_progress(store: Store, state: RunState) -> Progress:
-    """The open attempt's, if there is one."""
+    """Return the latest progress of the run's open attempt, or an empty `Progress` if no attempt is open."""
     return stored_progress(store, state.attempt.number) if state.attempt else Progress()
 
 
 def stored_progress(store: Store, attempt: int) -> Progress:
+    """Return the progress that an attempt's rank 0 wrote last, or an empty `Progress` if it has written none."""
     return store.read_message(layout.progress(attempt), Progress) or Progress()
 
 
 def status_of(store: Store, state: RunState, progress: Progress, supervised: bool) -> Json:
-    """`progress` is the open attempt's."""
-    last = progress or (state.attempts[-1].progress if state.attempts else progress)
-    peak_memory = max((each.peak_memory for each in _progresses(state, progress)), default=0) or None
-    best = ranking.chosen(state) if state.job.get("best") else None
-    unended = "queued" if state.queued else "running" if supervised else "interrupted"
-    name = state.ended.state if state.ended else unended
-    is_live = name == "running"
-    attempts = [
-        _attempt(state, *pair, is_live) for pair in zip(state.attempts, _progresses(state, progress), strict=True)
-    ]
+    """Return a run's whole status, given its open attempt's `progress` and whether its supervisor is alive."""
+    state_name = _state_name(state, supervised)
+    is_live = state_name == "running"
+    attempts = _attempts_with_progress(state, progress)
+    latest = progress
+    if not latest and state.attempts:
+        latest = state.attempts[-1].progress
+    speed = speed_of(state, progress)
+    if not is_live:
+        speed["seconds_left"] = None
+    peak_memory = max((attempt_progress.peak_memory for _, attempt_progress in attempts), default=0)
+    failed_exports = [result for result in exports(state) if result.state == "failed"]
     return {
         "name": state.job["name"],
         "run_id": state.run_id,
         "path": store.url,
-        "state": name,
+        "state": state_name,
         "message": state.ended.message if state.ended else "",
         "waiting": waiting_for(store, state),
-        "step": max(state.step, last.step if is_live or state.trained else 0),
-        "reached_step": max(state.step, last.step),
+        "step": max(state.step, latest.step) if is_live or state.trained else state.step,
+        "reached_step": max(state.step, latest.step),
         "saved_step": state.step,
         "steps": state.known.steps,
         "used_seconds": state.used_seconds + progress.seconds,
@@ -50,42 +57,64 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "updated": max(state.updated, progress.time),
         "supervisor_pid": state.holder["pid"] or None,
         "supervisor_host": state.holder["host"] or None,
-        "latest": last.metrics,
-        "speed": speed_of(state, progress) | ({} if is_live else {"seconds_left": None}),
+        "latest": latest.metrics,
+        "speed": speed,
         "time": _time_spent(state, progress, is_live),
-        "attempts": attempts,
-        "checkpoints": [checkpoint_status(store, state, checkpoint) for checkpoint in state.stored],
+        "attempts": [_attempt_status(state, attempt, its_progress, is_live) for attempt, its_progress in attempts],
+        "checkpoints": [_checkpoint_status(store, state, checkpoint) for checkpoint in state.stored],
         "freed": bool(state.freed),
-        "damaged": [{"step": c.step, "path": store.location(c.path)} for c in state.damaged],
+        "damaged": [{"step": damaged.step, "path": store.location(damaged.path)} for damaged in state.damaged],
         "last_commit": state.last_commit,
-        "best": best
-        and {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)},
-        "evals": _evals(state, is_live),
-        "exports": [_export(store, state, result) for result in published_exports(state).values()],
-        "failed_exports": [
-            _failed_export(store, state, result) for result in exports(state) if result.state == "failed"
-        ],
-        "parent": state.parent and {key: state.parent[key] for key in ("run", "run_id", "step")},
+        "best": _best_status(state),
+        "evals": _eval_statuses(state, is_live),
+        "exports": [_export_status(store, state, result) for result in published_exports(state).values()],
+        "failed_exports": [_failed_export_status(store, state, result) for result in failed_exports],
+        "parent": {key: state.parent[key] for key in ("run", "run_id", "step")} if state.parent else None,
         "changes": state.changes,
         "warnings": list(state.warnings.values()),
-        "facts": state.facts | {"peak_memory": peak_memory, "phases": last.phases},
+        "facts": state.facts | {"peak_memory": peak_memory or None, "phases": latest.phases},
         "content": state.content,
         "settings": as_shown(state.job),
     }
 
 
+def _state_name(state: RunState, supervised: bool) -> str:
+    """Return how the run ended, or else `queued`, `running`, or `interrupted` if its supervisor has died."""
+    if state.ended:
+        return state.ended.state
+    if state.queued:
+        return "queued"
+    return "running" if supervised else "interrupted"
+
+
 def waiting_for(store: Store, state: RunState) -> str:
-    """Why a scheduler has not started the run, as far as the command that follows it has heard."""
-    said = state.queued and store.read_json(layout.waiting(state.claim + 1))
-    return str(said["reason"]) if said and said["handle"] == state.queued else ""
+    """Return the scheduler's reason for not having started a queued run, or an empty string if none is known.
+
+    The reason is what the command that follows the run last heard and stored.
+    """
+    if not state.queued:
+        return ""
+    report = store.read_json(layout.waiting(state.claim + 1))
+    is_about_this_job = report and report["handle"] == state.queued
+    return str(report["reason"]) if is_about_this_job else ""
 
 
-def _attempt(state: RunState, attempt: Attempt, progress: Progress, is_live: bool) -> Json:
-    found = {key: getattr(attempt, key) for key in ("number", "outcome", "message", "pids", "ranks", "resumes")}
+def _attempts_with_progress(state: RunState, progress: Progress) -> list[tuple[Attempt, Progress]]:
+    """Pair each attempt with its last progress: `progress` for the open attempt, and the journal's for the others."""
+    return [(attempt, progress if attempt is state.attempt else attempt.progress) for attempt in state.attempts]
+
+
+def _attempt_status(state: RunState, attempt: Attempt, progress: Progress, is_live: bool) -> Json:
     is_open = attempt is state.attempt
-    # The next supervisor will record just this.
-    found |= {"outcome": "lost", "message": ABANDONED} if is_open and not is_live else {}
-    return found | {
+    # An open attempt that has no supervisor is shown as the next supervisor will record it.
+    is_abandoned = is_open and not is_live
+    return {
+        "number": attempt.number,
+        "outcome": "lost" if is_abandoned else attempt.outcome,
+        "message": ABANDONED if is_abandoned else attempt.message,
+        "pids": attempt.pids,
+        "ranks": attempt.ranks,
+        "resumes": attempt.resumes,
         "cause": str(attempt.cause or ""),
         "started": attempt.started,
         "ended": attempt.ended,
@@ -96,76 +125,122 @@ def _attempt(state: RunState, attempt: Attempt, progress: Progress, is_live: boo
 
 
 def last_seen(attempt: Attempt, progress: Progress) -> float:
-    """When it ended. One that is open or lost has only a last sign of life, and another node's clock may be wrong."""
+    """Return when an attempt ended, or the time of its last sign of life if it is open or was lost."""
     if attempt.ended and attempt.outcome != "lost":
         return attempt.ended
-    return min(max(attempt.started, attempt.pids_known, progress.time), attempt.ended or math.inf)
+    last_sign_of_life = max(attempt.started, attempt.pids_known, progress.time)
+    # The time in `progress` comes from another node's clock, which may be ahead.
+    return min(last_sign_of_life, attempt.ended or math.inf)
 
 
 def lost_steps(state: RunState, attempt: Attempt, progress: Progress) -> int:
-    """Those that it is known to have taken, and that must be taken again."""
+    """Return the number of steps that an attempt is known to have taken, and that have to be taken again."""
     if attempt.void_after is None and state.trained:
         return 0
-    kept = state.step if attempt.void_after is None else attempt.void_after
-    return max(0, progress.step - max(kept, attempt.resumes))
+    kept_step = state.step if attempt.void_after is None else attempt.void_after
+    return max(0, progress.step - max(kept_step, attempt.resumes))
+
+
+def _best_status(state: RunState) -> Json | None:
+    best = ranking.chosen(state) if state.job.get("best") else None
+    if not best:
+        return None
+    return {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)}
 
 
 def exports(state: RunState) -> list[Result]:
-    """For each of the job's exports, that of the checkpoint to ship, or else its newest."""
+    """Return one result, completed or failed, for each of the job's exports that has any.
+
+    It is the result for the checkpoint to ship, or else the export's newest result.
+    """
     shipped = ranking.chosen(state)
-    made = [r for r in state.results.values() if r.work.kind == "export" and state.is_current(r.work)]
-    newest = {r.work.name: r for r in sorted(made, key=lambda r: bool(shipped and r.work.step == shipped.step))}
-    return [newest[name] for name in state.job["exports"] if name in newest]
+    newest = {}
+    of_shipped = {}
+    for result in state.results.values():
+        work = result.work
+        if work.kind == "export" and state.is_current(work):
+            newest[work.name] = result
+            if shipped and work.step == shipped.step:
+                of_shipped[work.name] = result
+    return [of_shipped.get(name, newest[name]) for name in state.job["exports"] if name in newest]
 
 
 def published_exports(state: RunState) -> dict[str, Result]:
+    """Return the job's exports that are ready to use, by name."""
     return {result.work.name: result for result in exports(state) if result.state == "completed"}
 
 
-def checkpoint_status(store: Store, state: RunState, checkpoint: CheckpointCommitted) -> Json:
-    path, metrics = checkpoint.location or store.location(checkpoint.path), scores(state, checkpoint.step)
-    copied = {key: getattr(checkpoint, key) for key in ("step", "name", "size", "milestone")}
-    return copied | {"path": path, "metrics": checkpoint.metrics | metrics}
+def _checkpoint_status(store: Store, state: RunState, checkpoint: CheckpointCommitted) -> Json:
+    return {
+        "step": checkpoint.step,
+        "name": checkpoint.name,
+        "size": checkpoint.size,
+        "milestone": checkpoint.milestone,
+        "path": checkpoint.location or store.location(checkpoint.path),
+        "metrics": checkpoint.metrics | scores(state, checkpoint.step),
+    }
 
 
 def scores(
     state: RunState, step: int, of_export: int | None = None, part: Literal["metrics", "spread"] = "metrics"
 ) -> Json:
-    """Every eval's metrics (or spread) for one model, as `<eval>/<metric>`."""
-    results = (state.results.get(state.work("eval", name, step, of_export).id) for name in state.job["evals"])
-    return {f"{r.work.name}/{name}": value for r in results if r for name, value in r.score.get(part, {}).items()}
+    """Return every eval's metrics for one model, under names of the form `<eval>/<metric>`.
+
+    The model is the checkpoint at `step`, or its export by the try numbered `of_export`. With `part="spread"`, the
+    values are the metrics' statistics instead.
+    """
+    values = {}
+    for eval_name in state.job["evals"]:
+        if result := state.results.get(state.work("eval", eval_name, step, of_export).id):
+            for name, value in result.score.get(part, {}).items():
+                values[f"{eval_name}/{name}"] = value
+    return values
 
 
 def scores_by_step(status: Json) -> dict[int, Json]:
-    """The same, from a status, as rows to lay over those of the metrics."""
+    """Return the evals' metrics in a status as one row for each step, with `step` and names like `<eval>/<metric>`."""
     rows: dict[int, Json] = {}
     for result in status["evals"]:
-        named = {f"{result['name']}/{name}": value for name, value in result["metrics"].items()}
-        rows.setdefault(result["step"], {"step": result["step"]}).update(named)
+        row = rows.setdefault(result["step"], {"step": result["step"]})
+        for name, value in result["metrics"].items():
+            row[f"{result['name']}/{name}"] = value
     return rows
 
 
 def with_scores(rows: Iterable[Json], scores: dict[int, Json]) -> Iterator[Json]:
-    ours = {name for row in scores.values() for name in row} - {"step"}
-    return ((row if ours.isdisjoint(row) else renamed(row, ours)) | scores.get(row["step"], {}) for row in rows)
+    """Yield each row of training metrics with the eval scores of its step added, from `scores_by_step`.
+
+    A training metric that has the name of a score gets an underscore after its name.
+    """
+    score_names = {name for row in scores.values() for name in row} - {"step"}
+    for row in rows:
+        metrics = row if score_names.isdisjoint(row) else renamed(row, score_names)
+        yield metrics | scores.get(row["step"], {})
 
 
-def _evals(state: RunState, is_live: bool) -> list[Json]:
-    found: dict[Work, Json] = {}
+def _eval_statuses(state: RunState, is_live: bool) -> list[Json]:
+    """Return the pending, running and finished evals of checkpoints under the current settings, by step and name."""
+    details: dict[Work, Json] = {}
     for checkpoint in state.checkpoints:
-        found |= {work: {"state": "pending", "metrics": {}} for work in state.unscored(checkpoint)}
-    found |= {started.work: {"state": "running" if is_live else "pending", "metrics": {}} for started in state.running}
+        for work in state.unscored(checkpoint):
+            details[work] = {"state": "pending", "metrics": {}}
+    for started in state.running:
+        details[started.work] = {"state": "running" if is_live else "pending", "metrics": {}}
     for result in state.results.values():
-        details = {key: result.score.get(key, empty) for key, empty in (("metrics", {}), ("spread", {}), ("notes", []))}
-        found[result.work] = {"state": result.state, "message": result.message, "time": result.time, **details}
-    return [
-        {"name": work.name, "step": work.step, **found[work]}
-        for work in sorted(found, key=lambda work: (work.step, work.name))
-        if work.kind == "eval" and not work.of_export and state.is_current(work)
-    ]
+        details[result.work] = {
+            "state": result.state,
+            "message": result.message,
+            "time": result.time,
+            "metrics": result.metrics,
+            "spread": result.score.get("spread", {}),
+            "notes": result.score.get("notes", []),
+        }
+    evals = [work for work in details if work.kind == "eval" and not work.of_export and state.is_current(work)]
+    evals.sort(key=lambda work: (work.step, work.name))
+    return [{"name": work.name, "step": work.step, **details[work]} for work in evals]
 
 
-def _export(store: Store, state: RunState, result: Result) -> Json:
+def _export_status(store: Store, state: RunState, result: Result) -> Json:
     return {
         "name": result.work.name,
         "format": state.job["exports"][result.work.name]["format"],
@@ -177,47 +252,75 @@ def _export(store: Store, state: RunState, result: Result) -> Json:
     }
 
 
-def _failed_export(store: Store, state: RunState, result: Result) -> Json:
-    kept = state.unscored_exports.get(result.work.id)
-    return {"name": result.work.name, "message": result.message, "path": kept and store.location(layout.exported(kept))}
-
-
-def _progresses(state: RunState, progress: Progress) -> list[Progress]:
-    return [attempt.progress or (progress if attempt is state.attempt else Progress()) for attempt in state.attempts]
+def _failed_export_status(store: Store, state: RunState, result: Result) -> Json:
+    """Describe a failed export. Its `path` is set if its files were written whole, and only not published."""
+    try_path = state.unscored_exports.get(result.work.id)
+    path = store.location(layout.exported(try_path)) if try_path else None
+    return {"name": result.work.name, "message": result.message, "path": path}
 
 
 def speed_of(state: RunState, progress: Progress) -> Json:
-    last = next((each for each in reversed(_progresses(state, progress)) if each.step_seconds), Progress())
-    facts, rate, pace = state.known, last.tokens_per_second, last.step_seconds
-    flops, peak = facts.flops_per_token, facts.matrix_rate
-    if (state.job.get("train") or {}).get("rewards"):
-        flops = None  # Its tokens are generated, and only some of them then get a backward pass.
+    """Return the run's seconds a step, tokens a second, MFU (as `matrix_share`) and seconds left, or None for each.
+
+    The figures come from the latest attempt that measured its speed.
+    """
+    measured = Progress()
+    for _, attempt_progress in _attempts_with_progress(state, progress):
+        if attempt_progress.step_seconds:
+            measured = attempt_progress
+    metadata = state.known
+    seconds_left = None
+    if progress and metadata.steps and measured.step_seconds:
+        seconds_left = (metadata.steps - measured.step) * measured.step_seconds
     return {
-        "step_seconds": pace,
-        "tokens_per_second": rate,
-        "matrix_share": rate * flops / (peak * (facts.ranks or 1)) if rate and flops and peak else None,  # MFU
-        "seconds_left": (facts.steps - last.step) * pace if facts.steps and pace and progress else None,
+        "step_seconds": measured.step_seconds,
+        "tokens_per_second": measured.tokens_per_second,
+        "matrix_share": _mfu(state, measured.tokens_per_second),
+        "seconds_left": seconds_left,
     }
 
 
+def _mfu(state: RunState, tokens_per_second: float | None) -> float | None:
+    """Return the model's FLOP/s as a share of all ranks' peak FLOP/s, or None if that is not known."""
+    if (state.job.get("train") or {}).get("rewards"):
+        return None  # The tokens are generated, and only some of them then get a backward pass.
+    metadata = state.known
+    peak_flops = metadata.matrix_rate
+    if not (tokens_per_second and metadata.flops_per_token and peak_flops):
+        return None
+    return tokens_per_second * metadata.flops_per_token / (peak_flops * (metadata.ranks or 1))
+
+
 def _time_spent(state: RunState, progress: Progress, is_live: bool) -> Json:
-    """Where the wall time went. Goodput is the time of kept steps over the time from the first step to the last."""
+    """Return the seconds of wall time that went to each purpose, and the goodput.
+
+    `training` is the time of the steps that were kept, and `lost` of those that were not. `data` is a part of those
+    two. Goodput is `training` divided by the time from the first step to the last.
+    """
     spent = dict.fromkeys(("training", "data", "setup", "blocked", "lost", "restarts", "paused"), 0.0)
     spent["setup"] = state.known.prepare_seconds
-    first = last = previous = None
-    for attempt, each in zip(state.attempts, _progresses(state, progress), strict=True):
-        if each.began is None:
+    first_step_began = 0.0
+    last_step_ended = 0.0
+    previous: Attempt | None = None
+    for attempt, its_progress in _attempts_with_progress(state, progress):
+        began = its_progress.began
+        if began is None:
             continue
-        stepping = each.stepping_seconds
+        stepping = its_progress.stepping_seconds
         kept = stepping if attempt is state.attempt and is_live else attempt.kept_seconds
         spent["training"] += kept
         spent["lost"] += max(0, stepping - kept)
-        spent["data"] += each.phases.get(WAIT_FOR_DATA, 0)  # a part of the steps' time
-        spent["blocked"] += each.blocked_seconds
-        if last is None or previous is None:
-            spent["setup"] += each.began - state.attempts[0].started
+        spent["data"] += its_progress.phases.get(WAIT_FOR_DATA, 0)
+        spent["blocked"] += its_progress.blocked_seconds
+        if previous is None:
+            spent["setup"] += began - state.attempts[0].started
+            first_step_began = began
         else:
-            spent["restarts" if attempt.claim == previous.claim else "paused"] += max(0, each.began - last)
-        first, last, previous = first or each.began, each.began + stepping + each.blocked_seconds, attempt
-    wall = last - first if first and last else 0
-    return spent | {"goodput": min(1.0, spent["training"] / wall) if wall > 0 else None}
+            # Under a new claim, the run had stopped until somebody repeated its command.
+            gap = "restarts" if attempt.claim == previous.claim else "paused"
+            spent[gap] += max(0, began - last_step_ended)
+        last_step_ended = began + stepping + its_progress.blocked_seconds
+        previous = attempt
+    wall_seconds = last_step_ended - first_step_began
+    goodput = min(1.0, spent["training"] / wall_seconds) if wall_seconds > 0 else None
+    return spent | {"goodput": goodput}

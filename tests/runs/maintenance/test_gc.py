@@ -19,7 +19,7 @@ from outlast.runs.maintenance.dependents import leave_notes
 from outlast.runs.maintenance.export_links import link_exports, path_to_show
 from outlast.runs.maintenance.gc import plan_collection, plan_removal
 from outlast.runs.maintenance.verify import verify
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 from outlast.runs.views.status import published_exports
 from outlast.storage.hashed_files import put_bytes
 from outlast.storage.store import open_store
@@ -256,7 +256,7 @@ def test_a_download_over_a_moved_export_leaves_the_runs_copy_as_it_was(run, tmp_
     before = contents(first)
     (run / "exports/model").rename(tmp_path / "kept")
     publish_again(run, b"new")
-    open_run(run).download("model", tmp_path / "kept")
+    open_reader(run).download("model", tmp_path / "kept")
     assert (tmp_path / "kept/model.safetensors").read_bytes() == b"new" and contents(first) == before
 
 
@@ -300,13 +300,13 @@ def test_publishing_that_is_killed_shows_no_mixture_and_can_be_repeated(run, mon
 
 def test_a_replaced_supervisor_never_leaves_its_older_export_under_the_name(run, monkeypatch):
     store, stale = open_store(run), publish_again(run, b"older")
-    sync = export_links.sync
+    sync = export_links.sync_path
 
     def paused(folder):
-        monkeypatch.setattr(export_links, "sync", sync)
+        monkeypatch.setattr(export_links, "sync_path", sync)
         link_exports(store, publish_again(run, b"newer"))
 
-    monkeypatch.setattr(export_links, "sync", paused)
+    monkeypatch.setattr(export_links, "sync_path", paused)
     for _ in range(2):
         link_exports(store, stale)
         assert (run / "exports/model/model.safetensors").read_bytes() == b"newer"
