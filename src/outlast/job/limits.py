@@ -5,10 +5,13 @@ from typing import Any
 
 from outlast.errors import InputError
 
-MAX_BYTES = 256 * 1024  # of a file
-MAX_VALUES = 50_000  # in a file, with every alias expanded
+MAX_BYTES = 256 * 1024
+"""The size of a file of settings."""
+MAX_VALUES = 50_000
+"""The values in a file, with every alias expanded."""
 MAX_DEPTH = 40
-MAX_CHARACTERS = 8_000_000  # written out with each value under its whole dotted key, as a run's identity has them
+MAX_CHARACTERS = 8_000_000
+"""The settings written out with each value under its whole dotted key, as a run's identity has them."""
 
 TOO_DEEP = f"nested over the limit of {MAX_DEPTH} levels."
 TOO_LARGE = (
@@ -18,17 +21,23 @@ TOO_LARGE = (
 
 
 def expanded_size(tree: Any, source: str, room: int = MAX_CHARACTERS) -> int:
-    """The characters of `tree` written out. It is refused as soon as they exceed `room`, and nothing is copied."""
+    """Count the characters of nested settings, with each value under its whole dotted key, without copying anything.
+
+    Raises an `InputError` about `source` as soon as the count exceeds `room` or the nesting is too deep.
+    """
     size = 0
 
     def visit(value: Any, key_length: int, depth: int) -> None:
         nonlocal size
         size += key_length + (len(value) if isinstance(value, str) else 1)
-        if size > room or depth > MAX_DEPTH:
-            raise InputError(f"{source}: {TOO_LARGE if size > room else TOO_DEEP}")
+        if size > room:
+            raise InputError(f"{source}: {TOO_LARGE}")
+        if depth > MAX_DEPTH:
+            raise InputError(f"{source}: {TOO_DEEP}")
         if isinstance(value, Mapping | list | tuple):
-            for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                visit(item, key_length + 1 + len(str(name)), depth + 1)
+            children = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for name, child in children:
+                visit(child, key_length + 1 + len(str(name)), depth + 1)
 
     visit(tree, 0, 0)
     return size

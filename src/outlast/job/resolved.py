@@ -1,4 +1,4 @@
-"""A job's settings as the code that works on a model takes them: only what it needs, and with nothing left open."""
+"""Views of a job for the code that works on a model: only the settings that it needs, with no default left open."""
 
 from typing import Any, Literal, Self, cast
 
@@ -8,11 +8,11 @@ from outlast.job.settings.training import Data, Model, Precision, Train
 
 
 class ModelSpec(Model):
-    """All that decides a model's starting weights, its tokenizer and its kernels."""
+    """All the settings that decide a model's starting weights, its tokenizer and its kernels."""
 
     seed: int
     trains: bool
-    """A model that is only scored is taken as it is stored."""
+    """Whether the model is trained. One that is only scored is loaded as it is stored."""
     chat_template: str | None
     system: str | None
     template_kwargs: dict[str, Any]
@@ -21,19 +21,20 @@ class ModelSpec(Model):
     precision: Precision
     kernels: Literal["auto", "plain"]
     is_sharded: bool
-    """Whether the job says so. `auto` may shard it too."""
+    """Whether the job asks for FSDP or HSDP. Under `auto`, planning may still choose to shard the model."""
 
     def changed(self, **settings: Any) -> Self:
+        """Return a copy with some settings replaced. The copy is not validated."""
         return self.model_copy(update=settings)
 
     def about(self, pretrained: str, revision: str | None = None) -> Self:
-        """Another model, taken as it is."""
+        """Return the spec of another pretrained model, untrained and without adapters, under the same other settings."""
         other = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.trust_remote_code)
         return self.changed(**dict(other) | {"trains": False})
 
 
 class DataSpec(Data):
-    """All that decides the examples, beside the tokenizer."""
+    """All the settings that, with the tokenizer, decide the examples."""
 
     seq_len: int
     seed: int
@@ -42,10 +43,12 @@ class DataSpec(Data):
     prompts: bool
     """Whether rows are only to be answered, so that they need no reply."""
     vocab_size: int | None
-    """Where the model's is not the tokenizer's."""
+    """The model's vocabulary size, if its architecture gives one in place of the tokenizer's."""
 
 
 class Recipe(Train):
+    """The `train` section once planning has chosen the duration, the batch size and the learning rate."""
+
     duration: Cadence
     batch_size: int
     lr: float
@@ -58,18 +61,27 @@ class ModelJob(Job):
 
     @classmethod
     def of(cls, job: Job) -> Self:
+        """Return the same job as this class, without validating it again."""
         assert job.model
         return cast(Self, cls.model_construct(**dict(job)).placed(job.places))
 
     @property
     def model_spec(self) -> ModelSpec:
-        settings: dict[str, Any] = dict(self.model) | {"precision": self.train.precision, "kernels": self.train.kernels}
-        settings |= {key: getattr(self.data, key) for key in ("chat_template", "system", "template_kwargs")}
-        settings["formats_rows"] = bool(self.data.format or any(source.format for source in self.data.train))
-        is_sharded = self.compute.parallelism in ("fsdp", "hsdp")
-        return ModelSpec.model_construct(**settings, seed=self.seed, trains=self.trains, is_sharded=is_sharded)
+        return ModelSpec.model_construct(
+            **dict(self.model),
+            seed=self.seed,
+            trains=self.trains,
+            chat_template=self.data.chat_template,
+            system=self.data.system,
+            template_kwargs=self.data.template_kwargs,
+            formats_rows=bool(self.data.format or any(source.format for source in self.data.train)),
+            precision=self.train.precision,
+            kernels=self.train.kernels,
+            is_sharded=self.compute.parallelism in ("fsdp", "hsdp"),
+        )
 
     def data_spec(self, pairs: bool) -> DataSpec:
+        """Return the settings that decide the examples. `pairs` is whether the objective takes both sides of a pair."""
         vocab_size = (self.model.architecture or {}).get("vocab_size")
         return DataSpec.model_construct(
             **dict(self.data), seed=self.seed, pairs=pairs, prompts=bool(self.train.rewards), vocab_size=vocab_size
@@ -77,7 +89,7 @@ class ModelJob(Job):
 
 
 class TrainingJob(ModelJob):
-    """One that trains, once planning has filled in its defaults."""
+    """A job that trains a model, once planning has filled in its defaults."""
 
     train: Recipe
 

@@ -1,4 +1,4 @@
-"""`python -m outlast.supervisor LAUNCHER ARGUMENT...`: a supervisor, or a node of one, that a launcher has started."""
+"""`python -m outlast.supervisor LAUNCHER ARGUMENT...`: the entry point of a scheduler's job, on each of its nodes."""
 
 import sys
 from importlib import import_module
@@ -8,6 +8,7 @@ from outlast.supervisor import claim
 
 
 def main(launcher: str, *arguments: str) -> int:
+    """Call the `main` of the launcher's module with the arguments that it wrote, and return the exit status."""
     return import_module(LAUNCHERS[launcher].module).main(arguments, claim)
 
 

@@ -1,4 +1,4 @@
-"""From how processes exited and what they said, to how an attempt or a try ended. Pure."""
+"""Pure functions that work out how an attempt or a try ended from its processes' exit statuses and reports."""
 
 import math
 import signal
@@ -8,22 +8,36 @@ from outlast.runs.journal import messages
 from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport
 
-_NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_OWN = (Cause.INPUT, Cause.FATAL, Cause.DAMAGED, Cause.OUT_OF_MEMORY, Cause.ERROR)
-_MAY_BE_AN_ECHO = (Cause.HUNG, Cause.BUDGET, Cause.REWIND, Cause.SIGNAL, Cause.PEER)
-# The first of these that any rank shows explains the rest: its peers then fail because it has left.
-_PRECEDENCE = (Cause.UNSEEN, Cause.OVER_BUDGET, _OWN, Cause.KILLED, Cause.LOST, *_MAY_BE_AN_ECHO, Cause.COMPLETED)
 SETTLE_SECONDS = 1.5
+"""How long to wait for other ranks' reports after one whose cause may only be an effect of another rank's end."""
+
+_OWN_FAULTS = (Cause.INPUT, Cause.FATAL, Cause.DAMAGED, Cause.OUT_OF_MEMORY, Cause.ERROR)
+_POSSIBLE_EFFECTS = (Cause.HUNG, Cause.BUDGET, Cause.REWIND, Cause.SIGNAL, Cause.PEER)
+# The first of these that any rank shows explains the rest, because its peers fail once it has left. All of a rank's
+# own faults share one place.
+_PRECEDENCE = (
+    Cause.UNSEEN,
+    Cause.OVER_BUDGET,
+    _OWN_FAULTS,
+    Cause.KILLED,
+    Cause.LOST,
+    *_POSSIBLE_EFFECTS,
+    Cause.COMPLETED,
+)
 
 LEFT_EARLY = ExitReport(Cause.ERROR, "exited with status 0 before its work was done")
 ABANDONED = ExitReport(Cause.LOST, messages.ABANDONED)
 # NCCL's watchdog aborts every rank that outlives a peer.
 _ABORTED = ExitReport(Cause.ERROR, f"died of signal {signal.SIGABRT} ({signal.strsignal(signal.SIGABRT)})")
+_STOPPED = ExitReport(Cause.SIGNAL)
 _BY_STATUS = {
-    -signal.SIGABRT: _ABORTED,
     0: LEFT_EARLY,
-    **dict.fromkeys((messages.STOPPED, *(-number for number in _NOTICES)), ExitReport(Cause.SIGNAL)),
+    -signal.SIGABRT: _ABORTED,
+    -signal.SIGTERM: _STOPPED,
+    -signal.SIGINT: _STOPPED,
+    -signal.SIGUSR1: _STOPPED,
     -signal.SIGKILL: ExitReport(Cause.KILLED, "killed (SIGKILL)"),
+    messages.STOPPED: _STOPPED,
     messages.LOST: ExitReport(Cause.LOST, "its machine or its supervisor went away"),
     messages.HUNG: ExitReport(Cause.HUNG, "stalled for longer than its limit; its stack is in the log"),
     messages.OVER_BUDGET: ExitReport(Cause.OVER_BUDGET, "did not end inside the budget, and was killed"),
@@ -34,29 +48,38 @@ _BY_STATUS = {
 
 
 def of_status(status: int, oom_killed: bool = False) -> ExitReport:
-    """For a process that left no word."""
+    """Return the report for a process that wrote none, from its exit status, which is negative for a signal."""
     if status == -signal.SIGKILL and oom_killed:
         return ExitReport(Cause.OUT_OF_MEMORY, "killed for lack of memory")
     if status in _BY_STATUS:
         return _BY_STATUS[status]
-    died = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-    return ExitReport(Cause.ERROR, died)
+    if status < 0:
+        return ExitReport(Cause.ERROR, f"died of signal {-status} ({signal.strsignal(-status)})")
+    return ExitReport(Cause.ERROR, f"exited with status {status}")
 
 
 def of_attempt(ranks: int, ended: dict[int, ExitReport], since_first_seconds: float) -> ExitReport | None:
-    """None while it is too early to say. `since_first_seconds` counts from the first rank that did not complete."""
+    """Return the report of the rank that best explains an attempt's end, or None while it is too early to say.
 
-    def order(rank: int) -> tuple[float, float]:
-        cause = ended[rank].cause
-        # Of equal causes the earliest, and else the first that was seen to end. But a rank that names a missing one
-        # knows more than its watchdog.
-        time = ended[rank].time or (math.inf if cause is Cause.HUNG else 0)
-        if ended[rank] is _ABORTED:
-            return _PRECEDENCE.index(Cause.PEER) - 0.5, time
-        return _PRECEDENCE.index(_OWN if cause in _OWN else cause), time
-
+    `ended` has the reports so far by rank, in the order in which they were seen. `since_first_seconds` is the time
+    since the first rank ended without completing.
+    """
     if not ended:
         return None
-    first = ended[rank := min(ended, key=order)]
-    is_early = (first.cause in _MAY_BE_AN_ECHO or first is _ABORTED) and since_first_seconds < SETTLE_SECONDS
-    return None if len(ended) < ranks and (first.cause is Cause.COMPLETED or is_early) else replace(first, rank=rank)
+    rank = min(ended, key=lambda rank: _explanatory_order(ended[rank]))
+    report = ended[rank]
+    if len(ended) < ranks:
+        may_be_an_effect = report.cause in _POSSIBLE_EFFECTS or report is _ABORTED
+        if report.cause is Cause.COMPLETED or (may_be_an_effect and since_first_seconds < SETTLE_SECONDS):
+            return None
+    return replace(report, rank=rank)
+
+
+def _explanatory_order(report: ExitReport) -> tuple[float, float]:
+    """Return a key by which the report most likely to be the root cause sorts first: by cause, and then by time."""
+    # A report without a time was made from an exit status. Of hangs, that is a rank's watchdog, which knows less than
+    # a rank that names the missing peer.
+    time = report.time or (math.inf if report.cause is Cause.HUNG else 0)
+    if report is _ABORTED:
+        return _PRECEDENCE.index(Cause.PEER) - 0.5, time
+    return _PRECEDENCE.index(_OWN_FAULTS if report.cause in _OWN_FAULTS else report.cause), time

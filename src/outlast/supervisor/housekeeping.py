@@ -1,10 +1,6 @@
-"""Deleting what the journal has declared dead, and other chores. Each is safe to repeat."""
+"""Deleting files that the journal has made unreachable, and the supervisor's other chores. Each is safe to repeat."""
 
-import time
-from contextlib import suppress
 from dataclasses import replace
-
-import psutil
 
 from outlast.runs import layout
 from outlast.runs.journal.entries import CheckpointCommitted
@@ -15,71 +11,85 @@ from outlast.runs.manifest import files_of, missing_file, read_manifest
 from outlast.storage.hashed_files import check_file, read_checked, scratch_folder
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_store
+from outlast.system.processes import find_process, kill_after_grace
 
 _ORPHAN_GRACE_SECONDS = 5
+_CLOCK_TOLERANCE_SECONDS = 2
 
 
-def sweep(store: Store, state: RunState) -> None:
+def clean_run(store: Store, state: RunState) -> None:
+    """Delete all that earlier supervisors would have deleted had they lived: partial files, checkpoints and exports."""
     store.remove_partial_files()
-    is_retired = state.parent and state.commits and all(c.attempt for c in (*state.checkpoints, *state.damaged))
-    if is_retired and store.names(layout.attempt(0)) and _has_a_successor(store, state):
-        store.delete(layout.attempt(0))
+    parent_copy = layout.attempt(0)
+    if _has_retired_parent_copy(state) and store.names(parent_copy) and _is_latest_whole(store, state):
+        store.delete(parent_copy)
     for attempt in state.attempts:
-        after_attempt(store, state, attempt)
-    after_export(store, state)
+        clean_attempt(store, state, attempt)
+    clean_exports(store, state)
 
 
-def after_attempt(store: Store, state: RunState, attempt: Attempt) -> None:
+def clean_attempt(store: Store, state: RunState, attempt: Attempt) -> None:
+    """Delete an attempt's unfinished and retired checkpoints, and its receipts once it has ended."""
     for path, step in state.dead_checkpoints(attempt, store.names(layout.checkpoints(attempt.number))).items():
-        # A sealed one past the last commit may have a commit that this copy of the journal lacks.
-        if not is_sealed(store, path) or (step <= attempt.committed_step and _has_a_successor(store, state)):
+        # A whole checkpoint past the last commit stays: it may have a commit that this copy of the journal lacks.
+        if not is_sealed(store, path) or (step <= attempt.committed_step and _is_latest_whole(store, state)):
             store.delete(path)
     if attempt.outcome != "running":
         store.delete(layout.receipts(attempt.number))
 
 
-def _has_a_successor(store: Store, state: RunState) -> bool:
-    """In a copy whose journal is newer than its other files, a retired checkpoint may be the only one."""
-    return bool(state.checkpoints) and not missing_file(store, state.checkpoints[-1])
-
-
-def after_export(store: Store, state: RunState) -> None:
-    """A try that has ended without a whole export, or whose export another has replaced, keeps only its log."""
-    kept = {*state.published, *state.unscored_exports.values(), *(started.path for started in state.running)}
+def clean_exports(store: Store, state: RunState) -> None:
+    """Delete all but the logs of export tries that were cut short or replaced, and link the published exports."""
+    kept_paths = {*state.published, *state.unscored_exports.values(), *(started.path for started in state.running)}
     for number in store.names(layout.EXPORT_TRIES):
-        if number.isdigit() and int(number) <= state.tries and (path := f"{layout.EXPORT_TRIES}/{number}") not in kept:
-            for name in store.names(path):
-                if name == "model" or name.startswith("scratch-"):
-                    store.delete(f"{path}/{name}")
+        path = f"{layout.EXPORT_TRIES}/{number}"
+        if not number.isdigit() or int(number) > state.tries or path in kept_paths:
+            continue
+        for name in store.names(path):
+            if name == "model" or name.startswith("scratch-"):
+                store.delete(f"{path}/{name}")
     link_exports(store, state)
 
 
+def _has_retired_parent_copy(state: RunState) -> bool:
+    """Return whether a branch no longer lists the copy of its parent's checkpoint, which counts as attempt 0's."""
+    if not state.parent or not state.commits:
+        return False
+    return all(checkpoint.attempt != 0 for checkpoint in (*state.checkpoints, *state.damaged))
+
+
+def _is_latest_whole(store: Store, state: RunState) -> bool:
+    """Return whether the latest checkpoint has all its files.
+
+    In a copy of a run whose journal is newer than its other files, a retired checkpoint may be the only whole one.
+    """
+    return bool(state.checkpoints) and not missing_file(store, state.checkpoints[-1])
+
+
 def copy_parent(store: Store, parent: Json, attempt: int = 0) -> CheckpointCommitted:
-    """A branch owns a copy of its first checkpoint, so its parent may retire that or be deleted."""
-    source, theirs = open_store(parent["run"]), CheckpointCommitted(**parent["checkpoint"])
-    ours = replace(theirs, attempt=attempt, due={}, milestone=False, seconds=0, blocked_seconds=0)
-    for name, stored in files_of(read_manifest(source, theirs)).items():
+    """Copy the checkpoint that a branch starts from into the branch, and return the entry that commits the copy.
+
+    The parent may then retire that checkpoint, or be deleted.
+    """
+    parent_store = open_store(parent["run"])
+    original = CheckpointCommitted(**parent["checkpoint"])
+    copy = replace(original, attempt=attempt, due={}, milestone=False, seconds=0, blocked_seconds=0)
+    for name, stored in files_of(read_manifest(parent_store, original)).items():
         with scratch_folder(store, layout.attempt(0)) as folder:
-            check_file(source, f"{theirs.path}/{name}", stored, copy_to=folder / "file")
-            store.write(f"{ours.path}/{name}", folder / "file")
-    manifest = read_checked(source, f"{theirs.path}/{layout.MANIFEST}", theirs.manifest_hash)
-    store.write(f"{ours.path}/{layout.MANIFEST}", manifest)
-    return ours
+            check_file(parent_store, f"{original.path}/{name}", stored, copy_to=folder / "file")
+            store.write(f"{copy.path}/{name}", folder / "file")
+    manifest = read_checked(parent_store, f"{original.path}/{layout.MANIFEST}", original.manifest_hash)
+    store.write(f"{copy.path}/{layout.MANIFEST}", manifest)
+    return copy
 
 
 def end_orphans(attempt: Attempt) -> None:
-    """Ranks exit when they lose their supervisor, after a save in flight. One that is stuck would keep its device."""
-    orphans = []
-    for pid in attempt.pids:
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            # Process ids are used again, but not by another of our workers between these two journal entries.
-            is_ours = any(word.startswith("outlast.workers") for word in process.cmdline())
-            if is_ours and attempt.started - 2 < process.create_time() < attempt.pids_known + 2:
-                orphans.append(process)
-    deadline = time.monotonic() + _ORPHAN_GRACE_SECONDS
-    for process in orphans:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.02)
-            process.kill()
+    """Wait briefly for the ranks of a dead supervisor's attempt on this machine, and kill any that remain.
+
+    Ranks exit when they lose their supervisor, after a save in flight. One that is stuck would keep its device.
+    """
+    # Process ids are used again, but not by another of our workers between these two journal entries.
+    started_after = attempt.started - _CLOCK_TOLERANCE_SECONDS
+    started_before = attempt.pids_known + _CLOCK_TOLERANCE_SECONDS
+    found = [find_process(pid, "outlast.workers", started_after, started_before) for pid in attempt.pids]
+    kill_after_grace([process for process in found if process], _ORPHAN_GRACE_SECONDS)

@@ -12,13 +12,16 @@ from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, Outc
 from outlast.runs.journal.messages import STOPPED, ExitReport, Progress
 from outlast.runs.journal.state import Attempt, RunState
 from outlast.storage.records import Json, fields_of
-from outlast.supervisor.run_endings import ending_of, failure_of, has_learned_nothing, is_training_over
+from outlast.supervisor.run_endings import final_entry, has_learned_nothing, is_training_over, training_failure
 from outlast.text import clock_text
 
-TRIES = 2
+MAX_FAILED_TRIES = 2
 # Being killed is not a try's own error, but a worker that the system kills every time must end somewhere.
-MOST_INTERRUPTIONS = 10
-MOST_REMOTE_TRIES = 4
+MAX_INTERRUPTED_TRIES = 10
+MAX_REMOTE_TRIES = 4
+"""How many evals with resources of their own may run at once."""
+_LONGEST_RESTART_DELAY_SECONDS = 30
+# An attempt that ends for any other cause has failed.
 _OUTCOMES: dict[Cause, Outcome] = {
     Cause.COMPLETED: "completed",
     Cause.SIGNAL: "preempted",
@@ -32,195 +35,268 @@ _OUTCOMES: dict[Cause, Outcome] = {
 
 @dataclass(frozen=True)
 class Seen:
+    """What the supervisor has observed of the run's processes, and is not yet in the journal."""
+
     stop: str | None = None
     """Why the run must stop, if it must."""
     ranks: int = 1
-    """How many a new attempt would have; 0 while there is no room for one."""
+    """How many ranks a new attempt would have; 0 while there is no room for one."""
     spare_device: bool = False
+    """Whether workers have a GPU that no rank uses."""
     pids: list[int] = field(default_factory=list)
+    """The process ids of the open attempt's ranks, once all have started."""
     progress: Progress = field(default_factory=Progress)
     commit: CheckpointCommitted | None = None
     """A checkpoint of the open attempt whose receipts are all there."""
     attempt: ExitReport | None = None
+    """How the open attempt ended, if it has."""
     tries: dict[int, ExitReport] = field(default_factory=dict)
+    """How tries have ended, by their numbers."""
     successor: Json | None = None
-    """With a stop: the queued job that will continue the run."""
+    """With a stop: the handle of the queued job that will continue the run."""
 
 
 def decide(state: RunState, job: Job, seen: Seen, now: float) -> Entry | None:
-    """The next entry for the journal, or None to wait."""
+    """Return the next entry for the journal, or None to wait."""
     return next(_decisions(state, job, seen, now), None)
 
 
 def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[Entry]:
-    """In order of urgency; only the first is taken."""
-    yield from _damage(state, seen)
-    yield from _crowding(state, job, seen)
+    """Yield the entries that are due, most urgent first. Only the first is taken, so each assumes none came before."""
+    yield from _damaged_checkpoints(state, seen)
+    yield from _memory_conflicts(state, job, seen)
     if state.attempt:
-        yield from _about_the_attempt(state, state.attempt, job, seen)
-    failure = failure_of(state, job)
-    yield from _ended_tries(state, seen, cancel=bool(seen.stop or failure))
-    yield from (entries.CheckpointRetired(checkpoint.step) for checkpoint in checkpoints_to_retire(state, job))
-    over = not state.attempt and is_training_over(state, job)
-    todo = list(_work_to_do(state, job, over))
-    if over and not todo:
-        yield ending_of(state, job)
+        yield from _news_of_attempt(state, state.attempt, job, seen)
+    failure = training_failure(state, job)
+    must_end = bool(seen.stop or failure)
+    yield from _ended_tries(state, seen, cancel=must_end)
+    for checkpoint in checkpoints_to_retire(state, job):
+        yield entries.CheckpointRetired(checkpoint.step)
+    training_is_over = not state.attempt and is_training_over(state, job)
+    pending = list(_pending_work(state, job, training_is_over))
+    if training_is_over and not pending:
+        yield final_entry(state, job)
     if not state.attempt and not failure and seen.successor:
         yield entries.Queued(state.run_id, state.job, seen.successor)
-    if not state.attempt and (failure or seen.stop):
+    if not state.attempt and must_end:
         yield failure or entries.RunEnded("stopped", f"{seen.stop}. Repeat the command to continue", STOPPED)
-    if failure or seen.stop:
+    if must_end:
         return
-    taking_turns = takes_turns(state, seen.spare_device)
-    local = [work for work in todo if not _has_own_compute(job, work)]
-    if not state.attempt and not over and seen.ranks and now >= _restart_time(state) and not (taking_turns and local):
+    if not training_is_over and _may_start_attempt(state, job, seen, pending, now):
         yield entries.AttemptStarted(len(state.attempts) + 1, seen.ranks, state.step)
-    running = [started.work for started in state.running]
-    remote = sum(_has_own_compute(job, work) for work in running)
-    local_is_free = remote == len(running) and not (taking_turns and state.attempt)
-    for work in todo:
-        if work not in running and (remote < MOST_REMOTE_TRIES if _has_own_compute(job, work) else local_is_free):
-            yield entries.TryStarted(state.tries + 1, work)
+    for work in _startable_work(state, job, seen, pending):
+        yield entries.TryStarted(state.tries + 1, work)
 
 
 def ranks_should_stop(state: RunState, job: Job, seen: Seen) -> bool:
-    """Whether the ranks should save and exit. Where memory cannot hold an eval beside them, they make way for it."""
+    """Return whether the ranks should save and exit: for a stop, for early stopping, or to make way for evals."""
     turn_is_over = takes_turns(state, seen.spare_device) and state.backlog() >= job.compute.eval_backlog
     return bool(seen.stop or turn_is_over or ranking.patience_ends(state))
 
 
+def takes_turns(state: RunState, has_spare_device: bool) -> bool:
+    """Return whether ranks and evals must run one after the other, because memory cannot hold both."""
+    return state.known.takes_turns or (state.known.evals_fit is False and not has_spare_device)
+
+
 def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted]:
-    keep_best = max(job.checkpoint.keep_best, bool(job.exports))
-    keep = {checkpoint.step for checkpoint in state.checkpoints[-job.checkpoint.keep_last :]}
-    keep |= {checkpoint.step for checkpoint in ranking.ranked(state)[:keep_best]}
-    keep |= {started.work.step for started in state.running}
-    return [c for c in state.checkpoints if c.step not in keep and not c.milestone and not state.unscored(c)]
+    """Return the checkpoints that are not among the last or the best, not milestones, and needed by no eval."""
+    # An export needs the best checkpoint, whatever keep_best says.
+    keep_best = max(job.checkpoint.keep_best, 1 if job.exports else 0)
+    kept_steps = {checkpoint.step for checkpoint in state.checkpoints[-job.checkpoint.keep_last :]}
+    kept_steps |= {checkpoint.step for checkpoint in ranking.ranked(state)[:keep_best]}
+    kept_steps |= {started.work.step for started in state.running}
+    return [
+        checkpoint
+        for checkpoint in state.checkpoints
+        if checkpoint.step not in kept_steps and not checkpoint.milestone and not state.unscored(checkpoint)
+    ]
 
 
-def _damage(state: RunState, seen: Seen) -> Iterator[Entry]:
-    for ending in filter(None, (seen.attempt, *seen.tries.values())):
-        found = (c for c in state.checkpoints if f"{ending.damaged}/".startswith(f"{c.path}/"))
-        yield from (entries.CheckpointDamaged(checkpoint.step, ending.message) for checkpoint in found)
+def _damaged_checkpoints(state: RunState, seen: Seen) -> Iterator[Entry]:
+    """Yield an entry for each checkpoint in which a rank or a worker has found a damaged file."""
+    for report in (seen.attempt, *seen.tries.values()):
+        if not report:
+            continue
+        for checkpoint in state.checkpoints:
+            if f"{report.damaged}/".startswith(f"{checkpoint.path}/"):
+                yield entries.CheckpointDamaged(checkpoint.step, report.message)
 
 
-def _crowding(state: RunState, job: Job, seen: Seen) -> Iterator[Entry]:
-    """Memory that runs out while an eval is beside the ranks is held against neither. From then on they take turns."""
-    beside = _local_tries(state, job)
-    if not (job.model and state.attempt and beside):
+def _memory_conflicts(state: RunState, job: Job, seen: Seen) -> Iterator[Entry]:
+    """Handle memory that runs out while an eval is beside the ranks: neither is blamed, and they then take turns."""
+    local_tries = _local_tries(state, job)
+    if not (job.model and state.attempt and local_tries):
         return
-    starved = [number for number in beside if _is_out_of_memory(seen.tries.get(number))]
-    if (starved or (_is_out_of_memory(seen.attempt) and not seen.spare_device)) and not state.known.takes_turns:
+    starved_tries = [number for number in local_tries if _is_out_of_memory(seen.tries.get(number))]
+    ranks_are_starved = _is_out_of_memory(seen.attempt) and not seen.spare_device
+    if (starved_tries or ranks_are_starved) and not state.known.takes_turns:
         yield entries.FactsRecorded({"takes_turns": True})
-    yield from (TryEnded(number, "interrupted", message="ran out of memory beside the ranks") for number in starved)
+    for number in starved_tries:
+        yield TryEnded(number, "interrupted", message="ran out of memory beside the ranks")
 
 
 def _local_tries(state: RunState, job: Job) -> list[int]:
-    """The running ones that share the ranks' machine."""
-    return [started.number for started in state.running if not _has_own_compute(job, started.work)]
+    """Return the numbers of the running tries that share the ranks' machine."""
+    return [started.number for started in state.running if not _is_remote(job, started.work)]
 
 
-def _is_out_of_memory(ending: ExitReport | None) -> bool:
-    return bool(ending and ending.cause is Cause.OUT_OF_MEMORY)
+def _is_remote(job: Job, work: Work) -> bool:
+    """Return whether the work is an eval with resources of its own, which therefore runs away from the ranks."""
+    return work.kind == "eval" and work.name in job.eval_compute
 
 
-def _about_the_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) -> Iterator[Entry]:
+def _is_out_of_memory(report: ExitReport | None) -> bool:
+    return report is not None and report.cause is Cause.OUT_OF_MEMORY
+
+
+def _news_of_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) -> Iterator[Entry]:
+    """Yield entries for what the open attempt has done: its start, its warning and facts, a checkpoint, its end."""
     if seen.pids and not attempt.pids:
         yield entries.RanksStarted(seen.pids)
     facts = dict(seen.progress.facts)
-    if (warning := facts.pop("warning", None)) and state.warnings.get("loop") != warning:
+    warning = facts.pop("warning", None)
+    if warning and state.warnings.get("loop") != warning:
         yield Warned("loop", warning)
-    if news := {name: value for name, value in facts.items() if name not in state.facts or state.facts[name] != value}:
-        yield entries.FactsRecorded(news)
+    new_facts = {name: value for name, value in facts.items() if name not in state.facts or state.facts[name] != value}
+    if new_facts:
+        yield entries.FactsRecorded(new_facts)
     if seen.commit:
         yield seen.commit
-    if ending := seen.attempt:
-        if _is_out_of_memory(ending) and state.known.takes_turns and _local_tries(state, job):
-            ending = replace(ending, cause=Cause.SIGNAL, message="ran out of memory beside an eval")
-        outcome = _OUTCOMES.get(ending.cause, "failed")
-        if (seen.stop and not seen.successor and ending.cause in (Cause.SIGNAL, Cause.KILLED)) or (
-            outcome == "preempted" and ranking.patience_ends(state)
-        ):
-            outcome = "stopped"
-        said = fields_of(seen.progress) if seen.progress else {}
-        progress = {name: value for name, value in said.items() if name not in ("facts", "beat")}
-        message = f"rank {ending.rank}: " * (ending.rank is not None and bool(ending.message)) + ending.message
-        cause = Cause.BUDGET if ending.cause is Cause.OVER_BUDGET else ending.cause
-        yield entries.AttemptEnded(outcome, cause, message, progress)
+    if seen.attempt:
+        yield _attempt_ended(state, job, seen, seen.attempt)
     if job.budget.time and "budget" not in state.warnings:
         yield from _budget_warning(state, job.budget.time, seen.progress)
 
 
+def _attempt_ended(state: RunState, job: Job, seen: Seen, report: ExitReport) -> entries.AttemptEnded:
+    """Return the entry that ends the open attempt, whose decisive rank gave `report`."""
+    if _is_out_of_memory(report) and state.known.takes_turns and _local_tries(state, job):
+        # The eval is the cause, so this counts as a preemption and not as a failure.
+        report = replace(report, cause=Cause.SIGNAL, message="ran out of memory beside an eval")
+    outcome = _OUTCOMES.get(report.cause, "failed")
+    was_asked_to_stop = seen.stop and not seen.successor and report.cause in (Cause.SIGNAL, Cause.KILLED)
+    if was_asked_to_stop or (outcome == "preempted" and ranking.patience_ends(state)):
+        outcome = "stopped"
+    progress_fields = fields_of(seen.progress) if seen.progress else {}
+    progress = {name: value for name, value in progress_fields.items() if name not in ("facts", "beat")}
+    message = report.message
+    if message and report.rank is not None:
+        message = f"rank {report.rank}: {message}"
+    cause = Cause.BUDGET if report.cause is Cause.OVER_BUDGET else report.cause
+    return entries.AttemptEnded(outcome, cause, message, progress)
+
+
 def _budget_warning(state: RunState, budget: Duration, progress: Progress) -> Iterator[Entry]:
-    steps, pace = state.known.steps, progress.step_seconds
-    if steps and pace and progress.seconds >= min(60, budget.amount / 4):
-        needed = state.used_seconds + progress.seconds + (steps - progress.step) * pace
-        if needed > budget.amount:
-            cause = f"At this speed {steps} steps take {clock_text(needed)}, and budget.time is {budget}."
-            fix = "Training will stop early; raise the budget and repeat the command to continue."
-            yield Warned("budget", f"{cause} {fix}")
+    """Yield a warning if, at the speed measured over a while, the remaining steps will not fit the budget."""
+    steps = state.known.steps
+    if not steps or not progress.step_seconds or progress.seconds < min(60, budget.amount / 4):
+        return
+    needed_seconds = state.used_seconds + progress.seconds + (steps - progress.step) * progress.step_seconds
+    if needed_seconds > budget.amount:
+        cause = f"At this speed {steps} steps take {clock_text(needed_seconds)}, and budget.time is {budget}."
+        fix = "Training will stop early; raise the budget and repeat the command to continue."
+        yield Warned("budget", f"{cause} {fix}")
 
 
 def _ended_tries(state: RunState, seen: Seen, cancel: bool) -> Iterator[Entry]:
+    """Yield the end of each running try that has exited or is no longer wanted. With `cancel`, none is wanted."""
     for started in state.running:
-        work, ending = started.work, seen.tries.get(started.number)
-        setbacks = state.setbacks.get(work.id, [])
+        work = started.work
+        report = seen.tries.get(started.number)
+        earlier_outcomes = state.setbacks.get(work.id, [])
         if work.step and not state.checkpoint(work.step) and not work.of_export:
             yield TryEnded(started.number, "failed", True, f"checkpoint {work.step} is damaged")
-        elif ending and ending.cause is Cause.COMPLETED:
-            yield TryEnded(started.number, "completed", True, "", ending.scores, ending.files)
+        elif report and report.cause is Cause.COMPLETED:
+            yield TryEnded(started.number, "completed", True, "", report.scores, report.files)
         elif cancel or not state.is_current(work):
             yield TryEnded(started.number, "interrupted")
-        elif ending and ending.cause in (Cause.SIGNAL, Cause.KILLED, Cause.LOST):
-            final = setbacks.count("interrupted") + 1 >= MOST_INTERRUPTIONS
-            yield TryEnded(started.number, "failed" if final else "interrupted", final, ending.message)
-        elif ending:
-            final = ending.cause.is_final or setbacks.count("failed") + 1 >= TRIES
-            yield TryEnded(started.number, "failed", final, ending.message or "exited without a result")
+        elif report and report.cause in (Cause.SIGNAL, Cause.KILLED, Cause.LOST):
+            is_final = earlier_outcomes.count("interrupted") + 1 >= MAX_INTERRUPTED_TRIES
+            yield TryEnded(started.number, "failed" if is_final else "interrupted", is_final, report.message)
+        elif report:
+            is_final = report.cause.is_final or earlier_outcomes.count("failed") + 1 >= MAX_FAILED_TRIES
+            yield TryEnded(started.number, "failed", is_final, report.message or "exited without a result")
+
+
+def _may_start_attempt(state: RunState, job: Job, seen: Seen, pending: list[Work], now: float) -> bool:
+    """Return whether a run that has more to train may start its ranks now."""
+    if state.attempt or not seen.ranks or now < _restart_time(state):
+        return False
+    has_local_work = any(not _is_remote(job, work) for work in pending)
+    return not (has_local_work and takes_turns(state, seen.spare_device))
 
 
 def _restart_time(state: RunState) -> float:
-    """At once, unless attempts keep ending with nothing committed."""
-    barren = list(takewhile(lambda a: a.claim == state.claim and not a.commits, reversed(state.attempts)))
-    if len(barren) < 2 or barren[0].ended is None:
+    """Return the earliest time for the next attempt: at once, or with a backoff if attempts keep committing nothing."""
+
+    def is_fruitless(attempt: Attempt) -> bool:
+        return attempt.claim == state.claim and not attempt.commits
+
+    fruitless = list(takewhile(is_fruitless, reversed(state.attempts)))
+    if len(fruitless) < 2 or fruitless[0].ended is None:
         return 0
-    return barren[0].ended + min(30, 0.25 * 2 ** min(len(barren) - 1, 10))
+    delay = 0.25 * 2 ** min(len(fruitless) - 1, 10)
+    return fruitless[0].ended + min(_LONGEST_RESTART_DELAY_SECONDS, delay)
 
 
-def takes_turns(state: RunState, has_spare_device: bool) -> bool:
-    return state.known.takes_turns or (state.known.evals_fit is False and not has_spare_device)
+def _startable_work(state: RunState, job: Job, seen: Seen, pending: list[Work]) -> Iterator[Work]:
+    """Yield the pending work for which there is room: one try on the ranks' machine, and a few remote ones."""
+    running = [started.work for started in state.running]
+    remote_count = sum(_is_remote(job, work) for work in running)
+    ranks_hold_device = takes_turns(state, seen.spare_device) and state.attempt is not None
+    has_local_room = remote_count == len(running) and not ranks_hold_device
+    for work in pending:
+        has_room = remote_count < MAX_REMOTE_TRIES if _is_remote(job, work) else has_local_room
+        if has_room and work not in running:
+            yield work
 
 
-def _has_own_compute(job: Job, work: Work) -> bool:
-    return work.kind == "eval" and work.name in job.eval_compute
+def _pending_work(state: RunState, job: Job, training_is_over: bool) -> Iterator[Work]:
+    """Yield the evals and exports that are due and have no result yet, running or not. Exports wait for all evals."""
+    pending_evals = [work for work in _due_evals(state, job, training_is_over) if work.id not in state.results]
+    if pending_evals:
+        yield from pending_evals
+    elif training_is_over:
+        yield from _pending_exports(state, job)
 
 
-def _can_score_the_start(state: RunState, job: Job, over: bool) -> bool:
-    if job.model:
-        return bool(job.model.pretrained) and (over or "evals_fit" in state.facts)
-    # Only a checkpoint says what a Trainer's model is, and only the last is sure to stay.
-    return bool(over and state.known.trainers_start and state.checkpoints)
-
-
-def _work_to_do(state: RunState, job: Job, over: bool) -> Iterator[Work]:
-    """Evals and exports that have no result yet, running or not."""
-    wanted = []
+def _due_evals(state: RunState, job: Job, training_is_over: bool) -> list[Work]:
+    """Return the evals that are due, in order: of the starting model, at their cadences, and of the final models."""
+    due = []
     if not job.trains:
-        wanted += [state.work("eval", name, 0) for name in job.evals]
-    elif _can_score_the_start(state, job, over):
-        wanted += [state.work("eval", name, 0) for name, spec in job.model_evals.items() if spec.baseline]
-    wanted += [work for checkpoint in state.checkpoints for work in state.unscored(checkpoint)]
-    shipped = ranking.chosen(state)
-    if over:
-        steps = sorted({checkpoint.step for checkpoint in (*state.checkpoints[-1:], shipped) if checkpoint})
-        wanted += [state.work("eval", name, step) for step in steps for name in job.evals]
-    missing = [work for work in dict.fromkeys(wanted) if work.id not in state.results]
-    yield from missing
-    if missing or not over or (job.trains and not shipped) or has_learned_nothing(state, job):
+        due += [state.work("eval", name, 0) for name in job.evals]
+    elif _can_score_starting_model(state, job, training_is_over):
+        due += [state.work("eval", name, 0) for name, spec in job.model_evals.items() if spec.baseline]
+    for checkpoint in state.checkpoints:
+        due += state.unscored(checkpoint)
+    if training_is_over:
+        last_and_best = (*state.checkpoints[-1:], ranking.chosen(state))
+        for step in sorted({checkpoint.step for checkpoint in last_and_best if checkpoint}):
+            due += [state.work("eval", name, step) for name in job.evals]
+    return list(dict.fromkeys(due))
+
+
+def _can_score_starting_model(state: RunState, job: Job, training_is_over: bool) -> bool:
+    """Return whether the run has a pretrained model to score as step 0, and enough is known to do so now."""
+    if job.model:
+        return bool(job.model.pretrained) and (training_is_over or "evals_fit" in state.facts)
+    # Only a checkpoint says what a Trainer's model is, and only the last one is sure to stay.
+    return bool(training_is_over and state.known.trainers_start and state.checkpoints)
+
+
+def _pending_exports(state: RunState, job: Job) -> Iterator[Work]:
+    """Yield each export of the chosen checkpoint that has no result, and the evals that a finished export lacks."""
+    chosen = ranking.chosen(state)
+    if (job.trains and not chosen) or has_learned_nothing(state, job):
         return
     for name in job.exports:
-        export = state.work("export", name, shipped.step if shipped else 0)
-        if not (result := state.results.get(export.id)):
+        export = state.work("export", name, chosen.step if chosen else 0)
+        result = state.results.get(export.id)
+        if not result:
             yield export
         elif result.state == "completed":
-            added = (state.work("eval", eval_name, export.step, result.number) for eval_name in job.model_evals)
-            yield from (work for work in added if work.id not in state.results)
+            for eval_name in job.model_evals:
+                work = state.work("eval", eval_name, export.step, result.number)
+                if work.id not in state.results:
+                    yield work

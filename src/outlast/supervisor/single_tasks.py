@@ -1,59 +1,77 @@
-"""One task in a process of its own, outside any run folder, such as set-up, which needs torch."""
+"""Running one task, such as set-up, in a process of its own and outside any run folder, because it needs torch."""
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from tempfile import TemporaryDirectory
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
-from outlast.launchers.process.spawner import Spawner
+from outlast.launchers.process.spawner import Child, Spawner
 from outlast.runs import layout
 from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport, Resolved, Task
 from outlast.storage.store import open_store
 from outlast.supervisor import exits
+from outlast.system.scratch import temporary_folder
 from outlast.system.signals import StoppedError
 from outlast.system.threads import in_background
 
 PATH = "task"
+"""The task's own folder, inside the one that `run_task` is given."""
 _STOPPED = "Stopped during set-up. Repeat the command to continue."
+_STDERR = 2
 
 
 def run_task(
     spawner: Spawner, folder: str, role: str, task: Task, check: Callable[[], None] = lambda: None
 ) -> ExitReport:
-    """In `folder/PATH`. `check` is called all the while, and kills the process by raising."""
-    store, environment = open_store(folder), spawner.environment_for(Job.model_validate(task.job).compute, task.run_id)
+    """Run a worker of that role on the task in `folder/PATH`, wait for it, and return its report.
+
+    `check` is called again and again meanwhile. If it raises, the worker is killed.
+    """
+    store = open_store(folder)
+    environment = spawner.environment_for(Job.model_validate(task.job).compute, task.run_id)
     store.write_json(f"{PATH}/{layout.TASK}", task, durable=False)
-    starting = in_background(lambda: spawner.spawn([folder, PATH, role], environment, output=2))
+    # Spawning waits for the template's imports, which take seconds, and `check` must be called during those too.
+    spawning = in_background(lambda: spawner.spawn([folder, PATH, role], environment, output=_STDERR))
     try:
-        while not (starting.done() and starting.result().exited.is_set()):
+        while not (spawning.done() and spawning.result().exited.is_set()):
             check()
             time.sleep(0.01)
     finally:
-        starting.add_done_callback(lambda started: started.exception() or started.result().kill())
-    return store.read_message(layout.ending(PATH, role), ExitReport) or exits.of_status(starting.result().status)
+        spawning.add_done_callback(_kill_if_spawned)
+    return store.read_message(layout.ending(PATH, role), ExitReport) or exits.of_status(spawning.result().status)
+
+
+def _kill_if_spawned(spawning: Future[Child]) -> None:
+    if not spawning.exception():
+        spawning.result().kill()
 
 
 def prepare(request: Request, job: Job, run: str | None = None, parent: str | None = None) -> Resolved:
-    """For a job that continues `run`, or branches from `parent`."""
-    began, limit = time.monotonic(), job.compute.setup_timeout
+    """Run set-up in another process, and return the job with its defaults filled in and what was found out.
+
+    `run` is the location of the run that the job continues, and `parent` that of the run that it branches from.
+    """
+    started_at = time.monotonic()
+    timeout = job.compute.setup_timeout
 
     def check() -> None:
         if request.signals.first:
             raise StoppedError(_STOPPED)
-        if time.monotonic() - began > limit.amount:
-            raise OutlastError(f"Set-up took longer than compute.setup_timeout, {limit}.")
+        if time.monotonic() - started_at > timeout.amount:
+            raise OutlastError(f"Set-up took longer than compute.setup_timeout, {timeout}.")
 
-    with TemporaryDirectory(prefix="outlast-") as folder:
+    with temporary_folder() as folder:
         task = Task("prepare", job.model_dump(mode="json"), run=run, parent=parent)
-        ending = run_task(request.spawner, folder, "prepare", task, check)
-    if ending.cause is Cause.INPUT:
-        raise request.job.located(InputError(ending.message, ending.key))
-    if ending.cause is Cause.SIGNAL:
+        report = run_task(request.spawner, str(folder), "prepare", task, check)
+    if report.cause is Cause.INPUT:
+        raise request.job.located(InputError(report.message, report.key))
+    if report.cause is Cause.SIGNAL:
         raise StoppedError(_STOPPED)
-    if not ending.resolved:
-        raise OutlastError(f"Set-up failed: {ending.message}")
-    return replace(ending.resolved, facts=ending.resolved.facts | {"prepare_seconds": time.monotonic() - began})
+    if not report.resolved:
+        raise OutlastError(f"Set-up failed: {report.message}")
+    facts = report.resolved.facts | {"prepare_seconds": time.monotonic() - started_at}
+    return replace(report.resolved, facts=facts)

@@ -1,4 +1,4 @@
-"""From the files that `outlast import` is given to the text of one job file."""
+"""Converting the files that `outlast import` is given into the text of one job file."""
 
 import re
 import textwrap
@@ -6,64 +6,79 @@ from pathlib import Path
 
 from outlast.errors import InputError
 from outlast.job.importers import cs336, foundry, torchtune
-from outlast.job.importers.config import Config, Values
+from outlast.job.importers.config import Config, Placeholders
 from outlast.job.importers.draft import Draft
 from outlast.job.loader import validate_job
 from outlast.text import escaped
 
-TRAINING = {
+_TRAINING_IMPORTERS = {
     "CS336": cs336.import_training,
     "llm-foundry": foundry.import_training,
     "torchtune": torchtune.import_training,
 }
+# A torchtune config is of the kind of the first of these keys that it has.
+_TORCHTUNE_KINDS = {"dataset": "torchtune", "tasks": "torchtune evaluation", "quantizer": "torchtune quantization"}
+_COMMENT_WIDTH = 116
 
 
 def convert(paths: list[Path], given: dict[str, str]) -> tuple[str, list[str]]:
-    """The job file, and warnings."""
-    values, draft = Values(given), Draft()
-    configs = [Config(path, values) for path in paths]
-    kinds = {config: _kind(config) for config in configs}
-    training = [config for config in configs if kinds[config] in TRAINING]
-    if len(training) > 1:
-        raise InputError(f"{training[0].path} and {training[1].path} both train. Import each into a job of its own.")
-    draft.set("name", (training or configs)[0].path.stem)
-    for config in training:
-        TRAINING[kinds[config]](config, draft)
-    for config in configs:
-        if kinds[config] == "torchtune evaluation":
-            torchtune.import_evaluation(config, draft)
-        elif kinds[config] == "torchtune quantization":
-            torchtune.import_quantization(config, draft)
-        elif kinds[config] == "llm-foundry evaluation" and "model" not in draft.tree and config.peek("models"):
-            foundry.import_model(config, draft)
-    foundry.import_tasks([config for config in configs if kinds[config].startswith("llm-foundry")], draft)
-    if "model" not in draft.tree:
-        draft.set("model.pretrained", values.get("model"))
-    if "architecture" in draft.tree["model"] and not draft.tree.get("train", {}).keys() & {"optimizer", "betas", "eps"}:
-        draft.set("train.optimizer", "adamw")
-    if training and "exports" in draft.tree and kinds[training[0]] != "torchtune":
-        draft.set("exports.model.format", "hf")  # naming an export turns the default one off
-    validate_job(draft.tree, {"": f"{(training or configs)[0].path}, as imported"})
+    """Return the text of a job file that does what the config files do, and warnings for the user.
 
-    body = draft.as_yaml()
+    At most one of the files may train. `given` has the values that `--set` gave for placeholders.
+    """
+    placeholders = Placeholders(given)
+    configs = [Config(path, placeholders) for path in paths]
+    body, notes = _job_yaml_and_notes(configs, placeholders)
     if re.search(r"://[^/\s]*@", body):
         raise InputError("A URL in these files holds credentials. Take them out, and put them in the environment.")
-    unset = [name for name in sorted(values.asked - given.keys()) if f"{{{{{name}}}}}" in body]
-    head = [f"Imported from {', '.join(map(str, paths))}.", "Relative paths are read from this file's folder."]
-    warnings = [f"--set {name}: the files have no such placeholder." for name in sorted(given.keys() - values.asked)]
-    if unset:
-        warnings.append(f"The job still has placeholders. Add {' '.join(f'--set {name}=...' for name in unset)}")
-        head.append(f"Before it runs, fill in {', '.join(unset)}: here, by overrides, or by importing with --set.")
-    tail = ["", "Differences:"] if draft.notes else []
-    for note in dict.fromkeys(draft.notes):
-        tail += textwrap.wrap(note, 116, initial_indent="  - ", subsequent_indent="    ")
-    for config in configs:
-        if lines := list(config.left_over()):
-            tail += ["", f"Not carried over from {config.path}:", *(f"  {line}" for line in lines)]
-    return _comment(head) + body + _comment(tail), warnings
+
+    header = [f"Imported from {', '.join(map(str, paths))}.", "Relative paths are read from this file's folder."]
+    unused = sorted(given.keys() - placeholders.asked)
+    warnings = [f"--set {name}: the files have no such placeholder." for name in unused]
+    unfilled = [name for name in sorted(placeholders.asked - given.keys()) if "{{" + name + "}}" in body]
+    if unfilled:
+        flags = " ".join(f"--set {name}=..." for name in unfilled)
+        warnings.append(f"The job still has placeholders. Add {flags}")
+        header.append(f"Before it runs, fill in {', '.join(unfilled)}: here, by overrides, or by importing with --set.")
+    return _as_comment(header) + body + _as_comment(_footer(notes, configs)), warnings
 
 
-def _kind(config: Config) -> str:
+def _job_yaml_and_notes(configs: list[Config], placeholders: Placeholders) -> tuple[str, list[str]]:
+    """Import all the configs into one checked job. Return its YAML, and notes on where it differs from them."""
+    kinds = {config: _kind_of(config) for config in configs}
+    training = [config for config in configs if kinds[config] in _TRAINING_IMPORTERS]
+    if len(training) > 1:
+        raise InputError(f"{training[0].path} and {training[1].path} both train. Import each into a job of its own.")
+    main = training[0] if training else configs[0]
+    draft = Draft()
+    draft.set("name", main.path.stem)
+    if training:
+        _TRAINING_IMPORTERS[kinds[main]](main, draft)
+    _import_evals_and_exports(kinds, draft)
+    if "model" not in draft.tree:
+        draft.set("model.pretrained", placeholders.get("model"))
+    names_an_optimizer = draft.tree.get("train", {}).keys() & {"optimizer", "betas", "eps"}
+    if "architecture" in draft.tree["model"] and not names_an_optimizer:
+        draft.set("train.optimizer", "adamw")  # From scratch, a job's own default is Muon.
+    if training and "exports" in draft.tree and kinds[main] != "torchtune":
+        draft.set("exports.model.format", "hf")  # Naming any export turns the default one off.
+    validate_job(draft.tree, {"": f"{main.path}, as imported"})
+    return draft.as_yaml(), draft.notes
+
+
+def _import_evals_and_exports(kinds: dict[Config, str], draft: Draft) -> None:
+    for config, kind in kinds.items():
+        if kind == "torchtune evaluation":
+            torchtune.import_evaluation(config, draft)
+        elif kind == "torchtune quantization":
+            torchtune.import_quantization(config, draft)
+        elif kind == "llm-foundry evaluation" and "model" not in draft.tree and config.peek("models"):
+            foundry.import_model(config, draft)
+    foundry.import_tasks([config for config, kind in kinds.items() if kind.startswith("llm-foundry")], draft)
+
+
+def _kind_of(config: Config) -> str:
+    """Tell from a config's keys which tool it is for and what it does, or refuse it."""
     keys = config.tree.keys()
     if "architecture_config" in keys:
         return "CS336"
@@ -72,15 +87,27 @@ def _kind(config: Config) -> str:
     if {"icl_tasks", "eval_gauntlet"} & keys:
         return "llm-foundry evaluation"
     if config.peek("model._component_") or "checkpointer" in keys:
-        for key, kind in (("dataset", ""), ("tasks", " evaluation"), ("quantizer", " quantization")):
+        for key, kind in _TORCHTUNE_KINDS.items():
             if config.peek(key):
-                return f"torchtune{kind}"
+                return kind
     raise InputError(
         f"{config.path}: not a file that can be imported. Those are torchtune's configs (with dataset, tasks or "
         "quantizer), llm-foundry's (train_loader, icl_tasks or eval_gauntlet) and CS336's (architecture_config)."
     )
 
 
-def _comment(lines: list[str]) -> str:
-    """Whatever would end a line is escaped, so that nothing from the input can leave its comment."""
+def _footer(notes: list[str], configs: list[Config]) -> list[str]:
+    """Return the lines that end the job file: how the job differs, and which settings were not carried over."""
+    lines = ["", "Differences:"] if notes else []
+    for note in dict.fromkeys(notes):
+        lines += textwrap.wrap(note, _COMMENT_WIDTH, initial_indent="  - ", subsequent_indent="    ")
+    for config in configs:
+        left_over = [f"  {line}" for line in config.left_over()]
+        if left_over:
+            lines += ["", f"Not carried over from {config.path}:", *left_over]
+    return lines
+
+
+def _as_comment(lines: list[str]) -> str:
+    """Return lines as YAML comments. Line breaks are escaped, so that nothing from the input can leave its comment."""
     return "".join(f"# {escaped(line)}\n" if line else "\n" for line in lines)

@@ -1,4 +1,4 @@
-"""The `compute` section."""
+"""The `compute` section: where a job runs, and on what. Each launcher adds its own keys in a class of its own."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -10,40 +10,43 @@ from outlast.job.durations import Duration, Time
 from outlast.job.settings.section import Section
 
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_SBATCH_GPU_ARGUMENT = re.compile(r"-G|--gpus|--gres=(\S*,)?gpu|gpu:")
+_POWERS_OF_PREFIXES = {"M": 2, "G": 3, "T": 4}
 
 
 class Resources(Section):
-    """What every launcher is asked for."""
+    """The settings that every launcher reads."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     launcher: Literal["local", "slurm", "ray", "kubernetes", "modal", "platform"] = "local"
-    """What starts the ranks. `platform` is for torchrun and others that start one process for each rank."""
+    """The launcher that starts the ranks. Use `platform` under torchrun or any tool that starts one process a rank."""
     ranks: PositiveInt | Literal["auto"] = "auto"
-    """Training processes, over all nodes. `auto` takes every GPU, or one rank a node where there are none."""
+    """The number of training processes over all nodes. `auto` is one for each GPU, or one a node without GPUs."""
     parallelism: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
-    """`ddp` keeps the whole model on each rank, `fsdp` shards it over all, and `hsdp` over each `shard_ranks` of them.
-    `auto` is `ddp` if the model fits, and else shards."""
+    """How ranks share the model. `ddp` keeps all of it on each rank, `fsdp` shards it over all ranks, and `hsdp` shards
+    it within groups of `shard_ranks`. `auto` uses `ddp` if the model fits, and otherwise shards it."""
     shard_ranks: PositiveInt | None = None
-    """`hsdp`: the ranks that share one copy of the model. By default a node's."""
+    """Under `hsdp`, the number of ranks that share one copy of the model. The default is the ranks of one node."""
     nodes: PositiveInt = 1
-    """The machines to spread the ranks over. Left at 1, Ray uses as few as hold them."""
+    """The number of machines to spread the ranks over. If it is left at 1, Ray uses as few as can hold the ranks."""
     gpus_per_node: NonNegativeInt | None = None
-    """GPUs to ask for on each machine."""
+    """The number of GPUs to ask for on each machine."""
     threads: PositiveInt | None = None
-    """CPU threads for each rank. By default `OMP_NUM_THREADS`, or the rank's share of the cores."""
+    """The number of CPU threads for each rank. The default is `OMP_NUM_THREADS`, or the rank's share of the cores."""
     max_failures: NonNegativeInt = 3
-    """Restarts after failures, for one `outlast run`. Preemptions never count, and kills only until the next commit."""
+    """How many times one `outlast run` restarts after a failure. A preemption never counts, and a killed process counts
+    only until the next checkpoint is committed."""
     hang_timeout: Time = Duration(600, "seconds")
-    """An attempt is restarted when no step ends for this long."""
+    """Training is restarted from its last checkpoint when no step ends for this long."""
     setup_timeout: Time = Duration(3600, "seconds")
-    """The longest that a rank may take to reach its first step."""
+    """The longest time that a rank may take to reach its first step."""
     eval_backlog: PositiveInt = 4
-    """Ranks wait before a save while this many checkpoints still have evals to run."""
+    """Training waits before a save while this many checkpoints still have evals to run."""
     env: dict[Variable, str] = {}
-    """Environment variables for ranks and workers. They are recorded in the run."""
+    """Environment variables to set for training, evals and exports. They are recorded in the run."""
     secrets: list[Variable] = []
-    """Names of variables to forward. Their values are never recorded, and are masked in logs."""
+    """The names of environment variables to pass on. Their values are never recorded, and are masked in logs."""
 
     @property
     def asks_for_gpus(self) -> bool:
@@ -51,18 +54,20 @@ class Resources(Section):
 
     @property
     def ranks_per_node(self) -> int:
-        """On the fullest node of a scheduler's job."""
-        return (self.gpus_per_node or 1) if self.ranks == "auto" else -(-self.ranks // self.nodes)
+        """The number of ranks on the fullest node of a scheduler's job."""
+        if self.ranks == "auto":
+            return self.gpus_per_node or 1
+        return (self.ranks + self.nodes - 1) // self.nodes
 
     @model_validator(mode="after")
-    def _has_gpus(self) -> Self:
+    def _check_gpu_for_each_rank(self) -> Self:
         gpus = self.nodes * (self.gpus_per_node or 0)
         if self.launcher in ("slurm", "kubernetes", "modal") and self.ranks != "auto" and 0 < gpus < self.ranks:
             raise InputError(f"{self.ranks} ranks need a GPU each, and compute asks for {gpus}", "compute.ranks")
         return self
 
     @model_validator(mode="after")
-    def _fills_nodes(self) -> Self:
+    def _check_ranks_divide(self) -> Self:
         if self.ranks != "auto" and self.ranks < self.nodes:
             raise InputError(f"{self.ranks} ranks cannot fill compute.nodes, which is {self.nodes}", "compute.ranks")
         if self.shard_ranks and self.ranks != "auto" and self.ranks % self.shard_ranks:
@@ -73,31 +78,35 @@ class Resources(Section):
 
 
 class Slurm(Resources):
+    """The settings of the `slurm` launcher."""
+
     partition: str | None = None
-    """Slurm: the partition."""
+    """The Slurm partition to submit to."""
     account: str | None = None
-    """Slurm: the account."""
+    """The Slurm account to charge."""
     qos: str | None = None
-    """Slurm: the quality of service."""
+    """The Slurm quality of service to ask for."""
     time_limit: Time | None = None
-    """Slurm: the length of one allocation. The run continues in the next."""
+    """The length of one Slurm allocation. A run that needs longer continues in another allocation."""
     sbatch: list[str] = []
-    """Slurm: further arguments for `sbatch`, such as `--mem=200G`. They override what the other keys ask for."""
+    """Further arguments for Slurm's `sbatch`, such as `--mem=200G`. They override what the other keys ask for."""
 
     @property
     def asks_for_gpus(self) -> bool:
-        by_hand = any(re.match(r"-G|--gpus|--gres=(\S*,)?gpu|gpu:", argument) for argument in self.sbatch)
-        return super().asks_for_gpus or (by_hand and self.launcher == "slurm")
+        sbatch_asks = any(_SBATCH_GPU_ARGUMENT.match(argument) for argument in self.sbatch)
+        return super().asks_for_gpus or (sbatch_asks and self.launcher == "slurm")
 
 
 class Ray(Resources):
+    """The settings of the `ray` launcher."""
+
     min_ranks: PositiveInt | None = None
-    """Ray: go on with as few ranks as this when a node is lost."""
+    """On Ray, the fewest ranks with which training goes on when a node is lost."""
     address: str | None = None
-    """Ray: the cluster's address. By default `RAY_ADDRESS`, or the cluster on this machine."""
+    """The address of the Ray cluster. The default is `RAY_ADDRESS`, or else the cluster on this machine."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_ray_settings(self) -> Self:
         if self.address == "local":
             raise InputError("compute.address must name a cluster that is running, as HOST:PORT", "compute.address")
         if self.ranks != "auto" and (self.min_ranks or 0) > self.ranks:
@@ -106,32 +115,40 @@ class Ray(Resources):
 
 
 class Container(Resources):
+    """The settings that the launchers which run containers share."""
+
     image: str | None = None
-    """Kubernetes and Modal: a container image that has outlast. Without one, Modal builds it."""
+    """On Kubernetes and Modal, a container image that has outlast installed. Without one, Modal builds an image."""
     memory: Annotated[str, StringConstraints(pattern=r"^\d{1,6}(\.\d{1,3})? ?[MGT]i?B?$")] | None = None
-    """Kubernetes and Modal: the main memory of each machine, such as `64Gi` or `200GB`."""
+    """On Kubernetes and Modal, the main memory to ask for on each machine, such as `64Gi` or `200GB`."""
 
     @property
     def memory_bytes(self) -> int | None:
-        if not (found := re.match(r"([\d.]+) ?([MGT])(i?)", self.memory or "")):
+        """The `memory` setting in bytes, or None if it is not set."""
+        match = re.match(r"([\d.]+) ?([MGT])(i?)", self.memory or "")
+        if not match:
             return None
-        return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2])))
+        number, prefix, binary_mark = match.groups()
+        base = 1024 if binary_mark else 1000
+        return int(float(number) * base ** _POWERS_OF_PREFIXES[prefix])
 
 
 class Kubernetes(Container):
+    """The settings of the `kubernetes` launcher."""
+
     context: str | None = None
-    """Kubernetes: the kubeconfig's context. By default the current one."""
+    """The context of your kubeconfig to use. The default is the current one."""
     namespace: str | None = None
-    """Kubernetes: the namespace. By default the context's."""
+    """The Kubernetes namespace to run in. The default is that of the context."""
     queue: str | None = None
-    """Kubernetes: a Kueue LocalQueue, which starts all pods together."""
+    """On Kubernetes, the Kueue LocalQueue to submit to, which starts all pods together."""
     volumes: dict[Annotated[str, StringConstraints(pattern="^/.")], str] = {}
-    """Kubernetes: PersistentVolumeClaims, by where to mount them, as in `{/shared: team-disk}`."""
+    """Kubernetes PersistentVolumeClaims to mount, each under its path, as in `{/shared: team-disk}`."""
     pod: dict[str, JsonValue] = {}
-    """Kubernetes: a patch for the pods' template, with `metadata` and `spec`. Our container's name is `outlast`."""
+    """A patch for the Kubernetes pod template, with `metadata` and `spec`. The job's container is named `outlast`."""
 
     @model_validator(mode="after")
-    def _is_complete(self) -> Self:
+    def _check_kubernetes_settings(self) -> Self:
         if self.launcher == "kubernetes" and not self.image:
             raise InputError("Kubernetes needs compute.image, an image that has outlast", "compute.launcher")
         if unknown := self.pod.keys() - {"metadata", "spec"}:
@@ -140,15 +157,17 @@ class Kubernetes(Container):
 
 
 class Modal(Container):
+    """The settings of the `modal` launcher."""
+
     gpu: Annotated[str, StringConstraints(pattern=r"^[\w!+-]+$")] | None = None
-    """Modal: the kind of GPU, such as `H100`. There are `gpus_per_node` of them, or else one for each rank."""
+    """On Modal, the kind of GPU, such as `H100`. The job gets `gpus_per_node` of them, or else one for each rank."""
 
     @property
     def asks_for_gpus(self) -> bool:
         return super().asks_for_gpus or bool(self.gpu and self.launcher == "modal")
 
     @model_validator(mode="after")
-    def _is_one_machine(self) -> Self:
+    def _check_modal_settings(self) -> Self:
         if self.launcher == "modal" and self.nodes > 1:
             raise InputError("a job on Modal has one machine. Raise compute.gpus_per_node instead", "compute.nodes")
         if self.launcher == "modal" and self.gpus_per_node and not self.gpu:
@@ -157,4 +176,4 @@ class Modal(Container):
 
 
 class Compute(Modal, Kubernetes, Ray, Slurm):
-    """A job may hold every launcher's keys, so that one override moves it to another."""
+    """The whole `compute` section. It takes every launcher's keys, so that one override moves a job to another."""

@@ -11,123 +11,132 @@ from outlast.job.settings.training import Precision
 
 
 class EvalCompute(Section):
+    """The resources of an eval that runs away from the training ranks."""
+
     gpus: NonNegativeInt = 0
-    """GPUs for one eval."""
+    """The number of GPUs that the eval gets."""
     cpus: PositiveInt = 1
-    """Cores for one eval."""
+    """The number of cores that the eval gets."""
     partition: str | None = None
-    """Slurm: the partition."""
+    """The Slurm partition to submit the eval to."""
     priority: str | int | None = None
-    """Slurm: a QOS by name, or a number for `--nice`."""
+    """On Slurm, the name of a quality of service, or a number for `--nice`."""
     image: str | None = None
-    """The container image (Kubernetes, Ray, or Slurm with Pyxis)."""
+    """The container image to run the eval in, on Kubernetes, on Ray, or on Slurm with Pyxis."""
 
 
 class Eval(Section):
+    """The settings that evals of every type have."""
+
     every: Cadence | None = None
-    """The cadence; each time forces a checkpoint. Without it, the eval runs on the last checkpoint."""
+    """How often to run the eval. Each time saves a checkpoint. Without this, the eval runs when training ends."""
     limit: PositiveInt | None = None
-    """Score only this many rows: the first, or for `generate` an even spread of the validation rows."""
+    """Score only this many rows. They are the first ones, but `generate` takes validation rows at even intervals."""
     batch_size: PositiveInt | None = None
-    """Rows in one forward pass. It changes speed and memory, not the score."""
+    """The number of rows in one forward pass. It changes speed and memory, but not the score."""
     precision: Precision = "auto"
-    """What matmuls are computed in. `auto` is fp32 if `train.precision` is, and else chosen for the device."""
+    """The precision of matmuls. `auto` is fp32 if `train.precision` is fp32, and otherwise suits the device."""
     baseline: bool = True
-    """Also score the pretrained model, as step 0."""
+    """Whether to score the pretrained model too, as step 0."""
     timeout: Time = Duration(7200, "seconds")
-    """The longest that one try may run."""
+    """The longest time that one try of the eval may take."""
     compute: EvalCompute | None = None
-    """Resources of its own, so that it runs beside training: as a Slurm job, a Kubernetes Job or a Ray task."""
+    """Gives the eval its own resources, so that it runs beside training as a Slurm job, Kubernetes Job or Ray task."""
 
 
 class LossEval(Eval):
     type: Literal["loss"]
-    """Loss and perplexity over the learned tokens."""
+    """Measures the loss and perplexity of the tokens that training would learn from."""
     data: dict[Name, str] | Texts | None = None
-    """Files to score, or `{name: file}`; several are scored together and one by one. By default the validation rows."""
+    """The files to score, as a list or as `{name: file}`. Several files are scored both together and one by one. The
+    default is the validation rows."""
 
 
 class IclTask(Section):
-    """An entry of llm-foundry's `icl_tasks`, under its own names."""
+    """An entry of llm-foundry's `icl_tasks`, with the keys that llm-foundry gives it."""
 
     dataset_uri: str
-    """The task's JSON Lines file."""
+    """The JSON Lines file that holds the task's rows."""
     icl_task_type: Literal["language_modeling", "multiple_choice", "schema", "generation_task_with_answers"]
-    """How rows are scored."""
+    """The kind of task, which decides how rows are scored."""
     label: str | None = None
-    """The task's name in a file of tasks. In a job file the eval's name is used."""
+    """The task's name in a file of tasks. In a job file, the eval's name is used instead."""
     num_fewshot: Annotated[list[NonNegativeInt], OneOrMore, Field(min_length=1)] = [0]
-    """Numbers of examples in the prompt; one score for each."""
+    """How many solved examples to put in each prompt. A list gives one score for each number."""
     prompt_string: str = ""
-    """Text at the start of every prompt."""
+    """The text at the start of every prompt."""
     example_delimiter: str = "\n"
-    """Text between examples."""
+    """The text between two examples."""
     continuation_delimiter: str = " "
-    """Text between a context and its answer."""
+    """The text between a context and its answer."""
     question_prelimiter: str = ""
-    """Text before each context."""
+    """The text before each context."""
     strip_dataset: bool = True
-    """Strip white space from both ends of each field, and from the end of the prompt."""
+    """Whether to strip white space from both ends of each field, and from the end of the prompt."""
     fewshot_random_seed: int = 1234
-    """Seeds the choice of examples."""
+    """The seed for choosing the solved examples."""
     has_categories: bool = False
-    """Also score each value of the rows' `category` by itself."""
+    """Whether to give a further score for each value of the rows' `category`."""
     batch_size: PositiveInt | None = None
-    """Rows in one forward pass. It changes speed and memory, not the score."""
+    """The number of rows in one forward pass. It changes speed and memory, but not the score."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
-    """Longer prompts lose their start. By default the model's limit."""
+    """A prompt with more tokens than this loses its start. The default is the model's limit."""
     cot_delimiter: str = ""
-    """Generation: text between the chain of thought and the answer."""
+    """In a generation task, the text between the chain of thought and the answer."""
     early_stopping_criteria: list[Annotated[str, Field(min_length=1)]] = []
-    """Generation: strings that end the output."""
+    """In a generation task, the strings that end the output."""
     do_normalization: bool = True
-    """Generation: compare without case, punctuation, articles or repeated spaces."""
+    """In a generation task, whether to ignore case, punctuation, articles and repeated spaces when comparing."""
     generation_kwargs: dict[str, Any] = {}
-    """Generation: settings of transformers' `GenerationConfig`. By default greedy, as long as the longest answer."""
+    """In a generation task, settings of transformers' `GenerationConfig`. By default decoding is greedy, and the output
+    may be as long as the longest answer."""
     metric_names: list[str] = []
-    """Accepted so that llm-foundry's tasks load as they are. The task's type decides the metrics."""
+    """This is accepted only so that llm-foundry's tasks load as they are. The task's type decides the metrics."""
 
 
 class IclEval(IclTask, Eval):
     type: Literal["icl"]
-    """One of llm-foundry's in-context-learning tasks."""
+    """Runs one of llm-foundry's in-context-learning tasks."""
 
 
 class GauntletEval(Eval):
     type: Literal["gauntlet"]
-    """A file of in-context-learning tasks, with weighted categories over them. `icl` with `tasks` means the same."""
+    """Runs a file of in-context-learning tasks, and averages them in weighted categories. An eval of type `icl` that
+    has `tasks` means the same."""
     tasks: str
-    """A YAML file with `icl_tasks`."""
+    """The YAML file that lists the tasks under `icl_tasks`."""
     gauntlet: str | None = None
-    """A YAML file with `eval_gauntlet`. By default that section of `tasks`, if it has one."""
+    """The YAML file that defines the categories under `eval_gauntlet`. The default is the `tasks` file, if it does."""
     data_root: str | None = None
-    """Where each `dataset_uri`, or else its file name, is looked for. By default beside `tasks`, then the job file."""
+    """The folder in which to look for each `dataset_uri`, or else for its file name. The default is the folder of
+    `tasks`, and then that of the job file."""
 
 
 class GenerateEval(Eval):
     type: Literal["generate"]
-    """Answers to held-out rows, through the chat template."""
+    """Lets the model answer held-out rows through the chat template, and scores the answers."""
     data: Texts | None = None
-    """Files of rows. By default the validation rows."""
+    """The files of rows to answer. The default is the validation rows."""
     prompts: Texts | None = None
-    """Prompts written out here in place of `data`. Their answers are stored and not scored."""
+    """Prompts to answer in place of `data`. Their answers are stored, but not scored."""
     match: Match | None = None
-    """[How answers are scored](evals.md#generate). By default `exact` if any row has an answer."""
+    """[How answers are scored](evals.md#generate). The default is `exact` if any row has an answer."""
     max_new_tokens: PositiveInt | None = None
-    """The longest output. By default 256, or more if the rows' own replies need more to match."""
+    """The most tokens in an answer. The default is 256, or more if the rows' own replies are longer."""
     rewards: Rewards = []
-    """Scores the answers by these too, as `train.rewards` does. Then there is no `match` unless it is named."""
+    """Rewards to score the answers by, written as in `train.rewards`. With these, `match` has no default."""
     samples: PositiveInt = 1
-    """Answers to each row. Each metric is their mean, and `pass@N` is the share of rows with a right one."""
+    """The number of answers to each row. Each metric is their mean, and `pass@N` is the share of rows that get at least
+    one right answer."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. By default 0 for one sample, and 1 for several."""
+    """The sampling temperature, where 0 is greedy. The default is 0 for one sample, and 1 for several."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
-    """Sample only from the likeliest tokens that make up this share."""
+    """Sample only from the likeliest tokens whose probabilities add up to this share."""
     top_k: PositiveInt | None = None
     """Sample only from this many of the likeliest tokens."""
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _check_data_or_prompts(self) -> Self:
         if self.prompts and self.data:
             raise ValueError("give data or prompts, not both")
         return self
@@ -135,85 +144,105 @@ class GenerateEval(Eval):
 
 class HarnessEval(Eval):
     type: Literal["harness"]
-    """Tasks of lm-evaluation-harness (the `harness` extra)."""
+    """Runs tasks of lm-evaluation-harness, which needs the `harness` extra."""
     tasks: Annotated[Texts, Field(min_length=1)]
-    """Names of tasks, groups or tags, or local YAML files."""
+    """The names of tasks, groups or tags, or the paths of YAML files that define tasks."""
     num_fewshot: NonNegativeInt | None = None
-    """Examples in each prompt. By default each task's own number."""
+    """How many solved examples to put in each prompt. The default is each task's own number."""
     chat_template: bool = False
-    """Put each prompt through the chat template, with its examples as earlier turns."""
+    """Whether to put each prompt through the chat template, with its examples as earlier turns."""
 
 
 class PythonEval(Eval):
     type: Literal["python"]
-    """Calls `function(checkpoint, params)`, which returns a dict of numbers."""
+    """Calls your `function(checkpoint, params)`, which returns a dict of numbers."""
     function: str
-    """`file.py:name` or `module:name`."""
+    """The function to call, as `file.py:name` or `module:name`. From Python, it may be the function itself."""
     params: dict[str, Any] = {}
-    """Laid over the job's `params` for this eval."""
+    """Values that are added to the job's `params`, or replace them, for this eval."""
 
 
 class CommandEval(Eval):
     type: Literal["command"]
-    """Runs a program, whose last line of output is a JSON object of numbers."""
+    """Runs your program, whose last line of output is a JSON object of numbers."""
     argv: Annotated[list[str], Field(min_length=1)]
-    """The program and its arguments, run in the job file's folder. `{checkpoint}` and `{step}` are filled in."""
+    """The program and its arguments. It runs in the job file's folder, with `{checkpoint}` and `{step}` filled in."""
 
 
-def _file_of_tasks(given: Any) -> Any:
+def _icl_with_tasks_as_gauntlet(given: Any) -> Any:
     if isinstance(given, dict) and given.get("type") == "icl" and "tasks" in given:
         return given | {"type": "gauntlet"}
     return given
 
 
 ModelEval = LossEval | IclEval | GauntletEval | GenerateEval | HarnessEval
-AnyEval = Annotated[ModelEval | PythonEval | CommandEval, Field(discriminator="type"), BeforeValidator(_file_of_tasks)]
+"""The evals that score a model, and not a checkpoint's files."""
+AnyEval = Annotated[
+    ModelEval | PythonEval | CommandEval, Field(discriminator="type"), BeforeValidator(_icl_with_tasks_as_gauntlet)
+]
 
 
 class Best(Section):
+    """How the best checkpoint is chosen, and when training stops early."""
+
     metric: str
-    """`<eval>/<metric>`, or a metric that the loop reports."""
+    """The metric that ranks the checkpoints: `<eval>/<metric>`, or one that the training loop reports."""
     mode: Literal["min", "max"] | None = None
-    """Whether lower or higher is better. By default the metric's own direction; required where that is unknown."""
+    """Whether the lowest or the highest value is best. It is needed only if the metric's name does not tell."""
     patience: PositiveInt | None = None
-    """End training after this many scores in a row that are not the best."""
+    """Training ends after this many scores in a row that are no better than the best."""
 
 
 class MaxDrop(Section):
+    """How much quality an export may lose before it is refused."""
+
     metric: str
-    """`<eval>/<metric>`."""
+    """The metric to compare, as `<eval>/<metric>`."""
     relative: NonNegativeFloat
-    """How much worse than the checkpoint the export may score: 0.01 is 1%."""
+    """How much worse than its checkpoint the export may score, as a share: 0.01 is 1%."""
 
 
 GROUPED_FORMATS = ("int4", "w4a8")
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
-Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(lambda name: _DTYPES.get(str(name), name))]
-Quantization = Annotated[Literal["q8_0", "q4_0", "q4_1", "bf16", "f16"], BeforeValidator(lambda it: str(it).lower())]
+
+
+def _short_dtype_name(name: object) -> object:
+    return _DTYPES.get(str(name), name)
+
+
+def _lower_case(name: object) -> str:
+    return str(name).lower()
+
+
+Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dtype_name)]
+Quantization = Annotated[Literal["q8_0", "q4_0", "q4_1", "bf16", "f16"], BeforeValidator(_lower_case)]
 
 
 class Export(Section):
+    """One form in which the trained model is written."""
+
     format: Literal["hf", "adapter", "int8", "int4", "fp8", "w4a8", "gguf"] = "hf"
-    """What to write."""
+    """The format to write the model in."""
     dtype: Dtype | None = None
-    """`hf`: the type of the weights. By default the one that training computed in."""
+    """For `hf`, the type of the weights. The default is the type that training computed in."""
     quantization: Quantization | None = None
-    """`gguf`: the type of the weights. By default `q8_0`."""
+    """For `gguf`, the type of the weights. The default is `q8_0`."""
     group_size: PositiveInt | None = None
-    """`int4` and `w4a8`: the weights that share a scale. By default 32, or less if a layer's width needs it."""
+    """For `int4` and `w4a8`, how many weights share a scale. The default is 32, or less if a layer's width needs it."""
     calibration: str | None = None
-    """4 bits: a file of rows to round the weights for, or `none` for plain rounding. By default the training rows."""
+    """For 4-bit formats, a file of rows to calibrate the rounding on, or `none` to round to the nearest value. The
+    default is the training rows."""
     max_drop: MaxDrop | None = None
-    """Fail the export if it lost more than this."""
+    """The export fails if it scores worse than its checkpoint by more than this."""
     timeout: Time = Duration(14400, "seconds")
-    """The longest that one try, scoring included, may run."""
+    """The longest time that one try of the export may take, with its scoring."""
 
     @property
     def has_4_bits(self) -> bool:
         return self.format in GROUPED_FORMATS or self.quantization in ("q4_0", "q4_1")
 
     @model_validator(mode="after")
-    def _settings_of_its_format(self) -> Self:
+    def _check_settings_suit_format(self) -> Self:
         if self.group_size and self.format not in GROUPED_FORMATS:
             raise ValueError(f"{self.format} has no groups. Remove group_size, or use int4 or w4a8")
         for key, format in (("dtype", "hf"), ("quantization", "gguf")):

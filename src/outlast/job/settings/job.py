@@ -1,4 +1,4 @@
-"""A whole job."""
+"""`Job`, which holds every section, with the defaults and the checks that span several of them."""
 
 import re
 from collections.abc import Iterator
@@ -15,60 +15,73 @@ from outlast.job.settings.section import Name, Section
 from outlast.job.settings.trackers import Trackers
 from outlast.job.settings.training import Data, Model, Train
 
+_SLASH_OR_CONTROL = re.compile(r"[/\x00-\x1f\x7f-\x9f]")
+
 
 class Retention(Section):
+    """The `checkpoint` section: when to save, and which checkpoints to keep."""
+
     every: CadenceOrAuto = Duration(300, "seconds")
-    """How often, or [`auto`](guarantees.md#how-often-to-save). The last step, a due eval and a stop also save."""
+    """How often to save a checkpoint, or [`auto`](guarantees.md#how-often-to-save). One is also saved at the last step,
+    for each eval, and at a stop."""
     keep_last: PositiveInt = 2
     """How many of the latest checkpoints to keep."""
     keep_best: NonNegativeInt = 1
-    """How many of the best checkpoints to keep. The very best is kept while an export needs it."""
+    """How many of the best checkpoints to keep. The very best one is kept in any case while an export needs it."""
     keep_every: Cadence | None = None
-    """Also save at this cadence, and keep those checkpoints for good."""
+    """A further cadence at which to save. These checkpoints are kept for good."""
 
 
 class Budget(Section):
+    """The `budget` section: limits at which a run stops, and from which it can be continued."""
+
     time: Time | None = None
-    """Training time, summed over attempts. Set-up and the final evals and exports are not charged."""
+    """The most time to train for, summed over all restarts. Set-up and the final evals and exports do not count."""
 
 
 class Job(Section):
+    """Everything that a user says about one run. `job.loader.read_job` makes one from a file or a dict."""
+
     name: str = Field("run", min_length=1, max_length=200)
-    """The run lives in `runs/<name>` unless `--dir` says otherwise. By default the job file's name."""
+    """The run's name. Its folder is `runs/<name>` unless `--dir` gives another. The default is the job file's name; for
+    a dict that holds frames or functions, it is `run-` and a hash of the settings."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Seeds the weights, the order of the data and dropout."""
+    """The seed for new weights, for the order of the data and for dropout."""
     model: Model | None = None
     """The model to train, score or export."""
     data: Data = Data()
-    """What to train on."""
+    """The data to train and validate on, and how to read it."""
     train: Train = Train()
-    """How to train."""
+    """The objective, the duration and the optimizer of training."""
     entrypoint: str | None = None
-    """Your own loop, as `file.py:function` or `module:function`, in place of `model`, `data.train` and `train`."""
+    """Your own training loop, as `file.py:function` or `module:function`. It replaces `model`, `data.train` and
+    `train`. From Python, it may be the function itself."""
     params: dict[str, Any] = {}
-    """Free settings for your own loop and evals."""
+    """Any settings of your own, which are passed to your loop and to your evals."""
     workdir: str | None = None
-    """Where ranks and workers run. By default the job file's folder."""
+    """The working directory of training, evals and exports. The default is the job file's folder."""
     checkpoint: Retention = Retention()
-    """When to save, and what to keep."""
+    """When to save checkpoints, and which ones to keep."""
     evals: dict[Name, AnyEval] = {}
-    """Evals by name. A job with validation rows also gets `val: {type: loss, every: 25%}`, or with rewards,
-    the reward of greedy answers."""
+    """The evals to run, each under a name. A job with validation rows also gets `val: {type: loss, every: 25%}`. If it
+    trains on rewards, `val` is the reward of greedy answers instead."""
     best: Best | None = None
-    """What makes a checkpoint the best. Without it, the last is exported."""
+    """How to choose the best checkpoint, which is the one exported. Without this, the last one is exported."""
     exports: dict[Name, Export] = {}
-    """Exports by name. A job that trains a model and has no such section gets `model: {format: hf}`."""
+    """The exports to write, each under a name. A job that trains a model and has no such section gets
+    `model: {format: hf}`."""
     budget: Budget = Budget()
-    """Limits on the run."""
+    """Limits at which the run saves and stops."""
     compute: Compute = Compute()
-    """Where and how the job runs."""
+    """Where the job runs, and on what."""
     trackers: Trackers = Trackers()
-    """Where else to send metrics and events."""
+    """Other tools to send the run's metrics and events to."""
 
     _places: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @property
     def trains(self) -> bool:
+        """Whether the job trains anything. One that does not only scores and exports a pretrained model."""
         return bool(self.entrypoint or self.data.train)
 
     @property
@@ -78,38 +91,40 @@ class Job(Section):
 
     @property
     def model_evals(self) -> dict[str, ModelEval]:
-        """All but the `python` and `command` evals, which take a checkpoint and not a model."""
+        """The evals by name, except those of type `python` or `command`, which take a checkpoint and not a model."""
         return {name: spec for name, spec in self.evals.items() if isinstance(spec, ModelEval)}
 
     @property
     def eval_compute(self) -> dict[str, EvalCompute]:
-        """Of the evals that have resources of their own."""
+        """The resources of each eval that has its own, by the eval's name."""
         return {name: spec.compute for name, spec in self.evals.items() if spec.compute}
 
     def changed(self, **sections: dict[str, Any]) -> Self:
-        """A copy with those settings of those sections replaced. It is not validated again."""
+        """Return a copy with some settings replaced, as in `changed(train={"lr": 1e-4})`. The copy is not validated."""
         copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         return self.model_copy(update=copies)
 
     def placed(self, places: dict[str, str]) -> Self:
+        """Remember where each dotted key was written, for error messages, and return this job."""
         self._places = places
         return self
 
     @property
     def places(self) -> dict[str, str]:
-        """Where each key was written."""
+        """Where each dotted key was written, such as `job.yaml:14`."""
         return self._places
 
     def place(self, key: str) -> str:
-        """Where `key`, or else the nearest section around it, was written: `job.yaml:14`."""
+        """Return where `key`, or else the nearest section around it, was written, such as `job.yaml:14`."""
         return place_of(key, self._places)
 
     def located(self, error: InputError) -> InputError:
-        """`error`, with the file and line of its setting in front."""
+        """Return the error with the file and line of its setting in front, if it names a setting."""
         return InputError(f"{self.place(error.key)}: {error}") if error.key and self._places else error
 
     @contextmanager
     def locating(self) -> Iterator[None]:
+        """Put the file and line of its setting in front of any `InputError` that the block raises."""
         try:
             yield
         except InputError as error:
@@ -117,12 +132,17 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults(cls, given: Any) -> Any:
+    def _add_training_defaults(cls, given: Any) -> Any:
+        """Give a job with training data its default export, its `val` eval and, from scratch, its optimizer.
+
+        The settings are still as the user wrote them, so any of them may have the wrong type.
+        """
         data = given.get("data") if isinstance(given, dict) else None
         if not isinstance(data, dict) or not data.get("train"):
             return given
         given = {"exports": {"model": {}}, "evals": {}, **given}
-        model, train = given.get("model"), given.get("train", {})
+        model = given.get("model")
+        train = given.get("train", {})
         is_from_scratch = isinstance(model, dict) and model.get("architecture")
         if is_from_scratch and isinstance(train, dict) and not train.keys() & {"betas", "eps"}:
             given["train"] = {"optimizer": "auto"} | train
@@ -130,19 +150,20 @@ class Job(Section):
             val = given["evals"].get("val", {"every": "25%"})
             given["evals"] = {"val": val, **given["evals"]}
             if isinstance(val, dict):
-                given["evals"]["val"] = _usual_val(given.get("train"), val.get("type")) | val
+                given["evals"]["val"] = _default_val(given.get("train"), val.get("type")) | val
         return given
 
     @field_validator("name", mode="before")
     @classmethod
-    def _one_folder(cls, name: Any) -> Any:
-        name = str(name) if isinstance(name, int | float) else name
-        if isinstance(name, str) and (name in (".", "..") or "/" in name or re.search(r"[\x00-\x1f\x7f-\x9f]", name)):
+    def _check_name_is_one_folder(cls, name: Any) -> Any:
+        if isinstance(name, int | float):
+            name = str(name)
+        if isinstance(name, str) and (name in (".", "..") or _SLASH_OR_CONTROL.search(name)):
             raise ValueError("a name is one folder's name, without / or control characters. Use --dir for a path")
         return name
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_sections_agree(self) -> Self:
         if (self.model is None) == (self.entrypoint is None):
             raise InputError("a job needs either model (with data.train, to train it) or entrypoint", "model")
         if self.entrypoint:
@@ -155,24 +176,27 @@ class Job(Section):
             if export.format == "adapter" and self.model and not (self.model.lora and self.trains):
                 raise InputError("an adapter export needs model.lora and data.train", f"exports.{name}")
             if export.max_drop:
-                self._names_an_eval(export.max_drop.metric, f"exports.{name}.max_drop.metric")
+                self._require_metric_of_an_eval(export.max_drop.metric, f"exports.{name}.max_drop.metric")
         if self.best and self.model and "/" in self.best.metric:
-            self._names_an_eval(self.best.metric, "best.metric")
+            self._require_metric_of_an_eval(self.best.metric, "best.metric")
         return self
 
-    def _names_an_eval(self, metric: str, key: str) -> None:
+    def _require_metric_of_an_eval(self, metric: str, key: str) -> None:
         if metric.partition("/")[0] not in self.evals:
             names = ", ".join(self.evals) or "none"
             raise InputError(f"{key}: {metric} must start with an eval's name and a /. This job's evals: {names}", key)
 
 
-def _usual_val(train: Any, kind: Any) -> dict[str, Any]:
-    if kind or not (isinstance(train, dict) and train.get("rewards")):
+def _default_val(train: Any, given_type: Any) -> dict[str, Any]:
+    """Return the defaults of the `val` eval: the loss, or the training rewards if the job has any and gives no type."""
+    has_rewards = isinstance(train, dict) and train.get("rewards")
+    if given_type or not has_rewards:
         return {"type": "loss"}
     return {"type": "generate"} | {key: train[key] for key in ("rewards", "max_new_tokens") if key in train}
 
 
 def place_of(key: str, places: dict[str, str]) -> str:
+    """Return the entry of `places` for a dotted key, or else that of the nearest section around the key."""
     while key and key not in places:
         key = key.rpartition(".")[0]
     return places.get(key, "job")
