@@ -28,7 +28,7 @@ class ModelSpec(Model):
         return self.model_copy(update=settings)
 
     def about(self, pretrained: str, revision: str | None = None) -> Self:
-        """Return the spec of another pretrained model, untrained and without adapters, under the same other settings."""
+        """Return the spec of another pretrained model, which is loaded as it is stored and is not trained."""
         other = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.trust_remote_code)
         return self.changed(**dict(other) | {"trains": False})
 

@@ -54,7 +54,7 @@ def _safe_yaml() -> YAML:
 
 
 def _yaml_with_dates_as_text() -> YAML:
-    """Return a loader that leaves dates as text: a date is a fine name or revision, and JSON can hold it no other way."""
+    """Return a loader that leaves dates as text: a date is a fine name or revision, and JSON has no type for one."""
     yaml = _safe_yaml()
     as_text = {"tag:yaml.org,2002:timestamp": lambda _, node: node.value}
     yaml.constructor.yaml_constructors = yaml.constructor.yaml_constructors | as_text

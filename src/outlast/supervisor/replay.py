@@ -104,7 +104,7 @@ def _with_only_training(job: Job, ranks: int) -> Job:
 
 
 def _hashes(store: Store, commit: CheckpointCommitted) -> dict[str, str]:
-    """Return the hash of each array piece of a checkpoint, but for the RNG state, and of each file of a saved folder."""
+    """Return the hashes of a checkpoint's array pieces, except the RNG state, and of the files of its folders."""
     parts = Parts(store, commit)
     hashes = {}
     for part in parts:

@@ -15,6 +15,7 @@ from outlast.runs.journal.state import Attempt
 from outlast.runs.manifest import manifest_of, read_receipt
 from outlast.runs.views.status import stored_progress
 from outlast.storage.polling import Every, intervals
+from outlast.storage.records import Json
 from outlast.storage.store import Store
 from outlast.storage.streams import rows_in, segments
 from outlast.supervisor import exits
@@ -117,7 +118,7 @@ class AttemptWatch:
         A power cut loses the progress file or leaves an old one, but the metrics are durable and have times too.
         """
         paths = segments(self._store, layout.metrics(self._attempt.number))
-        rows = []
+        rows: list[Json] = []
         for path in paths[:1] + paths[-1:]:
             rows += rows_in(self._store.read(path))
         if not rows or rows[-1]["time"] <= self.progress.time:

@@ -138,16 +138,12 @@ class _RunView:
 
     def show_end(self, status: Json) -> None:
         """Show the run's state, its whole curve, its scores and its notes."""
-        self._curve.reload_training(status["path"])
-        self._curve.add_validation(status)
-        table = score_table(status)
-        lines = [*self._loop_lines, *export_lines(status)]
-        lines += [f"Note: {with_relative_paths(note)}" for note in notes_of(status)]
+        lines = [*self._loop_lines, *_summary_lines(status)]
         # A stop or a failure is explained by the error that `outlast.run` then raises.
         if status["message"] and status["state"] not in ("stopped", "failed"):
             lines.append(as_sentence(status["message"].replace("repeat the command", "run the cell again")))
-        markup = _title(headline(status)) + self._curve.image(status["steps"]) + _table(table) + _text_block(lines)
-        self._output.show(markup, "\n".join([headline(status), *aligned(table), *lines]))
+        text = "\n".join([headline(status), *aligned(score_table(status)), *lines])
+        self._output.show(_summary_html(status, lines), text)
 
 
 class NotebookDisplay(Display):
@@ -192,6 +188,23 @@ class NotebookDisplay(Display):
     def run_ended(self, status: Json) -> None:
         with self._lock:
             self._view.show_end(status)
+
+
+def run_html(status: Json) -> str:
+    """Return HTML that shows a run in any state: its curve, its scores, its exports, its notes and its message."""
+    message = [status["message"]] if status["message"] else []
+    return _summary_html(status, [*_summary_lines(status), *message])
+
+
+def _summary_lines(status: Json) -> list[str]:
+    return [*export_lines(status), *(f"Note: {with_relative_paths(note)}" for note in notes_of(status))]
+
+
+def _summary_html(status: Json, lines: list[str]) -> str:
+    curve = _Curve()
+    curve.reload_training(status["path"])
+    curve.add_validation(status)
+    return _title(headline(status)) + curve.image(status["steps"]) + _table(score_table(status)) + _text_block(lines)
 
 
 def _metric_to_chart(metrics: Mapping[str, object]) -> str | None:

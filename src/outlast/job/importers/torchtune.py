@@ -31,7 +31,11 @@ _HUB_DATASETS = {
     "hh_rlhf_helpful_dataset": "RLHFlow/HH-RLHF-Helpful-standard",
 }
 # Pairs of a field and a column that a job recognises without being told.
-_RECOGNISED_COLUMNS = {("chosen", "chosen_conversations"), ("rejected", "rejected_conversations"), ("messages", "conversations")}
+_RECOGNISED_COLUMNS = {
+    ("chosen", "chosen_conversations"),
+    ("rejected", "rejected_conversations"),
+    ("messages", "conversations"),
+}
 _DATASET_BUILDERS = ("instruct_dataset", "chat_dataset", "text_completion_dataset", "preference_dataset")
 _FILE_LOADERS = ("json", "csv", "parquet", "text")
 _EXPORT_FORMATS = {"Int8DynActInt4Weight": "w4a8", "Int4WeightOnly": "int4", "Int8WeightOnly": "int8"}
@@ -121,7 +125,9 @@ def _import_precision(config: Config, draft: Draft, key: str) -> None:
     config.take("dtype")
     draft.set(key, "auto" if dtype == "bf16" else "fp32")
     if dtype == "bf16":
-        draft.notes.append("dtype bf16 is precision auto: bf16 where the hardware has it. Trained weights stay in fp32.")
+        draft.notes.append(
+            "dtype bf16 is precision auto: bf16 where the hardware has it. Trained weights stay in fp32."
+        )
 
 
 def _import_lora(config: Config, draft: Draft) -> None:
