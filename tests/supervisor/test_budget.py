@@ -14,7 +14,7 @@ def test_training_ends_inside_its_budget_is_evaluated_and_continues_with_more(ru
     assert [(e["step"], e["metrics"]["step"]) for e in status["evals"]] == [(status["step"], status["step"])]
     assert any("budget.time is 6s" in warning for warning in status["warnings"])
     assert len(run_job(job).status()["attempts"]) == 2
-    assert_undisturbed(run_job(job, "budget.time=1h", "compute.env.PAUSE=0"))
+    assert_undisturbed(run_job(job, "budget.time=1h", "compute.env.PAUSE=0", "checkpoint.every=1h"))
 
 
 @pytest.mark.parametrize("hanging", ["rank", "rank|supervisor"])

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import time
 
 import pytest
@@ -55,11 +56,10 @@ def flip(position):
     ids=["data", "header", "short", "missing", "manifest"],
 )
 def test_a_damaged_file_is_named_and_the_checkpoint_before_is_used(
-    name, damage, run_job, mischief, tmp_path, assert_undisturbed
+    name, damage, failed_at_step_8, run_job, tmp_path, assert_undisturbed
 ):
-    mischief({"do": "raise", "step": 8, "settled": True})
+    shutil.copytree(failed_at_step_8, tmp_path / "run")
     job = toy.job(compute={"max_failures": 0})
-    run_job(job)
     damage(file := tmp_path / "run/attempts/1/checkpoints/00000006" / name)
     checked = outlast("verify", tmp_path / "run")
     assert checked.returncode == 1 and checked.stdout.startswith(str(file))
@@ -134,8 +134,8 @@ def test_a_folder_with_somebody_elses_files_is_refused(name, run_job, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [flip(-20), lambda path: path.unlink()], ids=["flipped", "missing"])
-def test_a_bad_journal_entry_stops_every_write(damage, run_job, tmp_path):
-    run_job(toy.job())
+def test_a_bad_journal_entry_stops_every_write(damage, finished, run_job, tmp_path):
+    shutil.copytree(finished, tmp_path / "run")
     damage(tmp_path / "run/journal/00000005.json")
     before = sorted((tmp_path / "run").rglob("*"))
     with pytest.raises(OutlastError, match=r"00000005\.json"):

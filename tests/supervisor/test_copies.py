@@ -11,12 +11,15 @@ from support.runs import kill_together, status_when
 
 from outlast import open as open_run
 from outlast.errors import DamagedError
-from outlast.job.loader import read_job
 from outlast.runs.maintenance.verify import verify
 from outlast.storage.store import open_store
-from outlast.supervisor.start import start
 
 EVALS = {"own": toy.python_eval("own_step", every="6steps")}
+
+
+@pytest.fixture(scope="module")
+def restarted(stored_run):
+    return stored_run(toy.job(evals=EVALS), {"do": "raise", "step": 5, "settled": True})
 
 
 def files_in(folder):
@@ -40,9 +43,8 @@ def cut_journal(folder, kind, **fields):
         ("TryStarted", {"number": 2}),
     ],
 )
-def test_a_copy_without_the_journals_last_entries_is_left_as_it_is(kind, fields, run_job, mischief, tmp_path):
-    mischief({"do": "raise", "step": 5, "settled": True})
-    run_job(toy.job(evals=EVALS))
+def test_a_copy_without_the_journals_last_entries_is_left_as_it_is(kind, fields, restarted, run_job, tmp_path):
+    shutil.copytree(restarted, tmp_path / "run")
     cut_journal(tmp_path / "run", kind, **fields)
     before = files_in(tmp_path / "run")
     with pytest.raises(DamagedError, match="is missing: the journal ends before the entry that led to"):
@@ -62,8 +64,8 @@ def test_a_checkpoint_whose_commit_is_lost_can_be_branched_from(run_job, mischie
     assert toy.weights(branch) == undisturbed(12)[0]
 
 
-def test_entries_that_led_to_no_file_are_made_again(run_job, assert_undisturbed, tmp_path):
-    run_job(toy.job())
+def test_entries_that_led_to_no_file_are_made_again(finished, run_job, assert_undisturbed, tmp_path):
+    shutil.copytree(finished, tmp_path / "run")
     cut_journal(tmp_path / "run", "AttemptEnded")
     assert_undisturbed(run_job(toy.job(), take_over=True))
 
@@ -83,10 +85,9 @@ def test_a_copy_whose_journal_is_newer_than_its_checkpoints_loses_none(keep_last
 
 
 def test_a_lower_keep_last_does_not_retire_the_only_checkpoint_that_was_copied(
-    run_job, mischief, assert_undisturbed, tmp_path
+    failed_at_step_8, run_job, assert_undisturbed, tmp_path
 ):
-    mischief({"do": "raise", "step": 7, "settled": True})
-    run_job(toy.job(compute={"max_failures": 0}))
+    shutil.copytree(failed_at_step_8, tmp_path / "run")
     next((tmp_path / "run/attempts/1/checkpoints/00000006").glob("model*")).write_bytes(b"")
     run = run_job(toy.job(checkpoint={"keep_last": 1}))
     assert run.status()["attempts"][-1]["resumes"] == 3
@@ -133,10 +134,3 @@ def test_verify_covers_the_metrics(damage, words, finished, tmp_path):
     damage(tmp_path / "copy/attempts/1/metrics/000001.jsonl")
     (problem,) = verify(open_store(tmp_path / "copy"))
     assert "attempts/1/metrics" in problem and words in problem
-
-
-@pytest.fixture(scope="module")
-def finished(spawner, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished") / "run"
-    assert start(read_job(toy.job()), open_store(folder), spawner) == 0
-    return folder

@@ -1,13 +1,7 @@
-import os
-import signal
-import time
-
 import psutil
 import pytest
 from support import toy
 from support.runs import is_gone, status_when, wait_for, write_job
-
-from outlast import open as open_run
 
 
 def outcomes(run):
@@ -49,43 +43,6 @@ def test_a_stuck_training_thread_is_restarted_with_every_ranks_stack_in_the_log(
     logs = {rank: "".join(x["text"] for x in run.logs() if x["source"] == f"attempt 1 rank {rank}") for rank in (0, 1)}
     assert "stuck_here" in logs[1] and "all_reduce" in logs[0]
     assert_undisturbed(run)
-
-
-def test_a_rank_too_stuck_for_its_own_watchdog_is_restarted(run_job, mischief, assert_undisturbed):
-    mischief({"do": "SIGSTOP", "step": 5, "settled": True})
-    run = run_job(toy.job(compute={"hang_timeout": "2s"}))
-    assert outcomes(run) == ["hung", "completed"]
-    assert_undisturbed(run)
-
-
-def test_a_slow_start_is_not_a_hang(run_job, mischief):
-    mischief({"do": "sleep", "step": 0, "seconds": 4})
-    assert outcomes(run_job(toy.job(compute={"hang_timeout": "2s"}))) == ["completed"]
-
-
-def test_storage_that_is_down_for_longer_than_the_hang_limit_restarts_nothing(
-    supervisor, storage, tmp_path, assert_undisturbed
-):
-    process = supervisor(toy.job(100, pause=0.03, compute={"hang_timeout": "2s"}))
-    status_when(tmp_path / "run", lambda status: status["checkpoints"])
-    storage.set({"action": "error"})
-    time.sleep(9)
-    storage.set()
-    assert process.wait(120) == 0
-    run = open_run(tmp_path / "run")
-    assert outcomes(run) == ["completed"]
-    assert_undisturbed(run)
-
-
-def test_a_pause_of_every_process_is_not_a_hang(supervisor, tmp_path):
-    process = supervisor(toy.job(100, pause=0.03, compute={"hang_timeout": "2s"}))
-    pids = [process.pid, *status_when(tmp_path / "run", lambda status: status["checkpoints"])["attempts"][0]["pids"]]
-    for number, seconds in ((signal.SIGSTOP, 8), (signal.SIGCONT, 0)):
-        for pid in pids:
-            os.kill(pid, number)
-        time.sleep(seconds)
-    assert process.wait(120) == 0
-    assert len(status_when(tmp_path / "run", bool)["attempts"]) == 1
 
 
 def test_a_secret_is_in_no_file_and_no_command_line_after_a_crash(supervisor, mischief, tmp_path):

@@ -1,11 +1,22 @@
-"""Silence that is not a hang, and how often an idle run asks."""
+"""Which silences are hangs, and how often an idle run asks.
 
+Each scenario must outlast the supervisor's limit on silence, which is nearly all waiting. So they run side by side,
+each under a real `outlast run`, and the tests look at the runs afterwards.
+"""
+
+import json
+import os
+import signal
+import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from support import toy
-from support.runs import status_when
+import pytest
+from support import faults, toy
+from support.runs import OUTLAST, status_when, write_job
+from support.template import lending, python_path_with
 
 from outlast import open as open_run
 from outlast.runs import lease
@@ -13,6 +24,118 @@ from outlast.runs.journal.journal import Journal
 from outlast.storage.object_store import ObjectStore
 from outlast.storage.store import open_store
 from outlast.system.clock import AwakeClock
+
+HANG_TIMEOUT = {"hang_timeout": "2s"}
+
+
+class Scenario:
+    """One `outlast run`, with a folder and storage faults of its own."""
+
+    def __init__(self, folder, python_path):
+        self.path = folder / "run"
+        self.output = folder / "output.txt"
+        self.storage = faults.Switchboard(folder / "faults.json")
+        self.process = None
+        self._environment = os.environ | {"PYTHONPATH": python_path, faults.VARIABLE: str(self.storage.path)}
+
+    def start(self, job, *mischief):
+        command = [*OUTLAST, "run", write_job(self.path.parent, job), "--dir", self.path]
+        environment = self._environment | {"MISCHIEF": json.dumps(mischief)}
+        with self.output.open("w") as output:
+            self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+
+    def wait_for_checkpoint(self):
+        return status_when(self.path, lambda status: status["checkpoints"])
+
+    def play(self, script):
+        try:
+            script(self)
+            assert self.process.wait(120) == 0, self.output.read_text()
+        finally:
+            self.storage.set()
+            self.process.kill()
+            self.process.wait()
+        return self
+
+
+def storage_outage(scenario):
+    scenario.start(toy.job(100, pause=0.03, compute=HANG_TIMEOUT))
+    scenario.wait_for_checkpoint()
+    scenario.storage.set({"action": "error"})
+    time.sleep(9)
+    assert scenario.storage.was_hit()
+    scenario.storage.set()
+
+
+def full_disk(scenario):
+    scenario.start(toy.job(100, pause=0.03, compute=HANG_TIMEOUT))
+    scenario.wait_for_checkpoint()
+    scenario.storage.set({"action": "full", "op": "write|create", "path": "progress|metrics|checkpoints|lease"})
+    time.sleep(10)
+    scenario.storage.set()
+
+
+def pause_of_every_process(scenario):
+    scenario.start(toy.job(100, pause=0.03, compute=HANG_TIMEOUT))
+    pids = [scenario.process.pid, *scenario.wait_for_checkpoint()["attempts"][0]["pids"]]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(8)
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+
+
+def slow_save_of_one_rank(scenario):
+    slow = {"who": "rank-1", "op": "write", "path": "00000006/_generators", "action": "slow", "seconds": 9}
+    scenario.storage.set(slow)
+    scenario.start(toy.job(compute={"ranks": 2, **HANG_TIMEOUT}))
+    scenario.process.wait(120)
+    assert scenario.storage.was_hit()
+
+
+def slow_start(scenario):
+    scenario.start(toy.job(compute=HANG_TIMEOUT), {"do": "sleep", "step": 0, "seconds": 4})
+
+
+def frozen_rank(scenario):
+    scenario.start(toy.job(compute=HANG_TIMEOUT), {"do": "SIGSTOP", "step": 5, "settled": True})
+
+
+NO_HANGS = [storage_outage, full_disk, pause_of_every_process, slow_save_of_one_rank, slow_start]
+
+
+@pytest.fixture(scope="module")
+def played(spawner, undisturbed, tmp_path_factory):
+    """Returns a script's finished `Scenario`, or raises what went wrong in it."""
+    undisturbed(12)  # so that the template is up
+    scripts = [*NO_HANGS, frozen_rank]
+    with lending(spawner) as lender, ThreadPoolExecutor(len(scripts)) as pool:
+        futures = {}
+        for script in scripts:
+            scenario = Scenario(tmp_path_factory.mktemp(script.__name__), python_path_with(lender))
+            futures[script] = pool.submit(scenario.play, script)
+    return lambda script: futures[script].result()
+
+
+def outcomes(run):
+    return [attempt["outcome"] for attempt in run.status()["attempts"]]
+
+
+@pytest.mark.parametrize("script", NO_HANGS)
+def test_silence_that_is_no_hang_restarts_nothing(script, played, assert_undisturbed):
+    run = open_run(played(script).path)
+    assert outcomes(run) == ["completed"]
+    assert_undisturbed(run)
+
+
+def test_a_full_disk_is_named(played):
+    assert "the disk is full" in played(full_disk).output.read_text()
+
+
+def test_a_rank_too_stuck_for_its_own_watchdog_is_restarted(played, assert_undisturbed):
+    run = open_run(played(frozen_rank).path)
+    assert outcomes(run) == ["hung", "completed"]
+    assert_undisturbed(run)
 
 
 def test_the_clock_stands_still_between_the_retries_of_a_failing_write():
@@ -30,25 +153,6 @@ def test_the_clock_stands_still_between_the_retries_of_a_failing_write():
     assert clock.seconds == 5
     let_pass(60, failing=False)
     assert clock.seconds > 60
-
-
-def test_a_full_disk_is_not_a_hang(supervisor, storage, tmp_path, assert_undisturbed):
-    process = supervisor(toy.job(60, pause=0.03, compute={"hang_timeout": "2s"}))
-    status_when(tmp_path / "run", lambda status: status["checkpoints"])
-    storage.set({"action": "full", "op": "write|create", "path": "progress|metrics|checkpoints|lease"})
-    time.sleep(10)
-    storage.set()
-    assert process.wait(120) == 0
-    run = open_run(tmp_path / "run")
-    assert len(run.status()["attempts"]) == 1 and "the disk is full" in process.output.read_text()
-    assert_undisturbed(run)
-
-
-def test_one_ranks_slow_save_is_not_a_hang(run_job, storage, assert_undisturbed):
-    storage.set({"who": "rank-1", "op": "write", "path": "00000006/_generators", "action": "slow", "seconds": 9})
-    run = run_job(toy.job(compute={"ranks": 2, "hang_timeout": "2s"}))
-    assert storage.was_hit() and len(run.status()["attempts"]) == 1
-    assert_undisturbed(run)
 
 
 def test_an_idle_supervisor_asks_a_bucket_about_twice_a_second(start_job, s3, monkeypatch):

@@ -1,3 +1,4 @@
+import shutil
 import signal
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ def test_a_live_run_is_refused_by_name_unless_it_is_taken_over(supervisor, run_j
     pids = status_when(tmp_path / "run", lambda status: status["checkpoints"])["attempts"][0]["pids"]
     rival = supervisor(toy.job(100))
     assert rival.wait(60) == 2 and f"held by process {old.pid}" in rival.output.read_text()
-    assert_undisturbed(run_job(toy.job(100), take_over=True))
+    assert_undisturbed(run_job(toy.job(100, every="1h"), take_over=True))
     assert old.wait(60) == 1 and "taken the run over" in old.output.read_text()
     assert all(map(is_gone, pids))
 
@@ -34,9 +35,10 @@ def test_a_paused_supervisor_that_wakes_after_a_takeover_changes_nothing(
     op, path, supervisor, storage, run_job, tmp_path, assert_undisturbed
 ):
     storage.set({"who": "supervisor", "op": op, "path": path, "nth": 1, "action": "pause"})
-    old = supervisor(toy.job(100, checkpoint={"keep_last": 1}))
+    job = toy.job(100, every="20steps", checkpoint={"keep_last": 1})
+    old = supervisor(job)
     wait_for(lambda: psutil.Process(old.pid).status() == psutil.STATUS_STOPPED)
-    run = run_job(toy.job(100, checkpoint={"keep_last": 1}), take_over=True)
+    run = run_job(job, take_over=True)
     before = files(tmp_path / "run")
     old.send_signal(signal.SIGCONT)
     assert old.wait(60) == 1
@@ -44,10 +46,9 @@ def test_a_paused_supervisor_that_wakes_after_a_takeover_changes_nothing(
     assert_undisturbed(run)
 
 
-def test_a_holder_elsewhere_keeps_the_run_while_it_renews_its_lease(run_job, tmp_path, monkeypatch, mischief):
+def test_a_holder_elsewhere_keeps_the_run_while_it_renews_its_lease(failed_at_step_8, run_job, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 3)
-    mischief({"do": "raise", "step": 5})
-    run_job(toy.job(compute={"max_failures": 0}))
+    shutil.copytree(failed_at_step_8, tmp_path / "run")
     journal = Journal.open(store := open_store(tmp_path / "run"))
     state = journal.state
     claim = Claimed(state.run_id, state.holder, state.job, state.content, state.keys, {})
@@ -60,9 +61,8 @@ def test_a_holder_elsewhere_keeps_the_run_while_it_renews_its_lease(run_job, tmp
     assert run_job(toy.job()).state == "completed"
 
 
-def test_changed_settings_are_refused_by_name_and_others_may_change(run_job):
-    run = run_job(toy.job())
-    events = list(run.events())
+def test_changed_settings_are_refused_by_name_and_others_may_change(finished, run_job, tmp_path):
+    events = list(open_run(shutil.copytree(finished, tmp_path / "run")).events())
     with pytest.raises(InputError, match=r"command line: params\.steps was 12, and is now 13"):
         run_job(toy.job(), "params.steps=13")
     assert list(run_job(toy.job()).events()) == events

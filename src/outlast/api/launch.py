@@ -92,7 +92,8 @@ def run_to_end(
 ) -> tuple[Store, int]:
     """Do this process's part in a run, and return the run's store and the exit status of `outlast run`."""
     job, store = _job_and_store(source, overrides, folder)
-    with closing(Spawner(job)) as spawner:
+    # Signals are caught around the display too, so that an interrupt never lands in the middle of drawing.
+    with closing(Spawner(job)) as spawner, (signals or Signals()).caught() as signals:
         # Where a platform starts the same command once for each rank, only the first shows the run.
         if not LAUNCHERS[job.compute.launcher].leads(os.environ):
             return store, start(job, store, spawner, take_over, parent, signals)
