@@ -14,7 +14,7 @@ LOOPS = Path(__file__).parents[2] / "examples/loops"
 def test_an_example_learns_and_continues_bit_for_bit_after_a_kill(example, settings, run_job, start_job, tmp_path):
     job = LOOPS / f"{example}.yaml"
     calm = run_job(job, *settings, dir=tmp_path / "calm")
-    future = start_job(job, *settings, "checkpoint.every=1%")
+    future = start_job(job, *settings, "checkpoint.every=2%")
     status = status_when(tmp_path / "run", lambda status: status["checkpoints"])
     os.kill(status["attempts"][0]["pids"][-1], signal.SIGKILL)
     killed = future.result(300)

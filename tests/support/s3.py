@@ -11,8 +11,6 @@ from pathlib import Path
 
 WEED = Path(os.environ.get("OUTLAST_TEST_WEED") or Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed")
 KEYS = {"AWS_ACCESS_KEY_ID": "outlast-tests", "AWS_SECRET_ACCESS_KEY": "only-for-loopback", "AWS_REGION": "us-east-1"}
-# By default the first write waits for seven new volumes, at 2.5 s each.
-ONE_VOLUME_AT_A_TIME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
 
 def free_ports(count):
@@ -39,7 +37,7 @@ def seaweedfs(folder):
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     command = weed_command(folder, "127.0.0.1", ports)
     with (folder / "weed.log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=os.environ | ONE_VOLUME_AT_A_TIME)
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
     try:
         options = {"access_key_id": KEYS["AWS_ACCESS_KEY_ID"], "secret_access_key": KEYS["AWS_SECRET_ACCESS_KEY"]}
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"

@@ -22,7 +22,6 @@ T = TypeVar("T")
 _PARTIAL_SUFFIX = ".outlast-partial"
 # NFS gives a name of this form to a file that is deleted or replaced while a process still has it open.
 _DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
-sync = sync_path  # OLD INTERFACE
 
 
 class LocalStore:
