@@ -119,7 +119,7 @@ name, *formats = sys.argv[1:]
 job = read_job({"model": {"pretrained": name}, "exports": {each: {"format": each} for each in formats}})
 size = (model_folder(name, weights=True, key="model")[0] / "model.safetensors").stat().st_size
 spec = ModelJob.of(job).model_spec
-Source(spec, load_tokenizer(spec)).layout  # finishes the imports
+Source(spec, load_tokenizer(spec)).skeleton  # finishes the imports
 before = resident("VmRSS")
 for each in formats:
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far

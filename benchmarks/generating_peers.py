@@ -14,11 +14,18 @@ TOOLS = Path(__file__).parents[1] / ".tools"
 def outlast(folder, *_):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from outlast.inference.generation import generate
+    from outlast.inference.local import make_sampler
+    from outlast.inference.sampler import CompletionRequest
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    return lambda prompts, most: [it.tokens for it in generate(model, tokenizer, prompts, {"max_new_tokens": most})]
+    sampler = make_sampler(model, tokenizer)
+
+    def answer(prompts, limit):
+        completions = sampler.complete([CompletionRequest(prompt, limit) for prompt in prompts])
+        return [completion.tokens for completion in completions]
+
+    return answer
 
 
 def transformers(folder, _, batch):

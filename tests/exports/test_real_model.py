@@ -11,7 +11,9 @@ from support.jobs import data_of, export_warnings, score_checkpoint, score_expor
 from support.runtimes import llama_server, program
 
 from outlast.data.training_data import load_examples
-from outlast.inference.generation import generate
+from outlast.inference.local import make_sampler
+from outlast.inference.responses import TextSampler
+from outlast.inference.sampler import CompletionRequest
 from outlast.models.loading.loader import load_trained
 
 STOCK = """
@@ -64,7 +66,7 @@ def test_llama_cpp_splits_and_answers_as_smollm2_does(tmp_path, real_data):
     asked = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = plan.tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
     model = load_trained(plan.job.model_spec, plan.tokenizer, None, "fp32", "cpu")
-    (ours,) = generate(model, plan.tokenizer, [prompt], {"max_new_tokens": 20})
+    (ours,) = TextSampler(make_sampler(model, plan.tokenizer), plan.tokenizer).respond([CompletionRequest(prompt, 20)])
     with llama_server(folder / "model.gguf", "-c", 256) as post:
         assert post("tokenize", content=text)["tokens"] == plan.tokenizer.encode(text)
         (reply,) = post("v1/chat/completions", messages=asked, temperature=0, max_tokens=20)["choices"]

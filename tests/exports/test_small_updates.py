@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from outlast.exports.formats import FORMATS
 from outlast.exports.kept_update import kept_share
-from outlast.exports.quantize.schemes import QuantScheme, rounded, rounded_off_its_grid
-from outlast.inference.generation import generate
+from outlast.exports.quantize.schemes import QuantScheme, quantize, quantize_stochastically_if_on_grid
+from outlast.inference.local import make_sampler
+from outlast.inference.sampler import CompletionRequest
 from outlast.job.identity import is_scored_as_now, rows_key, work_keys
 from outlast.job.loader import read_job
 from outlast.kernels.forward import Forward
@@ -124,23 +125,23 @@ def test_quantizing_keeps_the_update_of_a_model_that_began_on_the_same_grid(grid
     torch.manual_seed(0)
     drawn, update = torch.randn(2, 512, 1024) * 0.1
     update *= 0.002 if grid.bits == 8 else 0.01
-    start = rounded("it", drawn, grid, torch.bfloat16).values.bfloat16().float()
+    start = quantize("it", drawn, grid, torch.bfloat16).dequantize().bfloat16().float()
 
     def kept(stored):
-        return share_along({"it": stored.values}, {"it": start}, {"it": start + update})
+        return share_along({"it": stored.dequantize()}, {"it": start}, {"it": start + update})
 
-    assert kept(rounded("it", start + update, grid, torch.bfloat16)) < 0.6
-    assert kept(rounded_off_its_grid("it", start + update, grid, torch.bfloat16)) == pytest.approx(1, abs=0.1)
-    assert rounded_off_its_grid("it", drawn.bfloat16() + update, grid, torch.bfloat16) is None
+    assert kept(quantize("it", start + update, grid, torch.bfloat16)) < 0.6
+    assert kept(quantize_stochastically_if_on_grid("it", start + update, grid, torch.bfloat16)) == pytest.approx(1, abs=0.1)
+    assert quantize_stochastically_if_on_grid("it", drawn.bfloat16() + update, grid, torch.bfloat16) is None
     drawn[:, ::32] *= 10_000
-    assert grid.is_float or rounded_off_its_grid("it", drawn, grid, torch.bfloat16) is None
+    assert grid.is_float or quantize_stochastically_if_on_grid("it", drawn, grid, torch.bfloat16) is None
 
 
 def test_an_fp8_export_of_a_model_that_was_unpacked_from_fp8_keeps_the_update(tmp_path):
     plan, weights = nudged(tmp_path, "lora", {"fp8": {"format": "fp8"}}, size=2e-4)
     file = tmp_path / "base/model.safetensors"
     start = {
-        name: rounded(name, it, GRIDS["fp8"], torch.bfloat16).values.bfloat16() if "proj" in name else it
+        name: quantize(name, it, GRIDS["fp8"], torch.bfloat16).dequantize().bfloat16() if "proj" in name else it
         for name, it in load_file(file).items()
     }
     save_file(start, file)
@@ -183,8 +184,9 @@ def test_a_checkpoint_is_scored_and_generates_as_its_training_computed(tmp_path,
     scored = load_model(plan.job.model_spec, plan.tokenizer, weights, "bf16", "cpu")
     rows = [Sample(TOKENS[0].numpy(), TOKENS[0].numpy() > 40)]
     assert torch.equal(*(Forward(it, "bf16", "fused").token_log_probs(rows, 1) for it in (trained, scored)))
-    asked = plan.tokenizer, TOKENS.tolist(), {"max_new_tokens": 6}
-    assert generate(scored, *asked) == generate(trained, *asked, dtype=torch.bfloat16)
+    requests = [CompletionRequest(TOKENS[0].tolist(), 6)]
+    samplers = make_sampler(scored, plan.tokenizer), make_sampler(trained, plan.tokenizer, dtype=torch.bfloat16)
+    assert samplers[0].complete(requests)[0].tokens == samplers[1].complete(requests)[0].tokens
     assert scored(TOKENS).logits.dtype == torch.bfloat16
 
 

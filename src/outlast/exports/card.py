@@ -1,4 +1,4 @@
-"""An export's model card."""
+"""An export's model card: what the export is, how it scores, how to use it, and what it was made from."""
 
 import html
 import json
@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 
 from outlast.exports.card_example import Example, use_section
 from outlast.exports.formats import FORMATS
+from outlast.exports.formats.base import Format
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
 from outlast.runs.journal.entries import Score
@@ -16,86 +17,134 @@ from outlast.runs.journal.messages import Scoring
 from outlast.text import score_text, size_text
 
 Scores = Mapping[str, Score]
+"""Each eval's result, by the eval's name."""
 
 
 def model_card(
     job: ModelJob,
-    asked: Scoring,
+    scoring: Scoring,
     folder: Path,
-    content: Mapping[str, str],
+    input_hashes: Mapping[str, str],
     scores: Scores,
     precisions: Sequence[str],
     example: Example,
 ) -> str:
-    name, step, reference = asked.export, asked.step, asked.reference
-    kind, base = FORMATS[job.exports[name].format], job.model.pretrained
-    front = {"library_name": kind.loaders[0], "pipeline_tag": "text-generation"}
-    if base and base == _public(base):
-        front["base_model"] = base
-    about = [
-        ("Base model", _public(base) if base else "none: trained from scratch"),
-        *([("Revision", job.model.revision)] if job.model.revision else []),
-        ("Training", f"{job.train.objective or 'by a Trainer'}, step {step}" if step else "none"),
-        *kind.describe(job.model_spec, folder),
-        ("Size", weights_text(folder)),
-        ("Read back with", " with ".join(f"{each} {version(each)}" for each in kind.libraries)),
-    ]
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---", ""]
-    lines += [f"# {_text(job.name)}: {name}", "", *_table(("", ""), about), "", "## Scores", ""]
-    if scores:
-        lines += [f"Scored from these files in a new process, in {' and '.join(precisions)}. ± is one standard error."]
-        lines += [kind.scoring_note] if kind.scoring_note else []
-        header = ("Metric", "Rows", kind.compared_with, "This export", "Change")
-        lines += ["", *_table(header, score_rows(scores, reference))]
-        lines += [f"\n{_text(f'{each}: {note}')}" for each, scored in scores.items() for note in scored["notes"]]
-    else:
-        why = "Scoring was turned off" if job.model_evals else "The job has no evals that score an export"
-        lines += [f"{why}. The files were only loaded, in a new process."]
-    usage = kind.usage(job.model_spec, folder)
-    lines += ["", "## Use", "", *use_section(usage, job, example)]
-    lines += ["", "## Inputs", "", *_table(("Input", "Hash"), content.items())] if content else []
-    return "\n".join([*lines, "", "## Settings", "", "```json", _settings(job, name), "```", ""])
+    """Return the Markdown of the card for the export in `folder`.
+
+    `scoring` names the export and its step, and has the checkpoint's scores. `scores` are the export's own, which were
+    computed in `precisions`.
+    """
+    name = scoring.export
+    export_format = FORMATS[job.exports[name].format]
+    lines = [*_front_matter(job, export_format), ""]
+    lines += [f"# {_escape(job.name)}: {name}", ""]
+    lines += _table(("", ""), _summary_rows(job, scoring.step, export_format, folder))
+    lines += ["", "## Scores", "", *_scores_section(job, export_format, scores, scoring.reference, precisions)]
+    lines += ["", "## Use", "", *use_section(export_format.usage(job.model_spec, folder), job, example)]
+    if input_hashes:
+        lines += ["", "## Inputs", "", *_table(("Input", "Hash"), input_hashes.items())]
+    # No line of indented JSON can close the fence around it.
+    lines += ["", "## Settings", "", "```json", _settings_json(job, name), "```", ""]
+    return "\n".join(lines)
 
 
 def score_rows(scores: Scores, reference: Scores) -> list[tuple[str, ...]]:
-    """Metric, rows, the reference's score, the export's, and the change."""
+    """Return a table row for each metric: its name, its number of rows, the two scores, and the relative change."""
     rows: list[tuple[str, ...]] = []
-    for name, scored in scores.items():
-        known = reference.get(name, {})
-        for metric, after in scored["metrics"].items():
-            before, spread = known.get("metrics", {}).get(metric), scored["spread"][metric]
-            was = "-" if before is None else score_text(before, known.get("spread", {}).get(metric))
+    for eval_name, result in scores.items():
+        reference_result = reference.get(eval_name, {})
+        for metric, after in result["metrics"].items():
+            before = reference_result.get("metrics", {}).get(metric)
+            before_text = "-"
+            if before is not None:
+                before_text = score_text(before, reference_result.get("spread", {}).get(metric))
             change = f"{(after - before) / abs(before):+.2%}" if before else "-"
-            rows.append((f"{name}/{metric}", str(spread["rows"]), was, score_text(after, spread), change))
+            details = result["spread"][metric]
+            rows.append((f"{eval_name}/{metric}", str(details["rows"]), before_text, score_text(after, details), change))
     return rows
 
 
 def weights_text(folder: Path) -> str:
+    """Return the total size of an export's weight files in words, such as "1.2 GB of weights"."""
     files = [file for file in folder.iterdir() if file.suffix in (".safetensors", ".gguf")]
     return f"{size_text(sum(file.stat().st_size for file in files))} of weights"
 
 
-def _public(path: str) -> str:
-    """A card travels with the model, so it names files without the folders or buckets that held them."""
-    return f".../{PurePath(path).name}" if "://" in path or PurePath(path).is_absolute() else path
+def _front_matter(job: ModelJob, export_format: Format) -> list[str]:
+    """Return the YAML header that the hub reads. It names the base model only if that is no absolute path or URL."""
+    fields = {"library_name": export_format.library, "pipeline_tag": "text-generation"}
+    base_model = job.model.pretrained
+    if base_model and base_model == _public_path(base_model):
+        fields["base_model"] = base_model
+    return ["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items()), "---"]
 
 
-def _settings(job: ModelJob, name: str) -> str:
-    sections = {"seed", "model", "data", *(["train"] if job.trains else [])}
-    tree = job.model_dump(mode="json", include=sections, exclude_none=True, exclude={"data": {"split"}})
-    tree["evals"] = {
-        key: spec.model_dump(mode="json", exclude_defaults=True, exclude={"compute"})
-        for key, spec in job.model_evals.items()
+def _summary_rows(job: ModelJob, step: int, export_format: Format, folder: Path) -> list[tuple[str, str]]:
+    """Return the label and value of each row of the card's first table."""
+    base_model = job.model.pretrained
+    rows = [("Base model", _public_path(base_model) if base_model else "none: trained from scratch")]
+    if job.model.revision:
+        rows.append(("Revision", job.model.revision))
+    objective = job.train.objective or "by a Trainer"
+    rows.append(("Training", f"{objective}, step {step}" if step else "none"))
+    rows += export_format.describe(job.model_spec, folder)
+    rows.append(("Size", weights_text(folder)))
+    libraries = [f"{library} {version(library)}" for library in export_format.read_back_with]
+    rows.append(("Read back with", " with ".join(libraries)))
+    return rows
+
+
+def _scores_section(
+    job: ModelJob, export_format: Format, scores: Scores, reference: Scores, precisions: Sequence[str]
+) -> list[str]:
+    """Return the lines that set the export's scores beside its checkpoint's, or that say why it has none."""
+    if not scores:
+        reason = "Scoring was turned off" if job.model_evals else "The job has no evals that score an export"
+        return [f"{reason}. The files were only loaded, in a new process."]
+    lines = [f"Scored from these files in a new process, in {' and '.join(precisions)}. ± is one standard error."]
+    if export_format.scoring_note:
+        lines.append(export_format.scoring_note)
+    header = ("Metric", "Rows", export_format.reference_heading, "This export", "Change")
+    lines += ["", *_table(header, score_rows(scores, reference))]
+    for eval_name, result in scores.items():
+        for note in result["notes"]:
+            lines += ["", _escape(f"{eval_name}: {note}")]
+    return lines
+
+
+def _settings_json(job: ModelJob, export_name: str) -> str:
+    """Return the job's settings that bear on this export as JSON, without the folders in their paths."""
+    sections = {"seed", "model", "data"}
+    if job.trains:
+        sections.add("train")
+    settings = job.model_dump(mode="json", include=sections, exclude_none=True, exclude={"data": {"split"}})
+    settings["evals"] = {
+        name: spec.model_dump(mode="json", exclude_defaults=True, exclude={"compute"})
+        for name, spec in job.model_evals.items()
     }
-    tree["exports"] = {name: job.exports[name].model_dump(mode="json", exclude_none=True, exclude={"timeout"})}
-    # No line of indented JSON can close the fence around it.
-    return json.dumps(map_paths(tree, lambda _key, _kind, path: _public(path)), indent=2, ensure_ascii=False)
+    export = job.exports[export_name]
+    settings["exports"] = {export_name: export.model_dump(mode="json", exclude_none=True, exclude={"timeout"})}
+    public_settings = map_paths(settings, lambda _key, _kind, path: _public_path(path))
+    return json.dumps(public_settings, indent=2, ensure_ascii=False)
+
+
+def _public_path(path: str) -> str:
+    """Shorten an absolute path or a URL to its file name, because a card travels with the model to other people."""
+    if "://" in path or PurePath(path).is_absolute():
+        return f".../{PurePath(path).name}"
+    return path
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in (header, *rows)]
-    return [lines[0], "|---" * len(header) + "|", *lines[1:]]
+    """Return the lines of a Markdown table, with every cell escaped."""
+
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(_escape, cells))} |"
+
+    return [line(header), "|---" * len(header) + "|", *map(line, rows)]
 
 
-def _text(text: str) -> str:
-    return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+def _escape(text: str) -> str:
+    """Put text on one line, and escape whatever Markdown or HTML would act on."""
+    one_line = " ".join(text.split())
+    return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(one_line, quote=False))

@@ -1,121 +1,152 @@
-"""The part of a card that says how to use the export, with one of the job's rows and the answer to expect."""
+"""The part of a model card that shows how to use the export, with one of the job's rows and the answer to expect."""
 
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.data.shared_form import prompt_form
 from outlast.errors import OutlastError
-from outlast.exports.client_rows import ClientRow, client_rows, needs_greedy_options
-from outlast.exports.decoding import Decoding, decoding_of
+from outlast.exports.client_rows import ClientRow, client_rows
+from outlast.exports.decoding import Decoding, ServedDecoding
 from outlast.exports.runtimes import RUNTIMES
-from outlast.exports.runtimes.base import Request
-from outlast.inference.generation import Output, context_limit, generate
+from outlast.exports.runtimes.base import ClientRequest
+from outlast.inference.local import make_sampler
+from outlast.inference.responses import Response, TextSampler
+from outlast.inference.sampler import CompletionRequest, context_limit
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.models.chat.prompt_form import PromptForm
-from outlast.models.chat.response_parser import PROMPT_END, response_parser_of
-from outlast.models.chat.template import ChatTemplate
 
 log = logging.getLogger("outlast")
 _ROWS_TO_CHOOSE_FROM = 8
-_MOST_ANSWER_TOKENS = 64
-_OWN_ROW = "<!-- A row of the job's data begins. -->", "<!-- The row ends. -->"
-_ANY_REQUEST = Request([{"role": "user", "content": "Hello!"}])
+_MAX_ANSWER_TOKENS = 64
+_DATA_ROW_BEGINS = "<!-- A row of the job's data begins. -->"
+_DATA_ROW_ENDS = "<!-- The row ends. -->"
+_GREETING = ClientRequest([{"role": "user", "content": "Hello!"}])
+
+Usage = Mapping[str, Sequence[str]]
+"""For each runtime, the lines that start it on the export."""
 
 
 class Example:
-    """The shortest of the job's first rows. A machine that lacks the job's files has none."""
+    """The row that a card shows, which is the shortest of the job's first few, and the export's answer to that row."""
 
-    def __init__(self, job: ModelJob, data: DataSpec, tokenizer: Any) -> None:
+    def __init__(self, job: ModelJob, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Choose the row. On a machine that cannot read the job's files, `row` stays None and a warning is logged."""
         self._tokenizer = tokenizer
         self.row: ClientRow | None = None
-        self.output: Output | None = None
+        self.response: Response | None = None
         self.form = PromptForm()
         try:
             self.form = prompt_form(data, tokenizer)
-            rows = islice(client_rows(job, data, tokenizer)[1], _ROWS_TO_CHOOSE_FROM)
-            self.row = min(rows, key=lambda row: len(row.tokens), default=None)
+            _, rows = client_rows(job, data, tokenizer, self.form)
+            self.row = min(islice(rows, _ROWS_TO_CHOOSE_FROM), key=lambda row: len(row.tokens), default=None)
         except OutlastError as error:
             log.warning("The card shows no row of the job's data. %s", error)
 
-    def answer_with(self, model: Any) -> None:
-        """An export is whole without the answer, so neither a failure nor a model read from the disk holds it up."""
-        if not self.row or self.output or any(weight.is_meta for weight in model.parameters()):
+    def answer_with(self, model: PreTrainedModel) -> None:
+        """Have the loaded export answer the row greedily, unless the row has been answered already.
+
+        An export is complete without this answer. So a failure is only logged, and a model that is partly offloaded to
+        disk, which would be slow, is not asked.
+        """
+        if not self.row or self.response or any(weight.is_meta for weight in model.parameters()):
             return
-        room = min(_MOST_ANSWER_TOKENS, context_limit(model.config) - len(self.row.tokens))
+        limit = min(_MAX_ANSWER_TOKENS, context_limit(model.config) - len(self.row.tokens))
+        if limit <= 0:
+            return
         try:
-            if room > 0:
-                (self.output,) = generate(model, self._tokenizer, [self.row.tokens], {"max_new_tokens": room})
+            sampler = TextSampler(make_sampler(model, self._tokenizer), self._tokenizer)
+            (self.response,) = sampler.respond([CompletionRequest(self.row.tokens, limit)])
         except Exception:
             log.exception("The card shows no answer, because the model could not generate one.")
 
-    @property
-    def answer(self) -> str:
-        """Its reasoning, if it got no further."""
-        assert self.row and self.output
-        prompt = self._tokenizer.decode(self.row.tokens[-PROMPT_END:])
-        reasoning, answer = response_parser_of(ChatTemplate(self._tokenizer)).split(prompt, self.output.marked)
-        return answer or reasoning
+
+def use_section(usage: Usage, job: ModelJob, example: Example) -> list[str]:
+    """Return the lines of a card's "Use" section: how to load the export in each runtime, and how to ask it."""
+    decoding = ServedDecoding.of(job)
+    lines = ["Put the path of the folder that holds this card in place of `FOLDER`."]
+    lines += ["", _decoding_text(decoding, usage)]
+    for name, start_lines in usage.items():
+        runtime = RUNTIMES[name]
+        lines += ["", f"Load it in {name}{runtime.precondition}:", "", *_code_block(runtime.language, start_lines)]
+    lines += _prompt_format_lines(job, example.form)
+    example_lines = _example_lines(usage, decoding, example)
+    if example.row:
+        return [*lines, "", _DATA_ROW_BEGINS, *example_lines, "", _DATA_ROW_ENDS]
+    return lines + example_lines
 
 
-def use_section(usage: Mapping[str, Sequence[str]], job: ModelJob, example: Example) -> list[str]:
-    lines = ["Put the path of the folder that holds this card in place of `FOLDER`.", "", _decoding_text(job, usage)]
-    for runtime, start in usage.items():
-        lines += [
-            "",
-            f"Load it in {runtime}{RUNTIMES[runtime].condition}:",
-            "",
-            *_fenced(RUNTIMES[runtime].language, start),
-        ]
-    lines += _format_text(job, example.form)
-    request = example.row.request if example.row else _ANY_REQUEST
-    if not (example.output and example.output.finished):
-        request = replace(request, max_tokens=len(example.output.tokens) if example.output else None)
-    asking = []
-    for runtime, start in usage.items():
-        sending = RUNTIMES[runtime].example(start, replace(request, greedy=needs_greedy_options(job, runtime)))
-        asking += ["", f"Ask it in {runtime}:", "", *_fenced(RUNTIMES[runtime].language, sending)]
-    if example.output:
-        calls = " A server returns a call in `tool_calls`, and not as this text." if request.tools else ""
-        asking += ["", f"This export {'answers' if example.output.finished else 'begins'} as follows.{calls}", ""]
-        asking += _fenced("text", [example.answer])
-    return [*lines, "", _OWN_ROW[0], *asking, "", _OWN_ROW[1]] if example.row else [*lines, *asking]
+def without_data_row(card: str) -> str:
+    """Return a card without the part that quotes a row of the user's data, so that the card may be published."""
+    begin_line = f"\n{_DATA_ROW_BEGINS}\n"
+    end_line = f"\n{_DATA_ROW_ENDS}\n"
+    start = card.find(begin_line)
+    end = card.rfind(end_line)
+    if not 0 <= start < end:
+        return card
+    return card[:start] + card[end + len(end_line) :]
 
 
-def without_own_row(card: str) -> str:
-    """For a card that anybody may read."""
-    start = card.find(f"\n{_OWN_ROW[0]}\n")
-    end = card.rfind(f"\n{_OWN_ROW[1]}\n")
-    return card[:start] + card[end + len(_OWN_ROW[1]) + 2 :] if 0 <= start < end else card
+def _example_lines(usage: Usage, decoding: ServedDecoding, example: Example) -> list[str]:
+    """Return the lines that send the example's row, or else a greeting, to each runtime, and that show the answer."""
+    request = example.row.request if example.row else _GREETING
+    response = example.response
+    if response and not response.finished:
+        # With the same limit, the reader's request gives exactly the text that the card shows.
+        request = replace(request, max_tokens=len(response.completion.tokens))
+    lines = []
+    for name, start_lines in usage.items():
+        runtime = RUNTIMES[name]
+        greedy = decoding.needs_greedy_options(runtime.samples_by_default)
+        code = runtime.request_lines(start_lines, replace(request, greedy=greedy))
+        lines += ["", f"Ask it in {name}:", "", *_code_block(runtime.language, code)]
+    if response:
+        introduction = "This export answers as follows." if response.finished else "This export begins as follows."
+        if request.tools:
+            introduction += " A server returns a call in `tool_calls`, and not as this text."
+        # A response that was cut may not have got past its reasoning.
+        lines += ["", introduction, "", *_code_block("text", [response.answer or response.reasoning])]
+    return lines
 
 
-def _decoding_text(job: ModelJob, runtimes: Iterable[str]) -> str:
-    decoding = decoding_of(job)
-    settings = [f"{name} {value:g}" for name, value in vars(decoding).items() if value != getattr(Decoding(), name)]
-    way = "decodes greedily" if decoding.is_greedy else "samples"
-    text = f"With no options it {way}{', with ' * bool(settings)}{', '.join(settings)}."
-    others = [each for each in runtimes if needs_greedy_options(job, each)] if decoding == Decoding() else []
-    return f"{text} Only {' and '.join(others)} samples, unless it is given a temperature of 0." if others else text
+def _decoding_text(decoding: ServedDecoding, runtimes: Iterable[str]) -> str:
+    """Say how the export decodes for a request with no options, and name any runtime that would sample instead."""
+    settings = decoding.settings
+    defaults = asdict(Decoding())
+    changed = [f"{name} {value:g}" for name, value in asdict(settings).items() if value != defaults[name]]
+    method = "decodes greedily" if settings.is_greedy else "samples"
+    if changed:
+        return f"With no options it {method}, with {', '.join(changed)}."
+    text = f"With no options it {method}."
+    sampling_runtimes = [name for name in runtimes if decoding.needs_greedy_options(RUNTIMES[name].samples_by_default)]
+    if sampling_runtimes:
+        text += f" Only {' and '.join(sampling_runtimes)} samples, unless it is given a temperature of 0."
+    return text
 
 
-def _format_text(job: ModelJob, form: PromptForm) -> list[str]:
-    """What a client must know of `data.format`."""
-    formats = [job.data.format, *(source.format or {} for source in job.data.train)]
-    patterns = [each[name] for each in formats for name in ("prompt", "instruction", "input") if name in each]
+def _prompt_format_lines(job: ModelJob, form: PromptForm) -> list[str]:
+    """Return the lines that show the job's `data.format` patterns, and say whether a client must fill them in."""
+    patterns = []
+    for row_format in (job.data.format, *(source.format or {} for source in job.data.train)):
+        patterns += [row_format[name] for name in ("prompt", "instruction", "input") if name in row_format]
     if not patterns:
         return []
     if any(form.pieces):
         advice = "Send only the text that goes in the braces. The chat template adds the rest of the trained prompt:"
     else:
         advice = "Build each message as training did, by putting your own values in place of the names in braces:"
-    return ["", advice, *(line for pattern in dict.fromkeys(patterns) for line in ("", *_fenced("text", [pattern])))]
+    lines = ["", advice]
+    for pattern in dict.fromkeys(patterns):
+        lines += ["", *_code_block("text", [pattern])]
+    return lines
 
 
-def _fenced(language: str, lines: Sequence[str]) -> list[str]:
-    """The fence is longer than any in the user's text."""
-    longest = max(map(len, re.findall("`+", "".join(lines))), default=0)
-    fence = "`" * max(longest + 1, 3)
+def _code_block(language: str, lines: Sequence[str]) -> list[str]:
+    """Return the lines inside a Markdown fence that is longer than any run of backticks in them."""
+    longest_run = max(map(len, re.findall("`+", "".join(lines))), default=0)
+    fence = "`" * max(longest_run + 1, 3)
     return [f"{fence}{language}", *lines, fence]

@@ -1,55 +1,63 @@
-"""An export's life: checked before training, written, scored from its own files, and held to its gate."""
+"""The steps of an export: it is checked before training, written, scored from its own files, and held to its gate."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from outlast.devices.hardware import Device, eval_precision
+from outlast.devices.base import Device
+from outlast.devices.hardware import eval_precision
 from outlast.errors import InputError, OutlastError
 from outlast.evals.evaluator import Evaluator
-from outlast.evals.results import Scored
 from outlast.exports.formats import FORMATS
-from outlast.exports.quantize.calibration import Calibration, check_calibration
+from outlast.exports.quantize.calibration import Calibration, calibration_warnings
 from outlast.exports.tensors import Source
+from outlast.grading.results import Scored
 from outlast.job.settings.evals import Export, MaxDrop
 from outlast.models.configs import BAD_VALUES, first_line, is_quantized
 from outlast.runs.journal.entries import Score
 
 
 def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
-    """Raises InputError for an export that could not be written, and returns warnings."""
+    """Return warnings about a job's exports, before any training. Raises InputError if one could not be written."""
     if not exports:
         return []
     if is_quantized(source.config):
         fix = "Export from the unquantized one, or only score it."
         raise InputError(f"this model is stored quantized. {fix}", "exports")
-    _check_plan(source)
+    _check_names_round_trip(source)
     warnings: list[str] = []
     for name, export in exports.items():
-        warnings += FORMATS[export.format].check(source, export, name) + check_calibration(source, export, name)
+        warnings += FORMATS[export.format].check(source, export, name)
+        warnings += calibration_warnings(source, export, name)
     return warnings
 
 
-def _check_plan(source: Source) -> None:
-    """Every tensor, without its values, goes to the names that files have and back."""
-    layout = source.layout
+def _check_names_round_trip(source: Source) -> None:
+    """Raise InputError if some tensor would not come back, in its shape, from the keys that transformers saves it as.
+
+    The trial uses tensors without values, so it costs no memory.
+    """
+    skeleton = source.skeleton
     try:
-        naming = layout.usual_naming
+        naming = skeleton.default_naming
+        shapes_read_back = {}
         for group in naming.groups.values():
             naming.as_stored(group, {name: torch.empty(shape, device="meta") for name, shape in group.shapes.items()})
-        found = {name: shape for group in naming.groups.values() for name, shape in group.shapes.items()}
-        lost = next((name for name, tensor in layout.tensors.items() if found.get(name) != tensor.shape), None)
+            shapes_read_back.update(group.shapes)
+        lost = [name for name, tensor in skeleton.tensors.items() if shapes_read_back.get(name) != tensor.shape]
+        problem = lost[0] if lost else None
     except BAD_VALUES as error:
-        lost = first_line(error)
-    if lost:
+        problem = first_line(error)
+    if problem:
         cause = f"transformers cannot read back the files that it names for this {source.config.model_type} model"
-        raise InputError(f"{cause} ({lost}). Give another model, or set exports: {{}}.", "exports")
+        raise InputError(f"{cause} ({problem}). Give another model, or set exports: {{}}.", "exports")
 
 
 def write_export(source: Source, export: Export, name: str, folder: Path, device: Device = "cpu") -> None:
+    """Write an export's files, all but its card, into `folder`. Any calibration runs on `device`."""
     FORMATS[export.format].write(source, export, Calibration(source, export, name, device), folder)
 
 
@@ -60,17 +68,20 @@ def score_export(
     name: str,
     folder: Path,
     device: Device,
-    on_load: Callable[[Any], object] = lambda model: None,
+    on_load: Callable[[PreTrainedModel], object] = lambda model: None,
 ) -> dict[str, Scored]:
-    """Call it in another process than the writer's. With no evals, the files are only loaded.
+    """Load an export from its files and score the named evals on it. With no evals, the files are only loaded.
 
-    `on_load` is given the model whenever it has been loaded.
+    Call this in another process than the writer's, so that nothing but the files can give the scores. `on_load` is
+    called with the model each time that it has been loaded.
     """
-    kind, spec, tokenizer = FORMATS[export.format], evaluator.model, evaluator.inputs.tokenizer
-    kind.check_tokenizer(spec, name, folder, tokenizer)
+    export_format = FORMATS[export.format]
+    spec = evaluator.model
+    tokenizer = evaluator.inputs.tokenizer
+    export_format.check_tokenizer(spec, name, folder, tokenizer)
 
-    def load(precision: str, device: Device) -> Any:
-        model = kind.load(spec, folder, tokenizer, precision, device)
+    def load(precision: str, device: Device) -> PreTrainedModel:
+        model = export_format.load(spec, folder, tokenizer, precision, device)
         on_load(model)
         return model
 
@@ -80,16 +91,23 @@ def score_export(
 
 
 def check_gate(name: str, gate: MaxDrop, scores: Mapping[str, Score], reference: Mapping[str, Score]) -> None:
+    """Raise OutlastError if an export scores worse than its checkpoint by more than its `max_drop` allows.
+
+    `scores` are the export's and `reference` the checkpoint's, by eval. A missing or non-finite score fails too.
+    """
     eval_name, _, metric = gate.metric.partition("/")
     before = reference.get(eval_name, {}).get("metrics", {}).get(metric)
     after = scores[eval_name]["metrics"].get(metric)
-    if before is None or after is None or not math.isfinite(before + after):
-        missing = "the export" if before is not None and math.isfinite(before) else "the unquantized model"
-        raise OutlastError(f"Export {name} fails its gate: {missing} has no finite {gate.metric} to compare.")
-    lost = after - before if scores[eval_name]["spread"][metric].get("lower_is_better") else before - after
-    if lost > gate.relative * abs(before):
-        share = f"{lost / abs(before) * 100:.3g}%" if before else f"{lost:.3g}"
+    failure = f"Export {name} fails its gate"
+    if before is None or not math.isfinite(before):
+        raise OutlastError(f"{failure}: the unquantized model has no finite {gate.metric} to compare.")
+    if after is None or not math.isfinite(after):
+        raise OutlastError(f"{failure}: the export has no finite {gate.metric} to compare.")
+    lower_is_better = scores[eval_name]["spread"][metric].get("lower_is_better")
+    drop = after - before if lower_is_better else before - after
+    if drop > gate.relative * abs(before):
+        drop_text = f"{drop / abs(before) * 100:.3g}%" if before else f"{drop:.3g}"
         raise OutlastError(
-            f"Export {name} fails its gate: {gate.metric} went from {before:.6g} to {after:.6g}, {share} worse, "
+            f"{failure}: {gate.metric} went from {before:.6g} to {after:.6g}, {drop_text} worse, "
             f"and max_drop allows {gate.relative * 100:.3g}%. Use more bits or a smaller group_size, or allow more."
         )

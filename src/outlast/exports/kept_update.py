@@ -1,46 +1,48 @@
-"""How much of training's update an export's stored weights have."""
+"""Measuring how much of training's change to the weights has survived in an export's files."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
-from outlast.exports.formats import gguf
+from outlast.exports.formats.gguf.reading import stored_weights
 from outlast.exports.tensors import Source
 from outlast.job.settings.evals import Export
 from outlast.models.loading.stored_weights import Files, Naming
 
 
 def kept_share(source: Source, export: Export, folder: Path) -> float | None:
-    """The stored weights' change from the starting model, projected on the checkpoint's, as a share of the latter.
+    """Return the share of the checkpoint's update that the export in `folder` has kept.
 
-    It is 1 but for noise where the rounding has no bias. None for a quantized export, for adapters, and for a model
-    that was not trained, or was trained from scratch.
+    An update is the change from the starting model's weights. The export's update is projected on the checkpoint's, so
+    rounding without bias gives 1, apart from noise. Returns None for a quantized export, for adapters, and for a model
+    that was not trained or was trained from scratch.
     """
-    read = _reader(source, export, folder)
-    if not (read and source.files):
+    read_exported = _weight_reader(source, export, folder)
+    if not (read_exported and source.base_files):
         return None
-    along = 0.0
-    length = 0.0
-    for name in filter(source.is_trained, source.layout.tensors):
-        if any(each in source.naming for each in source.layout.tied[name]):
-            start = source.starting_tensor(name)
-            start = (start.to(source.dtype) if source.spec.lora else start).float()
-            update = source.tensor(name) - start
-            along += float((read(name).float() - start).mul_(update).sum())
-            length += float(update.square_().sum())
-    return along / length if length else None
+    dot_product = 0.0
+    squared_norm = 0.0
+    for name in filter(source.is_trained, source.skeleton.tensors):
+        if not any(alias in source.base_naming for alias in source.skeleton.tied_names[name]):
+            continue
+        start = source.base_tensor(name)
+        if source.spec.lora:
+            start = start.to(source.dtype)  # the frozen weights as the adapters were trained on them
+        start = start.float()
+        update = source.tensor(name) - start
+        exported_update = read_exported(name).float() - start
+        dot_product += float(exported_update.mul_(update).sum())
+        squared_norm += float(update.square_().sum())
+    return dot_product / squared_norm if squared_norm else None
 
 
-def _reader(source: Source, export: Export, folder: Path) -> Callable[[str], Tensor] | None:
+def _weight_reader(source: Source, export: Export, folder: Path) -> Callable[[str], Tensor] | None:
+    """Return a function that reads a weight of an unquantized export by the model's name for it, or else None."""
     if export.format == "gguf" and export.quantization in ("f16", "bf16"):
-        return gguf.stored_weights(source.layout.model, folder).__getitem__
+        return stored_weights(source.skeleton.model, folder).__getitem__
     if export.format != "hf":
         return None
     files = Files(folder)
-    return partial(_read, source, Naming(source.layout.model, files.shapes), files)
-
-
-def _read(source: Source, naming: Naming, files: Files, name: str) -> Tensor:
-    return naming.read(next(each for each in (name, *source.layout.tied[name]) if each in naming), files)
+    naming = Naming(source.skeleton.model, files.shapes)
+    return lambda name: source.read_stored(name, naming, files)

@@ -1,174 +1,214 @@
-"""A checkpoint's model, adapters merged, one tensor at a time."""
+"""What an export is written from: a checkpoint's model, read one tensor at a time with its adapters merged."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from outlast.data.shared_form import prompt_form
 from outlast.devices.hardware import DTYPES, choose_precision
 from outlast.errors import OutlastError
 from outlast.exports.decoding import Decoding
+from outlast.exports.skeleton import ModelSkeleton
 from outlast.job.resolved import DataSpec, ModelSpec
-from outlast.models.configs import load_config, read_config
-from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.chat.prompt_form import PromptForm
+from outlast.models.configs import load_config
+from outlast.models.hub.origins import origin_of
 from outlast.models.loading import nf4
-from outlast.models.loading.adapters import continued_adapter, name_in_adapter_file, own_name, token_rows
-from outlast.models.loading.loader import build_model
+from outlast.models.loading.adapters import continued_adapter, name_in_adapter_file
 from outlast.models.loading.merge import weight_key
-from outlast.models.loading.starting_model import empty_model, weights_folder
+from outlast.models.loading.starting_model import weights_folder
 from outlast.models.loading.stored_weights import Files, Naming
-from outlast.models.parts import tower_weights
 from outlast.models.rounding import narrowed
 
 
-def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`name` decides how each number falls where the rounding is stochastic."""
-    if dtype == torch.float16 and tensor.numel() and tensor.abs().max().float() > torch.finfo(dtype).max:
-        raise OutlastError(f"{name} holds numbers too large for fp16. Export it as bf16.")
-    return narrowed(name, tensor, dtype)
+class TensorToStore(NamedTuple):
+    """One tensor of an export's files."""
 
-
-class ParallelStrategy:
-    """The model without its weights: which tensors it has, and what training does to each."""
-
-    def __init__(self, spec: ModelSpec, tokenizer: Any) -> None:
-        with torch.random.fork_rng(devices=[]):
-            self.model: Any = empty_model(spec, load_config(spec, tokenizer), torch.float32)
-            self.adapted: Any = build_model(spec, tokenizer, "fp32", "meta") if spec.lora else None
-        self.tower, state = tower_weights(self.model), self.model.state_dict(keep_vars=True)
-        self.in_4_bits = set(nf4.nf4_layers(self.model, spec, spec.quantize and read_config(spec, KEY)))
-        self.adapters: dict[str, str] = {}
-        """For a weight, the path of its adapter in `adapted`."""
-        for path, layer in self.adapted.named_modules() if self.adapted else ():
-            if isinstance(layer, LoraLayer):
-                self.adapters[f"{own_name(path)}.{weight_key(layer)}"] = path
-        self.token_rows = token_rows(self.adapted) if self.adapted else {}
-        sharers: dict[int, list[str]] = {}
-        self.tied = {name: sharers.setdefault(id(tensor), []) for name, tensor in state.items()}
-        """For each tensor, all its names."""
-        for name, names in self.tied.items():
-            names.append(name)
-        # Merged into a shared matrix, the adapter of one end would change the other too.
-        self.untied = {each for name in self.adapters for each in self.tied[name] if len(self.tied[name]) > 1}
-        if self.untied:
-            self.model.config.tie_word_embeddings = self.model.config.get_text_config().tie_word_embeddings = False
-        self.tensors = {name: it for name, it in state.items() if self.tied[name][0] == name or name in self.untied}
-
-    @cached_property
-    def usual_naming(self) -> Naming:
-        return Naming.usual(self.model, self.tensors)
+    name: str
+    """The model's name for the tensor, or for the fused tensor that it is a part of."""
+    key: str
+    """The name under which the tensor is stored."""
+    tensor: Tensor
 
 
 class Source:
-    """What is exported: a checkpoint's weights and the precision of its training, or else the starting model."""
+    """The model to export, with its tokenizer and settings. Tensors are read on demand, so it need not fit in memory."""
 
     def __init__(
         self,
         spec: ModelSpec,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         weights: Mapping[str, Tensor] | None = None,
         precision: str | None = None,
         data: DataSpec | None = None,
         converses: bool = True,
         decoding: Decoding | None = None,
     ) -> None:
-        """`data` is for calibration. A model that has seen only running text does not `converse`.
+        """`weights` are a checkpoint's and `precision` is that of its training. With none, the starting model is meant.
 
-        `decoding` is that of the eval that scores its answers, if the job has one.
+        `data` gives the rows for calibration and the format of prompts. `converses` is false for a model that has seen
+        only running text. `decoding` is that of the eval that scores the model's answers, if the job has one.
         """
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.weights = weights
+        self.data = data
+        self.converses = converses
         self.decoding = decoding
-        self.spec, self.tokenizer, self.weights, self.data, self.converses = spec, tokenizer, weights, data, converses
-        self.config, self.origin = load_config(spec, tokenizer), origin_of(spec) if spec.pretrained else None
-        # A trained model is stored in the type that it was computed in. Others keep their type.
-        computed = DTYPES[precision or choose_precision(spec.precision, "cpu")]
-        self.dtype: torch.dtype = computed if weights is not None else self.config.dtype or torch.float32
+        self.config = load_config(spec, tokenizer)
+        self.origin = origin_of(spec) if spec.pretrained else None
+        self.dtype: torch.dtype
+        """The default type to store: the type that training computed in, or an untrained model's own."""
+        if weights is None:
+            self.dtype = self.config.dtype or torch.float32
+        else:
+            self.dtype = DTYPES[precision or choose_precision(spec.precision, "cpu")]
 
     @cached_property
-    def layout(self) -> ParallelStrategy:
-        return ParallelStrategy(self.spec, self.tokenizer)
+    def skeleton(self) -> ModelSkeleton:
+        return ModelSkeleton(self.spec, self.tokenizer)
 
     @cached_property
-    def files(self) -> Files | None:
-        """Of the starting model."""
-        spec = self.spec.changed(lora=None) if self.weights is None and continued_adapter(self.spec) else self.spec
-        return Files(weights_folder(spec, self.config)) if self.origin else None
+    def prompt_form(self) -> PromptForm:
+        """What `data.format` puts around every prompt of the job, which the export's chat template must add too."""
+        return prompt_form(self.data, self.tokenizer)
 
     @cached_property
-    def naming(self) -> Naming:
-        """That of the starting model's files."""
-        return Naming(self.layout.model, self.files.shapes) if self.files else self.layout.usual_naming
+    def base_files(self) -> Files | None:
+        """The stored tensors of the starting model, or None for a model that is trained from scratch."""
+        if not self.origin:
+            return None
+        spec = self.spec
+        if self.weights is None and continued_adapter(spec):
+            # With no checkpoint, the adapter that the job would go on training counts as part of the starting model.
+            spec = spec.changed(lora=None)
+        return Files(weights_folder(spec, self.config))
 
-    def has(self, name: str) -> bool:
-        """Some families have weights that their files may lack, and that no text reaches."""
-        return not self.files or any(it in self.naming or it in self._trained for it in self.layout.tied[name])
+    @cached_property
+    def base_naming(self) -> Naming:
+        """The keys under which the starting model's files store the tensors, or the default keys if there are none."""
+        if self.base_files:
+            return Naming(self.skeleton.model, self.base_files.shapes)
+        return self.skeleton.default_naming
+
+    def has_values(self, name: str) -> bool:
+        """Return whether a tensor has values to export. Some families' files lack weights that text never reaches."""
+        if not self.base_files:
+            return True
+        aliases = self.skeleton.tied_names[name]
+        return any(alias in self.base_naming or alias in self._fully_trained_names for alias in aliases)
 
     def is_trained(self, name: str) -> bool:
-        layout = self.layout
+        """Return whether training has changed a tensor: directly, by an adapter, or in the rows of added tokens."""
+        skeleton = self.skeleton
         if self.weights is None:
             return False
-        return name in layout.adapters or any(
-            it in self._trained or it in layout.token_rows for it in layout.tied[name]
-        )
+        if name in skeleton.adapter_paths:
+            return True
+        aliases = skeleton.tied_names[name]
+        return any(alias in self._fully_trained_names or alias in skeleton.trained_token_paths for alias in aliases)
 
     def tensor(self, name: str) -> Tensor:
-        """One of the model's: in fp32 if it is trained, and else as it was saved."""
-        layout, names = self.layout, [name, *self.layout.tied[name]]
-        if trained := [each for each in names if each in self._trained]:
-            assert self.weights
-            return self.weights[trained[0]]
-        tensor = self.starting_tensor(name)
+        """Return one of the model's tensors with any adapter merged: in fp32 if it is trained, or else as stored."""
+        skeleton = self.skeleton
         if self.weights is None or not self.is_trained(name):
-            return tensor
-        # Adapters were trained over the frozen weights in the type of the matmuls.
-        tensor = tensor.to(self.dtype).to(torch.float32, copy=True)
-        for rows in {layout.token_rows[each] for each in names if each in layout.token_rows}:
-            tokens = torch.tensor(layout.adapted.get_submodule(rows).token_indices["default"])
-            tensor.index_copy_(0, tokens, self.weights[f"{rows}.trainable_tokens_delta"].float())
-        return self._merged(layout.adapters[name], tensor) if name in layout.adapters else tensor
+            return self.base_tensor(name)
+        aliases = [name, *skeleton.tied_names[name]]
+        for alias in aliases:
+            if alias in self._fully_trained_names:
+                return self.weights[alias]
+        # Adapters were trained on top of the frozen weights as rounded to the type of the matmuls.
+        tensor = self.base_tensor(name).to(self.dtype).to(torch.float32, copy=True)
+        for path in {skeleton.trained_token_paths[alias] for alias in aliases if alias in skeleton.trained_token_paths}:
+            token_ids = torch.tensor(skeleton.peft_model.get_submodule(path).token_indices["default"])
+            tensor.index_copy_(0, token_ids, self.weights[f"{path}.trainable_tokens_delta"].float())
+        if name in skeleton.adapter_paths:
+            return self._merge_adapter(skeleton.adapter_paths[name], tensor)
+        return tensor
 
-    def starting_tensor(self, name: str) -> Tensor:
-        """Under any adapter; with `model.quantize`, the values of its 4 bits."""
-        layout = self.layout
-        if not self.files:
-            return layout.tensors[name]
-        tensor = self.naming.read(next(each for each in (name, *layout.tied[name]) if each in self.naming), self.files)
-        path = name.removesuffix(".weight")
-        return (
-            nf4.rounded(tensor.to(self.dtype), layout.model.get_submodule(path)) if path in layout.in_4_bits else tensor
-        )
+    def base_tensor(self, name: str) -> Tensor:
+        """Return a tensor of the starting model. Under `model.quantize`, a weight has the values of its 4-bit form."""
+        skeleton = self.skeleton
+        if not self.base_files:
+            return skeleton.tensors[name]
+        tensor = self.read_stored(name, self.base_naming, self.base_files)
+        layer_path = name.removesuffix(".weight")
+        if layer_path in skeleton.nf4_layers:
+            return nf4.rounded(tensor.to(self.dtype), skeleton.model.get_submodule(layer_path))
+        return tensor
 
-    def stream(self, naming: Naming) -> Iterator[tuple[str, str, Tensor]]:
-        """Each tensor to store: the model's name for it or for what it is part of, its key in the file, and itself."""
-        layout = self.layout
-        named = {each for name in layout.tied if name in naming for each in {name, *layout.tied[name]} - layout.untied}
-        rest = {name: tensor for name, tensor in layout.tensors.items() if name not in named and name not in naming}
-        for each in (naming, Naming.usual(layout.model, rest)):
-            for first, group in each.groups.items():
-                if all(map(self.has, group.shapes)):
-                    # A tower keeps its names in every format: other runtimes may know no newer ones.
-                    own = self.naming if first in layout.tower and first in self.naming else each
-                    stored = own.as_stored(own.group_of(first), {name: self.tensor(name) for name in group.shapes})
-                    yield from ((first, key, tensor) for key, tensor in stored.items())
+    def read_stored(self, name: str, naming: Naming, files: Files) -> Tensor:
+        """Read one of the model's tensors from files, which may hold a tied tensor under another of its names."""
+        stored_name = next(alias for alias in (name, *self.skeleton.tied_names[name]) if alias in naming)
+        return naming.read(stored_name, files)
+
+    def tensors_to_store(self, naming: Naming) -> Iterator[TensorToStore]:
+        """Yield every tensor of the export, one at a time, under the keys and in the shapes that `naming` gives.
+
+        Tensors that `naming` does not cover, such as an output layer that has been untied, get the default keys.
+        """
+        skeleton = self.skeleton
+        covered = set()
+        for name, aliases in skeleton.tied_names.items():
+            if name in naming:
+                covered |= {name} | (set(aliases) - skeleton.untied)
+        uncovered = {name: tensor for name, tensor in skeleton.tensors.items() if name not in covered}
+        default_naming = Naming.usual(skeleton.model, uncovered)
+        yield from self._tensors_named_by(naming)
+        yield from self._tensors_named_by(default_naming)
+
+    def _tensors_named_by(self, naming: Naming) -> Iterator[TensorToStore]:
+        """Yield the tensors that `naming` covers and that have values, split or fused as it stores them."""
+        for name, group in naming.groups.items():
+            if not all(map(self.has_values, group.shapes)):
+                continue
+            # A tower keeps its original keys in every format, because other runtimes may know no newer ones.
+            keeps_base_keys = name in self.skeleton.tower and name in self.base_naming
+            group_naming = self.base_naming if keeps_base_keys else naming
+            stored = group_naming.as_stored(
+                group_naming.group_of(name), {member: self.tensor(member) for member in group.shapes}
+            )
+            for key, tensor in stored.items():
+                yield TensorToStore(name, key, tensor)
 
     @cached_property
-    def _trained(self) -> set[str]:
-        return set() if self.weights is None or self.spec.lora else set(self.weights)
+    def _fully_trained_names(self) -> set[str]:
+        """The names of the model's tensors that the checkpoint holds whole. A checkpoint of adapters holds none."""
+        if self.weights is None or self.spec.lora:
+            return set()
+        return set(self.weights)
 
     @torch.no_grad()
-    def _merged(self, path: str, weight: Tensor) -> Tensor:
-        """By peft's own merge, which knows DoRA, embeddings and experts. `weight` may be overwritten."""
+    def _merge_adapter(self, path: str, weight: Tensor) -> Tensor:
+        """Return `weight`, which may be overwritten, with the checkpoint's adapter for the layer at `path` merged in.
+
+        The values are lent to the skeleton's empty layer so that peft does the merge, since peft knows DoRA, embeddings
+        and experts. The layer is emptied again afterwards.
+        """
         assert self.weights
-        layer = self.layout.adapted.get_submodule(path)
-        own = [key for key, _ in layer.named_parameters() if key.startswith("lora_")]
-        saved = {key: self.weights[name_in_adapter_file(f"{path}.{key}")] for key in own}
-        layer.load_state_dict(saved, strict=False, assign=True)
-        base, key = layer.get_base_layer(), weight_key(layer)
-        setattr(base, key, nn.Parameter(weight, requires_grad=False))
+        layer = self.skeleton.peft_model.get_submodule(path)
+        adapter_keys = [key for key, _ in layer.named_parameters() if key.startswith("lora_")]
+        adapter = {key: self.weights[name_in_adapter_file(f"{path}.{key}")] for key in adapter_keys}
+        layer.load_state_dict(adapter, strict=False, assign=True)
+        base_layer = layer.get_base_layer()
+        weight_attribute = weight_key(layer)
+        setattr(base_layer, weight_attribute, nn.Parameter(weight, requires_grad=False))
         layer.merge()
-        merged: Tensor = getattr(base, key).data
+        merged: Tensor = getattr(base_layer, weight_attribute).data
         layer.merged_adapters.clear()
         layer.to("meta")
         return merged
+
+
+def cast_for_storage(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a tensor to `dtype` without losing a small update. Raises OutlastError if a value overflows fp16.
+
+    Where the rounding is stochastic, `name` seeds it, so the same tensor always gives the same bytes.
+    """
+    if dtype == torch.float16 and tensor.numel() and tensor.abs().max().float() > torch.finfo(dtype).max:
+        raise OutlastError(f"{name} holds numbers too large for fp16. Export it as bf16.")
+    return narrowed(name, tensor, dtype)

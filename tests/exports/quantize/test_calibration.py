@@ -11,8 +11,8 @@ from support.jobs import export_warnings, write_export
 from outlast.errors import InputError
 from outlast.exports.formats import FORMATS
 from outlast.exports.quantize import blocks
-from outlast.exports.quantize.calibration import rows_of
-from outlast.exports.quantize.schemes import QuantScheme, rounded
+from outlast.exports.quantize.calibration import calibration_rows
+from outlast.exports.quantize.schemes import QuantScheme, quantize
 from outlast.job.loader import read_job
 from outlast.workers.prepare import prepare
 from outlast.workers.run_inputs import source_of
@@ -25,10 +25,10 @@ def test_compensation_lowers_the_error_of_a_layers_outputs(symmetric, is_ggml):
     weight, mixing = torch.randn(40, 160), torch.randn(160, 160) * torch.logspace(0, -2, 160)[:, None]
     seen, unseen = (torch.randn(800, 160) @ mixing for _ in range(2))
     errors = []
-    for moments in (None, seen.T @ seen / 800 + 0.01 * torch.eye(160)):
-        found = rounded("w", weight, QuantScheme(4, False, 32, symmetric, is_ggml), torch.float16, moments)
+    for hessian in (None, seen.T @ seen / 800 + 0.01 * torch.eye(160)):
+        found = quantize("w", weight, QuantScheme(4, False, 32, symmetric, is_ggml), torch.float16, hessian)
         assert found.levels.min() == -8 and found.levels.max() == 7
-        errors.append((unseen @ (found.values - weight).T).norm())
+        errors.append((unseen @ (found.dequantize() - weight).T).norm())
     assert errors[1] < 0.5 * errors[0]
 
 
@@ -61,7 +61,7 @@ def test_a_calibrated_export_is_nearer_the_model_on_rows_that_it_never_saw(model
 def test_every_matrix_is_calibrated_with_one_block_in_memory(tmp_path, monkeypatch):
     data = {"train": uneven_rows(tmp_path / "rows.jsonl", 30)}
     plan = planned(save_tiny(tmp_path / "start", "qwen3_moe"), data=data, exports={"it": {"format": "int4"}})
-    held, calibrated, drop = [], [], blocks.Blocks._drop
+    held, calibrated, drop = [], [], blocks.BlockRunner._unload_weights
 
     def dropping(self, part):
         held.append({name.split(".")[2] for name, it in self._model.named_parameters() if not it.is_meta})
@@ -69,10 +69,10 @@ def test_every_matrix_is_calibrated_with_one_block_in_memory(tmp_path, monkeypat
 
     def rounding(*arguments):
         calibrated.append(isinstance(arguments[-1], torch.Tensor))
-        return rounded(*arguments)
+        return quantize(*arguments)
 
-    monkeypatch.setattr(blocks.Blocks, "_drop", dropping)
-    monkeypatch.setattr("outlast.exports.quantize.calibration.rounded", rounding)
+    monkeypatch.setattr(blocks.BlockRunner, "_unload_weights", dropping)
+    monkeypatch.setattr("outlast.exports.quantize.calibration.quantize", rounding)
     write_export(plan.job, "it", None, tmp_path)
     assert held == [{"weight"}, {"0"}, {"1"}, {"2"}] and calibrated == [True] * 4 * (4 + 4 * 3)
 
@@ -84,7 +84,7 @@ def test_validation_rows_are_never_used(own_file, tmp_path):
     plan = planned(
         save_tiny(tmp_path / "start", "llama"), data={"train": path, "validation": 0.25}, exports={"it": export}
     )
-    rows = rows_of(source_of(plan.job), plan.job.exports["it"], "it")
+    rows = calibration_rows(source_of(plan.job), plan.job.exports["it"], "it")
     assert sorted(rows) == sorted(row.tokens.tolist() for (row,) in plan.data.train) and len(rows) == 15
 
 

@@ -25,7 +25,7 @@ from support.runs import OUTLAST, wait_for
 from support.runtimes import TOOLS, llama_server, program
 
 import outlast
-from outlast.exports.card_example import without_own_row
+from outlast.exports.card_example import without_data_row
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 
@@ -268,7 +268,7 @@ def test_the_cards_curl_line_gives_the_cards_answer(run):
         (reply,) = post(argv[1].partition("8080/")[2], **body)["choices"]
     pattern, answer = blocks(card, "text")
     assert pattern == FORMAT["prompt"] and reply["message"]["content"] == answer and answer in LABELS.values()
-    assert "it's" not in without_own_row(card) and "## Settings" in without_own_row(card)
+    assert "it's" not in without_data_row(card) and "## Settings" in without_data_row(card)
 
 
 def test_the_cards_python_gives_the_cards_answer(run, capsys):

@@ -1,13 +1,13 @@
-"""What exporting asks of a format, with the answers of one that transformers loads."""
+"""`Format`: what exporting needs from a format. Its defaults suit a format that transformers loads."""
 
 import json
 import re
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.devices.hardware import Device
+from outlast.devices.base import Device
 from outlast.errors import OutlastError
 from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.tensors import Source
@@ -18,70 +18,91 @@ from outlast.models.chat.template import QUESTION, ChatTemplate, calling
 from outlast.models.configs import auto_class, read_config
 from outlast.models.loading.loader import load_folder
 
-_PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
-
-_HERMES_CALL = re.compile(r'<tool_call>\s*\{"name"')
-
-
-def vllm_options(spec: ModelSpec, folder: Path) -> str:
-    """vLLM refuses a request with tools unless it is told how the model writes calls."""
-    template = ChatTemplate(AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code))
-    options = " --trust-remote-code" if spec.trust_remote_code else ""
-    if _HERMES_CALL.search(template.attempt([QUESTION, calling("b")])):
-        options += " --enable-auto-tool-choice --tool-call-parser hermes"
-    config = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").exists() else {}
-    # By itself vLLM would round the weights to 16 bits, which loses a small update.
-    if config.get("dtype") == "float32" and "quantization_config" not in config:
-        options += " --dtype float32"
-    return options
+_TOKENIZER_PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
+_HERMES_TOOL_CALL = re.compile(r'<tool_call>\s*\{"name"')
 
 
-class Format:
-    loaders = "transformers", "AutoModelForCausalLM", "AutoModelForImageTextToText"
-    """The library, and its class for a text model and for one with a vision tower."""
-    libraries: tuple[str, ...] = ("transformers",)
-    compared_with = "Checkpoint"
+class Format(ABC):
+    """One format of export: how it is checked, written, loaded for scoring, and described on the model card."""
+
+    library = "transformers"
+    """The library that loads the format, which the card gives as its `library_name`."""
+    text_model_class = "AutoModelForCausalLM"
+    vision_model_class = "AutoModelForImageTextToText"
+    read_back_with: tuple[str, ...] = ("transformers",)
+    """The packages that `load` uses, whose versions the card records."""
+    reference_heading = "Checkpoint"
+    """The heading of the card's column for the scores that the export is compared with."""
     scoring_note = ""
-    """What the card says beside its scores."""
+    """A caveat that the card prints beside its scores."""
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
-        """Before any training: raises InputError if it could not be written, and returns warnings."""
+        """Return warnings about the export, before any training. Raises InputError if it could not be written."""
         return []
 
+    @abstractmethod
     def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
-        raise NotImplementedError
+        """Write all of the export's files but its card into `folder`."""
 
+    @abstractmethod
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
-        """Rows for the card."""
-        raise NotImplementedError
+        """Return the label and value of each row that the card's first table has about the export in `folder`."""
 
     def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
-        """For each runtime that was seen to load the format, the lines that start it. `verify --runtime` runs them."""
+        """Return, for each runtime that is known to load the format, the lines that start it on the export.
+
+        The card shows these lines, and `verify --runtime` runs them. `FOLDER` in them stands for the export's folder.
+        """
         serve = f"vllm serve FOLDER{vllm_options(spec, folder)}"
         return {"transformers": self.python_lines(spec, folder), "vllm": [serve]}
 
-    def python_lines(self, spec: ModelSpec, folder: Path, options: str = "") -> list[str]:
-        """They load `model` and `tokenizer`. `options` are further arguments for the model."""
-        stored = read_config(subject := spec.about(str(folder)), "exports")
-        loader = self.loaders[1 if auto_class(stored, subject) is AutoModelForCausalLM else 2]
+    def python_lines(self, spec: ModelSpec, folder: Path, model_options: str = "") -> list[str]:
+        """Return Python that loads the export as `model` and `tokenizer`. `model_options` begins with a comma."""
+        export_spec = spec.about(str(folder))
+        is_text_model = auto_class(read_config(export_spec, "exports"), export_spec) is AutoModelForCausalLM
+        model_class = self.text_model_class if is_text_model else self.vision_model_class
         trust = ", trust_remote_code=True" if spec.trust_remote_code else ""
-        lines = [f"from {self.loaders[0]} import {loader}", "from transformers import AutoTokenizer", ""]
-        lines.append(f"model = {loader}.from_pretrained(FOLDER{options}{trust})")
-        lines.append(f"tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})")
-        return lines
+        return [
+            f"from {self.library} import {model_class}",
+            "from transformers import AutoTokenizer",
+            "",
+            f"model = {model_class}.from_pretrained(FOLDER{model_options}{trust})",
+            f"tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})",
+        ]
 
-    def load(self, spec: ModelSpec, folder: Path, tokenizer: Any, precision: str, device: Device) -> Any:
-        """As a transformers model, from the export's own files."""
+    def load(
+        self, spec: ModelSpec, folder: Path, tokenizer: PreTrainedTokenizerBase, precision: str, device: Device
+    ) -> PreTrainedModel:
+        """Load the export from its own files, as a transformers model."""
         return load_folder(spec, folder, tokenizer, precision, device)
 
-    def check_tokenizer(self, spec: ModelSpec, name: str, folder: Path, tokenizer: Any) -> None:
-        """Evals use the job's cached tokens, which is fair only if the export's own tokenizer gives the same."""
-        stored = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-        text = _PROBE + tokenizer.eos_token
-        # The cached tokens have the form in them already.
-        template, trained = (split_form(each.get_chat_template())[1] for each in (stored, tokenizer))
-        if template != trained or stored.encode(text) != tokenizer.encode(text):
+    def check_tokenizer(self, spec: ModelSpec, name: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Raise OutlastError if the export's tokenizer or chat template differs from `tokenizer`, that of training.
+
+        Evals score an export on the job's cached tokens, which is fair only if its own tokenizer gives the same.
+        """
+        exported = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        # Only the export's template adds `data.format`. The cached tokens have that text in them already.
+        _, exported_template = split_form(exported.get_chat_template())
+        _, trained_template = split_form(tokenizer.get_chat_template())
+        probe = _TOKENIZER_PROBE + tokenizer.eos_token
+        if exported_template != trained_template or exported.encode(probe) != tokenizer.encode(probe):
             raise OutlastError(
-                f"Export {name}: transformers loads its tokenizer as a {type(stored).__name__}, which does not give "
+                f"Export {name}: transformers loads its tokenizer as a {type(exported).__name__}, which does not give "
                 "the tokens of training. Use a tokenizer of the model's own family."
             )
+
+
+def vllm_options(spec: ModelSpec, folder: Path) -> str:
+    """Return the flags that `vllm serve` needs for the export in `folder`, each with a space before it."""
+    options = " --trust-remote-code" if spec.trust_remote_code else ""
+    template = ChatTemplate(AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code))
+    # vLLM refuses a request with tools unless it is told how the model writes its calls.
+    if _HERMES_TOOL_CALL.search(template.attempt([QUESTION, calling("b")])):
+        options += " --enable-auto-tool-choice --tool-call-parser hermes"
+    config_file = folder / "config.json"
+    config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
+    # By default vLLM would round the weights to 16 bits, which loses a small update.
+    if config.get("dtype") == "float32" and "quantization_config" not in config:
+        options += " --dtype float32"
+    return options

@@ -1,211 +1,286 @@
-"""The compressed-tensors formats: which layers are rounded, to what, and how config.json says so."""
+"""The compressed-tensors formats `int8`, `int4`, `fp8` and `w4a8`, which transformers and vLLM load."""
 
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError
 from outlast.exports.formats.base import Format
-from outlast.exports.formats.hf import write_model
+from outlast.exports.formats.hf import TensorGroup, write_model
 from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme
-from outlast.exports.tensors import ParallelStrategy, Source
+from outlast.exports.skeleton import ModelSkeleton
+from outlast.exports.tensors import Source, TensorToStore
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
 from outlast.models.parts import expert_weights, hidden_layers
+from outlast.storage.records import Json
 
-_DEFAULT_GROUPS, _FAST_GROUPS = (32, 16, 8), (32, 64, 128)
-# transformers 5.27 initialises or converts their weights in ways that fail on packed ones; hrm_text's in fp8 too.
-_UNREADABLE = """bailing_hybrid falcon gpt_bigcode hrm_text inkling2_loop_text inkling2_text kimi_linear
+_DEFAULT_GROUP_SIZES = (32, 16, 8)
+_FAST_VLLM_GROUP_SIZES = (32, 64, 128)
+# transformers 5.27 initialises or converts these families' weights in ways that fail on packed integers.
+_UNREADABLE_WHEN_PACKED = """bailing_hybrid falcon gpt_bigcode hrm_text inkling2_loop_text inkling2_text kimi_linear
     modernbert-decoder nanochat olmo_hybrid recurrent_gemma rwkv xlstm"""
+_UNREADABLE_IN_FP8 = "hrm_text"
 
 
 @dataclass(frozen=True)
-class Compressed(Format):
+class CompressedFormat(Format):
+    """A format in which the linear layers of a model's blocks are quantized, and all other tensors have 16 bits."""
+
     description: str
     bits: int
     is_float: bool = False
     has_zero_points: bool = False
     rounds_activations: bool = False
-    libraries = ("transformers", "compressed-tensors")
-    compared_with = "Unquantized"
+    read_back_with = ("transformers", "compressed-tensors")
+    reference_heading = "Unquantized"
 
     def check(self, source: Source, export: Export, name: str) -> list[str]:
-        plan = _Plan(source.layout)
-        if plan.model_type in _UNREADABLE.split() and (not self.is_float or plan.model_type == "hrm_text"):
+        plan = _LayerPlan(source.skeleton)
+        unreadable = _UNREADABLE_IN_FP8 if self.is_float else _UNREADABLE_WHEN_PACKED
+        if plan.model_type in unreadable.split():
             cause = f"exports.{name}: transformers cannot read a {plan.model_type} model back as {export.format}"
             raise InputError(f"{cause}, so it could not be scored. Use format: hf.", f"exports.{name}.format")
-        grid = self._grid(plan, export, name)
-        share = sum(plan.left.values()) / sum(tensor.numel() for tensor in source.layout.tensors.values())
-        cause = f"Export {name} leaves {_short_names(sorted(plan.left))} unquantized ({share:.0%} of the weights)"
-        warnings = [f"{cause}: the format holds only linear layers."] if plan.left else []
-        if grid.group_size and grid.group_size not in _FAST_GROUPS:
-            cause = f"Export {name} has groups of {grid.group_size}"
+        scheme = self._scheme(plan, export, name)
+        warnings = []
+        if plan.unsupported_sizes:
+            total_size = sum(tensor.numel() for tensor in source.skeleton.tensors.values())
+            share = sum(plan.unsupported_sizes.values()) / total_size
+            layers = _summarize_layers(sorted(plan.unsupported_sizes))
+            cause = f"Export {name} leaves {layers} unquantized ({share:.0%} of the weights)"
+            warnings.append(f"{cause}: the format holds only linear layers.")
+        if scheme.group_size and scheme.group_size not in _FAST_VLLM_GROUP_SIZES:
+            cause = f"Export {name} has groups of {scheme.group_size}"
             warnings.append(f"{cause}, and vLLM's fast kernels take only 32, 64 or 128. For vLLM, use those or int8.")
         return warnings
 
     def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
-        plan, dtype = _Plan(source.layout), torch.float16 if source.dtype == torch.float16 else torch.bfloat16
-        grid = self._grid(plan, export, export.format)
+        skeleton = source.skeleton
+        plan = _LayerPlan(skeleton)
+        scheme = self._scheme(plan, export, export.format)
+        dtype = torch.float16 if source.dtype == torch.float16 else torch.bfloat16
 
-        def packed(name: str, key: str, tensor: Tensor) -> dict[str, Tensor]:
-            parts, stored = _llama4_experts(key, tensor) if key in plan.stacks else {key: tensor}, dict[str, Tensor]()
-            for part in filter(plan.widths.__contains__, parts):
-                expert = re.search(r"\.experts\.(\d+)\.", part) if source.layout.tensors[name].ndim == 3 else None
-                weight = calibration.round(name, int(expert[1]) if expert else None, parts[part], grid, dtype)
-                stored |= _packed(part, weight, grid, dtype)
+        def quantize(item: TensorToStore) -> TensorGroup:
+            matrices = {item.key: item.tensor}
+            if item.key in plan.llama4_stacks:
+                matrices = _split_llama4_experts(item.key, item.tensor)
+            stored: TensorGroup = {}
+            for key, matrix in matrices.items():
+                if key in plan.input_widths:
+                    expert = _expert_index(key) if skeleton.tensors[item.name].ndim == 3 else None
+                    quantized = calibration.quantize(item.name, expert, matrix, scheme, dtype)
+                    stored |= _stored_tensors(key, quantized, scheme, dtype)
             return stored
 
-        config, tower = source.layout.model.config, source.layout.tower
-        plan.ignored |= {
-            key.rpartition(".")[0]
-            for it, group in source.naming.groups.items()
-            if it in tower
-            for key in group.keys
-            if len(group.shapes[it]) == 2
-        }
-        config.quantization_config, config.rounding = self._config(grid, sorted(plan.ignored)), calibration.method
-        write_model(source, folder, dtype, source.layout.usual_naming, packed)
+        ignored_layers = plan.ignored_layers | _stored_tower_layers(source)
+        skeleton.model.config.quantization_config = self._quantization_config(scheme, sorted(ignored_layers))
+        skeleton.model.config.rounding = calibration.method
+        write_model(source, folder, dtype, skeleton.default_naming, quantize)
 
     def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
         usage = super().usage(spec, folder)
-        # vLLM's CPU build, the only one tried, has no kernel for int8.
-        return {"transformers": usage["transformers"]} if self is INT8 else usage
+        if self is INT8:
+            del usage["vllm"]  # vLLM's CPU build, the only build that was tried, has no kernel for int8
+        return usage
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
         config = json.loads((folder / "config.json").read_bytes())
-        weights = config["quantization_config"]["config_groups"]["group_0"]["weights"]
-        group = f" Groups of {weights['group_size']}, {'a' * (not weights['symmetric'])}symmetric." * (self.bits < 8)
-        kept = f"embeddings, norms, biases, {_short_names(config['quantization_config']['ignore'])}"
-        rounding = [("Rounding", config["rounding"])] if "rounding" in config else []
-        return [
-            ("Format", f"compressed-tensors: {self.description}.{group}"),
-            *rounding,
-            (f"Kept in {config['dtype']}", kept),
-        ]
+        settings = config["quantization_config"]
+        summary = f"compressed-tensors: {self.description}."
+        if self.bits < 8:
+            weights = settings["config_groups"]["group_0"]["weights"]
+            symmetry = "symmetric" if weights["symmetric"] else "asymmetric"
+            summary += f" Groups of {weights['group_size']}, {symmetry}."
+        rows = [("Format", summary)]
+        if "rounding" in config:
+            rows.append(("Rounding", config["rounding"]))
+        rows.append((f"Kept in {config['dtype']}", f"embeddings, norms, biases, {_summarize_layers(settings['ignore'])}"))
+        return rows
 
-    def is_described_by(self, settings: dict[str, Any]) -> bool:
-        """Whether a config's `quantization_config` is that of this format, with any size of group."""
-        group = (settings.get("config_groups") or {}).get("group_0") or {}
+    def is_described_by(self, quantization_config: Json) -> bool:
+        """Return whether a model's `quantization_config` is that of this format, whatever its group size."""
+        group = (quantization_config.get("config_groups") or {}).get("group_0") or {}
         weights = group.get("weights") or {}
-        found = weights.get("num_bits"), weights.get("type") == "float", bool(group.get("input_activations"))
-        return found == (self.bits, self.is_float, self.rounds_activations)
+        return (
+            weights.get("num_bits") == self.bits
+            and (weights.get("type") == "float") == self.is_float
+            and bool(group.get("input_activations")) == self.rounds_activations
+        )
 
-    def _grid(self, plan: "_Plan", export: Export, name: str) -> QuantScheme:
-        if not plan.widths:
-            cause = (
-                f"exports.{name}: compressed-tensors holds only linear layers, and this {plan.model_type} model keeps"
-            )
-            example = max(plan.left, key=plan.left.__getitem__, default="none")
+    def _scheme(self, plan: "_LayerPlan", export: Export, name: str) -> QuantScheme:
+        """Return how this model's weights are quantized. Raises InputError if none can be, or no group size fits."""
+        if not plan.input_widths:
+            largest = max(plan.unsupported_sizes, key=plan.unsupported_sizes.__getitem__, default="none")
             raise InputError(
-                f"{cause} its weights in another kind, such as {example}. Use format: hf.", f"exports.{name}.format"
+                f"exports.{name}: compressed-tensors holds only linear layers, and this {plan.model_type} model keeps "
+                f"its weights in another kind, such as {largest}. Use format: hf.",
+                f"exports.{name}.format",
             )
-        widths = {width: layer for layer, width in plan.widths.items()}
-        group_size = _group_size(export.group_size, widths, f"exports.{name}") if self.bits < 8 else None
-        # transformers drops the zero points of experts as it loads them.
-        return QuantScheme(self.bits, self.is_float, group_size, plan.has_experts or not self.has_zero_points)
+        group_size = None
+        if self.bits < 8:
+            group_size = _choose_group_size(export.group_size, plan.input_widths, f"exports.{name}")
+        # transformers drops the zero points of experts as it loads them, so a model with experts gets none.
+        symmetric = plan.has_experts or not self.has_zero_points
+        return QuantScheme(self.bits, self.is_float, group_size, symmetric)
 
-    def _config(self, grid: QuantScheme, ignored: list[str]) -> dict[str, Any]:
-        kind, packing = ("float", "float-quantized") if self.is_float else ("int", "pack-quantized")
-        weights = {"num_bits": grid.bits, "type": kind, "symmetric": grid.symmetric, "dynamic": False}
-        weights |= {"strategy": "group" if grid.group_size else "channel", "group_size": grid.group_size}
-        activations = {"num_bits": 8, "type": kind, "symmetric": True, "dynamic": True, "strategy": "token"}
-        inputs = activations if self.rounds_activations else None
-        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "format": packing}
+    def _quantization_config(self, scheme: QuantScheme, ignored_layers: list[str]) -> Json:
+        """Return the `quantization_config` of the export's config.json."""
+        number_type = "float" if self.is_float else "int"
+        storage_format = "float-quantized" if self.is_float else "pack-quantized"
+        weights = {
+            "num_bits": scheme.bits,
+            "type": number_type,
+            "symmetric": scheme.symmetric,
+            "dynamic": False,
+            "strategy": "group" if scheme.group_size else "channel",
+            "group_size": scheme.group_size,
+        }
+        activations = None
+        if self.rounds_activations:
+            activations = {"num_bits": 8, "type": number_type, "symmetric": True, "dynamic": True, "strategy": "token"}
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": activations, "format": storage_format}
         return {
             "quant_method": "compressed-tensors",
             "version": version("compressed-tensors"),
-            "format": packing,
+            "format": storage_format,
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": ignored,
+            "ignore": ignored_layers,
         }
 
 
-_ROWS, _GROUPS = "weights, one scale for each output", "int4 weights, one scale for each group"
-INT8 = Compressed(f"int8 {_ROWS}", 8)
-INT4 = Compressed(_GROUPS, 4, has_zero_points=True)
-FP8 = Compressed(f"fp8 (E4M3) {_ROWS}; activations rounded to fp8 for each token", 8, True, rounds_activations=True)
-W4A8 = Compressed(f"{_GROUPS}; activations rounded to int8 for each token", 4, rounds_activations=True)
+INT8 = CompressedFormat("int8 weights, one scale for each output", bits=8)
+INT4 = CompressedFormat("int4 weights, one scale for each group", bits=4, has_zero_points=True)
+FP8 = CompressedFormat(
+    "fp8 (E4M3) weights, one scale for each output; activations rounded to fp8 for each token",
+    bits=8,
+    is_float=True,
+    rounds_activations=True,
+)
+W4A8 = CompressedFormat(
+    "int4 weights, one scale for each group; activations rounded to int8 for each token",
+    bits=4,
+    rounds_activations=True,
+)
 
 
-class _Plan:
-    """Which of the stored matrices are rounded."""
+class _LayerPlan:
+    """Sorts a model's stored matrices into those that are quantized and those that are not."""
 
-    def __init__(self, layout: ParallelStrategy) -> None:
-        model, naming, hidden = layout.model, layout.usual_naming, hidden_layers(layout.model)
-        self.model_type, self.has_experts, experts = model.config.model_type, False, expert_weights(model)
-        self.widths: dict[str, int] = {}
-        """Of those that are."""
-        self.stacks: set[str] = set()
-        """Llama 4's experts, which are quantized as separate layers."""
-        self.left: dict[str, int] = {}
-        """The sizes of those that the format cannot hold, such as routers."""
-        self.ignored = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-        """transformers reads the model's names of layers here, and vLLM those in the files."""
+    def __init__(self, skeleton: ModelSkeleton) -> None:
+        model = skeleton.model
+        self.model_type = model.config.model_type
+        self.has_experts = False
+        self.input_widths: dict[str, int] = {}
+        """The number of columns of each matrix that is quantized, by its key in the file."""
+        self.llama4_stacks: set[str] = set()
+        """The keys of Llama 4's stacked experts, which are split into separate layers to be quantized."""
+        self.unsupported_sizes: dict[str, int] = {}
+        """The number of weights in each matrix that the format cannot hold, such as a router, by key."""
+        self.ignored_layers = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+        """The layers left unquantized, under the model's names for transformers and the files' names for vLLM."""
+
+        naming = skeleton.default_naming
+        block_layers = hidden_layers(model)
+        experts = expert_weights(model)
         for name, group in naming.groups.items():
-            path, shapes = name.rpartition(".")[0], {key: naming.shapes[key] for key in group.keys}
-            module = model.get_submodule(path)
-            if len(group.shapes[name]) < 2 or isinstance(module, nn.Embedding):
+            path = _layer_of(name)
+            layer = model.get_submodule(path)
+            if len(group.shapes[name]) < 2 or isinstance(layer, nn.Embedding):
                 continue
-            if name in experts and type(module).__name__ == "Llama4TextExperts":
-                self.stacks |= shapes.keys()
-                shapes = {key: it.shape for key, it in _llama4_experts(next(iter(shapes)), experts[name]).items()}
-            is_split = name in experts and all(key.endswith(".weight") and len(it) == 2 for key, it in shapes.items())
-            if is_split or (path in hidden and isinstance(module, nn.Linear) and not group.converter):
-                self.widths |= {key: shape[1] for key, shape in shapes.items()}
-                self.has_experts |= is_split
-                self.ignored.discard(path)
+            shapes = {key: naming.shapes[key] for key in group.keys}
+            if name in experts and type(layer).__name__ == "Llama4TextExperts":
+                self.llama4_stacks |= shapes.keys()
+                matrices = _split_llama4_experts(next(iter(shapes)), experts[name])
+                shapes = {key: matrix.shape for key, matrix in matrices.items()}
+            are_plain_matrices = all(key.endswith(".weight") and len(shape) == 2 for key, shape in shapes.items())
+            are_separate_experts = name in experts and are_plain_matrices
+            is_plain_linear = path in block_layers and isinstance(layer, nn.Linear) and not group.converter
+            if are_separate_experts or is_plain_linear:
+                self.input_widths |= {key: shape[1] for key, shape in shapes.items()}
+                self.has_experts |= are_separate_experts
+                self.ignored_layers.discard(path)
                 continue
-            self.ignored |= {key.rpartition(".")[0] for key in shapes}
-            if name not in layout.tower and module is not model.get_output_embeddings():
-                self.left |= {key: math.prod(shape) for key, shape in shapes.items()}
+            self.ignored_layers |= set(map(_layer_of, shapes))
+            if name not in skeleton.tower and layer is not model.get_output_embeddings():
+                self.unsupported_sizes |= {key: math.prod(shape) for key, shape in shapes.items()}
 
 
-def _packed(name: str, weight: QuantizedTensor, grid: QuantScheme, dtype: torch.dtype) -> dict[str, Tensor]:
+def _layer_of(tensor_name: str) -> str:
+    return tensor_name.rpartition(".")[0]
+
+
+def _expert_index(key: str) -> int | None:
+    found = re.search(r"\.experts\.(\d+)\.", key)
+    return int(found[1]) if found else None
+
+
+def _stored_tower_layers(source: Source) -> set[str]:
+    """Return the layers of a tower's matrices as the starting model's files name them, which an export keeps."""
+    layers = set()
+    for name, group in source.base_naming.groups.items():
+        if name in source.skeleton.tower and len(group.shapes[name]) == 2:
+            layers.update(map(_layer_of, group.keys))
+    return layers
+
+
+def _stored_tensors(key: str, weight: QuantizedTensor, scheme: QuantScheme, dtype: torch.dtype) -> TensorGroup:
+    """Return the tensors that compressed-tensors stores for one quantized matrix. Integers are packed into int32."""
     from compressed_tensors.compressors import pack_to_int32
 
-    stored = {f"{name}_scale": weight.scales.to(dtype)}
-    if grid.is_float:
-        return {name: weight.levels} | stored
-    stored |= {
-        f"{name}_packed": pack_to_int32(weight.levels, grid.bits),
-        f"{name}_shape": torch.tensor(weight.levels.shape),
+    scales = weight.scales.to(dtype)
+    if scheme.is_float:
+        return {key: weight.levels, f"{key}_scale": scales}
+    stored = {
+        f"{key}_scale": scales,
+        f"{key}_packed": pack_to_int32(weight.levels, scheme.bits),
+        f"{key}_shape": torch.tensor(weight.levels.shape),
     }
-    zeros = {} if grid.symmetric else {f"{name}_zero_point": pack_to_int32(weight.zeros.to(torch.int8), grid.bits, 0)}
-    return stored | zeros
+    if not scheme.symmetric:
+        stored[f"{key}_zero_point"] = pack_to_int32(weight.zero_points.to(torch.int8), scheme.bits, 0)
+    return stored
 
 
-def _llama4_experts(key: str, stack: Tensor) -> dict[str, Tensor]:
-    path, _, name = key.rpartition(".")
-    names = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
-    return {
-        f"{path}.{number}.{each}.weight": part
-        for number, matrix in enumerate(stack)
-        for each, part in zip(names, matrix.T.chunk(len(names)), strict=True)
-    }
+def _split_llama4_experts(key: str, stack: Tensor) -> TensorGroup:
+    """Split Llama 4's [experts, inputs, outputs] tensor into the weights of linear layers, with gate and up apart."""
+    path, _, stack_name = key.rpartition(".")
+    layer_names = ("gate_proj", "up_proj") if stack_name == "gate_up_proj" else (stack_name,)
+    matrices = {}
+    for expert, matrix in enumerate(stack):
+        for layer_name, weight in zip(layer_names, matrix.T.chunk(len(layer_names)), strict=True):
+            matrices[f"{path}.{expert}.{layer_name}.weight"] = weight
+    return matrices
 
 
-def _group_size(asked: int | None, widths: dict[int, str], key: str) -> int:
-    common = math.gcd(*widths)
-    sizes = [asked] if asked else _DEFAULT_GROUPS
-    if fitting := next((size for size in sizes if common % size == 0), None):
-        return fitting
-    width = next(width for width in widths if width % sizes[-1])
-    choices = ", ".join(str(size) for size in range(2, common + 1) if common % size == 0)
-    raise InputError(
-        f"{key}: {widths[width].removesuffix('.weight')} is {width} wide, which groups of {sizes[-1]} do not divide. "
-        + (f"Set group_size to one of {choices}." if choices else "No group size fits every layer. Use format: int8."),
-        f"{key}.group_size",
-    )
+def _choose_group_size(requested: int | None, input_widths: dict[str, int], key: str) -> int:
+    """Return the requested group size, or else the largest default size, provided that it divides every layer's width.
+
+    Otherwise raises InputError, which names a layer that does not fit and the sizes that would.
+    """
+    layer_by_width = {width: layer for layer, width in input_widths.items()}
+    common_divisor = math.gcd(*layer_by_width)
+    candidates = [requested] if requested else _DEFAULT_GROUP_SIZES
+    for size in candidates:
+        if common_divisor % size == 0:
+            return size
+    smallest = candidates[-1]
+    width = next(width for width in layer_by_width if width % smallest)
+    layer = layer_by_width[width].removesuffix(".weight")
+    fitting = ", ".join(str(size) for size in range(2, common_divisor + 1) if common_divisor % size == 0)
+    fix = f"Set group_size to one of {fitting}." if fitting else "No group size fits every layer. Use format: int8."
+    cause = f"{key}: {layer} is {width} wide, which groups of {smallest} do not divide."
+    raise InputError(f"{cause} {fix}", f"{key}.group_size")
 
 
-def _short_names(names: list[str]) -> str:
-    return ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight") for name in names))
+def _summarize_layers(names: Iterable[str]) -> str:
+    """List layer names for people, with `*` for each block's or expert's number so that repeats appear once."""
+    patterns = (re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight") for name in names)
+    return ", ".join(dict.fromkeys(patterns))

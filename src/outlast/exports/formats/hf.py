@@ -1,8 +1,9 @@
-"""The whole model, adapters merged, as transformers saves one."""
+"""The `hf` format: the whole model with its adapters merged, as transformers saves a model."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -11,24 +12,32 @@ from transformers import PretrainedConfig
 
 from outlast.devices.hardware import DTYPES
 from outlast.exports.formats.base import Format
+from outlast.exports.formats.config_file import write_config
+from outlast.exports.formats.tokenizer_files import write_tokenizer
 from outlast.exports.quantize.calibration import Calibration
-from outlast.exports.small_files import write_config, write_tokenizer
-from outlast.exports.tensors import Source, converted
+from outlast.exports.tensors import Source, TensorToStore, cast_for_storage
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
 from outlast.models.loading.stored_weights import Naming
 from outlast.models.loading.weight_files import write_weights
 
-Group = dict[str, Tensor]
+TensorGroup = dict[str, Tensor]
+"""Tensors that are written to the same shard, by their keys in the file."""
 
 
-class Transformers(Format):
+class TransformersFormat(Format):
+    """Safetensors files under the starting model's own keys, with a config and a tokenizer."""
+
     def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
-        unused = ({key: source.files[key]} for key in source.naming.unused) if source.files else ()
-        write_model(source, folder, DTYPES[export.dtype] if export.dtype else source.dtype, source.naming, more=unused)
+        dtype = DTYPES[export.dtype] if export.dtype else source.dtype
+        # Tensors that transformers ignores are copied, since other runtimes may read them.
+        files = source.base_files
+        unused = ({key: files[key]} for key in source.base_naming.unused) if files else ()
+        write_model(source, folder, dtype, source.base_naming, extra_tensors=unused)
 
     def describe(self, spec: ModelSpec, folder: Path) -> list[tuple[str, str]]:
-        return [("Format", f"transformers, {json.loads((folder / 'config.json').read_bytes())['dtype']}")]
+        config = json.loads((folder / "config.json").read_bytes())
+        return [("Format", f"transformers, {config['dtype']}")]
 
 
 def write_model(
@@ -36,26 +45,44 @@ def write_model(
     folder: Path,
     dtype: torch.dtype,
     naming: Naming,
-    in_place_of: Callable[[str, str, Tensor], Group] = lambda *_: {},
-    more: Iterable[Group] = (),
+    quantize: Callable[[TensorToStore], TensorGroup] = lambda tensor: {},
+    extra_tensors: Iterable[TensorGroup] = (),
 ) -> None:
-    layout, model = source.layout, source.layout.model
-    kept = layout.tower | {name for name, _ in model.named_buffers()}
-    always_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    """Write a model folder that transformers loads, holding one tensor in memory at a time.
 
-    def groups() -> Iterator[Group]:
-        for name, key, tensor in source.stream(naming):
-            as_it_is = name in kept or not tensor.is_floating_point() or any(part in name for part in always_fp32)
-            yield in_place_of(name, key, tensor) or {key: tensor if as_it_is else converted(key, tensor, dtype)}
-        yield from more
+    `quantize` returns the tensors to store in place of a given tensor, or an empty dict to store that tensor in
+    `dtype`. Towers, buffers, integers and the weights that the model always keeps in fp32 are stored as they are.
+    """
+    model = source.skeleton.model
+    names_kept_as_is = source.skeleton.tower | {name for name, _ in model.named_buffers()}
+    fp32_modules = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
-    write_weights(groups(), folder)
-    model.config.architectures = [type(model).__name__]
-    for key, part in vars(source.config).items():
-        if isinstance(part, PretrainedConfig):  # building a model overwrites its towers' types
-            getattr(model.config, key).dtype = part.dtype
-    model.config.dtype = model.config.get_text_config().dtype = dtype
-    write_config(model.config, folder)
-    for code in source.origin.folder.glob("*.py") if source.origin and source.spec.trust_remote_code else ():
-        shutil.copyfile(code, folder / code.name)
+    def encode(item: TensorToStore) -> TensorGroup:
+        quantized = quantize(item)
+        if quantized:
+            return quantized
+        name, key, tensor = item
+        if name in names_kept_as_is or not tensor.is_floating_point() or any(part in name for part in fp32_modules):
+            return {key: tensor}
+        return {key: cast_for_storage(key, tensor, dtype)}
+
+    write_weights(chain(map(encode, source.tensors_to_store(naming)), extra_tensors), folder)
+    write_config(_exported_config(source, dtype), folder)
+    if source.origin and source.spec.trust_remote_code:
+        for code_file in source.origin.folder.glob("*.py"):
+            shutil.copyfile(code_file, folder / code_file.name)
     write_tokenizer(source, folder)
+
+
+def _exported_config(source: Source, dtype: torch.dtype) -> PretrainedConfig:
+    """Return the skeleton's config, after setting in it the model's class and the types that its parts are stored in."""
+    model = source.skeleton.model
+    config = model.config
+    config.architectures = [type(model).__name__]
+    # Building the skeleton overwrote the towers' types, and the towers are stored in their original types.
+    for key, original in vars(source.config).items():
+        if isinstance(original, PretrainedConfig):
+            getattr(config, key).dtype = original.dtype
+    config.dtype = dtype
+    config.get_text_config().dtype = dtype
+    return config

@@ -1,4 +1,4 @@
-"""Uploading an export to the Hugging Face hub."""
+"""Uploading an export to a repository on the Hugging Face hub, in one commit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,56 +9,65 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from outlast.errors import InputError, OutlastError
-from outlast.exports.card_example import without_own_row
-from outlast.exports.hub.repository import Changes, Repository, changes_for, check_room
+from outlast.exports.card_example import without_data_row
+from outlast.exports.hub.repository import Changes, Repository, plan_changes, require_no_other_model
 from outlast.job.settings.evals import Export
 
 
 def open_repository(name: str, is_public: bool, export: Export) -> str:
-    """Makes it if need be, and returns its full name. It is called first, so that no export is written in vain."""
-    with _explained(name):
+    """Create the repository if need be, check that it can take this export, and return its `OWNER/NAME`.
+
+    Call this before writing the export, so that none is written in vain. Raises InputError if the repository is public
+    and the user has not asked for that, or if it holds a model in another format.
+    """
+    with _hub_errors_explained(name):
         name = HfApi().create_repo(name, private=not is_public, exist_ok=True).repo_id
-        about = HfApi().model_info(name)
-        if not is_public and not about.private:
+        info = HfApi().model_info(name)
+        if not is_public and not info.private:
             raise InputError(f"{name} exists and is public. Say --public to upload there, or name another repository.")
-        check_room(_repository(name, about.sha), export)
+        require_no_other_model(_repository_at(name, info.sha), export)
     return name
 
 
 def push(folder: Path, name: str, export: Export, message: str) -> tuple[str, Changes]:
-    """Returns the repository's address, and what was done there. It is one commit, on the files that were seen."""
-    with _explained(name):
-        about = HfApi().model_info(name)
-        commit = about.sha
-        changes = changes_for(_repository(name, commit), export, folder)
-        if not about.private:
-            _leave_out_own_row(changes)
+    """Upload the export in `folder`, and return the repository's URL and the changes that were made.
+
+    The commit names its parent, so it fails if the repository has changed since its files were listed.
+    """
+    with _hub_errors_explained(name):
+        info = HfApi().model_info(name)
+        changes = plan_changes(_repository_at(name, info.sha), export, folder)
+        if not info.private:
+            _remove_data_row_from_card(changes)
         operations: list[CommitOperation] = [CommitOperationDelete(path) for path in changes.deleted]
         operations += [CommitOperationAdd(path, content) for path, content in changes.added.items()]
-        done = HfApi().create_commit(name, operations, commit_message=message, parent_commit=commit)
-    return str(done.repo_url), changes
+        commit = HfApi().create_commit(name, operations, commit_message=message, parent_commit=info.sha)
+    return str(commit.repo_url), changes
 
 
-def _leave_out_own_row(changes: Changes) -> None:
-    """The card's example is a row of the user's data, which is not theirs to publish by accident."""
+def _remove_data_row_from_card(changes: Changes) -> None:
+    """Take the example out of the card to upload. It is a row of the user's data, not to be published by accident."""
     card = changes.added.get(changes.card)
     if card:
-        text = card.read_bytes() if isinstance(card, Path) else card
-        changes.added[changes.card] = without_own_row(text.decode()).encode()
+        content = card.read_bytes() if isinstance(card, Path) else card
+        changes.added[changes.card] = without_data_row(content.decode()).encode()
 
 
-def _repository(name: str, commit: str | None) -> Repository:
-    def read(path: str) -> str:
-        address = f"{HfApi().endpoint}/{name}/resolve/{commit or 'main'}/{path}"
-        response = get_session().get(address, headers=build_hf_headers(), follow_redirects=True, timeout=60)
+def _repository_at(name: str, commit: str | None) -> Repository:
+    """Return a view of a repository's files at one commit."""
+
+    def read_text(path: str) -> str:
+        url = f"{HfApi().endpoint}/{name}/resolve/{commit or 'main'}/{path}"
+        response = get_session().get(url, headers=build_hf_headers(), follow_redirects=True, timeout=60)
         hf_raise_for_status(response)
         return response.content.decode(errors="replace")
 
-    return Repository(name, frozenset(HfApi().list_repo_files(name, revision=commit)), read)
+    return Repository(name, frozenset(HfApi().list_repo_files(name, revision=commit)), read_text)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _hub_errors_explained(name: str) -> Iterator[None]:
+    """Turn the errors of the hub's client into errors of ours that say what to do."""
     try:
         yield
     except errors.HFValidationError:

@@ -1,4 +1,4 @@
-"""Rounding weights to 4 bits for some rows: which rows, and what each matrix is rounded towards."""
+"""Calibrated quantization to 4 bits: choosing the rows, and quantizing each matrix for the inputs that they give it."""
 
 import json
 import random
@@ -6,122 +6,190 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from outlast.data.training_data import load_data, load_examples
-from outlast.devices.hardware import Device
+from outlast.devices.base import Device
 from outlast.errors import InputError
-from outlast.exports.quantize.blocks import Blocks, Inputs, Key, Rows
-from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme, require_finite, rounded, rounded_off_its_grid
+from outlast.exports.quantize.blocks import BlockRunner, InputStatistics, MatrixKey, TokenRows
+from outlast.exports.quantize.schemes import (
+    QuantizedTensor,
+    QuantScheme,
+    quantize,
+    quantize_stochastically_if_on_grid,
+    require_finite,
+)
 from outlast.exports.tensors import Source
-from outlast.inference.generation import context_limit
+from outlast.inference.sampler import context_limit
+from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import Export
 from outlast.storage.cache import digest
 
 ROWS_FILE = "calibration.json"
-"""Beside a Trainer's model, some of its rows as tokens."""
-PLAIN = "to the nearest level, with no calibration"
-_TOKENS_PER_WIDTH, _MOST_ROWS, _LONGEST_ROW = 32, 1024, 2048
-_DAMPING, _SHARE_UNDONE = 0.01, 0.5
+"""The file beside a `Trainer`'s model that holds some of its training rows as tokens."""
+_TOKENS_PER_HIDDEN_UNIT = 32
+_MAX_EXAMPLES = 1024
+_MAX_ROW_TOKENS = 2048
+_MIN_DAMPING = 0.01
+_CORRECTED_SHARE = 0.5
+"""How much of the error that earlier blocks' rounding puts into a layer's inputs the layer's weights make up for."""
 
 
-def sample(count: int, example: Callable[[int], Iterable[Any]], config: Any) -> Rows:
-    """Always the same rows of `count` examples, with tokens in proportion to the model's width."""
-    rows, left = Rows(), _TOKENS_PER_WIDTH * getattr(config.get_text_config(), "hidden_size", 1024)
-    for index in random.Random(0).sample(range(count), min(count, _MOST_ROWS)):
-        for tokens in example(index) if left > 0 else ():
-            rows.append(list(map(int, tokens[: min(_LONGEST_ROW, context_limit(config))])))
-            left -= len(rows[-1])
+def sample(example_count: int, sequences_of: Callable[[int], Iterable[Any]], config: PretrainedConfig) -> TokenRows:
+    """Draw calibration rows from a dataset, always the same ones, with more tokens in all for a wider model.
+
+    `sequences_of(index)` gives the token sequences of one example. Long sequences are cut.
+    """
+    rows: TokenRows = []
+    tokens_wanted = _TOKENS_PER_HIDDEN_UNIT * getattr(config.get_text_config(), "hidden_size", 1024)
+    max_length = min(_MAX_ROW_TOKENS, context_limit(config))
+    for index in random.Random(0).sample(range(example_count), min(example_count, _MAX_EXAMPLES)):
+        if tokens_wanted <= 0:
+            break
+        for tokens in sequences_of(index):
+            rows.append(list(map(int, tokens[:max_length])))
+            tokens_wanted -= len(rows[-1])
     return [row for row in rows if row]
 
 
-def rows_of(source: Source, export: Export, name: str) -> Rows:
-    """None for plain rounding."""
-    data, key = source.data, f"exports.{name}.calibration"
+def calibration_rows(source: Source, export: Export, name: str) -> TokenRows:
+    """Return the rows that an export is calibrated on, or an empty list if it is not calibrated.
+
+    They come from the export's `calibration` file, or else the job's training rows, or else those that a `Trainer` left
+    beside its model. Validation rows are never used.
+    """
+    data = source.data
+    key = f"exports.{name}.calibration"
     if not export.has_4_bits or export.calibration == "none" or not data:
         return []
-    if not export.calibration and not data.train:
-        kept = source.origin and source.origin.holding(ROWS_FILE) / ROWS_FILE
-        return list(json.loads(kept.read_bytes())) if kept and kept.exists() else []
-    if not export.calibration:
+    if export.calibration:
+        return _rows_from_file(export.calibration, source, data, key)
+    if data.train:
         try:
             examples = load_data(data, source.tokenizer).train
         except InputError as error:
             raise InputError(f"{error} For this export, calibration may also name a file, or none.", key) from None
         return sample(len(examples), lambda index: (row.tokens for row in examples[index]), source.config)
-    examples, held = load_examples([export.calibration], data, source.tokenizer, key), _held_out(source)
+    if source.origin:
+        trainer_rows = source.origin.holding(ROWS_FILE) / ROWS_FILE
+        if trainer_rows.exists():
+            return list(json.loads(trainer_rows.read_bytes()))
+    return []
 
-    def unless_held_out(index: int) -> Iterator[Any]:
-        return (row.tokens for row in examples[index] if hash(tuple(row.tokens.tolist())) not in held)
 
-    if not (rows := sample(len(examples), unless_held_out, source.config)):
-        raise InputError(f"{key}: {export.calibration} has only validation rows. Name other rows.", key)
+def _rows_from_file(path: str, source: Source, data: DataSpec, key: str) -> TokenRows:
+    """Draw calibration rows from a file, leaving out any that are also validation rows of the job."""
+    examples = load_examples([path], data, source.tokenizer, key)
+    validation_hashes = _validation_row_hashes(source, data)
+
+    def sequences_of(index: int) -> Iterator[np.ndarray]:
+        return (row.tokens for row in examples[index] if _hash_tokens(row.tokens) not in validation_hashes)
+
+    rows = sample(len(examples), sequences_of, source.config)
+    if not rows:
+        raise InputError(f"{key}: {path} has only validation rows. Name other rows.", key)
     return rows
 
 
-def _held_out(source: Source) -> set[int]:
-    data, examples = source.data, None
-    assert data
-    with suppress(InputError):  # this machine may have the calibration's file alone
+def _validation_row_hashes(source: Source, data: DataSpec) -> set[int]:
+    """Return a hash of each validation row's tokens, or an empty set if this machine lacks the job's data."""
+    examples = None
+    with suppress(InputError):
         if isinstance(data.validation, list):
             examples = load_examples(data.validation, data, source.tokenizer, "data.validation")
         elif data.train:
             examples = load_data(data, source.tokenizer).validation
-    return {hash(tuple(row.tokens.tolist())) for example in examples or () for row in example}
+    return {_hash_tokens(row.tokens) for example in examples or () for row in example}
+
+
+def _hash_tokens(tokens: np.ndarray) -> int:
+    return hash(tuple(tokens.tolist()))
 
 
 def content_of(source: Source, export: Export, name: str) -> str | None:
-    """A hash of the rows of a file of its own. The training rows are part of the run."""
-    return digest(rows_of(source, export, name)) if export.calibration not in (None, "none") else None
+    """Return a hash of the rows drawn from an export's own calibration file, or None if it names no file.
+
+    Training rows need no hash here, since they are part of the run's identity already.
+    """
+    if export.calibration in (None, "none"):
+        return None
+    return digest(calibration_rows(source, export, name))
 
 
-def check_calibration(source: Source, export: Export, name: str) -> list[str]:
-    if not (rows := rows_of(source, export, name)) or Blocks(source, "cpu", is_blank=True).enter([rows[0][:8]]):
+def calibration_warnings(source: Source, export: Export, name: str) -> list[str]:
+    """Return a warning if the export should be calibrated but the model's blocks cannot be run one at a time."""
+    rows = calibration_rows(source, export, name)
+    if not rows:
+        return []
+    trial_row = rows[0][:8]
+    if BlockRunner(source, "cpu", with_zero_weights=True).start([trial_row]):
         return []
     return [f"Export {name} is not calibrated: this {source.config.model_type} model's blocks cannot run one by one."]
 
 
 class Calibration:
-    """Ask for the weights in the order of their blocks: it holds one block, and every row's input to the next."""
+    """Quantizes an export's matrices, by GPTQ if the export is calibrated and otherwise to the nearest levels.
+
+    Matrices must be asked for in the order of their blocks, because only one block is in memory at a time.
+    """
 
     def __init__(self, source: Source, export: Export, name: str, device: Device) -> None:
-        self._rows, self._inputs = rows_of(source, export, name), dict[Key, Inputs]()
         self._source = source
-        self._blocks = Blocks(source, device) if self._rows else None
-        self._waiting = self._blocks.enter(self._rows) if self._blocks else []
-        rows = "the calibration file" if export.calibration else "the training rows"
-        self.method = f"GPTQ, on {sum(map(len, self._rows)):,} tokens of {rows}" if self._waiting else PLAIN
+        self._statistics: dict[MatrixKey, InputStatistics] = {}
+        """The inputs of each matrix of the current block."""
+        rows = calibration_rows(source, export, name)
+        self._runner = BlockRunner(source, device) if rows else None
+        self._blocks_to_run = self._runner.start(rows) if self._runner else []
+        self.method = "to the nearest level, with no calibration"
+        """How the weights are rounded, in words for the card."""
+        if self._blocks_to_run:
+            origin = "the calibration file" if export.calibration else "the training rows"
+            self.method = f"GPTQ, on {sum(map(len, rows)):,} tokens of {origin}"
 
-    def round(
-        self, name: str, expert: int | None, matrix: Tensor, grid: QuantScheme, dtype: torch.dtype
+    def quantize(
+        self, name: str, expert: int | None, matrix: Tensor, scheme: QuantScheme, scale_dtype: torch.dtype
     ) -> QuantizedTensor:
-        """The model's weight `name`, or some rows of one of its experts. One that no row reaches is rounded plainly."""
+        """Quantize the model's weight `name`. If that is a stack of experts, `matrix` holds rows of number `expert`."""
         require_finite(name, matrix)
-        while self._blocks and any(name.startswith(f"{path}.") for path in self._waiting):
-            self._inputs.clear()
-            self._inputs = self._blocks.run(self._waiting.pop(0))
-        found = None
+        self._advance_to_block_of(name)
+        quantized = None
         if self._source.is_trained(name):
-            found = rounded_off_its_grid(name if expert is None else f"{name}.{expert}", matrix, grid, dtype)
-        found = found or self._for_its_inputs(name, self._inputs.get((name, expert)), matrix, grid, dtype)
-        if self._blocks and expert is None and (name, None) in self._inputs:
-            self._blocks.replace(name, found.values)
-        return found
+            seed_name = name if expert is None else f"{name}.{expert}"
+            quantized = quantize_stochastically_if_on_grid(seed_name, matrix, scheme, scale_dtype)
+        if quantized is None:
+            quantized = _quantize_for_inputs(name, matrix, self._statistics.get((name, expert)), scheme, scale_dtype)
+        if self._runner and expert is None and (name, None) in self._statistics:
+            # Later blocks are calibrated on what this block computes once it is quantized.
+            self._runner.replace_weight(name, quantized.dequantize())
+        return quantized
 
-    def _for_its_inputs(
-        self, name: str, inputs: Inputs | None, matrix: Tensor, grid: QuantScheme, dtype: torch.dtype
-    ) -> QuantizedTensor:
-        moments, errors = inputs.sums() if inputs else (torch.zeros(()),) * 2
-        if not (inputs and moments.isfinite().all() and moments.any()):
-            return rounded(name, matrix, grid, dtype)
-        # The fewer the tokens, the less they are trusted.
-        size, damping = moments.diag().mean(), min(1, max(_DAMPING, 0.1 * len(moments) / inputs.count))
-        moments = moments / size + damping * torch.eye(len(moments), device=moments.device)
-        target = matrix.to(moments.device, torch.float32)
-        if errors.numel():  # the weights that best undo what rounding the earlier blocks did to their inputs
-            target = (
-                target
-                + _SHARE_UNDONE * torch.cholesky_solve(errors @ target.T / size, torch.linalg.cholesky(moments)).T
-            )
-        return rounded(name, target, grid, dtype, moments)
+    def _advance_to_block_of(self, name: str) -> None:
+        """Run the calibration rows through the blocks up to the block that holds this weight, if not yet done."""
+        while self._runner and any(name.startswith(f"{path}.") for path in self._blocks_to_run):
+            self._statistics.clear()  # so that two blocks' statistics are never in memory together
+            self._statistics = self._runner.run_block(self._blocks_to_run.pop(0))
+
+
+def _quantize_for_inputs(
+    name: str, matrix: Tensor, inputs: InputStatistics | None, scheme: QuantScheme, scale_dtype: torch.dtype
+) -> QuantizedTensor:
+    """Quantize a matrix by GPTQ for its inputs, or to the nearest levels if no usable input has reached it."""
+    if inputs is None:
+        return quantize(name, matrix, scheme, scale_dtype)
+    hessian, input_error_products = inputs.outer_product_sums()
+    if not (hessian.isfinite().all() and hessian.any()):
+        return quantize(name, matrix, scheme, scale_dtype)
+    mean_diagonal = hessian.diag().mean()
+    # The fewer the tokens for the matrix's width, the less their statistics are trusted.
+    damping = min(1, max(_MIN_DAMPING, 0.1 * len(hessian) / inputs.token_count))
+    hessian = hessian / mean_diagonal + damping * torch.eye(len(hessian), device=hessian.device)
+    target = matrix.to(hessian.device, torch.float32)
+    if input_error_products.numel():
+        # Least squares gives the change of weights that best undoes the errors of earlier blocks in these inputs.
+        right_side = input_error_products @ target.T / mean_diagonal
+        correction = torch.cholesky_solve(right_side, torch.linalg.cholesky(hessian)).T
+        target = target + _CORRECTED_SHARE * correction
+    return quantize(name, target, scheme, scale_dtype, hessian)

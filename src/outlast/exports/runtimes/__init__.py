@@ -1,4 +1,7 @@
-"""The programs that serve an export. Each says what a card shows for it, and does just that for `verify --runtime`."""
+"""The programs that serve an export, such as llama-server and vLLM. `base.py` defines `Runtime`.
+
+Each runtime says what a model card shows for it, and `verify --runtime` then does exactly what the card shows.
+"""
 
 from outlast.exports.runtimes.base import Runtime
 from outlast.exports.runtimes.llama_server import LlamaServer

@@ -1,82 +1,93 @@
-"""What a client sends to a runtime, what comes back, and what is asked of each runtime."""
+"""`Runtime`, the interface to a program that serves an export, with the requests and replies that it exchanges."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from outlast.errors import OutlastError
+from outlast.storage.records import Json
 
-Json = dict[str, Any]
 FOLDER = "FOLDER"
-"""Stands for the export's folder in the lines that start a runtime."""
+"""The placeholder for the export's folder in the lines that start a runtime."""
 BASE_MODEL = "BASE_MODEL"
-"""Stands for the model that an adapter goes on."""
+"""The placeholder for the model that an exported adapter is loaded on."""
 
 
 class RuntimeFailedError(OutlastError):
     """A runtime did not start, or refused a request."""
 
-    prompt: list[int] | None = None
-    """The request's tokens, if it got that far."""
+    prompt_tokens: list[int] | None = None
+    """The tokens that the runtime made of the request, if it got that far."""
 
 
-def miscounted(rendered: int, used: int) -> RuntimeFailedError:
-    cause = f"The prompt that it renders has {rendered:,} tokens, but it reports giving {used:,} to the model."
-    return RuntimeFailedError(f"{cause} A server cuts a prompt that is longer than its context.")
+def prompt_length_error(rendered_count: int, used_count: int) -> RuntimeFailedError:
+    """Return the error for a runtime that renders a prompt of one length, and gives the model another."""
+    cause = f"The prompt that it renders has {rendered_count:,} tokens, but it reports giving {used_count:,}"
+    return RuntimeFailedError(f"{cause} to the model. A server cuts a prompt that is longer than its context.")
 
 
 @dataclass(frozen=True)
-class Request:
-    """Turns to answer, or with none a text to continue."""
+class ClientRequest:
+    """What a client asks a runtime for: an answer to `messages`, or if there are none, a continuation of `text`."""
 
     messages: list[Json] = field(default_factory=list)
     tools: list[Json] | None = None
     template_kwargs: Json = field(default_factory=dict)
-    """The row's own. Those of the job are in the export's template."""
+    """The row's own variables for the chat template. The job's variables are built into the export's template."""
     text: str = ""
     max_tokens: int | None = None
     greedy: bool = False
-    """Whether to overrule the export's decoding, because answers that are sampled cannot be compared."""
+    """Whether to override the export's decoding with greedy decoding, since sampled answers cannot be compared."""
 
 
 @dataclass(frozen=True)
-class Reply:
-    prompt: list[int]
+class RuntimeReply:
+    """A runtime's answer to one request."""
+
+    prompt_tokens: list[int]
     """The tokens that the runtime gave to the model."""
     text: str
-    has_stopped: bool
-    """Whether it ended by itself, and not at the limit on its length."""
+    finished: bool
+    """Whether the model ended the answer, rather than the limit on its length."""
     reasoning: str = ""
-    """Where the runtime tells it from the text."""
+    """The model's reasoning, if the runtime separates it from `text`."""
     tool_calls: list[Json] | None = None
-    """As `{"name", "arguments"}`. None from a runtime that leaves calls in the text."""
+    """Each call's `name` and `arguments`. None from a runtime that leaves calls in the text."""
 
 
 @dataclass(frozen=True)
-class Running:
-    ask: Callable[[Request], Reply]
-    decoding: dict[str, float]
-    """What it says that it uses when a request has no options, by transformers' names. Empty if it does not say."""
+class RunningModel:
+    """An export that a runtime is serving."""
+
+    ask: Callable[[ClientRequest], RuntimeReply]
+    default_decoding: dict[str, float]
+    """What the runtime says it uses for a request with no options, by transformers' names. Empty if it does not say."""
 
 
-class Runtime:
+class Runtime(ABC):
+    """A program that serves exports. The lines that start it on an export come from the export's `Format.usage`."""
+
     language = "sh"
-    """Of its lines in a card."""
-    condition = ""
-    """What a card says must hold before those lines."""
-    samples_unless_told = False
-    """Whether it samples from a model whose generation config names no temperature."""
+    """The language of the runtime's code blocks in a card."""
+    precondition = ""
+    """Words that the card adds after "Load it in NAME", for anything that must be running first."""
+    samples_by_default = False
+    """Whether the runtime samples from a model whose generation config names no temperature."""
     advice_on_tools = ""
-    """For a row with tools whose prompt differs."""
+    """What to tell the user when the runtime's prompt for a row with tools differs from that of training."""
 
-    def is_installed(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def is_installed(self) -> bool: ...
 
-    def example(self, lines: Sequence[str], request: Request) -> list[str]:
-        """The lines that send `request`, once `lines` have started the runtime."""
-        raise NotImplementedError
+    @abstractmethod
+    def request_lines(self, start_lines: Sequence[str], request: ClientRequest) -> list[str]:
+        """Return the lines of code for a card that send `request`, once `start_lines` have started the runtime."""
 
-    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> AbstractContextManager[Running]:
-        """Run a card's `lines`, where `names` gives `FOLDER` and `BASE_MODEL`."""
-        raise NotImplementedError
+    @abstractmethod
+    def start(
+        self, start_lines: Sequence[str], placeholders: Mapping[str, str], tokenizer: PreTrainedTokenizerBase
+    ) -> AbstractContextManager[RunningModel]:
+        """Run a card's `start_lines`, and serve until the block ends. `placeholders` has FOLDER and BASE_MODEL."""

@@ -1,20 +1,34 @@
-"""llama.cpp's server."""
+"""The runtime `llama-server`, which is llama.cpp's HTTP server."""
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from outlast.exports.runtimes import openai_api
-from outlast.exports.runtimes.base import Json, Reply, Request, Running, Runtime, RuntimeFailedError, miscounted
-from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, environment_with, free_port, server
+from outlast.exports.runtimes.base import (
+    ClientRequest,
+    RunningModel,
+    Runtime,
+    RuntimeFailedError,
+    RuntimeReply,
+    prompt_length_error,
+)
+from outlast.exports.runtimes.processes import (
+    LOOPBACK,
+    Server,
+    command_of,
+    free_port,
+    run_server,
+    runtime_environment,
+)
+from outlast.storage.records import Json
 
-# llama-server defines these whether or not a client does. Ollama passes on the first.
-SERVERS_VARIABLES = (
+SERVER_DEFINED_VARIABLES = (
     "enable_thinking",
     "date_string",
     "datetime",
@@ -24,46 +38,65 @@ SERVERS_VARIABLES = (
     "drop_thinking",
     "truncate_history_thinking",
 )
-_USUAL_PORT = 8080
-_GREEDY = {"temperature": 0, "repeat_penalty": 1}
-_DECODING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
-_DECODING["repetition_penalty"] = "repeat_penalty"
+"""The chat template's variables that llama-server defines whether or not a client does. Ollama passes on the first."""
+_DEFAULT_PORT = 8080
+_GREEDY_OPTIONS = {"temperature": 0, "repeat_penalty": 1}
+# llama-server's name for each of transformers' decoding settings.
+_DECODING_NAMES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repeat_penalty",
+}
 
 
 class LlamaServer(Runtime):
+    """Serves a GGUF through OpenAI's API, rendering prompts with the file's Jinja template."""
+
     def is_installed(self) -> bool:
         return bool(shutil.which("llama-server"))
 
-    def example(self, lines: Sequence[str], request: Request) -> list[str]:
-        return [openai_api.curl(_USUAL_PORT, openai_api.route_of(request), _body_of(request))]
+    def request_lines(self, start_lines: Sequence[str], request: ClientRequest) -> list[str]:
+        return [openai_api.curl_command(_DEFAULT_PORT, openai_api.route_of(request), _request_body(request))]
 
     @contextmanager
-    def start(self, lines: Sequence[str], names: Mapping[str, str], tokenizer: Any) -> Iterator[Running]:
+    def start(
+        self, start_lines: Sequence[str], placeholders: Mapping[str, str], tokenizer: PreTrainedTokenizerBase
+    ) -> Iterator[RunningModel]:
         port = free_port()
-        argv = [*command_of(lines[0], names), "--host", LOOPBACK, "--port", str(port), "--offline"]
-        environment = environment_with({"LLAMA_ARG_THREADS": str(torch.get_num_threads())})
-        with server(argv, environment, port, "/health") as started:
-            defaults = started.call("/props")["default_generation_settings"]["params"]
-            yield Running(partial(_ask, started), {ours: defaults[theirs] for ours, theirs in _DECODING.items()})
+        argv = [*command_of(start_lines[0], placeholders), "--host", LOOPBACK, "--port", str(port), "--offline"]
+        environment = runtime_environment({"LLAMA_ARG_THREADS": str(torch.get_num_threads())})
+        with run_server(argv, environment, port, "/health") as server:
+            defaults = server.call("/props")["default_generation_settings"]["params"]
+            decoding = {name: defaults[server_name] for name, server_name in _DECODING_NAMES.items()}
+            yield RunningModel(partial(_ask, server), decoding)
 
 
-def _body_of(request: Request) -> Json:
-    """A variable that the server defines by itself reaches a GGUF's template only as `force_NAME`."""
-    forced = {f"force_{name}": value for name, value in request.template_kwargs.items() if name in SERVERS_VARIABLES}
-    body = openai_api.body_of(replace(request, template_kwargs=request.template_kwargs | forced))
-    return body | (_GREEDY if request.greedy else {})
+def _request_body(request: ClientRequest) -> Json:
+    """Return the JSON body of a request to llama-server.
+
+    Our GGUF templates reset the variables that the server defines, so a row's own values are also sent as `force_NAME`.
+    """
+    variables = request.template_kwargs
+    forced = {f"force_{name}": value for name, value in variables.items() if name in SERVER_DEFINED_VARIABLES}
+    body = openai_api.request_body(replace(request, template_kwargs=variables | forced))
+    if request.greedy:
+        body |= _GREEDY_OPTIONS
+    return body
 
 
-def _ask(started: Server, request: Request) -> Reply:
-    body = _body_of(request)
-    text = started.call("/apply-template", body)["prompt"] if request.messages else request.text
-    prompt = started.call("/tokenize", {"content": text, "add_special": True})["tokens"]
+def _ask(server: Server, request: ClientRequest) -> RuntimeReply:
+    """Send a request to llama-server, after having it render and tokenize the prompt so that the reply can show it."""
+    body = _request_body(request)
+    prompt = server.call("/apply-template", body)["prompt"] if request.messages else request.text
+    prompt_tokens = server.call("/tokenize", {"content": prompt, "add_special": True})["tokens"]
     try:
-        response = started.call(openai_api.route_of(request), body)
+        response = server.call(openai_api.route_of(request), body)
     except RuntimeFailedError as error:  # as when the model writes a tool call that cannot be parsed
-        error.prompt = prompt
+        error.prompt_tokens = prompt_tokens
         raise
-    used = response["usage"]["prompt_tokens"]
-    if used != len(prompt):
-        raise miscounted(len(prompt), used)
-    return openai_api.reply_of(response, prompt)
+    used_count = response["usage"]["prompt_tokens"]
+    if used_count != len(prompt_tokens):
+        raise prompt_length_error(len(prompt_tokens), used_count)
+    return openai_api.parse_response(response, prompt_tokens)

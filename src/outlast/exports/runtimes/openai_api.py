@@ -1,21 +1,22 @@
-"""OpenAI's chat and completion API, as llama-server and vLLM speak it."""
+"""The requests and responses of OpenAI's chat and completion API, as llama-server and vLLM speak it."""
 
 import json
 import shlex
 from contextlib import suppress
 
-from outlast.exports.runtimes.base import Json, Reply, Request
+from outlast.exports.runtimes.base import ClientRequest, RuntimeReply
 from outlast.exports.runtimes.processes import LOOPBACK
+from outlast.storage.records import Json
 
 
-def route_of(request: Request) -> str:
+def route_of(request: ClientRequest) -> str:
     return "/v1/chat/completions" if request.messages else "/v1/completions"
 
 
-def body_of(request: Request) -> Json:
-    """Without the options that make it greedy, whose names differ by server."""
+def request_body(request: ClientRequest) -> Json:
+    """Return the JSON body of a request. The options for greedy decoding are left out, since servers name them apart."""
     body = {
-        "messages": [_with_text_arguments(turn) for turn in request.messages],
+        "messages": [_with_api_tool_calls(message) for message in request.messages],
         "prompt": request.text,
         "tools": request.tools,
         "chat_template_kwargs": request.template_kwargs,
@@ -24,35 +25,38 @@ def body_of(request: Request) -> Json:
     return {name: value for name, value in body.items() if value}
 
 
-def reply_of(response: Json, prompt: list[int]) -> Reply:
+def parse_response(response: Json, prompt_tokens: list[int]) -> RuntimeReply:
+    """Return the first choice of a chat or completion response as a reply."""
     choice = response["choices"][0]
-    has_stopped = choice["finish_reason"] != "length"
+    finished = choice["finish_reason"] != "length"
     if "message" not in choice:
-        return Reply(prompt, choice["text"], has_stopped)
+        return RuntimeReply(prompt_tokens, choice["text"], finished)
     message = choice["message"]
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-    calls = [_parsed(call["function"]) for call in message.get("tool_calls") or ()]
-    return Reply(prompt, message.get("content") or "", has_stopped, reasoning, calls)
+    calls = [_parse_tool_call(call["function"]) for call in message.get("tool_calls") or ()]
+    return RuntimeReply(prompt_tokens, message.get("content") or "", finished, reasoning, calls)
 
 
-def curl(port: int, route: str, body: Json) -> str:
+def curl_command(port: int, route: str, body: Json) -> str:
+    """Return a shell command that posts `body` to a server on this machine, quoted so that any text in it is safe."""
     data = shlex.quote(json.dumps(body, ensure_ascii=False))
     return f"curl http://{LOOPBACK}:{port}{route} -H 'Content-Type: application/json' -d {data}"
 
 
-def _with_text_arguments(turn: Json) -> Json:
-    """The API has a call's arguments as a string of JSON, and wants an id for each call."""
-    if "tool_calls" not in turn:
-        return turn
+def _with_api_tool_calls(message: Json) -> Json:
+    """Return a message with its tool calls as the API wants them: each with an id, and its arguments as a string."""
+    if "tool_calls" not in message:
+        return message
     calls = []
-    for number, call in enumerate(turn["tool_calls"]):
+    for index, call in enumerate(message["tool_calls"]):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-        calls.append({"id": f"call{number:05d}", "type": "function"} | call | {"function": function})
-    return turn | {"tool_calls": calls}
+        calls.append({"id": f"call{index:05d}", "type": "function"} | call | {"function": function})
+    return message | {"tool_calls": calls}
 
 
-def _parsed(function: Json) -> Json:
+def _parse_tool_call(function: Json) -> Json:
+    """Return a call's name and parsed arguments. Arguments that are not whole JSON, as in a cut call, stay text."""
     arguments = function["arguments"]
-    with suppress(ValueError, TypeError):  # A call that is cut off has no whole JSON.
+    with suppress(ValueError, TypeError):
         arguments = json.loads(arguments)
     return {"name": function["name"], "arguments": arguments}

@@ -1,9 +1,8 @@
-"""A runtime's process: started on loopback with its usage reports off, asked over HTTP, and ended."""
+"""Starting a runtime's process on loopback with its usage reports off, calling it over HTTP, and ending it."""
 
 import os
 import re
 import shlex
-import signal
 import socket
 import subprocess
 import sys
@@ -12,43 +11,59 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import httpx2
 
-from outlast.exports.runtimes.base import Json, RuntimeFailedError
+from outlast.exports.runtimes.base import RuntimeFailedError
+from outlast.storage.records import Json
+from outlast.system.processes import kill_group
 from outlast.system.scratch import temporary_folder
 from outlast.system.secrets import masker
 
 LOOPBACK = "127.0.0.1"
-PATIENCE_SECONDS = 1800
-"""For a start, and for one answer."""
-_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}
-# These would give a server options that the card does not.
-_OPTIONS = ("LLAMA_ARG_", "LLAMA_API_KEY", "OLLAMA_", "VLLM_API_KEY")
-# However this process dies, the watcher's input then closes, and it ends the runtime's process group.
-_WATCHER = "import os, signal, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), signal.SIGKILL)"
+_TIMEOUT_SECONDS = 1800
+"""How long a server may take to start, and to give one answer."""
+_POLL_SECONDS = 0.05
+_LOG_LINES_SHOWN = 12
+_QUIET_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "GGML_NO_BACKTRACE": "1",
+    "NO_PROXY": LOOPBACK,
+    "no_proxy": LOOPBACK,
+}
+# Variables that begin like this would give a server options that the card does not show.
+_OPTION_PREFIXES = ("LLAMA_ARG_", "LLAMA_API_KEY", "OLLAMA_", "VLLM_API_KEY")
+# However this process dies, the watchdog's input then closes, and the watchdog kills the runtime's process group.
+_WATCHDOG_CODE = "import os, signal, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), signal.SIGKILL)"
 
 
 @dataclass(frozen=True)
-class Process:
+class RuntimeProcess:
+    """A running program, and the file that receives its output."""
+
     child: subprocess.Popen[str]
     log: Path
 
-    def failure(self, what: str) -> RuntimeFailedError:
-        last_lines = self.log.read_text(errors="replace").strip().splitlines()[-12:]
-        return RuntimeFailedError(masker(os.environ, ())("\n".join([f"{what}. Its last output:", *last_lines])))
+    def failure(self, summary: str) -> RuntimeFailedError:
+        """Return an error that gives `summary` and then the end of the program's output, with secrets masked."""
+        last_lines = self.log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
+        mask_secrets = masker(os.environ, ())
+        return RuntimeFailedError(mask_secrets("\n".join([f"{summary}. Its last output:", *last_lines])))
 
 
-def command_of(line: str, names: Mapping[str, str]) -> list[str]:
-    """A card's line as arguments. No shell sees it, so a path may hold anything."""
-    placeholder = re.compile("|".join(names))
-    return [placeholder.sub(lambda found: names[found[0]], word) for word in shlex.split(line)]
+def command_of(line: str, placeholders: Mapping[str, str]) -> list[str]:
+    """Split a card's shell line into arguments, and then fill in its placeholders, so a path may hold anything."""
+    pattern = re.compile("|".join(placeholders))
+    return [pattern.sub(lambda found: placeholders[found[0]], word) for word in shlex.split(line)]
 
 
-def environment_with(added: Mapping[str, str]) -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_OPTIONS)}
-    return kept | _QUIET | {"NO_PROXY": LOOPBACK, "no_proxy": LOOPBACK} | dict(added)
+def runtime_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return this process's environment for a runtime: offline, without the user's server options, plus `variables`."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OPTION_PREFIXES)}
+    return inherited | _QUIET_ENVIRONMENT | dict(variables)
 
 
 def free_port() -> int:
@@ -57,39 +72,46 @@ def free_port() -> int:
 
 
 @contextmanager
-def process(argv: Sequence[str], environment: Mapping[str, str], has_pipes: bool = False) -> Iterator[Process]:
-    """It and all that it starts end with the block."""
+def run_process(
+    argv: Sequence[str], environment: Mapping[str, str], pipe_stdout: bool = False
+) -> Iterator[RuntimeProcess]:
+    """Run a program in a temporary folder. The program and all that it starts are killed when the block ends.
+
+    Its output goes to a log file, unless `pipe_stdout` keeps standard output for the caller to read.
+    """
     with temporary_folder() as folder, (folder / "log").open("w") as log:
-        output: int | IO[str] = subprocess.PIPE if has_pipes else log
+        stdout: int | IO[str] = subprocess.PIPE if pipe_stdout else log
         try:
             child = subprocess.Popen(
                 argv,
                 env=environment,
                 cwd=folder,
                 stdin=subprocess.PIPE,
-                stdout=output,
+                stdout=stdout,
                 stderr=log,
                 encoding="utf-8",
                 start_new_session=True,
             )
         except OSError as error:
             raise RuntimeFailedError(f"It could not be started: {error}.") from None
-        watching = [sys.executable, "-I", "-S", "-c", _WATCHER, str(child.pid)]
-        with child, subprocess.Popen(watching, stdin=subprocess.PIPE, start_new_session=True) as watcher:
+        watchdog_argv = [sys.executable, "-I", "-S", "-c", _WATCHDOG_CODE, str(child.pid)]
+        with child, subprocess.Popen(watchdog_argv, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
             try:
-                yield Process(child, folder / "log")
+                yield RuntimeProcess(child, folder / "log")
             finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                watcher.kill()
+                kill_group(child.pid)
+                watchdog.kill()
 
 
 class Server:
-    def __init__(self, own: Process, client: httpx2.Client) -> None:
-        self._process = own
+    """A runtime's process that answers HTTP requests with JSON."""
+
+    def __init__(self, process: RuntimeProcess, client: httpx2.Client) -> None:
+        self._process = process
         self._client = client
 
-    def call(self, route: str, body: Json | None = None) -> Any:
+    def call(self, route: str, body: Json | None = None) -> Json:
+        """POST `body` to a route, or GET the route if there is none. Raises RuntimeFailedError unless that succeeds."""
         try:
             response = self._client.get(route) if body is None else self._client.post(route, json=body)
         except httpx2.TransportError as error:
@@ -98,21 +120,22 @@ class Server:
             raise RuntimeFailedError(f"It answered with status {response.status_code}: {response.text[:400]}")
         return response.json()
 
-    def wait_until_ready(self, route: str) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def wait_until_ready(self, health_route: str) -> None:
+        """Poll a route until it succeeds. Raises RuntimeFailedError if the process exits or the time runs out first."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._process.child.poll() is None and time.monotonic() < deadline:
             with suppress(httpx2.TransportError):
-                if self._client.get(route).is_success:
+                if self._client.get(health_route).is_success:
                     return
-            time.sleep(0.05)
+            time.sleep(_POLL_SECONDS)
         raise self._process.failure("It did not start")
 
 
 @contextmanager
-def server(argv: Sequence[str], environment: Mapping[str, str], port: int, health: str) -> Iterator[Server]:
-    """`health` is a route that succeeds once it is ready."""
-    client = httpx2.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=PATIENCE_SECONDS, trust_env=False)
-    with client, process(argv, environment) as own:
-        started = Server(own, client)
-        started.wait_until_ready(health)
-        yield started
+def run_server(argv: Sequence[str], environment: Mapping[str, str], port: int, health_route: str) -> Iterator[Server]:
+    """Start a server that listens on a loopback port, yield it once `health_route` succeeds, and kill it afterwards."""
+    client = httpx2.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=_TIMEOUT_SECONDS, trust_env=False)
+    with client, run_process(argv, environment) as process:
+        server = Server(process, client)
+        server.wait_until_ready(health_route)
+        yield server

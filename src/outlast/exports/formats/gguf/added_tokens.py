@@ -1,42 +1,59 @@
-"""Added tokens that transformers finds by rules of their own, where llama.cpp looks only for their text."""
+"""Finding added tokens around which llama.cpp would split text differently from transformers.
+
+transformers lets an added token swallow the spaces beside it (`lstrip`, `rstrip`) or match only as a whole word
+(`single_word`). llama.cpp looks only for the token's text.
+"""
 
 import re
 from collections.abc import Callable
 from itertools import islice
 
+from tokenizers import AddedToken
+
 from outlast.data.training_data import training_sources
 from outlast.exports.tensors import Source
 
 _ROWS_SEARCHED = 50_000
-_SURROUNDINGS = ("a {} b", "a{}b", "a\n{}\nb")
+_TRIAL_SURROUNDINGS = ("a {} b", "a{}b", "a\n{}\nb")
 
 
-def missplit_token(source: Source, markers: set[str], is_missplit: Callable[[str], bool], strips: bool) -> str | None:
-    """One that the model may be given, and around which llama.cpp would split text otherwise.
+def find_missplit_token(
+    source: Source, turn_markers: set[str], is_missplit: Callable[[str], bool], strips_after_tokens: bool
+) -> str | None:
+    """Return an added token that the model may be given and that llama.cpp would handle differently, or None.
 
-    `markers` are the template's, whose surroundings are known. `strips` says that llama.cpp drops the spaces after all.
+    `is_missplit(text)` says whether llama.cpp tokenizes a text differently. Turn markers are passed over, since the
+    chat template fixes what surrounds them. `strips_after_tokens` says that llama.cpp treats every token as `rstrip`.
     """
-    tokens = source.tokenizer.added_tokens_decoder.values()
-    suspects = [it for it in tokens if it.lstrip or it.single_word or it.rstrip != strips]
-    faulty = [
-        token
-        for token in suspects
-        if token.content not in markers and any(is_missplit(text.format(token.content)) for text in _SURROUNDINGS)
-    ]
-    # Tokenizers keep many special tokens in reserve, such as <mask>, and those matter only if the job uses them.
-    reserved = {token.content for token in faulty if token.special or re.fullmatch(r"<\|.+\|>", token.content)}
-    ordinary = [token.content for token in faulty if token.content not in reserved]
-    return ordinary[0] if ordinary else _first_used(source, reserved)
+    reserved = set()
+    for token in source.tokenizer.added_tokens_decoder.values():
+        has_other_rules = token.lstrip or token.single_word or token.rstrip != strips_after_tokens
+        if not has_other_rules or token.content in turn_markers:
+            continue
+        if not any(is_missplit(text.format(token.content)) for text in _TRIAL_SURROUNDINGS):
+            continue
+        if not _is_reserved(token):
+            return str(token.content)
+        reserved.add(token.content)
+    return _first_token_in_use(source, reserved)
 
 
-def _first_used(source: Source, tokens: set[str]) -> str | None:
+def _is_reserved(token: AddedToken) -> bool:
+    """Return whether a token is a special one, like `<mask>`, that matters only if the job happens to use it."""
+    return bool(token.special or re.fullmatch(r"<\|.+\|>", token.content))
+
+
+def _first_token_in_use(source: Source, tokens: set[str]) -> str | None:
+    """Return the first of these tokens found in the job's system prompt, new tokens or training rows, or None."""
     if not tokens:
         return None
     pattern = re.compile("|".join(map(re.escape, sorted(tokens))))
     if found := pattern.search(" ".join([source.spec.system or "", *source.spec.add_tokens])):
         return found[0]
-    for rows in training_sources(source.data) if source.data else ():
-        for entry in islice(rows.entries(need_answer=False), _ROWS_SEARCHED):
+    if not source.data:
+        return None
+    for data_source in training_sources(source.data):
+        for entry in islice(data_source.entries(need_answer=False), _ROWS_SEARCHED):
             if found := pattern.search(str(entry.meaning)):
                 return found[0]
     return None

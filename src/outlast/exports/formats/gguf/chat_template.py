@@ -1,106 +1,154 @@
-"""The chat template as llama.cpp must have it to build the prompts of training."""
+"""Adapting a Jinja chat template so that llama.cpp builds from it the same prompts as training did."""
 
 import re
-from typing import Any
 
-from outlast.exports.runtimes.llama_server import SERVERS_VARIABLES
+from transformers import PreTrainedTokenizerBase
+
+from outlast.exports.runtimes.llama_server import SERVER_DEFINED_VARIABLES
 from outlast.models.chat.prompt_form import literal, split_form
 from outlast.models.chat.response_parser import THINK
 from outlast.models.chat.template import MARKER, QUESTION, ChatTemplate, Templates, calling, map_templates
+from outlast.storage.records import Json
 
+TEXT_CONTINUATION_TEMPLATE = "{{ messages[-1]['content'] }}"
+"""The template of a model of running text, which simply continues the last message."""
+
+# Group 1 is an escaped backslash, which must be passed over. Group 2 is the code of an escaped control character.
 _CONTROL_ESCAPE = re.compile(r"(\\\\)|\\u(00[01][0-9a-f])")
+# Assigning this name, which nothing defines, makes a Jinja variable undefined.
 _UNDEFINED = "not_given_in_training"
+_ROLES_OF_A_PROMPT_WITH = {
+    "system": ("system", "user"),
+    "user": ("user",),
+    "assistant": ("user", "assistant", "user"),
+}
 
-CONTINUING = "{{ messages[-1]['content'] }}"
-"""For a model of running text, which goes on from the last message."""
 
+def llama_cpp_templates(
+    tokenizer: PreTrainedTokenizerBase, template_kwargs: Json, strips_after_tokens: bool
+) -> Templates:
+    """Return the tokenizer's chat templates, each behind a preamble that makes llama.cpp render it as training did.
 
-def llama_cpp_templates(tokenizer: Any, kwargs: dict[str, Any], strips: bool) -> Templates:
-    """Without the job's form. `strips` says that llama.cpp drops the spaces after added tokens by itself."""
+    The results do not yet add the job's `data.format`. `template_kwargs` are the job's variables for the template.
+    `strips_after_tokens` says that llama.cpp drops the spaces after this model's added tokens by itself.
+    """
     template = ChatTemplate(tokenizer)
-    trimming = "" if strips else _trimming(template)
+    trimming = "" if strips_after_tokens else _message_trimming(template)
 
-    def changed(source: str) -> str:
-        source = trained_template(source)
-        opening = "".join(_pin(name, template, kwargs) for name in SERVERS_VARIABLES if _reads(source, name))
-        opening += _tokens(tokenizer, source) + trimming
-        return f"{opening}\n{source}" if opening else source
+    def adapt(source: str) -> str:
+        body = template_body(source)
+        variables = [name for name in SERVER_DEFINED_VARIABLES if _mentions(body, name)]
+        preamble = "".join(_pin_variable(name, template, template_kwargs) for name in variables)
+        preamble += _special_token_definitions(tokenizer, body) + trimming
+        return f"{preamble}\n{body}" if preamble else body
 
-    return map_templates(tokenizer.chat_template, changed)
-
-
-def trained_template(source: str) -> str:
-    """The end of the file's template. llama.cpp reads a control character in a string, but not its escape."""
-    return _CONTROL_ESCAPE.sub(lambda found: found[1] or chr(int(found[2], 16)), split_form(source)[1])
+    return map_templates(tokenizer.chat_template, adapt)
 
 
-def _reads(source: str, name: str) -> bool:
-    return bool(re.search(rf"\b{name}\b", source))
+def template_body(source: str) -> str:
+    """Return a chat template as it stands at the end of a GGUF's template, after any preambles.
+
+    An earlier export's `data.format` block is removed, and escapes of control characters become the characters
+    themselves, because llama.cpp cannot read those escapes.
+    """
+    _, bare_source = split_form(source)
+    return _CONTROL_ESCAPE.sub(lambda escape: escape[1] or chr(int(escape[2], 16)), bare_source)
 
 
-def _pin(name: str, template: ChatTemplate, kwargs: dict[str, Any]) -> str:
-    """Sets a variable as it was in training, since a template cannot tell the server's value from a client's."""
+def _mentions(source: str, variable: str) -> bool:
+    return bool(re.search(rf"\b{variable}\b", source))
+
+
+def _pin_variable(name: str, template: ChatTemplate, template_kwargs: Json) -> str:
+    """Return Jinja that resets a variable which llama-server defines to the value that it had in training.
+
+    A template cannot tell the server's value from a client's, so a client overrides the variable as `force_NAME`.
+    """
     if name == "enable_thinking" and _thinks_by_default(template):
         return ""
-    # Undefined, it takes the template's own default, which may be that of the run that made the starting model.
-    value = literal(kwargs[name]) if name in kwargs else _UNDEFINED
+    # Left undefined, the variable takes the template's own default, which an earlier run may have put there.
+    value = literal(template_kwargs[name]) if name in template_kwargs else _UNDEFINED
     return f"{{%- set {name} = force_{name} if force_{name} is defined else {value} %}}"
 
 
 def _thinks_by_default(template: ChatTemplate) -> bool:
-    """Whether servers turn thinking on for it, and that gives the prompts of training. Clients then keep the switch."""
-    reasoned = {"role": "assistant", "content": "b", "reasoning_content": MARKER}
-    turned_off = template.attempt([QUESTION], prompt=True, kwargs={"enable_thinking": False})
-    if MARKER not in template.attempt([QUESTION, reasoned]) and THINK.closing not in turned_off:
+    """Return whether servers will set `enable_thinking` for this template, and that gives the prompts of training.
+
+    The variable then needs no pinning, and clients keep their usual switch for it.
+    """
+    reasoned_reply = {"role": "assistant", "content": "b", "reasoning_content": MARKER}
+    shows_reasoning = MARKER in template.attempt([QUESTION, reasoned_reply])
+    prompt_without_thinking = template.attempt([QUESTION], prompt=True, kwargs={"enable_thinking": False})
+    if not shows_reasoning and THINK.closing not in prompt_without_thinking:
         return False
-    result = {"role": "tool", "name": "look", "tool_call_id": "call00000", "content": "d"}
+    tool_result = {"role": "tool", "name": "look", "tool_call_id": "call00000", "content": "d"}
     system = {"role": "system", "content": "c"}
-    conversations = [[QUESTION], [system, QUESTION, reasoned, QUESTION], [QUESTION, calling("b"), result]]
+    conversations = [[QUESTION], [system, QUESTION, reasoned_reply, QUESTION], [QUESTION, calling("b"), tool_result]]
     return all(
         template.attempt(turns, prompt=True) == template.attempt(turns, prompt=True, kwargs={"enable_thinking": True})
         for turns in conversations
     )
 
 
-def _tokens(tokenizer: Any, source: str) -> str:
-    """transformers gives a template every special token. llama.cpp gives it EOS, and a BOS even where there is none."""
-    named = {name: it for name, it in tokenizer.special_tokens_map.items() if name not in ("bos_token", "eos_token")}
-    values = {name: literal(token) for name, token in named.items()}
+def _special_token_definitions(tokenizer: PreTrainedTokenizerBase, source: str) -> str:
+    """Return Jinja that defines the special-token variables that a template uses, as transformers would.
+
+    llama.cpp defines only `eos_token` and `bos_token`, and the latter even for a tokenizer that has no BOS.
+    """
+    values = {
+        name: literal(token)
+        for name, token in tokenizer.special_tokens_map.items()
+        if name not in ("bos_token", "eos_token")
+    }
     if not tokenizer.bos_token:
         values["bos_token"] = _UNDEFINED
-    return "".join(f"{{%- set {name} = {value} %}}" for name, value in values.items() if _reads(source, name))
+    return "".join(f"{{%- set {name} = {value} %}}" for name, value in values.items() if _mentions(source, name))
 
 
-def _trimming(template: ChatTemplate) -> str:
-    """Takes from each message the spaces that a turn marker beside it would swallow, as llama.cpp's markers do not."""
-    methods = {role: _swallowed(template, role) for role in ("system", "user", "assistant")}
-    cases = "".join(
-        f'{{%- elif turn["role"] == "{role}" %}}'
-        f'{{%- set trimmed.turns = trimmed.turns + [{{"role": "{role}", "content": turn["content"].{method}()}}] %}}'
-        for role, method in methods.items()
-        if method
-    )
-    if not cases:
+def _message_trimming(template: ChatTemplate) -> str:
+    """Return Jinja that strips from each plain message the spaces that the turn markers beside it would swallow.
+
+    In llama.cpp, markers swallow nothing. The result is empty if they swallow nothing in transformers either.
+    """
+    branches = ""
+    for role in _ROLES_OF_A_PROMPT_WITH:
+        method = _strip_method(template, role)
+        if method:
+            trimmed_turn = f'{{"role": "{role}", "content": turn["content"].{method}()}}'
+            branches += f'{{%- elif turn["role"] == "{role}" %}}'
+            branches += f"{{%- set trimmed.turns = trimmed.turns + [{trimmed_turn}] %}}"
+    if not branches:
         return ""
-    kept = "{%- set trimmed.turns = trimmed.turns + [turn] %}"
-    return (
-        "{%- set trimmed = namespace(turns=[]) %}{%- for turn in messages %}"
-        f'{{%- if turn["content"] is not string or turn | length > 2 %}}{kept}{cases}{{%- else %}}{kept}{{%- endif %}}'
-        "{%- endfor %}{%- set messages = trimmed.turns %}"
+    keep_turn = "{%- set trimmed.turns = trimmed.turns + [turn] %}"
+    return "".join(
+        [
+            "{%- set trimmed = namespace(turns=[]) %}{%- for turn in messages %}",
+            '{%- if turn["content"] is not string or turn | length > 2 %}',
+            keep_turn,
+            branches,
+            "{%- else %}",
+            keep_turn,
+            "{%- endif %}{%- endfor %}{%- set messages = trimmed.turns %}",
+        ]
     )
 
 
-def _swallowed(template: ChatTemplate, role: str) -> str:
-    """The string method that removes them, if there are any."""
-    roles = {"system": ["system", "user"], "user": ["user"], "assistant": ["user", "assistant", "user"]}[role]
+def _strip_method(template: ChatTemplate, role: str) -> str | None:
+    """Return `strip`, `lstrip` or `rstrip` if tokenizing drops spaces at those ends of a role's messages, or None."""
 
-    def rendered(content: str) -> str:
-        return template.attempt([{"role": it, "content": content if it == role else "a"} for it in roles], prompt=True)
+    def render(content: str) -> str:
+        turns = [{"role": name, "content": content if name == role else "a"} for name in _ROLES_OF_A_PROMPT_WITH[role]]
+        return template.attempt(turns, prompt=True)
 
-    def is_swallowed(content: str) -> bool:
-        text, plain = rendered(content), rendered(MARKER)
-        return text != plain and template.tokenizer.encode(text) == template.tokenizer.encode(plain)
+    def is_swallowed(padded_content: str) -> bool:
+        padded = render(padded_content)
+        plain = render(MARKER)
+        return padded != plain and template.tokenizer.encode(padded) == template.tokenizer.encode(plain)
 
     at_start = is_swallowed(f" {MARKER}")
     at_end = is_swallowed(f"{MARKER} ")
-    return "strip" if at_start and at_end else "lstrip" if at_start else "rstrip" if at_end else ""
+    if at_start and at_end:
+        return "strip"
+    if at_start:
+        return "lstrip"
+    return "rstrip" if at_end else None

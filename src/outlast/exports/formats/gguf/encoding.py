@@ -1,75 +1,109 @@
-"""Which of ggml's types each tensor gets, and its bytes in that type."""
+"""Choosing one of ggml's types for each tensor, and packing the tensor into that type's bytes."""
 
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as Type
+from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
-from outlast.exports.formats.gguf.architectures import Architecture, Part
+from outlast.exports.formats.gguf.architectures import Architecture, GgufTensor
 from outlast.exports.quantize.calibration import Calibration
-from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme, require_finite, rounded
-from outlast.exports.tensors import converted
+from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme, quantize, require_finite
+from outlast.exports.tensors import cast_for_storage
 
-_ROWS_AT_ONCE = 4096
+_ROWS_PER_CHUNK = 4096
+_FOUR_BIT_TYPES = (GgmlType.Q4_0, GgmlType.Q4_1)
+_Q6_K_SCHEME = QuantScheme(bits=6, is_float=False, group_size=16, symmetric=True, is_ggml=True)
 
 
-def types_of(architecture: Architecture, quantization: str) -> dict[str, Type]:
-    """As llama.cpp's own quantizer chooses, so that the sizes are the same."""
-    parts, usual, types = architecture.parts, Type[quantization.upper()], {}
-    for key, part in parts.items():
-        is_output = key == ("output.weight" if "output.weight" in parts else "token_embd.weight")
-        if len(part.shape) == 1 or "ffn_gate_inp" in key:
-            types[key] = Type.F32
-        elif is_output and usual in (Type.Q4_0, Type.Q4_1):
-            types[key] = Type.Q8_0 if part.shape[-1] % 256 else Type.Q6_K
+def tensor_types(architecture: Architecture, quantization: str) -> dict[str, GgmlType]:
+    """Return each tensor's type by its GGUF name. The choices are llama.cpp's own, so the file has the same size.
+
+    Vectors and routers stay in fp32, a 4-bit file has more bits for its output layer, and a matrix whose rows do not
+    divide into its type's blocks falls back to fp16.
+    """
+    main_type = GgmlType[quantization.upper()]
+    output_key = "output.weight" if "output.weight" in architecture.tensors else "token_embd.weight"
+    types = {}
+    for key, entry in architecture.tensors.items():
+        width = entry.shape[-1]
+        if len(entry.shape) == 1 or "ffn_gate_inp" in key:
+            ggml_type = GgmlType.F32
+        elif key == output_key and main_type in _FOUR_BIT_TYPES:
+            ggml_type = GgmlType.Q8_0 if width % 256 else GgmlType.Q6_K
         else:
-            types[key] = usual
-        if part.shape[-1] % gguf.GGML_QUANT_SIZES[types[key]][0]:
-            types[key] = Type.F16
+            ggml_type = main_type
+        block_size, _ = gguf.GGML_QUANT_SIZES[ggml_type]
+        types[key] = GgmlType.F16 if width % block_size else ggml_type
     return types
 
 
-def encoded(part: Part, weight: Tensor, kind: Type, calibration: Calibration) -> np.ndarray:
-    name = part.name
-    if kind in (Type.Q4_0, Type.Q4_1):
-        grid = QuantScheme(4, False, 32, kind == Type.Q4_0, is_ggml=True)
-        if weight.ndim == 2:  # rows are reordered only after the model has had them back
-            return part.stored(_in_4_bits(calibration.round(name, None, weight, grid, torch.float16), grid)).numpy()
-        experts = (calibration.round(name, *each, grid, torch.float16) for each in enumerate(part.stored(weight)))
-        return torch.stack([_in_4_bits(each, grid) for each in experts]).numpy()
-    tensor = part.stored(weight)
-    if kind == Type.F16:
-        return converted(name, tensor, torch.float16).contiguous().numpy()
-    if kind == Type.BF16:
-        return converted(name, tensor, torch.bfloat16).contiguous().view(torch.uint8).numpy()
-    pieces = tensor.reshape(-1, tensor.shape[-1]).split(_ROWS_AT_ONCE)
-    if kind == Type.Q6_K:
-        return np.concatenate([_in_6_bits(name, rows) for rows in pieces])
-    if kind == Type.Q8_0:
+def encode_tensor(entry: GgufTensor, weight: Tensor, ggml_type: GgmlType, calibration: Calibration) -> np.ndarray:
+    """Return the data of one tensor of the file, made from the model's fp32 `weight`."""
+    name = entry.weight_name
+    if ggml_type in _FOUR_BIT_TYPES:
+        return _encode_in_4_bits(entry, weight, ggml_type, calibration).numpy()
+    tensor = entry.to_gguf_layout(weight)
+    if ggml_type == GgmlType.F16:
+        return cast_for_storage(name, tensor, torch.float16).contiguous().numpy()
+    if ggml_type == GgmlType.BF16:
+        return cast_for_storage(name, tensor, torch.bfloat16).contiguous().view(torch.uint8).numpy()
+    chunks = tensor.reshape(-1, tensor.shape[-1]).split(_ROWS_PER_CHUNK)
+    if ggml_type == GgmlType.Q6_K:
+        return np.concatenate([_encode_q6_k(name, rows) for rows in chunks])
+    if ggml_type == GgmlType.Q8_0:
         require_finite(name, tensor)
-    return np.concatenate([gguf.quantize(rows.numpy(), kind) for rows in pieces])
+    return np.concatenate([gguf.quantize(rows.numpy(), ggml_type) for rows in chunks])
 
 
-def _in_4_bits(weight: QuantizedTensor, grid: QuantScheme) -> Tensor:
-    """For each 32 weights: a scale, in Q4_1 the value of the lowest level, and weights n and n + 16 in each byte."""
-    levels = (weight.levels + 8).to(torch.uint8).reshape(-1, 2, 16)
-    numbers = [weight.scales] if grid.symmetric else [weight.scales, (-8 - weight.zeros) * weight.scales]
-    return torch.cat([*map(_half_bytes, numbers), levels[:, 0] | levels[:, 1] << 4], 1).view(len(weight.levels), -1)
+def _encode_in_4_bits(entry: GgufTensor, weight: Tensor, ggml_type: GgmlType, calibration: Calibration) -> Tensor:
+    """Quantize a matrix, or each matrix of a stack of experts, to Q4_0 or Q4_1, and return the bytes."""
+    scheme = QuantScheme(bits=4, is_float=False, group_size=32, symmetric=ggml_type == GgmlType.Q4_0, is_ggml=True)
+
+    def encode(matrix: Tensor, expert: int | None) -> Tensor:
+        return _pack_4_bits(calibration.quantize(entry.weight_name, expert, matrix, scheme, torch.float16), scheme)
+
+    if weight.ndim == 2:
+        # Calibration runs the model on the quantized weight, so its rows are reordered only afterwards.
+        return entry.to_gguf_layout(encode(weight, None))
+    return torch.stack([encode(matrix, expert) for expert, matrix in enumerate(entry.to_gguf_layout(weight))])
 
 
-def _in_6_bits(name: str, rows: Tensor) -> np.ndarray:
-    """For each 256 weights: their low 4 bits, their high 2, an int8 scale for each 16, and the scale of those."""
-    wanted = rounded(name, rows, QuantScheme(6, False, 16, True, is_ggml=True), torch.float32).scales.reshape(-1, 16)
-    unit = (wanted.abs().amax(1, keepdim=True) / 127).clamp(min=2**-24).half().float()
-    scales = (wanted / unit).round().clamp(-127, 127)
-    levels = (rows.reshape(-1, 16, 16) / (scales * unit)[..., None]).nan_to_num().round().clamp(-32, 31)
-    levels = (levels + 32).to(torch.uint8)
-    low, high = (levels & 15).reshape(-1, 2, 2, 64), (levels >> 4).reshape(-1, 2, 4, 32)
-    high = high[:, :, 0] | high[:, :, 1] << 2 | high[:, :, 2] << 4 | high[:, :, 3] << 6
-    packed = [(low[:, :, 0] | low[:, :, 1] << 4).flatten(1), high.flatten(1), scales.to(torch.int8).view(torch.uint8)]
-    return torch.cat([*packed, _half_bytes(unit)], 1).numpy()
+def _pack_4_bits(weight: QuantizedTensor, scheme: QuantScheme) -> Tensor:
+    """Pack a matrix into Q4_0 blocks, or Q4_1 blocks if it is not symmetric, and return the bytes of each row.
+
+    A block holds 32 weights: an fp16 scale; in Q4_1 the fp16 value of the lowest level; and 16 bytes, of which byte n
+    has weight n in its low half and weight n + 16 in its high half.
+    """
+    fields = [_fp16_bytes(weight.scales)]
+    if not scheme.symmetric:
+        fields.append(_fp16_bytes((-8 - weight.zero_points) * weight.scales))
+    unsigned_levels = (weight.levels + 8).to(torch.uint8).reshape(-1, 2, 16)
+    fields.append(unsigned_levels[:, 0] | unsigned_levels[:, 1] << 4)
+    return torch.cat(fields, 1).view(len(weight.levels), -1)
 
 
-def _half_bytes(numbers: Tensor) -> Tensor:
+def _encode_q6_k(name: str, rows: Tensor) -> np.ndarray:
+    """Quantize rows to 6 bits, and return the bytes of their Q6_K blocks.
+
+    A block holds 256 weights: their low 4 bits, their high 2 bits, an int8 scale for each group of 16, and one fp16
+    scale by which those 16 scales are multiplied.
+    """
+    ideal_scales = quantize(name, rows, _Q6_K_SCHEME, torch.float32).scales.reshape(-1, 16)
+    block_scales = (ideal_scales.abs().amax(1, keepdim=True) / 127).clamp(min=2**-24).half().float()
+    group_scales = (ideal_scales / block_scales).round().clamp(-127, 127)
+    effective_scales = (group_scales * block_scales)[..., None]
+    levels = (rows.reshape(-1, 16, 16) / effective_scales).nan_to_num().round().clamp(-32, 31)
+    unsigned_levels = (levels + 32).to(torch.uint8)
+    # Within each half of a block, weights 64 apart share a byte of low bits, and weights 32 apart a byte of high bits.
+    low = (unsigned_levels & 15).reshape(-1, 2, 2, 64)
+    high = (unsigned_levels >> 4).reshape(-1, 2, 4, 32)
+    low_bytes = low[:, :, 0] | low[:, :, 1] << 4
+    high_bytes = high[:, :, 0] | high[:, :, 1] << 2 | high[:, :, 2] << 4 | high[:, :, 3] << 6
+    scale_bytes = group_scales.to(torch.int8).view(torch.uint8)
+    return torch.cat([low_bytes.flatten(1), high_bytes.flatten(1), scale_bytes, _fp16_bytes(block_scales)], 1).numpy()
+
+
+def _fp16_bytes(numbers: Tensor) -> Tensor:
+    """Return the two bytes of each number in fp16, as one row for each number."""
     return numbers.half().reshape(-1, 1).view(torch.uint8)

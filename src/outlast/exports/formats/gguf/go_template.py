@@ -1,251 +1,236 @@
-"""The chat template in Go's language, for an Ollama that does not render the file's Jinja.
+"""Writing a chat template in Go's template language, for versions of Ollama that do not render a GGUF's Jinja.
 
-Ollama gives a template no functions for strings but `slice`, `len` and `print`, so the rest is written here.
+The template walks through the messages, and before each item prints the gap that a `TurnTable` has for it. Its
+variable `$last` holds the kind of the previous item, and `$id` and `$nextId` the ids of the tool calls around a gap.
 """
 
-import json
 import re
-from collections.abc import Sequence
+from os.path import commonprefix
 
-from outlast.exports.formats.gguf.turn_table import LAST_ID, NEXT_ID, SLOTS, SYSTEM, TOOLS, Case, Kind, TurnTable
+from outlast.exports.formats.gguf.go_routines import action, go_string, routine_definitions
+from outlast.exports.formats.gguf.turn_table import (
+    NEXT_CALL_ID_SLOT,
+    PREVIOUS_CALL_ID_SLOT,
+    SLOTS,
+    SYSTEM_SLOT,
+    TOOLS_SLOT,
+    GapContext,
+    ItemKind,
+    TurnTable,
+)
 from outlast.models.chat.prompt_form import PromptForm
 from outlast.models.chat.response_parser import Marks
 
 # No template has this name, so Ollama answers with an error that quotes it.
 _REFUSAL = '{{ template "Ollama cannot give this conversation the prompt of training: use llama-server" . }}'
-_CONDITIONS = ("$system", "$.Tools", "and $.IsThinkSet (not $.Think)", "$recent")
-
-_SPACE = r'" " "\n" "\t" "\r" "\f" "\v"'
-_ROUTINES = {
-    "left-trimmed": """
-        {{ if and . (eq (slice . 0 1) SPACE) }}{{ template "left-trimmed" (slice . 1) }}{{ else }}{{ . }}{{ end }}""",
-    "right-trimmed": """
-        {{ if . }}{{ $last := len (slice . 1) }}
-            {{ if eq (slice . $last) SPACE }}{{ template "right-trimmed" (slice . 0 $last) }}{{ else }}{{ . }}{{ end }}
-        {{ end }}""",
-    "trimmed": """
-        {{ if and . (eq (slice . 0 1) SPACE) }}{{ template "trimmed" (slice . 1) }}
-        {{ else }}{{ template "right-trimmed" . }}{{ end }}""",
-    "json": """
-        {{ $rest := json . }}{{ $rest = slice $rest 1 (len (slice $rest 1)) }}{{ $quoted := true }}{{ $step := "" }}
-        RESPELL""",
-    "object": """{{ $rest := . }}{{ $quoted := false }}{{ $step := "" }}RESPELL""",
-    "indented object": """{{ $rest := . }}{{ $quoted := false }}{{ $step := STEP }}RESPELL""",
-}
-# From Go's JSON to Python's, byte by byte: with spaces or indents, and with <, > and & as themselves.
-_RESPELL = r"""
-    {{ $line := "\n" }}
-    {{ range len $rest }}{{ if $rest }}
-        {{ $byte := slice $rest 0 1 }}{{ $rest = slice $rest 1 }}
-        {{ if eq $byte "\\" }}
-            {{ $code := "" }}{{ if ge (len $rest) 5 }}{{ $code = slice $rest 0 5 }}{{ end }}
-            {{ if eq $code "u003c" "u003e" "u0026" "u2028" "u2029" }}
-                {{ if eq $code "u003c" }}{{ "<" }}{{ else if eq $code "u003e" }}{{ ">" }}
-                {{ else if eq $code "u0026" }}{{ "&" }}{{ else if eq $code "u2028" }}{{ "\u2028" }}
-                {{ else }}{{ "\u2029" }}{{ end }}
-                {{ $rest = slice $rest 5 }}
-            {{ else }}{{ $byte }}{{ slice $rest 0 1 }}{{ $rest = slice $rest 1 }}{{ end }}
-        {{ else if eq $byte "\u0022" }}{{ $byte }}{{ $quoted = not $quoted }}
-        {{ else if $quoted }}{{ $byte }}
-        {{ else if eq $byte ":" }}{{ ": " }}
-        {{ else if eq $byte "," }}{{ "," }}{{ if $step }}{{ $line }}{{ else }}{{ " " }}{{ end }}
-        {{ else if and $step (eq $byte "{" "[") }}{{ $byte }}
-            {{ if eq (slice $rest 0 1) "}" "]" }}{{ slice $rest 0 1 }}{{ $rest = slice $rest 1 }}
-            {{ else }}{{ $line = print $line $step }}{{ $line }}{{ end }}
-        {{ else if and $step (eq $byte "}" "]") }}
-            {{ $line = slice $line 0 (len (slice $line (len $step))) }}{{ $line }}{{ $byte }}
-        {{ else }}{{ $byte }}{{ end }}
-    {{ end }}{{ end }}"""
-# Ollama forgets the order of a tool's keys. This is the usual one: the required properties first, and `required` last.
-_TOOL = r"""
-    {{ $schema := .Function.Parameters }}
-    {{ $listed := "" }}
-    {{ range $required := $schema.Required }}{{ range $name, $it := $schema.Properties }}
-        {{ if eq $name $required }}{{ $listed = print $listed "," (json $name) ":" (json $it) }}{{ end }}
-    {{ end }}{{ end }}
-    {{ range $name, $it := $schema.Properties }}{{ $optional := true }}
-        {{ range $schema.Required }}{{ if eq . $name }}{{ $optional = false }}{{ end }}{{ end }}
-        {{ if $optional }}{{ $listed = print $listed "," (json $name) ":" (json $it) }}{{ end }}
-    {{ end }}
-    {{ if $listed }}{{ $listed = slice $listed 1 }}{{ end }}
-    {{ $tool := printf `{"type":%s,"properties":{%s}` (json $schema.Type) $listed }}
-    {{ if ne (json $schema.Required) "null" }}{{ $tool = print $tool `,"required":` (json $schema.Required) }}{{ end }}
-    {{ if $schema.Defs }}{{ $tool = print $tool `,"$defs":` (json $schema.Defs) }}{{ end }}
-    {{ $about := "" }}{{ with .Function.Description }}{{ $about = print `"description":` (json .) "," }}{{ end }}
-    {{ $tool = printf `{"name":%s,%s"parameters":%s}}` (json .Function.Name) $about $tool }}"""
+# The Go expression for each field of `GapContext`, in the order of the fields.
+_CONTEXT_CONDITIONS = ("$system", "$.Tools", "and $.IsThinkSet (not $.Think)", "$recent")
+_UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
-def go_template(table: TurnTable, form: PromptForm, marks: Marks, bos: str) -> str:
-    """`bos` is what Ollama's tokenizer puts first by itself."""
-    return _Writer(table, form, marks, bos).template()
+def go_template(table: TurnTable, form: PromptForm, reasoning_marks: Marks, automatic_bos: str) -> str:
+    """Return a Go template that gives the prompts of training, and fails for a conversation that the table lacks.
+
+    `automatic_bos` is the text of the BOS token if Ollama's tokenizer adds one by itself, so that the template omits it.
+    """
+    body = _TemplateWriter(table, form, reasoning_marks, automatic_bos).body()
+    template = "\n".join([*routine_definitions(body, table.tool_list_style), body])
+    # A minus sign makes each line's first action swallow the line break before it.
+    return re.sub(r"\n\s*\{\{", "\n{{-", template).strip()
 
 
-class _Writer:
-    def __init__(self, table: TurnTable, form: PromptForm, marks: Marks, bos: str) -> None:
+class _TemplateWriter:
+    """Writes the body of the template. Every method returns Go template code, as one string or as lines."""
+
+    def __init__(self, table: TurnTable, form: PromptForm, reasoning_marks: Marks, automatic_bos: str) -> None:
         self._table = table
         self._form = form
-        self._marks = marks
-        self._bos = bos
+        self._reasoning_marks = reasoning_marks
+        self._automatic_bos = automatic_bos
 
-    def template(self) -> str:
+    def body(self) -> str:
+        """Return the loop over the messages, and the text that opens the model's turn after them."""
         lines = [
-            f"{{{{ $system := or .System {_string(self._form.system)} }}}}",
+            action(f"$system := or .System {go_string(self._form.system)}"),
             '{{ $last := "start" }}{{ $id := "" }}{{ $nextId := "" }}{{ $recent := false }}{{ $question := 0 }}',
             '{{ range $i, $_ := .Messages }}{{ if eq .Role "user" }}{{ $question = $i }}{{ end }}{{ end }}',
             "{{ range $i, $_ := .Messages }}{{ $recent = ge $i $question }}",
-            *self._tags(),
+            *self._parser_hints(),
             '{{ if eq .Role "user" }}',
-            *self._question(),
+            *self._user_turn(),
             '{{ else if eq .Role "assistant" }}',
-            *self._reply(),
+            *self._assistant_turn(),
             '{{ else if eq .Role "tool" }}',
-            *self._result(),
+            *self._tool_turn(),
             "{{ end }}{{ end }}",
             '{{ $recent = true }}{{ if ne $last "prefill" }}',
-            self._gap("end"),
+            self._gap_before("end"),
             "{{ end }}",
         ]
-        body = "\n".join(lines)
-        # Each line's first action swallows the line break before it.
-        return re.sub(r"\n\s*\{\{", "\n{{-", "\n".join([*self._routines(body), body])).strip()
+        return "\n".join(lines)
 
-    def _tags(self) -> list[str]:
-        """Ollama finds the marks of reasoning and of calls in the text around these fields. None is ever printed."""
-        tags = []
-        marks = (self._marks.opening, self._marks.closing)
-        if self._table.knows_reasoning(self._marks.closing) and all(map(_is_plain, marks)):
-            tags.append(f"{{{{ if false }}}}{marks[0]}{{{{ .Thinking }}}}{marks[1]}{{{{ end }}}}")
-        if self._table.has_tools:
-            tags.append(f"{{{{ if and false .ToolCalls }}}}{self._call_tag()}{{{{ .Content }}}}{{{{ end }}}}")
-        return tags
+    def _parser_hints(self) -> list[str]:
+        """Return branches that never run, from which Ollama learns the tags around reasoning and before a tool call.
 
-    def _call_tag(self) -> str:
-        """What the model writes before a call's JSON. Without one, Ollama looks for the JSON itself."""
-        case = Case(has_system=False, has_tools=True, stops_thinking=False, is_recent=True)
-        before_call = self._table.gaps.get(("question", "name"), {}).get(case, "").partition("{")[0]
-        prompt = self._table.gaps["question", "end"].get(case, "")
-        shared = next((n for n, pair in enumerate(zip(prompt, before_call, strict=False)) if pair[0] != pair[1]), None)
-        start = len(prompt) if shared is None else len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", prompt[:shared]))
-        tag = before_call[start:].rpartition(self._marks.closing)[2].strip()
-        return tag if _is_plain(tag) else ""
+        Ollama finds those tags by looking at the template's text next to `.Thinking` and `.ToolCalls`.
+        """
+        hints = []
+        opening = self._reasoning_marks.opening
+        closing = self._reasoning_marks.closing
+        if self._table.has_reasoning(closing) and _is_safe_as_text(opening) and _is_safe_as_text(closing):
+            hints.append("{{ if false }}" + opening + "{{ .Thinking }}" + closing + "{{ end }}")
+        if self._table.supports_tools:
+            hints.append("{{ if and false .ToolCalls }}" + self._tool_call_tag() + "{{ .Content }}{{ end }}")
+        return hints
 
-    def _question(self) -> list[str]:
+    def _tool_call_tag(self) -> str:
+        """Return what the model writes before a tool call's JSON, or "", with which Ollama looks for the JSON itself.
+
+        That is the gap between a question and a call, less the part that the prompt supplies and any empty reasoning.
+        """
+        context = GapContext(has_system=False, has_tools=True, thinking_is_off=False, is_recent=True)
+        before_json = self._table.gaps.get(("question", "name"), {}).get(context, "").partition("{")[0]
+        prompt_ending = self._table.gaps["question", "end"].get(context, "")
+        shared = commonprefix([prompt_ending, before_json])  # noqa: RUF071 (these are not paths)
+        if shared in (prompt_ending, before_json):
+            start = len(prompt_ending)
+        else:
+            start = len(_UNFINISHED_TAG.sub("", shared))  # the two may part in the middle of a tag
+        tag = before_json[start:].rpartition(self._reasoning_marks.closing)[2].strip()
+        return tag if _is_safe_as_text(tag) else ""
+
+    def _user_turn(self) -> list[str]:
         lines = ["{{ $text := .Content }}"]
         if self._form.pieces != PromptForm().pieces:
-            start, end = self._form.pieces[0], self._form.pieces[-1]
-            first, last = len(start.encode()), len(end.encode())
-            fits = f"and (ge (len $text) {first + last}) (eq (slice $text 0 {first}) {_string(start)})"
-            fits += f" (eq (slice $text (len (slice $text {last}))) {_string(end)})"
-            filled = " $text ".join(map(_string, self._form.pieces))
-            lines.append(f"{{{{ if not ({fits}) }}}}{{{{ $text = print {filled} }}}}{{{{ end }}}}")
-        return [*lines, self._item("question", self._spelt("user", "$text"))]
+            lines.append(self._apply_prompt_form())
+        lines.append(self._item("question", self._print_message("user", "$text")))
+        return lines
 
-    def _reply(self) -> list[str]:
-        content = self._spelt("assistant", ".Content")
-        thought = self._optional("thought", ".Thinking", "{{ .Thinking }}")
-        lines = ["{{ if .ToolCalls }}"]
-        if self._table.has_tools:
-            lines += [thought, self._optional("remark", ".Content", content)]
-            lines += ["{{ range .ToolCalls }}{{ $nextId = .ID }}", self._item("name", "{{ .Function.Name }}")]
-            lines += ["{{ $id = .ID }}", self._item("arguments", '{{ template "object" (print .Function.Arguments) }}')]
-            lines += ["{{ end }}"]
-        else:
-            lines += [_REFUSAL]
-        # A conversation that ends in a reply is continued.
-        lines += ["{{ else if eq (len (slice $.Messages $i)) 1 }}", self._gap("end")]
-        lines += ['{{ .Content }}{{ $last = "prefill" }}']
+    def _apply_prompt_form(self) -> str:
+        """Return code that puts the job's `data.format` around `$text`, unless the text already begins and ends so."""
+        prefix = self._form.pieces[0]
+        suffix = self._form.pieces[-1]
+        prefix_bytes = len(prefix.encode())
+        suffix_bytes = len(suffix.encode())
+        is_long_enough = f"(ge (len $text) {prefix_bytes + suffix_bytes})"
+        has_prefix = f"(eq (slice $text 0 {prefix_bytes}) {go_string(prefix)})"
+        has_suffix = f"(eq (slice $text (len (slice $text {suffix_bytes}))) {go_string(suffix)})"
+        formatted = " $text ".join(map(go_string, self._form.pieces))
+        condition = f"not (and {is_long_enough} {has_prefix} {has_suffix})"
+        return action(f"if {condition}") + action(f"$text = print {formatted}") + "{{ end }}"
+
+    def _assistant_turn(self) -> list[str]:
+        """Return code for a turn that calls tools, for a last turn that the model must continue, and for an answer."""
+        content = self._print_message("assistant", ".Content")
+        thought = self._optional_item("thought", ".Thinking", "{{ .Thinking }}")
+        tool_calls = [_REFUSAL]
+        if self._table.supports_tools:
+            tool_calls = [
+                *thought,
+                *self._optional_item("remark", ".Content", content),
+                "{{ range .ToolCalls }}{{ $nextId = .ID }}",
+                self._item("name", "{{ .Function.Name }}"),
+                "{{ $id = .ID }}",
+                self._item("arguments", '{{ template "object" (print .Function.Arguments) }}'),
+                "{{ end }}",
+            ]
         return [
-            *filter(None, lines),
+            "{{ if .ToolCalls }}",
+            *tool_calls,
+            "{{ else if eq (len (slice $.Messages $i)) 1 }}",
+            self._gap_before("end"),
+            '{{ .Content }}{{ $last = "prefill" }}',
             "{{ else }}",
-            *filter(None, [thought]),
+            *thought,
             self._item("answer", content),
             "{{ end }}",
         ]
 
-    def _result(self) -> list[str]:
-        if not self._table.has_tools:
+    def _tool_turn(self) -> list[str]:
+        if not self._table.supports_tools:
             return [_REFUSAL]
-        item = self._item("result", self._spelt("tool", ".Content"))
-        return ["{{ $nextId = .ToolCallID }}", item, "{{ $id = .ToolCallID }}"]
+        result = self._item("result", self._print_message("tool", ".Content"))
+        return ["{{ $nextId = .ToolCallID }}", result, "{{ $id = .ToolCallID }}"]
 
-    def _optional(self, kind: Kind, field: str, text: str) -> str:
-        """An item that the template shows only in some turns, or in none."""
-        shown = {case.is_recent for (_, it), texts in self._table.gaps.items() if it == kind for case in texts}
-        if not shown:
-            return ""
-        condition = field if len(shown) == 2 else f"and {field} (eq $recent {json.dumps(shown.pop())})"
-        return f"{{{{ if {condition} }}}}{self._item(kind, text)}{{{{ end }}}}"
+    def _optional_item(self, kind: ItemKind, field: str, print_item: str) -> list[str]:
+        """Return code that prints an item if the message's `field` is set, in those turns where the chat template does.
 
-    def _item(self, kind: Kind, text: str) -> str:
-        return f'{self._gap(kind)}\n{text}{{{{ $last = "{kind}" }}}}'
+        Many templates show reasoning only after the last question. For an item that is never shown there is no code.
+        """
+        shown_when_recent = set()
+        for (_, after), texts in self._table.gaps.items():
+            if after == kind:
+                shown_when_recent |= {context.is_recent for context in texts}
+        if not shown_when_recent:
+            return []
+        if shown_when_recent == {True}:
+            condition = f"and {field} (eq $recent true)"
+        elif shown_when_recent == {False}:
+            condition = f"and {field} (eq $recent false)"
+        else:
+            condition = field
+        return [action(f"if {condition}") + self._item(kind, print_item) + "{{ end }}"]
 
-    def _gap(self, kind: Kind) -> str:
-        """The text before an item of this kind, whichever came before it."""
-        cases = [
-            f'if eq $last "{before}" }}}}{self._chosen(texts, before == "start")}\n{{{{ else '
-            for (before, after), texts in self._table.gaps.items()
-            if after == kind
-        ]
-        return f"{{{{ {''.join(cases)}}}}}{_REFUSAL}{{{{ end }}}}" if cases else _REFUSAL
+    def _item(self, kind: ItemKind, print_item: str) -> str:
+        """Return code that prints the gap before an item, then runs `print_item`, and notes the item's kind."""
+        return self._gap_before(kind) + "\n" + print_item + action(f'$last = "{kind}"')
 
-    def _chosen(self, texts: dict[Case, str], is_first: bool, field: int = 0) -> str:
-        """Asks only for the fields of a case on which the text depends."""
+    def _gap_before(self, kind: ItemKind) -> str:
+        """Return code that prints the gap between the previous item and one of this kind, or fails if there is none."""
+        code = ""
+        for (before, after), texts in self._table.gaps.items():
+            if after == kind:
+                keyword = "else if" if code else "if"
+                code += action(f'{keyword} eq $last "{before}"')
+                code += self._choose_gap(texts, is_first=before == "start") + "\n"
+        if not code:
+            return _REFUSAL
+        return code + "{{ else }}" + _REFUSAL + "{{ end }}"
+
+    def _choose_gap(self, texts: dict[GapContext, str], is_first: bool, field_index: int = 0) -> str:
+        """Return nested conditions that print the gap's text for the conversation's context.
+
+        The fields of `GapContext` from `field_index` on are tested in turn, but only those that the text depends on.
+        """
         if len(set(texts.values())) == 1:
             text = next(iter(texts.values()))
-            if is_first and not self._table.has_system:  # it goes before the first question
-                return self._printed(text.removeprefix(self._bos)) + '{{ with $system }}{{ . }}{{ "\\n\\n" }}{{ end }}'
-            return self._printed(text.removeprefix(self._bos) if is_first else text)
-        sides = [{case: text for case, text in texts.items() if case[field] == value} for value in (True, False)]
-        branches = list(dict.fromkeys(self._chosen(side, is_first, field + 1) for side in sides if side))
-        if len(branches) == 1:
+            return self._print_first_gap(text) if is_first else self._print_gap(text)
+        branches = []
+        for value in (True, False):
+            matching = {context: text for context, text in texts.items() if context[field_index] == value}
+            if matching:
+                branches.append(self._choose_gap(matching, is_first, field_index + 1))
+        if len(set(branches)) == 1:
             return branches[0]
-        return f"{{{{ if {_CONDITIONS[field]} }}}}{branches[0]}{{{{ else }}}}{branches[1]}{{{{ end }}}}"
+        if_true, if_false = branches
+        return action(f"if {_CONTEXT_CONDITIONS[field_index]}") + if_true + "{{ else }}" + if_false + "{{ end }}"
 
-    def _printed(self, gap: str) -> str:
-        slots = {
-            SYSTEM: self._spelt("system", "$system"),
-            TOOLS: '{{ template "tools" $.Tools }}',
-            LAST_ID: "{{ $id }}",
-            NEXT_ID: "{{ $nextId }}",
+    def _print_first_gap(self, gap: str) -> str:
+        """Return code that prints a prompt's opening. With no system turn, a system prompt joins the first question."""
+        code = self._print_gap(gap.removeprefix(self._automatic_bos))
+        if not self._table.supports_system:
+            code += '{{ with $system }}{{ . }}{{ "\\n\\n" }}{{ end }}'
+        return code
+
+    def _print_gap(self, gap: str) -> str:
+        """Return code that prints a gap's text, with its slots filled in from the conversation."""
+        slot_code = {
+            SYSTEM_SLOT: self._print_message("system", "$system"),
+            TOOLS_SLOT: '{{ template "tools" $.Tools }}',
+            PREVIOUS_CALL_ID_SLOT: "{{ $id }}",
+            NEXT_CALL_ID_SLOT: "{{ $nextId }}",
         }
-        parts = re.split(f"({'|'.join(SLOTS)})", gap)
-        return "".join(slots.get(part) or f"{{{{ {_string(part)} }}}}" for part in parts if part)
+        pieces = re.split(f"({'|'.join(SLOTS)})", gap)
+        return "".join(slot_code.get(piece) or action(go_string(piece)) for piece in pieces if piece)
 
-    def _spelt(self, role: str, value: str) -> str:
+    def _print_message(self, role: str, expression: str) -> str:
+        """Return code that prints a Go expression's text, trimmed or escaped as the chat template does for the role."""
         spelling = self._table.spellings[role]
-        return f"{{{{ {value} }}}}" if spelling == "as it is" else f'{{{{ template "{spelling}" {value} }}}}'
-
-    def _routines(self, body: str) -> Sequence[str]:
-        """The definitions that the body calls, and those that they call."""
-        sources = {name: it.replace("SPACE", _SPACE).replace("RESPELL", _RESPELL) for name, it in _ROUTINES.items()}
-        if form := self._table.tool_list:
-            step = _string(" " * (form.indent or 0))
-            sources["indented object"] = sources["indented object"].replace("STEP", step)
-            tool = '(printf `{"type":"function","function":%s}` $tool)' if form.is_wrapped else "$tool"
-            separator = f"{{{{ if $i }}}}{{{{ {_string(form.separator)} }}}}{{{{ end }}}}"
-            call = f'{{{{ template "{"indented object" if form.indent else "object"}" {tool} }}}}'
-            sources["tools"] = f"{{{{ range $i, $_ := . }}}}{separator}{_TOOL}{call}{{{{ end }}}}"
-        needed: dict[str, str] = {}
-        callers = [body]
-        while callers:
-            for name in re.findall(r'\{\{ template "([a-z -]+)"', callers.pop()):
-                if name not in needed:
-                    needed[name] = f'{{{{ define "{name}" }}}}{sources[name]}{{{{ end }}}}'
-                    callers.append(sources[name])
-        return list(needed.values())
+        if spelling == "as it is":
+            return action(expression)
+        return action(f'template "{spelling}" {expression}')
 
 
-def _string(text: str) -> str:
-    """A string in Go, in which nothing can act in the template or end the Modelfile's quotes around it."""
-    escaped = (it if it.isprintable() and it not in '"\\' else _escape(it) for it in text)
-    return f'"{"".join(escaped)}"'
-
-
-def _escape(character: str) -> str:
-    code = ord(character)
-    return {"\n": "\\n", "\\": "\\\\"}.get(character) or (f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}")
-
-
-def _is_plain(tag: str) -> bool:
-    """Whether it can stand in a template as text."""
+def _is_safe_as_text(tag: str) -> bool:
+    """Return whether a tag can stand unquoted in a Go template that is itself quoted in a Modelfile."""
     return tag.isprintable() and not re.search(r'[{}"]', tag)

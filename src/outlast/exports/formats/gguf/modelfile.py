@@ -1,11 +1,10 @@
-"""What Ollama needs beside the file: the chat template in Go's language, the stop tokens and the decoding.
+"""Ollama's Modelfile: the chat template in Go's template language, the stop tokens and the decoding.
 
-Ollama 0.24 renders only that template. Later ones choose between it and the file's Jinja, so both must be right.
+Ollama 0.24 renders only the Go template. Later versions choose between it and the GGUF's Jinja, so both must be right.
 """
 
 import re
 
-from outlast.data.shared_form import prompt_form
 from outlast.exports.decoding import Decoding
 from outlast.exports.formats.gguf.go_template import go_template
 from outlast.exports.formats.gguf.turn_table import TurnTable
@@ -14,34 +13,57 @@ from outlast.exports.tensors import Source
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate, with_templates
 
+MODELFILE = "Modelfile"
 # Unless told otherwise, Ollama may keep only this many tokens of a conversation.
-_LEAST_CONTEXT = 4096
+_OLLAMA_DEFAULT_CONTEXT = 4096
 
 
-def check(source: Source, vocabulary: Vocabulary) -> list[str]:
+def template_warnings(source: Source, vocabulary: Vocabulary) -> list[str]:
+    """Return a warning if the chat template does something that the Go template cannot, so that Ollama may refuse."""
     if not source.converses:
         return []
-    table = _table(source, vocabulary)
-    if not table.has_first_turn:
+    table = _turn_table(source, vocabulary)
+    if not table.supports_first_turn:
         refused = "every conversation"
-    elif not table.has_later_turns:
+    elif not table.supports_later_turns:
         refused = "a conversation's later turns"
-    elif table.shows_tools and not table.has_tools:
+    elif table.template_shows_tools and not table.supports_tools:
         refused = "tools"
     else:
         return []
     return [f"Ollama's own templates cannot follow this chat template, so it may refuse {refused}. Use llama-server."]
 
 
-def settings(source: Source, vocabulary: Vocabulary, decoding: Decoding) -> str:
-    tokenizer = source.tokenizer
-    template = "{{ .Prompt }}"
-    if source.converses:
-        form = prompt_form(source.data, tokenizer)
-        marks = response_parser_of(ChatTemplate(tokenizer)).marks
-        template = go_template(
-            _table(source, vocabulary), form, marks, tokenizer.bos_token if vocabulary.adds_bos else ""
-        )
+def instructions(source: Source, vocabulary: Vocabulary, decoding: Decoding) -> list[str]:
+    """Return the `TEMPLATE` and `PARAMETER` instructions of an export's Modelfile."""
+    lines = [f'TEMPLATE """{_template(source, vocabulary)}"""']
+    for stop in source.tokenizer.convert_ids_to_tokens(vocabulary.stop_token_ids):
+        is_quotable = not re.search(r'["\s]', stop)
+        if is_quotable:
+            lines.append(f'PARAMETER stop "{stop}"')
+    lines += [f"PARAMETER {name} {value}" for name, value in _parameters(source, decoding).items()]
+    return lines
+
+
+def penalty_window(source: Source) -> int:
+    """Return how many recent tokens a repetition penalty should cover: the whole context, as in transformers.
+
+    llama.cpp's default is the last 64.
+    """
+    return max(_training_seq_len(source), _OLLAMA_DEFAULT_CONTEXT)
+
+
+def _template(source: Source, vocabulary: Vocabulary) -> str:
+    """Return the Go template. For a model of running text, it passes the prompt through unchanged."""
+    if not source.converses:
+        return "{{ .Prompt }}"
+    reasoning_marks = response_parser_of(ChatTemplate(source.tokenizer)).marks
+    automatic_bos = source.tokenizer.bos_token if vocabulary.adds_bos else ""
+    return go_template(_turn_table(source, vocabulary), source.prompt_form, reasoning_marks, automatic_bos)
+
+
+def _parameters(source: Source, decoding: Decoding) -> dict[str, float]:
+    """Return the decoding settings under Ollama's names, and a context length if training's exceeds the default."""
     parameters: dict[str, float] = {
         "temperature": decoding.temperature,
         # Ollama's OpenAI route sets a temperature of 1 for a client that gives none, and leaves top_k alone.
@@ -52,23 +74,17 @@ def settings(source: Source, vocabulary: Vocabulary, decoding: Decoding) -> str:
     }
     if decoding.repetition_penalty != 1:
         parameters["repeat_last_n"] = penalty_window(source)
-    if _trained_length(source) > _LEAST_CONTEXT:
-        parameters["num_ctx"] = _trained_length(source)
-    stops = [stop for stop in tokenizer.convert_ids_to_tokens(vocabulary.stops) if not re.search(r'["\s]', stop)]
-    lines = [f'TEMPLATE """{template}"""']
-    lines += [f'PARAMETER stop "{stop}"' for stop in stops]
-    lines += [f"PARAMETER {key} {value}" for key, value in parameters.items()]
-    return "\n".join([*lines, ""])
+    if _training_seq_len(source) > _OLLAMA_DEFAULT_CONTEXT:
+        parameters["num_ctx"] = _training_seq_len(source)
+    return parameters
 
 
-def penalty_window(source: Source) -> int:
-    """transformers punishes the repetition of any token so far, and llama.cpp by default of the last 64."""
-    return max(_trained_length(source), _LEAST_CONTEXT)
+def _training_seq_len(source: Source) -> int:
+    """Return the job's `data.seq_len`, or 0 if it has none or does not train."""
+    if source.data and source.data.train:
+        return source.data.seq_len or 0
+    return 0
 
 
-def _trained_length(source: Source) -> int:
-    return (source.data.seq_len or 0) if source.data and source.data.train else 0
-
-
-def _table(source: Source, vocabulary: Vocabulary) -> TurnTable:
+def _turn_table(source: Source, vocabulary: Vocabulary) -> TurnTable:
     return TurnTable(ChatTemplate(with_templates(source.tokenizer, vocabulary.templates)))
