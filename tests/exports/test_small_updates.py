@@ -131,7 +131,9 @@ def test_quantizing_keeps_the_update_of_a_model_that_began_on_the_same_grid(grid
         return share_along({"it": stored.dequantize()}, {"it": start}, {"it": start + update})
 
     assert kept(quantize("it", start + update, grid, torch.bfloat16)) < 0.6
-    assert kept(quantize_stochastically_if_on_grid("it", start + update, grid, torch.bfloat16)) == pytest.approx(1, abs=0.1)
+    assert kept(quantize_stochastically_if_on_grid("it", start + update, grid, torch.bfloat16)) == pytest.approx(
+        1, abs=0.1
+    )
     assert quantize_stochastically_if_on_grid("it", drawn.bfloat16() + update, grid, torch.bfloat16) is None
     drawn[:, ::32] *= 10_000
     assert grid.is_float or quantize_stochastically_if_on_grid("it", drawn, grid, torch.bfloat16) is None

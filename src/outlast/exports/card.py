@@ -60,7 +60,9 @@ def score_rows(scores: Scores, reference: Scores) -> list[tuple[str, ...]]:
                 before_text = score_text(before, reference_result.get("spread", {}).get(metric))
             change = f"{(after - before) / abs(before):+.2%}" if before else "-"
             details = result["spread"][metric]
-            rows.append((f"{eval_name}/{metric}", str(details["rows"]), before_text, score_text(after, details), change))
+            rows.append(
+                (f"{eval_name}/{metric}", str(details["rows"]), before_text, score_text(after, details), change)
+            )
     return rows
 
 

@@ -1,7 +1,7 @@
 """A job's own rows in two forms: as a client would send them to an export, and as training gave them to the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 
 from transformers import PreTrainedTokenizerBase
@@ -86,7 +86,7 @@ def _client_row(prompt: Prompt, form: PromptForm, template: Template) -> ClientR
     messages = conversation.asked
     request = ClientRequest(_as_client_sends(messages, form), conversation.tools, conversation.kwargs or {})
     # Rows of training have the form already. Applying it changes only other prompts, such as a greeting.
-    formatted = replace(conversation, messages=form.applied(messages), learned=[], prefill="")
+    formatted = Conversation(form.applied(messages), tools=conversation.tools, kwargs=conversation.kwargs)
     reply_is_tool_call = prompt.answer is not None and "tool_calls" in conversation.messages[len(formatted.messages)]
     tool_call = prompt.answer if reply_is_tool_call else None
     return ClientRow(request, template.prompt(formatted), prompt.place, formatted, tool_call)

@@ -36,7 +36,7 @@ class TensorToStore(NamedTuple):
 
 
 class Source:
-    """The model to export, with its tokenizer and settings. Tensors are read on demand, so it need not fit in memory."""
+    """The model to export, with its tokenizer and settings. Tensors are read on demand, one at a time."""
 
     def __init__(
         self,

@@ -102,7 +102,9 @@ class CompressedFormat(Format):
         rows = [("Format", summary)]
         if "rounding" in config:
             rows.append(("Rounding", config["rounding"]))
-        rows.append((f"Kept in {config['dtype']}", f"embeddings, norms, biases, {_summarize_layers(settings['ignore'])}"))
+        rows.append(
+            (f"Kept in {config['dtype']}", f"embeddings, norms, biases, {_summarize_layers(settings['ignore'])}")
+        )
         return rows
 
     def is_described_by(self, quantization_config: Json) -> bool:
@@ -225,7 +227,7 @@ def _expert_index(key: str) -> int | None:
 
 def _stored_tower_layers(source: Source) -> set[str]:
     """Return the layers of a tower's matrices as the starting model's files name them, which an export keeps."""
-    layers = set()
+    layers: set[str] = set()
     for name, group in source.base_naming.groups.items():
         if name in source.skeleton.tower and len(group.shapes[name]) == 2:
             layers.update(map(_layer_of, group.keys))

@@ -75,7 +75,7 @@ def write_model(
 
 
 def _exported_config(source: Source, dtype: torch.dtype) -> PretrainedConfig:
-    """Return the skeleton's config, after setting in it the model's class and the types that its parts are stored in."""
+    """Return the skeleton's config, after setting the model's class and the stored type of each part in it."""
     model = source.skeleton.model
     config = model.config
     config.architectures = [type(model).__name__]

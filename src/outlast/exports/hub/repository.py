@@ -79,7 +79,9 @@ def plan_changes(repository: Repository, export: Export, folder: Path) -> Change
     deleted = []
     if export.format in _formats_held(repository):
         others = sorted(repository.files - added.keys())
-        deleted = [name for name in others if _SAFETENSORS_FILE.fullmatch(name) or _OPTIONAL_TOKENIZER_FILE.fullmatch(name)]
+        deleted = [
+            name for name in others if _SAFETENSORS_FILE.fullmatch(name) or _OPTIONAL_TOKENIZER_FILE.fullmatch(name)
+        ]
     return Changes(added, deleted, card_path)
 
 

@@ -137,7 +137,7 @@ def _quantize_to_nearest(
 
 
 def _storable_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round scales to non-zero values that `dtype` holds, so that weights are fitted to the scales that are read back."""
+    """Round scales to non-zero values that `dtype` holds, so that weights are fitted to the stored scales."""
     magnitudes = scales.abs().clamp(min=torch.finfo(dtype).tiny * 2**-4).to(dtype).float()
     return magnitudes.copysign(scales.where(scales != 0, 1))
 

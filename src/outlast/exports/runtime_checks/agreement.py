@@ -1,8 +1,7 @@
 """Comparing a runtime's reply with our own answer, and deciding whether rounding alone can explain a difference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from os.path import commonprefix
+from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -123,7 +122,7 @@ class ReplyComparer:
             return their_text.startswith(self._our_text(row, tokens, reply, is_whole=False))
 
         def explains_theirs(tokens: list[int]) -> bool:
-            """Return whether these tokens, continued greedily, follow their text past the place where ours leaves it."""
+            """Return whether these tokens, continued greedily, follow their text past where ours leaves it."""
             for _ in range(_TOKENS_SEARCHED):
                 if not agrees_with_theirs(tokens):
                     return False

@@ -14,7 +14,7 @@ def route_of(request: ClientRequest) -> str:
 
 
 def request_body(request: ClientRequest) -> Json:
-    """Return the JSON body of a request. The options for greedy decoding are left out, since servers name them apart."""
+    """Return the JSON body of a request. Greedy options are left to the caller, as their names differ by server."""
     body = {
         "messages": [_with_api_tool_calls(message) for message in request.messages],
         "prompt": request.text,

@@ -15,7 +15,7 @@ from outlast.exports.runtimes.base import ClientRequest, RunningModel, Runtime, 
 from outlast.exports.runtimes.processes import RuntimeProcess, run_process, runtime_environment
 from outlast.storage.records import Json
 
-# For each line of JSON that it reads, this program sets `variables`, runs `code`, and replies with `expression`'s value.
+# For each line of JSON input, this program sets `variables`, runs `code`, and replies with `expression`'s value.
 _INTERPRETER = """
 import json, os, sys, traceback
 replies = os.fdopen(os.dup(1), "w")

@@ -31,7 +31,7 @@ _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 def go_template(table: TurnTable, form: PromptForm, reasoning_marks: Marks, automatic_bos: str) -> str:
     """Return a Go template that gives the prompts of training, and fails for a conversation that the table lacks.
 
-    `automatic_bos` is the text of the BOS token if Ollama's tokenizer adds one by itself, so that the template omits it.
+    `automatic_bos` is the BOS token if Ollama's tokenizer adds one by itself, so that the template can omit it.
     """
     body = _TemplateWriter(table, form, reasoning_marks, automatic_bos).body()
     template = "\n".join([*routine_definitions(body, table.tool_list_style), body])
@@ -92,9 +92,8 @@ class _TemplateWriter:
         before_json = self._table.gaps.get(("question", "name"), {}).get(context, "").partition("{")[0]
         prompt_ending = self._table.gaps["question", "end"].get(context, "")
         shared = commonprefix([prompt_ending, before_json])  # noqa: RUF071 (these are not paths)
-        if shared in (prompt_ending, before_json):
-            start = len(prompt_ending)
-        else:
+        start = len(prompt_ending)
+        if shared not in (prompt_ending, before_json):
             start = len(_UNFINISHED_TAG.sub("", shared))  # the two may part in the middle of a tag
         tag = before_json[start:].rpartition(self._reasoning_marks.closing)[2].strip()
         return tag if _is_safe_as_text(tag) else ""

@@ -174,7 +174,7 @@ class TurnTable:
         return found_any
 
     def _gaps_of(self, letters: str, context: GapContext) -> Iterator[tuple[ItemPair, GapContext, str]]:
-        """Render one trial conversation, and yield each gap with its items and context; none if the template refuses."""
+        """Yield each gap of a trial conversation with its items and context, or nothing if the template refuses."""
         conversation = _MarkedConversation(letters)
         system_turns = [_turn("system", SYSTEM_SLOT)] if context.has_system else []
         tools = _TRIAL_TOOLS if context.has_tools else None
@@ -197,7 +197,7 @@ class TurnTable:
             yield (before.kind, after.kind), context._replace(is_recent=after.turn_index >= last_question), text
 
     def _collapse_json(self, prompt: str, items: list[_Item]) -> str:
-        """Replace the JSON that Ollama will write itself: the tools by their slot, and a call's arguments by a marker."""
+        """Replace the JSON that Ollama will write itself: tools by their slot, and a call's arguments by a marker."""
         style = self.tool_list_style
         if style:
             tool_list = style.separator.join(_trial_tools_as_json(style.indent, style.is_wrapped))
