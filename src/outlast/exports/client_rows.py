@@ -11,8 +11,6 @@ from outlast.data.prompts import Prompt, held_out_prompts, prompts_in
 from outlast.data.shared_form import prompt_form
 from outlast.data.tokenize.conversations import Template
 from outlast.data.training_data import other_source, training_sources
-from outlast.exports.decoding import ServedDecoding
-from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import ClientRequest
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.job.settings.evals import GenerateEval, LossEval
@@ -50,10 +48,6 @@ def client_rows(
     origin, prompts = _choose_prompts(job, data, template)
     job_form = form or prompt_form(data, tokenizer)
     return origin, (_client_row(prompt, job_form, template) for prompt in prompts)
-
-
-def needs_greedy_options(job: ModelJob, runtime: str) -> bool:  # OLD
-    return ServedDecoding.of(job).needs_greedy_options(RUNTIMES[runtime].samples_by_default)
 
 
 def _choose_prompts(job: ModelJob, data: DataSpec, template: Template) -> tuple[str, Iterator[Prompt]]:

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from outlast.api.models.run_models import export_locations, local_export_folder, model_at
 from outlast.devices.hardware import default_device, eval_precision
 from outlast.errors import InputError
-from outlast.exports.client_rows import ClientRow, client_rows, needs_greedy_options
+from outlast.exports.client_rows import ClientRow, client_rows
 from outlast.exports.formats import FORMATS
 from outlast.exports.kept_update import kept_share
 from outlast.exports.runtime_checks.check import RuntimeCheck, RuntimeReport
@@ -78,7 +78,7 @@ def _check_export(
         model = export_format.load(job.model_spec, folder, tokenizer, precision, device)
         check = RuntimeCheck(job, name, folder, model, tokenizer, rows)
         for runtime in installed:
-            if needs_greedy_options(job, runtime):
+            if check.needs_greedy_options(runtime):
                 note(f"{runtime} is asked for greedy answers, since those of its own cannot be compared.")
             yield check.in_runtime(runtime, start_lines[runtime], kept_update)
 

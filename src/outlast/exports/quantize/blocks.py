@@ -12,10 +12,9 @@ from transformers import PreTrainedModel
 from outlast.devices.base import Device
 from outlast.exports.tensors import Source
 from outlast.models.configs import BAD_VALUES, load_config
-from outlast.models.loading.placement import blocks_of
 from outlast.models.loading.slices import replace_weights
 from outlast.models.loading.starting_model import empty_model
-from outlast.models.parts import expert_weights
+from outlast.models.parts import blocks_of, expert_weights
 
 _DUMMY_OUTPUT = torch.zeros(1)
 # A model expects a block to return its hidden states bare (None here), or in a tuple with or without a further value.
