@@ -159,17 +159,19 @@ class Run(RunReader):
         require_at_least("max_new_tokens", max_new_tokens, 1)
         output = None if to is None else _predictions_file(to)
         rows = collected(rows)
+        is_path = isinstance(rows, str | os.PathLike)
         path = rows_location(rows, "rows")
+        name = path if is_path else "The table of rows"
         with in_callers_process(display):
             from outlast.api.models.loaded_model import ModelChoice
             from outlast.api.predictions.predict import PredictRequest, predict_rows, predict_to_file
 
             choice = ModelChoice(step, export, model_location(model))
-            request = PredictRequest(path, choice, encoding, column, max_new_tokens, skip_bad_rows)
+            request = PredictRequest(path, name, choice, encoding, column, max_new_tokens, skip_bad_rows)
             if output:
                 return predict_to_file(self, request, output, display)
             answered = predict_rows(self, request, display)
-        if isinstance(rows, str | os.PathLike):
+        if is_path:
             return answered
         # The model read the rows as JSON. The caller gets their own values back, such as timestamps.
         return [values | {column: row[column]} for values, row in zip(own_values(rows), answered, strict=True)]
@@ -214,6 +216,11 @@ class Run(RunReader):
         folder = None if to is None else Path(to)
         request = ExportRequest(step, given, folder, score, push, public, export)
         return export_run(self, request, display or default_display())
+
+    def _repr_html_(self) -> str:
+        from outlast.api.display.notebook import run_html
+
+        return run_html(self.status())
 
 
 RunLike = RunReader | PathLike

@@ -39,6 +39,8 @@ class PredictRequest:
     """The rows to answer, and how."""
 
     path: str
+    name: str
+    """What messages call the rows: their path, or a few words for rows that came from memory."""
     model: ModelChoice
     encoding: str
     answer_column: str
@@ -127,9 +129,9 @@ def _survey(rows: RowsToAnswer, request: PredictRequest) -> _Survey:
         if prompt and not prompt.is_text and (longest is None or len(prompt.tokens) > len(longest.tokens)):
             longest = prompt
     if not row_count:
-        raise InputError(f"{request.path} has no rows.")
+        raise InputError(f"{request.name} has no rows.")
     if Column(request.answer_column, 0) in columns:
-        cause = f"{request.path} already has a column {request.answer_column}."
+        cause = f"{request.name} already has a column {request.answer_column}."
         raise InputError(f"{cause} Name another for the answers with --column.")
     return _Survey(list(columns), row_count, longest)
 
