@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 from typing import Annotated
 
 import typer
@@ -42,7 +41,7 @@ def check(
       outlast check job.yaml --from first@1200 train.duration=2000steps
       outlast check job.yaml --json | jq .data.truncation
     """
-    from outlast.api.check.rendering import write_report
+    from outlast.api.check.rendering import print_report
 
     overrides = overrides or []
     report = dict(outlast.check(job_file, overrides, samples=samples, gpu=gpu, parent=parent))
@@ -52,4 +51,4 @@ def check(
     run_command = ["outlast", "run", str(job_file), *overrides]
     if parent:
         run_command += ["--from", parent]
-    write_report(report, sys.stdout, shlex.join(run_command))
+    print_report(report, shlex.join(run_command))

@@ -110,10 +110,12 @@ def test_the_function_returns_what_the_command_prints(check, model):
     assert steady(f"{report} Next: outlast run job.yaml".splitlines()) == steady(check(job).splitlines())
 
 
-def test_a_frame_is_checked_and_its_text_stays_text_in_a_notebook(model):
+def test_a_frame_is_checked_and_its_text_stays_text_in_a_notebook(model, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as a Jupyter kernel does
     frame = pandas.DataFrame(rows(("<script>alert(1)</script> $a$", "<b>x</b> & y")) * 3).assign(**{"<i>": 1})
     report = outlast.check({"model": model, "data": {"train": frame, "validation": 0}}, samples=1)
     page = report._repr_html_()
+    assert "⟦<b>x</b> & y" in str(report) and "\x1b" not in str(report)
     assert report["data"]["train"]["examples"] == 3 and not any(tag in page for tag in ("<script", "<b>x", "<i>"))
     assert "&lt;script&gt;alert(1)" in page and "&lt;i&gt;" in page
     assert '0.25)">&lt;b&gt;x&lt;/b&gt; &amp; y' in page, "only the reply is marked as learned"

@@ -1,6 +1,8 @@
 """Laying out `check`'s report, as text for a terminal or a pipe, and as HTML for a notebook."""
 
 import html
+import io
+import sys
 from typing import TextIO
 
 from rich.console import Console
@@ -24,11 +26,25 @@ _CSS_OF_STYLE = {
 }
 
 
-def write_report(report: Json, file: TextIO, next_command: str = "") -> None:
-    """Write the report as text, ending with `next_command` if one is given. A terminal gets colour and wrapping."""
-    console = Console(file=file, highlight=False, force_jupyter=False)
-    if not console.is_terminal:
-        console = Console(file=file, highlight=False, force_jupyter=False, width=_UNWRAPPED_WIDTH)
+def print_report(report: Json, next_command: str) -> None:
+    """Print the report, and then the command to type next. A terminal gets colour and wrapping, and a pipe neither."""
+    console = Console(highlight=False, force_jupyter=False)
+    _write_report(console if console.is_terminal else _plain_console(sys.stdout), report, next_command)
+
+
+def report_text(report: Json) -> str:
+    """Return the report as plain text."""
+    text = io.StringIO()
+    _write_report(_plain_console(text), report)
+    return text.getvalue().rstrip("\n")
+
+
+def _plain_console(file: TextIO) -> Console:
+    """Return a console that writes whole lines without colour, even where `FORCE_COLOR` is set, as Jupyter sets it."""
+    return Console(file=file, highlight=False, force_jupyter=False, force_terminal=False, width=_UNWRAPPED_WIDTH)
+
+
+def _write_report(console: Console, report: Json, next_command: str = "") -> None:
     in_colour = console.color_system is not None and not console.no_color
     for part in report_parts(report, in_colour):
         if isinstance(part, Section):

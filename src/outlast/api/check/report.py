@@ -1,13 +1,12 @@
 """`outlast.check`, and the report that it returns."""
 
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from outlast.api.arguments import PathLike, location_of, require_at_least
-from outlast.api.check.rendering import report_html, write_report
+from outlast.api.check.rendering import report_html, report_text
 from outlast.api.display import Display, default_display
 from outlast.api.process_state import in_callers_process
 from outlast.errors import InputError
@@ -40,9 +39,7 @@ class CheckReport(Mapping[str, Any]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        write_report(self._values, text)
-        return text.getvalue().rstrip("\n")
+        return report_text(self._values)
 
     def _repr_html_(self) -> str:
         return report_html(self._values)
