@@ -36,7 +36,15 @@ from support.configs import CONFIGS  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 import outlast  # noqa: E402
-from outlast.devices.hardware import available_memory, choose_precision, default_device, peak_flops  # noqa: E402
+from outlast.devices.gpus import is_gpu_available, release_cached_gpu_memory  # noqa: E402
+from outlast.devices.hardware import (  # noqa: E402
+    available_memory,
+    choose_precision,
+    default_device,
+    is_gpu,
+    peak_flops,
+    processor_name,
+)
 from outlast.models.chat.byte_level import bytes_tokenizer  # noqa: E402
 
 DENSE_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
@@ -48,7 +56,7 @@ TINY = CONFIGS["Qwen2.5-0.5B"] | {
 }
 ROWS, WARM_UP, TIMED = 8, 5, 15
 Figures = dict[str, float] | str
-"""Or why there are none."""
+"""What was measured of one contender, or why nothing was."""
 
 
 class Bench:
@@ -77,7 +85,7 @@ class Bench:
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def python(self, *arguments: object, watch: Callable[[], bool] = lambda: False) -> tuple[int | None, str]:
-        """Its status and output. It is killed, and has no status, at the deadline or when `watch` says so."""
+        """Run Python, and return its exit status and output. At the deadline or when `watch` says so, it is killed."""
         with tempfile.TemporaryFile("w+") as output:
             options = {"stdout": output, "stderr": output, "env": self.environment, "start_new_session": True}
             with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, **options) as process:
@@ -165,7 +173,7 @@ def kill_and_resume(bench: Bench) -> str:
 
 
 def ours(bench: Bench, name: str, job: dict) -> Figures:
-    """It is ended after the timed steps, before it would save."""
+    """Measure outlast on the job. The run is ended after the timed steps, before it would save."""
     endless = job | {"train": job["train"] | {"duration": "100000steps"}}
     _, output = bench.train(name, endless, lambda status: status["latest"].get("step", 0) >= WARM_UP + TIMED)
     with suppress(outlast.OutlastError, IndexError):
@@ -225,11 +233,11 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=7.5)
     parser.add_argument("--tiny", action="store_true", help="tiny models on any device, to try this script itself")
     options = parser.parse_args()
-    if not (options.tiny or torch.cuda.is_available()):
+    if not (options.tiny or is_gpu_available()):
         sys.exit(f"torch {torch.__version__} finds no GPU. `nvidia-smi` and `outlast check` say why.")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), 60 * options.minutes, options.tiny)
-        device = "a CPU" if bench.device.type == "cpu" else torch.cuda.get_device_name()
+        device = processor_name(bench.device) if is_gpu(bench.device) else "a CPU"
         listed = [rate * 1e12 for name, rate in DENSE_TFLOPS.items() if name in device and bench.precision == "bf16"]
         peak, free = listed[0] if listed else peak_flops(bench.device, bench.precision), available_memory(bench.device)
         # Full training takes 18 bytes a weight, and a third as much again to work in.
@@ -246,9 +254,10 @@ def main() -> None:
             resumed = pool.submit(kill_and_resume, bench)
             for name in dict.fromkeys(name for _, name in workloads):
                 bench.write_model(name)
-        torch.cuda.empty_cache()
+        release_cached_gpu_memory()
+        caveat = ", with tiny stand-ins for the models" if options.tiny else ""
         head = [
-            f"# outlast {outlast.__version__} on {device}" + ", with tiny stand-ins for the models" * options.tiny,
+            f"# outlast {outlast.__version__} on {device}{caveat}",
             "",
             f"torch {torch.__version__}, {bench.precision}, {peak / 1e12:.4g} TFLOP/s.",
         ]

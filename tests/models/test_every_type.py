@@ -19,8 +19,8 @@ from outlast.models.loading.loader import load_folder
 from outlast.workers.prepare import prepare
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(3600)]
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
-FAST, WORKS = "Work, with [packed rows](speed.md)", "Work, on transformers' own forward pass"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "models.md"
+FAST, WORKS = "Work, with [packed rows](../design/kernels.md)", "Work, on transformers' own forward pass"
 REFUSED, UNTRIED = "Refused by `check`", "Not tried: no tiny model was made that stock transformers runs"
 
 

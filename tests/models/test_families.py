@@ -1,12 +1,13 @@
 """Mixtures of experts, hybrids and models with a tower: from `check` to every export, judged by stock libraries."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from support.families import export_here, logits_of, save_tiny, stock_model, stored_names, train_here
+from support.families import exports_here, logits_of, save_shallow, stock_model, stored_names, train_here
 from support.jobs import spec_of
 from support.training import small_job, write_rows
 
@@ -32,7 +33,7 @@ EXPERTS = [
 TOWERS = ["qwen3_5", "qwen3_5_moe", "llama4", "gemma3", "gemma4", "mistral3"]
 ALL = list(dict.fromkeys([*EXPERTS, *TOWERS, "lfm2", "bamba", "falcon_h1", "zamba2"]))
 FOR_CI = ["gpt_oss", "llama4", "qwen3_5_moe", "gemma3", "jamba"]
-# How far rounding may move the logits, as a share of their norm.
+# How far rounding may move the logits, as a share of their norm, over four layers. Errors add up in squares.
 ROUNDING = {"int8": 0.05, "fp8": 0.2, "int4": 0.45, "w4a8": 0.45}
 
 
@@ -40,16 +41,28 @@ def cases(names):
     return [pytest.param(name, marks=() if name in FOR_CI else pytest.mark.long) for name in names]
 
 
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """Gives the folder of a tiny model of a type. Tests share it, and only read it."""
+
+    @cache
+    def pretrained(model_type):
+        folder = save_shallow(tmp_path_factory.mktemp(model_type), model_type)
+        (folder / "preprocessor_config.json").write_text('{"size": 28}')
+        return folder
+
+    return pretrained
+
+
 @pytest.fixture
-def trained(tmp_path):
+def trained(pretrained, tmp_path):
     def trained(model_type, formats, **model):
-        start = save_tiny(tmp_path / "start", model_type)
-        (start / "preprocessor_config.json").write_text('{"size": 28}')
+        start = pretrained(model_type)
         exports = {name: {"format": name} for name in formats}
         job = small_job(start, write_rows(tmp_path / "rows.jsonl", 3), model=model, train={"lr": 3e-3}, exports=exports)
         plan, learner, losses = train_here(job, 3)
         assert losses[-1] < losses[0]
-        folders = {name: export_here(plan, learner, name, tmp_path / name) for name in formats}
+        folders = exports_here(plan, learner, {name: tmp_path / name for name in formats})
         return start, plan, learner.strategy.model, folders
 
     return trained
@@ -64,17 +77,19 @@ def changed_tensors(start, export):
 @pytest.mark.parametrize("model_type", cases(ALL))
 def test_default_lora_reaches_every_export(model_type, trained):
     start, _, model, folders = trained(model_type, ["hf", "adapter", *ROUNDING], lora={})
-    ours, before = logits_of(model), logits_of(stock_model(start))
-    assert (ours - before).abs().max() > 1e-3
+    starting_model = stock_model(start)
+    ours = logits_of(model)
+    assert (ours - logits_of(starting_model)).abs().max() > 1e-3
     exported = stock_model(folders["hf"])
-    assert type(exported) is type(stock_model(start))
+    assert type(exported) is type(starting_model)
     torch.testing.assert_close(logits_of(exported), ours, atol=1e-4, rtol=0)
     loader = AutoPeftModel if model_type in TOWERS else AutoPeftModelForCausalLM
     adapted = loader.from_pretrained(folders["adapter"], dtype=torch.float32, use_kernels=False)
     torch.testing.assert_close(logits_of(adapted), ours, atol=1e-4, rtol=0)
+    depth_factor = min(1, exported.config.get_text_config().num_hidden_layers / 4) ** 0.5
     for name, share in ROUNDING.items():
         error = logits_of(stock_model(folders[name])) - ours
-        assert 0 < error.norm() < share * ours.norm(), name
+        assert 0 < error.norm() < share * depth_factor * ours.norm(), name
 
     changed = changed_tensors(start, folders["hf"])
     assert any("experts" in name or "input_linear" in name for name in changed) == (model_type in EXPERTS)

@@ -29,6 +29,7 @@ from outlast.training.learner import Learner  # noqa: E402
 
 GPU = FakeGpu()
 # Generating ends on a token's value, and fake tensors have none.
+assert hasattr(Example, "answer_with")
 Example.answer_with = lambda *_: None
 CAPABILITIES = {"H100": (9, 0), "T4": (7, 5)}
 PLANTS = {

@@ -1,5 +1,6 @@
 """A tiny model of any type that transformers has, and a whole job on it in this process."""
 
+import copy
 import dataclasses
 
 import torch
@@ -8,12 +9,14 @@ from safetensors import safe_open
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from outlast.data.sampling.batches import Batch
+from outlast.exports.exporter import write_export
 from outlast.job.loader import read_job
 from outlast.models.chat.byte_level import bytes_tokenizer
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.training.optim.optimizer import Optimizer
-from outlast.workers.prepare import prepare
-from support.jobs import write_export
-from support.training import CPU, learner_of, plan_of
+from outlast.workers.prepare import prepare_with_plan
+from outlast.workers.run_inputs import source_of
+from support.training import CPU, learner_of
 
 _SIZES = {
     64: "hidden_size d_model n_embd embed_dim dim emb_dim word_embed_proj_dim embedding_size embedding_dim lru_width "
@@ -65,6 +68,17 @@ OWN = {
     "qwen3_5_text": {"rope_parameters": _MROPE},
     "qwen3_5_moe_text": {"rope_parameters": _MROPE},
 }
+_TWO_LAYERS = {"num_hidden_layers": 2}
+_TWO_WINDOWS = _TWO_LAYERS | {"layer_types": ["sliding_attention", "full_attention"]}
+_TWO_MIXERS = _TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}
+_SHALLOW = {
+    **dict.fromkeys(("llama", "qwen3", "qwen3_moe", "jamba"), _TWO_LAYERS),
+    **dict.fromkeys(("gpt_oss", "gemma4_text"), _TWO_WINDOWS),
+    "qwen3_5": {"text_config": _TWO_MIXERS},
+    "qwen3_5_moe": {"text_config": _TWO_MIXERS},
+    "gemma3": {"text_config": _TWO_WINDOWS},
+    "llama4": {"text_config": _TWO_LAYERS | {"no_rope_layer_interval": 2}},
+}
 
 
 def tiny_config(config_class, tokenizer, is_tower=False, **given):
@@ -109,6 +123,11 @@ def save_tiny(folder, model_type, tokenizer=None, **given):
     return folder
 
 
+def save_shallow(folder, model_type, **given):
+    """`save_tiny` with two layers in place of four, for the types in which two still include every kind of layer."""
+    return save_tiny(folder, model_type, **copy.deepcopy(_SHALLOW.get(model_type, {})) | given)
+
+
 def stock_model(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     model, report = stock_class(config).from_pretrained(
@@ -133,8 +152,7 @@ def stored_names(folder):
 
 def train_here(job, steps=2, until=0):
     """The checks of `outlast check`, then steps on all the rows. Returns the plan, the learner, and the losses."""
-    prepare(read_job(job))
-    plan = plan_of(job)
+    _, plan = prepare_with_plan(read_job(job))
     learner = learner_of(plan)
     optimizer = Optimizer(learner.strategy.weights, plan.job.train, CPU, "fp32")
     batch = Batch.of(plan.data.train, range(len(plan.data.train)))
@@ -145,7 +163,14 @@ def train_here(job, steps=2, until=0):
 
 
 def export_here(plan, learner, name, folder):
-    folder.mkdir()
+    return exports_here(plan, learner, {name: folder})[name]
+
+
+def exports_here(plan, learner, folders):
+    """Writes the job's export of each name into that name's folder, from the learner's weights. Returns `folders`."""
     weights = {key: weight.detach().clone() for key, weight in learner.strategy.weights.items()}
-    write_export(plan.job, name, weights, folder, "fp32")
-    return folder
+    source = source_of(plan.job, None, weights, RunMetadata(precision="fp32"))
+    for name, folder in folders.items():
+        folder.mkdir()
+        write_export(source, plan.job.exports[name], name, folder)
+    return folders

@@ -10,7 +10,6 @@ from outlast.devices.cpu import Cpu
 from outlast.devices.cuda import CudaGpu
 from outlast.devices.gpus import ANY_GPU, is_gpu_available
 from outlast.storage.cache import cache_folder, digest, replace_file
-from outlast.system.memory import room_in_control_groups  # noqa: F401  # OLD
 
 HARDWARE: dict[str, type[Hardware]] = {"cpu": Cpu, "cuda": CudaGpu}
 """The kinds of device, by torch's name for each."""

@@ -231,14 +231,3 @@ def decoder_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> Dec
 def choose_path(config: PretrainedConfig, spec: ModelSpec) -> tuple[str, str]:  # OLD
     choice = backend_for_job(config, spec)
     return choice.backend.name, choice.reason
-
-
-path_of = backend_for_scoring  # OLD
-
-
-def why_not_packed(config: PretrainedConfig) -> str | None:  # OLD
-    return _why_not_packed(Workload(config, torch.float32, True))
-
-
-def why_not_fused(config: PretrainedConfig, dtype: torch.dtype) -> str | None:  # OLD
-    return _why_not_fused(Workload(config, dtype, True))

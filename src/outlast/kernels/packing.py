@@ -11,8 +11,6 @@ from torch.nn import functional
 
 from outlast.devices.hardware import is_gpu
 from outlast.devices.transfers import indices_to_device
-from outlast.devices.transfers import indices_to_device as to_device  # noqa: F401
-from outlast.devices.transfers import to_device as send  # noqa: F401
 from outlast.kernels.cuda.kernels import WIDEST_FLASH_HEAD, flash_attention
 from outlast.models.sample import Sample
 

@@ -60,10 +60,3 @@ def _shrunk(config: PretrainedConfig) -> PretrainedConfig:
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:1]
     return config
-
-
-def working_path(  # OLD
-    spec: ModelSpec, config: PretrainedConfig, path: str, precision: str, device: torch.device
-) -> tuple[str, list[str]]:
-    choice = backend_after_trial(spec, config, path, precision, device)
-    return choice.backend.name, choice.warnings

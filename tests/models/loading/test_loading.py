@@ -14,7 +14,7 @@ from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.configs import load_config
 from outlast.models.loading.loader import build_model, load_trained, trained_weights
 from outlast.models.sizes import describe
-from outlast.training.planning.plan import plan_training
+from outlast.workers.model_set_up import plan_job
 
 TOKENIZER = bytes_tokenizer()
 
@@ -29,11 +29,17 @@ def pretrained(folder, **model):
 
 
 def test_the_cs336_model_is_counted_without_its_weights():
-    sizes = {"hidden_size": 448, "intermediate_size": 1280, "num_hidden_layers": 9, "head_dim": 64, "vocab_size": 32000}
-    job = scratch(**sizes, num_attention_heads=7, num_key_value_heads=7, rope_theta=1e6, dtype="bfloat16")
-    facts = describe(spec_of(job), TOKENIZER)
-    assert facts.parameters == facts.trained_parameters == 51_389_888
-    assert facts.flops_per_token == 6 * (9 * (4 * 448 * 448 + 3 * 448 * 1280) + 448 * 32000)
+    widths = {
+        "hidden_size": 448,
+        "intermediate_size": 1280,
+        "num_hidden_layers": 9,
+        "head_dim": 64,
+        "vocab_size": 32000,
+    }
+    job = scratch(**widths, num_attention_heads=7, num_key_value_heads=7, rope_theta=1e6, dtype="bfloat16")
+    sizes = describe(spec_of(job), TOKENIZER)
+    assert sizes.parameters == sizes.trained_parameters == 51_389_888
+    assert sizes.flops_per_token == 6 * (9 * (4 * 448 * 448 + 3 * 448 * 1280) + 448 * 32000)
 
 
 def test_a_token_pays_only_for_the_experts_that_it_uses():
@@ -107,7 +113,7 @@ def test_a_folder_that_cannot_be_trained_says_why(tmp_path, config, message):
     if config:
         (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
-        plan_training(pretrained(tmp_path, tokenizer="bytes"))
+        plan_job(pretrained(tmp_path, tokenizer="bytes"))
 
 
 @pytest.mark.parametrize("fault", ["missing", "reshaped", "cut short"])

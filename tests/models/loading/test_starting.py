@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support.families import export_here, logits_of, save_tiny, stock_model, train_here
+from support.families import export_here, logits_of, save_shallow, stock_model, train_here
 from support.jobs import spec_of
 from support.training import learner_of, plan_of, small_job, write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
@@ -43,7 +43,7 @@ def save_adapter(base, folder, model=None, **settings):
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 16}, None], ids=["continued", "under new adapters", "merged"])
 def test_training_starts_from_what_an_adapter_had_learned(lora, job_on, tmp_path):
-    theirs = save_adapter(save_tiny(tmp_path / "base", "qwen3"), tmp_path / "theirs")
+    theirs = save_adapter(save_shallow(tmp_path / "base", "qwen3"), tmp_path / "theirs")
     job = job_on(tmp_path / "theirs", BOTH if lora == {} else None, lora=lora)
     plan = plan_of(job)
     same(learner_of(plan).strategy.model, theirs)
@@ -60,15 +60,15 @@ def test_training_starts_from_what_an_adapter_had_learned(lora, job_on, tmp_path
 
 
 def test_an_adapter_of_the_text_model_alone_fits_the_model_with_its_tower(job_on, tmp_path):
-    base = save_tiny(tmp_path / "base", "qwen3_5")
+    base = save_shallow(tmp_path / "base", "qwen3_5")
     text_only = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, use_kernels=False)
     theirs = save_adapter(base, tmp_path / "theirs", text_only)
     same(learner_of(plan_of(job_on(tmp_path / "theirs", lora={}))).strategy.model, theirs)
 
 
 def test_an_adapter_of_another_model_is_refused(job_on, tmp_path):
-    save_adapter(save_tiny(tmp_path / "base", "qwen3"), tmp_path / "theirs")
-    save_tiny(tmp_path / "base", "qwen3", hidden_size=32)
+    save_adapter(save_shallow(tmp_path / "base", "qwen3"), tmp_path / "theirs")
+    save_shallow(tmp_path / "base", "qwen3", hidden_size=32)
     for lora in ({}, None):
         with pytest.raises(InputError, match="the adapter does not fit this qwen3 model"):
             prepare(read_job(job_on(tmp_path / "theirs", lora=lora)))
@@ -83,7 +83,7 @@ def store(folder, tensors, quantization):
 def in_nf4(folder):
     nf4.import_bitsandbytes()
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    plain = save_tiny(folder.with_name("plain"), "llama")
+    plain = save_shallow(folder.with_name("plain"), "llama")
     model = AutoModelForCausalLM.from_pretrained(plain, quantization_config=settings, dtype=torch.float32)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(plain).save_pretrained(folder)
@@ -92,7 +92,7 @@ def in_nf4(folder):
 
 def in_fp8(folder):
     """As DeepSeek and Qwen publish it: a scale for each block, of which the last may be short."""
-    tensors = load_file(save_tiny(folder, "qwen3_moe") / "model.safetensors")
+    tensors = load_file(save_shallow(folder, "qwen3_moe") / "model.safetensors")
     exact, stored = dict(tensors), dict(tensors)
     for name, weight in tensors.items():
         if name.endswith("_proj.weight"):
@@ -111,7 +111,7 @@ def in_fp8(folder):
 
 def in_mxfp4(folder):
     """As gpt-oss is published. transformers unpacks it for the comparison."""
-    tensors = load_file(save_tiny(folder, "gpt_oss") / "model.safetensors")
+    tensors = load_file(save_shallow(folder, "gpt_oss") / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(name).shape
         tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
@@ -136,7 +136,7 @@ def test_a_checkpoint_that_is_stored_quantized_trains_from_its_own_values(stored
 
 
 def test_another_quantization_is_refused(job_on, tmp_path):
-    start = save_tiny(tmp_path / "start", "llama")
+    start = save_shallow(tmp_path / "start", "llama")
     store(start, {"a": torch.zeros(1)}, {"quant_method": "awq"})
     with pytest.raises(InputError, match=r"stored quantized \(awq\), and only nf4, fp8 and mxfp4"):
         prepare(read_job(job_on(start)))
@@ -154,16 +154,17 @@ def test_another_quantization_is_refused(job_on, tmp_path):
     ],
 )
 def test_added_tokens_get_rows_that_are_trained(model_type, config, model, job_on, tmp_path):
-    start = save_tiny(tmp_path / "start", model_type, **config)
+    start = save_shallow(tmp_path / "start", model_type, **config)
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Go <q>", "completion": "<plan>on"}))
     job = job_on(start, BOTH if model else None, add_tokens=["<q>", "<plan>"], **model)
+    old = stock_model(start)
     begun = logits_of(learner_of(plan_of(job)).strategy.model)
     if "quantize" not in model:
-        torch.testing.assert_close(begun[..., :257], logits_of(stock_model(start)), atol=1e-5, rtol=0)
+        torch.testing.assert_close(begun[..., :257], logits_of(old), atol=1e-5, rtol=0)
     plan, learner, _ = train_here(job, 5)
     folder = export_here(plan, learner, "hf", tmp_path / "hf")
     assert AutoTokenizer.from_pretrained(folder).encode("<q><plan>") == [257, 258]
-    exported, old = stock_model(folder), stock_model(start)
+    exported = stock_model(folder)
     same(exported, learner.strategy.model, last=257)
     for ends in ("get_input_embeddings", "get_output_embeddings"):
         rows, before = getattr(exported, ends)().weight, getattr(old, ends)().weight
@@ -175,7 +176,7 @@ def test_added_tokens_get_rows_that_are_trained(model_type, config, model, job_o
 
 
 def test_dpo_holds_a_model_near_the_adapter_that_it_starts_from(run_job, tmp_path):
-    save_adapter(save_tiny(tmp_path / "base", "qwen3"), tmp_path / "theirs")
+    save_adapter(save_shallow(tmp_path / "base", "qwen3"), tmp_path / "theirs")
     job = small_job(
         tmp_path / "theirs",
         write_rows(tmp_path / "pairs.jsonl", 8, pairs=True),
