@@ -9,7 +9,6 @@ import subprocess
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 """The environment variable that lists, with commas, the GPUs that a process may use."""
@@ -48,11 +47,3 @@ def _select_visible(installed: int, job_env: Mapping[str, str]) -> list[str]:
     if chosen is None or not installed:
         return [str(index) for index in range(installed)]
     return [name for name in chosen.split(",") if name not in ("", "-1")]
-
-
-def gpu_count(compute: Any) -> int:
-    return count_gpus(compute.env)
-
-
-def has_gpus(compute: Any) -> bool:
-    return machine_has_gpus(compute.env)
