@@ -83,10 +83,11 @@ def test_no_subpackage_can_replace_a_public_name():
 
 def test_importing_outlast_and_looking_up_its_functions_imports_no_torch():
     script = """
-import sys, outlast
+import random, sys, outlast
+before = random.getstate()
 assert [name for name in sys.modules if name.startswith("outlast.")] == ["outlast.errors"]
 for name in filter(str.islower, outlast.__all__):
     getattr(outlast, name)
-assert "torch" not in sys.modules
+assert "torch" not in sys.modules and random.getstate() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from outlast.api.arguments import PathLike, location_of, require_at_least
-from outlast.api.check.rendering import report_html, report_text
 from outlast.api.display import Display, default_display
 from outlast.api.process_state import in_callers_process
 from outlast.errors import InputError
@@ -22,7 +21,12 @@ class CheckReport(Mapping[str, Any]):
     """
 
     def __init__(self, values: Json) -> None:
+        # Imported here, inside `in_callers_process`, because importing rich draws from Python's global generator.
+        from outlast.api.check.rendering import report_html, report_text
+
         self._values: Json = json.loads(json.dumps(values))
+        self._text = report_text(self._values)
+        self._html = report_html(self._values)
 
     @property
     def warnings(self) -> list[str]:
@@ -39,10 +43,10 @@ class CheckReport(Mapping[str, Any]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        return report_text(self._values)
+        return self._text
 
     def _repr_html_(self) -> str:
-        return report_html(self._values)
+        return self._html
 
 
 def check(
