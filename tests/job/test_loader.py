@@ -184,5 +184,5 @@ def test_a_result_stands_until_its_own_settings_or_files_change(read):
 
 
 def test_the_settings_page_is_up_to_date():
-    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference(), "run `make docs`"
+    assert (Path(__file__).parents[2] / "docs/reference/settings.md").read_text() == reference(), "run `make docs`"
     assert "| None" not in reference(), "every setting needs a description"

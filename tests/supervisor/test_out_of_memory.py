@@ -11,7 +11,7 @@ from support.runs import status_when
 from support.training import small_job, write_rows
 
 from outlast.system import oom_kills
-from outlast.workers.exit_reports import is_out_of_memory
+from outlast.devices.failures import is_out_of_memory
 
 
 def raised_from(cause):

@@ -8,9 +8,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from outlast.api.arguments import PathLike, location_of
 from outlast.api.display import Display, default_display, is_in_notebook
 from outlast.api.display.following import following
 from outlast.api.display.run_text import headline
+from outlast.api.models.kept_model import unload_model
 from outlast.api.run import Run, RunLike, open_run
 from outlast.errors import InputError, OutlastError
 from outlast.job.loader import JobSource, read_job
@@ -25,8 +27,6 @@ from outlast.storage.store import Store, open_store
 from outlast.supervisor.start import preview, start, store_for
 from outlast.system.signals import Signals, StoppedError
 from outlast.text import plain
-
-Folder = str | os.PathLike[str]
 
 _STOP_POLL_SECONDS = 0.2
 _RUN_AGAIN = "Run the cell again to continue."
@@ -53,9 +53,9 @@ def run(
     job: JobSource | Run,
     overrides: Sequence[str] = (),
     *,
-    dir: Folder | None = None,
+    dir: PathLike | None = None,
     take_over: bool = False,
-    parent: str | None = None,
+    parent: RunLike | None = None,
     display: Display | None = None,
 ) -> Run:
     """Start or continue a job, show its progress, and return its run once that has ended.
@@ -67,8 +67,10 @@ def run(
     `state`. In a notebook a run that stopped or failed raises an error, so that no later cell takes it for finished.
     """
     signals = Signals()
+    branch_from = location_of(parent) if parent else None
+    unload_model()  # A model that `chat` or `predict` has kept would hold memory that training needs.
     try:
-        store, exit_status = run_to_end(job, overrides, dir, take_over, parent, display, signals)
+        store, exit_status = run_to_end(job, overrides, dir, take_over, branch_from, display, signals)
     except StoppedError as error:
         if is_in_notebook() and signals.first is signal.SIGINT:
             raise CellInterrupted(str(error).replace("Repeat the command", "Run the cell again")) from None
@@ -84,7 +86,7 @@ def run(
 def run_to_end(
     source: JobSource | Run,
     overrides: Sequence[str] = (),
-    folder: Folder | None = None,
+    folder: PathLike | None = None,
     take_over: bool = False,
     parent: str | None = None,
     display: Display | None = None,
@@ -104,7 +106,7 @@ def run_to_end(
     return store, exit_status
 
 
-def dry_run(job: JobSource | Run, overrides: Sequence[str] = (), *, dir: Folder | None = None) -> Submission:
+def dry_run(job: JobSource | Run, overrides: Sequence[str] = (), *, dir: PathLike | None = None) -> Submission:
     """Return what `run` would send to Slurm, Kubernetes or Modal, without contacting any of them."""
     return Submission(*preview(*_job_and_store(job, overrides, dir)))
 
@@ -140,7 +142,7 @@ def _end_cell_unless_finished(ended: Run, was_interrupted: bool) -> None:
         raise StoppedError(f"{headline(status)}. {_RUN_AGAIN}")
 
 
-def _job_and_store(source: JobSource | Run, overrides: Sequence[str], folder: Folder | None) -> tuple[Job, Store]:
+def _job_and_store(source: JobSource | Run, overrides: Sequence[str], folder: PathLike | None) -> tuple[Job, Store]:
     if isinstance(source, Run):
         return _recorded_job_and_store(source, overrides, folder)
     if isinstance(source, str | os.PathLike) and _names_a_run(os.fspath(source)):
@@ -156,11 +158,11 @@ def _names_a_run(source: str) -> bool:
     return not os.path.isfile(source) and os.path.isdir(Path(locate(source), layout.JOURNAL))  # noqa: PTH112, PTH113
 
 
-def _recorded_job_and_store(earlier: Run, overrides: Sequence[str], folder: Folder | None) -> tuple[Job, Store]:
+def _recorded_job_and_store(earlier: Run, overrides: Sequence[str], folder: PathLike | None) -> tuple[Job, Store]:
     """Return the job that a run recorded, and that run's store unless another name or folder asks for a new run."""
     state = earlier.read_state()
     # A scheduler has not yet been given the parent of a queued run, and a container's paths are not the user's.
-    if not state.claim or earlier.store.exists(f"{layout.INPUTS}/files.json"):
+    if not state.claim or earlier.store.exists(layout.INPUT_LISTING):
         raise InputError(f"{earlier.path} was sent to a scheduler. To continue it, repeat the command that sent it.")
     fetch_stored_files(earlier.store, state.job)
     job = read_job(state.job, overrides)

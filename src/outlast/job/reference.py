@@ -27,10 +27,10 @@ Durations and cadences are a number with a unit: `500steps`, `2epochs`, `1e5exam
 | Variable | Meaning |
 |---|---|
 | `HF_TOKEN`, `HF_HUB_OFFLINE`, `HF_HOME` | As for any Hugging Face tool. |
-| `OUTLAST_CACHE` | Holds [tokenized data and kernels](tidying.md#the-cache); `~/.cache/outlast` by default. |
+| `OUTLAST_CACHE` | Holds [tokenized data and kernels](cleanup.md#the-cache); `~/.cache/outlast` by default. |
 | `OUTLAST_STORAGE_PATIENCE` | Seconds for which a failing storage call is retried; 900 by default. |
 | `OUTLAST_HOST` | The name or address by which other nodes reach this one; its host name by default. |
-| `OUTLAST_URL`, `OUTLAST_KEY` | A [team's server](team.md), and your key to it. |
+| `OUTLAST_URL`, `OUTLAST_KEY` | A [team's server](server.md), and your key to it. |
 """
 
 

@@ -120,7 +120,7 @@ class GenerateEval(Eval):
     prompts: Texts | None = None
     """Prompts to answer in place of `data`. Their answers are stored, but not scored."""
     match: Match | None = None
-    """[How answers are scored](evals.md#generate). The default is `exact` if any row has an answer."""
+    """[How answers are scored](matches.md). The default is `exact` if any row has an answer."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens in an answer. The default is 256, or more if the rows' own replies are longer."""
     rewards: Rewards = []

@@ -60,7 +60,7 @@ class Reward(Section):
     """One term of the reward that a sampled answer gets."""
 
     match: Match | None = None
-    """The reward is 1 if the answer matches the row's reply in [this way](evals.md#generate), and otherwise 0."""
+    """The reward is 1 if the answer matches the row's reply in [this way](matches.md), and otherwise 0."""
     function: str | None = None
     """Your function, as `file.py:name` or `module:name`, or from Python the function itself. It is called with
     `(prediction, row)`, and with `reasoning` if it takes that, and returns a number."""
