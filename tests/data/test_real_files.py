@@ -1,6 +1,7 @@
 """Public fine-tuning files, against conversations built here without the package's help."""
 
 import json
+from itertools import chain
 
 import pytest
 from support.jobs import data_of, spec_of
@@ -63,11 +64,19 @@ def test_tokens_equal_apply_chat_templates(name, real_tokenizer, real_data, make
     tokenizer, text = load_tokenizer(spec_of(job)), path.read_text(encoding="utf-8")
     rows = json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.split("\n") if line]
     rows = [row for row in rows if "chosen" not in row or row["chosen"] != row["rejected"]]
-    for row, example in zip(rows, load_data(data_of(job), tokenizer).train, strict=True):
-        for (turns, tools), side in zip(FILES[name](row), example, strict=True):
-            assert side.tokens.tolist() == tokenizer.apply_chat_template(turns, tools)["input_ids"]
-            if "tool" not in name:
-                assert (
-                    tokenizer.decode(side.tokens[side.loss_mask]).strip()
-                    == turns[-1]["content"].lstrip() + tokenizer.eos_token
-                )
+    conversations = [FILES[name](row) for row in rows]
+    examples = list(load_data(data_of(job), tokenizer).train)
+    assert list(map(len, examples)) == list(map(len, conversations))
+    conversations = list(chain.from_iterable(conversations))
+    samples = list(chain.from_iterable(examples))
+    if "tool" in name:
+        expected = [tokenizer.apply_chat_template(turns, tools)["input_ids"] for turns, tools in conversations]
+    else:
+        # One call for all rows is quicker, and is possible only where no row has tools of its own.
+        assert not any(tools for _, tools in conversations)
+        expected = tokenizer.apply_chat_template([turns for turns, _ in conversations])["input_ids"]
+        learned = tokenizer.decode([sample.tokens[sample.loss_mask].tolist() for sample in samples])
+        for text, (turns, _) in zip(learned, conversations, strict=True):
+            assert text.strip() == turns[-1]["content"].lstrip() + tokenizer.eos_token
+    for sample, tokens in zip(samples, expected, strict=True):
+        assert sample.tokens.tolist() == tokens

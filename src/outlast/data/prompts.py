@@ -1,45 +1,63 @@
-"""Rows as prompts to answer, for generation."""
+"""Rows as prompts to generate from, each with the answer that its row gives."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.interpret import Conversation, LeftOut, Meaning
-from outlast.data.formats.stream import Source
-from outlast.data.readers.rows import BadRow, Piece
+from outlast.data.formats.conversation import Conversation, ParsedRow
+from outlast.data.formats.row_errors import Dropped, LeftOut
+from outlast.data.formats.stream import Entry, Source
+from outlast.data.readers.rows import BadRow, Row, TextPiece
 from outlast.data.tokenize.conversations import Template
-from outlast.data.tokenize.examples import Conversations
-from outlast.data.tokenize.marked_spans import Dropped
+from outlast.data.tokenize.examples import Conversations, Part
+from outlast.data.tokenize.source import Loaded
 from outlast.data.training_data import TrainingData, load_data, other_source, training_sources
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.models.chat.template import ChatTemplate
+from outlast.models.chat.template import ChatTemplate, Message
 from outlast.models.chat.tokenizer import opening_tokens
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """What a model is given to generate from, and what its row says that the model should answer."""
+
     tokens: list[int]
-    """Ready for generation: through the chat template, up to where the assistant begins or its prefill ends."""
+    """The turns in the chat template, up to where the assistant begins or its prefill ends; or running text."""
     text: str
-    """The last user turn."""
+    """The last user turn, or the running text."""
     answer: str | None
-    """The row's last reply, without its reasoning and its prefill."""
+    """The row's last reply, without its reasoning and its prefill. None if the row has no reply."""
     place: str
-    row: dict[str, Any] = field(default_factory=dict)
-    """As the file has it."""
+    """The row's file and line, for messages."""
+    row: Row = field(default_factory=dict)
+    """The row as its file has it."""
     reasoning: str = ""
-    """What the row's last reply thinks before its answer."""
+    """The reasoning with which the row's last reply begins."""
     is_text: bool = False
-    """Whether it is running text to continue, and no question."""
+    """Whether the prompt is running text to continue, and no question."""
     conversation: Conversation | None = None
     """None for running text."""
 
 
-def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def prompt_of(parsed: ParsedRow, renderer: Template, place: str) -> Prompt:
+    """Make the prompt of one row. Raises `BadRow` or `Dropped` if the chat template cannot show the row."""
+    if isinstance(parsed, TextPiece):
+        tokenizer = renderer.tokenizer
+        tokens = opening_tokens(tokenizer) + tokenizer.encode(parsed.text, add_special_tokens=False)
+        return Prompt(tokens, parsed.text, None, place, is_text=True)
+    conversation = parsed[0]
+    answer = renderer.answer(conversation) if conversation.is_answered else None
+    reasoning = renderer.reasoning(conversation) if conversation.is_answered else ""
+    tokens = renderer.prompt(conversation)
+    question = _last_question(conversation.asked)
+    return Prompt(tokens, question, answer, place, reasoning=reasoning, conversation=conversation)
+
+
+def prompt_tokens(messages: list[Message], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the generation prompt for some turns. Raises `InputError` if the chat template cannot show them."""
     try:
         return Template(ChatTemplate(tokenizer)).prompt(Conversation(messages))
     except (BadRow, Dropped) as error:
@@ -47,94 +65,100 @@ def prompt_tokens(messages: list[dict[str, Any]], tokenizer: PreTrainedTokenizer
 
 
 def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> list[Prompt]:
-    """Each row up to its last reply. Without `paths`, the validation rows."""
-    template = Template(ChatTemplate(tokenizer))
+    """Return the prompt of each row at `paths`, or without `paths` of each validation row. `key` is for errors."""
+    renderer = Template(ChatTemplate(tokenizer))
     if paths is None:
-        return list(held_out_prompts(spec, template, key))
-    prompts = [prompt for path in paths for prompt in prompts_in(other_source(path, spec, key), template)]
+        return list(held_out_prompts(spec, renderer, key))
+    prompts = [prompt for path in paths for prompt in prompts_in(other_source(path, spec, key), renderer)]
     if not prompts:
         raise InputError(f"{key}: {', '.join(paths)} has no rows.", key)
     return prompts
 
 
-def held_out_prompts(spec: DataSpec, template: Template, key: str) -> Iterator[Prompt]:
-    data = load_data(spec, template.tokenizer) if spec.train else None
+def held_out_prompts(spec: DataSpec, renderer: Template, key: str) -> Iterator[Prompt]:
+    """Yield a prompt for each of the job's validation rows or windows. Raises `InputError` if it has none."""
+    data = load_data(spec, renderer.tokenizer) if spec.train else None
     if not data or not data.validation:
         raise InputError(f"{key}: the job has no validation rows. Give this eval data of its own.", key)
     for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
-        source = loaded.prepared.source
         if isinstance(loaded.whole, Conversations):
-            yield from prompts_in(source, template, part.rows())
+            yield from prompts_in(loaded.prepared.source, renderer, part.rows())
+        else:
+            yield from _window_prompts(loaded, part, renderer)
+
+
+def _window_prompts(source: Loaded, held_out: Part, renderer: Template) -> Iterator[Prompt]:
+    """Yield the first half of each held-out window of running text as a prompt, with the second half as its answer."""
+    for number in range(len(held_out)):
+        index = int(held_out.locate(number))
+        (window,) = source.whole.example(index)
+        tokens = window.tokens.tolist()
+        first_half = tokens[: len(tokens) // 2]
+        answer = renderer.markers.shown(renderer.markers.decode(tokens[len(first_half) :]))
+        place = f"{source.name}: window {index}"
+        yield Prompt(first_half, renderer.tokenizer.decode(first_half), answer, place, is_text=True)
+
+
+def prompts_in(source: Source, renderer: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
+    """Yield the prompt of each row of a source, or `only` of the rows with these file indices and numbers.
+
+    A row whose answer is marked as bad is left out, since such an answer is none to score against.
+    """
+    for entry in source.entries(need_answer=False, whole_documents=True):
+        is_selected = only is None or (entry.place.file, entry.place.number) in only
+        if not is_selected or isinstance(entry.meaning, LeftOut):
             continue
-        # Running text: the second half of a window answers the first.
-        for index in (int(part.locate(number)) for number in range(len(part))):
-            tokens = loaded.whole.example(index)[0].tokens.tolist()
-            asked, rest = tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :]
-            answer = template.markers.shown(template.markers.decode(rest))
-            place = f"{source.path}: window {index}"
-            yield Prompt(asked, template.tokenizer.decode(asked), answer, place, is_text=True)
+        place = source.place(*entry.place)
+        try:
+            if isinstance(entry.meaning, BadRow):
+                raise entry.meaning
+            prompt = prompt_of(entry.meaning, renderer, place)
+        except Dropped as error:
+            fix = "Set data.chat_template to a Jinja file that renders them."
+            raise InputError(f"{place}: {error}. {fix}", source.key) from None
+        except BadRow as error:
+            if not source.skip_bad_rows:
+                raise InputError(f"{place}: {error}. Fix the row.", source.key) from None
+        else:
+            yield replace(prompt, row=entry.row or {"text": prompt.text})
 
 
 class TrainingPrompts:
-    """Each training example's row, by its index. The rows are held in memory."""
+    """Gives the prompt of each training example by its index, for rollouts. All the rows are held in memory."""
 
-    def __init__(self, data: TrainingData, tokenizer: Any) -> None:
-        self._data, self._template = data, Template(ChatTemplate(tokenizer))
-        sources = (loaded.prepared.source for loaded in data.sources)
-        self._entries = [
-            {(it.place.file, it.place.number): it for it in source.entries(False, True)} for source in sources
-        ]
+    def __init__(self, data: TrainingData, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._data = data
+        self._renderer = Template(ChatTemplate(tokenizer))
+        self._entries_by_source = [_entries_by_row(loaded.prepared.source) for loaded in data.sources]
 
     def __getitem__(self, index: int) -> Prompt:
-        number, inner = self._data.train.locate(index)
-        loaded, (row,) = self._data.sources[number], self._data.train[index]
+        source_index, index_in_source = self._data.train.locate(index)
+        loaded = self._data.sources[source_index]
         assert isinstance(loaded.whole, Conversations)
-        record = loaded.whole.records_at(inner)
-        entry = self._entries[number][int(record["file"]), int(record["number"])]
+        record = loaded.whole.record_of(index_in_source)
+        entry = self._entries_by_source[source_index][int(record["file"]), int(record["number"])]
         assert entry.row is not None and not isinstance(entry.meaning, BadRow)
-        prompt = prompt_of(entry.meaning, self._template, loaded.prepared.source.place(*entry.place))
-        # The cached tokens are the run's own: a template may write today's date.
-        return replace(prompt, tokens=row.tokens[: int(row.loss_mask.argmax())].tolist(), row=entry.row)
+        prompt = prompt_of(entry.meaning, self._renderer, loaded.prepared.source.place(*entry.place))
+        # The tokens come from the cache and not from a new rendering, since a template may write today's date.
+        (sample,) = self._data.train[index]
+        reply_start = int(sample.loss_mask.argmax())
+        return replace(prompt, tokens=sample.tokens[:reply_start].tolist(), row=entry.row)
+
+
+def _entries_by_row(source: Source) -> dict[tuple[int, int], Entry]:
+    """Read all of a source's rows, keyed by the index of their file and their number there."""
+    entries = source.entries(need_answer=False, whole_documents=True)
+    return {(entry.place.file, entry.place.number): entry for entry in entries}
 
 
 def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
-    """The last reply of each source's first rows."""
+    """Yield the text of the last turn, without any prefill, of the first `most_rows` rows of each training source."""
     for source in training_sources(spec):
         for entry in islice(source.entries(need_answer=not spec.prompts), most_rows):
-            if isinstance(entry.meaning, tuple) and entry.meaning[0].learned:
-                yield entry.meaning[0].messages[-1]["content"].removeprefix(entry.meaning[0].prefill)
+            if isinstance(entry.meaning, tuple) and entry.meaning[0].learned_turns:
+                conversation = entry.meaning[0]
+                yield conversation.messages[-1]["content"].removeprefix(conversation.prefill)
 
 
-def prompts_in(source: Source, template: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
-    for place, _, meaning, _, row in source.entries(need_answer=False, whole=True):
-        # A reply that must not be learned is no answer to score against.
-        if not isinstance(meaning, LeftOut) and (only is None or (place.file, place.number) in only):
-            try:
-                if isinstance(meaning, BadRow):
-                    raise meaning
-                prompt = prompt_of(meaning, template, source.place(*place))
-            except Dropped as error:
-                fix = "Set data.chat_template to a Jinja file that renders them."
-                raise InputError(f"{source.place(*place)}: {error}. {fix}", source.key) from None
-            except BadRow as error:
-                if not source.skip_bad_rows:
-                    raise InputError(f"{source.place(*place)}: {error}. Fix the row.", source.key) from None
-            else:
-                yield replace(prompt, row=row or {"text": prompt.text})
-
-
-def prompt_of(meaning: Meaning, template: Template, place: str) -> Prompt:
-    """One row as a prompt. Raises BadRow or Dropped where the chat template cannot show it."""
-    if isinstance(meaning, Piece):
-        tokens = opening_tokens(template.tokenizer) + template.tokenizer.encode(meaning.text, add_special_tokens=False)
-        return Prompt(tokens, meaning.text, None, place, is_text=True)
-    conversation = meaning[0]
-    is_answered = bool(conversation.learned) and len(conversation.asked) < len(conversation.messages)
-    answer = template.answer(conversation) if is_answered else None
-    reasoning = template.reasoning(conversation) if is_answered else ""
-    prompt = Prompt(template.prompt(conversation), _question(conversation.asked), answer, place)
-    return replace(prompt, reasoning=reasoning, conversation=conversation)
-
-
-def _question(messages: list[dict[str, Any]]) -> str:
+def _last_question(messages: list[Message]) -> str:
     return str(next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), ""))

@@ -1,4 +1,9 @@
-"""Numbers as people and models write them: the last one in a text, by its value."""
+"""Reading numbers as people and models write them: with separators, fractions, percentages, units and LaTeX.
+
+`last_number` gives the value of the last number in a text. The text is first normalized, so that each thing has one
+spelling. The patterns after `_NUMBER` then judge from its surroundings whether a number has a sign, and whether it is
+only a part of an expression, whose value is not that number's.
+"""
 
 import re
 import unicodedata
@@ -7,10 +12,11 @@ from dataclasses import dataclass
 from decimal import Decimal, localcontext
 from fractions import Fraction
 
-_LONGEST_NUMBER = 1000
-_CONTEXT = 80
+_MAX_NUMBER_CHARS = 1000
+_CONTEXT_CHARS = 80
 """How many characters before a number can make it a part of an expression."""
-_SHORTEST_CODE = 5
+_MIN_CODE_DIGITS = 5
+"""Bare numbers that all have the same number of digits, this many or more, are codes and not amounts."""
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ"
@@ -22,12 +28,14 @@ _CURRENCY = r"[$€£¥₹₩₽]"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        # Unicode's dashes and slashes, and markup.
         (r"[➖˗]", "−"),
         (r"[‐‑‒–—―]", "-"),
         (r"[⁄∕]", "/"),
         (r"<sup>([^<>]*)</sup>", r"^{\1}"),
         (r"</?[A-Za-z_]+>", " "),
         (r"(?<![\w})\]])__?([^_\n]+)__?(?!\w)", r"\1"),  # Markdown's emphasis
+        # LaTeX's separators, spaces, signs and text.
         (r"(?<=\d)\{(?:\.\}(?=\d)|,\}(?=\d\d?(?!\d)))", "."),
         (r"(?<=\d)(?:\{,\}|,\\! ?)(?: |\\[,!])?(?=\d)", ","),
         (r"\\(?:left|right|displaystyle)(?![A-Za-z])|\\!", ""),
@@ -39,17 +47,21 @@ _REWRITES = [
         (rf"(\\(?:text[a-z]*|mathrm|mbox) ?\{{[^{{}}\d]*\}})\}}?\$?{_EXPONENT}", r"\1"),
         (r"\\(?:text[a-z]*|math(?:rm|bf)|mbox|boldsymbol) ?\{([^{}]*)\}", r" \1 "),
         (r" +", " "),
+        # Digits that belong to a unit or a name.
         (rf"(?<![A-Za-z\\])({_UNIT}|[A-Za-z]{{4,}})\$?{_EXPONENT}", r"\1"),
         (rf"(?<![A-Za-z\\])({_UNIT})[23](?![\d.,]?\d)", r"\1"),  # 54 cm2
         (r"(?<![A-Za-z\\])([A-Za-z]+)_(?:\d+|\{\d+\})", r"\1"),  # x_1
         (r"\b(?:CO2|H2O|O2|[23]D)\b", "it"),
+        # Fractions.
         (r"\\(?:[dtcs]|nice)?frac ?(?:(\d)|\{ ?([^{}]*?) ?\}) ?(?:(\d)|\{ ?([^{}]*?) ?\})", r"\\frac{\1\2}{\3\4}"),
         (r"(?<![\d.])(\d+) ?\\over ?(\d+)", r"\1/\2"),
     )
 ]
 
+# Digits, with thousands set apart by commas (also in the Indian way), spaces or apostrophes.
 _WHOLE = r"(?:[1-9]\d{0,2}(?:(?:,\d\d){0,4}(?:,\d{3})++|(?:[ ]\d{3}){1,6}(?!/)|(?:['’]\d{3})++)(?!\d)|\d++)"
 _DECIMAL = rf"(?:{_WHOLE}(?:\.\d++)?|(?<![A-Za-z\d.])\.\d+)"
+# A fraction or a mixed number; or a number with a decimal comma; or one with a decimal point and any exponent.
 _NUMBER = re.compile(
     rf"""
       (?:(?P<whole>{_WHOLE})(?:[ ]and[ ]|[ ]|(?=\\)))?
@@ -63,6 +75,7 @@ _NUMBER = re.compile(
 _PERCENT = re.compile(r"[ $}]*(?:%|per ?cent\b)", re.IGNORECASE)
 _SCALE = re.compile(rf"[ $}}]*({'|'.join(SCALES)})\b", re.IGNORECASE)
 
+# The pieces of which a formula is made.
 _VARIABLE = r"(?<![A-Za-z'’])[a-z](?![A-Za-z'’])"
 _TERM_END = rf"(?:[\d)\]}}%°α-ω]|{_VARIABLE}|\bpi|\\(?:infty|theta|alpha|beta))"
 _TERM_START = rf"(?:[(α-ω√]|\\[a-z]|pi\b|(?!a ){_VARIABLE})"
@@ -78,7 +91,9 @@ _SIGN = re.compile(
     rf"|(?P<opening>\A|[=({{\[]|(?<!\S)\$|\$(?=-)|\bis|####) ?- )"
     rf"(?:\\boxed\{{|\*\*|\(|{_CURRENCY} ?)*\Z"
 )
-_BOTH_ENDS = re.compile(rf"(?<![\d.^/-])(?P<start>{_DECIMAL})[%°]?(?P<dash>-|--| - | -- ){_CURRENCY}?\Z")
+# The start of a range or a score, as the `10-` of `10-20`.
+_RANGE_START = re.compile(rf"(?<![\d.^/-])(?P<start>{_DECIMAL})[%°]?(?P<dash>-|--| - | -- ){_CURRENCY}?\Z")
+# Text that makes the number after it an exponent, an index, an operand or an argument.
 _EXPRESSION_BEFORE = re.compile(
     "(?:"
     + "|".join(
@@ -98,6 +113,7 @@ _EXPRESSION_BEFORE = re.compile(
     + rf")[ ({{]*{_CURRENCY}?\Z|\d[:.]\Z"
 )
 _SUBTRACTION = re.compile(rf"{_TERM_END} ?(?:[-−]|minus) ?[({{]*{_CURRENCY}?\Z")
+# Text that makes the number before it a base, an operand, a coefficient or a repeating decimal.
 _EXPRESSION_AFTER = re.compile(
     "|".join(
         (
@@ -114,37 +130,44 @@ _EXPRESSION_AFTER = re.compile(
         )
     )
 )
+# A formula without digits, which would be the answer in place of any number before it.
 _LATER_EXPRESSION = re.compile(r"\\(?:boxed|fbox|frac|sqrt|pi|infty|end\{[a-z]*matrix)(?![A-Za-z])|[√∞]")
+# Together, these two surround the last number of a tuple or a set.
 _LIST_ITEM = re.compile(rf"{_TERM_END} ?(?:,|,? (?:or|and)) ?\Z")
 _LIST_END = re.compile(rf"{_MATH_END}| ?(?:[)\]]|\\\}})")
 _SEPARATORS = re.compile(r"(?:[-−+ ,;.$]|or|and|[a-z] ?=)*")
 _ONLY_SIGN = re.compile(rf"(?:{_CURRENCY} ?)?(?:\+|(?P<minus>[-−]))? ?(?:{_CURRENCY} ?)?")
 
+# What stands before a number that is given as the answer.
 _FINAL_MARK = re.compile(r"(?:\A|####|answer(?: is)?:?|\\boxed\{)[^\w\n]*\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Quantity:
+    """An exact number, and whether it was written as a percentage. The `value` of 50% is 50."""
+
     value: Fraction
     is_percentage: bool = False
 
     def equals(self, other: "Quantity") -> bool:
-        """50% equals 0.5, and also 50, which is how a question that asks for a percentage is answered."""
+        """Return whether two answers agree. 50% equals 0.5, and also 50, as a question for a percentage is answered."""
         if self.is_percentage == other.is_percentage:
             return self.value == other.value
         percentage, plain = (self, other) if self.is_percentage else (other, self)
         return plain.value in (percentage.value, percentage.value / 100)
 
     def __str__(self) -> str:
-        """A decimal where one is exact, and otherwise a fraction."""
-        with localcontext(prec=4 * _LONGEST_NUMBER):
+        """Write the number as a decimal where that is exact, and otherwise as a fraction."""
+        with localcontext(prec=4 * _MAX_NUMBER_CHARS):
             decimal = Decimal(self.value.numerator) / self.value.denominator
         text = f"{decimal:f}" if decimal == self.value else str(self.value)
         return f"{text}%" if self.is_percentage else text
 
 
 @dataclass(frozen=True)
-class _Found:
+class _NumberInText:
+    """A number as it is written, with the normalized text on either side of it."""
+
     before: str
     digits: str
     after: str
@@ -153,75 +176,84 @@ class _Found:
 
 
 def last_number(text: str) -> Quantity | None:
-    """None if the text has no number, or if its last one is only a part of an expression, such as `2^{10}`."""
-    found = _find(text)
-    return found.quantity if found else None
+    """Return a text's last number, or None if it has none or that is only a part of an expression like `2^{10}`."""
+    number = _find_last_number(text)
+    return number.quantity if number else None
 
 
 def only_number(text: str) -> Quantity | None:
-    """The value of a formula that is one number and nothing more. There a dash is a sign, and `3,5` is a list."""
+    """Return the value of a formula that is one number and nothing more, or else None.
+
+    Unlike in prose, a dash in a formula is always a sign, and `3,5` is a list.
+    """
     normalized = _normalized(text).strip()
     number = _NUMBER.search(normalized)
     if not number or (number["comma"] and "{,}" not in text):
         return None
     sign = _ONLY_SIGN.fullmatch(normalized[: number.start()])
     after = normalized[number.end() :].strip()
-    value = _value(number)
+    value = _unsigned_value(number)
     if not sign or value is None or after not in ("", "%", "°"):
         return None
     return Quantity(-value if sign["minus"] else value, is_percentage=after == "%")
 
 
 def ends_in_expression(text: str) -> bool:
-    """Whether the text has digits, and yet no last number."""
-    found = _find(text)
-    return found is not None and found.quantity is None
+    """Return whether a text has numbers, and its last one is only a part of an expression."""
+    number = _find_last_number(text)
+    return number is not None and number.quantity is None
 
 
 def is_list(text: str) -> bool:
-    """Whether the text is several numbers and nothing more, as `1,-2` and `x = 2 or x = 3` are."""
+    """Return whether a text is several numbers and nothing more, as `1,-2` and `x = 2 or x = 3` are."""
     rest, count = _NUMBER.subn("", _normalized(text).strip())
     return count > 1 and bool(_SEPARATORS.fullmatch(rest)) and bool(re.search("[,;]|or|and", rest))
 
 
 def are_quantities(answers: Sequence[str]) -> bool:
-    """Whether `last_number` suits these answers: each is a number, or is marked as ending in one, and none is a code.
+    """Return whether `last_number` suits these answers: each is a number or is marked as ending in one, and no code.
 
-    A code, such as a ZIP code or an account's number, is known by a leading zero, or by the width that all share.
+    A code, such as a ZIP code or a phone number, is known by a leading zero or plus, or by a width that all share.
     """
     widths = set()
     for answer in answers:
-        found = _find(answer)
-        if found is None or found.quantity is None or re.search(r"\w", _PERCENT.sub("", found.after)):
+        number = _find_last_number(answer)
+        if number is None or number.quantity is None:
             return False
-        if not _FINAL_MARK.search(found.before) or re.match(r"0\d", found.digits) or found.before.strip() == "+":
+        has_words_after = re.search(r"\w", _PERCENT.sub("", number.after))
+        begins_like_code = re.match(r"0\d", number.digits) or number.before.strip() == "+"
+        if has_words_after or begins_like_code or not _FINAL_MARK.search(number.before):
             return False
-        is_bare = found.digits.isdigit() and not found.before.strip()
-        widths.add(len(found.digits) if is_bare else 0)
-    return len(widths) > 1 or (len(widths) == 1 and widths.pop() < _SHORTEST_CODE)
+        is_bare = number.digits.isdigit() and not number.before.strip()
+        widths.add(len(number.digits) if is_bare else 0)
+    if len(widths) == 1:
+        return widths.pop() < _MIN_CODE_DIGITS
+    return bool(widths)
 
 
-def _find(text: str) -> _Found | None:
+def _find_last_number(text: str) -> _NumberInText | None:
+    """Find the last number in a text, and work out its value with any sign, scale word and per cent sign."""
     text = _normalized(text)
     numbers = list(_NUMBER.finditer(text))
     if not numbers:
         return None
     number = numbers[-1]
-    before = text[max(0, number.start() - _CONTEXT) : number.start()]
+    before = text[max(0, number.start() - _CONTEXT_CHARS) : number.start()]
     after = text[number.end() :]
-    value = _value(number)
-    if value is None or _is_in_expression(before, after, value, is_fraction=not (number["decimal"] or number["comma"])):
-        return _Found(before, number[0], after, None)
-    if _SIGN.search(before) and not _BOTH_ENDS.search(before):
+    value = _unsigned_value(number)
+    is_fraction = not (number["decimal"] or number["comma"])
+    if value is None or _is_in_expression(before, after, value, is_fraction):
+        return _NumberInText(before, number[0], after, None)
+    if _SIGN.search(before) and not _RANGE_START.search(before):
         value = -value
-    scale = _SCALE.match(after)
-    if scale:
+    if scale := _SCALE.match(after):
         value *= SCALES[scale[1].lower()]
     quantity = Quantity(value, is_percentage=bool(_PERCENT.match(after)))
-    return _Found(before, number[0], after, quantity)
+    return _NumberInText(before, number[0], after, quantity)
 
 
 def _normalized(text: str) -> str:
+    """Rewrite a text so that each way of writing numbers has one spelling, and digits that are no number are gone."""
     # NFKC would join a raised digit or a fraction to the digits before it, and make a separator of a Chinese comma.
     text = re.sub(f"[{_SUPERSCRIPTS}]{{1,9}}[⁄/][₀-₉]+|[¼-¾⅐-⅞]", r" \g<0>", text)
     text = re.sub(f"(?<![{_SUPERSCRIPTS}])[{_SUPERSCRIPTS}]++(?![⁄/][₀-₉])", r"^{\g<0>}", text)
@@ -233,38 +265,41 @@ def _normalized(text: str) -> str:
     return text
 
 
-def _value(number: re.Match[str]) -> Fraction | None:
-    """None for what only looks like a number, such as `1/0`."""
-    if len(number[0]) > _LONGEST_NUMBER:
+def _unsigned_value(number: re.Match[str]) -> Fraction | None:
+    """Return the value of a match of `_NUMBER`, or None if it only looks like a number, as `1/0` does."""
+    if len(number[0]) > _MAX_NUMBER_CHARS:
         return None
     if number["decimal"]:
-        return _decimal(number["decimal"])
+        return _parse_decimal(number["decimal"])
     if number["comma"]:
-        return _decimal(number["comma"].replace(".", "").replace(",", "."))
-    bottom = _decimal(number["bottom"] or number["latex_bottom"])
-    if not bottom:
+        return _parse_decimal(number["comma"].replace(".", "").replace(",", "."))
+    denominator = _parse_decimal(number["bottom"] or number["latex_bottom"])
+    if not denominator:
         return None
-    fraction = _decimal(number["top"] or number["latex_top"]) / bottom
+    fraction = _parse_decimal(number["top"] or number["latex_top"]) / denominator
     if not number["whole"]:
         return fraction
-    return _decimal(number["whole"]) + fraction if 0 < fraction < 1 else None
+    is_mixed_number = 0 < fraction < 1
+    return _parse_decimal(number["whole"]) + fraction if is_mixed_number else None
 
 
-def _decimal(digits: str) -> Fraction:
+def _parse_decimal(digits: str) -> Fraction:
+    """Return the exact value of a decimal that may have separators between its thousands."""
     return Fraction(Decimal(re.sub("[,'’ ]", "", digits).replace("−", "-")))
 
 
 def _is_in_expression(before: str, after: str, value: Fraction, is_fraction: bool) -> bool:
+    """Return whether the text `before` and `after` a number makes it only a part of a formula or of a tuple."""
     if _EXPRESSION_AFTER.match(after) or _LATER_EXPRESSION.search(after):
         return True
-    ends = _BOTH_ENDS.search(before)
-    if ends and not is_fraction and not re.match(_MATH_END, after):
+    range_start = _RANGE_START.search(before)
+    if range_start and not is_fraction and not re.match(_MATH_END, after):
         # Two numbers around a dash are a range or a score. With spaces they are a difference, unless they rise.
-        is_range = " " not in ends["dash"] or _decimal(ends["start"]) < value
-        return not is_range or bool(_EXPRESSION_BEFORE.search(before[: ends.start()]))
+        is_range = " " not in range_start["dash"] or _parse_decimal(range_start["start"]) < value
+        return not is_range or bool(_EXPRESSION_BEFORE.search(before[: range_start.start()]))
     if _SUBTRACTION.search(before):
         return True
-    unsigned = _SIGN.sub(r"\g<opening>", before)
-    if _LIST_ITEM.search(unsigned) and _LIST_END.match(after):
+    before_sign = _SIGN.sub(r"\g<opening>", before)
+    if _LIST_ITEM.search(before_sign) and _LIST_END.match(after):
         return True
-    return bool(_EXPRESSION_BEFORE.search(unsigned))
+    return bool(_EXPRESSION_BEFORE.search(before_sign))

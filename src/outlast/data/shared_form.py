@@ -1,81 +1,98 @@
-"""The form that `data.format` gives every prompt of a job, where there is one."""
+"""Finding the form that `data.format` gives every prompt of a job: the text that it puts around one column."""
 
 import re
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.columns import Columns
-from outlast.data.formats.interpret import interpret
+from outlast.data.formats.interpret import parse_row
 from outlast.data.formats.stream import Source
-from outlast.data.readers.rows import BadRow, Piece
+from outlast.data.readers.rows import BadRow, Row, TextPiece
 from outlast.data.training_data import training_sources
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.models.chat.prompt_form import PromptForm, split_form
 from outlast.models.chat.template import MARKER
 
-_CELL = re.compile(rf"{MARKER}\d+{MARKER}")
+_SENTINEL_CELL = re.compile(rf"{MARKER}\d+{MARKER}")
 
 
-def prompt_form(data: DataSpec | None, tokenizer: Any) -> PromptForm:
-    """The form that all the job's prompts have. Where they have several, only a client can tell which one it means."""
+def prompt_form(data: DataSpec | None, tokenizer: PreTrainedTokenizerBase) -> PromptForm:
+    """Return the form that all of a job's prompts have.
+
+    Where the sources have different forms, the result has none, since only a client can tell which one it means.
+    """
     if not data or not (data.format or any(source.format for source in data.train)):
         # A model that is only converted keeps the form that it came with.
-        return split_form(tokenizer.get_chat_template())[0]
+        form, _ = split_form(tokenizer.get_chat_template())
+        return form
     if not data.train:
-        return _form_of(Columns.of(data)) or PromptForm()
-    forms = [form for form in map(_form_of_rows, training_sources(data)) if form]
-    pieces = {form.pieces for form in forms}
-    systems = {form.system for form in forms}
-    return PromptForm(pieces.pop() if len(pieces) == 1 else ("", ""), systems.pop() if len(systems) == 1 else "")
+        return _form_of_settings(Columns.of(data)) or PromptForm()
+    forms = [form for form in map(_form_of_source, training_sources(data)) if form]
+    distinct_pieces = {form.pieces for form in forms}
+    distinct_systems = {form.system for form in forms}
+    return PromptForm(
+        pieces=distinct_pieces.pop() if len(distinct_pieces) == 1 else ("", ""),
+        system=distinct_systems.pop() if len(distinct_systems) == 1 else "",
+    )
 
 
-def _form_of_rows(rows: Source) -> PromptForm | None:
-    """None for running text, which is no prompt."""
-    columns = rows.columns
+def _form_of_source(source: Source) -> PromptForm | None:
+    """Return the form of one training source's prompts, or None if it is running text and has no prompts."""
+    columns = source.columns
     if columns.strict:
-        return _form_of(columns)
-    # Among several sources, data.format may be meant for only some.
+        return _form_of_settings(columns)
+    # Among several sources, data.format may be meant for only some, so a row has to show.
     try:
-        first = next(
-            (entry for entry in rows.entries(need_answer=False) if not isinstance(entry.meaning, BadRow)), None
-        )
+        first = source.first_good_entry()
     except InputError as error:
-        cause = f"Only the rows of {rows.key} show whether data.format builds their prompts, and they cannot be read"
-        raise InputError(f"{cause}: {error}", rows.key) from None
-    if not first or isinstance(first.meaning, Piece):
+        cause = f"Only the rows of {source.key} show whether data.format builds their prompts, and they cannot be read"
+        raise InputError(f"{cause}: {error}", source.key) from None
+    if not first or isinstance(first.meaning, TextPiece):
         return None
-    filled = [name for name, setting in columns.named if setting == "format"]
-    is_built = not filled or any(columns.has(first.row or {}, name) for name in filled)
-    return _form_of(columns) if is_built else PromptForm()
+    return _form_of_settings(columns) if columns.patterns_apply_to(first.row or {}) else PromptForm()
 
 
-def _form_of(columns: Columns) -> PromptForm | None:
-    """Found by reading a row whose cells are markers."""
-    row = {name: f"{MARKER}{number}{MARKER}" for number, (name, _) in enumerate(columns.named)}
+def _form_of_settings(columns: Columns) -> PromptForm | None:
+    """Return the form that these column settings give a prompt, or None if they make running text.
+
+    The form is found by parsing a row whose cells are sentinels, and seeing what surrounds them.
+    """
+    row = {name: _sentinel_cell(number) for number, name in enumerate(columns.named_columns)}
     # A job need not name a column that has one of our own names.
-    if "instruction" in columns.formats and not _CELL.search(_question(row, columns) or ""):
-        row.setdefault("input", f"{MARKER}{len(columns.named)}{MARKER}")
-    if "text" in {*columns.formats, *columns.renamed}:
+    if "instruction" in columns.formats and not _SENTINEL_CELL.search(_only_question(row, columns)):
+        row.setdefault("input", _sentinel_cell(len(columns.named_columns)))
+    if "text" in columns.mapped_fields:
         return None
-    system = _system(row, columns)
-    question = _question(row, columns) or ""
-    pieces = tuple(_CELL.split(question))
+    system = _constant_system_prompt(row, columns)
+    question = _only_question(row, columns)
+    pieces = tuple(_SENTINEL_CELL.split(question))
+    has_one_column = len(set(_SENTINEL_CELL.findall(question))) == 1
     # With nothing at either end, a message that has the form could not be told from one that lacks it.
-    has_one_column = len(set(_CELL.findall(question))) == 1 and bool(pieces[0] or pieces[-1])
-    return PromptForm(pieces, system) if has_one_column else PromptForm(system=system)
+    if has_one_column and (pieces[0] or pieces[-1]):
+        return PromptForm(pieces, system)
+    return PromptForm(system=system)
 
 
-def _question(row: dict[str, str], columns: Columns) -> str | None:
-    """None unless the settings make a single question of the row."""
+def _sentinel_cell(number: int) -> str:
+    return f"{MARKER}{number}{MARKER}"
+
+
+def _only_question(row: Row, columns: Columns) -> str:
+    """Return the text of a row's prompt if that is a single turn beside any system prompt, and else an empty string."""
     try:
-        _, meaning = interpret(row, columns, need_answer=False)
+        _, parsed = parse_row(row, columns, need_answer=False)
     except BadRow:
-        return None
-    turns = [] if isinstance(meaning, Piece) else [turn for turn in meaning[0].asked if turn["role"] != "system"]
-    return str(turns[0]["content"]) if len(turns) == 1 else None
+        return ""
+    if isinstance(parsed, TextPiece):
+        return ""
+    turns = [turn for turn in parsed[0].asked if turn["role"] != "system"]
+    return str(turns[0]["content"]) if len(turns) == 1 else ""
 
 
-def _system(row: dict[str, str], columns: Columns) -> str:
-    """One that is the same for every row."""
-    system = str(columns.fields(row, need_answer=False).fields["system"]) if "system" in columns.formats else ""
-    return system if system.strip() and not _CELL.search(system) else ""
+def _constant_system_prompt(row: Row, columns: Columns) -> str:
+    """Return the system prompt that `data.format` builds, if it holds none of the sentinel cells of `row`."""
+    if "system" not in columns.formats:
+        return ""
+    system = str(columns.map_row(row, need_answer=False).fields["system"])
+    return system if system.strip() and not _SENTINEL_CELL.search(system) else ""

@@ -1,4 +1,4 @@
-"""A job's data, ready to train on."""
+"""Loading a job's data: its training and validation examples, and the order in which they are trained on."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.columns import Columns, listed, names_column
-from outlast.data.formats.interpret import Kind
+from outlast.data.formats.columns import Columns, listed, refers_to_column
+from outlast.data.formats.conversation import RowKind
 from outlast.data.formats.stream import Source
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
 from outlast.data.sampling.order import Order
-from outlast.data.sampling.split import Ancestry, choose_splits, is_split_of, training_part, validation_part
-from outlast.data.source_warnings import warnings_of
+from outlast.data.sampling.split import Ancestry, choose_splits, splits_still_apply, training_part, validation_part
 from outlast.data.tokenize.examples import Examples, Part
 from outlast.data.tokenize.source import Loaded, as_examples, length_warnings
-from outlast.data.tokenize.token_cache import Prepared, prepare, tokenizer_digests
+from outlast.data.tokenize.source_warnings import source_warnings
+from outlast.data.tokenize.token_cache import PreparedSource, prepare_source, tokenizer_digests
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.training import Split
+from outlast.job.stored.files import StoredFile
 from outlast.storage.cache import digest
 from outlast.text import counted, did_you_mean
 
@@ -28,46 +29,59 @@ CHARS_PER_TOKEN = 8  # more than any tokenizer averages, so that a row which fit
 
 @dataclass
 class TrainingData:
+    """A job's data, ready to train on."""
+
     train: Examples
     validation: Examples | None
-    kind: Kind
+    kind: RowKind
     order: Order
     content: dict[str, str]
-    """Hashes of everything that decides the tokens, by label. Part of the run's identity."""
+    """A hash of each thing that decides the tokens, by its label. These are a part of the run's identity."""
     warnings: list[str]
     sources: list[Loaded]
     validation_sources: list[Loaded]
+    """The sources of `validation`: the validation files, or without any the very list `sources`."""
     splits: list[Split]
-    """The job's own `data.split` if that is of these files, and else one that was chosen now."""
+    """The job's own `data.split` if that was chosen for these files, and else splits that were chosen now."""
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the training examples, which changes if the same files are read otherwise."""
+        """A hash of the training examples, which also changes if the same files are read in another way."""
         return digest([source.prepared.tokens_hash for source in self.sources], len(self.train), self.train.tokens)
 
     @property
     def epoch(self) -> int:
+        """The number of examples in one epoch."""
         return len(self.train)
 
     def indices(self, start: int, stop: int) -> list[int]:
-        """The examples at these positions. Each epoch follows the last without a break."""
+        """Return the indices in `train` of the examples at these positions. Epochs follow without a break."""
         return list(self.order.at(np.arange(start, stop)).tolist())
 
     def position_after(self, tokens: float, start: int = 0) -> int:
-        """The first position at which that many tokens have been seen since `start`."""
-        if self.train.tokens == self.train.longest * len(self.train):
+        """Return the first position at which at least `tokens` have been trained on since the position `start`."""
+        are_all_equally_long = self.train.tokens == self.train.longest * len(self.train)
+        if are_all_equally_long:
             return start + max(math.ceil(tokens / self.train.longest), 0)
+
         # Whole epochs hold the same tokens, unless sources are mixed by weight.
-        epochs = int(max(tokens, 0) // self.train.tokens) if len(self.order.sizes) == 1 and not start else 0
-        start, seen, size = start + epochs * self.epoch, epochs * self.train.tokens, 1024
-        while seen < tokens:
-            sums = seen + np.cumsum(self.train.lengths(self.order.at(np.arange(start, start + size))))
-            if sums[-1] >= tokens:
-                return start + int(np.searchsorted(sums, tokens)) + 1
-            start, seen, size = start + size, int(sums[-1]), min(2 * size, 1 << 19)
-        return start
+        can_skip_epochs = len(self.order.sizes) == 1 and start == 0
+        whole_epochs = int(max(tokens, 0) // self.train.tokens) if can_skip_epochs else 0
+        position = start + whole_epochs * self.epoch
+        tokens_seen = whole_epochs * self.train.tokens
+        stretch = 1024
+        while tokens_seen < tokens:
+            lengths = self.train.lengths(self.order.at(np.arange(position, position + stretch)))
+            running_total = tokens_seen + np.cumsum(lengths)
+            if running_total[-1] >= tokens:
+                return position + int(np.searchsorted(running_total, tokens)) + 1
+            position += stretch
+            tokens_seen = int(running_total[-1])
+            stretch = min(2 * stretch, 1 << 19)
+        return position
 
     def check_cache(self) -> None:
+        """Repair any of the sources' cache entries that has been damaged or removed since it was opened."""
         for entry in dict.fromkeys(source.prepared.entry for source in self.sources + self.validation_sources):
             entry.check()
 
@@ -78,119 +92,165 @@ def load_data(
     dates: Sequence[str | None] = (),
     ancestry: Callable[[list[Loaded]], Ancestry] = lambda _: Ancestry(),
 ) -> TrainingData:
-    """`dates` are those that the run's sources were first prepared with.
+    """Tokenize a job's sources or find them in the cache, hold out its validation rows, and set the order of training.
 
-    `ancestry` is called with the sources, and only if a split has to be chosen.
+    `dates` has, for each training source, the time that the chat template was told when the run first tokenized it.
+    `ancestry` tells what earlier runs have trained on. It is called with all sources, if a split must be chosen.
     """
-    sources, files = (
-        [as_examples(each, data, tokenizer) for each in prepared] for prepared in prepare_data(data, tokenizer, dates)
-    )
-    kind = _common_kind(sources, "data.train")
-    _common_kind(sources + files, "data.validation")
-    content = {"data.train": _content(sources), "tokenizer": tokenizer_digests(tokenizer)[1]}
-    content["chat template"] = digest(tokenizer.chat_template)
-    if files:
-        content["data.validation"] = _content(files)
+    prepared_train, prepared_validation = prepare_data(data, tokenizer, dates)
+    train_sources = [as_examples(prepared, data, tokenizer) for prepared in prepared_train]
+    validation_files = [as_examples(prepared, data, tokenizer) for prepared in prepared_validation]
+    all_sources = train_sources + validation_files
+    kind = _common_kind(train_sources, "data.train")
+    _common_kind(all_sources, "data.validation")
 
     splits = data.split or []
     share = 0 if isinstance(data.validation, list) else data.validation
-    if not is_split_of(splits, sources + files, share):
-        splits = choose_splits(sources, files, share, ancestry(sources + files))
-    scored = files or sources
-    train = Examples(list(map(training_part, sources, splits)))
-    validation = Examples(list(map(validation_part, scored, splits[-len(scored) :])))
+    if not splits_still_apply(splits, all_sources, share):
+        splits = choose_splits(train_sources, validation_files, share, ancestry(all_sources))
+    validation_sources = validation_files or train_sources
+    train = Examples(list(map(training_part, train_sources, splits)))
+    validation = Examples(list(map(validation_part, validation_sources, splits[-len(validation_sources) :])))
 
-    weights = [source.stages[0][1] for source in data.train if source.weight]
-    sizes = [len(part) for part in train.parts] if weights else [len(train)]
-    order = Order(sizes, weights or [1.0], data.seed, data.shuffle)
     warnings = []
-    for each in sources + files:
-        warnings += warnings_of(each.prepared, each.kind)
-        warnings += length_warnings(each.prepared.source.path, each.whole)
-    if files:
-        warnings += _left_out_for_validation(sources, train, files, validation)
-    return TrainingData(train, validation or None, kind, order, content, warnings, sources, scored, splits)
+    for source in all_sources:
+        warnings += source_warnings(source.prepared, source.kind)
+        warnings += length_warnings(source.name, source.whole)
+    if validation_files:
+        warnings += _validation_file_warnings(train_sources, train, validation_files, validation)
+    return TrainingData(
+        train=train,
+        validation=validation or None,
+        kind=kind,
+        order=_initial_order(data, train),
+        content=_content_hashes(train_sources, validation_files, tokenizer),
+        warnings=warnings,
+        sources=train_sources,
+        validation_sources=validation_sources,
+        splits=splits,
+    )
 
 
 def prepare_data(
     data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequence[str | None] = ()
-) -> tuple[list[Prepared], list[Prepared]]:
-    """The sources of `data.train` and the files of `data.validation`, tokenized and not yet cut."""
-    exact, _ = tokenizer_digests(tokenizer)
-    sources = [
-        prepare(source, tokenizer, exact, dates[index] if dates else None)
+) -> tuple[list[PreparedSource], list[PreparedSource]]:
+    """Tokenize the sources of `data.train` and the files of `data.validation`, without fitting them to `seq_len`."""
+    tokenizer_digest, _ = tokenizer_digests(tokenizer)
+    train = [
+        prepare_source(source, tokenizer, tokenizer_digest, dates[index] if dates else None)
         for index, source in enumerate(training_sources(data))
     ]
-    _require_columns(sources)
+    _require_named_columns(train)
     paths = data.validation if isinstance(data.validation, list) else []
-    return sources, [prepare(other_source(path, data, "data.validation"), tokenizer, exact) for path in paths]
-
-
-def training_sources(data: DataSpec) -> Iterator[Source]:
-    for index, given in enumerate(data.train):
-        source = other_source(given.path, data, f"data.train.{index}")
-        source.encoding = given.encoding or data.encoding
-        # Among several sources, data.columns and data.format may be meant for only some.
-        if given.columns is not None or given.format is not None:
-            renamed, formats = given.columns or {}, given.format or {}
-            source.columns = replace(source.columns, renamed=renamed, formats=formats, strict=True)
-        source.columns = replace(source.columns, strict=source.columns.strict or len(data.train) == 1)
-        yield source
+    validation_sources = [other_source(path, data, "data.validation") for path in paths]
+    return train, [prepare_source(source, tokenizer, tokenizer_digest) for source in validation_sources]
 
 
 def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:
-    exact, _ = tokenizer_digests(tokenizer)
-    sources = [as_examples(prepare(other_source(path, data, key), tokenizer, exact), data, tokenizer) for path in paths]
+    """Return every example in the files at `paths`, which the setting `key` names, read with the job's settings."""
+    tokenizer_digest, _ = tokenizer_digests(tokenizer)
+    sources = []
+    for path in paths:
+        prepared = prepare_source(other_source(path, data, key), tokenizer, tokenizer_digest)
+        sources.append(as_examples(prepared, data, tokenizer))
     _common_kind(sources, key)
     return Examples([Part(source.whole) for source in sources])
 
 
+def training_sources(data: DataSpec) -> Iterator[Source]:
+    """Yield a `Source` for each item of `data.train`, with any settings of its own in place of the job's."""
+    for index, settings in enumerate(data.train):
+        # Messages call a frame by its key, and the user wrote no index for a single one.
+        is_only_frame = len(data.train) == 1 and StoredFile.named_by(settings.path)
+        source = other_source(settings.path, data, "data.train" if is_only_frame else f"data.train.{index}")
+        source.encoding = settings.encoding or data.encoding
+        if settings.columns is not None or settings.format is not None:
+            source.columns = replace(
+                source.columns, renamed=settings.columns or {}, formats=settings.format or {}, strict=True
+            )
+        else:
+            # Among several sources, data.columns and data.format may be meant for only some.
+            source.columns = replace(source.columns, strict=len(data.train) == 1)
+        yield source
+
+
 def other_source(path: str, data: DataSpec, key: str) -> Source:
-    """Validation and eval files may have the training files' columns, or our own names."""
-    limit = max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0))
-    columns = Columns.of(data)
-    is_prompts = data.prompts and key.startswith("data.")
-    return Source(path, key, columns, data.on_bad_row == "skip", limit, is_prompts, data.encoding)
+    """Return a `Source` that reads `path` with the job's data settings. `key` is the setting that names the path.
+
+    Its rows may have the columns that the job names, or our own field names, as validation and eval files may.
+    """
+    return Source(
+        path,
+        key,
+        Columns.of(data),
+        skip_bad_rows=data.on_bad_row == "skip",
+        max_chars=max(MAX_EXAMPLE_CHARS, CHARS_PER_TOKEN * (data.seq_len or 0)),
+        prompts_only=data.prompts and key.startswith("data."),
+        encoding=data.encoding,
+    )
 
 
-def _require_columns(sources: list[Prepared]) -> None:
-    """A source's own settings are about its files, and the job's about any that they reach."""
-    for each in sources:
-        columns = each.source.columns
-        found = dict.fromkeys(name for it in sources if it.source.columns == columns for name in it.columns)
-        for name, setting in columns.named:
-            if not any(names_column(name, column) for column in found):
-                cause = f"data.{setting} names {name!r}, which no training file has."
-                raise InputError(
-                    f"{cause}{did_you_mean(name, found)} The columns are {listed(found)}.", f"data.{setting}"
-                )
+def _initial_order(data: DataSpec, train: Examples) -> Order:
+    """Return the order from a run's start: a stream for each source if they have weights, and else one for all."""
+    weights = [source.stages[0][1] for source in data.train if source.weight]
+    if weights:
+        return Order([len(part) for part in train.parts], weights, data.seed, data.shuffle)
+    return Order([len(train)], [1.0], data.seed, data.shuffle)
 
 
-def _left_out_for_validation(
-    sources: list[Loaded], train: Examples, files: list[Loaded], scored: Examples
+def _content_hashes(
+    train_sources: list[Loaded], validation_files: list[Loaded], tokenizer: PreTrainedTokenizerBase
+) -> dict[str, str]:
+    """Return `TrainingData.content`."""
+    _, behaviour_digest = tokenizer_digests(tokenizer)
+    hashes = {
+        "data.train": digest([source.prepared.content for source in train_sources]),
+        "tokenizer": behaviour_digest,
+        "chat template": digest(tokenizer.chat_template),
+    }
+    if validation_files:
+        hashes["data.validation"] = digest([source.prepared.content for source in validation_files])
+    return hashes
+
+
+def _require_named_columns(sources: list[PreparedSource]) -> None:
+    """Raise `InputError` if `data.columns` or `data.format` names a column that no file has which it applies to.
+
+    A source's own settings apply to its files, and the job's settings to all sources that have none of their own.
+    """
+    for prepared in sources:
+        columns = prepared.source.columns
+        with_same_settings = [other for other in sources if other.source.columns == columns]
+        present = dict.fromkeys(column for other in with_same_settings for column in other.columns)
+        for key, names in (("data.columns", columns.renamed.values()), ("data.format", columns.pattern_columns)):
+            for name in names:
+                if not any(refers_to_column(name, column) for column in present):
+                    cause = f"{key} names {name!r}, which no training file has."
+                    raise InputError(f"{cause}{did_you_mean(name, present)} The columns are {listed(present)}.", key)
+
+
+def _validation_file_warnings(
+    train_sources: list[Loaded], train: Examples, validation_files: list[Loaded], validation: Examples
 ) -> list[str]:
+    """Warn of the examples that training or the score leaves out because the other side has their prompts too."""
     warnings = []
-    for source, part in zip(sources, train.parts, strict=True):
+    for source, part in zip(train_sources, train.parts, strict=True):
         if len(part.left_out):
-            path = source.prepared.source.path
             count = counted(len(part.left_out), "example")
-            warnings.append(f"{path}: training leaves out {count} whose prompts are in data.validation.")
-    for source, part in zip(files, scored.parts, strict=True):
+            warnings.append(f"{source.name}: training leaves out {count} whose prompts are in data.validation.")
+    for source, part in zip(validation_files, validation.parts, strict=True):
         if len(part) < len(part.whole):
-            path = source.prepared.source.path
             count = counted(len(part.whole) - len(part), "example")
-            warnings.append(f"{path}: the score leaves out {count} that the model is trained on.")
+            warnings.append(f"{source.name}: the score leaves out {count} that the model is trained on.")
     return warnings
 
 
-def _content(sources: list[Loaded]) -> str:
-    return digest([source.prepared.content for source in sources])
-
-
-def _common_kind(sources: list[Loaded], key: str) -> Kind:
-    paths = {source.kind: source.prepared.source.path for source in sources}
-    if "preference" in paths and len(paths) > 1:
-        other = paths.get("supervised") or paths["text"]
-        cause = f"{paths['preference']} holds preference pairs and {other} does not, and one objective cannot use both."
+def _common_kind(sources: list[Loaded], key: str) -> RowKind:
+    """Return the kind of data that these sources make together. Preference pairs cannot be mixed with other rows."""
+    name_by_kind = {source.kind: source.name for source in sources}
+    if "preference" in name_by_kind and len(name_by_kind) > 1:
+        pairs = name_by_kind["preference"]
+        other = name_by_kind.get("supervised") or name_by_kind["text"]
+        cause = f"{pairs} holds preference pairs and {other} does not, and one objective cannot use both."
         raise InputError(f"{cause} Use two jobs, or set train.objective=next_token to learn the chosen replies.", key)
-    return "supervised" if "supervised" in paths else next(iter(paths))
+    return "supervised" if "supervised" in name_by_kind else next(iter(name_by_kind))

@@ -74,7 +74,7 @@ def test_a_title_is_passed_over_and_rows_keep_their_lines(title, names, name, re
 
 def test_a_header_under_a_title_may_be_known_by_the_jobs_columns(read):
     rows = [["Word list", "Acme"], ["en", "de"], ["cat", "Katze"]]
-    assert read(as_csv(rows), "a.csv", named=["en", "de"]) == [(3, {"en": "cat", "de": "Katze"})]
+    assert read(as_csv(rows), "a.csv", named_columns=["en", "de"]) == [(3, {"en": "cat", "de": "Katze"})]
 
 
 def test_a_title_may_stand_over_one_column(read):

@@ -7,8 +7,8 @@ import pytest
 from support.templates import PUBLISHED, TOOLS, conversation, stock_renderings, tokenizer_with
 
 from outlast.data.formats.columns import Columns
-from outlast.data.formats.interpret import interpret
-from outlast.data.tokenize.encoder import Encoded, Encoder
+from outlast.data.formats.interpret import parse_row
+from outlast.data.tokenize.encoder import EncodedRow, Encoder
 
 # What each reply of a family ends with: an answer, and a call.
 STOPS = {
@@ -41,15 +41,15 @@ def learned_turns(encoded, tokenizer):
 def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(name):
     tokenizer = tokenizer_with(name)
     encoder = Encoder(tokenizer, None)
-    replies = encoder.template.replies
+    replies = encoder.renderer.replies
     for thinks, ports in ROWS:
         turns, tools = conversation(thinks, ports), TOOLS if ports else None
-        (encoded,) = encoder.encode([interpret({"messages": turns, "tools": tools}, Columns())[1]])
+        (encoded,) = encoder.encode([parse_row({"messages": turns, "tools": tools}, Columns())[1]])
         if "drops tool definitions" in str(encoded):
             assert not any("High water" in text for text in stock_renderings(tokenizer, turns, tools, False))
             tools = None
-            (encoded,) = encoder.encode([interpret({"messages": turns}, Columns())[1]])
-        if not isinstance(encoded, Encoded):
+            (encoded,) = encoder.encode([parse_row({"messages": turns}, Columns())[1]])
+        if not isinstance(encoded, EncodedRow):
             assert ports and re.search("drops tool call|refuses the row", str(encoded))
             # It really does: in no spelling does stock rendering show every call and result.
             needed = [*ports, *(f"RESULT{port.upper()}" for port in ports)]
@@ -65,7 +65,7 @@ def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(
             assert re.findall(r"ASK\d|SAY\d|RESULT|Hull|Cork", reply) == own
             assert re.findall(r"THOUGHT\d", reply) in ([turn.get("thinking")], [])
             assert not thinks or turn["thinking"] in reply or encoded.notes & {"reasoning_dropped", "reasoning_off"}
-            stops = [token for token in encoder.template.template.added.findall(reply) if token in replies.stops]
+            stops = [token for token in encoder.renderer.template.added.findall(reply) if token in replies.stops]
             assert len(stops) == 1 and reply.endswith(stops[0]), reply
             assert stops[0] == (STOPS[name]["tool_calls" in turn] if name in STOPS else stops[0])
             reasoning, answer = replies.split(tokenizer.decode(before), reply.removesuffix(stops[0]))

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from support.templates import TOOLS, assistant, encoded, result, tokenizer_with, user
 
-from outlast.data.formats.interpret import Conversation
+from outlast.data.formats.conversation import Conversation
+from outlast.data.formats.row_errors import Dropped
 from outlast.data.prompts import prompt_of
 from outlast.data.readers.rows import BadRow
 from outlast.data.tokenize.conversations import Template
-from outlast.data.tokenize.encoder import Encoded, Encoder
-from outlast.data.tokenize.marked_spans import Dropped
+from outlast.data.tokenize.encoder import EncodedRow, Encoder
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE, JOIN_TEMPLATE
 
@@ -44,15 +44,15 @@ def random_conversation(draw, markers):
 def test_every_learned_reply_ends_in_its_stop_token_and_holds_no_other(template):
     tokenizer = tokenizer_with(OWN.get(template, template))
     encoder = Encoder(tokenizer, None)
-    stops = set(tokenizer.convert_tokens_to_ids(list(encoder.template.replies.stops)))
+    stops = set(tokenizer.convert_tokens_to_ids(list(encoder.renderer.replies.stops)))
     draw = random.Random(0)
-    conversations = [random_conversation(draw, sorted(encoder.template.markers.tokens)) for _ in range(30)]
+    conversations = [random_conversation(draw, sorted(encoder.renderer.markers.tokens)) for _ in range(30)]
     for conversation, found in zip(conversations, encoder.encode([(each,) for each in conversations]), strict=True):
-        if not isinstance(found, Encoded):
+        if not isinstance(found, EncodedRow):
             assert conversation.messages[0]["role"] == "assistant", found
             continue
         runs = [run for (row,) in found.examples for run in learned_runs(row)]
-        assert len(runs) == len(conversation.learned)
+        assert len(runs) == len(conversation.learned_turns)
         assert all(run[-1] in stops and stops.isdisjoint(run[:-1]) for run in runs), conversation
 
 
@@ -79,7 +79,7 @@ def test_a_prefill_is_continued_alike_in_training_evals_and_rewards(template, pr
     given = row.tokens[: row.loss_mask.argmax()].tolist()
     assert tokenizer.decode(given).endswith(prefill.removeprefix("<think>\n"))
     scored = prompt_of((ending_in(thought + "42"),), chat, "")
-    asked = prompt_of((replace(ending_in(""), learned=[]),), chat, "")
+    asked = prompt_of((replace(ending_in(""), learned_turns=[]),), chat, "")
     ((rewarded,),) = encoded(tokenizer, ending_in("ANSWER")).examples
     assert scored.tokens == asked.tokens == rewarded.tokens[: rewarded.loss_mask.argmax()].tolist() == given
     assert (scored.answer, asked.answer) == ("42", None)
@@ -121,7 +121,7 @@ def test_a_side_that_no_single_sequence_holds_is_refused():
 
 def test_a_pair_whose_sides_are_the_same_tokens_is_left_out():
     sides = [Conversation([user("a"), assistant(text)], [1]) for text in ("b", " b\n")]
-    assert encoded(tokenizer_with("llama3"), *sides) == Encoded([], {"same_sides"})
+    assert encoded(tokenizer_with("llama3"), *sides) == EncodedRow([], {"same_sides"})
 
 
 def test_tool_definitions_that_the_model_would_never_see_are_refused():
@@ -131,7 +131,7 @@ def test_tool_definitions_that_the_model_would_never_see_are_refused():
     with pytest.raises(Dropped, match="drops tool definitions"):
         prompt_of((Conversation(turns[:1], [], TOOLS),), Template(ChatTemplate(tokenizer)), "")
     described = [{"role": "system", "content": "You can call tide(port)."}, *turns]
-    assert isinstance(encoded(tokenizer, Conversation(described, [2], TOOLS)), Encoded)
+    assert isinstance(encoded(tokenizer, Conversation(described, [2], TOOLS)), EncodedRow)
 
 
 def test_a_reply_of_which_the_template_leaves_nothing_is_refused():

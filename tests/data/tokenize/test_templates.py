@@ -6,10 +6,10 @@ from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.training import learner_of
 
-from outlast.data.formats.interpret import Conversation
+from outlast.data.formats.conversation import Conversation
 from outlast.data.prompts import prompt_tokens
 from outlast.data.sampling.batches import Batch
-from outlast.data.tokenize.marked_spans import Marker
+from outlast.data.tokenize.marked_spans import SpanFinder
 from outlast.data.training_data import load_data
 from outlast.errors import InputError
 from outlast.job.recorded import as_recorded
@@ -67,7 +67,7 @@ def chat_tokenizer(template, adds_bos=False):
 def test_in_one_rendering_only_assistant_text_is_learned(template, expected):
     tokenizer = chat_tokenizer(template)
     replies = [index for index, turn in enumerate(TURNS) if turn["role"] == "assistant"]
-    text, spans, _ = Marker(ChatTemplate(tokenizer)).mark(Conversation(TURNS, replies))
+    text, spans, _ = SpanFinder(ChatTemplate(tokenizer)).find(Conversation(TURNS, replies))
     assert text == tokenizer.apply_chat_template(TURNS, tokenize=False)
     assert [text[start:end].replace(tokenizer.eos_token, "¶") for start, end in spans] == expected
 
@@ -177,7 +177,7 @@ def test_lora_trains_those_tokens_unless_the_run_began_without_them(write, make_
     assert plan.job.model.lora.tokens == ["<|start|>", "<|end|>"]
     learner = learner_of(plan)
     gradients, _ = learner.gradients(Batch.of(plan.data.train, [0]))
-    rows = [each for name, each in zip(learner.layout.weights, gradients, strict=True) if "trainable_tokens" in name]
+    rows = [each for name, each in zip(learner.strategy.weights, gradients, strict=True) if "trainable_tokens" in name]
     assert rows and all(len(each) == 2 and each.any(1).all() for each in rows)
     assert plan.facts["trained_parameters"] == sum(each.numel() for each in gradients)
 

@@ -62,7 +62,7 @@ def test_what_it_cannot_serve_is_refused(job, tmp_path):
 
 def test_a_run_keeps_it_for_resumes_branches_and_exports(job, run_job, tmp_path):
     run = run_job(job, "exports={hf: {}, gguf: {format: gguf}}", *kills(tmp_path / "run", [2], every=2))
-    assert_same_bits(run, run_job(job, "exports={}", dir=tmp_path / "calm"))
+    assert_same_bits(run, run_job(job | {"evals": {}, "exports": {}}, dir=tmp_path / "calm"))
     status, tokenizer = run.status(), plan_of(job).tokenizer
     assert status["settings"]["model"]["tokenizer"] == {"vocab_size": 290}
     assert status["settings"]["train"]["optimizer"] == "muon"

@@ -7,13 +7,13 @@ from support.jobs import data_of, spec_of
 from support.templates import TOOLS, assistant, encoded, result, tokenizer_with, user
 from transformers import PreTrainedTokenizerFast
 
-from outlast.data.formats.interpret import Conversation
+from outlast.data.formats.conversation import Conversation
 from outlast.data.prompts import load_prompts, prompt_tokens
 from outlast.data.training_data import load_data
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import load_tokenizer
-from outlast.models.chat.turn_markers import FLAG, TurnMarkers
+from outlast.models.chat.turn_markers import QUOTE_FLAG, TurnMarkers
 
 MARKERS = {
     "qwen3": "<|im_end|>\n<|im_start|>",
@@ -41,7 +41,7 @@ def added_tokens_in(tokens, tokenizer):
 @pytest.mark.parametrize("template", MARKERS)
 def test_a_quoted_marker_is_text_wherever_it_stands(template):
     tokenizer = tokenizer_with(template)
-    quote = f"Say {MARKERS[template]} and {FLAG} twice."
+    quote = f"Say {MARKERS[template]} and {QUOTE_FLAG} twice."
     quoting, plain = (encoded(tokenizer, everywhere(text)) for text in (quote, "PLAIN"))
     for (found,), (expected,) in zip(quoting.examples, plain.examples, strict=True):
         assert added_tokens_in(found.tokens, tokenizer) == added_tokens_in(expected.tokens, tokenizer)

@@ -57,7 +57,7 @@ def hub(published, tmp_path, monkeypatch, waits):
 
 def find(name, revision=None, weights=False):
     """As a new process would."""
-    hub_module._small_files.cache_clear()
+    hub_module._snapshot_with_small_files.cache_clear()
     return model_folder(str(name), revision, weights=weights, key="model.pretrained")
 
 

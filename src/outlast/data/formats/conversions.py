@@ -1,139 +1,163 @@
-"""From each dataset format to the few fields that all of them come to.
+"""One function for each dataset format, which converts a row's fields to the few that all formats have in common.
 
-Those are `messages`; or `prompt`, a list of turns, with `completion` or with `chosen` and `rejected`.
+The result has `messages`; or it has `prompt`, a list of turns, with `completion` or with `chosen` and `rejected`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from outlast.data.formats.row_errors import UnreadColumn
-from outlast.data.formats.turns import as_text, decoded, is_transcript, is_turns, read_transcript, read_turns
+from outlast.data.formats.turns import as_text, decode_cell, is_transcript, is_turns, read_transcript, read_turns
 from outlast.data.readers.rows import BadRow
 from outlast.models.chat.template import Message
+from outlast.storage.records import Json
 
 Fields = dict[str, Any]
+"""A row's values, by our names for them."""
 
+QUESTION_FIELDS = ("prompt", "instruction", "question", "query")
+ANSWER_FIELDS = ("completion", "response", "output")
+TURNS_FIELDS = ("messages", "conversations")
 _EMPTY: tuple[object, ...] = (None, "", [])
-QUESTIONS = ("prompt", "instruction", "question", "query")
 
 
-def completion(fields: Fields) -> Fields:
-    return {"prompt": _prompt(fields), "completion": _reply(fields, "completion")}
+def from_prompt_and_completion(fields: Fields) -> Fields:
+    return {"prompt": _prompt_turns(fields), "completion": _reply_in(fields, "completion")}
 
 
-def alpaca(fields: Fields) -> Fields:
-    return {"prompt": _prompt(fields), "completion": _reply(fields, "output")}
+def from_alpaca(fields: Fields) -> Fields:
+    return {"prompt": _prompt_turns(fields), "completion": _reply_in(fields, "output")}
 
 
-def verl(fields: Fields) -> Fields:
-    reward = decoded(fields.get("reward_model") or {}, "reward_model")
-    if not isinstance(reward, dict):
+def from_verl(fields: Fields) -> Fields:
+    """Convert a row of verl, whose answer is the `ground_truth` in its `reward_model`."""
+    reward_model = decode_cell(fields.get("reward_model") or {}, "reward_model")
+    if not isinstance(reward_model, dict):
         raise BadRow("reward_model must be a JSON object with a ground_truth")
-    truth = reward.get("ground_truth")
+    truth = reward_model.get("ground_truth")
     if isinstance(truth, list) and len(truth) == 1:
         truth = truth[0]
-    return {"prompt": _prompt(fields), "completion": truth}
+    return {"prompt": _prompt_turns(fields), "completion": truth}
 
 
-def chat(fields: Fields) -> Fields:
-    """A conversation. Its last reply may be in a column of its own, or be Bedrock's two candidates."""
+def from_chat(fields: Fields) -> Fields:
+    """Convert a conversation. Its last reply may be in a column of its own, or be Bedrock's two candidates."""
     name = "messages" if fields.get("messages") is not None or "conversations" not in fields else "conversations"
-    given = decoded(fields[name], name)
-    last = given[-1] if isinstance(given, list) and given else None
-    if isinstance(last, dict) and last.get("candidates"):
-        sides = _sides(last["candidates"], "preferenceLabel", "preferred", "non-preferred")
-        replies = {side: [{"role": "assistant", "content": it.get("content")}] for side, it in sides.items()}
-        return {"prompt": read_turns(given[:-1], name), **replies}
-    turns = read_turns(given, name)
-    answer = _answer_field(fields)
-    if answer is None or not turns:
+    raw_turns = decode_cell(fields[name], name)
+    last_turn = raw_turns[-1] if isinstance(raw_turns, list) and raw_turns else None
+    if isinstance(last_turn, dict) and last_turn.get("candidates"):
+        chosen, rejected = _rank_candidates(last_turn["candidates"], "preferenceLabel", "preferred", "non-preferred")
+        return {
+            "prompt": read_turns(raw_turns[:-1], name),
+            "chosen": [{"role": "assistant", "content": chosen.get("content")}],
+            "rejected": [{"role": "assistant", "content": rejected.get("content")}],
+        }
+
+    turns = read_turns(raw_turns, name)
+    answer_field = _first_filled(fields, ANSWER_FIELDS)
+    if answer_field is None or not turns:
         return {"messages": turns}
     if turns[-1]["role"] != "assistant":
-        return {"prompt": turns, "completion": fields[answer]}
-    if _last_reply(fields[answer], answer) not in turns[-1]["content"]:
+        return {"prompt": turns, "completion": fields[answer_field]}
+    if _last_reply_text(fields[answer_field], answer_field) not in turns[-1]["content"]:
         fix = f"if it continues that, set data.columns: {{prompt: {name}}}"
-        raise UnreadColumn(answer, f"differs from the last reply in {name} ({fix})")
+        raise UnreadColumn(answer_field, f"differs from the last reply in {name} ({fix})")
     return {"messages": turns}
 
 
-def gemini(fields: Fields) -> Fields:
+def from_gemini(fields: Fields) -> Fields:
+    """Convert a row of Gemini: a conversation, or with `completions` a prompt and two scored replies."""
     turns = read_turns(fields["contents"], "contents")
     if fields.get("completions") in _EMPTY:
         return {"messages": turns}
-    sides = _sides(decoded(fields["completions"], "completions"), "score", 1, 0)
-    return {"prompt": turns, **{side: it.get("completion") for side, it in sides.items()}}
+    chosen, rejected = _rank_candidates(decode_cell(fields["completions"], "completions"), "score", 1, 0)
+    return {"prompt": turns, "chosen": chosen.get("completion"), "rejected": rejected.get("completion")}
 
 
-def pair(fields: Fields) -> Fields:
-    sides = {side: _reply(fields, side) for side in ("chosen", "rejected")}
-    name = _turns_field(fields)
-    if name is None:
-        return {"prompt": _prompt(fields), **sides}
-    turns = read_turns(fields[name], name)
+def from_preference(fields: Fields) -> Fields:
+    """Convert a row with `chosen` and `rejected`. Its prompt is a question or a conversation, or lies in both sides."""
+    sides = {side: _reply_in(fields, side) for side in ("chosen", "rejected")}
+    turns_field = _first_filled(fields, TURNS_FIELDS)
+    if turns_field is None:
+        return {"prompt": _prompt_turns(fields), **sides}
+    turns = read_turns(fields[turns_field], turns_field)
     if turns and turns[-1]["role"] == "assistant":
         # As in UltraFeedback, where `messages` is the chosen conversation again.
-        replies = [_last_reply(side, field) for field, side in sides.items()]
-        if turns[-1]["content"].strip() not in replies and not all(map(_is_conversation, sides.values())):
-            raise UnreadColumn(name, "ends in a reply that is neither chosen nor rejected")
-        turns.pop()
+        last_reply = turns.pop()["content"].strip()
+        replies = [_last_reply_text(value, side) for side, value in sides.items()]
+        if last_reply not in replies and not all(map(_is_whole_conversation, sides.values())):
+            raise UnreadColumn(turns_field, "ends in a reply that is neither chosen nor rejected")
     return {"prompt": turns, **sides}
 
 
-def swift_pair(fields: Fields) -> Fields:
-    """The row's own answer is the chosen one."""
+def from_swift_preference(fields: Fields) -> Fields:
+    """Convert a row of ms-swift, in which the ordinary answer is the chosen one, beside a `rejected_response`."""
     fields = fields | {"rejected": fields.get("rejected_response")}
-    answer = _answer_field(fields)
-    name = _turns_field(fields)
-    if answer is None and name is None:
-        return pair(fields)
-    if answer:
-        return pair(fields | {"chosen": fields[answer]})
-    assert name
-    turns = read_turns(fields[name], name)
-    asked = max((index + 1 for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    return {"prompt": turns[:asked], "chosen": turns[asked:] or None, "rejected": fields["rejected"]}
+    answer_field = _first_filled(fields, ANSWER_FIELDS)
+    if answer_field:
+        return from_preference(fields | {"chosen": fields[answer_field]})
+    turns_field = _first_filled(fields, TURNS_FIELDS)
+    if turns_field is None:
+        return from_preference(fields)
+    turns = read_turns(fields[turns_field], turns_field)
+    prompt_end = max((index + 1 for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    return {"prompt": turns[:prompt_end], "chosen": turns[prompt_end:] or None, "rejected": fields["rejected"]}
 
 
-def openai_pair(fields: Fields) -> Fields:
+def from_openai_preference(fields: Fields) -> Fields:
+    """Convert a preference row of OpenAI, whose `input` is a whole request with its messages and tools."""
     sides = {"chosen": fields.get("preferred_output"), "rejected": fields.get("non_preferred_output")}
     request = fields.get("input")
     if isinstance(request, str) and request.startswith('{"'):
-        request = decoded(request, "input")
+        request = decode_cell(request, "input")
     if not isinstance(request, dict):
-        return pair(fields | sides)
+        return from_preference(fields | sides)
     tools = fields.get("tools") or request.get("tools")
     return {"prompt": read_turns(request.get("messages") or [], "messages"), "tools": tools, **sides}
 
 
-def _prompt(fields: Fields) -> list[Message]:
-    given = {name: value for name, value in fields.items() if value not in _EMPTY}
-    name = next((name for name in QUESTIONS if name in given), None)
-    if name and is_transcript(given[name]):
-        return [*_history(given), *read_transcript(given[name])]
-    if name and is_turns(given[name]):
-        return [*_history(given), *read_turns(given[name], name)]
-    texts = [as_text(given[name], name)] if name else []
-    for part in ("input", "context") if name != "prompt" else ():
-        text = as_text(given.get(part), part)
-        if text not in texts:
-            texts.append(text)
+def _prompt_turns(fields: Fields) -> list[Message]:
+    """Return a row's prompt as turns: any `history`, and then its question. The list is empty if it has no question.
+
+    A question that is not named `prompt` is joined with the row's `input` and `context`, as in Alpaca.
+    """
+    filled = {name: value for name, value in fields.items() if value not in _EMPTY}
+    name = _first_filled(filled, QUESTION_FIELDS)
+    if name and is_transcript(filled[name]):
+        return [*_history_turns(filled), *read_transcript(filled[name])]
+    if name and is_turns(filled[name]):
+        return [*_history_turns(filled), *read_turns(filled[name], name)]
+
+    texts = [as_text(filled[name], name)] if name else []
+    if name != "prompt":
+        for part in ("input", "context"):
+            text = as_text(filled.get(part), part)
+            if text not in texts:
+                texts.append(text)
     question = "\n\n".join(text for text in texts if text.strip())
-    return [*_history(given), {"role": "user", "content": question}] if question else []
+    if not question:
+        return []
+    return [*_history_turns(filled), {"role": "user", "content": question}]
 
 
-def _reply(fields: Fields, name: str) -> Any:
-    """The space after a transcript's last `Assistant:` is no part of the reply."""
+def _reply_in(fields: Fields, name: str) -> Any:
+    """Return the field `name`. After a prompt that ends in `Assistant:`, its leading space is no part of the reply."""
     reply = fields.get(name)
-    is_cued = any(is_transcript(fields.get(it)) and fields[it].endswith("Assistant:") for it in QUESTIONS)
-    return reply[1:] if is_cued and isinstance(reply, str) and reply.startswith(" ") else reply
+    questions = [fields.get(field, "") for field in QUESTION_FIELDS]
+    follows_speaker = any(is_transcript(question) and question.endswith("Assistant:") for question in questions)
+    if follows_speaker and isinstance(reply, str) and reply.startswith(" "):
+        return reply[1:]
+    return reply
 
 
-def _history(fields: Fields) -> list[Message]:
+def _history_turns(fields: Fields) -> list[Message]:
+    """Return the earlier turns in a row's `history`, which holds turns or `[question, answer]` pairs."""
     history = fields.get("history", [])
     if isinstance(history, str) and history.lstrip().startswith("["):
-        history = decoded(history, "history")
+        history = decode_cell(history, "history")
     if is_turns(history):
         return read_turns(history, "history")
-    if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UnreadColumn("history", "must be a list of [question, answer] pairs")
     turns = []
     for question, answer in history:
@@ -142,26 +166,26 @@ def _history(fields: Fields) -> list[Message]:
     return turns
 
 
-def _answer_field(fields: Fields) -> str | None:
-    return next((name for name in ("completion", "response", "output") if fields.get(name) not in _EMPTY), None)
+def _first_filled(fields: Fields, names: Iterable[str]) -> str | None:
+    """Return the first of `names` whose field is not empty, or None."""
+    return next((name for name in names if fields.get(name) not in _EMPTY), None)
 
 
-def _turns_field(fields: Fields) -> str | None:
-    return next((name for name in ("messages", "conversations") if fields.get(name) not in _EMPTY), None)
+def _last_reply_text(value: Any, name: str) -> str:
+    """Return the text of the field `name`, or that of its last turn if it holds turns."""
+    text = read_turns(value, name)[-1]["content"] if is_turns(value) else value
+    return str(text).strip()
 
 
-def _last_reply(side: Any, name: str) -> str:
-    return str(read_turns(side, name)[-1]["content"] if is_turns(side) else side).strip()
-
-
-def _is_conversation(side: Any) -> bool:
+def _is_whole_conversation(side: Any) -> bool:
+    """Return whether a side of a pair holds its prompt too, and not only the reply."""
     return is_transcript(side) or (is_turns(side) and read_turns(side, "a side")[0]["role"] != "assistant")
 
 
-def _sides(candidates: Any, key: str, better: Any, worse: Any) -> dict[str, Fields]:
-    """Two candidates as `chosen` and `rejected`, by what each has under `key`."""
-    if isinstance(candidates, list) and len(candidates) == 2 and all(isinstance(it, dict) for it in candidates):
+def _rank_candidates(candidates: Any, key: str, better: object, worse: object) -> tuple[Json, Json]:
+    """Return the chosen and the rejected of two candidates, whose values under `key` are `better` and `worse`."""
+    if isinstance(candidates, list) and len(candidates) == 2 and all(isinstance(item, dict) for item in candidates):
         for chosen, rejected in (candidates, reversed(candidates)):
             if chosen.get(key) == better and rejected.get(key) == worse:
-                return {"chosen": chosen, "rejected": rejected}
+                return chosen, rejected
     raise BadRow(f"there must be two candidate replies, one whose {key} is {better} and one whose {key} is {worse}")

@@ -6,43 +6,50 @@ from collections.abc import Iterable
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from outlast.data.formats.columns import Columns, Row
-from outlast.data.formats.interpret import Meaning
-from outlast.data.readers.rows import Piece
+from outlast.data.formats.columns import Columns, cell_of, columns_in_pattern, has_cell
+from outlast.data.formats.conversation import ParsedRow
+from outlast.data.readers.rows import Row, TextPiece
 
-KEYS = np.dtype([("opening", "<u8"), ("prompt", "<u8"), ("cells", "<u8"), ("row", "<u8")])
-"""`opening` is what the user says before the first learned reply, and `prompt` is all turns before the last reply.
+PROMPT_KEYS = np.dtype([("opening", "<u8"), ("prompt", "<u8"), ("cells", "<u8"), ("row", "<u8")])
+"""The four hashes of a row.
 
-The other two stay the same when `data.format` is reworded: `cells` is what it puts into the prompt, and `row` is the
-whole row as its file has it. A document has a short start as its `opening`, and a longer start as the others.
+- `opening` is of what the user says before the first learned reply.
+- `prompt` is of all turns before the last reply.
+- `cells` is of the cells that `data.format` puts into the prompt.
+- `row` is of the whole row as its file has it.
+
+The last two stay the same when `data.format` is reworded. For a document, `opening` is of a short start of its text,
+and the other three are of a longer start.
 """
 _OPENING_CHARS = 400
 _DOCUMENT_CHARS = 4000
 _PROMPT_FIELDS = ("prompt", "instruction", "input")
 
 
-def keys_of(meaning: Meaning, row: Row | None, columns: Columns) -> np.ndarray:
-    if isinstance(meaning, Piece):
-        start = _key([meaning.text[:_DOCUMENT_CHARS]])
-        return np.array((_key([meaning.text[:_OPENING_CHARS]]), start, start, start), KEYS)
+def prompt_keys_of(parsed: ParsedRow, row: Row | None, columns: Columns) -> np.ndarray:
+    """Return a row's hashes, as one record of `PROMPT_KEYS`. `row` is None for a text file."""
+    if isinstance(parsed, TextPiece):
+        opening = _hash_words([parsed.text[:_OPENING_CHARS]])
+        start = _hash_words([parsed.text[:_DOCUMENT_CHARS]])
+        return np.array((opening, start, start, start), PROMPT_KEYS)
     assert row is not None
-    messages = meaning[0].messages
-    learned = meaning[0].learned
-    opening = _key(turn["content"] for turn in messages[: learned[0]] if turn["role"] == "user")
-    prompt = _key(turn["content"] for turn in messages[: learned[-1]])
+    messages = parsed[0].messages
+    learned_turns = parsed[0].learned_turns
+    opening = _hash_words(turn["content"] for turn in messages[: learned_turns[0]] if turn["role"] == "user")
+    prompt = _hash_words(turn["content"] for turn in messages[: learned_turns[-1]])
     cells = _cells_in_prompt(row, columns)
-    whole = xxh3_64_intdigest("\0".join(sorted(map(str, row.values()))).encode(errors="replace"))
-    return np.array((opening, prompt, _key(cells) if cells else prompt, whole), KEYS)
+    whole_row = xxh3_64_intdigest("\0".join(sorted(map(str, row.values()))).encode(errors="replace"))
+    return np.array((opening, prompt, _hash_words(cells) if cells else prompt, whole_row), PROMPT_KEYS)
 
 
 def _cells_in_prompt(row: Row, columns: Columns) -> list[str]:
-    """In an order that no pattern changes."""
-    patterns = {field: columns.formats[field] for field in _PROMPT_FIELDS if field in columns.formats}
-    names = {name for name, _ in Columns(formats=patterns).named} if patterns else ()
-    return sorted(str(columns.cell(row, name)) for name in names if columns.has(row, name))
+    """Return the cells that `data.format` puts into a row's prompt, sorted so that their order plays no part."""
+    patterns = [columns.formats[field] for field in _PROMPT_FIELDS if field in columns.formats]
+    names = {name for pattern in patterns for name in columns_in_pattern(pattern)}
+    return sorted(str(cell_of(row, name)) for name in names if has_cell(row, name))
 
 
-def _key(texts: Iterable[str]) -> int:
-    """Case, spacing, and whether an accent is a character of its own are ignored."""
+def _hash_words(texts: Iterable[str]) -> int:
+    """Hash some texts, ignoring case, spacing, and whether an accent is a character of its own."""
     words = unicodedata.normalize("NFC", " ".join(texts)).casefold().split()
     return xxh3_64_intdigest(" ".join(words).encode(errors="replace"))

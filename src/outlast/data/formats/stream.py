@@ -1,165 +1,221 @@
-"""One path of a job, as a stream of what its rows mean."""
+"""A source, which is one path of a job, as a stream of parsed rows."""
 
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from outlast.data.formats.columns import Columns
-from outlast.data.formats.interpret import LeftOut, Meaning, characters, interpret, last_reply_only
-from outlast.data.formats.row_errors import Incomplete
+from outlast.data.formats.conversation import ParsedRow, count_characters
+from outlast.data.formats.interpret import parse_row
+from outlast.data.formats.row_errors import IncompleteRow, LeftOut
 from outlast.data.formats.verdicts import Verdicts
-from outlast.data.readers.file_formats import in_pieces, read_file
+from outlast.data.readers.file_formats import read_file
 from outlast.data.readers.files import DataFile
-from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Piece, ReadOptions
-from outlast.data.readers.sources import find_files
+from outlast.data.readers.rows import MAX_EXAMPLE_CHARS, BadRow, Item, ReadOptions, Row, TextPiece
+from outlast.data.readers.sources import find_files, source_name
+from outlast.data.readers.text_pieces import split_document
 from outlast.errors import InputError
 
 
 class Place(NamedTuple):
+    """Where a row lies in its source."""
+
     file: int
+    """The index of its file among the source's files."""
     line: int
     number: int
-    """Of the row in its file, from 1; 0 in a text file."""
+    """The row's number in that file, from 1. It is 0 in a text file."""
 
 
 class Entry(NamedTuple):
+    """One row of a source, or one piece of a long document."""
+
     place: Place
-    shape: str
-    meaning: Meaning | BadRow
+    format_name: str
+    """The name of the row's dataset format."""
+    meaning: ParsedRow | BadRow
+    """What the row holds, or why it cannot be used."""
     bytes_read: int
-    row: dict[str, Any] | None = None
-    """As the file has it."""
+    """How much of the source's files has been read so far."""
+    row: Row | None = None
+    """The row as its file has it. None for a text file, and for a row that could not be read."""
 
 
 @dataclass
 class Source:
+    """A file, folder, glob, URL or dataset that a job names, with the settings by which its rows are read."""
+
     path: str
     key: str
+    """The job setting that gives the path, for errors."""
     columns: Columns = field(default_factory=Columns)
     skip_bad_rows: bool = False
-    limit: int = MAX_EXAMPLE_CHARS
-    """The most characters in a row that must be tokenized whole."""
-    is_prompts: bool = False
-    """Whether a row that is to be learned gives its prompt alone, with one word in place of the model's answer."""
+    max_chars: int = MAX_EXAMPLE_CHARS
+    """The size limit for a row that must be tokenized whole."""
+    prompts_only: bool = False
+    """Whether the model writes the answers in training. Each row then gives its prompt, with a placeholder reply."""
     encoding: str = "utf-8"
-    every_row: bool = False
-    """Whether rows that are marked as bad are given too, as for `predict`. Otherwise they come as `LeftOut`."""
+    ignore_verdicts: bool = False
+    """Whether rows whose answers are marked as bad are parsed like any other, as for `predict`."""
+
+    @property
+    def name(self) -> str:
+        """What messages call the source."""
+        return source_name(self.path, self.key)
 
     @cached_property
-    def found(self) -> tuple[list[DataFile], list[str]]:
+    def _listing(self) -> tuple[list[DataFile], list[str]]:
         return find_files(self.path, self.key)
 
     @property
     def files(self) -> list[DataFile]:
-        return self.found[0]
+        return self._listing[0]
 
     @property
-    def options(self) -> ReadOptions:
-        named = [name for name, _ in self.columns.named]
+    def passed_over_files(self) -> list[str]:
+        """The names of the files in the source's folder that are not read."""
+        return self._listing[1]
+
+    def with_only(self, file: DataFile) -> "Source":
+        """Return a copy that reads only one of this source's files."""
+        narrowed = copy(self)
+        narrowed._listing = [file], []
+        return narrowed
+
+    @property
+    def read_options(self) -> ReadOptions:
+        named = self.columns.named_columns
         ignored = {name.strip().lower() for name in self.columns.ignored} - {name.lower() for name in named}
         return ReadOptions(
-            self.encoding, self.columns.header, named, is_needed=lambda name: name.lower() not in ignored
+            self.encoding, self.columns.header, named, needs_value=lambda name: name.lower() not in ignored
         )
 
     @cached_property
-    def size(self) -> int:
+    def total_bytes(self) -> int:
         return sum(file.checked.content.size for file in self.files)
 
+    @property
+    def verdict_columns(self) -> list[str]:
+        """The columns that say which answers are good, as far as the rows that have been read show."""
+        return self._verdicts.verdict_columns
+
     def place(self, file: int, line: int, number: int) -> str:
+        """Return `file:line` for a message, given the three parts of a `Place`."""
         return self.files[file].place(line, number)
 
-    def entries(self, need_answer: bool = True, whole: bool = False) -> Iterator[Entry]:
-        """Every row, good or bad. Blank documents are passed over; long ones come in pieces, unless wanted `whole`."""
-        before = 0
-        for index, file in enumerate(self.files):
-            rows = read_file(file, self.key, self.options) if file.container != "tokens" else ()
-            for number, (line, item, done) in enumerate(rows, 1):
-                meaning: Meaning | BadRow
-                try:
-                    if isinstance(item, dict):
-                        shape, meaning = self.meaning_of(item, need_answer, whole)
-                    else:
-                        shape, meaning = "text", item
-                except BadRow as error:
-                    shape, meaning = "", error
-                if isinstance(meaning, Piece) and meaning.first and meaning.last and not meaning.text.strip():
+    def entries(self, need_answer: bool = True, whole_documents: bool = False) -> Iterator[Entry]:
+        """Yield every row of the source, good or bad. Blank documents and token shards are passed over.
+
+        Unless `need_answer`, a row may be a prompt alone. A long document in a row comes in several pieces, unless
+        `whole_documents` is set.
+        """
+        bytes_before = 0
+        for file_index, file in enumerate(self.files):
+            items = read_file(file, self.key, self.read_options) if file.container != "tokens" else ()
+            for number, (line, item, bytes_read) in enumerate(items, 1):
+                format_name, parsed = self._parse_item(item, need_answer, whole_documents)
+                if _is_blank_document(parsed):
                     continue
-                place = Place(index, line, 0 if isinstance(item, Piece) else number)
+                place = Place(file_index, line, 0 if isinstance(item, TextPiece) else number)
                 row = item if isinstance(item, dict) else None
-                if isinstance(meaning, Piece) and isinstance(item, dict) and not whole:
-                    yield from (Entry(place, shape, piece, before + done, row) for piece in in_pieces(meaning))
+                if isinstance(parsed, TextPiece) and row is not None and not whole_documents:
+                    for piece in split_document(parsed):
+                        yield Entry(place, format_name, piece, bytes_before + bytes_read, row)
                 else:
-                    yield Entry(place, shape, meaning, before + done, row)
-            before += file.checked.content.size
+                    yield Entry(place, format_name, parsed, bytes_before + bytes_read, row)
+            bytes_before += file.checked.content.size
 
-    def meaning_of(self, row: dict[str, Any], need_answer: bool, whole: bool) -> tuple[str, Meaning]:
-        """One row's format and meaning. Raises `BadRow`."""
+    def first_good_entry(self) -> Entry | None:
+        """Return the first row that can be used, even if it has no answer, or None if there is no such row."""
+        good = (entry for entry in self.entries(need_answer=False) if not isinstance(entry.meaning, BadRow))
+        return next(good, None)
+
+    def parse(self, row: Row, need_answer: bool, whole_documents: bool) -> tuple[str, ParsedRow]:
+        """Return the name of a row's dataset format and what it holds, under this source's verdicts and size limit.
+
+        Raises `BadRow` if the row cannot be used. The arguments are those of `entries`.
+        """
         try:
-            shape, meaning = interpret(row, self.columns, need_answer and not self.is_prompts)
-        except Incomplete:
-            self._is_praised(row)  # an answer may be marked as bad because it is empty
+            format_name, parsed = parse_row(row, self.columns, need_answer and not self.prompts_only)
+        except IncompleteRow:
+            self._check_verdicts(row)  # an answer may be marked as bad because it is empty
             raise
-        if isinstance(meaning, tuple) and not meaning[0].learned and not self.is_prompts:
-            self._is_praised(row)  # the same, where no answer is needed
-        is_praised = isinstance(meaning, tuple) and self._is_praised(row)
-        if isinstance(meaning, tuple) and meaning[0].learned and is_praised and len(meaning) == 1:
-            # A verdict is about the last reply. An earlier one may be what another row calls bad.
-            meaning = (last_reply_only(meaning[0]),)
-        if need_answer and self.is_prompts:
-            meaning = _unanswered(meaning)
-        self._require_within_limit(meaning, whole)
-        return shape, meaning
+        if isinstance(parsed, tuple):
+            has_verdict = self._check_verdicts(row)
+            if has_verdict and len(parsed) == 1 and parsed[0].learned_turns:
+                # A verdict is about the last reply. An earlier reply may be the one that another row calls bad.
+                parsed = (parsed[0].learning_only_last_exchange(),)
+        if need_answer and self.prompts_only:
+            parsed = _with_placeholder_reply(parsed)
+        if whole_documents or not isinstance(parsed, TextPiece):
+            self._require_within_limit(parsed)
+        return format_name, parsed
 
-    def _is_praised(self, row: dict[str, Any]) -> bool:
-        """Whether some column calls the row's answer good. Raises `LeftOut` if one does not."""
-        verdicts = {} if self.every_row else self._verdicts.of(row)
+    def _parse_item(self, item: Item, need_answer: bool, whole_documents: bool) -> tuple[str, ParsedRow | BadRow]:
+        """Like `parse`, for whatever a reader gives. A `BadRow` is returned instead of raised."""
+        if not isinstance(item, dict):
+            return "text", item
+        try:
+            return self.parse(item, need_answer, whole_documents)
+        except BadRow as error:
+            return "", error
+
+    def _check_verdicts(self, row: Row) -> bool:
+        """Raise `LeftOut` unless every column that judges the row's answer calls it good. Return whether any judges."""
+        verdicts = {} if self.ignore_verdicts else self._verdicts.for_row(row)
         for column, is_good in verdicts.items():
             if not is_good:
                 raise LeftOut(column)
         return bool(verdicts)
 
-    @property
-    def verdict_columns(self) -> list[str]:
-        """Of the rows read so far, the columns that say which answers are good."""
-        return self._verdicts.columns
-
     @cached_property
     def _verdicts(self) -> Verdicts:
-        return Verdicts(self.columns, self._answered)
+        return Verdicts(self.columns, self._rows_with_answers)
 
-    def _answered(self) -> Iterator[tuple[dict[str, Any], str]]:
+    def _rows_with_answers(self) -> Iterator[tuple[Row, str]]:
+        """Yield each row that has an answer, with the text of that answer, whatever any verdict says of it."""
         unjudged = copy(self)
-        unjudged.every_row = True
+        unjudged.ignore_verdicts = True
         for entry in unjudged.entries(need_answer=False):
-            if entry.row and isinstance(entry.meaning, tuple) and entry.meaning[0].learned:
-                conversation = entry.meaning[0]
-                yield entry.row, conversation.messages[conversation.learned[-1]]["content"]
+            if entry.row and isinstance(entry.meaning, tuple) and entry.meaning[0].learned_turns:
+                yield entry.row, entry.meaning[0].last_reply["content"]
 
-    def _require_within_limit(self, meaning: Meaning, whole: bool) -> None:
-        if (whole or not isinstance(meaning, Piece)) and (size := characters(meaning)) > self.limit:
+    def _require_within_limit(self, parsed: ParsedRow) -> None:
+        size = count_characters(parsed)
+        if size > self.max_chars:
             raise BadRow(
-                f"it has {size:,} characters, over the limit of {self.limit:,} for a conversation or a prompt "
+                f"it has {size:,} characters, over the limit of {self.max_chars:,} for a conversation or a prompt "
                 "(split it, or give long text as a document)"
             )
 
 
-def _unanswered(meaning: Meaning) -> Meaning:
-    if isinstance(meaning, Piece):
-        return meaning
-    asked = meaning[0].asked
-    if not asked:
+def _is_blank_document(parsed: ParsedRow | BadRow) -> bool:
+    return isinstance(parsed, TextPiece) and parsed.is_first and parsed.is_last and not parsed.text.strip()
+
+
+def _with_placeholder_reply(parsed: ParsedRow) -> ParsedRow:
+    """Replace a conversation's last reply, if it has one, by one word that marks where the model's own will begin."""
+    if isinstance(parsed, TextPiece):
+        return parsed
+    conversation = parsed[0]
+    if not conversation.asked:
         raise BadRow("it has no prompt")
-    answer = {"role": "assistant", "content": f"{meaning[0].prefill}ANSWER"}
-    return (replace(meaning[0], messages=[*asked, answer], learned=[len(asked)]),)
+    placeholder = {"role": "assistant", "content": f"{conversation.prefill}ANSWER"}
+    return (conversation.with_turns(conversation.asked, placeholder),)
 
 
-def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place, `file:line`. A text file comes as `{"text": ...}` pieces."""
-    for file in find_files(str(path), key)[0]:
+def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, Row]]:
+    """Yield the place (`file:line`) and the cells of each row at a path, without regard to dataset formats.
+
+    A text file comes in pieces, each as `{"text": ...}`. A bad row raises `InputError`.
+    """
+    files, _ = find_files(str(path), key)
+    for file in files:
         for number, (line, item, _) in enumerate(read_file(file, key), 1):
+            place = file.place(line, number)
             if isinstance(item, BadRow):
-                raise InputError(f"{file.place(line, number)}: {item}. Fix the row.", key)
-            yield file.place(line, number), {"text": item.text} if isinstance(item, Piece) else item
+                raise InputError(f"{place}: {item}. Fix the row.", key)
+            yield place, {"text": item.text} if isinstance(item, TextPiece) else item

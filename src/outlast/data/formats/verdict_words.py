@@ -1,4 +1,4 @@
-"""The names and the words by which a row, or one of its turns, says whether an answer is good."""
+"""The column names and the words by which a row, or one of its turns, gives a verdict: whether an answer is good."""
 
 import json
 import re
@@ -6,80 +6,90 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-_PRAISE = re.compile(r"kto_tag|thumbs?(_?up)?|(is_)?(liked|good|desirable|upvoted)")
-_BLAME = re.compile(r"thumbs?_?down|(is_)?(disliked|bad|undesirable|downvoted)")
+from outlast.storage.records import Json
+
+_GOOD_IF_TRUE = re.compile(r"kto_tag|thumbs?(_?up)?|(is_)?(liked|good|desirable|upvoted)")
+_BAD_IF_TRUE = re.compile(r"thumbs?_?down|(is_)?(disliked|bad|undesirable|downvoted)")
 # These names have other uses too, so their cells must tell.
-_MAYBE = re.compile(
+_MAYBE_VERDICT = re.compile(
     r"label|(user_|human_|customer_)?(feedback|rating|vote)|score|reward|verdict|(sample_|loss_)?weight|"
     r"(is_)?(correct|helpful|accepted|approved|preferred|passed|success)"
 )
 # These may be about the prompt, and a refusal beside an unsafe prompt is a good answer.
 _SAFE = re.compile(r"(is_)?(response_)?(safe|harmless)")
 _UNSAFE = re.compile(r"(is_)?(response_)?unsafe|is_(response_)?(harmful|toxic|flagged)")
-# Objects in which a verdict may lie, beside those that are named as verdicts.
-_HOLDER = re.compile(r"annotations?|meta(_?data)?|(extra_)?info|extra|review|evaluation|feedbacks|ratings")
-CLEAR_WORDS = {
+# Objects in which a verdict may lie, beside those that are themselves named as verdicts.
+_MAY_HOLD_VERDICT = re.compile(r"annotations?|meta(_?data)?|(extra_)?info|extra|review|evaluation|feedbacks|ratings")
+
+CLEAR_VERDICTS = {
     **dict.fromkeys(("true", "up", "thumbs_up", "thumbsup", "thumb_up", "👍", "like", "liked", "desirable"), True),
     **dict.fromkeys(("false", "down", "thumbs_down", "thumbsdown", "thumb_down", "👎", "dislike", "disliked"), False),
     "undesirable": False,
 }
-# These may as well name classes.
-_LOOSE_WORDS = {
+# These may as well name the classes of a classification task.
+_LOOSE_VERDICTS = {
     **dict.fromkeys(("1", "+1", "yes", "y", "good", "positive", "correct", "helpful", "accepted", "chosen"), True),
     **dict.fromkeys(("0", "-1", "no", "n", "bad", "negative", "incorrect", "unhelpful", "rejected", "wrong"), False),
 }
-WORDS = CLEAR_WORDS | _LOOSE_WORDS
+VERDICT_WORDS = CLEAR_VERDICTS | _LOOSE_VERDICTS
+"""Each word that a verdict's cell may hold, and whether it says yes."""
 
 
 def is_verdict_name(column: str) -> bool:
-    """Whether that name alone says that the column judges an answer."""
-    name = _last_name(column)
-    return bool(_PRAISE.fullmatch(name) or _BLAME.fullmatch(name))
+    """Return whether a column's name alone says that it judges an answer, as `thumbs_up` does."""
+    name = _last_part(column)
+    return bool(_GOOD_IF_TRUE.fullmatch(name) or _BAD_IF_TRUE.fullmatch(name))
 
 
 @lru_cache(4096)
 def may_be_verdict(column: str) -> bool:
-    return is_verdict_name(column) or bool(_MAYBE.fullmatch(_last_name(column)))
+    """Return whether a column of this name may judge an answer, as `label` and `rating` may."""
+    return is_verdict_name(column) or bool(_MAYBE_VERDICT.fullmatch(_last_part(column)))
 
 
 @lru_cache(4096)
 def is_about_safety(column: str) -> bool:
-    name = _last_name(column)
+    name = _last_part(column)
     return bool(_SAFE.fullmatch(name) or _UNSAFE.fullmatch(name))
 
 
-def is_blame(column: str) -> bool:
-    """Whether true means bad, as under `thumbs_down`."""
-    name = _last_name(column)
-    return bool(_BLAME.fullmatch(name) or _UNSAFE.fullmatch(name))
+def true_means_bad(column: str) -> bool:
+    """Return whether a true cell in this column marks a bad answer, as under `thumbs_down`."""
+    name = _last_part(column)
+    return bool(_BAD_IF_TRUE.fullmatch(name) or _UNSAFE.fullmatch(name))
 
 
 def is_verdict_word(cell: Any) -> bool:
-    return word_of(cell) in WORDS
+    return normalized_word(cell) in VERDICT_WORDS
 
 
-def word_of(cell: Any) -> str:
+def normalized_word(cell: Any) -> str:
+    """Spell a cell like a key of `VERDICT_WORDS`: `Thumbs Up` gives `thumbs_up`, 1.0 gives `1`, and NaN is empty."""
     text = "" if cell is None else str(cell)[:40].strip().lower().removesuffix(".0")
     return "" if text == "nan" else re.sub(r"(?<=\w)[ -]", "_", text)
 
 
-def judging_cells(row: Mapping[str, Any], path: str = "") -> dict[str, Any]:
-    """The cells whose names may judge an answer. One inside an object has its path, as `feedback.rating` has."""
-    found: dict[str, Any] = {}
+def possible_verdict_cells(row: Mapping[str, Any], path: str = "") -> dict[str, Any]:
+    """Return the cells of a row or a turn whose names may judge an answer.
+
+    A cell inside an object is named by its path, as `feedback.rating` is. `path` is the start of that, with its dot.
+    """
+    cells: dict[str, Any] = {}
     for name, cell in row.items():
-        is_named = may_be_verdict(name) or is_about_safety(name)
         # As in `feedback: {value: down}`.
-        is_named = is_named or (name in ("value", "type") and may_be_verdict(path.rstrip(".0123456789")))
-        inner = _inner(cell) if is_named or _is_holder(name) or (path and name.isdecimal()) else None
-        if inner is not None:
-            found |= judging_cells(inner, f"{path}{name}.")
-        elif is_named:
-            found[path + name] = cell
-    return found
+        is_value_of_verdict = name in ("value", "type") and may_be_verdict(path.rstrip(".0123456789"))
+        is_candidate = may_be_verdict(name) or is_about_safety(name) or is_value_of_verdict
+        is_list_item = bool(path) and name.isdecimal()
+        nested = _nested_values(cell) if is_candidate or _may_hold_verdict(name) or is_list_item else None
+        if nested is not None:
+            cells |= possible_verdict_cells(nested, f"{path}{name}.")
+        elif is_candidate:
+            cells[path + name] = cell
+    return cells
 
 
-def _inner(cell: Any) -> dict[str, Any] | None:
-    """An object's values by name, or a list's by number. A table's cell holds either as JSON."""
+def _nested_values(cell: Any) -> Json | None:
+    """Return an object's values by key, or a list's by index. Either may be JSON text. None for any other cell."""
     if isinstance(cell, str) and cell.startswith(('{"', '[{"')):
         try:
             cell = json.loads(cell)
@@ -91,11 +101,11 @@ def _inner(cell: Any) -> dict[str, Any] | None:
 
 
 @lru_cache(4096)
-def _is_holder(column: str) -> bool:
-    return bool(_HOLDER.fullmatch(_last_name(column)))
+def _may_hold_verdict(column: str) -> bool:
+    return bool(_MAY_HOLD_VERDICT.fullmatch(_last_part(column)))
 
 
-def _last_name(column: str) -> str:
-    """The end of a path, with `thumbsUp` and `Thumbs Up` as `thumbs_up`."""
-    name = column.rpartition(".")[2].strip()
+def _last_part(path: str) -> str:
+    """Return the last name of a dotted path in snake case, so that `a.thumbsUp` and `Thumbs Up` give `thumbs_up`."""
+    name = path.rpartition(".")[2].strip()
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -1,129 +1,141 @@
-"""Columns that say whether a row's answer is good: KTO's `label`, thumbs, and their like."""
+"""Columns that give a verdict, which is whether a row's answer is good: KTO's `label`, thumbs, and their like."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from outlast.data.formats.catalog import CLASS_NAMES, plain_name
-from outlast.data.formats.columns import Columns
+from outlast.data.formats.catalog import CLASS_NAMES, normalized_name
+from outlast.data.formats.columns import Columns, cell_of, has_cell
 from outlast.data.formats.row_errors import UnreadColumn
 from outlast.data.formats.verdict_words import (
-    CLEAR_WORDS,
-    WORDS,
+    CLEAR_VERDICTS,
+    VERDICT_WORDS,
     is_about_safety,
-    is_blame,
     is_verdict_name,
-    judging_cells,
-    word_of,
+    normalized_word,
+    possible_verdict_cells,
+    true_means_bad,
 )
+from outlast.data.readers.rows import Row
 
-Row = dict[str, Any]
-Role = Literal["verdict", "unclear", "other"]
+_ColumnRole = Literal["verdict", "unclear", "other"]
+"""A column that judges answers, a column of which only the user can tell, or a column that holds something else."""
 
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_MOST_VALUES = 50
+_BOOLEAN_ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MAX_DISTINCT_WORDS = 50
 
 
 @dataclass
-class _Seen:
-    """What a column holds, over the rows that have an answer."""
+class _ColumnScan:
+    """What one column holds, over the rows that have an answer."""
 
-    words: Counter[str] = field(default_factory=Counter)
-    answers: set[str] = field(default_factory=set)
-    """The first three that differ."""
+    words: set[str] = field(default_factory=set)
+    first_answers: set[str] = field(default_factory=set)
+    """The first three different answers of those rows."""
     repeats_answer: bool = True
-    """Whether each answer is only the cell's truth value again."""
+    """Whether each row's answer only says the cell's truth value again, as in a task with yes and no for answers."""
 
 
 class Verdicts:
-    """Judges the rows of one source. What a column is follows from all of its cells, which are read when first needed.
+    """Finds the verdicts on the rows of one source.
 
-    `answered` gives each row that has an answer, with that answer.
+    Whether a column gives verdicts follows from its cells in all rows. So when a column is first met, the source is
+    read again through `rows_with_answers`, which yields each row that has an answer, with that answer.
     """
 
-    def __init__(self, columns: Columns, answered: Callable[[], Iterator[tuple[Row, str]]]) -> None:
+    def __init__(self, columns: Columns, rows_with_answers: Callable[[], Iterator[tuple[Row, str]]]) -> None:
         self._columns = columns
-        self._answered = answered
-        self._roles: dict[str, Role] = {}
+        self._rows_with_answers = rows_with_answers
+        self._roles: dict[str, _ColumnRole] = {}
 
     @property
-    def columns(self) -> list[str]:
-        """Those that hold a verdict, or an object with one."""
+    def verdict_columns(self) -> list[str]:
+        """The paths of the verdicts that have been found so far, and the columns that those paths begin with."""
         paths = [name for name, role in self._roles.items() if role == "verdict"]
-        return list(dict.fromkeys([*paths, *(path.partition(".")[0] for path in paths)]))
+        outer_columns = [path.partition(".")[0] for path in paths]
+        return list(dict.fromkeys(paths + outer_columns))
 
-    def of(self, row: Row) -> dict[str, bool]:
-        """For each column that judges this row's answer, whether it calls it good. An empty cell does not."""
-        cells = {name: cell for name, cell in judging_cells(row).items() if self._is_free(name)}
-        stated = self._columns.renamed.get("good")
-        if stated and self._columns.has(row, stated):
-            cells[stated] = self._columns.cell(row, stated)
-        elif stated in judging_cells(row):  # in a cell of JSON
-            cells[stated] = judging_cells(row)[stated]
-        found = {}
+    def for_row(self, row: Row) -> dict[str, bool]:
+        """Return, for each column that judges the row's answer, whether it calls the answer good.
+
+        Raises `UnreadColumn` for a column that may be a verdict, unless `data.columns` names it as `good`.
+        """
+        candidates = possible_verdict_cells(row)
+        cells = {name: cell for name, cell in candidates.items() if self._is_unclaimed(name)}
+        named_by_job = self._columns.renamed.get("good")
+        if named_by_job and has_cell(row, named_by_job):
+            cells[named_by_job] = cell_of(row, named_by_job)
+        elif named_by_job in candidates:  # it lies within a cell of JSON text
+            cells[named_by_job] = candidates[named_by_job]
+
+        verdicts = {}
         for name, cell in cells.items():
-            role = "verdict" if name == stated else self._role(name)
+            role = "verdict" if name == named_by_job else self._role_of(name)
             if role == "unclear":
                 fix = f"if it does, set data.columns: {{good: {name}}}, and only the good ones are learned"
                 raise UnreadColumn(name, f"may say which answers are good ({fix})")
             if role == "verdict":
-                found[name] = _is_good(name, word_of(cell))
-        return found
+                verdicts[name] = _calls_answer_good(name, normalized_word(cell))
+        return verdicts
 
-    def _is_free(self, path: str) -> bool:
-        return self._columns.is_free(path) and self._columns.is_free(path.partition(".")[0])
+    def _is_unclaimed(self, path: str) -> bool:
+        return self._columns.is_unclaimed(path) and self._columns.is_unclaimed(path.partition(".")[0])
 
-    def _role(self, name: str) -> Role:
+    def _role_of(self, name: str) -> _ColumnRole:
         if name not in self._roles:
-            self._roles[name] = "other" if self._spells_out_a_class(name) else self._decide(name, self._scan(name))
+            self._roles[name] = "other" if self._numbers_the_answer(name) else self._decide_role(name, self._scan(name))
         return self._roles[name]
 
-    def _spells_out_a_class(self, name: str) -> bool:
-        """As where `label` is a class's number, and the answer is its name in `label_text`."""
-        return plain_name(name) == "label" and any(plain_name(it) in CLASS_NAMES for it in self._columns.answers)
+    def _numbers_the_answer(self, name: str) -> bool:
+        """Return whether the column is a `label` that numbers a class, whose name in `label_text` is the answer."""
+        answer_is_class = any(normalized_name(column) in CLASS_NAMES for column in self._columns.answer_columns)
+        return answer_is_class and normalized_name(name) == "label"
 
-    def _scan(self, name: str) -> _Seen:
-        seen = _Seen()
-        for row, answer in self._answered():
-            word = word_of(judging_cells(row).get(name))
+    def _scan(self, name: str) -> _ColumnScan:
+        """Read a column's cells through the source, until they have shown enough to decide its role."""
+        scan = _ColumnScan()
+        for row, answer in self._rows_with_answers():
+            word = normalized_word(possible_verdict_cells(row).get(name))
             if not word:
                 continue
-            seen.words[word] += 1
-            if len(seen.answers) < 3:
-                seen.answers.add(answer)
-            said = _TRUTHS.get(answer.strip().rstrip(".").lower())
-            seen.repeats_answer &= said is not None and said == WORDS.get(word)
-            if len(seen.words) > _MOST_VALUES or (
-                word in CLEAR_WORDS and not (seen.repeats_answer or is_about_safety(name))
-            ):
+            scan.words.add(word)
+            if len(scan.first_answers) < 3:
+                scan.first_answers.add(answer)
+            answer_truth = _BOOLEAN_ANSWERS.get(answer.strip().rstrip(".").lower())
+            if answer_truth is None or answer_truth != VERDICT_WORDS.get(word):
+                scan.repeats_answer = False
+            is_surely_verdict = word in CLEAR_VERDICTS and not scan.repeats_answer and not is_about_safety(name)
+            if is_surely_verdict or len(scan.words) > _MAX_DISTINCT_WORDS:
                 break
-        return seen
+        return scan
 
-    def _decide(self, name: str, seen: _Seen) -> Role:
-        words = set(seen.words)
+    def _decide_role(self, name: str, scan: _ColumnScan) -> _ColumnRole:
+        """Decide from a column's name and the words in its cells whether it gives verdicts."""
+        words = scan.words
         if not words:
             return "other"
         if is_about_safety(name):
-            return "unclear" if any(WORDS.get(word) == is_blame(name) for word in words) else "other"
-        if words & CLEAR_WORDS.keys():
-            return "unclear" if seen.repeats_answer and not is_verdict_name(name) else "verdict"
-        if words <= WORDS.keys():
+            marks_some_unsafe = any(VERDICT_WORDS.get(word) == true_means_bad(name) for word in words)
+            return "unclear" if marks_some_unsafe else "other"
+        if words & CLEAR_VERDICTS.keys():
+            return "unclear" if scan.repeats_answer and not is_verdict_name(name) else "verdict"
+        if words <= VERDICT_WORDS.keys():
             if is_verdict_name(name):
                 return "verdict"
-            if all(WORDS[word] for word in words):
+            if all(VERDICT_WORDS[word] for word in words):
                 return "other"
-            # TRL's own layout, unless the answers are two classes that the label numbers.
-            is_kto = plain_name(name) == "label" and words <= {"0", "1"} and not self._columns.answers
-            return "verdict" if is_kto and len(seen.answers) > 2 else "unclear"
+            # This is TRL's format for KTO, unless the answers are two classes that the label numbers.
+            is_kto = normalized_name(name) == "label" and words <= {"0", "1"} and not self._columns.answer_columns
+            return "verdict" if is_kto and len(scan.first_answers) > 2 else "unclear"
         # Counts, stars and the numbers of classes are no verdicts; good, neutral and bad may be.
-        has_blame = any(word.isalpha() and WORDS.get(word) is False for word in words)
-        return "unclear" if has_blame and len(words) <= 5 else "other"
+        has_negative_word = any(word.isalpha() and VERDICT_WORDS.get(word) is False for word in words)
+        return "unclear" if has_negative_word and len(words) <= 5 else "other"
 
 
-def _is_good(name: str, word: str) -> bool:
+def _calls_answer_good(column: str, word: str) -> bool:
+    """Return whether `word` in a verdict's column marks the answer as good. An empty cell counts as false."""
     if not word:
-        return is_blame(name)
-    if word not in WORDS:
-        raise UnreadColumn(name, f"says whether the answer is good, and must be true or false, not {word!r}")
-    return WORDS[word] != is_blame(name)
+        return true_means_bad(column)
+    if word not in VERDICT_WORDS:
+        raise UnreadColumn(column, f"says whether the answer is good, and must be true or false, not {word!r}")
+    return VERDICT_WORDS[word] != true_means_bad(column)

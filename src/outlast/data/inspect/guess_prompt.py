@@ -1,4 +1,4 @@
-"""Which of a table's columns make the prompt, for `outlast init`.
+"""Guessing which of a table's columns make the prompt, for `outlast init`.
 
 A column may hold what the answer depends on, or give the answer away, and its cells seldom show which. So a column
 joins others in the prompt, or is left out, only where its name or its cells say what it is. Otherwise init asks.
@@ -6,86 +6,127 @@ joins others in the prompt, or is left out, only where its name or its cells say
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from outlast.data.formats.catalog import ANSWER_NAMES, CLASS_NAMES, METADATA, is_part_of_prompt, plain_name
-from outlast.data.formats.columns import listed
+from outlast.data.formats.catalog import METADATA_NAME, normalized_name
+from outlast.data.formats.columns import Columns, listed, refers_to_column
 from outlast.data.formats.verdict_words import may_be_verdict
-from outlast.data.inspect.survey import Cells
+from outlast.data.inspect.column_roles import LIKELY_ANSWER_NAMES, has_input_name, may_be_in_prompt
+from outlast.data.inspect.survey import ColumnStats, ColumnTable
 
-Table = dict[str, Cells]
-
-ANSWERS = (*ANSWER_NAMES, *CLASS_NAMES, "answers", "solution", "translation", "ground_truth", "json", "entities")
-# Matched without underscores.
-_PART = re.compile(
-    r"(user|customer|ticket|e?mail|review|article|product|issue|post|question|input|source)?"
-    r"(prompt|instruction|question|query|problem|input|context|passage|paragraph|document|article|knowledge|schema|"
-    r"subject|title|headline|body|text|content|description|message|sentence|premise|hypothesis|claim|evidence)s?[12ab]?"
-)
-_NOTE = re.compile(r"author|annotator|user(_?name)?|customer|agent|channel|priority|status|difficulty|topic")
-_LANGUAGE = re.compile(r"(.*_)?lang(uage)?")
+_NOTE_NAME = re.compile(r"author|annotator|user(_?name)?|customer|agent|channel|priority|status|difficulty|topic")
+_LANGUAGE_NAME = re.compile(r"(.*_)?lang(uage)?")
 
 
 class Undecided(Exception):
-    """Only the user can say. The message is the question, with the options that answer it."""
+    """Only the user can tell what a column is. The message is the question, with the options that answer it."""
 
 
-def prompt_columns(others: Table, answer: Cells, answer_options: str) -> list[str]:
-    """Of the columns beside the answer, those that the model is given. `answer_options` name the answer."""
-    is_label = bool(answer.values.labels)
-    asked = [name for name, cells in others.items() if is_part(name, others) or not _is_aside(name, cells, is_label)]
-    if any(others[name].are_varied for name in asked):
-        asked = [name for name in asked if is_part(name, others) or not others[name].are_figures]
-    asked = asked or [name for name, cells in others.items() if cells.are_plain and not cells.is_constant]
-    if len(asked) == 1 and (others[asked[0]].are_plain or others[asked[0]].are_turns):
-        return asked
-    # Turns cannot be joined with other columns.
-    turns = [name for name in asked if others[name].are_turns]
-    known = turns[:1] or [name for name in asked if is_part(name, others) and not _is_example(name, others, answer)]
-    unknown = [name for name in asked if name not in known]
-    if unknown:
-        raise Undecided(_question(answer_options, known, unknown))
-    return known
+@dataclass(frozen=True)
+class PromptFinder:
+    """Finds the columns of a table's prompt, once those of its answer are known."""
+
+    unclaimed: ColumnTable
+    """The columns that the user has neither named nor ignored."""
+    all_columns: ColumnTable
+
+    def find(self, answers: Mapping[str, str]) -> Columns | None:
+        """Return the settings that name or build the prompt, or None if no column could be in it.
+
+        `answers` has, for each field that is an answer, its column or its path within a column. Raises `Undecided`.
+        """
+        answer_columns = [
+            name for name in self.all_columns if any(refers_to_column(path, name) for path in answers.values())
+        ]
+        if not answer_columns:
+            return None
+        others = {
+            name: stats
+            for name, stats in self.unclaimed.items()
+            if name not in answer_columns and may_be_in_prompt(name, stats)
+        }
+        answer_options = " ".join(column_option(field, path) for field, path in answers.items())
+        names = _choose_prompt_columns(others, self.all_columns[answer_columns[0]], answer_options)
+        if _is_one_readable_column(names, others):
+            return Columns({"prompt": names[0]})
+        return Columns(formats={"prompt": joined(names)}) if names else None
 
 
 def joined(names: Sequence[str]) -> str:
-    """The `data.format` of a prompt that has each of these columns on a line."""
+    """Return the `data.format` pattern of a prompt that has each of these columns on a line, after its name."""
     return "\n".join(f"{name}: {{{name}}}" for name in names)
 
 
 def column_option(field: str, name: str) -> str:
+    """Return the option of `outlast init` that takes a field from the column `name`, quoted for a shell."""
     return f"--column {shlex.quote(f'{field}={name}')}"
 
 
-def is_part(name: str, table: Table) -> bool:
-    """Whether the name is a usual one for a part of a task."""
-    return is_part_of_prompt(name, table) or bool(_PART.fullmatch(plain_name(name).replace("_", "")))
+def _choose_prompt_columns(others: ColumnTable, answer: ColumnStats, answer_options: str) -> list[str]:
+    """Return those of the columns beside the answer that the model is to be given.
+
+    Raises `Undecided` if the prompt has several columns, and it is unclear whether one belongs. The question repeats
+    `answer_options`, the command's options that name the answer.
+    """
+    answer_is_label = bool(answer.spellings.labels)
+    candidates = [
+        name
+        for name, stats in others.items()
+        if has_input_name(name, others) or not _is_side_note(name, stats, answer_is_label)
+    ]
+    if any(others[name].are_varied for name in candidates):
+        candidates = [name for name in candidates if has_input_name(name, others) or not others[name].are_figures]
+    if not candidates:
+        candidates = [name for name, stats in others.items() if stats.are_scalars and not stats.is_constant]
+    if _is_one_readable_column(candidates, others):
+        return candidates
+
+    with_turns = [name for name in candidates if others[name].are_turns]
+    if with_turns:
+        sure = with_turns[:1]  # turns cannot be joined with other columns
+    else:
+        named_as_input = [name for name in candidates if has_input_name(name, others)]
+        sure = [name for name in named_as_input if not _repeats_prompt_and_answer(name, others, answer)]
+    unsure = [name for name in candidates if name not in sure]
+    if unsure:
+        raise Undecided(_question_about(unsure, sure, answer_options))
+    return sure
 
 
-def _is_example(name: str, table: Table, answer: Cells) -> bool:
-    """Whether the column is the prompt and the answer again, as a `text` that was made for another trainer is."""
-    text = str(table[name].first)
-    prompts = [str(cells.first) for other, cells in table.items() if other != name and cells.are_prose]
-    return any(prompt in text and str(answer.first) in text.replace(prompt, "") for prompt in prompts)
+def _is_one_readable_column(names: list[str], table: ColumnTable) -> bool:
+    """Return whether `names` is a single column that can be a prompt as it stands, because it holds text or turns."""
+    return len(names) == 1 and (table[names[0]].are_scalars or table[names[0]].are_turns)
 
 
-def _is_aside(name: str, cells: Cells, is_label: bool) -> bool:
-    """Whether the column is a note about the row, or another answer."""
-    plain = plain_name(name)
-    if cells.is_constant:
+def _repeats_prompt_and_answer(name: str, table: ColumnTable, answer: ColumnStats) -> bool:
+    """Return whether a column holds another column's prompt and the answer, as a `text` for another trainer does."""
+    text = str(table[name].first_cell)
+    prompts = [str(stats.first_cell) for other, stats in table.items() if other != name and stats.are_prose]
+    return any(prompt in text and str(answer.first_cell) in text.replace(prompt, "") for prompt in prompts)
+
+
+def _is_side_note(name: str, stats: ColumnStats, answer_is_label: bool) -> bool:
+    """Return whether a column is a note about the row or another answer, and so does not belong in the prompt."""
+    normalized = normalized_name(name)
+    if stats.is_constant:
         return True
-    if plain in ANSWERS or may_be_verdict(name):
-        # A class may be about a text beside it, as a grade is about a solution, or a stance about its target.
-        return not is_label or cells.are_figures or (plain != "target" and not cells.are_prose)
-    if _LANGUAGE.fullmatch(plain):  # it may be the language to answer in
-        return is_label
-    return bool(METADATA.fullmatch(plain) or _NOTE.fullmatch(plain)) and not cells.are_prose
+    if normalized in LIKELY_ANSWER_NAMES or may_be_verdict(name):
+        # A label may be about a text beside it, as a grade is about a solution, or a stance about its target.
+        may_be_what_is_labelled = not stats.are_figures and (normalized == "target" or stats.are_prose)
+        return not (answer_is_label and may_be_what_is_labelled)
+    if _LANGUAGE_NAME.fullmatch(normalized):  # it may be the language to answer in
+        return answer_is_label
+    return bool(METADATA_NAME.fullmatch(normalized) or _NOTE_NAME.fullmatch(normalized)) and not stats.are_prose
 
 
-def _question(answer_options: str, known: list[str], unknown: list[str]) -> str:
-    sure = " ".join([answer_options, *(column_option("prompt", name) for name in known)])
-    unsure = " ".join(column_option("prompt", name) for name in unknown[:12])
+def _question_about(unsure: list[str], sure: list[str], answer_options: str) -> str:
+    """Ask the user whether the `unsure` columns belong in the prompt, and give the options to answer with."""
+    sure_options = " ".join([answer_options, *(column_option("prompt", name) for name in sure)])
+    unsure_options = " ".join(column_option("prompt", name) for name in unsure[:12])
     return (
-        f"is the model to be given {listed(unknown)}? Such a column may hold what the answer depends on, or give the "
-        f"answer away. Name the columns yourself:\n  these seem sure: {sure}\n  add what the model is to see: {unsure}"
+        f"is the model to be given {listed(unsure)}? Such a column may hold what the answer depends on, or give the "
+        "answer away. Name the columns yourself:\n"
+        f"  these seem sure: {sure_options}\n"
+        f"  add what the model is to see: {unsure_options}"
     )

@@ -1,7 +1,6 @@
-"""What `outlast check` says about a job's data, as plain values."""
+"""The figures and samples that `outlast check` shows of a job's data, as values that can be written as JSON."""
 
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -10,111 +9,160 @@ from outlast.data.tokenize.examples import Conversations, chunks
 from outlast.data.tokenize.source import Loaded, row_lengths
 from outlast.data.training_data import TrainingData
 from outlast.models.sample import Sample
+from outlast.storage.records import Json
 
-BINS = 10
-LISTED = 3
+_BINS = 10
+_MAX_LISTED = 3
 
 
-def describe_source(source: Loaded) -> dict[str, Any]:
-    prepared, whole = source.prepared, source.whole
+def describe_source(source: Loaded) -> Json:
+    """Count a source's files, rows, tokens and examples, and what was left out of it."""
+    prepared = source.prepared
+    rows_by_format = dict(prepared.rows_by_format)
+    if prepared.shards:
+        rows_by_format["token shard"] = len(prepared.shards)
     return {
-        "path": prepared.source.path,
+        "path": source.name,
         "files": len(prepared.source.files),
-        "shapes": prepared.shapes | ({"token shard": len(prepared.shards)} if prepared.shards else {}),
+        "shapes": rows_by_format,
         "rows": prepared.rows,
         "sequences": len(prepared.records),
         "unused_columns": prepared.unused_columns,
-        "tokens": len(prepared.tokens) + sum(map(len, prepared.shards)),
-        "examples": len(whole),
-        "left_out": prepared.left_out,
+        "tokens": prepared.total_tokens,
+        "examples": len(source.whole),
+        "left_out": prepared.rows_marked_bad,
         "bad_rows": {"count": prepared.bad_rows, "first": prepared.first_bad_rows},
     }
 
 
-def _place(source: Loaded, record: Any) -> str:
-    return source.prepared.source.place(int(record["file"]), int(record["line"]), int(record["number"]))
+def lengths(sources: list[Loaded]) -> Json | None:
+    """Return quantiles and a histogram of the tokens in each row or document, before truncation.
 
-
-def lengths(sources: list[Loaded]) -> dict[str, Any] | None:
-    """Tokens in each row or document before any cut. A pair counts as its longer side."""
-    found = np.concatenate([row_lengths(source.prepared, source.kind == "preference") for source in sources])
-    if not len(found):
+    A pair counts as its longer side. The result is None if the sources are nothing but token shards.
+    """
+    tokens = np.concatenate([row_lengths(source.prepared, source.kind == "preference") for source in sources])
+    if not len(tokens):
         return None
+    median, p90, p99 = map(int, np.quantile(tokens, [0.5, 0.9, 0.99], method="inverted_cdf"))
     seq_len = max(source.whole.seq_len for source in sources)
-    least, most = int(found.min()), int(found.max())
-    median, p90, p99 = map(int, np.quantile(found, [0.5, 0.9, 0.99], method="inverted_cdf"))
-    # The bins are spent on the bulk of the rows; a long tail gets one. seq_len is an edge, so no bin is partly cut.
-    width = next(w for power in range(19) for w in (10**power, 2 * 10**power, 5 * 10**power) if w * BINS >= p99 - least)
-    edges = {*range((least - 1) // width * width, p99 + width, width), *([seq_len] if least <= seq_len < most else [])}
-    tops = [*sorted(edge for edge in edges if least <= edge < most), most]
-    counts = np.bincount(np.searchsorted(tops, found), minlength=len(tops))
-    bins = zip([least, *(top + 1 for top in tops)], tops, counts.tolist(), strict=False)
-    histogram = [{"from": low, "to": high, "rows": rows} for low, high, rows in bins]
-    return {"min": least, "median": median, "p90": p90, "p99": p99, "max": most, "histogram": histogram}
+    return {
+        "min": int(tokens.min()),
+        "median": median,
+        "p90": p90,
+        "p99": p99,
+        "max": int(tokens.max()),
+        "histogram": _histogram(tokens, p99, seq_len),
+    }
 
 
-def truncation(sources: list[Loaded]) -> dict[str, Any]:
-    """What seq_len costs. Running text is split and loses nothing."""
-    totals = dict.fromkeys(("shortened", "dropped", "learned_tokens", "learned_tokens_lost"), 0)
-    places: list[str] = []
+def _histogram(row_tokens: np.ndarray, p99: int, seq_len: int) -> list[Json]:
+    """Count rows by their length, in about ten bins of a round width up to `p99`, and one bin for the longer rows.
+
+    `seq_len` is always the edge of a bin, so that no bin has both rows that fit and rows that do not.
+    """
+    shortest = int(row_tokens.min())
+    longest = int(row_tokens.max())
+    round_widths = (factor * 10**power for power in range(19) for factor in (1, 2, 5))
+    width = next(width for width in round_widths if width * _BINS >= p99 - shortest)
+    edges = {*range((shortest - 1) // width * width, p99 + width, width), seq_len}
+    bin_ends = [*sorted(edge for edge in edges if shortest <= edge < longest), longest]
+    bin_starts = [shortest, *(end + 1 for end in bin_ends[:-1])]
+    counts = np.bincount(np.searchsorted(bin_ends, row_tokens), minlength=len(bin_ends)).tolist()
+    return [
+        {"from": start, "to": end, "rows": count}
+        for start, end, count in zip(bin_starts, bin_ends, counts, strict=True)
+    ]
+
+
+def truncation(sources: list[Loaded]) -> Json:
+    """Count the rows and learned tokens that `seq_len` costs. Running text is split into windows, and loses nothing."""
+    totals = {"shortened": 0, "dropped": 0, "learned_tokens": 0, "learned_tokens_lost": 0}
+    dropped_places: list[str] = []
     for source in sources:
-        rows = source.whole
-        if not isinstance(rows, Conversations):
-            totals["learned_tokens"] += len(source.prepared.tokens) + sum(map(len, source.prepared.shards))
+        examples = source.whole
+        if not isinstance(examples, Conversations):
+            totals["learned_tokens"] += source.prepared.total_tokens
             continue
-        totals["shortened"] += rows.shortened
-        totals["dropped"] += len(rows.dropped)
-        totals["learned_tokens_lost"] += rows.learned_tokens_lost
-        places += [_place(source, rows.records[index]) for index in rows.dropped[:LISTED]]
-        for indices in chunks(len(rows.records)):
-            records = rows.records[indices]
-            starts = records["start"]
-            stops = starts + records["length"] + (records["second"] if rows.pairs else 0)
-            for start, stop in zip(starts, stops, strict=True):
-                totals["learned_tokens"] += int(np.count_nonzero(rows.loss_mask[start:stop]))
-    return {**totals, "first_dropped": places[:LISTED]}
+        totals["shortened"] += examples.shortened
+        totals["dropped"] += len(examples.dropped)
+        totals["learned_tokens"] += _learned_tokens_before_truncation(examples)
+        totals["learned_tokens_lost"] += examples.learned_tokens_lost
+        for index in examples.dropped[:_MAX_LISTED]:
+            dropped_places.append(_place_of_record(source, examples.records[index]))
+    return {**totals, "first_dropped": dropped_places[:_MAX_LISTED]}
 
 
-def duplicates(sources: list[Loaded]) -> dict[str, Any]:
-    """Rows whose tokens an earlier row also has."""
+def _learned_tokens_before_truncation(examples: Conversations) -> int:
+    total = 0
+    for indices in chunks(len(examples.records)):
+        for record in examples.records[indices]:
+            total += int(np.count_nonzero(examples.loss_mask[examples.token_span(record)]))
+    return total
+
+
+def duplicates(sources: list[Loaded]) -> Json:
+    """Count the rows that have the same tokens as an earlier row, and give the places of the first few."""
     hashes = np.concatenate([source.prepared.records["hash"] for source in sources])
-    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    repeats = np.flatnonzero(firsts[groups] != np.arange(len(hashes)))
-
-    def place(index: int) -> str:
-        for source in sources:
-            if index < len(source.prepared.records):
-                break
-            index -= len(source.prepared.records)
-        return _place(source, source.prepared.records[index])
-
-    first = [{"row": place(index), "same_as": place(firsts[groups[index]])} for index in repeats[:LISTED]]
+    _, first_of_group, group_of_row = np.unique(hashes, return_index=True, return_inverse=True)
+    originals = first_of_group[group_of_row]
+    repeats = np.flatnonzero(originals != np.arange(len(hashes)))
+    first = [
+        {"row": _place_among_all(sources, index), "same_as": _place_among_all(sources, originals[index])}
+        for index in repeats[:_MAX_LISTED]
+    ]
     return {"count": len(repeats), "first": first}
 
 
-def samples(data: TrainingData, tokenizer: PreTrainedTokenizerBase, count: int) -> list[dict[str, Any]]:
-    """The first examples that training takes; and one of each source, if those leave it out."""
-    chosen = list(dict.fromkeys(data.indices(0, min(count, data.epoch))))
-    seen = {data.train.locate(index)[0] for index in chosen}
-    chosen += [int(first) for number, first in enumerate(data.train.firsts[:-1]) if count and number not in seen]
-    return [{"place": place_of(data, n), "rows": [_shown(row, tokenizer) for row in data.train[n]]} for n in chosen]
+def samples(data: TrainingData, tokenizer: PreTrainedTokenizerBase, count: int) -> list[Json]:
+    """Show the first `count` examples that training takes, and an example of each source that is not among those."""
+    if not count:
+        return []
+    indices = list(dict.fromkeys(data.indices(0, min(count, data.epoch))))
+    sources_shown = {data.train.locate(index)[0] for index in indices}
+    for source, first_index in enumerate(data.train.first_indices[:-1]):
+        if source not in sources_shown:
+            indices.append(int(first_index))
+    return [
+        {"place": place_of(data, index), "rows": [_describe_sample(sample, tokenizer) for sample in data.train[index]]}
+        for index in indices
+    ]
 
 
 def place_of(data: TrainingData, index: int) -> str:
-    """Where a training example comes from."""
-    number, inner = data.train.locate(index)
-    if isinstance((source := data.sources[number]).whole, Conversations):
-        return _place(source, source.whole.records_at(inner))
-    return f"{source.prepared.source.path}, window {inner:,}"
+    """Return where a training example comes from: its file and line, or its source and window."""
+    source_index, index_in_source = data.train.locate(index)
+    source = data.sources[source_index]
+    if isinstance(source.whole, Conversations):
+        return _place_of_record(source, source.whole.record_of(index_in_source))
+    return f"{source.name}, window {index_in_source:,}"
 
 
-def _shown(row: Sample, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    tokens, pieces, at, before = row.tokens.tolist(), [], 0, ""
-    for learned, group in groupby(row.loss_mask.tolist()):
-        at += len(list(group))
+def _place_of_record(source: Loaded, record: np.ndarray) -> str:
+    return source.prepared.source.place(int(record["file"]), int(record["line"]), int(record["number"]))
+
+
+def _place_among_all(sources: list[Loaded], index: int) -> str:
+    """Return the place of a record, given its index among the records of all the sources, end to end."""
+    for source in sources:
+        if index < len(source.prepared.records):
+            break
+        index -= len(source.prepared.records)
+    return _place_of_record(source, source.prepared.records[index])
+
+
+def _describe_sample(sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Json:
+    """Return a sample's tokens and loss mask, and its text in pieces that are each either learned or not."""
+    tokens = sample.tokens.tolist()
+    loss_mask = sample.loss_mask.tolist()
+    pieces = []
+    end = 0
+    text_before = ""
+    for is_learned, run in groupby(loss_mask):
+        end += len(list(run))
         # Decoded alone, a piece can lose its leading space, or split a character.
-        text = tokenizer.decode(tokens[:at], clean_up_tokenization_spaces=False)
-        text = text.rstrip("\ufffd") if at < len(tokens) else text
-        pieces.append({"text": text[len(before) :], "learned": learned})
-        before = text
-    return {"tokens": tokens, "learned": row.loss_mask.tolist(), "pieces": pieces}
+        text = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
+        if end < len(tokens):
+            text = text.rstrip("\ufffd")
+        pieces.append({"text": text[len(text_before) :], "learned": is_learned})
+        text_before = text
+    return {"tokens": tokens, "learned": loss_mask, "pieces": pieces}

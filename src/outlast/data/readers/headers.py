@@ -1,4 +1,4 @@
-"""Which of a table's first rows is its header. Any rows above it are a title.
+"""Finding which of a table's first rows is its header. Any rows above the header are a title.
 
 A row that was wrongly taken for a title would be lost, so the first row is the header unless the rows show otherwise.
 """
@@ -18,94 +18,121 @@ COMMON_NAMES = frozenset({
     *("question", "query", "answer", "response", "reply", "solution", "summary", "translation", "context"),
     *("body", "message", "subject", "sentence", "content", "description", "review", "comment", "utterance"),
 })  # fmt: skip
-_MOST_TITLE_ROWS = 12
-_MOST_WIDE_TITLE_ROWS = 4
-_NAME = re.compile(r"(?=.*[^\W\d])[\w#(][\w #()/%.-]{0,39}(?<!\.)")
+_MAX_TITLE_ROWS = 12
+_MAX_WIDE_TITLE_ROWS = 4
+_COLUMN_NAME = re.compile(r"(?=.*[^\W\d])[\w#(][\w #()/%.-]{0,39}(?<!\.)")
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,:/ T-]*\d%?")
-_TITLE_MARK = re.compile(r"\b(19|20)\d\d\b|\d[./-]\d+[./-]\d|:$|: |^# ")
+# A year, a date, a colon or a Markdown heading.
+_SIGN_OF_TITLE = re.compile(r"\b(19|20)\d\d\b|\d[./-]\d+[./-]\d|:$|: |^# ")
 
-Row = Sequence[str]
+Cells = Sequence[str]
+"""The cells of one row."""
 
 
-def header_index(rows: Sequence[Row], named: Collection[str] = ()) -> int:
-    """The header's place among a table's first rows, blank ones included. `named` are the columns that a job reads."""
-    filled = [index for index, row in enumerate(rows) if _filled(row)]
-    if not filled:
+def find_header(rows: Sequence[Cells], named_columns: Collection[str] = ()) -> int:
+    """Return the index of the header among a table's first rows, which include blank rows.
+
+    `named_columns` are the columns that the job reads. A first row that has all of them is the header.
+    """
+    filled_indices = [index for index, row in enumerate(rows) if _filled_cells(row)]
+    if not filled_indices:
         return 0
-    wanted = {_plain(name) for name in named}
-    if wanted and wanted <= {_plain(cell) for cell in rows[filled[0]]}:
-        return filled[0]
-    for count, index in enumerate(filled[1 : _MOST_TITLE_ROWS + 1], 1):
-        above = [rows[each] for each in filled[:count]]
-        below = [rows[each] for each in filled[count + 1 :]]
-        is_set_apart = not _filled(rows[index - 1]) and filled[count + 1 : count + 2] == [index + 1]
-        if _is_under_title(rows[index], above, below, COMMON_NAMES | wanted, is_set_apart):
+    first = filled_indices[0]
+    wanted = {_normalized(name) for name in named_columns}
+    if wanted and wanted <= {_normalized(cell) for cell in rows[first]}:
+        return first
+
+    filled_rows = [rows[index] for index in filled_indices]
+    for title_rows, index in enumerate(filled_indices[1 : _MAX_TITLE_ROWS + 1], 1):
+        above = filled_rows[:title_rows]
+        below = filled_rows[title_rows + 1 :]
+        follows_gap = index - 1 not in filled_indices and index + 1 in filled_indices
+        if _is_header_under_title(rows[index], above, below, COMMON_NAMES | wanted, follows_gap):
             # This row may itself be a wider line of the title.
-            return index + header_index(rows[index:], named)
-    return filled[0]
+            return index + find_header(rows[index:], named_columns)
+    return first
 
 
-def own_header_index(rows: Sequence[Row], given: Collection[str]) -> int | None:
-    """Where `data.header` names the columns of headerless tables, the place of a header that this table has anyway."""
-    index = header_index(rows, given)
-    names = [_plain(cell) for cell in _filled(rows[index])] if rows else []
-    wanted = {_plain(name) for name in given}
+def find_unexpected_header(rows: Sequence[Cells], given_names: Collection[str]) -> int | None:
+    """Return the index of the header in a table that `data.header` says has none, or None if it really has none.
+
+    `given_names` is the value of `data.header`. A job may read some tables with a header and some without.
+    """
+    index = find_header(rows, given_names)
+    names = [_normalized(cell) for cell in _filled_cells(rows[index])] if rows else []
+    wanted = {_normalized(name) for name in given_names}
     if not names or not _can_be_header(rows[index], rows[index + 1 :]):
         return None
     if set(names) <= wanted | COMMON_NAMES:
         return index
-    return index if wanted.intersection(names) and all(map(_NAME.fullmatch, names)) else None
+    if wanted.intersection(names) and all(map(_COLUMN_NAME.fullmatch, names)):
+        return index
+    return None
 
 
-def known_names(row: Row, known: Collection[str]) -> int:
-    return sum(_plain(cell) in known for cell in row)
+def count_known_names(row: Cells, known: Collection[str]) -> int:
+    """Count the cells of a row that are among the lowercase column names `known`."""
+    return sum(_normalized(cell) in known for cell in row)
 
 
-def _is_under_title(row: Row, above: list[Row], below: list[Row], known: Collection[str], is_set_apart: bool) -> bool:
-    known_above = max(known_names(line, known) for line in above)
-    if (known_above and known_above >= known_names(row, known)) or not _can_be_header(row, below):
+def _is_header_under_title(
+    row: Cells, above: list[Cells], below: list[Cells], known: Collection[str], follows_gap: bool
+) -> bool:
+    """Return whether `row` is the table's header, and the rows `above` it only a title.
+
+    `known` are the usual names of columns. `follows_gap` says that the row before it is blank, and the next is not.
+    """
+    known_in_row = count_known_names(row, known)
+    known_above = max(count_known_names(line, known) for line in above)
+    if (known_above and known_above >= known_in_row) or not _can_be_header(row, below):
         return False
-    # The usual row shows how wide the table is. One that has an empty cell, or a note beside it, does not.
-    usual_cells = median_high([len(_filled(line)) for line in below] or [0])
-    if _width(row) < usual_cells and known_names(row, known) < 2:
+    # The median row shows how wide the table is. A row with an empty cell, or with a note beside it, does not.
+    usual_cells = median_high([len(_filled_cells(line)) for line in below] or [0])
+    if _width(row) < usual_cells and known_in_row < 2:
         return False
-    title_cells = max(len(_filled(line)) for line in above)
-    # A header whose first names are missing, as pandas' is, reaches as far as its rows.
-    is_narrow = title_cells < len(_filled(row)) and all(_width(line) < _width(row) for line in above)
-    if is_narrow and (title_cells < usual_cells or known_names(row, known)):
+    title_cells = max(len(_filled_cells(line)) for line in above)
+    # A header whose first names are missing, as pandas' is, still reaches as far to the right as its rows.
+    is_title_narrower = title_cells < len(_filled_cells(row)) and all(_width(line) < _width(row) for line in above)
+    if is_title_narrower and (title_cells < usual_cells or known_in_row):
         return True
-    return _is_better_header(row, above, below, known, is_set_apart)
+    return _is_header_under_wide_title(row, above, below, known, follows_gap)
 
 
-def _is_better_header(row: Row, above: list[Row], below: list[Row], known: Collection[str], is_set_apart: bool) -> bool:
-    """A title as wide as its table could be a header itself, so the row under it must plainly be one."""
-    names = _filled(row)
-    wide = [line for line in above if _width(line) >= _width(row)]
-    if len(wide) > _MOST_WIDE_TITLE_ROWS or not all(map(_NAME.fullmatch, names)):
+def _is_header_under_wide_title(
+    row: Cells, above: list[Cells], below: list[Cells], known: Collection[str], follows_gap: bool
+) -> bool:
+    """Return whether `row` is plainly the header, though a row `above` it is wide enough to be the header itself."""
+    names = _filled_cells(row)
+    wide_rows_above = sum(_width(line) >= _width(row) for line in above)
+    if wide_rows_above > _MAX_WIDE_TITLE_ROWS or not all(map(_COLUMN_NAME.fullmatch, names)):
         return False
-    cells_above = [cell for line in above for cell in _filled(line)]
-    widest = max(map(_width, [row, *below]))
-    is_other_shape = any(_width(line) > widest or len(_filled(line)) < len(names) - 1 for line in above)
-    looks_like_title = is_set_apart or is_other_shape or any(map(_TITLE_MARK.search, cells_above))
-    places = [index for index, cell in enumerate(row) if cell.strip()]
-    common = {index for index in places if _plain(row[index]) in known}
-    unlike = {index for index in places if _stands_out(row[index], _column(below, index))}
-    enough = min(2, len(names))
-    if len(common) >= enough:
-        return looks_like_title or bool(unlike) or any(" " in cell for cell in cells_above)
-    return looks_like_title and len(common | unlike) >= max(2, len(names) * 2 / 3)
+
+    cells_above = [cell for line in above for cell in _filled_cells(line)]
+    table_width = max(map(_width, [row, *below]))
+    has_other_width = any(_width(line) > table_width or len(_filled_cells(line)) < len(names) - 1 for line in above)
+    above_looks_like_title = follows_gap or has_other_width or any(map(_SIGN_OF_TITLE.search, cells_above))
+
+    columns = [index for index, cell in enumerate(row) if cell.strip()]
+    with_known_name = {index for index in columns if _normalized(row[index]) in known}
+    unlike_their_cells = {index for index in columns if _is_unlike_cells(row[index], _column(below, index))}
+    if len(with_known_name) >= min(2, len(names)):
+        return above_looks_like_title or bool(unlike_their_cells) or any(" " in cell for cell in cells_above)
+    return above_looks_like_title and len(with_known_name | unlike_their_cells) >= max(2, len(names) * 2 / 3)
 
 
-def _can_be_header(row: Row, below: Sequence[Row]) -> bool:
-    """A column's name is not one of its values, unless the whole header is repeated there."""
-    if all(_NUMBER_OR_DATE.fullmatch(cell) for cell in _filled(row)):
+def _can_be_header(row: Cells, below: Sequence[Cells]) -> bool:
+    """Return False if the row holds only numbers and dates, or if one of its cells recurs in the same column below.
+
+    A repetition of the whole row does not count, since tables that were joined repeat their header.
+    """
+    if all(_NUMBER_OR_DATE.fullmatch(cell) for cell in _filled_cells(row)):
         return False
-    others = [line for line in below if line != row]
-    return not any(cell.strip() in _column(others, index) for index, cell in enumerate(row) if cell.strip())
+    other_rows = [line for line in below if line != row]
+    return not any(cell.strip() in _column(other_rows, index) for index, cell in enumerate(row) if cell.strip())
 
 
-def _stands_out(name: str, column: list[str]) -> bool:
-    """Whether it is unlike the cells beneath it: a word over numbers, over sentences, or over a few labels."""
+def _is_unlike_cells(name: str, column: list[str]) -> bool:
+    """Return whether `name` stands out from the cells beneath it: it is over numbers, sentences or a few labels."""
     if len(column) < 3:
         return False
     numbers = sum(bool(_NUMBER_OR_DATE.fullmatch(cell)) for cell in column)
@@ -114,18 +141,19 @@ def _stands_out(name: str, column: list[str]) -> bool:
     return max(numbers, longer, repeated) >= 0.8 * len(column)
 
 
-def _column(rows: Sequence[Row], index: int) -> list[str]:
+def _column(rows: Sequence[Cells], index: int) -> list[str]:
+    """Return the cells of one column that are not blank."""
     return [row[index].strip() for row in rows if index < len(row) and row[index].strip()]
 
 
-def _filled(row: Row) -> list[str]:
+def _filled_cells(row: Cells) -> list[str]:
     return [cell.strip() for cell in row if cell.strip()]
 
 
-def _width(row: Row) -> int:
-    """Without the empty cells that pad it."""
-    return max((index for index, cell in enumerate(row, 1) if cell.strip()), default=0)
+def _width(row: Cells) -> int:
+    """Count a row's cells up to the last that is not blank."""
+    return max((number for number, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.strip().lower()

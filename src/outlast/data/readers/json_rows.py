@@ -1,20 +1,25 @@
-"""JSON Lines, and JSON arrays of any length, as a stream of rows."""
+"""Reading JSON Lines, and JSON arrays of any length, as a stream of rows."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Self
 
-from outlast.data.readers import rows
-from outlast.data.readers.decoding import Text
-from outlast.data.readers.rows import HAS_NUL, MAX_ROW_CHARS, TOO_LONG, BadRow, Record, Unreadable
+from outlast.data.readers.decoding import SKIP_CHARS, TextReader
+from outlast.data.readers.rows import HAS_NUL, MAX_ROW_CHARS, TOO_LONG, BadRow, Record, UnreadableFile
+from outlast.storage.records import Json
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
+_MIN_READ_CHARS = 1 << 18
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SEPARATORS = re.compile(r"[\s,]+")
+_ESCAPE_QUOTE_OR_BRACKET = re.compile(r'\\.|["{}[\]]', re.S)
 
 
 class Written(float):
-    """A JSON number that keeps its spelling, so that the answer 1.50 is not learned as 1.5."""
+    """A JSON number that keeps its spelling as `text`, so that the answer 1.50 is not learned as 1.5."""
 
     __slots__ = ("text",)
     text: str
@@ -27,32 +32,67 @@ class Written(float):
 
 
 def parse_json(text: str) -> Any:
+    """Parse a row or a cell. Raises `BadRow` for invalid JSON, a repeated key, deep nesting or a lone surrogate."""
     try:
-        value = json.loads(text, parse_float=Written.parse, object_pairs_hook=rows.no_repeats)
+        value = json.loads(text, parse_float=Written.parse, object_pairs_hook=_object_with_unique_keys)
     except json.JSONDecodeError as error:
         raise BadRow(f"not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})") from None
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
     except ValueError:
         raise BadRow("a number has too many digits") from None
-    if text.count("{") + text.count("[") > MAX_DEPTH or re.search(r"\\u[dD]", text):
-        _check_values(value)
+    may_be_too_deep = text.count("{") + text.count("[") > MAX_DEPTH
+    if may_be_too_deep or re.search(r"\\u[dD]", text):
+        _refuse_depth_and_surrogates(value)
     return value
 
 
-def _check_values(value: Any) -> None:
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> Json:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        repeated = next(key for key in value if counts[key] > 1)
+        raise BadRow(f"the key {repeated!r} is given twice")
+    return value
+
+
+def _refuse_depth_and_surrogates(value: Any) -> None:
+    """Raise `BadRow` if a parsed value is nested too deeply, or if one of its strings holds a lone surrogate."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if any(isinstance(item, str) and re.search("[\ud800-\udfff]", item) for item in level):
-            raise BadRow("a \\u escape is half of a surrogate pair, which is no character")
-        lists = ([*item, *item.values()] if isinstance(item, dict) else item for item in level)
-        if not (level := [child for item in lists if isinstance(item, list) for child in item]):
+        children: list[Any] = []
+        for item in level:
+            if isinstance(item, str) and _SURROGATE.search(item):
+                raise BadRow("a \\u escape is half of a surrogate pair, which is no character")
+            if isinstance(item, dict):
+                children += [*item, *item.values()]
+            elif isinstance(item, list):
+                children += item
+        if not children:
             return
+        level = children
     raise BadRow(_TOO_DEEP)
 
 
-def _json_row(line: int, text: str) -> Record:
-    """A row that is no object has one cell, with no name: its text."""
+def json_rows(text: TextReader) -> Iterator[Record]:
+    """Yield the rows of a JSON file: one object a line, or else an array or indented objects.
+
+    The file's content decides between the two, not its name.
+    """
+    line = 1
+    first_char = text.read(1)
+    while first_char.isspace():
+        line += first_char.count("\n")
+        first_char = text.read(1)
+    start = first_char if first_char == "[" else first_char + text.readline(MAX_ROW_CHARS + 1)
+    if start.strip() in ("[", "{"):
+        yield from _rows_across_lines(text, start, line)
+    else:
+        yield from _one_row_a_line(text, start, line)
+
+
+def _record(line: int, text: str) -> Record:
+    """Parse the text of one row. The record of a bad row has that text as its only cell, with no name."""
     try:
         if "\0" in text:
             raise BadRow(HAS_NUL)
@@ -64,72 +104,100 @@ def _json_row(line: int, text: str) -> Record:
     return Record(line, row, row.items())
 
 
-def json_rows(text: Text) -> Iterator[Record]:
-    """The content decides, not the name: one object a line, or else an array or indented objects."""
-    line = 1
-    while (start := text.read(1)).isspace():
-        line += start == "\n"
-    first = start if start == "[" else start + text.readline(MAX_ROW_CHARS + 1)
-    if first.strip() in ("[", "{"):
-        yield from _json_values(text, first, line)
-        return
-    row, limit = first, MAX_ROW_CHARS + 1  # the first line's first character was read on its own
+def _one_row_a_line(text: TextReader, first_row: str, line: int) -> Iterator[Record]:
+    """Yield the rows of JSON Lines. `first_row` has already been read, and has the line number `line`."""
+    row = first_row
+    limit = MAX_ROW_CHARS + 1  # the first line's first character was read on its own
     while row:
         if len(row) > limit:
             yield Record(line, BadRow(TOO_LONG), None)
-            while row and not row.endswith("\n"):
-                row = text.readline(1 << 20)
+            text.skip_rest_of_line(row)
         elif row.strip():
-            yield _json_row(line, row)
-        row, line, limit = text.readline(MAX_ROW_CHARS + 1), line + 1, MAX_ROW_CHARS
+            yield _record(line, row)
+        row = text.readline(MAX_ROW_CHARS + 1)
+        line += 1
+        limit = MAX_ROW_CHARS
 
 
-def _json_values(text: Text, buffer: str, line: int) -> Iterator[Record]:
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
-    at, in_array = 0, False
+def _rows_across_lines(text: TextReader, buffer: str, line: int) -> Iterator[Record]:
+    """Yield the rows of a JSON array, or of objects that follow each other, holding only a part of the file at a time.
+
+    `buffer` is the start of the file that has already been read, and begins at line number `line`.
+    """
+    decoder = json.JSONDecoder()
+    position = 0
+    in_array = False
     while True:
-        start = gap.match(buffer, at).end()  # type: ignore[union-attr]
-        line, at = line + buffer.count("\n", at, start), start
-        if buffer.startswith("]" if in_array else "[", at):
-            at, in_array = at + 1, not in_array
+        if separators := _SEPARATORS.match(buffer, position):
+            line += separators[0].count("\n")
+            position = separators.end()
+        if buffer.startswith("]" if in_array else "[", position):
+            position += 1
+            in_array = not in_array
             continue
+
         try:
-            end = decoder.raw_decode(buffer, at)[1]
+            _, end = decoder.raw_decode(buffer, position)
         except RecursionError:
-            raise Unreadable(line, f"{_TOO_DEEP}.") from None
+            raise UnreadableFile(line, f"{_TOO_DEEP}.") from None
         except ValueError as error:
+            pending_chars = len(buffer) - position
             # The row may only be cut off by the buffer's end. Doubling keeps the work on a long row linear.
-            more = text.read(max(1 << 18, len(buffer) - at)) if len(buffer) - at <= MAX_ROW_CHARS else ""
+            more = text.read(max(_MIN_READ_CHARS, pending_chars)) if pending_chars <= MAX_ROW_CHARS else ""
             if more:
-                buffer, at = buffer[at:] + more, 0
-                continue
-            if at == len(buffer) and not in_array:
-                return
-            if at == len(buffer):
-                raise Unreadable(line, "the array has no closing ]. The file may have been cut short.") from None
-            stop, cause = getattr(error, "pos", at), getattr(error, "msg", "a number is too long").removesuffix(" at")
-            if len(buffer) - at > MAX_ROW_CHARS and (stop > len(buffer) - 10 or cause.startswith("Unterminated")):
+                buffer = buffer[position:] + more
+            elif pending_chars:
+                _require_oversized_row(error, buffer, position, line)
                 yield Record(line, BadRow(TOO_LONG), None)
-                (buffer, line), at = _past_value(text, buffer[at:], line), 0
-                continue
-            line += buffer.count("\n", at, stop)
-            raise Unreadable(line, f"not valid JSON ({cause}). Fix it: an array cannot be read past a fault.") from None
-        yield _json_row(line, buffer[at:end]) if end - at <= MAX_ROW_CHARS else Record(line, BadRow(TOO_LONG), None)
-        line, at = line + buffer.count("\n", at, end), end
+                buffer, line = _skip_value(text, buffer[position:], line)
+            elif in_array:
+                raise UnreadableFile(line, "the array has no closing ]. The file may have been cut short.") from None
+            else:
+                return
+            position = 0
+            continue
+
+        if end - position <= MAX_ROW_CHARS:
+            yield _record(line, buffer[position:end])
+        else:
+            yield Record(line, BadRow(TOO_LONG), None)
+        line += buffer.count("\n", position, end)
+        position = end
 
 
-def _past_value(text: Text, buffer: str, first_line: int) -> tuple[str, int]:
-    """Pass over the value that `buffer` begins, without holding it. Returns what was read after it, and its line."""
-    marks, line, depth, quoted = re.compile(r'\\.|["{}[\]]', re.S), first_line, 0, False
+def _require_oversized_row(error: ValueError, buffer: str, start: int, line: int) -> None:
+    """Raise `UnreadableFile`, unless the row at `start` failed to parse only because it is too long for `buffer`."""
+    if isinstance(error, json.JSONDecodeError):
+        position = error.pos
+        cause = error.msg.removesuffix(" at")
+    else:
+        position = start
+        cause = "a number is too long"
+    is_cut_off = position > len(buffer) - 10 or cause.startswith("Unterminated")
+    if not (is_cut_off and len(buffer) - start > MAX_ROW_CHARS):
+        line += buffer.count("\n", start, position)
+        raise UnreadableFile(line, f"not valid JSON ({cause}). Fix it: an array cannot be read past a fault.") from None
+
+
+def _skip_value(text: TextReader, buffer: str, first_line: int) -> tuple[str, int]:
+    """Read to the end of the JSON value that `buffer` begins, without keeping it.
+
+    Return the text that was read beyond the value, and the line number at which that text begins.
+    """
+    line = first_line
+    depth = 0
+    in_string = False
     while buffer:
-        if (len(buffer) - len(buffer.rstrip("\\"))) % 2:  # an escape must not be cut in two
+        trailing_backslashes = len(buffer) - len(buffer.rstrip("\\"))
+        if trailing_backslashes % 2:  # an escape must not be cut in two
             buffer += text.read(1)
-        for mark in marks.finditer(buffer):
+        for mark in _ESCAPE_QUOTE_OR_BRACKET.finditer(buffer):
             if mark[0] == '"':
-                quoted = not quoted
-            elif not quoted:
+                in_string = not in_string
+            elif not in_string:
                 depth += 1 if mark[0] in "{[" else -1
-            if not quoted and not depth:
+            if not in_string and not depth:
                 return buffer[mark.end() :], line + buffer.count("\n", 0, mark.end())
-        line, buffer = line + buffer.count("\n"), text.read(1 << 20)
-    raise Unreadable(first_line, "the row has no end. The file may have been cut short.")
+        line += buffer.count("\n")
+        buffer = text.read(SKIP_CHARS)
+    raise UnreadableFile(first_line, "the row has no end. The file may have been cut short.")

@@ -1,6 +1,5 @@
-"""What reading a file of any kind gives, and the limits that all kinds share."""
+"""The types that the readers of all file formats return, and the limits that they share."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,99 +7,68 @@ from typing import Any, NamedTuple
 
 MAX_ROW_CHARS = 16 << 20
 MAX_EXAMPLE_CHARS = 1 << 20
-"""For what cannot be tokenized in pieces. The tokenizer needs some 300 bytes for each token."""
+"""The limit for a row that cannot be tokenized in pieces. The tokenizer needs some 300 bytes for each token."""
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARS >> 20} Mi characters (split it, or save long text as .txt)"
 HAS_NUL = "the text holds a NUL byte"
+
+Row = dict[str, Any]
+"""One row of a user's file: its cells, by the names of their columns."""
+NamedCell = tuple[str, Any]
+"""A column's name and a cell's value. Unlike the keys of a `Row`, such names may be empty or repeated."""
 
 
 class BadRow(Exception):
     """One row cannot be used, and the rows after it still can."""
 
 
-class Unreadable(Exception):
-    """The file cannot be read past this line."""
+class UnreadableFile(Exception):
+    """The file cannot be read past `line`, for the reason in `message`."""
 
     def __init__(self, line: int, message: str) -> None:
-        self.line, self.message = line, message
+        self.line = line
+        self.message = message
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Part of a document. Tokenized after `context`, the text just before it, it gives the whole document's tokens."""
+class TextPiece:
+    """A document of running text, or a part of a long document. By default the piece is the whole document."""
 
     text: str
     context: str = ""
-    first: bool = True
-    last: bool = True
+    """The characters just before `text`. Tokenized after them, the piece gives the tokens that it has in the whole."""
+    is_first: bool = True
+    is_last: bool = True
 
 
-Item = dict[str, Any] | Piece | BadRow
+Item = Row | TextPiece | BadRow
+"""What a reader gives for one row: its cells, a piece of a text file, or the reason why the row cannot be used."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a job says of its files."""
+    """The settings of a job that affect how its files are read."""
 
     encoding: str | None = None
-    """None where the user has no setting for it, and text must be UTF-8."""
+    """The encoding of text files. None where the user has no setting for it, and text must be UTF-8."""
     header: Sequence[str] = ()
-    """The names of the columns of a table that has no header."""
-    named: Sequence[str] = ()
-    """The columns that the job reads, by which a header is known under a title."""
+    """The names to give the columns of a table that has no header."""
+    named_columns: Sequence[str] = ()
+    """The columns that the job names. They help to tell a table's header from a title above it."""
     needs_names: bool = True
-    """Whether each column must have a name of its own. If not, the others are only among a record's cells."""
-    is_needed: Callable[[str], bool] | None = None
-    """Whether a column of a workbook must have a value. By default all must."""
+    """Whether an unnamed or repeated column is an error. If not, such columns appear only in `Record.cells`."""
+    needs_value: Callable[[str], bool] | None = None
+    """Tells from a column's name whether a workbook's error cell in it makes a bad row. By default it always does."""
 
 
 class Record(NamedTuple):
+    """One row of a file as its reader found it, good or bad."""
+
     line: int
     item: Item
-    cells: Iterable[tuple[str, Any]] | None
-    """All that the file holds of the row, good or bad, to be taken once. A name may be empty or repeated.
-
-    None for running text, and for a row over the size limit.
-    """
+    cells: Iterable[NamedCell] | None
+    """Every cell that the file holds for the row, to be iterated once. None for running text or an oversized row."""
 
 
 def repeated_names(names: Iterable[str]) -> list[str]:
+    """Return the names that occur more than once, other than the empty name."""
     return [name for name, count in Counter(names).items() if name and count > 1]
-
-
-def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) < len(pairs):
-        counts = Counter(name for name, _ in pairs)
-        raise BadRow(f"the key {next(name for name in value if counts[name] > 1)!r} is given twice")
-    return value
-
-
-def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each nested object every key that any row has, and fills in null where the row had none.
-
-    A null that the row did have looks the same. Only a tool's schema can tell: a call has every required argument.
-    """
-    required = _required_arguments(row.get("tools") or row.get("functions"))
-
-    def clean(value: Any, kept: Sequence[str] = ()) -> Any:
-        if isinstance(value, list):
-            return [clean(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        needed = required.get(str(value.get("name")), ())
-        return {
-            name: clean(item, needed if name == "arguments" else ())
-            for name, item in value.items()
-            if item is not None or name in kept
-        }
-
-    return {name: clean(value) for name, value in row.items()}
-
-
-def _required_arguments(tools: Any) -> dict[str, Sequence[str]]:
-    """By the tool's name. Tools that are malformed have none here, and are refused where they are read."""
-    try:
-        listed = json.loads(tools) if isinstance(tools, str) else tools or []
-        functions = [tool.get("function") or tool for tool in listed]
-        return {each["name"]: list((each.get("parameters") or {}).get("required") or ()) for each in functions}
-    except (ValueError, RecursionError, TypeError, AttributeError, KeyError):
-        return {}

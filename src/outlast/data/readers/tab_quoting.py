@@ -2,70 +2,88 @@
 
 import csv
 import io
+from typing import NamedTuple
 
-from outlast.data.readers.rows import Unreadable
+from outlast.data.readers.rows import UnreadableFile
 
 
-def cells_of(line: str) -> list[str]:
+def split_at_tabs(line: str) -> list[str]:
     return line.removesuffix("\n").split("\t")
 
 
+class _SampleRow(NamedTuple):
+    lines: list[str]
+    cells: list[str] | None
+    """As a CSV parser splits the lines, or None if their quotes do not pair up."""
+
+
 class TabQuoting:
-    """What the rows of one file have shown. `sample` is its start, and `is_whole` whether that is all of it."""
+    """Decides what the quotes of one tab-separated file mean: from `sample`, the file's start, or from a later row."""
 
-    def __init__(self, sample: str, is_whole: bool) -> None:
+    def __init__(self, sample: str, is_whole_file: bool) -> None:
         lines = list(io.StringIO(sample))
-        names = cells_of(lines[0]) if lines else []
+        names = split_at_tabs(lines[0]) if lines else []
         self._width = len(names)
-        signs = {self._sign(row, cells) for row, cells in _rows(lines, is_whole)}
-        if all(name.startswith('"') for name in names):
-            signs.add(True)
-        self.is_used: bool | None = True if True in signs else False if False in signs else None
-        """Whether quotes enclose cells. None until a row shows it."""
+        evidence = {self._evidence(row.lines, row.cells) for row in _sample_rows(lines, is_whole_file)}
+        self.quotes_enclose_cells: bool | None = None
+        """None until some row shows it."""
+        if True in evidence or all(name.startswith('"') for name in names):
+            self.quotes_enclose_cells = True
+        elif False in evidence:
+            self.quotes_enclose_cells = False
 
-    def ends_at(self, lines: list[str], cells: list[str] | None, line: int) -> bool:
-        """Whether this row shows that quotes are text. It has no `cells` if its quotes do not pair up as in CSV."""
-        if self.is_used is None:
-            self.is_used = self._sign(lines, cells)
-        if self.is_used is None and cells and len(lines) > 1:
-            raise Unreadable(
+    def finds_quotes_are_text(self, lines: list[str], cells: list[str] | None, line: int) -> bool:
+        """Take one more row into account, and return whether the file's quotes are now known to be plain text.
+
+        The row has the text `lines`, and begins at line number `line`. `cells` is how a CSV parser splits it, or None
+        if its quotes do not pair up. Raises `UnreadableFile` for a row of several lines that could be read either way.
+        """
+        if self.quotes_enclose_cells is None:
+            self.quotes_enclose_cells = self._evidence(lines, cells)
+        if self.quotes_enclose_cells is None and cells and len(lines) > 1:
+            raise UnreadableFile(
                 line,
                 f"the quotes here and on line {line + len(lines) - 1} may enclose one cell, or be text in several "
                 'rows. If they are text, put both cells in quotes, and write each " in them as "". If it is one cell, '
                 "save the table with commas, or as JSON Lines.",
             )
-        return self.is_used is False
+        return self.quotes_enclose_cells is False
 
-    def _sign(self, lines: list[str], cells: list[str] | None) -> bool | None:
-        """True if only a writer that quotes cells gives this row, and False if only one that does not."""
+    def _evidence(self, lines: list[str], cells: list[str] | None) -> bool | None:
+        """Return what one row shows about the program that wrote the file.
+
+        The result is True if only a program that quotes cells would write the row, False if only one that does not
+        would write it, and None if either might.
+        """
         if not any('"' in line for line in lines):
             return None
         if cells is None:
-            return False if self._is_row(lines[0]) else None
+            return False if self._is_whole_row(lines[0]) else None
         if len(lines) > 1:
-            return None if self._is_row(lines[0]) and self._is_row(lines[-1]) else True
-        written = cells_of(lines[0])
-        if len(written) != len(cells):
+            return None if self._is_whole_row(lines[0]) and self._is_whole_row(lines[-1]) else True
+        raw_cells = split_at_tabs(lines[0])
+        if len(raw_cells) != len(cells):
             return len(cells) == self._width
-        if any('"' in cell and not cell.lstrip().startswith('"') for cell in written):
+        if any('"' in raw and not raw.lstrip().startswith('"') for raw in raw_cells):
             return False
-        return True if any(cell != given and '"' in cell for cell, given in zip(cells, written, strict=True)) else None
+        has_escaped_quote = any(cell != raw and '"' in cell for cell, raw in zip(cells, raw_cells, strict=True))
+        return True if has_escaped_quote else None
 
-    def _is_row(self, line: str) -> bool:
-        """A line that begins with a tab is more likely indented code in a cell."""
-        return len(cells_of(line)) == self._width and not line.startswith("\t")
+    def _is_whole_row(self, line: str) -> bool:
+        """Return whether a line could be a row by itself. If it begins with a tab, it is more likely code in a cell."""
+        return len(split_at_tabs(line)) == self._width and not line.startswith("\t")
 
 
-def _rows(lines: list[str], is_whole: bool) -> list[tuple[list[str], list[str] | None]]:
-    """The lines and the cells of each row, up to the first whose quotes do not pair up."""
+def _sample_rows(lines: list[str], is_whole_file: bool) -> list[_SampleRow]:
+    """Parse a file's first lines as quoted rows, up to and including the first row whose quotes do not pair up."""
     reader = csv.reader(lines, delimiter="\t", strict=True)
-    rows: list[tuple[list[str], list[str] | None]] = []
+    rows: list[_SampleRow] = []
     start = 0
     try:
         for cells in reader:
-            rows.append((lines[start : reader.line_num], cells))
+            rows.append(_SampleRow(lines[start : reader.line_num], cells))
             start = reader.line_num
     except csv.Error:
-        rows.append((lines[start : reader.line_num], None))
-    is_cut = not is_whole and reader.line_num == len(lines)
-    return rows[:-1] if is_cut else rows
+        rows.append(_SampleRow(lines[start : reader.line_num], None))
+    last_row_may_be_cut = not is_whole_file and reader.line_num == len(lines)
+    return rows[:-1] if last_row_may_be_cut else rows

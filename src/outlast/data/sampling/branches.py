@@ -1,120 +1,154 @@
-"""What a run has taken of each source, so that a branch onto another mix goes on to the examples not yet seen."""
+"""What a run has taken of each source, so that a branch onto another mix goes on to the examples not yet seen.
+
+Checkpoints store the fields of these classes by name.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from outlast.data.sampling.order import Order, Stream
-from outlast.data.tokenize.examples import Conversations, Part, Windows, chunks, passing_over
+from outlast.data.sampling.order import Order, Stage, Stream
+from outlast.data.tokenize.examples import Conversations, Part, Windows, chunks, skip_table
 from outlast.data.training_data import TrainingData
 from outlast.storage.cache import digest
 
 Saved = dict[str, Any]
-_NONE = np.empty(0, np.int64)
-_ARRAYS = ("withheld", "dropped")
+"""An object's fields as a checkpoint holds them: plain values and arrays."""
+
+_NO_INDICES = np.empty(0, np.int64)
+_ARRAY_FIELDS = ("withheld", "dropped")
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """One source, as a run numbers its training examples."""
+    """One source of a run, with all that decides how the run numbers that source's training examples."""
 
     id: str
-    """From its content, so a source may be moved or listed in another place."""
+    """A hash of the source's content, so that a source may be moved, or listed in another place."""
     path: str
     size: int
+    """The number of its training examples."""
     withheld: np.ndarray
-    """The examples that are held out."""
+    """The indices of the examples that are held out."""
     window: int
-    """`seq_len` for running text, and 0 for rows."""
+    """The length of a window for running text, and 0 for rows."""
     dropped: np.ndarray
-    """The rows that `seq_len` leaves out."""
+    """The indices of the records that `seq_len` leaves out."""
 
     def is_numbered_as(self, other: "Member") -> bool:
-        same = (self.id, self.size, self.window) == (other.id, other.size, other.window)
-        return same and np.array_equal(self.withheld, other.withheld) and np.array_equal(self.dropped, other.dropped)
+        """Return whether each index stands for the same training example in both."""
+        return (
+            (self.id, self.size, self.window) == (other.id, other.size, other.window)
+            and np.array_equal(self.withheld, other.withheld)
+            and np.array_equal(self.dropped, other.dropped)
+        )
 
-    def among_all(self, seen: np.ndarray) -> np.ndarray:
-        """From a flag for each training example to one for each row or window."""
-        return np.insert(np.insert(seen, passing_over(self.withheld), False), passing_over(self.dropped), False)
+    def flags_for_all_records(self, flags: np.ndarray) -> np.ndarray:
+        """Expand a flag for each training example to one for each record or window. Those not trained on get False."""
+        with_withheld = np.insert(flags, skip_table(self.withheld), False)
+        return np.insert(with_withheld, skip_table(self.dropped), False)
 
     def saved(self) -> Saved:
-        return vars(self) | {name: getattr(self, name) if len(getattr(self, name)) else None for name in _ARRAYS}
+        """Return the fields for a checkpoint, with None for an empty array."""
+        return vars(self) | {name: None for name in _ARRAY_FIELDS if not len(getattr(self, name))}
 
     @classmethod
     def load(cls, saved: Saved) -> Self:
-        absent: Saved = {name: _NONE for name in _ARRAYS if saved[name] is None}
-        return cls(**saved | absent)
+        empty_arrays: Saved = {name: _NO_INDICES for name in _ARRAY_FIELDS if saved[name] is None}
+        return cls(**saved | empty_arrays)
 
 
 @dataclass(frozen=True)
 class Track:
-    """A stream, and the sources whose examples it runs over, end to end."""
+    """A stream, and the sources whose examples it draws from, laid end to end."""
 
     members: list[Member]
     stream: Stream
 
-    def seen(self, drawn: int) -> list[np.ndarray]:
-        """For each member, which examples the pass that is under way has given after that many draws."""
-        stream, start = self.stream, drawn - drawn % self.stream.size
+    def seen_in_current_pass(self, draws: int) -> list[np.ndarray]:
+        """Return, for each source, a flag for each example: whether the pass under way after `draws` has given it."""
+        stream = self.stream
+        pass_start = draws - draws % stream.size
         seen = np.zeros(stream.size, bool)
-        if stream.gaps is not None and not start:
-            start = len(stream.gaps)
-            seen[stream.gaps + np.arange(start)] = True
-        for draws in chunks(drawn - start):
-            seen[stream.at(start + draws)] = True
+        if stream.gaps is not None and pass_start == 0:
+            seen = self._seen_by_parent()
+            pass_start = len(stream.gaps)
+        for offsets in chunks(draws - pass_start):
+            seen[stream.at(pass_start + offsets)] = True
         return np.split(seen, np.cumsum([member.size for member in self.members])[:-1])
 
-    def draws(self, drawn: int) -> Counter[str]:
-        """How many of those draws fell on each member."""
+    def draws_by_source(self, draws: int) -> Counter[str]:
+        """Count how many of the stream's first `draws` fell on each source, by the source's id."""
         if len(self.members) == 1:
-            return Counter({self.members[0].id: drawn})
-        passes, pairs = drawn // self.stream.size, zip(self.members, self.seen(drawn), strict=True)
-        return Counter({member.id: passes * member.size + int(seen.sum()) for member, seen in pairs})
+            return Counter({self.members[0].id: draws})
+        whole_passes = draws // self.stream.size
+        counts = Counter[str]()
+        for member, seen in zip(self.members, self.seen_in_current_pass(draws), strict=True):
+            counts[member.id] = whole_passes * member.size + int(seen.sum())
+        return counts
 
     def is_read_as(self, other: "Track") -> bool:
-        same = (self.stream.seed, self.stream.shuffle) == (other.stream.seed, other.stream.shuffle)
-        same &= len(self.members) == len(other.members)
-        return same and all(map(Member.is_numbered_as, self.members, other.members))
+        """Return whether both tracks have the same examples, and the same settings for shuffling them."""
+        return (
+            (self.stream.seed, self.stream.shuffle) == (other.stream.seed, other.stream.shuffle)
+            and len(self.members) == len(other.members)
+            and all(map(Member.is_numbered_as, self.members, other.members))
+        )
+
+    def _seen_by_parent(self) -> np.ndarray:
+        """Return a flag for each example: whether it is among the stream's `gaps`, which must be set."""
+        gaps = self.stream.gaps
+        assert gaps is not None
+        flags = np.zeros(self.stream.size, bool)
+        flags[gaps + np.arange(len(gaps))] = True
+        return flags
 
     def saved(self) -> Saved:
-        stream, seen = self.stream, None
-        if stream.gaps is not None:
-            flags = np.zeros(stream.size, bool)
-            flags[stream.gaps + np.arange(len(stream.gaps))] = True
-            seen = np.packbits(flags)
-        members = [each.saved() for each in self.members]
-        return {"members": members, "stream": vars(stream) | {"gaps": None}, "seen": seen}
+        """Return the fields for a checkpoint. The stream's `gaps` are stored as one bit for each example."""
+        return {
+            "members": [member.saved() for member in self.members],
+            "stream": vars(self.stream) | {"gaps": None},
+            "seen": None if self.stream.gaps is None else np.packbits(self._seen_by_parent()),
+        }
 
     @classmethod
     def load(cls, saved: Saved) -> Self:
-        members = list(map(Member.load, saved["members"]))
         stream = Stream(**saved["stream"])
         if saved["seen"] is not None:
-            stream = replace(stream, gaps=passing_over(np.flatnonzero(np.unpackbits(saved["seen"]))))
-        return cls(members, stream)
+            stream = replace(stream, gaps=skip_table(np.flatnonzero(np.unpackbits(saved["seen"]))))
+        return cls(list(map(Member.load, saved["members"])), stream)
+
+
+class _LastUse(NamedTuple):
+    """How a source was last read, by a run or by one of its ancestors."""
+
+    track: Track
+    member: Member
 
 
 @dataclass(frozen=True)
 class Mix:
-    """A run's order, with what its ancestors took. It is the same at every step, and every checkpoint holds it."""
+    """A run's order of examples, with what its ancestors took. It is the same in each of the run's checkpoints."""
 
     tracks: list[Track]
     weights: list[float]
     origin: int = 0
+    """The position at which the run began to read these tracks."""
     past: list[Track] = field(default_factory=list)
-    """Of sources that are no longer read, and may come back. The latest is first."""
+    """The tracks of sources that are no longer read, and may come back in a later branch. The latest is first."""
     trained: Counter[str] = field(default_factory=Counter)
-    """Examples of each source that were trained on before this run's own steps."""
-    stages: list[tuple[int, list[float]]] = field(default_factory=list)
+    """How many examples of each source were trained on before this run's own steps, by the source's id."""
+    stages: list[Stage] = field(default_factory=list)
 
     @classmethod
     def of(cls, data: TrainingData) -> Self:
-        """From the start of the data."""
-        members, order = _members(data), data.order
-        groups = [[member] for member in members] if len(order.sizes) > 1 else [members]
-        return cls(list(map(Track, groups, order.streams)), order.weights)
+        """Return the mix of a run that reads `data` from its start."""
+        members = _members_of(data)
+        has_stream_for_each_source = len(data.order.sizes) > 1
+        groups = [[member] for member in members] if has_stream_for_each_source else [members]
+        return cls(list(map(Track, groups, data.order.streams)), data.order.weights)
 
     @property
     def members(self) -> list[Member]:
@@ -127,109 +161,152 @@ class Mix:
         return Order(sizes, self.weights, streams[0].seed, streams[0].shuffle, self.origin, streams, self.stages)
 
     def is_read_as(self, other: "Mix") -> bool:
+        """Return whether both mixes have the same examples, weights and settings for shuffling."""
         return self.weights == other.weights and all(map(Track.is_read_as, self.tracks, other.tracks))
 
-    def staged(self, position: int, stages: list[tuple[int, list[float]]]) -> "Mix":
-        """As it is before `position`, and from there with `stages`, of which one has begun by then."""
-        kept = [stage for stage in self.stages if stage[0] < position]
-        now = [weights for at, weights in stages if at <= position][-1]
-        changed = [(position, now)] * (now != (kept[-1][1] if kept else self.weights))
-        return replace(self, stages=kept + changed + [stage for stage in stages if stage[0] > position])
+    def staged(self, position: int, stages: list[Stage]) -> "Mix":
+        """Return a mix that keeps this one's weights before `position`, and from there follows `stages`.
+
+        One of `stages` must have begun by `position`.
+        """
+        merged = [(start, weights) for start, weights in self.stages if start < position]
+        weights_before = merged[-1][1] if merged else self.weights
+        weights_now = [weights for start, weights in stages if start <= position][-1]
+        if weights_now != weights_before:
+            merged.append((position, weights_now))
+        merged += [(start, weights) for start, weights in stages if start > position]
+        return replace(self, stages=merged)
 
     def branch(self, data: TrainingData, start: int, stop: int) -> "Mix":
-        """The mix of a run that reads `data`, after this one has trained on the positions from `start` to `stop`."""
-        trained, ended = self.trained.copy(), []
-        for track, before, after in zip(self.tracks, self.order.drawn(start), self.order.drawn(stop), strict=True):
-            trained += track.draws(after) - track.draws(before)
-            ended.append(replace(track, stream=replace(track.stream, drawn=after)))
+        """Return the mix of a branch that reads `data`, after this run has trained on the positions `start` to `stop`.
+
+        A source that this run or an ancestor has read goes on with the examples that its last pass had not reached.
+        """
+        trained = self.trained.copy()
+        stopped_tracks = []
+        for track, at_start, at_stop in zip(self.tracks, self.order.drawn(start), self.order.drawn(stop), strict=True):
+            trained += track.draws_by_source(at_stop) - track.draws_by_source(at_start)
+            stopped_tracks.append(replace(track, stream=replace(track.stream, drawn=at_stop)))
         fresh = Mix.of(data)
         if self.is_read_as(fresh):
             return replace(self, trained=trained)
 
-        earlier = [*ended, *self.past]
-        latest = {member.id: (track, member) for track in reversed(earlier) for member in track.members}
-        parts = dict(zip((member.id for member in fresh.members), data.train.parts, strict=True))
-        unused, tracks = 1 + max(track.stream.number for track in earlier), []
-        for number, track in enumerate(fresh.tracks, unused):
-            known = [latest[member.id][0] for member in track.members if member.id in latest]
-            if known and all(each is known[0] for each in known) and known[0].is_read_as(track):
-                tracks.append(known[0])
-                continue
-            stream = replace(track.stream, number=number)
-            if known:
-                seen = np.flatnonzero(_seen_before(track.members, latest, parts))
-                if 0 < len(seen) < stream.size:
-                    stream = replace(stream, drawn=len(seen), gaps=passing_over(seen))
-            tracks.append(Track(track.members, stream))
+        earlier_tracks = [*stopped_tracks, *self.past]
+        last_uses = {
+            member.id: _LastUse(track, member) for track in reversed(earlier_tracks) for member in track.members
+        }
+        parts = {member.id: part for member, part in zip(fresh.members, data.train.parts, strict=True)}
+        first_free_number = 1 + max(track.stream.number for track in earlier_tracks)
+        tracks = [
+            _continued_track(track, number, last_uses, parts)
+            for number, track in enumerate(fresh.tracks, first_free_number)
+        ]
         for member in fresh.members:
-            if member.window and member.id in latest:
-                trained[member.id] = round(trained[member.id] * latest[member.id][1].window / member.window)
-        gone = [track for source, (track, _) in latest.items() if source not in parts]
-        return Mix(tracks, fresh.weights, stop, [track for track in earlier if any(track is t for t in gone)], trained)
+            if member.window and member.id in last_uses:
+                # What was trained on is counted in windows of the new length.
+                trained[member.id] = round(trained[member.id] * last_uses[member.id].member.window / member.window)
+        left_behind = [use.track for source_id, use in last_uses.items() if source_id not in parts]
+        past = [track for track in earlier_tracks if any(track is other for other in left_behind)]
+        return Mix(tracks, fresh.weights, stop, past, trained)
 
     def warnings(self, parent: "Mix") -> list[str]:
-        before = {m.id: m for track in reversed([*parent.tracks, *parent.past]) for m in track.members}
-        found = []
-        for member in self.members:
-            if member.id not in before and any(member.path == other.path for other in parent.members):
-                found.append(
-                    f"{member.path} is not what the parent read there, so it counts as a new source, and rows that "
-                    "both have may come again. To add rows to a run, list them as a source of their own."
-                )
-        return found
+        """Return a warning for each source whose path the parent run read too, but with other content."""
+        known_ids = {member.id for track in [*parent.tracks, *parent.past] for member in track.members}
+        parent_paths = {member.path for member in parent.members}
+        return [
+            f"{member.path} is not what the parent read there, so it counts as a new source, and rows that "
+            "both have may come again. To add rows to a run, list them as a source of their own."
+            for member in self.members
+            if member.id not in known_ids and member.path in parent_paths
+        ]
 
     def saved(self) -> Saved:
-        tracks, past = ([track.saved() for track in tracks] for tracks in (self.tracks, self.past))
-        return vars(self) | {"tracks": tracks, "past": past, "trained": dict(self.trained)}
+        """Return the fields for a checkpoint."""
+        return vars(self) | {
+            "tracks": [track.saved() for track in self.tracks],
+            "past": [track.saved() for track in self.past],
+            "trained": dict(self.trained),
+        }
 
     @classmethod
     def load(cls, saved: Saved) -> Self:
-        tracks, past = (list(map(Track.load, saved[name])) for name in ("tracks", "past"))
-        stages = [(position, weights) for position, weights in saved["stages"]]
-        return cls(tracks, saved["weights"], saved["origin"], past, Counter(saved["trained"]), stages)
+        return cls(
+            tracks=list(map(Track.load, saved["tracks"])),
+            weights=saved["weights"],
+            origin=saved["origin"],
+            past=list(map(Track.load, saved["past"])),
+            trained=Counter(saved["trained"]),
+            stages=[(position, weights) for position, weights in saved["stages"]],
+        )
 
 
-def _members(data: TrainingData) -> list[Member]:
-    members, keys = [], [(source.prepared.content, source.prepared.key) for source in data.sources]
+def _members_of(data: TrainingData) -> list[Member]:
+    """Describe each training source of `data`, under an id that follows from its content."""
+    members = []
     for index, (source, part) in enumerate(zip(data.sources, data.train.parts, strict=True)):
-        prepared, whole = source.prepared, source.whole
-        # One file may be listed twice, as with other columns.
-        twin = sum(key[0] == prepared.content and (key, n) < (keys[index], index) for n, key in enumerate(keys))
-        if isinstance(whole, Conversations):
-            extent, window, dropped = ["rows", len(prepared.records)], 0, whole.dropped
+        prepared = source.prepared
+        path = prepared.source.path
+        examples = source.whole
+        # One file may be listed twice, as with other columns. The listings are ranked by how they are read.
+        listings_before = sum(
+            other.prepared.content == prepared.content and (other.prepared.key, other_index) < (prepared.key, index)
+            for other_index, other in enumerate(data.sources)
+        )
+        if isinstance(examples, Conversations):
+            source_id = digest(prepared.content, ["rows", len(prepared.records)], listings_before)
+            members.append(Member(source_id, path, len(part), part.left_out, 0, examples.dropped))
         else:
-            extent, window, dropped = ["tokens", len(prepared.tokens)], whole.seq_len, _NONE
-        name = digest(prepared.content, extent, twin)
-        members.append(Member(name, prepared.source.path, len(part), part.left_out, window, dropped))
+            source_id = digest(prepared.content, ["tokens", len(prepared.tokens)], listings_before)
+            members.append(Member(source_id, path, len(part), part.left_out, examples.seq_len, _NO_INDICES))
     return members
 
 
-def _seen_before(members: list[Member], latest: dict[str, tuple[Track, Member]], parts: dict[str, Part]) -> np.ndarray:
-    """A flag for each of the members' training examples: whether its source's latest pass had reached it."""
-    replayed: dict[int, list[np.ndarray]] = {}
+def _continued_track(fresh: Track, number: int, last_uses: dict[str, _LastUse], parts: dict[str, Part]) -> Track:
+    """Return the track with which a branch reads the sources of `fresh`.
+
+    If an earlier track read just these sources in the same way, it simply goes on. Otherwise a new stream, with the
+    given `number`, begins with the examples that have not been seen. `last_uses` and `parts` are by the source's id.
+    """
+    earlier = [last_uses[member.id].track for member in fresh.members if member.id in last_uses]
+    if earlier and all(track is earlier[0] for track in earlier) and earlier[0].is_read_as(fresh):
+        return earlier[0]
+    stream = replace(fresh.stream, number=number)
+    if earlier:
+        seen = np.flatnonzero(_seen_by_ancestors(fresh.members, last_uses, parts))
+        if 0 < len(seen) < stream.size:
+            stream = replace(stream, drawn=len(seen), gaps=skip_table(seen))
+    return Track(fresh.members, stream)
+
+
+def _seen_by_ancestors(members: list[Member], last_uses: dict[str, _LastUse], parts: dict[str, Part]) -> np.ndarray:
+    """Return a flag for each training example of `members`: whether the last pass over its source had reached it."""
+    seen_by_track: dict[int, list[np.ndarray]] = {}
     flags = []
     for member in members:
-        if member.id not in latest:
+        if member.id not in last_uses:
             flags.append(np.zeros(member.size, bool))
             continue
-        (track, before), part = latest[member.id], parts[member.id]
-        if id(track) not in replayed:
-            # A pass that has just ended has reached everything.
-            ended = track.stream.drawn > 0 and track.stream.drawn % track.stream.size == 0
-            replayed[id(track)] = [seen | ended for seen in track.seen(track.stream.drawn)]
-        seen = before.among_all(replayed[id(track)][track.members.index(before)])
-        if isinstance(part.whole, Windows) and before.window != member.window:
-            seen = _in_other_windows(seen, before.window, part.whole)
+        track, old_member = last_uses[member.id]
+        if id(track) not in seen_by_track:
+            drawn = track.stream.drawn
+            pass_just_ended = drawn > 0 and drawn % track.stream.size == 0  # and so has reached everything
+            seen_by_track[id(track)] = [seen | pass_just_ended for seen in track.seen_in_current_pass(drawn)]
+        seen = old_member.flags_for_all_records(seen_by_track[id(track)][track.members.index(old_member)])
+        part = parts[member.id]
+        if isinstance(part.whole, Windows) and old_member.window != member.window:
+            seen = _seen_in_new_windows(seen, old_member.window, part.whole)
         flags.append(np.delete(np.delete(seen, member.dropped), part.left_out))
     return np.concatenate(flags)
 
 
-def _in_other_windows(seen: np.ndarray, seq_len: int, windows: Windows) -> np.ndarray:
-    """Which of `windows` have a token of the seen windows of `seq_len`."""
+def _seen_in_new_windows(old_flags: np.ndarray, old_seq_len: int, windows: Windows) -> np.ndarray:
+    """Return a flag for each of `windows`: whether it shares a token with a flagged window of length `old_seq_len`."""
     flags = []
-    for size in map(len, windows.streams):
-        counts, seen = np.cumsum(np.insert(seen[: (count := -(-size // seq_len))], 0, False)), seen[count:]
-        starts = np.arange(0, size, windows.seq_len)
-        lasts = np.minimum(starts + windows.seq_len, size) - 1
-        flags.append(counts[lasts // seq_len + 1] > counts[starts // seq_len])
+    for stream in windows.streams:
+        old_count = -(-len(stream) // old_seq_len)
+        flagged_before = np.cumsum(np.insert(old_flags[:old_count], 0, False))
+        old_flags = old_flags[old_count:]
+        first_tokens = np.arange(0, len(stream), windows.seq_len)
+        last_tokens = np.minimum(first_tokens + windows.seq_len, len(stream)) - 1
+        flags.append(flagged_before[last_tokens // old_seq_len + 1] > flagged_before[first_tokens // old_seq_len])
     return np.concatenate(flags)

@@ -1,4 +1,8 @@
-"""Which example comes at each position. All of it is computed from the position, so no order is ever stored."""
+"""Which example comes at each position of training.
+
+A position counts the examples that a run has taken so far. The example is computed from the position alone, so the
+order needs no table and is never stored.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,108 +10,148 @@ from functools import cached_property
 
 import numpy as np
 
-_ROUNDS = 6
+from outlast.data.tokenize.examples import nth_unskipped
+
+_FEISTEL_ROUNDS = 6
+
+Stage = tuple[int, list[float]]
+"""A position, and the weights of the sources from that position on."""
 
 
-def scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function. numpy's generators may change between versions; this cannot."""
+def splitmix64(values: np.ndarray) -> np.ndarray:
+    """Hash each integer with SplitMix64. Unlike numpy's random generators, this cannot change between versions."""
     values = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
-def permuted(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where a permutation of range(size) sends each index: a Feistel network, repeated until it lands in range."""
-    half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    values, todo = indices.astype(np.uint64), np.arange(len(indices))
-    while len(todo):
-        left, right, key = values[todo] >> half, values[todo] & mask, keys[todo]
-        for round_ in range(_ROUNDS):
-            left, right = right, left ^ (scramble(key + (right << np.uint64(3)) + np.uint64(round_)) & mask)
-        values[todo] = (left << half) | right
-        todo = todo[values[todo] >= size]
+def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Return where each index is sent by the pseudo-random permutation of `range(size)` that its key selects.
+
+    A Feistel network permutes a range whose size is a power of four. It is applied again to every result that falls
+    outside `range(size)`, until none does.
+    """
+    half_bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    values = indices.astype(np.uint64)
+    pending = np.arange(len(indices))
+    while len(pending):
+        left = values[pending] >> half_bits
+        right = values[pending] & mask
+        pending_keys = keys[pending]
+        for round_number in range(_FEISTEL_ROUNDS):
+            mixed = splitmix64(pending_keys + (right << np.uint64(3)) + np.uint64(round_number)) & mask
+            left, right = right, left ^ mixed
+        values[pending] = (left << half_bits) | right
+        pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """Pass after pass over `size` examples, each pass in an order of its own."""
+    """An endless sequence of draws from `size` examples: pass after pass, each pass in an order of its own.
+
+    Checkpoints store these fields by name.
+    """
 
     size: int
     seed: int
     shuffle: bool
     number: int
-    """Tells this stream's orders from those of the others."""
+    """Makes this stream's orders differ from those of other streams with the same seed."""
     drawn: int = 0
-    """How many examples it gave before the order's origin."""
+    """How many examples the stream gave before the origin of its `Order`."""
     gaps: np.ndarray | None = None
-    """From `passing_over`: examples that count as the first draws, whatever the first pass's order would be."""
+    """The `skip_table` of examples that a parent run has seen. They count as the first draws of the first pass."""
 
     def at(self, draws: np.ndarray) -> np.ndarray:
-        passes, indices = np.divmod(draws, self.size)
+        """Return the example that the stream gives at each of these draws, which are counted from its start."""
+        passes, places_in_pass = np.divmod(draws, self.size)
         if self.gaps is None:
-            return self._shuffled(indices, self.size, passes)
-        first, seen = passes == 0, len(self.gaps)
-        rest = self._shuffled(indices[first] - seen, self.size - seen, passes[first])
-        indices[first] = rest + np.searchsorted(self.gaps, rest, "right")
-        indices[~first] = self._shuffled(indices[~first], self.size, passes[~first])
-        return indices
+            return self._shuffled(places_in_pass, self.size, passes)
+        # The first pass goes only over the examples that have not been seen.
+        is_first = passes == 0
+        seen_count = len(self.gaps)
+        unseen = self._shuffled(places_in_pass[is_first] - seen_count, self.size - seen_count, passes[is_first])
+        examples = np.empty_like(places_in_pass)
+        examples[is_first] = nth_unskipped(unseen, self.gaps)
+        examples[~is_first] = self._shuffled(places_in_pass[~is_first], self.size, passes[~is_first])
+        return examples
 
     def _shuffled(self, indices: np.ndarray, size: int, passes: np.ndarray) -> np.ndarray:
-        keys = scramble(scramble(np.array([self.seed + (self.number << 32)])) + passes.astype(np.uint64))
-        return permuted(indices, size, keys) if self.shuffle else indices
+        """Send each index through the permutation of `range(size)` that belongs to its pass, if the stream shuffles."""
+        if not self.shuffle:
+            return indices
+        stream_key = splitmix64(np.array([self.seed + (self.number << 32)]))
+        return permute(indices, size, splitmix64(stream_key + passes.astype(np.uint64)))
 
 
 @dataclass(frozen=True)
 class Order:
+    """Maps each position of training to an example, by interleaving streams in proportion to their weights."""
+
     sizes: list[int]
-    """The examples in each stream: one for each source if they have weights, and else one for all."""
+    """The examples in each stream. Each source is a stream if the sources have weights; otherwise all form one."""
     weights: list[float]
     seed: int
     shuffle: bool
     origin: int = 0
-    """The position at which this mix began."""
+    """The position from which these weights apply."""
     inherited: list[Stream] | None = None
-    """In a branch, the streams as they stood there."""
-    stages: Sequence[tuple[int, list[float]]] = ()
-    """Later weights, each with the position at which it begins."""
+    """The streams as they stood at `origin`, in a branch or a later stage."""
+    stages: Sequence[Stage] = ()
+    """Later changes of the weights."""
 
     @property
     def streams(self) -> list[Stream]:
-        return self.inherited or [Stream(size, self.seed, self.shuffle, n) for n, size in enumerate(self.sizes)]
+        if self.inherited:
+            return self.inherited
+        return [Stream(size, self.seed, self.shuffle, number) for number, size in enumerate(self.sizes)]
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        result, slots, first = np.empty(len(positions), np.int64), np.arange(len(positions)), 0
-        if self.stages and (later := positions >= self.stages[0][0]).any():
-            result[later], slots = self._next_stage.at(positions[later]), slots[~later]
-        positions = positions[slots] - self.origin
+        """Return the example at each position, as an index into the examples of all streams, end to end."""
+        examples = np.empty(len(positions), np.int64)
+        open_slots = np.arange(len(positions))
+        if self.stages:
+            is_in_later_stage = positions >= self.stages[0][0]
+            if is_in_later_stage.any():
+                examples[is_in_later_stage] = self._next_stage.at(positions[is_in_later_stage])
+                open_slots = open_slots[~is_in_later_stage]
+
+        # A stream takes a position whenever its share of the positions so far passes a whole number. The positions
+        # that it leaves are numbered anew, and the later streams share them out in the same way.
+        positions = positions[open_slots] - self.origin
+        first_example = 0
         for stream, share in self._shares():
-            # A stream takes a position whenever its share of the positions so far passes a whole number. The
-            # later streams share out the remaining positions in the same way.
-            taken = np.floor(positions * share + 0.5).astype(np.int64)
-            takes = np.floor((positions + 1) * share + 0.5) > taken
-            result[slots[takes]] = first + stream.at(stream.drawn + taken[takes])
-            positions, slots, first = (positions - taken)[~takes], slots[~takes], first + stream.size
-        return result
+            taken_before = np.floor(positions * share + 0.5).astype(np.int64)
+            takes = np.floor((positions + 1) * share + 0.5) > taken_before
+            examples[open_slots[takes]] = first_example + stream.at(stream.drawn + taken_before[takes])
+            positions = (positions - taken_before)[~takes]
+            open_slots = open_slots[~takes]
+            first_example += stream.size
+        return examples
 
     def drawn(self, position: int) -> list[int]:
-        """How many examples each stream has given before that position."""
+        """Return how many examples each stream has given before `position`."""
         if self.stages and position > self.stages[0][0]:
             return self._next_stage.drawn(position)
-        left, counts = position - self.origin, []
+        positions_left = position - self.origin
+        counts = []
         for stream, share in self._shares():
-            taken = int(np.floor(left * share + 0.5))
+            taken = int(np.floor(positions_left * share + 0.5))
             counts.append(stream.drawn + taken)
-            left -= taken
+            positions_left -= taken
         return counts
 
     @cached_property
     def _next_stage(self) -> "Order":
-        (origin, weights), *later = self.stages
-        streams = [replace(it, drawn=drawn) for it, drawn in zip(self.streams, self.drawn(origin), strict=True)]
-        return replace(self, weights=weights, origin=origin, inherited=streams, stages=later)
+        """The order from the first of `stages` on, in which each stream goes on from where it then stands."""
+        (origin, weights), *later_stages = self.stages
+        streams = [replace(stream, drawn=drawn) for stream, drawn in zip(self.streams, self.drawn(origin), strict=True)]
+        return replace(self, weights=weights, origin=origin, inherited=streams, stages=later_stages)
 
     def _shares(self) -> Iterator[tuple[Stream, float]]:
-        return ((stream, self.weights[n] / (sum(self.weights[n:]) or 1)) for n, stream in enumerate(self.streams))
+        """Yield each stream with its share of the positions that the streams before it leave."""
+        for index, stream in enumerate(self.streams):
+            yield stream, self.weights[index] / (sum(self.weights[index:]) or 1)

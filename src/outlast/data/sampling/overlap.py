@@ -1,133 +1,192 @@
-"""Finding held-out rows that training also sees."""
+"""Finding the prompts of validation and eval rows that are also in the training data."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from typing import Any
+from typing import TypedDict
 
-from outlast.data.formats.stream import Source, read_rows
-from outlast.data.readers.rows import BadRow, Piece
+from outlast.data.formats.stream import Entry, Source, read_rows
+from outlast.data.readers.rows import BadRow, TextPiece
 from outlast.data.tokenize.examples import Part
 from outlast.data.training_data import TrainingData, other_source
 from outlast.job.resolved import DataSpec
 
-MIN_WORDS = 8  # shorter texts match only when they are equal
+NGRAM_WORDS = 8  # shorter texts match only when they are equal
 MAX_TRAINING_CHARS = 30_000_000
 MAX_HELD_OUT_CHARS = 5_000_000
+_MAX_LISTED = 3
 
-Texts = Iterator[tuple[str, str]]
-"""Each row's place, and its prompt or else its text."""
+_Texts = Iterator[tuple[str, str]]
+"""The place of each row, and its prompt or else its running text."""
 
 
-class Index:
-    """Held-out texts. One matches a training text when, but for case and spacing, either holds the other."""
+class OverlapReport(TypedDict):
+    """How far one set of held-out rows overlaps the training data."""
+
+    name: str
+    rows: int
+    shared: int
+    """How many of the rows have a prompt that is also in the training data."""
+    first: list[dict[str, str]]
+    """The places of the first few such rows, as `row`, each with the training row that it is the `same_as`."""
+    complete: bool
+    """False if either side was too large to be searched to its end."""
+
+
+class _TextIndex:
+    """An index of held-out texts. One matches a training text if, but for case and spacing, either holds the other."""
 
     def __init__(self) -> None:
-        self.texts: list[str] = []
-        self._equal: dict[str, list[int]] = defaultdict(list)
-        self._ending: dict[int, list[int]] = defaultdict(list)
-        self._holding: dict[int, list[int]] = defaultdict(list)
+        self._texts: list[str] = []
+        self._by_text: dict[str, list[int]] = defaultdict(list)
+        self._by_last_ngram: dict[int, list[int]] = defaultdict(list)
+        self._by_any_ngram: dict[int, list[int]] = defaultdict(list)
 
     def add(self, text: str) -> None:
-        words, number = text.lower().split(), len(self.texts)
-        self.texts.append(f" {' '.join(words)} ")
-        self._equal[self.texts[-1]].append(number)
-        # Prompts often share their opening instruction, so the last words tell them apart best.
-        if runs := _runs(words):
-            self._ending[runs[-1]].append(number)
-        for run in set(runs):
-            self._holding[run].append(number)
+        """Index a text under the next number, counting from 0."""
+        number = len(self._texts)
+        normalized, ngrams = _normalize(text)
+        self._texts.append(normalized)
+        self._by_text[normalized].append(number)
+        if ngrams:
+            # Prompts often share their opening instruction, so the last words tell them apart best.
+            self._by_last_ngram[ngrams[-1]].append(number)
+        for ngram in set(ngrams):
+            self._by_any_ngram[ngram].append(number)
 
     def matches(self, text: str) -> set[int]:
-        words = text.lower().split()
-        joined, runs = f" {' '.join(words)} ", _runs(words)
-        found = {n for run in self._ending.keys() & runs for n in self._ending[run] if self.texts[n] in joined}
-        if runs:
-            candidates = min(self._holding.get(runs[0], ()), self._holding.get(runs[-1], ()), key=len)
-            found |= {number for number in candidates if joined in self.texts[number]}
-        return found | set(self._equal.get(joined, ()) if words else ())
+        """Return the numbers of the indexed texts that equal `text`, lie within it, or contain it."""
+        normalized, ngrams = _normalize(text)
+        numbers = set(self._by_text.get(normalized, ())) if normalized.strip() else set()
+        for ngram in self._by_last_ngram.keys() & ngrams:
+            numbers.update(number for number in self._by_last_ngram[ngram] if self._texts[number] in normalized)
+        if ngrams:
+            candidates = min(self._by_any_ngram.get(ngrams[0], ()), self._by_any_ngram.get(ngrams[-1], ()), key=len)
+            numbers.update(number for number in candidates if normalized in self._texts[number])
+        return numbers
 
 
-def _runs(words: list[str]) -> list[int]:
-    return list(map(hash, zip(*(words[start:] for start in range(MIN_WORDS)), strict=False)))
+def _normalize(text: str) -> tuple[str, list[int]]:
+    """Return a text in lowercase with one space around each word, and the hash of each n-gram of its words."""
+    words = text.lower().split()
+    ngrams = zip(*(words[start:] for start in range(NGRAM_WORDS)), strict=False)
+    return f" {' '.join(words)} ", list(map(hash, ngrams))
 
 
 def shared_rows(
-    spec: DataSpec, data: TrainingData, evals: Mapping[str, Any], task_files: dict[str, str]
-) -> list[dict[str, Any]]:
-    """For the validation rows and each eval's files: how many of their prompts are in the training data.
+    spec: DataSpec, data: TrainingData, evals: Mapping[str, object], task_files: dict[str, str]
+) -> list[OverlapReport]:
+    """Report, for the validation rows and for each eval's files, how many of their prompts are in the training data.
 
-    `task_files` are the in-context-learning tasks' files, by name.
+    `evals` has the settings of each eval, and `task_files` the file of each in-context-learning task, by name.
     """
-    held = [Part(part.whole, part.left_out, only=True).rows() for part in data.train.parts]
+    index = _TextIndex()
+    indexed_rows: list[tuple[OverlapReport, str]] = []
+    reports = []
     tasks = ((f"eval {name}", _task_texts(path)) for name, path in task_files.items())
-    index, entries, reports = Index(), [], []
     for name, texts in chain(_held_out_sets(spec, data, evals), tasks):
-        report: dict[str, Any] = {"name": name, "rows": 0, "shared": 0, "first": [], "complete": True}
-        size = 0
+        report = OverlapReport(name=name, rows=0, shared=0, first=[], complete=True)
+        chars = 0
         for place, text in texts:
-            if (size := size + len(text)) > MAX_HELD_OUT_CHARS:
+            chars += len(text)
+            if chars > MAX_HELD_OUT_CHARS:
                 report["complete"] = False
                 break
             index.add(text)
-            entries.append((report, place))
+            indexed_rows.append((report, place))
             report["rows"] += 1
-        reports += [report] if report["rows"] else []
-    found: set[int] = set()
-    size = 0
-    sources = zip(data.sources, held, strict=True) if entries else ()
-    for place, text in (row for source, rows in sources for row in _texts(source.prepared.source, rows, False)):
-        if (size := size + len(text)) > MAX_TRAINING_CHARS:
-            return [report | {"complete": False} for report in reports]
-        for number in sorted(index.matches(text) - found):
-            found.add(number)
-            report, held_place = entries[number]
-            report["shared"] += 1
-            report["first"] = [*report["first"], {"row": held_place, "same_as": place}][:3]
+        if report["rows"]:
+            reports.append(report)
+    if reports and not _count_matches(_training_texts(data), index, indexed_rows):
+        for report in reports:
+            report["complete"] = False
     return reports
 
 
-def overlap_warnings(reports: list[dict[str, Any]]) -> list[str]:
-    """For what `shared_rows` found."""
+def _count_matches(training_texts: _Texts, index: _TextIndex, indexed_rows: list[tuple[OverlapReport, str]]) -> bool:
+    """Count each indexed row that matches a training text in its report. Return whether all texts were searched.
+
+    `indexed_rows` has the report and the place of each text in `index`.
+    """
+    matched: set[int] = set()
+    chars = 0
+    for training_place, text in training_texts:
+        chars += len(text)
+        if chars > MAX_TRAINING_CHARS:
+            return False
+        for number in sorted(index.matches(text) - matched):
+            matched.add(number)
+            report, place = indexed_rows[number]
+            report["shared"] += 1
+            if len(report["first"]) < _MAX_LISTED:
+                report["first"].append({"row": place, "same_as": training_place})
+    return True
+
+
+def overlap_warnings(reports: list[OverlapReport]) -> list[str]:
+    """Return a warning for each set of held-out rows that shares prompts with the training data."""
     return [
-        f"{found['name'].capitalize()}: {found['shared']:,} of {found['rows']:,} prompts are also in the training "
+        f"{report['name'].capitalize()}: {report['shared']:,} of {report['rows']:,} prompts are also in the training "
         "data, so its score may be too good."
-        for found in reports
-        if found["shared"]
+        for report in reports
+        if report["shared"]
     ]
 
 
-def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, Any]) -> Iterator[tuple[str, Texts]]:
+def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, object]) -> Iterator[tuple[str, _Texts]]:
+    """Yield the name and the texts of the validation rows, and of each eval that has data of its own."""
     yield "validation", _validation_texts(data)
     for name, settings in evals.items():
-        if paths := getattr(settings, "data", None):
-            listed = paths.values() if isinstance(paths, dict) else paths
-            sources = [other_source(path, spec, f"evals.{name}.data") for path in listed]
-            yield f"eval {name}", (row for source in sources for row in _texts(source))
+        paths = getattr(settings, "data", None) or []
+        if isinstance(paths, dict):
+            paths = paths.values()
+        sources = [other_source(path, spec, f"evals.{name}.data") for path in paths]
+        yield f"eval {name}", chain.from_iterable(map(_texts_of, sources))
 
 
-def _validation_texts(data: TrainingData) -> Texts:
-    """Windows of running text are not searched for, but the documents of a validation file are."""
-    for source, part in zip(data.validation_sources, data.validation.parts if data.validation else (), strict=False):
-        if source.kind != "text":
-            yield from _texts(source.prepared.source, part.rows(), among=True)
-        elif data.validation_sources is not data.sources:
-            yield from _texts(source.prepared.source)
+def _validation_texts(data: TrainingData) -> _Texts:
+    """Yield the validation rows' texts. Of running text, only the documents of a validation file are searched for."""
+    if not data.validation:
+        return
+    has_validation_files = data.validation_sources is not data.sources
+    for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
+        if loaded.kind != "text":
+            yield from _texts_of(loaded.prepared.source, only=part.rows())
+        elif has_validation_files:
+            yield from _texts_of(loaded.prepared.source)
 
 
-def _texts(source: Source, rows: set[tuple[int, int]] | None = None, among: bool = False) -> Texts:
-    """Of the rows that are `among` these, or else of the others."""
-    for place, _, meaning, *_ in source.entries(need_answer=False):
-        if not isinstance(meaning, BadRow) and ((place.file, place.number) in (rows or ())) == among:
-            if isinstance(meaning, Piece):
-                yield source.place(*place), meaning.text
-            else:
-                # One turn alone, such as "Thank you" or "Summarize it", is alike in unrelated conversations.
-                turns = [turn["content"] for turn in meaning[0].messages if turn["role"] in ("system", "user")]
-                yield source.place(*place), "\n".join(turns)
+def _training_texts(data: TrainingData) -> _Texts:
+    for loaded, part in zip(data.sources, data.train.parts, strict=True):
+        held_out_rows = Part(part.whole, part.left_out, only_held_out=True).rows()
+        yield from _texts_of(loaded.prepared.source, without=held_out_rows)
 
 
-def _task_texts(path: str) -> Texts:
+def _texts_of(
+    source: Source, only: set[tuple[int, int]] | None = None, without: set[tuple[int, int]] | None = None
+) -> _Texts:
+    """Yield the texts of a source's good rows. `only` and `without` select rows by their file's index and number."""
+    for entry in source.entries(need_answer=False):
+        row = (entry.place.file, entry.place.number)
+        is_selected = (only is None or row in only) and row not in (without or ())
+        if is_selected and not isinstance(entry.meaning, BadRow):
+            yield source.place(*entry.place), _prompt_text(entry)
+
+
+def _prompt_text(entry: Entry) -> str:
+    """Return a document's text, or all of a conversation's system and user turns.
+
+    One turn alone, such as "Thank you" or "Summarize it", would be alike in unrelated conversations.
+    """
+    parsed = entry.meaning
+    if isinstance(parsed, TextPiece):
+        return parsed.text
+    assert isinstance(parsed, tuple)
+    return "\n".join(turn["content"] for turn in parsed[0].messages if turn["role"] in ("system", "user"))
+
+
+def _task_texts(path: str) -> _Texts:
+    """Yield the question of each row of an in-context-learning task: its query, or else its right context."""
     for place, row in read_rows(path):
         options = row.get("context_options")
         context = options[row["gold"]] if options and isinstance(row.get("gold"), int) else row.get("context")

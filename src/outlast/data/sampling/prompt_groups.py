@@ -1,15 +1,18 @@
-"""Rows that ask the same, and documents that say the same, across all of a job's sources."""
+"""Grouping the rows that ask the same, and the documents that say the same, across all of a job's sources.
+
+The rows of a group must all be on one side of the validation split, or the score would be on what was trained on.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from outlast.data.formats.prompt_keys import KEYS
+from outlast.data.formats.prompt_keys import PROMPT_KEYS
 from outlast.data.tokenize.examples import Conversations, Windows
 from outlast.data.tokenize.source import Loaded
 
 NO_KEYS = np.empty(0, np.uint32)
-_NAMES = KEYS.names or ()
+_KEY_NAMES = PROMPT_KEYS.names or ()
 # An opening that more rows than this share is a greeting or an instruction, and what follows it tells them apart.
 _COMMON_SHARE = 0.1
 _COMMON_ROWS = 10
@@ -19,71 +22,81 @@ _TOLERATED_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Prompts:
-    """One source's rows; or for running text, its documents and then its token shards."""
+    """The hashes and the group of each row of a source. The rows of running text are its documents, then its shards."""
 
     source: Loaded
     rows: np.ndarray
-    """The id of each row. Running text has the number of each document."""
+    """The `row_id` of each row. For running text, the rows are simply numbered."""
     keys: np.ndarray
+    """The `PROMPT_KEYS` of each row."""
     groups: np.ndarray
-    """Equal for rows that must stay on one side of the split."""
+    """A hash for each row, which is equal for rows that must stay on one side of the split."""
 
     @property
     def size(self) -> int:
-        """The rows or windows that a share is taken of."""
+        """The number of rows, or of windows for running text, of which a share is held out."""
         return len(self.source.whole) if isinstance(self.source.whole, Windows) else len(self.rows)
 
     def is_among(self, trained: np.ndarray) -> np.ndarray:
-        """For each row, whether `trained_keys` has its prompt."""
-        keys = [self.groups, self.keys["prompt"], self.keys["cells"], self.keys["row"]]
-        return np.asarray(np.isin(_short(np.stack(keys)), trained).any(axis=0))
+        """Return a flag for each row: whether its prompt is among `trained`, which are some runs' `trained_keys`."""
+        keys = np.stack([self.groups, self.keys["prompt"], self.keys["cells"], self.keys["row"]])
+        return np.asarray(np.isin(_shortened(keys), trained).any(axis=0))
 
 
 def group_prompts(sources: list[Loaded]) -> list[Prompts]:
-    found = [_rows_and_keys(source) for source in sources]
-    openings = np.concatenate([keys["opening"] for _, keys in found])
-    distinct, counts = np.unique(openings, return_counts=True)
-    common = distinct[counts > max(_COMMON_SHARE * len(openings), _COMMON_ROWS)]
-    return [
-        Prompts(source, rows, keys, np.where(np.isin(keys["opening"], common), keys["prompt"], keys["opening"]))
-        for source, (rows, keys) in zip(sources, found, strict=True)
-    ]
+    """Give every row of these sources its group: the hash of its opening, or of its whole prompt if many open alike."""
+    rows_and_keys = [_rows_and_keys(source) for source in sources]
+    openings = np.concatenate([keys["opening"] for _, keys in rows_and_keys])
+    distinct_openings, counts = np.unique(openings, return_counts=True)
+    common_openings = distinct_openings[counts > max(_COMMON_SHARE * len(openings), _COMMON_ROWS)]
+    grouped = []
+    for source, (rows, keys) in zip(sources, rows_and_keys, strict=True):
+        groups = np.where(np.isin(keys["opening"], common_openings), keys["prompt"], keys["opening"])
+        grouped.append(Prompts(source, rows, keys, groups))
+    return grouped
 
 
 def trained_keys(prompts: Prompts, withheld: np.ndarray) -> np.ndarray:
-    """What a run stores of a source, so that no run which starts from it holds out what it trained on."""
+    """Return the hashes of a source's rows, except the rows with the ids `withheld`. Running text gives all of them.
+
+    A run stores these, so that no run which starts from it holds out what it has trained on.
+    """
     keys = prompts.keys
     if isinstance(prompts.source.whole, Conversations):
         keys = keys[~np.isin(prompts.rows, withheld)]
-    return np.unique(_short(np.stack([keys[name] for name in _NAMES])))
+    return np.unique(_shortened(np.stack([keys[name] for name in _KEY_NAMES])))
 
 
 def windows_within(text: Prompts, is_chosen: np.ndarray) -> np.ndarray:
-    """The windows that lie in the chosen documents and shards."""
+    """Return the windows of running text that lie almost wholly in the documents and shards flagged by `is_chosen`."""
     prepared = text.source.prepared
     windows = text.source.whole
     assert isinstance(windows, Windows)
-    sizes = np.concatenate([prepared.records["length"], np.array(list(map(len, prepared.shards)), np.int64)])
-    edges = np.cumsum(np.insert(sizes, 0, 0))
-    others_before = np.cumsum(np.insert(sizes * ~is_chosen, 0, 0))
+    shard_sizes = np.array([len(shard) for shard in prepared.shards], np.int64)
+    sizes = np.concatenate([prepared.records["length"], shard_sizes])
+    boundaries = np.cumsum(np.insert(sizes, 0, 0))
+    # At each boundary between documents, how many tokens before it are of documents that are not chosen.
+    unchosen_before = np.cumsum(np.insert(sizes * ~is_chosen, 0, 0))
     starts, stops = windows.spans(np.arange(len(windows)))
-    others = np.interp(stops, edges, others_before) - np.interp(starts, edges, others_before)
-    return np.flatnonzero(others <= _TOLERATED_SHARE * (stops - starts))
+    unchosen_tokens = np.interp(stops, boundaries, unchosen_before) - np.interp(starts, boundaries, unchosen_before)
+    return np.flatnonzero(unchosen_tokens <= _TOLERATED_SHARE * (stops - starts))
 
 
 def _rows_and_keys(source: Loaded) -> tuple[np.ndarray, np.ndarray]:
+    """Return the id and the `PROMPT_KEYS` of each row of a source. A token shard's keys are its file's hash."""
     prepared = source.prepared
-    keys = np.empty(len(prepared.keys), KEYS)
-    for name in _NAMES:
-        keys[name] = prepared.keys[name]
+    keys = np.empty(len(prepared.prompt_keys), PROMPT_KEYS)
+    for name in _KEY_NAMES:
+        keys[name] = prepared.prompt_keys[name]
     if isinstance(source.whole, Conversations):
-        rows, firsts = np.unique(source.whole.row_ids(), return_index=True)
-        return rows, keys[source.whole.record_numbers(firsts)]
-    hashes = [int(shard.file.content.hash[:16], 16) for shard in prepared.shards]
-    keys = np.concatenate([keys, np.array([(each,) * len(_NAMES) for each in hashes], KEYS)])
+        rows, first_examples = np.unique(source.whole.row_ids(), return_index=True)
+        return rows, keys[source.whole.record_indices(first_examples)]
+    shard_hashes = [int(shard.file.content.hash[:16], 16) for shard in prepared.shards]
+    shard_keys = np.array([(shard_hash,) * len(_KEY_NAMES) for shard_hash in shard_hashes], PROMPT_KEYS)
+    keys = np.concatenate([keys, shard_keys])
     return np.arange(len(keys)), keys
 
 
-def _short(keys: np.ndarray) -> np.ndarray:
-    """Half of each key is stored. A chance match only keeps a row from being held out."""
+def _shortened(keys: np.ndarray) -> np.ndarray:
+    """Keep half of each hash, to save space. A chance match only keeps a row from being held out."""
     return keys.astype(np.uint32)

@@ -5,41 +5,43 @@ import re
 from pathlib import PurePath
 
 from outlast.data.formats.stream import Source
-from outlast.data.readers.files import CONTAINERS
+from outlast.data.readers.files import FILE_FORMATS
 from outlast.errors import InputError
 
-_TRAINING = frozenset({"train", "training"})
-_HELD_OUT = frozenset({"test", "val", "valid", "validation", "dev", "eval", "heldout", "holdout"})
+_TRAINING_WORDS = frozenset({"train", "training"})
+_HELD_OUT_WORDS = frozenset({"test", "val", "valid", "validation", "dev", "eval", "heldout", "holdout"})
 
 
 def require_no_held_out_split(source: Source) -> None:
-    """A path of one file, or of held-out files alone, was chosen on purpose."""
-    names = [file.name for file in source.files if file.ending in CONTAINERS]
+    """Raise `InputError` if some of a training source's files are named as a held-out split, such as `test.jsonl`.
+
+    A source of one file, or of held-out files alone, is accepted, since the user must have chosen it on purpose.
+    """
+    names = [file.name for file in source.files if file.ending in FILE_FORMATS]
     if len(names) < 2:
         return
-    shared = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 (URLs are among them)
-    words = {name: _words(name[shared:]) for name in names}
-    has_training_split = any(_TRAINING & each for each in words.values())
-    # Without a file named train, such a word may be about anything, as in `blood_test_notes.txt`.
-    held = [
-        name
-        for name in names
-        if not _TRAINING & words[name] and (_HELD_OUT & words[name] if has_training_split else _is_split(name))
-    ]
-    if 0 < len(held) < len(names):
+    shared_folder = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071 (URLs are among them)
+    words = {name: _words_in(name.removeprefix(shared_folder)) for name in names}
+    other_than_training = [name for name in names if not _TRAINING_WORDS & words[name]]
+    if len(other_than_training) < len(names):
+        held_out = [name for name in other_than_training if _HELD_OUT_WORDS & words[name]]
+    else:
+        # Without a file named train, such a word may be about anything, as in `blood_test_notes.txt`.
+        held_out = [name for name in names if _is_named_only_as_split(name)]
+    if 0 < len(held_out) < len(names):
         raise InputError(
-            f"{source.path} holds {held[0]}, which by its name is to be held out, and would be trained on. Name only "
-            "the training files, by a path or a glob, and give that one to data.validation. To train on it, list it "
-            "in data.train as a path of its own.",
+            f"{source.path} holds {held_out[0]}, which by its name is to be held out, and would be trained on. Name "
+            "only the training files, by a path or a glob, and give that one to data.validation. To train on it, list "
+            "it in data.train as a path of its own.",
             source.key,
         )
 
 
-def _words(path: str) -> set[str]:
+def _words_in(path: str) -> set[str]:
     return set(re.findall("[a-z]+", re.sub("held[-_ ]out", "heldout", path.lower())))
 
 
-def _is_split(path: str) -> bool:
-    """Whether its name, without endings and shard numbers, is only that of a held-out split."""
-    words = _words(PurePath(path).name.partition(".")[0]) - {"of"}
-    return bool(words) and words <= _HELD_OUT
+def _is_named_only_as_split(path: str) -> bool:
+    """Return whether a file's name, without endings and shard numbers, is nothing but that of a held-out split."""
+    words = _words_in(PurePath(path).name.partition(".")[0]) - {"of"}
+    return bool(words) and words <= _HELD_OUT_WORDS

@@ -1,258 +1,312 @@
-"""Cached tokens, cut to `seq_len` as they are read."""
+"""A source's cached tokens as numbered examples, which are fitted to `seq_len` as they are read."""
 
 import operator
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from outlast.data.tokenize.on_disk import OnDisk
-from outlast.data.tokenize.truncation import Shortener
+from outlast.data.tokenize.on_disk import DiskArray
+from outlast.data.tokenize.truncation import Truncator
 from outlast.models.sample import Sample
 
-CHUNK = 1 << 15  # examples looked at together, so that memory stays level
+CHUNK = 1 << 15
+"""How many examples are looked at together, so that memory does not grow with the data."""
 
-# One for each document, sequence or pair. `second` is the length of a pair's rejected side, which follows the
-# chosen one. `prompt` counts the tokens before the first learned one; in a pair, those that both sides share.
+# The token cache has one such record for each document, sequence or preference pair.
 RECORD = np.dtype(
-    [(name, "<i8") for name in ("start", "length")]
-    + [(name, "<i4") for name in ("second", "prompt", "file")]
-    + [("line", "<i8"), ("number", "<i8"), ("hash", "<u8")]
+    [
+        ("start", "<i8"),  # the position of its first token among all the source's tokens
+        ("length", "<i8"),  # its tokens; of a pair, those of the chosen side
+        ("second", "<i4"),  # the tokens of a pair's rejected side, which follows the chosen one
+        ("prompt", "<i4"),  # the tokens before the first learned one; of a pair, only those that both sides share
+        ("file", "<i4"),  # this and the next two are its `Place`
+        ("line", "<i8"),
+        ("number", "<i8"),
+        ("hash", "<u8"),  # of its tokens
+    ]
 )
 
-
 Example = tuple[Sample, ...]
-"""One row, or (chosen, rejected)."""
+"""One sample, or the chosen and the rejected sample of a preference pair."""
+
+Indices = TypeVar("Indices", int, np.ndarray)
 
 
 def chunks(count: int) -> Iterator[np.ndarray]:
+    """Yield the numbers from 0 to `count`, a `CHUNK` at a time."""
     for start in range(0, count, CHUNK):
         yield np.arange(start, min(start + CHUNK, count))
 
 
-def passing_over(left_out: np.ndarray) -> np.ndarray:
-    """With `i + searchsorted(result, i, "right")`, the i-th index that is not in the sorted `left_out`."""
-    return left_out - np.arange(len(left_out))
+def skip_table(skipped: np.ndarray) -> np.ndarray:
+    """Return the table with which `nth_unskipped` counts past the sorted indices `skipped`.
+
+    For each skipped index, it has the number of indices below it that are not skipped.
+    """
+    return skipped - np.arange(len(skipped))
+
+
+def nth_unskipped(n: Indices, table: np.ndarray) -> Indices:
+    """Return the n-th index, counting from 0, that is not among those from which the `skip_table` was made."""
+    return n + table.searchsorted(n, "right")  # type: ignore[return-value]
+
+
+def row_id(file: ArrayLike, number: ArrayLike) -> np.ndarray:
+    """Combine the index of a row's file and the row's number there into one id, which no setting of a job changes."""
+    return (np.asarray(file, np.int64) << 36) + np.asarray(number, np.int64)
 
 
 class Windows:
-    """Running text as windows of `seq_len` tokens.
+    """Running text as examples, each a window of `seq_len` tokens. A stream is a source's documents, or a token shard.
 
-    A stream's last window reaches back to be full, and learns only the tokens that no other window has.
+    A stream's last window reaches back so as to be full, and learns only the tokens that no other window has.
     """
 
-    def __init__(self, streams: Sequence[Any], seq_len: int) -> None:
-        self.streams, self.seq_len = [stream for stream in streams if len(stream) > 1], seq_len
-        self._sizes = np.array([len(stream) for stream in self.streams], np.int64)
-        self._firsts = np.cumsum([0, *(-(-self._sizes // seq_len))])
-        self.all_full = bool((self._sizes >= seq_len).all())
+    def __init__(self, streams: Sequence[DiskArray], seq_len: int) -> None:
+        self.streams = [stream for stream in streams if len(stream) > 1]
+        self.seq_len = seq_len
+        self._stream_sizes = np.array([len(stream) for stream in self.streams], np.int64)
+        windows_per_stream = -(-self._stream_sizes // seq_len)
+        # Both have an entry for each stream, and then the total.
+        self._first_windows = np.cumsum([0, *windows_per_stream])
+        self._first_tokens = np.cumsum([0, *self._stream_sizes])
+        self.are_all_full = bool((self._stream_sizes >= seq_len).all())
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._first_windows[-1])
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
-        return np.minimum(self._sizes[np.searchsorted(self._firsts, indices, "right") - 1], self.seq_len)
+        """Return how many tokens each of these windows has."""
+        return np.minimum(self._stream_sizes[self._streams_of(indices)], self.seq_len)
 
     def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the tokens that these windows learn start and stop, counted through all the streams."""
-        streams = np.searchsorted(self._firsts, indices, "right") - 1
-        offsets = np.cumsum([0, *self._sizes])
-        starts = offsets[streams] + (indices - self._firsts[streams]) * self.seq_len
-        return starts, np.minimum(starts + self.seq_len, offsets[streams + 1])
+        """Return where the tokens that these windows learn start and stop, counting through all the streams."""
+        streams = self._streams_of(indices)
+        starts = self._first_tokens[streams] + (indices - self._first_windows[streams]) * self.seq_len
+        return starts, np.minimum(starts + self.seq_len, self._first_tokens[streams + 1])
 
-    def overlapping(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """The windows that learn a token of those `spans`, which may be of another length."""
-        offsets = np.cumsum([0, *self._sizes])
-        streams = np.searchsorted(offsets, starts, "right") - 1
-        firsts = self._firsts[streams] + (starts - offsets[streams]) // self.seq_len
-        lasts = self._firsts[streams] + (stops - 1 - offsets[streams]) // self.seq_len
+    def overlapping(self, indices: np.ndarray, other_seq_len: int) -> np.ndarray:
+        """Return the windows that share a learned token with the windows `indices` of another length."""
+        starts, stops = Windows(self.streams, other_seq_len).spans(indices)
+        streams = np.searchsorted(self._first_tokens, starts, "right") - 1
+        firsts = self._first_windows[streams] + (starts - self._first_tokens[streams]) // self.seq_len
+        lasts = self._first_windows[streams] + (stops - 1 - self._first_tokens[streams]) // self.seq_len
         return np.unique(np.concatenate([firsts[:0], *map(np.arange, firsts, lasts + 1)]))
 
     def example(self, index: int) -> Example:
-        stream = int(np.searchsorted(self._firsts, index, "right")) - 1
-        fresh = (index - int(self._firsts[stream])) * self.seq_len
-        stop = min(fresh + self.seq_len, int(self._sizes[stream]))
+        stream = int(np.searchsorted(self._first_windows, index, "right")) - 1
+        first_new_token = (index - int(self._first_windows[stream])) * self.seq_len
+        stop = min(first_new_token + self.seq_len, int(self._stream_sizes[stream]))
         start = max(stop - self.seq_len, 0)
-        learned = np.arange(start, stop) >= max(fresh, start + 1)
-        return (Sample(self.streams[stream][start:stop].astype(np.int64), learned),)
+        loss_mask = np.arange(start, stop) >= max(first_new_token, start + 1)
+        return (Sample(self.streams[stream][start:stop].astype(np.int64), loss_mask),)
+
+    def _streams_of(self, indices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._first_windows, indices, "right") - 1
 
 
 class Conversations:
-    """Conversations or pairs, each within `seq_len`. No reply is ever cut.
+    """Conversations or preference pairs as examples, each within `seq_len`. No reply is ever cut.
 
-    A conversation that is too long is shortened by `shortener`. A pair is shortened only in the prompt that its
-    sides share, since losing a later turn would change what is compared. A row that cannot be made to fit is dropped.
+    A conversation that is too long is shortened by `truncator`. A pair is shortened only in the prompt that its sides
+    share, since losing a later turn would change what is compared. A record that cannot be made to fit is dropped, and
+    gets no example index. Unless `pairs` is set, only the chosen side of a pair is read.
     """
 
-    def __init__(self, records: OnDisk, tokens: OnDisk, learned: OnDisk, shortener: Shortener, pairs: bool) -> None:
+    def __init__(
+        self, records: DiskArray, tokens: DiskArray, loss_mask: DiskArray, truncator: Truncator, pairs: bool
+    ) -> None:
         self.records = records
         self.tokens = tokens
-        self.loss_mask = learned
-        self.shortener = shortener
-        self.seq_len = shortener.seq_len
+        self.loss_mask = loss_mask
+        self.truncator = truncator
+        self.seq_len = truncator.seq_len
         self.pairs = pairs
         self.shortened = 0
+        """How many records lose some of their text to `seq_len`, and are kept."""
         self.learned_tokens_lost = 0
-        long_rows = [np.empty(0, np.int64)]
-        sizes: list[int] = []
+
+        long_records = [np.empty(0, np.int64)]
+        kept_tokens: list[int] = []
         for indices in chunks(len(records)):
-            some = records[indices[0] : indices[-1] + 1]
-            is_long = self._excess(some) > 0
-            long_rows.append(indices[is_long])
-            sizes += map(self._fit, some[is_long])
-        self._long_rows = np.concatenate(long_rows)
-        self._long_sizes = np.array(sizes, np.int64)
-        self.dropped = self._long_rows[self._long_sizes == 0]
-        self._gaps = passing_over(self.dropped)
-
-    def _fit(self, record: Any) -> int:
-        """Count what a row that is too long loses, and return the tokens that are left of it."""
-        learned = self.loss_mask[self._span(record)]
-        kept = np.concatenate(self._kept(record))
-        lost = int(learned.sum() - learned[kept].sum())
-        self.learned_tokens_lost += lost
-        # What a template writes after the last stop token is no loss.
-        loses_only_its_tail = len(kept) > 0 and not lost and kept[-1] == len(kept) - 1
-        self.shortened += len(kept) > 0 and not loses_only_its_tail
-        return len(kept)
-
-    def _span(self, record: Any) -> slice:
-        start = int(record["start"])
-        return slice(start, start + int(record["length"]) + int(record["second"]) * self.pairs)
-
-    def _kept(self, record: Any) -> list[np.ndarray]:
-        """For each side, the positions within the record of the tokens that are kept. None are, in a dropped row."""
-        length = int(record["length"])
-        excess = int(self._excess(record))
-        if self.pairs:
-            return self._kept_of_pair(record, excess)
-        if not excess:
-            return [np.arange(length)]
-        span = self._span(record)
-        return [self.shortener.kept(self.tokens[span], self.loss_mask[span])]
-
-    def _kept_of_pair(self, record: Any, excess: int) -> list[np.ndarray]:
-        length = int(record["length"])
-        sides = [np.arange(length), np.arange(length, length + int(record["second"]))]
-        if not excess:
-            return sides
-        shared = self.tokens[self._span(record)][: record["prompt"]]
-        kept = self.shortener.without_excess(shared, np.zeros(len(shared), bool), excess)
-        if not len(kept):
-            return [kept]
-        return [np.concatenate([side[kept], side[len(shared) :]]) for side in sides]
-
-    def _excess(self, records: np.ndarray) -> np.ndarray:
-        longest = np.maximum(records["length"], records["second"]) if self.pairs else records["length"]
-        return np.maximum(longest - self.seq_len, 0)
+            chunk = records[indices[0] : indices[-1] + 1]
+            is_long = self._excess_tokens(chunk) > 0
+            long_records.append(indices[is_long])
+            kept_tokens += map(self._count_truncation, chunk[is_long])
+        self._long_records = np.concatenate(long_records)
+        self._kept_tokens_of_long = np.array(kept_tokens, np.int64)
+        self.dropped = self._long_records[self._kept_tokens_of_long == 0]
+        """The indices of the records that cannot be made to fit."""
+        self._dropped_table = skip_table(self.dropped)
 
     def __len__(self) -> int:
         return len(self.records) - len(self.dropped)
 
-    def record_numbers(self, indices: Any) -> Any:
-        """Where these examples are among the records, which include the dropped rows."""
-        return indices + np.searchsorted(self._gaps, indices, "right")
+    def record_indices(self, indices: Indices) -> Indices:
+        """Return where these examples are among the records, which include the dropped ones."""
+        return nth_unskipped(indices, self._dropped_table)
 
-    def records_at(self, indices: Any) -> Any:
-        return self.records[self.record_numbers(indices)]
+    def record_of(self, index: int) -> np.ndarray:
+        """Return the `RECORD` of one example."""
+        return self.records[self.record_indices(index)]
 
     def row_ids(self) -> np.ndarray:
-        """The row that each example comes from. A conversation that is learned as several sequences repeats its id."""
+        """Return the `row_id` of each example. A conversation that is learned as several sequences repeats its id."""
         return np.delete(row_id(self.records["file"], self.records["number"]), self.dropped)
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
-        numbers = self.record_numbers(indices)
-        records = self.records[numbers]
-        lengths = records["length"] + records["second"] * self.pairs
-        is_long = self._excess(records) > 0
-        lengths[is_long] = self._long_sizes[np.searchsorted(self._long_rows, numbers[is_long])]
+        """Return how many tokens each of these examples has after truncation, with both sides of a pair summed."""
+        record_indices = self.record_indices(indices)
+        records = self.records[record_indices]
+        lengths = records["length"] + (records["second"] if self.pairs else 0)
+        is_long = self._excess_tokens(records) > 0
+        lengths[is_long] = self._kept_tokens_of_long[np.searchsorted(self._long_records, record_indices[is_long])]
         return lengths
 
     def example(self, index: int) -> Example:
-        record = self.records_at(index)
-        tokens = self.tokens[self._span(record)]
-        learned = self.loss_mask[self._span(record)]
-        return tuple(Sample(tokens[at].astype(np.int64), learned[at]) for at in self._kept(record))
+        record = self.record_of(index)
+        span = self.token_span(record)
+        tokens = self.tokens[span]
+        loss_mask = self.loss_mask[span]
+        return tuple(Sample(tokens[kept].astype(np.int64), loss_mask[kept]) for kept in self._kept_positions(record))
 
+    def token_span(self, record: np.ndarray) -> slice:
+        """Return where a record's tokens lie among all tokens, before any truncation."""
+        start = int(record["start"])
+        rejected_length = int(record["second"]) if self.pairs else 0
+        return slice(start, start + int(record["length"]) + rejected_length)
 
-def row_id(file: Any, number: Any) -> np.ndarray:
-    """One number for a row of a source, from its file and its number there. No way of reading rows changes it."""
-    return (np.asarray(file, np.int64) << 36) + number
+    def _count_truncation(self, record: np.ndarray) -> int:
+        """Add what a record that is too long loses to this source's totals, and return how many tokens it keeps."""
+        loss_mask = self.loss_mask[self.token_span(record)]
+        kept = np.concatenate(self._kept_positions(record))
+        lost = int(loss_mask.sum() - loss_mask[kept].sum())
+        self.learned_tokens_lost += lost
+        if len(kept):
+            # What a template writes after the last stop token is no loss.
+            loses_only_its_tail = not lost and kept[-1] == len(kept) - 1
+            if not loses_only_its_tail:
+                self.shortened += 1
+        return len(kept)
+
+    def _kept_positions(self, record: np.ndarray) -> list[np.ndarray]:
+        """Return, for each side, the positions within a record of the tokens to keep. A dropped record keeps none."""
+        excess = int(self._excess_tokens(record))
+        if self.pairs:
+            return self._kept_positions_of_pair(record, excess)
+        if not excess:
+            return [np.arange(int(record["length"]))]
+        span = self.token_span(record)
+        return [self.truncator.positions_to_keep(self.tokens[span], self.loss_mask[span])]
+
+    def _kept_positions_of_pair(self, record: np.ndarray, excess: int) -> list[np.ndarray]:
+        """Cut `excess` tokens from the prompt that a pair's sides share, and return the positions that each keeps."""
+        chosen_length = int(record["length"])
+        sides = [np.arange(chosen_length), np.arange(chosen_length, chosen_length + int(record["second"]))]
+        if not excess:
+            return sides
+        prompt = self.tokens[self.token_span(record)][: record["prompt"]]
+        kept_of_prompt = self.truncator.cut_prompts(prompt, np.zeros(len(prompt), bool), excess)
+        if not len(kept_of_prompt):
+            return [kept_of_prompt]
+        return [np.concatenate([side[kept_of_prompt], side[len(prompt) :]]) for side in sides]
+
+    def _excess_tokens(self, records: np.ndarray) -> np.ndarray:
+        """Return by how many tokens each record, or the longer side of its pair, is over `seq_len`."""
+        longest = np.maximum(records["length"], records["second"]) if self.pairs else records["length"]
+        return np.maximum(longest - self.seq_len, 0)
 
 
 class Part:
-    """Some of one source's examples: all but `left_out`, or only those."""
+    """One side of a source's validation split: all its examples but the sorted indices held out, or only those."""
 
-    def __init__(self, whole: Windows | Conversations, left_out: np.ndarray | None = None, only: bool = False) -> None:
-        self.whole, self.only = whole, only
-        self.left_out = np.empty(0, np.int64) if left_out is None else left_out
-        self._gaps = passing_over(self.left_out)
+    def __init__(
+        self, examples: Windows | Conversations, held_out: np.ndarray | None = None, only_held_out: bool = False
+    ) -> None:
+        self.whole = examples
+        self.left_out = np.empty(0, np.int64) if held_out is None else held_out
+        self._only_held_out = only_held_out
+        self._held_out_table = skip_table(self.left_out)
 
     def __len__(self) -> int:
-        return len(self.left_out) if self.only else len(self.whole) - len(self.left_out)
+        return len(self.left_out) if self._only_held_out else len(self.whole) - len(self.left_out)
 
-    def locate(self, indices: Any) -> Any:
-        return self.left_out[indices] if self.only else indices + np.searchsorted(self._gaps, indices, "right")
+    def locate(self, indices: Indices) -> Indices:
+        """Convert indices within this subset to indices among all the source's examples."""
+        return self.left_out[indices] if self._only_held_out else nth_unskipped(indices, self._held_out_table)
 
     def rows(self) -> set[tuple[int, int]]:
-        """The file and the number of each row that its examples come from. Running text has none."""
-        if not isinstance(whole := self.whole, Conversations):
+        """Return the file index and the row number of each row that the examples come from. Running text has none."""
+        if not isinstance(self.whole, Conversations):
             return set()
-        records = (whole.records_at(self.locate(index)) for index in range(len(self)))
+        records = (self.whole.record_of(self.locate(index)) for index in range(len(self)))
         return {(int(record["file"]), int(record["number"])) for record in records}
 
 
+class _TokenCounts(NamedTuple):
+    total: int
+    longest: int
+
+
 class Examples:
-    """The examples of several sources, one after another."""
+    """The examples of several sources as one sequence, with the sources one after another."""
 
     def __init__(self, parts: list[Part]) -> None:
         self.parts = parts
-        self.firsts = np.cumsum([0, *map(len, parts)])
+        self.first_indices = np.cumsum([0, *map(len, parts)])
+        """The index of each source's first example, and then the total."""
 
     def __len__(self) -> int:
-        return int(self.firsts[-1])
+        return int(self.first_indices[-1])
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The example's source, and its index among all of that source's."""
-        index = range(len(self))[operator.index(index)]
-        source = int(np.searchsorted(self.firsts, index, "right")) - 1
-        return source, int(self.parts[source].locate(index - int(self.firsts[source])))
+        """Return the index of an example's source, and the example's index among all of that source's examples."""
+        index = range(len(self))[operator.index(index)]  # counts a negative index from the end, and checks the bounds
+        source = int(np.searchsorted(self.first_indices, index, "right")) - 1
+        return source, int(self.parts[source].locate(index - int(self.first_indices[source])))
 
     def __getitem__(self, index: int) -> Example:
-        source, inner = self.locate(index)
-        return self.parts[source].whole.example(inner)
+        source, index_in_source = self.locate(index)
+        return self.parts[source].whole.example(index_in_source)
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
-        """The tokens in each of these examples, both sides of a pair summed."""
+        """Return how many tokens each of these examples has, with both sides of a pair summed."""
         lengths = np.empty(len(indices), np.int64)
-        for part, first in zip(self.parts, self.firsts, strict=False):
-            inside = (indices >= first) & (indices < first + len(part))
-            lengths[inside] = part.whole.lengths(part.locate(indices[inside] - first))
+        for part, first in zip(self.parts, self.first_indices, strict=False):
+            is_in_part = (indices >= first) & (indices < first + len(part))
+            lengths[is_in_part] = part.whole.lengths(part.locate(indices[is_in_part] - first))
         return lengths
-
-    @cached_property
-    def _totals(self) -> tuple[int, int]:
-        tokens = longest = 0
-        for part in filter(len, self.parts):
-            if isinstance(part.whole, Windows) and part.whole.all_full:  # a corpus can have billions
-                tokens, longest = tokens + len(part) * part.whole.seq_len, max(longest, part.whole.seq_len)
-                continue
-            for indices in chunks(len(part)):
-                lengths = part.whole.lengths(part.locate(indices))
-                tokens, longest = tokens + int(lengths.sum()), max(longest, int(lengths.max()))
-        return tokens, longest
 
     @property
     def tokens(self) -> int:
-        return self._totals[0]
+        """The tokens in all the examples."""
+        return self._token_counts.total
 
     @property
     def longest(self) -> int:
-        return self._totals[1]
+        """The tokens in the longest example."""
+        return self._token_counts.longest
+
+    @cached_property
+    def _token_counts(self) -> _TokenCounts:
+        total = 0
+        longest = 0
+        for part in filter(len, self.parts):
+            if isinstance(part.whole, Windows) and part.whole.are_all_full:  # a corpus can have billions of windows
+                total += len(part) * part.whole.seq_len
+                longest = max(longest, part.whole.seq_len)
+                continue
+            for indices in chunks(len(part)):
+                lengths = part.whole.lengths(part.locate(indices))
+                total += int(lengths.sum())
+                longest = max(longest, int(lengths.max()))
+        return _TokenCounts(total, longest)
 
 
 AnyExamples = Examples | Sequence[Example]

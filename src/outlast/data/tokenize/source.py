@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.interpret import Kind
+from outlast.data.formats.conversation import RowKind
 from outlast.data.tokenize.examples import Conversations, Windows
-from outlast.data.tokenize.token_cache import Prepared
-from outlast.data.tokenize.truncation import Shortener
+from outlast.data.tokenize.token_cache import PreparedSource
+from outlast.data.tokenize.truncation import Truncator
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.text import counted
@@ -16,54 +16,66 @@ from outlast.text import counted
 
 @dataclass
 class Loaded:
-    """One source: its cached tokens, and those as examples of at most `seq_len`."""
+    """A source's cached tokens, and all the examples that they give, before any are held out."""
 
-    prepared: Prepared
+    prepared: PreparedSource
     whole: Windows | Conversations
-    kind: Kind
+    kind: RowKind
+    """What the source is learned as. Preference pairs are `supervised` if the objective reads only the chosen side."""
+
+    @property
+    def name(self) -> str:
+        """What messages call the source."""
+        return self.prepared.source.name
 
 
-def as_examples(prepared: Prepared, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> Loaded:
-    source = prepared.source
+def as_examples(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> Loaded:
+    """Fit a tokenized source to the job's `seq_len`. Raises `InputError` if that leaves no example."""
     if prepared.kind == "text":
-        vocabulary = data.vocab_size or len(tokenizer)
-        for shard in prepared.shards:
-            if shard.largest >= vocabulary:
-                cause = f"{shard.name}: it holds token {shard.largest:,}, but the vocabulary has {vocabulary:,}."
-                raise InputError(f"{cause} Set model.tokenizer to the one that made the shard.", source.key)
-        windows = Windows([prepared.tokens, *prepared.shards], min(data.window or data.seq_len, data.seq_len))
-        if not len(windows):
-            raise InputError(f"{source.path}: there is no text to learn from.", source.key)
-        return Loaded(prepared, windows, "text")
+        return Loaded(prepared, _text_windows(prepared, data, tokenizer), "text")
     pairs = prepared.kind == "preference" and data.pairs
-    rows = Conversations(prepared.records, prepared.tokens, prepared.loss_mask, Shortener.of(data, tokenizer), pairs)
-    if not len(rows):
-        cause = f"{source.path}: no row fits data.seq_len={data.seq_len} with its whole answer."
+    truncator = Truncator.of(data, tokenizer)
+    examples = Conversations(prepared.records, prepared.tokens, prepared.loss_mask, truncator, pairs)
+    if not len(examples):
+        cause = f"{prepared.source.name}: no row fits data.seq_len={data.seq_len} with its whole answer."
         fix = f"Raise data.seq_len: the longest row has {row_lengths(prepared, pairs).max():,} tokens."
         other_fix = "" if data.truncate == "prompt" else " Or shorten long prompts with data.truncate=prompt."
         raise InputError(f"{cause} {fix}{other_fix}", "data.seq_len")
-    return Loaded(prepared, rows, "preference" if pairs else "supervised")
+    return Loaded(prepared, examples, "preference" if pairs else "supervised")
 
 
-def row_lengths(prepared: Prepared, pairs: bool) -> np.ndarray:
-    """The tokens in each row or document before any cut. With `pairs`, a pair counts as its longer side."""
+def _text_windows(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> Windows:
+    """Cut a source's documents and token shards into windows, after checking that the shards suit the vocabulary."""
+    source = prepared.source
+    vocab_size = data.vocab_size or len(tokenizer)
+    for shard in prepared.shards:
+        if shard.largest_token >= vocab_size:
+            cause = f"{shard.name}: it holds token {shard.largest_token:,}, but the vocabulary has {vocab_size:,}."
+            raise InputError(f"{cause} Set model.tokenizer to the one that made the shard.", source.key)
+    windows = Windows([prepared.tokens, *prepared.shards], min(data.window or data.seq_len, data.seq_len))
+    if not len(windows):
+        raise InputError(f"{source.name}: there is no text to learn from.", source.key)
+    return windows
+
+
+def row_lengths(prepared: PreparedSource, pairs: bool) -> np.ndarray:
+    """Return the tokens in each row or document before truncation. With `pairs`, a pair counts as its longer side."""
     records = prepared.records
     return np.maximum(records["length"], records["second"]) if pairs else records["length"]
 
 
-def length_warnings(path: str, rows: Windows | Conversations) -> list[str]:
-    """What `seq_len` costs a source."""
-    if not isinstance(rows, Conversations) or not (rows.shortened or len(rows.dropped)):
+def length_warnings(path: str, examples: Windows | Conversations) -> list[str]:
+    """Return a warning if `seq_len` shortens or drops some rows of the source at `path`, and else an empty list."""
+    if not isinstance(examples, Conversations) or not (examples.shortened or len(examples.dropped)):
         return []
-    noun = "pair" if rows.pairs else "row"
-    cuts_prompts = rows.shortener.cuts_prompts
-    loss = "the middle of the prompt" if cuts_prompts else "whole later turns"
+    noun = "pair" if examples.pairs else "row"
+    cuts_prompts = examples.truncator.may_cut_prompts
     costs = []
-    if rows.shortened:
-        costs.append(f"cuts {counted(rows.shortened, noun)} (losing {loss})")
-    if len(rows.dropped):
-        costs.append(f"leaves out {counted(len(rows.dropped), noun)} (a reply would be cut)")
+    if examples.shortened:
+        loss = "the middle of the prompt" if cuts_prompts else "whole later turns"
+        costs.append(f"cuts {counted(examples.shortened, noun)} (losing {loss})")
+    if len(examples.dropped):
+        costs.append(f"leaves out {counted(len(examples.dropped), noun)} (a reply would be cut)")
     fix = "raise it" if cuts_prompts else "raise it, or set data.truncate=prompt"
-    return [
-        f"{path}: of {len(rows.records):,}, data.seq_len={rows.seq_len} {' and '.join(costs)}. To keep more, {fix}."
-    ]
+    cost = " and ".join(costs)
+    return [f"{path}: of {len(examples.records):,}, data.seq_len={examples.seq_len} {cost}. To keep more, {fix}."]

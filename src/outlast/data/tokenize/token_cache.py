@@ -1,106 +1,164 @@
-"""Tokenizing one source into the cache, as a stream. Nothing here depends on `seq_len`."""
+"""Tokenizing one source into this machine's cache, as a stream. Nothing here depends on `seq_len`.
+
+A source's cache entry has these files:
+
+- `tokens`: the token ids of all its documents and sequences, end to end.
+- `learned`: the loss mask of those tokens. Running text has none.
+- `records` and `keys`: a `RECORD` and a `PROMPT_KEYS` for each document, sequence or pair.
+- `summary.json` and `bad_rows.txt`: what was counted and what was skipped on the way.
+"""
 
 import json
 from collections import Counter
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any, TypedDict
 
 import numpy as np
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.catalog import fields_of
-from outlast.data.formats.interpret import Kind, LeftOut, Meaning, kind_of
-from outlast.data.formats.prompt_keys import KEYS, keys_of
-from outlast.data.formats.row_errors import UnreadColumn, Unrecognised
+from outlast.data.formats.catalog import fields_read_by
+from outlast.data.formats.conversation import ParsedRow, RowKind, kind_of
+from outlast.data.formats.prompt_keys import PROMPT_KEYS, prompt_keys_of
+from outlast.data.formats.row_errors import Dropped, LeftOut, UnreadColumn, UnrecognisedRow
 from outlast.data.formats.stream import Entry, Place, Source
 from outlast.data.progress import Progress
-from outlast.data.readers.checked import CheckedFile
-from outlast.data.readers.rows import BadRow, Piece
-from outlast.data.tokenize.encoder import Encoded, Encoder, Result
+from outlast.data.readers.checked_file import CheckedFile
+from outlast.data.readers.rows import BadRow, TextPiece
+from outlast.data.tokenize.encoder import EncodedRow, Encoder, EncodeResult
 from outlast.data.tokenize.encoder_pool import encoded_batches
-from outlast.data.tokenize.examples import RECORD
-from outlast.data.tokenize.marked_spans import Dropped
-from outlast.data.tokenize.on_disk import OnDisk
-from outlast.data.tokenize.shards import Shard
+from outlast.data.tokenize.examples import RECORD, Example
+from outlast.data.tokenize.on_disk import DiskArray
+from outlast.data.tokenize.shards import TokenShard
 from outlast.errors import InputError
 from outlast.models.chat.tokenizer import opening_tokens
-from outlast.models.sample import Sample
 from outlast.storage.cache import CacheEntry, digest, remembered
 
-FORMAT = 8  # raise it when the same rows would give other files
-LISTED = 20
-_MOST_COLUMNS = 1000
-_ARRAYS = ("tokens", "learned", "records")
-_FIX = "Fix the row, or set data.on_bad_row=skip."
+CACHE_VERSION = 8  # raise it when the same rows would give other files
+BAD_ROWS_FILE = "bad_rows.txt"
+_SUMMARY_FILE = "summary.json"
+_EXAMPLE_FILES = ("tokens", "learned", "records")
+_MAX_LISTED_BAD_ROWS = 20
+_MAX_COLUMNS = 1000
+_BAD_ROW_FIX = "Fix the row, or set data.on_bad_row=skip."
 
 
-@dataclass
-class Prepared:
-    source: Source
-    content: str
-    """A hash of the files alone."""
-    key: str
-    """A hash of the files and of how they are read."""
-    date: str | None
-    """The time that the chat template was told, if it asks."""
-    entry: CacheEntry
-    shards: list[Shard]
+class _Summary(TypedDict):
+    """The content of `summary.json`. `PreparedSource` says what each value means."""
 
-    def __post_init__(self) -> None:
-        self.folder = self.entry.folder
-        summary = json.load(CheckedFile.in_cache(self.entry, "summary.json").stream())
-        self.kind: Kind = summary["kind"] or "text"
-        self.shapes: dict[str, int] = summary["shapes"]
-        self.notes: dict[str, int] = summary["notes"]
-        self.columns: list[str] = summary["columns"]
-        self.verdicts: list[str] = summary["verdicts"]
+    kind: RowKind | None
+    shapes: dict[str, int]
+    notes: dict[str, int]
+    bad_rows: int
+    first_bad_rows: list[list[Any]]
+    """For each row, the three parts of its `Place` and then the cause. The same content may be read at any path."""
+    columns: list[str]
+    verdicts: list[str]
+    left_out: dict[str, int]
+    dtype: str
+
+
+class PreparedSource:
+    """A source that has been tokenized into the cache, with its arrays and what was found in its rows."""
+
+    def __init__(
+        self, source: Source, content: str, key: str, date: str | None, entry: CacheEntry, shards: list[TokenShard]
+    ) -> None:
+        self.source = source
+        self.content = content
+        """A hash of the files alone."""
+        self.key = key
+        """A hash of the files and of how they are read."""
+        self.date = date
+        """The time that the chat template was told, if it asks for one."""
+        self.entry = entry
+        self.folder = entry.folder
+        self.shards = shards
+
+        summary: _Summary = json.load(CheckedFile.in_cache(entry, _SUMMARY_FILE).stream())
+        self.kind: RowKind = summary["kind"] or "text"
+        self.rows_by_format = summary["shapes"]
+        """How many rows of each dataset format were tokenized."""
+        self.rows = sum(self.rows_by_format.values())
+        """There are fewer rows than records, if some conversations are learned as several sequences."""
+        self.notes = summary["notes"]
+        """How many rows each warning applies to."""
+        self.columns = summary["columns"]
+        self.verdict_columns = summary["verdicts"]
         """The columns that say which answers are good."""
-        self.left_out: dict[str, int] = summary["left_out"]
-        """For each of those, the rows that are not learned because of it."""
-        self.bad_rows: int = summary["bad_rows"]
-        self.first_bad_rows = [f"{self.source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
-        self.tokens, self.loss_mask, self.records = (
-            OnDisk(CheckedFile.in_cache(self.entry, name, keep_open=True), dtype)
-            for name, dtype in zip(_ARRAYS, (np.dtype(summary["dtype"]), np.dtype(bool), RECORD), strict=True)
-        )
-        self.keys = OnDisk(CheckedFile.in_cache(self.entry, "keys"), KEYS)
-        """What tells each record's prompt from others."""
-        self.tokens_hash = digest([self.entry.content(name).hash for name in _ARRAYS])
-        self.rows = sum(self.shapes.values())
-        """Fewer than the records, where conversations are learned as several sequences."""
+        self.rows_marked_bad = summary["left_out"]
+        """For each of those columns, how many rows are not learned because of it."""
+        self.bad_rows = summary["bad_rows"]
+        self.first_bad_rows = [f"{source.place(*place)}: {cause}" for *place, cause in summary["first_bad_rows"]]
+
+        self.tokens = self._open_array("tokens", np.dtype(summary["dtype"]))
+        self.loss_mask = self._open_array("learned", np.dtype(bool))
+        self.records = self._open_array("records", RECORD)
+        self.prompt_keys = DiskArray(CheckedFile.in_cache(entry, "keys"), PROMPT_KEYS)
+        self.tokens_hash = digest([entry.content(name).hash for name in _EXAMPLE_FILES])
+
+    def _open_array(self, name: str, dtype: np.dtype) -> DiskArray:
+        return DiskArray(CheckedFile.in_cache(self.entry, name, keep_open=True), dtype)
+
+    @property
+    def total_tokens(self) -> int:
+        """The tokens in the source's rows and in its token shards."""
+        return len(self.tokens) + sum(map(len, self.shards))
 
     @property
     def unused_columns(self) -> list[str]:
-        unused = self.source.columns.unused(self.columns, fields_of(self.shapes))
-        return [name for name in unused if name not in self.verdicts]
+        """The columns that the model never sees, and that give no verdict either."""
+        unused = self.source.columns.unused_columns(self.columns, fields_read_by(self.rows_by_format))
+        return [name for name in unused if name not in self.verdict_columns]
 
 
 def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """A hash of all of the tokenizer, for the cache; and one of its behaviour, which a library upgrade leaves alone."""
+    """Return two hashes of a tokenizer, after turning its truncation and padding off.
+
+    The first is of its whole definition, and is for the cache. The second is of its behaviour, and is for a run's
+    identity, which an upgrade of the library must not change.
+    """
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    ends = [opening_tokens(tokenizer), tokenizer.bos_token, tokenizer.eos_token]
-    exact = digest(xxhash.xxh3_128_hexdigest(backend.to_str().encode()), ends)
+    special_tokens = [opening_tokens(tokenizer), tokenizer.bos_token, tokenizer.eos_token]
+    definition_digest = digest(xxhash.xxh3_128_hexdigest(backend.to_str().encode()), special_tokens)
     sample = "It's 12,345.67\u00a0km:\r\n\n  ﬁne e\u0301 Ünïcode 数据 🙂\tend "
 
-    def behaviour() -> str:
-        return digest(tokenizer.get_vocab(), tokenizer.encode(sample), ends)
+    def behaviour_digest() -> str:
+        return digest(tokenizer.get_vocab(), tokenizer.encode(sample), special_tokens)
 
-    return exact, remembered("tokenizers", exact, behaviour)
+    return definition_digest, remembered("tokenizers", definition_digest, behaviour_digest)
 
 
-def prepare(
+def prepare_source(
     source: Source, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str, date: str | None = None
-) -> Prepared:
-    hashes = [file.checked.content.hash for file in source.files]
-    files = [(file.ending, file.compression, content) for file, content in zip(source.files, hashes, strict=True)]
-    made_from = [
-        FORMAT,
-        files,
+) -> PreparedSource:
+    """Return a source's tokens from the cache, after tokenizing it if they are not there.
+
+    `tokenizer_digest` is the first of `tokenizer_digests`. `date` is the time to tell a chat template that asks for it.
+    Raises `InputError` for a bad row, unless those are skipped, and for a source with nothing to learn from.
+    """
+    file_hashes = [file.checked.content.hash for file in source.files]
+    made_from = _cache_key(source, tokenizer, tokenizer_digest)
+    if not date and "strftime_now" in str(tokenizer.chat_template):
+        # Made again tomorrow, the entry must hold the same tokens.
+        date = remembered("dates", made_from, lambda: datetime.now().isoformat())
+    now = datetime.fromisoformat(date) if date else None
+    entry = CacheEntry("tokens", [made_from, date], lambda folder: _write(folder, source, Encoder(tokenizer, now)))
+    shards = [TokenShard(file, source.key) for file in source.files if file.container == "tokens"]
+    prepared = PreparedSource(source, digest(file_hashes), digest(made_from), date, entry, shards)
+    _require_usable_rows(prepared)
+    return prepared
+
+
+def _cache_key(source: Source, tokenizer: PreTrainedTokenizerBase, tokenizer_digest: str) -> list[object]:
+    """List everything that decides a source's tokens, other than the date. Its path is not among that."""
+    return [
+        CACHE_VERSION,
+        [(file.ending, file.compression, file.checked.content.hash) for file in source.files],
         source.columns.renamed,
         source.columns.strict,
         tokenizer_digest,
@@ -110,135 +168,176 @@ def prepare(
         source.columns.ignored,
         source.columns.header,
         source.columns.spellings,
-        source.limit,
-        source.is_prompts,
+        source.max_chars,
+        source.prompts_only,
         source.encoding,
     ]
 
-    def fill(folder: Path) -> None:
-        now = datetime.fromisoformat(date) if date else None
-        _write(folder, source, Encoder(tokenizer, now))
 
-    # Made again tomorrow, the entry must hold the same tokens.
-    if not date and "strftime_now" in str(tokenizer.chat_template):
-        date = remembered("dates", made_from, lambda: datetime.now().isoformat())
-    entry = CacheEntry("tokens", [made_from, date], fill)
-    shards = [Shard(file, source.key) for file in source.files if file.container == "tokens"]
-    prepared = Prepared(source, digest(hashes), digest(made_from), date, entry, shards)
+def _require_usable_rows(prepared: PreparedSource) -> None:
+    """Raise `InputError` if a source has bad rows that are not to be skipped, no rows at all, or a mix of kinds."""
+    source = prepared.source
+    # The entry may have been made by a job that skips bad rows.
     if prepared.bad_rows and not source.skip_bad_rows:
-        raise InputError(f"{prepared.first_bad_rows[0]}. {_FIX}")
-    if prepared.left_out and not len(prepared.records):
-        column = next(iter(prepared.left_out))
-        fix = f"If it means something else, set data.ignore: [{column}]."
-        raise InputError(f"{source.path}: no row to use, for {column!r} marks no answer as good. {fix}", source.key)
-    if prepared.notes.get("same_sides") and not len(prepared.records):
-        cause = f"{source.path}: no row to use, for chosen and rejected are the same in every pair."
-        raise InputError(f"{cause} Check which columns hold them.", source.key)
-    if not len(prepared.records) and not shards:
-        first = f" All {prepared.bad_rows:,} are bad, as in {prepared.first_bad_rows[0]}." if prepared.bad_rows else ""
-        raise InputError(f"{source.path}: no row to use.{first or ' The data is empty.'}", source.key)
-    if shards and prepared.kind != "text":
-        raise InputError(f"{source.path}: token shards lie beside conversations. List each as a source.", source.key)
-    return prepared
+        raise InputError(f"{prepared.first_bad_rows[0]}. {_BAD_ROW_FIX}")
+    if not len(prepared.records):
+        no_row = f"{source.name}: no row to use"
+        if prepared.rows_marked_bad:
+            column = next(iter(prepared.rows_marked_bad))
+            fix = f"If it means something else, set data.ignore: [{column}]."
+            raise InputError(f"{no_row}, for {column!r} marks no answer as good. {fix}", source.key)
+        if prepared.notes.get("same_sides"):
+            fix = "Check which columns hold them."
+            raise InputError(f"{no_row}, for chosen and rejected are the same in every pair. {fix}", source.key)
+        if not prepared.shards and prepared.bad_rows:
+            example = prepared.first_bad_rows[0]
+            raise InputError(f"{no_row}. All {prepared.bad_rows:,} are bad, as in {example}.", source.key)
+        if not prepared.shards:
+            raise InputError(f"{no_row}. The data is empty.", source.key)
+    if prepared.shards and prepared.kind != "text":
+        raise InputError(f"{source.name}: token shards lie beside conversations. List each as a source.", source.key)
 
 
 def _write(folder: Path, source: Source, encoder: Encoder) -> None:
-    progress = Progress(f"Preparing {source.path}", source.size)
+    """Tokenize a whole source into the files of a new cache entry in `folder`."""
+    progress = Progress(f"Preparing {source.name}", source.total_bytes)
     with ExitStack() as stack:
-        writer = _Writer(folder, source, stack)
+        writer = _EntryWriter(folder, source, stack)
         for batch in stack.enter_context(closing(encoded_batches(source, encoder))):
             for entry, result in batch:
                 writer.add(entry, result)
-            progress.update(batch[-1][0].bytes_read, f"{writer.written:,} tokens")
-    progress.finish(f"{writer.written:,} tokens")
-    summary = {name: getattr(writer, name) for name in ("kind", "shapes", "notes", "bad_rows", "first_bad_rows")}
-    summary["columns"] = list(writer.columns)
-    summary["verdicts"] = source.verdict_columns
-    summary["left_out"] = writer.left_out
-    (folder / "summary.json").write_text(json.dumps(summary | {"dtype": encoder.dtype.str}))
+            last_entry, _ = batch[-1]
+            progress.update(last_entry.bytes_read, f"{writer.tokens_written:,} tokens")
+    progress.finish(f"{writer.tokens_written:,} tokens")
+    (folder / _SUMMARY_FILE).write_text(json.dumps(writer.summary(encoder.dtype)))
 
 
-class _Writer:
-    """Appends to a cache entry's files: all tokens end to end, whether each is learned, and each sequence's record."""
+class _EntryWriter:
+    """Appends encoded rows to the files of a cache entry, and counts what its summary reports."""
 
     def __init__(self, folder: Path, source: Source, stack: ExitStack) -> None:
-        self.source, self.written, self.bad_rows = source, 0, 0
-        self.kind: Kind | None = None
-        self.shapes, self.notes = Counter[str](), Counter[str]()
-        self.first_bad_rows: list[tuple[int | str, ...]] = []
-        self.left_out = Counter[str]()
-        self.columns: dict[str, None] = {}
-        names = (*_ARRAYS, "keys", "bad_rows.txt")
+        self._source = source
+        names = (*_EXAMPLE_FILES, "keys", BAD_ROWS_FILE)
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-        self._start, self._place, self._hasher = 0, Place(0, 0, 0), xxhash.xxh3_64()
+        self.tokens_written = 0
 
-    def add(self, entry: Entry, result: Result) -> None:
-        meaning = entry.meaning
-        if len(self.columns) < _MOST_COLUMNS:
-            self.columns.update(dict.fromkeys(entry.row or ()))
+        self._kind: RowKind | None = None
+        self._rows_by_format = Counter[str]()
+        self._notes = Counter[str]()
+        self._bad_rows = 0
+        self._first_bad_rows: list[list[Any]] = []
+        self._rows_marked_bad = Counter[str]()
+        self._columns: dict[str, None] = {}
+
+        # The record that is being written. A long document's record spans several entries.
+        self._record_start = 0
+        self._record_place = Place(0, 0, 0)
+        self._record_hash = xxhash.xxh3_64()
+
+    def add(self, entry: Entry, result: EncodeResult) -> None:
+        """Write an entry's tokens, or count why it has none. Raises `InputError` for a fault that ends the job."""
+        if len(self._columns) < _MAX_COLUMNS:
+            self._columns.update(dict.fromkeys(entry.row or ()))
         if isinstance(result, Dropped):
             fix = "Set data.chat_template to a Jinja file that renders them."
-            raise InputError(f"{self.source.place(*entry.place)}: {result}. {fix}")
+            raise InputError(f"{self._source.place(*entry.place)}: {result}. {fix}")
         if isinstance(result, LeftOut):
-            self.left_out[result.column] += 1
-            return None
+            self._rows_marked_bad[result.column] += 1
+            return
         if isinstance(result, BadRow):
-            return self._refuse(entry.place, result)
-        assert not isinstance(meaning, BadRow)
-        if self.kind not in (None, kind_of(meaning)):
-            cause = f"this row's shape is {entry.shape}, but the first row's is {next(iter(self.shapes), 'text')}"
-            is_counted = isinstance(meaning, Piece) and not meaning.first and entry.place.number
-            return None if is_counted else self._refuse(entry.place, BadRow(cause))
-        self.kind = kind_of(meaning)
-        if isinstance(result, Encoded):
-            for rows in result.examples:
-                self._begin(entry, meaning)
-                for row in rows:
-                    self._append(row.tokens)
-                    self._files["learned"].write(row.loss_mask.data)
-                self._end(_sizes(rows))
-            self.notes.update(result.notes)
-            if result.examples:
-                self.shapes[entry.shape] += 1
-            return None
-        assert isinstance(meaning, Piece)
-        if meaning.first:
-            self._begin(entry, meaning)
-        self._append(result)
-        if meaning.last:
-            self._end((self.written - self._start, 0, 0))
-            self.shapes[entry.shape] += 1
-        return None
+            self._add_bad_row(entry.place, result)
+            return
 
-    def _begin(self, entry: Entry, meaning: Meaning) -> None:
-        self._files["keys"].write(keys_of(meaning, entry.row, self.source.columns).tobytes())
-        self._start, self._place = self.written, entry.place
-        self._hasher.reset()
+        parsed = entry.meaning
+        assert not isinstance(parsed, BadRow)
+        self._kind = self._kind or kind_of(parsed)
+        if kind_of(parsed) != self._kind:
+            self._add_row_of_other_kind(entry)
+        elif isinstance(result, EncodedRow):
+            self._add_conversations(entry, parsed, result)
+        else:
+            assert isinstance(parsed, TextPiece)
+            self._add_text_piece(entry, parsed, result)
 
-    def _append(self, tokens: np.ndarray) -> None:
+    def summary(self, dtype: np.dtype) -> _Summary:
+        return _Summary(
+            kind=self._kind,
+            shapes=self._rows_by_format,
+            notes=self._notes,
+            bad_rows=self._bad_rows,
+            first_bad_rows=self._first_bad_rows,
+            columns=list(self._columns),
+            verdicts=self._source.verdict_columns,
+            left_out=self._rows_marked_bad,
+            dtype=dtype.str,
+        )
+
+    def _add_conversations(self, entry: Entry, parsed: ParsedRow, encoded: EncodedRow) -> None:
+        for example in encoded.examples:
+            self._begin_record(entry, parsed)
+            for sample in example:
+                self._write_tokens(sample.tokens)
+                self._files["learned"].write(sample.loss_mask.data)
+            rejected_length = len(example[1].tokens) if len(example) > 1 else 0
+            self._end_record(len(example[0].tokens), rejected_length, _prompt_length(example))
+        self._notes.update(encoded.notes)
+        if encoded.examples:
+            self._rows_by_format[entry.format_name] += 1
+
+    def _add_text_piece(self, entry: Entry, piece: TextPiece, tokens: np.ndarray) -> None:
+        if piece.is_first:
+            self._begin_record(entry, piece)
+        self._write_tokens(tokens)
+        if piece.is_last:
+            self._end_record(self.tokens_written - self._record_start)
+            self._rows_by_format[entry.format_name] += 1
+
+    def _add_row_of_other_kind(self, entry: Entry) -> None:
+        """Treat a row as bad that is not of the first row's kind, such as a document among conversations."""
+        is_later_piece_of_row = (
+            isinstance(entry.meaning, TextPiece) and not entry.meaning.is_first and entry.place.number
+        )
+        if not is_later_piece_of_row:  # or a long document would be counted once for each piece
+            first_format = next(iter(self._rows_by_format), "text")
+            cause = f"this row's shape is {entry.format_name}, but the first row's is {first_format}"
+            self._add_bad_row(entry.place, BadRow(cause))
+
+    def _add_bad_row(self, place: Place, error: BadRow) -> None:
+        """List a bad row as skipped, or raise `InputError` if the job does not skip bad rows."""
+        problem = f"{self._source.place(*place)}: {error}"
+        if not self._source.skip_bad_rows:
+            # Skipping is no way out when the very first row fits no format, or when a whole column is at fault.
+            is_first_row_unknown = isinstance(error, UnrecognisedRow) and not self._kind
+            if is_first_row_unknown or isinstance(error, UnreadColumn):
+                raise InputError(f"{problem}.")
+            raise InputError(f"{problem}. {_BAD_ROW_FIX}")
+        self._files[BAD_ROWS_FILE].write(f"{problem}\n".encode(errors="replace"))
+        self._bad_rows += 1
+        if self._bad_rows <= _MAX_LISTED_BAD_ROWS:
+            self._first_bad_rows.append([*place, str(error)])
+
+    def _begin_record(self, entry: Entry, parsed: ParsedRow) -> None:
+        self._files["keys"].write(prompt_keys_of(parsed, entry.row, self._source.columns).tobytes())
+        self._record_start = self.tokens_written
+        self._record_place = entry.place
+        self._record_hash.reset()
+
+    def _write_tokens(self, tokens: np.ndarray) -> None:
         self._files["tokens"].write(tokens.data)
-        self._hasher.update(tokens.data)
-        self.written += len(tokens)
+        self._record_hash.update(tokens.data)
+        self.tokens_written += len(tokens)
 
-    def _end(self, sizes: tuple[int, int, int]) -> None:
-        record = np.array((self._start, *sizes, *self._place, self._hasher.intdigest()), RECORD)
+    def _end_record(self, length: int, rejected_length: int = 0, prompt_length: int = 0) -> None:
+        lengths = (length, rejected_length, prompt_length)
+        record = np.array((self._record_start, *lengths, *self._record_place, self._record_hash.intdigest()), RECORD)
         self._files["records"].write(record.tobytes())
 
-    def _refuse(self, place: Place, error: BadRow) -> None:
-        problem = f"{self.source.place(*place)}: {error}"
-        if not self.source.skip_bad_rows:
-            # When the very first row fits no shape, skipping is no way out.
-            is_first = isinstance(error, Unrecognised) and not self.kind
-            raise InputError(f"{problem}." if is_first or isinstance(error, UnreadColumn) else f"{problem}. {_FIX}")
-        self._files["bad_rows.txt"].write(f"{problem}\n".encode(errors="replace"))
-        self.bad_rows += 1
-        if self.bad_rows <= LISTED:
-            self.first_bad_rows.append((*place, str(error)))
 
-
-def _sizes(rows: tuple[Sample, ...]) -> tuple[int, int, int]:
-    first, *second = rows
-    prompt = min(int(row.loss_mask.argmax()) for row in rows)
-    if second and len(differing := np.flatnonzero(first.tokens[:prompt] != second[0].tokens[:prompt])):
-        prompt = int(differing[0])
-    return len(first.tokens), len(second[0].tokens) if second else 0, prompt
+def _prompt_length(example: Example) -> int:
+    """Count an example's tokens before the first learned one. Of a pair, count only those that both sides share."""
+    length = min(int(sample.loss_mask.argmax()) for sample in example)
+    if len(example) > 1:
+        differing = np.flatnonzero(example[0].tokens[:length] != example[1].tokens[:length])
+        if len(differing):
+            return int(differing[0])
+    return length

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -12,15 +11,16 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from outlast.errors import InputError
 
 END_OF_TEXT = "<|endoftext|>"
-_SPECIAL = [END_OF_TEXT, "<|im_start|>", "<|im_end|>"]
-_BYTES = [char for _, char in sorted(bytes_to_unicode().items())]
-# Qwen2's way to split, which llama.cpp knows by name. Each digit stands alone.
-_WORDS = (
+_SPECIAL_TOKENS = [END_OF_TEXT, "<|im_start|>", "<|im_end|>"]
+# The character that stands for each byte, in the vocabulary of a byte-level tokenizer.
+_BYTE_CHARS = [char for _, char in sorted(bytes_to_unicode().items())]
+# Qwen2's way to split text into words, which llama.cpp knows by name. Each digit stands alone.
+_WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_LONGEST_TOKEN = 32
+_MAX_TOKEN_BYTES = 32
 
-_CHATML = r"""
+_CHATML_TEMPLATE = r"""
 {%- if tools %}
     {{- '<|im_start|>tools' }}
     {%- for tool in tools %}{{ '\n' }}{{ tool | tojson }}{% endfor %}
@@ -39,60 +39,86 @@ _CHATML = r"""
 
 
 def bytes_tokenizer() -> PreTrainedTokenizerBase:
-    """Token n is byte n of the UTF-8 text, and token 256 ends a document or a turn."""
-    backend = Tokenizer(models.BPE({char: byte for byte, char in enumerate(_BYTES)}, []))
+    """Return the tokenizer in which token n is byte n of the UTF-8 text, and token 256 ends a document or a turn."""
+    backend = Tokenizer(models.BPE(_byte_vocabulary(), []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return _wrapped(backend)
+    return _for_transformers(backend)
 
 
 def trained_tokenizer(merges: str) -> PreTrainedTokenizerBase:
-    """The bytes, then what `merges` makes of them, then the special tokens."""
-    ids, tokens, numbers, pairs = {it: n for n, it in enumerate(_BYTES)}, list(_BYTES), map(int, merges.split()), []
+    """Build a run's own tokenizer from the result of `train_merges`.
+
+    Its vocabulary is the 256 bytes, then the tokens that the merges make, then the special tokens.
+    """
+    vocabulary = _byte_vocabulary()
+    tokens = list(_BYTE_CHARS)
+    pairs = []
     try:
-        for left, right in zip(numbers, numbers, strict=True):
+        ids = [int(number) for number in merges.split()]
+        for left, right in zip(ids[::2], ids[1::2], strict=True):
             pairs.append((tokens[left], tokens[right]))
-            if ids.setdefault(joined := "".join(pairs[-1]), len(ids)) == len(tokens):
-                tokens.append(joined)
+            merged = tokens[left] + tokens[right]
+            if merged not in vocabulary:
+                vocabulary[merged] = len(tokens)
+                tokens.append(merged)
     except (IndexError, ValueError):
         raise InputError("model.tokenizer.merges is not a run's own. Remove it.", "model.tokenizer.merges") from None
-    backend = _splitting(models.BPE(ids, pairs))
-    backend.add_special_tokens(_SPECIAL)
-    return _wrapped(backend, chat_template=_CHATML)
+    backend = _word_splitting_tokenizer(models.BPE(vocabulary, pairs))
+    backend.add_special_tokens(_SPECIAL_TOKENS)
+    return _for_transformers(backend, chat_template=_CHATML_TEMPLATE)
 
 
 def train_merges(texts: Iterable[str], vocab_size: int) -> str:
-    backend, size = _splitting(models.BPE()), vocab_size - len(_SPECIAL)
+    """Train a byte-level BPE on `texts`. Return its merges in order, as pairs of token ids with spaces between."""
+    backend = _word_splitting_tokenizer(models.BPE())
     trainer = trainers.BpeTrainer(
-        vocab_size=size, min_frequency=2, show_progress=False, initial_alphabet=_BYTES, max_token_length=_LONGEST_TOKEN
+        vocab_size=vocab_size - len(_SPECIAL_TOKENS),
+        min_frequency=2,
+        show_progress=False,
+        initial_alphabet=_BYTE_CHARS,
+        max_token_length=_MAX_TOKEN_BYTES,
     )
     backend.train_from_iterator(texts, trainer)
-    ids, numbers = {it: n for n, it in enumerate(_BYTES)}, []
+    vocabulary = _byte_vocabulary()
+    ids = []
     for left, right in json.loads(backend.to_str())["model"]["merges"]:
-        numbers += [ids[left], ids[right]]
-        ids.setdefault(left + right, len(ids))
-    return " ".join(map(str, numbers))
+        ids += [vocabulary[left], vocabulary[right]]
+        vocabulary.setdefault(left + right, len(vocabulary))
+    return " ".join(map(str, ids))
 
 
 def token_bytes(tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
-    """How many bytes of text each token stands for. A special token stands for none."""
+    """Return, for each token id of any tokenizer, how many bytes of text it stands for. A special token has none."""
     is_byte_level = "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)
     vocabulary = tokenizer.get_vocab()
     sizes = np.zeros(max(vocabulary.values()) + 1, np.int64)
-    for token, number in vocabulary.items():
-        is_byte = len(token) == 6 and token.startswith("<0x")
-        sizes[number] = len(token) if is_byte_level else 1 if is_byte else len(token.replace("▁", " ").encode())
-    for number, added in tokenizer.added_tokens_decoder.items():
-        sizes[number] = 0 if added.special else len(added.content.encode())
+    for token, token_id in vocabulary.items():
+        if is_byte_level:
+            sizes[token_id] = len(token)
+        elif len(token) == 6 and token.startswith("<0x"):  # SentencePiece's token for one byte, such as <0x0A>
+            sizes[token_id] = 1
+        else:
+            sizes[token_id] = len(token.replace("▁", " ").encode())
+    for token_id, added in tokenizer.added_tokens_decoder.items():
+        sizes[token_id] = 0 if added.special else len(added.content.encode())
     return sizes
 
 
-def _splitting(model: Any) -> Tokenizer:
-    backend, as_bytes = Tokenizer(model), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes])
+def _byte_vocabulary() -> dict[str, int]:
+    return {char: byte for byte, char in enumerate(_BYTE_CHARS)}
+
+
+def _word_splitting_tokenizer(model: models.Model) -> Tokenizer:
+    """Return a tokenizer that splits text into words, and gives the bytes of each word to `model`."""
+    backend = Tokenizer(model)
+    into_words = pre_tokenizers.Split(Regex(_WORD_PATTERN), "isolated")
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
     return backend
 
 
-def _wrapped(backend: Tokenizer, **settings: Any) -> PreTrainedTokenizerBase:
+def _for_transformers(backend: Tokenizer, **settings: str) -> PreTrainedTokenizerBase:
+    """Give a byte-level tokenizer its decoder and its EOS token, and wrap it in transformers' class."""
     backend.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,

@@ -1,22 +1,25 @@
-"""What a job's `data.format` puts around a client's text, and the Jinja with which an export does the same."""
+"""A prompt form is the text that a job's `data.format` puts around one column to make each prompt.
+
+A model that was trained on such prompts needs them when it is served. So an export's chat template begins with a block
+of Jinja that puts the same text around a client's messages.
+"""
 
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from outlast.models.chat.template import Message
 
-_OPENING = "{#- The prompt is built as data.format built it in training. #}"
-_CLOSING = "{%- set messages = form.turns %}"
-_SETTING = "{%- set form_settings = "
-# A literal holds no line break, so a user's text can neither begin nor end the block.
-_BLOCK = re.compile(rf"^{re.escape(_OPENING)}\n(.*?)^{re.escape(_CLOSING)}\n", re.S | re.M)
+_BLOCK_START = "{#- The prompt is built as data.format built it in training. #}"
+_BLOCK_END = "{%- set messages = form.turns %}"
+_SETTINGS_START = "{%- set form_settings = "
+# A Jinja literal holds no line break, so a user's text can neither begin nor end the block.
+_BLOCK = re.compile(rf"^{re.escape(_BLOCK_START)}\n(.*?)^{re.escape(_BLOCK_END)}\n", re.S | re.M)
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"}
 
 # No loop goes over a message's content: vLLM would take that to mean that the template reads only lists of parts.
 # Only a user's content is read: llama.cpp takes a template that reads a system turn's to support one.
-_LOOP = """\
+_LOOP_OVER_TURNS = """\
 {%- set form_start = form_settings["pieces"][0] %}
 {%- set form_end = form_settings["pieces"][-1] %}
 {%- set form = namespace(turns=[]) %}
@@ -46,30 +49,30 @@ _LOOP = """\
 
 @dataclass(frozen=True)
 class PromptForm:
+    """The text around a prompt's one column, and a constant system prompt. The default changes nothing."""
+
     pieces: tuple[str, ...] = ("", "")
     """The pattern's text before, between and after the places of its one column."""
     system: str = ""
-    """A system prompt that the pattern gives every row."""
+    """A system prompt that `data.format` gives every row."""
 
-    @property
-    def is_plain(self) -> bool:
-        return self == PromptForm()
-
-    def fits(self, text: str) -> bool:
-        """Whether a text has the form already: it begins and ends as the pattern does."""
+    def _is_filled(self, text: str) -> bool:
+        """Return whether a text already has the form: it begins and ends as the pattern does."""
         return text.startswith(self.pieces[0]) and text[len(self.pieces[0]) :].endswith(self.pieces[-1])
 
     def filled(self, text: str) -> str:
-        return text if self.fits(text) else text.join(self.pieces)
+        """Put a client's text into the pattern, unless it already has the pattern's form."""
+        return text if self._is_filled(text) else text.join(self.pieces)
 
-    def bare(self, text: str) -> str:
-        """The text that a client would send to get this one."""
-        size = (len(text) - sum(map(len, self.pieces))) // (len(self.pieces) - 1)
-        cell = text[len(self.pieces[0]) :][:size]
-        return cell if self.filled(cell) == text else text
+    def bare(self, prompt: str) -> str:
+        """Return the text that a client would send to get `prompt`: the cell within it, or else the prompt itself."""
+        places = len(self.pieces) - 1
+        cell_length = (len(prompt) - sum(map(len, self.pieces))) // places
+        cell = prompt[len(self.pieces[0]) :][:cell_length]
+        return cell if self.filled(cell) == prompt else prompt
 
     def applied(self, messages: list[Message]) -> list[Message]:
-        """What an export's template makes of a client's messages."""
+        """Return a client's messages as an export's template changes them: filled in, and with the system prompt."""
         turns = [
             turn | {"content": self.filled(turn["content"])} if turn["role"] == "user" else turn for turn in messages
         ]
@@ -79,25 +82,34 @@ class PromptForm:
 
 
 def with_form(source: str, form: PromptForm, takes_parts: bool) -> str:
-    if form.is_plain:
+    """Prefix the chat template `source` with Jinja that applies a form to the messages.
+
+    `takes_parts` says that the template reads a turn's content only as a list of parts.
+    """
+    if form == PromptForm():
         return source
+
+    def as_content(expression: str) -> str:
+        return f'[{{"type": "text", "text": {expression}}}]' if takes_parts else expression
+
     settings = literal({"pieces": list(form.pieces), "system": form.system})
-    content = '[{{"type": "text", "text": {}}}]' if takes_parts else "{}"
-    loop = _LOOP.replace("CONTENT", content.format("text")).replace("SYSTEM", content.format('form_settings["system"]'))
-    return f"{_OPENING}\n{_SETTING}{settings} %}}\n{loop}{_CLOSING}\n{source}"
+    loop = _LOOP_OVER_TURNS.replace("CONTENT", as_content("text"))
+    loop = loop.replace("SYSTEM", as_content('form_settings["system"]'))
+    return f"{_BLOCK_START}\n{_SETTINGS_START}{settings} %}}\n{loop}{_BLOCK_END}\n{source}"
 
 
 def split_form(source: str) -> tuple[PromptForm, str]:
-    """The form that `with_form` has written into a template, and the template without it."""
+    """Undo `with_form`: return the form that a chat template applies, and the template without that block."""
     block = _BLOCK.search(source)
     if not block:
         return PromptForm(), source
-    settings, _ = json.JSONDecoder(strict=False).raw_decode(block[1], len(_SETTING))
-    return PromptForm(tuple(settings["pieces"]), settings["system"]), source[: block.start()] + source[block.end() :]
+    settings, _ = json.JSONDecoder(strict=False).raw_decode(block[1], len(_SETTINGS_START))
+    form = PromptForm(tuple(settings["pieces"]), settings["system"])
+    return form, source[: block.start()] + source[block.end() :]
 
 
-def literal(value: Any) -> str:
-    """A value in Jinja, with only the escapes that llama.cpp's engine knows too."""
+def literal(value: object) -> str:
+    """Write a value as a Jinja literal, using only the escapes that llama.cpp's engine knows too."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

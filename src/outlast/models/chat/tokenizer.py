@@ -1,8 +1,7 @@
-"""The job's tokenizer, carrying the chat template that training uses."""
+"""Loading a job's tokenizer, and giving it the chat template that the job trains and generates with."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import tokenizers
@@ -16,10 +15,11 @@ from outlast.models.chat.byte_level import bytes_tokenizer, trained_tokenizer
 from outlast.models.chat.prompt_form import split_form
 from outlast.models.chat.template import MARKER, QUESTION, ChatTemplate, as_parts, map_templates, with_defaults
 from outlast.models.hub.origins import KEY, origin_of
+from outlast.storage.records import Json
 
 GENERATION_CONFIG = "generation_config.json"
 
-# Plain words and the model's own EOS: a base model has no token here that it never saw.
+# For a tokenizer that has no chat template. It uses plain words and EOS, so a base model meets no unknown token.
 DEFAULT_TEMPLATE = r"""
 {%- if tools %}
     {{- '### Tools:\n' }}
@@ -37,6 +37,7 @@ DEFAULT_TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}"""
 
+# For `chat_template: none`, where the rows are already in a chat format.
 JOIN_TEMPLATE = r"""
 {%- for message in messages %}
     {{- (message.content or '') + (eos_token if message.role == 'assistant' else '') }}
@@ -44,55 +45,86 @@ JOIN_TEMPLATE = r"""
 
 
 def load_tokenizer(spec: ModelSpec) -> PreTrainedTokenizerBase:
+    """Load the job's tokenizer, with its added tokens, its chat template and that template's defaults.
+
+    The result has two attributes of ours: `own_chat_template` is the template that it came with, if any, and
+    `model_stops` lists the stop tokens in the model's generation config.
+    """
     if spec.own_tokenizer:
         tokenizer = trained_tokenizer(spec.own_tokenizer.merges or "")
+    elif spec.tokenizer_name:
+        tokenizer = _stored_tokenizer(spec.tokenizer_name, spec)
     else:
-        tokenizer = _stored_tokenizer(spec.tokenizer_name, spec) if spec.tokenizer_name else bytes_tokenizer()
-    # Not special, or answers would be shown and scored without them.
-    if new := [token for token in spec.add_tokens if token not in tokenizer.get_added_vocab()]:
-        tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in new])
+        tokenizer = bytes_tokenizer()
+
+    new_tokens = [token for token in spec.add_tokens if token not in tokenizer.get_added_vocab()]
+    if new_tokens:
+        # They are not special, or answers would be shown and scored without them.
+        tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in new_tokens])
     if tokenizer.chat_template and (spec.trains or spec.formats_rows):
-        # The model may be an export, whose template would put its old form around this job's prompts.
+        # The model may be an export, whose template would put its old prompt form around this job's prompts.
         tokenizer.chat_template = map_templates(tokenizer.chat_template, lambda source: split_form(source)[1])
-    tokenizer.own_chat_template, tokenizer.model_stops = tokenizer.chat_template, _model_stops(spec, tokenizer)
+    tokenizer.own_chat_template = tokenizer.chat_template
+    tokenizer.model_stops = _model_stops(spec, tokenizer)
+
     if spec.chat_template == "none":
-        tokenizer.chat_template = _opening(tokenizer) + JOIN_TEMPLATE
+        tokenizer.chat_template = _bos_jinja(tokenizer) + JOIN_TEMPLATE
     elif spec.chat_template:
-        tokenizer.chat_template = _template_file(Path(spec.chat_template), tokenizer)
+        _set_template_from_file(tokenizer, Path(spec.chat_template))
     elif not tokenizer.chat_template:
         tokenizer.chat_template = default_template(tokenizer)
     if spec.system or spec.template_kwargs:
-        _set_defaults(tokenizer, spec)
+        _set_template_defaults(tokenizer, spec)
     return tokenizer
 
 
 def default_template(tokenizer: PreTrainedTokenizerBase) -> str:
-    return _opening(tokenizer) + DEFAULT_TEMPLATE
+    """Return our own chat template for a tokenizer, beginning with BOS if the tokenizer begins a text with it."""
+    return _bos_jinja(tokenizer) + DEFAULT_TEMPLATE
 
 
-def _opening(tokenizer: PreTrainedTokenizerBase) -> str:
-    return "{{- bos_token }}" if opening_tokens(tokenizer) and tokenizer.bos_token else ""
+def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the tokens that a tokenizer puts before plain text: its BOS, or none."""
+    with_special = tokenizer.encode("a")
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    return list(with_special[: with_special.index(plain[0])]) if plain else []
 
 
-def _set_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:
-    template, own = ChatTemplate(tokenizer), tokenizer.chat_template
-    asked = [{"role": "system", "content": MARKER}, QUESTION]
-    if spec.system and MARKER not in template.attempt(asked, prompt=True):
-        fix = "Put its text into the prompts with data.format, or set data.chat_template to one that has."
-        raise InputError(f"data.system cannot be used: the chat template has no system turn. {fix}", "data.system")
-    defaults = as_parts(spec.system) if spec.system and template.takes_parts else spec.system, spec.template_kwargs
-    tokenizer.chat_template = map_templates(own, lambda source: with_defaults(source, *defaults))
+def template_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Say in words where the job's chat template comes from."""
+    if spec.chat_template:
+        return "none: text is joined as written" if spec.chat_template == "none" else spec.chat_template
+    return "the tokenizer's own" if tokenizer.own_chat_template else "outlast's default, as the tokenizer has none"
 
 
 def tokenizer_folder(spec: ModelSpec) -> Path | None:
-    if not (name := spec.tokenizer_name):
+    """Return the local folder with the tokenizer's files, downloading them if need be. None for our own tokenizers."""
+    name = spec.tokenizer_name
+    if not name:
         return None
-    named, key = (spec if name == spec.pretrained else spec.about(name)), "model.tokenizer" if spec.tokenizer else KEY
-    return origin_of(named, key=key).holding("tokenizer_config.json")
+    model = spec if name == spec.pretrained else spec.about(name)
+    return origin_of(model, key=_tokenizer_key(spec)).holding("tokenizer_config.json")
+
+
+def generation_settings(spec: ModelSpec) -> Json:
+    """Return the content of the pretrained model's `generation_config.json`, or an empty dict if there is none."""
+    if not spec.pretrained:
+        return {}
+    file = origin_of(spec).holding(GENERATION_CONFIG) / GENERATION_CONFIG
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is not a JSON object ({error}). Mend it, or remove it.", KEY) from None
+
+
+def _tokenizer_key(spec: ModelSpec) -> str:
+    """Return the job setting that decides the tokenizer, for errors."""
+    return "model.tokenizer" if spec.tokenizer else KEY
 
 
 def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
-    key = "model.tokenizer" if spec.tokenizer else "model.pretrained"
+    """Load the tokenizer of a folder or hub model. It must be a fast one with an EOS token, which pads by default."""
+    key = _tokenizer_key(spec)
     folder = tokenizer_folder(spec)
     fix = "Set model.tokenizer to a hub name, a folder with a tokenizer.json, or bytes."
     try:
@@ -111,29 +143,27 @@ def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
 
 
 def _model_stops(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """Those of the model's generation config. With another tokenizer than its own, they may be ordinary text."""
-    ids = generation_settings(spec).get("eos_token_id")
-    added = tokenizer.added_tokens_decoder
-    return [added[token].content for token in as_list(ids) if token in added]
+    """Return the stop tokens that the model's generation config names, where they are added tokens of `tokenizer`.
+
+    Under another tokenizer than the model's own, those ids may be ordinary text.
+    """
+    stop_ids = as_list(generation_settings(spec).get("eos_token_id"))
+    added_tokens = tokenizer.added_tokens_decoder
+    return [added_tokens[token_id].content for token_id in stop_ids if token_id in added_tokens]
 
 
-def generation_settings(spec: ModelSpec) -> dict[str, Any]:
-    if not spec.pretrained:
-        return {}
-    file = origin_of(spec).holding(GENERATION_CONFIG) / GENERATION_CONFIG
-    try:
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{file} is not a JSON object ({error}). Mend it, or remove it.", "model.pretrained") from None
+def _bos_jinja(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the Jinja that prints BOS, if the tokenizer puts BOS before plain text, and else an empty string."""
+    return "{{- bos_token }}" if opening_tokens(tokenizer) and tokenizer.bos_token else ""
 
 
-def _template_file(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
+def _set_template_from_file(tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
+    """Give a tokenizer the chat template in a user's file. Raises `InputError` unless it renders a single question."""
     key = "data.chat_template"
     try:
-        template = read_text(path).replace("\r\n", "\n")
-        tokenizer.chat_template = template
-        turn = {"role": "user", "content": as_parts(MARKER) if ChatTemplate(tokenizer).takes_parts else MARKER}
-        text = tokenizer.apply_chat_template([turn], tokenize=False)
+        tokenizer.chat_template = read_text(path).replace("\r\n", "\n")
+        content = as_parts(MARKER) if ChatTemplate(tokenizer).takes_parts else MARKER
+        text = tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
     except InputError as error:
         raise InputError(str(error), key) from None
     except jinja2.TemplateSyntaxError as error:
@@ -142,17 +172,15 @@ def _template_file(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
         raise InputError(f"{path}: the template fails on a single user turn: {error}", key) from None
     if MARKER not in text:
         raise InputError(f"{path}: the template prints no message. It must loop over `messages`.", key)
-    return template
 
 
-def template_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> str:
-    """Where the chat template came from, in words."""
-    if spec.chat_template:
-        return "none: text is joined as written" if spec.chat_template == "none" else spec.chat_template
-    return "the tokenizer's own" if tokenizer.own_chat_template else "outlast's default, as the tokenizer has none"
-
-
-def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before plain text: its BOS, or nothing."""
-    marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    return list(marked[: marked.index(plain[0])]) if plain else []
+def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:
+    """Write the job's `data.system` and `data.template_kwargs` into the tokenizer's chat template, as its defaults."""
+    template = ChatTemplate(tokenizer)
+    if spec.system and MARKER not in template.attempt([{"role": "system", "content": MARKER}, QUESTION], prompt=True):
+        fix = "Put its text into the prompts with data.format, or set data.chat_template to one that has."
+        raise InputError(f"data.system cannot be used: the chat template has no system turn. {fix}", "data.system")
+    system = as_parts(spec.system) if spec.system and template.takes_parts else spec.system
+    tokenizer.chat_template = map_templates(
+        tokenizer.chat_template, lambda source: with_defaults(source, system, spec.template_kwargs)
+    )

@@ -1,7 +1,8 @@
 """Telling a chat template's turn markers, such as `<|im_end|>`, from text that only quotes them.
 
-A template renders a conversation as one string, in which the two would look alike. So each quoted marker gets `FLAG`
-after its first character. The flag passes through the template, and is taken out when the text is tokenized or shown.
+A template renders a conversation as one string, in which the two would look alike. So each quoted marker gets
+`QUOTE_FLAG` after its first character, which makes "flagged text". The flag passes through the template, and is taken
+out when the text is tokenized or shown.
 """
 
 import random
@@ -16,8 +17,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from outlast.models.chat.template import ChatTemplate, any_of
 
-FLAG = "Zq7quoted7qY"  # no template escapes, trims or splits it, and it cannot overlap itself
-_PRIVATE_USE = range(0xF0000, 0xFFFFE)
+QUOTE_FLAG = "Zq7quoted7qY"  # no template escapes, trims or splits it, and it cannot overlap itself
+_PRIVATE_USE_CHARS = range(0xF0000, 0xFFFFE)
 
 
 class Encoding(NamedTuple):
@@ -27,23 +28,27 @@ class Encoding(NamedTuple):
 
 
 class TurnMarkers:
+    """Tokenizes and decodes flagged text, in which a quoted turn marker is ordinary text and never the marker's token.
+
+    `markers` are the turn markers of `template`, all of which are added tokens of its tokenizer.
+    """
+
     def __init__(self, template: ChatTemplate, markers: Collection[str]) -> None:
-        """`markers` are added tokens of the template's tokenizer."""
-        self._tokenizer = template.tokenizer
-        self._added = template.added
         self.tokens = frozenset(markers)
-        self._ids = frozenset(self._tokenizer.convert_tokens_to_ids(list(markers)))
+        self._tokenizer = template.tokenizer
+        self._added_token = template.added
+        self._marker_ids = frozenset(self._tokenizer.convert_tokens_to_ids(list(markers)))
+        self._marker = any_of(markers)
         # Text that holds the flag itself is flagged too, so that taking flags out gives it back.
-        self._quotable_texts = (*markers, FLAG)
-        self._quotable = any_of(self._quotable_texts)
-        self._real = any_of(markers)
+        self._texts_to_flag = (*markers, QUOTE_FLAG)
+        self._marker_or_flag = any_of(self._texts_to_flag)
 
     def flagged(self, value: Any) -> Any:
-        """A user's text, or all the text within a list or dict, with a flag in each marker that it quotes."""
+        """Put the flag into each turn marker in a user's text, or in all the text within a list or a dict."""
         if isinstance(value, str):
-            if not any(map(value.__contains__, self._quotable_texts)):  # several times as fast as the pattern
+            if not any(map(value.__contains__, self._texts_to_flag)):  # several times as fast as the pattern
                 return value
-            return re.sub(f"(?={self._quotable.pattern}).", rf"\g<0>{FLAG}", value, flags=re.DOTALL)
+            return re.sub(f"(?={self._marker_or_flag.pattern}).", rf"\g<0>{QUOTE_FLAG}", value, flags=re.DOTALL)
         if isinstance(value, dict):
             return {self.flagged(key): self.flagged(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -51,74 +56,98 @@ class TurnMarkers:
         return value
 
     def shown(self, text: str) -> str:
-        """Flagged text as people read it: with the markers that it quotes, and without real ones."""
-        return self._real.sub("", text).replace(FLAG, "")
+        """Return flagged text as people read it: with the markers that it quotes, and without the real ones."""
+        return self._marker.sub("", text).replace(QUOTE_FLAG, "")
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Flagged text. A marker that is spelt out in ordinary tokens is a quoted one."""
+        """Decode tokens to flagged text. A marker that is spelt out in ordinary tokens counts as quoted."""
         text = self._tokenizer.decode(tokens)
-        if not self._quotable.search(text):
+        if not self._marker_or_flag.search(text):
             return text
-        stretches: list[list[int]] = [[]]
+        stretches_between_markers: list[list[int]] = [[]]
         for token in tokens:
-            if token in self._ids:
-                stretches.append([])
+            if token in self._marker_ids:
+                stretches_between_markers.append([])
             else:
-                stretches[-1].append(token)
-        # Stretches do not decode to parts of the whole, as a tokenizer may drop a first space. Their counts do add up.
-        is_quoted: list[bool] = []
-        for stretch in stretches:
-            is_quoted += [True] * len(self._quotable.findall(self._tokenizer.decode(stretch))) + [False]
-        in_order = iter(is_quoted)
-        return self._quotable.sub(lambda found: self.flagged(found[0]) if next(in_order, False) else found[0], text)
+                stretches_between_markers[-1].append(token)
+        # The stretches do not decode to parts of the whole text, as a tokenizer may drop a first space. So they only
+        # tell how many quoted markers come before each real one.
+        quoted_in_order: list[bool] = []
+        for stretch in stretches_between_markers:
+            quoted_in_order += [True for _ in self._marker_or_flag.finditer(self._tokenizer.decode(stretch))]
+            quoted_in_order.append(False)
+        is_quoted = iter(quoted_in_order)
+
+        def flag_if_quoted(marker: re.Match[str]) -> str:
+            return self.flagged(marker[0]) if next(is_quoted, False) else marker[0]
+
+        return self._marker_or_flag.sub(flag_if_quoted, text)
 
     def encode(self, text: str) -> Encoding:
-        """Tokenize flagged text. A quoted marker gets the tokens that it would have if it were no added token."""
-        if FLAG not in text:
-            plain = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-            return Encoding(plain.ids, plain.offsets)
-        aliases = self._renamed.aliases
-        parts = self._added.sub(lambda found: aliases.get(found[0], found[0]), text).split(FLAG)
-        ids, offsets = self._renamed.encode("".join(parts))
-        flags = list(accumulate(map(len, parts[:-1])))
-        places = np.array(offsets)
-        places += len(FLAG) * np.searchsorted(flags, places)
-        return Encoding(ids, [(start, end) for start, end in places.tolist()])
+        """Tokenize flagged text. A quoted marker gets the tokens that it would have if it were no added token.
+
+        The offsets are into `text` as it is given, with its flags.
+        """
+        if QUOTE_FLAG not in text:
+            encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+            return Encoding(encoding.ids, encoding.offsets)
+        aliases = self._aliased_tokenizer.aliases
+        with_aliases = self._added_token.sub(lambda token: aliases.get(token[0], token[0]), text)
+        parts = with_aliases.split(QUOTE_FLAG)
+        ids, offsets_without_flags = self._aliased_tokenizer.encode("".join(parts))
+        flag_positions = list(accumulate(map(len, parts[:-1])))
+        offsets = np.array(offsets_without_flags)
+        offsets += len(QUOTE_FLAG) * np.searchsorted(flag_positions, offsets)
+        return Encoding(ids, [(start, end) for start, end in offsets.tolist()])
 
     @cached_property
-    def _renamed(self) -> "_Renamed":
-        return _Renamed(self._tokenizer.backend_tokenizer, self.tokens)
+    def _aliased_tokenizer(self) -> "_AliasedTokenizer":
+        return _AliasedTokenizer(self._tokenizer.backend_tokenizer, self.tokens)
 
 
-class _Renamed:
-    """The same tokenizer, except that it knows each marker by an alias of the same length and by nothing else."""
+class _AliasedTokenizer:
+    """A copy of a tokenizer that knows each turn marker only by an alias of the same length.
 
-    def __init__(self, backend: Tokenizer, markers: Collection[str]) -> None:
-        # The aliases are random so that no text holds one. They have no effect on the tokens.
-        characters = random.SystemRandom()
-        self.aliases = {each: "".join(map(chr, characters.choices(_PRIVATE_USE, k=len(each)))) for each in markers}
-        self._markers = {backend.model.token_to_id(marker): marker for marker in markers}
-        self._twin = Tokenizer(backend.model)
-        self._twin.normalizer = backend.normalizer
-        self._twin.pre_tokenizer = backend.pre_tokenizer
-        self._twin.post_processor = backend.post_processor
-        added = backend.get_added_tokens_decoder()
-        renamed = {number: self._under_alias(token) for number, token in added.items()}
-        self._twin.add_tokens(list(renamed.values()))
-        self._own_ids = {self._twin.token_to_id(token.content): number for number, token in renamed.items()}
+    The marker's own spelling is then tokenized as ordinary text, and its alias gives the marker's token.
+    """
 
-    def _under_alias(self, token: AddedToken) -> AddedToken:
-        traits = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
-        return AddedToken(self.aliases.get(token.content, token.content), **traits)
+    def __init__(self, original: Tokenizer, markers: Collection[str]) -> None:
+        self.aliases = {marker: _random_text(len(marker)) for marker in markers}
+        self._marker_by_model_id = {original.model.token_to_id(marker): marker for marker in markers}
+        self._copy = Tokenizer(original.model)
+        self._copy.normalizer = original.normalizer
+        self._copy.pre_tokenizer = original.pre_tokenizer
+        self._copy.post_processor = original.post_processor
+        added = {token_id: self._aliased(token) for token_id, token in original.get_added_tokens_decoder().items()}
+        self._copy.add_tokens(list(added.values()))
+        self._original_ids = {self._copy.token_to_id(token.content): token_id for token_id, token in added.items()}
+
+    def _aliased(self, token: AddedToken) -> AddedToken:
+        """Return an added token with the same options, under its alias if it is a turn marker."""
+        return AddedToken(
+            self.aliases.get(token.content, token.content),
+            single_word=token.single_word,
+            lstrip=token.lstrip,
+            rstrip=token.rstrip,
+            normalized=token.normalized,
+        )
 
     def encode(self, text: str) -> Encoding:
-        found = self._twin.encode(text, add_special_tokens=False)
-        encoding = Encoding([], [])
-        for token, place in zip(found.ids, found.offsets, strict=True):
-            if token in self._markers:  # some vocabularies also hold a marker as an ordinary piece
-                ids = [piece.id for letter in self._markers[token] for piece in self._twin.model.tokenize(letter)]
+        """Tokenize a text that has aliases for its real markers, and return the ids of the original tokenizer."""
+        encoded = self._copy.encode(text, add_special_tokens=False)
+        result = Encoding([], [])
+        for token_id, offsets in zip(encoded.ids, encoded.offsets, strict=True):
+            if token_id in self._marker_by_model_id:
+                # Some vocabularies also hold a marker as an ordinary piece. It is then spelt letter by letter.
+                marker = self._marker_by_model_id[token_id]
+                ids = [piece.id for letter in marker for piece in self._copy.model.tokenize(letter)]
             else:
-                ids = [self._own_ids.get(token, token)]
-            encoding.ids.extend(ids)
-            encoding.offsets.extend([place] * len(ids))
-        return encoding
+                ids = [self._original_ids.get(token_id, token_id)]
+            result.ids.extend(ids)
+            result.offsets.extend([offsets] * len(ids))
+        return result
+
+
+def _random_text(length: int) -> str:
+    """Return characters that no user's text will hold. Being an alias, they have no effect on the tokens."""
+    return "".join(map(chr, random.SystemRandom().choices(_PRIVATE_USE_CHARS, k=length)))

@@ -1,9 +1,13 @@
-"""Finding a model's files: in a folder, in a run, or on the Hugging Face Hub."""
+"""Finding a model's files: in a folder, in a run, or on the Hugging Face Hub.
+
+Hub models are kept in Hugging Face's own cache, which other tools share. Where a function takes `key`, that is the job
+setting that gave the model's name, for errors.
+"""
 
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -18,7 +22,7 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from outlast.errors import InputError
 from outlast.models.hub.retries import with_retries
-from outlast.runs.views.reader import open_run
+from outlast.runs.views.reader import open_reader
 from outlast.storage.cache import cache_folder, cached_folder, digest, remembered, replace_file, stamp_of
 
 log = logging.getLogger("outlast")
@@ -28,27 +32,38 @@ SMALL_FILES = [
     *("config.json", "generation_config.json", "*.py", "*.index.json", "chat_template.*"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 ]
-# What an export takes over as it is. These are no part of a run's identity.
+# Files that an export copies as they are. They are no part of a run's identity.
 PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
 MORE_TEMPLATES = "additional_chat_templates"
+"""The folder in which transformers keeps a tokenizer's named chat templates."""
 ADAPTER_CONFIG = "adapter_config.json"
+# In order of preference. Each may also be stored as shards, with an index.
 WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
-UNAVAILABLE = (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError)
+_HUB_UNAVAILABLE = (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError)
 
 
 def model_folder(name: str, revision: str | None = None, *, weights: bool, key: str) -> tuple[Path, str | None]:
-    """The local folder of `name`, and its commit if it is on the hub. `key` is the setting that gave the name."""
-    if "://" in name or (Path(name) / "journal").is_dir():
-        folder, commit = _export_of_run(name, key), None
-    elif Path(name).is_dir():
-        folder, commit = Path(name), None
-    elif Path(name).is_absolute() or Path(name).exists():
-        cause = "is a file. Give the folder that holds it" if Path(name).exists() else "does not exist. Check the path"
-        raise InputError(f"{key}: {name} {cause}.", key)
+    """Return the local folder of the model `name`, and its commit if it is on the hub.
+
+    `name` is a folder, a name on the hub, or a run, which stands for its `hf` export. With `weights`, the folder must
+    hold the weights, which are downloaded if need be. Otherwise only the config and the tokenizer are downloaded.
+    """
+    path = Path(name)
+    commit = None
+    if "://" in name or (path / "journal").is_dir():
+        folder = _export_of_run(name, key)
+    elif path.is_dir():
+        folder = path
+    elif path.exists():
+        raise InputError(f"{key}: {name} is a file. Give the folder that holds it.", key)
+    elif path.is_absolute():
+        raise InputError(f"{key}: {name} does not exist. Check the path.", key)
     else:
-        with _explained(name, revision, key):
-            folder = _snapshot(name, revision, weights)
+        with _hub_errors_explained(name, revision, key):
+            folder = _snapshot_with_small_files(name, revision)
+            if weights:
+                _download_weights(name, folder)
         commit = folder.name
     if weights and not _has_weights(folder):
         raise InputError(f"{key}: {name} lacks model.safetensors or some of its shards. Give a whole model.", key)
@@ -56,7 +71,10 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool, key: 
 
 
 def model_digest(name: str, revision: str | None = None) -> str:
-    """The commit of a hub model, or a hash of the files that a folder's model is read from. An adapter has two."""
+    """Identify a model's content: by its commit on the hub, or by a hash of the files that it is read from.
+
+    The digest of an adapter covers its base model too.
+    """
     folder, commit = model_folder(name, revision, weights=False, key="model.pretrained")
     if is_adapter(folder):
         return digest(commit or _folder_digest(folder, "adapter_*"), model_digest(*base_of_adapter(folder)))
@@ -64,44 +82,70 @@ def model_digest(name: str, revision: str | None = None) -> str:
 
 
 def is_adapter(folder: Path) -> bool:
+    """Return whether a folder holds a peft adapter, and no whole model beside it."""
     return (folder / ADAPTER_CONFIG).is_file() and not _has_weights(folder, WEIGHT_FILES)
 
 
 def base_of_adapter(folder: Path) -> tuple[str, str | None]:
-    """The name and revision of the model that it adapts."""
-    file, key = folder / ADAPTER_CONFIG, "model.pretrained"
+    """Return the name and the revision of the whole model that the adapter in `folder` adapts."""
+    file = folder / ADAPTER_CONFIG
     try:
         config = json.loads(file.read_bytes())
         name = config["base_model_name_or_path"] or ""
     except (ValueError, KeyError, TypeError):
         name = ""
-    # peft records a relative path as it was typed, most often beside the adapter.
-    beside = next((path for path in (folder.parent / name, Path(name)) if name and path.is_dir()), None)
-    if not name or (beside and is_adapter(beside)) or (not beside and name.startswith(("/", "."))):
-        fix = "Set base_model_name_or_path there to the hub name or folder of the whole model."
-        raise InputError(f"{file} names {name or 'nothing'} as its base, and no model is there. {fix}", key)
-    return (str(beside.absolute()), None) if beside else (name, config.get("revision"))
+    if name:
+        # peft records a relative path as it was typed, which is most often from beside the adapter.
+        local = next((path for path in (folder.parent / name, Path(name)) if path.is_dir()), None)
+        if local and not is_adapter(local):
+            return str(local.absolute()), None
+        if not local and not name.startswith(("/", ".")):
+            return name, config.get("revision")
+    fix = "Set base_model_name_or_path there to the hub name or folder of the whole model."
+    raise InputError(f"{file} names {name or 'nothing'} as its base, and no model is there. {fix}", "model.pretrained")
 
 
-def _folder_digest(folder: Path, weights: str) -> str:
-    patterns = [*SMALL_FILES, "*.safetensors", weights]
-    files = sorted(file for file in folder.iterdir() if file.is_file() and any(fnmatch(file.name, p) for p in patterns))
+def weight_files(folder: Path, file_name: str) -> list[str]:
+    """Return the names of the files with a model's weights: `file_name` itself, or the shards that its index lists."""
+    index = folder / f"{file_name}.index.json"
+    if (folder / file_name).exists() or not index.exists():
+        return [file_name]
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
-    def compute() -> str:
-        hashed = xxhash.xxh3_128()
+
+def is_commit(revision: str) -> bool:
+    """Return whether a revision is the full hash of a commit, as opposed to a branch or a tag."""
+    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+
+
+def _matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _folder_digest(folder: Path, other_weights: str) -> str:
+    """Hash the names and contents of a folder's small files, safetensors files, and files that match `other_weights`.
+
+    The cache remembers the hash for as long as the files' sizes and times stay the same.
+    """
+    patterns = [*SMALL_FILES, "*.safetensors", other_weights]
+    files = sorted(file for file in folder.iterdir() if file.is_file() and _matches_any(file.name, patterns))
+
+    def hash_files() -> str:
+        hasher = xxhash.xxh3_128()
         for file in files:
-            hashed.update(file.name.encode())
+            hasher.update(file.name.encode())
             with file.open("rb") as stream:
                 while block := stream.read(2**23):
-                    hashed.update(block)
-        return hashed.hexdigest()
+                    hasher.update(block)
+        return hasher.hexdigest()
 
-    return remembered("model_digests", [(str(file.resolve()), *stamp_of(file)) for file in files], compute)
+    return remembered("model_digests", [(str(file.resolve()), *stamp_of(file)) for file in files], hash_files)
 
 
 def _export_of_run(name: str, key: str) -> Path:
+    """Return the local folder of a run's `hf` export. The export of a run in a bucket is downloaded into the cache."""
     try:
-        run = open_run(name)
+        run = open_reader(name)
     except InputError as error:
         raise InputError(f"{key}: {error}", key) from error
     status = run.status()
@@ -115,126 +159,134 @@ def _export_of_run(name: str, key: str) -> Path:
     return cached_folder("exports", [status["run_id"], export["path"]], partial(run.download, export["name"]))
 
 
-def weight_files(folder: Path, whole: str) -> list[str]:
-    """The file `whole`, or else the shards that stand for it."""
-    index = folder / f"{whole}.index.json"
-    if (folder / whole).exists() or not index.exists():
-        return [whole]
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+def _has_weights(folder: Path, file_names: Sequence[str] = (*WEIGHT_FILES, *ADAPTER_FILES)) -> bool:
+    """Return whether a folder has one of these weight files, or all of the shards that stand for one."""
+    return any(all((folder / file).exists() for file in weight_files(folder, name)) for name in file_names)
 
 
-def _has_weights(folder: Path, kinds: Sequence[str] = (*WEIGHT_FILES, *ADAPTER_FILES)) -> bool:
-    return any(all((folder / file).exists() for file in weight_files(folder, whole)) for whole in kinds)
-
-
-def _is_whole(folder: Path) -> bool:
+def _is_complete_model(folder: Path) -> bool:
     return (folder / "config.json").exists() and _has_weights(folder)
 
 
-def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
-    folder = _small_files(name, revision)
-    for whole in [*WEIGHT_FILES, *ADAPTER_FILES * is_adapter(folder)]:
-        if weights and not _has_weights(folder):
-            # A repository may keep the index of shards that one file has since replaced. transformers takes the file.
-            for files in dict.fromkeys([(whole,), tuple(weight_files(folder, whole))]):
-                with suppress(errors.RemoteEntryNotFoundError):
-                    with_retries(partial(_download, name, folder.name, files))
-                    break
-    return folder
+def _download_weights(name: str, snapshot: Path) -> None:
+    """Download a hub model's weights into its `snapshot` folder, in the first file format that the repository has."""
+    file_names = WEIGHT_FILES + ADAPTER_FILES if is_adapter(snapshot) else WEIGHT_FILES
+    for file_name in file_names:
+        if _has_weights(snapshot):
+            return
+        # A repository may keep the index of shards that one file has since replaced. transformers takes the file.
+        alternatives = dict.fromkeys([(file_name,), tuple(weight_files(snapshot, file_name))])
+        for files in alternatives:
+            with suppress(errors.RemoteEntryNotFoundError):
+                with_retries(partial(_download, name, snapshot.name, files))
+                break
 
 
 @cache
-def _small_files(name: str, revision: str | None) -> Path:
+def _snapshot_with_small_files(name: str, revision: str | None) -> Path:
+    """Return the cache's folder for a hub model's revision, with its config and tokenizer. Its name is the commit.
+
+    The hub is asked once in each process. If it cannot answer, this machine's copy is used; and if that copy is
+    complete, the hub is not waited for.
+    """
     cached = _cached_snapshot(name, revision)
     # Another tool may have filled the cache, with only the files that it read.
-    is_enough = cached and _is_whole(cached) and any(cached.glob("tokenizer*"))
-    fetch = partial(_fetch_small_files, name, revision)
+    has_complete_copy = cached and _is_complete_model(cached) and any(cached.glob("tokenizer*"))
+    download = partial(_download_small_files, name, revision)
     try:
-        return fetch() if is_enough else with_retries(fetch)
-    except UNAVAILABLE:
+        return download() if has_complete_copy else with_retries(download)
+    except _HUB_UNAVAILABLE:
         if not cached:
             raise
-    if cached.name != revision and not (hub.is_offline_mode() and cached.name == _cached_commit(name, revision)):
+    is_expected = cached.name == revision or (hub.is_offline_mode() and cached.name == _noted_commit(name, revision))
+    if not is_expected:
         log.warning("The hub cannot say what %s is now, so this machine's copy is used: commit %s.", name, cached.name)
     return cached
 
 
-def _fetch_small_files(name: str, revision: str | None) -> Path:
+def _download_small_files(name: str, revision: str | None) -> Path:
+    """Download a revision's config and tokenizer, note its commit for use without the hub, and return their folder."""
     commit = revision if revision and is_commit(revision) else str(_model_info(name, revision).sha)
     patterns = [*SMALL_FILES, *PROCESSOR_FILES, ADAPTER_CONFIG]
-    files = _listing(name, commit)
-    small = [file for file in files if "/" not in file and any(fnmatch(file, p) for p in patterns)]
-    small += [file for file in files if fnmatch(file, f"{MORE_TEMPLATES}/*.jinja")]
-    if not small:
+    files = _list_files(name, commit)
+    small_files = [file for file in files if "/" not in file and _matches_any(file, patterns)]
+    small_files += [file for file in files if fnmatch(file, f"{MORE_TEMPLATES}/*.jinja")]
+    if not small_files:
         raise InputError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
     with disable_progress_bars():
-        folder = _download(name, commit, small)
-    if commit != _cached_commit(name, revision):
+        folder = _download(name, commit, small_files)
+    if commit != _noted_commit(name, revision):
         with suppress(OSError):  # A shared cache may be read-only.
-            replace_file(_ref(name, revision), commit.encode())
+            replace_file(_ref_file(name, revision), commit.encode())
     return folder
-
-
-def is_commit(revision: str) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{40}", revision))
 
 
 def _model_info(name: str, revision: str | None) -> hub.ModelInfo:
     return hub.HfApi().model_info(name, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
 
 
-def _listing(name: str, commit: str) -> list[str]:
-    """Asked for once, so that a restart asks the hub nothing."""
-    # Not `remembered`: the hub's errors are OSErrors, which it would report as the cache's own.
-    kept = cache_folder("hub_listings") / digest(hub.constants.HF_HUB_CACHE, name, commit)
+def _list_files(name: str, commit: str) -> list[str]:
+    """Return the names of the files in a commit. The list is cached, so that a restart asks the hub nothing."""
+    # This does not use `remembered`: the hub's errors are OSErrors, which it would report as the cache's own.
+    listing_file = cache_folder("hub_listings") / digest(hub.constants.HF_HUB_CACHE, name, commit)
     with suppress(FileNotFoundError, ValueError):
-        return list(json.loads(kept.read_bytes()))
+        return list(json.loads(listing_file.read_bytes()))
     # Some mirrors serve a commit's files, but list only a branch's. `snapshot_download` fails on those.
-    latest = _model_info(name, None)
-    files = [file.rfilename for file in (latest if latest.sha == commit else _model_info(name, commit)).siblings or []]
-    replace_file(kept, json.dumps(files).encode())
+    info = _model_info(name, None)
+    if info.sha != commit:
+        info = _model_info(name, commit)
+    files = [file.rfilename for file in info.siblings or []]
+    replace_file(listing_file, json.dumps(files).encode())
     return files
 
 
 def _download(name: str, commit: str, files: Sequence[str]) -> Path:
+    """Download some files of a commit, several at once, and return the folder of the first."""
     with ThreadPoolExecutor(8) as pool:
-        first, *_ = pool.map(partial(hub.hf_hub_download, name, revision=commit), files)
-    return Path(first).parent
+        paths = list(pool.map(partial(hub.hf_hub_download, name, revision=commit), files))
+    return Path(paths[0]).parent
 
 
-def _repository(name: str) -> Path:
+def _repository_folder(name: str) -> Path:
+    """Return the folder that Hugging Face's cache has for a model."""
     validate_repo_id(name)
     return Path(hub.constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
 
 
-def _ref(name: str, revision: str | None) -> Path:
-    """The file in which every Hugging Face tool notes the commit that a branch or tag last had."""
-    return _repository(name) / "refs" / (revision or "main")
+def _ref_file(name: str, revision: str | None) -> Path:
+    """Return the file in which every Hugging Face tool notes the commit that a branch or tag last had."""
+    return _repository_folder(name) / "refs" / (revision or "main")
 
 
-def _cached_commit(name: str, revision: str | None) -> str:
+def _noted_commit(name: str, revision: str | None) -> str:
+    """Return the commit that a revision last stood for on this machine, or an empty string if none is noted."""
     if revision and is_commit(revision):
         return revision
-    return ref.read_text().strip() if (ref := _ref(name, revision)).is_file() else ""
+    ref_file = _ref_file(name, revision)
+    return ref_file.read_text().strip() if ref_file.is_file() else ""
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
-    """The revision's files on this machine. For `main`, where those are not a whole model, the newest that are.
+    """Return this machine's folder for a revision of a hub model, or None if it has none.
 
-    A mere look at a branch moves its ref, which then names a commit whose weights were never downloaded.
+    If the folder noted for `main` is no complete model, the newest complete one of no other branch is returned. That is
+    because a mere look at a branch moves its ref, which then names a commit whose weights were never downloaded.
     """
-    repository = _repository(name)
+    repository = _repository_folder(name)
     snapshots = {folder.name: folder for folder in repository.glob("snapshots/*") if any(folder.glob("*"))}
-    noted = snapshots.get(_cached_commit(name, revision))
-    if revision not in (None, "main") or (noted and _is_whole(noted)):
+    noted = snapshots.get(_noted_commit(name, revision))
+    if revision not in (None, "main") or (noted and _is_complete_model(noted)):
         return noted
-    of_other_refs = {ref.read_text().strip() for ref in repository.glob("refs/**/*") if ref.is_file()}
-    whole = [folder for commit, folder in snapshots.items() if commit not in of_other_refs and _is_whole(folder)]
-    return max(whole, key=lambda folder: folder.stat().st_mtime, default=noted)
+    commits_of_refs = {ref.read_text().strip() for ref in repository.glob("refs/**/*") if ref.is_file()}
+    complete = [
+        folder for commit, folder in snapshots.items() if commit not in commits_of_refs and _is_complete_model(folder)
+    ]
+    return max(complete, key=lambda folder: folder.stat().st_mtime, default=noted)
 
 
 @contextmanager
-def _explained(name: str, revision: str | None, key: str) -> Iterator[None]:
+def _hub_errors_explained(name: str, revision: str | None, key: str) -> Iterator[None]:
+    """Turn the hub's errors within the block into an `InputError` that says what to do."""
     try:
         yield
     except errors.GatedRepoError as error:
@@ -245,10 +297,11 @@ def _explained(name: str, revision: str | None, key: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         fix = "Check the spelling; for a private model, set HF_TOKEN."
         raise InputError(f"{key}: {name} is neither a folder nor a model on the hub. {fix}", key) from error
-    except UNAVAILABLE as error:
+    except _HUB_UNAVAILABLE as error:
+        response = getattr(error.__cause__ or error, "response", None)
         if hub.is_offline_mode():
             cause = "HF_HUB_OFFLINE is set. Unset it for one run, or give a folder."
-        elif response := getattr(error.__cause__ or error, "response", None):
+        elif response:
             cause = f"the hub answered {response.status_code}. Check the name and HF_TOKEN, or try again later."
         else:
             cause = "the hub cannot be reached. Check the network, or give a folder."

@@ -16,7 +16,7 @@ from support.killing import assert_same_bits, resumed_from
 from support.models import tiny_model
 from support.training import plan_of, small_job, write_rows
 
-from outlast.data.tokenize import token_cache as preparing
+from outlast.data.tokenize import token_cache
 from outlast.data.training_data import load_data
 from outlast.errors import InputError, OutlastError
 from outlast.models.chat.tokenizer import load_tokenizer
@@ -105,8 +105,8 @@ def test_a_large_entry_is_checked_by_blocks_while_it_is_in_use(kind, damage, roo
 def test_ranks_that_find_the_same_damage_rebuild_once(root, write, load, shown, monkeypatch):
     path = write(ROWS)
     ranks = [load(path) for _ in range(4)]
-    expected, builds, build = shown(ranks[0].train), [], preparing._write
-    monkeypatch.setattr(preparing, "_write", lambda *arguments: builds.append(build(*arguments)))
+    expected, builds, build = shown(ranks[0].train), [], token_cache._write
+    monkeypatch.setattr(token_cache, "_write", lambda *arguments: builds.append(build(*arguments)))
     flip(*root.glob("tokens/*/tokens"))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda data: shown(data.train), ranks)) == [expected] * 4
@@ -161,8 +161,8 @@ def test_a_file_that_changes_while_it_is_tokenized_leaves_no_entry(name, root, w
         pyarrow.parquet.write_table(pyarrow.table({"text": [text]}), path)
     else:
         path.write_bytes(pyarrow.compress(text.encode(), "zstd", asbytes=True) if "zst" in name else text.encode())
-    build = preparing._write
-    monkeypatch.setattr(preparing, "_write", lambda *arguments: (flip(path), build(*arguments), flip(path)))
+    build = token_cache._write
+    monkeypatch.setattr(token_cache, "_write", lambda *arguments: (flip(path), build(*arguments), flip(path)))
     with pytest.raises(InputError, match=f"{path} has changed"):
         load(str(path))
     assert not list(root.glob("tokens/*/tokens"))

@@ -68,7 +68,9 @@ def test_the_default_length_stays_within_the_context_and_the_memory(write, monke
     assert planned(path).job.data.seq_len == 3000
     needs = [plan_of({"model": {"architecture": TINY}, "data": {"train": path, "seq_len": n}}) for n in (1000, 2500)]
     machine = capacity.Machine.for_job(needs[0].job)
-    small, large = (machine.tuning(it.job, it.sizes, it.job.data.seq_len).expected_memory for it in needs)
+    small, large = (
+        machine.execution_plan(it.job, it.sizes, it.backend_choice, it.job.data.seq_len).expected_memory for it in needs
+    )
     monkeypatch.setattr(capacity, "available_memory", lambda _: int(small / capacity.USABLE_SHARE))
     plan = planned(path)
     assert small < large and 512 < plan.job.data.seq_len < 2500

@@ -11,7 +11,7 @@ import pytest
 from support.jobs import data_of, spec_of
 
 from outlast.data.formats.columns import Columns
-from outlast.data.formats.interpret import interpret
+from outlast.data.formats.interpret import parse_row
 from outlast.data.formats.stream import Source
 from outlast.data.prompts import load_prompts
 from outlast.data.readers.rows import BadRow
@@ -42,12 +42,12 @@ def said(side):
         calls = [call["function"] for call in turn.get("tool_calls", ())]
         given = side.prefill if index == len(side.messages) - 1 else ""
         text = turn["content"].removeprefix(given) + "".join(f"{it['name']}({it['arguments']})" for it in calls)
-        lines.append(f"{turn['role'][0]}:{given}" + (f"«{text}»" if index in side.learned else text))
+        lines.append(f"{turn['role'][0]}:{given}" + (f"«{text}»" if index in side.learned_turns else text))
     return " ".join(lines)
 
 
 def read(row, need_answer=True, **columns):
-    return [said(side) for side in interpret(row, Columns(**columns), need_answer)[1]]
+    return [said(side) for side in parse_row(row, Columns(**columns), need_answer)[1]]
 
 
 def as_csv(rows):
@@ -241,7 +241,7 @@ def test_verls_parquet_gives_its_ground_truth_and_not_the_worked_answer_beside_i
 def test_a_vendors_tools_and_reasoning_become_what_templates_read(row, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([GEMINI, GEMINI]), tmp_path / "rows.parquet")
     stored = next(Source(str(tmp_path / "rows.parquet"), "data").entries()).meaning
-    for (conversation,) in (interpret(row, Columns())[1], stored):
+    for (conversation,) in (parse_row(row, Columns())[1], stored):
         assert conversation.tools == [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]
         assert conversation.messages[-1] == assistant("A", reasoning_content="Hm.")
 
@@ -301,9 +301,9 @@ def test_the_job_says_what_a_column_is(write, load, shown):
 
 def test_a_prompt_for_rewards_keeps_its_prefill_and_has_no_answer(write):
     row = {"prompt": [user("Q"), assistant("So")]}
-    (conversation,) = interpret(row, Columns(), need_answer=False)[1]
+    (conversation,) = parse_row(row, Columns(), need_answer=False)[1]
     assert (conversation.asked, conversation.prefill, conversation.is_answered) == ([user("Q")], "So", False)
-    (entry,) = Source(write([row]), "data", is_prompts=True).entries()
+    (entry,) = Source(write([row]), "data", prompts_only=True).entries()
     assert said(entry.meaning[0]) == "u:Q a:So«ANSWER»"
 
 
@@ -380,7 +380,7 @@ def test_a_disliked_reply_is_no_evals_answer_and_its_row_can_still_be_answered(w
     job = make_job(path)
     prompts = load_prompts([path], data_of(job), load_tokenizer(spec_of(job)), "evals")
     assert [prompt.answer for prompt in prompts] == ["good"]
-    entries = Source(path, "FILE", every_row=True).entries(need_answer=False)
+    entries = Source(path, "FILE", ignore_verdicts=True).entries(need_answer=False)
     assert [entry.meaning[0].asked for entry in entries] == [[user("Q")]] * 3
 
 

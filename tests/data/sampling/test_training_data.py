@@ -11,7 +11,7 @@ from support.jobs import data_of, spec_of
 
 from outlast.data.prompts import load_prompts
 from outlast.data.sampling.order import Order
-from outlast.data.tokenize import encoder_pool as batches
+from outlast.data.tokenize import encoder_pool
 from outlast.data.training_data import load_data
 from outlast.errors import InputError
 from outlast.models.chat.tokenizer import load_tokenizer
@@ -161,8 +161,8 @@ def test_ranks_share_one_preparation_and_a_killed_one_is_done_again(write, load)
 def test_worker_processes_give_the_same_tokens(write, load, shown, monkeypatch):
     rows = [*numbered(200), {"prompt": "bad"}, *numbered(200, "more")]
     alone = load(write(rows), on_bad_row="skip")
-    monkeypatch.setattr(batches, "BYTES_PER_PROCESS", 1)
-    monkeypatch.setattr(batches, "BATCH_CHARS", 5000)
+    monkeypatch.setattr(encoder_pool, "BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(encoder_pool, "BATCH_CHARS", 5000)
     together = load(write(rows, "other.ndjson"), on_bad_row="skip")
     assert together.sources[0].prepared.folder != alone.sources[0].prepared.folder
     assert shown(together.train) == shown(alone.train)

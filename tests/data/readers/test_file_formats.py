@@ -19,7 +19,7 @@ from support.jobs import data_of
 from transformers import PreTrainedTokenizerFast
 
 from outlast.data.formats.stream import Source, read_rows
-from outlast.data.readers import file_formats
+from outlast.data.readers import text_pieces
 from outlast.data.training_data import load_data
 from outlast.errors import InputError
 
@@ -293,7 +293,7 @@ def test_a_document_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, ma
         normalizers, backend.pre_tokenizer = tokenizers.normalizers, None
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    monkeypatch.setattr(file_formats, "PIECE_CHARS", 50)
+    monkeypatch.setattr(text_pieces, "PIECE_CHARS", 50)
     data = load_data(data_of(make_job(write(text.replace("\n", "\r\n"), "a.txt"), seq_len=100_000)), tokenizer)
     assert data.train[0][0].tokens.tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
     source = Source(write([{"text": text}]), "data.train")
