@@ -1,17 +1,25 @@
-// What a page shows is in its address, so that the address can be sent.
+// What a page shows is kept in the part of its address after `#`, so that the address can be shared.
 
-export const address = () => new URLSearchParams(location.hash.slice(1));
-export const link = (pairs) => `#${new URLSearchParams(pairs)}`;
+/** Return the parameters in the current address. */
+export const addressParams = () => new URLSearchParams(location.hash.slice(1));
 
-/** A whole number of the address, or null. */
-export const whole = (name) => (/^\d{1,15}$/.test(address().get(name)) ? Number(address().get(name)) : null);
+/** Return a link to the page that has these parameters. */
+export const link = (params) => `#${new URLSearchParams(params)}`;
 
-/** Without opening the page anew. Null, false and the empty text are left out, and a list repeats its name. */
-export function remember(changes) {
-  const query = address();
+/** Return a parameter of the address as a whole number, or null if it is not one. */
+export function integerParam(name) {
+  const text = addressParams().get(name);
+  return /^\d{1,15}$/.test(text) ? Number(text) : null;
+}
+
+/** Change parameters of the address without reopening the page. Null, false and "" remove one; a list repeats it. */
+export function updateAddress(changes) {
+  const params = addressParams();
   for (const [name, values] of Object.entries(changes)) {
-    query.delete(name);
-    for (const value of [values].flat()) if (![null, false, ""].includes(value)) query.append(name, value);
+    params.delete(name);
+    for (const value of [values].flat()) {
+      if (![null, false, ""].includes(value)) params.append(name, value);
+    }
   }
-  history.replaceState(null, "", link(query));
+  history.replaceState(null, "", link(params));
 }

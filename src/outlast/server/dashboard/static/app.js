@@ -1,97 +1,150 @@
-// Choosing the page from the address, and polling it. A page is `{title, element, refresh}`.
+// The dashboard's entry point. It chooses a page from the address, and refreshes that page every few seconds.
+//
+// A page is `{title, element, refresh, close}`. `refresh` fetches data and updates `element`, and `close` is optional.
+// A page is given `poll`, which it calls to be refreshed at once.
 
-import { address } from "./address.js";
-import { key, Refused } from "./api.js";
-import { comparePage } from "./compare.js";
-import { empty, h } from "./dom.js";
-import { listAddress, listPage } from "./list.js";
-import { runPage } from "./run.js";
-import { scalingPage } from "./scaling.js";
-import { refreshAccount, teamPage } from "./team.js";
-import { clock } from "./text.js";
+import { addressParams } from "./address.js";
+import { RefusedError, userKey } from "./api.js";
+import { emptyNote, h } from "./dom.js";
+import { formatClock } from "./format.js";
+import { comparePage } from "./pages/compare.js";
+import { listAddress, listPage } from "./pages/list.js";
+import { runPage } from "./pages/run.js";
+import { scalingPage } from "./pages/scaling.js";
+import { teamPage } from "./pages/team.js";
+import { refreshAccount } from "./team.js";
 
 const POLL_MS = 2000;
 const SILENCE_MS = 3000;
-const [main, trail, problem, account, forget] = ["main", "#trail", "#problem", "#account", "#forget"].map((s) =>
-  document.querySelector(s),
-);
-let page, timer, silence, busy, again, answered;
 
-function open() {
-  const query = address();
+const main = document.querySelector("main");
+const breadcrumbs = document.querySelector("#trail");
+const banner = document.querySelector("#problem");
+const account = document.querySelector("#account");
+const forgetButton = document.querySelector("#forget");
+
+let page; // null while the user is asked for a key
+let pageBeingRefreshed;
+let wantsAnotherRefresh;
+let pollTimer;
+let silenceTimer;
+let lastAnswerTime;
+
+function pageForAddress() {
+  const params = addressParams();
+  if (params.has("run")) return runPage(params.get("run"), poll);
+  if (params.has("compare")) return comparePage([...new Set(params.getAll("compare"))], poll);
+  if (params.has("scaling")) return scalingPage(poll);
+  if (params.has("team")) return teamPage();
+  return listPage(poll);
+}
+
+/** Close the current page, and open the one that the address names. */
+function openPage() {
   page?.close?.();
-  if (query.has("run")) page = runPage(query.get("run"), poll);
-  else if (query.has("compare")) page = comparePage([...new Set(query.getAll("compare"))], poll);
-  else if (query.has("scaling")) page = scalingPage(poll);
-  else page = query.has("team") ? teamPage() : listPage(poll);
+  page = pageForAddress();
   document.title = `${page.title} · outlast`;
-  trail.replaceChildren(page.title === "Runs" ? "" : h("a", { href: listAddress() }, "Runs"), h("span", page.title));
-  forget.hidden = !key.get();
-  main.replaceChildren(empty("Loading…"));
+  const linkToList = page.title === "Runs" ? "" : h("a", { href: listAddress() }, "Runs");
+  breadcrumbs.replaceChildren(linkToList, h("span", page.title));
+  forgetButton.hidden = !userKey.get();
+  main.replaceChildren(emptyNote("Loading…"));
   poll();
 }
 
-/** Refresh now, and then every few seconds. One page never has two refreshes under way. */
+/** Refresh the page now, and schedule the next refresh. One page never has two refreshes under way. */
 async function poll() {
   const current = page;
   if (!current) return;
-  if (busy === current) return void (again = true);
-  [timer, silence].forEach((each) => clearTimeout(each));
-  [busy, again] = [current, false];
-  const [began, isSeen] = [performance.now(), !document.hidden];
-  silence = setTimeout(() => warn("The server does not answer yet."), SILENCE_MS);
-  const error = await Promise.all(isSeen ? [current.refresh(), refreshAccount(account)] : []).then(
-    () => null,
-    (error) => error,
-  );
-  if (current !== page) return;
-  clearTimeout(silence);
-  busy = null;
-  if (error?.status === 401) return askForKey();
-  if (isSeen) {
-    if (!error) answered = Date.now() / 1000;
-    warn(error && current.element.isConnected ? describe(error) : "");
-    if (!current.element.isConnected) main.replaceChildren(error ? empty(describe(error)) : current.element);
+  if (pageBeingRefreshed === current) {
+    wantsAnotherRefresh = true;
+    return;
   }
-  const rest = Math.min(4 * (performance.now() - began), 5 * POLL_MS);
-  timer = setTimeout(poll, again && !error ? 0 : Math.max(POLL_MS, rest, 1000 * (error?.waitSeconds ?? 0)));
+  clearTimeout(pollTimer);
+  clearTimeout(silenceTimer);
+  pageBeingRefreshed = current;
+  wantsAnotherRefresh = false;
+  const began = performance.now();
+  const isTabVisible = !document.hidden;
+  silenceTimer = setTimeout(() => showBanner("The server does not answer yet."), SILENCE_MS);
+  let error = null;
+  try {
+    await Promise.all(isTabVisible ? [current.refresh(), refreshAccount(account)] : []);
+  } catch (caught) {
+    error = caught;
+  }
+  if (current !== page) return;
+  clearTimeout(silenceTimer);
+  pageBeingRefreshed = null;
+  if (error?.status === 401) return askForKey();
+  if (isTabVisible) showResult(current, error);
+  pollTimer = setTimeout(poll, pauseMs(performance.now() - began, error));
 }
 
-function warn(text) {
+/** Show a page after its first good refresh. An error replaces a page that is not shown yet, or else goes above it. */
+function showResult(current, error) {
+  const isShown = current.element.isConnected;
+  if (!error) lastAnswerTime = Date.now() / 1000;
+  showBanner(error && isShown ? describeError(error) : "");
+  if (!isShown) main.replaceChildren(error ? emptyNote(describeError(error)) : current.element);
+}
+
+/** Return the time until the next refresh. It is longer after a slow refresh, or if the server has asked us to wait. */
+function pauseMs(refreshMs, error) {
+  if (wantsAnotherRefresh && !error) return 0;
+  const restAfterSlowRefresh = Math.min(4 * refreshMs, 5 * POLL_MS);
+  return Math.max(POLL_MS, restAfterSlowRefresh, 1000 * (error?.waitSeconds ?? 0));
+}
+
+/** Show a problem above the page, and dim the page's old data. An empty text takes the banner away. */
+function showBanner(text) {
   const isStale = Boolean(text && page?.element.isConnected);
-  problem.textContent = isStale ? `${text} This page is as it was at ${clock(answered)}.` : text;
+  banner.textContent = isStale ? `${text} This page is as it was at ${formatClock(lastAnswerTime)}.` : text;
   main.classList.toggle("stale", isStale);
 }
 
-function describe(error) {
-  if (error instanceof Refused) return error.message;
-  if (!(error instanceof DOMException) && !/fetch|network|load failed/i.test(error.message)) console.error(error);
+/** Return a sentence for the user about an error. One that is not about the network is a bug, and is also logged. */
+function describeError(error) {
+  if (error instanceof RefusedError) return error.message;
+  const isNetworkError = error instanceof DOMException || /fetch|network|load failed/i.test(error.message);
+  if (!isNetworkError) console.error(error);
   return "The server does not answer. Trying again.";
 }
 
+/** Replace the page with a form that asks for the user's key. */
 function askForKey() {
-  const refused = key.get();
-  key.forget();
+  const wasKeyRefused = Boolean(userKey.get());
+  userKey.forget();
   page.close?.();
-  [page, forget.hidden] = [null, true];
-  warn("");
+  page = null;
+  forgetButton.hidden = true;
+  showBanner("");
   refreshAccount(account);
-  const input = h("input", { type: "password", autocomplete: "current-password", ariaLabel: "Key" });
-  Object.assign(input, { required: true, pattern: "\\s*[!-~]+\\s*" });
+  const input = h("input", {
+    type: "password",
+    autocomplete: "current-password",
+    ariaLabel: "Key",
+    required: true,
+    pattern: "\\s*[!-~]+\\s*",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
-    key.set(input.value.trim());
-    open();
+    userKey.set(input.value.trim());
+    openPage();
   };
-  const words = refused ? h("p.bad", "That key was refused.") : h("p.quiet", "It is kept in this tab only.");
+  const note = wasKeyRefused ? h("p.bad", "That key was refused.") : h("p.quiet", "It is kept in this tab only.");
   main.replaceChildren(
-    h("form.card.key", { onsubmit }, h("h1", "Enter your key"), words, input, h("button.primary", "Open")),
+    h("form.card.key", { onsubmit }, h("h1", "Enter your key"), note, input, h("button.primary", "Open")),
   );
   input.focus();
 }
 
-forget.onclick = () => (key.forget(), open());
-addEventListener("hashchange", open);
-addEventListener("unhandledrejection", (event) => (problem.textContent = describe(event.reason)));
+forgetButton.onclick = () => {
+  userKey.forget();
+  openPage();
+};
+addEventListener("hashchange", openPage);
+addEventListener("unhandledrejection", (event) => {
+  banner.textContent = describeError(event.reason);
+});
 document.addEventListener("visibilitychange", poll);
-open();
+openPage();

@@ -1,68 +1,90 @@
-// Building elements. Text only ever becomes text nodes: nothing here or elsewhere parses HTML.
+// Building and updating elements. Text only ever becomes text nodes: nothing here or elsewhere parses HTML.
 
-const given = new WeakMap();
+const propertiesOf = new WeakMap();
+const renderedDataOf = new WeakMap();
 
-/** `h("a.quiet", {href}, ...children)`. Properties are optional; null and false children are left out. */
-export function h(selector, ...rest) {
+/**
+ * Return a new element, as in `h("a.quiet", {href}, "text")`: its tag and classes, optional properties, and children.
+ * Children may be in nested lists. Those that are null, undefined or false are left out.
+ */
+export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
-  const { style, ...properties } = rest[0]?.constructor === Object ? rest.shift() : {};
+  const hasProperties = children[0]?.constructor === Object;
+  const { style, ...properties } = hasProperties ? children.shift() : {};
   if (classes.length) element.className = classes.join(" ");
   Object.assign(element, properties);
   Object.assign(element.style, style);
-  given.set(element, properties);
-  for (const child of present(rest)) element.append(child);
+  propertiesOf.set(element, properties);
+  for (const child of children.flat(Infinity)) {
+    if (child != null && child !== false) element.append(child);
+  }
   return element;
 }
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
-const shown = new WeakMap();
-
-/** Bring `parent` up to date if `data` has changed. What is the same stays, with its selection, focus and scrolling. */
-export function fill(parent, data, build) {
-  const key = JSON.stringify(data);
-  if (shown.get(parent) === key) return;
-  shown.set(parent, key);
+/**
+ * Make the children of `parent` match what `build` returns, unless `data` is the same as at the last call.
+ * Elements that are still wanted are kept, with their selection, focus and scrolling.
+ */
+export function render(parent, data, build) {
+  const encoded = JSON.stringify(data);
+  if (renderedDataOf.get(parent) === encoded) return;
+  renderedDataOf.set(parent, encoded);
   patchChildren(parent, h("div", [build()]));
 }
 
-/** Children are paired by their `key` property, or else in order among those of their tag and first class. */
-function patchChildren(parent, wanted) {
+/** Give `parent` the children of `model`. Old children are reused by `key`, or else in order by tag and first class. */
+function patchChildren(parent, model) {
   const kindOf = (node) => `${node.nodeName} ${node.classList?.[0]} ${node.key}`;
-  const spare = Map.groupBy(parent.childNodes, kindOf);
-  const pairs = [...wanted.childNodes].map((node) => [spare.get(kindOf(node))?.shift(), node]);
-  for (const unused of [...spare.values()].flat()) unused.remove();
-  let place = parent.firstChild;
-  for (const [old, node] of pairs) {
-    if (old === place) place = place.nextSibling;
-    else parent.insertBefore(old ?? node, place);
-    if (old) patch(old, node);
+  const unusedByKind = Map.groupBy(parent.childNodes, kindOf);
+  const pairs = [...model.childNodes].map((wanted) => [unusedByKind.get(kindOf(wanted))?.shift(), wanted]);
+  for (const unused of [...unusedByKind.values()].flat()) unused.remove();
+  let next = parent.firstChild;
+  for (const [existing, wanted] of pairs) {
+    if (existing === next) next = next.nextSibling;
+    else parent.insertBefore(existing ?? wanted, next);
+    if (existing) patchNode(existing, wanted);
   }
 }
 
-function patch(old, node) {
-  if (node instanceof Text) return void (old.data === node.data || (old.data = node.data));
-  for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
-  // The content policy allows a style to be set as a property, and not as an attribute.
-  for (const { name, value } of node.attributes)
-    if (old.getAttribute(name) !== value)
-      name === "style" ? (old.style.cssText = value) : old.setAttribute(name, value);
-  for (const [name, value] of Object.entries(given.get(node))) if (old[name] !== value) old[name] = value;
-  patchChildren(old, node);
+/** Change an existing node, only where it differs, to match `wanted` and its children. */
+function patchNode(existing, wanted) {
+  if (wanted instanceof Text) {
+    if (existing.data !== wanted.data) existing.data = wanted.data;
+    return;
+  }
+  for (const name of existing.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) existing.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (existing.getAttribute(name) === value) continue;
+    // The content security policy allows a style to be set as a property, and not as an attribute.
+    if (name === "style") existing.style.cssText = value;
+    else existing.setAttribute(name, value);
+  }
+  for (const [name, value] of Object.entries(propertiesOf.get(wanted))) {
+    if (existing[name] !== value) existing[name] = value;
+  }
+  patchChildren(existing, wanted);
 }
 
-/** Headings and cells are text, elements, or finished `th` and `td`. With `keys`, rows are known again when they move. */
-export function table(headings, rows, keys = []) {
-  const cell = (tag) => (content) => (content instanceof HTMLTableCellElement ? content : h(tag, content));
-  const body = rows.map((row, at) => h("tr", { key: keys[at] }, row.map(cell("td"))));
-  return h("div.scrolls", h("table", h("thead", h("tr", headings.map(cell("th")))), h("tbody", body)));
+/**
+ * Return a table that scrolls sideways. A heading or cell is text, an element, or a finished `th` or `td`.
+ * With `rowKeys`, `render` knows a row again when it has moved.
+ */
+export function table(headings, rows, rowKeys = []) {
+  const asCell = (tag) => (content) => (content instanceof HTMLTableCellElement ? content : h(tag, content));
+  const head = h("thead", h("tr", headings.map(asCell("th"))));
+  const bodyRows = rows.map((row, index) => h("tr", { key: rowKeys[index] }, row.map(asCell("td"))));
+  return h("div.scrolls", h("table", head, h("tbody", bodyRows)));
 }
 
-export const pill = (state) => h(`span.pill.${state}`, state.replaceAll("_", " "));
-export const empty = (...text) => h("p.empty", text);
-export const swatch = (color) => h("span.swatch", { style: { background: color } });
+export const statePill = (state) => h(`span.pill.${state}`, state.replaceAll("_", " "));
+export const emptyNote = (...text) => h("p.empty", text);
+export const colorSwatch = (color) => h("span.swatch", { style: { background: color } });
 export const section = (title, content) => h("section.card", h("h2", title), content);
 
-export function bar(step, steps) {
-  return h("span.bar", h("span", { style: { width: `${Math.min(100, (100 * step) / steps)}%` } }));
+export function progressBar(step, steps) {
+  const percent = Math.min(100, (100 * step) / steps);
+  return h("span.bar", h("span", { style: { width: `${percent}%` } }));
 }

@@ -1,86 +1,110 @@
-// Attempts, checkpoints, evals and faults against the wall clock.
+// A run's attempts, checkpoints, evals and faults, drawn against the wall clock.
 
 import { h } from "./dom.js";
-import { clock, count, moment, span } from "./text.js";
+import { formatClock, formatCount, formatDateTime, formatDuration } from "./format.js";
 
-const FAULTS = ["preempted", "failed", "hung", "lost"];
-const SLOTS = 400;
+const FAULT_OUTCOMES = ["preempted", "failed", "hung", "lost"];
+const MAX_MARKS_ACROSS = 400;
+const LONGEST_PAUSE_SHARE = 0.08;
+const LEGEND = {
+  "checkpoint.best": "best",
+  "checkpoint.kept": "kept",
+  "checkpoint.retired": "retired",
+  eval: "eval",
+  export: "export",
+};
 
-export const isFault = (event) =>
-  event.kind === "CheckpointDamaged" || (FAULTS.includes(event.outcome) && event.kind.endsWith("Ended"));
+/** Return whether an event is a damaged checkpoint, or an attempt or a try that ended badly. */
+export function isFault(event) {
+  return event.kind === "CheckpointDamaged" || (FAULT_OUTCOMES.includes(event.outcome) && event.kind.endsWith("Ended"));
+}
 
-export function timeline(status, journal) {
-  const events = journal.toSorted((a, b) => a.happened - b.happened);
+/** Return the timeline's elements: a label and a lane for each kind of event, and then its legend. */
+export function timeline(status, journalEvents) {
+  const events = journalEvents.toSorted((a, b) => a.happened - b.happened);
+  const start = events[0].happened;
   const end = Math.max(status.updated, events.at(-1).happened);
-  const { share, pauses } = scale(events, end);
-  const percent = (value) => `${100 * value}%`;
-  const stretch = (from, to) => ({ left: percent(share(from)), width: percent(share(to) - share(from)) });
-  const kept = new Set(status.checkpoints.map((checkpoint) => checkpoint.step));
+  const { positionOf, pauses } = timeScale(events, end);
+  const percent = (share) => `${100 * share}%`;
+  const spanStyle = (from, to) => ({
+    left: percent(positionOf(from)),
+    width: percent(positionOf(to) - positionOf(from)),
+  });
 
-  const attempts = status.attempts.map(({ number, outcome, started, last_seen, resumes, step, message }) => {
+  const attemptBars = status.attempts.map(({ number, outcome, started, last_seen, resumes, step, message }) => {
     const until = outcome === "running" ? end : last_seen;
     const steps = step > resumes ? `steps ${resumes + 1} to ${step}` : "no step";
-    const title = [`Attempt ${number}, ${outcome}`, `${steps}, ${span(until - started)}`, message].join("\n");
-    return h(`span.attempt.${outcome}`, { title, style: stretch(started, until) }, h("b", number), outcome);
+    const title = [`Attempt ${number}, ${outcome}`, `${steps}, ${formatDuration(until - started)}`, message].join("\n");
+    return h(`span.attempt.${outcome}`, { title, style: spanStyle(started, until) }, h("b", number), outcome);
   });
-  // The journal has this one only once the run is continued.
-  const unrecorded = status.attempts
-    .filter(({ outcome, ended }) => outcome === "lost" && !ended)
-    .map(({ number, message, last_seen, lost_steps }) => {
-      const text = `attempt ${number} lost: ${message} (${count(lost_steps, "step")} lost)`;
-      return { kind: "AttemptEnded", outcome: "lost", happened: last_seen, text };
+  const pauseBars = pauses.map(([from, to]) =>
+    h("span.pause", { style: spanStyle(from, to) }, formatDuration(to - from)),
+  );
+
+  /** Return a mark for each wanted event. Of marks that would hide each other, only the last is drawn. */
+  function marks(isWanted, classOf) {
+    const eventByPlace = new Map();
+    for (const event of [...events, ...unrecordedLosses(status)].filter(isWanted)) {
+      eventByPlace.set(`${Math.round(positionOf(event.happened) * MAX_MARKS_ACROSS)} ${classOf(event)}`, event);
+    }
+    return [...eventByPlace.values()].map((event) => {
+      const title = `${formatDateTime(event.happened)}\n${event.text}`;
+      return h(`span.mark.${classOf(event)}`, { title, style: { left: percent(positionOf(event.happened)) } });
     });
-  // Thousands of marks would hide each other anyway, so each slot keeps its last.
-  const marks = (wanted, kindOf) => {
-    const slotted = [...events, ...unrecorded]
-      .filter(wanted)
-      .map((e) => [`${Math.round(share(e.happened) * SLOTS)} ${kindOf(e)}`, e]);
-    return [...new Map(slotted).values()].map((event) => {
-      const title = `${moment(event.happened)}\n${event.text}`;
-      return h(`span.mark.${kindOf(event)}`, { title, style: { left: percent(share(event.happened)) } });
-    });
+  }
+
+  const keptSteps = new Set(status.checkpoints.map((checkpoint) => checkpoint.step));
+  const checkpointClass = ({ step }) => {
+    if (step === status.best?.step) return "checkpoint.best";
+    return keptSteps.has(step) ? "checkpoint.kept" : "checkpoint.retired";
   };
+  const isCompletedTry = (event) => event.kind === "TryEnded" && event.outcome === "completed";
   const lanes = {
-    Attempts: [attempts, pauses.map(([from, to]) => h("span.pause", { style: stretch(from, to) }, span(to - from)))],
-    Checkpoints: marks(
-      (event) => event.kind === "CheckpointCommitted",
-      (event) => `checkpoint.${status.best?.step === event.step ? "best" : kept.has(event.step) ? "kept" : "retired"}`,
-    ),
-    "Evals, exports": marks(
-      (event) => event.kind === "TryEnded" && event.outcome === "completed",
-      (event) => (event.text.startsWith("export") ? "export" : "eval"),
-    ),
+    Attempts: [attemptBars, pauseBars],
+    Checkpoints: marks((event) => event.kind === "CheckpointCommitted", checkpointClass),
+    "Evals, exports": marks(isCompletedTry, (event) => (event.text.startsWith("export") ? "export" : "eval")),
     Faults: marks(isFault, (event) => `fault.${event.outcome ?? "failed"}`),
   };
-  const key = {
-    "checkpoint.best": "best",
-    "checkpoint.kept": "kept",
-    "checkpoint.retired": "retired",
-    eval: "eval",
-    export: "export",
-  };
-  const legend = h(
-    "span.legend",
-    Object.entries(key).map(([kind, label]) => h("span", h(`span.mark.${kind}`), label)),
-  );
-  const last = moment(end).slice(0, 10) === moment(events[0].happened).slice(0, 10) ? clock(end) : moment(end);
+  const legendItems = Object.entries(LEGEND).map(([markClass, label]) => h("span", h(`span.mark.${markClass}`), label));
+  const endsOnSameDay = formatDateTime(end).slice(0, 10) === formatDateTime(start).slice(0, 10);
+  const endText = endsOnSameDay ? formatClock(end) : formatDateTime(end);
   return [
     Object.entries(lanes).map(([name, items]) => [h("span.quiet", name), h("div.lane", { ariaLabel: name }, items)]),
-    h("div.ends.quiet", h("span", moment(events[0].happened)), legend, h("span", last)),
+    h("div.ends.quiet", h("span", formatDateTime(start)), h("span.legend", legendItems), h("span", endText)),
   ];
 }
 
-/** A time's share of the width. A long wait between two commands is cut short, or it would leave no room for the rest. */
-function scale(events, end) {
-  const waits = events.flatMap((event, index) =>
-    index && (["Claimed", "Queued"].includes(event.kind) || events[index - 1].kind === "RunEnded")
-      ? [[events[index - 1].happened, event.happened]]
-      : [],
-  );
+/** Return an event for each attempt that is known to be lost. The journal has it only once the run continues. */
+function unrecordedLosses({ attempts }) {
+  return attempts
+    .filter(({ outcome, ended }) => outcome === "lost" && !ended)
+    .map(({ number, message, last_seen, lost_steps }) => {
+      const text = `attempt ${number} lost: ${message} (${formatCount(lost_steps, "step")} lost)`;
+      return { kind: "AttemptEnded", outcome: "lost", happened: last_seen, text };
+    });
+}
+
+/**
+ * Return `positionOf`, which maps a time to a share of the timeline's width, and the `pauses` that it shortens.
+ * A pause is a long wait between two commands. At its true length it would leave no room for the rest.
+ */
+function timeScale(events, end) {
+  const waits = [];
+  for (let index = 1; index < events.length; index++) {
+    const previous = events[index - 1];
+    const event = events[index];
+    if (["Claimed", "Queued"].includes(event.kind) || previous.kind === "RunEnded")
+      waits.push([previous.happened, event.happened]);
+  }
   const start = events[0].happened;
-  const longest = 0.08 * (end - start - waits.reduce((sum, [from, to]) => sum + to - from, 0));
-  const pauses = waits.filter(([from, to]) => to - from > longest);
-  const cut = (time, [from, to]) => Math.min(1, Math.max(0, (time - from) / (to - from))) * (to - from - longest);
-  const length = (time) => time - start - pauses.reduce((sum, pause) => sum + cut(time, pause), 0);
-  return { share: (time) => length(time) / (length(end) || 1), pauses };
+  const waitedSeconds = waits.reduce((sum, [from, to]) => sum + to - from, 0);
+  const longestDrawn = LONGEST_PAUSE_SHARE * (end - start - waitedSeconds);
+  const pauses = waits.filter(([from, to]) => to - from > longestDrawn);
+
+  const secondsCutBefore = (time, [from, to]) => {
+    const shareElapsed = Math.min(1, Math.max(0, (time - from) / (to - from)));
+    return shareElapsed * (to - from - longestDrawn);
+  };
+  const drawnSeconds = (time) => time - start - pauses.reduce((sum, pause) => sum + secondsCutBefore(time, pause), 0);
+  return { positionOf: (time) => drawnSeconds(time) / (drawnSeconds(end) || 1), pauses };
 }

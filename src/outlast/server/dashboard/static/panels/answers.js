@@ -1,0 +1,100 @@
+// The panel with the rows that an eval stored at one step: its inputs, the model's answers, and which were right.
+
+import { addressParams, integerParam, updateAddress } from "../address.js";
+import { getData, nullIfNotFound } from "../api.js";
+import { emptyNote, h, render, table } from "../dom.js";
+import { formatNumber, formatValue } from "../format.js";
+
+const FIRST_COLUMNS = ["id", "correct", "input", "output", "prediction", "answer"];
+
+export function answersPanel(run, poll) {
+  const choice = {
+    eval: addressParams().get("eval"),
+    step: integerParam("step"),
+    offset: integerParam("offset") ?? 0,
+    wrong: addressParams().has("wrong"),
+  };
+  const element = h("div.card");
+  const tools = h("div.tools");
+  let shownVersion;
+
+  function recordChoice(changes) {
+    Object.assign(choice, changes);
+    updateAddress({ ...choice, offset: choice.offset || null });
+  }
+
+  /** Show other rows, from their first page unless `changes` has an offset. */
+  function choose(changes) {
+    recordChoice({ offset: 0, ...changes });
+    poll();
+  }
+
+  async function refresh({ evals, settings, run_id }) {
+    const completed = evals.filter((result) => result.state === "completed");
+    const names = [...new Set(completed.map((result) => result.name))];
+    if (!names.length) return render(element, null, () => emptyNote("No eval has finished yet."));
+    const name = names.includes(choice.eval) ? choice.eval : defaultEval(names, settings);
+    const results = completed.filter((result) => result.name === name);
+    const steps = results.map((result) => result.step);
+    const step = steps.includes(choice.step) ? choice.step : steps.at(-1);
+    // The choice is recorded so that a newer result does not replace the rows that are being read.
+    if (addressParams().get("run") === run) recordChoice({ eval: name, step });
+    const onchange = (event) => choose({ wrong: event.target.checked });
+    render(tools, [names, steps, name, step], () => [
+      labelledSelect("Eval", names, name, (event) => choose({ eval: event.target.value })),
+      labelledSelect("Step", steps, step, (event) => choose({ step: Number(event.target.value) })),
+      h("label.quiet", h("input", { type: "checkbox", checked: choice.wrong, onchange }), "Wrong only"),
+    ]);
+
+    const query = { run, ...choice };
+    const version = JSON.stringify([query, run_id, results.find((result) => result.step === step)]);
+    if (version === shownVersion) return;
+    const page = await getData("answers", query).catch(nullIfNotFound);
+    shownVersion = version;
+    render(element, version, () => {
+      if (query.wrong && !page?.judged) return emptyNote("This eval does not judge answers as right or wrong.");
+      if (!page?.total) return emptyNote(query.wrong ? "No wrong answers." : "This eval stores no rows.");
+      return [answersTable(page.rows), page.total > page.page && pager(page, query.offset)];
+    });
+  }
+
+  /** Return the line that says which rows are shown, between buttons for the previous and the next page. */
+  function pager({ rows, total, page: pageSize }, offset) {
+    const button = (label, newOffset) =>
+      h(
+        "button",
+        { disabled: newOffset < 0 || newOffset >= total, onclick: () => choose({ offset: newOffset }) },
+        label,
+      );
+    const position = `${offset + 1} to ${offset + rows.length} of ${formatNumber(total)}`;
+    return h("p.more", button("Previous", offset - pageSize), position, button("Next", offset + pageSize));
+  }
+
+  return { element, tools, refresh };
+}
+
+/** Return the eval whose rows are likely to be the most worth reading: one that generates, or any but a loss. */
+function defaultEval(names, settings) {
+  const typeOf = (name) => settings.evals[name].type;
+  return names.find((name) => typeOf(name) === "generate") ?? names.find((name) => typeOf(name) !== "loss") ?? names[0];
+}
+
+function labelledSelect(label, values, chosen, onchange) {
+  const options = values.map((value) => h("option", { key: value, selected: value === chosen }, value));
+  return h("label.quiet", label, h("select", { onchange }, options));
+}
+
+function answersTable(rows) {
+  const present = new Set(rows.flatMap(Object.keys));
+  const columns = [...new Set([...FIRST_COLUMNS.filter((column) => present.has(column)), ...present])];
+  const cells = rows.map((row) => columns.map((column) => answerCell(row[column], column)));
+  return table(columns, cells);
+}
+
+function answerCell(value, column) {
+  if (column === "correct" && value != null) return value ? h("td.good", "✓") : h("td.bad", "✕");
+  if (Array.isArray(value) && value.every((item) => typeof item === "number"))
+    return value.map(formatNumber).join(", ");
+  if (typeof value === "number" || column === "id") return formatNumber(value);
+  return h("td", h("div.answer", formatValue(value)));
+}
