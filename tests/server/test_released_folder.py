@@ -66,7 +66,7 @@ def test_a_released_folder_opens_with_its_users_keys_balances_and_history(lab, r
         assert [verify(open_store(folder)) for folder in (lab / "runs").iterdir()] == [[], []]
 
 
-def test_a_released_folders_stopped_run_and_queued_job_reach_their_end(lab, released):
+def test_a_released_folders_stopped_run_and_queued_job_reach_their_end(lab, released, shared_template):
     with closing(Server(lab, None, "--slots", "2")) as server:
         member, admin, _ = clients(server, released)
         half, queued = member.open(released["ids"]["half"]), admin.open(released["ids"]["queued"])

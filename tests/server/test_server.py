@@ -53,7 +53,7 @@ def test_from_a_new_user_to_a_downloaded_model_by_commands(tmp_path, shared_temp
         assert_no_secret(server)
 
 
-def test_a_run_outlives_the_server_and_is_cancelled_and_charged_by_the_next(tmp_path):
+def test_a_run_outlives_the_server_and_is_cancelled_and_charged_by_the_next(tmp_path, shared_template):
     secrets = {"SOME_URL": "db://kept-from-runs", "LAB_TOKEN": "forwarded-and-masked"}
     with closing(Server(tmp_path / "lab", None, "--slots", "1", "compute.secrets=[LAB_TOKEN]", **secrets)) as server:
         ada = server.user("ada", trusted=True)

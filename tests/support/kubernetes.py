@@ -59,7 +59,7 @@ class Cluster:
         head.start("kube-controller-manager", *common, *timing, f"--service-account-private-key-file={key}")
         for name in self.nodes:
             self.start_node(name)
-        code = "from outlast.runs import open_store; open_store('s3://runs', 60).write('ready', b'it makes the bucket')"
+        code = "from outlast.storage.store import open_store; open_store('s3://runs', 60).write('ready', b'makes it')"
         assert head.start(sys.executable, "-c", code, **BUCKET).wait() == 0
         self.kubectl("create", "namespace", "team")
         [rights] = re.findall(

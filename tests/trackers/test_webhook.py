@@ -12,6 +12,7 @@ from support.trackers import SECRET, follower_pid, has_caught_up
 from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.supervisor.start import check_environment
+from outlast.trackers import TRACKERS
 
 
 def hooked(tmp_path, receiver, steps=20, **options):
@@ -56,7 +57,11 @@ def test_a_failed_run_finishes_with_its_reason_and_partial_results(tmp_path, sta
 
 
 @pytest.mark.parametrize("answer", ["hang", "drop", 302])
-def test_a_run_ends_without_its_receiver_and_repeating_it_catches_up_once(tmp_path, run_job, receiver, answer, caplog):
+def test_a_run_ends_without_its_receiver_and_repeating_it_catches_up_once(
+    tmp_path, run_job, receiver, answer, caplog, monkeypatch
+):
+    if answer == "hang":  # The run's end waits for as long as it may.
+        monkeypatch.setitem(TRACKERS, "webhook", TRACKERS["webhook"]._replace(finish_seconds=0.2))
     receiver.answer, job = answer, hooked(tmp_path, receiver)
     run = run_job(job)
     assert run.exit_status == 0 and "trackers.webhook is behind" in caplog.text

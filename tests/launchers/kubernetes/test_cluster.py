@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import subprocess
 import sys
+import time
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +24,15 @@ QUICK = {
     "outlast.launchers.scheduler.submit": {"_LONGEST_PAUSE_SECONDS": 2},
 }
 ON_KUBERNETES = {"launcher": "kubernetes", "image": "outlast", "namespace": "team", "context": "lab", "memory": "2Gi"}
+# The bucket is only in reach from the cluster's network. A command for each look would keep a core busy.
+_PRINT_STATUSES = """
+import json, sys, outlast
+for url in sys.stdin:
+    try:
+        print(json.dumps(outlast.open(url.strip()).status()), flush=True)
+    except outlast.OutlastError:
+        print(json.dumps({"attempts": [], "state": None}), flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +43,11 @@ def cluster(require, tmp_path_factory):
     with closing(Cluster(tmp_path_factory.mktemp("cluster"), image)) as started:
         started.member |= image | {"PASSPHRASE": SECRET}
         started.start()
-        yield started
+        command = started.head.argv(sys.executable, "-P", "-c", _PRINT_STATUSES)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=started.network.environment | started.member, **pipes) as statuses:
+            started.statuses = statuses
+            yield started
 
 
 class User:
@@ -56,8 +71,9 @@ class User:
         return self.ended(self.start(*OUTLAST, *arguments))
 
     def status(self):
-        (process := self.start(*OUTLAST, "status", self.url, "--json")).wait()
-        return json.loads(process.output.read_text()) if not process.returncode else {"attempts": [], "state": None}
+        time.sleep(0.2)
+        print(self.url, file=self.cluster.statuses.stdin, flush=True)
+        return json.loads(self.cluster.statuses.stdout.readline())
 
     def stepping(self, after=0):
         """The number of the first attempt after that one to have taken steps."""
@@ -76,7 +92,7 @@ class User:
         return wait_for(found, seconds=200)
 
     def open_the_gate(self):
-        code = "import sys; from outlast.runs import open_store; open_store(sys.argv[1]).write('open', b'')"
+        code = "import sys; from outlast.storage.store import open_store; open_store(sys.argv[1]).write('open', b'')"
         self.ended(self.start(sys.executable, "-c", code, self.gate))
 
     def bits(self):
@@ -105,6 +121,8 @@ def test_two_pods_end_as_two_local_ranks_do_whatever_is_taken_away(cluster, tmp_
     user = User(cluster, travelling_job(tmp_path / "it's $(here)", nodes=2, pod=pod, **ON_KUBERNETES))
     own = ["evals.norm.compute.cpus=1"]
     command = user.run(*own)
+    here = User(cluster, user.job, str(tmp_path / "local"))
+    local = here.start(*OUTLAST, "run", here.job, "--dir", here.url, "compute.launcher=local", "compute.nodes=1")
     attempt = user.stepping()
     [job] = cluster.objects("jobs")
     visible = json.dumps(cluster.objects("jobs,pods,services,events")) + json.dumps(
@@ -143,8 +161,7 @@ def test_two_pods_end_as_two_local_ranks_do_whatever_is_taken_away(cluster, tmp_
         assert secret not in visible + logs + user.pod_logs() + json.dumps(user.status())
     assert "completed" in user.ended(user.run(*own)) and not cluster.objects("jobs"), "nothing is rented for nothing"
 
-    here = User(cluster, user.job, str(tmp_path / "local"))
-    here.ended(here.start(*OUTLAST, "run", here.job, "--dir", here.url, "compute.launcher=local", "compute.nodes=1"))
+    here.ended(local)
     assert user.bits() == here.bits()
 
 
@@ -218,8 +235,10 @@ def test_a_teams_server_trains_a_model_on_a_shared_volume(cluster, tmp_path):
     server = user.start(*OUTLAST, "serve", "--dir", shared / "lab", "--slots", 2, *settings)
     cluster.member |= {"OUTLAST_URL": "http://127.0.0.1:8000", "OUTLAST_KEY": key}
     user.url = json.loads(user.command("submit", user.job, "--json"))["run"]
-    assert "completed" in user.command("logs", "-f", user.url), user.status()["message"]
+    log = user.command("logs", "-f", user.url)
+    status = json.loads(user.command("status", user.url, "--json"))
+    assert "completed" in log, status["message"]
     user.command("download", user.url, "--to", tmp_path / "model")
-    assert Path(tmp_path / "model/model.safetensors").exists() and user.status()["supervisor_host"].startswith("job-")
+    assert Path(tmp_path / "model/model.safetensors").exists() and status["supervisor_host"].startswith("job-")
     server.kill()
     user.assert_nothing_is_left()

@@ -6,6 +6,12 @@ from contextlib import ExitStack
 import pytest
 from support.needs import lacking
 
+# The page refreshes every two seconds, and tests would spend most of their time waiting for that.
+_POLL_SOONER = """{
+    const setTimer = setTimeout;
+    window.setTimeout = (action, ms, ...rest) => setTimer(action, action.name === "poll" ? ms / 5 : ms, ...rest);
+}"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -34,6 +40,7 @@ def page(browser, serve):
     expect.set_options(timeout=120_000)
     page, problems = browser.new_page(viewport={"width": 1300, "height": 1000}), []
     page.set_default_timeout(120_000)
+    page.add_init_script(_POLL_SOONER)
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda line: _is_harmless(line) or problems.append(line.text))
     page.on("request", lambda request: "http://127.0.0.1:" in request.url or problems.append(request.url))

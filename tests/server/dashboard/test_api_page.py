@@ -1,6 +1,7 @@
 """The API page in a real browser. The `page` fixture fails on any breach of the content policy, or outside request."""
 
 import json
+import re
 import subprocess
 
 from playwright.sync_api import expect
@@ -18,17 +19,16 @@ def operation(page, method, path):
     return panel
 
 
-def test_the_first_example_submits_a_job_or_shows_why_it_is_refused(tmp_path, routes, page):
+def first_example(routes):
+    return re.search(r"```bash\n(.*?)```", routes.app.description, re.DOTALL)[1]
+
+
+def test_the_first_example_submits_a_job_or_shows_why_it_is_refused(tmp_path, routes):
     ada = routes.user("ada")
     small_job(tmp_path)
-    page.goto(routes.url)
-    page.get_by_role("link", name="API").click()
-    for text in ("Authorization: Bearer KEY", "The key is missing, wrong or revoked."):
-        expect(page.locator(".info")).to_contain_text(text)
-    example = page.locator(".info .renderedMarkdown pre").first.inner_text()
 
     def run_example(model):
-        script = example.replace(EXAMPLE_MODEL, model)
+        script = first_example(routes).replace(EXAMPLE_MODEL, model)
         options = {"env": routes.environment("ada"), "cwd": tmp_path, "text": True, "capture_output": True}
         return subprocess.run(["bash", "-e"], input=script, **options).stdout
 
@@ -40,9 +40,14 @@ def test_the_first_example_submits_a_job_or_shows_why_it_is_refused(tmp_path, ro
     assert len(ada.queue()) == 1
 
 
-def test_the_page_shows_bodies_and_sends_a_request_with_a_key_that_it_does_not_store(tmp_path, routes, page):
+def test_the_page_shows_the_example_and_bodies_and_sends_a_request_with_a_key_that_it_does_not_store(
+    tmp_path, routes, page
+):
     entry = routes.user("ada").submit(small_job(tmp_path)).cancel()
     page.goto(f"{routes.url}/docs?url=/absent.json")  # Its address cannot choose another description.
+    for text in ("Authorization: Bearer KEY", "The key is missing, wrong or revoked."):
+        expect(page.locator(".info")).to_contain_text(text)
+    assert page.locator(".info .renderedMarkdown pre").inner_text().strip() == first_example(routes).strip()
     expect(operation(page, "post", "/api/runs").locator(".body-param__example")).to_contain_text('"org/model"')
     example = operation(page, "get", "/api/runs").locator('.response[data-code="200"] .example').inner_text()
     assert json.loads(example)[0].keys() == entry.keys()
@@ -60,7 +65,7 @@ def test_the_page_shows_bodies_and_sends_a_request_with_a_key_that_it_does_not_s
     assert page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
 
 
-def test_the_local_dashboard_links_to_a_page_of_its_own_routes(tmp_path, page, serve):
+def test_the_dashboard_links_to_the_page_and_the_page_links_back(tmp_path, page, serve):
     page.goto(serve(local_app(str(tmp_path))))
     page.get_by_role("link", name="API").click()
     expect(page.locator('[data-path="/api/dashboard/runs"]')).to_be_visible()

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import signal
 from typing import Annotated
 
@@ -145,8 +146,9 @@ def test_behind_keys_the_page_asks_for_one_and_shows_answers_and_exports(tmp_pat
 
 def test_a_sweeps_law_is_drawn_with_its_forecast(tmp_path, page, serve, run_job, monkeypatch):
     """The runs are real to the list, and their losses follow a known law."""
-    for number in range(8):
-        run_job(gated_job(tmp_path, 1, name=f"lab-{number}"), dir=tmp_path / "runs" / f"lab-{number}")
+    first = run_job(gated_job(tmp_path, 1, name="lab", evals={}), dir=tmp_path / "runs/lab-0")
+    for number in range(1, 8):
+        shutil.copytree(first.path, tmp_path / f"runs/lab-{number}")
     page.goto(serve(local_app(str(tmp_path / "runs"))))
     page.get_by_role("button", name="Scaling").click()
     expect(page.locator("main")).to_contain_text("There are 0, and five constants need 8")

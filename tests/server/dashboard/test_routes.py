@@ -1,6 +1,7 @@
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from fastapi import FastAPI, HTTPException
@@ -11,6 +12,7 @@ from support.runs import outlast
 from outlast.server.dashboard.catalog import FolderCatalog
 from outlast.server.dashboard.local import local_app
 from outlast.server.dashboard.routes import dashboard_router
+from outlast.storage.store import open_store
 
 OF_A_RUN = ("status", "curves", "events", "logs", "answers", "metrics.csv", "rollouts")
 
@@ -91,7 +93,10 @@ def test_a_folder_may_be_a_run_or_hold_runs_among_other_things(tmp_path, run_job
 
 
 def test_runs_on_s3_are_listed_and_drawn(tmp_path, run_job, s3):
-    run_job(gated_job(tmp_path, 5000, evals={}, checkpoint={}), dir=f"{s3}/far")
+    run_job(gated_job(tmp_path, 5000, evals={}, checkpoint={}), dir=(folder := tmp_path / "run"))
+    bucket = open_store(f"{s3}/far")
+    for file in filter(Path.is_file, folder.rglob("*")):
+        bucket.write(file.relative_to(folder).as_posix(), file.read_bytes())
     client = local_client(s3)
     assert [(row["id"], row["step"]) for row in ask(client, "runs").json()["runs"]] == [("far", 5000)]
     assert ask(client, "curves", run="far").json()["series"]["loss"]["values"][-1] == 6000

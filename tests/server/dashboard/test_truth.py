@@ -19,7 +19,7 @@ def tile(page, label):
 
 
 def test_a_killed_run_shows_its_loss_and_its_fault_at_its_last_sign_of_life(
-    tmp_path, page, serve, start_command, run_job
+    tmp_path, page, serve, shared_template, start_command, run_job
 ):
     job, run = gated_job(tmp_path, 40, holds=[(1, 15)], name="killed"), tmp_path / "runs" / "killed"
     command = start_command("run", write_job(tmp_path, job), "--dir", run)
@@ -38,7 +38,7 @@ def test_a_killed_run_shows_its_loss_and_its_fault_at_its_last_sign_of_life(
     assert "interrupted at step 15" in said and "1 lost" in said
     assert shown == re.findall("Note: (.*)", said) and "It reached step 15, and none is saved." in shown
 
-    time.sleep(max(0, killed + 6 - time.time()))
+    time.sleep(max(0, killed + 3.1 - time.time()))
     status = run_job(job, dir=run).status()
     lost = status["attempts"][0]
     assert lost["lost_steps"] == 15 and lost["last_seen"] < killed + 3 < lost["ended"]
