@@ -31,7 +31,7 @@ def outlast(folder, *_):
 def transformers(folder, _, batch):
     from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
-    from outlast.devices.allocator import keep_freed_memory
+    from outlast.system.memory import keep_freed_memory
 
     keep_freed_memory(of_any_size=True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
@@ -55,7 +55,7 @@ def transformers(folder, _, batch):
 
 
 def llama_cpp(folder, scratch, _):
-    import httpx
+    import httpx2
 
     from outlast.exports.exporter import write_export
     from outlast.job.loader import read_job
@@ -69,7 +69,7 @@ def llama_cpp(folder, scratch, _):
     subprocess.run([programs / "llama-quantize", f"{scratch}/model.gguf", file, "F32"], capture_output=True, check=True)
     options = ["-m", file, "-t", threads, "-np", "32", "-c", "16384", "--offline", "--port", "8080", "--log-disable"]
     server = subprocess.Popen([programs / "llama-server", *options], stdout=subprocess.DEVNULL)
-    client = httpx.Client(base_url="http://127.0.0.1:8080", timeout=None, transport=httpx.HTTPTransport(retries=8))
+    client = httpx2.Client(base_url="http://127.0.0.1:8080", timeout=None, transport=httpx2.HTTPTransport(retries=8))
     while server.poll() is None and not client.get("/health").is_success:
         time.sleep(0.1)
 

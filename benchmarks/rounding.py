@@ -48,7 +48,7 @@ def train(folder: Path, rows: list[Any], has_adapters: bool) -> Path:
     from outlast.training.objectives.grpo import Grpo
 
     (folder / "train.jsonl").write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in rows))
-    rate = Grpo.rates[has_adapters]
+    rate = Grpo.defaults.lora_lr if has_adapters else Grpo.defaults.full_lr
     job = {
         "model": {"pretrained": MODEL, **({"lora": {}} if has_adapters else {})},
         "data": {"train": "train.jsonl", "validation": 0},
@@ -77,12 +77,12 @@ def gains(run: Path, folder: Path, rows: list[Any]) -> Iterator[tuple[str, torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from outlast.api.run_models import model_at
+    from outlast.api.models.run_models import model_at
     from outlast.exports.exporter import write_export
     from outlast.exports.formats import FORMATS
     from outlast.job.settings.evals import Export
     from outlast.models.loading.loader import load_model
-    from outlast.runs.views.reader import open_run
+    from outlast.runs.views.reader import open_reader
     from outlast.workers.run_inputs import source_of
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -90,7 +90,7 @@ def gains(run: Path, folder: Path, rows: list[Any]) -> Iterator[tuple[str, torch
 
     def written(name: str, weights: Any) -> Path:
         target = Path(tempfile.mkdtemp(dir=folder))
-        source = source_of(trained.job, None, weights, trained.facts)
+        source = source_of(trained.job, None, weights, trained.metadata)
         write_export(source, Export.model_validate(EXPORTS[name]), name, target)
         return target
 
@@ -100,7 +100,7 @@ def gains(run: Path, folder: Path, rows: list[Any]) -> Iterator[tuple[str, torch
     def loss_of_q8_0(weights: Any) -> torch.Tensor:
         return loss(FORMATS["gguf"].load(spec, written("q8_0", weights), tokenizer, "fp32", "cpu"))
 
-    with model_at(open_run(str(run)), None) as trained:
+    with model_at(open_reader(str(run)), None) as trained:
         spec, weights = trained.job.model_spec, trained.weights
         default, exact = written("default", weights), written("fp32", weights)
         adapter = written("adapter", weights) if spec.lora else None

@@ -10,8 +10,8 @@ from support.evals import lively_model, planned, uneven_rows, write_rows
 from support.harness_tasks import MULTIPLE_CHOICE, harness_task
 from support.jobs import check_evals, score_checkpoint, spec_of
 
-from outlast.api.export_folder import export_model
-from outlast.api.run_models import model_at
+from outlast.api.models.export_writer import export_model
+from outlast.api.models.run_models import model_at
 from outlast.errors import InputError, OutlastError
 from outlast.job.identity import work_keys
 from outlast.job.loader import read_job
@@ -167,7 +167,7 @@ def test_only_a_loss_eval_needs_the_teacher_as_it_was(tmp_path, model):
         check_models(plan.job, plan.content, ["val"])
 
 
-def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, run_job, monkeypatch, capfd):
+def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, run_job, monkeypatch):
     """Its first eval replaces the rows of the second, as a person might while it trains."""
     rows, other = uneven_rows(tmp_path / "rows.jsonl"), uneven_rows(tmp_path / "other.jsonl", 3, seed=2)
     edit = ["sh", "-c", 'cp "$0" "$1"; echo "{}"', other, rows]
@@ -191,7 +191,7 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
     # Without the copy, `outlast export` scores the checkpoint again. Its files stay when only their scoring fails.
     shutil.rmtree(cache / "eval_rows")
     known = {each["name"]: each for each in status["evals"] if each["step"] == 2}
-    references = []
+    references, notes = [], []
 
     def fail(spawner, folder, role, task, *check):
         if role != "score":
@@ -201,9 +201,9 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
 
     monkeypatch.setattr("outlast.supervisor.single_tasks.run_task", fail)
     with pytest.raises(OutlastError, match="was written whole and is kept"), model_at(run, 2) as chosen:
-        export_model(chosen, Export(), tmp_path / "out", known, score=True)
+        export_model(chosen, Export(), tmp_path / "out", known, score=True, note=notes.append)
     assert references[0]["it"]["spread"]["loss"]["rows"] == 3 and (tmp_path / "out/model.safetensors").exists()
-    assert "rows.jsonl has changed" in capfd.readouterr().err
+    assert "rows.jsonl has changed" in "".join(notes)
 
     again = run_job(job).status()
     assert [(e["step"], e["spread"]["loss"]["rows"]) for e in again["evals"] if e["name"] == "it"] == [

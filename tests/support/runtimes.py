@@ -8,7 +8,7 @@ import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from support.namespaces import Network, why_not
 from support.needs import lacking
@@ -31,20 +31,24 @@ def llama_server(file, *options):
     with (log := Path(file).parents[1] / "llama-server.log").open("w") as output:
         server = subprocess.Popen(list(map(str, [*argv, *options])), stdout=output, stderr=output)
 
+    # It speaks plain HTTP, and loading certificates would take longer than most requests.
+    client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False, verify=False)
+
     def post(route, **body):
-        reply = httpx.post(f"http://127.0.0.1:{port}/{route}", json=body, timeout=120, trust_env=False)
+        reply = client.post(f"/{route}", json=body, headers={"Connection": "close"})
         assert reply.is_success, reply.text
         return reply.json()
 
     try:
         while server.poll() is None:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+            with suppress(httpx2.TransportError):
+                if client.get("/health").is_success:
                     break
-            time.sleep(0.05)
+            time.sleep(0.01)
         assert server.poll() is None, log.read_text()[-2000:]
         yield post
     finally:
+        client.close()
         server.kill()
         server.wait()
 

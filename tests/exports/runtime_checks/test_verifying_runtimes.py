@@ -25,6 +25,7 @@ from support.runs import OUTLAST, wait_for
 from support.runtimes import TOOLS, llama_server, program
 
 import outlast
+from outlast.cli.verify import print_runtime_report
 from outlast.exports.card_example import without_data_row
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
@@ -129,13 +130,11 @@ def test_the_command_reports_each_export_and_runtime_and_names_those_it_lacks(ru
 
 
 def test_a_server_that_turns_thinking_on_fails(run, installed, capsys):
-    from outlast.api.runtime_checks import print_report, runtime_reports
-
     rewrite(run, {TEMPLATE: lambda old: re.sub(r"\{%- set enable_thinking = force_.*?%\}", "", old)})
-    installed("llama-server")
-    (report,) = runtime_reports(run, "file", None, print)
-    assert (report.same_prompt, report.first_difference.kind) == (0, "prompt") and "other tokens" in report.faults[0]
-    print_report(report)
+    report = in_llama_server(run, installed)
+    assert (report["same_prompt"], report["first_difference"]["kind"]) == (0, "prompt")
+    assert "other tokens" in report["faults"][0]
+    print_runtime_report(report)
     assert re.search(r"(?s)llama-server fails.*0 of 3 \(0%\).*rows.jsonl:\d+.*ours: .*<think>", capsys.readouterr().out)
 
 
