@@ -19,10 +19,11 @@ from pathlib import Path
 
 from measure import Figures, alternate, data_folder, print_table
 from training_jobs import MODEL, THREADS, arguments, prepare, run
-from tuning import ExecutionPlan, add_arguments, batches, search
+from tuning import PeerSettings, add_arguments, batches, search
 
 
 def write_job(folder: Path, precision: str, steps: int, batch_size: int) -> dict:
+    """Write enough pairs for so many steps under `folder`, and return a DPO job on them."""
     rows = json.loads((data_folder() / "finetune/preference_flat_chosen_rejected.json").read_text())
     assert steps * batch_size <= len(rows), "not enough pairs for one pass"
     folder = Path(tempfile.mkdtemp(dir=folder))
@@ -39,10 +40,12 @@ def write_job(folder: Path, precision: str, steps: int, batch_size: int) -> dict
     }
 
 
-def figures(contender: str, job: dict, warm_up: int, tuning: ExecutionPlan | None = None) -> Figures:
+def figures(contender: str, job: dict, warm_up: int, peer_settings: PeerSettings | None = None) -> Figures:
+    """Run one contender once, and return its speed after the warm-up, its memory and its last loss."""
     shutil.rmtree(Path(os.environ["OUTLAST_CACHE"], "reference"), ignore_errors=True)
-    measured, lines, status = run(contender, job, tuning)
-    timed, reference_seconds = len(lines) - warm_up, status["facts"]["phases"]["reference"] if status else 0
+    measured, lines, status = run(contender, job, peer_settings)
+    timed = len(lines) - warm_up
+    reference_seconds = status["facts"]["phases"]["reference"] if status else 0
     seconds = lines[-1]["time"] - lines[warm_up - 1]["time"] + reference_seconds * timed / len(lines)
     pairs = timed * job["train"]["batch_size"]
     return {"pairs/s": pairs / seconds, "memory, GB": measured.peak / 1e9, "last loss": lines[-1]["loss"]}
@@ -58,7 +61,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["OUTLAST_CACHE"] = str(Path(scratch, "cache"))
-        precision, warm_up = prepare(options.precision), options.warm_up
+        precision = prepare(options.precision)
+        warm_up = options.warm_up
         job, short_job = (
             write_job(Path(scratch), precision, warm_up + steps, options.batch_size)
             for steps in (options.steps, options.trial_steps)

@@ -14,11 +14,11 @@ class Reporter(TrainerCallback):
             report(loss=logs["loss"])
 
 
-def train(job, folder: Path, tuning) -> None:
-    config = DPOConfig(**trl_settings(job, folder, tuning), activation_checkpointing=False, save_strategy="no")
+def train(job, folder: Path, peer_settings) -> None:
+    config = DPOConfig(**trl_settings(job, folder, peer_settings), activation_checkpointing=False, save_strategy="no")
     pairs = Dataset.from_list(load_rows(job, job["data"]["train"]))
     tokenizer = AutoTokenizer.from_pretrained(job["model"]["pretrained"])
-    trainer = DPOTrainer(load_model(job, tuning), None, config, train_dataset=pairs, processing_class=tokenizer)
+    trainer = DPOTrainer(load_model(job, peer_settings), None, config, train_dataset=pairs, processing_class=tokenizer)
     assert not trainer.args.activation_checkpointing
     trainer.add_callback(Reporter())
     trainer.train()

@@ -14,19 +14,23 @@ from statistics import fmean
 
 from measure import Figures, alternate, data_folder, print_table
 from training_jobs import MODEL, THREADS, arguments, prepare, run
-from tuning import ExecutionPlan, add_arguments, search
+from tuning import PeerSettings, add_arguments, search
 
-PROMPTS, GENERATIONS = 2, 8
+PROMPTS = 2
+GENERATIONS = 8
 
 
 def digits(prediction: str, _row: object = None) -> float:
+    """The reward: the share of digits in the answer, and a little for its length."""
     return fmean(map(str.isdigit, prediction or " ")) + len(prediction) / 1000
 
 
 def write_job(folder: Path, precision: str, steps: int) -> dict:
+    """Write enough questions for so many steps into `folder`, and return a GRPO job on them."""
     lines = (data_folder() / "finetune/gsm8k_train_2000.jsonl").read_text().splitlines()[: steps * PROMPTS]
     rows = [{"messages": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
-    (file := folder / f"{steps}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    file = folder / f"{steps}.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     train = {"duration": f"{steps}steps", "batch_size": PROMPTS, "lr": 1e-5, "precision": precision}
     train |= {"generations": GENERATIONS, "max_new_tokens": 64}
     return {
@@ -37,8 +41,9 @@ def write_job(folder: Path, precision: str, steps: int) -> dict:
     }
 
 
-def figures(contender: str, job: dict, tuning: ExecutionPlan | None = None) -> Figures:
-    measured, (first, *timed), _ = run(contender, job, tuning)
+def figures(contender: str, job: dict, peer_settings: PeerSettings | None = None) -> Figures:
+    """Run one contender once, and return its speed after the first step, its memory and its answers' length."""
+    measured, (first, *timed), _ = run(contender, job, peer_settings)
     return {
         "steps a minute": 60 * len(timed) / (timed[-1]["time"] - first["time"]),
         "memory, GB": measured.peak / 1e9,

@@ -19,15 +19,18 @@ def reward(completions, **_) -> list[float]:
     return [digits(turns[-1]["content"]) for turns in completions]
 
 
-def train(job, folder: Path, tuning) -> None:
-    settings, own = trl_settings(job, folder, tuning), job["train"]
+def train(job, folder: Path, peer_settings) -> None:
+    settings = trl_settings(job, folder, peer_settings)
+    recipe = job["train"]
     del settings["max_length"]
-    settings["gradient_accumulation_steps"] = own["batch_size"] * own["generations"] // rows_at_once(tuning)
-    settings |= {"num_generations": own["generations"], "max_completion_length": own["max_new_tokens"]}
+    settings["gradient_accumulation_steps"] = (
+        recipe["batch_size"] * recipe["generations"] // rows_at_once(peer_settings)
+    )
+    settings |= {"num_generations": recipe["generations"], "max_completion_length": recipe["max_new_tokens"]}
     config = GRPOConfig(**settings, shuffle_dataset=False, activation_checkpointing=False, save_strategy="no")
     prompts = Dataset.from_list([{"prompt": row["prompt"]} for row in load_rows(job, job["data"]["train"])])
     tokenizer = AutoTokenizer.from_pretrained(job["model"]["pretrained"])
-    trainer = GRPOTrainer(load_model(job, tuning), reward, config, prompts, processing_class=tokenizer)
+    trainer = GRPOTrainer(load_model(job, peer_settings), reward, config, prompts, processing_class=tokenizer)
     assert not trainer.model.is_gradient_checkpointing
     trainer.add_callback(Reporter())
     trainer.train()

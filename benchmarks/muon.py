@@ -32,23 +32,28 @@ def job_of(depth: int, optimizer: str, steps: int, precision: str, lr: float, se
 
 @cache
 def loss_of(*settings) -> float:
+    """Train the job that `job_of` makes of `settings`, and return its last validation loss."""
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder) / "job.json").write_text(json.dumps(job_of(*settings)))
+        file = Path(folder) / "job.json"
+        file.write_text(json.dumps(job_of(*settings)))
         measure([*OUTLAST, "run", file, "--dir", f"{folder}/run"], {"OMP_NUM_THREADS": "1"}, interval=5)
         status = json.loads(subprocess.check_output([*OUTLAST, "status", f"{folder}/run", "--json"]))
-    print(*settings, loss := status["evals"][-1]["metrics"]["loss"], flush=True)
+    loss = status["evals"][-1]["metrics"]["loss"]
+    print(*settings, loss, flush=True)
     return loss
 
 
 def tuned(seeds: int, depth: int, optimizer: str, *settings) -> tuple[float, list[float]]:
-    """The best rate, and each seed's loss with it."""
-    loss, rate = partial(loss_of, depth, optimizer, *settings), FIRST_RATES[optimizer]
-    while (best := min((rate, rate * 2, rate / 2), key=lambda each: loss(each, 0))) != rate:
+    """Search for the best learning rate with the first seed, and return it with each seed's loss at that rate."""
+    loss = partial(loss_of, depth, optimizer, *settings)
+    rate = FIRST_RATES[optimizer]
+    while (best := min((rate, rate * 2, rate / 2), key=lambda candidate: loss(candidate, 0))) != rate:
         rate = best
     return rate, [loss(rate, seed) for seed in range(seeds)]
 
 
 def seconds(depth: int, optimizer: str, steps: int, precision: str) -> Figures:
+    """Return the seconds that so many steps would take, from timing the last 40 steps of a run of 50."""
     _, rows, _ = run(
         "outlast", job_of(depth, optimizer, 50, precision, 1e-3) | {"evals": {"val": {"limit": 1, "every": "100%"}}}
     )

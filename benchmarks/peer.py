@@ -1,4 +1,4 @@
-"""A peer's process: `peer.py trl|loop|dpo|grpo JOB.json TUNING_AS_JSON`. It is set up as outlast sets up a rank."""
+"""A peer's process: `peer.py trl|loop|dpo|grpo JOB.json SETTINGS_AS_JSON`. It is set up as outlast sets up a rank."""
 
 import gc
 import json
@@ -9,13 +9,14 @@ from pathlib import Path
 PEERS = {"trl": "sft_peer", "loop": "loop_peer", "dpo": "dpo_peer", "grpo": "grpo_peer"}
 
 if __name__ == "__main__":
-    job_file, tuning = Path(sys.argv[2]), json.loads(sys.argv[3])
+    job_file = Path(sys.argv[2])
+    peer_settings = json.loads(sys.argv[3])
     gc.disable()
     peer = import_module(PEERS[sys.argv[1]])
     gc.freeze()
     gc.enable()
-    if tuning["allocator"] != "stock":
-        from outlast.devices.allocator import keep_freed_memory
+    if peer_settings["allocator"] != "stock":
+        from outlast.system.memory import keep_freed_memory
 
-        keep_freed_memory(of_any_size=tuning["allocator"] == "any")
-    peer.train(json.loads(job_file.read_text()), job_file.parent, tuning)
+        keep_freed_memory(of_any_size=peer_settings["allocator"] == "any")
+    peer.train(json.loads(job_file.read_text()), job_file.parent, peer_settings)

@@ -18,12 +18,13 @@ class Reporter(TrainerCallback):
             report(validation_loss=logs["eval_loss"])
 
 
-def train(job, folder: Path, tuning) -> None:
-    """With validation rows it also evaluates and saves at each quarter, and exports the merged model."""
-    validation, quarter = job["data"]["validation"], max(1, steps_of(job) // 4)
+def train(job, folder: Path, peer_settings) -> None:
+    """Train the job. With validation rows, also evaluate and save at each quarter, and export the merged model."""
+    validation = job["data"]["validation"]
+    quarter = max(1, steps_of(job) // 4)
     config = SFTConfig(
-        **trl_settings(job, folder, tuning),
-        padding_free=tuning["batch"].endswith("flat"),
+        **trl_settings(job, folder, peer_settings),
+        padding_free=peer_settings["batch"].endswith("flat"),
         activation_checkpointing=False,
         eval_strategy="steps" if validation else "no",
         save_strategy="steps" if validation else "no",
@@ -34,7 +35,7 @@ def train(job, folder: Path, tuning) -> None:
     # Windows of bytes need no tokenizer, but the trainer asks for one.
     tokenizer = AutoTokenizer.from_pretrained(job["model"].get("pretrained", MODEL))
     trainer = SFTTrainer(
-        load_model(job, tuning),
+        load_model(job, peer_settings),
         config,
         train_dataset=Dataset.from_list(load_rows(job, job["data"]["train"])),
         eval_dataset=Dataset.from_list(load_rows(job, validation)) if validation else None,

@@ -22,13 +22,16 @@ from pathlib import Path
 
 from measure import Figures, alternate, print_table
 from training_jobs import THREADS, add_workloads, arguments, prepare, run, workload
-from tuning import EXPERTS, Choices, ExecutionPlan, add_arguments, batches, search
+from tuning import EXPERTS, Choices, PeerSettings, add_arguments, batches, search
 
 PEERS = {"trl": "TRL", "loop": "plain loop"}
 
 
-def figures(contender: str, job: dict, warm_up: int, tuning: ExecutionPlan | None = None, gpu: bool = False) -> Figures:
-    measured, lines, status = run(contender, job, tuning, gpu)
+def figures(
+    contender: str, job: dict, warm_up: int, peer_settings: PeerSettings | None = None, gpu: bool = False
+) -> Figures:
+    """Run one contender once, and return its speed after the warm-up, and its memory."""
+    measured, lines, status = run(contender, job, peer_settings, gpu)
     steps = [line for line in lines if "tokens" in line]
     first, last = steps[warm_up - 1], steps[-1]
     trainer = measured.peaks[status["attempts"][-1]["pids"][0]] if status else measured.peak
@@ -44,6 +47,7 @@ def figures(contender: str, job: dict, warm_up: int, tuning: ExecutionPlan | Non
 
 
 def compare(job_of: Callable[[int], dict], options: argparse.Namespace, more: Choices) -> dict[str, list[Figures]]:
+    """Search for each peer's fastest settings, and then measure all contenders in turn. `job_of` takes the steps."""
     warm_up, trial_steps = (50, 10 * options.trial_steps) if options.gpu else (options.warm_up, options.trial_steps)
     job, short_job = job_of(warm_up + options.steps), job_of(warm_up + trial_steps)
     contenders = {"outlast": partial(figures, "outlast", job, warm_up, gpu=options.gpu)}

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from measure import OUTLAST, Measured, data_folder, measure
-from tuning import ExecutionPlan
+from tuning import PeerSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKLOADS = ["fine-tuning", "pretraining", "experts"]
@@ -57,7 +57,7 @@ def fine_tuning(folder: Path, precision: str, steps: int, batch_size: int = 8, h
 
 
 def experts(folder: Path, precision: str, steps: int, batch_size: int = 8) -> dict:
-    """The same on a Qwen3-MoE of 300M random weights, with 4 of 32 experts for each token. The experts are adapted."""
+    """The fine-tuning job on a Qwen3-MoE of 300M random weights, with 4 of 32 experts a token, which are adapted."""
     sizes = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 4}
     sizes |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 448, "tie_word_embeddings": True}
     code = f"""
@@ -103,17 +103,17 @@ def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -
 
 
 def run(
-    contender: str, job: dict, tuning: ExecutionPlan | None = None, gpu: bool = False
+    contender: str, job: dict, peer_settings: PeerSettings | None = None, gpu: bool = False
 ) -> tuple[Measured, list[dict], dict]:
-    """Runs `outlast`, or a peer with its tuning, in a new folder. Gives its measurements, metrics and status."""
+    """Run `outlast`, or a peer with its settings, in a new folder. Return its measurements, metrics and status."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     env = THREADS | {"CUDA_VISIBLE_DEVICES": first_gpu if gpu else ""}
     with tempfile.TemporaryDirectory() as scratch:
         file, folder = Path(scratch) / "job.json", Path(scratch) / "run"
         file.write_text(json.dumps(job))
-        if tuning:
-            env |= PEERS_ENVIRONMENT | ({"GOMP_SPINCOUNT": "3000"} if tuning["spin"] == "short" else {})
-            command = [sys.executable, Path(__file__).with_name("peer.py"), contender, file, json.dumps(tuning)]
+        if peer_settings:
+            env |= PEERS_ENVIRONMENT | ({"GOMP_SPINCOUNT": "3000"} if peer_settings["spin"] == "short" else {})
+            command = [sys.executable, Path(__file__).with_name("peer.py"), contender, file, json.dumps(peer_settings)]
             measured = measure(command, env, interval=0.5)
             # The other processes are the compiler's.
             measured.peak = max(measured.peaks.values())

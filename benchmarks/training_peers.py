@@ -18,14 +18,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def report(**values) -> None:
-    """Its clock stands still while torch compiles, in whichever step that happens."""
+    """Print one JSON line of a step's values, with a time that leaves out all that torch has spent compiling."""
     if DEVICE == "cuda":
         values["gpu_bytes"] = torch.cuda.max_memory_allocated()
     compiling = calculate_time_spent()["total_wall_time"]
     print(json.dumps({**values, "compiling": compiling, "time": time.time() - compiling}), flush=True)
 
 
-def load_model(job, tuning):
+def load_model(job, peer_settings):
+    """Return the job's model, with any adapters, compiled as the peer's settings say."""
     torch.manual_seed(0)
     if "architecture" in job["model"]:
         config = AutoConfig.for_model(**job["model"]["architecture"])
@@ -42,7 +43,7 @@ def load_model(job, tuning):
         if hasattr(base.config, "num_experts"):
             lora.target_modules = {"q_proj", "k_proj", "v_proj", "o_proj"}
             lora.target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
-            base.set_experts_implementation(tuning["experts"])
+            base.set_experts_implementation(peer_settings["experts"])
         model = get_peft_model(base, lora)
         for module in model.modules():
             if isinstance(module, LoraLayer):
@@ -50,9 +51,9 @@ def load_model(job, tuning):
                 module.cast_input_dtype_enabled = False
     # Windows have one shape, and conversations a new one in each pass.
     dynamic = "lora" in job["model"]
-    if tuning["compile"] == "model":
+    if peer_settings["compile"] == "model":
         model.compile(dynamic=dynamic)
-    if tuning["compile"] == "layers":
+    if peer_settings["compile"] == "layers":
         base.loss_function = torch.compile(base.loss_function, dynamic=dynamic)
         for layer in base.model.layers:
             layer.compile(dynamic=dynamic)
@@ -60,7 +61,7 @@ def load_model(job, tuning):
 
 
 def load_rows(job, path):
-    """Windows of bytes, or conversations and pairs in TRL's forms, which are sorted by length within each step."""
+    """Return windows of bytes, or conversations and pairs in TRL's forms, sorted by length within each step."""
     if str(path).endswith(".txt"):
         text, size = Path(path).read_bytes(), job["data"]["seq_len"]
         return [{"input_ids": list(text[start : start + size])} for start in range(0, len(text) - size + 1, size)]
@@ -69,7 +70,7 @@ def load_rows(job, path):
     rows = [json.loads(line) for step in steps for line in step]
     if job["model"].get("tokenizer") == "bytes":
         tokens = ((list(row["prompt"].encode()), [*row["completion"].encode(), 256]) for row in rows)
-        return [{"input_ids": q + a, "labels": [-100] * len(q) + a, "asked": len(q)} for q, a in tokens]
+        return [{"input_ids": q + a, "labels": [-100] * len(q) + a, "prompt_length": len(q)} for q, a in tokens]
     return [
         {"prompt": row["messages"][:1], "completion": row["messages"][1:]} if "messages" in row else row for row in rows
     ]
@@ -79,12 +80,13 @@ def steps_of(job) -> int:
     return int(job["train"]["duration"].removesuffix("steps"))
 
 
-def rows_at_once(tuning) -> int:
-    return int(tuning["batch"].removesuffix("flat"))
+def rows_at_once(peer_settings) -> int:
+    return int(peer_settings["batch"].removesuffix("flat"))
 
 
-def trl_settings(job, folder: Path, tuning) -> dict:
-    at_once = rows_at_once(tuning)
+def trl_settings(job, folder: Path, peer_settings) -> dict:
+    """Return the arguments of TRL's configs that match the job's settings and outlast's defaults."""
+    at_once = rows_at_once(peer_settings)
     return {
         "output_dir": str(folder / "trl"),
         "use_cpu": DEVICE == "cpu",
@@ -93,7 +95,7 @@ def trl_settings(job, folder: Path, tuning) -> dict:
         "per_device_train_batch_size": at_once,
         "per_device_eval_batch_size": at_once,
         "gradient_accumulation_steps": job["train"]["batch_size"] // at_once,
-        "use_liger_kernel": tuning.get("liger", False),
+        "use_liger_kernel": peer_settings.get("liger", False),
         "optim": "adamw_torch_fused",
         "learning_rate": job["train"]["lr"],
         "adam_beta2": 0.95,

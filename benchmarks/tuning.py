@@ -23,13 +23,15 @@ from functools import cache
 
 from measure import Figures, in_a_line
 
-ExecutionPlan = dict[str, str]
+PeerSettings = dict[str, str]
 Choices = dict[str, list[str]]
+"""The values to try for each setting. The search starts from the first."""
 _CHOICES = {"allocator": ["any", "small", "stock"], "spin": ["stock", "short"], "compile": ["no", "layers", "model"]}
 EXPERTS = {"experts": ["grouped_mm", "eager"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser, *peers: str) -> None:
+    """Add the flags of the search, with one for each peer that fixes or narrows its settings."""
     parser.epilog = __doc__
     parser.add_argument("--trial-steps", type=int, default=2, help="timed in each trial of the search")
     for peer in peers:
@@ -37,35 +39,38 @@ def add_arguments(parser: argparse.ArgumentParser, *peers: str) -> None:
 
 
 def batches(batch_size: int, flat: bool) -> list[str]:
+    """Return the values of `batch` that divide a step evenly, and with `flat` their unpadded forms too."""
     sizes = [size for size in range(1, batch_size + 1) if batch_size % size == 0]
     return [*map(str, sizes), *(f"{size}flat" for size in sizes[1:] if flat)]
 
 
-def search(peer: str, trial: Callable[[ExecutionPlan], Figures], batch: list[str], given: Choices) -> ExecutionPlan:
-    """The first of a trial's figures is its speed."""
+def search(peer: str, trial: Callable[[PeerSettings], Figures], batch: list[str], given: Choices) -> PeerSettings:
+    """Return the peer's fastest settings, varying one at a time. The first of a trial's figures is its speed."""
     choices = {"batch": batch} | _CHOICES | given
     if wrong := set(choices["batch"]) - set(batch):
         sys.exit(f"--{peer}: batch cannot be {min(wrong)} here. Choose from {', '.join(batch)}.")
 
     @cache
     def speed(*values: str) -> float:
-        figures = trial(tuning := dict(zip(choices, values, strict=True)))
-        print(f"trial, {peer} {as_text(tuning)}: {in_a_line(figures)}", flush=True)
+        settings = dict(zip(choices, values, strict=True))
+        figures = trial(settings)
+        print(f"trial, {peer} {as_text(settings)}: {in_a_line(figures)}", flush=True)
         return next(iter(figures.values()))
 
     best = {key: values[0] for key, values in choices.items()}
     for key, values in choices.items():
         if len(values) > 1:
-            best = max((best | {key: value} for value in values), key=lambda tuning: speed(*tuning.values()))
+            best = max((best | {key: value} for value in values), key=lambda settings: speed(*settings.values()))
     print(f"Measuring with --{peer} {as_text(best)}", flush=True)
     return best
 
 
-def as_text(tuning: ExecutionPlan) -> str:
-    return ",".join(f"{key}={value}" for key, value in tuning.items())
+def as_text(settings: PeerSettings) -> str:
+    return ",".join(f"{key}={value}" for key, value in settings.items())
 
 
 def _choices(text: str) -> Choices:
+    """Parse a peer's flag, such as `batch=1/2,compile=no`."""
     given = {key: values.split("/") for key, _, values in (item.partition("=") for item in text.split(","))}
     for key, values in given.items():
         if key != "batch" and not set(values) <= set((_CHOICES | EXPERTS).get(key, ())):

@@ -14,8 +14,8 @@ from support.service import Server
 from support.training import plan_of
 
 import outlast
-from outlast.api.export_folder import export_model
-from outlast.api.run_models import model_at
+from outlast.api.models.export_writer import export_model
+from outlast.api.models.run_models import model_at
 from outlast.data.sampling.batches import Batch
 from outlast.data.training_data import load_data
 from outlast.errors import InputError
@@ -145,7 +145,7 @@ def test_a_finished_run_opens_whole_and_exports_with_scores_on_its_own_rows(
     with model_at(run, None) as model:
         assert lines(plan_training(model.job).data.validation) == RELEASED["finished"]["held-out lines"]
         known = run.read_state().scores(12)
-        scores, reference = export_model(model, Export(dtype="fp32"), tmp_path / "out", known, True)
+        scores, reference = export_model(model, Export(dtype="fp32"), tmp_path / "out", known, True, note=print)
     assert scores["val"]["metrics"] == pytest.approx(known["val"]["metrics"], rel=1e-4)
     assert scores["say"]["metrics"] == reference["say"]["metrics"] and (tmp_path / "out/model.safetensors").exists()
 

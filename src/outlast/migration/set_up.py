@@ -3,6 +3,7 @@
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.readers.files import PROSE
+from outlast.data.sampling.ancestry import Ancestors, origin_of_run
 from outlast.data.sampling.split import DEFAULT_MOST
 from outlast.data.tokenize.source import Loaded
 from outlast.data.training_data import TrainingData
@@ -17,7 +18,6 @@ from outlast.runs.views.reader import RunReader
 from outlast.storage.cache import digest
 from outlast.storage.records import Json
 from outlast.text import counted
-from outlast.training.planning.ancestry import Ancestors, origin_of_run
 from outlast.training.planning.plan import Plan
 
 # The file endings that each release passed over in a folder, and that are read today.

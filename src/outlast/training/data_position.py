@@ -144,10 +144,3 @@ def _load_progress(checkpoint: Checkpoint) -> Json:
 def _parse_progress(saved: Json) -> tuple[TrainState, DataPosition]:
     counts = {name: count for name, count in saved.items() if name != _POSITION_KEY}
     return TrainState(**counts), DataPosition.load(saved[_POSITION_KEY])
-
-
-def branched(parent, job, data, facts):  # type: ignore  # OLD
-    from outlast.migration.checkpoints import upgrade_progress
-
-    start = branched_start(parent, job, data, facts, upgrade_progress)
-    return start.progress, start.position, start.warnings

@@ -39,10 +39,6 @@ class Learner:
     """The model that the objective compares with, if it needs one."""
     reports_layer_norms: bool = False
 
-    @property
-    def layout(self) -> ParallelStrategy:  # OLD
-        return self.strategy
-
     def step(self, number: int, batch: Batch, optimizer: Optimizer, lr: float, admits: Guard | None = None) -> Metrics:
         """Train on `batch`, unless `admits` objects to the update. Return the metrics, which stay on the device."""
         self._seed_dropout(number)

@@ -105,6 +105,3 @@ def _mix_stages(job: TrainingJob, schedule: Schedule, progress: TrainState) -> l
             raise InputError(f"Every source has a weight of 0 after step {step}. Give one of them more.", "data.train")
         stages.append((progress.position + (step - progress.step) * job.train.batch_size, stage_weights))
     return stages
-
-
-chart = build_schedule  # OLD

@@ -4,6 +4,7 @@ from base64 import b64encode
 from dataclasses import asdict, replace
 
 from outlast.context import Checkpoint
+from outlast.data.sampling.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
 from outlast.data.sampling.overlap import overlap_warnings, shared_rows
 from outlast.data.sampling.split_files import require_no_held_out_split
 from outlast.errors import DamagedError
@@ -27,7 +28,6 @@ from outlast.storage.records import Json
 from outlast.training.data_position import branched_start
 from outlast.training.objectives import data_spec
 from outlast.training.optim.schedule import is_timed
-from outlast.training.planning.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
 from outlast.training.planning.plan import Plan, plan_training
 from outlast.training.stages import build_schedule
 from outlast.training.validation import evaluator_of

@@ -109,8 +109,3 @@ class Objective(ABC, Generic[SettingsT]):
     def compares_models(self) -> bool:
         """Whether the `loss` eval compares the scored model with a second model, which must share its tokenizer."""
         return self.reference is not None and not self.on_policy
-
-    def longest(self, examples: "object") -> int:  # OLD
-        return int(getattr(examples, "longest") + (getattr(self.settings, "max_new_tokens") if self.on_policy else 0))  # noqa: B009
-
-    before_training = None  # OLD

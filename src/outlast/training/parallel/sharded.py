@@ -18,8 +18,8 @@ from outlast.devices.hardware import DTYPES
 from outlast.job.resolved import ModelSpec
 from outlast.models.loading.adapters import magnitudes
 from outlast.models.loading.loader import trained_weights
-from outlast.models.loading.placement import blocks_of
 from outlast.models.loading.slices import sliced_model
+from outlast.models.parts import blocks_of
 from outlast.training.parallel.tensors import checksum, local_part
 
 

@@ -62,14 +62,6 @@ class Machine:
         resources = RankResources(self.precision, bool(self.gpus), self.ranks, self.local_ranks, self.free_bytes)
         return choose_execution_plan(job, sizes, backend_choice, longest_example, resources)
 
-    def tuning(self, job: TrainingJob, sizes: ModelSizes, longest: int) -> ExecutionPlan:  # OLD
-        from outlast.kernels.backends import backend_for_job
-        from outlast.models.chat.tokenizer import load_tokenizer
-        from outlast.models.configs import load_config
-
-        config = load_config(job.model_spec, load_tokenizer(job.model_spec))
-        return self.execution_plan(job, sizes, backend_for_job(config, job.model_spec), longest)
-
     def needed_bytes(self, plan: ExecutionPlan) -> int:
         """Return what `plan` takes of `free_bytes`: one rank's memory on a GPU, and else that of all local ranks."""
         return plan.expected_memory * (1 if self.gpus else self.local_ranks)

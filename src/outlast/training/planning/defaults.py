@@ -14,7 +14,7 @@ from outlast.models.configs import read_config
 from outlast.models.hub import files
 from outlast.models.hub.origins import KEY
 from outlast.models.loading.adapters import continued_adapter, settings_in
-from outlast.models.loading.dequantize import is_in_4_bits
+from outlast.models.stored_quantization import is_in_4_bits
 from outlast.training.objectives import OBJECTIVES, data_spec, objective_name
 from outlast.training.optim.optimizer import OPTIMIZERS
 from outlast.training.planning.template_warnings import untrained_tokens

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
+from outlast.data.sampling.ancestry import Ancestors, run_holding
 from outlast.data.training_data import TrainingData, load_data
 from outlast.job.resolved import ModelJob, TrainingJob
 from outlast.job.settings.job import Job
@@ -19,7 +20,6 @@ from outlast.training.data_position import fresh_start
 from outlast.training.objectives import data_spec, frozen_models
 from outlast.training.optim.schedule import Schedule, is_timed
 from outlast.training.planning import checks, defaults
-from outlast.training.planning.ancestry import Ancestors, run_holding
 from outlast.training.planning.capacity import with_default_seq_len
 from outlast.training.planning.dry_step import try_step
 from outlast.training.planning.template_warnings import template_warnings
