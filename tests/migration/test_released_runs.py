@@ -5,6 +5,7 @@ import shutil
 import uuid
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.evals import write_rows
@@ -14,6 +15,7 @@ from support.service import Server
 from support.training import plan_of
 
 import outlast
+from outlast.api.models import export_writer
 from outlast.api.models.export_writer import export_model
 from outlast.api.models.run_models import model_at
 from outlast.data.sampling.batches import Batch
@@ -137,8 +139,10 @@ def test_a_branch_goes_on_without_its_parent(finish, stored):
 
 
 def test_a_finished_run_opens_whole_and_exports_with_scores_on_its_own_rows(
-    stored, in_place, tmp_path, shared_template
+    stored, in_place, tmp_path, spawner, monkeypatch
 ):
+    never_closed = SimpleNamespace(spawn=spawner.spawn, environment_for=spawner.environment_for, close=lambda: None)
+    monkeypatch.setattr(export_writer, "Spawner", lambda job: never_closed)
     run = outlast.open(stored / "finished")
     assert verify(open_store(run.path)) == [] and len(list(run.metrics())) == 12
     assert len(run.predictions("say", export="model")) == len(run.predictions("val")) == 6
