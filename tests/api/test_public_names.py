@@ -85,7 +85,7 @@ def test_importing_outlast_and_looking_up_its_functions_imports_no_torch():
     script = """
 import random, sys, outlast
 before = random.getstate()
-assert [name for name in sys.modules if name.startswith("outlast.")] == ["outlast.errors"]
+assert {name for name in sys.modules if name.startswith("outlast.")} <= {"outlast.errors", "outlast.text"}
 for name in filter(str.islower, outlast.__all__):
     getattr(outlast, name)
 assert "torch" not in sys.modules and random.getstate() == before

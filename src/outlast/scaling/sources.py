@@ -8,7 +8,7 @@ import numpy as np
 
 from outlast.errors import InputError
 from outlast.runs.views.comparison import Entrant, eval_bases
-from outlast.runs.views.reader import Run, journal_of
+from outlast.runs.views.reader import RunReader
 from outlast.scaling.law import Runs
 from outlast.storage.records import Json
 from outlast.storage.store import open_to_read
@@ -46,7 +46,7 @@ def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[RunPoint]
     """
     groups: dict[str, dict[str, RunPoint]] = defaultdict(dict)
     for name, location in locations.items():
-        run = Run(open_to_read(location))
+        run = RunReader(open_to_read(location))
         status = run.status()
         result = _last_validation_result(status)
         loss = result.get("metrics", {}).get("loss")
@@ -56,7 +56,7 @@ def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[RunPoint]
             notes.append(f"{name} is left out: it has not completed with a val/loss.")
             continue
         # The work key holds the eval's settings too, and no path, which may differ between equal files.
-        entrant = Entrant(status, journal_of(run).state.keys, {"val": {"type": "loss"}})
+        entrant = Entrant(status, run.read_state().keys, {"val": {"type": "loss"}})
         group = repr(eval_bases(entrant, result, "loss"))
         groups[group][name] = RunPoint(metadata["parameters"], tokens, tokens * metadata["flops_per_token"], loss)
     if not groups:
