@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerBase
 from outlast.api.check.values import build_report
 from outlast.api.init.draft import Draft, Setting, as_job_dict
 from outlast.data.formats.columns import listed
+from outlast.data.formats.row_errors import Dropped
 from outlast.data.inspect.guess import Guess
 from outlast.data.readers.rows import BadRow
 from outlast.data.tokenize.conversations import Template
-from outlast.data.tokenize.marked_spans import Dropped
 from outlast.devices.hardware import available_memory, choose_precision, default_device, is_gpu, peak_flops
 from outlast.job.loader import read_job
 from outlast.job.resolved import ModelJob
