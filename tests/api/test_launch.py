@@ -205,6 +205,14 @@ def test_in_a_notebook_an_interrupt_during_set_up_ends_the_cell(in_notebook):
         outlast.run(endless_job(), display=AtSetUp())
 
 
+def test_a_function_reaches_processes_that_have_another_cache(tmp_path):
+    def one_step(ctx):
+        ctx.report(1, {"loss": 0.5}, checkpoint={"step": 1})
+
+    run = outlast.run({"entrypoint": one_step, "compute": {"env": {"OUTLAST_CACHE": str(tmp_path / "other")}}})
+    assert [row["loss"] for row in run.metrics()] == [0.5]
+
+
 def test_a_failure_is_returned_to_a_script_and_raised_in_a_notebook(request):
     def broken(ctx):
         raise RuntimeError("no such layer")

@@ -10,8 +10,8 @@ from support.models import tiny_model
 from support.runs import status_when
 from support.training import small_job, write_rows
 
-from outlast.system import oom_kills
 from outlast.devices.failures import is_out_of_memory
+from outlast.system import oom_kills
 
 
 def raised_from(cause):

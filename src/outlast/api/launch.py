@@ -161,8 +161,9 @@ def _names_a_run(source: str) -> bool:
 def _recorded_job_and_store(earlier: Run, overrides: Sequence[str], folder: PathLike | None) -> tuple[Job, Store]:
     """Return the job that a run recorded, and that run's store unless another name or folder asks for a new run."""
     state = earlier.read_state()
-    # A scheduler has not yet been given the parent of a queued run, and a container's paths are not the user's.
-    if not state.claim or earlier.store.exists(layout.INPUT_LISTING):
+    listing = earlier.store.read_json(layout.INPUT_LISTING) or {}
+    # A run that is still queued has not recorded its parent, and files sent to a container have other paths there.
+    if not state.claim or listing.get("files"):
         raise InputError(f"{earlier.path} was sent to a scheduler. To continue it, repeat the command that sent it.")
     fetch_stored_files(earlier.store, state.job)
     job = read_job(state.job, overrides)

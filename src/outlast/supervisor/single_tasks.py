@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import Request
 from outlast.launchers.process.spawner import Child, Spawner
 from outlast.runs import layout
+from outlast.runs.bundle.stored_files import link_stored_files
 from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport, Resolved, Task
 from outlast.storage.store import open_store
@@ -34,6 +36,7 @@ def run_task(
     store = open_store(folder)
     environment = spawner.environment_for(Job.model_validate(task.job).compute, task.run_id)
     store.write_json(f"{PATH}/{layout.TASK}", task, durable=False)
+    link_stored_files(Path(folder), task.job)
     # Spawning waits for the template's imports, which take seconds, and `check` must be called during those too.
     spawning = in_background(lambda: spawner.spawn([folder, PATH, role], environment, output=_STDERR))
     try:

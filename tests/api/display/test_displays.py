@@ -92,5 +92,5 @@ def test_a_notebook_ends_with_the_whole_curve_the_scores_and_what_the_loop_print
     (versions,) = outputs
     for markup in (versions[-1]["text/html"], run_html(run.status())):
         assert len(points_of(curve_in(markup))) == 20 and "val/loss" in curve_in(markup)
-        assert "completed at step 20" in markup and "<td>" in markup and "<img src=x" not in markup
+        assert "completed at step 20" in markup and "<td " in markup and "<img src=x" not in markup
     assert f"  | {MARKUP}" in versions[-1]["text/plain"]

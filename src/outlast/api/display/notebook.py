@@ -33,6 +33,7 @@ from outlast.storage.records import Json
 from outlast.text import plain
 
 _EVENTS_SHOWN = 8
+_CELL_STYLE = 'style="padding:2px 10px;text-align:left"'
 _LOOP_LINES_KEPT = 20
 _CHARTED_METRICS = ("reward", "loss")
 
@@ -240,7 +241,7 @@ def _text_block(lines: Iterable[str]) -> str:
 def _table(rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
-    markup = ["<tr>" + "".join(f"<th>{_escaped(cell)}</th>" for cell in rows[0]) + "</tr>"]
+    markup = ["<tr>" + "".join(f"<th {_CELL_STYLE}>{_escaped(cell)}</th>" for cell in rows[0]) + "</tr>"]
     for row in rows[1:]:
-        markup.append("<tr>" + "".join(f"<td>{_escaped(cell)}</td>" for cell in row) + "</tr>")
+        markup.append("<tr>" + "".join(f"<td {_CELL_STYLE}>{_escaped(cell)}</td>" for cell in row) + "</tr>")
     return f"<table>{''.join(markup)}</table>"

@@ -5,6 +5,7 @@ Processes read these files from their machine's cache. The copy in `RUN/inputs` 
 
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from outlast.errors import DamagedError
 from outlast.job.stored.files import StoredFile, partial_file, put_in_cache, stored_files_in
@@ -23,6 +24,13 @@ def keep_stored_files(store: Store, job: Json) -> None:
             # On a disk the store makes a hard link, and damage to the cache must not reach the run.
             copy = shutil.copyfile(file.require_cached(key), scratch / file.hash)
             store.write(_path_in_run(file), copy)
+
+
+def link_stored_files(folder: Path, job: Json) -> None:
+    """Link the job's cached files into a task's temporary folder, for a worker that has another cache to fetch."""
+    (folder / layout.INPUTS).mkdir(exist_ok=True)
+    for file in set(stored_files_in(job).values()):
+        (folder / _path_in_run(file)).symlink_to(file.cache_path)
 
 
 def fetch_stored_files(store: Store, job: Json) -> None:
