@@ -121,7 +121,7 @@ def test_an_equal_frame_continues_the_run_and_a_changed_one_is_refused(frame_run
 def test_a_bad_row_is_named_by_its_position_and_leaves_no_folder(folder):
     frame = pd.read_csv(folder / "rows.csv").iloc[::-1]
     frame.loc[20, "label"] = None
-    with pytest.raises(outlast.InputError, match=r"data\.train(\.0)?, position 3: "):
+    with pytest.raises(outlast.InputError, match=r"data\.train, position 3: "):
         outlast.run(job_on(folder, frame))
     assert not Path("runs").exists()
 
@@ -164,6 +164,29 @@ def test_rewards_and_matches_may_be_functions_and_a_bucket_keeps_them(folder, s3
     assert next(run.metrics())["reward/first_byte"] > 0
     empty_cache_of_inputs()
     assert outlast.run(s3).state == "completed"
+
+
+def test_evals_and_calibration_read_frames(folder):
+    rows = pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", "d"]})
+    task = pd.DataFrame({"context": ["a", "b", "c"], "continuation": ["d", "e", "f"]})
+    evals = {
+        "named": {"type": "loss", "data": {"first": rows, "second": rows.head(1)}},
+        "listed": {"type": "loss", "data": [rows, rows.tail(1)]},
+        "task": {"type": "icl", "dataset_uri": task, "icl_task_type": "language_modeling"},
+        "answers": {
+            "type": "generate",
+            "data": rows,
+            "match": lambda text, row: row["prompt"] == "a",
+            "max_new_tokens": 1,
+        },
+    }
+    job = {"model": {"pretrained": folder / "base"}, "data": {"chat_template": "none"}}
+    scores = {(score["eval"], score["metric"]): score for score in outlast.evaluate(job | {"evals": evals})}
+    assert [scores["named", f"{name}/loss"]["rows"] for name in ("first", "second")] == [2, 1]
+    assert scores["listed", "loss"]["rows"] == 3
+    assert {score["rows"] for (name, _), score in scores.items() if name == "task"} == {3}
+    assert 0.5 in [score["value"] for (name, _), score in scores.items() if name == "answers"]
+    assert outlast.run(job | {"exports": {"small": {"format": "int4", "calibration": rows}}}).state == "completed"
 
 
 def test_a_frame_is_uploaded_to_a_server(folder, tmp_path):
