@@ -70,7 +70,7 @@ def read_rules(
     rate: int,
     bucket: str | None = None,
 ) -> Rules:
-    """Turn the arguments of `outlast serve` into `Rules`, and raise InputError for any that cannot work.
+    """Turn the arguments of `outlast serve` into a configuration, and raise InputError for any that cannot work.
 
     `rate` is the number of requests that each user may make in a second.
     """

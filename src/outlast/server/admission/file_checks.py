@@ -17,7 +17,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer_config.json
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
-def check_uploads(stored_job: Json, file_by_name: Mapping[str, Path], rules: Rules) -> None:
+def check_uploads(stored_job: Json, file_by_name: Mapping[str, Path], server_config: Rules) -> None:
     """Refuse a job whose uploaded files could make it run code, or read files that it has not been allowed.
 
     This is for users who are not trusted. The job must have passed `job_checks` already.
@@ -28,7 +28,7 @@ def check_uploads(stored_job: Json, file_by_name: Mapping[str, Path], rules: Rul
             return path
         name = path.removeprefix(UPLOAD)
         if key.startswith("evals.") and key.split(".")[2] == "tasks":
-            _check_task_file(key, name, file_by_name, rules)
+            _check_task_file(key, name, file_by_name, server_config)
         elif kind == "model":
             _check_model(key, _files_in_folder(name, file_by_name))
         elif kind == "data" or key.endswith(".dataset_uri"):
@@ -90,7 +90,7 @@ def _check_data_folder(key: str, file_by_name: Mapping[str, Path]) -> None:
             raise needs_trust(key, cause)
 
 
-def _check_task_file(key: str, name: str, file_by_name: Mapping[str, Path], rules: Rules) -> None:
+def _check_task_file(key: str, name: str, file_by_name: Mapping[str, Path], server_config: Rules) -> None:
     """Refuse a YAML file of eval tasks if a task's data lies outside the upload and the places that are allowed."""
     for task in _read_tasks(key, name, file_by_name):
         check_generation_kwargs(task.get("generation_kwargs"), key)
@@ -98,7 +98,7 @@ def _check_task_file(key: str, name: str, file_by_name: Mapping[str, Path], rule
         if not isinstance(uri, str):
             raise InputError(f"{key}: each task needs a dataset_uri that is text.", key)
         is_absolute = uri.startswith("/") or "://" in uri
-        is_readable = is_allowed(uri, rules.allowed) if is_absolute else is_inner_path(uri.removeprefix("./"))
+        is_readable = is_allowed(uri, server_config.allowed) if is_absolute else is_inner_path(uri.removeprefix("./"))
         if not is_readable:
             raise needs_trust(key, f"dataset_uri {uri} leaves the upload. Make it a relative path without `..`")
 

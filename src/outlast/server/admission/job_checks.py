@@ -70,7 +70,7 @@ def needs_trust(key: str, cause: str) -> RefusedError:
     return RefusedError(403, f"{key}: {cause}, or ask the administrator to mark you trusted.", key)
 
 
-def parse_job(submitted: Json, rules: Rules) -> tuple[Job, Json]:
+def parse_job(submitted: Json, server_config: Rules) -> tuple[Job, Json]:
     """Validate a submitted job, and return it with the JSON that the database stores for it.
 
     The stored form has only the settings that the user gave, together with the job's name and its number of ranks.
@@ -79,7 +79,7 @@ def parse_job(submitted: Json, rules: Rules) -> tuple[Job, Json]:
     if not job.budget.time:
         fix = "Add, for example, budget.time=30min."
         raise InputError(f"A submitted job needs a budget to reserve. {fix}", "budget.time")
-    ranks = _choose_ranks(job, rules)
+    ranks = _choose_ranks(job, server_config)
     if ranks > MAX_RANKS:
         raise InputError(f"compute.ranks: no server runs more than {MAX_RANKS:,}. Ask for fewer.", "compute.ranks")
     stored_job = job.model_dump(mode="json", exclude_unset=True)
@@ -105,9 +105,9 @@ def _validate(submitted: Json) -> Job:
         raise InputError(f"The job holds a value that cannot be used ({type(error).__name__}).") from None
 
 
-def _choose_ranks(job: Job, rules: Rules) -> int:
+def _choose_ranks(job: Job, server_config: Rules) -> int:
     """Return the job's number of ranks if it gives one, or else the administrator's, or else 1."""
-    for ranks in (job.compute.ranks, rules.settings.get("compute", {}).get("ranks")):
+    for ranks in (job.compute.ranks, server_config.settings.get("compute", {}).get("ranks")):
         if isinstance(ranks, int):
             return ranks
     return 1
@@ -174,7 +174,7 @@ def check_paths(
     job: Job,
     stored_job: Json,
     hash_by_name: Mapping[str, str],
-    rules: Rules,
+    server_config: Rules,
     trusted: bool,
     may_use_run: Callable[[str], bool],
 ) -> None:
@@ -192,13 +192,13 @@ def check_paths(
             if key.startswith("evals.") or not may_use_run(path):
                 raise InputError(f"{key}: you have no run {path} that can be used here. See outlast queue --all.", key)
         elif not trusted:
-            _check_allowed_path(job, key, kind, path, rules)
+            _check_allowed_path(job, key, kind, path, server_config)
         return path
 
     map_paths(stored_job, check)
 
 
-def _check_allowed_path(job: Job, key: str, kind: Kind, path: str, rules: Rules) -> None:
+def _check_allowed_path(job: Job, key: str, kind: Kind, path: str, server_config: Rules) -> None:
     """Refuse a path, URL or hub name that the administrator has not allowed.
 
     A hub model at a revision other than `main` must be allowed as `NAME@REVISION`.
@@ -207,8 +207,8 @@ def _check_allowed_path(job: Job, key: str, kind: Kind, path: str, rules: Rules)
     revision = job.model.revision if job.model else None
     if key == "model.pretrained" and revision not in (None, "main") and not path.startswith("/"):
         name += f"@{revision}"
-    if not is_allowed(name, rules.allowed) or ".." in path.split("/"):
-        allowed = ", ".join(rules.allowed) or "only uploads"
+    if not is_allowed(name, server_config.allowed) or ".." in path.split("/"):
+        allowed = ", ".join(server_config.allowed) or "only uploads"
         cause = f"{key}: {name} is not allowed on this server, which allows {allowed}."
         raise RefusedError(403, f"{cause} Ask the administrator to add it with outlast serve --allow.", key)
 

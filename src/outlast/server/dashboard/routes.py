@@ -44,7 +44,7 @@ def dashboard_router(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
     router = APIRouter()
     for data_routes in (_list_routes(catalog_of_caller), _run_routes(catalog_of_caller)):
         router.include_router(data_routes, prefix="/api/dashboard", tags=["dashboard"], responses=_ERROR_RESPONSES)
-    for file in _STATIC_FOLDER.rglob("*.*"):
+    for file in _STATIC_FOLDER.rglob("[!.]*.*"):
         name = file.relative_to(_STATIC_FOLDER).as_posix()
         path = _PAGE_PATHS.get(name, f"/dashboard/{name}")
         router.add_api_route(path, _static_file_route(file), include_in_schema=False)

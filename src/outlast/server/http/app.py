@@ -33,23 +33,23 @@ log = logging.getLogger("outlast")
 _DESCRIPTION_FILE = Path(__file__).with_name("description.md")
 
 
-def start_server(rules: Rules, database: str | None, host: str, port: int) -> WebServer:
+def start_server(config: Rules, database: str | None, host: str, port: int) -> WebServer:
     """Start a team's server in background threads, and return it. `database` is a PostgreSQL URL, if one is used.
 
     Only one server can use a folder at a time. Stopping the server stops no run.
     """
     with ExitStack() as resources:
-        engine = open_database(rules.folder, database)
+        engine = open_database(config.folder, database)
         resources.callback(engine.dispose)
-        lock_file = resources.enter_context((rules.folder / "server.lock").open("a"))
+        lock_file = resources.enter_context((config.folder / "server.lock").open("a"))
         if not try_lock(lock_file):
-            raise InputError(f"Another server is using {rules.folder}. Stop it, or choose another folder with --dir.")
+            raise InputError(f"Another server is using {config.folder}. Stop it, or choose another folder with --dir.")
         listener = resources.enter_context(_listen(host, port))
-        for unfinished_upload in rules.folder.glob(f"uploads/*/*{uploads.PARTIAL_SUFFIX}"):
+        for unfinished_upload in config.folder.glob(f"uploads/*/*{uploads.PARTIAL_SUFFIX}"):
             unfinished_upload.unlink()
 
-        dispatcher = Dispatcher(rules, engine)
-        app = build_app(rules, engine, dispatcher.wake)
+        dispatcher = Dispatcher(config, engine)
+        app = build_app(config, engine, dispatcher.wake)
         dispatcher_thread = threading.Thread(target=dispatcher.run, daemon=True)
         dispatcher_thread.start()
         # Callbacks run last to first, so the dispatcher has ended before another server can take the lock.
@@ -58,7 +58,7 @@ def start_server(rules: Rules, database: str | None, host: str, port: int) -> We
 
         url_host = f"[{host}]" if ":" in host else host
         url = f"http://{url_host}:{listener.getsockname()[1]}"
-        notes = _startup_notes(rules, url, engine.name)
+        notes = _startup_notes(config, url, engine.name)
         return WebServer(app, listener, url, notes, shutdown_seconds=5, resources=resources.pop_all())
 
 
@@ -69,19 +69,19 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
 
 
-def _startup_notes(rules: Rules, url: str, database_kind: str) -> list[str]:
+def _startup_notes(config: Rules, url: str, database_kind: str) -> list[str]:
     """Return the sentences that tell the administrator where the server is, and what its jobs can and cannot read."""
-    readable = ", ".join(["their uploads", *rules.allowed])
+    readable = ", ".join(["their uploads", *config.allowed])
     notes = [
-        f"Serving {rules.folder} at {url} with {rules.slots} slots, on {database_kind}.",
+        f"Serving {config.folder} at {url} with {config.slots} slots, on {database_kind}.",
         f"Jobs may read {readable}.",
     ]
-    for name in withheld_variables(rules, os.environ):
+    for name in withheld_variables(config, os.environ):
         notes.append(f"Runs do not get {name}, which holds a secret. compute.secrets=[{name}] forwards it.")
     return notes
 
 
-def build_app(rules: Rules, engine: sa.Engine, on_queue_change: Callable[[], None] = lambda: None) -> FastAPI:
+def build_app(config: Rules, engine: sa.Engine, on_queue_change: Callable[[], None] = lambda: None) -> FastAPI:
     """Return the web application: the API, the dashboard and the API page. It starts no run by itself."""
     app = FastAPI(
         title="outlast",
@@ -91,8 +91,8 @@ def build_app(rules: Rules, engine: sa.Engine, on_queue_change: Callable[[], Non
         docs_url=None,
         redoc_url=None,
     )
-    app.add_middleware(BodyLimit, upload_bytes=rules.upload_bytes)
-    for router in build_routers(rules, engine, on_queue_change):
+    app.add_middleware(BodyLimit, upload_bytes=config.upload_bytes)
+    for router in build_routers(config, engine, on_queue_change):
         app.include_router(router, responses={status: {"model": Problem} for status in ("4XX", 422, 503)})
     for error_class in (OutlastError, RequestValidationError, ClientDisconnect, OSError, sa.exc.OperationalError):
         app.add_exception_handler(error_class, _error_response)

@@ -37,26 +37,26 @@ _JSON_LINES_RESPONSES: dict[int | str, Json] = {200: {"content": {"application/x
 _ROWS_PER_WRITE = 1000
 
 
-def build_routers(rules: Rules, engine: sa.Engine, on_queue_change: Callable[[], None]) -> list[APIRouter]:
+def build_routers(config: Rules, engine: sa.Engine, on_queue_change: Callable[[], None]) -> list[APIRouter]:
     """Return the routers of the API, of download links and of the dashboard, which shows each user their own runs."""
-    auth = Authenticator(engine, rules.requests_per_second)
-    views = RunViews(rules, engine)
+    auth = Authenticator(engine, config.requests_per_second)
+    views = RunViews(config, engine)
     links = DownloadLinks()
 
     def catalog_of_caller(user: Annotated[UserRow, Depends(auth.current_user)]) -> TeamCatalog:
-        return TeamCatalog(rules, engine, views, user)
+        return TeamCatalog(config, engine, views, user)
 
     return [
-        _account_routes(rules, engine, auth),
-        _queue_routes(rules, engine, auth, views, on_queue_change),
+        _account_routes(config, engine, auth),
+        _queue_routes(config, engine, auth, views, on_queue_change),
         _reading_routes(auth, views),
-        _export_routes(rules, auth, views, links),
+        _export_routes(config, auth, views, links),
         links.router,
         dashboard_router(catalog_of_caller),
     ]
 
 
-def _account_routes(rules: Rules, engine: sa.Engine, auth: Authenticator) -> APIRouter:
+def _account_routes(config: Rules, engine: sa.Engine, auth: Authenticator) -> APIRouter:
     """Return the routes that show users' budgets."""
     router = APIRouter(prefix="/api", tags=["accounts"])
     User = Annotated[UserRow, Depends(auth.current_user)]
@@ -64,7 +64,7 @@ def _account_routes(rules: Rules, engine: sa.Engine, auth: Authenticator) -> API
     @router.get("/me", response_model=messages.Account)
     def account(user: User) -> Json:
         """Return your budget, and this server's limits."""
-        limits = {"slots": rules.slots, "allowed": rules.allowed, "upload_bytes": rules.upload_bytes}
+        limits = {"slots": config.slots, "allowed": config.allowed, "upload_bytes": config.upload_bytes}
         return accounts.account_of(user) | limits
 
     @router.get("/team", response_model=messages.Team)
@@ -74,7 +74,7 @@ def _account_routes(rules: Rules, engine: sa.Engine, auth: Authenticator) -> API
             raise RefusedError(403, "Only an administrator sees the team. For your own account, ask /api/me.")
         started = [run for run in ledger.unfinished(engine) if run.slots]
         return {
-            "slots": rules.slots,
+            "slots": config.slots,
             "holders": [{"run": run.id, "name": run.name, "user": run.user, "slots": run.slots} for run in started],
             "accounts": [accounts.account_of(member) for member in accounts.all_users(engine)],
         }
@@ -83,7 +83,7 @@ def _account_routes(rules: Rules, engine: sa.Engine, auth: Authenticator) -> API
 
 
 def _queue_routes(
-    rules: Rules, engine: sa.Engine, auth: Authenticator, views: RunViews, on_queue_change: Callable[[], None]
+    config: Rules, engine: sa.Engine, auth: Authenticator, views: RunViews, on_queue_change: Callable[[], None]
 ) -> APIRouter:
     """Return the routes that submit, list, cancel, continue and delete runs."""
     router = APIRouter(prefix="/api", tags=["queue"])
@@ -100,8 +100,8 @@ def _queue_routes(
     @router.put("/files/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY_BODY})
     async def upload(user: User, sha256: Annotated[str, Path(pattern=messages.SHA256)], request: Request) -> None:
         """Store one file, whose bytes are the body, for jobs to name by its SHA-256."""
-        folder = rules.uploads_folder(user.id)
-        await uploads.receive(folder, sha256, request.stream(), rules.upload_bytes, executable=user.trusted)
+        folder = config.uploads_folder(user.id)
+        await uploads.receive(folder, sha256, request.stream(), config.upload_bytes, executable=user.trusted)
 
     @router.post("/runs", response_model=messages.Submitted)
     def submit(user: User, body: messages.Submission) -> Json:
@@ -109,7 +109,7 @@ def _queue_routes(
 
         402: over the balance. 403: not open to a user who is not trusted. 409: upload the `missing` files first.
         """
-        run_id, is_new = submission.submit(rules, engine, user, body.job, body.files)
+        run_id, is_new = submission.submit(config, engine, user, body.job, body.files)
         if is_new:
             log.info("%s of %s: submitted.", run_id, user.name)
         return entry_after_change(run_id) | {"new": is_new}
@@ -136,18 +136,18 @@ def _queue_routes(
 
         For a run that is waiting, `time` is its new total. 402: over the balance. 409: the run cannot go on so.
         """
-        submission.requeue(rules, engine, row, body.time)
+        submission.requeue(config, engine, row, body.time)
         return entry_after_change(row.id)
 
     @router.delete("/runs/{run}", response_model=messages.Freed)
     def remove(row: RequestedRun, dry_run: bool = False) -> Json:
         """Delete an ended run's files. Its charges stand. 409: the run has not ended, or another run needs it."""
-        return removal.remove(rules, engine, row, dry_run)
+        return removal.remove(config, engine, row, dry_run)
 
     @router.post("/runs/{run}/gc", response_model=messages.Freed)
     def collect(row: RequestedRun, dry_run: bool = False, all: bool = False) -> Json:
         """Delete an ended run's checkpoints. Without `all`, keep milestones and the only unquantized weights."""
-        return removal.free_checkpoints(rules, engine, row, dry_run, everything=all)
+        return removal.free_checkpoints(config, engine, row, dry_run, everything=all)
 
     return router
 
@@ -190,7 +190,7 @@ def _reading_routes(auth: Authenticator, views: RunViews) -> APIRouter:
     return router
 
 
-def _export_routes(rules: Rules, auth: Authenticator, views: RunViews, links: DownloadLinks) -> APIRouter:
+def _export_routes(config: Rules, auth: Authenticator, views: RunViews, links: DownloadLinks) -> APIRouter:
     """Return the routes that list and download a run's exported models."""
     router = APIRouter(prefix="/api", tags=["exports"])
     RequestedRun = Annotated[RunRow, Depends(auth.requested_run)]
@@ -200,7 +200,7 @@ def _export_routes(rules: Rules, auth: Authenticator, views: RunViews, links: Do
         try:
             return views.open(row.id).export_named(export)
         except InputError as error:
-            raise RefusedError(404, str(error).replace(rules.run_url(row.id), row.id)) from None
+            raise RefusedError(404, str(error).replace(config.run_url(row.id), row.id)) from None
 
     @router.get("/runs/{run}/exports/{export}", response_model=dict[str, messages.ExportedFile])
     def export_files(row: RequestedRun, export: str) -> Json:
@@ -211,7 +211,7 @@ def _export_routes(rules: Rules, auth: Authenticator, views: RunViews, links: Do
     def export_file(row: RequestedRun, export: str, name: str) -> Response:
         """Download one file of an export."""
         result = find_export(row, export)
-        store = rules.store(row.id)
+        store = config.store(row.id)
         path = f"{layout.exported(result.path)}/{name}"
         if name not in result.files or not store.exists(path):
             raise RefusedError(404, f"Export {export} of {row.id} has no file {name!r:.200}.")
@@ -227,7 +227,7 @@ def _export_routes(rules: Rules, auth: Authenticator, views: RunViews, links: Do
         result = find_export(row, export)
         folder = layout.exported(result.path)
         files = [FileToZip(name, f"{folder}/{name}", file["size"]) for name, file in result.files.items()]
-        return {"path": links.create(rules.store(row.id), files, zip_name=f"{row.name}-{export}")}
+        return {"path": links.create(config.store(row.id), files, zip_name=f"{row.name}-{export}")}
 
     return router
 

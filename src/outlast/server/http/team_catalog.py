@@ -17,18 +17,18 @@ from outlast.storage.records import Json
 class TeamCatalog(Catalog):
     """The runs in the server's database that one user may see."""
 
-    def __init__(self, rules: Rules, engine: sa.Engine, views: RunViews, viewer: UserRow) -> None:
-        self._rules = rules
+    def __init__(self, config: Rules, engine: sa.Engine, views: RunViews, viewer: UserRow) -> None:
+        self._config = config
         self._engine = engine
         self._views = views
         self._viewer = viewer
 
     def location(self, run: str) -> str | None:
-        return self._rules.run_url(run) if self._find(run) else None
+        return self._config.run_url(run) if self._find(run) else None
 
     def newest_rows(self, listing: Listing, limit: int) -> tuple[list[Json], int]:
         entries = self._views.queue(self._viewer, include_ended=True, limit=limit, offset=0)
-        folder_rows = listing.rows([(entry["run"], self._rules.run_url(entry["run"])) for entry in entries])
+        folder_rows = listing.rows([(entry["run"], self._config.run_url(entry["run"])) for entry in entries])
         rows = [
             {"created": entry["submitted"]} | folder_row | entry
             for folder_row, entry in zip(folder_rows, entries, strict=True)

@@ -30,8 +30,8 @@ _FAILED_EXIT_STATUSES = (1, 2)
 class Dispatcher:
     """Keeps one `outlast run` process alive for each run that holds slots, and gives free slots to waiting runs."""
 
-    def __init__(self, rules: Rules, engine: sa.Engine) -> None:
-        self._rules = rules
+    def __init__(self, config: Rules, engine: sa.Engine) -> None:
+        self._config = config
         self._engine = engine
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         """The processes that this server has started, by run. An earlier server may have started others."""
@@ -73,7 +73,7 @@ class Dispatcher:
                 self._look_after(run)
             except (OSError, StorageError) as error:
                 log.warning("%s of %s: %s Trying again.", run.id, run.user, error)
-        for run, slots in fair_share.runs_to_start(ledger.unfinished(self._engine), self._rules.slots):
+        for run, slots in fair_share.runs_to_start(ledger.unfinished(self._engine), self._config.slots):
             # This only marks the run as running. The next tick finds it without a process, and starts one.
             if ledger.start(self._engine, run, slots):
                 self.wake()
@@ -82,11 +82,11 @@ class Dispatcher:
         """Stop a run that has been cancelled. If the run has no process, either end its turn or start a process."""
         child = self._children.get(run.id)
         is_child_running = child is not None and child.poll() is None
-        has_process = is_child_running or processes.is_alive(self._rules, run.id)
+        has_process = is_child_running or processes.is_alive(self._config, run.id)
         if has_process and not run.cancelled:
             return
         try:
-            store = self._rules.store(run.id)
+            store = self._config.store(run.id)
             state = Journal.open(store).state
         except (DamagedError, InputError) as error:
             if not has_process:
@@ -102,7 +102,7 @@ class Dispatcher:
         if state.queued or lease.is_supervised(store, state):
             lease.ask_to_stop(store, state)
         elif has_process:
-            processes.terminate(self._rules, run.id)
+            processes.terminate(self._config, run.id)
 
     def _end_turn_or_start(self, run: RunRow, store: Store, state: RunState, exit_status: int | None) -> None:
         """Charge for a run that has no process, if it is over. Otherwise start a process for it.
@@ -121,7 +121,7 @@ class Dispatcher:
             self._end_turn(run, "stopped", ended.message.partition(". Repeat")[0], used_seconds)
         elif exit_status in _FAILED_EXIT_STATUSES or keeps_dying:
             self._ask_to_stop(run, store, state, has_process=False)
-            message = processes.last_output(self._rules, run.id) or "Its process kept dying."
+            message = processes.last_output(self._config, run.id) or "Its process kept dying."
             self._end_turn(run, "failed", message, used_seconds)
         else:
             # The run was never started, was killed, or was stopped by a signal that its user did not mean, as at a
@@ -131,7 +131,7 @@ class Dispatcher:
 
     def _start_process(self, run: RunRow) -> None:
         stored_job = ledger.job_of(self._engine, run.id)
-        self._children[run.id] = processes.launch(self._rules, run.id, stored_job, run.slots)
+        self._children[run.id] = processes.launch(self._config, run.id, stored_job, run.slots)
         log.info("%s of %s: started.", run.id, run.user)
 
     def _end_turn(self, run: RunRow, final_state: str, message: str, used_seconds: float) -> None:

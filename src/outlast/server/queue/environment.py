@@ -37,20 +37,20 @@ _ALLOWED_BY_USE = {
 ALLOWED = frozenset(name for names in _ALLOWED_BY_USE.values() for name in names.split())
 
 
-def environment_for_runs(rules: Rules, server_environment: Mapping[str, str]) -> dict[str, str]:
+def environment_for_runs(config: Rules, server_environment: Mapping[str, str]) -> dict[str, str]:
     """Return the environment of a run's process: the allowed variables, and the administrator's secrets."""
-    launcher = rules.settings.get("compute", {}).get("launcher", "local")
-    inherited = {*ALLOWED, *rules.secrets} - set(withheld_variables(rules, server_environment))
+    launcher = config.settings.get("compute", {}).get("launcher", "local")
+    inherited = {*ALLOWED, *config.secrets} - set(withheld_variables(config, server_environment))
     if launcher == "modal":
         inherited |= {"MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET"}  # These submit the job, and do not reach its container.
     environment = {name: value for name, value in server_environment.items() if name in inherited}
     if launcher == "local":
-        cores_per_slot = max(usable_cores() // rules.slots, 1)
+        cores_per_slot = max(usable_cores() // config.slots, 1)
         environment.setdefault("OMP_NUM_THREADS", str(cores_per_slot))
     return environment
 
 
-def withheld_variables(rules: Rules, server_environment: Mapping[str, str]) -> list[str]:
+def withheld_variables(config: Rules, server_environment: Mapping[str, str]) -> list[str]:
     """Return the allowed variables that runs do not get because they hold a secret, such as a proxy's password."""
-    candidates = (ALLOWED & server_environment.keys()) - set(rules.secrets)
+    candidates = (ALLOWED & server_environment.keys()) - set(config.secrets)
     return sorted(name for name in candidates if looks_secret(name, server_environment[name]))

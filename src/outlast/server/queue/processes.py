@@ -25,30 +25,30 @@ from outlast.system.secrets import masker
 _LAST_OUTPUT_CHARACTERS = 4000
 
 
-def is_alive(rules: Rules, run_id: str) -> bool:
+def is_alive(config: Rules, run_id: str) -> bool:
     """Return whether a run has a process, whichever server started it."""
-    with suppress(FileNotFoundError), (rules.process_folder(run_id) / "lock").open("a") as lock_file:
+    with suppress(FileNotFoundError), (config.process_folder(run_id) / "lock").open("a") as lock_file:
         return not files.try_lock(lock_file)
     return False
 
 
-def launch(rules: Rules, run_id: str, stored_job: Json, slots: list[int]) -> subprocess.Popen[bytes]:
+def launch(config: Rules, run_id: str, stored_job: Json, slots: list[int]) -> subprocess.Popen[bytes]:
     """Start `outlast run` for a run, on the GPUs of its slots. The process's id is written into its lock file."""
-    folder = rules.process_folder(run_id)
+    folder = config.process_folder(run_id)
     # Workers import from their working folder and look for names in it, so it must hold nothing of the user's.
     workdir = folder / "start"
     workdir.mkdir(parents=True, exist_ok=True)
-    job = runnable_job(rules, run_id, stored_job)
-    if rules.gpus:
-        gpu_ids = ",".join(rules.gpus[slot % len(rules.gpus)] for slot in slots)
+    job = runnable_job(config, run_id, stored_job)
+    if config.gpus:
+        gpu_ids = ",".join(config.gpus[slot % len(config.gpus)] for slot in slots)
         job["compute"]["env"] = job["compute"].get("env", {}) | {VISIBLE_GPUS_VARIABLE: gpu_ids}
     (workdir / "job.json").write_text(json.dumps(job))
     with (folder / "lock").open("w") as lock_file, (folder / "output.txt").open("w") as output:
         files.lock(lock_file)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "outlast", "run", "job.json", "--dir", rules.run_url(run_id)],
+            [sys.executable, "-P", "-m", "outlast", "run", "job.json", "--dir", config.run_url(run_id)],
             cwd=workdir,
-            env=environment_for_runs(rules, os.environ),
+            env=environment_for_runs(config, os.environ),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -59,40 +59,40 @@ def launch(rules: Rules, run_id: str, stored_job: Json, slots: list[int]) -> sub
     return process
 
 
-def terminate(rules: Rules, run_id: str) -> None:
+def terminate(config: Rules, run_id: str) -> None:
     """Send SIGTERM to a run's process. Call this only while `is_alive`, or the recorded id may be a stranger's."""
     with suppress(ValueError, ProcessLookupError):
-        pid = int((rules.process_folder(run_id) / "lock").read_text())
+        pid = int((config.process_folder(run_id) / "lock").read_text())
         os.kill(pid, signal.SIGTERM)
 
 
-def last_output(rules: Rules, run_id: str) -> str:
+def last_output(config: Rules, run_id: str) -> str:
     """Return the end of what a run's process printed, with secrets masked and uploads under the user's own names.
 
     A job that fails in set-up has no journal, so this is the only record of why it failed.
     """
     try:
-        text = (rules.process_folder(run_id) / "output.txt").read_text(errors="replace")
+        text = (config.process_folder(run_id) / "output.txt").read_text(errors="replace")
     except FileNotFoundError:
         return ""
-    text = masker(os.environ, rules.secrets)(text)
-    text = text.replace(f"{rules.inputs_folder(run_id)}/", "")
+    text = masker(os.environ, config.secrets)(text)
+    text = text.replace(f"{config.inputs_folder(run_id)}/", "")
     return text[-_LAST_OUTPUT_CHARACTERS:].strip()
 
 
-def runnable_job(rules: Rules, run_id: str, stored_job: Json) -> Json:
+def runnable_job(config: Rules, run_id: str, stored_job: Json) -> Json:
     """Return a stored job as `outlast run` needs it: with this server's paths, over the administrator's settings."""
 
     def to_server_path(_key: str, kind: Kind, path: str) -> str:
         if path.startswith(UPLOAD):
-            return f"{rules.inputs_folder(run_id)}/{path.removeprefix(UPLOAD)}"
+            return f"{config.inputs_folder(run_id)}/{path.removeprefix(UPLOAD)}"
         if kind == "model" and is_run_id(path):
-            return rules.run_url(path)
+            return config.run_url(path)
         return path
 
     job: Json = map_paths(stored_job, to_server_path)
-    server_compute = _shrink_to_ranks(rules.settings.get("compute", {}), job["compute"]["ranks"])
-    server_trackers = rules.settings.get("trackers", {})
+    server_compute = _shrink_to_ranks(config.settings.get("compute", {}), job["compute"]["ranks"])
+    server_trackers = config.settings.get("trackers", {})
     return job | {"compute": server_compute | job["compute"], "trackers": server_trackers | job["trackers"]}
 
 

@@ -37,8 +37,8 @@ class _CachedStatus(NamedTuple):
 class RunViews:
     """Answers questions about the server's runs, and caches what is costly to read again."""
 
-    def __init__(self, rules: Rules, engine: sa.Engine) -> None:
-        self._rules = rules
+    def __init__(self, config: Rules, engine: sa.Engine) -> None:
+        self._config = config
         self._engine = engine
         self._cached_reader = lru_cache(_MAX_CACHED_READERS)(self._new_reader_and_lock)
         self._ended_statuses: dict[tuple[str, int], _CachedStatus] = {}
@@ -46,13 +46,13 @@ class RunViews:
         self._ended_status_bytes = 0
 
     def has_journal(self, run_id: str) -> bool:
-        return has_journal_entry(self._rules, run_id, 1)
+        return has_journal_entry(self._config, run_id, 1)
 
     def open(self, run_id: str) -> RunReader:
         """Return a new reader of a run's folder, or raise InputError if the run has no journal."""
         if not self.has_journal(run_id):
             raise InputError(f"{run_id} has not begun to train, or has been removed. See outlast status {run_id}.")
-        return RunReader(self._rules.store(run_id))
+        return RunReader(self._config.store(run_id))
 
     def _new_reader_and_lock(self, run_id: str, turn: int) -> tuple[RunReader, threading.Lock]:
         """Return a reader that is worth keeping for one turn of a run, and the lock that its users must hold.
@@ -79,8 +79,8 @@ class RunViews:
         return encoded
 
     def _journal_has_length(self, run_id: str, length: int) -> bool:
-        has_last_entry = has_journal_entry(self._rules, run_id, length)
-        return has_last_entry and not has_journal_entry(self._rules, run_id, length + 1)
+        has_last_entry = has_journal_entry(self._config, run_id, length)
+        return has_last_entry and not has_journal_entry(self._config, run_id, length + 1)
 
     def _cache_status(self, run: RunRow, status: _CachedStatus) -> None:
         """Remember an ended run's status. A cache that has grown too large is emptied first."""
@@ -102,9 +102,9 @@ class RunViews:
     def _status_before_start(self, run: RunRow) -> Json:
         """Return the status of a run that has no journal, made from its job, with the same keys as any other."""
         stored_job = ledger.job_of(self._engine, run.id)
-        job = Job.model_validate(processes.runnable_job(self._rules, run.id, stored_job))
+        job = Job.model_validate(processes.runnable_job(self._config, run.id, stored_job))
         state = RunState(job=job.model_dump(mode="json"), created=run.submitted, updated=run.submitted)
-        return status_of(self._rules.store(run.id), state, Progress(), supervised=False)
+        return status_of(self._config.store(run.id), state, Progress(), supervised=False)
 
     def _overlay_entry(self, run: RunRow, status: Json) -> Json:
         """Return a status from a run's journal with the queue's entry laid over it, and its advice fit for a server.
@@ -127,11 +127,11 @@ class RunViews:
         waiting = ""
         if state == "queued":
             if positions is None:
-                positions = fair_share.queue_positions(ledger.unfinished(self._engine), self._rules.slots)
+                positions = fair_share.queue_positions(ledger.unfinished(self._engine), self._config.slots)
             position, waiting = positions.get(run.id, (None, ""))
         elif state == "running":
             state, waiting = self._state_of_started_run(run)
-        elif is_removed(self._rules, run):
+        elif is_removed(self._config, run):
             message = f"It was {state.replace('_', ' ')}, and its files have been deleted."
             state = "removed"
         return {
@@ -188,7 +188,7 @@ class RunViews:
     def queue(self, viewer: UserRow, include_ended: bool, limit: int, offset: int) -> list[Json]:
         """Return a page of the viewer's unfinished runs in order of turn; or of all their runs, newest first."""
         unfinished = ledger.unfinished(self._engine)
-        positions = fair_share.queue_positions(unfinished, self._rules.slots)
+        positions = fair_share.queue_positions(unfinished, self._config.slots)
         if include_ended:
             page = ledger.newest(self._engine, viewer, limit, offset)
         else:
