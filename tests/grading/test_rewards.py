@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support.runs import is_gone, wait_for
 
 from outlast.data.prompts import Prompt
 from outlast.errors import OutlastError
@@ -69,9 +70,7 @@ def test_the_time_out_holds_in_any_thread(rewards_of, name, tmp_path, monkeypatc
         in_thread(rewards_of(name), "a", "", prompt(file=str(tmp_path / "pid")))
     if name == "waits_for_a_program":
         pid = int((tmp_path / "pid").read_text())
-        for program in filter(lambda each: each.pid == pid, psutil.process_iter()):
-            psutil.wait_procs([program], timeout=1)
-            assert not program.is_running() or program.status() == psutil.STATUS_ZOMBIE
+        wait_for(lambda: is_gone(pid), seconds=10)
 
 
 def test_a_pattern_that_backtracks_for_ever_meets_the_time_out(monkeypatch):

@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.interpret import Conversation
+from outlast.data.formats.conversation import Conversation
 from outlast.data.prompts import Prompt, held_out_prompts, prompts_in
 from outlast.data.shared_form import prompt_form
 from outlast.data.tokenize.conversations import Template

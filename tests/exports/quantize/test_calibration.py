@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from support.evals import planned, uneven_rows, write_rows
-from support.families import save_tiny, stock_model
+from support.families import save_shallow, save_tiny, stock_model
 from support.jobs import export_warnings, write_export
 
 from outlast.errors import InputError
@@ -43,17 +43,21 @@ def test_compensation_lowers_the_error_of_a_layers_outputs(symmetric, is_ggml):
     ],
 )
 def test_a_calibrated_export_is_nearer_the_model_on_rows_that_it_never_saw(model_type, export, tmp_path):
-    start = save_tiny(tmp_path / "start", model_type)
+    start = save_shallow(tmp_path / "start", model_type)
     data = {"train": uneven_rows(tmp_path / "rows.jsonl", 60), "validation": 0.1}
     plan = planned(start, data=data, exports={"ours": export, "plain": export | {"calibration": "none"}})
     assert not [warning for warning in export_warnings(plan) if "calibrated" in warning]
     rows, errors = [torch.tensor(row.tokens[None].astype(int)) for (row,) in plan.data.validation], {}
+    exact = stock_model(start).requires_grad_(False)
+    exact_logits = [exact(input_ids=it).logits for it in rows]
     for name in plan.job.exports:
         (folder := tmp_path / name).mkdir()
         write_export(plan.job, name, None, folder)
-        kind, exact = FORMATS[export["format"]], stock_model(start)
+        kind = FORMATS[export["format"]]
         model = kind.load(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu")
-        errors[name] = sum((model(input_ids=it).logits - exact(input_ids=it).logits).norm() for it in rows)
+        errors[name] = sum(
+            (model(input_ids=it).logits - logits).norm() for it, logits in zip(rows, exact_logits, strict=True)
+        )
         assert dict(kind.describe(plan.job.model_spec, folder))["Rounding"].startswith("GPTQ") == (name == "ours")
     assert errors["ours"] < 0.8 * errors["plain"]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from outlast.data.formats.row_errors import Dropped
 from outlast.data.readers.rows import BadRow
 from outlast.data.tokenize.conversations import Template
-from outlast.data.tokenize.marked_spans import Dropped
 from outlast.exports.client_rows import ClientRow
 from outlast.exports.runtimes.base import RuntimeReply
 from outlast.inference.sampler import Completion, StopReason

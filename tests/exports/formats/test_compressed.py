@@ -23,13 +23,20 @@ def written(base, folder, **export):
     return plan, folder
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "mixtral", "gpt_neox"])
+@pytest.fixture(scope="module", params=["llama", "qwen3_moe", "mixtral", "gpt_neox"])
+def unquantized(request, tmp_path_factory):
+    """A plan with an export in each format, and the weights of its model."""
+    base = lively_model(tmp_path_factory.mktemp("base"), request.param, **EXPERTS)
+    plan = planned(base, exports={name: {"format": name} for name in ERRORS})
+    return plan, AutoModelForCausalLM.from_pretrained(base).state_dict()
+
+
 @pytest.mark.parametrize("format", ERRORS)
-def test_every_layer_is_quantized_and_read_back_near_its_value(tmp_path, format, model_type):
-    base = lively_model(tmp_path / "base", model_type, **EXPERTS)
-    plan, folder = written(base, tmp_path / "export", format=format)
-    loaded = load_folder(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu").state_dict()
-    for name, weight in AutoModelForCausalLM.from_pretrained(base).state_dict().items():
+def test_every_layer_is_quantized_and_read_back_near_its_value(tmp_path, format, unquantized):
+    plan, weights = unquantized
+    write_export(plan.job, format, None, tmp_path)
+    loaded = load_folder(plan.job.model_spec, tmp_path, plan.tokenizer, "fp32", "cpu").state_dict()
+    for name, weight in weights.items():
         error = (loaded[name] - weight).norm() / weight.norm().clamp(min=1e-9)
         rounded = ".layers." in name and weight.ndim > 1 and not name.endswith(".gate.weight")
         assert ERRORS[format] / 3 < error < ERRORS[format] if rounded else error < 0.002, name

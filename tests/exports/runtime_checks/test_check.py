@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,17 +15,19 @@ import torch
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 from safetensors.torch import load_file, save_file
 from support import tokenizers
+from support.commands import Command
 from support.evals import write_rows
 from support.families import save_tiny
 from support.gguf_families import FAMILIES
 from support.needs import lacking
 from support.offline import only_loopback
-from support.runs import OUTLAST, wait_for
+from support.runs import wait_for
 from support.runtimes import TOOLS, llama_server, program
 
 import outlast
 from outlast.cli.verify import print_runtime_report
 from outlast.exports.card_example import without_data_row
+from outlast.exports.formats import FORMATS
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 
@@ -119,14 +120,14 @@ def in_llama_server(run, installed):
     return report
 
 
-def test_the_command_reports_each_export_and_runtime_and_names_those_it_lacks(run, installed):
+def test_the_command_reports_each_export_and_runtime_and_names_those_it_lacks(run, installed, monkeypatch, capsys):
     installed("llama-server")
-    done = subprocess.run([*OUTLAST, "verify", run.path, "--runtime", "--json"], capture_output=True, text=True)
-    reports = json.loads(done.stdout)
-    assert done.returncode == 0 and [it["export"] for it in reports] == ["file", "model"], done.stderr
+    command = Command(monkeypatch, capsys)
+    reports = json.loads(command("verify", run.path, "--runtime", "--json"))
+    assert [it["export"] for it in reports] == ["file", "model"]
     assert summary(reports) == [("llama-server", 3, 3, 3, []), ("transformers", 3, 3, 3, [])]
     assert [it["kept_update"] for it in reports] == pytest.approx([1, 1], abs=0.01)
-    assert "file is not tried in ollama" in done.stderr and "model is not tried in vllm" in done.stderr
+    assert "file is not tried in ollama" in command.printed.err and "model is not tried in vllm" in command.printed.err
 
 
 def test_a_server_that_turns_thinking_on_fails(run, installed, capsys):
@@ -158,8 +159,6 @@ def test_an_added_token_that_is_split_otherwise_fails(run, installed):
 
 
 def test_other_weights_are_no_near_tie(run, installed, monkeypatch):
-    from outlast.exports.formats import FORMATS
-
     def with_other_answers(*arguments):
         model = load(*arguments)
         model.lm_head.weight.data *= -1
@@ -172,8 +171,6 @@ def test_other_weights_are_no_near_tie(run, installed, monkeypatch):
 
 
 def test_a_near_tie_is_counted_and_is_no_fault(run, installed, monkeypatch):
-    from outlast.exports.formats import FORMATS
-
     def with_a_rival(spec, folder, tokenizer, *rest):
         model = load(spec, folder, tokenizer, *rest)
         weight = model.lm_head.weight.data
@@ -202,7 +199,7 @@ def test_a_token_that_is_printed_as_its_name_fails(tmp_path, run_job, installed)
     assert report["faults"]
 
 
-def test_an_update_that_was_rounded_away_fails(tmp_path, run_job, installed):
+def test_an_update_that_was_rounded_away_fails(tmp_path, run_job, installed, monkeypatch):
     job = job_for(tmp_path, "llama", tokenizers.smollm(), {}, {"model": {"dtype": "bf16"}})
     file = tmp_path / "start/model.safetensors"
     save_file({name: it.bfloat16().float() for name, it in load_file(file).items()}, file, {"format": "pt"})
@@ -213,6 +210,8 @@ def test_an_update_that_was_rounded_away_fails(tmp_path, run_job, installed):
     assert report["kept_update"] == pytest.approx(1, abs=0.25) and not report["faults"]
     nearest = {name: it.to(torch.bfloat16) for name, it in run.checkpoint().load(keys=["model"])["model"].items()}
     save_file(nearest, stored(run, "model") / "model.safetensors", {"format": "pt"})
+    # The weights are compared before any runtime starts, so a second process of transformers would add nothing.
+    monkeypatch.setattr(FORMATS["hf"], "python_lines", lambda *_: ["raise SystemExit"])
     assert "of what training changed" in outlast.verify_runtimes(run)[0]["faults"][0]
 
 
