@@ -56,7 +56,8 @@ def _choose_prompts(job: ModelJob, data: DataSpec, template: Template) -> tuple[
         return "held-out rows", held_out_prompts(data, template, "data.validation")
     for name, spec in job.evals.items():
         if isinstance(spec, GenerateEval | LossEval) and spec.data:
-            sources = (other_source(path, data, f"evals.{name}.data") for path in spec.data)
+            paths = spec.data.values() if isinstance(spec.data, dict) else spec.data
+            sources = (other_source(path, data, f"evals.{name}.data") for path in paths)
             return f"rows of eval {name}", chain.from_iterable(prompts_in(source, template) for source in sources)
         if isinstance(spec, GenerateEval) and spec.prompts:
             return f"prompts of eval {name}", (_question(text, f"evals.{name}.prompts") for text in spec.prompts)
