@@ -40,7 +40,7 @@ def caller(request, tmp_path_factory):
 
     start = save_tiny(folder / "start", "llama", tokenizer, num_hidden_layers=2, max_position_embeddings=2048)
     model = stock_model(start)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.9, 0.9))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     for _ in range(400):
         labels = torch.tensor([[-100] * len(asked) + answer])
         loss = model(input_ids=torch.tensor([asked + answer]), labels=labels).loss
