@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outlast.data.formats.interpret import LeftOut
+from outlast.data.formats.row_errors import LeftOut
 from outlast.data.readers.rows import BadRow
 from outlast.data.sampling.prompt_groups import Prompts, group_prompts, trained_keys
 from outlast.data.sampling.split import (

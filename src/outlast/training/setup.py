@@ -46,24 +46,24 @@ def load_same_data(ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenize
     """
     recorded = RunMetadata.load(ctx.facts)
     data = load_data(data_spec(job), tokenizer, [source["date"] for source in recorded.sources])
-    paths_with_other_tokens = [
-        source.prepared.source.path
+    names_with_other_tokens = [
+        source.name
         for source, recorded_source in zip(data.sources, recorded.sources, strict=True)
         if source.prepared.tokens_hash != recorded_source["tokens"]
     ]
     content = data.content | model_hashes(job)
     changed = [label for label, found in content.items() if recorded.content.get(label) != found]
     if changed:
-        paths = {
-            "data.train": paths_with_other_tokens or [source.path for source in job.data.train],
+        files = {
+            "data.train": names_with_other_tokens or [source.name for source in data.sources],
             "data.validation": job.data.validation if isinstance(job.data.validation, list) else [],
         }
-        named = [f"{label} ({', '.join(paths[label])})" if label in paths else label for label in changed]
+        named = [f"{label} ({', '.join(files[label])})" if label in files else label for label in changed]
         cause = f"{' and '.join(named)}: the content that rank {ctx.rank} finds is not what this run began with."
         raise InputError(f"{cause} Put the original back, or start a new run with another name.", changed[0])
-    if paths_with_other_tokens:
+    if names_with_other_tokens:
         raise OutlastError(
-            f"{paths_with_other_tokens[0]}: rank {ctx.rank} gets other tokens from it than this run began with, though "
+            f"{names_with_other_tokens[0]}: rank {ctx.rank} gets other tokens from it than this run began with, though "
             "the file is the same. Use the versions of tokenizers and transformers that it began with, or branch from "
             "it with --from."
         )

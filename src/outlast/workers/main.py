@@ -100,8 +100,7 @@ def _run_role(role: str, assignment: Assignment) -> ExitReport:
     """Run the role's function, and return its report, or a report of the exception that ended it."""
     store = assignment.store
     try:
-        if role != "prepare":  # Set-up runs before there is a run folder.
-            fetch_stored_files(store, assignment.task.job)
+        fetch_stored_files(store, assignment.task.job)
         report: ExitReport = resolve_name(_ROLES[role])(assignment)
         return report
     except BaseException as error:
