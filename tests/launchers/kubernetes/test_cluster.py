@@ -20,6 +20,7 @@ from support.travelling import SECRET, bits, travelling_job
 pytestmark = pytest.mark.cluster
 QUICK = {
     "outlast.runs.lease": {"LEASE_SECONDS": 8, "RENEW_SECONDS": 1},
+    "outlast.storage.polling": {"_IN_A_BUCKET": {"receipts": 0.5, "requests": 1, "progress": 1, "followers": 1}},
     "outlast.launchers.kubernetes.status": {"_PULL_PATIENCE_SECONDS": 3},
     "outlast.launchers.scheduler.submit": {"_LONGEST_PAUSE_SECONDS": 2},
 }

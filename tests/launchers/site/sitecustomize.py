@@ -1,5 +1,6 @@
 """Gives constants of our modules other values, in every process that has OUTLAST_TEST_CONSTANTS."""
 
+import dataclasses
 import json
 import os
 from importlib.machinery import SourceFileLoader
@@ -12,6 +13,8 @@ def execute_and_change(loader, module):
     execute(loader, module)
     for name, value in CONSTANTS.get(module.__name__, {}).items():
         assert hasattr(module, name), f"{module.__name__} has no {name}"
+        if dataclasses.is_dataclass(usual := getattr(module, name)):
+            value = dataclasses.replace(usual, **value)
         setattr(module, name, value)
 
 
