@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from outlast.errors import InputError
 from outlast.runs import layout, lease, ranking
@@ -17,9 +16,6 @@ from outlast.storage.hashed_files import get_folder, read_checked
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read, to_json
 from outlast.storage.streams import by_step, merge_streams, read_stream
-
-if TYPE_CHECKING:
-    from outlast.context import Checkpoint
 
 
 class RunReader:
@@ -207,27 +203,3 @@ def locate(run: str | os.PathLike[str]) -> str:
 def open_reader(run: str | os.PathLike[str]) -> RunReader:
     """Open a run by its folder, its URL, or its name under ./runs."""
     return RunReader(open_to_read(locate(run)))
-
-
-# OLD INTERFACE
-
-
-class Run(RunReader):
-    def checkpoints(self) -> list["Checkpoint"]:
-        return [self.checkpoint(commit.step) for commit in self.read_state().stored]
-
-    def checkpoint(self, step: int | None = None) -> "Checkpoint":
-        from outlast.context import open_checkpoint
-
-        return open_checkpoint(self, step)
-
-
-journal_of = RunReader.read_journal
-events_after = RunReader.events_after
-logs_after = RunReader.logs_after
-commit_at = RunReader.commit_at
-export_named = RunReader.export_named
-
-
-def open_run(run: str | os.PathLike[str]) -> Run:
-    return Run(open_to_read(locate(run)))
