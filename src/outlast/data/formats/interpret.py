@@ -18,7 +18,6 @@ from outlast.data.formats.conversation import Conversation, ParsedRow
 from outlast.data.formats.conversions import Fields
 from outlast.data.formats.parts import is_text_parts
 from outlast.data.formats.row_errors import IncompleteRow, UnrecognisedRow
-from outlast.data.formats.row_errors import LeftOut as LeftOut
 from outlast.data.formats.turns import (
     as_json,
     as_text,
