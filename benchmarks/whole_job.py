@@ -17,10 +17,10 @@ from pathlib import Path
 import training
 from measure import Figures, alternate, print_table
 from training_jobs import arguments, fine_tuning, prepare, run
-from tuning import ExecutionPlan, add_arguments, batches, search
+from tuning import PeerSettings, add_arguments, batches, search
 
 
-def figures(contender: str, job: dict, tuning: ExecutionPlan | None = None) -> Figures:
+def figures(contender: str, job: dict, tuning: PeerSettings | None = None) -> Figures:
     measured, lines, status = run(contender, job, tuning)
     if status:
         loss = next(e["metrics"]["loss"] for e in status["evals"] if e["step"] == status["step"])
