@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from outlast.api.check_report import build_report
+from outlast.api.check.values import build_report
 from outlast.data.sampling.batches import Batch
 from outlast.job.loader import read_job
 from outlast.training.optim.optimizer import Optimizer

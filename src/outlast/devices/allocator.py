@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outlast.system.memory import keep_freed_memory as keep_freed_memory  # OLD
 from outlast.system.memory import map_pages
 
 _SMALLEST_POOLED_BYTES = 1 << 16

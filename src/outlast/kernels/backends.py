@@ -226,8 +226,3 @@ def decoder_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> Dec
     is_on_cpu = all(weight.is_cpu for weight in model.parameters())
     backend = choose_backend(Workload(model.config, dtype, is_on_cpu, generates=True)).backend
     return backend.decoder(model, dtype) if backend.decoder else None
-
-
-def choose_path(config: PretrainedConfig, spec: ModelSpec) -> tuple[str, str]:  # OLD
-    choice = backend_for_job(config, spec)
-    return choice.backend.name, choice.reason

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.kernels.backends import choose_path  # OLD
 from outlast.models.configs import load_config, read_config
 from outlast.models.hub.origins import KEY, origin_of
 from outlast.models.loading import nf4
@@ -31,8 +30,6 @@ class ModelSizes:
     trained_parameters: int
     flops_per_token: int
     """The FLOPs of the matmuls with weights in one token's forward and backward pass. Attention is left out."""
-    kernels: str  # OLD
-    kernels_reason: str  # OLD
     layers: int
     width: int
     heads_with_scores: int
@@ -87,14 +84,11 @@ def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
     outputs_per_token = sum(parameters_used(weight) / weight.shape[-1] for weight in matrices)
     layers = getattr(text_config, "num_hidden_layers", 1)
     vocab_size, width = output_weight.shape
-    kernels, reason = choose_path(config, spec)  # OLD
     return ModelSizes(
         model_type=config.model_type,
         parameters=parameters,
         trained_parameters=trained,
         flops_per_token=int(flops_per_token),
-        kernels=kernels,  # OLD
-        kernels_reason=reason,  # OLD
         layers=layers,
         width=width,
         heads_with_scores=_heads_with_scores(config),

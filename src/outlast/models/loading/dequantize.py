@@ -9,7 +9,6 @@ from torch import Tensor
 
 from outlast.models.loading.nf4 import import_bitsandbytes
 from outlast.models.stored_quantization import QuantizationConfig, TrainableFormat, trainable_format
-from outlast.models.stored_quantization import is_in_4_bits as is_in_4_bits  # OLD
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 _NF4_STATE_KEY = re.compile(r"(?P<weight>.*)\.(?P<part>(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)")
