@@ -27,16 +27,18 @@ from outlast.system import scratch
 
 def empty_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Return the model with its weights on the `meta` device, where they take no memory. Its buffers are real."""
-    with init_empty_weights(include_buffers=False), _ExpertsOnMetaDevice():
+    with init_empty_weights(include_buffers=False), _NoWorkForEmptyWeights():
         model = random_model(spec, config, dtype)
     model.tie_weights()
     return model
 
 
-class _ExpertsOnMetaDevice(TorchFunctionMode):
-    """Creates large 3-D tensors, which are stacks of experts, on the `meta` device.
+class _NoWorkForEmptyWeights(TorchFunctionMode):
+    """Saves two costs of building a model whose weights go to the `meta` device.
 
-    accelerate allocates each weight before it moves the weight there, and one stack can be larger than the memory.
+    Large 3-D tensors, which are stacks of experts, are created there at once. accelerate allocates each weight before
+    it moves the weight, and one stack can be larger than the memory. And `normal_` is skipped on a `meta` tensor, where
+    it draws no random numbers but would take most of the time.
     """
 
     def __torch_function__(
@@ -48,6 +50,10 @@ class _ExpertsOnMetaDevice(TorchFunctionMode):
             on_meta = function(*args, **meta_kwargs)
             if on_meta.ndim == 3 and on_meta.numel() > 2**22:
                 return on_meta
+        if getattr(function, "__name__", "") == "normal_":
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
         return function(*args, **kwargs)
 
 
