@@ -1,6 +1,5 @@
 """The CPU as a device to compute on."""
 
-import psutil
 import torch
 
 from outlast.devices.base import Hardware
@@ -26,7 +25,7 @@ class Cpu(Hardware):
         return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
     def total_memory(self) -> int:
-        return psutil.virtual_memory().total
+        return memory.total_bytes()
 
     def available_memory(self) -> int:
         return memory.available_bytes()
