@@ -22,7 +22,7 @@ from outlast.workers.tries import Try, local_copy, store_score
 
 # What works on a model is imported only where it is needed: the user's own evals need not load transformers.
 if TYPE_CHECKING:
-    from outlast.evals.results import Scored
+    from outlast.grading.results import Scored
 
 
 def run_eval(assignment: Assignment) -> ExitReport:

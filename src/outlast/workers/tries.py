@@ -28,7 +28,7 @@ from outlast.workers.assignment import Assignment
 
 # What works on a model is imported only where it is needed: the user's own evals need not load transformers.
 if TYPE_CHECKING:
-    from outlast.evals.results import Scored
+    from outlast.grading.results import Scored
     from outlast.models.loading.loader import Weights
 
 
