@@ -109,7 +109,11 @@ def main() -> None:
         rows = ({"prompt": f"What is {number} + 1?", "completion": str(number + 1)} for number in range(20))
         (folder / "eval.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         (folder / "job.json").write_text(json.dumps(job(options.steps, options.ranks, folder / "eval.jsonl")))
-        expected = outcome(outlast.run(folder / "job.json", ["checkpoint.every=1h"], dir=folder / "calm").path)
+        expected = outcome(
+            outlast.run(
+                folder / "job.json", ["checkpoint.every=1h"], dir=folder / "calm", display=outlast.Display()
+            ).path
+        )
         for store in options.stores:
             url, proxy = str(folder / "stormy"), None
             if store == "s3":

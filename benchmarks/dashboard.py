@@ -71,7 +71,7 @@ def main() -> None:
             "params": {"steps": options.steps},
             "checkpoint": {"every": f"{options.steps // 100}steps"},
         }
-        assert outlast.run(job, dir=cached).state == "completed"
+        assert outlast.run(job, dir=cached, display=outlast.Display()).state == "completed"
         shutil.copytree(cached, bare, ignore=shutil.ignore_patterns("columns"))
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])

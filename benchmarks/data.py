@@ -31,7 +31,7 @@ def write_text(path: Path, size: int) -> None:
 
 
 def prepare(job_file: str) -> None:
-    from outlast.data.training_data import load_data
+    from outlast.data.sampling.training_data import load_data
     from outlast.job.loader import read_job
     from outlast.job.resolved import ModelJob
     from outlast.models.chat.tokenizer import load_tokenizer

@@ -106,7 +106,7 @@ import re, sys, tempfile
 from pathlib import Path
 import compressed_tensors.compressors
 from outlast.exports.exporter import write_export
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.job.resolved import ModelJob
 from outlast.job.loader import read_job
 from outlast.models.hub.files import model_folder
@@ -119,12 +119,12 @@ name, *formats = sys.argv[1:]
 job = read_job({"model": {"pretrained": name}, "exports": {each: {"format": each} for each in formats}})
 size = (model_folder(name, weights=True, key="model")[0] / "model.safetensors").stat().st_size
 spec = ModelJob.of(job).model_spec
-Source(spec, load_tokenizer(spec)).skeleton  # finishes the imports
+ExportSource(spec, load_tokenizer(spec)).skeleton  # finishes the imports
 before = resident("VmRSS")
 for each in formats:
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     with tempfile.TemporaryDirectory() as folder:
-        write_export(Source(spec, load_tokenizer(spec)), job.exports[each], each, Path(folder))
+        write_export(ExportSource(spec, load_tokenizer(spec)), job.exports[each], each, Path(folder))
     print(f"| {each} | {(resident('VmHWM') - before) / size:.2f} |")
 """
 

@@ -60,11 +60,11 @@ def llama_cpp(folder, scratch, _):
     from outlast.exports.exporter import write_export
     from outlast.job.loader import read_job
     from outlast.training.planning.plan import plan_training
-    from outlast.workers.run_inputs import source_of
+    from outlast.workers.run_inputs import export_source_of
 
     exports = {"it": {"format": "gguf", "quantization": "bf16"}}  # as the weights were published
     job = plan_training(read_job({"model": {"pretrained": folder}, "exports": exports})).job
-    write_export(source_of(job), job.exports["it"], "it", Path(scratch))
+    write_export(export_source_of(job), job.exports["it"], "it", Path(scratch))
     programs, file, threads = TOOLS / "llama.cpp/bin", f"{scratch}/f32.gguf", os.environ["OMP_NUM_THREADS"]
     subprocess.run([programs / "llama-quantize", f"{scratch}/model.gguf", file, "F32"], capture_output=True, check=True)
     options = ["-m", file, "-t", threads, "-np", "32", "-c", "16384", "--offline", "--port", "8080", "--log-disable"]

@@ -58,7 +58,7 @@ def stop(run: Path) -> None:
 
 
 def disturbed(settings: dict, run: Path, number: int, period: float, faults: int) -> dict:
-    running, chance = in_background(lambda: outlast.run(settings, dir=run)), random.Random(0)
+    running, chance = in_background(lambda: outlast.run(settings, dir=run, display=outlast.Display())), random.Random(0)
     until(run, lambda status: status["step"])
     began = time.monotonic()
     for index in range(faults):
@@ -73,7 +73,10 @@ def disturbed(settings: dict, run: Path, number: int, period: float, faults: int
 
 
 def recovery(run: Path, kills: int) -> list[float]:
-    running, seconds = in_background(lambda: outlast.run(job(64, 2, 2, 10**6, "20steps"), dir=run)), []
+    running, seconds = (
+        in_background(lambda: outlast.run(job(64, 2, 2, 10**6, "20steps"), dir=run, display=outlast.Display())),
+        [],
+    )
     for number in range(1, kills + 1):
         status = until(
             run, lambda s, n=number: len(s["attempts"]) == n and s["step"] > s["attempts"][-1]["resumes"] + 40
@@ -101,7 +104,7 @@ def main() -> None:
         folder = Path(temporary)
         print(f"From a killed rank to the end of the next step, tiny model: {spread(recovery(folder / 'tiny', 5))} s")
         short_job = job(384, 6, options.batch_size, 15, "1h")
-        unsaved = [outlast.run(short_job, dir=folder / "unsaved").status()]
+        unsaved = [outlast.run(short_job, dir=folder / "unsaved", display=outlast.Display()).status()]
         facts, size = unsaved[0]["facts"], unsaved[0]["checkpoints"][0]["size"]
         model = f"{facts['parameters'] / 1e6:.1f}M parameters, {facts['precision']}, checkpoints of {size / 1e6:.0f} MB"
         columns = "Faults | Cadence | Goodput | Step, s | Unsaved step, s | Blocked, lost, restarts, s"
@@ -110,7 +113,7 @@ def main() -> None:
             number, every = CASES[name]
             endless = job(384, 6, options.batch_size, 10**6, every)
             status = disturbed(endless, folder / name, number, options.period, options.faults)
-            unsaved.append(outlast.run(short_job, dir=folder / f"after-{name}").status())
+            unsaved.append(outlast.run(short_job, dir=folder / f"after-{name}", display=outlast.Display()).status())
             spent = status["time"]
             cells = [
                 f"A {name} every {options.period:g} s",

@@ -34,7 +34,7 @@ def measure(text: Path, other: Path | None, folder: Path) -> dict[str, dict[str,
     from outlast.job.loader import read_job
     from outlast.training.planning.plan import plan_training
     from outlast.training.validation import evaluator_of
-    from outlast.workers.run_inputs import source_of
+    from outlast.workers.run_inputs import export_source_of
 
     whole, seen, texts = text.read_text(), folder / "seen.txt", {"held out": folder / "held.txt"}
     seen.write_text(whole[: len(whole) * 9 // 10])
@@ -52,7 +52,7 @@ def measure(text: Path, other: Path | None, folder: Path) -> dict[str, dict[str,
     for name, export in job.exports.items():
         (folder / name).mkdir()
         began = time.monotonic()
-        write_export(source_of(job), export, name, folder / name)
+        write_export(export_source_of(job), export, name, folder / name)
         found[name] = {"seconds": round(time.monotonic() - began)}
 
     files = {name: folder / name / "model.gguf" for name in ("f16", "q4_0")}

@@ -83,14 +83,14 @@ def gains(run: Path, folder: Path, rows: list[Any]) -> Iterator[tuple[str, torch
     from outlast.job.settings.evals import Export
     from outlast.models.loading.loader import load_model
     from outlast.runs.views.reader import open_reader
-    from outlast.workers.run_inputs import source_of
+    from outlast.workers.run_inputs import export_source_of
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     load = partial(AutoModelForCausalLM.from_pretrained, use_kernels=False)
 
     def written(name: str, weights: Any) -> Path:
         target = Path(tempfile.mkdtemp(dir=folder))
-        source = source_of(trained.job, None, weights, trained.metadata)
+        source = export_source_of(trained.job, None, weights, trained.metadata)
         write_export(source, Export.model_validate(EXPORTS[name]), name, target)
         return target
 

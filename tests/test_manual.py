@@ -110,6 +110,8 @@ def test_every_path_of_the_source_that_the_manual_names_exists():
 def test_commands_flags_and_job_keys_exist(page):
     app = typer.main.get_command(build_app())
     for _, language, text in blocks(page):
+        if language == "answer":  # A model's answer may begin with our name.
+            continue
         for line in re.findall(r"^(?:\$ |\.venv/bin/)?outlast (\w.*)", text.replace("\\\n", " "), re.M):
             command, words = app, shlex.split(line, comments=True)
             while hasattr(command, "commands"):

@@ -1,6 +1,6 @@
 """The errors that outlast raises. A command shows an `OutlastError` as its message, without a traceback."""
 
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 
 class OutlastError(Exception):
@@ -10,7 +10,7 @@ class OutlastError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """Return the lines that IPython shows in place of a traceback."""
-        return [f"{type(self).__name__}: {plain(str(self))}"]
+        return [f"{type(self).__name__}: {strip_control_characters(str(self))}"]
 
 
 class InputError(OutlastError, ValueError):

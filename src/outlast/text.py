@@ -53,7 +53,7 @@ def size_text(size: float) -> str:
     return f"{size / 1e3:.3g} kB"
 
 
-def clock_text(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     """Format a length of time as `8.2s`, `4m05s` or `2h03m`."""
     if seconds < 60:
         return f"{seconds:.1f}s"
@@ -63,7 +63,7 @@ def clock_text(seconds: float) -> str:
     return f"{minutes // 60}h{minutes % 60:02d}m"
 
 
-def plain(text: str) -> str:
+def strip_control_characters(text: str) -> str:
     """Remove the escape codes and control characters that a terminal would obey. Tabs and newlines stay.
 
     Lone surrogates are removed too, because they cannot be encoded for printing.
@@ -71,7 +71,7 @@ def plain(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Replace control characters, other than tabs and newlines, by their Python escapes.
 
     This suits what a model wrote, where removing the characters would hide that they are there.
@@ -79,7 +79,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: _escape(match[0]), text)
 
 
-def escaped(text: str, but: str = "") -> str:
+def escape_invisible(text: str, but: str = "") -> str:
     """Replace every invisible character, newlines included, by its Python escape. Characters in `but` stay."""
     return "".join(char if char.isprintable() or char in but else _escape(char) for char in text)
 

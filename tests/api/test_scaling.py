@@ -16,7 +16,7 @@ from outlast.scaling import law
 
 
 def test_the_command_prints_the_functions_forecast_and_replaces_only_its_own_chart(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(law, "analyse", partial(law.analyse, resamples=20))
+    monkeypatch.setattr(law, "fit_and_forecast", partial(law.fit_and_forecast, resamples=20))
     frame = pandas.DataFrame(synthetic(0.005)._asdict())
     frame.to_csv("runs.csv", index=False)
     scaling = ["scaling", "runs.csv", "--flops", "1e20", "--chart"]

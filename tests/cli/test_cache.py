@@ -51,5 +51,5 @@ def test_nothing_is_freed_while_another_process_or_a_supervisor_uses_the_cache(p
         user.kill()
     with cache.in_use(), pytest.raises(InputError, match="nothing was deleted"):
         free_cache()
-    assert cache.kept("eval_rows", 32 * "a") == []
-    assert free_cache()["kinds"].keys() == {"eval_rows"} and cache.kept("eval_rows", 32 * "a") is None
+    assert cache.load_json("eval_rows", 32 * "a") == []
+    assert free_cache()["kinds"].keys() == {"eval_rows"} and cache.load_json("eval_rows", 32 * "a") is None

@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 from support.jobs import data_of, spec_of
 
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.job.loader import read_job
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.chat.tokenizer import load_tokenizer

@@ -6,7 +6,7 @@ from itertools import chain
 import pytest
 from support.jobs import data_of, spec_of
 
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE, load_tokenizer
 
 

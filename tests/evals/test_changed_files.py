@@ -23,7 +23,7 @@ from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport
 from outlast.supervisor.single_tasks import run_task
 from outlast.workers.prepare import prepare
-from outlast.workers.run_inputs import as_it_began, check_models
+from outlast.workers.run_inputs import job_as_run_began, require_unchanged_models
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
 
@@ -138,7 +138,7 @@ def test_a_run_keeps_its_chat_template_and_refuses_another_model_or_tokenizer(tm
     began = prepare(read_job({"model": model, "data": data}))
 
     def reread():
-        return load_tokenizer(spec_of(as_it_began(ModelJob.model_validate(began.job), began.content)))
+        return load_tokenizer(spec_of(job_as_run_began(ModelJob.model_validate(began.job), began.content)))
 
     template.write_text("Now: " + TEMPLATE)
     assert reread().chat_template == TEMPLATE
@@ -160,11 +160,11 @@ def test_only_a_loss_eval_needs_the_teacher_as_it_was(tmp_path, model):
     teacher = shutil.copytree(model, tmp_path / "teacher")
     data = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0.3}
     plan = planned(model, data=data, train={"teacher": str(teacher)}, evals={"say": {"type": "generate"}})
-    check_models(plan.job, plan.content, ["val"])
+    require_unchanged_models(plan.job, plan.content, ["val"])
     (teacher / "config.json").write_text("{}")
-    check_models(plan.job, plan.content, ["say"])
+    require_unchanged_models(plan.job, plan.content, ["say"])
     with pytest.raises(InputError, match="teacher has changed"):
-        check_models(plan.job, plan.content, ["val"])
+        require_unchanged_models(plan.job, plan.content, ["val"])
 
 
 def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, run_job, monkeypatch):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from outlast.errors import InputError
 from outlast.evals.generate import _average_samples
 from outlast.grading import matches
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 from outlast.training.validation import evaluator_of
 
@@ -122,7 +122,7 @@ def test_several_samples_give_their_mean_and_pass_at_n(tmp_path, model):
 
 def test_pass_at_n_counts_a_row_once_however_many_of_its_samples_are_right():
     samples = [
-        Scored(rows=[{"id": str(row), "correct": it} for row, it in enumerate(own)])
+        EvalResult(rows=[{"id": str(row), "correct": it} for row, it in enumerate(own)])
         for own in ([1, 0, 0, 1], [1, 1, 0, 0])
     ]
     for each in samples:

@@ -6,7 +6,7 @@ from support.evals import moved_weights, planned, scored, uneven_rows, write_row
 from support.jobs import check_evals, data_of, score_checkpoint
 from transformers import AutoModelForCausalLM
 
-from outlast.data.training_data import load_examples
+from outlast.data.sampling.training_data import load_examples
 from outlast.errors import InputError
 from outlast.workers.prepare import prepare
 

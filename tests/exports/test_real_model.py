@@ -10,7 +10,7 @@ from support.evals import planned
 from support.jobs import data_of, export_warnings, score_checkpoint, score_export, write_export
 from support.runtimes import llama_server, program
 
-from outlast.data.training_data import load_examples
+from outlast.data.sampling.training_data import load_examples
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import TextSampler
 from outlast.inference.sampler import CompletionRequest

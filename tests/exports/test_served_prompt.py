@@ -9,8 +9,8 @@ from support.serving import AFTER, BEFORE, FORMAT, TOOLS, calls, exported, expor
 from support.templates import tokenizer_with
 from transformers import AutoTokenizer
 
-from outlast.data.prompts import load_prompts
-from outlast.data.shared_form import prompt_form
+from outlast.data.prompting.prompts import load_prompts
+from outlast.data.prompting.shared_form import prompt_form
 from outlast.exports import exporter
 from outlast.job.loader import read_job
 from outlast.job.resolved import ModelJob
@@ -18,7 +18,7 @@ from outlast.models.chat.prompt_form import PromptForm
 from outlast.models.chat.template import ChatTemplate, as_parts
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 from outlast.runs.journal.metadata import RunMetadata
-from outlast.workers.run_inputs import source_of
+from outlast.workers.run_inputs import export_source_of
 
 SYSTEM = 'Say """{{ .No }} \x02 {% raw %}'
 TALK = [turn("user", " 7 é\n"), turn("assistant", "Yes. "), turn("user", "And 8?")]
@@ -123,7 +123,7 @@ def test_only_a_form_that_every_prompt_has_is_carried(data, form, tmp_path):
     data = data | {"train": [source | {"path": paths[source["path"]]} for source in sources]}
     job = ModelJob.of(read_job({"model": {"architecture": {"model_type": "llama"}}, "data": data}))
     assert prompt_form(job.data_spec(pairs=False), tokenizers.smollm()) == form
-    assert form.bare(form.filled("x y")) == "x y"
+    assert form.unfill(form.fill("x y")) == "x y"
 
 
 SWITCHED = """{%- if enable_thinking is not defined %}{%- set enable_thinking = true %}{%- endif %}
@@ -207,7 +207,7 @@ def test_ollama_refuses_a_conversation_that_its_template_cannot_follow(tmp_path)
 
 def test_a_model_of_running_text_continues_the_last_message(tmp_path):
     plan, folder = exported(tmp_path, tokenizers.llama_3())
-    source = source_of(plan.job, facts=RunMetadata(converses=False))
+    source = export_source_of(plan.job, facts=RunMetadata(converses=False))
     exporter.write_export(source, plan.job.exports["it"], "it", folder)
     with llama_server(folder / "model.gguf") as post:
         assert in_llama_server(post, TALK) == plan.tokenizer.encode("And 8?")

@@ -34,7 +34,7 @@ def caller(request, tmp_path_factory):
     template = ChatTemplate(tokenizer)
     reply = turn("assistant", tool_calls=[{"type": "function", "function": CALL}], reasoning_content=thought)
     prompt = template.render([QUESTION], TOOLS, prompt=True)
-    stop = response_parser_of(template).after_calls
+    stop = response_parser_of(template).tool_call_stop
     said = template.render([QUESTION, reply], TOOLS).removeprefix(prompt).rpartition(stop)[0] + stop
     asked, answer = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, said))
 

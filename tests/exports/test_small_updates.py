@@ -9,7 +9,7 @@ from support.models import tiny_model
 from transformers import AutoModelForCausalLM
 
 from outlast.exports.formats import FORMATS
-from outlast.exports.kept_update import kept_share
+from outlast.exports.kept_update import kept_update_share
 from outlast.exports.quantize.schemes import QuantScheme, quantize, quantize_stochastically_if_on_grid
 from outlast.inference.local import make_sampler
 from outlast.inference.sampler import CompletionRequest
@@ -19,7 +19,7 @@ from outlast.kernels.forward import Forward
 from outlast.models.loading.loader import build_model, load_folder, load_model, trained_weights
 from outlast.models.sample import Sample
 from outlast.runs.journal.metadata import RunMetadata
-from outlast.workers.run_inputs import source_of
+from outlast.workers.run_inputs import export_source_of
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
 TOKENS = torch.arange(40, 70)[None]
@@ -88,15 +88,15 @@ def test_the_default_export_keeps_the_update_in_bf16_with_the_same_bytes_every_t
 def test_every_unquantized_export_keeps_the_update_in_its_files_and_as_it_is_scored(tmp_path, training):
     plan, weights = nudged(tmp_path, training, EXPORTS)
     start, exact = in_fp32(plan, None), in_fp32(plan, weights)
-    source = source_of(plan.job, plan.tokenizer, weights, RunMetadata(precision="bf16"))
+    source = export_source_of(plan.job, plan.tokenizer, weights, RunMetadata(precision="bf16"))
     for name, export in plan.job.exports.items():
         folder = exported(plan, name, weights, tmp_path / name)
-        assert kept_share(source, export, folder) == pytest.approx(1, abs=0.1), name
+        assert kept_update_share(source, export, folder) == pytest.approx(1, abs=0.1), name
         scored = FORMATS[export.format].load(plan.job.model_spec, folder, plan.tokenizer, "bf16", "cpu")
         assert share_along(scored.state_dict(), start, exact) == pytest.approx(1, abs=0.1), name
     file = tmp_path / "fp32/model.safetensors"
     save_file({name: tensor.bfloat16() for name, tensor in load_file(file).items()}, file)
-    assert kept_share(source, plan.job.exports["fp32"], file.parent) < 0.4
+    assert kept_update_share(source, plan.job.exports["fp32"], file.parent) < 0.4
 
 
 def test_a_quantized_export_keeps_the_update_of_what_it_does_not_quantize(tmp_path):

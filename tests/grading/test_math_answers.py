@@ -5,7 +5,7 @@ import pytest
 from outlast.errors import InputError
 from outlast.grading import matches, math_answers, math_equality
 from outlast.grading.matches.base import Reference
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 
 EQUAL = [
     ("2^{10}", "1024"),
@@ -136,7 +136,7 @@ def test_a_model_that_repeats_itself_breaks_no_reading():
 
 def test_a_comparison_that_runs_out_of_time_is_counted_and_the_next_one_is_made(monkeypatch):
     match = matches.make_match("math", [Reference("rows.jsonl:1", "2^{10}")], "match")
-    scored = Scored(rows=[{"prediction": "9^{9^{9^{9^9}}}"}])
+    scored = EvalResult(rows=[{"prediction": "9^{9^{9^{9^9}}}"}])
     with monkeypatch.context() as patch:
         patch.setattr(math_equality, "TIMEOUT_SECONDS", 0.3)
         match.score(scored)

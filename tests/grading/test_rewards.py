@@ -6,7 +6,7 @@ import psutil
 import pytest
 from support.runs import is_gone, wait_for
 
-from outlast.data.prompts import Prompt
+from outlast.data.prompting.prompts import Prompt
 from outlast.errors import OutlastError
 from outlast.grading import math_equality, rewards
 from outlast.grading.rewards import Rewards
@@ -65,7 +65,7 @@ def test_only_a_function_that_names_the_reasoning_gets_it(rewards_of):
 
 @pytest.mark.parametrize("name", ["loops", "is_stuck_in_c", "waits_for_a_program"])
 def test_the_time_out_holds_in_any_thread(rewards_of, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(rewards, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(rewards, "TIMEOUT_SECONDS", 0.5)
     with pytest.raises(OutlastError, match=rf"{name} took over 0.5 s on rows.jsonl:3, for the answer 'a'"):
         in_thread(rewards_of(name), "a", "", prompt(file=str(tmp_path / "pid")))
     if name == "waits_for_a_program":
@@ -76,7 +76,7 @@ def test_the_time_out_holds_in_any_thread(rewards_of, name, tmp_path, monkeypatc
 def test_a_pattern_that_backtracks_for_ever_meets_the_time_out(monkeypatch):
     judge = Rewards([Reward(match={"regex": "(a+)+$"})], "rewards")
     assert judge("baa", "", prompt("aa"))["reward"] == 1
-    monkeypatch.setattr(rewards, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(rewards, "TIMEOUT_SECONDS", 0.2)
     with pytest.raises(OutlastError, match="regex took over"):
         in_thread(judge, "a" * 60 + "!", "", prompt("aa"))
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from outlast.cli.main import build_app
 from outlast.job.loader import read_job
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
-from outlast.text import printable
+from outlast.text import escape_control_characters
 
 TRAINERS = Path(__file__).with_name("trainers.py")
 
@@ -71,7 +71,7 @@ def test_the_scores_and_exports_are_of_the_model_that_trl_trained(how, job, run_
     assert said == [row["output"] for row in stored] and any(said)
     asked = ["--prompt", stored[0]["input"], "--max-new-tokens", 4]
     for flags in ([], ["--export", "model"]):
-        assert outlast("chat", run.path, *flags, *asked) == printable(said[0]) + "\n"
+        assert outlast("chat", run.path, *flags, *asked) == escape_control_characters(said[0]) + "\n"
     outlast("export", run.path, "--format", "int4", "--to", tmp_path / "later")
     assert "val/loss" in (tmp_path / "later/README.md").read_text()
 

@@ -19,14 +19,14 @@ from outlast.api.models import export_writer
 from outlast.api.models.export_writer import export_model
 from outlast.api.models.run_models import model_at
 from outlast.data.sampling.batches import Batch
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.job.recorded import as_continued
 from outlast.job.settings.evals import Export
 from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
-from outlast.migration.set_up import migrated, with_recorded_values
+from outlast.migration.recorded_values import migrated, with_recorded_values
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import RunState
@@ -230,4 +230,4 @@ def test_adapters_of_the_first_release_keep_their_layers(kind, is_recorded, tmp_
     job = with_recorded_model(job, RunState(unmigrated={"model": 1, "data": 1}))
     assert bool(job.model.lora.layers) == is_recorded
     sizes = plan_training(job).sizes
-    assert sizes.adapted_experts == 0 < sizes.trained_parameters
+    assert sizes.adapted_expert_parameters == 0 < sizes.trained_parameters

@@ -14,7 +14,7 @@ from support.training import small_job, write_rows
 from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.models.chat.byte_level import bytes_tokenizer
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 from outlast.training.planning.dry_step import try_step
 from outlast.training.planning.memory import state_bytes
 
@@ -151,5 +151,5 @@ def test_a_model_larger_than_the_memory_is_tried_without_its_weights(model_type)
     config = {"model_type": "llama4_text", "num_local_experts": 128} if model_type == "llama4" else {}
     architecture = {"model_type": model_type, "num_hidden_layers": 4} | config
     spec = spec_of(read_job({"model": {"architecture": architecture}, "data": {"train": "text.txt"}}))
-    assert describe(spec, bytes_tokenizer()).parameters > 10**10
+    assert model_sizes(spec, bytes_tokenizer()).parameters > 10**10
     assert try_step(spec, bytes_tokenizer()) == []

@@ -24,13 +24,13 @@ from transformers.utils import import_utils  # noqa: E402
 
 import outlast.workers.export  # noqa: E402, F401  (libraries probe for CUDA as they are imported)
 from outlast.context.stepper import Stepper  # noqa: E402
-from outlast.exports.card_example import Example  # noqa: E402
+from outlast.exports.card_example import CardExample  # noqa: E402
 from outlast.training.learner import Learner  # noqa: E402
 
 GPU = FakeGpu()
 # Generating ends on a token's value, and fake tensors have none.
-assert hasattr(Example, "answer_with")
-Example.answer_with = lambda *_: None
+assert hasattr(CardExample, "answer_with")
+CardExample.answer_with = lambda *_: None
 CAPABILITIES = {"H100": (9, 0), "T4": (7, 5)}
 PLANTS = {
     "cpu tensor": lambda loss: loss + torch.ones(2).sum(0, keepdim=True),

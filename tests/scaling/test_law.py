@@ -5,13 +5,13 @@ import pytest
 from support.scaling import TRUE, synthetic
 
 from outlast.errors import InputError
-from outlast.scaling.chart import draw
-from outlast.scaling.law import Law, analyse
-from outlast.scaling.sources import best_of, in_folders
+from outlast.scaling.chart import draw_chart
+from outlast.scaling.law import Law, fit_and_forecast
+from outlast.scaling.sources import best_runs, points_in_folders
 
 
 def test_exact_runs_give_the_constants_and_the_best_run():
-    report = analyse(synthetic(), 1e21, resamples=3)
+    report = fit_and_forecast(synthetic(), 1e21, resamples=3)
     assert [report[key] for key in Law._fields] == pytest.approx(TRUE, rel=1e-3)
     sizes = np.geomspace(1e8, 1e11, 20001)
     losses = TRUE.loss(sizes, 1e21 / 6 / sizes)
@@ -24,7 +24,7 @@ def test_exact_runs_give_the_constants_and_the_best_run():
 
 def test_each_budgets_curve_passes_through_its_runs_in_any_order():
     runs = synthetic().only(np.random.default_rng(0).permutation(35))
-    chart = ElementTree.fromstring(draw(runs, TRUE._asdict()))
+    chart = ElementTree.fromstring(draw_chart(runs, TRUE._asdict()))
     curves = {line.get("stroke"): line.get("points").split() for line in chart.findall("{*}polyline")}
     for dot in chart.findall("{*}circle")[::2]:
         xs, ys = np.array([point.split(",") for point in curves[dot.get("fill")]], float).T
@@ -33,14 +33,14 @@ def test_each_budgets_curve_passes_through_its_runs_in_any_order():
 
 def test_a_run_that_diverged_hardly_moves_the_fit():
     (runs := synthetic()).loss[10] *= 2
-    assert analyse(runs, resamples=3)["alpha"] == pytest.approx(TRUE.alpha, rel=0.01)
+    assert fit_and_forecast(runs, resamples=3)["alpha"] == pytest.approx(TRUE.alpha, rel=0.01)
 
 
 @pytest.mark.long
 def test_intervals_hold_the_truth_about_as_often_as_they_should():
     truth, held = TRUE._asdict() | TRUE.optimal(1e20 / 6), []
     for seed in range(40):
-        report = analyse(synthetic(0.005, seed), 1e20, resamples=100)
+        report = fit_and_forecast(synthetic(0.005, seed), 1e20, resamples=100)
         intervals = report["intervals"] | report["optimal"]["intervals"]
         held.append([low <= truth[key] <= high for key, (low, high) in intervals.items()])
     print(dict(zip(intervals, np.mean(held, 0).tolist(), strict=True)))
@@ -58,7 +58,7 @@ def test_intervals_hold_the_truth_about_as_often_as_they_should():
 )
 def test_runs_that_cannot_fix_the_law_are_refused(change, message):
     with pytest.raises(InputError, match=message):
-        analyse(change(synthetic()), resamples=3)
+        fit_and_forecast(change(synthetic()), resamples=3)
 
 
 def test_a_folder_gives_each_completed_runs_last_validation_loss(run_job, tmp_path):
@@ -73,6 +73,8 @@ def test_a_folder_gives_each_completed_runs_last_validation_loss(run_job, tmp_pa
     expected = [size, 128, 128 * each_token, status["evals"][-1]["metrics"]["loss"]]
     other = run_job(job, "model.tokenizer={vocab_size: 265}", dir=tmp_path / "other")
     share = run_job(job, "data.validation=0.2", dir=tmp_path / "share")
-    found = in_folders({"one": run.path, "again": run.path, "other": other.path, "share": share.path}, notes := [])
-    assert np.ravel(best_of(found)).tolist() == expected
+    found = points_in_folders(
+        {"one": run.path, "again": run.path, "other": other.path, "share": share.path}, notes := []
+    )
+    assert np.ravel(best_runs(found)).tolist() == expected
     assert [note.partition(":")[0] for note in notes] == ["other is left out", "share is left out"]

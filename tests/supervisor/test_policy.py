@@ -21,7 +21,7 @@ from outlast.runs.journal.entries import (
 from outlast.runs.journal.journal import FencedError, Journal
 from outlast.runs.journal.messages import ExitReport, Progress
 from outlast.storage.store import Store
-from outlast.supervisor.policy import Seen, decide
+from outlast.supervisor.policy import Observations, decide
 
 STEPS = 24
 
@@ -89,7 +89,7 @@ class World:
                 seen["tries"][started.number] = ExitReport(Cause.COMPLETED, scores=scores)
             elif stormy and roll() < 0.05:
                 seen["tries"][started.number] = ExitReport(Cause.KILLED)
-        return Seen(**seen)
+        return Observations(**seen)
 
     def turn(self, seen):
         while not self.state.ended and (entry := decide(self.state, self.job, seen, self.now)):
@@ -104,7 +104,7 @@ class World:
             case CheckpointRetired(step):
                 assert step != state.step and not state.unscored(state.checkpoint(step))
                 assert step not in [started.work.step for started in state.running]
-                assert state.checkpoint(step) != ranking.chosen(state)
+                assert state.checkpoint(step) != ranking.checkpoint_to_ship(state)
             case AttemptStarted():
                 assert not state.attempt and entry.resumes == state.step
             case TryStarted(_, work):
@@ -151,12 +151,12 @@ def test_any_order_of_events_ends_with_every_eval_once_and_the_best_exported(see
 def test_restarts_wait_only_while_nothing_is_committed():
     world, waits = World(model_job("compute.max_failures=9")), []
     for step in (None, None, None, 1, None):
-        world.turn(Seen())
+        world.turn(Observations())
         if step:
-            world.turn(Seen(commit=CheckpointCommitted(world.state.attempt.number, step, "", 0)))
-        world.turn(Seen(attempt=ExitReport(Cause.ERROR, "fault")))
+            world.turn(Observations(commit=CheckpointCommitted(world.state.attempt.number, step, "", 0)))
+        world.turn(Observations(attempt=ExitReport(Cause.ERROR, "fault")))
         began = world.now
-        while not decide(world.state, world.job, Seen(), world.now):
+        while not decide(world.state, world.job, Observations(), world.now):
             world.now += 0.25
         waits.append(world.now - began)
     assert waits == [0, 0.5, 1, 0, 0]
@@ -166,24 +166,24 @@ def test_kills_are_forgiven_after_a_commit_and_errors_are_not():
     for cause, attempts in (("killed", 6), ("error", 2)):
         world = World(model_job("compute.max_failures=1"))
         for step in range(1, 7):
-            world.turn(Seen())
+            world.turn(Observations())
             if not world.state.ended:
-                world.turn(Seen(commit=CheckpointCommitted(step, step, "", 0)))
-                world.turn(Seen(attempt=ExitReport(Cause(cause), "fault")))
+                world.turn(Observations(commit=CheckpointCommitted(step, step, "", 0)))
+                world.turn(Observations(attempt=ExitReport(Cause(cause), "fault")))
         assert len(world.state.attempts) == attempts
 
 
 @pytest.mark.parametrize("starved", ["eval", "ranks"])
 def test_memory_that_runs_out_beside_an_eval_is_held_against_neither_and_they_then_take_turns(starved):
     world, out = World(model_job("compute.max_failures=0", "evals.val.baseline=false")), ExitReport(Cause.OUT_OF_MEMORY)
-    world.turn(Seen())
-    world.turn(Seen(commit=CheckpointCommitted(1, 2, "", 0, due={"val": {}})))
-    world.turn(Seen())
+    world.turn(Observations())
+    world.turn(Observations(commit=CheckpointCommitted(1, 2, "", 0, due={"val": {}})))
+    world.turn(Observations())
     assert world.state.attempt and world.state.running
-    world.turn(Seen(tries={1: out}) if starved == "eval" else Seen(attempt=out))
-    world.turn(Seen())
+    world.turn(Observations(tries={1: out}) if starved == "eval" else Observations(attempt=out))
+    world.turn(Observations())
     state = world.state
-    assert state.known.takes_turns and not state.ended and bool(state.attempt) != bool(state.running)
+    assert state.metadata.takes_turns and not state.ended and bool(state.attempt) != bool(state.running)
     assert (
         list(state.setbacks.values()) == [["interrupted"]]
         if starved == "eval"

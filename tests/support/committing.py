@@ -14,5 +14,5 @@ def commit(store, ranks):
     watch = AttemptWatch(store, Resources(), Attempt(1, 1, ranks, 0, 0), group, AwakeClock(store))
     found, _ = watch.look(is_stopping=False)
     watch.write_manifest(found)
-    watch.committed(found.step)
+    watch.delete_receipts(found.step)
     return found

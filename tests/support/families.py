@@ -15,7 +15,7 @@ from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.training.optim.optimizer import Optimizer
 from outlast.workers.prepare import prepare_with_plan
-from outlast.workers.run_inputs import source_of
+from outlast.workers.run_inputs import export_source_of
 from support.training import CPU, learner_of
 
 _SIZES = {
@@ -169,7 +169,7 @@ def export_here(plan, learner, name, folder):
 def exports_here(plan, learner, folders):
     """Writes the job's export of each name into that name's folder, from the learner's weights. Returns `folders`."""
     weights = {key: weight.detach().clone() for key, weight in learner.strategy.weights.items()}
-    source = source_of(plan.job, None, weights, RunMetadata(precision="fp32"))
+    source = export_source_of(plan.job, None, weights, RunMetadata(precision="fp32"))
     for name, folder in folders.items():
         folder.mkdir()
         write_export(source, plan.job.exports[name], name, folder)

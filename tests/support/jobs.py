@@ -5,7 +5,7 @@ from outlast.job.resolved import ModelJob
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.training.objectives import data_spec
 from outlast.training.validation import evaluator_of
-from outlast.workers.run_inputs import source_of
+from outlast.workers.run_inputs import export_source_of
 
 
 def spec_of(job):
@@ -25,7 +25,7 @@ def score_checkpoint(job, name, weights, keys=None):
 
 
 def write_export(job, name, weights, folder, precision=None):
-    source = source_of(ModelJob.of(job), None, weights, RunMetadata(precision=precision))
+    source = export_source_of(ModelJob.of(job), None, weights, RunMetadata(precision=precision))
     exporter.write_export(source, job.exports[name], name, folder)
 
 
@@ -34,4 +34,4 @@ def score_export(job, name, folder):
 
 
 def export_warnings(plan):
-    return exporter.check_exports(source_of(plan.job, plan.tokenizer), plan.job.exports)
+    return exporter.check_exports(export_source_of(plan.job, plan.tokenizer), plan.job.exports)

@@ -7,10 +7,10 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import outlast.workers.model_set_up  # noqa: F401
 import support.in_rank  # noqa: F401
-from outlast.job.resolved import DataSpec, ModelJob, ModelSpec, Recipe, TrainingJob
+from outlast.job.resolved import DataSpec, ModelJob, ModelSpec, PlannedTrain, TrainingJob
 from outlast.job.settings.job import Job
 
-for settings in (Job, ModelJob, TrainingJob, ModelSpec, DataSpec, Recipe):
+for settings in (Job, ModelJob, TrainingJob, ModelSpec, DataSpec, PlannedTrain):
     settings.model_rebuild()
 for model in (LlamaForCausalLM, Qwen3ForCausalLM):
     # The first call compiles a thousand patterns, which is over half of what a tiny model's worker does.

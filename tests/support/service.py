@@ -13,10 +13,10 @@ import sqlalchemy as sa
 import uvicorn
 
 from outlast import Client
+from outlast.server.config import ServerConfig
 from outlast.server.http.app import build_app
 from outlast.server.queue import accounts
 from outlast.server.queue.database import charges, open_database
-from outlast.server.rules import Rules
 from support.models import TINY
 from support.runs import OUTLAST, wait_for, write_job
 from support.s3 import free_ports
@@ -88,7 +88,7 @@ class Routes(Team):
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().__init__(folder, database, listener.getsockname()[1])
-        self.rules = Rules(folder, **{"slots": 4} | rules)
+        self.rules = ServerConfig(folder, **{"slots": 4} | rules)
         self.app = build_app(self.rules, self.engine)
         self._server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, access_log=False))
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from outlast.data import progress
-from outlast.data.progress import Progress, reported_to
+from outlast.system import progress
+from outlast.system.progress import Progress, reported_to
 
 
 @pytest.fixture

@@ -53,10 +53,10 @@ def test_a_run_keeps_its_matmuls_when_another_library_has_become_the_fastest(run
     def make_fastest(*libraries):
         shutil.rmtree(cache_folder("matmuls"))
         timings = [dict.fromkeys(("own", "torch", "onednn"), 1.0) | {library: 0.5} for library in libraries]
-        monkeypatch.setattr(matmul_timing, "seconds_of_each", lambda _: timings)
-        return matmul_timing.fastest_matmuls(torch.float32, matmul_timing.NARROWEST)
+        monkeypatch.setattr(matmul_timing, "time_libraries", lambda _: timings)
+        return matmul_timing.fastest_matmuls(torch.float32, matmul_timing.MIN_TIMED_WIDTH)
 
-    model = tiny_model(tmp_path / "model", hidden_size=matmul_timing.NARROWEST, intermediate_size=1024)
+    model = tiny_model(tmp_path / "model", hidden_size=matmul_timing.MIN_TIMED_WIDTH, intermediate_size=1024)
     job = small_job(model, rows, train={"duration": "4steps"}, compute={"threads": torch.get_num_threads()})
     assert make_fastest("onednn", "torch", "onednn") == "onednn torch onednn"
     calm = run_job(job, dir=tmp_path / "calm")
@@ -71,13 +71,13 @@ def test_a_run_keeps_its_matmuls_when_another_library_has_become_the_fastest(run
 def test_matmuls_are_timed_again_only_when_our_kernel_has_changed(monkeypatch, tmp_path):
     monkeypatch.setenv("OUTLAST_CACHE", str(tmp_path))
     timings = iter([{"own": 2.0, "torch": 1.0}, {"own": 1.0, "torch": 2.0}])
-    monkeypatch.setattr(matmul_timing, "seconds_of_each", lambda _: [next(timings)])
-    assert [matmul_timing.fastest_matmuls(torch.float32, matmul_timing.NARROWEST) for _ in range(2)] == [
+    monkeypatch.setattr(matmul_timing, "time_libraries", lambda _: [next(timings)])
+    assert [matmul_timing.fastest_matmuls(torch.float32, matmul_timing.MIN_TIMED_WIDTH) for _ in range(2)] == [
         "torch",
         "torch",
     ]
     monkeypatch.setattr(native, "FLAGS", f"{native.FLAGS} -DNEWER")
-    assert matmul_timing.fastest_matmuls(torch.float32, matmul_timing.NARROWEST) == "own"
+    assert matmul_timing.fastest_matmuls(torch.float32, matmul_timing.MIN_TIMED_WIDTH) == "own"
 
 
 def test_evals_do_not_change_training(run_job, tmp_path, model, rows):

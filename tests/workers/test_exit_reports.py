@@ -11,7 +11,7 @@ from outlast.runs.journal.messages import LOST, ExitReport
 from outlast.runs.journal.state import RunState
 from outlast.storage.store import open_store
 from outlast.supervisor import exits
-from outlast.supervisor.policy import Seen, decide
+from outlast.supervisor.policy import Observations, decide
 from outlast.workers.exit_reports import exit_report_for
 
 
@@ -39,14 +39,18 @@ def test_only_damage_to_its_own_files_sets_a_checkpoint_aside(folder, is_set_asi
     job = read_job({"entrypoint": "loop:main"})
     state = RunState(job=job.model_dump(mode="json"), checkpoints=[commit := CheckpointCommitted(1, 10)])
     error = DamagedError(f"{folder}/{commit.path}/a has the wrong hash", f"{folder}/{commit.path}/a")
-    entry = decide(state, job, Seen(tries={1: exit_report_for(error, "/run", str, quiet=True)}), 0)
+    entry = decide(state, job, Observations(tries={1: exit_report_for(error, "/run", str, quiet=True)}), 0)
     assert isinstance(entry, CheckpointDamaged) == is_set_aside
 
 
 @pytest.mark.parametrize("first", [-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGABRT, 1, LOST, "said"])
 def test_when_nccl_aborts_the_survivors_the_rank_that_died_first_is_named(first):
-    own = ExitReport(Cause.ERROR, "ValueError: its own", time=5.0) if first == "said" else exits.of_status(first)
-    echoes = {0: exits.of_status(-signal.SIGABRT), 1: ExitReport(Cause.PEER, "NCCL error", time=1.0)}
-    assert exits.of_attempt(4, {3: own} | echoes, 9).rank == 3
+    own = (
+        ExitReport(Cause.ERROR, "ValueError: its own", time=5.0) if first == "said" else exits.report_from_status(first)
+    )
+    echoes = {0: exits.report_from_status(-signal.SIGABRT), 1: ExitReport(Cause.PEER, "NCCL error", time=1.0)}
+    assert exits.attempt_report(4, {3: own} | echoes, 9).rank == 3
     if first != -signal.SIGABRT:
-        assert exits.of_attempt(4, echoes, 0.1) is None and exits.of_attempt(4, echoes | {3: own}, 0.2).rank == 3
+        assert (
+            exits.attempt_report(4, echoes, 0.1) is None and exits.attempt_report(4, echoes | {3: own}, 0.2).rank == 3
+        )

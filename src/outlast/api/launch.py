@@ -19,14 +19,14 @@ from outlast.job.loader import JobSource, read_job
 from outlast.job.settings.job import Job
 from outlast.launchers import LAUNCHERS
 from outlast.launchers.process.spawner import Spawner
-from outlast.launchers.scheduler.submit import withdraw
+from outlast.launchers.scheduler.submit import cancel_unsupervised_job
 from outlast.runs import layout, lease
 from outlast.runs.bundle.stored_files import fetch_stored_files
 from outlast.runs.views.reader import locate
 from outlast.storage.store import Store, open_store
 from outlast.supervisor.start import preview, start, store_for
 from outlast.system.signals import Signals, StoppedError
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 _STOP_POLL_SECONDS = 0.2
 _RUN_AGAIN = "Run the cell again to continue."
@@ -37,7 +37,7 @@ class CellInterrupted(KeyboardInterrupt):
 
     def _render_traceback_(self) -> list[str]:
         """Return what IPython shows in place of a traceback."""
-        return [plain(str(self))]
+        return [strip_control_characters(str(self))]
 
 
 class Submission(NamedTuple):
@@ -97,7 +97,7 @@ def run_to_end(
     # Signals are caught around the display too, so that an interrupt never lands in the middle of drawing.
     with closing(Spawner(job)) as spawner, (signals or Signals()).caught() as signals:
         # Where a platform starts the same command once for each rank, only the first shows the run.
-        if not LAUNCHERS[job.compute.launcher].leads(os.environ):
+        if not LAUNCHERS[job.compute.launcher].is_lead_process(os.environ):
             return store, start(job, store, spawner, take_over, parent, signals)
         display = display or default_display()
         with following(store.url, display):
@@ -124,7 +124,7 @@ def stop(run: RunLike, wait: bool = True) -> Run:
         while wait and opened.state == "running" and opened.read_state().claim == asked_claim:
             time.sleep(_STOP_POLL_SECONDS)
     if opened.state in ("queued", "interrupted"):
-        withdraw(opened.read_journal())
+        cancel_unsupervised_job(opened.read_journal())
     return opened
 
 

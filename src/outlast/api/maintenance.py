@@ -56,7 +56,7 @@ def ls(folder: PathLike | None = None) -> list[Json]:
     store = open_to_read(location)
     store.names()  # It raises for a bucket that does not exist, which would otherwise look empty.
     paths = RunsInFolder(store)()
-    sizes = store.each(lambda path: open_to_read(path).total_size(), paths.values())
+    sizes = store.map_in_parallel(lambda path: open_to_read(path).total_size(), paths.values())
     rows = Listing().rows(list(paths.items()))
     return [row | {"path": path, "size": size} for row, path, size in zip(rows, paths.values(), sizes, strict=True)]
 
@@ -122,11 +122,11 @@ def _local_plan(journal: Journal, whole_run: bool, everything: bool) -> _Plan:
 
 
 def _remote_plan(run: "RemoteRun", whole_run: bool, everything: bool) -> _Plan:
-    from outlast.server.client import free
+    from outlast.server.client import free_remote_run
 
     query = {} if whole_run else {"all": everything}
-    report = free(run, whole_run, dry_run=True, **query)
-    return _Plan(_deletion(run.id, report), partial(free, run, whole_run, **query))
+    report = free_remote_run(run, whole_run, dry_run=True, **query)
+    return _Plan(_deletion(run.id, report), partial(free_remote_run, run, whole_run, **query))
 
 
 def _deletion(run: str, report: Json) -> Deletion:

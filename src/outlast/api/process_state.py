@@ -14,7 +14,7 @@ from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 from outlast.api.display import Display
-from outlast.data.progress import reported_to
+from outlast.system.progress import reported_to
 
 
 @contextmanager

@@ -42,18 +42,18 @@ def fit_scaling_law(
         raise InputError("--flops must be above 0, as in --flops 1e18.")
     if not find_spec("scipy"):
         raise InputError(f"outlast scaling {needs_extra('scaling')}")
-    from outlast.scaling.chart import draw
-    from outlast.scaling.law import analyse
+    from outlast.scaling.chart import draw_chart
+    from outlast.scaling.law import fit_and_forecast
 
     chart_file = None if chart is None else _checked_chart_file(Path(chart))
     notes: list[str] = []
     runs = read_runs(source, notes)
     for note in notes:
         display.note(note)
-    report = analyse(runs, flops)
+    report = fit_and_forecast(runs, flops)
     if chart_file:
         try:
-            chart_file.write_text(draw(runs, report))
+            chart_file.write_text(draw_chart(runs, report))
         except OSError as error:
             raise InputError(f"{chart_file}: {error.strerror}. Give --chart a file that can be written.") from None
     return report
@@ -61,18 +61,18 @@ def fit_scaling_law(
 
 def read_runs(source: Rows | PathLike, notes: list[str]) -> "Runs":
     """Return the runs to fit from a folder of runs or a table, appending a sentence to `notes` for each left out."""
-    from outlast.scaling.sources import best_of, in_folders
+    from outlast.scaling.sources import best_runs, points_in_folders
     from outlast.scaling.tables import points_in_table
 
     if isinstance(source, str | os.PathLike):
         location = os.fspath(source)
         is_bucket_of_runs = "://" in location and not location.lower().endswith(".csv")
         if is_bucket_of_runs or Path(location).is_dir():
-            return best_of(in_folders(RunsInFolder(open_to_read(location))(), notes))
+            return best_runs(points_in_folders(RunsInFolder(open_to_read(location))(), notes))
     else:
         location = rows_location(source, "source")
     files, _ = find_files(location, None)
-    return best_of(point for file in files for point in points_in_table(_table_rows(file), notes))
+    return best_runs(point for file in files for point in points_in_table(_table_rows(file), notes))
 
 
 def _table_rows(file: DataFile) -> Iterator[tuple[str, Json]]:

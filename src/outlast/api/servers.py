@@ -63,10 +63,10 @@ def serve(
     for name, value in (("slots", slots), ("upload_limit", upload_limit), ("rate_limit", rate_limit)):
         require_at_least(name, value, 1)
     with _needing_service_extra("A server"):
+        from outlast.server.config import read_server_config
         from outlast.server.http.app import start_server
-        from outlast.server.rules import read_rules
 
-    rules = read_rules(Path(dir), as_list(overrides), slots, as_list(allow), upload_limit, rate_limit, runs)
+    rules = read_server_config(Path(dir), as_list(overrides), slots, as_list(allow), upload_limit, rate_limit, runs)
     return start_server(rules, database or os.environ.get(DATABASE_VARIABLE), host, port)
 
 

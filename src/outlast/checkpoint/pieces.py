@@ -46,7 +46,7 @@ class Pieces:
         # In a bucket, a request for each of a thousand small tensors would take most of a restart's time. So small
         # pieces are read through cached blocks, if they lie in few enough files for the cache to help.
         use_blocks = not self._store.is_local and len(overlaps) <= _CACHED_BLOCKS
-        contents = self._store.each(lambda found: self._read_piece(found.piece, use_blocks), overlaps)
+        contents = self._store.map_in_parallel(lambda found: self._read_piece(found.piece, use_blocks), overlaps)
         with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only buffer, which is only copied from.
             for (piece, box), data in zip(overlaps, contents, strict=True):
                 source = torch.frombuffer(data, dtype=getattr(torch, piece["dtype"])).view(piece["shape"])

@@ -10,7 +10,7 @@ from outlast.cli.arguments import AsJson, Yes
 from outlast.cli.deleting import require_consent
 from outlast.cli.text import print_table
 from outlast.errors import InputError
-from outlast.text import plain, size_text
+from outlast.text import size_text, strip_control_characters
 
 app = typer.Typer()
 
@@ -35,9 +35,9 @@ def cache(
         return
     usage = outlast.cache_usage()
     if not usage["kinds"]:
-        print(plain(f"{usage['path']} holds nothing of outlast's."))
+        print(strip_control_characters(f"{usage['path']} holds nothing of outlast's."))
         return
-    print(plain(f"{usage['path']}: {size_text(usage['bytes'])}."))
+    print(strip_control_characters(f"{usage['path']}: {size_text(usage['bytes'])}."))
     print_table([(kind, size_text(size), KINDS.get(kind, "")) for kind, size in usage["kinds"].items()], indent="  ")
     if not free:
         print("Empty it with outlast cache --free.")

@@ -8,7 +8,7 @@ import typer
 
 import outlast
 from outlast.cli.arguments import ExportName, RunName, Step
-from outlast.text import printable
+from outlast.text import escape_control_characters
 
 if TYPE_CHECKING:
     from outlast.inference.responses import TextDelta
@@ -68,11 +68,11 @@ class ReplyPrinter:
 
     def show(self, delta: "TextDelta") -> None:
         if delta.reasoning:
-            print(printable(delta.reasoning), end="", file=sys.stderr, flush=True)
+            print(escape_control_characters(delta.reasoning), end="", file=sys.stderr, flush=True)
             self._is_in_reasoning = True
         if delta.answer:
             self._end_reasoning()
-            print(printable(delta.answer), end="", flush=True)
+            print(escape_control_characters(delta.answer), end="", flush=True)
 
     def finish(self) -> None:
         self._end_reasoning()

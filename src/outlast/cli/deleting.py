@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from outlast.errors import InputError, OutlastError
-from outlast.text import plain, size_text
+from outlast.text import size_text, strip_control_characters
 
 if TYPE_CHECKING:
     from outlast import Deletion
@@ -30,7 +30,7 @@ def show_and_ask(deletion: "Deletion") -> bool:
 def print_outcome(deletion: "Deletion", was_shown: bool) -> None:
     """Print what was freed, or that there was nothing to free. `was_shown` says that the plan is already on screen."""
     if not deletion.deleted:
-        print(plain(f"{deletion.run} has nothing to free."))
+        print(strip_control_characters(f"{deletion.run} has nothing to free."))
         _print_kept(deletion)
         return
     if not was_shown:
@@ -39,10 +39,10 @@ def print_outcome(deletion: "Deletion", was_shown: bool) -> None:
 
 
 def _print_plan(deletion: "Deletion") -> None:
-    print(plain(f"{deletion.run}: {deletion.what}: {size_text(deletion.bytes)}."))
+    print(strip_control_characters(f"{deletion.run}: {deletion.what}: {size_text(deletion.bytes)}."))
     _print_kept(deletion)
 
 
 def _print_kept(deletion: "Deletion") -> None:
     for kept in deletion.kept:
-        print(plain(f"Kept: {kept}."))
+        print(strip_control_characters(f"Kept: {kept}."))

@@ -10,7 +10,7 @@ import typer
 import outlast
 from outlast.cli.arguments import AsJson, RunName
 from outlast.storage.records import Json
-from outlast.text import printable
+from outlast.text import escape_control_characters
 
 if TYPE_CHECKING:
     from outlast.api.diff import EvalDiff, RowPair
@@ -93,4 +93,4 @@ def _shortened(text: str) -> str:
     if len(text) > _SHOWN_CHARACTERS:
         half = _SHOWN_CHARACTERS // 2
         text = f"{text[:half]} [...] {text[-half:]}"
-    return printable(text)
+    return escape_control_characters(text)

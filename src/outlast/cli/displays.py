@@ -3,7 +3,7 @@
 from typing import TextIO
 
 from outlast.api.display.terminal import LineDisplay
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 
 class NotesToFile(LineDisplay):
@@ -15,7 +15,7 @@ class NotesToFile(LineDisplay):
         self._progress_display = LineDisplay()
 
     def note(self, text: str) -> None:
-        print(plain(text), file=self._file, flush=True)
+        print(strip_control_characters(text), file=self._file, flush=True)
 
     def progress(self, text: str, done: bool = False) -> None:
         self._progress_display.progress(text, done)

@@ -7,7 +7,7 @@ import typer
 
 import outlast
 from outlast.cli.arguments import AnyRun
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 app = typer.Typer()
 
@@ -20,4 +20,4 @@ def download(
 ) -> None:
     """Copy an export from a server, from S3 or from a run's folder, checking every hash."""
     downloaded = outlast.download(run, export, to=to)
-    print(plain(f"Export {downloaded.export} is in {downloaded.path}."))
+    print(strip_control_characters(f"Export {downloaded.export} is in {downloaded.path}."))

@@ -7,7 +7,7 @@ import typer
 import outlast
 from outlast.cli.arguments import AnyRun, AsJsonLines, Follow
 from outlast.cli.text import clock_time
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 app = typer.Typer()
 
@@ -19,4 +19,4 @@ def events(run: AnyRun, follow: Follow = False, as_json: AsJsonLines = False) ->
         if as_json:
             print(json.dumps(event), flush=follow)
         else:
-            print(f"{clock_time(event['happened'])} {plain(event['text'])}", flush=follow)
+            print(f"{clock_time(event['happened'])} {strip_control_characters(event['text'])}", flush=follow)

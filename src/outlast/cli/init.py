@@ -11,7 +11,7 @@ import typer
 import outlast
 from outlast.cli.text import print_table
 from outlast.errors import InputError
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 app = typer.Typer()
 
@@ -60,7 +60,7 @@ def init(
         skip_bad_rows=skip_bad_rows,
         display=NotesToFile(warnings),
     )
-    print(plain(f"Wrote {to}:\n\n{to.read_text(encoding='utf-8')}"))
+    print(strip_control_characters(f"Wrote {to}:\n\n{to.read_text(encoding='utf-8')}"))
     print(warnings.getvalue(), end="")
     job = shlex.quote(str(to))
     print("Next:")

@@ -12,7 +12,7 @@ import outlast
 from outlast.cli.arguments import AnyRun, AsJsonLines, Follow
 from outlast.cli.text import clock_time
 from outlast.storage.records import Json
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 app = typer.Typer()
 
@@ -35,7 +35,9 @@ def logs(
         if as_json:
             print(json.dumps(line), flush=follow)
         else:
-            print(f"{clock_time(line['time'])} [{line['source']}] {plain(line['text'])}", flush=follow)
+            print(
+                f"{clock_time(line['time'])} [{line['source']}] {strip_control_characters(line['text'])}", flush=follow
+            )
 
 
 class _ProgressPrinter:

@@ -10,7 +10,7 @@ import outlast
 from outlast.cli.arguments import AsJson
 from outlast.cli.text import print_table
 from outlast.storage.records import Json
-from outlast.text import number_text, plain, size_text
+from outlast.text import number_text, size_text, strip_control_characters
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def ls(
     elif rows:
         print_table([_HEADER, *map(_cells, rows)])
     else:
-        print(plain(f"No runs in {folder or './runs'}. Start one with outlast init FILE."))
+        print(strip_control_characters(f"No runs in {folder or './runs'}. Start one with outlast init FILE."))
 
 
 def _cells(row: Json) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import typer
 
 import outlast
 from outlast.cli.arguments import AnyRun, AsJsonLines
-from outlast.text import number_text, plain
+from outlast.text import number_text, strip_control_characters
 
 app = typer.Typer()
 
@@ -34,7 +34,10 @@ def metrics(
         write_csv(columns, ([row.get(name) for name in columns] for row in outlast.metrics(run)))
         return
     columns = [name for name in columns if name != "time"]
-    print("  ".join(plain(name).rjust(_COLUMN_WIDTH) for name in columns))
+    print("  ".join(strip_control_characters(name).rjust(_COLUMN_WIDTH) for name in columns))
     for row in outlast.metrics(run):
-        cells = [plain(number_text(row.get(name, ""))).rjust(max(_COLUMN_WIDTH, len(name))) for name in columns]
+        cells = [
+            strip_control_characters(number_text(row.get(name, ""))).rjust(max(_COLUMN_WIDTH, len(name)))
+            for name in columns
+        ]
         print("  ".join(cells))

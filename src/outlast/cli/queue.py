@@ -9,7 +9,7 @@ import outlast
 from outlast.cli.arguments import AsJson
 from outlast.cli.text import clock_time, print_accounts, print_table
 from outlast.storage.records import Json
-from outlast.text import clock_text
+from outlast.text import duration_text
 
 app = typer.Typer()
 
@@ -40,7 +40,7 @@ def _cells(entry: Json) -> list[str]:
     state = entry["state"].replace("_", " ")
     if entry["position"]:
         state += f" ({entry['position']})"
-    durations = [clock_text(entry[key]) if entry[key] else "" for key in ("reserved_seconds", "charged_seconds")]
+    durations = [duration_text(entry[key]) if entry[key] else "" for key in ("reserved_seconds", "charged_seconds")]
     submitted = clock_time(entry["submitted"])
     return [
         entry["run"],

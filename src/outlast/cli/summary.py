@@ -7,7 +7,7 @@ from outlast.api.display.terminal import print_scores
 from outlast.cli.text import print_table
 from outlast.runs.views.notes import notes_of
 from outlast.storage.records import Json
-from outlast.text import clock_text, metrics_text, number_text, plain, size_text
+from outlast.text import duration_text, metrics_text, number_text, size_text, strip_control_characters
 
 _TIME_LABELS = {
     "training": "training",
@@ -26,9 +26,9 @@ def print_status(status: Json) -> None:
     print_table([(label, text) for label, text in _details(status).items() if text], indent="  ")
     print_scores(status)
     for note in notes_of(status):
-        print(plain(f"Note: {with_relative_paths(note)}"))
+        print(strip_control_characters(f"Note: {with_relative_paths(note)}"))
     if status["message"]:
-        print(plain(status["message"]))
+        print(strip_control_characters(status["message"]))
 
 
 def progress_text(status: Json) -> str:
@@ -40,7 +40,7 @@ def progress_text(status: Json) -> str:
         if status["saved_step"]:
             parts.append(f"step {status['saved_step']} is saved")
         parts += [f"eval {result['name']} is running" for result in status["evals"] if result["state"] == "running"]
-    return plain("; ".join(part for part in parts if part))
+    return strip_control_characters("; ".join(part for part in parts if part))
 
 
 def _details(status: Json) -> dict[str, str]:
@@ -65,7 +65,7 @@ def _details(status: Json) -> dict[str, str]:
     if status["time"]["goodput"] is not None:
         details["goodput"] = f"{status['time']['goodput']:.1%}"
     if budget := status["settings"]["budget"]["time"]:
-        details["budget"] = f"{clock_text(status['used_seconds'])} of {budget}"
+        details["budget"] = f"{duration_text(status['used_seconds'])} of {budget}"
     return details
 
 
@@ -94,5 +94,5 @@ def _time_text(seconds: Json) -> str:
         # That the data took no time is worth saying, wherever it was timed at all.
         least_shown = 1e-9 if key == "data" else 0.05
         if seconds[key] >= least_shown:
-            parts.append(f"{label} {clock_text(seconds[key])}")
+            parts.append(f"{label} {duration_text(seconds[key])}")
     return ", ".join(parts)

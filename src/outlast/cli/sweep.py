@@ -9,7 +9,7 @@ import typer
 import outlast
 from outlast.cli.arguments import JobFile
 from outlast.cli.text import print_table
-from outlast.text import number_text, plain
+from outlast.text import number_text, strip_control_characters
 
 app = typer.Typer()
 
@@ -42,11 +42,11 @@ def sweep(
     print()
     _print_ranking(table)
     for note in table.notes:
-        print(plain(f"\n{note}"))
+        print(strip_control_characters(f"\n{note}"))
     sys.stdout.flush()
     for name, message in table.messages.items():
-        print(plain(f"\n{name}: {message}"), file=sys.stderr)
-    print(plain(f"\nThe table is in {table.csv}."))
+        print(strip_control_characters(f"\n{name}: {message}"), file=sys.stderr)
+    print(strip_control_characters(f"\nThe table is in {table.csv}."))
     raise typer.Exit(table.exit_status)
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from outlast.storage.records import Json
-from outlast.text import clock_text, plain
+from outlast.text import duration_text, strip_control_characters
 
 _ACCOUNT_AMOUNTS = ("budget", "charged", "reserved", "balance")
 
@@ -26,8 +26,10 @@ def queue_entry_text(entry: Json) -> str:
     """Return a sentence that says in what state a server's run is, and how much time it holds or was charged."""
     amount = "reserved" if entry["reserved_seconds"] else "charged"
     state = entry["state"].replace("_", " ")
-    duration = clock_text(entry[f"{amount}_seconds"])
-    return plain(f"{entry['run']} ({entry['name']}) is {state}, with {duration} {amount}. {entry['waiting']}".strip())
+    duration = duration_text(entry[f"{amount}_seconds"])
+    return strip_control_characters(
+        f"{entry['run']} ({entry['name']}) is {state}, with {duration} {amount}. {entry['waiting']}".strip()
+    )
 
 
 def print_accounts(accounts: Sequence[Json]) -> None:
@@ -42,4 +44,4 @@ def print_accounts(accounts: Sequence[Json]) -> None:
 
 def _signed_duration(seconds: float) -> str:
     sign = "-" if seconds < 0 else ""
-    return sign + clock_text(abs(seconds))
+    return sign + duration_text(abs(seconds))

@@ -10,7 +10,7 @@ import outlast
 from outlast.cli.arguments import RunName
 from outlast.errors import InputError
 from outlast.storage.records import Json
-from outlast.text import counted, plain
+from outlast.text import counted, strip_control_characters
 
 app = typer.Typer()
 
@@ -68,4 +68,4 @@ def print_runtime_report(report: Json) -> None:
         lines.append(f"  The first difference is in the {difference['kind']} for {difference['place']}:")
         lines.append(f"    {'ours:'.ljust(len(runtime) + 1)} {difference['ours']}")
         lines.append(f"    {runtime}: {difference['theirs']}")
-    print(plain("\n".join(lines)), flush=True)
+    print(strip_control_characters("\n".join(lines)), flush=True)

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 import torch
 
 from outlast.context.checkpoint import Checkpoint
-from outlast.context.reporter import held_metrics
+from outlast.context.reporter import snapshot_metrics
 from outlast.context.saver import Upload
 from outlast.context.stepper import SaveOptions, Stepper
 from outlast.errors import InputError
@@ -122,7 +122,7 @@ class Context:
         if checkpoint is None and (name or evals or upload):
             raise InputError("report was given name, evals or upload, but no checkpoint.")
         options = SaveOptions(name, wait, keep_folder, upload, evals or {}, keep)
-        self._stepper.report(int(step), held_metrics(metrics or {}), checkpoint, options)
+        self._stepper.report(int(step), snapshot_metrics(metrics or {}), checkpoint, options)
 
     def rewind(self) -> NoReturn:
         """End the attempt without saving, so that the next attempt starts again from the last checkpoint.

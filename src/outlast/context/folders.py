@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outlast.errors import InputError
-from outlast.storage.hashed_files import Stored, get_folder
+from outlast.storage.hashed_files import StoredFile, get_folder
 from outlast.storage.local_store import link_or_copy
 from outlast.storage.store import Store
 from outlast.system import scratch
@@ -79,7 +79,7 @@ def _take_snapshot(folder: Path, keep: bool) -> Path:
     return snapshot
 
 
-def fetch(store: Store, path: str, files: Mapping[str, Stored], target: Path, reader_id: str) -> None:
+def fetch(store: Store, path: str, files: Mapping[str, StoredFile], target: Path, reader_id: str) -> None:
     """Copy stored files into the user's folder `target`, so that each file appears there whole or not at all.
 
     Another rank may be fetching into the same folder, or reading from it already. So the files go first to a hidden

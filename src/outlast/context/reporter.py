@@ -19,12 +19,12 @@ from outlast.runs.journal.messages import Progress
 from outlast.storage.polling import intervals
 from outlast.storage.records import Json
 from outlast.storage.store import Store
-from outlast.storage.streams import StreamWriter, renamed
+from outlast.storage.streams import StreamWriter, rename_reserved
 
 T = TypeVar("T")
 
 
-def held_metrics(metrics: Mapping[str, Any]) -> Json:
+def snapshot_metrics(metrics: Mapping[str, Any]) -> Json:
     """Check reported metrics, and return copies that later steps cannot change.
 
     A tensor stays a tensor on its device, since reading its value would make the loop wait for the device.
@@ -66,7 +66,7 @@ class _Report(NamedTuple):
         metrics = as_numbers(self.metrics)
         if metrics.get("step") == self.step:
             del metrics["step"]
-        return {"step": self.step, **renamed(metrics, ("step", "time")), "time": self.time}
+        return {"step": self.step, **rename_reserved(metrics, ("step", "time")), "time": self.time}
 
 
 class Reporter:

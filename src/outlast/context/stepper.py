@@ -426,7 +426,7 @@ class Stepper:
             self.agreement.broadcast(None, 0, self._setup_seconds)
         raise AttemptOver(Cause.REWIND)
 
-    def leave(self) -> None:
+    def check_early_exit(self) -> None:
         """Judge a loop that has exited with status 0, as a library or a signal handler may do at any point.
 
         Returns if the loop had reached its end. Otherwise this raises, so that the run does not count as completed.

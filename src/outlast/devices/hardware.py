@@ -9,7 +9,7 @@ from outlast.devices.base import Device, Hardware
 from outlast.devices.cpu import Cpu
 from outlast.devices.cuda import CudaGpu
 from outlast.devices.gpus import ANY_GPU, is_gpu_available
-from outlast.storage.cache import cache_folder, digest, replace_file
+from outlast.storage.cache import cache_folder, hash_values, replace_file
 
 HARDWARE: dict[str, type[Hardware]] = {"cpu": Cpu, "cuda": CudaGpu}
 """The kinds of device, by torch's name for each."""
@@ -89,7 +89,7 @@ def peak_flops(device: Device, precision: str) -> float:
         torch.__version__,
         precision,
     )
-    file = cache_folder("peak_flops") / digest(conditions)
+    file = cache_folder("peak_flops") / hash_values(conditions)
     best = float(file.read_text()) if file.exists() else 0
     if not best or time.time() - file.stat().st_mtime > _REMEASURE_SECONDS:
         best = max(best, _measure_flops(hardware, DTYPES[precision]))

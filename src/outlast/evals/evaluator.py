@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 from outlast.devices.base import Device
 from outlast.devices.hardware import eval_precision
 from outlast.errors import InputError, OutlastError
+from outlast.evals.base import EvalInputs, PreparedEval
 from outlast.evals.gauntlet import PreparedGauntlet
 from outlast.evals.generate import PreparedGenerate
 from outlast.evals.harness import PreparedHarness
 from outlast.evals.icl import prepare_icl
 from outlast.evals.loss import PreparedLoss
-from outlast.evals.results import Inputs, PreparedEval
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.directions import Mode
 from outlast.job.identity import rows_key, work_key
 from outlast.job.resolved import ModelSpec
@@ -26,7 +26,7 @@ from outlast.kernels.backends import backend_for_scoring
 from outlast.models.loading.loader import Weights, load_model
 from outlast.storage import cache
 
-EVALS: dict[str, Callable[[Any, Inputs, str, Any], PreparedEval]] = {
+EVALS: dict[str, Callable[[Any, EvalInputs, str, Any], PreparedEval]] = {
     "loss": PreparedLoss,
     "icl": prepare_icl,
     "gauntlet": PreparedGauntlet,
@@ -34,7 +34,7 @@ EVALS: dict[str, Callable[[Any, Inputs, str, Any], PreparedEval]] = {
     "harness": PreparedHarness,
 }
 """For each type of eval, what prepares it from its settings, the job's inputs, its key in the job and any snapshot."""
-Keys = Mapping[str, str] | None
+WorkKeys = Mapping[str, str] | None
 """The keys under which a run stores the results of its evals, by `eval/NAME`. None outside a run."""
 _SNAPSHOT_CACHE = "eval_rows"
 
@@ -67,16 +67,16 @@ class Evaluator:
 
     evals: Mapping[str, ModelEval]
     model: ModelSpec
-    inputs: Inputs
-    keys: Keys = None
+    inputs: EvalInputs
+    keys: WorkKeys = None
 
-    def score_weights(self, names: Iterable[str], weights: Weights, device: Device) -> dict[str, Scored]:
+    def score_weights(self, names: Iterable[str], weights: Weights, device: Device) -> dict[str, EvalResult]:
         """Score the named evals on a checkpoint's weights, or on the job's starting model if `weights` is None."""
         return self.score(names, partial(load_model, self.model, self.inputs.tokenizer, weights), device)
 
     def score(
         self, names: Iterable[str], load: Callable[[str, Device], PreTrainedModel], device: Device
-    ) -> dict[str, Scored]:
+    ) -> dict[str, EvalResult]:
         """Score the named evals on the model that `load(precision, device)` returns.
 
         Every eval is prepared first, so a mistake shows before any model is loaded. The model is then loaded once for
@@ -84,8 +84,8 @@ class Evaluator:
         """
         by_precision: dict[str, dict[str, PinnedEval]] = {}
         for name in names:
-            by_precision.setdefault(self.precision(name, device), {})[name] = self.prepare_as_keyed(name)
-        results: dict[str, Scored] = {}
+            by_precision.setdefault(self.precision(name, device), {})[name] = self.prepare_on_run_rows(name)
+        results: dict[str, EvalResult] = {}
         for precision, evals in by_precision.items():
             for prepared, _ in evals.values():
                 prepared.before_loading(precision, device)
@@ -110,7 +110,7 @@ class Evaluator:
         """Return the key under which a run stores this eval's results: a hash of its settings and its content."""
         return work_key("eval", name, self.evals[name], prepared.digest)
 
-    def prepare_as_keyed(self, name: str) -> PinnedEval:
+    def prepare_on_run_rows(self, name: str) -> PinnedEval:
         """Prepare an eval on the rows that the run's other results of it were scored on.
 
         The rows come from the eval's files, or from this machine's snapshot if the files have changed or cannot be
@@ -127,7 +127,7 @@ class Evaluator:
             problem = f"{files or 'Its content'} has changed since the run read it."
         except OutlastError as error:
             problem = str(error)
-        snapshot = cache.kept(_SNAPSHOT_CACHE, cache.digest(run_key))
+        snapshot = cache.load_json(_SNAPSHOT_CACHE, cache.hash_values(run_key))
         if snapshot:
             from_snapshot = self.prepare(name, snapshot)
             if self.key_of(name, from_snapshot) == run_key:
@@ -153,7 +153,7 @@ class Evaluator:
         for name, prepared in evals.items():
             snapshot = prepared.snapshot()
             if snapshot:
-                cache.keep(_SNAPSHOT_CACHE, cache.digest(self.key_of(name, prepared)), snapshot)
+                cache.save_json(_SNAPSHOT_CACHE, cache.hash_values(self.key_of(name, prepared)), snapshot)
             checked.digests[name] = prepared.digest
             checked.modes.update({f"{name}/{metric}": mode for metric, mode in prepared.modes.items()})
             checked.warnings.extend(f"Eval {name}: {warning}" for warning in prepared.warnings)

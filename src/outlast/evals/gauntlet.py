@@ -9,10 +9,10 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from transformers import PreTrainedModel
 
 from outlast.errors import InputError
+from outlast.evals.base import EvalInputs, PreparedEval, digest_of
 from outlast.evals.icl import PreparedTask, prepare_task
 from outlast.evals.icl_rows import TaskRow
-from outlast.evals.results import Inputs, PreparedEval, digest_of
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.settings.evals import GauntletEval, IclTask
 from outlast.job.settings.job import place_of
 from outlast.job.settings.section import Section
@@ -81,7 +81,7 @@ class _Snapshot(TypedDict):
 class PreparedGauntlet(PreparedEval):
     """A `gauntlet` eval. Tasks whose data is absent are left out, and so is any combined score that needs them."""
 
-    def __init__(self, spec: GauntletEval, inputs: Inputs, key: str, snapshot: _Snapshot | None) -> None:
+    def __init__(self, spec: GauntletEval, inputs: EvalInputs, key: str, snapshot: _Snapshot | None) -> None:
         if snapshot:
             self._texts = snapshot["texts"]
         else:
@@ -116,8 +116,8 @@ class PreparedGauntlet(PreparedEval):
         rows = {label: (task.settings.dataset_uri, task.rows) for label, task in self._tasks.items()}
         return {"texts": self._texts, "rows": rows}
 
-    def score(self, model: PreTrainedModel, backend: str) -> Scored:
-        result = Scored(notes=list(self._notes))
+    def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
+        result = EvalResult(notes=list(self._notes))
         for label, task in self._tasks.items():
             result.include(label, task.score(model, backend))
         for name, terms in self._combined_scores.items():
@@ -125,7 +125,12 @@ class PreparedGauntlet(PreparedEval):
         return result
 
     def _prepare_tasks(
-        self, listed: Mapping[str, IclTask], spec: GauntletEval, inputs: Inputs, key: str, snapshot: _Snapshot | None
+        self,
+        listed: Mapping[str, IclTask],
+        spec: GauntletEval,
+        inputs: EvalInputs,
+        key: str,
+        snapshot: _Snapshot | None,
     ) -> None:
         """Prepare each listed task whose data can be found, and note the others. Raises InputError if none has data."""
         roots = _data_roots(spec, inputs.workdir)
@@ -287,7 +292,7 @@ def _benchmark_weight(weighting: str, row_count: int) -> float:
     return 1
 
 
-def _add_combined_score(result: Scored, name: str, terms: list[_Term]) -> None:
+def _add_combined_score(result: EvalResult, name: str, terms: list[_Term]) -> None:
     """Add the score of a category or an average to `result`, which already holds its benchmarks' accuracies."""
     value = sum(term.scale * (result.metrics[term.metric] - term.offset) for term in terms)
     # Different benchmarks are independent samples. One benchmark may count in several categories, so its scales add up.

@@ -8,17 +8,17 @@ from typing import TypedDict
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.data.prompts import Prompt, load_prompts, prompt_tokens, training_answers
-from outlast.data.shared_form import prompt_form
+from outlast.data.prompting.prompts import Prompt, load_prompts, prompt_tokens, training_answers
+from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
+from outlast.evals.base import EvalInputs, PreparedEval, digest_of
 from outlast.evals.loss import validation_files
-from outlast.evals.results import Inputs, PreparedEval, digest_of
 from outlast.grading import matches
 from outlast.grading.matches.base import ExactMatch, Match, Reference
 from outlast.grading.matches.function import FunctionMatch
 from outlast.grading.matches.json_values import JsonMatch
 from outlast.grading.matches.labels import MAX_LABELS, LabelMatch
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.grading.rewards import Rewards
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import Response, TextSampler
@@ -30,7 +30,7 @@ from outlast.job.settings.job import place_of
 from outlast.job.settings.matches import Function
 from outlast.storage.records import Json
 
-USUAL_NEW_TOKENS = 256
+DEFAULT_MAX_NEW_TOKENS = 256
 """The limit on an answer's length where nothing asks for another."""
 _ROWS_SEARCHED_FOR_LABELS = 50_000
 # A right answer may be worded at greater length than the row's own, and reasoning comes with its tags.
@@ -51,7 +51,7 @@ class _Snapshot(TypedDict):
 class PreparedGenerate(PreparedEval):
     """A `generate` eval with its prompts tokenized, and its match and rewards checked against every row."""
 
-    def __init__(self, spec: GenerateEval, inputs: Inputs, key: str, snapshot: _Snapshot | None) -> None:
+    def __init__(self, spec: GenerateEval, inputs: EvalInputs, key: str, snapshot: _Snapshot | None) -> None:
         self._spec = spec
         self._inputs = inputs
         self._snapshot = snapshot or _read_rows(spec, inputs, key)
@@ -84,11 +84,11 @@ class PreparedGenerate(PreparedEval):
     def snapshot(self) -> _Snapshot:
         return self._snapshot
 
-    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+    def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
         sampler = make_sampler(model, self._inputs.tokenizer, backend=backend, batch_size=self._spec.batch_size)
         return self.score_with(sampler)
 
-    def score_with(self, sampler: Sampler) -> Scored:
+    def score_with(self, sampler: Sampler) -> EvalResult:
         """Have a sampler answer every prompt `samples` times, and judge the answers."""
         responses = TextSampler(sampler, self._inputs.tokenizer).respond(self._requests())
         count = len(self._prompts)
@@ -112,9 +112,9 @@ class PreparedGenerate(PreparedEval):
                 requests.append(CompletionRequest(prompt.tokens, limit, sampling, seed))
         return requests
 
-    def _judge(self, responses: Sequence[Response]) -> Scored:
+    def _judge(self, responses: Sequence[Response]) -> EvalResult:
         """Score one response to each prompt by the eval's rewards and its match."""
-        result = Scored(notes=list(self.warnings))
+        result = EvalResult(notes=list(self.warnings))
         for index, (prompt, response) in enumerate(zip(self._prompts, responses, strict=True)):
             row: Json = {
                 "id": str(index),
@@ -137,9 +137,9 @@ class PreparedGenerate(PreparedEval):
     def _default_max_new_tokens(self) -> int:
         """Return the usual limit, raised if a match needs answers as long as the longest reply in the rows."""
         if not isinstance(self._match, ExactMatch | JsonMatch | FunctionMatch):
-            return USUAL_NEW_TOKENS
+            return DEFAULT_MAX_NEW_TOKENS
         longest_reply = self._snapshot.get("longest_reply", 0)
-        return max(USUAL_NEW_TOKENS, math.ceil(_ANSWER_LENGTH_MARGIN * longest_reply))
+        return max(DEFAULT_MAX_NEW_TOKENS, math.ceil(_ANSWER_LENGTH_MARGIN * longest_reply))
 
     def _metric_names(self) -> list[str]:
         names = list(self._rewards.names) if self._rewards else []
@@ -153,11 +153,11 @@ class PreparedGenerate(PreparedEval):
         spec = self._spec
         content: list[object] = [[prompt.tokens for prompt in self._prompts], list(self._match.expected)]
         content += self._snapshot["labels"]
-        if not spec.max_new_tokens and self._max_new_tokens > USUAL_NEW_TOKENS:
+        if not spec.max_new_tokens and self._max_new_tokens > DEFAULT_MAX_NEW_TOKENS:
             content.append(self._max_new_tokens)
         if self._rewards:
             content += [(prompt.answer, prompt.row) for prompt in self._prompts]
-        has_built_in_reward = any(not reward.code for reward in spec.rewards)
+        has_built_in_reward = any(not reward.function_path for reward in spec.rewards)
         if isinstance(self._match, ExactMatch | JsonMatch) or has_built_in_reward:
             content.append(matches.VERSION)
         return digest_of(content)
@@ -193,7 +193,7 @@ def _mode_of(metric: str) -> Mode:
     return "max"
 
 
-def _average_samples(samples: list[Scored], pass_metric: str | None) -> Scored:
+def _average_samples(samples: list[EvalResult], pass_metric: str | None) -> EvalResult:
     """Combine results that each hold one sampled answer to every row into one result with their mean metrics.
 
     Answers to the same row are not independent, so a metric that has per-row values is first averaged within each row.
@@ -201,7 +201,7 @@ def _average_samples(samples: list[Scored], pass_metric: str | None) -> Scored:
     that have at least one correct answer.
     """
     notes = [note for sample in samples for note in sample.notes]
-    result = Scored(notes=list(dict.fromkeys(notes)))
+    result = EvalResult(notes=list(dict.fromkeys(notes)))
     answers_by_row = list(zip(*(sample.rows for sample in samples), strict=True))
     for answers in answers_by_row:
         result.rows += [answer | {"id": f"{answer['id']}/{index}"} for index, answer in enumerate(answers)]
@@ -222,7 +222,7 @@ def _average_samples(samples: list[Scored], pass_metric: str | None) -> Scored:
     return result
 
 
-def _read_rows(spec: GenerateEval, inputs: Inputs, key: str) -> _Snapshot:
+def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
     """Read and tokenize the eval's rows: its `prompts`, or else its `data`, or else the job's validation rows."""
     if spec.prompts:
         all_prompts = _inline_prompts(spec.prompts, inputs, key)
@@ -238,13 +238,13 @@ def _read_rows(spec: GenerateEval, inputs: Inputs, key: str) -> _Snapshot:
     return {"rows": rows, "labels": labels, "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
 
 
-def _inline_prompts(texts: Sequence[str], inputs: Inputs, key: str) -> list[Prompt]:
+def _inline_prompts(texts: Sequence[str], inputs: EvalInputs, key: str) -> list[Prompt]:
     """Turn the questions that the job file lists under `prompts` into prompts in the form of the training rows."""
     place = place_of(f"{key}.prompts", inputs.places)
     form = prompt_form(inputs.data, inputs.tokenizer)
     prompts = []
     for text in texts:
-        tokens = prompt_tokens(form.applied([{"role": "user", "content": text}]), inputs.tokenizer)
+        tokens = prompt_tokens(form.apply([{"role": "user", "content": text}]), inputs.tokenizer)
         prompts.append(Prompt(tokens, text, None, place, {"prompt": text}))
     return prompts
 
@@ -265,7 +265,7 @@ def _longest_reply(prompts: Sequence[Prompt], tokenizer: PreTrainedTokenizerBase
     return max((len(tokenizer.encode(reply, add_special_tokens=False, verbose=False)) for reply in replies), default=0)
 
 
-def _known_labels(prompts: Sequence[Prompt], inputs: Inputs) -> list[str]:
+def _known_labels(prompts: Sequence[Prompt], inputs: EvalInputs) -> list[str]:
     """Return the answers of the eval's rows, together with those of the training rows unless they are too many."""
     eval_labels = {prompt.answer.strip() for prompt in prompts if prompt.answer}
     training_labels = {answer.strip() for answer in training_answers(inputs.data, _ROWS_SEARCHED_FOR_LABELS)}

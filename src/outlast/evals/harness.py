@@ -13,10 +13,10 @@ import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.errors import InputError
+from outlast.evals.base import EvalInputs, PreparedEval, digest_of
 from outlast.evals.harness_tasks import HARNESS_SEED, LoadedTasks, data_files_of, load_tasks, task_digest
 from outlast.evals.likelihood import LikelihoodRequest, likelihoods
-from outlast.evals.results import Inputs, PreparedEval, digest_of
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.directions import Mode
 from outlast.job.settings.evals import HarnessEval
 from outlast.models.chat.response_parser import response_parser_of
@@ -39,7 +39,7 @@ HarnessRequest = tuple[object, list[int], list[int]]
 class PreparedHarness(PreparedEval):
     """A `harness` eval with its tasks loaded and every scored row rendered once. It keeps no snapshot of its rows."""
 
-    def __init__(self, spec: HarnessEval, inputs: Inputs, key: str, snapshot: None) -> None:
+    def __init__(self, spec: HarnessEval, inputs: EvalInputs, key: str, snapshot: None) -> None:
         if not importlib.util.find_spec("lm_eval"):
             raise InputError(f"{key} {needs_extra('harness')}", key)
         self._spec = spec
@@ -58,7 +58,7 @@ class PreparedHarness(PreparedEval):
             modes |= _declared_modes(name, task)
         self.modes = modes
 
-    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+    def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
         from lm_eval.evaluator import evaluate
 
         spec = self._spec
@@ -161,9 +161,9 @@ def _score_requests(
     return [results[index] for index in range(len(requests))]
 
 
-def _result_from_report(report: Json, loaded: LoadedTasks) -> Scored:
+def _result_from_report(report: Json, loaded: LoadedTasks) -> EvalResult:
     """Convert what the harness's `evaluate` returns into our metrics and result rows."""
-    result = Scored()
+    result = EvalResult()
     for task_name, values in report["results"].items():
         higher_is_better = report["higher_is_better"].get(task_name, {})
         for name, value in values.items():

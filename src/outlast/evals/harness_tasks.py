@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from outlast.errors import InputError
-from outlast.evals.results import digest_of
+from outlast.evals.base import digest_of
 from outlast.job.settings.evals import HarnessEval
 from outlast.models.hub.retries import with_retries
 from outlast.text import did_you_mean

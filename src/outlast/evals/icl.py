@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.errors import InputError
+from outlast.evals.base import EvalInputs, PreparedEval, digest_of
 from outlast.evals.icl_rows import (
     TaskRow,
     fewshot_indices,
@@ -20,8 +21,7 @@ from outlast.evals.icl_rows import (
     worked_answer,
 )
 from outlast.evals.likelihood import Likelihood, LikelihoodRequest, likelihoods
-from outlast.evals.results import Inputs, PreparedEval, digest_of
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import TextSampler
 from outlast.inference.sampler import CompletionRequest, context_limit
@@ -36,7 +36,7 @@ RowContexts = list[list[int]]
 """The tokens of a row's prompt. A schema has one prompt for each of its options, and any other row has one."""
 
 
-def prepare_icl(spec: IclEval, inputs: Inputs, key: str, snapshot: list[TaskRow] | None) -> "PreparedTask":
+def prepare_icl(spec: IclEval, inputs: EvalInputs, key: str, snapshot: list[TaskRow] | None) -> "PreparedTask":
     return prepare_task(spec, spec.limit, inputs.tokenizer, inputs.config, f"{key}.dataset_uri", snapshot)
 
 
@@ -93,8 +93,8 @@ class PreparedTask(PreparedEval):
     def snapshot(self) -> list[TaskRow]:
         return self.rows
 
-    def score(self, model: PreTrainedModel, backend: str) -> Scored:
-        result = Scored()
+    def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
+        result = EvalResult()
         for shots in self._shot_counts:
             result.include(f"{shots}-shot", self._score_with_shots(model, backend, shots))
         return result
@@ -121,10 +121,10 @@ class PreparedTask(PreparedEval):
     def _judge_rows(self, model: PreTrainedModel, backend: str, contexts: list[RowContexts]) -> tuple[list[Json], int]:
         """Return the verdict on each scored row, and the number of rows whose prompts were trimmed to fit."""
 
-    def _score_with_shots(self, model: PreTrainedModel, backend: str, shots: int) -> Scored:
+    def _score_with_shots(self, model: PreTrainedModel, backend: str, shots: int) -> EvalResult:
         """Score the task with this many examples in each prompt, over all its rows and for each category."""
         verdicts, trimmed_count = self._judge_rows(model, backend, self.contexts(shots))
-        result = Scored()
+        result = EvalResult()
         for index, (row, verdict) in enumerate(zip(self.scored_rows, verdicts, strict=True)):
             result_row = {"id": str(index), "input": _displayed_question(row), **verdict}
             if self._categories:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from outlast.data.formats.stream import read_rows
+from outlast.data.formats.source import read_rows
 from outlast.errors import InputError
 from outlast.job.settings.evals import IclTask
 from outlast.storage.records import Json

@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.data.tokenize.examples import Example, Examples, Windows
-from outlast.data.tokenize.source import length_warnings
-from outlast.data.training_data import load_data, load_examples
+from outlast.data.sampling.training_data import load_data, load_examples
+from outlast.data.tokenize.examples import Example, Examples, TextWindows
+from outlast.data.tokenize.loaded_source import length_warnings
 from outlast.devices.base import Device
 from outlast.errors import InputError
-from outlast.evals.results import Inputs, PreparedEval, digest_of
-from outlast.grading.results import Scored, ratio_stderr
+from outlast.evals.base import EvalInputs, PreparedEval, digest_of
+from outlast.grading.results import EvalResult, ratio_stderr
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import LossEval
 from outlast.models.chat.byte_level import token_bytes
@@ -42,7 +42,7 @@ class _Snapshot(TypedDict):
 class PreparedLoss(PreparedEval):
     """A `loss` eval with its examples tokenized. Several sets of examples are scored together, and each by itself."""
 
-    def __init__(self, spec: LossEval, inputs: Inputs, key: str, snapshot: _Snapshot | None) -> None:
+    def __init__(self, spec: LossEval, inputs: EvalInputs, key: str, snapshot: _Snapshot | None) -> None:
         self._batch_size = spec.batch_size
         self._tokenizer = inputs.tokenizer
         self._sets: Mapping[str, Examples | list[Example]]
@@ -54,10 +54,12 @@ class PreparedLoss(PreparedEval):
             whole_sets = _load_example_sets(spec, inputs.data, inputs.tokenizer, key)
             parts = [part for examples in whole_sets.values() for part in examples.parts]
             self._sets = {name: _apply_limit(examples, spec.limit) for name, examples in whole_sets.items()}
-            self._is_text = all(isinstance(part.whole, Windows) for part in parts)
+            self._is_text = all(isinstance(part.all_examples, TextWindows) for part in parts)
             self.digest = digest_of({name: _hash_examples(examples) for name, examples in self._sets.items()})
             if spec.data:
-                self.warnings = [warning for part in parts for warning in length_warnings(f"{key}.data", part.whole)]
+                self.warnings = [
+                    warning for part in parts for warning in length_warnings(f"{key}.data", part.all_examples)
+                ]
 
         self._scorers = {name: inputs.scorer(examples) for name, examples in self._sets.items()}
         self._first_scorer = next(iter(self._scorers.values()))
@@ -72,11 +74,11 @@ class PreparedLoss(PreparedEval):
         for scorer in self._scorers.values():
             scorer.before_loading(precision, device)
 
-    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+    def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
         sums_by_set = {name: scorer.score(model, backend, self._batch_size) for name, scorer in self._scorers.items()}
         if self._reports_bits_per_byte:
             self._add_byte_counts(sums_by_set)
-        result = Scored()
+        result = EvalResult()
         self._add_metrics(result, "", [sums for set_sums in sums_by_set.values() for sums in set_sums])
         for name, set_sums in sums_by_set.items():
             prefix = f"{name}/" if name else ""
@@ -117,7 +119,7 @@ class PreparedLoss(PreparedEval):
                 scored_tokens = window.tokens[window.loss_mask]
                 sums["bytes"] = int(bytes_per_token.take(scored_tokens, mode="clip").sum())
 
-    def _add_metrics(self, result: Scored, prefix: str, examples: list[ExampleSums]) -> None:
+    def _add_metrics(self, result: EvalResult, prefix: str, examples: list[ExampleSums]) -> None:
         """Add each metric's weighted mean over these examples to `result`, and perplexity and bits per byte if due."""
         scorer = self._first_scorer
         count = len(examples)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
 
-from outlast.exports.card_example import Example, use_section
+from outlast.exports.card_example import CardExample, use_section
 from outlast.exports.formats import FORMATS
 from outlast.exports.formats.base import Format
 from outlast.job.paths import map_paths
@@ -27,7 +27,7 @@ def model_card(
     input_hashes: Mapping[str, str],
     scores: Scores,
     precisions: Sequence[str],
-    example: Example,
+    example: CardExample,
 ) -> str:
     """Return the Markdown of the card for the export in `folder`.
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.data.shared_form import prompt_form
+from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import OutlastError
 from outlast.exports.client_rows import ClientRow, client_rows
 from outlast.exports.decoding import Decoding, ServedDecoding
@@ -31,7 +31,7 @@ Usage = Mapping[str, Sequence[str]]
 """For each runtime, the lines that start it on the export."""
 
 
-class Example:
+class CardExample:
     """The row that a card shows, which is the shortest of the job's first few, and the export's answer to that row."""
 
     def __init__(self, job: ModelJob, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -65,7 +65,7 @@ class Example:
             log.exception("The card shows no answer, because the model could not generate one.")
 
 
-def use_section(usage: Usage, job: ModelJob, example: Example) -> list[str]:
+def use_section(usage: Usage, job: ModelJob, example: CardExample) -> list[str]:
     """Return the lines of a card's "Use" section: how to load the export in each runtime, and how to ask it."""
     decoding = ServedDecoding.of(job)
     lines = ["Put the path of the folder that holds this card in place of `FOLDER`."]
@@ -91,7 +91,7 @@ def without_data_row(card: str) -> str:
     return card[:start] + card[end + len(end_line) :]
 
 
-def _example_lines(usage: Usage, decoding: ServedDecoding, example: Example) -> list[str]:
+def _example_lines(usage: Usage, decoding: ServedDecoding, example: CardExample) -> list[str]:
     """Return the lines that send the example's row, or else a greeting, to each runtime, and that show the answer."""
     request = example.row.request if example.row else _GREETING
     response = example.response

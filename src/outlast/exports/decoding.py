@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outlast.data.training_data import other_source
+from outlast.data.sampling.training_data import source_at
 from outlast.errors import InputError
 from outlast.job.resolved import ModelJob, ModelSpec
 from outlast.job.settings.evals import GenerateEval
@@ -115,9 +115,9 @@ def _judges_answers(spec: GenerateEval, job: ModelJob) -> bool:
 
 def _any_row_has_answer(paths: list[str], job: ModelJob) -> bool:
     """Return whether these files hold a conversation that ends in an answer. Files that cannot be read hold none."""
-    sources = [other_source(path, job.data_spec(pairs=False), "evals") for path in paths]
+    sources = [source_at(path, job.data_spec(pairs=False), "evals") for path in paths]
     try:
-        meanings = (entry.meaning for source in sources for entry in source.entries(need_answer=False))
+        meanings = (entry.parsed for source in sources for entry in source.entries(need_answer=False))
         return any(isinstance(meaning, tuple) and meaning[0].is_answered for meaning in meanings)
     except InputError:
         return False

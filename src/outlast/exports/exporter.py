@@ -13,14 +13,14 @@ from outlast.errors import InputError, OutlastError
 from outlast.evals.evaluator import Evaluator
 from outlast.exports.formats import FORMATS
 from outlast.exports.quantize.calibration import Calibration, calibration_warnings
-from outlast.exports.tensors import Source
-from outlast.grading.results import Scored
+from outlast.exports.source import ExportSource
+from outlast.grading.results import EvalResult
 from outlast.job.settings.evals import Export, MaxDrop
-from outlast.models.configs import BAD_VALUES, first_line, is_quantized
+from outlast.models.configs import BAD_CONFIG_ERRORS, first_line, is_quantized
 from outlast.runs.journal.entries import Score
 
 
-def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
+def check_exports(source: ExportSource, exports: Mapping[str, Export]) -> list[str]:
     """Return warnings about a job's exports, before any training. Raises InputError if one could not be written."""
     if not exports:
         return []
@@ -35,7 +35,7 @@ def check_exports(source: Source, exports: Mapping[str, Export]) -> list[str]:
     return warnings
 
 
-def _check_names_round_trip(source: Source) -> None:
+def _check_names_round_trip(source: ExportSource) -> None:
     """Raise InputError if some tensor would not come back, in its shape, from the keys that transformers saves it as.
 
     The trial uses tensors without values, so it costs no memory.
@@ -49,14 +49,14 @@ def _check_names_round_trip(source: Source) -> None:
             shapes_read_back.update(group.shapes)
         lost = [name for name, tensor in skeleton.tensors.items() if shapes_read_back.get(name) != tensor.shape]
         problem = lost[0] if lost else None
-    except BAD_VALUES as error:
+    except BAD_CONFIG_ERRORS as error:
         problem = first_line(error)
     if problem:
         cause = f"transformers cannot read back the files that it names for this {source.config.model_type} model"
         raise InputError(f"{cause} ({problem}). Give another model, or set exports: {{}}.", "exports")
 
 
-def write_export(source: Source, export: Export, name: str, folder: Path, device: Device = "cpu") -> None:
+def write_export(source: ExportSource, export: Export, name: str, folder: Path, device: Device = "cpu") -> None:
     """Write an export's files, all but its card, into `folder`. Any calibration runs on `device`."""
     FORMATS[export.format].write(source, export, Calibration(source, export, name, device), folder)
 
@@ -69,7 +69,7 @@ def score_export(
     folder: Path,
     device: Device,
     on_load: Callable[[PreTrainedModel], object] = lambda model: None,
-) -> dict[str, Scored]:
+) -> dict[str, EvalResult]:
     """Load an export from its files and score the named evals on it. With no evals, the files are only loaded.
 
     Call this in another process than the writer's, so that nothing but the files can give the scores. `on_load` is

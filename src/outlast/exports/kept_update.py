@@ -6,12 +6,12 @@ from pathlib import Path
 from torch import Tensor
 
 from outlast.exports.formats.gguf.reading import stored_weights
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.job.settings.evals import Export
-from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
 
 
-def kept_share(source: Source, export: Export, folder: Path) -> float | None:
+def kept_update_share(source: ExportSource, export: Export, folder: Path) -> float | None:
     """Return the share of the checkpoint's update that the export in `folder` has kept.
 
     An update is the change from the starting model's weights. The export's update is projected on the checkpoint's, so
@@ -37,12 +37,12 @@ def kept_share(source: Source, export: Export, folder: Path) -> float | None:
     return dot_product / squared_norm if squared_norm else None
 
 
-def _weight_reader(source: Source, export: Export, folder: Path) -> Callable[[str], Tensor] | None:
+def _weight_reader(source: ExportSource, export: Export, folder: Path) -> Callable[[str], Tensor] | None:
     """Return a function that reads a weight of an unquantized export by the model's name for it, or else None."""
     if export.format == "gguf" and export.quantization in ("f16", "bf16"):
         return stored_weights(source.skeleton.model, folder).__getitem__
     if export.format != "hf":
         return None
-    files = Files(folder)
-    naming = Naming(source.skeleton.model, files.shapes)
+    files = StoredTensors(folder)
+    naming = WeightMapping(source.skeleton.model, files.shapes)
     return lambda name: source.read_stored(name, naming, files)

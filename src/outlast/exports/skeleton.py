@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.models.configs import load_config, read_config
-from outlast.models.hub.origins import KEY
+from outlast.models.configs import load_config, read_stored_config
+from outlast.models.hub.origins import PRETRAINED_KEY
 from outlast.models.loading import nf4
-from outlast.models.loading.adapters import own_name, token_rows
+from outlast.models.loading.adapters import name_without_adapters, trained_token_layers
 from outlast.models.loading.loader import build_model
-from outlast.models.loading.merge import weight_key
+from outlast.models.loading.merge import adapted_weight_name
 from outlast.models.loading.starting_model import empty_model
-from outlast.models.loading.stored_weights import Naming
+from outlast.models.loading.stored_weights import WeightMapping
 from outlast.models.parts import tower_weights
 
 
@@ -30,7 +30,7 @@ class ModelSkeleton:
             """The same model with its adapters, or None if the job has none."""
         self.tower = tower_weights(self.model)
         """The names of the weights outside the text model, such as those of a vision tower."""
-        stored_config = read_config(spec, KEY) if spec.quantize else None
+        stored_config = read_stored_config(spec, PRETRAINED_KEY) if spec.quantize else None
         self.nf4_layers = set(nf4.nf4_layers(self.model, spec, stored_config))
         self.adapter_paths: dict[str, str] = {}
         """For each weight that has a LoRA adapter, the path of the adapted layer in `peft_model`."""
@@ -38,7 +38,7 @@ class ModelSkeleton:
         """For each weight in which the rows of added tokens are trained, the path of peft's module for those rows."""
         if self.peft_model:
             self.adapter_paths = _adapter_paths(self.peft_model)
-            self.trained_token_paths = token_rows(self.peft_model)
+            self.trained_token_paths = trained_token_layers(self.peft_model)
 
         state = self.model.state_dict(keep_vars=True)
         self.tied_names = _tied_names(state)
@@ -51,9 +51,9 @@ class ModelSkeleton:
         """The tensors to export, without their values. A tied tensor appears once, under its first name."""
 
     @cached_property
-    def default_naming(self) -> Naming:
+    def default_naming(self) -> WeightMapping:
         """The keys under which transformers' `save_pretrained` would store the tensors."""
-        return Naming.usual(self.model, self.tensors)
+        return WeightMapping.as_saved(self.model, self.tensors)
 
     def _untie_adapted_weights(self) -> set[str]:
         """Turn off weight tying in the config if a tied weight has an adapter, and return the names that come apart.
@@ -73,7 +73,7 @@ class ModelSkeleton:
 def _adapter_paths(peft_model: PeftModel) -> dict[str, str]:
     """Map the name of each adapted weight, as the plain model has it, to the path of its LoRA layer."""
     return {
-        f"{own_name(path)}.{weight_key(layer)}": path
+        f"{name_without_adapters(path)}.{adapted_weight_name(layer)}": path
         for path, layer in peft_model.named_modules()
         if isinstance(layer, LoraLayer)
     }

@@ -6,7 +6,7 @@ without words, is taken whole. Only prose is searched.
 
 import re
 
-from outlast.data.quantities import last_number
+from outlast.data.formats.quantities import last_number
 from outlast.grading.math_equality import FUNCTION_NAMES
 
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")

@@ -10,7 +10,7 @@ import unicodedata
 from fractions import Fraction
 from functools import cache
 
-from outlast.data.quantities import SCALES, Quantity, only_number
+from outlast.data.formats.quantities import SCALES, Quantity, only_number
 from outlast.errors import OutlastError
 from outlast.grading.function_process import FunctionProcess
 from outlast.storage.records import Json

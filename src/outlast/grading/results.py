@@ -9,7 +9,7 @@ from outlast.storage.records import Json
 
 
 @dataclass
-class Scored:
+class EvalResult:
     """The metrics, per-row predictions and notes of one eval on one model. The fields are stored under these names."""
 
     metrics: dict[str, float] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Scored:
         stderr = ratio_stderr(values, [1] * len(values))
         self.add(metric, statistics.fmean(values), len(values), stderr, lower_is_better)
 
-    def include(self, prefix: str, part: "Scored") -> None:
+    def include(self, prefix: str, part: "EvalResult") -> None:
         """Add another result to this result, with `prefix` before each of its metric names, row ids and notes."""
         self.metrics |= {f"{prefix}/{metric}": value for metric, value in part.metrics.items()}
         self.spread |= {f"{prefix}/{metric}": details for metric, details in part.spread.items()}

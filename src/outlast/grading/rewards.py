@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 
-from outlast.data.prompts import Prompt
+from outlast.data.prompting.prompts import Prompt
 from outlast.errors import InputError, OutlastError
 from outlast.grading import matches
 from outlast.grading.function_process import FunctionError, FunctionProcess, NotANumberError
@@ -12,7 +12,7 @@ from outlast.grading.matches.base import Reference
 from outlast.job.settings.matches import Pattern, Reward
 from outlast.storage.records import Json
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 """How long a reward function may take for one answer."""
 _TRIAL_ROWS = 4
 _REGEX_REWARD = f"{matches.__name__}:{matches.regex_reward.__name__}"
@@ -27,7 +27,7 @@ class Rewards:
         """`key` is the setting that lists the rewards, for error messages."""
         self._specs = specs
         self._key = key
-        function_keys = {spec.code: f"{key}.{index}" for index, spec in enumerate(specs) if spec.code}
+        function_keys = {spec.function_path: f"{key}.{index}" for index, spec in enumerate(specs) if spec.function_path}
         if any(isinstance(spec.match, Pattern) for spec in specs):
             function_keys[_REGEX_REWARD] = key
         self._process = FunctionProcess(function_keys) if function_keys else None
@@ -43,8 +43,10 @@ class Rewards:
         values = dict.fromkeys(self.names, 0.0)
         for spec in self._specs:
             name = f"reward/{spec.label}"
-            if spec.code:
-                values[name] = self._call_function(spec, spec.code, prediction, prompt.row, reasoning, prompt.place)
+            if spec.function_path:
+                values[name] = self._call_function(
+                    spec, spec.function_path, prediction, prompt.row, reasoning, prompt.place
+                )
             elif isinstance(spec.match, Pattern):
                 row = {"regex": spec.match.regex, "answer": self._reference_of(prompt).answer}
                 values[name] = self._call_function(spec, _REGEX_REWARD, prediction, row, reasoning, prompt.place)
@@ -88,11 +90,11 @@ class Rewards:
         reward = f"The reward {spec.label}"
         where = _describe_answer(place, prediction)
         try:
-            value = self._process.call(function, prediction, row, reasoning, PATIENCE_SECONDS)
+            value = self._process.call(function, prediction, row, reasoning, TIMEOUT_SECONDS)
             if not math.isfinite(value):
                 raise NotANumberError(value)
         except TimeoutError:
-            raise OutlastError(f"{reward} took over {PATIENCE_SECONDS} s {where}. Give it a limit.") from None
+            raise OutlastError(f"{reward} took over {TIMEOUT_SECONDS} s {where}. Give it a limit.") from None
         except FunctionError as error:
             raise OutlastError(f"{reward} fails {where}: {error}") from None
         except NotANumberError as error:

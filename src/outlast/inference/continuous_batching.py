@@ -13,7 +13,7 @@ import torch
 from outlast.inference.pending import PendingCompletion
 from outlast.inference.sampler import CompletionRequest
 from outlast.inference.sampling import Sampling, choose_tokens
-from outlast.kernels.cpu.decoder import Decoder, Tokens
+from outlast.kernels.cpu.decoder import Decoder, DecoderInputs
 
 _DEFAULT_BATCH_SIZE = 64
 _CACHE_BYTES = 2 << 30
@@ -120,7 +120,7 @@ class _CacheSlots:
         self._last_admitted = sequence
 
 
-def _next_pass(running: list[_Sequence]) -> tuple[Tokens, list[_Sequence]]:
+def _next_pass(running: list[_Sequence]) -> tuple[DecoderInputs, list[_Sequence]]:
     """Return the inputs of the next forward pass, and the sequences whose next token that pass will predict.
 
     A sequence that is already generating contributes its latest token. Prompts fill the rest of the pass, strictly in
@@ -148,7 +148,7 @@ def _next_pass(running: list[_Sequence]) -> tuple[Tokens, list[_Sequence]]:
             break
         last_token_indices.append(len(token_ids) - 1)
         predicting.append(sequence)
-    inputs = Tokens(
+    inputs = DecoderInputs(
         torch.tensor(token_ids, dtype=torch.int64),
         torch.tensor(positions, dtype=torch.int64),
         torch.tensor(slot_offsets, dtype=torch.int64),

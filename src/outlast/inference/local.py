@@ -89,7 +89,7 @@ class LocalSampler:
 
     def _visible_text(self, tokens: Sequence[int]) -> str:
         """Decode tokens as a person would read them, without the chat template's turn markers."""
-        return self._markers.shown(self._markers.decode(tokens))
+        return self._markers.plain_text(self._markers.decode(tokens))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from outlast.inference.sampler import Completion, CompletionRequest, Sampler, StopReason
-from outlast.models.chat.response_parser import PROMPT_END, response_parser_of
+from outlast.models.chat.response_parser import PROMPT_TAIL_TOKENS, response_parser_of
 from outlast.models.chat.template import ChatTemplate
 
 
@@ -80,7 +80,7 @@ class TextSampler:
         if completion.stop_reason == StopReason.STOP_TOKEN:
             tokens = tokens[:-1]
         text_with_markers = self._parser.markers.decode(tokens)
-        text = self._parser.markers.shown(text_with_markers)
+        text = self._parser.markers.plain_text(text_with_markers)
         reasoning, answer = self._parser.split(self._end_of_prompt(request), text_with_markers)
         return Response(
             completion,
@@ -91,7 +91,7 @@ class TextSampler:
 
     def _end_of_prompt(self, request: CompletionRequest) -> str:
         """Decode as much of the prompt as the parser needs to tell whether the response begins inside reasoning."""
-        return self._tokenizer.decode(request.prompt[-PROMPT_END:])
+        return self._tokenizer.decode(request.prompt[-PROMPT_TAIL_TOKENS:])
 
 
 class _DeltaEmitter:

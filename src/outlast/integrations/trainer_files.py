@@ -12,7 +12,7 @@ from peft import PeftConfig, PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.exports.quantize.calibration import ROWS_FILE, sample
+from outlast.exports.quantize.calibration import ROWS_FILE, draw_calibration_rows
 from outlast.models.hub.files import ADAPTER_CONFIG, is_commit
 from outlast.system import scratch
 
@@ -92,7 +92,9 @@ def small_files(trainer: Trainer) -> dict[str, Tensor]:
         rows = trainer.train_dataset
         if hasattr(rows, "__len__") and hasattr(rows, "__getitem__"):
             # Reading a row may draw random numbers, but the callback seeds each step.
-            calibration_rows = sample(len(rows), lambda index: _token_sequences(rows[index]), model.config)
+            calibration_rows = draw_calibration_rows(
+                len(rows), lambda index: _token_sequences(rows[index]), model.config
+            )
             (folder / ROWS_FILE).write_text(json.dumps(calibration_rows))
         return _read_as_tensors(folder)
 

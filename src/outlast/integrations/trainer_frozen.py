@@ -7,8 +7,8 @@ from transformers import Trainer
 from outlast.errors import InputError
 from outlast.integrations.trainer_files import base_model_of, hub_commit_of
 from outlast.models.hub.files import model_folder
-from outlast.models.hub.origins import KEY
-from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.hub.origins import PRETRAINED_KEY
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
 
 
 def require_frozen_as_stored(trainer: Trainer, starting_model: str) -> None:
@@ -25,12 +25,12 @@ def require_frozen_as_stored(trainer: Trainer, starting_model: str) -> None:
     }
     if not starting_model or not frozen or is_sharded or getattr(model.config, "quantization_config", None):
         return
-    folder, _ = model_folder(starting_model, hub_commit_of(model), weights=True, key=KEY)
-    files = Files(folder)
+    folder, _ = model_folder(starting_model, hub_commit_of(model), weights=True, key=PRETRAINED_KEY)
+    files = StoredTensors(folder)
     # The model itself has peft's names, and a subclass of the user's may need further arguments.
     stock_class = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers"))
     with torch.device("meta"):
-        stored = Naming(stock_class(model.config), files.shapes)
+        stored = WeightMapping(stock_class(model.config), files.shapes)
     for name, weight in frozen.items():
         if name in stored and not _equals_up_to_rounding(weight, stored.read(name, files)):
             raise InputError(

@@ -18,19 +18,19 @@ from outlast.context import Checkpoint
 from outlast.context.checkpoint import lazy_tensors
 from outlast.errors import InputError
 from outlast.exports.exporter import check_exports
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.inference.sampler import context_limit
 from outlast.integrations.trainer_files import FILES_KEY, START_FILE, TrainingStart
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
 from outlast.job.settings.training import Lora, Model
-from outlast.models.configs import read_config
+from outlast.models.configs import read_stored_config
 from outlast.models.hub.files import is_adapter, model_folder
-from outlast.models.hub.origins import KEY
+from outlast.models.hub.origins import PRETRAINED_KEY
 from outlast.models.loading import adapters
 from outlast.models.loading.loader import Weights
 from outlast.models.loading.starting_model import empty_model
-from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
 from outlast.models.loading.weight_files import write_weights
 from outlast.system import scratch
 from outlast.training.validation import evaluator_of
@@ -74,7 +74,9 @@ def _unpack(job: Job, files: Mapping[str, Tensor]) -> Iterator[_UnpackedModel]:
             model = model.model_copy(update={"lora": Lora(), "quantize": start["quantize"]})
             model_with_config = starting_model
 
-        seq_len = job.data.seq_len or min(context_limit(read_config(model_with_config, KEY)), _MAX_DEFAULT_SEQ_LEN)
+        seq_len = job.data.seq_len or min(
+            context_limit(read_stored_config(model_with_config, PRETRAINED_KEY)), _MAX_DEFAULT_SEQ_LEN
+        )
         job = job.changed(data={"seq_len": seq_len}, train={"precision": start["precision"]})
         model_job = ModelJob.of(job.model_copy(update={"model": model, "entrypoint": None}))
         yield _UnpackedModel(folder, model_job, starting_model)
@@ -91,7 +93,7 @@ def check_evals_and_exports(job: Job, files: Mapping[str, Tensor]) -> list[str]:
         model_job = unpacked.job_on_starting_model() if has_adapters and unpacked.starting_model else unpacked.job
         evaluator = evaluator_of(model_job)
         _, _, eval_warnings = evaluator.check(job.best, job.exports)
-        source = Source(model_job.model_spec, evaluator.inputs.tokenizer, data=evaluator.inputs.data)
+        source = ExportSource(model_job.model_spec, evaluator.inputs.tokenizer, data=evaluator.inputs.data)
         whole_model_exports = {name: export for name, export in job.exports.items() if export.format != "adapter"}
         return eval_warnings + check_exports(source, whole_model_exports)
 
@@ -139,17 +141,19 @@ def _whole_model_weights(
     A weight that was frozen is not in `trained`, and is read from the files of `starting_model`.
     """
     with torch.random.fork_rng(devices=[]):
-        model = empty_model(job.model_spec, read_config(job.model, KEY), torch.float32)
+        model = empty_model(job.model_spec, read_stored_config(job.model, PRETRAINED_KEY), torch.float32)
     state = model.state_dict()
     # Unlike the state dict, these name a tied weight only once.
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in state]
-    naming = Naming.usual(model, {name: state[name] for name in names})
+    naming = WeightMapping.as_saved(model, {name: state[name] for name in names})
     frozen = set(names) - trained.keys()
     lacking = frozen
     if frozen and starting_model:
-        folder, _ = model_folder(str(starting_model.pretrained), starting_model.revision, weights=True, key=KEY)
-        files = Files(folder)
-        stored = Naming(model, files.shapes)
+        folder, _ = model_folder(
+            str(starting_model.pretrained), starting_model.revision, weights=True, key=PRETRAINED_KEY
+        )
+        files = StoredTensors(folder)
+        stored = WeightMapping(model, files.shapes)
         lacking = {name for name in frozen if name not in stored}
     if lacking:
         raise InputError(f"{min(lacking)} was frozen, so no checkpoint has it, and no starting model does.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from outlast.job.paths import Kind, map_paths
+from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.section import Section
 
@@ -37,7 +37,7 @@ def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
 def name_from_settings(job: Job) -> str:
     """Return a name such as `run-3fa85f64` that changes whenever the job's settings make it another run."""
 
-    def portable(_key: str, _kind: Kind, path: str) -> str:
+    def portable(_key: str, _kind: PathKind, path: str) -> str:
         return _file_name(path) if path.startswith("/") else path
 
     settings = job.model_dump(mode="json", include=_IDENTITY_SECTIONS, exclude=_RECORDED_BY_RUN, exclude_defaults=True)

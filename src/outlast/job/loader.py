@@ -13,7 +13,7 @@ from outlast.errors import InputError
 from outlast.job.identity import name_from_settings
 from outlast.job.limits import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, expanded_size
 from outlast.job.mistakes import describe_mistakes
-from outlast.job.paths import Kind, absolute, map_paths
+from outlast.job.paths import PathKind, absolute, map_paths
 from outlast.job.settings.job import Job, place_of
 from outlast.job.stored.files import stored_files_in
 from outlast.job.stored.frames import is_frame
@@ -48,7 +48,7 @@ def read_job(source: JobSource, overrides: Sequence[str] = ()) -> Job:
     for override in overrides:
         room -= _apply_override(tree, places, override, room)
 
-    def make_absolute(key: str, kind: Kind, path: str) -> str:
+    def make_absolute(key: str, kind: PathKind, path: str) -> str:
         place = place_of(key, places)
         if "://" in path and _URL_WITH_CREDENTIALS.search(path):
             raise InputError(f"{place}: {key}: a URL must not hold credentials. Put them in the environment.")
@@ -67,7 +67,7 @@ def validate_job(tree: Json, places: dict[str, str]) -> Job:
     """Check a job's settings and return them as a `Job`. `places` says where each dotted key was written."""
     expanded_size(tree, place_of("", places))
     try:
-        return Job.model_validate(tree).placed(places)
+        return Job.model_validate(tree).with_places(places)
     except ValidationError as error:
         raise InputError(describe_mistakes(error, tree, places)) from None
 

@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["file", "data", "model", "code"]
+PathKind = Literal["file", "data", "model", "code"]
 """What a path names: a plain file or folder, rows, a model, or a function."""
 
 # These keys leave list indices out, and `*` stands for one name of the user's.
-_KEYS_BY_KIND: dict[Kind, tuple[str, ...]] = {
+_KEYS_BY_KIND: dict[PathKind, tuple[str, ...]] = {
     "file": ("workdir", "data.chat_template", "evals.*.dataset_uri", "evals.*.gauntlet", "evals.*.data_root"),
     "data": (
         "data.train",
@@ -39,14 +39,14 @@ _OTHER_VALUES = {
     "data.validation": r"[\d.]+(e-?\d+)? ?%?",
     "exports.*.calibration": "none",
 }
-_HUB_NAMES: dict[Kind, str] = {
+_HUB_NAMES: dict[PathKind, str] = {
     "model": r"\w[\w.-]*(/[\w.-]+)?",
     "data": r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?(:[\w.:\[\]%-]+)?",
 }
 _FILE_ENDING = r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|arrow|npy|ya?ml|gz|bz2|xz|zst|zip)$"
 
 
-def kind_of(names: Sequence[str], value: str | None = None) -> Kind | None:
+def kind_of(names: Sequence[str], value: str | None = None) -> PathKind | None:
     """Return the kind of path that the setting with these names holds, or None if it holds no path.
 
     With a `value`, the answer is also None where that value is a keyword or a share, such as `none` or `5%`.
@@ -61,7 +61,7 @@ def kind_of(names: Sequence[str], value: str | None = None) -> Kind | None:
     return None
 
 
-def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str | int, ...] = ()) -> Any:
+def map_paths(tree: Any, change: Callable[[str, PathKind, str], str], key: tuple[str | int, ...] = ()) -> Any:
     """Return a copy of a job's settings in which each path is replaced by `change(dotted key, kind, path)`."""
     if isinstance(tree, dict):
         return {name: map_paths(value, change, (*key, str(name))) for name, value in tree.items()}
@@ -73,7 +73,7 @@ def map_paths(tree: Any, change: Callable[[str, Kind, str], str], key: tuple[str
     return change(".".join(map(str, key)), kind, tree) if kind else tree
 
 
-def absolute(path: str, kind: Kind, base: Path) -> str:
+def absolute(path: str, kind: PathKind, base: Path) -> str:
     """Return `path` as seen from the folder `base`. URLs, hub names and module names stay as they are."""
     if "://" in path:
         return path
@@ -85,7 +85,7 @@ def absolute(path: str, kind: Kind, base: Path) -> str:
     return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
 
 
-def _is_hub_name(path: str, kind: Kind, base: Path) -> bool:
+def _is_hub_name(path: str, kind: PathKind, base: Path) -> bool:
     """Return whether `path` has the form of a name on the hub, and names nothing in the folder `base`."""
     if kind not in _HUB_NAMES or not re.fullmatch(_HUB_NAMES[kind], path) or re.search(_FILE_ENDING, path):
         return False

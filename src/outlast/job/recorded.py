@@ -9,7 +9,7 @@ if TYPE_CHECKING:  # Reading a run needs no pydantic.
     from outlast.job.settings.job import Job
 
 
-def as_shown(recorded: Json) -> Json:
+def without_bulky_settings(recorded: Json) -> Json:
     """Return a run's settings without their bulky parts: a trained tokenizer's merges, and the held-out rows."""
     shown = dict(recorded)
     if "data" in recorded:

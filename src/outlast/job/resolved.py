@@ -27,7 +27,7 @@ class ModelSpec(Model):
         """Return a copy with some settings replaced. The copy is not validated."""
         return self.model_copy(update=settings)
 
-    def about(self, pretrained: str, revision: str | None = None) -> Self:
+    def for_other_model(self, pretrained: str, revision: str | None = None) -> Self:
         """Return the spec of another pretrained model, which is loaded as it is stored and is not trained."""
         other = Model(pretrained=pretrained, revision=revision, trust_remote_code=self.trust_remote_code)
         return self.changed(**dict(other) | {"trains": False})
@@ -46,7 +46,7 @@ class DataSpec(Data):
     """The model's vocabulary size, if its architecture gives one in place of the tokenizer's."""
 
 
-class Recipe(Train):
+class PlannedTrain(Train):
     """The `train` section once planning has chosen the duration, the batch size and the learning rate."""
 
     duration: Cadence
@@ -63,7 +63,7 @@ class ModelJob(Job):
     def of(cls, job: Job) -> Self:
         """Return the same job as this class, without validating it again."""
         assert job.model
-        return cast(Self, cls.model_construct(**dict(job)).placed(job.places))
+        return cast(Self, cls.model_construct(**dict(job)).with_places(job.places))
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -91,8 +91,8 @@ class ModelJob(Job):
 class TrainingJob(ModelJob):
     """A job that trains a model, once planning has filled in its defaults."""
 
-    train: Recipe
+    train: PlannedTrain
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        return super().of(job.model_copy(update={"train": Recipe.model_construct(**dict(job.train))}))
+        return super().of(job.model_copy(update={"train": PlannedTrain.model_construct(**dict(job.train))}))

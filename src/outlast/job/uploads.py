@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-UPLOAD = "upload://"
+UPLOAD_PREFIX = "upload://"
 """Begins each path of a submitted job that names files which were sent with the job."""
-MOST_FILES = 2000
+MAX_UPLOADED_FILES = 2000
 # There are no pickled weights here, no Python, and no adapter_config.json, which names another model to load.
 MODEL_FILES = (
     "config.json",

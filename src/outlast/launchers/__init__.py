@@ -25,7 +25,7 @@ class LauncherSpec(NamedTuple):
     """The module that has the launcher's `launch` or `main` function."""
     extra: str | None = None
     """The pip extra that installs the launcher's library, which is also the name of that library's module."""
-    leads: Callable[[Mapping[str, str]], bool] = lambda environment: True
+    is_lead_process: Callable[[Mapping[str, str]], bool] = lambda environment: True
     """Where a platform starts several commands at once, tells from the environment whether this one shows the run."""
     scheduler: str | None = None
     """The launcher's `Scheduler` class, as `module:class`, if the run is submitted as a job."""
@@ -33,7 +33,7 @@ class LauncherSpec(NamedTuple):
 
 LAUNCHERS = {
     "local": LauncherSpec("outlast.launchers.local"),
-    "platform": LauncherSpec("outlast.launchers.torchrun.launcher", leads=is_first_process),
+    "platform": LauncherSpec("outlast.launchers.torchrun.launcher", is_lead_process=is_first_process),
     "ray": LauncherSpec("outlast.launchers.ray.launcher", extra="ray"),
     "slurm": LauncherSpec(
         "outlast.launchers.slurm.batch_job",

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.loader import validate_job
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.process.spawner import Spawner
 from outlast.runs import lease
 from outlast.runs.journal.entries import RunEnded
 from outlast.runs.journal.journal import Journal
-from outlast.runs.journal.migrate import upgraded
+from outlast.runs.journal.migrate import upgrade_job
 from outlast.storage.records import Json, Message
 from outlast.storage.store import open_store
 from outlast.system.signals import Signals, StoppedError
@@ -31,7 +31,7 @@ def command(launcher: str, *arguments: str) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Handover(Message):
-    """A `Request` in a form that can be stored, or sent to another process."""
+    """A `RunRequest` in a form that can be stored, or sent to another process."""
 
     job: Json
     places: dict[str, str]
@@ -42,7 +42,7 @@ class Handover(Message):
     parent: str | None = None
 
     @classmethod
-    def from_request(cls, request: Request, **subclass_fields: Any) -> Self:
+    def from_request(cls, request: RunRequest, **subclass_fields: Any) -> Self:
         return cls(
             job=request.job.model_dump(mode="json"),
             places=request.job.places,
@@ -53,11 +53,11 @@ class Handover(Message):
         )
 
     @contextmanager
-    def open_request(self) -> Iterator[Request]:
+    def open_request(self) -> Iterator[RunRequest]:
         """Rebuild the request in this process. During the `with` block, stop signals are caught into its `signals`."""
-        job = validate_job(upgraded(self.job), self.places)
+        job = validate_job(upgrade_job(self.job), self.places)
         with Signals().caught() as signals, closing(Spawner(job)) as spawner:
-            yield Request(job, open_store(self.url), spawner, signals, self.take_over, self.parent)
+            yield RunRequest(job, open_store(self.url), spawner, signals, self.take_over, self.parent)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Outcome(Message):
         return RunEnded("failed" if self.status else "completed", self.error or "", self.status)
 
 
-def wait_for_previous_supervisor(request: Request, journal: Journal) -> None:
+def wait_for_previous_supervisor(request: RunRequest, journal: Journal) -> None:
     """Wait, for up to `compute.hang_timeout`, until no other supervisor has the run.
 
     A platform may start our processes again while the supervisor from its last start is still saving.

@@ -1,6 +1,7 @@
 """What the supervisor and a launcher need of each other.
 
-The supervisor decides what runs, and when. A `Launcher` only starts the processes, and a `Group` reports on them.
+The supervisor decides what runs, and when. A `Launcher` only starts the processes, and `TaskProcesses` reports on
+them.
 """
 
 import threading
@@ -21,7 +22,7 @@ from outlast.system.signals import Signals
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """What `outlast run` was asked to do, and the means that this process has to do it."""
 
     job: Job
@@ -35,7 +36,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Site:
+class LaunchContext:
     """What the supervisor gives to a launcher's constructor, when it is about to claim the run."""
 
     store: Store
@@ -46,7 +47,7 @@ class Site:
     """A launcher sets this when a process has exited, to make the supervisor look at once."""
 
 
-class Group(Protocol):
+class TaskProcesses(Protocol):
     """The processes of one task: all the ranks of an attempt, or one worker, which counts as rank 0.
 
     `signal` and `kill` may be called from any thread, and must never wait for storage.
@@ -88,17 +89,17 @@ class Launcher(ABC):
         """Make room for the next attempt, and return how many ranks it gets. Return 0 to be asked again later."""
 
     @abstractmethod
-    def start_ranks(self, path: str, count: int) -> Group:
+    def start_ranks(self, path: str, count: int) -> TaskProcesses:
         """Start the `count` ranks that were reserved. `path` is the attempt's folder within the run."""
 
     @abstractmethod
-    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Group:
+    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> TaskProcesses:
         """Start one worker, such as an eval or an export. `path` is its task's folder within the run.
 
         `label` is a name to show in a cluster's listings. `compute` is set if the worker needs resources of its own.
         """
 
-    def tend_waiting_worker(self) -> None:  # noqa: B027
+    def retry_waiting_worker(self) -> None:  # noqa: B027
         """Do whatever helps a worker that has not started yet. The supervisor calls this repeatedly while one waits."""
 
     def successor(self) -> Json | None:
@@ -115,8 +116,8 @@ class Supervision(Protocol):
     def open_journal(self, store: Store) -> Journal:
         """Return the journal of the run in `store`, which is empty for a new run."""
 
-    def next_claim(self, request: Request, journal: Journal) -> tuple[Claimed, Resolved] | None:
+    def next_claim(self, request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved] | None:
         """Check the job, and return the entry that would claim the run, or None if nothing is left to do."""
 
-    def supervise(self, request: Request, make_launcher: Callable[[Site], Launcher]) -> int:
+    def supervise(self, request: RunRequest, make_launcher: Callable[[LaunchContext], Launcher]) -> int:
         """Claim the run and supervise it in this process until it ends or stops. Return the exit status."""

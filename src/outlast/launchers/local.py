@@ -2,7 +2,7 @@
 
 from outlast.errors import InputError
 from outlast.job.settings.evals import EvalCompute
-from outlast.launchers.interface import Launcher, Request, Site, Supervision
+from outlast.launchers.interface import LaunchContext, Launcher, RunRequest, Supervision
 from outlast.launchers.process.children import Children
 from outlast.launchers.ranks import RankVariables, rank_variables, worker_variables
 from outlast.system import gpus
@@ -10,7 +10,7 @@ from outlast.system import gpus
 _MAX_CPU_RANKS = 256
 
 
-def launch(request: Request, supervision: Supervision) -> int:
+def launch(request: RunRequest, supervision: Supervision) -> int:
     """Supervise the run in this process, with its ranks on this machine, and return the exit status."""
     return supervision.supervise(request, LocalLauncher)
 
@@ -18,7 +18,7 @@ def launch(request: Request, supervision: Supervision) -> int:
 class LocalLauncher(Launcher):
     """Runs one rank for each GPU, or as many as `compute.ranks` says, as child processes."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LaunchContext) -> None:
         self._site = site
         self._started: list[Children] = []
         compute = site.job.compute

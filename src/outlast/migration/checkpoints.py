@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from outlast.data.sampling.branches import Member, Mix, Track
+from outlast.data.sampling.branches import Mix, Track, TrackedSource
 from outlast.data.sampling.order import Order, Stream
-from outlast.data.sampling.split import spread_over
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.split import spaced_indices
+from outlast.data.sampling.training_data import TrainingData
 from outlast.storage.records import Json
 
 
@@ -48,7 +48,7 @@ def _position_of_second_release(position: Json, data: TrainingData) -> Json:
     return position | {"mix": mix, "fingerprint": ""}
 
 
-def _with_withheld_examples(track: Json, todays_members: dict[str, Member]) -> Json:
+def _with_withheld_examples(track: Json, todays_members: dict[str, TrackedSource]) -> Json:
     """Return a saved track that lists each source's held-out examples, of which 0.2.0 saved only the number."""
     members = []
     for member in track["members"]:
@@ -56,7 +56,7 @@ def _with_withheld_examples(track: Json, todays_members: dict[str, Member]) -> J
         if today and today.size == member["size"] and len(today.withheld) == member["withheld"]:
             withheld = today.withheld
         else:
-            withheld = spread_over(member["size"] + member["withheld"], member["withheld"])
+            withheld = spaced_indices(member["size"] + member["withheld"], member["withheld"])
         members.append(member | {"withheld": withheld})
     return track | {"members": members}
 
@@ -68,7 +68,7 @@ def _parent_mix(data: TrainingData, order: Json | None, position: int) -> Mix:
     """
     if not order:
         nothing = np.empty(0, np.int64)
-        unknown = Member("", "", position + 1, nothing, 0, nothing)
+        unknown = TrackedSource("", "", position + 1, nothing, 0, nothing)
         return Mix([Track([unknown], Stream(unknown.size, 0, False, 0))], [1.0])
     sizes = [len(part) for part in data.train.parts] if order["weights"] else [len(data.train)]
     return Mix.of(replace(data, order=Order(sizes, order["weights"] or [1.0], order["seed"], order["shuffle"])))

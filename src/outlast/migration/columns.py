@@ -1,7 +1,7 @@
 """The columns that a run of an earlier release passed over, and that are refused today."""
 
 from outlast.data.formats.row_errors import UnreadColumn
-from outlast.data.training_data import other_source, training_sources
+from outlast.data.sampling.training_data import source_at, training_sources
 from outlast.job.resolved import ModelJob
 from outlast.training.objectives import data_spec
 
@@ -21,6 +21,6 @@ def _unread_columns(job: ModelJob) -> set[str]:
     data = data_spec(job)
     sources = list(training_sources(data))
     if isinstance(data.validation, list):
-        sources += [other_source(path, data, "data.validation") for path in data.validation]
-    meanings = (entry.meaning for source in sources for entry in source.entries())
+        sources += [source_at(path, data, "data.validation") for path in data.validation]
+    meanings = (entry.parsed for source in sources for entry in source.entries())
     return {meaning.column for meaning in meanings if isinstance(meaning, UnreadColumn)}

@@ -6,9 +6,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
 from outlast.models.chat.tokenizer import load_tokenizer
-from outlast.models.configs import auto_class, load_config, read_config
-from outlast.models.hub.origins import KEY
-from outlast.models.loading.lora_targets import targets_of
+from outlast.models.configs import auto_class, load_config, read_stored_config
+from outlast.models.hub.origins import PRETRAINED_KEY
+from outlast.models.loading.lora_targets import lora_targets_of
 from outlast.models.loading.starting_model import empty_model
 from outlast.models.parts import LINEAR
 from outlast.runs.journal.state import RunState
@@ -22,7 +22,7 @@ def with_recorded_model(job: Job, state: RunState) -> Job:
     is_of_first_release = bool(state.unmigrated and state.unmigrated["model"] == 1)
     if not (is_of_first_release and job.model and job.model.pretrained):
         return job
-    config = read_config(job.model, KEY)
+    config = read_stored_config(job.model, PRETRAINED_KEY)
     if auto_class(config, job.model) is not AutoModelForCausalLM and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         job = job.changed(model={"text_only": True})
     spec = ModelJob.of(job).model_spec
@@ -31,7 +31,7 @@ def with_recorded_model(job: Job, state: RunState) -> Job:
     with torch.random.fork_rng(devices=[]):
         model = empty_model(spec, load_config(spec, load_tokenizer(spec)), torch.float32)
     released_layers = _adapted_layers(model, spec.lora.targets)
-    default_targets, default_experts = targets_of(model, spec.lora.model_copy(update={"targets": None}))
+    default_targets, default_experts = lora_targets_of(model, spec.lora.model_copy(update={"targets": None}))
     is_todays_default = not default_experts and released_layers == _adapted_layers(model, default_targets)
     if is_todays_default and not spec.lora.targets:
         return job

@@ -12,24 +12,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outlast.data.formats.row_errors import LeftOut
+from outlast.data.formats.row_errors import MarkedAsBad
 from outlast.data.readers.rows import BadRow
-from outlast.data.sampling.prompt_groups import Prompts, group_prompts, trained_keys
+from outlast.data.sampling.prompt_groups import PromptGroups, group_prompts, trained_keys
 from outlast.data.sampling.split import (
     Ancestry,
     ancestry_from,
     counts_to_hold_out,
     from_gaps,
-    shared_out,
-    split_of,
-    splits_of_share,
-    spread_over,
+    make_share_splits,
+    make_split,
+    proportional_counts,
+    spaced_indices,
     to_gaps,
-    unseen_in,
+    unseen_numbers,
 )
-from outlast.data.tokenize.examples import Conversations, row_id
-from outlast.data.tokenize.source import Loaded, as_examples
-from outlast.data.training_data import prepare_data
+from outlast.data.sampling.training_data import prepare_data
+from outlast.data.tokenize.examples import ConversationExamples, row_id
+from outlast.data.tokenize.loaded_source import LoadedSource, as_examples
 from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
@@ -37,7 +37,7 @@ from outlast.job.settings.training import Split
 from outlast.migration.columns import with_unread_columns_ignored
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.runs.journal.state import RunState
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 from outlast.training.objectives import data_spec
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -50,8 +50,8 @@ class JobSources(NamedTuple):
     """A job as it can be read today, with its loaded sources."""
 
     job: ModelJob
-    train: list[Loaded]
-    validation: list[Loaded]
+    train: list[LoadedSource]
+    validation: list[LoadedSource]
     """The files of `data.validation`. Empty if a share of the training rows is held out."""
 
 
@@ -92,14 +92,14 @@ def released_splits(sources: JobSources, state: RunState, inherited: Ancestry) -
     job, train, validation = sources
     prompts = group_prompts(train + validation)
     if validation:
-        splits = [split_of(source, _NO_ROWS, _NO_ROWS) for source in train]
+        splits = [make_split(source, _NO_ROWS, _NO_ROWS) for source in train]
         for file_prompts in prompts[len(train) :]:
             none_seen = np.zeros(len(file_prompts.rows), bool)
-            splits.append(split_of(file_prompts.source, _NO_ROWS, unseen_in(file_prompts, none_seen)))
+            splits.append(make_split(file_prompts.source, _NO_ROWS, unseen_numbers(file_prompts, none_seen)))
     else:
         share = None if isinstance(job.data.validation, list) else job.data.validation
         withheld = _withheld_rows(train, share, state)
-        splits = splits_of_share(prompts, [(numbers, 0) for numbers in withheld], share)
+        splits = make_share_splits(prompts, [(numbers, 0) for numbers in withheld], share)
     trained = np.union1d(inherited.keys, ancestry_from(prompts[: len(train)], splits).keys)
     return [
         _without_trained_prompts(source_prompts, split, trained)
@@ -107,15 +107,15 @@ def released_splits(sources: JobSources, state: RunState, inherited: Ancestry) -
     ]
 
 
-def _without_trained_prompts(prompts: Prompts, split: Split, trained: np.ndarray) -> Split:
+def _without_trained_prompts(prompts: PromptGroups, split: Split, trained: np.ndarray) -> Split:
     """Return `split` so that it scores no row whose prompt has one of the hashes in `trained`."""
-    if not isinstance(prompts.source.whole, Conversations):
+    if not isinstance(prompts.source.all_examples, ConversationExamples):
         return split
-    scored = np.intersect1d(from_gaps(split.scored), unseen_in(prompts, prompts.is_among(trained)))
+    scored = np.intersect1d(from_gaps(split.scored), unseen_numbers(prompts, prompts.is_among(trained)))
     return split.model_copy(update={"scored": to_gaps(scored)})
 
 
-def _withheld_rows(sources: list[Loaded], share: float | None, state: RunState) -> list[np.ndarray]:
+def _withheld_rows(sources: list[LoadedSource], share: float | None, state: RunState) -> list[np.ndarray]:
     """Return, for each source, the numbers of the rows that the release held out.
 
     Each guess at the usable rows is tried, until one leaves as many examples as the run recorded. If none does, no
@@ -126,13 +126,13 @@ def _withheld_rows(sources: list[Loaded], share: float | None, state: RunState) 
     if share == 0:
         return nothing_withheld
     rules = state.unmigrated["data"]
-    count_held_out = shared_out if rules == 1 else counts_to_hold_out
+    count_held_out = proportional_counts if rules == 1 else counts_to_hold_out
     for guess in zip(*(_guess_usable_rows(source, rules) for source in sources), strict=True):
         sizes = [len(usable.numbers) for usable in guess]
         withheld = []
         trained_examples = 0
         for usable, count in zip(guess, count_held_out(sizes, share), strict=True):
-            places = spread_over(len(usable.numbers), count)
+            places = spaced_indices(len(usable.numbers), count)
             withheld.append(usable.numbers[places])
             trained_examples += int(np.delete(usable.examples, places).sum())
         if trained_examples == state.facts["examples"]:
@@ -140,14 +140,14 @@ def _withheld_rows(sources: list[Loaded], share: float | None, state: RunState) 
     return nothing_withheld
 
 
-def _guess_usable_rows(source: Loaded, rules: int) -> Iterator[_UsableRows]:
+def _guess_usable_rows(source: LoadedSource, rules: int) -> Iterator[_UsableRows]:
     """Yield three guesses at the rows of `source` that a release with that version of the data rules could use.
 
     All have today's rows. The first adds every other readable row, the second only those that today's rules leave out
     on purpose, and the third none.
     """
-    whole = source.whole
-    if not isinstance(whole, Conversations):
+    whole = source.all_examples
+    if not isinstance(whole, ConversationExamples):
         every_window = _UsableRows(np.arange(len(whole)), np.ones(len(whole), np.int64))
         yield from [every_window] * 3
         return
@@ -159,9 +159,9 @@ def _guess_usable_rows(source: Loaded, rules: int) -> Iterator[_UsableRows]:
     left_out = []
     for entry in source.prepared.source.entries():
         entry_id = row_id(entry.place.file, entry.place.number)
-        if isinstance(entry.meaning, LeftOut):
+        if isinstance(entry.parsed, MarkedAsBad):
             left_out.append(entry_id)
-        if isinstance(entry.meaning, LeftOut) or not isinstance(entry.meaning, BadRow):
+        if isinstance(entry.parsed, MarkedAsBad) or not isinstance(entry.parsed, BadRow):
             readable.append(entry_id)
     for candidates in (readable, left_out, []):
         added = np.setdiff1d(np.array(candidates, np.int64), todays_ids)
@@ -169,7 +169,7 @@ def _guess_usable_rows(source: Loaded, rules: int) -> Iterator[_UsableRows]:
         yield _UsableRows(np.insert(numbers, places, added), np.insert(examples, places, 1))
 
 
-def _had_an_answer_left(rows: Conversations) -> np.ndarray:
+def _had_an_answer_left(rows: ConversationExamples) -> np.ndarray:
     """Return, for each record, whether the releases could shorten it to `seq_len` and still have an answer to learn.
 
     They cut a conversation anywhere after the first token of its first reply, and took a pair's excess from its prompt.
@@ -182,7 +182,7 @@ def _had_an_answer_left(rows: Conversations) -> np.ndarray:
     return (excess <= 0) | (excess <= prompt_length - 1 - _MIN_PAIR_PROMPT_TOKENS)
 
 
-def released_ancestry(state: RunState, new_sources: list[Loaded], inherited: Ancestry) -> Ancestry | None:
+def released_ancestry(state: RunState, new_sources: list[LoadedSource], inherited: Ancestry) -> Ancestry | None:
     """Return what the run with `state` trained on, added to what the runs before it did, which is `inherited`.
 
     `new_sources` are those of the job that starts from this run; the run's files may now be among them. The result is
@@ -204,7 +204,7 @@ def released_ancestry(state: RunState, new_sources: list[Loaded], inherited: Anc
     return _ancestry_of_edited_files(job, new_sources, inherited)
 
 
-def _possible_paths(job: ModelJob, state: RunState, new_sources: list[Loaded]) -> Iterator[list[str]]:
+def _possible_paths(job: ModelJob, state: RunState, new_sources: list[LoadedSource]) -> Iterator[list[str]]:
     """Yield lists of paths at which the run's sources may be now: among `new_sources`, or where they were."""
     for chosen in islice(permutations(new_sources, len(job.data.train)), _MAX_TRIED_ARRANGEMENTS):
         if _are_files_of_run(chosen, state):
@@ -220,12 +220,12 @@ def _with_training_paths(job: ModelJob, paths: list[str]) -> ModelJob:
     return job.changed(data={"train": train, "validation": share})
 
 
-def _are_files_of_run(sources: Sequence[Loaded], state: RunState) -> bool:
+def _are_files_of_run(sources: Sequence[LoadedSource], state: RunState) -> bool:
     """Return whether `sources`, in this order, have the content that the run with `state` trained on."""
-    return digest([source.prepared.content for source in sources]) == state.content["data.train"]
+    return hash_values([source.prepared.content for source in sources]) == state.content["data.train"]
 
 
-def _ancestry_of_edited_files(job: ModelJob, new_sources: list[Loaded], inherited: Ancestry) -> Ancestry | None:
+def _ancestry_of_edited_files(job: ModelJob, new_sources: list[LoadedSource], inherited: Ancestry) -> Ancestry | None:
     """Take every prompt to be trained on in those `new_sources` that have a path of `job`. None if there is none.
 
     A file that has been edited since may still hold any of the rows that it held then.

@@ -27,7 +27,15 @@ from outlast.models.hub.origins import origin_of
 from outlast.models.stored_quantization import check_can_dequantize
 from outlast.text import did_you_mean
 
-BAD_VALUES = (ValueError, TypeError, KeyError, ArithmeticError, AssertionError, RuntimeError, StrictDataclassError)
+BAD_CONFIG_ERRORS = (
+    ValueError,
+    TypeError,
+    KeyError,
+    ArithmeticError,
+    AssertionError,
+    RuntimeError,
+    StrictDataclassError,
+)
 """The errors that transformers raises for settings that make no model."""
 _OLDER_SPELLINGS = {"torch_dtype", "rope_theta", "rope_scaling", "partial_rotary_factor"}
 """Keys that no config declares any more, but that every config still takes."""
@@ -46,7 +54,7 @@ def load_config(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> Pretrain
     if spec.architecture is not None:
         config = _config_from_architecture(spec.architecture, tokenizer)
     else:
-        config = read_config(spec, "model.pretrained")
+        config = read_stored_config(spec, "model.pretrained")
     if spec.trains:
         make_causal(config)
     if spec.pretrained and (spec.trains or spec.add_tokens or origin_of(spec).adapter):
@@ -99,7 +107,7 @@ def new_tokens(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, config: Pret
 
     They are those that the stored model has no row for, and those in `model.add_tokens` and `model.lora.tokens`.
     """
-    stored_size = read_config(spec, "model.pretrained").get_text_config().vocab_size
+    stored_size = read_stored_config(spec, "model.pretrained").get_text_config().vocab_size
     named = list(spec.add_tokens)
     if spec.lora and spec.lora.tokens:
         named += spec.lora.tokens
@@ -131,7 +139,7 @@ def first_line(error: Exception) -> str:
     return str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
 
 
-def read_config(model: Model, key: str) -> PretrainedConfig:
+def read_stored_config(model: Model, key: str) -> PretrainedConfig:
     """Return a pretrained model's config as it is stored. `key` is the job's setting that an InputError points to."""
     origin = origin_of(model, key=key)
     name = origin.name
@@ -139,7 +147,7 @@ def read_config(model: Model, key: str) -> PretrainedConfig:
         raise InputError(f"{name} has no config.json. Give a transformers model or a peft adapter, not GGUF.", key)
     try:
         config = AutoConfig.from_pretrained(origin.folder, trust_remote_code=model.trust_remote_code)
-    except (OSError, *BAD_VALUES) as error:
+    except (OSError, *BAD_CONFIG_ERRORS) as error:
         if "trust_remote_code" in str(error):
             fix = "Read the code, and if you trust it set model.trust_remote_code=true."
             raise InputError(f"{name} runs Python code of its own. {fix}", key) from error
@@ -158,7 +166,7 @@ def _config_from_architecture(architecture: dict[str, Any], tokenizer: PreTraine
     _check_settings(config_class, settings)
     try:
         config = config_class(**(_default_settings(config_class, settings, tokenizer) | settings))
-    except BAD_VALUES as error:
+    except BAD_CONFIG_ERRORS as error:
         raise InputError(f"model.architecture: {first_line(error)}.", "model.architecture") from error
     key_heads = getattr(config, "num_key_value_heads", None)
     if isinstance(key_heads, int) and (key_heads < 1 or config.num_attention_heads % key_heads):

@@ -23,7 +23,7 @@ _UNIFORM_STD = 48**-0.5
 _SMALLEST_SHORTFALL = 0.001
 
 
-class Draws:
+class StochasticRounder:
     """Rounds stochastically, with random numbers that follow from a name alone.
 
     The generator is PCG64, from which NumPy promises the same bits in every version.
@@ -32,7 +32,7 @@ class Draws:
     def __init__(self, name: str) -> None:
         self._generator = np.random.PCG64(xxhash.xxh3_64_intdigest(name.encode()))
 
-    def rounded(self, numbers: Tensor) -> Tensor:
+    def round(self, numbers: Tensor) -> Tensor:
         """Round each number down or up to a whole number. Its fractional part is the chance that it goes up."""
         count = numbers.numel()
         random_bits = self._generator.random_raw((count + 1) // 2).view(np.uint32)[:count]
@@ -42,7 +42,7 @@ class Draws:
         return floor.add_(uniform.to(numbers.device) < numbers - floor)
 
 
-def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def round_keeping_update(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert a weight to `dtype`: to the nearest values, or stochastically if the nearest would lose its update.
 
     The random numbers follow from `name`, so the same weight always gives the same result.
@@ -51,10 +51,10 @@ def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
     result = torch.empty(tensor.numel(), dtype=dtype, device=tensor.device)
     # The dtype is part of the seed. Otherwise a weight that went up in fp16 would always go up again in bf16.
-    rounder = Draws(f"{name} {dtype}")
+    rounder = StochasticRounder(f"{name} {dtype}")
     for chunk, result_chunk in zip(_fp32_chunks(tensor), result.split(_CHUNK_SIZE), strict=True):
-        spacing = steps_of(chunk, dtype)
-        rounded = rounder.rounded(chunk / spacing) * spacing
+        spacing = spacing_at(chunk, dtype)
+        rounded = rounder.round(chunk / spacing) * spacing
         result_chunk.copy_(torch.where(chunk.isfinite(), rounded, chunk))
     return result.view(tensor.shape)
 
@@ -78,7 +78,7 @@ def nearest_loses_update(tensor: Tensor, dtype: torch.dtype) -> bool:
     return any(0 < _mean_distance_to_nearest(tensor, grid) < crowded_below for grid in grids)
 
 
-def steps_of(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+def spacing_at(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     """Return, for each fp32 number, the spacing between the two values of `dtype` that it lies between."""
     powers_of_two = (numbers.view(torch.int32) & _FP32_EXPONENT_BITS).view(torch.float32)
     # A spacing that is subnormal in fp32 might be flushed to zero.
@@ -90,7 +90,7 @@ def _mean_distance_to_nearest(tensor: Tensor, dtype: torch.dtype) -> float:
     """Return the mean distance from the tensor's numbers to the nearest value of `dtype`, in units of its spacing."""
     total = 0
     for chunk in _fp32_chunks(tensor):
-        in_spacings = chunk / steps_of(chunk, dtype)
+        in_spacings = chunk / spacing_at(chunk, dtype)
         distances = in_spacings.sub_(in_spacings.round()).abs_().nan_to_num_()
         # A sum of whole numbers does not depend on the number of threads.
         total += int(distances.mul_(2**24).long().sum())

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
-from outlast.models.configs import load_config, read_config
-from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.configs import load_config, read_stored_config
+from outlast.models.hub.origins import PRETRAINED_KEY, origin_of
 from outlast.models.loading import nf4
 from outlast.models.loading.adapters import load_adapter
 from outlast.models.loading.loader import choose_trained_weights, trained_weights
@@ -39,17 +39,17 @@ class ModelSizes:
     """The parameters of the embeddings and the output layer, which are never quantized."""
     layer_outputs: int
     """How many values the linear layers of one block produce for a token."""
-    rounded_parameters: int = 0
+    nf4_parameters: int = 0
     """The parameters that `model.quantize` holds in 4 bits."""
     expert_parameters: int = 0
     """The parameters in stacks of experts, which are never held in 4 bits."""
-    adapted_experts: int = 0
+    adapted_expert_parameters: int = 0
     """The parameters in stacks of experts that have adapters. On the plain backend, each pass copies them."""
     scan_values: int = 0
     """How many fp32 values the scans of state-space and linear-attention layers keep for a token, in the mean block."""
 
 
-def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
+def model_sizes(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
     """Build the job's model without its weights, and return its sizes.
 
     Raise InputError for whatever in `spec` would make the real model fail to build.
@@ -95,9 +95,11 @@ def describe(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSizes:
         vocab_size=vocab_size,
         embedding_parameters=sum(weight.numel() for weight in embeddings),
         layer_outputs=int(outputs_per_token / layers),
-        rounded_parameters=parameters_in_4_bits,
+        nf4_parameters=parameters_in_4_bits,
         expert_parameters=sum(weight.numel() for weight in experts),
-        adapted_experts=sum(layer.get_param().numel() for layer in model.modules() if hasattr(layer, "get_param")),
+        adapted_expert_parameters=sum(
+            layer.get_param().numel() for layer in model.modules() if hasattr(layer, "get_param")
+        ),
         scan_values=sum(_scan_values(mixer) for mixer in model.modules() if hasattr(mixer, "A_log")) // layers,
     )
 
@@ -118,7 +120,7 @@ def _hidden_matrices(model: PreTrainedModel, embeddings: set[Tensor]) -> list[Te
 def _parameters_in_4_bits(model: PreTrainedModel, spec: ModelSpec) -> int:
     if not spec.quantize:
         return 0
-    layer_names = nf4.nf4_layers(model, spec, read_config(spec, KEY))
+    layer_names = nf4.nf4_layers(model, spec, read_stored_config(spec, PRETRAINED_KEY))
     return sum(model.get_parameter(f"{name}.weight").numel() for name in layer_names)
 
 

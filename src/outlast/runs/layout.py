@@ -108,7 +108,7 @@ def log(task_path: str, process: str) -> str:
     return f"{task_path}/logs/{process}"
 
 
-def ending(task_path: str, process: str) -> str:
+def exit_report(task_path: str, process: str) -> str:
     """Return the path at which one of a task's processes leaves its `ExitReport`."""
     return f"{task_path}/endings/{process}.json"
 

@@ -36,7 +36,7 @@ def renew(store: Store, claim: int) -> None:
     store.write_json(layout.lease(claim), {"time": time.time()}, durable=False)
 
 
-def renewed(store: Store, state: RunState) -> float:
+def last_renewal(store: Store, state: RunState) -> float:
     """Return when the current claim's lease was last renewed, or when the claim was made if it has no lease yet."""
     lease = store.read_json(layout.lease(state.claim))
     return float(lease["time"] if lease else state.claimed)
@@ -52,8 +52,8 @@ def is_supervised(store: Store, state: RunState) -> bool:
         return False
     if is_here(state.holder):
         is_alive = start_ticks(state.holder["pid"]) == state.holder["born"]
-        return is_alive and renewed(store, state) != _GIVEN_UP
-    return time.time() - renewed(store, state) < LEASE_SECONDS
+        return is_alive and last_renewal(store, state) != _GIVEN_UP
+    return time.time() - last_renewal(store, state) < LEASE_SECONDS
 
 
 def leave(store: Store, claim: int) -> None:

@@ -17,7 +17,7 @@ from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.messages import Receipt
 from outlast.runs.journal.migrate import upgrade_receipt
 from outlast.storage import envelope
-from outlast.storage.hashed_files import Stored, check_size, digest, put_bytes, read_checked
+from outlast.storage.hashed_files import StoredFile, check_size, digest, put_bytes, read_checked
 from outlast.storage.records import Json
 from outlast.storage.store import Store, to_json
 
@@ -92,7 +92,7 @@ class Parts(Sequence[Any]):
             shared = overlap(item["boxes"][name], wanted)
             if shared and (shared == wanted or not must_contain):
                 ranks.append(rank)
-        self._store.each(self.__getitem__, ranks)
+        self._store.map_in_parallel(self.__getitem__, ranks)
 
 
 def read_receipt(store: Store, path: str) -> Receipt | None:
@@ -129,12 +129,12 @@ def missing_file(store: Store, commit: CheckpointCommitted) -> str | None:
     """
     try:
         files = files_of(read_manifest(store, commit))
-        store.each(lambda name: check_size(store, f"{commit.path}/{name}", files[name]["size"]), files)
+        store.map_in_parallel(lambda name: check_size(store, f"{commit.path}/{name}", files[name]["size"]), files)
     except DamagedError as error:
         return str(error)
     return None
 
 
-def files_of(items: list[Json]) -> dict[str, Stored]:
+def files_of(items: list[Json]) -> dict[str, StoredFile]:
     """Return the size and hash of every file that a manifest's items list, by name."""
     return {name: stored for item in items for name, stored in item["files"].items()}

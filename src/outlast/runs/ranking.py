@@ -31,7 +31,7 @@ def ranked(state: RunState) -> list[CheckpointCommitted]:
         return []
     # Training goes on while scores arrive. Checkpoints after the step where patience ran out are ignored, so that the
     # speed of the evals cannot change which checkpoint is best.
-    last_step = patience_ends(state) or state.step
+    last_step = early_stopping_step(state) or state.step
     scored = []
     for checkpoint in state.checkpoints:
         value = score(state, checkpoint)
@@ -41,13 +41,13 @@ def ranked(state: RunState) -> list[CheckpointCommitted]:
     return [checkpoint for _, checkpoint in scored]
 
 
-def chosen(state: RunState) -> CheckpointCommitted | None:
+def checkpoint_to_ship(state: RunState) -> CheckpointCommitted | None:
     """Return the checkpoint to ship: the best, or the last if the job has no `best`. None if there is no such one."""
     candidates = ranked(state) if state.job.get("best") else state.checkpoints[-1:]
     return candidates[0] if candidates else None
 
 
-def patience_ends(state: RunState) -> int | None:
+def early_stopping_step(state: RunState) -> int | None:
     """Return the step at which `best.patience` scores in a row had failed to improve, or None if there is none yet."""
     patience = (state.job.get("best") or {}).get("patience")
     if not patience:

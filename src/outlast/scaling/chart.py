@@ -57,7 +57,7 @@ class _Panel:
             yield f'<text x="{left - 6:.1f}" y="{y + 4:.1f}" text-anchor="end">{tick:g}</text>'
 
 
-def draw(runs: Runs, report: ScalingReport) -> str:
+def draw_chart(runs: Runs, report: ScalingReport) -> str:
     """Return an SVG of two panels: each budget's loss by size, and the lowest loss by FLOPs with the forecast."""
     law = Law(report["E"], report["A"], report["B"], report["alpha"], report["beta"])
     forecast = report.get("optimal")

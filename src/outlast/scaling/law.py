@@ -104,7 +104,7 @@ class Law(NamedTuple):
         return {"parameters": parameters, "tokens": tokens, "loss": self.loss(parameters, tokens)}
 
 
-def analyse(runs: Runs, flops: float | None = None, resamples: int = RESAMPLES) -> ScalingReport:
+def fit_and_forecast(runs: Runs, flops: float | None = None, resamples: int = RESAMPLES) -> ScalingReport:
     """Fit the law to the runs, with bootstrap intervals, and forecast the best run for `flops` if that is given.
 
     Raises `InputError` if the runs cannot determine the law's constants.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outlast.errors import InputError
-from outlast.runs.views.comparison import Entrant, eval_bases
+from outlast.runs.views.comparison import ComparedRun, eval_bases
 from outlast.runs.views.reader import RunReader
 from outlast.scaling.law import Runs
 from outlast.storage.records import Json
@@ -25,7 +25,7 @@ class RunPoint(NamedTuple):
     loss: float
 
 
-def best_of(points: Iterable[RunPoint]) -> Runs:
+def best_runs(points: Iterable[RunPoint]) -> Runs:
     """Keep the lowest loss among runs of the same size and tokens, such as a sweep over learning rates makes."""
     best: dict[tuple[float, float], RunPoint] = {}
     for count, point in enumerate(map(RunPoint._make, points), 1):
@@ -38,7 +38,7 @@ def best_of(points: Iterable[RunPoint]) -> Runs:
     return Runs(*table.T)
 
 
-def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[RunPoint]:
+def points_in_folders(locations: Mapping[str, str], notes: list[str]) -> list[RunPoint]:
     """Return the completed runs with their last validation loss. `locations` maps each run's name to its folder.
 
     Losses compare only on the same tokens and under the same objective, so only the largest group of comparable runs
@@ -56,7 +56,7 @@ def in_folders(locations: Mapping[str, str], notes: list[str]) -> list[RunPoint]
             notes.append(f"{name} is left out: it has not completed with a val/loss.")
             continue
         # The work key holds the eval's settings too, and no path, which may differ between equal files.
-        entrant = Entrant(status, run.read_state().keys, {"val": {"type": "loss"}})
+        entrant = ComparedRun(status, run.read_state().keys, {"val": {"type": "loss"}})
         group = repr(eval_bases(entrant, result, "loss"))
         groups[group][name] = RunPoint(metadata["parameters"], tokens, tokens * metadata["flops_per_token"], loss)
     if not groups:

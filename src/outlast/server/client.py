@@ -186,11 +186,11 @@ def _save_if_intact(chunks: Iterator[bytes], expected_hash: str, target: Path) -
 
 def submit_job(client: Client, job: "Job") -> Json:
     """Submit a job that has been read already, with its local files, and return its entry in the queue."""
-    from outlast.runs.bundle.files import pack
+    from outlast.runs.bundle.files import collect_upload
 
     account = client.account()
     try:
-        settings, files = pack(job, account)
+        settings, files = collect_upload(job, account)
         total_bytes = sum(file.stat().st_size for file in set(files.values()))
         if total_bytes > account["upload_bytes"]:
             raise InputError(
@@ -205,7 +205,7 @@ def submit_job(client: Client, job: "Job") -> Json:
         raise
 
 
-def free(run: RemoteRun, whole: bool, **query: bool) -> Json:
+def free_remote_run(run: RemoteRun, whole: bool, **query: bool) -> Json:
     """Delete an ended run's checkpoints, or with `whole` all its files, and return the server's report of what went."""
     if whole:
         return run._connection.request("DELETE", run._route, None, **query)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from outlast.job.uploads import MOST_FILES
+from outlast.job.uploads import MAX_UPLOADED_FILES
 from outlast.storage.records import Json
 
 SHA256 = r"^[0-9a-f]{64}$"
@@ -23,7 +23,7 @@ class Submission(Body):
         examples=[{"model": {"pretrained": "org/model"}, "exports": {"model": {}}, "budget": {"time": "30min"}}]
     )
     """A job file's content. The path `upload://NAME` is the file, or the folder of files, of that name in `files`."""
-    files: dict[str, Annotated[str, StringConstraints(pattern=SHA256)]] = Field({}, max_length=MOST_FILES)
+    files: dict[str, Annotated[str, StringConstraints(pattern=SHA256)]] = Field({}, max_length=MAX_UPLOADED_FILES)
     """The SHA-256 of each file, by a relative name."""
 
 

@@ -57,7 +57,7 @@ class Repairs:
 repairs = Repairs()
 
 
-def digest(*values: object) -> str:
+def hash_values(*values: object) -> str:
     """Return a hash of JSON values, for naming what is made from them. The order of a dict's keys does not matter."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
@@ -244,7 +244,7 @@ class CacheEntry:
 
 
 def _entry_folder(kind: str, made_from: object) -> Path:
-    return cache_folder(kind) / f"{digest(made_from)}-sealed"
+    return cache_folder(kind) / f"{hash_values(made_from)}-sealed"
 
 
 @contextmanager
@@ -261,18 +261,18 @@ def cached_folder(kind: str, made_from: object, fill: Callable[[Path], object]) 
     return CacheEntry(kind, made_from, fill).folder
 
 
-def remembered(kind: str, made_from: object, compute: Callable[[], str]) -> str:
+def cached_text(kind: str, made_from: object, compute: Callable[[], str]) -> str:
     """Return the text that `compute` gives, calling it only if the cache has no intact entry for `made_from`."""
     folder = cached_folder(kind, made_from, lambda folder: (folder / "value").write_text(compute()))
     return (folder / "value").read_text()
 
 
-def keep(kind: str, name: str, value: object) -> None:
+def save_json(kind: str, name: str, value: object) -> None:
     """Store a JSON value in the cache under a name, replacing any earlier value. Readers must be able to do without."""
     replace_file(cache_folder(kind) / name, envelope.encode(value))
 
 
-def kept(kind: str, name: str) -> Any:
+def load_json(kind: str, name: str) -> Any:
     """Return the JSON value that is stored in the cache under a name, or None if it is missing or damaged."""
     return _read_envelope(cache_folder(kind) / name)
 
@@ -333,7 +333,7 @@ def file_content(path: Path) -> Content:
     was_just_written = abs(time.time() - max(times_ns) / 1e9) < SETTLED_SECONDS
     if size < SMALL_BYTES or was_just_written:
         return hash_file(path)[0]
-    cached = remembered("hashes", [str(path.resolve()), *stamp], lambda: json.dumps(hash_file(path)[0]))
+    cached = cached_text("hashes", [str(path.resolve()), *stamp], lambda: json.dumps(hash_file(path)[0]))
     return Content(*json.loads(cached))
 
 

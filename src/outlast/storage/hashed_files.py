@@ -20,7 +20,7 @@ T = TypeVar("T")
 _CHUNK_BYTES = 32 << 20
 
 
-class Stored(TypedDict):
+class StoredFile(TypedDict):
     """The size and hash that a file had when it was stored."""
 
     size: int
@@ -32,24 +32,24 @@ def digest(data: bytes | memoryview) -> str:
     return xxh3_128(data).hexdigest()
 
 
-def size_and_hash(file: Path) -> Stored:
+def size_and_hash(file: Path) -> StoredFile:
     """Read a local file, and return its size and hash."""
     with file.open("rb") as content:
         return {"size": file.stat().st_size, "hash": hashlib.file_digest(content, xxh3_128).hexdigest()}
 
 
-def put_bytes(store: Store, path: str, data: bytes | memoryview) -> Stored:
+def put_bytes(store: Store, path: str, data: bytes | memoryview) -> StoredFile:
     """Write a file to the store, and return the size and hash to check it by later."""
     store.write(path, data)
     return {"size": len(data), "hash": digest(data)}
 
 
-def put_folder(store: Store, path: str, folder: Path) -> dict[str, Stored]:
+def put_folder(store: Store, path: str, folder: Path) -> dict[str, StoredFile]:
     """Store every file of a local folder under `path`, and return their sizes and hashes by relative name.
 
     The files may be stored as hard links, so they must not be changed afterwards.
     """
-    files: dict[str, Stored] = {}
+    files: dict[str, StoredFile] = {}
     for file in sorted(file for file in folder.rglob("*") if file.is_file()):
         name = file.relative_to(folder).as_posix()
         files[name] = size_and_hash(file)
@@ -80,7 +80,7 @@ def check_size(store: Store, path: str, size: int) -> None:
     _with_second_chance(store, path, check)
 
 
-def check_file(store: Store, path: str, stored: Stored, copy_to: Path | None = None) -> None:
+def check_file(store: Store, path: str, stored: StoredFile, copy_to: Path | None = None) -> None:
     """Read a stored file in chunks, and raise DamagedError if it is missing or has another size or hash.
 
     With `copy_to`, the bytes are also written to that local file as they are read.
@@ -106,7 +106,7 @@ def check_file(store: Store, path: str, stored: Stored, copy_to: Path | None = N
         _with_second_chance(store, path, check)
 
 
-def get_folder(store: Store, path: str, files: Mapping[str, Stored], folder: Path) -> None:
+def get_folder(store: Store, path: str, files: Mapping[str, StoredFile], folder: Path) -> None:
     """Copy the listed files from under `path` in the store into a local folder, checking each file's size and hash."""
     for name, stored in files.items():
         if not (folder / name).resolve().is_relative_to(folder.resolve()):

@@ -149,7 +149,7 @@ class Store:
         assert path.strip("/"), "the run folder itself is never deleted"
         self._with_retries(path, lambda: self._backend.delete(path))
 
-    def each(self, operation: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    def map_in_parallel(self, operation: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """Return the results of `operation` on the items, in order, running many at once in threads.
 
         This is for small storage operations, which spend nearly all their time waiting for an answer.

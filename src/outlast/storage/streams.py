@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from outlast.storage.hashed_files import Stored
+from outlast.storage.hashed_files import StoredFile
 from outlast.storage.metric_columns import columns_path, to_columns
 from outlast.storage.records import Json
 from outlast.storage.store import Store, to_json
@@ -37,7 +37,7 @@ class StreamWriter:
         self._flushed_bytes = 0
         """How much of the newest segment is in the store."""
         self._hasher = xxh3_128()
-        self.stored: Stored = {"size": 0, "hash": self._hasher.hexdigest()}
+        self.stored: StoredFile = {"size": 0, "hash": self._hasher.hexdigest()}
         """The size and hash of all the rows that are in the store so far, over all segments."""
 
     def write(self, rows: Iterable[Json]) -> None:
@@ -141,7 +141,7 @@ def rows_in(data: bytes) -> Iterator[Json]:
             yield json.loads(line)
 
 
-def by_step(reports: Iterable[Json]) -> Iterator[Json]:
+def merge_by_step(reports: Iterable[Json]) -> Iterator[Json]:
     """Merge consecutive rows that have the same `step` into one row. Of two values for one name, the later is kept."""
     for _, reports_of_step in groupby(reports, key=lambda row: row["step"]):
         merged: Json = {}
@@ -150,7 +150,7 @@ def by_step(reports: Iterable[Json]) -> Iterator[Json]:
         yield merged
 
 
-def renamed(metrics: Json, reserved: Container[str]) -> Json:
+def rename_reserved(metrics: Json, reserved: Container[str]) -> Json:
     """Return the metrics with underscores appended to each name in `reserved`, until the name is free."""
     result = {}
     for name, value in metrics.items():

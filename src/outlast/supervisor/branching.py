@@ -5,14 +5,14 @@ from dataclasses import asdict
 from outlast.errors import InputError
 from outlast.job.identity import differences, identity
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.runs.journal.state import RunState
-from outlast.runs.maintenance.salvage import salvaged
+from outlast.runs.maintenance.salvage import salvage_checkpoint
 from outlast.runs.views.reader import open_reader
 from outlast.storage.records import Json
 
 
-def parent_of(request: Request, state: RunState) -> Json | None:
+def parent_of(request: RunRequest, state: RunState) -> Json | None:
     """Return the branch point that a new run is asked to start from, or None.
 
     Repeating the command that began a branch also gives None. Any other `--from` for a run that has begun is refused.
@@ -37,7 +37,7 @@ def branch_point(text: str) -> Json:
         step = state.step or None
     elif not state.checkpoint(step):
         # A whole checkpoint may be there though the journal does not list it.
-        commit = salvaged(parent.store, state, step)
+        commit = salvage_checkpoint(parent.store, state, step)
     commit = commit or parent.commit_at(step)
     return {"run": parent.path, "run_id": state.run_id, "step": commit.step, "checkpoint": asdict(commit)}
 

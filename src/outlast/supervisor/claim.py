@@ -16,7 +16,7 @@ from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity
 from outlast.job.recorded import as_continued, as_recorded
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Launcher, Request, Site
+from outlast.launchers.interface import LaunchContext, Launcher, RunRequest
 from outlast.runs import layout, lease
 from outlast.runs.bundle.stored_files import fetch_stored_files, keep_stored_files
 from outlast.runs.journal.entries import Claimed, Warned
@@ -49,7 +49,7 @@ _LEFT_BEFORE_CLAIM = {
 _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again, with --from RUN to keep its progress."
 
 
-def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> int:
+def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Launcher]) -> int:
     """Claim the run and supervise it in this process until it ends. Return the exit status."""
     journal = open_journal(request.store)
     checked = next_claim(request, journal)
@@ -58,7 +58,7 @@ def supervise(request: Request, make_launcher: Callable[[Site], Launcher]) -> in
     claim, prepared = checked
     job = Job.model_validate(claim.job)
     wake = threading.Event()
-    with closing(make_launcher(Site(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
+    with closing(make_launcher(LaunchContext(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
         _append_claim(journal, claim, prepared)
         with feeding_trackers(job.trackers, request.store.url):
             try:
@@ -118,7 +118,7 @@ def _foreign_names(store: Store, top_level_names: list[str]) -> list[str]:
     return foreign
 
 
-def next_claim(request: Request, journal: Journal) -> tuple[Claimed, Resolved] | None:
+def next_claim(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved] | None:
     """Run set-up, and return the claim to append with what set-up found; or None if the run has nothing left to do.
 
     The job's frames and functions are copied into the run here, so that a scheduler's job finds them there.
@@ -139,7 +139,7 @@ def next_claim(request: Request, journal: Journal) -> tuple[Claimed, Resolved] |
     return claim, prepared
 
 
-def _wait_until_free(request: Request, journal: Journal) -> None:
+def _wait_until_free(request: RunRequest, journal: Journal) -> None:
     """Return once no live supervisor holds the run, and raise `InputError` if one does."""
     state = journal.state
     if request.take_over or not lease.is_supervised(request.store, state):
@@ -153,7 +153,7 @@ def _wait_until_free(request: Request, journal: Journal) -> None:
         )
 
 
-def _lets_lease_run_out(request: Request, journal: Journal) -> bool:
+def _lets_lease_run_out(request: RunRequest, journal: Journal) -> bool:
     """Watch a supervisor on another machine, and return whether a whole lease passes without a sign of life.
 
     The wait is timed here, because that machine's clock may be wrong.
@@ -161,9 +161,9 @@ def _lets_lease_run_out(request: Request, journal: Journal) -> bool:
     state = journal.state
     store = request.store
     log.warning("Waiting to see whether the supervisor on %s is alive.", state.holder["host"])
-    first_seen = (state.claim, lease.renewed(store, state))
+    first_seen = (state.claim, lease.last_renewal(store, state))
     deadline = time.monotonic() + lease.LEASE_SECONDS
-    while (state.claim, lease.renewed(store, state)) == first_seen and lease.is_supervised(store, state):
+    while (state.claim, lease.last_renewal(store, state)) == first_seen and lease.is_supervised(store, state):
         if time.monotonic() > deadline:
             return True
         if request.signals.first:
@@ -173,7 +173,7 @@ def _lets_lease_run_out(request: Request, journal: Journal) -> bool:
     return False
 
 
-def _set_up(request: Request, journal: Journal) -> tuple[Claimed, Resolved]:
+def _set_up(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved]:
     """Run set-up and build the claim, refusing a job that would change the run or its parent's model."""
     state = journal.state
     store = request.store

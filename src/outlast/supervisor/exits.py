@@ -47,7 +47,7 @@ _BY_STATUS = {
 }
 
 
-def of_status(status: int, oom_killed: bool = False) -> ExitReport:
+def report_from_status(status: int, oom_killed: bool = False) -> ExitReport:
     """Return the report for a process that wrote none, from its exit status, which is negative for a signal."""
     if status == -signal.SIGKILL and oom_killed:
         return ExitReport(Cause.OUT_OF_MEMORY, "killed for lack of memory")
@@ -58,7 +58,7 @@ def of_status(status: int, oom_killed: bool = False) -> ExitReport:
     return ExitReport(Cause.ERROR, f"exited with status {status}")
 
 
-def of_attempt(ranks: int, ended: dict[int, ExitReport], since_first_seconds: float) -> ExitReport | None:
+def attempt_report(ranks: int, ended: dict[int, ExitReport], since_first_seconds: float) -> ExitReport | None:
     """Return the report of the rank that best explains an attempt's end, or None while it is too early to say.
 
     `ended` has the reports so far by rank, in the order in which they were seen. `since_first_seconds` is the time

@@ -6,7 +6,7 @@ from outlast.runs import layout
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.state import Attempt, RunState
 from outlast.runs.maintenance.export_links import link_exports
-from outlast.runs.maintenance.salvage import is_sealed
+from outlast.runs.maintenance.salvage import has_manifest
 from outlast.runs.manifest import files_of, missing_file, read_manifest
 from outlast.storage.hashed_files import check_file, read_checked, scratch_folder
 from outlast.storage.records import Json
@@ -32,7 +32,7 @@ def clean_attempt(store: Store, state: RunState, attempt: Attempt) -> None:
     """Delete an attempt's unfinished and retired checkpoints, and its receipts once it has ended."""
     for path, step in state.dead_checkpoints(attempt, store.names(layout.checkpoints(attempt.number))).items():
         # A whole checkpoint past the last commit stays: it may have a commit that this copy of the journal lacks.
-        if not is_sealed(store, path) or (step <= attempt.committed_step and _is_latest_whole(store, state)):
+        if not has_manifest(store, path) or (step <= attempt.committed_step and _is_latest_whole(store, state)):
             store.delete(path)
     if attempt.outcome != "running":
         store.delete(layout.receipts(attempt.number))

@@ -9,7 +9,7 @@ from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Group, Launcher
+from outlast.launchers.interface import Launcher, TaskProcesses
 from outlast.runs import layout
 from outlast.runs.journal import entries, messages
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, RunEnded, TryEnded, TryStarted
@@ -20,7 +20,7 @@ from outlast.runs.manifest import missing_file
 from outlast.storage.polling import Every, intervals
 from outlast.supervisor import housekeeping, policy
 from outlast.supervisor.exits import ABANDONED
-from outlast.supervisor.policy import Seen
+from outlast.supervisor.policy import Observations
 from outlast.supervisor.run_endings import is_training_over, needs_less_memory
 from outlast.supervisor.watchers import AttemptWatch, TryWatch
 from outlast.system.clock import AwakeClock
@@ -44,7 +44,7 @@ class Supervisor:
         self._clock = AwakeClock(self._store)
         self._attempt: AttemptWatch | None = None
         self._tries: dict[int, TryWatch] = {}
-        self._told_to_stop: Group | None = None
+        self._told_to_stop: TaskProcesses | None = None
         self._own_checkpoint: CheckpointCommitted | None = None
         """The latest checkpoint, if ranks that this supervisor started wrote it, so that its files surely exist."""
         self._intervals = intervals(self._store)
@@ -128,11 +128,11 @@ class Supervisor:
             return 0
         return self._launcher.reserve_ranks()
 
-    def _observe(self, ranks: int) -> Seen:
+    def _observe(self, ranks: int) -> Observations:
         """Gather what the policy needs to know of the processes. This writes, starts and signals nothing."""
         self._clock.tick()
         ended_tries = self._ended_tries()
-        seen = Seen(ranks=ranks, spare_device=self._launcher.has_spare_device, tries=ended_tries)
+        seen = Observations(ranks=ranks, spare_device=self._launcher.has_spare_device, tries=ended_tries)
         if watch := self._attempt:
             commit, report = watch.look(is_stopping=bool(self.stop_reason))
             pids = watch.group.pids if watch.group else []
@@ -161,14 +161,14 @@ class Supervisor:
         used_seconds = self._state.used_seconds + progress.seconds + age
         self.kill_time = time.monotonic() + messages.kill_after_seconds(budget.amount) - used_seconds
 
-    def _tend_processes(self, seen: Seen) -> None:
+    def _tend_processes(self, seen: Observations) -> None:
         """Do what needs no journal entry: tell the ranks to stop, and start or queue the next stage of each try."""
         if policy.ranks_should_stop(self._state, self._job, seen):
             self._tell_ranks_to_stop()
         for watch in self._tries.values():
             watch.advance()
             if not watch.group.pids:
-                self._launcher.tend_waiting_worker()
+                self._launcher.retry_waiting_worker()
 
     def _checked_against_folder(self, entry: Entry) -> Entry:
         """Return the policy's entry, amended or replaced in view of files that are too costly to read at every turn."""
@@ -182,7 +182,7 @@ class Supervisor:
             case TryEnded(outcome="failed" | "interrupted"):
                 # An export that was written whole, and only failed to be scored, keeps its files.
                 path = next(started.path for started in state.running if started.number == entry.number)
-                export_report = self._store.read_message(layout.ending(path, "export"), ExitReport)
+                export_report = self._store.read_message(layout.exit_report(path, "export"), ExitReport)
                 return replace(entry, unscored=bool(export_report and export_report.files))
             case RunEnded(state="failed") if state.commits and not state.checkpoints:
                 return replace(entry, message=entry.message + salvage_hint(self._store, state))
@@ -202,7 +202,7 @@ class Supervisor:
             case entries.AttemptStarted():
                 self._start_attempt(entry)
             case CheckpointCommitted() if self._attempt:
-                self._attempt.committed(entry.step)
+                self._attempt.delete_receipts(entry.step)
                 self._own_checkpoint = self._state.checkpoints[-1] if self._attempt.group else None
             case entries.CheckpointRetired():
                 self._store.delete(checkpoints_before[entry.step].path)
@@ -267,7 +267,7 @@ class Supervisor:
         if has_spare_device or has_own_gpu or not self._job.model:
             return 0
         peak_memory = self._attempt.progress.peak_memory if self._attempt else 0
-        return max(state.known.expected_memory, peak_memory)
+        return max(state.metadata.expected_memory, peak_memory)
 
     def _write_task(self, path: str, **fields: Any) -> None:
         state = self._state

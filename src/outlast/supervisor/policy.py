@@ -13,7 +13,7 @@ from outlast.runs.journal.messages import STOPPED, ExitReport, Progress
 from outlast.runs.journal.state import Attempt, RunState
 from outlast.storage.records import Json, fields_of
 from outlast.supervisor.run_endings import final_entry, has_learned_nothing, is_training_over, training_failure
-from outlast.text import clock_text
+from outlast.text import duration_text
 
 MAX_FAILED_TRIES = 2
 # Being killed is not a try's own error, but a worker that the system kills every time must end somewhere.
@@ -34,7 +34,7 @@ _OUTCOMES: dict[Cause, Outcome] = {
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observations:
     """What the supervisor has observed of the run's processes, and is not yet in the journal."""
 
     stop: str | None = None
@@ -56,12 +56,12 @@ class Seen:
     """With a stop: the handle of the queued job that will continue the run."""
 
 
-def decide(state: RunState, job: Job, seen: Seen, now: float) -> Entry | None:
+def decide(state: RunState, job: Job, seen: Observations, now: float) -> Entry | None:
     """Return the next entry for the journal, or None to wait."""
     return next(_decisions(state, job, seen, now), None)
 
 
-def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[Entry]:
+def _decisions(state: RunState, job: Job, seen: Observations, now: float) -> Iterator[Entry]:
     """Yield the entries that are due, most urgent first. Only the first is taken, so each assumes none came before."""
     yield from _damaged_checkpoints(state, seen)
     yield from _memory_conflicts(state, job, seen)
@@ -88,15 +88,15 @@ def _decisions(state: RunState, job: Job, seen: Seen, now: float) -> Iterator[En
         yield entries.TryStarted(state.tries + 1, work)
 
 
-def ranks_should_stop(state: RunState, job: Job, seen: Seen) -> bool:
+def ranks_should_stop(state: RunState, job: Job, seen: Observations) -> bool:
     """Return whether the ranks should save and exit: for a stop, for early stopping, or to make way for evals."""
     turn_is_over = takes_turns(state, seen.spare_device) and state.backlog() >= job.compute.eval_backlog
-    return bool(seen.stop or turn_is_over or ranking.patience_ends(state))
+    return bool(seen.stop or turn_is_over or ranking.early_stopping_step(state))
 
 
 def takes_turns(state: RunState, has_spare_device: bool) -> bool:
     """Return whether ranks and evals must run one after the other, because memory cannot hold both."""
-    return state.known.takes_turns or (state.known.evals_fit is False and not has_spare_device)
+    return state.metadata.takes_turns or (state.metadata.evals_fit is False and not has_spare_device)
 
 
 def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted]:
@@ -113,7 +113,7 @@ def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted
     ]
 
 
-def _damaged_checkpoints(state: RunState, seen: Seen) -> Iterator[Entry]:
+def _damaged_checkpoints(state: RunState, seen: Observations) -> Iterator[Entry]:
     """Yield an entry for each checkpoint in which a rank or a worker has found a damaged file."""
     for report in (seen.attempt, *seen.tries.values()):
         if not report:
@@ -123,14 +123,14 @@ def _damaged_checkpoints(state: RunState, seen: Seen) -> Iterator[Entry]:
                 yield entries.CheckpointDamaged(checkpoint.step, report.message)
 
 
-def _memory_conflicts(state: RunState, job: Job, seen: Seen) -> Iterator[Entry]:
+def _memory_conflicts(state: RunState, job: Job, seen: Observations) -> Iterator[Entry]:
     """Handle memory that runs out while an eval is beside the ranks: neither is blamed, and they then take turns."""
     local_tries = _local_tries(state, job)
     if not (job.model and state.attempt and local_tries):
         return
     starved_tries = [number for number in local_tries if _is_out_of_memory(seen.tries.get(number))]
     ranks_are_starved = _is_out_of_memory(seen.attempt) and not seen.spare_device
-    if (starved_tries or ranks_are_starved) and not state.known.takes_turns:
+    if (starved_tries or ranks_are_starved) and not state.metadata.takes_turns:
         yield entries.FactsRecorded({"takes_turns": True})
     for number in starved_tries:
         yield TryEnded(number, "interrupted", message="ran out of memory beside the ranks")
@@ -150,7 +150,7 @@ def _is_out_of_memory(report: ExitReport | None) -> bool:
     return report is not None and report.cause is Cause.OUT_OF_MEMORY
 
 
-def _news_of_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) -> Iterator[Entry]:
+def _news_of_attempt(state: RunState, attempt: Attempt, job: Job, seen: Observations) -> Iterator[Entry]:
     """Yield entries for what the open attempt has done: its start, its warning and facts, a checkpoint, its end."""
     if seen.pids and not attempt.pids:
         yield entries.RanksStarted(seen.pids)
@@ -169,14 +169,14 @@ def _news_of_attempt(state: RunState, attempt: Attempt, job: Job, seen: Seen) ->
         yield from _budget_warning(state, job.budget.time, seen.progress)
 
 
-def _attempt_ended(state: RunState, job: Job, seen: Seen, report: ExitReport) -> entries.AttemptEnded:
+def _attempt_ended(state: RunState, job: Job, seen: Observations, report: ExitReport) -> entries.AttemptEnded:
     """Return the entry that ends the open attempt, whose decisive rank gave `report`."""
-    if _is_out_of_memory(report) and state.known.takes_turns and _local_tries(state, job):
+    if _is_out_of_memory(report) and state.metadata.takes_turns and _local_tries(state, job):
         # The eval is the cause, so this counts as a preemption and not as a failure.
         report = replace(report, cause=Cause.SIGNAL, message="ran out of memory beside an eval")
     outcome = _OUTCOMES.get(report.cause, "failed")
     was_asked_to_stop = seen.stop and not seen.successor and report.cause in (Cause.SIGNAL, Cause.KILLED)
-    if was_asked_to_stop or (outcome == "preempted" and ranking.patience_ends(state)):
+    if was_asked_to_stop or (outcome == "preempted" and ranking.early_stopping_step(state)):
         outcome = "stopped"
     progress_fields = fields_of(seen.progress) if seen.progress else {}
     progress = {name: value for name, value in progress_fields.items() if name not in ("facts", "beat")}
@@ -189,17 +189,17 @@ def _attempt_ended(state: RunState, job: Job, seen: Seen, report: ExitReport) ->
 
 def _budget_warning(state: RunState, budget: Duration, progress: Progress) -> Iterator[Entry]:
     """Yield a warning if, at the speed measured over a while, the remaining steps will not fit the budget."""
-    steps = state.known.steps
+    steps = state.metadata.steps
     if not steps or not progress.step_seconds or progress.seconds < min(60, budget.amount / 4):
         return
     needed_seconds = state.used_seconds + progress.seconds + (steps - progress.step) * progress.step_seconds
     if needed_seconds > budget.amount:
-        cause = f"At this speed {steps} steps take {clock_text(needed_seconds)}, and budget.time is {budget}."
+        cause = f"At this speed {steps} steps take {duration_text(needed_seconds)}, and budget.time is {budget}."
         fix = "Training will stop early; raise the budget and repeat the command to continue."
         yield Warned("budget", f"{cause} {fix}")
 
 
-def _ended_tries(state: RunState, seen: Seen, cancel: bool) -> Iterator[Entry]:
+def _ended_tries(state: RunState, seen: Observations, cancel: bool) -> Iterator[Entry]:
     """Yield the end of each running try that has exited or is no longer wanted. With `cancel`, none is wanted."""
     for started in state.running:
         work = started.work
@@ -219,7 +219,7 @@ def _ended_tries(state: RunState, seen: Seen, cancel: bool) -> Iterator[Entry]:
             yield TryEnded(started.number, "failed", is_final, report.message or "exited without a result")
 
 
-def _may_start_attempt(state: RunState, job: Job, seen: Seen, pending: list[Work], now: float) -> bool:
+def _may_start_attempt(state: RunState, job: Job, seen: Observations, pending: list[Work], now: float) -> bool:
     """Return whether a run that has more to train may start its ranks now."""
     if state.attempt or not seen.ranks or now < _restart_time(state):
         return False
@@ -240,7 +240,7 @@ def _restart_time(state: RunState) -> float:
     return fruitless[0].ended + min(_LONGEST_RESTART_DELAY_SECONDS, delay)
 
 
-def _startable_work(state: RunState, job: Job, seen: Seen, pending: list[Work]) -> Iterator[Work]:
+def _startable_work(state: RunState, job: Job, seen: Observations, pending: list[Work]) -> Iterator[Work]:
     """Yield the pending work for which there is room: one try on the ranks' machine, and a few remote ones."""
     running = [started.work for started in state.running]
     remote_count = sum(_is_remote(job, work) for work in running)
@@ -271,7 +271,7 @@ def _due_evals(state: RunState, job: Job, training_is_over: bool) -> list[Work]:
     for checkpoint in state.checkpoints:
         due += state.unscored(checkpoint)
     if training_is_over:
-        last_and_best = (*state.checkpoints[-1:], ranking.chosen(state))
+        last_and_best = (*state.checkpoints[-1:], ranking.checkpoint_to_ship(state))
         for step in sorted({checkpoint.step for checkpoint in last_and_best if checkpoint}):
             due += [state.work("eval", name, step) for name in job.evals]
     return list(dict.fromkeys(due))
@@ -282,12 +282,12 @@ def _can_score_starting_model(state: RunState, job: Job, training_is_over: bool)
     if job.model:
         return bool(job.model.pretrained) and (training_is_over or "evals_fit" in state.facts)
     # Only a checkpoint says what a Trainer's model is, and only the last one is sure to stay.
-    return bool(training_is_over and state.known.trainers_start and state.checkpoints)
+    return bool(training_is_over and state.metadata.trainers_start and state.checkpoints)
 
 
 def _pending_exports(state: RunState, job: Job) -> Iterator[Work]:
     """Yield each export of the chosen checkpoint that has no result, and the evals that a finished export lacks."""
-    chosen = ranking.chosen(state)
+    chosen = ranking.checkpoint_to_ship(state)
     if (job.trains and not chosen) or has_learned_nothing(state, job):
         return
     for name in job.exports:

@@ -69,7 +69,7 @@ def _scratch_store(store: Store, job: Job) -> Iterator[Store]:
         try:
             yield scratch
         finally:
-            scratch.each(scratch.delete, scratch.names())
+            scratch.map_in_parallel(scratch.delete, scratch.names())
             with suppress(OSError):  # A bucket has no folders.
                 Path(scratch.url).rmdir()
 

@@ -77,7 +77,7 @@ def needs_less_memory(attempt: Attempt, job: Job) -> bool:
 
 def is_training_over(state: RunState, job: Job) -> bool:
     """Return whether no more steps are to be taken: all are done, or patience or the budget has run out."""
-    return not job.trains or state.trained or bool(ranking.patience_ends(state)) or _is_out_of_budget(state, job)
+    return not job.trains or state.trained or bool(ranking.early_stopping_step(state)) or _is_out_of_budget(state, job)
 
 
 def _is_out_of_budget(state: RunState, job: Job) -> bool:
@@ -94,8 +94,8 @@ def has_learned_nothing(state: RunState, job: Job) -> bool:
 
     A run that is only out of budget has not reached its end: with more time it may yet find a gradient.
     """
-    has_reached_end = state.trained or bool(ranking.patience_ends(state))
-    if not (job.model and has_reached_end and state.checkpoints) or state.known.replay_until:
+    has_reached_end = state.trained or bool(ranking.early_stopping_step(state))
+    if not (job.model and has_reached_end and state.checkpoints) or state.metadata.replay_until:
         return False
     return state.checkpoints[-1].metrics.get(LEARNING_STEPS) == 0
 
@@ -108,9 +108,9 @@ def final_entry(state: RunState, job: Job) -> RunEnded:
         if _fails_the_run(result, state, job):
             work = result.work
             return RunEnded("failed", f"{work.kind} {work.name} of step {work.step} failed: {result.message}", 1)
-    if job.best and state.checkpoints and not ranking.chosen(state):
+    if job.best and state.checkpoints and not ranking.checkpoint_to_ship(state):
         return RunEnded("failed", f"No checkpoint has a value for best.metric, {job.best.metric}.", 1)
-    if step := ranking.patience_ends(state):
+    if step := ranking.early_stopping_step(state):
         return RunEnded("completed", "" if state.trained else f"stopped early: best.patience ran out at step {step}")
     if job.trains and not state.trained:
         return RunEnded("out_of_budget", "Raise budget.time and repeat the command to continue", STOPPED)

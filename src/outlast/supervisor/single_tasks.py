@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.process.spawner import Child, Spawner
 from outlast.runs import layout
 from outlast.runs.bundle.stored_files import link_stored_files
@@ -20,7 +20,7 @@ from outlast.system.scratch import temporary_folder
 from outlast.system.signals import StoppedError
 from outlast.system.threads import in_background
 
-PATH = "task"
+TASK_FOLDER = "task"
 """The task's own folder, inside the one that `run_task` is given."""
 _STOPPED = "Stopped during set-up. Repeat the command to continue."
 _STDERR = 2
@@ -35,17 +35,19 @@ def run_task(
     """
     store = open_store(folder)
     environment = spawner.environment_for(Job.model_validate(task.job).compute, task.run_id)
-    store.write_json(f"{PATH}/{layout.TASK}", task, durable=False)
+    store.write_json(f"{TASK_FOLDER}/{layout.TASK}", task, durable=False)
     link_stored_files(Path(folder), task.job)
     # Spawning waits for the template's imports, which take seconds, and `check` must be called during those too.
-    spawning = in_background(lambda: spawner.spawn([folder, PATH, role], environment, output=_STDERR))
+    spawning = in_background(lambda: spawner.spawn([folder, TASK_FOLDER, role], environment, output=_STDERR))
     try:
         while not (spawning.done() and spawning.result().exited.is_set()):
             check()
             time.sleep(0.01)
     finally:
         spawning.add_done_callback(_kill_if_spawned)
-    return store.read_message(layout.ending(PATH, role), ExitReport) or exits.of_status(spawning.result().status)
+    return store.read_message(layout.exit_report(TASK_FOLDER, role), ExitReport) or exits.report_from_status(
+        spawning.result().status
+    )
 
 
 def _kill_if_spawned(spawning: Future[Child]) -> None:
@@ -53,7 +55,7 @@ def _kill_if_spawned(spawning: Future[Child]) -> None:
         spawning.result().kill()
 
 
-def prepare(request: Request, job: Job, run: str | None = None, parent: str | None = None) -> Resolved:
+def prepare(request: RunRequest, job: Job, run: str | None = None, parent: str | None = None) -> Resolved:
     """Run set-up in another process, and return the job with its defaults filled in and what was found out.
 
     `run` is the location of the run that the job continues, and `parent` that of the run that it branches from.

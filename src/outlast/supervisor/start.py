@@ -10,7 +10,7 @@ from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.job.stored.files import stored_files_in
 from outlast.launchers import LAUNCHERS
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.process.spawner import Spawner
 from outlast.launchers.scheduler.submit import scheduler_for, submit_and_follow
 from outlast.runs.maintenance.dependents import leave_notes
@@ -48,7 +48,7 @@ def start(
         if job.model or stored_files_in(settings):
             stack.enter_context(cache.in_use())
         signals = stack.enter_context((signals or Signals()).caught())
-        request = Request(job, store, spawner, signals, take_over, parent)
+        request = RunRequest(job, store, spawner, signals, take_over, parent)
         if scheduler := scheduler_for(job, store):
             return submit_and_follow(scheduler, request, claim)
         return import_module(LAUNCHERS[job.compute.launcher].module).launch(request, claim)
@@ -59,14 +59,14 @@ def preview(job: Job, store: Store) -> tuple[str, str]:
     _require_extra(job)
     scheduler = scheduler_for(job, store)
     if scheduler:
-        return scheduler.preview(), scheduler.files_text()
+        return scheduler.preview(), scheduler.describe_copied_files()
     launcher = job.compute.launcher
     return "", f"Nothing would be submitted: under the {launcher} launcher, this command supervises the run."
 
 
 def check_environment(job: Job) -> None:
     """Refuse a job whose secrets or trackers' variables are not set here, or which would record a secret."""
-    with job.locating():
+    with job.locating_errors():
         for name in job.compute.secrets:
             if name not in os.environ:
                 raise InputError(f"compute.secrets names {name}, which is not set. Export it.", "compute.secrets")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from outlast.job.settings.compute import Resources
-from outlast.launchers.interface import Group
+from outlast.launchers.interface import TaskProcesses
 from outlast.runs import layout
 from outlast.runs.journal.entries import Cause, CheckpointCommitted
 from outlast.runs.journal.messages import LOST, ExitReport, Progress
@@ -34,7 +34,7 @@ class AttemptWatch:
     """
 
     def __init__(
-        self, store: Store, compute: Resources, attempt: Attempt, group: Group | None, clock: AwakeClock
+        self, store: Store, compute: Resources, attempt: Attempt, group: TaskProcesses | None, clock: AwakeClock
     ) -> None:
         self.group = group
         self.progress = Progress()
@@ -75,9 +75,9 @@ class AttemptWatch:
         """Store the manifest of the checkpoint that the last `look` returned."""
         self._store.write(f"{commit.path}/{layout.MANIFEST}", self._manifest)
 
-    def committed(self, step: int) -> None:
+    def delete_receipts(self, step: int) -> None:
         """Delete the receipts of a committed checkpoint, whose manifest now holds their content."""
-        self._store.each(self._store.delete, self._receipt_paths(step))
+        self._store.map_in_parallel(self._store.delete, self._receipt_paths(step))
 
     def _receipt_paths(self, step: int) -> list[str]:
         return [layout.receipt(self._attempt.number, step, rank) for rank in range(self._attempt.ranks)]
@@ -94,13 +94,15 @@ class AttemptWatch:
 
         # A rank says why it fails before it exits, so this finds the first error even if its exit is heard of second.
         ranks = [rank for rank in all_ranks if rank not in self._reports]
-        for rank, report in zip(ranks, self._store.each(read_report, ranks), strict=True):
+        for rank, report in zip(ranks, self._store.map_in_parallel(read_report, ranks), strict=True):
             if report and (rank in statuses or not report.cause.is_orderly):
                 self._reports[rank] = report
                 if rank == 0:
                     self._note_progress(report.progress)
             elif rank in statuses:
-                self._reports[rank] = exits.of_status(statuses[rank], bool(self.group and self.group.oom_killed()))
+                self._reports[rank] = exits.report_from_status(
+                    statuses[rank], bool(self.group and self.group.oom_killed())
+                )
         if any(report.cause is not Cause.COMPLETED for report in self._reports.values()):
             self._first_failure_at = self._first_failure_at or time.monotonic()
 
@@ -141,7 +143,7 @@ class AttemptWatch:
         self._note_save_progress(step, ranks_by_step[step])
         if self._late_ranks:
             return None
-        found = self._store.each(partial(read_receipt, self._store), self._receipt_paths(step))
+        found = self._store.map_in_parallel(partial(read_receipt, self._store), self._receipt_paths(step))
         self._late_ranks = [rank for rank, receipt in enumerate(found) if not receipt]
         if self._late_ranks:
             return None
@@ -176,7 +178,7 @@ class AttemptWatch:
         a rank has failed, so only the time before that counts as waiting for the other ranks' reports.
         """
         waited_seconds = all_alive_at - self._first_failure_at if self._first_failure_at else 0
-        report = exits.of_attempt(self._attempt.ranks, self._reports_allowing_early_exit(), waited_seconds)
+        report = exits.attempt_report(self._attempt.ranks, self._reports_allowing_early_exit(), waited_seconds)
         has_completed = report is not None and report.cause is Cause.COMPLETED
         if self.killed_for_budget and not has_completed:
             # The ranks were alive until they were killed, whatever they last wrote.
@@ -200,7 +202,7 @@ class AttemptWatch:
                     reports[rank] = ExitReport(Cause.COMPLETED)
         return reports
 
-    def _hang_report(self, group: Group) -> ExitReport | None:
+    def _hang_report(self, group: TaskProcesses) -> ExitReport | None:
         """Return a report if the ranks are so stuck that their own watchdogs cannot run, or a save never finishes."""
         if not group.pids:  # No timeout runs until all ranks have started.
             self._heartbeat_at = self._clock.seconds
@@ -222,7 +224,13 @@ class TryWatch:
     """
 
     def __init__(
-        self, store: Store, path: str, stages: list[str], start: Callable[[str], Group], limit: float, clock: AwakeClock
+        self,
+        store: Store,
+        path: str,
+        stages: list[str],
+        start: Callable[[str], TaskProcesses],
+        limit: float,
+        clock: AwakeClock,
     ) -> None:
         self._store = store
         self._path = path
@@ -240,7 +248,7 @@ class TryWatch:
         if not statuses:
             return self._timeout_report()
         report = _read_exit_report(self._store, self._path, self._stages[0], statuses[0])
-        report = report or exits.of_status(statuses[0], self.group.oom_killed())
+        report = report or exits.report_from_status(statuses[0], self.group.oom_killed())
         self._is_between_stages = report.cause is Cause.COMPLETED and len(self._stages) > 1
         return None if self._is_between_stages else report
 
@@ -264,5 +272,5 @@ def _read_exit_report(store: Store, path: str, process: str, status: int | None)
     """Return the report that a process has written, or None. `status` is its exit status, if it has exited."""
     # A process that exits with 0 or 1 has as a rule left a report, which a network file system may be slow to show.
     if status in (0, 1):
-        store.appears(layout.ending(path, process))
-    return store.read_message(layout.ending(path, process), ExitReport)
+        store.appears(layout.exit_report(path, process))
+    return store.read_message(layout.exit_report(path, process), ExitReport)

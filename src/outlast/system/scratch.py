@@ -97,7 +97,7 @@ def exiting_on_signals() -> Iterator[None]:
         yield
 
 
-def holds(path: Path) -> bool:
+def is_temporary_path(path: Path) -> bool:
     """Return whether `path` lies in a temporary folder that this module made, in any process on this host."""
     return any(part.startswith(_root_prefix()) for part in path.parts)
 

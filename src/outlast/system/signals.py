@@ -28,7 +28,7 @@ class Signals:
         """The first stop signal. A launcher also sets this when the signal went to another node."""
         self.at_once = False
         """Whether the user has pressed Ctrl-C a second time, to stop without waiting for a save."""
-        self.has_come = False
+        self.received_here = False
         """Whether this very process has received a stop signal."""
         self._first_interrupt_time: float | None = None
 
@@ -45,7 +45,7 @@ class Signals:
     def _record(self, number: int, _frame: object) -> None:
         if self.first is None:
             self.first = signal.Signals(number)
-        self.has_come = True
+        self.received_here = True
         if number == signal.SIGINT:
             if self._first_interrupt_time is None:
                 self._first_interrupt_time = time.monotonic()

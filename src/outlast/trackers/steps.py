@@ -7,7 +7,7 @@ from outlast.runs import layout
 from outlast.runs.journal.state import RunState
 from outlast.storage.records import Json
 from outlast.storage.store import Store
-from outlast.storage.streams import SEGMENT_BYTES, by_step, renamed, rows_in, segments
+from outlast.storage.streams import SEGMENT_BYTES, merge_by_step, rename_reserved, rows_in, segments
 
 
 class StepReader:
@@ -24,9 +24,9 @@ class StepReader:
         A step is never read again, so every report of `final_step` must have been stored already.
         """
         score_names = {f"{result.work.name}/{name}" for result in state.results.values() for name in result.metrics}
-        for row in by_step(self._reports(state, self._last_step, final_step)):
+        for row in merge_by_step(self._reports(state, self._last_step, final_step)):
             self._last_step = row["step"]
-            yield renamed(row, score_names)
+            yield rename_reserved(row, score_names)
 
     def _reports(self, state: RunState, after_step: int, final_step: float) -> Iterator[Json]:
         """Yield the stored reports of a range of steps, leaving out the steps that a restart has discarded."""

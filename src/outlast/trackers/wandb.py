@@ -12,7 +12,7 @@ from pathlib import Path
 
 import wandb
 
-from outlast.job.recorded import as_shown
+from outlast.job.recorded import without_bulky_settings
 from outlast.job.settings.trackers import Wandb
 from outlast.runs.journal.entries import AttemptEnded, CheckpointCommitted, TryEnded, Work
 from outlast.runs.journal.journal import read_entry
@@ -87,7 +87,7 @@ class WandbRun(Tracker):
             ),
         )
         self._rows_on_server = self._run.step
-        self._run.config.update(as_shown(state.job), allow_val_change=True)
+        self._run.config.update(without_bulky_settings(state.job), allow_val_change=True)
         self._run.define_metric("step", summary="max")
         self._run.define_metric("*", step_metric="step")
         self._may_have_earlier_folders = self._run.offline

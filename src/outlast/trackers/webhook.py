@@ -65,7 +65,12 @@ class WebhookSender(Tracker):
         match entry:
             case Claimed():
                 is_continued = state.claim > 1
-                return {"event": "started", "continued": is_continued, "step": state.step, "steps": state.known.steps}
+                return {
+                    "event": "started",
+                    "continued": is_continued,
+                    "step": state.step,
+                    "steps": state.metadata.steps,
+                }
             case AttemptEnded(outcome="preempted" | "lost" | "failed" | "hung"):
                 return {
                     "event": "preempted" if entry.outcome in ("preempted", "lost") else "attempt_failed",

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 from outlast.context import Checkpoint
 from outlast.data.sampling.branches import Mix
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.job.resolved import TrainingJob
 from outlast.storage.records import Json
 from outlast.training.optim.schedule import Start, TrainState

@@ -12,7 +12,7 @@ from outlast.job.resolved import ModelSpec
 from outlast.kernels.backends import backend_for_job, backend_for_scoring
 from outlast.kernels.forward import Forward
 from outlast.models.chat.tokenizer import load_tokenizer
-from outlast.models.configs import is_quantized, read_config
+from outlast.models.configs import is_quantized, read_stored_config
 from outlast.models.loading.loader import load_model, load_trained
 from outlast.models.sample import Sample
 from outlast.training.parallel.sharded import Sharded
@@ -66,7 +66,7 @@ def load_for_training(
     It is sharded if the trained model is, unless it is stored quantized.
     """
     trained_config = strategy.model.config
-    if isinstance(strategy, Sharded) and not is_quantized(read_config(spec, key)):
+    if isinstance(strategy, Sharded) and not is_quantized(read_stored_config(spec, key)):
         sharded = strategy.shard_frozen_model(spec, tokenizer, precision)
         backend = backend_for_job(sharded.model.config, spec.changed(is_sharded=True)).backend.name
         return FrozenModel(sharded.model, precision, backend, trained_config, sharded.call)
@@ -84,7 +84,7 @@ def load_for_scoring(
 
 def check_teacher(teacher: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> None:
     """Raise InputError unless the teacher can be read, and gives each token of the student's `tokenizer` its id."""
-    read_config(teacher, TEACHER_KEY)
+    read_stored_config(teacher, TEACHER_KEY)
     try:
         teacher_ids = load_tokenizer(teacher).get_vocab()
     except InputError as error:

@@ -5,7 +5,7 @@ from functools import partial
 
 from outlast.context import Checkpoint, Context
 from outlast.data.sampling.batches import Batch
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.devices.reproducibility import deterministic_kernels
 from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob

@@ -20,7 +20,7 @@ from outlast.job.resolved import ModelSpec
 from outlast.kernels.forward import Forward
 from outlast.models.hub.files import model_digest
 from outlast.models.loading.adapters import continued_adapter
-from outlast.storage.cache import keep, kept
+from outlast.storage.cache import load_json, save_json
 
 # Examples in one file of the cache. An attempt that is stopped while it computes keeps the files that it finished.
 BLOCK_EXAMPLES = 256
@@ -61,10 +61,10 @@ class ReferenceLogProbs:
         for start in range(0, len(indices), BLOCK_EXAMPLES):
             block = Batch.of(self._examples, indices[start : start + BLOCK_EXAMPLES])
             name = _hash_of_block(key, block)
-            bits = kept(_CACHE_FOLDER, name)
+            bits = load_json(_CACHE_FOLDER, name)
             if not is_true_on_all_ranks(bool(bits)):
                 bits = compute(block).float().view(torch.int32).tolist()  # as integers, because JSON has no NaN
-                keep(_CACHE_FOLDER, name, bits)
+                save_json(_CACHE_FOLDER, name, bits)
             self.table[block.indices] = torch.tensor(bits, dtype=torch.int32).view(torch.float32)
 
     def _cache_key(self, conditions: object) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outlast.context import Context
 from outlast.data.sampling.batches import Batch
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.job.resolved import ModelSpec
 from outlast.training.batch_source import StepSamples
 from outlast.training.data_position import resumes_on_same_examples

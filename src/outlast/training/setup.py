@@ -9,11 +9,11 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.context import Context
 from outlast.data.sampling.batches import Batch
-from outlast.data.training_data import TrainingData, load_data
+from outlast.data.sampling.training_data import TrainingData, load_data
 from outlast.devices.hardware import DTYPES
 from outlast.errors import InputError, OutlastError
 from outlast.inference.local import make_sampler
-from outlast.job.resolved import Recipe, TrainingJob
+from outlast.job.resolved import PlannedTrain, TrainingJob
 from outlast.kernels.forward import Forward
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.training.batch_source import BatchSource, FileSource
@@ -177,7 +177,7 @@ def settle_schedule(
     return build_schedule(job, data, start.progress, start.position, step_seconds, parent_lr)
 
 
-def _time_a_step(ctx: Context, train: Recipe, data: TrainingData, learner: Learner, source: BatchSource) -> float:
+def _time_a_step(ctx: Context, train: PlannedTrain, data: TrainingData, learner: Learner, source: BatchSource) -> float:
     """Return the mean seconds of a step, from some steps at a learning rate of zero, which changes no weight."""
     optimizer = Optimizer(learner.strategy.weights, train, ctx.device, learner.plan.precision)
     times: list[float] = []

@@ -26,10 +26,10 @@ from torch import Tensor
 
 from outlast.context import Context
 from outlast.data.inspect.report import place_of
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.devices.hardware import hardware_of
-from outlast.job.resolved import Recipe
-from outlast.runs.journal.metadata import EXACTNESS, SPIKE
+from outlast.job.resolved import PlannedTrain
+from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, SPIKE_PREFIX
 from outlast.storage.records import Json
 from outlast.text import counted
 from outlast.training.objectives.base import Metrics
@@ -141,7 +141,7 @@ class SpikeGuard:
     """Looks at each step before its update is applied, and replays, skips or accepts a step that is a spike."""
 
     def __init__(
-        self, ctx: Context, train: Recipe, strategy: ParallelStrategy, data: TrainingData, warnings: WarningLog
+        self, ctx: Context, train: PlannedTrain, strategy: ParallelStrategy, data: TrainingData, warnings: WarningLog
     ) -> None:
         self._ctx = ctx
         self._batch_size = train.batch_size
@@ -151,7 +151,7 @@ class SpikeGuard:
         self._rank_checksums = strategy.keep_checksums()
         self._trace: deque[tuple[int, Checksums]] = deque(maxlen=max(8, _MAX_TRACED_CHECKSUMS // ctx.world_size))
 
-        self._decisions: list[Decision] = [fact for name, fact in ctx.facts.items() if name.startswith(SPIKE)]
+        self._decisions: list[Decision] = [fact for name, fact in ctx.facts.items() if name.startswith(SPIKE_PREFIX)]
         self._skipped_steps = {step for decision in self._decisions for step in decision["skips"]}
         messages = [decision["message"] for decision in self._decisions if decision["verdict"] != "replay"]
         warnings.add(*messages[-5:])
@@ -299,7 +299,7 @@ class SpikeGuard:
         decision = Decision(step=step, verdict=verdict, message=message, skips=skips, rows=self._rows_at(positions))
         self._decisions.append(decision)
         # All in one record, so that a kill leaves all of it or none.
-        self._ctx.record(**{f"{SPIKE}{len(self._decisions)}": decision}, **other_facts)
+        self._ctx.record(**{f"{SPIKE_PREFIX}{len(self._decisions)}": decision}, **other_facts)
         self._skipped_steps.update(skips)
         self._replay = self._ctx.facts.get("replay")
         if verdict != "replay":
@@ -316,7 +316,7 @@ class SpikeGuard:
 
     def _exactness(self) -> Json:
         """Return rank 0's values of the facts that decide a step's bits."""
-        return dict(self._ctx.broadcast({name: self._ctx.facts.get(name) for name in EXACTNESS}))
+        return dict(self._ctx.broadcast({name: self._ctx.facts.get(name) for name in EXACT_RESUME_FACTS}))
 
     def _host_names(self) -> list[str]:
         """Return the host name of each rank."""

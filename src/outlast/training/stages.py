@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.errors import InputError
 from outlast.job.resolved import TrainingJob
 from outlast.training.data_position import DataPosition
@@ -51,7 +51,7 @@ def build_schedule(
     has_stages = any(len(source.stages) > 1 for source in job.data.train) or bool(position.mix.stages)
     if has_stages and len(position.mix.tracks) > 1:
         for _ in range(_STAGING_ROUNDS):
-            mix = position.mix.staged(progress.position, _mix_stages(job, schedule, progress))
+            mix = position.mix.with_stages(progress.position, _mix_stages(job, schedule, progress))
             position = replace(position, mix=mix)
             schedule = schedule_of(job, data, progress, position, step_seconds)
     if progress.step:

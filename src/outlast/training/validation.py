@@ -12,16 +12,16 @@ from outlast.data.tokenize.examples import AnyExamples
 from outlast.devices.base import Device
 from outlast.devices.hardware import DTYPES, USABLE_SHARE
 from outlast.errors import InputError
-from outlast.evals.evaluator import Evaluator, Keys
+from outlast.evals.base import EvalInputs
+from outlast.evals.evaluator import Evaluator, WorkKeys
 from outlast.evals.likelihood import precision_of
-from outlast.evals.results import Inputs
 from outlast.job.resolved import ModelJob, ModelSpec
 from outlast.kernels.backends import BACKENDS, PLAIN, backend_for_scoring
 from outlast.kernels.forward import Forward
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.configs import load_config
 from outlast.models.loading.loader import load_model
-from outlast.models.loading.placement import fit
+from outlast.models.loading.placement import fit_into_rooms
 from outlast.models.loading.starting_model import empty_model
 from outlast.text import counted
 from outlast.training.frozen_model import load_for_scoring
@@ -36,15 +36,15 @@ _SORTED_EXAMPLES = 256
 
 def evaluator_of(
     job: ModelJob,
-    keys: Keys = None,
+    keys: WorkKeys = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     config: PretrainedConfig | None = None,
 ) -> Evaluator:
     """Return the evaluator of the job's evals: for the job's own model, or for one with that tokenizer and config."""
     tokenizer = tokenizer or load_tokenizer(job.model_spec)
     config = config or load_config(job.model_spec, tokenizer)
-    make_scorer = partial(Validation, job, tokenizer)
-    inputs = Inputs(data_spec(job), tokenizer, config, make_scorer, job.workdir, job.places)
+    make_scorer = partial(ObjectiveScorer, job, tokenizer)
+    inputs = EvalInputs(data_spec(job), tokenizer, config, make_scorer, job.workdir, job.places)
     return Evaluator(job.model_evals, job.model_spec, inputs, keys)
 
 
@@ -68,7 +68,7 @@ def check_scoring_fits(
         for number, spec in enumerate([job.model_spec, *frozen_models(job).values()]):
             models[str(number)] = empty_model(spec, load_config(spec, tokenizer), DTYPES[precision])
     rooms = [(index, gpu_bytes * USABLE_SHARE) for index in range(fewest_gpus)]
-    if not fit(models, rooms, bool(job.model.quantize)):
+    if not fit_into_rooms(models, rooms, bool(job.model.quantize)):
         raise InputError(
             f"Eval {name} could not score this model, which does not fit on {counted(fewest_gpus, 'GPU')} of "
             f"{gpu_bytes / 1e9:.0f} GB. Give each node more GPUs, or the eval more with evals.{name}.compute.gpus; or "
@@ -77,7 +77,7 @@ def check_scoring_fits(
         )
 
 
-class Validation:
+class ObjectiveScorer:
     """The `loss` eval's `Scorer`: it gives the metrics of the job's objective for each of a set of examples.
 
     Examples that the objective cannot score, such as the rows of a job with rewards, get the next-token loss.

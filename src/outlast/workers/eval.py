@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from outlast.context.checkpoint import rank_parts
-from outlast.context.reporter import as_numbers, held_metrics
+from outlast.context.reporter import as_numbers, snapshot_metrics
 from outlast.errors import OutlastError
 from outlast.job.settings.evals import CommandEval
 from outlast.job.user_code import load_function
@@ -22,7 +22,7 @@ from outlast.workers.tries import Try, local_copy, store_score
 
 # What works on a model is imported only where it is needed: the user's own evals need not load transformers.
 if TYPE_CHECKING:
-    from outlast.grading.results import Scored
+    from outlast.grading.results import EvalResult
 
 
 def run_eval(assignment: Assignment) -> ExitReport:
@@ -42,7 +42,7 @@ def run_eval(assignment: Assignment) -> ExitReport:
     return ExitReport(Cause.COMPLETED, scores={name: score})
 
 
-def _score_model(this_try: Try, name: str, stack: ExitStack) -> "Scored":
+def _score_model(this_try: Try, name: str, stack: ExitStack) -> "EvalResult":
     """Run the built-in eval `name` on the try's checkpoint, or on the export that the work names."""
     from outlast.exports.exporter import score_export
     from outlast.training.validation import evaluator_of
@@ -64,7 +64,7 @@ def _as_score(eval_name: str, returned: object) -> Score:
     """Return the score for what the user's function or command gave, which must be a dict of numbers."""
     if not isinstance(returned, Mapping):
         raise OutlastError(f"The eval {eval_name} must give a dict of numbers, not {returned!r:.80}.")
-    return {"metrics": as_numbers(held_metrics(returned))}
+    return {"metrics": as_numbers(snapshot_metrics(returned))}
 
 
 def _run_command(this_try: Try, spec: CommandEval, stack: ExitStack) -> object:

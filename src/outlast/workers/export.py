@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from outlast.exports.card import model_card
-from outlast.exports.card_example import Example
+from outlast.exports.card_example import CardExample
 from outlast.exports.exporter import check_gate, score_export, write_export
 from outlast.job.resolved import ModelJob
 from outlast.runs import layout
@@ -13,7 +13,7 @@ from outlast.runs.journal.metadata import RunMetadata
 from outlast.storage.hashed_files import put_bytes, put_folder, scratch_folder
 from outlast.training.validation import evaluator_of
 from outlast.workers.assignment import Assignment
-from outlast.workers.run_inputs import source_of, unchanged_inputs
+from outlast.workers.run_inputs import export_source_of, unchanged_inputs
 from outlast.workers.tries import Try, local_copy, set_up_process, store_score
 
 
@@ -24,7 +24,7 @@ def run_export(assignment: Assignment) -> ExitReport:
     facts = RunMetadata.load(assignment.task.facts)
     with scratch_folder(assignment.store, assignment.path) as folder:
         with this_try.model() as (job, weights):
-            write_export(source_of(job, None, weights, facts), job.exports[name], name, folder, this_try.device)
+            write_export(export_source_of(job, None, weights, facts), job.exports[name], name, folder, this_try.device)
         files = put_folder(assignment.store, layout.exported(assignment.path), folder)
     return ExitReport(Cause.COMPLETED, files=files)
 
@@ -41,7 +41,7 @@ def run_score(assignment: Assignment) -> ExitReport:
     export_path = layout.exported(assignment.path)
     device = set_up_process(assignment)
     content = RunMetadata.load(assignment.task.facts).content
-    written = store.read_message(layout.ending(assignment.path, "export"), ExitReport)
+    written = store.read_message(layout.exit_report(assignment.path, "export"), ExitReport)
     files = written.files if written else {}
     evals = {key: spec for key, spec in assignment.job.model_evals.items() if f"eval/{key}" in request.keys}
 
@@ -52,7 +52,7 @@ def run_score(assignment: Assignment) -> ExitReport:
             job, _ = stack.enter_context(Try(assignment).model())
         folder = local_copy(store, export_path, files, stack)
         evaluator = evaluator_of(job.model_copy(update={"evals": evals}), request.keys if content else None)
-        example = Example(job, evaluator.inputs.data, evaluator.inputs.tokenizer)
+        example = CardExample(job, evaluator.inputs.data, evaluator.inputs.tokenizer)
         results = score_export(evaluator, evals, job.exports[name], name, folder, device, example.answer_with)
         scores = {key: store_score(assignment, key, scored) for key, scored in results.items()}
         precisions = sorted({evaluator.precision(key, device) for key in evals})

@@ -62,7 +62,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         seconds = _ORDERLY_WIND_DOWN_SECONDS if report.cause.is_orderly else _FAILED_WIND_DOWN_SECONDS
         report = replace(report, progress=assignment.wind_down(seconds))
     process_name = f"rank-{os.environ['RANK']}" if role == "rank" else role
-    store.write_json(layout.ending(path, process_name), report, durable=False)
+    store.write_json(layout.exit_report(path, process_name), report, durable=False)
     _exit_quickly(_exit_status(report.cause))
 
 

@@ -4,20 +4,20 @@ from base64 import b64encode
 from dataclasses import asdict, replace
 
 from outlast.context import Checkpoint
+from outlast.data.inspect.overlap import find_overlap, overlap_warnings
 from outlast.data.sampling.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
-from outlast.data.sampling.overlap import overlap_warnings, shared_rows
-from outlast.data.sampling.split_files import require_no_held_out_split
+from outlast.data.sampling.held_out_files import require_no_held_out_split
 from outlast.errors import DamagedError
 from outlast.exports.decoding import decoding_of
 from outlast.exports.exporter import check_exports
-from outlast.exports.quantize.calibration import content_of
+from outlast.exports.quantize.calibration import calibration_file_digest
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings.job import Job
 from outlast.migration.checkpoints import upgrade_progress
 from outlast.migration.models import with_recorded_model
-from outlast.migration.set_up import ancestors_from, migrated, parent_order, with_recorded_values
+from outlast.migration.recorded_values import ancestors_from, migrated, parent_order, with_recorded_values
 from outlast.runs import layout
 from outlast.runs.journal.messages import Resolved
 from outlast.runs.journal.metadata import RunMetadata
@@ -31,7 +31,7 @@ from outlast.training.optim.schedule import is_timed
 from outlast.training.planning.plan import Plan, plan_training
 from outlast.training.stages import build_schedule
 from outlast.training.validation import evaluator_of
-from outlast.workers.run_inputs import keep_template, source_of
+from outlast.workers.run_inputs import export_source_of, keep_template
 
 
 def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolved, Plan]:
@@ -79,7 +79,7 @@ def _prepare_continued_run(job: Job, run: RunReader) -> tuple[Resolved, Plan]:
     origin = origin_of_run(state)
     job = with_recorded_values(job, state)
     ancestors = ancestors_from(origin)
-    plan = plan_training(job, ancestors, state.known.first_examples or state.facts.get("examples"))
+    plan = plan_training(job, ancestors, state.metadata.first_examples or state.facts.get("examples"))
     is_still_at_branch = bool(state.parent) and not any(checkpoint.attempt for checkpoint in state.stored)
     resolved = _resolve(plan, origin if is_still_at_branch else None, None if _has_trained_prompts(run) else ancestors)
     return replace(resolved, migrated=migrated(state, plan)), plan
@@ -97,14 +97,14 @@ def _resolve(plan: Plan, parent: RunReader | None, ancestors: Ancestors | None) 
     job, warnings = with_direction(plan.job, modes)
     keep_template(job.data.chat_template, plan.tokenizer.chat_template)
 
-    source = source_of(plan.job, plan.tokenizer, facts=RunMetadata.load(plan.facts))
+    source = export_source_of(plan.job, plan.tokenizer, facts=RunMetadata.load(plan.facts))
     warnings += check_exports(source, job.exports)
     decoding = asdict(decoding_of(plan.job))
     for name, export in job.exports.items():
-        content[f"export/{name}"] = cache.digest(content_of(source, export, name), decoding)
+        content[f"export/{name}"] = cache.hash_values(calibration_file_digest(source, export, name), decoding)
 
     if plan.data and any(getattr(spec, "data", None) for spec in job.model_evals.values()):
-        warnings += overlap_warnings(shared_rows(data_spec(plan.job), plan.data, job.evals, {}))
+        warnings += overlap_warnings(find_overlap(data_spec(plan.job), plan.data, job.evals, {}))
 
     facts, branch_warnings = parent_order(parent, plan) if parent else ({}, [])
     prompts_file = b""
@@ -138,7 +138,7 @@ def _require_unseen_validation_rows(plan: Plan, ancestors: Ancestors) -> None:
 
 def _has_trained_prompts(run: RunReader) -> bool:
     """Return whether the run has an intact file of the prompts that it trains on."""
-    file_hash = run.read_state().known.trained_prompts
+    file_hash = run.read_state().metadata.trained_prompts
     if not file_hash:
         return False
     try:

@@ -10,12 +10,12 @@ from outlast.devices.hardware import CPU
 from outlast.errors import InputError
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
-from outlast.job.paths import Kind, map_paths
+from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Compute, Job
 from outlast.job.user_code import enter_workdir, load_function
 from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport, Resolved
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 from outlast.workers import machine
 from outlast.workers.assignment import Assignment
 
@@ -81,13 +81,13 @@ def _eval_file_hashes(job: Job) -> dict[str, str]:
     """
     hashes: dict[str, str] = {}
 
-    def add_to_hash(key: str, kind: Kind, path: str) -> str:
+    def add_to_hash(key: str, kind: PathKind, path: str) -> str:
         from outlast.data.readers.sources import find_files
 
         if kind == "data" or key.endswith("dataset_uri"):
             eval_name = key.split(".")[1]
             files = find_files(path, key)[0]
-            hashes[eval_name] = digest([hashes.get(eval_name), [file.checked.content.hash for file in files]])
+            hashes[eval_name] = hash_values([hashes.get(eval_name), [file.checked.content.hash for file in files]])
         return path
 
     map_paths({"evals": {name: spec.model_dump(mode="json") for name, spec in job.model_evals.items()}}, add_to_hash)

@@ -51,7 +51,7 @@ def run_rank(assignment: Assignment) -> ExitReport:
     except SystemExit as exit_request:
         if exit_request.code:
             raise
-        stepper.leave()
+        stepper.check_early_exit()
     stepper.finish()
     return ExitReport(Cause.COMPLETED)
 

@@ -15,14 +15,14 @@ from outlast.context.checkpoint import lazy_tensors
 from outlast.data.tokenize.token_cache import tokenizer_digests
 from outlast.errors import InputError
 from outlast.exports.decoding import scored_decoding
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.hub.files import model_digest
 from outlast.models.loading.loader import Weights
 from outlast.runs.journal.metadata import RunMetadata
-from outlast.storage.cache import cache_folder, digest, replace_file
+from outlast.storage.cache import cache_folder, hash_values, replace_file
 from outlast.training.objectives import data_spec, frozen_models
 
 _TEMPLATES = "chat_templates"
@@ -31,8 +31,8 @@ _TEMPLATES = "chat_templates"
 @contextmanager
 def unchanged_inputs(job: ModelJob, content: Mapping[str, str], evals: Iterable[str]) -> Iterator[ModelJob]:
     """Yield the job as its run began, and check afterwards that its models' files did not change during the block."""
-    yield as_it_began(job, content)
-    check_models(job, content, evals)
+    yield job_as_run_began(job, content)
+    require_unchanged_models(job, content, evals)
 
 
 @contextmanager
@@ -61,22 +61,22 @@ def model_of(
         yield job_and_weights
 
 
-def source_of(
+def export_source_of(
     job: ModelJob,
     tokenizer: PreTrainedTokenizerBase | None = None,
     weights: Weights = None,
     facts: RunMetadata | None = None,
-) -> Source:
+) -> ExportSource:
     """Return what the job's exports are written from: its model with the trained `weights`, and how it is prompted."""
     facts = facts or RunMetadata()
     tokenizer = tokenizer or load_tokenizer(job.model_spec)
     decoding = scored_decoding(job)
-    return Source(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses, decoding)
+    return ExportSource(job.model_spec, tokenizer, weights, facts.precision, data_spec(job), facts.converses, decoding)
 
 
 def keep_template(file: str | None, text: str) -> None:
     """Keep a copy of the chat template `text` in this machine's cache, if `data.chat_template` names a `file`."""
-    if copy := _template_copy(file, digest(text)):
+    if copy := _template_copy(file, hash_values(text)):
         replace_file(copy, text.encode())
 
 
@@ -87,26 +87,26 @@ def _template_copy(file: str | None, template_hash: str | None) -> Path | None:
     return cache_folder(f"{_TEMPLATES}/{template_hash}") / Path(file).name
 
 
-def as_it_began(job: ModelJob, content: Mapping[str, str]) -> ModelJob:
+def job_as_run_began(job: ModelJob, content: Mapping[str, str]) -> ModelJob:
     """Return a run's job, pointed at the kept copy of its chat template if there is one.
 
     Raises InputError if the model, the tokenizer or the template is no longer what the run began with.
     """
-    check_models(job, content)
+    require_unchanged_models(job, content)
     copy = _template_copy(job.data.chat_template, content.get("chat template"))
-    if copy and copy.exists() and digest(copy.read_bytes().decode(errors="replace")) == content["chat template"]:
+    if copy and copy.exists() and hash_values(copy.read_bytes().decode(errors="replace")) == content["chat template"]:
         job = job.changed(data={"chat_template": str(copy)})
     # If the job names neither a tokenizer nor a template, both come from the model's files, which were just checked.
     if "tokenizer" in content and (job.model.tokenizer or job.data.chat_template):
         tokenizer = load_tokenizer(job.model_spec)
         if tokenizer_digests(tokenizer)[1] != content["tokenizer"]:
             raise _changed_error(job.model.tokenizer_name, "model.tokenizer")
-        if digest(tokenizer.chat_template) != content["chat template"]:
+        if hash_values(tokenizer.chat_template) != content["chat template"]:
             raise _changed_error(job.data.chat_template or job.model.tokenizer_name, "data.chat_template")
     return job
 
 
-def check_models(job: ModelJob, content: Mapping[str, str], evals: Iterable[str] = ()) -> None:
+def require_unchanged_models(job: ModelJob, content: Mapping[str, str], evals: Iterable[str] = ()) -> None:
     """Raise InputError if the starting model's files have changed, or those of a teacher that one of `evals` reads.
 
     Unlike a template, a model is too large to keep a copy of.

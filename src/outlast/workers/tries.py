@@ -28,7 +28,7 @@ from outlast.workers.assignment import Assignment
 
 # What works on a model is imported only where it is needed: the user's own evals need not load transformers.
 if TYPE_CHECKING:
-    from outlast.grading.results import Scored
+    from outlast.grading.results import EvalResult
     from outlast.models.loading.loader import Weights
 
 
@@ -79,7 +79,7 @@ class Try:
         return model_of(self.job, self.state.content, self.checkpoint, last, evals)
 
 
-def store_score(assignment: Assignment, eval_name: str, scored: "Scored") -> Score:
+def store_score(assignment: Assignment, eval_name: str, scored: "EvalResult") -> Score:
     """Write an eval's rows into the run folder, and return its score in the form that the journal stores."""
     lines = "".join(f"{to_json(row)}\n" for row in scored.rows)
     rows_file = put_bytes(assignment.store, layout.rows(assignment.path, eval_name), lines.encode())

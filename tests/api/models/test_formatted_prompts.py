@@ -10,7 +10,7 @@ import outlast
 from outlast.job.loader import read_job
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
-from outlast.text import printable
+from outlast.text import escape_control_characters
 
 SHORT = ("--max-new-tokens", 8)
 
@@ -43,8 +43,8 @@ def test_chat_and_predict_give_one_answer_to_a_bare_text(command, project):
         return command("chat", "run", "--prompt", text, *source, *SHORT)
 
     assert chat("red fox") == chat("Sort: red fox!") == chat("red fox", "--export", "model") != chat("Sort: red fox")
-    assert chat("red fox") == f"{printable(answers[0])}\n"
+    assert chat("red fox") == f"{escape_control_characters(answers[0])}\n"
 
     (project / "rows.jsonl").unlink()
     outlast.unload_model()
-    assert chat("red fox") == f"{printable(answers[0])}\n"
+    assert chat("red fox") == f"{escape_control_characters(answers[0])}\n"

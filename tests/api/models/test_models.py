@@ -25,7 +25,7 @@ from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
-from outlast.text import printable
+from outlast.text import escape_control_characters
 
 PROMPT = "red fox"
 
@@ -146,10 +146,12 @@ def test_a_wrong_request_exits_2_and_says_what_there_is(command, arguments, mess
 def test_chat_gives_the_answers_that_the_run_stored(command, run):
     sources = {(): {"step": 8}, ("--step", 0): {"step": 0}, ("--export", "small"): {"export": "small"}}
     answers = [command("chat", "run", *flags, "--prompt", PROMPT, "--max-new-tokens", 8) for flags in sources]
-    assert answers == [printable(run.predictions("say", **of)[0]["prediction"]) + "\n" for of in sources.values()]
+    assert answers == [
+        escape_control_characters(run.predictions("say", **of)[0]["prediction"]) + "\n" for of in sources.values()
+    ]
     assert answers[0] != answers[1]
     returned = [run.chat(PROMPT, max_new_tokens=8, display=Notes(), **source) for source in sources.values()]
-    assert answers == [f"{printable(answer)}\n" for answer in returned]
+    assert answers == [f"{escape_control_characters(answer)}\n" for answer in returned]
 
 
 def test_a_conversation_remembers_its_earlier_turns(command, run):
@@ -158,7 +160,7 @@ def test_a_conversation_remembers_its_earlier_turns(command, run):
     assert twice.startswith(alone) and twice.removeprefix(alone) not in ("", alone)
     conversation = run.conversation()
     first, second = (conversation.say(PROMPT, 8).answer for _ in range(2))
-    assert twice == f"{printable(first)}\n{printable(second)}\n"
+    assert twice == f"{escape_control_characters(first)}\n{escape_control_characters(second)}\n"
     assert run.chat(conversation.messages[:3], max_new_tokens=8, display=Notes()) == second
 
 

@@ -20,7 +20,7 @@ from support.runs import write_job
 
 import outlast
 from outlast.api.predictions.unfinished_file import UnfinishedFile
-from outlast.data.rows_to_answer import RowsToAnswer
+from outlast.data.prompting.rows_to_answer import RowsToAnswer
 from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.models.chat.tokenizer import load_tokenizer

@@ -3,7 +3,7 @@
 import pytest
 from support.jobs import data_of, spec_of
 
-from outlast.data.prompts import load_prompts
+from outlast.data.prompting.prompts import load_prompts
 from outlast.errors import InputError
 from outlast.models.chat.tokenizer import load_tokenizer
 

@@ -12,8 +12,8 @@ from support.jobs import data_of, spec_of
 
 from outlast.data.formats.columns import Columns
 from outlast.data.formats.interpret import parse_row
-from outlast.data.formats.stream import Source
-from outlast.data.prompts import load_prompts
+from outlast.data.formats.source import Source
+from outlast.data.prompting.prompts import load_prompts
 from outlast.data.readers.rows import BadRow
 from outlast.errors import InputError
 from outlast.models.chat.tokenizer import load_tokenizer
@@ -240,7 +240,7 @@ def test_verls_parquet_gives_its_ground_truth_and_not_the_worked_answer_beside_i
 @pytest.mark.parametrize("row", [GEMINI, BEDROCK, ANTHROPIC])
 def test_a_vendors_tools_and_reasoning_become_what_templates_read(row, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([GEMINI, GEMINI]), tmp_path / "rows.parquet")
-    stored = next(Source(str(tmp_path / "rows.parquet"), "data").entries()).meaning
+    stored = next(Source(str(tmp_path / "rows.parquet"), "data").entries()).parsed
     for (conversation,) in (parse_row(row, Columns())[1], stored):
         assert conversation.tools == [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]
         assert conversation.messages[-1] == assistant("A", reasoning_content="Hm.")
@@ -302,9 +302,9 @@ def test_the_job_says_what_a_column_is(write, load, shown):
 def test_a_prompt_for_rewards_keeps_its_prefill_and_has_no_answer(write):
     row = {"prompt": [user("Q"), assistant("So")]}
     (conversation,) = parse_row(row, Columns(), need_answer=False)[1]
-    assert (conversation.asked, conversation.prefill, conversation.is_answered) == ([user("Q")], "So", False)
+    assert (conversation.prompt_turns, conversation.prefill, conversation.is_answered) == ([user("Q")], "So", False)
     (entry,) = Source(write([row]), "data", prompts_only=True).entries()
-    assert said(entry.meaning[0]) == "u:Q a:So«ANSWER»"
+    assert said(entry.parsed[0]) == "u:Q a:So«ANSWER»"
 
 
 VERDICTS = [
@@ -381,7 +381,7 @@ def test_a_disliked_reply_is_no_evals_answer_and_its_row_can_still_be_answered(w
     prompts = load_prompts([path], data_of(job), load_tokenizer(spec_of(job)), "evals")
     assert [prompt.answer for prompt in prompts] == ["good"]
     entries = Source(path, "FILE", ignore_verdicts=True).entries(need_answer=False)
-    assert [entry.meaning[0].asked for entry in entries] == [[user("Q")]] * 3
+    assert [entry.parsed[0].prompt_turns for entry in entries] == [[user("Q")]] * 3
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from outlast.data.quantities import are_quantities, ends_in_expression, last_number
+from outlast.data.formats.quantities import are_quantities, ends_in_expression, last_number
 
 READINGS = {
     "plain": {

@@ -8,7 +8,7 @@ import pytest
 
 from outlast.cli.init import fields_from
 from outlast.data.formats.columns import Columns
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.inspect.guess import guess
 from outlast.data.inspect.guess_header import missing_header
 from outlast.errors import InputError
@@ -18,7 +18,7 @@ def learned(path, options=""):
     """The prompt and the answer of each row that the guess learns; of a pair, its chosen side."""
     given = Columns(*fields_from(shlex.split(options)[1::2], []), strict=True)
     columns = guess(Source(path, "FILE", given)).columns
-    sides = [it.meaning[0] for it in Source(path, "FILE", columns).entries() if isinstance(it.meaning, tuple)]
+    sides = [it.parsed[0] for it in Source(path, "FILE", columns).entries() if isinstance(it.parsed, tuple)]
     return [(side.messages[-2]["content"], side.messages[-1]["content"]) for side in sides]
 
 

@@ -6,7 +6,7 @@ import io
 import openpyxl
 import pytest
 
-from outlast.data.formats.stream import read_rows
+from outlast.data.formats.source import read_rows
 from outlast.errors import InputError
 
 

@@ -18,9 +18,9 @@ import tokenizers
 from support.jobs import data_of
 from transformers import PreTrainedTokenizerFast
 
-from outlast.data.formats.stream import Source, read_rows
+from outlast.data.formats.source import Source, read_rows
 from outlast.data.readers import text_pieces
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.errors import InputError
 
 ROWS = [
@@ -192,7 +192,7 @@ def test_a_row_past_the_size_limit_is_a_bad_row_like_any_other(name, content, pl
     with pytest.raises(InputError, match=rf"{re.escape(name + places[0])}: the row is over the limit.*on_bad_row=skip"):
         load(path)
     (source,) = load(path, on_bad_row="skip").sources
-    assert (len(source.whole), source.prepared.bad_rows) == (2, 1)
+    assert (len(source.all_examples), source.prepared.bad_rows) == (2, 1)
     assert source.prepared.source.place(*source.prepared.records[1][["file", "line", "number"]]) == path + places[1]
 
 
@@ -219,7 +219,7 @@ def test_a_conversation_has_a_limit_of_its_own(row, write, load):
 
 
 def test_the_conversations_limit_yields_to_seq_len(write, load, monkeypatch):
-    monkeypatch.setattr("outlast.data.training_data.MAX_EXAMPLE_CHARS", 100)
+    monkeypatch.setattr("outlast.data.sampling.training_data.MAX_EXAMPLE_CHARS", 100)
     path = write([{"prompt": "p", "completion": "x" * 200}])
     with pytest.raises(InputError, match="over the limit of 100"):
         load(path, seq_len=10, chat_template="none")
@@ -229,7 +229,7 @@ def test_the_conversations_limit_yields_to_seq_len(write, load, monkeypatch):
 MEASURE = """
 import sys
 from outlast.job.loader import read_job
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.job.resolved import ModelJob
 from outlast.training.objectives import data_spec
@@ -297,7 +297,7 @@ def test_a_document_read_in_pieces_gives_the_tokens_of_the_whole(kind, write, ma
     data = load_data(data_of(make_job(write(text.replace("\n", "\r\n"), "a.txt"), seq_len=100_000)), tokenizer)
     assert data.train[0][0].tokens.tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
     source = Source(write([{"text": text}]), "data.train")
-    assert max(len(entry.meaning.text) for entry in source.entries()) < 500
+    assert max(len(entry.parsed.text) for entry in source.entries()) < 500
     in_a_row = load_data(data_of(make_job(source.path, seq_len=100_000)), tokenizer)
     assert in_a_row.train[0][0].tokens.tolist() == data.train[0][0].tokens.tolist()
     assert len(in_a_row.sources[0].prepared.records) == 1

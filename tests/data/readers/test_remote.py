@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from outlast.data.formats.stream import read_rows
+from outlast.data.formats.source import read_rows
 from outlast.errors import InputError
 from outlast.storage.store import open_store
 

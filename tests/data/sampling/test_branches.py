@@ -14,7 +14,7 @@ from support.killing import assert_same_bits, kills, resumed_from
 from support.models import tiny_model
 from support.training import plan_of, small_job
 
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.training.data_position import DataPosition
 from outlast.training.optim.schedule import TrainState

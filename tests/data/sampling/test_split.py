@@ -11,11 +11,11 @@ from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.training import plan_of, small_job
 
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
+from outlast.data.sampling.held_out_files import require_no_held_out_split
 from outlast.data.sampling.prompt_groups import group_prompts
 from outlast.data.sampling.split import Ancestry, ancestry_from
-from outlast.data.sampling.split_files import require_no_held_out_split
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.job.settings.job import Job

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.jobs import data_of, spec_of
 
-from outlast.data.prompts import load_prompts
+from outlast.data.prompting.prompts import load_prompts
 from outlast.data.sampling.order import Order
+from outlast.data.sampling.training_data import load_data
 from outlast.data.tokenize import encoder_pool
-from outlast.data.training_data import load_data
 from outlast.errors import InputError
 from outlast.models.chat.tokenizer import load_tokenizer
 
@@ -59,12 +59,12 @@ def test_validation_rows_are_held_out_whatever_the_seed(rows, share, held, write
 @pytest.mark.parametrize("share", [None, 0.1])
 def test_a_source_withholds_the_same_rows_in_any_mix(share, write, load):
     a, b = write("x" * 79_999, "a.txt"), write("y" * 60_003, "b.txt")
-    alone = load(a, seq_len=4, validation=share).train.parts[0].left_out.tolist()
+    alone = load(a, seq_len=4, validation=share).train.parts[0].held_out.tolist()
     scored = []
     for train, place in (([a, b], 0), ([b, a], 1), ([{"path": a, "weight": 9}, {"path": b, "weight": 1}], 0)):
         data = load(train, seq_len=4, validation=share)
-        assert data.train.parts[place].left_out.tolist() == alone
-        scored.append(data.validation.parts[place].left_out.tolist())
+        assert data.train.parts[place].held_out.tolist() == alone
+        scored.append(data.validation.parts[place].held_out.tolist())
         assert len(data.validation) == (3500 if share else 499)
     assert scored[0] == scored[1] == scored[2] and set(scored[0]) <= set(alone)
 

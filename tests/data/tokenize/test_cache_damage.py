@@ -16,8 +16,8 @@ from support.killing import assert_same_bits, resumed_from
 from support.models import tiny_model
 from support.training import plan_of, small_job, write_rows
 
+from outlast.data.sampling.training_data import load_data
 from outlast.data.tokenize import token_cache
-from outlast.data.training_data import load_data
 from outlast.errors import InputError, OutlastError
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.storage import cache

@@ -41,7 +41,7 @@ def learned_turns(encoded, tokenizer):
 def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(name):
     tokenizer = tokenizer_with(name)
     encoder = Encoder(tokenizer, None)
-    replies = encoder.renderer.replies
+    replies = encoder.renderer.response_parser
     for thinks, ports in ROWS:
         turns, tools = conversation(thinks, ports), TOOLS if ports else None
         (encoded,) = encoder.encode([parse_row({"messages": turns, "tools": tools}, Columns())[1]])
@@ -65,7 +65,11 @@ def test_each_reply_is_learned_after_its_generation_prompt_and_through_its_stop(
             assert re.findall(r"ASK\d|SAY\d|RESULT|Hull|Cork", reply) == own
             assert re.findall(r"THOUGHT\d", reply) in ([turn.get("thinking")], [])
             assert not thinks or turn["thinking"] in reply or encoded.notes & {"reasoning_dropped", "reasoning_off"}
-            stops = [token for token in encoder.renderer.template.added.findall(reply) if token in replies.stops]
+            stops = [
+                token
+                for token in encoder.renderer.template.added_token_pattern.findall(reply)
+                if token in replies.stops
+            ]
             assert len(stops) == 1 and reply.endswith(stops[0]), reply
             assert stops[0] == (STOPS[name]["tool_calls" in turn] if name in STOPS else stops[0])
             reasoning, answer = replies.split(tokenizer.decode(before), reply.removesuffix(stops[0]))

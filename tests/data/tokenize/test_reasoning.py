@@ -6,8 +6,8 @@ import pytest
 from support.jobs import data_of, spec_of
 from support.templates import assistant, conversation, tokenizer_with, user
 
-from outlast.data.prompts import load_prompts
-from outlast.data.training_data import load_data
+from outlast.data.prompting.prompts import load_prompts
+from outlast.data.sampling.training_data import load_data
 from outlast.errors import InputError
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate

@@ -8,11 +8,11 @@ import pytest
 from support.templates import TOOLS, assistant, encoded, result, tokenizer_with, user
 
 from outlast.data.formats.conversation import Conversation
-from outlast.data.formats.row_errors import Dropped
-from outlast.data.prompts import prompt_of
+from outlast.data.formats.row_errors import DroppedByTemplate
+from outlast.data.prompting.prompts import prompt_of
 from outlast.data.readers.rows import BadRow
-from outlast.data.tokenize.conversations import Template
 from outlast.data.tokenize.encoder import EncodedRow, Encoder
+from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE, JOIN_TEMPLATE
 
@@ -44,7 +44,7 @@ def random_conversation(draw, markers):
 def test_every_learned_reply_ends_in_its_stop_token_and_holds_no_other(template):
     tokenizer = tokenizer_with(OWN.get(template, template))
     encoder = Encoder(tokenizer, None)
-    stops = set(tokenizer.convert_tokens_to_ids(list(encoder.renderer.replies.stops)))
+    stops = set(tokenizer.convert_tokens_to_ids(list(encoder.renderer.response_parser.stops)))
     draw = random.Random(0)
     conversations = [random_conversation(draw, sorted(encoder.renderer.markers.tokens)) for _ in range(30)]
     for conversation, found in zip(conversations, encoder.encode([(each,) for each in conversations]), strict=True):
@@ -69,7 +69,7 @@ def test_eos_is_learned_in_place_of_an_ending_that_is_no_token():
 @pytest.mark.parametrize("prefill", ["It is ", "<think>\nLet me"])
 def test_a_prefill_is_continued_alike_in_training_evals_and_rewards(template, prefill):
     tokenizer = tokenizer_with(OWN.get(template, template))
-    chat = Template(ChatTemplate(tokenizer))
+    chat = ConversationRenderer(ChatTemplate(tokenizer))
     thought = " see.\n</think>\n\n" if "<think>" in prefill else ""
 
     def ending_in(text):
@@ -86,14 +86,14 @@ def test_a_prefill_is_continued_alike_in_training_evals_and_rewards(template, pr
 
     said = chat.markers.decode(row.tokens[row.loss_mask].tolist()[:-1])
     if template != "none" or not thought:  # there nothing says where the reply began
-        assert chat.replies.split(tokenizer.decode(given), said) == ("see." if thought else "", "42")
+        assert chat.response_parser.split(tokenizer.decode(given), said) == ("see." if thought else "", "42")
 
 
 def test_a_question_that_mentions_the_opening_tag_opens_no_reasoning():
     for template in ("smollm2", DEFAULT_TEMPLATE, JOIN_TEMPLATE):
-        chat = Template(ChatTemplate(tokenizer_with(template)))
+        chat = ConversationRenderer(ChatTemplate(tokenizer_with(template)))
         prompt = chat.tokenizer.decode(chat.prompt(Conversation([user("What is <think> for?")])))
-        assert chat.replies.split(prompt, "Reasoning.") == ("", "Reasoning.")
+        assert chat.response_parser.split(prompt, "Reasoning.") == ("", "Reasoning.")
 
 
 def calling(port):
@@ -127,9 +127,9 @@ def test_a_pair_whose_sides_are_the_same_tokens_is_left_out():
 def test_tool_definitions_that_the_model_would_never_see_are_refused():
     tokenizer = tokenizer_with("smollm2")
     turns = [user("When is the tide?"), assistant("b")]
-    assert isinstance(encoded(tokenizer, Conversation(turns, [1], TOOLS)), Dropped)
-    with pytest.raises(Dropped, match="drops tool definitions"):
-        prompt_of((Conversation(turns[:1], [], TOOLS),), Template(ChatTemplate(tokenizer)), "")
+    assert isinstance(encoded(tokenizer, Conversation(turns, [1], TOOLS)), DroppedByTemplate)
+    with pytest.raises(DroppedByTemplate, match="drops tool definitions"):
+        prompt_of((Conversation(turns[:1], [], TOOLS),), ConversationRenderer(ChatTemplate(tokenizer)), "")
     described = [{"role": "system", "content": "You can call tide(port)."}, *turns]
     assert isinstance(encoded(tokenizer, Conversation(described, [2], TOOLS)), EncodedRow)
 

@@ -7,10 +7,10 @@ from support.models import tiny_model
 from support.training import learner_of
 
 from outlast.data.formats.conversation import Conversation
-from outlast.data.prompts import prompt_tokens
+from outlast.data.prompting.prompts import prompt_tokens
 from outlast.data.sampling.batches import Batch
+from outlast.data.sampling.training_data import load_data
 from outlast.data.tokenize.marked_spans import SpanFinder
-from outlast.data.training_data import load_data
 from outlast.errors import InputError
 from outlast.job.recorded import as_recorded
 from outlast.models.chat.byte_level import bytes_tokenizer

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.training import plan_of
 
-from outlast.data.inspect.report import truncation
+from outlast.data.inspect.report import describe_truncation
 from outlast.errors import InputError
 from outlast.training.planning import capacity
 
@@ -24,7 +24,7 @@ def test_a_long_row_loses_whole_later_turns_or_is_left_out_and_counted(write, lo
     assert shown(data.train) == ["a«b¶»", "a«b¶»"]
     assert (data.train.tokens, data.train.longest) == (6, 3)
     assert "of 4, data.seq_len=6 cuts 1 row (losing whole later turns) and leaves out 2 rows" in data.warnings[0]
-    cost = truncation(data.sources)
+    cost = describe_truncation(data.sources)
     assert (cost["learned_tokens"], cost["learned_tokens_lost"]) == (23, 19)
     with pytest.raises(InputError, match=r"no row fits.*the longest row has \d+ tokens.*data.truncate=prompt"):
         load(path, seq_len=6)

@@ -8,8 +8,8 @@ from support.templates import TOOLS, assistant, encoded, result, tokenizer_with,
 from transformers import PreTrainedTokenizerFast
 
 from outlast.data.formats.conversation import Conversation
-from outlast.data.prompts import load_prompts, prompt_tokens
-from outlast.data.training_data import load_data
+from outlast.data.prompting.prompts import load_prompts, prompt_tokens
+from outlast.data.sampling.training_data import load_data
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import load_tokenizer
@@ -59,13 +59,13 @@ def test_a_quoted_marker_has_the_tokens_of_ordinary_text_and_a_real_one_its_own(
     markers = response_parser_of(ChatTemplate(tokenizer)).markers
     text = f"the {' and'.join(sorted(markers.tokens))}.\n\n so"
     ordinary = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-    assert markers.encode(markers.flagged(text)).ids == ordinary
-    assert markers.shown(markers.decode(ordinary)) == tokenizer.decode(ordinary)
+    assert markers.encode(markers.flag_quoted(text)).ids == ordinary
+    assert markers.plain_text(markers.decode(ordinary)) == tokenizer.decode(ordinary)
 
     real = tokenizer.encode(text + tokenizer.eos_token, add_special_tokens=False)
-    mixed = markers.encode(text + tokenizer.eos_token + markers.flagged(text)).ids
+    mixed = markers.encode(text + tokenizer.eos_token + markers.flag_quoted(text)).ids
     assert mixed[: len(real)] == real and not markers.tokens & {*tokenizer.convert_ids_to_tokens(mixed[len(real) :])}
-    assert markers.shown(markers.decode(mixed)).count(tokenizer.eos_token) == 1
+    assert markers.plain_text(markers.decode(mixed)).count(tokenizer.eos_token) == 1
 
 
 def test_a_vocabulary_that_also_has_a_marker_as_a_piece_spells_it_out():
@@ -73,7 +73,7 @@ def test_a_vocabulary_that_also_has_a_marker_as_a_piece_spells_it_out():
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     markers = TurnMarkers(ChatTemplate(tokenizer), ["</s>"])
-    ids = markers.encode(markers.flagged("a</s>") + "</s>").ids
+    ids = markers.encode(markers.flag_quoted("a</s>") + "</s>").ids
     assert tokenizer.convert_ids_to_tokens(ids) == [*"a</s>", "</s>"]
 
 

@@ -11,7 +11,7 @@ from support.jobs import data_of, export_warnings, score_checkpoint, score_expor
 from support.models import TINY
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from outlast.data.training_data import load_data
+from outlast.data.sampling.training_data import load_data
 from outlast.models.loading.loader import load_trained
 from outlast.models.loading.weight_files import write_weights
 

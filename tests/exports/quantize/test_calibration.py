@@ -15,7 +15,7 @@ from outlast.exports.quantize.calibration import calibration_rows
 from outlast.exports.quantize.schemes import QuantScheme, quantize
 from outlast.job.loader import read_job
 from outlast.workers.prepare import prepare
-from outlast.workers.run_inputs import source_of
+from outlast.workers.run_inputs import export_source_of
 
 
 @pytest.mark.parametrize("is_ggml", [False, True])
@@ -88,7 +88,7 @@ def test_validation_rows_are_never_used(own_file, tmp_path):
     plan = planned(
         save_tiny(tmp_path / "start", "llama"), data={"train": path, "validation": 0.25}, exports={"it": export}
     )
-    rows = calibration_rows(source_of(plan.job), plan.job.exports["it"], "it")
+    rows = calibration_rows(export_source_of(plan.job), plan.job.exports["it"], "it")
     assert sorted(rows) == sorted(row.tokens.tolist() for (row,) in plan.data.train) and len(rows) == 15
 
 

@@ -11,7 +11,7 @@ from support.models import tiny_model
 from outlast.job.importers.convert import convert
 from outlast.job.loader import read_job
 from outlast.models.chat.tokenizer import load_tokenizer
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 
 
 def save(path, rows):
@@ -60,7 +60,7 @@ def test_a_foundry_job_trains_scores_its_gauntlet_and_exports(imported, run_job,
 def test_every_sample_imports_with_no_values_and_cs336_has_its_parameters(real_data, imported):
     jobs = {path.name: read_job(imported(path)) for path in (real_data / "configs").iterdir()}
     job = jobs["cs336_training_config.json"]
-    assert describe(spec_of(job), load_tokenizer(spec_of(job))).parameters == 51_389_888
+    assert model_sizes(spec_of(job), load_tokenizer(spec_of(job))).parameters == 51_389_888
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from support.travelling import SECRET, travelling_job
 from outlast import InputError
 from outlast.job.loader import read_job
 from outlast.launchers.kubernetes.manifests import job_name, merge_patch
-from outlast.runs.bundle.transfer import Luggage, fetch_inputs
+from outlast.runs.bundle.transfer import InputBundle, fetch_inputs
 from outlast.storage.store import open_store
 
 GPUS = {"ranks": "auto", "gpus_per_node": 4, "threads": 2, "memory": "64GB", "gpu": "H100", "image": "lab/outlast:1"}
@@ -84,7 +84,7 @@ def test_files_arrive_as_they_were_sent_and_none_stays_from_an_earlier_visit(tmp
         (rows / "b.txt").unlink(missing_ok=True)
         for name in names:
             (rows / name).write_text(f"{name} of {len(names)}")
-        (luggage := Luggage.of(read_job(given), store.url, [])).send(store)
+        (luggage := InputBundle.of(read_job(given), store.url, [])).send(store)
         luggage.link()
         (rows / "a.txt").write_text("edited since")
         fetch_inputs(store, luggage.job.model_dump(mode="json"))

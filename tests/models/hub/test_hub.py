@@ -13,7 +13,7 @@ from support.hub import COMMIT, TOKEN, Hub
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM
 
-from outlast.data.formats.stream import read_rows
+from outlast.data.formats.source import read_rows
 from outlast.errors import InputError
 from outlast.models.hub import files as hub_module
 from outlast.models.hub.files import model_digest, model_folder

@@ -17,7 +17,7 @@ from outlast.job.loader import read_job
 from outlast.kernels.forward import Forward
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.loading.loader import build_model, load_trained, trained_weights
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 
 TOKENIZER = bytes_tokenizer()
 TOKENS = torch.arange(20)[None]
@@ -60,7 +60,7 @@ def test_every_linear_layer_but_the_output_is_adapted_by_default(tmp_path, model
 )
 def test_each_target_must_match(tmp_path, model_type, targets, message):
     with pytest.raises(InputError, match=message) as raised:
-        describe(spec_of(job_for(tmp_path, model_type, targets=targets)), TOKENIZER)
+        model_sizes(spec_of(job_for(tmp_path, model_type, targets=targets)), TOKENIZER)
     assert raised.value.key == "model.lora.targets"
 
 

@@ -13,7 +13,7 @@ from outlast.job.loader import read_job
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.configs import load_config
 from outlast.models.loading.loader import build_model, load_trained, trained_weights
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 from outlast.workers.model_set_up import plan_job
 
 TOKENIZER = bytes_tokenizer()
@@ -37,13 +37,13 @@ def test_the_cs336_model_is_counted_without_its_weights():
         "vocab_size": 32000,
     }
     job = scratch(**widths, num_attention_heads=7, num_key_value_heads=7, rope_theta=1e6, dtype="bfloat16")
-    sizes = describe(spec_of(job), TOKENIZER)
+    sizes = model_sizes(spec_of(job), TOKENIZER)
     assert sizes.parameters == sizes.trained_parameters == 51_389_888
     assert sizes.flops_per_token == 6 * (9 * (4 * 448 * 448 + 3 * 448 * 1280) + 448 * 32000)
 
 
 def test_a_token_pays_only_for_the_experts_that_it_uses():
-    few, all_ = (describe(spec_of(scratch(model_type="mixtral", num_experts_per_tok=n)), TOKENIZER) for n in (2, 8))
+    few, all_ = (model_sizes(spec_of(scratch(model_type="mixtral", num_experts_per_tok=n)), TOKENIZER) for n in (2, 8))
     assert all_.flops_per_token - few.flops_per_token == 6 * 2 * 6 * 3 * 32 * 64
 
 
@@ -85,7 +85,7 @@ def test_defaults_follow_the_tokenizer_and_the_heads():
 )
 def test_a_wrong_architecture_names_its_key(architecture, key, message):
     with pytest.raises(InputError, match=message) as raised:
-        describe(spec_of(scratch(**architecture)), TOKENIZER)
+        model_sizes(spec_of(scratch(**architecture)), TOKENIZER)
     assert raised.value.key == f"model.architecture{key}"
 
 
@@ -139,6 +139,6 @@ def test_a_meta_model_has_the_same_tensors_and_trained_ones_are_fp32(tmp_path, l
     )
     assert real == meta
     assert all(dtype == (torch.float32 if trained else torch.bfloat16) for _, dtype, trained in real.values())
-    assert describe(spec_of(job), TOKENIZER).trained_parameters == sum(
+    assert model_sizes(spec_of(job), TOKENIZER).trained_parameters == sum(
         s.numel() for s, _, trained in real.values() if trained
     )

@@ -22,14 +22,14 @@ def empty(name):
 
 def test_70b_takes_three_gpus_or_one_in_4_bits():
     model, rooms = empty("Llama-3.1-70B"), [(index, 68e9) for index in range(8)]
-    spread = placement.fit(model, rooms, in_4_bits=False)
+    spread = placement.fit_into_rooms(model, rooms, in_4_bits=False)
     assert list(dict.fromkeys(spread.values())) == [0, 1, 2] and len(spread) == 80 + 4
-    assert placement.fit(model, rooms[:2], in_4_bits=False) is None
-    assert placement.fit(model, rooms, in_4_bits=True) == {"": 0}
+    assert placement.fit_into_rooms(model, rooms[:2], in_4_bits=False) is None
+    assert placement.fit_into_rooms(model, rooms, in_4_bits=True) == {"": 0}
 
 
 def test_a_tied_output_layer_stays_with_the_embeddings():
-    spread = placement.fit(empty("Llama-3.2-3B"), [(0, 4e9), (1, 4e9)], in_4_bits=False)
+    spread = placement.fit_into_rooms(empty("Llama-3.2-3B"), [(0, 4e9), (1, 4e9)], in_4_bits=False)
     assert (spread["model.embed_tokens"], spread["model.norm"], spread["lm_head"]) == (0, 1, 0)
 
 

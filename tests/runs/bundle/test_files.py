@@ -4,8 +4,8 @@ import pytest
 
 from outlast.job.loader import read_job
 from outlast.job.stored.files import write_to_cache
-from outlast.runs.bundle.files import pack
-from outlast.runs.bundle.transfer import Luggage
+from outlast.runs.bundle.files import collect_upload
+from outlast.runs.bundle.transfer import InputBundle
 
 ROWS = b'{"text": "a row"}\n'
 SOURCE = b"def score(checkpoint, params):\n    return {}\n"
@@ -21,7 +21,7 @@ def job(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_trusted", [True, False])
 def test_a_server_gets_stored_rows_and_stored_code_only_from_a_trusted_user(job, is_trusted):
-    tree, files = pack(job, {"trusted": is_trusted, "allowed": []})
+    tree, files = collect_upload(job, {"trusted": is_trusted, "allowed": []})
     assert files[tree["data"]["train"][0]["path"].removeprefix("upload://")].read_bytes() == ROWS
     function = tree["evals"]["mine"]["function"]
     if is_trusted:
@@ -31,6 +31,6 @@ def test_a_server_gets_stored_rows_and_stored_code_only_from_a_trusted_user(job,
 
 
 def test_a_container_finds_stored_files_in_the_run_folder(job):
-    bundle = Luggage.of(job, "s3://bucket/run", [])
+    bundle = InputBundle.of(job, "s3://bucket/run", [])
     assert not bundle.files
     assert bundle.job.data.train == job.data.train and bundle.job.evals == job.evals

@@ -3,7 +3,7 @@
 import pytest
 
 from outlast.job.loader import read_job
-from outlast.runs.views.comparison import Entrant, compare
+from outlast.runs.views.comparison import ComparedRun, compare
 
 TEXT = {"loss": 2.0, "perplexity": 7.4, "bits_per_byte": 1.5}
 PAIRS = {"loss": 0.6, "reward_accuracy": 0.7}
@@ -20,7 +20,7 @@ def entrant(metrics, *overrides, key="k", **content):
     result = {"name": "val", "step": 4, "state": "completed", "metrics": metrics, "spread": {}}
     status = {"settings": settings, "evals": [result], "attempts": [{}], "best": {"step": 4}, "step": 4}
     status |= {"content": content, "facts": {}, "latest": {"loss": 2.0}}
-    return Entrant(status, {"eval/val": key}, settings["evals"])
+    return ComparedRun(status, {"eval/val": key}, settings["evals"])
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def entrant(metrics, *overrides, key="k", **content):
     ],
 )
 def test_runs_are_ranked_only_by_a_figure_that_they_share(metrics, both, second, hashes, ranked_by, differing):
-    failed = Entrant({"state": "failed"}, {}, {})
+    failed = ComparedRun({"state": "failed"}, {}, {})
     comparison = compare([entrant(metrics, *both), failed, entrant(metrics, *both, *second, **hashes)])
     first, none, last = comparison.figures
     assert none is None and first.metric == last.metric

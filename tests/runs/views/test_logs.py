@@ -26,7 +26,7 @@ def test_every_line_of_a_burst_is_stored(tmp_path):
 
 
 def test_dropped_lines_leave_a_mark_with_their_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "MOST_UNWRITTEN_BYTES", 200_000)
+    monkeypatch.setattr(output, "MAX_UNWRITTEN_BYTES", 200_000)
     store, is_back = open_store(tmp_path), threading.Event()
 
     def write(*arguments, real=store.write):

@@ -9,9 +9,9 @@ import pytest
 from outlast import InputError
 from outlast.job.settings.job import Job
 from outlast.server.admission import job_checks, submission
+from outlast.server.config import ServerConfig, read_server_config
 from outlast.server.queue import accounts, processes
 from outlast.server.queue.environment import ALLOWED, environment_for_runs, withheld_variables
-from outlast.server.rules import Rules, read_rules
 from outlast.system.secrets import looks_secret
 
 BASE = {"model": {"pretrained": "lab/model"}, "data": {"train": "lab/rows:train"}, "budget": {"time": "1min"}}
@@ -159,7 +159,9 @@ def test_a_model_can_be_ones_own_run_and_nobody_elses(routes):
 
 
 def test_the_administrators_settings_stand_even_against_a_default_written_out(tmp_path):
-    rules = read_rules(tmp_path, ["compute.launcher=slurm", "compute.ranks=2", "compute.partition=gpu"], 8, [], 1, 1)
+    rules = read_server_config(
+        tmp_path, ["compute.launcher=slurm", "compute.ranks=2", "compute.partition=gpu"], 8, [], 1, 1
+    )
     _, stored = job_checks.parse_job(BASE | {"compute": {"launcher": "local", "partition": None}}, rules)
     compute = processes.runnable_job(rules, "r-0", stored)["compute"]
     assert compute == {"launcher": "slurm", "partition": "gpu", "ranks": 2}
@@ -167,7 +169,7 @@ def test_the_administrators_settings_stand_even_against_a_default_written_out(tm
 
 @pytest.mark.parametrize(("ranks", "nodes", "gpus"), [(1, 1, 1), (8, 1, 8), (12, 2, 6)])
 def test_a_job_takes_no_more_of_a_cluster_than_its_ranks(tmp_path, ranks, nodes, gpus):
-    rules = read_rules(tmp_path, ["compute.launcher=slurm", "compute.gpus_per_node=8"], 16, [], 1, 1)
+    rules = read_server_config(tmp_path, ["compute.launcher=slurm", "compute.gpus_per_node=8"], 16, [], 1, 1)
     _, stored = job_checks.parse_job(BASE | {"compute": {"ranks": ranks}}, rules)
     compute = processes.runnable_job(rules, "r-0", stored)["compute"]
     assert (compute["nodes"], compute["gpus_per_node"]) == (nodes, gpus)
@@ -177,10 +179,10 @@ def test_a_run_inherits_only_listed_variables_and_the_secrets_that_the_administr
     names = """PATH https_proxy HF_HOME HF_TOKEN AWS_SECRET_ACCESS_KEY OUTLAST_DATABASE_URL OUTLAST_KEY PGPASSWORD OTHER
         AZURE_STORAGE_CONNECTION_STRING AZURE_ANYTHING HF_ANYTHING RAY_REDIS_PASS WANDB_ANYTHING"""
     ours = dict.fromkeys(names.split(), "x") | {"HTTP_PROXY": "http://ada:made-up@proxy.test:3128"}
-    rules = Rules(tmp_path, secrets=("HF_TOKEN",))
+    rules = ServerConfig(tmp_path, secrets=("HF_TOKEN",))
     assert environment_for_runs(rules, ours).keys() == {"PATH", "https_proxy", "HF_HOME", "HF_TOKEN", "OMP_NUM_THREADS"}
     assert withheld_variables(rules, ours) == ["HTTP_PROXY"]
-    assert "HTTP_PROXY" in environment_for_runs(Rules(tmp_path, secrets=("HTTP_PROXY",)), ours)
+    assert "HTTP_PROXY" in environment_for_runs(ServerConfig(tmp_path, secrets=("HTTP_PROXY",)), ours)
     assert not any(map(looks_secret, ALLOWED))
 
 
@@ -196,7 +198,7 @@ def test_a_run_inherits_only_listed_variables_and_the_secrets_that_the_administr
 )
 def test_a_server_refuses_rules_that_cannot_work(tmp_path, overrides, allow, message):
     with pytest.raises(InputError, match=message):
-        read_rules(tmp_path, overrides, None, allow, 1, 1)
+        read_server_config(tmp_path, overrides, None, allow, 1, 1)
 
 
 def test_any_value_in_any_place_of_a_job_is_queued_or_refused_and_nothing_else(routes):

@@ -8,7 +8,7 @@ from support.service import small_job
 
 from outlast import InputError
 from outlast.job.loader import read_job
-from outlast.runs.bundle.files import pack
+from outlast.runs.bundle.files import collect_upload
 
 
 def test_a_job_scores_the_same_on_the_server_with_only_what_was_uploaded(routes, finish, run_job, tmp_path):
@@ -49,10 +49,10 @@ def test_code_goes_with_its_modules_and_the_files_that_it_names(tmp_path):
         (tmp_path / name).touch()
     job = {"entrypoint": "loop.py:main", "params": {"rows": "rows.txt", "more": ["shards", ".", "x" * 999]}}
     job = read_job(write_job(tmp_path, job | {"evals": {"a": {"type": "command", "argv": ["./score.sh"]}}}))
-    tree, files = pack(job, {"trusted": True, "allowed": []})
+    tree, files = collect_upload(job, {"trusted": True, "allowed": []})
     assert (tree["entrypoint"], tree["workdir"]) == ("upload://workdir/loop.py:main", "upload://workdir")
     assert sorted(files) == sorted(f"workdir/{name}" for name in sent)
-    assert pack(job, {"trusted": False, "allowed": []})[1] == {}
+    assert collect_upload(job, {"trusted": False, "allowed": []})[1] == {}
 
 
 def test_a_refusal_names_the_line_of_the_job_file_and_comes_before_any_upload(routes, tmp_path):

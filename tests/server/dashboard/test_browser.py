@@ -155,7 +155,7 @@ def test_a_sweeps_law_is_drawn_with_its_forecast(tmp_path, page, serve, run_job,
     expect(page.locator("main")).to_contain_text("lab-7 is left out")
     grid = [(size, flops / 6 / size, flops) for flops in (1e15, 4e15, 16e15) for size in (1e6, 4e6, 16e6, 64e6)]
     rows = [(size, tokens, flops, 2 + 400 / size**0.4 + 900 / tokens**0.4) for size, tokens, flops in grid]
-    monkeypatch.setattr("outlast.scaling.sources.in_folders", lambda *_: rows)
+    monkeypatch.setattr("outlast.scaling.sources.points_in_folders", lambda *_: rows)
     page.get_by_placeholder("Forecast").fill("1e17")
     page.keyboard.press("Enter")
     expect(page.locator(".law circle")).to_have_count(2 * len(rows) + 1)

@@ -7,10 +7,10 @@ import pytest
 from support.service import Server
 
 from outlast import Client, InputError, OutlastError
+from outlast.server.config import ServerConfig
 from outlast.server.http.app import start_server
 from outlast.server.queue import accounts
 from outlast.server.queue.database import open_database
-from outlast.server.rules import Rules
 
 
 def test_a_server_starts_inside_an_event_loop_and_stopping_it_frees_its_folder_and_port(tmp_path, capsys):
@@ -18,11 +18,11 @@ def test_a_server_starts_inside_an_event_loop_and_stopping_it_frees_its_folder_a
     threads_before = set(threading.enumerate())
 
     async def as_in_a_notebook(port):
-        with start_server(Rules(tmp_path), None, "127.0.0.1", port) as server:
+        with start_server(ServerConfig(tmp_path), None, "127.0.0.1", port) as server:
             assert Client(server.url, key).account()["name"] == "ada"
             assert server.url in server.notes[0]
             with pytest.raises(InputError, match="Another server"):
-                start_server(Rules(tmp_path), None, "127.0.0.1", 0)
+                start_server(ServerConfig(tmp_path), None, "127.0.0.1", 0)
             ours = [thread for thread in threading.enumerate() if thread.name.endswith("(run)")]
         assert len(set(ours) - threads_before) == 2 and not any(t.is_alive() for t in set(ours) - threads_before)
         return server.url

@@ -15,7 +15,7 @@ from outlast.data.sampling.batches import Batch
 from outlast.training import validation
 from outlast.training.objectives import distill
 from outlast.training.reference_log_probs import ReferenceLogProbs, sample_log_probs
-from outlast.training.validation import Validation
+from outlast.training.validation import ObjectiveScorer
 
 # Large weights, so that the models' distributions are far from uniform and from each other.
 SHARP = {"initializer_range": 0.2}
@@ -41,7 +41,9 @@ def stock(folder):
 
 
 def validated(plan, model):
-    return Validation(plan.job, plan.tokenizer, plan.data.train).score(model, plan.backend_choice.backend.name, None)
+    return ObjectiveScorer(plan.job, plan.tokenizer, plan.data.train).score(
+        model, plan.backend_choice.backend.name, None
+    )
 
 
 def everything(plan):
@@ -160,7 +162,7 @@ def test_an_eval_never_holds_the_reference_model_beside_its_own(pairs, tmp_path,
         return starting
 
     monkeypatch.setattr(validation, "load_model", watched)
-    Validation(plan.job, plan.tokenizer, plan.data.train).before_loading("fp32", CPU)
+    ObjectiveScorer(plan.job, plan.tokenizer, plan.data.train).before_loading("fp32", CPU)
     assert [weight() for weight in loaded] == [None]
     scores = validated(plan, stock(model))
     assert len(loaded) == 1
@@ -170,7 +172,7 @@ def test_an_eval_never_holds_the_reference_model_beside_its_own(pairs, tmp_path,
 def test_an_objective_that_takes_no_pairs_scores_only_their_chosen_sides(model, pairs):
     plan = plan_of(small_job(model, pairs))
     next_token_job = plan.job.changed(train={"objective": "next_token"})
-    scores = Validation(next_token_job, plan.tokenizer, plan.data.train).score(stock(model), "packed", None)
+    scores = ObjectiveScorer(next_token_job, plan.tokenizer, plan.data.train).score(stock(model), "packed", None)
     chosen = Batch([example[:1] for example in plan.data.train], [])
     logits, targets = learned_logits(stock(model), chosen)
     assert sum(score["weight"] for score in scores) == len(targets)

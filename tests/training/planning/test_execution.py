@@ -11,7 +11,7 @@ from outlast.job.resolved import TrainingJob
 from outlast.kernels.backends import backend_for_job
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.configs import load_config
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 from outlast.training.planning.execution import RankResources, choose_execution_plan
 
 GB = 10**9
@@ -21,7 +21,7 @@ BILLION = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192
 def sizes_and_backend(job):
     spec = spec_of(job)
     tokenizer = bytes_tokenizer()
-    return describe(spec, tokenizer), backend_for_job(load_config(spec, tokenizer), spec)
+    return model_sizes(spec, tokenizer), backend_for_job(load_config(spec, tokenizer), spec)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from outlast.kernels.backends import backend_for_job
 from outlast.kernels.forward import Forward
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.loading.loader import build_model
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 from outlast.training.planning import memory
 
 TOKENIZER = bytes_tokenizer()
@@ -65,7 +65,7 @@ def estimate_over_saved(job, precision, *lengths):
         Forward(model, precision, backend.name).summed_loss(random_rows(*lengths))
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     held = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-    sizes = describe(spec, TOKENIZER)
+    sizes = model_sizes(spec, TOKENIZER)
     return memory.activation_bytes(spec, sizes, backend, precision, sum(lengths), max(lengths), False, False) / held
 
 

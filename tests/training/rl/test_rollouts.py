@@ -146,7 +146,7 @@ def test_ranks_do_not_change_the_samples_and_adapters_learn_over_4_bits(job, tmp
     ],
 )
 def test_check_calls_each_reward(job, function, message, monkeypatch):
-    monkeypatch.setattr(rewards, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(rewards, "TIMEOUT_SECONDS", 0.2)
     with pytest.raises(InputError, match=message):
         plan_of(job(function))
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from outlast.api.check.sections import LEARNED_STYLE, Example, Section, report_parts, shown_text, verdict
 from outlast.storage.records import Json
-from outlast.text import escaped
+from outlast.text import escape_invisible
 
 _UNWRAPPED_WIDTH = 10_000
 _CELL_CSS = "text-align: left; vertical-align: top; white-space: pre-wrap; padding: 0.1em 1em 0.1em 0"
@@ -57,7 +57,7 @@ def _write_report(console: Console, report: Json, next_command: str = "") -> Non
         console.print()
     last_line = Text(verdict(report), "bold")
     if next_command:
-        last_line += Text(escaped(f" Next: {next_command}", but="\n"))
+        last_line += Text(escape_invisible(f" Next: {next_command}", but="\n"))
     console.print(last_line, soft_wrap=True)
 
 

@@ -68,7 +68,7 @@ def check(
     settings = read_job(job, overrides)
     gpu_bytes = None if gpu is None else _parse_gpu_memory(str(gpu))
     parent_location = location_of(parent) if parent else None
-    with in_callers_process(display or default_display()), settings.locating():
+    with in_callers_process(display or default_display()), settings.locating_errors():
         from outlast.api.check.values import build_report
 
         return CheckReport(build_report(settings, samples, gpu_bytes, parent_location))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from outlast.storage.records import Json
-from outlast.text import counted, escaped
+from outlast.text import counted, escape_invisible
 
 LEARNED_STYLE = "bold green"
 _BAR_WIDTH = 36
@@ -67,7 +67,7 @@ def verdict(report: Json) -> str:
 
 def shown_text(text: str) -> Text:
     """Return users' text with invisible characters spelt out, and with paths relative to the working directory."""
-    return Text(escaped(text.replace(f"{Path.cwd()}/", ""), but="\n"))
+    return Text(escape_invisible(text.replace(f"{Path.cwd()}/", ""), but="\n"))
 
 
 def _section(title: str, lines: Iterator[Line]) -> Section:
@@ -230,7 +230,7 @@ def _example_side(label: str, row: Json, pieces: list[Json], in_colour: bool) ->
             text = f"{text[:half]} [… {hidden:,} characters …] {text[-half:]}"
         if piece["learned"] and not in_colour:
             text = f"⟦{text}⟧"
-        body.append(escaped(text, but="\n"), LEARNED_STYLE if piece["learned"] else "")
+        body.append(escape_invisible(text, but="\n"), LEARNED_STYLE if piece["learned"] else "")
     return ExampleSide(f"{label}{len(row['tokens']):,} tokens, {sum(row['learned']):,} learned", body)
 
 

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from outlast.job.recorded import as_recorded, as_shown
+from outlast.job.recorded import as_recorded, without_bulky_settings
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings.job import Job
 from outlast.runs.bundle.stored_files import fetch_stored_files
@@ -30,7 +30,7 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
     effective_job = as_recorded(job, parent_settings) if parent_settings else job
     with redirect_stdout(sys.stderr):  # The user's own modules may print as they are imported.
         prepared, plan = prepare_with_plan(effective_job, parent=branch["run"] if branch else None)
-    report: Json = {"job": as_shown(prepared.job), **prepared.facts, "warnings": list(prepared.warnings)}
+    report: Json = {"job": without_bulky_settings(prepared.job), **prepared.facts, "warnings": list(prepared.warnings)}
     if not gpu_bytes:
         report["warnings"] += gpu_warnings(effective_job.compute)
     if branch and parent_settings:
@@ -110,7 +110,7 @@ def _machine_report(plan: "Plan", gpu_bytes: int | None) -> Json:
 def _data_report(plan: "Plan", samples: int) -> Json:
     """Return the sources, sizes, lengths and faults of the job's tokenized data, and `samples` of its examples."""
     from outlast.data.inspect import report
-    from outlast.data.sampling.overlap import shared_rows
+    from outlast.data.inspect.overlap import find_overlap
     from outlast.models.chat.response_parser import stop_token_ids
     from outlast.models.chat.tokenizer import template_source
     from outlast.training.objectives import data_spec
@@ -129,11 +129,11 @@ def _data_report(plan: "Plan", samples: int) -> Json:
         "vocabulary": len(tokenizer),
         "chat_template": template_source(job.model_spec, tokenizer),
         "stop_tokens": tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)),
-        "lengths": report.lengths(data.sources),
-        "truncation": report.truncation(data.sources),
-        "duplicates": report.duplicates(data.sources),
-        "shared": shared_rows(data_spec(job), data, job.evals, task_files),
-        "samples": report.samples(data, tokenizer, samples),
+        "lengths": report.describe_lengths(data.sources),
+        "truncation": report.describe_truncation(data.sources),
+        "duplicates": report.describe_duplicates(data.sources),
+        "shared": find_overlap(data_spec(job), data, job.evals, task_files),
+        "samples": report.describe_samples(data, tokenizer, samples),
     }
 
 
@@ -151,7 +151,7 @@ def _task_files(job: Job) -> dict[str, str]:
 
 def _further_warnings(report: Json) -> list[str]:
     """Return the warnings that set-up did not give: of rows that leak into evals, and of too little memory."""
-    from outlast.data.sampling.overlap import overlap_warnings
+    from outlast.data.inspect.overlap import overlap_warnings
 
     warnings = [text for text in overlap_warnings(report["data"]["shared"]) if text not in report["warnings"]]
     machine = report["machine"]

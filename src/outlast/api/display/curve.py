@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 Point = tuple[float, float]
 
@@ -89,4 +89,5 @@ def _dot(position: Point, colour: str, radius: float) -> str:
 
 
 def _label(text: str, x: float, y: float, anchor: str, colour: str = _AXIS_COLOUR) -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{html.escape(plain(text))}</text>'
+    escaped = html.escape(strip_control_characters(text))
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escaped}</text>'

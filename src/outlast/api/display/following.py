@@ -107,7 +107,7 @@ class _Follower:
             path=self._store.url,
             attempt=state.attempt.number if state.attempt else None,
             step=progress.step if progress else state.step,
-            steps=state.known.steps,
+            steps=state.metadata.steps,
             metrics={name: value for name, value in progress.metrics.items() if name not in ("step", "time")},
             speed=speed_of(state, progress),
             saved_step=state.step if state.checkpoints else None,

@@ -30,7 +30,7 @@ from outlast.errors import OutlastError
 from outlast.runs.views.notes import notes_of
 from outlast.runs.views.reader import open_reader
 from outlast.storage.records import Json
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 _EVENTS_SHOWN = 8
 _CELL_STYLE = 'style="padding:2px 10px;text-align:left"'
@@ -48,7 +48,7 @@ class _Output:
     def show(self, markup: str, text: str) -> None:
         from IPython.display import display
 
-        bundle = {"text/html": markup, "text/plain": plain(text)}
+        bundle = {"text/html": markup, "text/plain": strip_control_characters(text)}
         if self._handle is None:
             self._handle = display(bundle, raw=True, display_id=True)
         elif bundle != self._shown:
@@ -158,7 +158,7 @@ class NotebookDisplay(Display):
         self._lock = threading.Lock()
 
     def note(self, text: str) -> None:
-        print(plain(text), file=sys.stderr, flush=True)
+        print(strip_control_characters(text), file=sys.stderr, flush=True)
 
     def progress(self, text: str, done: bool = False) -> None:
         self._status_line.show(_text_block([text]), text)
@@ -221,7 +221,7 @@ def _metric_to_chart(metrics: Mapping[str, object]) -> str | None:
 
 def _escaped(text: str) -> str:
     """Return text that stays text in HTML. It is in `<code>`, so that a notebook takes no `$` for mathematics."""
-    return f'<code style="background:none;color:inherit;padding:0">{html.escape(plain(text))}</code>'
+    return f'<code style="background:none;color:inherit;padding:0">{html.escape(strip_control_characters(text))}</code>'
 
 
 def _title(text: str) -> str:
@@ -235,7 +235,11 @@ def _bar(share: float) -> str:
 
 def _text_block(lines: Iterable[str]) -> str:
     text = "\n".join(lines)
-    return f'<pre style="white-space:pre-wrap;margin:4px 0">{html.escape(plain(text))}</pre>' if text else ""
+    return (
+        f'<pre style="white-space:pre-wrap;margin:4px 0">{html.escape(strip_control_characters(text))}</pre>'
+        if text
+        else ""
+    )
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from outlast.api.display.interface import RunProgress
 from outlast.runs.maintenance.export_links import path_to_show
 from outlast.storage.records import Json
-from outlast.text import clock_text, metrics_text, plain, score_text, size_text
+from outlast.text import duration_text, metrics_text, score_text, size_text, strip_control_characters
 
 _MAIN_METRICS = ("reward", "loss", "lr")
 
@@ -20,7 +20,7 @@ def headline(status: Json) -> str:
         line += f" at step {status['reached_step']}"
         if status["steps"]:
             line += f" of {status['steps']}"
-    return plain(line)
+    return strip_control_characters(line)
 
 
 def speed_text(speed: Json, with_mfu: bool = True) -> str:
@@ -33,7 +33,7 @@ def speed_text(speed: Json, with_mfu: bool = True) -> str:
     if with_mfu and speed.get("matrix_share"):
         parts.append(f"MFU {speed['matrix_share']:.0%}")
     if speed.get("seconds_left"):
-        parts.append(f"{clock_text(speed['seconds_left'])} left")
+        parts.append(f"{duration_text(speed['seconds_left'])} left")
     return ", ".join(parts)
 
 
@@ -53,7 +53,7 @@ def commit_text(progress: RunProgress) -> str:
         return "no commit yet"
     line = f"last commit: step {progress.saved_step}"
     if progress.saved_at:
-        line += f", {clock_text(max(0, time.time() - progress.saved_at))} ago"
+        line += f", {duration_text(max(0, time.time() - progress.saved_at))} ago"
     return line
 
 
@@ -105,7 +105,7 @@ def export_lines(status: Json) -> list[str]:
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a table's rows as lines with aligned columns, without control characters."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[strip_control_characters(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = []
     for row in cells:

@@ -20,7 +20,7 @@ from outlast.api.display.run_text import (
 )
 from outlast.runs.views.notes import failures_of
 from outlast.storage.records import Json
-from outlast.text import plain
+from outlast.text import strip_control_characters
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -41,11 +41,11 @@ class LineDisplay(Display):
         self._status_printed_at = -math.inf
 
     def note(self, text: str) -> None:
-        print(plain(text), file=sys.stderr, flush=True)
+        print(strip_control_characters(text), file=sys.stderr, flush=True)
 
     def progress(self, text: str, done: bool = False) -> None:
         if sys.stderr.isatty():
-            print(_CLEAR_LINE + plain(text), end="\n" if done else "", file=sys.stderr, flush=True)
+            print(_CLEAR_LINE + strip_control_characters(text), end="\n" if done else "", file=sys.stderr, flush=True)
         elif done or self._clock() - self._status_printed_at >= _STATUS_LINE_SECONDS:
             self._status_printed_at = self._clock()
             self.note(text)
@@ -55,7 +55,7 @@ class LineDisplay(Display):
         self._step_printed_at = -math.inf
 
     def run_event(self, text: str) -> None:
-        print(plain(text), flush=True)
+        print(strip_control_characters(text), flush=True)
 
     def run_progress(self, progress: RunProgress) -> None:
         is_news = bool(progress.metrics) and progress.step != self._printed_step
@@ -72,16 +72,18 @@ class LineDisplay(Display):
         print(f"\n{headline(status)}")
         print_scores(status)
         if not status["exports"] and status["checkpoints"]:
-            print(plain(f"Last checkpoint: {with_relative_paths(status['checkpoints'][-1]['path'])}"))
+            print(
+                strip_control_characters(f"Last checkpoint: {with_relative_paths(status['checkpoints'][-1]['path'])}")
+            )
         for failure in failures_of(status):
-            print(plain(f"Note: {with_relative_paths(failure)}"))
+            print(strip_control_characters(f"Note: {with_relative_paths(failure)}"))
         run = shlex.quote(with_relative_paths(status["path"]))
         if status["state"] == "failed":
             sys.stdout.flush()
             self.note(f"{status['message']}\nFor more: outlast logs {run}")
             return
         if status["message"]:
-            print(plain(as_sentence(status["message"])))
+            print(strip_control_characters(as_sentence(status["message"])))
         next_commands = [(f"outlast status {run}", "scores, speed, and where the time went")]
         if status["settings"]["model"] and status["checkpoints"]:
             next_commands.append((f"outlast chat {run}", "try the model"))
@@ -99,7 +101,9 @@ class TerminalDisplay(LineDisplay):
 
     def run_event(self, text: str) -> None:
         if self._panel:
-            self._panel.console.print(plain(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self._panel.console.print(
+                strip_control_characters(text), markup=False, highlight=False, emoji=False, soft_wrap=True
+            )
         else:
             super().run_event(text)
 
@@ -121,7 +125,7 @@ class TerminalDisplay(LineDisplay):
         if not self._panel:
             self._panel = Live(auto_refresh=False, transient=True)
             self._panel.start()
-        text = plain("\n".join(line for line in lines if line))
+        text = strip_control_characters("\n".join(line for line in lines if line))
         self._panel.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
 
@@ -140,7 +144,7 @@ def print_scores(status: Json) -> None:
         _print_table(table)
         print()
     for line in export_lines(status):
-        print(plain(line))
+        print(strip_control_characters(line))
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from outlast.storage.records import Json
-from outlast.text import escaped
+from outlast.text import escape_invisible
 
 _LONGEST_LINE = 110
 _YAML_KEYWORDS = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
@@ -42,9 +42,9 @@ def as_yaml(draft: Draft) -> str:
         if not comment:
             sections[section].append(line)
         elif len(line) + len(comment) > _LONGEST_LINE:
-            sections[section] += [f"  # {escaped(comment)}", line]
+            sections[section] += [f"  # {escape_invisible(comment)}", line]
         else:
-            sections[section].append(f"{line}  # {escaped(comment)}")
+            sections[section].append(f"{line}  # {escape_invisible(comment)}")
     return "".join(f"{section}:\n" + "\n".join(lines) + "\n" for section, lines in sections.items())
 
 

@@ -23,9 +23,9 @@ def columns_and_formats(
         if len(names) == 1:
             columns[field] = names[0]
         else:
-            from outlast.data.inspect.guess_prompt import joined
+            from outlast.data.inspect.guess_prompt import labelled_lines_pattern
 
-            formats[field] = joined(names)
+            formats[field] = labelled_lines_pattern(names)
     return columns, formats
 
 

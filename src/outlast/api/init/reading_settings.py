@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from outlast.api.init.draft import Draft, Setting
 from outlast.data.formats.columns import Columns
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.inspect.guess import Guess, guess
 from outlast.data.inspect.guess_header import missing_header
 from outlast.data.inspect.survey import Survey
@@ -76,16 +76,18 @@ def _bad_row_settings(survey: Survey, skip_bad_rows: bool) -> Draft:
     Unless the user asks, only a few rows that are empty or broken are skipped. Many bad rows, or a row that may have
     been misread, suggest that the guess of the columns is wrong.
     """
-    if not survey.bad:
+    if not survey.bad_rows:
         return {}
     cause = _settings_as_flags(survey.first_misread or survey.first_bad)
-    if survey.bad == survey.rows:
+    if survey.bad_rows == survey.rows:
         raise InputError(f"{cause}.")
-    if not skip_bad_rows and (survey.first_misread or survey.bad > _MAX_BAD_SHARE * survey.rows):
-        count = f"Of {counted(survey.rows, 'row')}, {survey.bad:,} cannot be read, so no job was written"
+    if not skip_bad_rows and (survey.first_misread or survey.bad_rows > _MAX_BAD_SHARE * survey.rows):
+        count = f"Of {counted(survey.rows, 'row')}, {survey.bad_rows:,} cannot be read, so no job was written"
         raise InputError(f"{cause}. {count}. Fix them, or leave them out with --skip-bad-rows.")
     without_folder = re.sub(r"^.*/(?=[^/]*?:\d+[: ])", "", survey.first_bad)
-    return {"data.on_bad_row": Setting("skip", f"leaves out {counted(survey.bad, 'row')}, as in {without_folder:.120}")}
+    return {
+        "data.on_bad_row": Setting("skip", f"leaves out {counted(survey.bad_rows, 'row')}, as in {without_folder:.120}")
+    }
 
 
 def _settings_as_flags(message: str) -> str:

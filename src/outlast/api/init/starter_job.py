@@ -11,16 +11,16 @@ from outlast.api.init.draft import Draft, as_job_dict, as_yaml
 from outlast.api.init.fields import columns_and_formats
 from outlast.api.process_state import in_callers_process
 from outlast.errors import InputError
-from outlast.job.paths import Kind, absolute
+from outlast.job.paths import PathKind, absolute
 from outlast.job.stored.frames import Rows
 from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
-from outlast.text import escaped
+from outlast.text import escape_invisible
 
 if TYPE_CHECKING:
     from outlast.api.init.training_settings import ChosenJob
 
-_PATH_SETTINGS: dict[str, Kind] = {"model.pretrained": "model", "data.train": "data"}
+_PATH_SETTINGS: dict[str, PathKind] = {"model.pretrained": "model", "data.train": "data"}
 
 
 def init(
@@ -81,7 +81,7 @@ def _write_job_file(chosen: "ChosenJob", job_file: Path) -> None:
             raise InputError(f"{cause} Name another job with --to.")
         files[template_file] = chosen.chat_template
         draft["data.chat_template"] = draft["data.chat_template"]._replace(value=template_file.name)
-    heading = f"# For {escaped(chosen.data_summary)}. outlast check shows them as the model will."
+    heading = f"# For {escape_invisible(chosen.data_summary)}. outlast check shows them as the model will."
     files[job_file] = f"{heading}\n{as_yaml(draft)}"
     try:
         job_file.parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ def _with_paths_from(folder: Path, draft: Draft) -> Draft:
     return copy
 
 
-def _path_from(folder: Path, path: str, kind: Kind) -> str:
+def _path_from(folder: Path, path: str, kind: PathKind) -> str:
     """Return an absolute path relative to `folder` if it lies near, and else as it is. So are URLs and hub names."""
     if not path.startswith("/"):
         return path

@@ -9,20 +9,20 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.api.check.values import build_report
 from outlast.api.init.draft import Draft, Setting, as_job_dict
-from outlast.data.formats.columns import listed
-from outlast.data.formats.row_errors import Dropped
+from outlast.data.formats.columns import quoted_names
+from outlast.data.formats.row_errors import DroppedByTemplate
 from outlast.data.inspect.guess import Guess
 from outlast.data.readers.rows import BadRow
-from outlast.data.tokenize.conversations import Template
+from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.devices.hardware import available_memory, choose_precision, default_device, is_gpu, peak_flops
 from outlast.job.loader import read_job
 from outlast.job.resolved import ModelJob
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import default_template, load_tokenizer
 from outlast.models.configs import load_config
-from outlast.storage.cache import cache_folder, digest, replace_file
+from outlast.storage.cache import cache_folder, hash_values, replace_file
 from outlast.storage.records import Json
-from outlast.text import clock_text, counted
+from outlast.text import counted, duration_text
 
 # Each model with the free GPU memory that it needs, in GB. On a CPU the limit is speed, so the smallest is taken.
 _MODELS = (
@@ -60,7 +60,7 @@ def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> 
     """Complete the `reading` settings of the file at `path` into a job, checking it as `outlast check` would."""
     device = default_device()
     on_gpu = is_gpu(device)
-    unused = f"the model sees nothing of {listed(guessed.unused)}" if guessed.unused else ""
+    unused = f"the model sees nothing of {quoted_names(guessed.unused)}" if guessed.unused else ""
     draft = {
         "model.pretrained": Setting(model) if model else _model_for(device),
         "model.lora": Setting({"rank": 8}, "trains small adapters; without this line, every weight"),
@@ -112,8 +112,8 @@ def _drops_tools(template: ChatTemplate, guessed: Guess) -> bool:
         if not conversation:
             continue
         try:
-            Template(template).sequences(conversation)
-        except Dropped:
+            ConversationRenderer(template).sequences(conversation)
+        except DroppedByTemplate:
             return True
         except BadRow:  # Checking the job reports this row, with its place.
             continue
@@ -122,7 +122,7 @@ def _drops_tools(template: ChatTemplate, guessed: Guess) -> bool:
 
 def _cached_template_file(template: str) -> str:
     """Write a chat template into this machine's cache, under its hash, and return the file's path."""
-    file = cache_folder(f"chat_templates/{digest(template)}") / "job.jinja"
+    file = cache_folder(f"chat_templates/{hash_values(template)}") / "job.jinja"
     replace_file(file, template.encode())
     return str(file)
 
@@ -165,7 +165,7 @@ def _duration(report: Json, peak_flops_per_second: float) -> Setting:
     seconds = flops / (_TYPICAL_MFU * peak_flops_per_second * report["machine"]["ranks"])
     if seconds <= 2 * 60 * _TARGET_MINUTES:  # Twice the target leaves room for a wrong estimate.
         return Setting(epochs, f"about {math.ceil(seconds / 60)} min here; or 500steps, or 2h")
-    return Setting(f"{_TARGET_MINUTES}min", f"{epochs} would take about {clock_text(seconds)} here")
+    return Setting(f"{_TARGET_MINUTES}min", f"{epochs} would take about {duration_text(seconds)} here")
 
 
 def _room_for_answers(guessed: Guess, tokenizer: PreTrainedTokenizerBase) -> int:

@@ -7,8 +7,8 @@ from outlast.api.arguments import require_at_least
 from outlast.api.display import Display
 from outlast.api.models.loaded_model import LoadedModel
 from outlast.api.process_state import in_callers_process
-from outlast.data.prompts import prompt_tokens
-from outlast.data.shared_form import prompt_form
+from outlast.data.prompting.prompts import prompt_tokens
+from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.inference.responses import TextDelta
 from outlast.inference.sampler import CompletionRequest
@@ -57,7 +57,7 @@ class Responder:
         """Return the tokens that the model is given: the rendered conversation, or the bare text to continue."""
         tokenizer = self.model.tokenizer
         if self.model.is_chat_model:
-            return prompt_tokens(self._form.applied(messages), tokenizer)
+            return prompt_tokens(self._form.apply(messages), tokenizer)
         if len(messages) > 1:
             raise InputError("This model has seen only running text, so it takes no conversation. Give it one text.")
         tokens = opening_tokens(tokenizer) + tokenizer.encode(messages[0]["content"], add_special_tokens=False)

@@ -18,7 +18,9 @@ from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
 
 if TYPE_CHECKING:
-    from outlast.grading.results import Scored
+    from outlast.grading.results import EvalResult
+
+    pass
 
 
 class EvalScore(TypedDict):
@@ -35,7 +37,7 @@ class EvalScore(TypedDict):
 class Evaluation(list[EvalScore]):
     """A list with one dict for each score. `predictions` holds each eval's scored rows, by the eval's name."""
 
-    def __init__(self, results: Mapping[str, "Scored"]) -> None:
+    def __init__(self, results: Mapping[str, "EvalResult"]) -> None:
         super().__init__()
         self.predictions: dict[str, list[Json]] = {name: result.rows for name, result in results.items()}
         for name, result in results.items():
@@ -92,7 +94,7 @@ def _lacks_model(job: JobSource) -> bool:
     return isinstance(tree, dict) and not tree.get("model")
 
 
-def _report_notes(job: Job, results: Mapping[str, "Scored"], display: Display) -> None:
+def _report_notes(job: Job, results: Mapping[str, "EvalResult"], display: Display) -> None:
     """Show each eval's notes, and name the evals that were skipped because they need a run's checkpoint."""
     for name, settings in job.evals.items():
         if name in results:

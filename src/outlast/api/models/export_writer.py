@@ -19,7 +19,7 @@ from outlast.runs.journal.messages import Scoring, Task
 from outlast.supervisor import single_tasks
 from outlast.system.scratch import folder_beside
 from outlast.training.validation import evaluator_of
-from outlast.workers.run_inputs import check_models, source_of
+from outlast.workers.run_inputs import export_source_of, require_unchanged_models
 
 Results = dict[str, Score]
 """Each eval's result, by the eval's name."""
@@ -37,7 +37,7 @@ def export_model(
     name = export.format
     evaluator = evaluator_of(model.job, model.work_keys if model.metadata.content else None)
     job = model.job.model_copy(update={"exports": {name: export}})
-    source = source_of(job, evaluator.inputs.tokenizer, model.weights, model.metadata)
+    source = export_source_of(job, evaluator.inputs.tokenizer, model.weights, model.metadata)
     for warning in check_exports(source, job.exports):
         note(warning)
     eval_names = list(evaluator.evals) if score else []
@@ -47,10 +47,10 @@ def export_model(
         scoring = Scoring(name, model.step, keys, reference)
         task = Task("export", job.model_dump(mode="json"), asdict(model.metadata), scoring=scoring)
         with folder_beside(target) as scratch:
-            folder = scratch / layout.exported(single_tasks.PATH)
+            folder = scratch / layout.exported(single_tasks.TASK_FOLDER)
             folder.mkdir(parents=True)
             write_export(source, export, name, folder, default_device())
-            check_models(job, model.metadata.content, eval_names)
+            require_unchanged_models(job, model.metadata.content, eval_names)
             with closing(Spawner(job)) as spawner:
                 exit_report = single_tasks.run_task(spawner, str(scratch), "score", task)
             # A rename fails rather than replace a folder that has gained files meanwhile.
@@ -65,7 +65,7 @@ def export_model(
 def _current_key(model: RunModel, evaluator: Evaluator, eval_name: str, note: Note) -> str:
     """Return the eval's work key: the run's if its rows can still be had, or else that of the files as they are now."""
     try:
-        evaluator.prepare_as_keyed(eval_name)
+        evaluator.prepare_on_run_rows(eval_name)
     except RowsChangedError:
         prepared = evaluator.prepare(eval_name)
         note(f"Eval {eval_name}: {' or '.join(prepared.files)} has changed, so the checkpoint is scored again too.")

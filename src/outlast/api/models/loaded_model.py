@@ -23,7 +23,7 @@ from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.hub.files import model_digest, model_folder
 from outlast.models.loading.loader import Weights, load_folder, load_model
 from outlast.runs.views.reader import RunReader
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class LoadedModel:
             # The export has its own chat template, and the file that the job names may be gone.
             spec = spec.changed(chat_template=None, system=None, template_kwargs={})
         if has_own_tokenizer or choice.other:
-            spec = spec.about(str(self._folder))
+            spec = spec.for_other_model(str(self._folder))
         self.tokenizer = load_tokenizer(spec)
         self.label = f"export {choice.export}" if choice.export else choice.other or f"step {step}"
         """The model in a few words: `step 200`, `export small`, or the other model's name."""
@@ -92,7 +92,7 @@ def using_model(run: RunReader, choice: ModelChoice) -> Iterator[LoadedModel]:
     A new model replaces the kept model, which is freed first. The block must use the model's `sampler` or raise.
     """
     choice = _with_step_resolved(run, choice)
-    key = digest([run.path, run.read_state().run_id, run.settings, _weights_identity(run, choice)])
+    key = hash_values([run.path, run.read_state().run_id, run.settings, _weights_identity(run, choice)])
     with KEPT.lock:
         if isinstance(KEPT.model, LoadedModel) and KEPT.key == key:
             yield KEPT.model

@@ -10,7 +10,7 @@ from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
-from outlast.migration.set_up import with_recorded_values
+from outlast.migration.recorded_values import with_recorded_values
 from outlast.models.loading.loader import Weights
 from outlast.runs.bundle.transfer import fetch_inputs
 from outlast.runs.journal.metadata import RunMetadata
@@ -41,13 +41,13 @@ def job_and_metadata(run: RunReader) -> tuple[Job, RunMetadata]:
     """
     state = run.read_state()
     job = Job.model_validate(state.job)
-    if not job.model and state.known.trainers_start is None:
+    if not job.model and state.metadata.trainers_start is None:
         cause = f"{run.path} ran a loop of your own, so only your code knows its model."
         raise InputError(f"{cause} Use its checkpoints, or TrainerCallback and a Trainer with a processing_class.")
     if not state.claim:
         raise InputError(f"{run.path} has not started yet. Wait for it to leave the queue.")
     fetch_inputs(run.store, state.job)
-    return with_recorded_model(job, state), state.known
+    return with_recorded_model(job, state), state.metadata
 
 
 def is_starting_model(job: Job, step: int | None) -> bool:

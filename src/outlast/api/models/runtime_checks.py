@@ -11,7 +11,7 @@ from outlast.devices.hardware import default_device, eval_precision
 from outlast.errors import InputError
 from outlast.exports.client_rows import ClientRow, client_rows
 from outlast.exports.formats import FORMATS
-from outlast.exports.kept_update import kept_share
+from outlast.exports.kept_update import kept_update_share
 from outlast.exports.runtime_checks.check import RuntimeCheck, RuntimeReport
 from outlast.exports.runtimes import RUNTIMES
 from outlast.job.resolved import ModelJob
@@ -20,7 +20,7 @@ from outlast.runs.views.reader import RunReader
 from outlast.system.scratch import exiting_on_signals
 from outlast.text import counted
 from outlast.training.objectives import data_spec
-from outlast.workers.run_inputs import source_of
+from outlast.workers.run_inputs import export_source_of
 
 Note = Callable[[str], object]
 
@@ -90,5 +90,5 @@ def _kept_update(run: RunReader, name: str, folder: Path, note: Note) -> float |
         note(f"The checkpoint of export {name} has been freed, so their weights are not compared.")
         return None
     with model_at(run, step, with_rows=False) as trained:
-        source = source_of(trained.job, None, trained.weights, trained.metadata)
-        return kept_share(source, trained.job.exports[name], folder)
+        source = export_source_of(trained.job, None, trained.weights, trained.metadata)
+        return kept_update_share(source, trained.job.exports[name], folder)

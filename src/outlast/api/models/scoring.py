@@ -4,7 +4,7 @@ from functools import partial
 
 from outlast.devices.hardware import default_device
 from outlast.errors import InputError
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
 from outlast.job.settings.training import Model
@@ -17,7 +17,7 @@ from outlast.training.validation import evaluator_of
 from outlast.workers.model_set_up import plan_job
 
 
-def score_model(job: Job, model: str | None) -> dict[str, Scored]:
+def score_model(job: Job, model: str | None) -> dict[str, EvalResult]:
     """Return each eval's result for `model`, a folder or hub name, or if that is None for the job's starting model."""
     if not job.model or not job.model_evals:
         raise InputError("this job has no eval that takes a model, such as loss or icl. Add one under evals.", "evals")
@@ -29,13 +29,13 @@ def score_model(job: Job, model: str | None) -> dict[str, Scored]:
     return evaluator_of(planned).score_weights(planned.model_evals, None, default_device())
 
 
-def _score_other_model(job: Job, model: str) -> dict[str, Scored]:
+def _score_other_model(job: Job, model: str) -> dict[str, EvalResult]:
     """Score a model that is not the job's own on the rows that a run of the job would score."""
     folder, _ = model_folder(model, weights=True, key="--model")
     job_spec = ModelJob.of(job).model_spec
     scored_spec = whole_model_of(job_spec, folder)
     has_own_tokenizer = (folder / "tokenizer_config.json").is_file()
-    tokenizer = load_tokenizer(job_spec.about(str(folder)) if has_own_tokenizer else scored_spec)
+    tokenizer = load_tokenizer(job_spec.for_other_model(str(folder)) if has_own_tokenizer else scored_spec)
     # A job that trains keeps its own model for planning, which fixes the held-out rows, their length and the objective.
     if not job.trains:
         job = job.changed(model={key: getattr(scored_spec, key) for key in Model.model_fields})

@@ -9,8 +9,8 @@ from decimal import Decimal
 from itertools import count
 from typing import NamedTuple
 
-from outlast.data.readers.json_rows import Written
-from outlast.data.rows_to_answer import RowToAnswer
+from outlast.data.prompting.rows_to_answer import RowToAnswer
+from outlast.data.readers.json_rows import FloatWithText
 from outlast.runs.views.spreadsheets import Unguarded, write_csv
 from outlast.storage.records import Json
 
@@ -41,7 +41,7 @@ def csv_text(answered: AnsweredRows, columns: Sequence[Column], answer_column: s
     lines = []
     for row, answer in answered:
         cells = cells_by_column(row.cells)
-        is_from_csv = row.file.container == "csv"
+        is_from_csv = row.file.file_format == "csv"
         lines.append([*(_csv_cell(cells.get(column), is_from_csv) for column in columns), answer])
     header = [*(column.name for column in columns), answer_column]
     text = io.StringIO()
@@ -89,7 +89,7 @@ def _with_plain_floats(value: object) -> object:
         return {key: _with_plain_floats(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_plain_floats(item) for item in value]
-    return float(value) if isinstance(value, Written) else value
+    return float(value) if isinstance(value, FloatWithText) else value
 
 
 def _json_text(value: object) -> str:
@@ -99,7 +99,7 @@ def _json_text(value: object) -> str:
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_json_text, value)) + "]"
-    if isinstance(value, Written):
+    if isinstance(value, FloatWithText):
         return value.text
     if isinstance(value, Decimal):
         return str(value)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from outlast.api.models.loaded_model import LoadedModel
 from outlast.api.predictions.answered_rows import AnsweredRows
-from outlast.data.prompts import Prompt
-from outlast.data.rows_to_answer import RowToAnswer
+from outlast.data.prompting.prompts import Prompt
+from outlast.data.prompting.rows_to_answer import RowToAnswer
 from outlast.errors import InputError
-from outlast.evals.generate import USUAL_NEW_TOKENS
+from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
 from outlast.inference.sampler import CompletionRequest
 from outlast.job.resolved import ModelJob
 from outlast.text import counted
@@ -32,7 +32,7 @@ class Answerer:
         self._sampler = model.sampler
         self._context_limit = self._sampler.context_limit
         self._max_answer_tokens = max_new_tokens or _longest_reply(model.job)
-        wanted_continuation = max_new_tokens or min(USUAL_NEW_TOKENS, self._context_limit // 2)
+        wanted_continuation = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, self._context_limit // 2)
         self._max_continuation_tokens = min(wanted_continuation, self._context_limit - 1)
 
     def require_room(self, prompt: Prompt) -> None:
@@ -79,7 +79,7 @@ def notes_on_counts(counts: Counter[str]) -> Iterator[str]:
 
 def _longest_reply(job: ModelJob) -> int:
     """Return a number of tokens that no reply exceeds which the job learns, samples or scores."""
-    limits = [USUAL_NEW_TOKENS, job.data.seq_len or 0]
+    limits = [DEFAULT_MAX_NEW_TOKENS, job.data.seq_len or 0]
     if job.train.rewards:
         limits.append(job.train.max_new_tokens)
     limits += [settings.max_new_tokens or 0 for settings in job.evals.values() if settings.type == "generate"]

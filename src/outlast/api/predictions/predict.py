@@ -21,13 +21,13 @@ from outlast.api.predictions.answered_rows import (
 )
 from outlast.api.predictions.answerer import Answerer, notes_on_counts
 from outlast.api.predictions.unfinished_file import UnfinishedFile, require_new_or_unfinished
-from outlast.data.progress import Progress
-from outlast.data.prompts import Prompt
-from outlast.data.rows_to_answer import RowsToAnswer
+from outlast.data.prompting.prompts import Prompt
+from outlast.data.prompting.rows_to_answer import RowsToAnswer
 from outlast.errors import InputError, OutlastError
 from outlast.runs.views.reader import RunReader
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 from outlast.storage.records import Json
+from outlast.system.progress import Progress
 from outlast.text import counted
 from outlast.training.objectives import data_spec
 
@@ -161,7 +161,7 @@ def _content_key(run: RunReader, model: LoadedModel, rows: RowsToAnswer, request
     """Return a hash of all that decides the output file's content: the model, the input files and the settings."""
     identity = model_identity(run, model, request.model)
     files = [(file.ending, file.checked.content.hash) for file in rows.files]
-    return digest([identity, files, request.encoding, request.answer_column, request.max_new_tokens])
+    return hash_values([identity, files, request.encoding, request.answer_column, request.max_new_tokens])
 
 
 @contextmanager

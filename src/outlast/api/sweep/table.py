@@ -6,7 +6,7 @@ from pathlib import Path
 
 from outlast.api.sweep.grid import Point
 from outlast.runs.journal.messages import STOPPED
-from outlast.runs.views.comparison import Comparison, Entrant, Figure, compare
+from outlast.runs.views.comparison import ComparedRun, Comparison, Figure, compare
 from outlast.storage.records import Json
 
 FIRST_COLUMNS = ["rank", "run"]
@@ -24,7 +24,7 @@ class SweepTable(list[Json]):
         """`statuses` holds the status of each run that began, by its name, with the run's work keys under `keys`."""
         all_statuses = [statuses.get(point.job.name, {"state": "not run"}) for point in points]
         entrants = [
-            Entrant(status, status.get("keys", {}), point.job.model_dump(mode="json")["evals"])
+            ComparedRun(status, status.get("keys", {}), point.job.model_dump(mode="json")["evals"])
             for point, status in zip(points, all_statuses, strict=True)
         ]
         comparison = compare(entrants)

@@ -154,7 +154,7 @@ class Columns:
                 fields[field_name] = cell_of(row, column)
                 used_columns.append(column)
             elif self.strict and field_name not in _OPTIONAL_FIELDS:
-                raise UnrecognisedRow(f"data.columns names {column!r}, but the row's fields are {listed(row)}")
+                raise UnrecognisedRow(f"data.columns names {column!r}, but the row's fields are {quoted_names(row)}")
         if not self.formats or not self.patterns_apply_to(row):
             return fields, used_columns
 
@@ -213,7 +213,7 @@ def _fill_pattern(pattern: str, row: Row) -> str:
             return f"{{{escaped}}}"
         value = cell_of(row, name)
         if value is _ABSENT and _COLUMN_NAME.fullmatch(name):
-            raise UnrecognisedRow(f"data.format names {name!r}, but the row's fields are {listed(row)}")
+            raise UnrecognisedRow(f"data.format names {name!r}, but the row's fields are {quoted_names(row)}")
         if value is _ABSENT:
             return placeholder[0]
         if isinstance(value, list | dict):
@@ -238,7 +238,7 @@ def refers_to_column(name: str, column: str) -> bool:
     return name == column or f"{name}.".lower().startswith(f"{column.strip()}.".lower())
 
 
-def listed(names: Iterable[str]) -> str:
+def quoted_names(names: Iterable[str]) -> str:
     """Quote the first few of some columns' names for a message, as in `'a', 'b'`."""
     return ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
 

@@ -24,7 +24,7 @@ class Conversation:
     """The start of the last reply, where the prompt gives it. That turn begins with this text, which is not learned."""
 
     @property
-    def asked(self) -> list[Message]:
+    def prompt_turns(self) -> list[Message]:
         """The turns before the last reply, or all turns if the conversation awaits a reply. A prefill is left out."""
         if self.prefill:
             return self.messages[:-1]
@@ -35,7 +35,7 @@ class Conversation:
     @property
     def is_answered(self) -> bool:
         """Whether the conversation's last question has a reply to learn."""
-        return bool(self.learned_turns) and len(self.asked) < len(self.messages)
+        return bool(self.learned_turns) and len(self.prompt_turns) < len(self.messages)
 
     @property
     def last_reply(self) -> Message:

@@ -13,7 +13,7 @@ from outlast.data.formats.catalog import (
     normalized_name,
     refuse_unread_columns,
 )
-from outlast.data.formats.columns import Columns, listed
+from outlast.data.formats.columns import Columns, quoted_names
 from outlast.data.formats.conversation import Conversation, ParsedRow
 from outlast.data.formats.conversions import Fields
 from outlast.data.formats.parts import is_text_parts
@@ -33,7 +33,7 @@ from outlast.data.formats.turns import (
 from outlast.data.readers.rows import BadRow, Row, TextPiece
 from outlast.job.settings.training import template_variables
 from outlast.models.chat.byte_level import END_OF_TEXT
-from outlast.models.chat.template import REASONING, Message
+from outlast.models.chat.template import REASONING_KEYS, Message
 from outlast.storage.records import Json
 
 
@@ -55,7 +55,7 @@ def parse_row(row: Row, columns: Columns, need_answer: bool = True) -> tuple[str
     format_name = detect_format(mapped, need_answer)
     if format_name is None:
         hint = _hint_for_unknown_format(row, mapped.from_settings)
-        raise UnrecognisedRow(f"the fields {listed(row)} fit no known shape; {hint}")
+        raise UnrecognisedRow(f"the fields {quoted_names(row)} fit no known shape; {hint}")
     refuse_unread_columns(format_name, mapped)
     fields = mapped.fields
     if format_name == "text":
@@ -94,7 +94,7 @@ def _hint_for_unknown_format(row: Row, mapped_fields: set[str]) -> str:
         return f"the job gives {given}, and needs a prompt and a completion, or else text"
     candidates = candidate_answers(row)
     if candidates:
-        return f"in {listed(candidates)} are {SEVERAL_ANSWERS}"
+        return f"in {quoted_names(candidates)} are {SEVERAL_ANSWERS}"
 
     nested = [name for name, value in row.items() if isinstance(value, list | dict) and value]
     for name in nested:
@@ -102,7 +102,8 @@ def _hint_for_unknown_format(row: Row, mapped_fields: set[str]) -> str:
             return f"for its turns, set data.columns: {{messages: {name[:40]}}}"
     if nested:
         return (
-            f"{listed(nested)} holds more values. If those are the rows, save that list alone; else name the parts "
+            f"{quoted_names(nested)} holds more values. "
+            "If those are the rows, save that list alone; else name the parts "
             'to learn by their paths, as in data.format: {prompt: "{a.b}", completion: "{c.0.d}"}'
         )
 
@@ -225,7 +226,7 @@ def _continue_prefill(prompt: list[Message], reply: list[Message]) -> _Side:
     """Join a prompt whose last turn is the start of the assistant's answer to the reply that continues that turn."""
     *before, started_turn = prompt
     prefill = started_turn["content"]
-    if any(name in started_turn for name in REASONING) or (prefill and len(reply) > 1):
+    if any(name in started_turn for name in REASONING_KEYS) or (prefill and len(reply) > 1):
         raise BadRow(
             "the prompt ends in the start of an answer, which must be text alone, and be continued in one turn"
         )
@@ -233,7 +234,7 @@ def _continue_prefill(prompt: list[Message], reply: list[Message]) -> _Side:
         return _Side(before + reply, len(before))
     if not reply:
         return _Side([*before, {"role": "assistant", "content": prefill}], len(prompt), prefill)
-    if any(name in reply[0] for name in REASONING):
+    if any(name in reply[0] for name in REASONING_KEYS):
         raise BadRow("the prompt ends in the start of an answer, so no reasoning can come before the rest of it")
     whole_turn = reply[0] | {"content": prefill + reply[0]["content"]}
     return _Side([*before, whole_turn], len(before), prefill)
@@ -248,7 +249,7 @@ def _comparable_turns(turns: list[Message]) -> list[tuple[object, ...]]:
     reduced: list[tuple[object, ...]] = []
     for turn in turns:
         calls = [call["function"] for call in turn.get("tool_calls", ())]
-        reasoning = [turn[name] for name in REASONING if name in turn]
+        reasoning = [turn[name] for name in REASONING_KEYS if name in turn]
         reduced.append((turn["role"], turn["content"].strip(), calls, reasoning))
     return reduced
 
@@ -294,7 +295,9 @@ def _messages_and_learned_turns(side: _Side, columns: Columns, need_answer: bool
     messages = [{name: value for name, value in turn.items() if name != "weight"} for turn in turns]
     for index in learned_turns:
         turn = messages[index]
-        if need_answer and not any(str(turn.get(name, "")).strip() for name in ("content", "tool_calls", *REASONING)):
+        if need_answer and not any(
+            str(turn.get(name, "")).strip() for name in ("content", "tool_calls", *REASONING_KEYS)
+        ):
             raise IncompleteRow(f"turn {index + 1}, the assistant's, is empty")
         if not side.prefill:
             turn["content"] = columns.respell(turn["content"])

@@ -24,7 +24,7 @@ class UnreadColumn(BadRow):
         return f"{self.column!r} {self.cause}. If it means something else, set data.ignore: [{self.column}]"
 
 
-class LeftOut(BadRow):
+class MarkedAsBad(BadRow):
     """A valid row that must not be learned, because `column` marks its answer as bad. It is left out, and counted."""
 
     def __init__(self, column: str) -> None:
@@ -35,7 +35,7 @@ class LeftOut(BadRow):
         return f"{self.column!r} does not mark its answer as good"
 
 
-class Dropped(InputError):
+class DroppedByTemplate(InputError):
     """The chat template leaves out a part of a row, such as its tool calls.
 
     This is no `BadRow`, since skipping such rows would only hide that the template does not suit the data.

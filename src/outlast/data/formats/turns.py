@@ -17,9 +17,9 @@ from outlast.data.formats.verdict_words import (
     possible_verdict_cells,
     true_means_bad,
 )
-from outlast.data.readers.json_rows import Written, parse_json
+from outlast.data.readers.json_rows import FloatWithText, parse_json
 from outlast.data.readers.rows import BadRow
-from outlast.models.chat.template import REASONING, Message
+from outlast.models.chat.template import REASONING_KEYS, Message
 from outlast.storage.records import Json
 
 _ROLE_OF_SPEAKER = {
@@ -60,7 +60,7 @@ def as_text(value: Any, name: str) -> str:
         return value or ""
     if isinstance(value, list | dict | bytes):
         raise BadRow(f"{name} must be text, not {str(value)[:40]}")
-    if isinstance(value, Written):
+    if isinstance(value, FloatWithText):
         return value.text
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
@@ -240,7 +240,7 @@ def _as_message(raw_turn: Json) -> Message:
         raise BadRow(f"a {speaker} turn has no content")
 
     message: Message = {"role": role, "content": _content_text(content, role)}
-    for key in ("name", "tool_call_id", *REASONING):
+    for key in ("name", "tool_call_id", *REASONING_KEYS):
         if turn.get(key):
             message[key] = as_text(turn[key], key)
     calls = decode_cell(calls or [], "tool_calls")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from outlast.data.formats.catalog import SHARED_FIELDS, field_of, fields_read_by, is_part_of_prompt
 from outlast.data.formats.columns import Columns
 from outlast.data.formats.row_errors import IncompleteRow, UnreadColumn, UnrecognisedRow
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.inspect.guess_answer import guess_columns
 from outlast.data.inspect.guess_prompt import PromptFinder, Undecided
 from outlast.data.inspect.survey import IDENTIFIER_WORD, ColumnTable, Survey, survey_source

@@ -8,7 +8,7 @@ from outlast.data.formats.catalog import (
     field_of,
     normalized_name,
 )
-from outlast.data.formats.columns import Columns, listed
+from outlast.data.formats.columns import Columns, quoted_names
 from outlast.data.formats.turns import read_turns
 from outlast.data.formats.verdict_words import is_verdict_name, may_be_verdict
 from outlast.data.inspect.column_roles import (
@@ -55,7 +55,7 @@ def guess_columns(table: ColumnTable, row_count: int, prompt_finder: PromptFinde
     rival_answers = candidate_answers(table)
     if rival_answers and not answers:
         other_fix = "Only if one column is always the answer, name it with --column completion=NAME."
-        raise Undecided(f"in {listed(rival_answers)} are {SEVERAL_ANSWERS}. {other_fix}")
+        raise Undecided(f"in {quoted_names(rival_answers)} are {SEVERAL_ANSWERS}. {other_fix}")
 
     with_turns = [name for name in candidates if table[name].are_turns] if prompt_finder else []
     if with_turns and not answers:
@@ -67,7 +67,7 @@ def guess_columns(table: ColumnTable, row_count: int, prompt_finder: PromptFinde
         return _settings_for({"completion": answers[0]}, table, prompt_finder)
     if worse:
         fix = "Name them, as in --column prompt=question --column completion=answer."
-        raise Undecided(f"{listed(worse)} looks like a rejected answer, and no column like a good one. {fix}")
+        raise Undecided(f"{quoted_names(worse)} looks like a rejected answer, and no column like a good one. {fix}")
     if prompt_finder and len(candidates) == 1:
         return _settings_for_single_column(candidates[0], table)
     answer = _answer_by_cells(candidates, table, is_prompt_named=not prompt_finder)
@@ -119,7 +119,7 @@ def _answer_by_cells(candidates: list[str], table: ColumnTable, is_prompt_named:
 
     unclear = label_columns if text_column and label_columns else others
     example = column_option("completion", (label_columns or others)[0])
-    question = f"which column is the answer: {listed(unclear)}? Name it, as in {example}."
+    question = f"which column is the answer: {quoted_names(unclear)}? Name it, as in {example}."
     if text_column:
         question += f" If {text_column!r} is running text, say {column_option('text', text_column)}."
     raise Undecided(question)

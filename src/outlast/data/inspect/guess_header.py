@@ -11,8 +11,8 @@ from outlast.data.formats.catalog import (
     fields_read_by,
     normalized_name,
 )
-from outlast.data.formats.columns import label_key, listed
-from outlast.data.formats.stream import Source
+from outlast.data.formats.columns import label_key, quoted_names
+from outlast.data.formats.source import Source
 from outlast.data.readers.file_formats import first_rows
 from outlast.data.readers.headers import COMMON_NAMES
 from outlast.errors import InputError
@@ -43,7 +43,7 @@ def missing_header(source: Source, has_header: bool | None) -> list[str]:
     if has_header is None:
         has_header = _is_header(first, [row for row in rows[1:] if row != rows[0]])
     if has_header is None:
-        cause = f"the first line ({listed(first)}) may be a header or a row"
+        cause = f"the first line ({quoted_names(first)}) may be a header or a row"
         raise InputError(f"{file.name}: {cause}. Say which, with --header or --no-header.")
     return [] if has_header else [f"column_{number}" for number in range(1, len(first) + 1)]
 

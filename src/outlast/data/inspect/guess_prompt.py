@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from outlast.data.formats.catalog import METADATA_NAME, normalized_name
-from outlast.data.formats.columns import Columns, listed, refers_to_column
+from outlast.data.formats.columns import Columns, quoted_names, refers_to_column
 from outlast.data.formats.verdict_words import may_be_verdict
 from outlast.data.inspect.column_roles import LIKELY_ANSWER_NAMES, has_input_name, may_be_in_prompt
 from outlast.data.inspect.survey import ColumnStats, ColumnTable
@@ -50,10 +50,10 @@ class PromptFinder:
         names = _choose_prompt_columns(others, self.all_columns[answer_columns[0]], answer_options)
         if _is_one_readable_column(names, others):
             return Columns({"prompt": names[0]})
-        return Columns(formats={"prompt": joined(names)}) if names else None
+        return Columns(formats={"prompt": labelled_lines_pattern(names)}) if names else None
 
 
-def joined(names: Sequence[str]) -> str:
+def labelled_lines_pattern(names: Sequence[str]) -> str:
     """Return the `data.format` pattern of a prompt that has each of these columns on a line, after its name."""
     return "\n".join(f"{name}: {{{name}}}" for name in names)
 
@@ -125,7 +125,8 @@ def _question_about(unsure: list[str], sure: list[str], answer_options: str) -> 
     sure_options = " ".join([answer_options, *(column_option("prompt", name) for name in sure)])
     unsure_options = " ".join(column_option("prompt", name) for name in unsure[:12])
     return (
-        f"is the model to be given {listed(unsure)}? Such a column may hold what the answer depends on, or give the "
+        f"is the model to be given {quoted_names(unsure)}? "
+        "Such a column may hold what the answer depends on, or give the "
         "answer away. Name the columns yourself:\n"
         f"  these seem sure: {sure_options}\n"
         f"  add what the model is to see: {unsure_options}"

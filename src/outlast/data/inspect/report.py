@@ -5,9 +5,9 @@ from itertools import groupby
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.tokenize.examples import Conversations, chunks
-from outlast.data.tokenize.source import Loaded, row_lengths
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
+from outlast.data.tokenize.examples import ConversationExamples, chunks
+from outlast.data.tokenize.loaded_source import LoadedSource, row_lengths
 from outlast.models.sample import Sample
 from outlast.storage.records import Json
 
@@ -15,7 +15,7 @@ _BINS = 10
 _MAX_LISTED = 3
 
 
-def describe_source(source: Loaded) -> Json:
+def describe_source(source: LoadedSource) -> Json:
     """Count a source's files, rows, tokens and examples, and what was left out of it."""
     prepared = source.prepared
     rows_by_format = dict(prepared.rows_by_format)
@@ -29,13 +29,13 @@ def describe_source(source: Loaded) -> Json:
         "sequences": len(prepared.records),
         "unused_columns": prepared.unused_columns,
         "tokens": prepared.total_tokens,
-        "examples": len(source.whole),
+        "examples": len(source.all_examples),
         "left_out": prepared.rows_marked_bad,
         "bad_rows": {"count": prepared.bad_rows, "first": prepared.first_bad_rows},
     }
 
 
-def lengths(sources: list[Loaded]) -> Json | None:
+def describe_lengths(sources: list[LoadedSource]) -> Json | None:
     """Return quantiles and a histogram of the tokens in each row or document, before truncation.
 
     A pair counts as its longer side. The result is None if the sources are nothing but token shards.
@@ -44,7 +44,7 @@ def lengths(sources: list[Loaded]) -> Json | None:
     if not len(tokens):
         return None
     median, p90, p99 = map(int, np.quantile(tokens, [0.5, 0.9, 0.99], method="inverted_cdf"))
-    seq_len = max(source.whole.seq_len for source in sources)
+    seq_len = max(source.all_examples.seq_len for source in sources)
     return {
         "min": int(tokens.min()),
         "median": median,
@@ -74,13 +74,13 @@ def _histogram(row_tokens: np.ndarray, p99: int, seq_len: int) -> list[Json]:
     ]
 
 
-def truncation(sources: list[Loaded]) -> Json:
+def describe_truncation(sources: list[LoadedSource]) -> Json:
     """Count the rows and learned tokens that `seq_len` costs. Running text is split into windows, and loses nothing."""
     totals = {"shortened": 0, "dropped": 0, "learned_tokens": 0, "learned_tokens_lost": 0}
     dropped_places: list[str] = []
     for source in sources:
-        examples = source.whole
-        if not isinstance(examples, Conversations):
+        examples = source.all_examples
+        if not isinstance(examples, ConversationExamples):
             totals["learned_tokens"] += source.prepared.total_tokens
             continue
         totals["shortened"] += examples.shortened
@@ -92,7 +92,7 @@ def truncation(sources: list[Loaded]) -> Json:
     return {**totals, "first_dropped": dropped_places[:_MAX_LISTED]}
 
 
-def _learned_tokens_before_truncation(examples: Conversations) -> int:
+def _learned_tokens_before_truncation(examples: ConversationExamples) -> int:
     total = 0
     for indices in chunks(len(examples.records)):
         for record in examples.records[indices]:
@@ -100,7 +100,7 @@ def _learned_tokens_before_truncation(examples: Conversations) -> int:
     return total
 
 
-def duplicates(sources: list[Loaded]) -> Json:
+def describe_duplicates(sources: list[LoadedSource]) -> Json:
     """Count the rows that have the same tokens as an earlier row, and give the places of the first few."""
     hashes = np.concatenate([source.prepared.records["hash"] for source in sources])
     _, first_of_group, group_of_row = np.unique(hashes, return_index=True, return_inverse=True)
@@ -113,7 +113,7 @@ def duplicates(sources: list[Loaded]) -> Json:
     return {"count": len(repeats), "first": first}
 
 
-def samples(data: TrainingData, tokenizer: PreTrainedTokenizerBase, count: int) -> list[Json]:
+def describe_samples(data: TrainingData, tokenizer: PreTrainedTokenizerBase, count: int) -> list[Json]:
     """Show the first `count` examples that training takes, and an example of each source that is not among those."""
     if not count:
         return []
@@ -132,16 +132,16 @@ def place_of(data: TrainingData, index: int) -> str:
     """Return where a training example comes from: its file and line, or its source and window."""
     source_index, index_in_source = data.train.locate(index)
     source = data.sources[source_index]
-    if isinstance(source.whole, Conversations):
-        return _place_of_record(source, source.whole.record_of(index_in_source))
+    if isinstance(source.all_examples, ConversationExamples):
+        return _place_of_record(source, source.all_examples.record_of(index_in_source))
     return f"{source.name}, window {index_in_source:,}"
 
 
-def _place_of_record(source: Loaded, record: np.ndarray) -> str:
+def _place_of_record(source: LoadedSource, record: np.ndarray) -> str:
     return source.prepared.source.place(int(record["file"]), int(record["line"]), int(record["number"]))
 
 
-def _place_among_all(sources: list[Loaded], index: int) -> str:
+def _place_among_all(sources: list[LoadedSource], index: int) -> str:
     """Return the place of a record, given its index among the records of all the sources, end to end."""
     for source in sources:
         if index < len(source.prepared.records):

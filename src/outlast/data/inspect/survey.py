@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from outlast.data.formats.columns import label_key
 from outlast.data.formats.conversation import Conversation, RowKind, kind_of
-from outlast.data.formats.row_errors import IncompleteRow, LeftOut
-from outlast.data.formats.stream import Entry, Source
+from outlast.data.formats.quantities import are_quantities
+from outlast.data.formats.row_errors import IncompleteRow, MarkedAsBad
+from outlast.data.formats.source import Entry, Source
 from outlast.data.formats.turns import is_structured, is_turns
 from outlast.data.formats.verdict_words import is_verdict_word
-from outlast.data.quantities import are_quantities
 from outlast.data.readers.rows import BadRow, Row, TextPiece
-from outlast.models.chat.template import REASONING
+from outlast.models.chat.template import REASONING_KEYS
 
 _MAX_LABELS = 100
 _MAX_LABEL_CHARS = 60
@@ -201,7 +201,7 @@ class Survey:
     """The first conversation that calls a tool."""
     with_tools: Conversation | None = None
     """The first conversation that defines tools."""
-    bad: int = 0
+    bad_rows: int = 0
     """How many rows cannot be used."""
     first_bad: str = ""
     """The place of the first such row, and the cause."""
@@ -211,15 +211,15 @@ class Survey:
 
     def add(self, entry: Entry, source: Source) -> None:
         """Count one entry of `source`. A long document counts once, by its first piece."""
-        parsed = entry.meaning
+        parsed = entry.parsed
         if isinstance(parsed, TextPiece) and not parsed.is_first:
             return
         self.rows += 1
         self._add_cells(entry.row or {})
-        if isinstance(parsed, tuple | LeftOut):
+        if isinstance(parsed, tuple | MarkedAsBad):
             self.understood_rows += 1
         if isinstance(parsed, BadRow):
-            if not isinstance(parsed, LeftOut):
+            if not isinstance(parsed, MarkedAsBad):
                 self._add_bad_row(entry, parsed, source)
             return
 
@@ -255,15 +255,15 @@ class Survey:
         question = conversation.messages[conversation.learned_turns[-1] - 1]["content"]
         reply = conversation.last_reply
         answer = reply["content"].removeprefix(conversation.prefill)
-        reasoning = next((reply[key] for key in REASONING if key in reply), "")
+        reasoning = next((reply[key] for key in REASONING_KEYS if key in reply), "")
         self.answers.add(question, answer, reasoning)
 
     def _add_bad_row(self, entry: Entry, error: BadRow, source: Source) -> None:
-        self.bad += 1
+        self.bad_rows += 1
         self.first_error = self.first_error or error
         problem = f"{source.place(*entry.place)}: {error}"
         self.first_bad = self.first_bad or problem
-        is_broken_json = entry.row is None and source.files[entry.place.file].container == "json"
+        is_broken_json = entry.row is None and source.files[entry.place.file].file_format == "json"
         if not isinstance(error, IncompleteRow) and not is_broken_json:
             self.first_misread = self.first_misread or problem
 

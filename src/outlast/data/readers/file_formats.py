@@ -53,25 +53,25 @@ def read_file(
 
 def read_records(file: DataFile, key: str | None, options: ReadOptions) -> Iterator[tuple[Record, int]]:
     """Yield each row's record, which has all its cells, and how many of the file's bytes have been read so far."""
-    if file.container == "tokens":
+    if file.file_format == "tokens":
         raise InputError(f"{file.name}: a token shard has no rows of text. Give a file of rows here.", key)
     if file.is_our_copy:
         options = replace(options, encoding=None)
     with open_data_file(file, key) as (raw, content):
-        if file.container in _TABLE_READERS:
-            records = table_records(_TABLE_READERS[file.container](content, options), options)
+        if file.file_format in _TABLE_READERS:
+            records = table_records(_TABLE_READERS[file.file_format](content, options), options)
         else:
-            records = _RECORD_READERS[file.container](content, options)
+            records = _RECORD_READERS[file.file_format](content, options)
         for record in records:
             yield record, raw.tell()
 
 
 def first_rows(file: DataFile, key: str | None, options: ReadOptions, count: int) -> list[list[str]]:
     """Return the cells of a table's first `count` rows, from its supposed header on. Other files give no rows."""
-    if file.container not in _TABLE_READERS:
+    if file.file_format not in _TABLE_READERS:
         return []
     with open_data_file(file, key) as (_, content):
-        table = _TABLE_READERS[file.container](content, options)
+        table = _TABLE_READERS[file.file_format](content, options)
         return [cells for _, cells in islice(table.rows, count) if isinstance(cells, list)]
 
 
@@ -87,7 +87,7 @@ def open_data_file(file: DataFile, key: str | None) -> Iterator[tuple[IO[bytes],
             content: IO[bytes] = raw
             if file.compression:
                 content = stack.enter_context(_DECOMPRESSORS[file.compression](raw))
-            if file.compression and file.container in _NEEDS_SEEKING:
+            if file.compression and file.file_format in _NEEDS_SEEKING:
                 unpacked = stack.enter_context(temporary_file())
                 shutil.copyfileobj(content, unpacked)
                 content = unpacked

@@ -72,7 +72,7 @@ class DataFile:
         return _ending(self.path.name)
 
     @property
-    def container(self) -> str:
+    def file_format(self) -> str:
         """The file format that the name stands for, such as `json` or `csv`, or an empty string if it is unknown."""
         return "text" if self.ending in PROSE + MARKUP_AND_CODE else FILE_FORMATS.get(self.ending, "")
 

@@ -18,7 +18,7 @@ _SEPARATORS = re.compile(r"[\s,]+")
 _ESCAPE_QUOTE_OR_BRACKET = re.compile(r'\\.|["{}[\]]', re.S)
 
 
-class Written(float):
+class FloatWithText(float):
     """A JSON number that keeps its spelling as `text`, so that the answer 1.50 is not learned as 1.5."""
 
     __slots__ = ("text",)
@@ -34,7 +34,7 @@ class Written(float):
 def parse_json(text: str) -> Any:
     """Parse a row or a cell. Raises `BadRow` for invalid JSON, a repeated key, deep nesting or a lone surrogate."""
     try:
-        value = json.loads(text, parse_float=Written.parse, object_pairs_hook=_object_with_unique_keys)
+        value = json.loads(text, parse_float=FloatWithText.parse, object_pairs_hook=_object_with_unique_keys)
     except json.JSONDecodeError as error:
         raise BadRow(f"not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})") from None
     except RecursionError:

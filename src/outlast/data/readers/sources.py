@@ -71,7 +71,7 @@ def _matching_files(path: str, key: str | None) -> list[Path]:
 
 
 def _require_known_file_format(file: DataFile, key: str | None) -> None:
-    if file.container:
+    if file.file_format:
         return
     is_other_spreadsheet = file.ending.startswith((".xls", ".ods"))
     fix = "Save the sheet as .xlsx." if is_other_spreadsheet else f"Data files end in {LISTED_ENDINGS}."

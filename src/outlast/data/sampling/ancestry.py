@@ -11,8 +11,8 @@ import numpy as np
 
 from outlast.data.sampling.prompt_groups import group_prompts
 from outlast.data.sampling.split import Ancestry, ancestry_from
-from outlast.data.tokenize.source import Loaded
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
+from outlast.data.tokenize.loaded_source import LoadedSource
 from outlast.errors import DamagedError, InputError
 from outlast.job.settings.training import Split
 from outlast.runs import layout
@@ -20,7 +20,7 @@ from outlast.runs.journal.state import RunState
 from outlast.runs.views.reader import RunReader, open_reader
 from outlast.storage.hashed_files import read_checked
 
-RecoverAncestry = Callable[[RunState, list[Loaded], Ancestry], Ancestry | None]
+RecoverAncestry = Callable[[RunState, list[LoadedSource], Ancestry], Ancestry | None]
 """Works out what a run trained on that stored no record of it, or returns None if that cannot be found out.
 
 It takes the run's state, the sources of the job that starts from the run, and what the run's own ancestors trained on.
@@ -36,7 +36,7 @@ class Ancestors:
         self._ancestry: Ancestry | None = None
         self._unknown_runs: list[str] = []
 
-    def __call__(self, sources: list[Loaded]) -> Ancestry:
+    def __call__(self, sources: list[LoadedSource]) -> Ancestry:
         """Return what the runs trained on, for a job with these `sources`. Only the first call reads the runs."""
         if self._ancestry is None:
             self._ancestry = self._read(self._run, sources)
@@ -52,12 +52,12 @@ class Ancestors:
                 "data.validation",
             )
 
-    def _read(self, run: RunReader | None, sources: list[Loaded]) -> Ancestry:
+    def _read(self, run: RunReader | None, sources: list[LoadedSource]) -> Ancestry:
         """Return what `run` and its ancestors trained on."""
         if not run:
             return Ancestry()
         state = run.read_state()
-        if file_hash := state.known.trained_prompts:
+        if file_hash := state.metadata.trained_prompts:
             return _read_record(run, state, file_hash)
         inherited = self._read(origin_of_run(state), sources)
         trained_without_record = state.unmigrated and state.job["data"]["train"]

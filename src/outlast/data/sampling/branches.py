@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from outlast.data.sampling.order import Order, Stage, Stream
-from outlast.data.tokenize.examples import Conversations, Part, Windows, chunks, skip_table
-from outlast.data.training_data import TrainingData
-from outlast.storage.cache import digest
+from outlast.data.sampling.training_data import TrainingData
+from outlast.data.tokenize.examples import ConversationExamples, SourceSubset, TextWindows, chunks, skip_table
+from outlast.storage.cache import hash_values
 
 Saved = dict[str, Any]
 """An object's fields as a checkpoint holds them: plain values and arrays."""
@@ -22,7 +22,7 @@ _ARRAY_FIELDS = ("withheld", "dropped")
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class TrackedSource:
     """One source of a run, with all that decides how the run numbers that source's training examples."""
 
     id: str
@@ -37,7 +37,7 @@ class Member:
     dropped: np.ndarray
     """The indices of the records that `seq_len` leaves out."""
 
-    def is_numbered_as(self, other: "Member") -> bool:
+    def is_numbered_as(self, other: "TrackedSource") -> bool:
         """Return whether each index stands for the same training example in both."""
         return (
             (self.id, self.size, self.window) == (other.id, other.size, other.window)
@@ -64,7 +64,7 @@ class Member:
 class Track:
     """A stream, and the sources whose examples it draws from, laid end to end."""
 
-    members: list[Member]
+    members: list[TrackedSource]
     stream: Stream
 
     def seen_in_current_pass(self, draws: int) -> list[np.ndarray]:
@@ -94,7 +94,7 @@ class Track:
         return (
             (self.stream.seed, self.stream.shuffle) == (other.stream.seed, other.stream.shuffle)
             and len(self.members) == len(other.members)
-            and all(map(Member.is_numbered_as, self.members, other.members))
+            and all(map(TrackedSource.is_numbered_as, self.members, other.members))
         )
 
     def _seen_by_parent(self) -> np.ndarray:
@@ -118,14 +118,14 @@ class Track:
         stream = Stream(**saved["stream"])
         if saved["seen"] is not None:
             stream = replace(stream, gaps=skip_table(np.flatnonzero(np.unpackbits(saved["seen"]))))
-        return cls(list(map(Member.load, saved["members"])), stream)
+        return cls(list(map(TrackedSource.load, saved["members"])), stream)
 
 
 class _LastUse(NamedTuple):
     """How a source was last read, by a run or by one of its ancestors."""
 
     track: Track
-    member: Member
+    member: TrackedSource
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Mix:
         return cls(list(map(Track, groups, data.order.streams)), data.order.weights)
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[TrackedSource]:
         return [member for track in self.tracks for member in track.members]
 
     @property
@@ -164,7 +164,7 @@ class Mix:
         """Return whether both mixes have the same examples, weights and settings for shuffling."""
         return self.weights == other.weights and all(map(Track.is_read_as, self.tracks, other.tracks))
 
-    def staged(self, position: int, stages: list[Stage]) -> "Mix":
+    def with_stages(self, position: int, stages: list[Stage]) -> "Mix":
         """Return a mix that keeps this one's weights before `position`, and from there follows `stages`.
 
         One of `stages` must have begun by `position`.
@@ -240,28 +240,30 @@ class Mix:
         )
 
 
-def _members_of(data: TrainingData) -> list[Member]:
+def _members_of(data: TrainingData) -> list[TrackedSource]:
     """Describe each training source of `data`, under an id that follows from its content."""
     members = []
     for index, (source, part) in enumerate(zip(data.sources, data.train.parts, strict=True)):
         prepared = source.prepared
         path = prepared.source.path
-        examples = source.whole
+        examples = source.all_examples
         # One file may be listed twice, as with other columns. The listings are ranked by how they are read.
         listings_before = sum(
             other.prepared.content == prepared.content and (other.prepared.key, other_index) < (prepared.key, index)
             for other_index, other in enumerate(data.sources)
         )
-        if isinstance(examples, Conversations):
-            source_id = digest(prepared.content, ["rows", len(prepared.records)], listings_before)
-            members.append(Member(source_id, path, len(part), part.left_out, 0, examples.dropped))
+        if isinstance(examples, ConversationExamples):
+            source_id = hash_values(prepared.content, ["rows", len(prepared.records)], listings_before)
+            members.append(TrackedSource(source_id, path, len(part), part.held_out, 0, examples.dropped))
         else:
-            source_id = digest(prepared.content, ["tokens", len(prepared.tokens)], listings_before)
-            members.append(Member(source_id, path, len(part), part.left_out, examples.seq_len, _NO_INDICES))
+            source_id = hash_values(prepared.content, ["tokens", len(prepared.tokens)], listings_before)
+            members.append(TrackedSource(source_id, path, len(part), part.held_out, examples.seq_len, _NO_INDICES))
     return members
 
 
-def _continued_track(fresh: Track, number: int, last_uses: dict[str, _LastUse], parts: dict[str, Part]) -> Track:
+def _continued_track(
+    fresh: Track, number: int, last_uses: dict[str, _LastUse], parts: dict[str, SourceSubset]
+) -> Track:
     """Return the track with which a branch reads the sources of `fresh`.
 
     If an earlier track read just these sources in the same way, it simply goes on. Otherwise a new stream, with the
@@ -278,7 +280,9 @@ def _continued_track(fresh: Track, number: int, last_uses: dict[str, _LastUse], 
     return Track(fresh.members, stream)
 
 
-def _seen_by_ancestors(members: list[Member], last_uses: dict[str, _LastUse], parts: dict[str, Part]) -> np.ndarray:
+def _seen_by_ancestors(
+    members: list[TrackedSource], last_uses: dict[str, _LastUse], parts: dict[str, SourceSubset]
+) -> np.ndarray:
     """Return a flag for each training example of `members`: whether the last pass over its source had reached it."""
     seen_by_track: dict[int, list[np.ndarray]] = {}
     flags = []
@@ -293,13 +297,13 @@ def _seen_by_ancestors(members: list[Member], last_uses: dict[str, _LastUse], pa
             seen_by_track[id(track)] = [seen | pass_just_ended for seen in track.seen_in_current_pass(drawn)]
         seen = old_member.flags_for_all_records(seen_by_track[id(track)][track.members.index(old_member)])
         part = parts[member.id]
-        if isinstance(part.whole, Windows) and old_member.window != member.window:
-            seen = _seen_in_new_windows(seen, old_member.window, part.whole)
-        flags.append(np.delete(np.delete(seen, member.dropped), part.left_out))
+        if isinstance(part.all_examples, TextWindows) and old_member.window != member.window:
+            seen = _seen_in_new_windows(seen, old_member.window, part.all_examples)
+        flags.append(np.delete(np.delete(seen, member.dropped), part.held_out))
     return np.concatenate(flags)
 
 
-def _seen_in_new_windows(old_flags: np.ndarray, old_seq_len: int, windows: Windows) -> np.ndarray:
+def _seen_in_new_windows(old_flags: np.ndarray, old_seq_len: int, windows: TextWindows) -> np.ndarray:
     """Return a flag for each of `windows`: whether it shares a token with a flagged window of length `old_seq_len`."""
     flags = []
     for stream in windows.streams:

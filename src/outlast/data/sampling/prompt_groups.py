@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from outlast.data.formats.prompt_keys import PROMPT_KEYS
-from outlast.data.tokenize.examples import Conversations, Windows
-from outlast.data.tokenize.source import Loaded
+from outlast.data.tokenize.examples import ConversationExamples, TextWindows
+from outlast.data.tokenize.loaded_source import LoadedSource
 
 NO_KEYS = np.empty(0, np.uint32)
 _KEY_NAMES = PROMPT_KEYS.names or ()
@@ -21,10 +21,10 @@ _TOLERATED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptGroups:
     """The hashes and the group of each row of a source. The rows of running text are its documents, then its shards."""
 
-    source: Loaded
+    source: LoadedSource
     rows: np.ndarray
     """The `row_id` of each row. For running text, the rows are simply numbered."""
     keys: np.ndarray
@@ -35,7 +35,7 @@ class Prompts:
     @property
     def size(self) -> int:
         """The number of rows, or of windows for running text, of which a share is held out."""
-        return len(self.source.whole) if isinstance(self.source.whole, Windows) else len(self.rows)
+        return len(self.source.all_examples) if isinstance(self.source.all_examples, TextWindows) else len(self.rows)
 
     def is_among(self, trained: np.ndarray) -> np.ndarray:
         """Return a flag for each row: whether its prompt is among `trained`, which are some runs' `trained_keys`."""
@@ -43,7 +43,7 @@ class Prompts:
         return np.asarray(np.isin(_shortened(keys), trained).any(axis=0))
 
 
-def group_prompts(sources: list[Loaded]) -> list[Prompts]:
+def group_prompts(sources: list[LoadedSource]) -> list[PromptGroups]:
     """Give every row of these sources its group: the hash of its opening, or of its whole prompt if many open alike."""
     rows_and_keys = [_rows_and_keys(source) for source in sources]
     openings = np.concatenate([keys["opening"] for _, keys in rows_and_keys])
@@ -52,26 +52,26 @@ def group_prompts(sources: list[Loaded]) -> list[Prompts]:
     grouped = []
     for source, (rows, keys) in zip(sources, rows_and_keys, strict=True):
         groups = np.where(np.isin(keys["opening"], common_openings), keys["prompt"], keys["opening"])
-        grouped.append(Prompts(source, rows, keys, groups))
+        grouped.append(PromptGroups(source, rows, keys, groups))
     return grouped
 
 
-def trained_keys(prompts: Prompts, withheld: np.ndarray) -> np.ndarray:
+def trained_keys(prompts: PromptGroups, withheld: np.ndarray) -> np.ndarray:
     """Return the hashes of a source's rows, except the rows with the ids `withheld`. Running text gives all of them.
 
     A run stores these, so that no run which starts from it holds out what it has trained on.
     """
     keys = prompts.keys
-    if isinstance(prompts.source.whole, Conversations):
+    if isinstance(prompts.source.all_examples, ConversationExamples):
         keys = keys[~np.isin(prompts.rows, withheld)]
     return np.unique(_shortened(np.stack([keys[name] for name in _KEY_NAMES])))
 
 
-def windows_within(text: Prompts, is_chosen: np.ndarray) -> np.ndarray:
+def windows_within(text: PromptGroups, is_chosen: np.ndarray) -> np.ndarray:
     """Return the windows of running text that lie almost wholly in the documents and shards flagged by `is_chosen`."""
     prepared = text.source.prepared
-    windows = text.source.whole
-    assert isinstance(windows, Windows)
+    windows = text.source.all_examples
+    assert isinstance(windows, TextWindows)
     shard_sizes = np.array([len(shard) for shard in prepared.shards], np.int64)
     sizes = np.concatenate([prepared.records["length"], shard_sizes])
     boundaries = np.cumsum(np.insert(sizes, 0, 0))
@@ -82,15 +82,15 @@ def windows_within(text: Prompts, is_chosen: np.ndarray) -> np.ndarray:
     return np.flatnonzero(unchosen_tokens <= _TOLERATED_SHARE * (stops - starts))
 
 
-def _rows_and_keys(source: Loaded) -> tuple[np.ndarray, np.ndarray]:
+def _rows_and_keys(source: LoadedSource) -> tuple[np.ndarray, np.ndarray]:
     """Return the id and the `PROMPT_KEYS` of each row of a source. A token shard's keys are its file's hash."""
     prepared = source.prepared
     keys = np.empty(len(prepared.prompt_keys), PROMPT_KEYS)
     for name in _KEY_NAMES:
         keys[name] = prepared.prompt_keys[name]
-    if isinstance(source.whole, Conversations):
-        rows, first_examples = np.unique(source.whole.row_ids(), return_index=True)
-        return rows, keys[source.whole.record_indices(first_examples)]
+    if isinstance(source.all_examples, ConversationExamples):
+        rows, first_examples = np.unique(source.all_examples.row_ids(), return_index=True)
+        return rows, keys[source.all_examples.record_indices(first_examples)]
     shard_hashes = [int(shard.file.content.hash[:16], 16) for shard in prepared.shards]
     shard_keys = np.array([(shard_hash,) * len(_KEY_NAMES) for shard_hash in shard_hashes], PROMPT_KEYS)
     keys = np.concatenate([keys, shard_keys])

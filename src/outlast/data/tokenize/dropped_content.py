@@ -1,8 +1,8 @@
 """Checking that a chat template shows the model every turn, tool call and tool definition of a conversation."""
 
 from outlast.data.formats.conversation import Conversation
-from outlast.data.formats.row_errors import Dropped
-from outlast.models.chat.template import MARKER, ChatTemplate, Message
+from outlast.data.formats.row_errors import DroppedByTemplate
+from outlast.models.chat.template import SENTINEL, ChatTemplate, Message
 
 
 class DroppedContentCheck:
@@ -14,16 +14,16 @@ class DroppedContentCheck:
         """The roles whose turns the template has been seen to print."""
 
     def check(self, text: str, conversation: Conversation, is_prompt: bool = False) -> None:
-        """Raise `Dropped` if `text`, the rendering of `conversation`, lacks a turn, a tool call or the tools.
+        """Raise `DroppedByTemplate` if `text`, the rendering of `conversation`, lacks a turn, a tool call or the tools.
 
         `is_prompt` says that `text` ends in a generation prompt. The text of the assistant's turns is not checked.
         """
         self._check_turns(text, conversation)
         self._check_tool_calls(conversation)
         if conversation.tools and not _first_turn_names_tools(conversation):
-            without_tools = self._template.attempt(conversation.messages, None, is_prompt, conversation.kwargs)
+            without_tools = self._template.try_render(conversation.messages, None, is_prompt, conversation.kwargs)
             if text == without_tools:
-                raise Dropped("the chat template drops tool definitions, so the model would not see them")
+                raise DroppedByTemplate("the chat template drops tool definitions, so the model would not see them")
 
     def _check_turns(self, text: str, conversation: Conversation) -> None:
         messages = conversation.messages
@@ -32,11 +32,11 @@ class DroppedContentCheck:
             if role == "assistant" or role in self._roles_shown or turn["content"].strip() in text:
                 continue
             # The content may only have been escaped.
-            marked_turns = [*messages[:index], {**turn, "content": MARKER}, *messages[index + 1 :]]
+            marked_turns = [*messages[:index], {**turn, "content": SENTINEL}, *messages[index + 1 :]]
             marked_text = self._try_render(marked_turns, conversation)
-            if marked_text and MARKER not in marked_text:
+            if marked_text and SENTINEL not in marked_text:
                 what = "tool calls or their results" if role == "tool" else f"{role} turns"
-                raise Dropped(f"the chat template drops {what}, so the model would not see them")
+                raise DroppedByTemplate(f"the chat template drops {what}, so the model would not see them")
             self._roles_shown.add(role)
 
     def _check_tool_calls(self, conversation: Conversation) -> None:
@@ -51,10 +51,12 @@ class DroppedContentCheck:
             for number in range(len(turn.get("tool_calls", ()))):
                 if _call_sentinel(index, number) not in marked_text:
                     what = f"tool call {number + 1} of turn {index + 1}" if number else "tool calls"
-                    raise Dropped(f"the chat template drops {what}, so the model would learn to leave calls out")
+                    raise DroppedByTemplate(
+                        f"the chat template drops {what}, so the model would learn to leave calls out"
+                    )
 
     def _try_render(self, turns: list[Message], conversation: Conversation) -> str:
-        return self._template.attempt(turns, conversation.tools, kwargs=conversation.kwargs)
+        return self._template.try_render(turns, conversation.tools, kwargs=conversation.kwargs)
 
 
 def _first_turn_names_tools(conversation: Conversation) -> bool:
@@ -67,7 +69,7 @@ def _first_turn_names_tools(conversation: Conversation) -> bool:
 
 
 def _call_sentinel(turn_index: int, call_number: int) -> str:
-    return f"{MARKER}{turn_index}x{call_number}x"
+    return f"{SENTINEL}{turn_index}x{call_number}x"
 
 
 def _with_sentinel_arguments(turn: Message, turn_index: int) -> Message:

@@ -9,10 +9,10 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.conversation import Conversation, ParsedRow
-from outlast.data.formats.row_errors import Dropped
+from outlast.data.formats.row_errors import DroppedByTemplate
 from outlast.data.readers.rows import BadRow, TextPiece
-from outlast.data.tokenize.conversations import RenderedSequence, Rendering, Template
 from outlast.data.tokenize.marked_spans import Span
+from outlast.data.tokenize.renderer import ConversationRenderer, RenderedSequence, Rendering
 from outlast.models.chat.byte_level import END_OF_TEXT
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import opening_tokens
@@ -39,7 +39,7 @@ class EncodedRow:
     """The names of the warnings that the user should get."""
 
 
-EncodeResult = np.ndarray | EncodedRow | BadRow | Dropped
+EncodeResult = np.ndarray | EncodedRow | BadRow | DroppedByTemplate
 """The token ids of a piece of running text, the examples of a conversation or pair, or why the row has none."""
 
 
@@ -49,7 +49,7 @@ class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None) -> None:
         self.dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4")
         self._tokenizer = tokenizer
-        self.renderer = Template(ChatTemplate(tokenizer, now))
+        self.renderer = ConversationRenderer(ChatTemplate(tokenizer, now))
         self._opening_tokens = opening_tokens(tokenizer)
         self._last_token_by_text: dict[str, list[int]] = {}
         self._is_bytes = len(tokenizer) == 257 and tokenizer.encode(f"e\u0301{END_OF_TEXT}") == [101, 204, 129, 256]
@@ -100,12 +100,12 @@ class Encoder:
 
     def _encode_conversations(self, rows: list[tuple[Conversation, ...]]) -> list[EncodeResult]:
         """Render every conversation and pair, and then tokenize all their sequences together."""
-        rendered_rows: list[list[Rendering] | BadRow | Dropped] = []
+        rendered_rows: list[list[Rendering] | BadRow | DroppedByTemplate] = []
         texts: list[str] = []
         for row in rows:
             try:
                 sides = [self.renderer.sequences(conversation) for conversation in row]
-            except (BadRow, Dropped) as error:
+            except (BadRow, DroppedByTemplate) as error:
                 rendered_rows.append(error)
                 continue
             rendered_rows.append(sides)

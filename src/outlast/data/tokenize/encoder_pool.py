@@ -10,8 +10,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from outlast.data.formats.conversation import ParsedRow
-from outlast.data.formats.row_errors import LeftOut
-from outlast.data.formats.stream import Entry, Source
+from outlast.data.formats.row_errors import MarkedAsBad
+from outlast.data.formats.source import Entry, Source
 from outlast.data.readers.rows import BadRow, TextPiece
 from outlast.data.tokenize.encoder import Encoder, EncodeResult
 from outlast.system.machine import usable_cores
@@ -33,7 +33,7 @@ def encoded_batches(source: Source, encoder: Encoder) -> Generator[list[tuple[En
     """Yield a source's entries in order, in batches, each entry with its tokens. Close the generator to stop early."""
     batches = _batches(source)
     first_batch = next(batches)
-    has_conversations = any(isinstance(entry.meaning, tuple) for entry in first_batch)
+    has_conversations = any(isinstance(entry.parsed, tuple) for entry in first_batch)
     pool = _start_pool(encoder, source.total_bytes, has_conversations)
     pending: deque[tuple[list[Entry], Future[list[EncodeResult]]]] = deque()
 
@@ -44,7 +44,7 @@ def encoded_batches(source: Source, encoder: Encoder) -> Generator[list[tuple[En
     try:
         for batch in chain([first_batch], batches):
             if batch:
-                pending.append((batch, pool.executor.submit(pool.encode, [entry.meaning for entry in batch])))
+                pending.append((batch, pool.executor.submit(pool.encode, [entry.parsed for entry in batch])))
             if len(pending) > pool.workers:
                 yield oldest_batch()
         while pending:
@@ -71,10 +71,10 @@ def _batches(source: Source) -> Iterator[list[Entry]]:
     chars = 0
     for entry in source.entries():
         batch.append(entry)
-        is_bad = isinstance(entry.meaning, BadRow) and not isinstance(entry.meaning, LeftOut)
+        is_bad = isinstance(entry.parsed, BadRow) and not isinstance(entry.parsed, MarkedAsBad)
         if is_bad and not source.skip_bad_rows:
             break
-        chars += _OVERHEAD_CHARS + _approximate_chars(entry.meaning)
+        chars += _OVERHEAD_CHARS + _approximate_chars(entry.parsed)
         if chars >= BATCH_CHARS:
             yield batch
             batch = []

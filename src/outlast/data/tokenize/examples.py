@@ -59,7 +59,7 @@ def row_id(file: ArrayLike, number: ArrayLike) -> np.ndarray:
     return (np.asarray(file, np.int64) << 36) + np.asarray(number, np.int64)
 
 
-class Windows:
+class TextWindows:
     """Running text as examples, each a window of `seq_len` tokens. A stream is a source's documents, or a token shard.
 
     A stream's last window reaches back so as to be full, and learns only the tokens that no other window has.
@@ -90,7 +90,7 @@ class Windows:
 
     def overlapping(self, indices: np.ndarray, other_seq_len: int) -> np.ndarray:
         """Return the windows that share a learned token with the windows `indices` of another length."""
-        starts, stops = Windows(self.streams, other_seq_len).spans(indices)
+        starts, stops = TextWindows(self.streams, other_seq_len).spans(indices)
         streams = np.searchsorted(self._first_tokens, starts, "right") - 1
         firsts = self._first_windows[streams] + (starts - self._first_tokens[streams]) // self.seq_len
         lasts = self._first_windows[streams] + (stops - 1 - self._first_tokens[streams]) // self.seq_len
@@ -108,7 +108,7 @@ class Windows:
         return np.searchsorted(self._first_windows, indices, "right") - 1
 
 
-class Conversations:
+class ConversationExamples:
     """Conversations or preference pairs as examples, each within `seq_len`. No reply is ever cut.
 
     A conversation that is too long is shortened by `truncator`. A pair is shortened only in the prompt that its sides
@@ -220,29 +220,32 @@ class Conversations:
         return np.maximum(longest - self.seq_len, 0)
 
 
-class Part:
+class SourceSubset:
     """One side of a source's validation split: all its examples but the sorted indices held out, or only those."""
 
     def __init__(
-        self, examples: Windows | Conversations, held_out: np.ndarray | None = None, only_held_out: bool = False
+        self,
+        examples: TextWindows | ConversationExamples,
+        held_out: np.ndarray | None = None,
+        only_held_out: bool = False,
     ) -> None:
-        self.whole = examples
-        self.left_out = np.empty(0, np.int64) if held_out is None else held_out
+        self.all_examples = examples
+        self.held_out = np.empty(0, np.int64) if held_out is None else held_out
         self._only_held_out = only_held_out
-        self._held_out_table = skip_table(self.left_out)
+        self._held_out_table = skip_table(self.held_out)
 
     def __len__(self) -> int:
-        return len(self.left_out) if self._only_held_out else len(self.whole) - len(self.left_out)
+        return len(self.held_out) if self._only_held_out else len(self.all_examples) - len(self.held_out)
 
     def locate(self, indices: Indices) -> Indices:
         """Convert indices within this subset to indices among all the source's examples."""
-        return self.left_out[indices] if self._only_held_out else nth_unskipped(indices, self._held_out_table)
+        return self.held_out[indices] if self._only_held_out else nth_unskipped(indices, self._held_out_table)
 
     def rows(self) -> set[tuple[int, int]]:
         """Return the file index and the row number of each row that the examples come from. Running text has none."""
-        if not isinstance(self.whole, Conversations):
+        if not isinstance(self.all_examples, ConversationExamples):
             return set()
-        records = (self.whole.record_of(self.locate(index)) for index in range(len(self)))
+        records = (self.all_examples.record_of(self.locate(index)) for index in range(len(self)))
         return {(int(record["file"]), int(record["number"])) for record in records}
 
 
@@ -254,7 +257,7 @@ class _TokenCounts(NamedTuple):
 class Examples:
     """The examples of several sources as one sequence, with the sources one after another."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[SourceSubset]) -> None:
         self.parts = parts
         self.first_indices = np.cumsum([0, *map(len, parts)])
         """The index of each source's first example, and then the total."""
@@ -270,7 +273,7 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         source, index_in_source = self.locate(index)
-        return self.parts[source].whole.example(index_in_source)
+        return self.parts[source].all_examples.example(index_in_source)
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
@@ -280,7 +283,7 @@ class Examples:
         lengths = np.empty(len(indices), np.int64)
         for part, first in zip(self.parts, self.first_indices, strict=False):
             is_in_part = (indices >= first) & (indices < first + len(part))
-            lengths[is_in_part] = part.whole.lengths(part.locate(indices[is_in_part] - first))
+            lengths[is_in_part] = part.all_examples.lengths(part.locate(indices[is_in_part] - first))
         return lengths
 
     @property
@@ -298,12 +301,14 @@ class Examples:
         total = 0
         longest = 0
         for part in filter(len, self.parts):
-            if isinstance(part.whole, Windows) and part.whole.are_all_full:  # a corpus can have billions of windows
-                total += len(part) * part.whole.seq_len
-                longest = max(longest, part.whole.seq_len)
+            if (
+                isinstance(part.all_examples, TextWindows) and part.all_examples.are_all_full
+            ):  # a corpus can have billions of windows
+                total += len(part) * part.all_examples.seq_len
+                longest = max(longest, part.all_examples.seq_len)
                 continue
             for indices in chunks(len(part)):
-                lengths = part.whole.lengths(part.locate(indices))
+                lengths = part.all_examples.lengths(part.locate(indices))
                 total += int(lengths.sum())
                 longest = max(longest, int(lengths.max()))
         return _TokenCounts(total, longest)

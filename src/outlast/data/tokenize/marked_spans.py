@@ -5,14 +5,21 @@ is the fallback for conversations whose replies cannot be rendered one by one.
 """
 
 from outlast.data.formats.conversation import Conversation
-from outlast.data.formats.row_errors import Dropped
+from outlast.data.formats.row_errors import DroppedByTemplate
 from outlast.data.readers.rows import BadRow
-from outlast.models.chat.template import MARKER, QUESTION, REASONING, ChatTemplate, Message, shared_prefix_length
+from outlast.models.chat.template import (
+    REASONING_KEYS,
+    SAMPLE_QUESTION,
+    SENTINEL,
+    ChatTemplate,
+    Message,
+    shared_prefix_length,
+)
 
 Span = tuple[int, int]
 """Where a stretch of text starts and ends, in characters."""
 
-_SENTINEL_REPLY = {"role": "assistant", "content": MARKER}
+_SENTINEL_REPLY = {"role": "assistant", "content": SENTINEL}
 _MAX_TOKEN_CHARS = 50
 _MAX_CHARS_TO_TURN_END = 80
 
@@ -34,14 +41,16 @@ class SpanFinder:
             spans = [self._find_one(text, conversation, index) for index in learned_turns]
         for index, (start, end) in zip(learned_turns, spans, strict=True):
             if any(call["function"]["name"] not in text[start:end] for call in messages[index].get("tool_calls", ())):
-                raise Dropped("the chat template drops tool calls, so the model would learn to leave them out")
+                raise DroppedByTemplate(
+                    "the chat template drops tool calls, so the model would learn to leave them out"
+                )
         last_reply = conversation.last_reply
-        shows_reasoning = all(last_reply[key].strip() in text for key in REASONING if last_reply.get(key))
+        shows_reasoning = all(last_reply[key].strip() in text for key in REASONING_KEYS if last_reply.get(key))
         notes = set() if shows_reasoning else {"reasoning_dropped"}
         return text, [(start, self._end_of_stop_token(text, start, end)) for start, end in spans], notes
 
     def _try_render(self, messages: list[Message], conversation: Conversation) -> str:
-        return self._template.attempt(messages, conversation.tools, kwargs=conversation.kwargs)
+        return self._template.try_render(messages, conversation.tools, kwargs=conversation.kwargs)
 
     def _find_all_at_once(self, text: str, conversation: Conversation) -> list[Span] | None:
         """Find every learned reply in `text` with one more rendering.
@@ -50,7 +59,7 @@ class SpanFinder:
         """
         learned_turns = conversation.learned_turns
         marked = _with_sentinel_replies(conversation.messages, learned_turns)
-        opening, *followers = self._try_render(marked, conversation).split(MARKER)
+        opening, *followers = self._try_render(marked, conversation).split(SENTINEL)
         if len(followers) != len(learned_turns) or not (text.startswith(opening) and text.endswith(followers[-1])):
             return None
         spans = []
@@ -73,13 +82,13 @@ class SpanFinder:
         messages = conversation.messages
         has_calls = bool(messages[index].get("tool_calls"))
         marked = self._try_render(_with_sentinel_replies(messages, [index]), conversation)
-        if MARKER not in marked:
+        if SENTINEL not in marked:
             if not has_calls:
                 raise BadRow(f"the chat template does not show turn {index + 1}, the assistant's")
             # The template needs the call for the result that follows it, so the later turns are left out.
             marked = self._try_render(_with_sentinel_replies(messages[: index + 1], [index]), conversation)
-        start = shared_prefix_length(text, marked.partition(MARKER)[0])
-        shared_suffix = shared_prefix_length(text[start:][::-1], marked.rpartition(MARKER)[2][::-1])
+        start = shared_prefix_length(text, marked.partition(SENTINEL)[0])
+        shared_suffix = shared_prefix_length(text[start:][::-1], marked.rpartition(SENTINEL)[2][::-1])
         end = len(text) - shared_suffix
 
         # The generation prompt is not the model's own text; all that follows it is, an opening <think> included.
@@ -100,7 +109,9 @@ class SpanFinder:
 
     def _widened_to_whole_tokens(self, text: str, start: int, end: int) -> Span:
         """Move each end of a span out of any added token that it cuts. Two special tokens can begin or end alike."""
-        for token in self._template.added.finditer(text, max(start - _MAX_TOKEN_CHARS, 0), end + _MAX_TOKEN_CHARS):
+        for token in self._template.added_token_pattern.finditer(
+            text, max(start - _MAX_TOKEN_CHARS, 0), end + _MAX_TOKEN_CHARS
+        ):
             if token.start() < start < token.end():
                 start = token.start()
             if token.start() < end < token.end():
@@ -114,7 +125,7 @@ class SpanFinder:
         for ending in self._turn_endings:
             position = text.find(ending, end, end + _MAX_CHARS_TO_TURN_END)
             # Only spaces and added tokens may stand between the reply and its stop token.
-            if position >= 0 and not self._template.added.sub("", text[end:position]).strip():
+            if position >= 0 and not self._template.added_token_pattern.sub("", text[end:position]).strip():
                 return position + len(ending)
         return end
 
@@ -122,15 +133,17 @@ class SpanFinder:
 def _turn_endings(template: ChatTemplate) -> tuple[str, str]:
     """Return how a template ends the last reply, and how it ends an earlier one: by a token, plain text or nothing."""
     eos = template.tokenizer.eos_token
-    one_reply = template.attempt([QUESTION, _SENTINEL_REPLY])
-    two_replies = template.attempt([QUESTION, _SENTINEL_REPLY, QUESTION, {**_SENTINEL_REPLY, "content": "b"}])
-    after_last = one_reply.rpartition(MARKER)[2]
-    after_earlier = two_replies.rpartition(MARKER)[2]
+    one_reply = template.try_render([SAMPLE_QUESTION, _SENTINEL_REPLY])
+    two_replies = template.try_render(
+        [SAMPLE_QUESTION, _SENTINEL_REPLY, SAMPLE_QUESTION, {**_SENTINEL_REPLY, "content": "b"}]
+    )
+    after_last = one_reply.rpartition(SENTINEL)[2]
+    after_earlier = two_replies.rpartition(SENTINEL)[2]
     if not one_reply or not two_replies or eos in after_last[: shared_prefix_length(after_last, after_earlier)]:
         return eos, eos
-    last_token = template.added.search(after_last)
+    last_token = template.added_token_pattern.search(after_last)
     last_ending = last_token[0] if last_token else after_last.strip()
-    earlier_token = template.added.match(after_earlier.lstrip())
+    earlier_token = template.added_token_pattern.match(after_earlier.lstrip())
     return last_ending, earlier_token[0] if earlier_token else last_ending
 
 

@@ -11,7 +11,7 @@ from outlast.data.readers.file_formats import open_data_file
 from outlast.data.readers.files import DataFile
 from outlast.data.tokenize.on_disk import DiskArray
 from outlast.errors import InputError
-from outlast.storage.cache import CacheEntry, remembered
+from outlast.storage.cache import CacheEntry, cached_text
 
 _CHUNK_TOKENS = 1 << 22
 _FIX = "Save token ids with numpy.save, as a 1-D array of uint16 or uint32."
@@ -39,7 +39,7 @@ class TokenShard(DiskArray):
     @cached_property
     def largest_token(self) -> int:
         """The largest id in the shard, which the cache remembers. A negative id raises `InputError`."""
-        return int(remembered("largest", self.file.content.hash, lambda: str(self._find_largest_token())))
+        return int(cached_text("largest", self.file.content.hash, lambda: str(self._find_largest_token())))
 
     def _find_largest_token(self) -> int:
         largest = 0

@@ -1,7 +1,7 @@
 """The warnings that a user gets about a source that has loaded: what in it is skipped, left out or not learned."""
 
 from outlast.data.formats.catalog import METADATA_NAME
-from outlast.data.formats.columns import listed
+from outlast.data.formats.columns import quoted_names
 from outlast.data.formats.conversation import RowKind
 from outlast.data.tokenize.token_cache import BAD_ROWS_FILE, PreparedSource
 from outlast.text import counted
@@ -59,6 +59,7 @@ def _passed_over_warning(files: list[str]) -> str:
 def _running_text_warning(unused_columns: list[str]) -> str:
     answer = unused_columns[0][:40]
     return (
-        f"text is learned as running text, without {listed(unused_columns)}. To learn to answer with a column, set "
+        f"text is learned as running text, without {quoted_names(unused_columns)}. "
+        "To learn to answer with a column, set "
         f"data.columns: {{prompt: text, completion: {answer}}}; if running text is meant, {{text: text}}."
     )

@@ -22,9 +22,8 @@ from transformers import PreTrainedTokenizerBase
 from outlast.data.formats.catalog import fields_read_by
 from outlast.data.formats.conversation import ParsedRow, RowKind, kind_of
 from outlast.data.formats.prompt_keys import PROMPT_KEYS, prompt_keys_of
-from outlast.data.formats.row_errors import Dropped, LeftOut, UnreadColumn, UnrecognisedRow
-from outlast.data.formats.stream import Entry, Place, Source
-from outlast.data.progress import Progress
+from outlast.data.formats.row_errors import DroppedByTemplate, MarkedAsBad, UnreadColumn, UnrecognisedRow
+from outlast.data.formats.source import Entry, Place, Source
 from outlast.data.readers.checked_file import CheckedFile
 from outlast.data.readers.rows import BadRow, TextPiece
 from outlast.data.tokenize.encoder import EncodedRow, Encoder, EncodeResult
@@ -34,7 +33,8 @@ from outlast.data.tokenize.on_disk import DiskArray
 from outlast.data.tokenize.shards import TokenShard
 from outlast.errors import InputError
 from outlast.models.chat.tokenizer import opening_tokens
-from outlast.storage.cache import CacheEntry, digest, remembered
+from outlast.storage.cache import CacheEntry, cached_text, hash_values
+from outlast.system.progress import Progress
 
 CACHE_VERSION = 8  # raise it when the same rows would give other files
 BAD_ROWS_FILE = "bad_rows.txt"
@@ -97,7 +97,7 @@ class PreparedSource:
         self.loss_mask = self._open_array("learned", np.dtype(bool))
         self.records = self._open_array("records", RECORD)
         self.prompt_keys = DiskArray(CheckedFile.in_cache(entry, "keys"), PROMPT_KEYS)
-        self.tokens_hash = digest([entry.content(name).hash for name in _EXAMPLE_FILES])
+        self.tokens_hash = hash_values([entry.content(name).hash for name in _EXAMPLE_FILES])
 
     def _open_array(self, name: str, dtype: np.dtype) -> DiskArray:
         return DiskArray(CheckedFile.in_cache(self.entry, name, keep_open=True), dtype)
@@ -124,13 +124,13 @@ def tokenizer_digests(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     backend.no_truncation()
     backend.no_padding()
     special_tokens = [opening_tokens(tokenizer), tokenizer.bos_token, tokenizer.eos_token]
-    definition_digest = digest(xxhash.xxh3_128_hexdigest(backend.to_str().encode()), special_tokens)
+    definition_digest = hash_values(xxhash.xxh3_128_hexdigest(backend.to_str().encode()), special_tokens)
     sample = "It's 12,345.67\u00a0km:\r\n\n  ﬁne e\u0301 Ünïcode 数据 🙂\tend "
 
     def behaviour_digest() -> str:
-        return digest(tokenizer.get_vocab(), tokenizer.encode(sample), special_tokens)
+        return hash_values(tokenizer.get_vocab(), tokenizer.encode(sample), special_tokens)
 
-    return definition_digest, remembered("tokenizers", definition_digest, behaviour_digest)
+    return definition_digest, cached_text("tokenizers", definition_digest, behaviour_digest)
 
 
 def prepare_source(
@@ -145,11 +145,11 @@ def prepare_source(
     made_from = _cache_key(source, tokenizer, tokenizer_digest)
     if not date and "strftime_now" in str(tokenizer.chat_template):
         # Made again tomorrow, the entry must hold the same tokens.
-        date = remembered("dates", made_from, lambda: datetime.now().isoformat())
+        date = cached_text("dates", made_from, lambda: datetime.now().isoformat())
     now = datetime.fromisoformat(date) if date else None
     entry = CacheEntry("tokens", [made_from, date], lambda folder: _write(folder, source, Encoder(tokenizer, now)))
-    shards = [TokenShard(file, source.key) for file in source.files if file.container == "tokens"]
-    prepared = PreparedSource(source, digest(file_hashes), digest(made_from), date, entry, shards)
+    shards = [TokenShard(file, source.key) for file in source.files if file.file_format == "tokens"]
+    prepared = PreparedSource(source, hash_values(file_hashes), hash_values(made_from), date, entry, shards)
     _require_usable_rows(prepared)
     return prepared
 
@@ -238,17 +238,17 @@ class _EntryWriter:
         """Write an entry's tokens, or count why it has none. Raises `InputError` for a fault that ends the job."""
         if len(self._columns) < _MAX_COLUMNS:
             self._columns.update(dict.fromkeys(entry.row or ()))
-        if isinstance(result, Dropped):
+        if isinstance(result, DroppedByTemplate):
             fix = "Set data.chat_template to a Jinja file that renders them."
             raise InputError(f"{self._source.place(*entry.place)}: {result}. {fix}")
-        if isinstance(result, LeftOut):
+        if isinstance(result, MarkedAsBad):
             self._rows_marked_bad[result.column] += 1
             return
         if isinstance(result, BadRow):
             self._add_bad_row(entry.place, result)
             return
 
-        parsed = entry.meaning
+        parsed = entry.parsed
         assert not isinstance(parsed, BadRow)
         self._kind = self._kind or kind_of(parsed)
         if kind_of(parsed) != self._kind:
@@ -294,9 +294,7 @@ class _EntryWriter:
 
     def _add_row_of_other_kind(self, entry: Entry) -> None:
         """Treat a row as bad that is not of the first row's kind, such as a document among conversations."""
-        is_later_piece_of_row = (
-            isinstance(entry.meaning, TextPiece) and not entry.meaning.is_first and entry.place.number
-        )
+        is_later_piece_of_row = isinstance(entry.parsed, TextPiece) and not entry.parsed.is_first and entry.place.number
         if not is_later_piece_of_row:  # or a long document would be counted once for each piece
             first_format = next(iter(self._rows_by_format), "text")
             cause = f"this row's shape is {entry.format_name}, but the first row's is {first_format}"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.readers.rows import TextPiece
 from outlast.errors import InputError
 from outlast.models.chat.byte_level import train_merges
-from outlast.storage.cache import remembered
+from outlast.storage.cache import cached_text
 
 SAMPLE_CHARS = 100_000_000
 MAX_FILES = 200
@@ -20,7 +20,7 @@ def learn_merges(sources: list[Source], vocab_size: int) -> str:
     """
     files = [(source, file) for source in sources for file in source.files]
     for source, file in files:
-        if file.container == "tokens":
+        if file.file_format == "tokens":
             cause = f"{file.name} holds tokens, which a new tokenizer would not match."
             raise InputError(f"{cause} Set model.tokenizer to the one that made it.", source.key)
     stride = -(-len(files) // MAX_FILES)
@@ -28,7 +28,7 @@ def learn_merges(sources: list[Source], vocab_size: int) -> str:
     chars_per_file = SAMPLE_CHARS // len(files)
     texts = chain.from_iterable(_first_texts(source.with_only(file), chars_per_file) for source, file in files)
     made_from = [(file.checked.content.hash, repr(source.columns)) for source, file in files]
-    return remembered("tokenizers", [made_from, vocab_size, SAMPLE_CHARS], lambda: train_merges(texts, vocab_size))
+    return cached_text("tokenizers", [made_from, vocab_size, SAMPLE_CHARS], lambda: train_merges(texts, vocab_size))
 
 
 def _first_texts(source: Source, max_chars: int) -> Iterator[str]:
@@ -44,7 +44,7 @@ def _first_texts(source: Source, max_chars: int) -> Iterator[str]:
 def _texts(source: Source) -> Iterator[str]:
     """Yield each document's text and each turn's content. Bad rows are reported later, when the data is tokenized."""
     for entry in source.entries():
-        if isinstance(entry.meaning, TextPiece):
-            yield entry.meaning.text
-        elif isinstance(entry.meaning, tuple):
-            yield from (turn["content"] for turn in entry.meaning[0].messages)
+        if isinstance(entry.parsed, TextPiece):
+            yield entry.parsed.text
+        elif isinstance(entry.parsed, tuple):
+            yield from (turn["content"] for turn in entry.parsed[0].messages)

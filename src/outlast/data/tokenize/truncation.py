@@ -8,7 +8,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import DataSpec
-from outlast.models.chat.template import MARKER, ChatTemplate
+from outlast.models.chat.template import SENTINEL, ChatTemplate
 
 _MIN_MARGIN = 4
 
@@ -29,8 +29,8 @@ class Truncator:
         """Make the truncator for a job's `data.seq_len` and `data.truncate`."""
         if data.truncate != "prompt":
             return cls(data.seq_len)
-        prompt = ChatTemplate(tokenizer).attempt([{"role": "user", "content": MARKER}], prompt=True)
-        after_question = tokenizer.encode(prompt.rpartition(MARKER)[2], add_special_tokens=False)
+        prompt = ChatTemplate(tokenizer).try_render([{"role": "user", "content": SENTINEL}], prompt=True)
+        after_question = tokenizer.encode(prompt.rpartition(SENTINEL)[2], add_special_tokens=False)
         return cls(
             data.seq_len,
             may_cut_prompts=True,

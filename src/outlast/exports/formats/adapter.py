@@ -11,7 +11,7 @@ from outlast.errors import InputError
 from outlast.exports.formats.base import Format, vllm_options
 from outlast.exports.formats.tokenizer_files import write_tokenizer
 from outlast.exports.quantize.calibration import Calibration
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
 from outlast.models.configs import auto_class
@@ -33,7 +33,7 @@ class AdapterFormat(Format):
     vision_model_class = "AutoPeftModel"
     read_back_with = ("transformers", "peft")
 
-    def check(self, source: Source, export: Export, name: str) -> list[str]:
+    def check(self, source: ExportSource, export: Export, name: str) -> list[str]:
         if not source.spec.lora:
             if _adapter_to_copy(source):
                 return []
@@ -46,7 +46,7 @@ class AdapterFormat(Format):
             return [f"Export {name}: vLLM does not load DoRA adapters. For vLLM, use format: hf."]
         return []
 
-    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
+    def write(self, source: ExportSource, export: Export, calibration: Calibration, folder: Path) -> None:
         adapter_folder = _adapter_to_copy(source)
         if adapter_folder:
             for file in (ADAPTER_CONFIG, ADAPTER_FILES[0]):
@@ -84,7 +84,7 @@ class AdapterFormat(Format):
         return usage
 
 
-def _adapter_to_copy(source: Source) -> Path | None:
+def _adapter_to_copy(source: ExportSource) -> Path | None:
     """Return the folder of a finished adapter that is exported by copying its files, or None.
 
     That is the case for an adapter from a `Trainer` that our own loop could not train further.
@@ -94,7 +94,7 @@ def _adapter_to_copy(source: Source) -> Path | None:
     return None
 
 
-def _write_adapter_config(source: Source, folder: Path) -> None:
+def _write_adapter_config(source: ExportSource, folder: Path) -> None:
     """Write peft's config for the job's adapters, naming the base model by its hub commit or else by its folder."""
     config = source.skeleton.peft_model.peft_config["default"]
     origin = source.origin

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 from outlast.devices.base import Device
 from outlast.errors import OutlastError
 from outlast.exports.quantize.calibration import Calibration
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
 from outlast.models.chat.prompt_form import split_form
-from outlast.models.chat.template import QUESTION, ChatTemplate, calling
-from outlast.models.configs import auto_class, read_config
+from outlast.models.chat.template import SAMPLE_QUESTION, ChatTemplate, tool_call_turn
+from outlast.models.configs import auto_class, read_stored_config
 from outlast.models.loading.loader import load_folder
 
 _TOKENIZER_PROBE = " Héllo,  wörld 123.\n\t世界 🙂"
@@ -36,12 +36,12 @@ class Format(ABC):
     scoring_note = ""
     """A caveat that the card prints beside its scores."""
 
-    def check(self, source: Source, export: Export, name: str) -> list[str]:
+    def check(self, source: ExportSource, export: Export, name: str) -> list[str]:
         """Return warnings about the export, before any training. Raises InputError if it could not be written."""
         return []
 
     @abstractmethod
-    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
+    def write(self, source: ExportSource, export: Export, calibration: Calibration, folder: Path) -> None:
         """Write all of the export's files but its card into `folder`."""
 
     @abstractmethod
@@ -58,8 +58,8 @@ class Format(ABC):
 
     def python_lines(self, spec: ModelSpec, folder: Path, model_options: str = "") -> list[str]:
         """Return Python that loads the export as `model` and `tokenizer`. `model_options` begins with a comma."""
-        export_spec = spec.about(str(folder))
-        is_text_model = auto_class(read_config(export_spec, "exports"), export_spec) is AutoModelForCausalLM
+        export_spec = spec.for_other_model(str(folder))
+        is_text_model = auto_class(read_stored_config(export_spec, "exports"), export_spec) is AutoModelForCausalLM
         model_class = self.text_model_class if is_text_model else self.vision_model_class
         trust = ", trust_remote_code=True" if spec.trust_remote_code else ""
         return [
@@ -98,7 +98,7 @@ def vllm_options(spec: ModelSpec, folder: Path) -> str:
     options = " --trust-remote-code" if spec.trust_remote_code else ""
     template = ChatTemplate(AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code))
     # vLLM refuses a request with tools unless it is told how the model writes its calls.
-    if _HERMES_TOOL_CALL.search(template.attempt([QUESTION, calling("b")])):
+    if _HERMES_TOOL_CALL.search(template.try_render([SAMPLE_QUESTION, tool_call_turn("b")])):
         options += " --enable-auto-tool-choice --tool-call-parser hermes"
     config_file = folder / "config.json"
     config = json.loads(config_file.read_bytes()) if config_file.exists() else {}

@@ -17,7 +17,7 @@ from outlast.exports.formats.hf import TensorGroup, write_model
 from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme
 from outlast.exports.skeleton import ModelSkeleton
-from outlast.exports.tensors import Source, TensorToStore
+from outlast.exports.source import ExportSource, TensorToStore
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
 from outlast.models.parts import expert_weights, hidden_layers
@@ -43,7 +43,7 @@ class CompressedFormat(Format):
     read_back_with = ("transformers", "compressed-tensors")
     reference_heading = "Unquantized"
 
-    def check(self, source: Source, export: Export, name: str) -> list[str]:
+    def check(self, source: ExportSource, export: Export, name: str) -> list[str]:
         plan = _LayerPlan(source.skeleton)
         unreadable = _UNREADABLE_IN_FP8 if self.is_float else _UNREADABLE_WHEN_PACKED
         if plan.model_type in unreadable.split():
@@ -62,7 +62,7 @@ class CompressedFormat(Format):
             warnings.append(f"{cause}, and vLLM's fast kernels take only 32, 64 or 128. For vLLM, use those or int8.")
         return warnings
 
-    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
+    def write(self, source: ExportSource, export: Export, calibration: Calibration, folder: Path) -> None:
         skeleton = source.skeleton
         plan = _LayerPlan(skeleton)
         scheme = self._scheme(plan, export, export.format)
@@ -225,7 +225,7 @@ def _expert_index(key: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _stored_tower_layers(source: Source) -> set[str]:
+def _stored_tower_layers(source: ExportSource) -> set[str]:
     """Return the layers of a tower's matrices as the starting model's files name them, which an export keeps."""
     layers: set[str] = set()
     for name, group in source.base_naming.groups.items():

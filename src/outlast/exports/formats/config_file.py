@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import CONFIG_MAPPING, PretrainedConfig
 
-from outlast.models.configs import BAD_VALUES
+from outlast.models.configs import BAD_CONFIG_ERRORS
 from outlast.storage.records import Json
 
 # Families that gave the rotary settings names of their own in transformers 4.
@@ -73,6 +73,6 @@ def _has_same_rope(extended: Json, original: Json) -> bool:
     try:
         with_old_keys = CONFIG_MAPPING[extended["model_type"]].from_dict(deepcopy(extended))
         without_old_keys = CONFIG_MAPPING[original["model_type"]].from_dict(deepcopy(original))
-    except BAD_VALUES:
+    except BAD_CONFIG_ERRORS:
         return original.get("model_type") not in CONFIG_MAPPING
     return getattr(with_old_keys, "rope_parameters", None) == getattr(without_old_keys, "rope_parameters", None)

@@ -15,10 +15,10 @@ from outlast.exports.formats.base import Format
 from outlast.exports.formats.config_file import write_config
 from outlast.exports.formats.tokenizer_files import write_tokenizer
 from outlast.exports.quantize.calibration import Calibration
-from outlast.exports.tensors import Source, TensorToStore, cast_for_storage
+from outlast.exports.source import ExportSource, TensorToStore, cast_for_storage
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
-from outlast.models.loading.stored_weights import Naming
+from outlast.models.loading.stored_weights import WeightMapping
 from outlast.models.loading.weight_files import write_weights
 
 TensorGroup = dict[str, Tensor]
@@ -28,7 +28,7 @@ TensorGroup = dict[str, Tensor]
 class TransformersFormat(Format):
     """Safetensors files under the starting model's own keys, with a config and a tokenizer."""
 
-    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
+    def write(self, source: ExportSource, export: Export, calibration: Calibration, folder: Path) -> None:
         dtype = DTYPES[export.dtype] if export.dtype else source.dtype
         # Tensors that transformers ignores are copied, since other runtimes may read them.
         files = source.base_files
@@ -41,10 +41,10 @@ class TransformersFormat(Format):
 
 
 def write_model(
-    source: Source,
+    source: ExportSource,
     folder: Path,
     dtype: torch.dtype,
-    naming: Naming,
+    naming: WeightMapping,
     quantize: Callable[[TensorToStore], TensorGroup] = lambda tensor: {},
     extra_tensors: Iterable[TensorGroup] = (),
 ) -> None:
@@ -74,7 +74,7 @@ def write_model(
     write_tokenizer(source, folder)
 
 
-def _exported_config(source: Source, dtype: torch.dtype) -> PretrainedConfig:
+def _exported_config(source: ExportSource, dtype: torch.dtype) -> PretrainedConfig:
     """Return the skeleton's config, after setting the model's class and the stored type of each part in it."""
     model = source.skeleton.model
     config = model.config

@@ -8,12 +8,12 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.exports.decoding import Decoding
 from outlast.exports.formats.config_file import write_json
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.models.chat.prompt_form import split_form, with_form
 from outlast.models.chat.response_parser import stop_token_ids
 from outlast.models.chat.template import ChatTemplate, map_templates, with_templates
 from outlast.models.chat.tokenizer import GENERATION_CONFIG, generation_settings, opening_tokens, tokenizer_folder
-from outlast.models.hub.files import MORE_TEMPLATES, PROCESSOR_FILES
+from outlast.models.hub.files import NAMED_TEMPLATES_FOLDER, PROCESSOR_FILES
 from outlast.storage.records import Json
 
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
@@ -23,7 +23,7 @@ _CLASSES_UNFIT_FOR_VERSION_4 = ("TokenizersBackend", "LlamaTokenizer")
 _NEUTRAL_SETTINGS = ("max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
 
 
-def write_tokenizer(source: Source, folder: Path) -> None:
+def write_tokenizer(source: ExportSource, folder: Path) -> None:
     """Write the tokenizer of training, the starting model's related files and a generation config into `folder`."""
     tokenizer = _served_tokenizer(source)
     tokenizer.save_pretrained(folder)
@@ -33,7 +33,7 @@ def write_tokenizer(source: Source, folder: Path) -> None:
     write_json(folder / GENERATION_CONFIG, _generation_config(source, tokenizer))
 
 
-def _served_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+def _served_tokenizer(source: ExportSource) -> PreTrainedTokenizerBase:
     """Return the tokenizer of training, with chat templates that put the job's `data.format` around each prompt."""
     takes_parts = ChatTemplate(source.tokenizer).takes_parts
 
@@ -57,7 +57,7 @@ def _adapt_for_version_4(file: Path, tokenizer: PreTrainedTokenizerBase) -> None
     write_json(file, settings)
 
 
-def _copy_companion_files(source: Source, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def _copy_companion_files(source: ExportSource, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Copy the starting model's processor files, and the tokenizer's SentencePiece model if it has one."""
     files: list[Path] = []
     if source.origin:
@@ -82,11 +82,11 @@ def _write_other_templates(tokenizer: PreTrainedTokenizerBase, folder: Path) -> 
     if not (isinstance(originals, dict) and isinstance(tokenizer.chat_template, str)):
         return
     for name in originals.keys() - {"default", "tool_use"}:
-        (folder / MORE_TEMPLATES).mkdir(exist_ok=True)
-        (folder / MORE_TEMPLATES / f"{Path(name).name}.jinja").write_text(originals[name])
+        (folder / NAMED_TEMPLATES_FOLDER).mkdir(exist_ok=True)
+        (folder / NAMED_TEMPLATES_FOLDER / f"{Path(name).name}.jinja").write_text(originals[name])
 
 
-def _generation_config(source: Source, tokenizer: PreTrainedTokenizerBase) -> Json:
+def _generation_config(source: ExportSource, tokenizer: PreTrainedTokenizerBase) -> Json:
     """Return the starting model's generation config with our stop tokens, and with the job's decoding if it has one."""
     settings = dict(generation_settings(source.spec))
     if source.decoding:

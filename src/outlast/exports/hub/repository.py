@@ -16,14 +16,14 @@ from outlast.exports.formats.gguf.format import DEFAULT_QUANTIZATION
 from outlast.exports.formats.gguf.modelfile import MODELFILE
 from outlast.exports.formats.gguf.reading import GGUF_FILE
 from outlast.job.settings.evals import Export
-from outlast.models.hub.files import ADAPTER_CONFIG, MORE_TEMPLATES
+from outlast.models.hub.files import ADAPTER_CONFIG, NAMED_TEMPLATES_FOLDER
 from outlast.runs.layout import CARD
 
 _SAFETENSORS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLE_FILE = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 # Left behind, these files would be read together with the new tokenizer, or in place of its template.
 _OPTIONAL_TOKENIZER_FILE = re.compile(
-    rf"special_tokens_map\.json|added_tokens\.json|tokenizer\.model|chat_template\.json|{MORE_TEMPLATES}/[^/]+\.jinja"
+    rf"special_tokens_map\.json|added_tokens\.json|tokenizer\.model|chat_template\.json|{NAMED_TEMPLATES_FOLDER}/[^/]+\.jinja"
 )
 # The row of our cards that names the format. It tells them from a README that somebody else wrote.
 _CARD_FORMAT_ROW = re.compile(

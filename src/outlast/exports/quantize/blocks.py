@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from outlast.devices.base import Device
-from outlast.exports.tensors import Source
-from outlast.models.configs import BAD_VALUES, load_config
+from outlast.exports.source import ExportSource
+from outlast.models.configs import BAD_CONFIG_ERRORS, load_config
 from outlast.models.loading.slices import replace_weights
 from outlast.models.loading.starting_model import empty_model
 from outlast.models.parts import blocks_of, expert_weights
@@ -111,7 +111,7 @@ class BlockRunner:
     Each row has two sets of hidden states: those of the exact model, and those of the model as quantized so far.
     """
 
-    def __init__(self, source: Source, device: Device, with_zero_weights: bool = False) -> None:
+    def __init__(self, source: ExportSource, device: Device, with_zero_weights: bool = False) -> None:
         """`with_zero_weights` reads no weights at all, for a cheap trial of whether the model can be run this way."""
         self._source = source
         self._device = device
@@ -207,7 +207,7 @@ class BlockRunner:
             for row in rows:
                 with suppress(_ReachedLastBlock):
                     self._model(input_ids=torch.tensor([row], device=self._device), use_cache=False)
-        except (*BAD_VALUES, IndexError, AttributeError):
+        except (*BAD_CONFIG_ERRORS, IndexError, AttributeError):
             return False
         finally:
             for path in paths:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from outlast.data.training_data import load_data, load_examples
+from outlast.data.sampling.training_data import load_data, load_examples
 from outlast.devices.base import Device
 from outlast.errors import InputError
 from outlast.exports.quantize.blocks import BlockRunner, InputStatistics, MatrixKey, TokenRows
@@ -22,11 +22,11 @@ from outlast.exports.quantize.schemes import (
     quantize_stochastically_if_on_grid,
     require_finite,
 )
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.inference.sampler import context_limit
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import Export
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 
 ROWS_FILE = "calibration.json"
 """The file beside a `Trainer`'s model that holds some of its training rows as tokens."""
@@ -38,7 +38,9 @@ _CORRECTED_SHARE = 0.5
 """How much of the error that earlier blocks' rounding puts into a layer's inputs the layer's weights make up for."""
 
 
-def sample(example_count: int, sequences_of: Callable[[int], Iterable[Any]], config: PretrainedConfig) -> TokenRows:
+def draw_calibration_rows(
+    example_count: int, sequences_of: Callable[[int], Iterable[Any]], config: PretrainedConfig
+) -> TokenRows:
     """Draw calibration rows from a dataset, always the same ones, with more tokens in all for a wider model.
 
     `sequences_of(index)` gives the token sequences of one example. Long sequences are cut.
@@ -55,7 +57,7 @@ def sample(example_count: int, sequences_of: Callable[[int], Iterable[Any]], con
     return [row for row in rows if row]
 
 
-def calibration_rows(source: Source, export: Export, name: str) -> TokenRows:
+def calibration_rows(source: ExportSource, export: Export, name: str) -> TokenRows:
     """Return the rows that an export is calibrated on, or an empty list if it is not calibrated.
 
     They come from the export's `calibration` file, or else the job's training rows, or else those that a `Trainer` left
@@ -72,15 +74,17 @@ def calibration_rows(source: Source, export: Export, name: str) -> TokenRows:
             examples = load_data(data, source.tokenizer).train
         except InputError as error:
             raise InputError(f"{error} For this export, calibration may also name a file, or none.", key) from None
-        return sample(len(examples), lambda index: (row.tokens for row in examples[index]), source.config)
+        return draw_calibration_rows(
+            len(examples), lambda index: (row.tokens for row in examples[index]), source.config
+        )
     if source.origin:
-        trainer_rows = source.origin.holding(ROWS_FILE) / ROWS_FILE
+        trainer_rows = source.origin.folder_with(ROWS_FILE) / ROWS_FILE
         if trainer_rows.exists():
             return list(json.loads(trainer_rows.read_bytes()))
     return []
 
 
-def _rows_from_file(path: str, source: Source, data: DataSpec, key: str) -> TokenRows:
+def _rows_from_file(path: str, source: ExportSource, data: DataSpec, key: str) -> TokenRows:
     """Draw calibration rows from a file, leaving out any that are also validation rows of the job."""
     examples = load_examples([path], data, source.tokenizer, key)
     validation_hashes = _validation_row_hashes(source, data)
@@ -88,13 +92,13 @@ def _rows_from_file(path: str, source: Source, data: DataSpec, key: str) -> Toke
     def sequences_of(index: int) -> Iterator[np.ndarray]:
         return (row.tokens for row in examples[index] if _hash_tokens(row.tokens) not in validation_hashes)
 
-    rows = sample(len(examples), sequences_of, source.config)
+    rows = draw_calibration_rows(len(examples), sequences_of, source.config)
     if not rows:
         raise InputError(f"{key}: {path} has only validation rows. Name other rows.", key)
     return rows
 
 
-def _validation_row_hashes(source: Source, data: DataSpec) -> set[int]:
+def _validation_row_hashes(source: ExportSource, data: DataSpec) -> set[int]:
     """Return a hash of each validation row's tokens, or an empty set if this machine lacks the job's data."""
     examples = None
     with suppress(InputError):
@@ -109,17 +113,17 @@ def _hash_tokens(tokens: np.ndarray) -> int:
     return hash(tuple(tokens.tolist()))
 
 
-def content_of(source: Source, export: Export, name: str) -> str | None:
+def calibration_file_digest(source: ExportSource, export: Export, name: str) -> str | None:
     """Return a hash of the rows drawn from an export's own calibration file, or None if it names no file.
 
     Training rows need no hash here, since they are part of the run's identity already.
     """
     if export.calibration in (None, "none"):
         return None
-    return digest(calibration_rows(source, export, name))
+    return hash_values(calibration_rows(source, export, name))
 
 
-def calibration_warnings(source: Source, export: Export, name: str) -> list[str]:
+def calibration_warnings(source: ExportSource, export: Export, name: str) -> list[str]:
     """Return a warning if the export should be calibrated but the model's blocks cannot be run one at a time."""
     rows = calibration_rows(source, export, name)
     if not rows:
@@ -136,7 +140,7 @@ class Calibration:
     Matrices must be asked for in the order of their blocks, because only one block is in memory at a time.
     """
 
-    def __init__(self, source: Source, export: Export, name: str, device: Device) -> None:
+    def __init__(self, source: ExportSource, export: Export, name: str, device: Device) -> None:
         self._source = source
         self._statistics: dict[MatrixKey, InputStatistics] = {}
         """The inputs of each matrix of the current block."""

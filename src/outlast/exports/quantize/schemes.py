@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from outlast.errors import OutlastError
-from outlast.models.rounding import Draws, steps_of
+from outlast.models.rounding import StochasticRounder, spacing_at
 
 # Each group tries scales that cover these multiples of its range of weights, and takes the scale with the least error.
 _RANGE_FACTORS = (1.05, 1.025, 1.0, 0.975, 0.95, 0.925, 0.9)
@@ -87,7 +87,7 @@ def quantize_stochastically_if_on_grid(
         return None
     nearest = quantize(name, weight, scheme, scale_dtype)
     positions, step_sizes = _grid_positions(weight, nearest, scheme)
-    levels = Draws(name).rounded(positions) * step_sizes
+    levels = StochasticRounder(name).round(positions) * step_sizes
     lowest, highest = (-_FP8_MAX, _FP8_MAX) if scheme.is_float else scheme.level_range
     return nearest._replace(levels=levels.clamp_(lowest, highest).to(nearest.levels.dtype))
 
@@ -117,7 +117,7 @@ def _grid_positions(weight: Tensor, nearest: QuantizedTensor, scheme: QuantSchem
     """
     groups = weight.float().unflatten(1, (nearest.scales.shape[1], -1))
     exact_levels = (groups / nearest.scales[..., None] + nearest.zero_points[..., None]).flatten(1)
-    step_sizes = steps_of(exact_levels, _FP8) if scheme.is_float else 1.0
+    step_sizes = spacing_at(exact_levels, _FP8) if scheme.is_float else 1.0
     return exact_levels / step_sizes, step_sizes
 
 

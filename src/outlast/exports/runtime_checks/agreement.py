@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.data.formats.row_errors import Dropped
+from outlast.data.formats.row_errors import DroppedByTemplate
 from outlast.data.readers.rows import BadRow
-from outlast.data.tokenize.conversations import Template
+from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.exports.client_rows import ClientRow
 from outlast.exports.runtimes.base import RuntimeReply
 from outlast.inference.sampler import Completion, StopReason
-from outlast.models.chat.response_parser import PROMPT_END, response_parser_of, stop_token_ids
+from outlast.models.chat.response_parser import PROMPT_TAIL_TOKENS, response_parser_of, stop_token_ids
 from outlast.models.chat.template import ChatTemplate
 
 _NEAR_TIE_LOGITS = 1.0
@@ -42,7 +42,7 @@ class ReplyComparer:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._template = Template(ChatTemplate(tokenizer))
+        self._template = ConversationRenderer(ChatTemplate(tokenizer))
         self._parser = response_parser_of(ChatTemplate(tokenizer))
         self._stop_tokens = stop_token_ids(tokenizer)
 
@@ -85,13 +85,13 @@ class ReplyComparer:
         text = self._render_tool_calls(row, reply) if reply.tool_calls else reply.text
         if reply.reasoning:
             return _comparable_text(reply.reasoning, text, reply)
-        return self._split_and_join(row, self._parser.markers.flagged(text), reply, is_whole=True)
+        return self._split_and_join(row, self._parser.markers.flag_quoted(text), reply, is_whole=True)
 
     def _split_and_join(self, row: ClientRow, text_with_markers: str, reply: RuntimeReply, is_whole: bool) -> str:
         """Take turn markers and reasoning tags out of a model's output, and return the rest in comparable form."""
         if not row.conversation:
-            return _comparable_text("", self._parser.markers.shown(text_with_markers), reply)
-        prompt = self._tokenizer.decode(row.tokens[-PROMPT_END:])
+            return _comparable_text("", self._parser.markers.plain_text(text_with_markers), reply)
+        prompt = self._tokenizer.decode(row.tokens[-PROMPT_TAIL_TOKENS:])
         reasoning, answer = self._parser.split(prompt, text_with_markers, is_whole)
         return _comparable_text(reasoning, answer, reply)
 
@@ -105,7 +105,7 @@ class ReplyComparer:
         turn = {"role": "assistant", "content": reply.text, "tool_calls": calls}
         try:
             return self._template.answer(row.conversation.with_turns(row.conversation.messages, turn))
-        except (BadRow, Dropped):
+        except (BadRow, DroppedByTemplate):
             return f"{reply.text}{reply.tool_calls}"
 
     def _is_near_tie(self, row: ClientRow, our_tokens: list[int], reply: RuntimeReply, their_text: str) -> bool:

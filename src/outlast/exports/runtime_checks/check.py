@@ -8,8 +8,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from outlast.data.progress import Progress
-from outlast.evals.generate import USUAL_NEW_TOKENS
+from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
 from outlast.exports.client_rows import ClientRow
 from outlast.exports.decoding import Decoding, ServedDecoding
 from outlast.exports.runtime_checks.agreement import Difference, ReplyComparer
@@ -20,6 +19,7 @@ from outlast.inference.sampler import CompletionRequest
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.evals import GenerateEval
 from outlast.models.hub.files import ADAPTER_CONFIG
+from outlast.system.progress import Progress
 from outlast.text import counted
 
 _MIN_KEPT_UPDATE = 0.7
@@ -155,7 +155,7 @@ class RuntimeCheck:
 def _answer_limit(job: ModelJob) -> int:
     """Return the largest `max_new_tokens` among a job's `generate` evals, or the usual limit if none sets it."""
     limits = [spec.max_new_tokens or 0 for spec in job.evals.values() if isinstance(spec, GenerateEval)]
-    return max(limits, default=0) or USUAL_NEW_TOKENS
+    return max(limits, default=0) or DEFAULT_MAX_NEW_TOKENS
 
 
 def _placeholders(folder: Path) -> dict[str, str]:

@@ -18,14 +18,7 @@ from outlast.exports.runtimes.base import (
     RuntimeReply,
     prompt_length_error,
 )
-from outlast.exports.runtimes.processes import (
-    LOOPBACK,
-    Server,
-    command_of,
-    free_port,
-    run_server,
-    runtime_environment,
-)
+from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, free_port, run_server, runtime_environment
 from outlast.storage.records import Json
 
 SERVER_DEFINED_VARIABLES = (

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.evals.generate import USUAL_NEW_TOKENS
+from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
 from outlast.exports.runtimes.base import ClientRequest, RunningModel, Runtime, RuntimeFailedError, RuntimeReply
 from outlast.exports.runtimes.processes import RuntimeProcess, run_process, runtime_environment
 from outlast.storage.records import Json
@@ -60,7 +60,7 @@ class StockTransformers(Runtime):
 
 def _answer_lines(request: ClientRequest) -> list[str]:
     """Return Python that answers a request with `model` and `tokenizer`, and leaves the text in `answer`."""
-    options = f"max_new_tokens={request.max_tokens or USUAL_NEW_TOKENS}"
+    options = f"max_new_tokens={request.max_tokens or DEFAULT_MAX_NEW_TOKENS}"
     if request.greedy:
         options += ", do_sample=False, repetition_penalty=1.0"
     return [

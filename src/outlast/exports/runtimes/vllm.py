@@ -10,14 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.exports.runtimes import openai_api
 from outlast.exports.runtimes.base import ClientRequest, RunningModel, Runtime, RuntimeReply
-from outlast.exports.runtimes.processes import (
-    LOOPBACK,
-    Server,
-    command_of,
-    free_port,
-    run_server,
-    runtime_environment,
-)
+from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, free_port, run_server, runtime_environment
 from outlast.storage.records import Json
 
 _DEFAULT_PORT = 8000

@@ -10,7 +10,7 @@ from outlast.grading.matches.json_values import JsonMatch
 from outlast.grading.matches.labels import LabelMatch
 from outlast.grading.matches.numeric import LastNumberMatch, MathMatch
 from outlast.grading.matches.regex import RegexMatch
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.settings.matches import Pattern
 from outlast.storage.records import Json
 
@@ -38,7 +38,7 @@ def make_match(kind: Pattern | str, references: Sequence[Reference], key: str) -
 
 def judge_one(kind: Pattern | str, prediction: str, reference: Reference, key: str) -> Json:
     """Judge a single answer exactly as an eval would, and return its result row, whose `correct` is the verdict."""
-    result = Scored(rows=[{"prediction": prediction}])
+    result = EvalResult(rows=[{"prediction": prediction}])
     make_match(kind, [reference], key).score(result)
     return result.rows[0]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.storage.records import Json
 
 
@@ -22,7 +22,7 @@ class Match:
     expected: Sequence[Any] = ()
     """What each row's answer is compared with. The `repr` of these values is part of an eval's identity."""
 
-    def score(self, result: Scored) -> None:
+    def score(self, result: EvalResult) -> None:
         """Judge the `prediction` of each row of `result`, write the verdicts into the rows, and add the metrics."""
 
 
@@ -49,7 +49,7 @@ class ExactMatch(Match):
         """Compare the part extracted from an answer with the expected value, and return fields for the result row."""
         return {"correct": found == expected}
 
-    def score(self, result: Scored) -> None:
+    def score(self, result: EvalResult) -> None:
         """Judge each row and add `accuracy`. A row's `prediction` becomes the extracted part; `output` keeps it all."""
         for row, expected in zip(result.rows, self.expected, strict=True):
             output = row["prediction"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from outlast.errors import OutlastError
 from outlast.grading.matches.base import Match
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.directions import usual_mode
 from outlast.job.settings.matches import Function
 from outlast.job.user_code import load_function, with_reasoning
@@ -26,7 +26,7 @@ class FunctionMatch(Match):
         self._places = places
         self.expected = rows
 
-    def score(self, result: Scored) -> None:
+    def score(self, result: EvalResult) -> None:
         """Store the function's numbers in each row as `scores`, and add each number's mean as a metric."""
         for row, source_row, place in zip(result.rows, self.expected, self._places, strict=True):
             row["scores"] = self._call(row["prediction"], row.get("reasoning", ""), source_row, place)

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from outlast.errors import InputError
 from outlast.grading.matches.base import Match, Reference
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 
 _MAX_FIELDS = 100
 # Group 1 is the fence. An optional language name follows it, and group 2 is the code.
@@ -32,7 +32,7 @@ class JsonMatch(Match):
         self._fields = sorted(name for name, _ in field_counts.most_common(_MAX_FIELDS))
         self.metrics = ("valid", "accuracy", *(f"accuracy/{name}" for name in self._fields))
 
-    def score(self, result: Scored) -> None:
+    def score(self, result: EvalResult) -> None:
         """Judge each row, and add the share of valid JSON, the accuracy, and the accuracy of each top-level field."""
         values = [_parse_answer(row["prediction"]) for row in result.rows]
         for row, value, expected, text in zip(result.rows, values, self._expected_values, self.expected, strict=True):

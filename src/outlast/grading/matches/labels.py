@@ -8,7 +8,7 @@ import numpy as np
 
 from outlast.errors import InputError
 from outlast.grading.matches.base import ExactMatch, Reference
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 
 MAX_LABELS = 1000
 _BOOTSTRAP_SAMPLES = 200
@@ -37,7 +37,7 @@ class LabelMatch(ExactMatch):
     def extract(self, text: str) -> str | None:
         return self._labels.get(_normalize(text))
 
-    def score(self, result: Scored) -> None:
+    def score(self, result: EvalResult) -> None:
         """Judge each row, and add all of `metrics`. `no_label` is the share of answers that are no known label."""
         super().score(result)
         self._add_macro_f1(result)
@@ -50,7 +50,7 @@ class LabelMatch(ExactMatch):
                 else:
                     result.add(f"{metric}/{label}", 0.0, rows=0, stderr=None)
 
-    def _add_macro_f1(self, result: Scored) -> None:
+    def _add_macro_f1(self, result: EvalResult) -> None:
         """Add macro F1 to a judged result. F1 is no mean over rows, so its standard error comes from a bootstrap."""
         label_ids = {label: index for index, label in enumerate(self._labels.values())}
         true_ids = np.array([label_ids[row["answer"]] for row in result.rows])

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from outlast.data.quantities import Quantity, ends_in_expression, is_list, last_number
+from outlast.data.formats.quantities import Quantity, ends_in_expression, is_list, last_number
 from outlast.errors import InputError
 from outlast.grading import math_answers, math_equality
 from outlast.grading.matches.base import ExactMatch, Reference
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.storage.records import Json
 
 
@@ -67,7 +67,7 @@ class MathMatch(ExactMatch):
             # A tower of powers may also crash the verifier, by using up the memory before its time is over.
             return {"correct": False, "timed_out": True}
 
-    def score(self, result: Scored) -> None:
+    def score(self, result: EvalResult) -> None:
         """Judge each row, and add `accuracy` and the share of comparisons that timed out."""
         super().score(result)
         for row in result.rows:

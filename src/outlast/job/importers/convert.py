@@ -9,7 +9,7 @@ from outlast.job.importers import cs336, foundry, torchtune
 from outlast.job.importers.config import Config, Placeholders
 from outlast.job.importers.draft import Draft
 from outlast.job.loader import validate_job
-from outlast.text import escaped
+from outlast.text import escape_invisible
 
 _TRAINING_IMPORTERS = {
     "CS336": cs336.import_training,
@@ -110,4 +110,4 @@ def _footer(notes: list[str], configs: list[Config]) -> list[str]:
 
 def _as_comment(lines: list[str]) -> str:
     """Return lines as YAML comments. Line breaks are escaped, so that nothing from the input can leave its comment."""
-    return "".join(f"# {escaped(line)}\n" if line else "\n" for line in lines)
+    return "".join(f"# {escape_invisible(line)}\n" if line else "\n" for line in lines)

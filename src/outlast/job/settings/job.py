@@ -104,7 +104,7 @@ class Job(Section):
         copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         return self.model_copy(update=copies)
 
-    def placed(self, places: dict[str, str]) -> Self:
+    def with_places(self, places: dict[str, str]) -> Self:
         """Remember where each dotted key was written, for error messages, and return this job."""
         self._places = places
         return self
@@ -123,7 +123,7 @@ class Job(Section):
         return InputError(f"{self.place(error.key)}: {error}") if error.key and self._places else error
 
     @contextmanager
-    def locating(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """Put the file and line of its setting in front of any `InputError` that the block raises."""
         try:
             yield

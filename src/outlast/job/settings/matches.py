@@ -37,14 +37,14 @@ class Function(Section):
     `(prediction, row)`, and with `reasoning` if it takes that, and returns a number or a dict of numbers."""
 
 
-Way = Literal["exact", "last_number", "math", "label", "json", "none"]
+MatchName = Literal["exact", "last_number", "math", "label", "json", "none"]
 """The names of the built-in matches."""
 
 
 def _known_match(match: Any) -> Any:
     """Refuse a match that is neither a built-in name nor a section, and say what may be written."""
-    if not isinstance(match, dict | Pattern | Function) and match not in get_args(Way):
-        ways = f"{', '.join(get_args(Way))}, {{regex: PATTERN}} or {{function: FILE.py:NAME}}"
+    if not isinstance(match, dict | Pattern | Function) and match not in get_args(MatchName):
+        ways = f"{', '.join(get_args(MatchName))}, {{regex: PATTERN}} or {{function: FILE.py:NAME}}"
         raise ValueError(f"{match!r} is no way to match. Write {ways}")
     if isinstance(match, dict):
         # Left to the union, a mistake in one kind of section would be reported as a mistake in the other.
@@ -53,7 +53,7 @@ def _known_match(match: Any) -> Any:
     return match
 
 
-Match = Annotated[Pattern | Function | Way, BeforeValidator(_known_match)]
+Match = Annotated[Pattern | Function | MatchName, BeforeValidator(_known_match)]
 
 
 class Reward(Section):
@@ -76,14 +76,14 @@ class Reward(Section):
         return self
 
     @property
-    def code(self) -> str | None:
+    def function_path(self) -> str | None:
         """The `file.py:name` or `module:name` of the reward's function, or None for a built-in match or a regex."""
         return self.match.function if isinstance(self.match, Function) else self.function
 
     @property
     def label(self) -> str:
         """The name under which the reward is reported."""
-        function_name = (self.code or "").rpartition(":")[2]
+        function_name = (self.function_path or "").rpartition(":")[2]
         match_name = self.match if isinstance(self.match, str) else "regex"
         return self.name or function_name or match_name
 

@@ -15,7 +15,7 @@ from typing import Literal
 from xxhash import xxh3_128
 
 from outlast.errors import InputError, OutlastError
-from outlast.job.paths import Kind, map_paths
+from outlast.job.paths import PathKind, map_paths
 from outlast.storage import cache
 from outlast.storage.records import Json
 
@@ -71,7 +71,7 @@ def stored_files_in(job: Json) -> dict[str, StoredFile]:
     """Return the stored files that a job names, by the dotted keys of their settings."""
     files: dict[str, StoredFile] = {}
 
-    def collect(key: str, _kind: Kind, path: str) -> str:
+    def collect(key: str, _kind: PathKind, path: str) -> str:
         if file := StoredFile.named_by(path):
             files[key] = file
         return path

@@ -11,7 +11,7 @@ from outlast.kernels.cpu.model import Block, RmsNorm, rotary_tables, split_joine
 from outlast.kernels.cpu.native import Recording, call
 
 
-class Tokens(NamedTuple):
+class DecoderInputs(NamedTuple):
     """The tokens of one pass, from any number of sequences, and where those sequences lie in the KV cache."""
 
     ids: Tensor
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
 
 
 class _PassInputs(NamedTuple):
-    """All the tensors that the blocks read in one pass. The last four are those of `Tokens`."""
+    """All the tensors that the blocks read in one pass. The last four are those of `DecoderInputs`."""
 
     embeddings: Tensor
     cos: Tensor
@@ -65,7 +65,7 @@ class Decoder:
         self._key_caches = [torch.empty(shape, dtype=self._dtype) for _ in self._blocks]
         self._value_caches = [torch.empty(shape, dtype=self._dtype) for _ in self._blocks]
 
-    def logits(self, tokens: Tokens) -> Tensor:
+    def logits(self, tokens: DecoderInputs) -> Tensor:
         """Put the tokens' keys and values into the cache, and return fp32 logits for each token in `tokens.last`."""
         embeddings = self._body.embed_tokens(tokens.ids).to(self._dtype)
         cos, sin = rotary_tables(self._body, tokens.positions)

@@ -12,9 +12,9 @@ import torch
 from outlast.devices.hardware import processor_name
 from outlast.kernels.cpu.matmul import matmul, weight_gradient
 from outlast.kernels.cpu.native import compiler_flags, source_texts
-from outlast.storage.cache import remembered
+from outlast.storage.cache import cached_text
 
-NARROWEST = 256
+MIN_TIMED_WIDTH = 256
 """The least width of a model that is worth timing for. A narrower one spends too little of its time in matmuls."""
 _ROUNDS = 5
 # Timings drift, so an earlier library is kept unless a later one is ahead by this factor.
@@ -29,16 +29,16 @@ def fastest_matmuls(dtype: torch.dtype, width: int) -> str:
 
     The answer is kept in the machine's cache. For a narrow model it is empty, which stands for our own kernel.
     """
-    if width < NARROWEST:
+    if width < MIN_TIMED_WIDTH:
         return ""
     margin = _FP32_MARGIN if dtype == torch.float32 else _BF16_MARGIN
 
     def time_and_choose() -> str:
-        return " ".join(_first_near_the_fastest(seconds, margin) for seconds in seconds_of_each(dtype))
+        return " ".join(_first_near_the_fastest(seconds, margin) for seconds in time_libraries(dtype))
 
     machine = [platform.node(), processor_name(), torch.get_num_threads()]
     versions = [torch.__version__, compiler_flags(dtype), source_texts()]
-    return remembered("matmuls", machine + versions, time_and_choose)
+    return cached_text("matmuls", machine + versions, time_and_choose)
 
 
 def _first_near_the_fastest(seconds_by_library: dict[str, float], margin: float) -> str:
@@ -47,7 +47,7 @@ def _first_near_the_fastest(seconds_by_library: dict[str, float], margin: float)
     return next(library for library, seconds in seconds_by_library.items() if seconds <= limit)
 
 
-def seconds_of_each(dtype: torch.dtype) -> list[dict[str, float]]:
+def time_libraries(dtype: torch.dtype) -> list[dict[str, float]]:
     """Time the matmuls of an MLP. Return, for each field of `MatmulLibraries`, each library's median seconds."""
     libraries = ["own", "torch"]
     if dtype == torch.float32 and torch.backends.mkldnn.is_available():  # In bf16, torch itself calls oneDNN.

@@ -12,7 +12,7 @@ from functools import partial
 from outlast.errors import InputError
 from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.handover import Outcome
-from outlast.launchers.interface import Site, Supervision
+from outlast.launchers.interface import LaunchContext, Supervision
 from outlast.launchers.kubernetes import manifests
 from outlast.launchers.kubernetes.kubectl import Kubectl, KubernetesRefusedError
 from outlast.launchers.kubernetes.scheduler import KubernetesScheduler
@@ -48,7 +48,7 @@ class KubernetesLauncher(ContainerLauncher):
     """Runs ranks in the Job's pods, and evals as further Jobs. It first deletes an earlier supervisor's evals."""
 
     def __init__(
-        self, job_name: str, leader: Leader, node_count: int, find_successor: FindSuccessor, site: Site
+        self, job_name: str, leader: Leader, node_count: int, find_successor: FindSuccessor, site: LaunchContext
     ) -> None:
         super().__init__(leader, node_count, find_successor, site)
         self._job_name = job_name
@@ -74,7 +74,7 @@ class KubernetesLauncher(ContainerLauncher):
 class KubernetesEvalJob(EvalJob):
     """An eval's own Job. Its manifest is made in the background thread, because that needs the API server too."""
 
-    def __init__(self, site: Site, name: str, make_manifest: Callable[[], Json]) -> None:
+    def __init__(self, site: LaunchContext, name: str, make_manifest: Callable[[], Json]) -> None:
         self._make_manifest = make_manifest
         self._is_created = False
         super().__init__(site, name)

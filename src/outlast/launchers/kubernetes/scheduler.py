@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.kubernetes import manifests
 from outlast.launchers.kubernetes.kubectl import Kubectl, KubernetesRefusedError
 from outlast.launchers.kubernetes.manifests import JOB_LABEL, ROLE_LABEL, RUN_LABEL
@@ -76,7 +76,7 @@ class KubernetesScheduler(ContainerScheduler):
                 raise job.located(refusal) from None
             yield job
 
-    def submit(self, journal: Journal, request: Request) -> str:
+    def submit(self, journal: Journal, request: RunRequest) -> str:
         handover = self.upload_files(request)
         name = manifests.job_name(self.job.name, uuid.uuid4().hex[:10])
         self.store.write_json(self.request_path(name), handover)

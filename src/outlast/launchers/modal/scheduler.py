@@ -13,7 +13,7 @@ import modal
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.modal import function
 from outlast.launchers.scheduler.containers import CREDENTIALS_ADVICE, ContainerHandover
 from outlast.launchers.scheduler.interface import LiveJob, SchedulerError
@@ -58,7 +58,7 @@ class ModalScheduler(function.ModalSchedulerBase):
                 modal.Client.from_env().hello()
             yield job
 
-    def submit(self, journal: Journal, request: Request) -> str:
+    def submit(self, journal: Journal, request: RunRequest) -> str:
         handover = self.upload_files(request)
         app = modal.App(self._app_name(), include_source=False)
         with _translating_errors():

@@ -6,7 +6,7 @@ import time
 
 from outlast.errors import InputError
 from outlast.launchers.handover import Outcome
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.multinode.mailbox import Mailbox, NodeMessage
 from outlast.launchers.multinode.nodes import Agent, Order
 from outlast.runs.lease import LEASE_SECONDS
@@ -14,7 +14,7 @@ from outlast.storage.records import Json
 from outlast.system.signals import StoppedError
 
 
-def follow_leader(request: Request, index: int, count: int, place: Json | None = None) -> Outcome:
+def follow_leader(request: RunRequest, index: int, count: int, place: Json | None = None) -> Outcome:
     """Be node `index` of `count`: carry out the leader's orders until it says how the run ended, and return that.
 
     Raise StoppedError if the leader dies or the user stops us, and InputError if no leader ever appears. In those cases

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outlast.errors import StorageError
 from outlast.launchers.handover import Outcome
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.multinode.mailbox import Mailbox, NodeMessage
 from outlast.launchers.multinode.nodes import Agent, Node
 from outlast.storage.records import Json
@@ -29,7 +29,7 @@ class Leader:
     When a follower is lost, a new process with the same index can take its place.
     """
 
-    def __init__(self, request: Request, count: int, place: Json | None = None) -> None:
+    def __init__(self, request: RunRequest, count: int, place: Json | None = None) -> None:
         self.own_node = Node()
         self._signals = request.signals
         self._count = count

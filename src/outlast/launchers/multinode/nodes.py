@@ -15,7 +15,7 @@ from functools import partial
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Group, Site
+from outlast.launchers.interface import LaunchContext, TaskProcesses
 from outlast.launchers.process.children import Children
 from outlast.launchers.process.spawner import Spawner
 from outlast.launchers.ranks import RankVariables, rank_variables
@@ -172,10 +172,10 @@ class Node:
         self.orders_changed.set()
 
 
-class NodeGroup(Group):
+class NodeGroup(TaskProcesses):
     """One task's processes, on any number of nodes. Making the group orders the nodes to start them."""
 
-    def __init__(self, site: Site, path: str, role: str, placement: Mapping[Node, RankVariables]) -> None:
+    def __init__(self, site: LaunchContext, path: str, role: str, placement: Mapping[Node, RankVariables]) -> None:
         self._run_url = site.store.url
         self._role = role
         self._key = f"{path}/{role}"

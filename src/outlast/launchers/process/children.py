@@ -17,7 +17,7 @@ from outlast.system.secrets import masker
 
 
 class Children:
-    """The ranks, or the one worker, that this process has started for a task. This is a launcher's `Group`."""
+    """The ranks, or the one worker, that this process has started for a task. It is a `TaskProcesses`."""
 
     def __init__(
         self,

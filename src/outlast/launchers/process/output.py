@@ -14,7 +14,7 @@ from outlast.storage.records import Json
 from outlast.storage.streams import StreamWriter
 from outlast.text import counted
 
-MOST_UNWRITTEN_BYTES = 32 << 20
+MAX_UNWRITTEN_BYTES = 32 << 20
 """How much output may wait in memory. Beyond this, the oldest is dropped."""
 _MAX_LINE_LENGTH = 1 << 16
 _BYTES_PER_CHUNK = 150
@@ -75,7 +75,7 @@ class Output:
         with self._lock:
             self._chunks.append((time.time(), text))
             self._waiting_bytes += len(text) + _BYTES_PER_CHUNK
-            while self._waiting_bytes > MOST_UNWRITTEN_BYTES:
+            while self._waiting_bytes > MAX_UNWRITTEN_BYTES:
                 _, dropped_text = self._pop_chunk()
                 self._dropped_lines += len(_split_lines(dropped_text))
         self._has_news.set()

@@ -10,7 +10,7 @@ import ray
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Site
+from outlast.launchers.interface import LaunchContext
 from outlast.launchers.multinode.nodes import Agent, Node, Order, Report
 from outlast.launchers.process.spawner import Spawner
 from outlast.runs.lease import LEASE_SECONDS
@@ -48,7 +48,9 @@ class ActorLink:
     The node has no report while the actor waits for room in the cluster.
     """
 
-    def __init__(self, site: Site, options: Json, variables: dict[str, str], for_one_task: bool = False) -> None:
+    def __init__(
+        self, site: LaunchContext, options: Json, variables: dict[str, str], for_one_task: bool = False
+    ) -> None:
         """Ask Ray for an actor with these `options`. With `for_one_task`, the actor ends when its first task does."""
         self.node = Node()
         self.node.wake_supervisor = site.wake

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from outlast.errors import InputError
 from outlast.job.settings.evals import EvalCompute
-from outlast.launchers.interface import Launcher, Request, Site, Supervision
+from outlast.launchers.interface import LaunchContext, Launcher, RunRequest, Supervision
 from outlast.launchers.multinode.nodes import Node, NodeGroup, place_ranks
 from outlast.launchers.ranks import worker_variables
 from outlast.launchers.ray.actors import ActorLink
@@ -29,16 +29,16 @@ _CONNECT_SECONDS = 30
 _WARN_AFTER_SECONDS = 30
 
 
-def launch(request: Request, supervision: Supervision) -> int:
+def launch(request: RunRequest, supervision: Supervision) -> int:
     """Connect to Ray, refuse a job that the cluster is too small for, supervise the run, and return the exit status."""
     with _connected_to_ray(request):
-        with request.job.locating():
+        with request.job.locating_errors():
             demand = demand_of(request.job.compute, request.job.eval_compute, _live_machines())
         return supervision.supervise(request, lambda site: RayLauncher(site, demand))
 
 
 @contextmanager
-def _connected_to_ray(request: Request) -> Iterator[None]:
+def _connected_to_ray(request: RunRequest) -> Iterator[None]:
     """Be connected to the job's cluster during the `with` block. A connection that the caller has made is kept."""
     if ray.is_initialized():
         yield
@@ -72,7 +72,9 @@ def _live_machines() -> list[Capacity]:
 class _Placement:
     """A placement group with one bundle on each node, and an actor in each bundle. It lasts until a node is lost."""
 
-    def __init__(self, site: Site, rank_counts: list[int], bundles: list[Capacity], variables: dict[str, str]) -> None:
+    def __init__(
+        self, site: LaunchContext, rank_counts: list[int], bundles: list[Capacity], variables: dict[str, str]
+    ) -> None:
         self.rank_counts = rank_counts
         self.bundles = bundles
         self._group = ray.util.placement_group([_ray_bundle(bundle) for bundle in bundles], strategy="STRICT_SPREAD")
@@ -106,7 +108,7 @@ def _ray_bundle(bundle: Capacity) -> dict[str, int]:
 class RayLauncher(Launcher):
     """Keeps a placement group for the ranks over all attempts, and makes a new one when the cluster changes."""
 
-    def __init__(self, site: Site, demand: Demand) -> None:
+    def __init__(self, site: LaunchContext, demand: Demand) -> None:
         self._site = site
         self._compute = site.job.compute
         self._demand = demand
@@ -151,7 +153,7 @@ class RayLauncher(Launcher):
             node = self._start_eval_actor(f"{label}.{path.rpartition('/')[2]}", compute)
         return NodeGroup(self._site, path, role, {node: worker_variables()})
 
-    def tend_waiting_worker(self) -> None:
+    def retry_waiting_worker(self) -> None:
         """Look at the cluster again, since it may have lost the room that the worker is waiting for."""
         self._update_placement()
 

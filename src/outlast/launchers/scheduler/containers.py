@@ -11,7 +11,7 @@ from pathlib import Path
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.job import Job
 from outlast.launchers.handover import Handover, Outcome, wait_for_previous_supervisor
-from outlast.launchers.interface import Launcher, Request, Site, Supervision
+from outlast.launchers.interface import LaunchContext, Launcher, RunRequest, Supervision
 from outlast.launchers.multinode.follower import follow_leader
 from outlast.launchers.multinode.leader import Leader
 from outlast.launchers.scheduler.in_job import mask_stderr, read_or_exit
@@ -19,7 +19,7 @@ from outlast.launchers.scheduler.interface import Scheduler
 from outlast.launchers.scheduler.launcher import FindSuccessor, ScheduledLauncher
 from outlast.launchers.scheduler.queued import end_queued_run, is_stop_requested_while_queued, stop_queued_run
 from outlast.runs import layout, lease
-from outlast.runs.bundle.transfer import Luggage, fetch_inputs
+from outlast.runs.bundle.transfer import InputBundle, fetch_inputs
 from outlast.runs.journal import messages
 from outlast.runs.journal.entries import RunEnded
 from outlast.runs.journal.journal import Journal
@@ -30,7 +30,7 @@ _BUCKET_ADDRESS_VARIABLES = """AWS_ENDPOINT AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3
     AWS_EC2_METADATA_DISABLED AZURE_STORAGE_ENDPOINT AZURE_STORAGE_ACCOUNT_NAME"""
 CREDENTIALS_ADVICE = "Name the bucket's credentials in compute.secrets, unless the containers have their own."
 
-MakeLauncher = Callable[[Leader, int, FindSuccessor, Site], Launcher]
+MakeLauncher = Callable[[Leader, int, FindSuccessor, LaunchContext], Launcher]
 """The constructor of a `ContainerLauncher`."""
 
 
@@ -56,12 +56,12 @@ class ContainerScheduler(Scheduler):
         return []
 
     @cached_property
-    def luggage(self) -> Luggage:
+    def luggage(self) -> InputBundle:
         """The job's local files, and the job with their paths changed to where the containers will have them."""
-        with self.job.locating():
+        with self.job.locating_errors():
             fix = "Give --dir a bucket's URL, such as s3://bucket/run."
             self._require_visible_to_containers(self.store.url, "The run folder", fix)
-            return Luggage.of(self.job, self.store.url, self.shared_folders)
+            return InputBundle.of(self.job, self.store.url, self.shared_folders)
 
     @property
     def plain_variables(self) -> dict[str, str]:
@@ -74,7 +74,7 @@ class ContainerScheduler(Scheduler):
         """The values, in this process, of the variables that the job names as secrets."""
         return {name: os.environ[name] for name in self.job.secrets if name in os.environ}
 
-    def files_text(self) -> str:
+    def describe_copied_files(self) -> str:
         files = self.luggage.files
         size = size_text(sum(file.stat().st_size for file in set(files.values())))
         return f"{counted(len(files), 'file')} ({size}) would go to {self.store.location(layout.INPUTS)}."
@@ -86,10 +86,10 @@ class ContainerScheduler(Scheduler):
         try:
             yield self.luggage.job
         except OutlastError as error:
-            error.args = (self.luggage.in_own_words(str(error)),)
+            error.args = (self.luggage.with_original_paths(str(error)),)
             raise
 
-    def upload_files(self, request: Request) -> ContainerHandover:
+    def upload_files(self, request: RunRequest) -> ContainerHandover:
         """Copy the job's files into the run folder, and return what the containers are to be handed."""
         if request.parent:
             parent_url = request.parent.rpartition("@")[0]
@@ -151,7 +151,7 @@ def run_container(
 class _Container:
     """One container's part in a run, for as long as the run wants the job whose `handle` this is."""
 
-    def __init__(self, request: Request, journal: Journal, handle: Json) -> None:
+    def __init__(self, request: RunRequest, journal: Journal, handle: Json) -> None:
         self._request = request
         self._journal = journal
         self._handle = handle
@@ -162,7 +162,7 @@ class _Container:
         signals = self._request.signals
         state = self._journal.state
         while self._is_wanted():
-            if signals.has_come:
+            if signals.received_here:
                 return messages.STOPPED
             signals.first = None  # The signal that stopped the last round was another container's.
             leader = Leader(self._request, self._request.job.compute.nodes)
@@ -186,7 +186,7 @@ class _Container:
         limit = request.job.compute.setup_timeout
         unsupervised_since = self._started
         while self._is_wanted():
-            if request.signals.has_come:
+            if request.signals.received_here:
                 return messages.STOPPED
             request.signals.first = None
             claim_before = state.claim

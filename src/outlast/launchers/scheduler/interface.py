@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from outlast.errors import OutlastError
 from outlast.job.settings.job import Job
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.runs import layout
 from outlast.runs.journal.entries import RunEnded
 from outlast.runs.journal.journal import Journal
@@ -64,7 +64,7 @@ class Scheduler(ABC):
     def preview(self) -> str:
         """Return what would be submitted, for `--dry-run`. This contacts nothing, and shows no secret."""
 
-    def files_text(self) -> str:
+    def describe_copied_files(self) -> str:
         """Return a sentence, for `--dry-run`, that says which of the job's files would be copied."""
         return "No file would be copied."
 
@@ -77,7 +77,7 @@ class Scheduler(ABC):
         yield self.job
 
     @abstractmethod
-    def submit(self, journal: Journal, request: Request) -> str:
+    def submit(self, journal: Journal, request: RunRequest) -> str:
         """Submit a job that runs `handover.command(...)`, and return its id.
 
         Before the job can start, its `Handover` must be at `request_path` and `queued.record_queued` must have been

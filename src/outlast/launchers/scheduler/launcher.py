@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from outlast.job.settings.evals import EvalCompute
-from outlast.launchers.interface import Group, Launcher, Site
+from outlast.launchers.interface import LaunchContext, Launcher, TaskProcesses
 from outlast.launchers.multinode.leader import Leader
 from outlast.launchers.multinode.nodes import Node, NodeGroup, place_ranks
 from outlast.launchers.ranks import RankVariables, divide_ranks, worker_variables
@@ -25,14 +25,14 @@ FindSuccessor = Callable[[], Json | None]
 """Answers `Launcher.successor`: it returns the handle of the job that will continue the run after a stop, or None."""
 
 
-class EvalJob(Group):
+class EvalJob(TaskProcesses):
     """A worker that runs in a scheduler's job of its own.
 
     A thread does all the talking to the scheduler, which may be slow or away. The constructor starts that thread, so a
     subclass sets its own attributes first.
     """
 
-    def __init__(self, site: Site, name: str) -> None:
+    def __init__(self, site: LaunchContext, name: str) -> None:
         self.site = site
         self.name = name
         self.stand_in_pid = 0
@@ -100,7 +100,7 @@ class ScheduledLauncher(Launcher):
     A subclass overrides `start_eval_job` if its scheduler can give an eval a job of its own.
     """
 
-    def __init__(self, leader: Leader, node_count: int, find_successor: FindSuccessor, site: Site) -> None:
+    def __init__(self, leader: Leader, node_count: int, find_successor: FindSuccessor, site: LaunchContext) -> None:
         self._leader = leader
         self._node_count = node_count
         self._find_successor = find_successor
@@ -131,7 +131,7 @@ class ScheduledLauncher(Launcher):
     def start_ranks(self, path: str, count: int) -> NodeGroup:
         return NodeGroup(self._site, path, "rank", self._placement)
 
-    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> Group:
+    def start_worker(self, path: str, role: str, *, label: str, compute: EvalCompute | None) -> TaskProcesses:
         eval_job = self.start_eval_job(path, role, label, compute) if compute else None
         if not eval_job:
             return NodeGroup(self._site, path, role, {self._leader.own_node: worker_variables()})

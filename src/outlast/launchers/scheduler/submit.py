@@ -14,13 +14,13 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.recorded import as_recorded
 from outlast.job.settings.job import Job
 from outlast.launchers import LAUNCHERS
-from outlast.launchers.interface import Request, Supervision
+from outlast.launchers.interface import RunRequest, Supervision
 from outlast.launchers.scheduler.interface import LiveJob, Scheduler, SchedulerError
 from outlast.launchers.scheduler.queued import end_queued_run, is_stop_requested_while_queued, stop_queued_run
 from outlast.runs import layout, lease
 from outlast.runs.journal.entries import Queued, RunEnded
 from outlast.runs.journal.journal import FencedError, Journal
-from outlast.runs.journal.migrate import upgraded
+from outlast.runs.journal.migrate import upgrade_job
 from outlast.storage.records import Json
 from outlast.storage.store import Store
 from outlast.system.signals import Signals, StoppedError
@@ -37,7 +37,7 @@ def scheduler_for(job: Job, store: Store) -> Scheduler | None:
     return resolve_name(class_path)(job, store) if class_path else None
 
 
-def submit_and_follow(scheduler: Scheduler, request: Request, supervision: Supervision) -> int:
+def submit_and_follow(scheduler: Scheduler, request: RunRequest, supervision: Supervision) -> int:
     """Find the run's job or submit one, wait for the run to end, and return its exit status."""
     journal = supervision.open_journal(request.store)
     while True:
@@ -51,7 +51,7 @@ def submit_and_follow(scheduler: Scheduler, request: Request, supervision: Super
             journal.refresh()
 
 
-def withdraw(journal: Journal) -> None:
+def cancel_unsupervised_job(journal: Journal) -> None:
     """For `outlast stop`: cancel the job of a run that has no supervisor, if its scheduler can be reached from here."""
     state = journal.state
     with suppress(OutlastError, ModuleNotFoundError):
@@ -69,7 +69,7 @@ def withdraw(journal: Journal) -> None:
                 scheduler.cancel(job.id)
 
 
-def _attach(scheduler: Scheduler, request: Request, journal: Journal) -> str | None:
+def _attach(scheduler: Scheduler, request: RunRequest, journal: Journal) -> str | None:
     """Return the id of the run's job if it has one that is still wanted, and cancel any job that is not wanted.
 
     Raise InputError if the job is wanted, but was submitted with other settings than this command's.
@@ -106,7 +106,7 @@ def _attach(scheduler: Scheduler, request: Request, journal: Journal) -> str | N
     return None
 
 
-def _wait_for_submitter(scheduler: Scheduler, request: Request, journal: Journal, job_id: str) -> None:
+def _wait_for_submitter(scheduler: Scheduler, request: RunRequest, journal: Journal, job_id: str) -> None:
     """Give the command that submitted a held job the time to record it, and raise `FencedError` if anyone writes.
 
     The same command may be running elsewhere at this moment. Cancelling its job would fail the run.
@@ -122,11 +122,13 @@ def _wait_for_submitter(scheduler: Scheduler, request: Request, journal: Journal
 
 def _has_same_settings(job: Job, submitted_settings: Json) -> bool:
     """Return whether `job` means the same as the settings with which a job was submitted, perhaps by an old release."""
-    submitted = Job.model_validate(upgraded(submitted_settings))
+    submitted = Job.model_validate(upgrade_job(submitted_settings))
     return as_recorded(job, submitted.model_dump(mode="json")).model_dump() == submitted.model_dump()
 
 
-def _check_and_submit(scheduler: Scheduler, request: Request, supervision: Supervision, journal: Journal) -> str | None:
+def _check_and_submit(
+    scheduler: Scheduler, request: RunRequest, supervision: Supervision, journal: Journal
+) -> str | None:
     """Check the job and submit it, and return the new job's id. Return None if the run has nothing left to do.
 
     Raise FencedError if another command has queued the run while the checks were running.
@@ -157,7 +159,7 @@ def _check_and_submit(scheduler: Scheduler, request: Request, supervision: Super
 class _JobFollower:
     """Watches a run's journal and its job until the run ends. It passes on a Ctrl-C, and notices a dead job."""
 
-    def __init__(self, scheduler: Scheduler, request: Request, journal: Journal, job_id: str) -> None:
+    def __init__(self, scheduler: Scheduler, request: RunRequest, journal: Journal, job_id: str) -> None:
         self._scheduler = scheduler
         self._request = request
         self._journal = journal
@@ -289,7 +291,7 @@ def _sleep_until_signal(signals: Signals, seconds: float) -> None:
         time.sleep(0.1)
 
 
-def _wait_until_gone(scheduler: Scheduler, request: Request, job_id: str, seconds: float = 600) -> None:
+def _wait_until_gone(scheduler: Scheduler, request: RunRequest, job_id: str, seconds: float = 600) -> None:
     """Wait until the scheduler says that a job has ended, or `seconds` have passed."""
     deadline = time.monotonic() + seconds
     pause = 0.2

@@ -15,7 +15,7 @@ from functools import cache, partial
 
 from outlast.errors import InputError, OutlastError
 from outlast.launchers.handover import Outcome
-from outlast.launchers.interface import Request, Supervision
+from outlast.launchers.interface import RunRequest, Supervision
 from outlast.launchers.multinode.follower import follow_leader
 from outlast.launchers.multinode.leader import Leader
 from outlast.launchers.scheduler.in_job import mask_stderr, read_or_exit, run_worker
@@ -89,7 +89,7 @@ def _run_batch_script(supervision: Supervision, run_url: str) -> int:
         return outcome.result()
 
 
-def _supervise(request: Request, supervision: Supervision, handover: SlurmHandover, job_id: str) -> Outcome:
+def _supervise(request: RunRequest, supervision: Supervision, handover: SlurmHandover, job_id: str) -> Outcome:
     """Start an agent on each of the job's other nodes, supervise the run, and tell those agents how it ended."""
     node_count = int(os.environ["SLURM_JOB_NUM_NODES"])
     leader = Leader(request, node_count)
@@ -136,7 +136,7 @@ def continuation_after_signal(job_id: str, signals: Signals) -> Continuation | N
 
 
 def _continue_or_end_run(
-    request: Request, journal: Journal, handover: SlurmHandover, job_id: str, outcome: Outcome
+    request: RunRequest, journal: Journal, handover: SlurmHandover, job_id: str, outcome: Outcome
 ) -> None:
     """Queue the run for another allocation, or end it, after its supervisor has left it or has never claimed it."""
     state = journal.state

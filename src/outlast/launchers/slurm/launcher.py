@@ -9,7 +9,7 @@ from functools import partial
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.evals import EvalCompute
 from outlast.launchers import handover
-from outlast.launchers.interface import Site
+from outlast.launchers.interface import LaunchContext
 from outlast.launchers.multinode.leader import Leader
 from outlast.launchers.scheduler.interface import SchedulerError
 from outlast.launchers.scheduler.launcher import EvalJob, FindSuccessor, ScheduledLauncher
@@ -61,7 +61,7 @@ class SlurmLauncher(ScheduledLauncher):
         agents: AgentStep | None,
         options_by_eval: dict[str, list[str]],
         find_successor: FindSuccessor,
-        site: Site,
+        site: LaunchContext,
     ) -> None:
         super().__init__(leader, node_count, find_successor, site)
         self._agents = agents
@@ -87,7 +87,7 @@ class SlurmLauncher(ScheduledLauncher):
 class SlurmEvalJob(EvalJob):
     """An eval's own Slurm job, which runs `command` under sbatch's `options`."""
 
-    def __init__(self, site: Site, name: str, options: list[str], command: list[str]) -> None:
+    def __init__(self, site: LaunchContext, name: str, options: list[str], command: list[str]) -> None:
         self._options = options
         self._command = command
         self._job_id: str | None = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.launchers.handover import Handover, command
-from outlast.launchers.interface import Request
+from outlast.launchers.interface import RunRequest
 from outlast.launchers.multinode.nodes import no_run_folder_message
 from outlast.launchers.scheduler.interface import LiveJob, Scheduler
 from outlast.launchers.scheduler.queued import record_queued, stopped_entry
@@ -55,7 +55,7 @@ class SlurmScheduler(Scheduler):
     def preflight(self) -> Iterator[Job]:
         """Ask Slurm whether it would accept the run's job and each eval's, and keep the evals' options for `submit`."""
         job = self.job
-        with job.locating():
+        with job.locating_errors():
             slurm.check_run(job.compute)
             self._options_by_eval = {
                 name: slurm.checked_eval_options(job.compute, name, eval_compute, job.evals[name].timeout.amount)
@@ -63,7 +63,7 @@ class SlurmScheduler(Scheduler):
             }
         yield job
 
-    def submit(self, journal: Journal, request: Request) -> str:
+    def submit(self, journal: Journal, request: RunRequest) -> str:
         options = slurm.run_options(self.job.compute)
         handover = SlurmHandover.from_request(request, options=options, eval_options=self._options_by_eval)
         return submit_held_and_release(journal, handover)

@@ -22,7 +22,7 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.settings.evals import EvalCompute
 from outlast.launchers import handover
 from outlast.launchers.handover import Handover, Outcome, wait_for_previous_supervisor
-from outlast.launchers.interface import Launcher, Request, Site, Supervision
+from outlast.launchers.interface import LaunchContext, Launcher, RunRequest, Supervision
 from outlast.launchers.multinode.follower import follow_leader
 from outlast.launchers.multinode.leader import Leader
 from outlast.launchers.multinode.nodes import Node, NodeGroup
@@ -39,13 +39,13 @@ START_SKEW_SECONDS = 60
 _WARN_AFTER_SECONDS = 20
 
 
-def launch(request: Request, supervision: Supervision) -> int:
+def launch(request: RunRequest, supervision: Supervision) -> int:
     """Hand the request to a child process, pass stop signals on to it, and return its exit status or raise its error.
 
     The child reads the request and then the signals as lines of JSON, and prints its outcome as its last line.
     """
     place = places.read_place(os.environ)
-    with request.job.locating():
+    with request.job.locating_errors():
         places.check_ranks(place, request.job.compute.ranks)
     with subprocess.Popen(
         handover.command("platform"),
@@ -99,7 +99,7 @@ def _receive_signals(from_parent: Iterator[tuple[int, bool]], signals: Signals) 
         signals.first = signal.SIGTERM
 
 
-def _lead_or_follow(request: Request, supervision: Supervision, place: Place) -> int:
+def _lead_or_follow(request: RunRequest, supervision: Supervision, place: Place) -> int:
     """Supervise the run if this is the platform's first process, or else run ranks for it. Return the exit status."""
     journal = supervision.open_journal(request.store)
     if place.index != 0:
@@ -122,7 +122,7 @@ class PlatformLauncher(Launcher):
     It does not close its `Leader`, which must live on to tell the other processes the exit status.
     """
 
-    def __init__(self, leader: Leader, process_count: int, site: Site) -> None:
+    def __init__(self, leader: Leader, process_count: int, site: LaunchContext) -> None:
         self._leader = leader
         self._process_count = process_count
         self._site = site

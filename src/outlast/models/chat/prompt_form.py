@@ -60,21 +60,21 @@ class PromptForm:
         """Return whether a text already has the form: it begins and ends as the pattern does."""
         return text.startswith(self.pieces[0]) and text[len(self.pieces[0]) :].endswith(self.pieces[-1])
 
-    def filled(self, text: str) -> str:
+    def fill(self, text: str) -> str:
         """Put a client's text into the pattern, unless it already has the pattern's form."""
         return text if self._is_filled(text) else text.join(self.pieces)
 
-    def bare(self, prompt: str) -> str:
+    def unfill(self, prompt: str) -> str:
         """Return the text that a client would send to get `prompt`: the cell within it, or else the prompt itself."""
         places = len(self.pieces) - 1
         cell_length = (len(prompt) - sum(map(len, self.pieces))) // places
         cell = prompt[len(self.pieces[0]) :][:cell_length]
-        return cell if self.filled(cell) == prompt else prompt
+        return cell if self.fill(cell) == prompt else prompt
 
-    def applied(self, messages: list[Message]) -> list[Message]:
+    def apply(self, messages: list[Message]) -> list[Message]:
         """Return a client's messages as an export's template changes them: filled in, and with the system prompt."""
         turns = [
-            turn | {"content": self.filled(turn["content"])} if turn["role"] == "user" else turn for turn in messages
+            turn | {"content": self.fill(turn["content"])} if turn["role"] == "user" else turn for turn in messages
         ]
         if self.system and turns[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": self.system}, *turns]
@@ -92,7 +92,7 @@ def with_form(source: str, form: PromptForm, takes_parts: bool) -> str:
     def as_content(expression: str) -> str:
         return f'[{{"type": "text", "text": {expression}}}]' if takes_parts else expression
 
-    settings = literal({"pieces": list(form.pieces), "system": form.system})
+    settings = jinja_literal({"pieces": list(form.pieces), "system": form.system})
     loop = _LOOP_OVER_TURNS.replace("CONTENT", as_content("text"))
     loop = loop.replace("SYSTEM", as_content('form_settings["system"]'))
     return f"{_BLOCK_START}\n{_SETTINGS_START}{settings} %}}\n{loop}{_BLOCK_END}\n{source}"
@@ -108,12 +108,12 @@ def split_form(source: str) -> tuple[PromptForm, str]:
     return form, source[: block.start()] + source[block.end() :]
 
 
-def literal(value: object) -> str:
+def jinja_literal(value: object) -> str:
     """Write a value as a Jinja literal, using only the escapes that llama.cpp's engine knows too."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(literal, value))}]"
+        return f"[{', '.join(map(jinja_literal, value))}]"
     if isinstance(value, str):
         return '"' + value.translate(str.maketrans(_ESCAPES)) + '"'
     return "none" if value is None else json.dumps(value)

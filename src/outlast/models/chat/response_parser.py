@@ -10,26 +10,26 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from outlast.models.chat.template import (
-    MARKER,
-    QUESTION,
-    REASONING,
+    REASONING_KEYS,
+    SAMPLE_QUESTION,
+    SENTINEL,
     ChatTemplate,
     Message,
-    calling,
     shared_prefix_length,
+    tool_call_turn,
 )
 from outlast.models.chat.tokenizer import JOIN_TEMPLATE
 from outlast.models.chat.turn_markers import TurnMarkers
 from outlast.storage.records import Json
 
-PROMPT_END = 8192
+PROMPT_TAIL_TOKENS = 8192
 """How many of a prompt's last tokens `ResponseParser.split` needs. A prompt may end far into the reasoning."""
 
 _REASONING_SENTINEL = "Zq7thought7qZ"
 _QUESTION_SENTINEL = "Zq7next7qZ"
 _SYSTEM_SENTINEL = "Zq7system7qZ"
-_MARKED_REASONING = dict.fromkeys(REASONING, _REASONING_SENTINEL)
-_MARKED_ANSWER = {"role": "assistant", "content": MARKER}
+_MARKED_REASONING = dict.fromkeys(REASONING_KEYS, _REASONING_SENTINEL)
+_MARKED_ANSWER = {"role": "assistant", "content": SENTINEL}
 _MARKED_QUESTION = {"role": "user", "content": _QUESTION_SENTINEL}
 _MARKED_SYSTEM = {"role": "system", "content": _SYSTEM_SENTINEL}
 _LOOK_TOOL = {"name": "look", "description": "d", "parameters": {"type": "object", "properties": {}}}
@@ -39,7 +39,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
-class Marks(NamedTuple):
+class ReasoningMarks(NamedTuple):
     """The text that a template puts around a reply's reasoning."""
 
     opening: str
@@ -49,20 +49,20 @@ class Marks(NamedTuple):
     """The first tag in `separator`, which ends the reasoning."""
 
 
-THINK = Marks("<think>", "\n</think>\n\n", "</think>")
+THINK_MARKS = ReasoningMarks("<think>", "\n</think>\n\n", "</think>")
 
 
 @dataclass(frozen=True)
 class ResponseParser:
     """Knows where a model's reply ends under one chat template, and splits a reply into reasoning and answer."""
 
-    after_answer: str
+    answer_stop: str
     """The token with which an answer ends: the template's, or EOS if the template has none."""
-    after_calls: str
+    tool_call_stop: str
     """The token with which a turn of tool calls ends."""
     stops: tuple[str, ...]
     """Every token at which generation stops: those two, the generation config's, and EOS."""
-    marks: Marks
+    marks: ReasoningMarks
     reads_reasoning: bool
     """Whether the template takes a turn's reasoning from a key of its own."""
     answer_opening: str
@@ -83,20 +83,20 @@ class ResponseParser:
         """
         reply = reply.removeprefix(self.reply_heading)
         text = reply.lstrip()
-        if not is_whole and (self.marks.opening.startswith(text) or THINK.opening.startswith(text)):
+        if not is_whole and (self.marks.opening.startswith(text) or THINK_MARKS.opening.startswith(text)):
             return "", ""
-        for marks in (self.marks, THINK):
+        for marks in (self.marks, THINK_MARKS):
             if text.startswith(marks.opening) or self._ends_within_reasoning(prompt, marks):
                 reasoning, closing, answer = text.removeprefix(marks.opening).partition(marks.closing)
-                reasoning = self.markers.shown(reasoning)
+                reasoning = self.markers.plain_text(reasoning)
                 if not closing and not is_whole:
                     reasoning = reasoning[: -len(marks.closing)]  # this may be the start of the closing tag
                 answer_opening = marks.separator.partition(marks.closing)[2].strip()
                 answer = _without_opening(answer.lstrip(), answer_opening, is_whole)
-                return reasoning.strip(), self.markers.shown(answer)
-        return "", self.markers.shown(_without_opening(reply, self.answer_opening, is_whole))
+                return reasoning.strip(), self.markers.plain_text(answer)
+        return "", self.markers.plain_text(_without_opening(reply, self.answer_opening, is_whole))
 
-    def _ends_within_reasoning(self, prompt: str, marks: Marks) -> bool:
+    def _ends_within_reasoning(self, prompt: str, marks: ReasoningMarks) -> bool:
         """Return whether a prompt ends inside the reply's reasoning, which the template or a prefill has opened."""
         before, opening, after = prompt.rpartition(marks.opening)
         if not opening or not after.strip():
@@ -118,12 +118,12 @@ def response_parser_of(template: ChatTemplate) -> ResponseParser:
     """Find out what replies look like under a chat template, by rendering a few conversations with it."""
     eos = template.tokenizer.eos_token
     configured_stops = [*getattr(template.tokenizer, "model_stops", ()), eos]
-    with_answer = template.attempt([QUESTION, _MARKED_ANSWER])
+    with_answer = template.try_render([SAMPLE_QUESTION, _MARKED_ANSWER])
     with_reasoning = _render_showing_reasoning(template, _MARKED_ANSWER)
 
     # A token between the reasoning and the answer must not end a reply, whatever else it ends.
-    between = with_reasoning.partition(_REASONING_SENTINEL)[2].partition(MARKER)[0]
-    mid_reply_tokens = set(template.added.findall(between)) - {eos}
+    between = with_reasoning.partition(_REASONING_SENTINEL)[2].partition(SENTINEL)[0]
+    mid_reply_tokens = set(template.added_token_pattern.findall(between)) - {eos}
     last_stop, earlier_stop = _answer_stops(template, configured_stops, mid_reply_tokens)
     after_answer = last_stop or eos
     candidates = (after_answer, earlier_stop, *configured_stops)
@@ -131,25 +131,27 @@ def response_parser_of(template: ChatTemplate) -> ResponseParser:
     after_calls = _tool_call_stop(template, answer_stops) or after_answer
     stops = list(dict.fromkeys([after_answer, after_calls, *answer_stops]))
 
-    prompt = template.attempt([QUESTION], prompt=True)
-    marks = _reasoning_marks(prompt, with_reasoning or _render_showing_reasoning(template, calling("b")))
+    prompt = template.try_render([SAMPLE_QUESTION], prompt=True)
+    marks = _reasoning_marks(prompt, with_reasoning or _render_showing_reasoning(template, tool_call_turn("b")))
     answer_opening = ""
     if with_answer.startswith(prompt):
-        answer_opening = with_answer[len(prompt) :].partition(MARKER)[0].strip()
-    heading = prompt.removeprefix(template.attempt([QUESTION]))
-    after_question = template.attempt([{**QUESTION, "content": MARKER}], prompt=True).rpartition(MARKER)[2]
+        answer_opening = with_answer[len(prompt) :].partition(SENTINEL)[0].strip()
+    heading = prompt.removeprefix(template.try_render([SAMPLE_QUESTION]))
+    after_question = template.try_render([{**SAMPLE_QUESTION, "content": SENTINEL}], prompt=True).rpartition(SENTINEL)[
+        2
+    ]
     prompt_ending = heading if heading and after_question.endswith(heading) else after_question
     return ResponseParser(
-        after_answer=after_answer,
-        after_calls=after_calls,
+        answer_stop=after_answer,
+        tool_call_stop=after_calls,
         stops=tuple(stops),
         marks=marks,
         reads_reasoning=bool(with_reasoning),
         answer_opening=answer_opening,
-        plain_ending="" if last_stop else with_answer.rpartition(MARKER)[2],
+        plain_ending="" if last_stop else with_answer.rpartition(SENTINEL)[2],
         markers=TurnMarkers(template, _find_turn_markers(template, stops, marks)),
         prompt_ending=prompt_ending.partition(marks.opening)[0].strip(),
-        reply_heading=heading if template.added.match(heading) else "",
+        reply_heading=heading if template.added_token_pattern.match(heading) else "",
     )
 
 
@@ -171,7 +173,7 @@ def _render_showing_reasoning(template: ChatTemplate, reply: Message) -> str:
     Return an empty string if the template does not print the reasoning either way.
     """
     for kwargs in (None, _THINKING_ON):
-        text = template.attempt([QUESTION, reply | _MARKED_REASONING], kwargs=kwargs)
+        text = template.try_render([SAMPLE_QUESTION, reply | _MARKED_REASONING], kwargs=kwargs)
         if _REASONING_SENTINEL in text:
             return text
     return ""
@@ -184,17 +186,19 @@ def _answer_stops(
 
     Either is None if there is no such token. Of several tokens after an answer, one of `configured_stops` is preferred.
     """
-    text = template.attempt([QUESTION, _MARKED_ANSWER])
-    if MARKER not in text:
+    text = template.try_render([SAMPLE_QUESTION, _MARKED_ANSWER])
+    if SENTINEL not in text:
         return template.tokenizer.eos_token, None
-    after_last = text.rpartition(MARKER)[2]
-    longer_text = template.attempt([QUESTION, _MARKED_ANSWER, _MARKED_QUESTION, {**_MARKED_ANSWER, "content": "b"}])
-    after_earlier = longer_text.partition(MARKER)[2].partition(_QUESTION_SENTINEL)[0]
+    after_last = text.rpartition(SENTINEL)[2]
+    longer_text = template.try_render(
+        [SAMPLE_QUESTION, _MARKED_ANSWER, _MARKED_QUESTION, {**_MARKED_ANSWER, "content": "b"}]
+    )
+    after_earlier = longer_text.partition(SENTINEL)[2].partition(_QUESTION_SENTINEL)[0]
     earlier_stop = _leading_token(template, after_earlier)
     if not after_last.strip():  # as in GLM, where a turn ends only as the next begins
         return earlier_stop, None
 
-    tokens = [token for token in template.added.findall(after_last) if token not in mid_reply_tokens]
+    tokens = [token for token in template.added_token_pattern.findall(after_last) if token not in mid_reply_tokens]
     if not tokens:
         return None, None
     last_stop = next((token for token in tokens if token in configured_stops and token in after_earlier), tokens[0])
@@ -203,13 +207,13 @@ def _answer_stops(
 
 def _tool_call_stop(template: ChatTemplate, answer_stops: list[str]) -> str | None:
     """Return the token with which a template ends a turn of tool calls, or None if it has none or prints no calls."""
-    takes_two_calls = bool(template.attempt([QUESTION, calling("b", "c")]))
-    reply = calling(MARKER, MARKER) if takes_two_calls else calling(MARKER)
-    text = template.attempt([QUESTION, reply])
-    if MARKER not in text:
+    takes_two_calls = bool(template.try_render([SAMPLE_QUESTION, tool_call_turn("b", "c")]))
+    reply = tool_call_turn(SENTINEL, SENTINEL) if takes_two_calls else tool_call_turn(SENTINEL)
+    text = template.try_render([SAMPLE_QUESTION, reply])
+    if SENTINEL not in text:
         return None
-    *between_calls, after_calls = text.split(MARKER)[1:]
-    tokens = template.added.findall(after_calls)
+    *between_calls, after_calls = text.split(SENTINEL)[1:]
+    tokens = template.added_token_pattern.findall(after_calls)
     for token in tokens:
         if token in answer_stops:
             return token
@@ -217,13 +221,13 @@ def _tool_call_stop(template: ChatTemplate, answer_stops: list[str]) -> str | No
     if tokens and after_calls.rstrip().endswith(tokens[-1]) and not any(tokens[-1] in part for part in between_calls):
         return tokens[-1]
     # The turn may end only with the token that begins the tool's result.
-    with_results = template.attempt([QUESTION, reply, *map(_result_of, reply["tool_calls"])])
+    with_results = template.try_render([SAMPLE_QUESTION, reply, *map(_result_of, reply["tool_calls"])])
     return _leading_token(template, with_results.removeprefix(text)) if with_results.startswith(text) else None
 
 
 def _leading_token(template: ChatTemplate, text: str) -> str | None:
     """Return the added token with which a text begins after any spaces, or None."""
-    token = template.added.match(text.lstrip())
+    token = template.added_token_pattern.match(text.lstrip())
     return token[0] if token else None
 
 
@@ -231,7 +235,7 @@ def _result_of(call: Json) -> Message:
     return {"role": "tool", "name": "look", "tool_call_id": call["id"], "content": "d"}
 
 
-def _find_turn_markers(template: ChatTemplate, stops: list[str], marks: Marks) -> set[str]:
+def _find_turn_markers(template: ChatTemplate, stops: list[str], marks: ReasoningMarks) -> set[str]:
     """Return the added tokens with which a template says where a turn begins or ends, and whose turn it is.
 
     The tags around reasoning and tool calls are not among them: people write those into their replies, and mean them.
@@ -241,16 +245,16 @@ def _find_turn_markers(template: ChatTemplate, stops: list[str], marks: Marks) -
 
     def render(turns: list[Message], tools: list[Json] | None = None, prompt: bool = False) -> str:
         # A system turn keeps out any default system prompt, whose words are not the template's structure.
-        return template.attempt([_MARKED_SYSTEM, *turns], tools, prompt) or template.attempt(turns, tools, prompt)
+        return template.try_render([_MARKED_SYSTEM, *turns], tools, prompt) or template.try_render(turns, tools, prompt)
 
     def tokens_in(text: str) -> set[str]:
-        return set(template.added.findall(text))
+        return set(template.added_token_pattern.findall(text))
 
     added_tokens = template.tokenizer.added_tokens_decoder.values()
     special_tokens = {token.content for token in added_tokens if token.special}
     markers: set[str] = set()
     exchange = [_MARKED_QUESTION, _MARKED_ANSWER]
-    for text in (render(exchange), render([*exchange, QUESTION], prompt=True)):
+    for text in (render(exchange), render([*exchange, SAMPLE_QUESTION], prompt=True)):
         preamble, _, after_first_question = text.partition(_QUESTION_SENTINEL)
         # The words that a template puts first may mention ordinary added tokens, such as the user's own.
         before_system = preamble.partition(_SYSTEM_SENTINEL)[0].rstrip()
@@ -258,18 +262,18 @@ def _find_turn_markers(template: ChatTemplate, stops: list[str], marks: Marks) -
         markers |= tokens_in(after_first_question)
 
     # In gpt-oss, reasoning is a turn of its own, which ends as a question does.
-    around_question = tokens_in(render([QUESTION]))
+    around_question = tokens_in(render([SAMPLE_QUESTION]))
     if marks.closing not in around_question:
         markers -= tokens_in(marks.opening + marks.closing) - around_question
 
-    call = calling("b")
+    call = tool_call_turn("b")
     tools = [{"type": "function", "function": _LOOK_TOOL}]
-    with_result = render([QUESTION, call, _result_of(call["tool_calls"][0])], tools)
-    markers |= (tokens_in(with_result) - tokens_in(render([QUESTION, call]))) & special_tokens
+    with_result = render([SAMPLE_QUESTION, call, _result_of(call["tool_calls"][0])], tools)
+    markers |= (tokens_in(with_result) - tokens_in(render([SAMPLE_QUESTION, call]))) & special_tokens
     return ((markers - _TAGS_WITHIN_REPLY) | {*stops}) & {token.content for token in added_tokens}
 
 
-def _reasoning_marks(prompt: str, with_reasoning: str) -> Marks:
+def _reasoning_marks(prompt: str, with_reasoning: str) -> ReasoningMarks:
     """Return the marks around the reasoning sentinel in a rendering, or `<think>` tags if it has no tag on each side.
 
     `prompt` is the generation prompt for the rendering's question.
@@ -278,9 +282,9 @@ def _reasoning_marks(prompt: str, with_reasoning: str) -> Marks:
     tags_before = list(_TAG.finditer(before))
     closing = _TAG.search(after)
     if not closing or not tags_before:
-        return THINK
+        return THINK_MARKS
     # The prompt may hold the opening, and switching thinking on may have changed the text before the question.
     prompt_end = shared_length_before_tag(prompt, before) if before.startswith(prompt) else len(before)
     opening = before[min(prompt_end, tags_before[-1].start()) :].strip()
-    separator = after.partition(MARKER)[0] if MARKER in after else after[: closing.end()]
-    return Marks(opening, separator, closing[0])
+    separator = after.partition(SENTINEL)[0] if SENTINEL in after else after[: closing.end()]
+    return ReasoningMarks(opening, separator, closing[0])

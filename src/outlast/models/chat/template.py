@@ -18,11 +18,11 @@ Message = dict[str, Any]
 Templates = str | dict[str, str]
 """A tokenizer has one chat template, or several by name."""
 
-MARKER = "Zq7marker7qZ"
+SENTINEL = "Zq7marker7qZ"
 """A sentinel that stands in for a turn's text, to show where a template puts it. No template escapes or splits it."""
-REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The keys under which different templates read a turn's reasoning."""
-QUESTION: Message = {"role": "user", "content": "a"}
+SAMPLE_QUESTION: Message = {"role": "user", "content": "a"}
 """A user's turn with which to try a template."""
 
 # What `with_defaults` writes before the text of a system prompt.
@@ -48,7 +48,7 @@ class ChatTemplate:
         """The template's Jinja; for a tokenizer with several templates, that of all."""
         self._now = now
         added_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        self.added = any_of({*added_tokens, tokenizer.eos_token})
+        self.added_token_pattern = any_of({*added_tokens, tokenizer.eos_token})
         """Matches EOS, and any added token that is more than spaces."""
 
     def render(
@@ -70,7 +70,7 @@ class ChatTemplate:
             ]
         return self._render_as_given(messages, tools, prompt, kwargs)
 
-    def attempt(
+    def try_render(
         self,
         messages: list[Message],
         tools: list[Json] | None = None,
@@ -97,18 +97,20 @@ class ChatTemplate:
     @cached_property
     def takes_parts(self) -> bool:
         """Whether the template reads a turn's content only as a list of parts, as some vision models' templates do."""
-        shows_text = self._prints_sentinel([{"role": "user", "content": MARKER}])
-        return not shows_text and self._prints_sentinel([{"role": "user", "content": as_parts(MARKER)}])
+        shows_text = self._prints_sentinel([{"role": "user", "content": SENTINEL}])
+        return not shows_text and self._prints_sentinel([{"role": "user", "content": as_parts(SENTINEL)}])
 
     @cached_property
     def _calls_need_null_content(self) -> bool:
         """Whether the template prints a turn's tool calls only if its content is None, and not if it is empty."""
-        shows_beside_empty = self._prints_sentinel([QUESTION, calling(MARKER, content="")])
-        return not shows_beside_empty and self._prints_sentinel([QUESTION, calling(MARKER, content=None)])
+        shows_beside_empty = self._prints_sentinel([SAMPLE_QUESTION, tool_call_turn(SENTINEL, content="")])
+        return not shows_beside_empty and self._prints_sentinel(
+            [SAMPLE_QUESTION, tool_call_turn(SENTINEL, content=None)]
+        )
 
     def _prints_sentinel(self, messages: list[Message]) -> bool:
         try:
-            return MARKER in self._render_as_given(messages, None, False, None)
+            return SENTINEL in self._render_as_given(messages, None, False, None)
         except TemplateRefused:
             return False
 
@@ -134,7 +136,7 @@ class ChatTemplate:
             raise TemplateRefused(f"the chat template refuses the row ({cause})") from None
 
 
-def calling(*values: str, content: str | None = "") -> Message:
+def tool_call_turn(*values: str, content: str | None = "") -> Message:
     """Return an assistant's turn with which to try a template. It has a call of the tool `look` for each value."""
     # Mistral's templates want ids of nine characters.
     calls = [

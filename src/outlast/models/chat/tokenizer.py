@@ -13,8 +13,8 @@ from outlast.job.settings.section import as_list
 from outlast.job.yaml_files import read_text
 from outlast.models.chat.byte_level import bytes_tokenizer, trained_tokenizer
 from outlast.models.chat.prompt_form import split_form
-from outlast.models.chat.template import MARKER, QUESTION, ChatTemplate, as_parts, map_templates, with_defaults
-from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.chat.template import SAMPLE_QUESTION, SENTINEL, ChatTemplate, as_parts, map_templates, with_defaults
+from outlast.models.hub.origins import PRETRAINED_KEY, origin_of
 from outlast.storage.records import Json
 
 GENERATION_CONFIG = "generation_config.json"
@@ -102,24 +102,24 @@ def tokenizer_folder(spec: ModelSpec) -> Path | None:
     name = spec.tokenizer_name
     if not name:
         return None
-    model = spec if name == spec.pretrained else spec.about(name)
-    return origin_of(model, key=_tokenizer_key(spec)).holding("tokenizer_config.json")
+    model = spec if name == spec.pretrained else spec.for_other_model(name)
+    return origin_of(model, key=_tokenizer_key(spec)).folder_with("tokenizer_config.json")
 
 
 def generation_settings(spec: ModelSpec) -> Json:
     """Return the content of the pretrained model's `generation_config.json`, or an empty dict if there is none."""
     if not spec.pretrained:
         return {}
-    file = origin_of(spec).holding(GENERATION_CONFIG) / GENERATION_CONFIG
+    file = origin_of(spec).folder_with(GENERATION_CONFIG) / GENERATION_CONFIG
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
     except (ValueError, TypeError) as error:
-        raise InputError(f"{file} is not a JSON object ({error}). Mend it, or remove it.", KEY) from None
+        raise InputError(f"{file} is not a JSON object ({error}). Mend it, or remove it.", PRETRAINED_KEY) from None
 
 
 def _tokenizer_key(spec: ModelSpec) -> str:
     """Return the job setting that decides the tokenizer, for errors."""
-    return "model.tokenizer" if spec.tokenizer else KEY
+    return "model.tokenizer" if spec.tokenizer else PRETRAINED_KEY
 
 
 def _stored_tokenizer(name: str, spec: ModelSpec) -> PreTrainedTokenizerBase:
@@ -162,7 +162,7 @@ def _set_template_from_file(tokenizer: PreTrainedTokenizerBase, path: Path) -> N
     key = "data.chat_template"
     try:
         tokenizer.chat_template = read_text(path).replace("\r\n", "\n")
-        content = as_parts(MARKER) if ChatTemplate(tokenizer).takes_parts else MARKER
+        content = as_parts(SENTINEL) if ChatTemplate(tokenizer).takes_parts else SENTINEL
         text = tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
     except InputError as error:
         raise InputError(str(error), key) from None
@@ -170,14 +170,16 @@ def _set_template_from_file(tokenizer: PreTrainedTokenizerBase, path: Path) -> N
         raise InputError(f"{path}:{error.lineno}: {error.message} Fix the template's Jinja.", key) from None
     except Exception as error:  # a template is a program, and can raise anything
         raise InputError(f"{path}: the template fails on a single user turn: {error}", key) from None
-    if MARKER not in text:
+    if SENTINEL not in text:
         raise InputError(f"{path}: the template prints no message. It must loop over `messages`.", key)
 
 
 def _set_template_defaults(tokenizer: PreTrainedTokenizerBase, spec: ModelSpec) -> None:
     """Write the job's `data.system` and `data.template_kwargs` into the tokenizer's chat template, as its defaults."""
     template = ChatTemplate(tokenizer)
-    if spec.system and MARKER not in template.attempt([{"role": "system", "content": MARKER}, QUESTION], prompt=True):
+    if spec.system and SENTINEL not in template.try_render(
+        [{"role": "system", "content": SENTINEL}, SAMPLE_QUESTION], prompt=True
+    ):
         fix = "Put its text into the prompts with data.format, or set data.chat_template to one that has."
         raise InputError(f"data.system cannot be used: the chat template has no system turn. {fix}", "data.system")
     system = as_parts(spec.system) if spec.system and template.takes_parts else spec.system

@@ -36,26 +36,26 @@ class TurnMarkers:
     def __init__(self, template: ChatTemplate, markers: Collection[str]) -> None:
         self.tokens = frozenset(markers)
         self._tokenizer = template.tokenizer
-        self._added_token = template.added
+        self._added_token = template.added_token_pattern
         self._marker_ids = frozenset(self._tokenizer.convert_tokens_to_ids(list(markers)))
         self._marker = any_of(markers)
         # Text that holds the flag itself is flagged too, so that taking flags out gives it back.
         self._texts_to_flag = (*markers, QUOTE_FLAG)
         self._marker_or_flag = any_of(self._texts_to_flag)
 
-    def flagged(self, value: Any) -> Any:
+    def flag_quoted(self, value: Any) -> Any:
         """Put the flag into each turn marker in a user's text, or in all the text within a list or a dict."""
         if isinstance(value, str):
             if not any(map(value.__contains__, self._texts_to_flag)):  # several times as fast as the pattern
                 return value
             return re.sub(f"(?={self._marker_or_flag.pattern}).", rf"\g<0>{QUOTE_FLAG}", value, flags=re.DOTALL)
         if isinstance(value, dict):
-            return {self.flagged(key): self.flagged(item) for key, item in value.items()}
+            return {self.flag_quoted(key): self.flag_quoted(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.flagged(item) for item in value]
+            return [self.flag_quoted(item) for item in value]
         return value
 
-    def shown(self, text: str) -> str:
+    def plain_text(self, text: str) -> str:
         """Return flagged text as people read it: with the markers that it quotes, and without the real ones."""
         return self._marker.sub("", text).replace(QUOTE_FLAG, "")
 
@@ -79,7 +79,7 @@ class TurnMarkers:
         is_quoted = iter(quoted_in_order)
 
         def flag_if_quoted(marker: re.Match[str]) -> str:
-            return self.flagged(marker[0]) if next(is_quoted, False) else marker[0]
+            return self.flag_quoted(marker[0]) if next(is_quoted, False) else marker[0]
 
         return self._marker_or_flag.sub(flag_if_quoted, text)
 

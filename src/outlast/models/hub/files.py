@@ -23,7 +23,7 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from outlast.errors import InputError
 from outlast.models.hub.retries import with_retries
 from outlast.runs.views.reader import open_reader
-from outlast.storage.cache import cache_folder, cached_folder, digest, remembered, replace_file, stamp_of
+from outlast.storage.cache import cache_folder, cached_folder, cached_text, hash_values, replace_file, stamp_of
 
 log = logging.getLogger("outlast")
 
@@ -34,7 +34,7 @@ SMALL_FILES = [
 ]
 # Files that an export copies as they are. They are no part of a run's identity.
 PROCESSOR_FILES = ["*processor_config.json", "chat_template.json"]
-MORE_TEMPLATES = "additional_chat_templates"
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 """The folder in which transformers keeps a tokenizer's named chat templates."""
 ADAPTER_CONFIG = "adapter_config.json"
 # In order of preference. Each may also be stored as shards, with an index.
@@ -77,7 +77,7 @@ def model_digest(name: str, revision: str | None = None) -> str:
     """
     folder, commit = model_folder(name, revision, weights=False, key="model.pretrained")
     if is_adapter(folder):
-        return digest(commit or _folder_digest(folder, "adapter_*"), model_digest(*base_of_adapter(folder)))
+        return hash_values(commit or _folder_digest(folder, "adapter_*"), model_digest(*base_of_adapter(folder)))
     return commit or _folder_digest(folder, "pytorch_model*.bin")
 
 
@@ -139,7 +139,7 @@ def _folder_digest(folder: Path, other_weights: str) -> str:
                     hasher.update(block)
         return hasher.hexdigest()
 
-    return remembered("model_digests", [(str(file.resolve()), *stamp_of(file)) for file in files], hash_files)
+    return cached_text("model_digests", [(str(file.resolve()), *stamp_of(file)) for file in files], hash_files)
 
 
 def _export_of_run(name: str, key: str) -> Path:
@@ -210,7 +210,7 @@ def _download_small_files(name: str, revision: str | None) -> Path:
     patterns = [*SMALL_FILES, *PROCESSOR_FILES, ADAPTER_CONFIG]
     files = _list_files(name, commit)
     small_files = [file for file in files if "/" not in file and _matches_any(file, patterns)]
-    small_files += [file for file in files if fnmatch(file, f"{MORE_TEMPLATES}/*.jinja")]
+    small_files += [file for file in files if fnmatch(file, f"{NAMED_TEMPLATES_FOLDER}/*.jinja")]
     if not small_files:
         raise InputError(f"{name} has no config.json and no tokenizer. Give a model in transformers' format.")
     with disable_progress_bars():
@@ -227,8 +227,8 @@ def _model_info(name: str, revision: str | None) -> hub.ModelInfo:
 
 def _list_files(name: str, commit: str) -> list[str]:
     """Return the names of the files in a commit. The list is cached, so that a restart asks the hub nothing."""
-    # This does not use `remembered`: the hub's errors are OSErrors, which it would report as the cache's own.
-    listing_file = cache_folder("hub_listings") / digest(hub.constants.HF_HUB_CACHE, name, commit)
+    # This does not use `cached_text`: the hub's errors are OSErrors, which it would report as the cache's own.
+    listing_file = cache_folder("hub_listings") / hash_values(hub.constants.HF_HUB_CACHE, name, commit)
     with suppress(FileNotFoundError, ValueError):
         return list(json.loads(listing_file.read_bytes()))
     # Some mirrors serve a commit's files, but list only a branch's. `snapshot_download` fails on those.

@@ -21,10 +21,10 @@ from transformers import PreTrainedModel
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.training import Lora
-from outlast.models.configs import BAD_VALUES, first_line
+from outlast.models.configs import BAD_CONFIG_ERRORS, first_line
 from outlast.models.hub.files import model_folder
 from outlast.models.hub.origins import origin_of
-from outlast.models.loading.lora_targets import targets_of
+from outlast.models.loading.lora_targets import lora_targets_of
 from outlast.models.loading.nf4 import without_importing_bitsandbytes
 from outlast.models.parts import text_layers
 
@@ -47,7 +47,7 @@ def add_adapters(
 
 def _new_config(model: PreTrainedModel, lora: Lora, tokens: Sequence[int]) -> LoraConfig:
     """Return peft's config for the job's `model.lora`, under which the embeddings of `tokens` are trained too."""
-    layers, experts = targets_of(model, lora)
+    layers, experts = lora_targets_of(model, lora)
     if tokens and any(name.rpartition(".")[2] in ("embed_tokens", "lm_head") for name in layers):
         cause = "peft cannot both adapt the embeddings or the output layer and train the rows of new tokens."
         raise InputError(f"{cause} Leave those out of model.lora.targets.", "model.lora.targets")
@@ -79,7 +79,7 @@ def continued_adapter(spec: ModelSpec) -> Path | None:
 def _agrees_with_job(folder: Path, lora: Lora) -> bool:
     """Return whether each of the job's LoRA settings is either the saved adapter's own or left at its default."""
     defaults = Lora()
-    for name, saved_value in settings_in(folder).items():
+    for name, saved_value in saved_lora_settings(folder).items():
         if getattr(lora, name) not in (saved_value, getattr(defaults, name)):
             return False
     return not lora.targets or set(lora.targets) == _read_config(folder).target_modules
@@ -96,7 +96,7 @@ def _leaves_base_model_alone(folder: Path) -> bool:
     return all(".lora_" in key or ".trainable_tokens" in key for key in load_peft_weights(str(folder), "cpu"))
 
 
-def settings_in(folder: Path) -> dict[str, Any]:
+def saved_lora_settings(folder: Path) -> dict[str, Any]:
     """Return a saved adapter's rank, alpha and use of DoRA, under the names of the job's `model.lora`."""
     config = _read_config(folder)
     return {"rank": config.r, "alpha": float(config.lora_alpha), "dora": config.use_dora}
@@ -146,7 +146,7 @@ def _read_config(folder: Path) -> LoraConfig:
     model_folder(str(folder), weights=True, key="model.pretrained")
     try:
         config = PeftConfig.from_pretrained(str(folder))
-    except BAD_VALUES as error:
+    except BAD_CONFIG_ERRORS as error:
         raise InputError(f"{folder}: peft cannot read the adapter: {first_line(error)}.", "model.pretrained") from error
     if not isinstance(config, LoraConfig):
         cause = f"{folder} holds a {type(config).__name__.removesuffix('Config')} adapter, and only LoRA is read."
@@ -205,21 +205,21 @@ def name_in_adapter_file(name: str) -> str:
     return name.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector").replace(".default", "")
 
 
-def own_name(path: str) -> str:
+def name_without_adapters(path: str) -> str:
     """Return the name that a layer or weight of a model with adapters has in the same model without them."""
     return path.removeprefix("base_model.model.").replace(".base_layer", "").removesuffix(".token_adapter")
 
 
-def token_rows(adapted: nn.Module) -> dict[str, str]:
+def trained_token_layers(adapted: nn.Module) -> dict[str, str]:
     """Find the embedding weights of which only some tokens' rows are trained.
 
     Return, for each such weight's name in the base model, the path of peft's layer that holds the trained rows.
     """
     layers = {path: layer for path, layer in adapted.named_modules() if path.endswith(".token_adapter")}
-    return {f"{own_name(path)}.weight": path for path, layer in layers.items() if not layer.tied_adapter}
+    return {f"{name_without_adapters(path)}.weight": path for path, layer in layers.items() if not layer.tied_adapter}
 
 
-def magnitudes(model: nn.Module) -> Iterator[tuple[Any, Any, int]]:
+def dora_magnitudes(model: nn.Module) -> Iterator[tuple[Any, Any, int]]:
     """Yield each DoRA magnitude vector, its base layer's weight, and the dimension of that weight for the inputs.
 
     A magnitude vector starts as the norms of the weight along that dimension.

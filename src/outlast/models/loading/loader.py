@@ -15,18 +15,18 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from outlast.devices.hardware import DTYPES, Device
 from outlast.job.resolved import ModelSpec
-from outlast.models.configs import is_quantized, load_config, new_tokens, read_config
+from outlast.models.configs import is_quantized, load_config, new_tokens, read_stored_config
 from outlast.models.families import family_of
 from outlast.models.hub.files import base_of_adapter, is_adapter
-from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.hub.origins import PRETRAINED_KEY, origin_of
 from outlast.models.loading import adapters
 from outlast.models.loading.merge import for_inference
 from outlast.models.loading.nf4 import without_importing_bitsandbytes
-from outlast.models.loading.placement import DeviceMap, Placement, Target, place
+from outlast.models.loading.placement import DeviceMap, Placement, Target, choose_placement
 from outlast.models.loading.starting_model import empty_model, starting_model
-from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
 from outlast.models.parts import tower_weights
-from outlast.models.rounding import narrowed, nearest_loses_update
+from outlast.models.rounding import nearest_loses_update, round_keeping_update
 
 Weights = Mapping[str, Tensor] | None
 """The trained weights of a checkpoint, by the names of `trained_weights`. None stands for the starting model."""
@@ -107,7 +107,7 @@ def load_trained(
         uses_main_memory = any(str(target) == "cpu" for target in placement.device_map.values())
         if weights is not None and not spec.pretrained and not uses_main_memory:
             # The checkpoint has every weight, so there is no need to draw a starting model in main memory first.
-            model = assembled(empty_model(spec, config, dtype), weights, placement)
+            model = fill_empty_model(empty_model(spec, config, dtype), weights, placement)
             _keep_updated_norms_in_fp32(spec, model, weights)
             return model.eval()
 
@@ -146,7 +146,7 @@ def _keep_updated_norms_in_fp32(spec: ModelSpec, model: PreTrainedModel, weights
             layer.register_forward_hook(lambda _, inputs, output: output.to(dtype))
 
 
-def assembled(model: PreTrainedModel, weights: Mapping[str, Tensor], placement: Placement) -> PreTrainedModel:
+def fill_empty_model(model: PreTrainedModel, weights: Mapping[str, Tensor], placement: Placement) -> PreTrainedModel:
     """Fill a model that has no weights from `weights`, which must have all of them, and return it.
 
     Each weight goes straight to its device in the placement, so that main memory never holds the whole model.
@@ -178,7 +178,9 @@ def load_model(
         model_without_weights = empty_model(spec, config, DTYPES[precision])
     # An offloaded weight is read again from its file, so only a model that is just as it is stored can be offloaded.
     is_as_stored = bool(spec.pretrained) and weights is None and not spec.quantize
-    placement = place(model_without_weights, device, may_quantize=bool(spec.quantize), may_offload=is_as_stored)
+    placement = choose_placement(
+        model_without_weights, device, may_quantize=bool(spec.quantize), may_offload=is_as_stored
+    )
     if not is_quantized(config):
         return load_trained(spec, tokenizer, weights, precision, placement)
     # compressed-tensors draws four progress bars that have no switch, and unpacks its weights in the first pass.
@@ -196,7 +198,7 @@ def load_folder(
     whole_spec = whole_model_of(spec, folder)
     model = load_model(whole_spec, tokenizer, None, precision, device)
     if not is_adapter(folder):
-        _round_again_keeping_updates(model, folder, read_config(whole_spec, KEY))
+        _round_again_keeping_updates(model, folder, read_stored_config(whole_spec, PRETRAINED_KEY))
         return model
     with without_importing_bitsandbytes(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Unsupported layer")
@@ -217,18 +219,18 @@ def _round_again_keeping_updates(model: PreTrainedModel, folder: Path, stored_co
     stored_dtype = stored_config.dtype
     if model.dtype in (torch.float32, stored_dtype) or stored_dtype == torch.bfloat16 or is_quantized(stored_config):
         return
-    stored = Files(folder)
-    naming = Naming(model, stored.shapes)
+    stored = StoredTensors(folder)
+    naming = WeightMapping(model, stored.shapes)
     for name, weight in model.named_parameters():
         if name in naming and not weight.is_meta:
-            weight.copy_(narrowed(name, naming.read(name, stored), weight.dtype))
+            weight.copy_(round_keeping_update(name, naming.read(name, stored), weight.dtype))
 
 
 def whole_model_of(spec: ModelSpec, folder: Path) -> ModelSpec:
     """Return the spec of the model in `folder` or, if the folder holds an adapter, of the adapter's base model."""
     if not is_adapter(folder):
-        return spec.about(str(folder))
-    base = spec.about(*base_of_adapter(folder))
+        return spec.for_other_model(str(folder))
+    base = spec.for_other_model(*base_of_adapter(folder))
     # Adapters are right only over the weights that they were trained on: dequantized, grown, and perhaps in 4 bits.
     is_the_jobs_model = spec.pretrained and origin_of(spec).folder.resolve() == origin_of(base).folder.resolve()
     return base.changed(trains=True, quantize=spec.quantize if is_the_jobs_model else None)

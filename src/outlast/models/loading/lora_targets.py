@@ -16,7 +16,7 @@ _ALSO_KNOWN_AS = {
 """For a layer or a stack of experts, the names that it or its parts have in other models and in stored files."""
 
 
-def targets_of(model: PreTrainedModel, lora: Lora) -> tuple[list[str], list[str]]:
+def lora_targets_of(model: PreTrainedModel, lora: Lora) -> tuple[list[str], list[str]]:
     """Return what `model.lora` adapts, as peft's `target_modules` (layers) and `target_parameters` (experts).
 
     With no `lora.targets`, that is every hidden linear layer and every stack of experts. Raise InputError for a target

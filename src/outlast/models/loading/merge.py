@@ -15,8 +15,8 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from outlast.models.configs import is_quantized
-from outlast.models.loading.adapters import own_name
-from outlast.models.rounding import narrowed
+from outlast.models.loading.adapters import name_without_adapters
+from outlast.models.rounding import round_keeping_update
 
 
 @torch.no_grad()
@@ -59,7 +59,7 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
     # The adapters of one layer's several weights wrap each other, and the innermost must go first.
     for path, layer in reversed(_adapter_layers(model).items()):
         base_layer = layer.get_base_layer()
-        weight_name = weight_key(layer)
+        weight_name = adapted_weight_name(layer)
         weight = getattr(base_layer, weight_name, None)
         if weight is None or weight.is_meta:
             continue
@@ -67,12 +67,14 @@ def merged(adapted: PeftModel) -> PreTrainedModel:
         weight.data = weight.data.float()
         layer.merge()
         merged_weight = getattr(base_layer, weight_name)
-        merged_weight.data = narrowed(f"{own_name(path)}.{weight_name}", merged_weight.data, dtype)
+        merged_weight.data = round_keeping_update(
+            f"{name_without_adapters(path)}.{weight_name}", merged_weight.data, dtype
+        )
         model.set_submodule(path, base_layer)
     return adapted.merge_and_unload()
 
 
-def weight_key(layer: LoraLayer) -> str:
+def adapted_weight_name(layer: LoraLayer) -> str:
     """Return the name of the weight that a LoRA layer adapts in its base layer: `weight`, or a stack of experts."""
     return getattr(layer, "parameter_name", "weight")
 

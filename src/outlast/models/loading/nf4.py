@@ -61,7 +61,7 @@ def quantization_config(model: nn.Module, layer_names: list[str], dtype: torch.d
     )
 
 
-def rounded(weight: Tensor, layer: nn.Module) -> Tensor:
+def quantize_and_dequantize(weight: Tensor, layer: nn.Module) -> Tensor:
     """Quantize a layer's weight to nf4 and back, which gives the values that the layer has in training."""
     import_bitsandbytes()
     from bitsandbytes import functional

@@ -30,27 +30,27 @@ class Placement:
     in_4_bits: bool = False
 
 
-def place(empty_model: nn.Module, device: torch.device, may_quantize: bool, may_offload: bool) -> Placement:
+def choose_placement(empty_model: nn.Module, device: torch.device, may_quantize: bool, may_offload: bool) -> Placement:
     """Return the fastest placement that the model fits in. `empty_model` need have no weights, only their shapes.
 
     In order, the choices are: `device`, or all GPUs if `device` has no index; the same in 4 bits; and offloading to
     main memory or disk, from where each weight is fetched when it is used. If none fits, all goes on `device` anyway.
     """
-    if device_map := fit(empty_model, _rooms(device), in_4_bits=False):
+    if device_map := fit_into_rooms(empty_model, _rooms(device), in_4_bits=False):
         return Placement(device_map)
-    if may_quantize and (device_map := fit(empty_model, _rooms(device), in_4_bits=True)):
+    if may_quantize and (device_map := fit_into_rooms(empty_model, _rooms(device), in_4_bits=True)):
         return Placement(device_map, in_4_bits=True)
     if may_offload and device.index is None:
         main_memory = _rooms(CPU) if is_gpu(device) else ()
         rooms = chain(_rooms(device), main_memory, [("disk", math.inf)])
-        device_map = fit(empty_model, rooms, in_4_bits=False)
+        device_map = fit_into_rooms(empty_model, rooms, in_4_bits=False)
         # The model computes on its first layer's device, which therefore cannot be the disk.
         if device_map and next(iter(device_map.values())) != "disk":
             return Placement(device_map)
     return Placement({"": device}, in_4_bits=may_quantize)
 
 
-def fit(empty_model: nn.Module, rooms: Iterable[Room], in_4_bits: bool) -> DeviceMap | None:
+def fit_into_rooms(empty_model: nn.Module, rooms: Iterable[Room], in_4_bits: bool) -> DeviceMap | None:
     """Fill each room in turn with whole layers, and return where each went, or None if some are left over."""
     quantized = _linear_weights_in_blocks(empty_model) if in_4_bits else set()
     remaining_rooms = iter(rooms)

@@ -12,15 +12,15 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from outlast.models.configs import is_quantized
 from outlast.models.hub.files import model_digest
-from outlast.models.hub.origins import Origin
+from outlast.models.hub.origins import ModelOrigin
 from outlast.models.loading.dequantize import dequantized
-from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
 from outlast.models.loading.weight_files import write_weights
 from outlast.storage.cache import cached_folder
 
 
 def folder_matching_config(
-    origin: Origin,
+    origin: ModelOrigin,
     stored_config: PretrainedConfig,
     config: PretrainedConfig,
     make_empty_model: Callable[[], PreTrainedModel],
@@ -37,7 +37,7 @@ def folder_matching_config(
         return origin.folder
 
     def write(folder: Path) -> None:
-        stored = Files(origin.folder)
+        stored = StoredTensors(origin.folder)
         tensors: Iterable[tuple[str, Tensor]] = stored.items()
         if must_dequantize:
             dtype = stored_config.dtype if stored_config.dtype in (torch.float16, torch.float32) else torch.bfloat16
@@ -58,7 +58,7 @@ def _with_rows_for_new_tokens(
     for key, tensor in tensors:
         if stored_vocab_size < vocab_size and tensor.shape[:1] == (stored_vocab_size,):
             # Another weight may have that many rows by chance, but it has not grown in the model.
-            names_in_model = Naming(empty_model, {key: tuple(tensor.shape)}).groups
+            names_in_model = WeightMapping(empty_model, {key: tuple(tensor.shape)}).groups
             if any(len(model_weights[name]) == vocab_size for name in names_in_model):
                 tensor = torch.cat([tensor, _new_rows(tensor, vocab_size - stored_vocab_size)])
         yield key, tensor

@@ -18,10 +18,10 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from outlast.job.resolved import ModelSpec
 from outlast.models.configs import load_config
 from outlast.models.hub.files import weight_files
-from outlast.models.loading.adapters import continued_adapter, token_rows
+from outlast.models.loading.adapters import continued_adapter, trained_token_layers
 from outlast.models.loading.loader import choose_trained_weights, prepare_for_training
 from outlast.models.loading.starting_model import empty_model, random_model, starting_model, weights_folder
-from outlast.models.loading.stored_weights import Files, Naming
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
 
 Cut = Callable[[Tensor], Tensor]
 """Takes a whole weight, and returns the view of it that is this rank's slice."""
@@ -103,9 +103,9 @@ def _copy_trained_token_rows(
     adapted: PeftModel, source: PreTrainedModel, spec: ModelSpec, config: PretrainedConfig
 ) -> None:
     """Set the embedding rows that peft trains to their stored values. peft copied them from a stand-in of zeros."""
-    for weight_name, layer_path in token_rows(adapted).items():
-        stored = Files(weights_folder(spec, config))
-        naming = Naming(source, stored.shapes)
+    for weight_name, layer_path in trained_token_layers(adapted).items():
+        stored = StoredTensors(weights_folder(spec, config))
+        naming = WeightMapping(source, stored.shapes)
         # A tied weight has several names, and the files may hold it under any of them.
         weight = source.get_parameter(weight_name)
         aliases = [name for name, other in source.named_parameters(remove_duplicate=False) if other is weight]

@@ -14,9 +14,9 @@ from transformers.utils import logging
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
-from outlast.models.configs import BAD_VALUES, auto_class, first_line, read_config
+from outlast.models.configs import BAD_CONFIG_ERRORS, auto_class, first_line, read_stored_config
 from outlast.models.hub.files import model_digest
-from outlast.models.hub.origins import KEY, origin_of
+from outlast.models.hub.origins import PRETRAINED_KEY, origin_of
 from outlast.models.loading import adapters, merge, nf4
 from outlast.models.loading.placement import DeviceMap
 from outlast.models.loading.rewrite import folder_matching_config
@@ -61,7 +61,7 @@ def random_model(spec: ModelSpec, config: PretrainedConfig, dtype: torch.dtype) 
     """Return the model with newly initialized weights, or raise InputError if the config makes no model."""
     try:
         return auto_class(config, spec).from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
-    except BAD_VALUES as error:
+    except BAD_CONFIG_ERRORS as error:
         if "allocate memory" in str(error):
             raise
         key = "model.pretrained" if spec.pretrained else "model.architecture"
@@ -91,7 +91,7 @@ def weights_folder(spec: ModelSpec, config: PretrainedConfig) -> Path:
     If `model.pretrained` names an adapter, the files have that adapter merged in, unless the job trains it further.
     """
     origin = origin_of(spec, weights=True)
-    stored_config = read_config(spec, KEY)
+    stored_config = read_stored_config(spec, PRETRAINED_KEY)
     base_folder = folder_matching_config(origin, stored_config, config, lambda: _throwaway_empty_model(spec, config))
     adapter = origin.adapter
     if not adapter or adapters.continued_adapter(spec):
@@ -103,7 +103,7 @@ def weights_folder(spec: ModelSpec, config: PretrainedConfig) -> Path:
             model = _load_pretrained(spec.changed(quantize=None), base_folder, deepcopy(config), dtype, None)
             merge.merged(adapters.load_adapter(model, adapter)).save_pretrained(folder)
 
-    if scratch.holds(adapter):
+    if scratch.is_temporary_path(adapter):
         # The adapter is a temporary copy of one checkpoint, so the cache should not keep a whole model for it.
         merged_folder = adapter / "merged"
         if not merged_folder.exists():
@@ -128,7 +128,7 @@ def _load_pretrained(
     options = {}
     if spec.quantize:
         skeleton = _throwaway_empty_model(spec, config)
-        layer_names = nf4.nf4_layers(skeleton, spec, read_config(spec, KEY))
+        layer_names = nf4.nf4_layers(skeleton, spec, read_stored_config(spec, PRETRAINED_KEY))
         options["quantization_config"] = nf4.quantization_config(skeleton, layer_names, dtype)
     offloads_to_disk = device_map is not None and "disk" in device_map.values()
     try:
@@ -152,7 +152,7 @@ def _load_pretrained(
     lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if lacking:
         cause = f"{name}: {len(lacking)} of the weights that its config.json needs are missing or of another shape"
-        raise InputError(f"{cause}, such as {min(lacking)}. Give a whole causal language model.", KEY)
+        raise InputError(f"{cause}, such as {min(lacking)}. Give a whole causal language model.", PRETRAINED_KEY)
     if spec.quantize:
         nf4.keep_trainable(model)
     model.name_or_path = name

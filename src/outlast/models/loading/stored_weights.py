@@ -27,7 +27,7 @@ from outlast.models.hub.files import WEIGHT_FILES, weight_files
 Shape = tuple[int, ...]
 
 
-class Files(Mapping[str, Tensor]):
+class StoredTensors(Mapping[str, Tensor]):
     """The tensors in a model's folder, by the keys that they are stored under. Each is read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
@@ -86,7 +86,7 @@ def _load_torch_file(file: Path) -> dict[str, Tensor]:
 
 
 @dataclass
-class Group:
+class WeightGroup:
     """Stored tensors that together become one or more of the model's weights. Most often, one tensor becomes one."""
 
     converter: WeightConverter | None
@@ -97,7 +97,7 @@ class Group:
     """The shape of each weight that the tensors become, by its name in the model."""
 
 
-class Naming:
+class WeightMapping:
     """The mapping, in both directions, between the tensors in a model's files and the weights of the loaded model.
 
     Here a "key" is a tensor's name in the files, and a "name" is a weight's name in the model.
@@ -108,7 +108,7 @@ class Naming:
         self._model = model
         self._transforms = get_model_conversion_mapping(model)
         self.shapes = shapes
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, WeightGroup] = {}
         """Each group, by the name of the first weight that it becomes."""
         self.unused: list[str] = []
         """The keys that the model has no weight for, such as multi-token prediction layers that other runtimes read."""
@@ -121,7 +121,7 @@ class Naming:
             self._group_name_of_weight |= dict.fromkeys(weights, group_name)
 
     @classmethod
-    def usual(cls, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Self:
+    def as_saved(cls, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Self:
         """Return the mapping for files that `save_pretrained` would write from these weights of the model.
 
         In such files a stack of experts is most often stored as one tensor for each expert.
@@ -133,14 +133,14 @@ class Naming:
         """Return whether the files hold the model's weight of that name."""
         return name in self._group_name_of_weight
 
-    def group_of(self, name: str) -> Group:
+    def group_of(self, name: str) -> WeightGroup:
         return self.groups[self._group_name_of_weight[name]]
 
     def read(self, name: str, files: Mapping[str, Tensor]) -> Tensor:
         """Return the model's weight of that name, made from the stored tensors as transformers would make it."""
         return self._convert_group(self._group_name_of_weight[name], files)[name]
 
-    def as_stored(self, group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def as_stored(self, group: WeightGroup, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Convert the model's weights of one group, given by name, back into the tensors of the files, by key."""
         if not group.converter:
             (tensor,) = tensors.values()
@@ -164,7 +164,7 @@ class Naming:
                 name = key
                 pattern = None
             if name in weights:
-                group = self.groups.setdefault(name, Group(converter_of_pattern.get(pattern)))
+                group = self.groups.setdefault(name, WeightGroup(converter_of_pattern.get(pattern)))
                 group.keys[key] = pattern
             else:
                 self.unused.append(key)

@@ -12,11 +12,11 @@ from itertools import islice
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.job.paths import Kind, map_paths
+from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.matches import Function
 from outlast.job.stored.files import StoredFile
-from outlast.job.uploads import MOST_FILES, UPLOAD, is_allowed, is_model_file, without_split
+from outlast.job.uploads import MAX_UPLOADED_FILES, UPLOAD_PREFIX, is_allowed, is_model_file, without_split
 from outlast.job.yaml_files import parse_yaml, read_text
 from outlast.runs import layout
 from outlast.runs.views.reader import open_reader
@@ -27,7 +27,7 @@ _WORKDIR = "workdir"
 _MARKS_OF_A_SKIPPED_FOLDER = {layout.JOURNAL, "pyvenv.cfg", "server.lock"}
 
 
-def pack(job: Job, account: Json, include_stored: bool = True) -> tuple[Json, dict[str, Path]]:
+def collect_upload(job: Job, account: Json, include_stored: bool = True) -> tuple[Json, dict[str, Path]]:
     """Return the job's settings with local paths changed to `upload://`, and the local files by their uploaded names.
 
     `account["trusted"]` says whether the user may run code there. `account["allowed"]` lists the folders that the other
@@ -42,11 +42,11 @@ def pack(job: Job, account: Json, include_stored: bool = True) -> tuple[Json, di
         if settings.type == "gauntlet":
             key = f"evals.{name}.data_root"
             if upload.add_gauntlet_data(key, settings.tasks, settings.data_root):
-                tree["evals"][name]["data_root"] = f"{UPLOAD}{key}"
+                tree["evals"][name]["data_root"] = f"{UPLOAD_PREFIX}{key}"
     eval_texts = _eval_texts_that_may_name_files(job)
     needs_workdir = _runs_users_code(job) or bool(eval_texts)
     if account["trusted"] and needs_workdir and upload.add_workdir([job.params, *eval_texts]):
-        tree["workdir"] = f"{UPLOAD}{_WORKDIR}"
+        tree["workdir"] = f"{UPLOAD_PREFIX}{_WORKDIR}"
     return tree, upload.files
 
 
@@ -61,7 +61,7 @@ class _Upload:
         self.files: dict[str, Path] = {}
         """The local path of each file, by its name in the upload."""
 
-    def add_path(self, key: str, kind: Kind, path: str) -> str:
+    def add_path(self, key: str, kind: PathKind, path: str) -> str:
         """Add the files that the setting `key` names by `path`, and return the value for the setting to have instead.
 
         A hub's name, a URL and a path that the other machine can read are returned unchanged.
@@ -83,12 +83,12 @@ class _Upload:
             local = _hf_export_of(local, key)
         if local.is_file():
             self._add_files(key, local.parent, [local.name])
-            return f"{UPLOAD}{key}/{local.name}"
+            return f"{UPLOAD_PREFIX}{key}/{local.name}"
         if local.is_dir():
             self._add_folder(key, local, is_model=kind == "model")
-            return f"{UPLOAD}{key}{suffix}"
+            return f"{UPLOAD_PREFIX}{key}{suffix}"
         if kind == "data" and (pattern := self._add_glob(key, local)):
-            return f"{UPLOAD}{key}/{pattern}"
+            return f"{UPLOAD_PREFIX}{key}/{pattern}"
         if self._is_trusted:
             return path  # It may exist on the server.
         raise InputError(f"{key}: {path} does not exist here, and is not in a folder that the server allows.", key)
@@ -115,7 +115,7 @@ class _Upload:
         """Add the cached file of a frame or function that was given from Python as `path`, and return its new path."""
         file = stored.require_cached(key)
         self._add_files(key, file.parent, [file.name])
-        return f"{UPLOAD}{key}/{file.name}{path.removeprefix(stored.url)}"
+        return f"{UPLOAD_PREFIX}{key}/{file.name}{path.removeprefix(stored.url)}"
 
     def _add_code(self, key: str, file: Path) -> str:
         """Add a Python file together with the Python files around it, which it may import, and return its new path."""
@@ -125,7 +125,7 @@ class _Upload:
             folder, root = key, file.parent
         name = str(file.relative_to(root))
         self._add_files(folder, root, [name, *_walk(root, ".py")])
-        return f"{UPLOAD}{folder}/{name}"
+        return f"{UPLOAD_PREFIX}{folder}/{name}"
 
     def _add_folder(self, key: str, folder: Path, is_model: bool) -> None:
         """Add a folder's files. Of a model only the top level goes, and for an untrusted user only its model files."""
@@ -141,7 +141,7 @@ class _Upload:
         root = next(parent for parent in path.parents if parent.is_dir())
         pattern = str(path.relative_to(root))
         matches = glob.iglob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
-        names = list(islice((name for name in matches if (root / name).is_file()), MOST_FILES + 1))
+        names = list(islice((name for name in matches if (root / name).is_file()), MAX_UPLOADED_FILES + 1))
         if not names:
             return None
         self._add_files(key, root, names)
@@ -149,13 +149,15 @@ class _Upload:
 
     def _add_files(self, folder: str, root: Path, names: Iterable[str]) -> None:
         """Add files, named relative to the local `root`, to a folder of the upload. Refuses too many files."""
-        for name in islice(names, MOST_FILES + 1):
+        for name in islice(names, MAX_UPLOADED_FILES + 1):
             self.files[f"{folder}/{name}"] = root / name
-        if len(self.files) > MOST_FILES:
-            raise InputError(f"{root}: a job may upload {MOST_FILES:,} files. Join small ones, or use a shared folder.")
+        if len(self.files) > MAX_UPLOADED_FILES:
+            raise InputError(
+                f"{root}: a job may upload {MAX_UPLOADED_FILES:,} files. Join small ones, or use a shared folder."
+            )
 
 
-def _file_part(path: str, kind: Kind) -> str:
+def _file_part(path: str, kind: PathKind) -> str:
     """Return a setting's path without the `:function` after a Python file, or the `:split` after a dataset."""
     if kind == "code":
         return path.rpartition(":")[0]
@@ -184,7 +186,7 @@ def _runs_users_code(job: Job) -> bool:
     for section in (job.train, *job.evals.values()):
         if isinstance(getattr(section, "match", None), Function):
             return True
-        if any(reward.code for reward in getattr(section, "rewards", ())):
+        if any(reward.function_path for reward in getattr(section, "rewards", ())):
             return True
     return False
 

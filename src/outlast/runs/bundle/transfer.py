@@ -16,9 +16,9 @@ from outlast.errors import InputError
 from outlast.job.loader import validate_job
 from outlast.job.paths import map_paths
 from outlast.job.settings.job import Job
-from outlast.job.uploads import UPLOAD, is_inner_path
+from outlast.job.uploads import UPLOAD_PREFIX, is_inner_path
 from outlast.runs import layout
-from outlast.runs.bundle.files import pack
+from outlast.runs.bundle.files import collect_upload
 from outlast.runs.bundle.stored_files import fetch_stored_files
 from outlast.storage.hashed_files import check_file, digest, scratch_folder, size_and_hash
 from outlast.storage.records import Json
@@ -31,7 +31,7 @@ _FOLDER_PATTERN = _FOLDER_PREFIX + "[0-9a-f]{16}"
 
 
 @dataclass(frozen=True)
-class Luggage:
+class InputBundle:
     """A job together with the local files that have to travel with it."""
 
     job: Job
@@ -44,9 +44,9 @@ class Luggage:
     @classmethod
     def of(cls, job: Job, url: str, shared: list[str]) -> Self:
         """Collect the files that a job needs for the run at `url`. Files in a `shared` folder do not travel."""
-        tree, files = pack(job, {"trusted": True, "allowed": shared}, include_stored=False)
+        tree, files = collect_upload(job, {"trusted": True, "allowed": shared}, include_stored=False)
         folder = Path(_FOLDER_PREFIX + digest(url.encode())[:16])
-        moved = map_paths(tree, lambda _key, _kind, path: re.sub(f"^{UPLOAD}", f"{folder}/", path))
+        moved = map_paths(tree, lambda _key, _kind, path: re.sub(f"^{UPLOAD_PREFIX}", f"{folder}/", path))
         return cls(validate_job(moved, job.places), folder, files)
 
     def link(self) -> None:
@@ -57,7 +57,7 @@ class Luggage:
             partial.symlink_to(file)
             partial.replace(self.folder / name)
 
-    def in_own_words(self, message: str) -> str:
+    def with_original_paths(self, message: str) -> str:
         """Return a message with each path in `folder` replaced by the path under which the user knows that file."""
         # Longest first, since one name may be the beginning of another.
         for name in sorted(self.files, key=len, reverse=True):

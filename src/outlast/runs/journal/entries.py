@@ -8,12 +8,12 @@ from enum import StrEnum, auto
 from typing import Literal, TypedDict
 
 from outlast.runs import layout
-from outlast.storage.hashed_files import Stored
+from outlast.storage.hashed_files import StoredFile
 from outlast.storage.records import Json
 
 Outcome = Literal["running", "completed", "preempted", "stopped", "failed", "hung", "lost"]
 """How an attempt ended, or `running` while it has not."""
-Files = dict[str, Stored]
+Files = dict[str, StoredFile]
 """The size and hash of each file of a folder, by relative name."""
 
 
@@ -65,7 +65,7 @@ class Score(TypedDict, total=False):
     spread: dict[str, Json]
     """For each metric, statistics such as its standard error and its number of rows."""
     notes: list[str]
-    rows: Stored
+    rows: StoredFile
     """The size and hash of the file of scored rows."""
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Files, Score
-from outlast.storage.hashed_files import Stored
+from outlast.storage.hashed_files import StoredFile
 from outlast.storage.records import Json, Message
 from outlast.system.signals import StoppedError
 
@@ -68,7 +68,7 @@ class Progress(Message):
     beat: int = 0
     """A counter that keeps rising for as long as the training thread has not hung."""
     facts: Json = field(default_factory=dict)
-    metrics_file: Stored | None = None
+    metrics_file: StoredFile | None = None
     """The size and hash of the attempt's metrics that are stored so far."""
     phases: dict[str, float] = field(default_factory=dict)
     """The seconds spent in each named phase."""

@@ -48,7 +48,7 @@ class RunMetadata(Message):
 
 
 # While these facts stay the same, a resumed run repeats the bits of an undisturbed one.
-EXACTNESS = (
+EXACT_RESUME_FACTS = (
     *("precision", "micro_batch_tokens", "activation_checkpointing", "kernels", "matmuls", "gpu_kernels"),
     *("parallelism", "shard_ranks", "mixed_precision", "reduces_once"),
     *("threads", "ranks", "processor", "packages"),
@@ -59,8 +59,8 @@ _ONLY_SHOWN = (
     *("pinned_memory", "hardware", "peak_memory", "phases", "warning", "parent_order"),
 )
 # `evals_fit` is not reserved, because a user's loop may record it for the supervisor to act on.
-RESERVED_NAMES = {*(fact.name for fact in fields(RunMetadata)), *EXACTNESS, *_ONLY_SHOWN} - {"evals_fit"}
-SPIKE = "spike."
+RESERVED_NAMES = {*(fact.name for fact in fields(RunMetadata)), *EXACT_RESUME_FACTS, *_ONLY_SHOWN} - {"evals_fit"}
+SPIKE_PREFIX = "spike."
 """The prefix of the numbered facts in which the built-in loop records its decisions about loss spikes."""
 _LOOP_PREFIX = "loop."
 

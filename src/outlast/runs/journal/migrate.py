@@ -8,7 +8,7 @@ from outlast.storage.records import Json
 _SECTIONS_WITH_RULES = ("model", "data")
 
 
-def upgraded(job: Json) -> Json:
+def upgrade_job(job: Json) -> Json:
     """Return a stored job without the `rules` settings, by which 0.2.0 repeated the behaviour of 0.1.0."""
     job = dict(job)
     for name in _SECTIONS_WITH_RULES:

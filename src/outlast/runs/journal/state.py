@@ -28,8 +28,8 @@ from outlast.runs.journal.entries import (
     Work,
 )
 from outlast.runs.journal.messages import Progress
-from outlast.runs.journal.metadata import EXACTNESS, RunMetadata
-from outlast.runs.journal.migrate import left_to_migrate, upgraded
+from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, RunMetadata
+from outlast.runs.journal.migrate import left_to_migrate, upgrade_job
 from outlast.storage.records import Json
 
 
@@ -177,7 +177,7 @@ class RunState:
         return sum(attempt.seconds for attempt in self.attempts)
 
     @property
-    def known(self) -> RunMetadata:
+    def metadata(self) -> RunMetadata:
         """The recorded facts that outlast itself acts on, as typed fields."""
         return RunMetadata.load(self.facts_for_workers)
 
@@ -239,7 +239,7 @@ class RunState:
             case Queued():
                 self._reopen()
                 self.run_id = entry.run_id
-                self.job = self.job or upgraded(entry.job)
+                self.job = self.job or upgrade_job(entry.job)
                 self.queued = entry.handle
             case Claimed():
                 self._claim(entry, time)
@@ -280,7 +280,7 @@ class RunState:
         self.holder = entry.holder
         self.queued = None
         self.run_id = entry.run_id
-        self.job = upgraded(entry.job)
+        self.job = upgrade_job(entry.job)
         self.unmigrated = left_to_migrate(entry.job)
         self.content = entry.content
         self.keys = entry.keys
@@ -312,7 +312,7 @@ class RunState:
     def _record_facts(self, facts: Json) -> None:
         """Merge new facts in, noting each change to a fact on which an exact resume depends."""
         for name, value in facts.items():
-            if name in EXACTNESS and name in self.facts and self.facts[name] != value:
+            if name in EXACT_RESUME_FACTS and name in self.facts and self.facts[name] != value:
                 change = {"attempt": len(self.attempts), "name": name, "old": self.facts[name], "new": value}
                 self.changes.append(change)
         self.facts = self.facts | facts

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from outlast.errors import InputError, OutlastError
-from outlast.job.paths import Kind, map_paths
+from outlast.job.paths import PathKind, map_paths
 from outlast.runs import layout
 from outlast.runs.journal.journal import Journal
 from outlast.runs.views.reader import locate
@@ -31,7 +31,7 @@ class _Input(NamedTuple):
     """A path or URL that a job reads, and the setting that names it."""
 
     key: str
-    kind: Kind
+    kind: PathKind
     path: str
 
 
@@ -122,7 +122,7 @@ def _inputs_of(job: Json) -> list[_Input]:
     """Return all that a job reads, with local paths resolved. For a LoRA adapter, that includes its base model."""
     inputs = []
 
-    def collect(key: str, kind: Kind, path: str) -> str:
+    def collect(key: str, kind: PathKind, path: str) -> str:
         if not path.startswith("/"):
             inputs.append(_Input(key, kind, path.rstrip("/")))
             return path

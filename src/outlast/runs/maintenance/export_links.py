@@ -16,7 +16,7 @@ from outlast.runs import layout
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import Result, RunState
 from outlast.runs.views.status import published_exports
-from outlast.storage.hashed_files import Stored, check_file, check_size, scratch_folder
+from outlast.storage.hashed_files import StoredFile, check_file, check_size, scratch_folder
 from outlast.storage.local_store import link_or_copy
 from outlast.storage.store import Store
 from outlast.system.files import sync_path
@@ -74,7 +74,7 @@ def path_to_show(run_path: str, export_name: str, export_path: str) -> str:
     return export_path
 
 
-def is_as_written(store: Store, path: str, stored: Stored) -> bool:
+def is_as_written(store: Store, path: str, stored: StoredFile) -> bool:
     """Return whether a file still has the size and hash with which the run wrote it.
 
     Of a large file in a bucket only the size is checked, since nobody edits weights in place there.

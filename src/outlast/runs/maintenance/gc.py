@@ -105,7 +105,7 @@ def plan_collection(journal: Journal, neighbours: Iterable[str], everything: boo
     _refuse_if_live(journal)
     if not state.ended:
         raise InputError(f"{store.url} is interrupted, and has not ended. Continue it, or remove it with outlast rm.")
-    chosen = ranking.chosen(state)
+    chosen = ranking.checkpoint_to_ship(state)
     best_and_last = [checkpoint for checkpoint in state.stored if checkpoint in (chosen, state.checkpoints[-1])]
     irreplaceable = _irreplaceable(store, state, best_and_last)
 
@@ -194,9 +194,9 @@ def _why_export_lacks_weights(store: Store, state: RunState, export: Result) -> 
         return f"{name} is a GGUF file, from which no other format can be made"
     if settings["format"] not in ("hf", "adapter"):
         return f"{name} is quantized to {settings['format']}"
-    if settings.get("dtype") not in (None, "fp32", state.known.precision):
+    if settings.get("dtype") not in (None, "fp32", state.metadata.precision):
         return f"{name} is rounded to {settings['dtype']}"
-    if may_lack_its_update(state.unmigrated, settings, state.known.precision):
+    if may_lack_its_update(state.unmigrated, settings, state.metadata.precision):
         return f"{name} may have lost a small update to rounding (repeat outlast run to write it again)"
     try:
         for file, stored in export.files.items():

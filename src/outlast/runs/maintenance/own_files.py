@@ -168,7 +168,7 @@ class _Ownership:
         for result in self._state.results.values():
             if result.path == try_path and result.files:
                 return self._is_listed(path, file, name, result.files)
-        report = self._store.read_message(layout.ending(try_path, "export"), ExitReport)
+        report = self._store.read_message(layout.exit_report(try_path, "export"), ExitReport)
         if report and report.files:
             return name == layout.CARD or self._is_listed(path, file, name, report.files)
         # If the export was never written whole, nobody was told of its folder, so all that is there is the run's.

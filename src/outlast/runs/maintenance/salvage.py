@@ -43,7 +43,7 @@ def salvage_hint(store: Store, state: RunState) -> str:
     )
 
 
-def salvaged(store: Store, state: RunState, step: int) -> CheckpointCommitted | None:
+def salvage_checkpoint(store: Store, state: RunState, step: int) -> CheckpointCommitted | None:
     """Return a commit for the checkpoint at `step` that the journal does not list, or None if there is no usable one.
 
     The checkpoint's manifest has to be taken on trust, but it still gives a hash for every other file.
@@ -59,7 +59,7 @@ def salvaged(store: Store, state: RunState, step: int) -> CheckpointCommitted | 
     return CheckpointCommitted(attempt, step, manifest_hash, size=sum(file["size"] for file in files.values()))
 
 
-def is_sealed(store: Store, checkpoint_path: str) -> bool:
+def has_manifest(store: Store, checkpoint_path: str) -> bool:
     """Return whether a checkpoint's folder has its manifest, which is written only after all its other files."""
     return layout.MANIFEST in store.names(checkpoint_path)
 
@@ -71,7 +71,7 @@ def _unlisted_checkpoints(store: Store, state: RunState) -> dict[int, int]:
     for attempt in _numbers_in(store, "attempts"):
         for step in _numbers_in(store, layout.checkpoints(attempt)):
             path = layout.checkpoint(attempt, step)
-            if path not in listed and is_sealed(store, path):
+            if path not in listed and has_manifest(store, path):
                 attempt_by_step[step] = attempt
     return attempt_by_step
 
@@ -101,7 +101,7 @@ def _unrecorded_checkpoints(store: Store, attempt: Attempt) -> Iterator[str]:
     for step in _numbers_in(store, layout.checkpoints(attempt.number)):
         path = layout.checkpoint(attempt.number, step)
         receipts = (layout.receipt(attempt.number, step, rank) for rank in range(attempt.ranks))
-        if step > attempt.committed_step and is_sealed(store, path) and not all(map(store.appears, receipts)):
+        if step > attempt.committed_step and has_manifest(store, path) and not all(map(store.appears, receipts)):
             yield path
 
 

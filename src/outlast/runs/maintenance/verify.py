@@ -73,7 +73,7 @@ def _damaged_files(store: Store, state: RunState) -> Iterator[_Damage]:
         if rows := result.score.get("rows"):
             folder, _, name = layout.rows(result.path, result.work.name).rpartition("/")
             folders.append((folder, {name: rows}))
-    if prompts_hash := state.known.trained_prompts:
+    if prompts_hash := state.metadata.trained_prompts:
         read_prompts = partial(read_checked, store, layout.trained_prompts(prompts_hash), prompts_hash)
         for problem in _damage_found_by(read_prompts):
             yield _Damage(layout.PROMPTS, problem)

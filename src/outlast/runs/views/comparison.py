@@ -35,7 +35,7 @@ _HOW_ROWS_ARE_TAKEN = ("train", "validation", "shuffle", "skip_steps", "split")
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ComparedRun:
     """A run that is compared with others."""
 
     status: Json
@@ -67,7 +67,7 @@ class Comparison:
     """What keeps the runs from sharing their main figure. They may still share a stand-in."""
 
 
-def compare(entrants: Sequence[Entrant]) -> Comparison:
+def compare(entrants: Sequence[ComparedRun]) -> Comparison:
     """Choose the first figure that all scored runs share. If they share none, choose each run's own main figure."""
     figures_by_run = [list(_figures_of(entrant)) for entrant in entrants]
     main_figures = [figures[0] if figures else None for figures in figures_by_run]
@@ -108,7 +108,7 @@ def _differences(figures: list[Figure]) -> list[str]:
     return [label for label in labels if any(basis.get(label) != bases[0].get(label) for basis in bases)]
 
 
-def _figures_of(entrant: Entrant) -> Iterator[Figure]:
+def _figures_of(entrant: ComparedRun) -> Iterator[Figure]:
     """Yield a run's main figure, which is the score of the checkpoint that it ships, and then any stand-ins for it.
 
     The main figure is that of `best.metric`, or else of the first eval, or else the loop's last reported loss.
@@ -140,7 +140,7 @@ def _reported_figure(status: Json) -> Figure | None:
     return Figure(metric, value, lower_is_better, [_reported_basis(status, is_last_step=not best)])
 
 
-def _eval_figures(entrant: Entrant, eval_name: str, metric: str) -> Iterator[Figure]:
+def _eval_figures(entrant: ComparedRun, eval_name: str, metric: str) -> Iterator[Figure]:
     """Yield the figure of an eval's metric, and then its stand-ins. An empty `metric` means the eval's main one."""
     settings = entrant.status["settings"]
     result = _shipped_result(entrant.status, eval_name)
@@ -181,7 +181,7 @@ def _is_lower_better(result: Json, metric: str) -> bool:
     return metric == "loss" or bool(result["spread"].get(metric, {}).get("lower_is_better"))
 
 
-def eval_bases(entrant: Entrant, result: Json, metric: str) -> list[Basis]:
+def eval_bases(entrant: ComparedRun, result: Json, metric: str) -> list[Basis]:
     """Return the bases of one metric in an eval's result, the strictest first.
 
     Runs always share the metric if they score the same tokens. For right answers and for bits per byte, which do not

@@ -2,7 +2,7 @@
 
 from outlast.runs.journal import entries
 from outlast.runs.journal.entries import Entry, Work
-from outlast.runs.journal.metadata import EXACTNESS, SPIKE
+from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, SPIKE_PREFIX
 from outlast.runs.journal.state import RunState
 from outlast.storage.records import Json
 from outlast.text import counted, metrics_text
@@ -60,11 +60,11 @@ def _facts_text(facts: Json, before: RunState) -> str:
     """Describe the changes to exactness and the loss spikes among newly recorded facts, or else list their names."""
     sentences = []
     for name, value in facts.items():
-        if name in EXACTNESS and name in before.facts:
+        if name in EXACT_RESUME_FACTS and name in before.facts:
             sentences.append(change_text(name, before.facts[name], value))
     for name, spike in facts.items():
         # Only the built-in loop, whose job has a model, records spikes. A user's loop may use any name.
-        if name.startswith(SPIKE) and before.job["model"]:
+        if name.startswith(SPIKE_PREFIX) and before.job["model"]:
             rows = f" Rows: {', '.join(spike['rows'])}" if spike["rows"] else ""
             sentences.append(spike["message"] + rows)
     return "; ".join(sentences) or f"recorded {', '.join(facts)}"

@@ -11,7 +11,7 @@ from outlast.runs.views.spreadsheets import write_csv
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read
 
-MOST_ROWS = 10_000
+MAX_ROWS = 10_000
 # Keys that a row takes from the run's status as they are. The CSV has one group near its start and one at its end.
 _FIRST_KEYS = ("name", "state", "step", "steps", "used_seconds", "created", "updated")
 _LAST_KEYS = ("reached_step", "saved_step", "message")
@@ -61,7 +61,7 @@ class Listing:
         except OutlastError as error:
             return {"state": "unreadable", "message": str(error)}
         if has_ended:
-            if len(self._ended) > 2 * MOST_ROWS:
+            if len(self._ended) > 2 * MAX_ROWS:
                 self._ended.clear()
             self._ended[location] = _CachedRow(identity, entries, row)
         return row

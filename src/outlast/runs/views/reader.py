@@ -15,7 +15,7 @@ from outlast.runs.views.status import last_seen, lost_steps, open_progress, publ
 from outlast.storage.hashed_files import get_folder, read_checked
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read, to_json
-from outlast.storage.streams import by_step, merge_streams, read_stream
+from outlast.storage.streams import merge_by_step, merge_streams, read_stream
 
 
 class RunReader:
@@ -67,7 +67,7 @@ class RunReader:
 
     def metrics(self) -> Iterator[Json]:
         """Yield one row of metrics for each step, in order. A step that was lost and taken again appears once."""
-        return by_step(self._surviving_rows(layout.metrics))
+        return merge_by_step(self._surviving_rows(layout.metrics))
 
     def rollouts(self) -> Iterator[Json]:
         """Yield the `step` and the `rows` of each step that kept some of its sampled answers."""
@@ -186,7 +186,7 @@ class RunReader:
 
 def _default_checkpoint(state: RunState) -> CheckpointCommitted | None:
     """Return the checkpoint that commands use when they are given no step: the best, or else the last."""
-    return ranking.chosen(state) or state.checkpoint(state.step)
+    return ranking.checkpoint_to_ship(state) or state.checkpoint(state.step)
 
 
 def locate(run: str | os.PathLike[str]) -> str:

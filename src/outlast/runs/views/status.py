@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from outlast.job.recorded import as_shown
+from outlast.job.recorded import without_bulky_settings
 from outlast.runs import layout, ranking
 from outlast.runs.journal.entries import CheckpointCommitted, Work
 from outlast.runs.journal.messages import ABANDONED, WAIT_FOR_DATA, Progress
 from outlast.runs.journal.state import Attempt, Result, RunState
 from outlast.storage.records import Json
 from outlast.storage.store import Store
-from outlast.storage.streams import renamed
+from outlast.storage.streams import rename_reserved
 
 
 def open_progress(store: Store, state: RunState) -> Progress:
@@ -51,7 +51,7 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "step": max(state.step, latest.step) if is_live or state.trained else state.step,
         "reached_step": max(state.step, latest.step),
         "saved_step": state.step,
-        "steps": state.known.steps,
+        "steps": state.metadata.steps,
         "used_seconds": state.used_seconds + progress.seconds,
         "created": state.created,
         "updated": max(state.updated, progress.time),
@@ -74,7 +74,7 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "warnings": list(state.warnings.values()),
         "facts": state.facts | {"peak_memory": peak_memory or None, "phases": latest.phases},
         "content": state.content,
-        "settings": as_shown(state.job),
+        "settings": without_bulky_settings(state.job),
     }
 
 
@@ -142,7 +142,7 @@ def lost_steps(state: RunState, attempt: Attempt, progress: Progress) -> int:
 
 
 def _best_status(state: RunState) -> Json | None:
-    best = ranking.chosen(state) if state.job.get("best") else None
+    best = ranking.checkpoint_to_ship(state) if state.job.get("best") else None
     if not best:
         return None
     return {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)}
@@ -153,7 +153,7 @@ def exports(state: RunState) -> list[Result]:
 
     It is the result for the checkpoint to ship, or else the export's newest result.
     """
-    shipped = ranking.chosen(state)
+    shipped = ranking.checkpoint_to_ship(state)
     newest = {}
     of_shipped = {}
     for result in state.results.values():
@@ -214,7 +214,7 @@ def with_scores(rows: Iterable[Json], scores: dict[int, Json]) -> Iterator[Json]
     """
     score_names = {name for row in scores.values() for name in row} - {"step"}
     for row in rows:
-        metrics = row if score_names.isdisjoint(row) else renamed(row, score_names)
+        metrics = row if score_names.isdisjoint(row) else rename_reserved(row, score_names)
         yield metrics | scores.get(row["step"], {})
 
 
@@ -268,7 +268,7 @@ def speed_of(state: RunState, progress: Progress) -> Json:
     for _, attempt_progress in _attempts_with_progress(state, progress):
         if attempt_progress.step_seconds:
             measured = attempt_progress
-    metadata = state.known
+    metadata = state.metadata
     seconds_left = None
     if progress and metadata.steps and measured.step_seconds:
         seconds_left = (metadata.steps - measured.step) * measured.step_seconds
@@ -284,7 +284,7 @@ def _mfu(state: RunState, tokens_per_second: float | None) -> float | None:
     """Return the model's FLOP/s as a share of all ranks' peak FLOP/s, or None if that is not known."""
     if (state.job.get("train") or {}).get("rewards"):
         return None  # The tokens are generated, and only some of them then get a backward pass.
-    metadata = state.known
+    metadata = state.metadata
     peak_flops = metadata.matrix_rate
     if not (tokens_per_second and metadata.flops_per_token and peak_flops):
         return None
@@ -298,7 +298,7 @@ def _time_spent(state: RunState, progress: Progress, is_live: bool) -> Json:
     two. Goodput is `training` divided by the time from the first step to the last.
     """
     spent = dict.fromkeys(("training", "data", "setup", "blocked", "lost", "restarts", "paused"), 0.0)
-    spent["setup"] = state.known.prepare_seconds
+    spent["setup"] = state.metadata.prepare_seconds
     first_step_began = 0.0
     last_step_ended = 0.0
     previous: Attempt | None = None

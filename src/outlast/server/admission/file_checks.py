@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.job.paths import Kind, map_paths
-from outlast.job.uploads import UPLOAD, is_allowed, is_inner_path, is_model_file
+from outlast.job.paths import PathKind, map_paths
+from outlast.job.uploads import UPLOAD_PREFIX, is_allowed, is_inner_path, is_model_file
 from outlast.job.yaml_files import parse_yaml, read_text
 from outlast.server.admission.job_checks import check_config, check_generation_kwargs, needs_trust
-from outlast.server.rules import Rules
+from outlast.server.config import ServerConfig
 from outlast.storage.records import Json
 
 _MAX_CONFIG_BYTES = 4 << 20
@@ -17,16 +17,16 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer_config.json
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
-def check_uploads(stored_job: Json, file_by_name: Mapping[str, Path], server_config: Rules) -> None:
+def check_uploads(stored_job: Json, file_by_name: Mapping[str, Path], server_config: ServerConfig) -> None:
     """Refuse a job whose uploaded files could make it run code, or read files that it has not been allowed.
 
     This is for users who are not trusted. The job must have passed `job_checks` already.
     """
 
-    def check(key: str, kind: Kind, path: str) -> str:
-        if not path.startswith(UPLOAD):
+    def check(key: str, kind: PathKind, path: str) -> str:
+        if not path.startswith(UPLOAD_PREFIX):
             return path
-        name = path.removeprefix(UPLOAD)
+        name = path.removeprefix(UPLOAD_PREFIX)
         if key.startswith("evals.") and key.split(".")[2] == "tasks":
             _check_task_file(key, name, file_by_name, server_config)
         elif kind == "model":
@@ -90,7 +90,7 @@ def _check_data_folder(key: str, file_by_name: Mapping[str, Path]) -> None:
             raise needs_trust(key, cause)
 
 
-def _check_task_file(key: str, name: str, file_by_name: Mapping[str, Path], server_config: Rules) -> None:
+def _check_task_file(key: str, name: str, file_by_name: Mapping[str, Path], server_config: ServerConfig) -> None:
     """Refuse a YAML file of eval tasks if a task's data lies outside the upload and the places that are allowed."""
     for task in _read_tasks(key, name, file_by_name):
         check_generation_kwargs(task.get("generation_kwargs"), key)

@@ -11,14 +11,14 @@ from typing import Any
 
 from outlast.errors import InputError
 from outlast.job.loader import validate_job
-from outlast.job.paths import Kind, map_paths
+from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.section import Section
-from outlast.job.uploads import UPLOAD, is_allowed, is_inner_path, without_split
+from outlast.job.uploads import UPLOAD_PREFIX, is_allowed, is_inner_path, without_split
 from outlast.job.yaml_files import MAX_DEPTH
 from outlast.server.admission.run_ids import with_first_release_defaults
+from outlast.server.config import ServerConfig
 from outlast.server.protocol import RefusedError, is_run_id
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 MAX_JOB_BYTES = 128 * 1024
@@ -70,7 +70,7 @@ def needs_trust(key: str, cause: str) -> RefusedError:
     return RefusedError(403, f"{key}: {cause}, or ask the administrator to mark you trusted.", key)
 
 
-def parse_job(submitted: Json, server_config: Rules) -> tuple[Job, Json]:
+def parse_job(submitted: Json, server_config: ServerConfig) -> tuple[Job, Json]:
     """Validate a submitted job, and return it with the JSON that the database stores for it.
 
     The stored form has only the settings that the user gave, together with the job's name and its number of ranks.
@@ -105,7 +105,7 @@ def _validate(submitted: Json) -> Job:
         raise InputError(f"The job holds a value that cannot be used ({type(error).__name__}).") from None
 
 
-def _choose_ranks(job: Job, server_config: Rules) -> int:
+def _choose_ranks(job: Job, server_config: ServerConfig) -> int:
     """Return the job's number of ranks if it gives one, or else the administrator's, or else 1."""
     for ranks in (job.compute.ranks, server_config.settings.get("compute", {}).get("ranks")):
         if isinstance(ranks, int):
@@ -174,18 +174,18 @@ def check_paths(
     job: Job,
     stored_job: Json,
     hash_by_name: Mapping[str, str],
-    server_config: Rules,
+    server_config: ServerConfig,
     trusted: bool,
     may_use_run: Callable[[str], bool],
 ) -> None:
     """Refuse a job unless each of its paths lies in its upload, in a run of the user's, or in an allowed place."""
 
-    def check(key: str, kind: Kind, path: str) -> str:
+    def check(key: str, kind: PathKind, path: str) -> str:
         is_harness_task = key.startswith("evals.") and job.evals[key.split(".")[1]].type == "harness"
         if is_harness_task and not trusted and not re.fullmatch(r"[\w-]+", path):
             raise needs_trust(key, "a harness file can run code. Name one of the harness's own tasks")
-        if path.startswith(UPLOAD):
-            _check_uploaded_path(key, kind, path.removeprefix(UPLOAD), hash_by_name, trusted)
+        if path.startswith(UPLOAD_PREFIX):
+            _check_uploaded_path(key, kind, path.removeprefix(UPLOAD_PREFIX), hash_by_name, trusted)
         elif "://" in path and _URL_WITH_CREDENTIALS.search(path):
             raise InputError(f"{key}: a URL must not hold credentials.", key)
         elif kind == "model" and is_run_id(path):
@@ -198,7 +198,7 @@ def check_paths(
     map_paths(stored_job, check)
 
 
-def _check_allowed_path(job: Job, key: str, kind: Kind, path: str, server_config: Rules) -> None:
+def _check_allowed_path(job: Job, key: str, kind: PathKind, path: str, server_config: ServerConfig) -> None:
     """Refuse a path, URL or hub name that the administrator has not allowed.
 
     A hub model at a revision other than `main` must be allowed as `NAME@REVISION`.
@@ -213,7 +213,7 @@ def _check_allowed_path(job: Job, key: str, kind: Kind, path: str, server_config
         raise RefusedError(403, f"{cause} Ask the administrator to add it with outlast serve --allow.", key)
 
 
-def _check_uploaded_path(key: str, kind: Kind, path: str, hash_by_name: Mapping[str, str], trusted: bool) -> None:
+def _check_uploaded_path(key: str, kind: PathKind, path: str, hash_by_name: Mapping[str, str], trusted: bool) -> None:
     """Refuse an `upload://` path that leaves the upload.
 
     For a user who is not trusted, the path must also be an uploaded file, an uploaded folder, or a glob of data files.

@@ -9,15 +9,15 @@ from outlast.errors import InputError
 from outlast.runs.journal.journal import Journal
 from outlast.server import uploads
 from outlast.server.admission import file_checks, job_checks
+from outlast.server.config import ServerConfig
 from outlast.server.protocol import UNFINISHED_STATES, RefusedError
 from outlast.server.queue import accounts, ledger, removal
 from outlast.server.queue.database import RunRow, UserRow
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 
 def submit(
-    config: Rules, engine: sa.Engine, user: UserRow, submitted: Json, hash_by_name: Mapping[str, str]
+    config: ServerConfig, engine: sa.Engine, user: UserRow, submitted: Json, hash_by_name: Mapping[str, str]
 ) -> tuple[str, bool]:
     """Check a job, reserve its budget and queue it. Return the run's id, and whether the run is new.
 
@@ -56,7 +56,7 @@ def submit(
     return run_id, is_new
 
 
-def requeue(config: Rules, engine: sa.Engine, run: RunRow, new_time: str | None) -> None:
+def requeue(config: ServerConfig, engine: sa.Engine, run: RunRow, new_time: str | None) -> None:
     """Queue a run again that ended early. `new_time` replaces its `budget.time`, which a waiting run also allows."""
     with removal.lock:
         # The row is read again because the same request, sent twice, may have queued the run already.

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 
 from outlast.errors import InputError, OutlastError
-from outlast.runs.views.listing import MOST_ROWS, Listing, write_rows
+from outlast.runs.views.listing import MAX_ROWS, Listing, write_rows
 from outlast.runs.views.notes import notes_of
 from outlast.server.dashboard.catalog import Catalog
 from outlast.server.dashboard.scaling import fit_matching_runs
@@ -35,7 +35,7 @@ _NOT_STARTED = "This run has not started, or has been deleted."
 WholeNumber = Annotated[int, Query(ge=0, le=2**53)]
 Buckets = Annotated[int, Query(ge=1, le=4000)]
 Flops = Annotated[float | None, Query(ge=1, le=1e40)]
-RowLimit = Annotated[int, Query(ge=1, le=MOST_ROWS)]
+RowLimit = Annotated[int, Query(ge=1, le=MAX_ROWS)]
 SearchText = Annotated[str, Query(max_length=200)]
 
 
@@ -64,7 +64,7 @@ def _list_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
         return _json_response({"runs": rows, "total": total})
 
     @router.get("/runs.csv", response_class=Response, responses=_CSV_RESPONSES)
-    def list_runs_as_csv(catalog: CallersCatalog, limit: RowLimit = MOST_ROWS) -> Response:
+    def list_runs_as_csv(catalog: CallersCatalog, limit: RowLimit = MAX_ROWS) -> Response:
         """List the newest runs as CSV."""
         rows, _ = catalog.newest_rows(listing, limit)
         return _csv_response(lambda file: write_rows(rows, file))

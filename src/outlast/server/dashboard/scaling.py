@@ -44,14 +44,14 @@ def fit_matching_runs(catalog: Catalog, listing: Listing, filter_text: str, flop
 def _fit(runs: tuple[_CompletedRun, ...], flops: float | None) -> Json:
     """Fit the law to these runs. The result is cached, since the page asks for it again every few seconds."""
     # These need scipy, which is an extra.
-    from outlast.scaling.chart import draw
-    from outlast.scaling.law import analyse
-    from outlast.scaling.sources import best_of, in_folders
+    from outlast.scaling.chart import draw_chart
+    from outlast.scaling.law import fit_and_forecast
+    from outlast.scaling.sources import best_runs, points_in_folders
 
     notes: list[str] = []
-    points = best_of(in_folders({run.id: run.location for run in runs}, notes))
+    points = best_runs(points_in_folders({run.id: run.location for run in runs}, notes))
     try:
-        report = analyse(points, flops)
+        report = fit_and_forecast(points, flops)
     except InputError as error:
         return {"problem": str(error), "notes": notes}
-    return report | {"chart": draw(points, report), "notes": notes}
+    return report | {"chart": draw_chart(points, report), "notes": notes}

@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 import outlast
 from outlast.errors import InputError, OutlastError, StorageError
 from outlast.server import uploads
+from outlast.server.config import ServerConfig
 from outlast.server.http.limits import BodyLimit
 from outlast.server.http.routes import build_routers
 from outlast.server.messages import Problem
@@ -23,7 +24,6 @@ from outlast.server.protocol import RefusedError
 from outlast.server.queue.database import open_database
 from outlast.server.queue.dispatcher import Dispatcher
 from outlast.server.queue.environment import withheld_variables
-from outlast.server.rules import Rules
 from outlast.server.web_server import WebServer
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
@@ -33,7 +33,7 @@ log = logging.getLogger("outlast")
 _DESCRIPTION_FILE = Path(__file__).with_name("description.md")
 
 
-def start_server(config: Rules, database: str | None, host: str, port: int) -> WebServer:
+def start_server(config: ServerConfig, database: str | None, host: str, port: int) -> WebServer:
     """Start a team's server in background threads, and return it. `database` is a PostgreSQL URL, if one is used.
 
     Only one server can use a folder at a time. Stopping the server stops no run.
@@ -69,7 +69,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
 
 
-def _startup_notes(config: Rules, url: str, database_kind: str) -> list[str]:
+def _startup_notes(config: ServerConfig, url: str, database_kind: str) -> list[str]:
     """Return the sentences that tell the administrator where the server is, and what its jobs can and cannot read."""
     readable = ", ".join(["their uploads", *config.allowed])
     notes = [
@@ -81,7 +81,7 @@ def _startup_notes(config: Rules, url: str, database_kind: str) -> list[str]:
     return notes
 
 
-def build_app(config: Rules, engine: sa.Engine, on_queue_change: Callable[[], None] = lambda: None) -> FastAPI:
+def build_app(config: ServerConfig, engine: sa.Engine, on_queue_change: Callable[[], None] = lambda: None) -> FastAPI:
     """Return the web application: the API, the dashboard and the API page. It starts no run by itself."""
     app = FastAPI(
         title="outlast",

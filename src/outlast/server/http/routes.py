@@ -16,6 +16,7 @@ from outlast.runs import layout
 from outlast.runs.journal.state import Result
 from outlast.server import messages, uploads
 from outlast.server.admission import submission
+from outlast.server.config import ServerConfig
 from outlast.server.dashboard.routes import dashboard_router
 from outlast.server.http.authentication import Authenticator, Credentials
 from outlast.server.http.downloads import DownloadLinks, FileToZip, read_in_chunks
@@ -25,7 +26,6 @@ from outlast.server.protocol import RefusedError
 from outlast.server.queue import accounts, ledger, removal
 from outlast.server.queue.database import RunRow, UserRow
 from outlast.server.queue.run_views import RunViews
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
 
@@ -37,7 +37,7 @@ _JSON_LINES_RESPONSES: dict[int | str, Json] = {200: {"content": {"application/x
 _ROWS_PER_WRITE = 1000
 
 
-def build_routers(config: Rules, engine: sa.Engine, on_queue_change: Callable[[], None]) -> list[APIRouter]:
+def build_routers(config: ServerConfig, engine: sa.Engine, on_queue_change: Callable[[], None]) -> list[APIRouter]:
     """Return the routers of the API, of download links and of the dashboard, which shows each user their own runs."""
     auth = Authenticator(engine, config.requests_per_second)
     views = RunViews(config, engine)
@@ -56,7 +56,7 @@ def build_routers(config: Rules, engine: sa.Engine, on_queue_change: Callable[[]
     ]
 
 
-def _account_routes(config: Rules, engine: sa.Engine, auth: Authenticator) -> APIRouter:
+def _account_routes(config: ServerConfig, engine: sa.Engine, auth: Authenticator) -> APIRouter:
     """Return the routes that show users' budgets."""
     router = APIRouter(prefix="/api", tags=["accounts"])
     User = Annotated[UserRow, Depends(auth.current_user)]
@@ -83,7 +83,7 @@ def _account_routes(config: Rules, engine: sa.Engine, auth: Authenticator) -> AP
 
 
 def _queue_routes(
-    config: Rules, engine: sa.Engine, auth: Authenticator, views: RunViews, on_queue_change: Callable[[], None]
+    config: ServerConfig, engine: sa.Engine, auth: Authenticator, views: RunViews, on_queue_change: Callable[[], None]
 ) -> APIRouter:
     """Return the routes that submit, list, cancel, continue and delete runs."""
     router = APIRouter(prefix="/api", tags=["queue"])
@@ -190,7 +190,7 @@ def _reading_routes(auth: Authenticator, views: RunViews) -> APIRouter:
     return router
 
 
-def _export_routes(config: Rules, auth: Authenticator, views: RunViews, links: DownloadLinks) -> APIRouter:
+def _export_routes(config: ServerConfig, auth: Authenticator, views: RunViews, links: DownloadLinks) -> APIRouter:
     """Return the routes that list and download a run's exported models."""
     router = APIRouter(prefix="/api", tags=["exports"])
     RequestedRun = Annotated[RunRow, Depends(auth.requested_run)]

@@ -5,19 +5,19 @@ import json
 import sqlalchemy as sa
 
 from outlast.runs.views.listing import Listing
+from outlast.server.config import ServerConfig
 from outlast.server.dashboard.catalog import Catalog
 from outlast.server.protocol import is_run_id
 from outlast.server.queue import ledger
 from outlast.server.queue.database import RunRow, UserRow
 from outlast.server.queue.run_views import RunViews, advise_requeue, failure_as_log_lines
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 
 class TeamCatalog(Catalog):
     """The runs in the server's database that one user may see."""
 
-    def __init__(self, config: Rules, engine: sa.Engine, views: RunViews, viewer: UserRow) -> None:
+    def __init__(self, config: ServerConfig, engine: sa.Engine, views: RunViews, viewer: UserRow) -> None:
         self._config = config
         self._engine = engine
         self._views = views

@@ -17,9 +17,9 @@ from outlast.runs import layout, lease
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import RunState
 from outlast.runs.views.status import open_progress
+from outlast.server.config import ServerConfig
 from outlast.server.queue import fair_share, ledger, processes
 from outlast.server.queue.database import RunRow
-from outlast.server.rules import Rules
 from outlast.storage.store import Store
 
 log = logging.getLogger("outlast")
@@ -30,7 +30,7 @@ _FAILED_EXIT_STATUSES = (1, 2)
 class Dispatcher:
     """Keeps one `outlast run` process alive for each run that holds slots, and gives free slots to waiting runs."""
 
-    def __init__(self, config: Rules, engine: sa.Engine) -> None:
+    def __init__(self, config: ServerConfig, engine: sa.Engine) -> None:
         self._config = config
         self._engine = engine
         self._children: dict[str, subprocess.Popen[bytes]] = {}

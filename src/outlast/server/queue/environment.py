@@ -6,7 +6,7 @@ The list names whole variables, since a family such as `AZURE_*` also holds cred
 
 from collections.abc import Mapping
 
-from outlast.server.rules import Rules
+from outlast.server.config import ServerConfig
 from outlast.system.machine import usable_cores
 from outlast.system.secrets import looks_secret
 
@@ -37,7 +37,7 @@ _ALLOWED_BY_USE = {
 ALLOWED = frozenset(name for names in _ALLOWED_BY_USE.values() for name in names.split())
 
 
-def environment_for_runs(config: Rules, server_environment: Mapping[str, str]) -> dict[str, str]:
+def environment_for_runs(config: ServerConfig, server_environment: Mapping[str, str]) -> dict[str, str]:
     """Return the environment of a run's process: the allowed variables, and the administrator's secrets."""
     launcher = config.settings.get("compute", {}).get("launcher", "local")
     inherited = {*ALLOWED, *config.secrets} - set(withheld_variables(config, server_environment))
@@ -50,7 +50,7 @@ def environment_for_runs(config: Rules, server_environment: Mapping[str, str]) -
     return environment
 
 
-def withheld_variables(config: Rules, server_environment: Mapping[str, str]) -> list[str]:
+def withheld_variables(config: ServerConfig, server_environment: Mapping[str, str]) -> list[str]:
     """Return the allowed variables that runs do not get because they hold a secret, such as a proxy's password."""
     candidates = (ALLOWED & server_environment.keys()) - set(config.secrets)
     return sorted(name for name in candidates if looks_secret(name, server_environment[name]))

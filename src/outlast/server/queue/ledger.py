@@ -11,12 +11,12 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from outlast.runs.journal.migrate import upgraded
+from outlast.runs.journal.migrate import upgrade_job
 from outlast.server.protocol import UNFINISHED_STATES, RefusedError
 from outlast.server.queue.accounts import balance, parse_milliseconds
 from outlast.server.queue.database import RunRow, UserRow, charges, runs, users
 from outlast.storage.records import Json
-from outlast.text import clock_text, counted
+from outlast.text import counted, duration_text
 
 MAX_UNFINISHED_PER_USER = 1000
 # The job is left out, because it can be large and is seldom wanted.
@@ -38,7 +38,7 @@ def job_of(engine: sa.Engine, run_id: str) -> Json:
     """Return a run's stored job, in this release's form. Its uploaded files are `upload://` paths."""
     with engine.connect() as connection:
         text = connection.execute(sa.select(runs.c.job).where(runs.c.id == run_id)).scalar_one()
-    return upgraded(json.loads(text))
+    return upgrade_job(json.loads(text))
 
 
 def unfinished(engine: sa.Engine) -> list[RunRow]:
@@ -205,7 +205,7 @@ def _visible_to(viewer: UserRow, query: sa.Select) -> sa.Select:
 
 def _time_text(milliseconds: int) -> str:
     """Format an amount for a message. A negative amount is shown as zero."""
-    return clock_text(max(milliseconds, 0) / 1000)
+    return duration_text(max(milliseconds, 0) / 1000)
 
 
 def _next_turn_columns(run: RunRow, old_entries: int) -> Json:

@@ -12,11 +12,11 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from outlast.job.paths import Kind, map_paths
-from outlast.job.uploads import UPLOAD
+from outlast.job.paths import PathKind, map_paths
+from outlast.job.uploads import UPLOAD_PREFIX
+from outlast.server.config import ServerConfig
 from outlast.server.protocol import is_run_id
 from outlast.server.queue.environment import environment_for_runs
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 from outlast.system import files
 from outlast.system.gpus import VISIBLE_GPUS_VARIABLE
@@ -25,14 +25,14 @@ from outlast.system.secrets import masker
 _LAST_OUTPUT_CHARACTERS = 4000
 
 
-def is_alive(config: Rules, run_id: str) -> bool:
+def is_alive(config: ServerConfig, run_id: str) -> bool:
     """Return whether a run has a process, whichever server started it."""
     with suppress(FileNotFoundError), (config.process_folder(run_id) / "lock").open("a") as lock_file:
         return not files.try_lock(lock_file)
     return False
 
 
-def launch(config: Rules, run_id: str, stored_job: Json, slots: list[int]) -> subprocess.Popen[bytes]:
+def launch(config: ServerConfig, run_id: str, stored_job: Json, slots: list[int]) -> subprocess.Popen[bytes]:
     """Start `outlast run` for a run, on the GPUs of its slots. The process's id is written into its lock file."""
     folder = config.process_folder(run_id)
     # Workers import from their working folder and look for names in it, so it must hold nothing of the user's.
@@ -59,14 +59,14 @@ def launch(config: Rules, run_id: str, stored_job: Json, slots: list[int]) -> su
     return process
 
 
-def terminate(config: Rules, run_id: str) -> None:
+def terminate(config: ServerConfig, run_id: str) -> None:
     """Send SIGTERM to a run's process. Call this only while `is_alive`, or the recorded id may be a stranger's."""
     with suppress(ValueError, ProcessLookupError):
         pid = int((config.process_folder(run_id) / "lock").read_text())
         os.kill(pid, signal.SIGTERM)
 
 
-def last_output(config: Rules, run_id: str) -> str:
+def last_output(config: ServerConfig, run_id: str) -> str:
     """Return the end of what a run's process printed, with secrets masked and uploads under the user's own names.
 
     A job that fails in set-up has no journal, so this is the only record of why it failed.
@@ -80,12 +80,12 @@ def last_output(config: Rules, run_id: str) -> str:
     return text[-_LAST_OUTPUT_CHARACTERS:].strip()
 
 
-def runnable_job(config: Rules, run_id: str, stored_job: Json) -> Json:
+def runnable_job(config: ServerConfig, run_id: str, stored_job: Json) -> Json:
     """Return a stored job as `outlast run` needs it: with this server's paths, over the administrator's settings."""
 
-    def to_server_path(_key: str, kind: Kind, path: str) -> str:
-        if path.startswith(UPLOAD):
-            return f"{config.inputs_folder(run_id)}/{path.removeprefix(UPLOAD)}"
+    def to_server_path(_key: str, kind: PathKind, path: str) -> str:
+        if path.startswith(UPLOAD_PREFIX):
+            return f"{config.inputs_folder(run_id)}/{path.removeprefix(UPLOAD_PREFIX)}"
         if kind == "model" and is_run_id(path):
             return config.run_url(path)
         return path

@@ -12,17 +12,17 @@ from outlast.runs.journal.journal import Journal
 from outlast.runs.maintenance.dependents import named_paths
 from outlast.runs.maintenance.gc import plan_collection, plan_removal
 from outlast.server import uploads
+from outlast.server.config import ServerConfig
 from outlast.server.protocol import UNFINISHED_STATES, RefusedError, is_run_id
 from outlast.server.queue import ledger, processes
 from outlast.server.queue.database import RunRow
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 
 lock = threading.Lock()
 """Held while an ended run's files are deleted, and while an ended run is queued again, so the two never overlap."""
 
 
-def has_journal_entry(config: Rules, run_id: str, number: int) -> bool:
+def has_journal_entry(config: ServerConfig, run_id: str, number: int) -> bool:
     """Return whether a run's journal has the entry with this number, in the server's folder or in its bucket."""
     path = layout.entry(number)
     if (config.run_folder(run_id) / path).exists():
@@ -30,7 +30,7 @@ def has_journal_entry(config: Rules, run_id: str, number: int) -> bool:
     return bool(config.bucket) and config.store(run_id).exists(path)
 
 
-def is_removed(config: Rules, run: RunRow) -> bool:
+def is_removed(config: ServerConfig, run: RunRow) -> bool:
     """Return whether an ended run's files have been deleted, by `outlast rm` or by hand."""
     if run.state in UNFINISHED_STATES:
         return False
@@ -43,7 +43,7 @@ def is_removed(config: Rules, run: RunRow) -> bool:
     return once_had_journal or not config.inputs_folder(run.id).exists()
 
 
-def remove(config: Rules, engine: sa.Engine, run: RunRow, dry_run: bool) -> Json:
+def remove(config: ServerConfig, engine: sa.Engine, run: RunRow, dry_run: bool) -> Json:
     """Delete an ended run's files, with the uploads that only it uses, and return a report of what is freed."""
     with lock:
         journal = _open_ended_run(config, engine, run)
@@ -59,7 +59,7 @@ def remove(config: Rules, engine: sa.Engine, run: RunRow, dry_run: bool) -> Json
         return report
 
 
-def free_checkpoints(config: Rules, engine: sa.Engine, run: RunRow, dry_run: bool, everything: bool) -> Json:
+def free_checkpoints(config: ServerConfig, engine: sa.Engine, run: RunRow, dry_run: bool, everything: bool) -> Json:
     """Delete an ended run's checkpoints as `outlast gc` does, and return a report of what is freed."""
     with lock:
         journal = _open_ended_run(config, engine, run)
@@ -72,7 +72,7 @@ def free_checkpoints(config: Rules, engine: sa.Engine, run: RunRow, dry_run: boo
         return report
 
 
-def clear_for_restart(config: Rules, run_id: str) -> None:
+def clear_for_restart(config: ServerConfig, run_id: str) -> None:
     """Clear the folders of a removed run whose job has been submitted again.
 
     Whatever is still in the run's folder was not written by us, so it is moved aside and not deleted.
@@ -85,7 +85,7 @@ def clear_for_restart(config: Rules, run_id: str) -> None:
         folder.rename(folder.with_name(f"{run_id}-kept-{uuid.uuid4().hex[:6]}"))
 
 
-def _require_unused_as_model(config: Rules, engine: sa.Engine, run: RunRow, run_url: str) -> None:
+def _require_unused_as_model(config: ServerConfig, engine: sa.Engine, run: RunRow, run_url: str) -> None:
     """Refuse to remove a run while another run that still has its files uses it as a model."""
     for other in ledger.runs_that_mention(engine, run.id):
         other_job = processes.runnable_job(config, other.id, ledger.job_of(engine, other.id))
@@ -94,13 +94,13 @@ def _require_unused_as_model(config: Rules, engine: sa.Engine, run: RunRow, run_
             raise RefusedError(409, f"{name} uses {run.id} as a model, so nothing was deleted. Remove that first.")
 
 
-def _delete_inputs_and_process_folder(config: Rules, run_id: str) -> None:
+def _delete_inputs_and_process_folder(config: ServerConfig, run_id: str) -> None:
     for folder in (config.process_folder(run_id), config.inputs_folder(run_id)):
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
 
 
-def _open_ended_run(config: Rules, engine: sa.Engine, run: RunRow) -> Journal:
+def _open_ended_run(config: ServerConfig, engine: sa.Engine, run: RunRow) -> Journal:
     """Return a run's journal, or refuse if the database now shows the run as queued or running."""
     current = ledger.find(engine, run.id) or run
     if current.state in UNFINISHED_STATES:
@@ -109,7 +109,7 @@ def _open_ended_run(config: Rules, engine: sa.Engine, run: RunRow) -> Journal:
     return Journal.open(config.store(run.id))
 
 
-def _possible_branches(config: Rules) -> list[str]:
+def _possible_branches(config: ServerConfig) -> list[str]:
     """Return the folders among the server's runs that the server did not make.
 
     A submitted job cannot branch from a checkpoint, but the administrator can make a branch there, which needs it.

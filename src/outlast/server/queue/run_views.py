@@ -15,12 +15,12 @@ from outlast.runs.journal.messages import Progress
 from outlast.runs.journal.state import RunState
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.status import status_of, waiting_for
+from outlast.server.config import ServerConfig
 from outlast.server.protocol import UNFINISHED_STATES
 from outlast.server.queue import fair_share, ledger, processes
 from outlast.server.queue.database import RunRow, UserRow
 from outlast.server.queue.fair_share import QueuePosition
 from outlast.server.queue.removal import has_journal_entry, is_removed
-from outlast.server.rules import Rules
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
 
@@ -37,7 +37,7 @@ class _CachedStatus(NamedTuple):
 class RunViews:
     """Answers questions about the server's runs, and caches what is costly to read again."""
 
-    def __init__(self, config: Rules, engine: sa.Engine) -> None:
+    def __init__(self, config: ServerConfig, engine: sa.Engine) -> None:
         self._config = config
         self._engine = engine
         self._cached_reader = lru_cache(_MAX_CACHED_READERS)(self._new_reader_and_lock)

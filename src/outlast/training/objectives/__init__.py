@@ -43,7 +43,7 @@ def frozen_models(job: ModelJob) -> dict[str, ModelSpec]:
     """
     match objective_of(job).reference:
         case Reference.TEACHER:
-            return {TEACHER_KEY: job.model_spec.about(str(job.train.teacher))}
+            return {TEACHER_KEY: job.model_spec.for_other_model(str(job.train.teacher))}
         case Reference.STARTING_MODEL:
             return {"model.pretrained": job.model_spec}
         case _:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.errors import InputError
 from outlast.job.durations import Duration
-from outlast.job.resolved import Recipe
+from outlast.job.resolved import PlannedTrain
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Start:
 class Schedule:
     """The length of a run, with the examples and the learning rate of each step."""
 
-    train: Recipe
+    train: PlannedTrain
     steps: int
     examples: int
     """How many examples the run has seen at its end."""
@@ -91,13 +91,17 @@ class Schedule:
         return self.train.lr * (1 - (1 - self.train.final_lr_ratio) * share)
 
 
-def is_timed(train: Recipe) -> bool:
+def is_timed(train: PlannedTrain) -> bool:
     """Return whether the duration or the warm-up is a time, so that the schedule needs the measured time of a step."""
     return any(span and span.unit == "seconds" for span in (train.duration, train.warmup))
 
 
 def make_schedule(
-    train: Recipe, data: TrainingData, progress: TrainState, step_seconds: float | None, start: Start | None = None
+    train: PlannedTrain,
+    data: TrainingData,
+    progress: TrainState,
+    step_seconds: float | None,
+    start: Start | None = None,
 ) -> Schedule:
     """Turn the job's duration and warm-up, in whatever units they are given, into a schedule in steps.
 

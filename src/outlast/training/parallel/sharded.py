@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from outlast.data.sampling.batches import Batch
 from outlast.devices.hardware import DTYPES
 from outlast.job.resolved import ModelSpec
-from outlast.models.loading.adapters import magnitudes
+from outlast.models.loading.adapters import dora_magnitudes
 from outlast.models.loading.loader import trained_weights
 from outlast.models.loading.slices import sliced_model
 from outlast.models.parts import blocks_of
@@ -163,6 +163,6 @@ class Sharded:
             for name, weight in self.model.named_parameters():
                 local_part(weight).copy_(shards.pop(name) if name in shards else torch.zeros(()))
             # DoRA's magnitudes start as the norms of whole weights, which no rank has had until now.
-            for magnitude, weight, dim in magnitudes(self.model):
+            for magnitude, weight, dim in dora_magnitudes(self.model):
                 norms = torch.linalg.norm(weight.full_tensor(), dim=dim)
                 local_part(magnitude).copy_(self._own_rows(norms))

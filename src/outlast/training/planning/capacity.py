@@ -7,8 +7,8 @@ from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.tokenize.source import row_lengths
-from outlast.data.training_data import prepare_data
+from outlast.data.sampling.training_data import prepare_data
+from outlast.data.tokenize.loaded_source import row_lengths
 from outlast.devices.gpus import ANY_GPU, usable_gpu_count
 from outlast.devices.hardware import CPU, USABLE_SHARE, available_memory, choose_precision
 from outlast.job.resolved import ModelJob, TrainingJob

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.training_data import TrainingData
 from outlast.devices.gpus import is_gpu_available
 from outlast.devices.hardware import CPU, choose_precision
 from outlast.errors import InputError
@@ -86,7 +86,7 @@ def model_warnings(spec: ModelSpec, sizes: ModelSizes) -> list[str]:
     warnings = []
     if spec.quantize and sizes.expert_parameters:
         warnings.append(f"model.quantize leaves {experts}, unquantized: bitsandbytes holds only linear layers.")
-    if spec.lora and not spec.lora.targets and sizes.expert_parameters > sizes.adapted_experts:
+    if spec.lora and not spec.lora.targets and sizes.expert_parameters > sizes.adapted_expert_parameters:
         warnings.append(f"The adapters do not reach {experts}, which stay frozen.")
     if spec.lora and origin_of(spec).adapter and not continued_adapter(spec):
         warnings.append(

@@ -4,16 +4,16 @@ import math
 
 from transformers import PreTrainedTokenizerBase
 
+from outlast.data.sampling.training_data import TrainingData, training_sources
 from outlast.data.tokenize.tokenizer_corpus import learn_merges
-from outlast.data.training_data import TrainingData, training_sources
 from outlast.errors import InputError
 from outlast.job.durations import Duration
 from outlast.job.resolved import ModelJob, TrainingJob
 from outlast.job.settings.section import Section
-from outlast.models.configs import read_config
+from outlast.models.configs import read_stored_config
 from outlast.models.hub import files
-from outlast.models.hub.origins import KEY
-from outlast.models.loading.adapters import continued_adapter, settings_in
+from outlast.models.hub.origins import PRETRAINED_KEY
+from outlast.models.loading.adapters import continued_adapter, saved_lora_settings
 from outlast.models.stored_quantization import is_in_4_bits
 from outlast.training.objectives import OBJECTIVES, data_spec, objective_name
 from outlast.training.optim.optimizer import OPTIMIZERS
@@ -52,8 +52,8 @@ def _with_stored_settings(job: ModelJob) -> ModelJob:
     if not (job.trains and job.model.lora):
         return job
     if folder := continued_adapter(job.model_spec):
-        job = job.changed(model={"lora": job.model.lora.model_copy(update=settings_in(folder))})
-    quantization = getattr(read_config(job.model, KEY), "quantization_config", None) or {}
+        job = job.changed(model={"lora": job.model.lora.model_copy(update=saved_lora_settings(folder))})
+    quantization = getattr(read_stored_config(job.model, PRETRAINED_KEY), "quantization_config", None) or {}
     is_nf4 = is_in_4_bits(quantization) and quantization.get("bnb_4bit_quant_type") == "nf4"
     if is_nf4 and not job.model_spec.is_sharded:
         return job.changed(model={"quantize": "nf4"})

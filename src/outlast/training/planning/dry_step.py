@@ -23,7 +23,7 @@ from outlast.models.loading.loader import build_model, trained_weights
 from outlast.models.loading.slices import replace_weights
 from outlast.models.parts import expert_weights
 from outlast.models.sample import Sample
-from outlast.storage.cache import remembered
+from outlast.storage.cache import cached_text
 
 _SMALL_MODEL_PARAMETERS = 2**24
 _SMALL_TENSOR_ELEMENTS = 2**16
@@ -44,7 +44,7 @@ def try_step(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
     model_key = [config.to_json_string(), spec.model_dump(mode="json"), precision]
     versions = [version(package) for package in ("outlast", "torch", "transformers", "peft")]
     try:
-        remembered("trials", [model_key, *versions], lambda: _take_step(spec, tokenizer, precision))
+        cached_text("trials", [model_key, *versions], lambda: _take_step(spec, tokenizer, precision))
     except InputError:
         raise
     except Exception as error:  # A model is a program, and can raise anything.

@@ -7,10 +7,10 @@ from outlast.devices.hardware import DTYPES, USABLE_SHARE
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings.compute import Resources
 from outlast.kernels.backends import Backend, BackendChoice
-from outlast.models.configs import read_config
+from outlast.models.configs import read_stored_config
 from outlast.models.loading.starting_model import empty_model
 from outlast.models.sizes import ModelSizes
-from outlast.runs.journal.metadata import EXACTNESS
+from outlast.runs.journal.metadata import EXACT_RESUME_FACTS
 from outlast.storage.records import Json, Message
 from outlast.training.objectives import frozen_models
 from outlast.training.parallel.sharded import Sharding
@@ -46,7 +46,7 @@ class ExecutionPlan(Message):
     @property
     def exactness(self) -> Json:
         """The fields that decide the bits of a step."""
-        return {name: value for name, value in asdict(self).items() if name in EXACTNESS}
+        return {name: value for name, value in asdict(self).items() if name in EXACT_RESUME_FACTS}
 
     @property
     def sharding(self) -> Sharding | None:
@@ -155,7 +155,7 @@ class _Estimator:
 
         dtype = DTYPES[resources.precision]
         self._frozen_models = [
-            empty_model(spec, read_config(spec, key), dtype) for key, spec in frozen_models(job).items()
+            empty_model(spec, read_stored_config(spec, key), dtype) for key, spec in frozen_models(job).items()
         ]
         frozen_bytes = sum(dtype.itemsize * model.num_parameters() for model in self._frozen_models)
 

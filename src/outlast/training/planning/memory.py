@@ -39,8 +39,8 @@ def gradient_bytes(sizes: ModelSizes) -> int:
 def state_bytes(spec: ModelSpec, sizes: ModelSizes, precision: str, optimizer_values: float) -> int:
     """Return the size of all weights, gradients and optimizer state, before any sharding."""
     if spec.lora:
-        unquantized = sizes.parameters - sizes.rounded_parameters
-        frozen = unquantized * DTYPES[precision].itemsize + sizes.rounded_parameters * NF4_BYTES
+        unquantized = sizes.parameters - sizes.nf4_parameters
+        frozen = unquantized * DTYPES[precision].itemsize + sizes.nf4_parameters * NF4_BYTES
     else:  # Only a vision or audio tower is frozen.
         frozen = FP32_BYTES * (sizes.parameters - sizes.trained_parameters)
     return checkpoint_bytes(sizes, optimizer_values) + gradient_bytes(sizes) + int(frozen)
@@ -103,7 +103,7 @@ def activation_bytes(
         residual_stream = 6 * (itemsize if on_gpu and spec.is_sharded else FP32_BYTES) * sizes.width
         attention_scores = 12 * sizes.heads_with_scores * longest_example
         block = tokens * (layer_outputs + residual_stream + attention_scores)
-    expert_copies = itemsize * sizes.adapted_experts / sizes.layers if backend.copies_adapted_experts else 0.0
+    expert_copies = itemsize * sizes.adapted_expert_parameters / sizes.layers if backend.copies_adapted_experts else 0.0
     block += expert_copies + FP32_BYTES * tokens * sizes.scan_values
 
     kept_per_block = tokens * FP32_BYTES * sizes.width if checkpointing else block

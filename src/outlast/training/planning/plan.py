@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.sampling.ancestry import Ancestors, run_holding
-from outlast.data.training_data import TrainingData, load_data
+from outlast.data.sampling.training_data import TrainingData, load_data
 from outlast.job.resolved import ModelJob, TrainingJob
 from outlast.job.settings.job import Job
 from outlast.kernels.backends import BackendChoice, backend_for_job
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.configs import load_config
 from outlast.models.hub.files import model_digest
-from outlast.models.sizes import ModelSizes, describe
+from outlast.models.sizes import ModelSizes, model_sizes
 from outlast.storage.cache import repairs
 from outlast.storage.records import Json
 from outlast.training.data_position import fresh_start
@@ -55,7 +55,7 @@ def plan_training(given: Job, ancestors: Ancestors | None = None, first_examples
     tokenizer = load_tokenizer(job.model_spec)
     config = load_config(job.model_spec, tokenizer)
     text_config = config.get_text_config()
-    sizes = describe(job.model_spec, tokenizer)
+    sizes = model_sizes(job.model_spec, tokenizer)
     backend_choice = backend_for_job(config, job.model_spec)
     facts = _model_facts(job, tokenizer, sizes)
     context_limit = getattr(text_config, "max_position_embeddings", None) or math.inf
@@ -66,7 +66,7 @@ def plan_training(given: Job, ancestors: Ancestors | None = None, first_examples
     data = load_data(data_spec(job), tokenizer, ancestry=ancestors or Ancestors(run_holding(job.model.pretrained)))
     job = defaults.with_default_lora_tokens(job, tokenizer, data)
     if job.model.lora and job.model.lora.tokens:
-        sizes = describe(job.model_spec, tokenizer)  # The tokens' embeddings are trained weights too.
+        sizes = model_sizes(job.model_spec, tokenizer)  # The tokens' embeddings are trained weights too.
         facts["trained_parameters"] = sizes.trained_parameters
     job = defaults.with_flops_as_tokens(job, sizes.flops_per_token).changed(data={"split": data.splits})
     width = getattr(text_config, "hidden_size", defaults.DEFAULT_LR_WIDTH)

@@ -13,7 +13,7 @@ from outlast.job.resolved import TrainingJob
 from outlast.kernels.backends import BACKENDS, BackendChoice, backend_for_job
 from outlast.kernels.trial import backend_after_trial
 from outlast.models.configs import load_config
-from outlast.models.sizes import describe
+from outlast.models.sizes import model_sizes
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.training.planning.execution import ExecutionPlan, RankResources, choose_execution_plan, shard_ranks_for
 from outlast.training.validation import check_scoring_fits
@@ -93,7 +93,7 @@ def _choose_anew(
     spec = job.model_spec
     if shard_fully:
         job = job.changed(compute={"parallelism": "fsdp"})
-    sizes = describe(spec, tokenizer)
+    sizes = model_sizes(spec, tokenizer)
     config = load_config(spec, tokenizer)
 
     def choose(backend_choice: BackendChoice) -> ExecutionPlan:

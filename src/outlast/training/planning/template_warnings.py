@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.job.resolved import ModelSpec
 from outlast.models.chat.response_parser import response_parser_of
-from outlast.models.chat.template import QUESTION, ChatTemplate
+from outlast.models.chat.template import SAMPLE_QUESTION, ChatTemplate
 from outlast.models.hub.origins import origin_of
 from outlast.models.loading.adapters import continued_adapter
 
@@ -53,8 +53,8 @@ def untrained_tokens(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> lis
         return []
     template = ChatTemplate(tokenizer)
     added_tokens = tokenizer.get_added_vocab()
-    rendered = template.attempt([QUESTION, {"role": "assistant", "content": "b"}])
-    found = dict.fromkeys(template.added.findall(rendered))
+    rendered = template.try_render([SAMPLE_QUESTION, {"role": "assistant", "content": "b"}])
+    found = dict.fromkeys(template.added_token_pattern.findall(rendered))
     used = [token for token in found if token in added_tokens and token not in spec.add_tokens]
     if not tokenizer.own_chat_template:
         return [token for token in used if token not in (tokenizer.bos_token, tokenizer.eos_token)]
@@ -64,7 +64,7 @@ def untrained_tokens(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> lis
         return untrained
     # The weights are not downloaded yet. A model that was taught the end of a turn also stops at it.
     taught = {*tokenizer.model_stops, tokenizer.eos_token}
-    return [token for token in used if token == response_parser_of(template).after_answer and token not in taught]
+    return [token for token in used if token == response_parser_of(template).answer_stop and token not in taught]
 
 
 def _untrained_by_embeddings(tokens: list[str], tokenizer: PreTrainedTokenizerBase, folder: Path) -> list[str] | None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.prompts import Prompt, TrainingPrompts
-from outlast.data.training_data import TrainingData
+from outlast.data.prompting.prompts import Prompt, TrainingPrompts
+from outlast.data.sampling.training_data import TrainingData
 from outlast.errors import InputError
 from outlast.grading.rewards import Rewards
 from outlast.inference.responses import Response, TextSampler

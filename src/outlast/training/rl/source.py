@@ -11,7 +11,7 @@ from statistics import fmean
 from torch import Tensor
 
 from outlast.context import Checkpoint, Context
-from outlast.data.prompts import Prompt
+from outlast.data.prompting.prompts import Prompt
 from outlast.data.sampling.batches import Batch
 from outlast.inference.sampler import Sampler
 from outlast.job.settings.matches import LEARNING_STEPS

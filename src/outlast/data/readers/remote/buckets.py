@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
-from outlast.data.progress import Progress
 from outlast.data.readers.files import DataFile, choose_files
 from outlast.errors import InputError, StorageError
 from outlast.storage.cache import CacheEntry
 from outlast.storage.store import open_store
+from outlast.system.progress import Progress
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

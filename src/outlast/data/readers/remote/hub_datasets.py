@@ -16,7 +16,7 @@ from outlast.errors import InputError
 from outlast.job.stored.nulls import without_nulls
 from outlast.models.hub.files import is_commit
 from outlast.models.hub.retries import transient_error, with_retries
-from outlast.storage.cache import CacheEntry, cache_folder, digest, file_content, replace_file
+from outlast.storage.cache import CacheEntry, cache_folder, file_content, hash_values, replace_file
 from outlast.system.scratch import folder_beside
 from outlast.text import needs_extra
 
@@ -101,7 +101,7 @@ def _folder_digest(folder: Path) -> str:
     """Hash the names and contents of a folder's files, except hidden files and the `datasets` library's caches."""
     files = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
     data_files = [file for file in files if not any(part.startswith((".", "cache-")) for part in file.parts)]
-    return digest([(str(file), file_content(folder / file).hash) for file in data_files])
+    return hash_values([(str(file), file_content(folder / file).hash) for file in data_files])
 
 
 def _cached_hub_rows(dataset: _DatasetSplit, revision: str | None, key: str | None) -> CacheEntry:
@@ -111,7 +111,7 @@ def _cached_hub_rows(dataset: _DatasetSplit, revision: str | None, key: str | No
     """
     if revision and is_commit(revision):
         return _cached_rows(dataset, revision, key)
-    commit_file = cache_folder("dataset_commits") / digest(dataset.name, revision, dataset.config, dataset.split)
+    commit_file = cache_folder("dataset_commits") / hash_values(dataset.name, revision, dataset.config, dataset.split)
     noted = commit_file.read_text(errors="replace") if commit_file.exists() else ""
     last_commit = noted if is_commit(noted) else None
     commit = _current_commit(dataset.name, revision, last_commit, key)

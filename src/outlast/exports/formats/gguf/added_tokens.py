@@ -10,15 +10,15 @@ from itertools import islice
 
 from tokenizers import AddedToken
 
-from outlast.data.training_data import training_sources
-from outlast.exports.tensors import Source
+from outlast.data.sampling.training_data import training_sources
+from outlast.exports.source import ExportSource
 
 _ROWS_SEARCHED = 50_000
 _TRIAL_SURROUNDINGS = ("a {} b", "a{}b", "a\n{}\nb")
 
 
 def find_missplit_token(
-    source: Source, turn_markers: set[str], is_missplit: Callable[[str], bool], strips_after_tokens: bool
+    source: ExportSource, turn_markers: set[str], is_missplit: Callable[[str], bool], strips_after_tokens: bool
 ) -> str | None:
     """Return an added token that the model may be given and that llama.cpp would handle differently, or None.
 
@@ -43,7 +43,7 @@ def _is_reserved(token: AddedToken) -> bool:
     return bool(token.special or re.fullmatch(r"<\|.+\|>", token.content))
 
 
-def _first_token_in_use(source: Source, tokens: set[str]) -> str | None:
+def _first_token_in_use(source: ExportSource, tokens: set[str]) -> str | None:
     """Return the first of these tokens found in the job's system prompt, new tokens or training rows, or None."""
     if not tokens:
         return None
@@ -54,6 +54,6 @@ def _first_token_in_use(source: Source, tokens: set[str]) -> str | None:
         return None
     for data_source in training_sources(source.data):
         for entry in islice(data_source.entries(need_answer=False), _ROWS_SEARCHED):
-            if found := pattern.search(str(entry.meaning)):
+            if found := pattern.search(str(entry.parsed)):
                 return found[0]
     return None

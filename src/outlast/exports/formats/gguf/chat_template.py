@@ -5,9 +5,16 @@ import re
 from transformers import PreTrainedTokenizerBase
 
 from outlast.exports.runtimes.llama_server import SERVER_DEFINED_VARIABLES
-from outlast.models.chat.prompt_form import literal, split_form
-from outlast.models.chat.response_parser import THINK
-from outlast.models.chat.template import MARKER, QUESTION, ChatTemplate, Templates, calling, map_templates
+from outlast.models.chat.prompt_form import jinja_literal, split_form
+from outlast.models.chat.response_parser import THINK_MARKS
+from outlast.models.chat.template import (
+    SAMPLE_QUESTION,
+    SENTINEL,
+    ChatTemplate,
+    Templates,
+    map_templates,
+    tool_call_turn,
+)
 from outlast.storage.records import Json
 
 TEXT_CONTINUATION_TEMPLATE = "{{ messages[-1]['content'] }}"
@@ -67,7 +74,7 @@ def _pin_variable(name: str, template: ChatTemplate, template_kwargs: Json) -> s
     if name == "enable_thinking" and _thinks_by_default(template):
         return ""
     # Left undefined, the variable takes the template's own default, which an earlier run may have put there.
-    value = literal(template_kwargs[name]) if name in template_kwargs else _UNDEFINED
+    value = jinja_literal(template_kwargs[name]) if name in template_kwargs else _UNDEFINED
     return f"{{%- set {name} = force_{name} if force_{name} is defined else {value} %}}"
 
 
@@ -76,16 +83,21 @@ def _thinks_by_default(template: ChatTemplate) -> bool:
 
     The variable then needs no pinning, and clients keep their usual switch for it.
     """
-    reasoned_reply = {"role": "assistant", "content": "b", "reasoning_content": MARKER}
-    shows_reasoning = MARKER in template.attempt([QUESTION, reasoned_reply])
-    prompt_without_thinking = template.attempt([QUESTION], prompt=True, kwargs={"enable_thinking": False})
-    if not shows_reasoning and THINK.closing not in prompt_without_thinking:
+    reasoned_reply = {"role": "assistant", "content": "b", "reasoning_content": SENTINEL}
+    shows_reasoning = SENTINEL in template.try_render([SAMPLE_QUESTION, reasoned_reply])
+    prompt_without_thinking = template.try_render([SAMPLE_QUESTION], prompt=True, kwargs={"enable_thinking": False})
+    if not shows_reasoning and THINK_MARKS.closing not in prompt_without_thinking:
         return False
     tool_result = {"role": "tool", "name": "look", "tool_call_id": "call00000", "content": "d"}
     system = {"role": "system", "content": "c"}
-    conversations = [[QUESTION], [system, QUESTION, reasoned_reply, QUESTION], [QUESTION, calling("b"), tool_result]]
+    conversations = [
+        [SAMPLE_QUESTION],
+        [system, SAMPLE_QUESTION, reasoned_reply, SAMPLE_QUESTION],
+        [SAMPLE_QUESTION, tool_call_turn("b"), tool_result],
+    ]
     return all(
-        template.attempt(turns, prompt=True) == template.attempt(turns, prompt=True, kwargs={"enable_thinking": True})
+        template.try_render(turns, prompt=True)
+        == template.try_render(turns, prompt=True, kwargs={"enable_thinking": True})
         for turns in conversations
     )
 
@@ -96,7 +108,7 @@ def _special_token_definitions(tokenizer: PreTrainedTokenizerBase, source: str) 
     llama.cpp defines only `eos_token` and `bos_token`, and the latter even for a tokenizer that has no BOS.
     """
     values = {
-        name: literal(token)
+        name: jinja_literal(token)
         for name, token in tokenizer.special_tokens_map.items()
         if name not in ("bos_token", "eos_token")
     }
@@ -138,15 +150,15 @@ def _strip_method(template: ChatTemplate, role: str) -> str | None:
 
     def render(content: str) -> str:
         turns = [{"role": name, "content": content if name == role else "a"} for name in _ROLES_OF_A_PROMPT_WITH[role]]
-        return template.attempt(turns, prompt=True)
+        return template.try_render(turns, prompt=True)
 
     def is_swallowed(padded_content: str) -> bool:
         padded = render(padded_content)
-        plain = render(MARKER)
+        plain = render(SENTINEL)
         return padded != plain and template.tokenizer.encode(padded) == template.tokenizer.encode(plain)
 
-    at_start = is_swallowed(f" {MARKER}")
-    at_end = is_swallowed(f"{MARKER} ")
+    at_start = is_swallowed(f" {SENTINEL}")
+    at_end = is_swallowed(f"{SENTINEL} ")
     if at_start and at_end:
         return "strip"
     if at_start:

@@ -9,7 +9,7 @@ from torch import Tensor
 from outlast.exports.formats.gguf.architectures import Architecture, GgufTensor
 from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme, quantize, require_finite
-from outlast.exports.tensors import cast_for_storage
+from outlast.exports.source import cast_for_storage
 
 _ROWS_PER_CHUNK = 4096
 _FOUR_BIT_TYPES = (GgmlType.Q4_0, GgmlType.Q4_1)

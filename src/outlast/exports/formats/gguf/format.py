@@ -22,12 +22,12 @@ from outlast.exports.formats.gguf.reading import GGUF_FILE, open_gguf, stored_we
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
 from outlast.exports.quantize.calibration import Calibration
 from outlast.exports.runtimes import ollama
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
 from outlast.models.configs import load_config
-from outlast.models.loading.loader import assembled
-from outlast.models.loading.placement import place
+from outlast.models.loading.loader import fill_empty_model
+from outlast.models.loading.placement import choose_placement
 from outlast.models.loading.starting_model import empty_model
 
 DEFAULT_QUANTIZATION = "q8_0"
@@ -46,7 +46,7 @@ class GgufFormat(Format):
         "quantized weights, so an answer that is nearly tied may go the other way there."
     )
 
-    def check(self, source: Source, export: Export, name: str) -> list[str]:
+    def check(self, source: ExportSource, export: Export, name: str) -> list[str]:
         architecture = Architecture(source.skeleton.model, f"exports.{name}.format")
         vocabulary = Vocabulary(source, f"exports.{name}.format")
         vocabulary.check_added_tokens()
@@ -56,7 +56,7 @@ class GgufFormat(Format):
             warnings.append("layers whose width is no multiple of 32 stay in f16.")
         return [f"Export {name}: {warning}" for warning in warnings]
 
-    def write(self, source: Source, export: Export, calibration: Calibration, folder: Path) -> None:
+    def write(self, source: ExportSource, export: Export, calibration: Calibration, folder: Path) -> None:
         architecture = Architecture(source.skeleton.model)
         vocabulary = Vocabulary(source)
         quantization = export.quantization or DEFAULT_QUANTIZATION
@@ -103,8 +103,8 @@ class GgufFormat(Format):
         config.get_text_config().tie_word_embeddings = is_tied
         with torch.random.fork_rng(devices=[]):
             model = empty_model(spec, config, DTYPES[precision])
-        placement = place(model, torch.device(device), may_quantize=False, may_offload=False)
-        return assembled(model, stored_weights(model, folder, DTYPES[precision]), placement).eval()
+        placement = choose_placement(model, torch.device(device), may_quantize=False, may_offload=False)
+        return fill_empty_model(model, stored_weights(model, folder, DTYPES[precision]), placement).eval()
 
     def check_tokenizer(self, spec: ModelSpec, name: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         """Raise OutlastError unless the file has the tokens of training at their ids, and its chat template."""
@@ -136,7 +136,11 @@ def _add_decoding_metadata(writer: gguf.GGUFWriter, decoding: Decoding, penalty_
 
 
 def _write_file(
-    writer: gguf.GGUFWriter, source: Source, architecture: Architecture, quantization: str, calibration: Calibration
+    writer: gguf.GGUFWriter,
+    source: ExportSource,
+    architecture: Architecture,
+    quantization: str,
+    calibration: Calibration,
 ) -> None:
     """Write the file: first the writer's metadata and an index of all tensors, then the tensors one at a time."""
     types = encoding.tensor_types(architecture, quantization)

@@ -19,7 +19,7 @@ from outlast.exports.formats.gguf.turn_table import (
     TurnTable,
 )
 from outlast.models.chat.prompt_form import PromptForm
-from outlast.models.chat.response_parser import Marks
+from outlast.models.chat.response_parser import ReasoningMarks
 
 # No template has this name, so Ollama answers with an error that quotes it.
 _REFUSAL = '{{ template "Ollama cannot give this conversation the prompt of training: use llama-server" . }}'
@@ -28,7 +28,7 @@ _CONTEXT_CONDITIONS = ("$system", "$.Tools", "and $.IsThinkSet (not $.Think)", "
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
-def go_template(table: TurnTable, form: PromptForm, reasoning_marks: Marks, automatic_bos: str) -> str:
+def go_template(table: TurnTable, form: PromptForm, reasoning_marks: ReasoningMarks, automatic_bos: str) -> str:
     """Return a Go template that gives the prompts of training, and fails for a conversation that the table lacks.
 
     `automatic_bos` is the BOS token if Ollama's tokenizer adds one by itself, so that the template can omit it.
@@ -42,7 +42,7 @@ def go_template(table: TurnTable, form: PromptForm, reasoning_marks: Marks, auto
 class _TemplateWriter:
     """Writes the body of the template. Every method returns Go template code, as one string or as lines."""
 
-    def __init__(self, table: TurnTable, form: PromptForm, reasoning_marks: Marks, automatic_bos: str) -> None:
+    def __init__(self, table: TurnTable, form: PromptForm, reasoning_marks: ReasoningMarks, automatic_bos: str) -> None:
         self._table = table
         self._form = form
         self._reasoning_marks = reasoning_marks

@@ -9,7 +9,7 @@ from outlast.exports.decoding import Decoding
 from outlast.exports.formats.gguf.go_template import go_template
 from outlast.exports.formats.gguf.turn_table import TurnTable
 from outlast.exports.formats.gguf.vocabulary import Vocabulary
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate, with_templates
 
@@ -18,7 +18,7 @@ MODELFILE = "Modelfile"
 _OLLAMA_DEFAULT_CONTEXT = 4096
 
 
-def template_warnings(source: Source, vocabulary: Vocabulary) -> list[str]:
+def template_warnings(source: ExportSource, vocabulary: Vocabulary) -> list[str]:
     """Return a warning if the chat template does something that the Go template cannot, so that Ollama may refuse."""
     if not source.converses:
         return []
@@ -34,7 +34,7 @@ def template_warnings(source: Source, vocabulary: Vocabulary) -> list[str]:
     return [f"Ollama's own templates cannot follow this chat template, so it may refuse {refused}. Use llama-server."]
 
 
-def instructions(source: Source, vocabulary: Vocabulary, decoding: Decoding) -> list[str]:
+def instructions(source: ExportSource, vocabulary: Vocabulary, decoding: Decoding) -> list[str]:
     """Return the `TEMPLATE` and `PARAMETER` instructions of an export's Modelfile."""
     lines = [f'TEMPLATE """{_template(source, vocabulary)}"""']
     for stop in source.tokenizer.convert_ids_to_tokens(vocabulary.stop_token_ids):
@@ -45,7 +45,7 @@ def instructions(source: Source, vocabulary: Vocabulary, decoding: Decoding) -> 
     return lines
 
 
-def penalty_window(source: Source) -> int:
+def penalty_window(source: ExportSource) -> int:
     """Return how many recent tokens a repetition penalty should cover: the whole context, as in transformers.
 
     llama.cpp's default is the last 64.
@@ -53,7 +53,7 @@ def penalty_window(source: Source) -> int:
     return max(_training_seq_len(source), _OLLAMA_DEFAULT_CONTEXT)
 
 
-def _template(source: Source, vocabulary: Vocabulary) -> str:
+def _template(source: ExportSource, vocabulary: Vocabulary) -> str:
     """Return the Go template. For a model of running text, it passes the prompt through unchanged."""
     if not source.converses:
         return "{{ .Prompt }}"
@@ -62,7 +62,7 @@ def _template(source: Source, vocabulary: Vocabulary) -> str:
     return go_template(_turn_table(source, vocabulary), source.prompt_form, reasoning_marks, automatic_bos)
 
 
-def _parameters(source: Source, decoding: Decoding) -> dict[str, float]:
+def _parameters(source: ExportSource, decoding: Decoding) -> dict[str, float]:
     """Return the decoding settings under Ollama's names, and a context length if training's exceeds the default."""
     parameters: dict[str, float] = {
         "temperature": decoding.temperature,
@@ -79,12 +79,12 @@ def _parameters(source: Source, decoding: Decoding) -> dict[str, float]:
     return parameters
 
 
-def _training_seq_len(source: Source) -> int:
+def _training_seq_len(source: ExportSource) -> int:
     """Return the job's `data.seq_len`, or 0 if it has none or does not train."""
     if source.data and source.data.train:
         return source.data.seq_len or 0
     return 0
 
 
-def _turn_table(source: Source, vocabulary: Vocabulary) -> TurnTable:
+def _turn_table(source: ExportSource, vocabulary: Vocabulary) -> TurnTable:
     return TurnTable(ChatTemplate(with_templates(source.tokenizer, vocabulary.templates)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from outlast.exports.formats.gguf.architectures import Architecture
-from outlast.models.rounding import narrowed
+from outlast.models.rounding import round_keeping_update
 
 GGUF_FILE = "model.gguf"
 
@@ -52,7 +52,7 @@ class _DequantizedWeights(Mapping[str, Tensor]):
             weight = pieces[0]
         else:
             weight = torch.cat(pieces, -2)  # the experts' gate and up projections, which transformers joins
-        return narrowed(name, weight, self._dtype)
+        return round_keeping_update(name, weight, self._dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)

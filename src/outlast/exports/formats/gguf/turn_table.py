@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Literal, NamedTuple
 
-from outlast.models.chat.template import MARKER, REASONING, ChatTemplate, Message
+from outlast.models.chat.template import REASONING_KEYS, SENTINEL, ChatTemplate, Message
 from outlast.storage.records import Json
 
 ItemKind = Literal["start", "question", "thought", "answer", "remark", "name", "arguments", "result", "end"]
@@ -26,7 +26,7 @@ PREVIOUS_CALL_ID_SLOT = "Zq7last7qZ"
 NEXT_CALL_ID_SLOT = "Zq7next7qZ"
 SLOTS = (SYSTEM_SLOT, TOOLS_SLOT, PREVIOUS_CALL_ID_SLOT, NEXT_CALL_ID_SLOT)
 
-_ITEM_MARKER = re.compile(rf"{MARKER}(\d+)_")
+_ITEM_MARKER = re.compile(rf"{SENTINEL}(\d+)_")
 _MARKER_THAT_IS_NO_SLOT = re.compile(r"Zq7(?!system|tools|last|next)")
 _JSON_INDENTS = (None, 4, 2)
 _TRIAL_TOOLS: list[Json] = [
@@ -117,7 +117,7 @@ class TurnTable:
 
     def _render(self, turns: list[Message], tools: list[Json] | None = None, thinking_is_off: bool = False) -> str:
         """Return the prompt that the template makes of these turns, or an empty string if it refuses them."""
-        return self._template.attempt(turns, tools, True, {"enable_thinking": False} if thinking_is_off else None)
+        return self._template.try_render(turns, tools, True, {"enable_thinking": False} if thinking_is_off else None)
 
     def _find_spelling(self, role: str) -> Spelling:
         """Find out what the template does to a role's text, by rendering text with spaces at its ends and a quote."""
@@ -219,7 +219,7 @@ class _MarkedConversation:
         self.items: list[_Item] = []
         self._unanswered_call_ids: list[str] = []
         for letter in letters:
-            reasoning = dict.fromkeys(REASONING, self._new_item("thought")) if letter.isupper() else {}
+            reasoning = dict.fromkeys(REASONING_KEYS, self._new_item("thought")) if letter.isupper() else {}
             self.turns.append(self._new_turn(letter.lower()) | reasoning)
 
     def shown_items(self, indices: list[int]) -> list[_Item]:
@@ -268,4 +268,4 @@ def _turn(role: str, content: str) -> Message:
 
 
 def _item_marker(index: int) -> str:
-    return f"{MARKER}{index}_"
+    return f"{SENTINEL}{index}_"

@@ -15,7 +15,7 @@ from outlast.errors import InputError
 from outlast.exports.formats.gguf.added_tokens import find_missplit_token
 from outlast.exports.formats.gguf.chat_template import TEXT_CONTINUATION_TEMPLATE, llama_cpp_templates
 from outlast.exports.formats.gguf.pre_tokenizers import UnknownPreTokenizer, pre_tokenizer_name
-from outlast.exports.tensors import Source
+from outlast.exports.source import ExportSource
 from outlast.models.chat.prompt_form import with_form
 from outlast.models.chat.response_parser import response_parser_of, stop_token_ids
 from outlast.models.chat.template import ChatTemplate, Templates, any_of, map_templates
@@ -38,7 +38,7 @@ class Vocabulary:
     Raises InputError if llama.cpp would tokenize the kind of text that this model is used on differently.
     """
 
-    def __init__(self, source: Source, key: str = "exports") -> None:
+    def __init__(self, source: ExportSource, key: str = "exports") -> None:
         """`key` is the job's setting that errors point to."""
         tokenizer = source.tokenizer
         self._source = source
@@ -300,4 +300,4 @@ class Vocabulary:
 def _trial_chat(template: ChatTemplate) -> str:
     """Render a prompt of three turns of awkward text, or of one turn if the template refuses three."""
     turns = [{"role": role, "content": _AWKWARD_TEXT} for role in ("user", "assistant", "user")]
-    return template.attempt(turns, prompt=True) or template.attempt(turns[:1], prompt=True)
+    return template.try_render(turns, prompt=True) or template.try_render(turns[:1], prompt=True)

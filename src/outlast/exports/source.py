@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.shared_form import prompt_form
+from outlast.data.prompting.shared_form import prompt_form
 from outlast.devices.hardware import DTYPES, choose_precision
 from outlast.errors import OutlastError
 from outlast.exports.decoding import Decoding
@@ -19,10 +19,10 @@ from outlast.models.configs import load_config
 from outlast.models.hub.origins import origin_of
 from outlast.models.loading import nf4
 from outlast.models.loading.adapters import continued_adapter, name_in_adapter_file
-from outlast.models.loading.merge import weight_key
+from outlast.models.loading.merge import adapted_weight_name
 from outlast.models.loading.starting_model import weights_folder
-from outlast.models.loading.stored_weights import Files, Naming
-from outlast.models.rounding import narrowed
+from outlast.models.loading.stored_weights import StoredTensors, WeightMapping
+from outlast.models.rounding import round_keeping_update
 
 
 class TensorToStore(NamedTuple):
@@ -35,7 +35,7 @@ class TensorToStore(NamedTuple):
     tensor: Tensor
 
 
-class Source:
+class ExportSource:
     """The model to export, with its tokenizer and settings. Tensors are read on demand, one at a time."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Source:
         return prompt_form(self.data, self.tokenizer)
 
     @cached_property
-    def base_files(self) -> Files | None:
+    def base_files(self) -> StoredTensors | None:
         """The stored tensors of the starting model, or None for a model that is trained from scratch."""
         if not self.origin:
             return None
@@ -86,13 +86,13 @@ class Source:
         if self.weights is None and continued_adapter(spec):
             # With no checkpoint, the adapter that the job would go on training counts as part of the starting model.
             spec = spec.changed(lora=None)
-        return Files(weights_folder(spec, self.config))
+        return StoredTensors(weights_folder(spec, self.config))
 
     @cached_property
-    def base_naming(self) -> Naming:
+    def base_naming(self) -> WeightMapping:
         """The keys under which the starting model's files store the tensors, or the default keys if there are none."""
         if self.base_files:
-            return Naming(self.skeleton.model, self.base_files.shapes)
+            return WeightMapping(self.skeleton.model, self.base_files.shapes)
         return self.skeleton.default_naming
 
     def has_values(self, name: str) -> bool:
@@ -138,15 +138,15 @@ class Source:
         tensor = self.read_stored(name, self.base_naming, self.base_files)
         layer_path = name.removesuffix(".weight")
         if layer_path in skeleton.nf4_layers:
-            return nf4.rounded(tensor.to(self.dtype), skeleton.model.get_submodule(layer_path))
+            return nf4.quantize_and_dequantize(tensor.to(self.dtype), skeleton.model.get_submodule(layer_path))
         return tensor
 
-    def read_stored(self, name: str, naming: Naming, files: Files) -> Tensor:
+    def read_stored(self, name: str, naming: WeightMapping, files: StoredTensors) -> Tensor:
         """Read one of the model's tensors from files, which may hold a tied tensor under another of its names."""
         stored_name = next(alias for alias in (name, *self.skeleton.tied_names[name]) if alias in naming)
         return naming.read(stored_name, files)
 
-    def tensors_to_store(self, naming: Naming) -> Iterator[TensorToStore]:
+    def tensors_to_store(self, naming: WeightMapping) -> Iterator[TensorToStore]:
         """Yield every tensor of the export, one at a time, under the keys and in the shapes that `naming` gives.
 
         Tensors that `naming` does not cover, such as an output layer that has been untied, get the default keys.
@@ -157,11 +157,11 @@ class Source:
             if name in naming:
                 covered |= {name} | (set(aliases) - skeleton.untied)
         uncovered = {name: tensor for name, tensor in skeleton.tensors.items() if name not in covered}
-        default_naming = Naming.usual(skeleton.model, uncovered)
+        default_naming = WeightMapping.as_saved(skeleton.model, uncovered)
         yield from self._tensors_named_by(naming)
         yield from self._tensors_named_by(default_naming)
 
-    def _tensors_named_by(self, naming: Naming) -> Iterator[TensorToStore]:
+    def _tensors_named_by(self, naming: WeightMapping) -> Iterator[TensorToStore]:
         """Yield the tensors that `naming` covers and that have values, split or fused as it stores them."""
         for name, group in naming.groups.items():
             if not all(map(self.has_values, group.shapes)):
@@ -195,7 +195,7 @@ class Source:
         adapter = {key: self.weights[name_in_adapter_file(f"{path}.{key}")] for key in adapter_keys}
         layer.load_state_dict(adapter, strict=False, assign=True)
         base_layer = layer.get_base_layer()
-        weight_attribute = weight_key(layer)
+        weight_attribute = adapted_weight_name(layer)
         setattr(base_layer, weight_attribute, nn.Parameter(weight, requires_grad=False))
         layer.merge()
         merged: Tensor = getattr(base_layer, weight_attribute).data
@@ -211,4 +211,4 @@ def cast_for_storage(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """
     if dtype == torch.float16 and tensor.numel() and tensor.abs().max().float() > torch.finfo(dtype).max:
         raise OutlastError(f"{name} holds numbers too large for fp16. Export it as bf16.")
-    return narrowed(name, tensor, dtype)
+    return round_keeping_update(name, tensor, dtype)

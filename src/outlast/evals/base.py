@@ -9,7 +9,7 @@ import xxhash
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.devices.base import Device
-from outlast.grading.results import Scored
+from outlast.grading.results import EvalResult
 from outlast.job.directions import Mode
 from outlast.job.resolved import DataSpec
 
@@ -37,7 +37,7 @@ class Scorer(Protocol):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class EvalInputs:
     """What an eval may need to know about its job and the job's model, apart from the weights."""
 
     data: DataSpec
@@ -68,7 +68,7 @@ class PreparedEval(ABC):
     """Whether higher or lower is better, for each metric whose name may not tell."""
 
     @abstractmethod
-    def score(self, model: PreTrainedModel, backend: str) -> Scored:
+    def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
         """Score a model that is in eval mode. `backend` names the kernels that its forward pass may use."""
 
     def snapshot(self) -> Any:

@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.columns import Columns, listed, refers_to_column
+from outlast.data.formats.columns import Columns, quoted_names, refers_to_column
 from outlast.data.formats.conversation import RowKind
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
 from outlast.data.sampling.order import Order
 from outlast.data.sampling.split import Ancestry, choose_splits, splits_still_apply, training_part, validation_part
-from outlast.data.tokenize.examples import Examples, Part
-from outlast.data.tokenize.source import Loaded, as_examples, length_warnings
+from outlast.data.tokenize.examples import Examples, SourceSubset
+from outlast.data.tokenize.loaded_source import LoadedSource, as_examples, length_warnings
 from outlast.data.tokenize.source_warnings import source_warnings
 from outlast.data.tokenize.token_cache import PreparedSource, prepare_source, tokenizer_digests
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.training import Split
 from outlast.job.stored.files import StoredFile
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 from outlast.text import counted, did_you_mean
 
 CHARS_PER_TOKEN = 8  # more than any tokenizer averages, so that a row which fits data.seq_len is within the limit
@@ -38,8 +38,8 @@ class TrainingData:
     content: dict[str, str]
     """A hash of each thing that decides the tokens, by its label. These are a part of the run's identity."""
     warnings: list[str]
-    sources: list[Loaded]
-    validation_sources: list[Loaded]
+    sources: list[LoadedSource]
+    validation_sources: list[LoadedSource]
     """The sources of `validation`: the validation files, or without any the very list `sources`."""
     splits: list[Split]
     """The job's own `data.split` if that was chosen for these files, and else splits that were chosen now."""
@@ -47,7 +47,7 @@ class TrainingData:
     @property
     def fingerprint(self) -> str:
         """A hash of the training examples, which also changes if the same files are read in another way."""
-        return digest([source.prepared.tokens_hash for source in self.sources], len(self.train), self.train.tokens)
+        return hash_values([source.prepared.tokens_hash for source in self.sources], len(self.train), self.train.tokens)
 
     @property
     def epoch(self) -> int:
@@ -90,7 +90,7 @@ def load_data(
     data: DataSpec,
     tokenizer: PreTrainedTokenizerBase,
     dates: Sequence[str | None] = (),
-    ancestry: Callable[[list[Loaded]], Ancestry] = lambda _: Ancestry(),
+    ancestry: Callable[[list[LoadedSource]], Ancestry] = lambda _: Ancestry(),
 ) -> TrainingData:
     """Tokenize a job's sources or find them in the cache, hold out its validation rows, and set the order of training.
 
@@ -115,7 +115,7 @@ def load_data(
     warnings = []
     for source in all_sources:
         warnings += source_warnings(source.prepared, source.kind)
-        warnings += length_warnings(source.name, source.whole)
+        warnings += length_warnings(source.name, source.all_examples)
     if validation_files:
         warnings += _validation_file_warnings(train_sources, train, validation_files, validation)
     return TrainingData(
@@ -142,7 +142,7 @@ def prepare_data(
     ]
     _require_named_columns(train)
     paths = data.validation if isinstance(data.validation, list) else []
-    validation_sources = [other_source(path, data, "data.validation") for path in paths]
+    validation_sources = [source_at(path, data, "data.validation") for path in paths]
     return train, [prepare_source(source, tokenizer, tokenizer_digest) for source in validation_sources]
 
 
@@ -151,10 +151,10 @@ def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokeniz
     tokenizer_digest, _ = tokenizer_digests(tokenizer)
     sources = []
     for path in paths:
-        prepared = prepare_source(other_source(path, data, key), tokenizer, tokenizer_digest)
+        prepared = prepare_source(source_at(path, data, key), tokenizer, tokenizer_digest)
         sources.append(as_examples(prepared, data, tokenizer))
     _common_kind(sources, key)
-    return Examples([Part(source.whole) for source in sources])
+    return Examples([SourceSubset(source.all_examples) for source in sources])
 
 
 def training_sources(data: DataSpec) -> Iterator[Source]:
@@ -162,7 +162,7 @@ def training_sources(data: DataSpec) -> Iterator[Source]:
     for index, settings in enumerate(data.train):
         # Messages call a frame by its key, and the user wrote no index for a single one.
         is_only_frame = len(data.train) == 1 and StoredFile.named_by(settings.path)
-        source = other_source(settings.path, data, "data.train" if is_only_frame else f"data.train.{index}")
+        source = source_at(settings.path, data, "data.train" if is_only_frame else f"data.train.{index}")
         source.encoding = settings.encoding or data.encoding
         if settings.columns is not None or settings.format is not None:
             source.columns = replace(
@@ -174,7 +174,7 @@ def training_sources(data: DataSpec) -> Iterator[Source]:
         yield source
 
 
-def other_source(path: str, data: DataSpec, key: str) -> Source:
+def source_at(path: str, data: DataSpec, key: str) -> Source:
     """Return a `Source` that reads `path` with the job's data settings. `key` is the setting that names the path.
 
     Its rows may have the columns that the job names, or our own field names, as validation and eval files may.
@@ -199,17 +199,17 @@ def _initial_order(data: DataSpec, train: Examples) -> Order:
 
 
 def _content_hashes(
-    train_sources: list[Loaded], validation_files: list[Loaded], tokenizer: PreTrainedTokenizerBase
+    train_sources: list[LoadedSource], validation_files: list[LoadedSource], tokenizer: PreTrainedTokenizerBase
 ) -> dict[str, str]:
     """Return `TrainingData.content`."""
     _, behaviour_digest = tokenizer_digests(tokenizer)
     hashes = {
-        "data.train": digest([source.prepared.content for source in train_sources]),
+        "data.train": hash_values([source.prepared.content for source in train_sources]),
         "tokenizer": behaviour_digest,
-        "chat template": digest(tokenizer.chat_template),
+        "chat template": hash_values(tokenizer.chat_template),
     }
     if validation_files:
-        hashes["data.validation"] = digest([source.prepared.content for source in validation_files])
+        hashes["data.validation"] = hash_values([source.prepared.content for source in validation_files])
     return hashes
 
 
@@ -226,26 +226,28 @@ def _require_named_columns(sources: list[PreparedSource]) -> None:
             for name in names:
                 if not any(refers_to_column(name, column) for column in present):
                     cause = f"{key} names {name!r}, which no training file has."
-                    raise InputError(f"{cause}{did_you_mean(name, present)} The columns are {listed(present)}.", key)
+                    raise InputError(
+                        f"{cause}{did_you_mean(name, present)} The columns are {quoted_names(present)}.", key
+                    )
 
 
 def _validation_file_warnings(
-    train_sources: list[Loaded], train: Examples, validation_files: list[Loaded], validation: Examples
+    train_sources: list[LoadedSource], train: Examples, validation_files: list[LoadedSource], validation: Examples
 ) -> list[str]:
     """Warn of the examples that training or the score leaves out because the other side has their prompts too."""
     warnings = []
     for source, part in zip(train_sources, train.parts, strict=True):
-        if len(part.left_out):
-            count = counted(len(part.left_out), "example")
+        if len(part.held_out):
+            count = counted(len(part.held_out), "example")
             warnings.append(f"{source.name}: training leaves out {count} whose prompts are in data.validation.")
     for source, part in zip(validation_files, validation.parts, strict=True):
-        if len(part) < len(part.whole):
-            count = counted(len(part.whole) - len(part), "example")
+        if len(part) < len(part.all_examples):
+            count = counted(len(part.all_examples) - len(part), "example")
             warnings.append(f"{source.name}: the score leaves out {count} that the model is trained on.")
     return warnings
 
 
-def _common_kind(sources: list[Loaded], key: str) -> RowKind:
+def _common_kind(sources: list[LoadedSource], key: str) -> RowKind:
     """Return the kind of data that these sources make together. Preference pairs cannot be mixed with other rows."""
     name_by_kind = {source.kind: source.name for source in sources}
     if "preference" in name_by_kind and len(name_by_kind) > 1:

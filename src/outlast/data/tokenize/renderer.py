@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outlast.data.formats.conversation import Conversation
-from outlast.data.formats.row_errors import Dropped
+from outlast.data.formats.row_errors import DroppedByTemplate
 from outlast.data.readers.rows import BadRow
 from outlast.data.tokenize.dropped_content import DroppedContentCheck
 from outlast.data.tokenize.marked_spans import Span, SpanFinder
 from outlast.models.chat.byte_level import END_OF_TEXT
-from outlast.models.chat.response_parser import THINK, response_parser_of, shared_length_before_tag
+from outlast.models.chat.response_parser import THINK_MARKS, response_parser_of, shared_length_before_tag
 from outlast.models.chat.template import (
-    MARKER,
-    REASONING,
+    REASONING_KEYS,
+    SENTINEL,
     ChatTemplate,
     Message,
     TemplateRefused,
@@ -61,21 +61,22 @@ class _GeneratedTurn(NamedTuple):
     after_stop: str
 
 
-class Template:
+class ConversationRenderer:
     """Turns conversations into training sequences, generation prompts and reference answers, under one chat template.
 
-    The public methods raise `BadRow` for a row that the template refuses, and `Dropped` if it leaves out a part of it.
+    The public methods raise `BadRow` for a row that the template refuses, and `DroppedByTemplate` if the template
+    leaves out a part of it.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.tokenizer = template.tokenizer
-        self.replies = response_parser_of(template)
-        self.markers = self.replies.markers
+        self.response_parser = response_parser_of(template)
+        self.markers = self.response_parser.markers
         self._span_finder = SpanFinder(template)
         self._dropped_content = DroppedContentCheck(template)
-        self._stop_token = any_of(self.replies.stops)
-        self._default_system_quotes_marker = QUOTE_FLAG in self.markers.flagged(template.default_system)
+        self._stop_token = any_of(self.response_parser.stops)
+        self._default_system_quotes_marker = QUOTE_FLAG in self.markers.flag_quoted(template.default_system)
         self._knows_think_tags = "think>" in template.source
         # Where the template's prompt opens the reasoning, people's rows often lack the opening tag.
         opening_tag = "(?:<think>)?" if self._knows_think_tags else "<think>"
@@ -98,7 +99,7 @@ class Template:
     def prompt(self, conversation: Conversation) -> list[int]:
         """Return the tokens from which the model is to generate the last reply, or to continue that reply's prefill."""
         flagged = self._with_quotes_flagged(conversation)
-        question = replace(flagged, messages=self._with_reasoning_keys(flagged.asked))
+        question = replace(flagged, messages=self._with_reasoning_keys(flagged.prompt_turns))
         try:
             text = self._render(question, question.messages, add_generation_prompt=True)
             self._dropped_content.check(text, question, is_prompt=True)
@@ -120,7 +121,7 @@ class Template:
         (sequence,), _ = self.sequences(conversation.ending_at(conversation.learned_turns[-1]))
         ((start, end),) = sequence.spans
         reply = re.sub(rf"(?:{self._stop_token.pattern})\Z", "", sequence.text[start:end])
-        _, answer = self.replies.split(sequence.text[:start], reply)
+        _, answer = self.response_parser.split(sequence.text[:start], reply)
         return answer
 
     def reasoning(self, conversation: Conversation) -> str:
@@ -132,7 +133,7 @@ class Template:
 
     def _with_quotes_flagged(self, conversation: Conversation) -> Conversation:
         """Return a copy in which quoted turn markers are flagged, and no learned reply ends in its own stop token."""
-        flag = self.markers.flagged
+        flag = self.markers.flag_quoted
         messages = list(conversation.messages)
         learned_turns = conversation.learned_turns
         for index in learned_turns:
@@ -151,7 +152,7 @@ class Template:
     def _without_stop_token(self, reply: str) -> str:
         """Remove a stop token from the end of a reply. Some files write it there, and the template adds another."""
         trimmed = reply.rstrip()
-        for stop in (self.tokenizer.eos_token, END_OF_TEXT, self.replies.after_answer):
+        for stop in (self.tokenizer.eos_token, END_OF_TEXT, self.response_parser.answer_stop):
             # A reply that is nothing but the token is an answer that names it.
             is_whole_answer = trimmed.lstrip() == stop and stop in self.markers.tokens
             if trimmed.endswith(stop) and not is_whole_answer:
@@ -160,17 +161,17 @@ class Template:
 
     def _with_reasoning_closed(self, content: str) -> str:
         """Close a `<think>` that a prefill leaves open, since a template knows reasoning only by its closing tag."""
-        is_open = content.lstrip().startswith(THINK.opening) and THINK.closing not in content
-        template_has_reasoning = self._knows_think_tags or self.replies.reads_reasoning
-        return content + THINK.separator if is_open and template_has_reasoning else content
+        is_open = content.lstrip().startswith(THINK_MARKS.opening) and THINK_MARKS.closing not in content
+        template_has_reasoning = self._knows_think_tags or self.response_parser.reads_reasoning
+        return content + THINK_MARKS.separator if is_open and template_has_reasoning else content
 
     def _split_reasoning(self, turn: Message) -> tuple[str, str]:
         """Return a turn's reasoning, from a key of its own or from the start of its text, and the rest of its text."""
         content = turn["content"]
-        reasoning = next((turn[key] for key in REASONING if key in turn), "")
+        reasoning = next((turn[key] for key in REASONING_KEYS if key in turn), "")
         if reasoning:
             return reasoning.strip(), content
-        may_have_inline_reasoning = turn["role"] == "assistant" and THINK.closing in content
+        may_have_inline_reasoning = turn["role"] == "assistant" and THINK_MARKS.closing in content
         inline = self._inline_reasoning.match(content) if may_have_inline_reasoning else None
         if inline:
             return inline[1].strip(), content[inline.end() :]
@@ -185,9 +186,9 @@ class Template:
         for turn in turns:
             reasoning, content = self._split_reasoning(turn)
             is_inline = content != turn["content"]
-            if reasoning and (self.replies.reads_reasoning or not is_inline):
-                as_given = next((turn[key] for key in REASONING if key in turn), reasoning)
-                turn = turn | dict.fromkeys(REASONING, as_given) | {"content": content}
+            if reasoning and (self.response_parser.reads_reasoning or not is_inline):
+                as_given = next((turn[key] for key in REASONING_KEYS if key in turn), reasoning)
+                turn = turn | dict.fromkeys(REASONING_KEYS, as_given) | {"content": content}
             converted.append(turn)
         return converted
 
@@ -255,7 +256,7 @@ class Template:
         The result is one sequence if every reply ends in a stop token there. Otherwise each reply ends its own.
         """
         text, spans, notes = self._span_finder.find(conversation)
-        if all(text.endswith(self.replies.stops, *span) for span in spans):
+        if all(text.endswith(self.response_parser.stops, *span) for span in spans):
             return Rendering([RenderedSequence(text, spans)], notes)
         sequences = []
         for index in conversation.learned_turns:
@@ -276,10 +277,10 @@ class Template:
         prompt = self._render(conversation, history, add_generation_prompt=True)
         reasoning, content = self._split_reasoning(turn)
         has_only_reasoning = bool(reasoning) and not content.strip() and "tool_calls" not in turn
-        if reasoning and prompt.rstrip().endswith(self.replies.marks.closing):
+        if reasoning and prompt.rstrip().endswith(self.response_parser.marks.closing):
             notes.add("reasoning_off")
             reasoning = ""
-            turn = {key: value for key, value in turn.items() if key not in REASONING} | {"content": content}
+            turn = {key: value for key, value in turn.items() if key not in REASONING_KEYS} | {"content": content}
 
         text = whole_text if turn is conversation.messages[-1] else self._render(conversation, [*history, turn])
         reply = text[len(prompt) :] if text.startswith(prompt) else self._realigned_reply(conversation, history, turn)
@@ -301,23 +302,23 @@ class Template:
         Either the prompt ends otherwise than the turn begins, or the turn changes the text before it. So only what
         follows the previous turn's content is compared.
         """
-        marked_history = [*history[:-1], {**history[-1], "content": MARKER}]
-        prompt_end = self._render(conversation, marked_history, add_generation_prompt=True).rpartition(MARKER)[2]
-        text_end = self._render(conversation, [*marked_history, turn]).rpartition(MARKER)[2]
+        marked_history = [*history[:-1], {**history[-1], "content": SENTINEL}]
+        prompt_end = self._render(conversation, marked_history, add_generation_prompt=True).rpartition(SENTINEL)[2]
+        text_end = self._render(conversation, [*marked_history, turn]).rpartition(SENTINEL)[2]
         return text_end[shared_length_before_tag(prompt_end, text_end) :]
 
     def _with_reasoning_restored(self, reply: str, reasoning: str, prompt: str) -> str:
         """Put the reasoning back into a rendered reply, where the model generates it and the template omits it."""
-        marks = self.replies.marks
+        marks = self.response_parser.marks
         if prompt.rstrip().endswith(marks.opening) and marks.closing not in reply:
             return reasoning + marks.separator + reply.lstrip()
-        if reasoning not in reply and self._knows_think_tags and THINK.closing not in reply:
-            return f"{THINK.opening}\n{reasoning}{THINK.separator}{reply.lstrip()}"
+        if reasoning not in reply and self._knows_think_tags and THINK_MARKS.closing not in reply:
+            return f"{THINK_MARKS.opening}\n{reasoning}{THINK_MARKS.separator}{reply.lstrip()}"
         return reply
 
     def _shows_content(self, conversation: Conversation, history: list[Message], turn: Message) -> bool:
         """Return whether the template prints a turn's content at all. Content that is not found may just be escaped."""
-        return MARKER in self._render(conversation, [*history, {**turn, "content": MARKER}])
+        return SENTINEL in self._render(conversation, [*history, {**turn, "content": SENTINEL}])
 
     def _split_at_stop_token(self, reply: str, turn: Message) -> tuple[str, str]:
         """Split the rendering of `turn` after the stop token that ends it. A missing stop token is added."""
@@ -327,11 +328,13 @@ class Template:
         users_stops = len(self._stop_token.findall(users_text))
         template_stops = list(self._stop_token.finditer(reply))[users_stops:]
         if not template_stops:
-            stop = self.replies.after_calls if calls else self.replies.after_answer
-            return reply.removesuffix(self.replies.plain_ending) + stop, ""
+            stop = self.response_parser.tool_call_stop if calls else self.response_parser.answer_stop
+            return reply.removesuffix(self.response_parser.plain_ending) + stop, ""
         end = template_stops[0].end()
         if len(calls) > 1 and len(template_stops) > 1 and calls[-1]["name"] in reply[end : template_stops[-1].start()]:
-            raise Dropped("the chat template puts a stop token between tool calls, so the model would make only one")
+            raise DroppedByTemplate(
+                "the chat template puts a stop token between tool calls, so the model would make only one"
+            )
         return reply[:end], reply[end:]
 
     def _prompt_with_prefill(self, conversation: Conversation) -> str:

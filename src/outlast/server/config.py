@@ -16,7 +16,7 @@ from outlast.system.machine import usable_cores
 
 
 @dataclass(frozen=True)
-class Rules:
+class ServerConfig:
     """A server's configuration, with the paths that follow from its folder."""
 
     folder: Path
@@ -61,7 +61,7 @@ class Rules:
         return self.folder / "uploads" / str(user_id)
 
 
-def read_rules(
+def read_server_config(
     folder: Path,
     overrides: Sequence[str],
     slots: int | None,
@@ -69,7 +69,7 @@ def read_rules(
     upload_mb: int,
     rate: int,
     bucket: str | None = None,
-) -> Rules:
+) -> ServerConfig:
     """Turn the arguments of `outlast serve` into a configuration, and raise InputError for any that cannot work.
 
     `rate` is the number of requests that each user may make in a second.
@@ -88,7 +88,7 @@ def read_rules(
         raise InputError(
             f"Under {compute.launcher}, runs cannot see {folder}. Add, for example, --runs s3://bucket/lab."
         )
-    return Rules(
+    return ServerConfig(
         folder=folder,
         slots=slots or len(gpus) or usable_cores(),
         allowed=allowed,

@@ -6,15 +6,15 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.columns import Columns
 from outlast.data.formats.interpret import parse_row
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.readers.rows import BadRow, Row, TextPiece
-from outlast.data.training_data import training_sources
+from outlast.data.sampling.training_data import training_sources
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.models.chat.prompt_form import PromptForm, split_form
-from outlast.models.chat.template import MARKER
+from outlast.models.chat.template import SENTINEL
 
-_SENTINEL_CELL = re.compile(rf"{MARKER}\d+{MARKER}")
+_SENTINEL_CELL = re.compile(rf"{SENTINEL}\d+{SENTINEL}")
 
 
 def prompt_form(data: DataSpec | None, tokenizer: PreTrainedTokenizerBase) -> PromptForm:
@@ -48,7 +48,7 @@ def _form_of_source(source: Source) -> PromptForm | None:
     except InputError as error:
         cause = f"Only the rows of {source.key} show whether data.format builds their prompts, and they cannot be read"
         raise InputError(f"{cause}: {error}", source.key) from None
-    if not first or isinstance(first.meaning, TextPiece):
+    if not first or isinstance(first.parsed, TextPiece):
         return None
     return _form_of_settings(columns) if columns.patterns_apply_to(first.row or {}) else PromptForm()
 
@@ -75,7 +75,7 @@ def _form_of_settings(columns: Columns) -> PromptForm | None:
 
 
 def _sentinel_cell(number: int) -> str:
-    return f"{MARKER}{number}{MARKER}"
+    return f"{SENTINEL}{number}{SENTINEL}"
 
 
 def _only_question(row: Row, columns: Columns) -> str:
@@ -86,7 +86,7 @@ def _only_question(row: Row, columns: Columns) -> str:
         return ""
     if isinstance(parsed, TextPiece):
         return ""
-    turns = [turn for turn in parsed[0].asked if turn["role"] != "system"]
+    turns = [turn for turn in parsed[0].prompt_turns if turn["role"] != "system"]
     return str(turns[0]["content"]) if len(turns) == 1 else ""
 
 

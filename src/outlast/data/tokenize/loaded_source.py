@@ -6,7 +6,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.conversation import RowKind
-from outlast.data.tokenize.examples import Conversations, Windows
+from outlast.data.tokenize.examples import ConversationExamples, TextWindows
 from outlast.data.tokenize.token_cache import PreparedSource
 from outlast.data.tokenize.truncation import Truncator
 from outlast.errors import InputError
@@ -15,11 +15,11 @@ from outlast.text import counted
 
 
 @dataclass
-class Loaded:
+class LoadedSource:
     """A source's cached tokens, and all the examples that they give, before any are held out."""
 
     prepared: PreparedSource
-    whole: Windows | Conversations
+    all_examples: TextWindows | ConversationExamples
     kind: RowKind
     """What the source is learned as. Preference pairs are `supervised` if the objective reads only the chosen side."""
 
@@ -29,22 +29,22 @@ class Loaded:
         return self.prepared.source.name
 
 
-def as_examples(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> Loaded:
+def as_examples(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> LoadedSource:
     """Fit a tokenized source to the job's `seq_len`. Raises `InputError` if that leaves no example."""
     if prepared.kind == "text":
-        return Loaded(prepared, _text_windows(prepared, data, tokenizer), "text")
+        return LoadedSource(prepared, _text_windows(prepared, data, tokenizer), "text")
     pairs = prepared.kind == "preference" and data.pairs
     truncator = Truncator.of(data, tokenizer)
-    examples = Conversations(prepared.records, prepared.tokens, prepared.loss_mask, truncator, pairs)
+    examples = ConversationExamples(prepared.records, prepared.tokens, prepared.loss_mask, truncator, pairs)
     if not len(examples):
         cause = f"{prepared.source.name}: no row fits data.seq_len={data.seq_len} with its whole answer."
         fix = f"Raise data.seq_len: the longest row has {row_lengths(prepared, pairs).max():,} tokens."
         other_fix = "" if data.truncate == "prompt" else " Or shorten long prompts with data.truncate=prompt."
         raise InputError(f"{cause} {fix}{other_fix}", "data.seq_len")
-    return Loaded(prepared, examples, "preference" if pairs else "supervised")
+    return LoadedSource(prepared, examples, "preference" if pairs else "supervised")
 
 
-def _text_windows(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> Windows:
+def _text_windows(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> TextWindows:
     """Cut a source's documents and token shards into windows, after checking that the shards suit the vocabulary."""
     source = prepared.source
     vocab_size = data.vocab_size or len(tokenizer)
@@ -52,7 +52,7 @@ def _text_windows(prepared: PreparedSource, data: DataSpec, tokenizer: PreTraine
         if shard.largest_token >= vocab_size:
             cause = f"{shard.name}: it holds token {shard.largest_token:,}, but the vocabulary has {vocab_size:,}."
             raise InputError(f"{cause} Set model.tokenizer to the one that made the shard.", source.key)
-    windows = Windows([prepared.tokens, *prepared.shards], min(data.window or data.seq_len, data.seq_len))
+    windows = TextWindows([prepared.tokens, *prepared.shards], min(data.window or data.seq_len, data.seq_len))
     if not len(windows):
         raise InputError(f"{source.name}: there is no text to learn from.", source.key)
     return windows
@@ -64,9 +64,9 @@ def row_lengths(prepared: PreparedSource, pairs: bool) -> np.ndarray:
     return np.maximum(records["length"], records["second"]) if pairs else records["length"]
 
 
-def length_warnings(path: str, examples: Windows | Conversations) -> list[str]:
+def length_warnings(path: str, examples: TextWindows | ConversationExamples) -> list[str]:
     """Return a warning if `seq_len` shortens or drops some rows of the source at `path`, and else an empty list."""
-    if not isinstance(examples, Conversations) or not (examples.shortened or len(examples.dropped)):
+    if not isinstance(examples, ConversationExamples) or not (examples.shortened or len(examples.dropped)):
         return []
     noun = "pair" if examples.pairs else "row"
     cuts_prompts = examples.truncator.may_cut_prompts

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from outlast.data.formats.columns import Columns
 from outlast.data.formats.conversation import ParsedRow, count_characters
 from outlast.data.formats.interpret import parse_row
-from outlast.data.formats.row_errors import IncompleteRow, LeftOut
+from outlast.data.formats.row_errors import IncompleteRow, MarkedAsBad
 from outlast.data.formats.verdicts import Verdicts
 from outlast.data.readers.file_formats import read_file
 from outlast.data.readers.files import DataFile
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     place: Place
     format_name: str
     """The name of the row's dataset format."""
-    meaning: ParsedRow | BadRow
+    parsed: ParsedRow | BadRow
     """What the row holds, or why it cannot be used."""
     bytes_read: int
     """How much of the source's files has been read so far."""
@@ -114,7 +114,7 @@ class Source:
         """
         bytes_before = 0
         for file_index, file in enumerate(self.files):
-            items = read_file(file, self.key, self.read_options) if file.container != "tokens" else ()
+            items = read_file(file, self.key, self.read_options) if file.file_format != "tokens" else ()
             for number, (line, item, bytes_read) in enumerate(items, 1):
                 format_name, parsed = self._parse_item(item, need_answer, whole_documents)
                 if _is_blank_document(parsed):
@@ -130,7 +130,7 @@ class Source:
 
     def first_good_entry(self) -> Entry | None:
         """Return the first row that can be used, even if it has no answer, or None if there is no such row."""
-        good = (entry for entry in self.entries(need_answer=False) if not isinstance(entry.meaning, BadRow))
+        good = (entry for entry in self.entries(need_answer=False) if not isinstance(entry.parsed, BadRow))
         return next(good, None)
 
     def parse(self, row: Row, need_answer: bool, whole_documents: bool) -> tuple[str, ParsedRow]:
@@ -164,11 +164,11 @@ class Source:
             return "", error
 
     def _check_verdicts(self, row: Row) -> bool:
-        """Raise `LeftOut` unless every column that judges the row's answer calls it good. Return whether any judges."""
+        """Raise `MarkedAsBad` unless every rating of the row's answer is good. Return whether it has a rating."""
         verdicts = {} if self.ignore_verdicts else self._verdicts.for_row(row)
         for column, is_good in verdicts.items():
             if not is_good:
-                raise LeftOut(column)
+                raise MarkedAsBad(column)
         return bool(verdicts)
 
     @cached_property
@@ -180,8 +180,8 @@ class Source:
         unjudged = copy(self)
         unjudged.ignore_verdicts = True
         for entry in unjudged.entries(need_answer=False):
-            if entry.row and isinstance(entry.meaning, tuple) and entry.meaning[0].learned_turns:
-                yield entry.row, entry.meaning[0].last_reply["content"]
+            if entry.row and isinstance(entry.parsed, tuple) and entry.parsed[0].learned_turns:
+                yield entry.row, entry.parsed[0].last_reply["content"]
 
     def _require_within_limit(self, parsed: ParsedRow) -> None:
         size = count_characters(parsed)
@@ -201,10 +201,10 @@ def _with_placeholder_reply(parsed: ParsedRow) -> ParsedRow:
     if isinstance(parsed, TextPiece):
         return parsed
     conversation = parsed[0]
-    if not conversation.asked:
+    if not conversation.prompt_turns:
         raise BadRow("it has no prompt")
     placeholder = {"role": "assistant", "content": f"{conversation.prefill}ANSWER"}
-    return (conversation.with_turns(conversation.asked, placeholder),)
+    return (conversation.with_turns(conversation.prompt_turns, placeholder),)
 
 
 def read_rows(path: str | PathLike[str], key: str | None = None) -> Iterator[tuple[str, Row]]:

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.catalog import DATASET_FORMATS, SHARED_FIELDS, field_of, fields_read_by
-from outlast.data.formats.columns import Columns, cell_of, has_cell, listed, refers_to_column
+from outlast.data.formats.columns import Columns, cell_of, has_cell, quoted_names, refers_to_column
 from outlast.data.formats.conversation import ParsedRow
-from outlast.data.formats.row_errors import Dropped, IncompleteRow, UnreadColumn, UnrecognisedRow
-from outlast.data.formats.stream import Source
+from outlast.data.formats.row_errors import DroppedByTemplate, IncompleteRow, UnreadColumn, UnrecognisedRow
+from outlast.data.formats.source import Source
 from outlast.data.formats.turns import is_turns
-from outlast.data.prompts import Prompt, prompt_of
+from outlast.data.prompting.prompts import Prompt, prompt_of
 from outlast.data.readers.file_formats import read_records
 from outlast.data.readers.files import DataFile
 from outlast.data.readers.rows import BadRow, Item, NamedCell, Record, Row, TextPiece, repeated_names
-from outlast.data.tokenize.conversations import Template
-from outlast.data.training_data import other_source, training_sources
+from outlast.data.sampling.training_data import source_at, training_sources
+from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.models.chat.template import ChatTemplate
@@ -54,8 +54,8 @@ class RowsToAnswer:
         self.skips_bad_rows = skip_bad_rows or spec.on_bad_row == "skip"
         self._spec = spec
         self._is_chat_model = converses
-        self._renderer = Template(ChatTemplate(tokenizer))
-        source = replace(other_source(path, spec, _KEY), encoding=encoding, ignore_verdicts=True)
+        self._renderer = ConversationRenderer(ChatTemplate(tokenizer))
+        source = replace(source_at(path, spec, _KEY), encoding=encoding, ignore_verdicts=True)
         self.files = source.files
 
         # The file may be like any of the job's sources, but need not have their answers.
@@ -96,7 +96,7 @@ class RowsToAnswer:
             cells = _cells_of(record, place)
             try:
                 prompt = self._prompt_for(record.item, [name for name, _ in cells], place)
-            except (BadRow, Dropped) as error:
+            except (BadRow, DroppedByTemplate) as error:
                 fault = f"{place}: {error}. {self._fix_for(error)}."
                 if not self.skips_bad_rows:
                     raise InputError(fault, _KEY) from None
@@ -107,7 +107,7 @@ class RowsToAnswer:
         if first_fault and not has_prompts:
             raise InputError(f"No row of {file.name} can be answered. {first_fault}", _KEY)
 
-    def _fix_for(self, error: BadRow | Dropped) -> str:
+    def _fix_for(self, error: BadRow | DroppedByTemplate) -> str:
         if isinstance(error, UnrecognisedRow):
             return "Give the file the columns that the job reads"
         if self.skips_bad_rows:
@@ -115,7 +115,7 @@ class RowsToAnswer:
         return "Fix the row, or leave such rows unanswered with --skip-bad-rows"
 
     def _prompt_for(self, item: Item, column_names: list[str], place: str) -> Prompt | None:
-        """Return a row's prompt, or None for a blank document. Raises `BadRow` or `Dropped` if it can have none."""
+        """Return a row's prompt, or None for a blank document. May raise `BadRow` or `DroppedByTemplate`."""
         if isinstance(item, BadRow):
             raise item
         parsed = item if isinstance(item, TextPiece) else self._parse(item, repeated_names(column_names))
@@ -158,7 +158,9 @@ class RowsToAnswer:
         are_columns_optional = len(train) > 1 and any(not (source.columns or source.format) for source in train)
         has_some_inputs = len(missing) < len(inputs)
         if has_some_inputs or not (are_columns_optional or _needs_no_column_settings(row, reading.columns)):
-            raise UnrecognisedRow(f"the job reads {listed(missing)}, but the row's fields are {listed(row)}")
+            raise UnrecognisedRow(
+                f"the job reads {quoted_names(missing)}, but the row's fields are {quoted_names(row)}"
+            )
         return replace(reading, columns=replace(reading.columns, renamed={}, formats={}))
 
     @cached_property
@@ -226,7 +228,7 @@ def _is_running_text(source: Source) -> bool:
     except InputError as error:
         cause = "Only the run's training data shows whether its model continues running text, and it cannot be read"
         raise InputError(f"{cause}: {error} If the rows are prompts, name their column prompt.", _KEY) from None
-    return first is None or isinstance(first.meaning, TextPiece)
+    return first is None or isinstance(first.parsed, TextPiece)
 
 
 def _ambiguous_column_error(name: str) -> BadRow:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import TypedDict
 
-from outlast.data.formats.stream import Entry, Source, read_rows
+from outlast.data.formats.source import Entry, Source, read_rows
 from outlast.data.readers.rows import BadRow, TextPiece
-from outlast.data.tokenize.examples import Part
-from outlast.data.training_data import TrainingData, other_source
+from outlast.data.sampling.training_data import TrainingData, source_at
+from outlast.data.tokenize.examples import SourceSubset
 from outlast.job.resolved import DataSpec
 
 NGRAM_WORDS = 8  # shorter texts match only when they are equal
@@ -73,7 +73,7 @@ def _normalize(text: str) -> tuple[str, list[int]]:
     return f" {' '.join(words)} ", list(map(hash, ngrams))
 
 
-def shared_rows(
+def find_overlap(
     spec: DataSpec, data: TrainingData, evals: Mapping[str, object], task_files: dict[str, str]
 ) -> list[OverlapReport]:
     """Report, for the validation rows and for each eval's files, how many of their prompts are in the training data.
@@ -140,7 +140,7 @@ def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, objec
         paths = getattr(settings, "data", None) or []
         if isinstance(paths, dict):
             paths = paths.values()
-        sources = [other_source(path, spec, f"evals.{name}.data") for path in paths]
+        sources = [source_at(path, spec, f"evals.{name}.data") for path in paths]
         yield f"eval {name}", chain.from_iterable(map(_texts_of, sources))
 
 
@@ -158,7 +158,7 @@ def _validation_texts(data: TrainingData) -> _Texts:
 
 def _training_texts(data: TrainingData) -> _Texts:
     for loaded, part in zip(data.sources, data.train.parts, strict=True):
-        held_out_rows = Part(part.whole, part.left_out, only_held_out=True).rows()
+        held_out_rows = SourceSubset(part.all_examples, part.held_out, only_held_out=True).rows()
         yield from _texts_of(loaded.prepared.source, without=held_out_rows)
 
 
@@ -169,7 +169,7 @@ def _texts_of(
     for entry in source.entries(need_answer=False):
         row = (entry.place.file, entry.place.number)
         is_selected = (only is None or row in only) and row not in (without or ())
-        if is_selected and not isinstance(entry.meaning, BadRow):
+        if is_selected and not isinstance(entry.parsed, BadRow):
             yield source.place(*entry.place), _prompt_text(entry)
 
 
@@ -178,7 +178,7 @@ def _prompt_text(entry: Entry) -> str:
 
     One turn alone, such as "Thank you" or "Summarize it", would be alike in unrelated conversations.
     """
-    parsed = entry.meaning
+    parsed = entry.parsed
     if isinstance(parsed, TextPiece):
         return parsed.text
     assert isinstance(parsed, tuple)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import PurePath
 
-from outlast.data.formats.stream import Source
+from outlast.data.formats.source import Source
 from outlast.data.readers.files import FILE_FORMATS
 from outlast.errors import InputError
 

@@ -4,9 +4,9 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.data.readers.files import PROSE
 from outlast.data.sampling.ancestry import Ancestors, origin_of_run
-from outlast.data.sampling.split import DEFAULT_MOST
-from outlast.data.tokenize.source import Loaded
-from outlast.data.training_data import TrainingData
+from outlast.data.sampling.split import DEFAULT_MAX_HELD_OUT
+from outlast.data.sampling.training_data import TrainingData
+from outlast.data.tokenize.loaded_source import LoadedSource
 from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
@@ -15,7 +15,7 @@ from outlast.migration.rows import load_sources, released_ancestry, released_spl
 from outlast.runs.journal.messages import Migrated
 from outlast.runs.journal.state import RunState
 from outlast.runs.views.reader import RunReader
-from outlast.storage.cache import digest
+from outlast.storage.cache import hash_values
 from outlast.storage.records import Json
 from outlast.text import counted
 from outlast.training.planning.plan import Plan
@@ -78,27 +78,27 @@ def _rehashed_content(state: RunState, data: TrainingData, tokenizer: PreTrained
     """Return today's hashes of the inputs that have not changed, but of which more is read, and so hashed, today."""
     content = {}
     has_several_templates = isinstance(tokenizer.chat_template, dict)
-    if has_several_templates and digest(tokenizer.get_chat_template()) == state.content["chat template"]:
+    if has_several_templates and hash_values(tokenizer.get_chat_template()) == state.content["chat template"]:
         content["chat template"] = data.content["chat template"]
     if _has_same_files(state, data.sources):
         content["data.train"] = data.content["data.train"]
     return content
 
 
-def _has_same_files(state: RunState, sources: list[Loaded]) -> bool:
+def _has_same_files(state: RunState, sources: list[LoadedSource]) -> bool:
     """Return whether `sources` have the files that the run trained on, beside any of kinds that it passed over."""
     unread_endings = (set[str](), _UNREAD_BY_SECOND_RELEASE, _UNREAD_BY_FIRST_RELEASE)
     return any(
-        digest([_hash_without(source, endings) for source in sources]) == state.content["data.train"]
+        hash_values([_hash_without(source, endings) for source in sources]) == state.content["data.train"]
         for endings in unread_endings
     )
 
 
-def _hash_without(source: Loaded, endings: set[str]) -> str:
+def _hash_without(source: LoadedSource, endings: set[str]) -> str:
     """Return the hash of a source's files but those with one of `endings`; or of all, if that would leave none."""
     files = source.prepared.source.files
     read = [file for file in files if file.ending not in endings] or files
-    return digest([file.checked.content.hash for file in read])
+    return hash_values([file.checked.content.hash for file in read])
 
 
 def _training_row_warnings(state: RunState, todays_facts: Json) -> list[str]:
@@ -116,9 +116,9 @@ def _training_row_warnings(state: RunState, todays_facts: Json) -> list[str]:
 
 def _held_out_row_warnings(state: RunState, data: TrainingData) -> list[str]:
     """Return a warning if the run can no longer be scored on all the rows that its release held out."""
-    withheld = sum(len(part.left_out) for part in data.train.parts)
+    withheld = sum(len(part.held_out) for part in data.train.parts)
     scored = len(data.validation or ())
-    scores_all = scored > 0 and scored >= min(withheld, DEFAULT_MOST - len(data.sources))
+    scores_all = scored > 0 and scored >= min(withheld, DEFAULT_MAX_HELD_OUT - len(data.sources))
     if scores_all or state.job["data"]["validation"] == 0:
         return []
     return [

@@ -7,13 +7,13 @@ from itertools import islice
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.conversation import Conversation, ParsedRow
-from outlast.data.formats.row_errors import Dropped, LeftOut
-from outlast.data.formats.stream import Entry, Source
+from outlast.data.formats.row_errors import DroppedByTemplate, MarkedAsBad
+from outlast.data.formats.source import Entry, Source
 from outlast.data.readers.rows import BadRow, Row, TextPiece
-from outlast.data.tokenize.conversations import Template
-from outlast.data.tokenize.examples import Conversations, Part
-from outlast.data.tokenize.source import Loaded
-from outlast.data.training_data import TrainingData, load_data, other_source, training_sources
+from outlast.data.sampling.training_data import TrainingData, load_data, source_at, training_sources
+from outlast.data.tokenize.examples import ConversationExamples, SourceSubset
+from outlast.data.tokenize.loaded_source import LoadedSource
+from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
 from outlast.models.chat.template import ChatTemplate, Message
@@ -42,8 +42,8 @@ class Prompt:
     """None for running text."""
 
 
-def prompt_of(parsed: ParsedRow, renderer: Template, place: str) -> Prompt:
-    """Make the prompt of one row. Raises `BadRow` or `Dropped` if the chat template cannot show the row."""
+def prompt_of(parsed: ParsedRow, renderer: ConversationRenderer, place: str) -> Prompt:
+    """Make the prompt of one row. Raises `BadRow` or `DroppedByTemplate` if the chat template cannot show the row."""
     if isinstance(parsed, TextPiece):
         tokenizer = renderer.tokenizer
         tokens = opening_tokens(tokenizer) + tokenizer.encode(parsed.text, add_special_tokens=False)
@@ -52,68 +52,70 @@ def prompt_of(parsed: ParsedRow, renderer: Template, place: str) -> Prompt:
     answer = renderer.answer(conversation) if conversation.is_answered else None
     reasoning = renderer.reasoning(conversation) if conversation.is_answered else ""
     tokens = renderer.prompt(conversation)
-    question = _last_question(conversation.asked)
+    question = _last_question(conversation.prompt_turns)
     return Prompt(tokens, question, answer, place, reasoning=reasoning, conversation=conversation)
 
 
 def prompt_tokens(messages: list[Message], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the generation prompt for some turns. Raises `InputError` if the chat template cannot show them."""
     try:
-        return Template(ChatTemplate(tokenizer)).prompt(Conversation(messages))
-    except (BadRow, Dropped) as error:
+        return ConversationRenderer(ChatTemplate(tokenizer)).prompt(Conversation(messages))
+    except (BadRow, DroppedByTemplate) as error:
         raise InputError(f"{error}.", "data.chat_template") from None
 
 
 def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> list[Prompt]:
     """Return the prompt of each row at `paths`, or without `paths` of each validation row. `key` is for errors."""
-    renderer = Template(ChatTemplate(tokenizer))
+    renderer = ConversationRenderer(ChatTemplate(tokenizer))
     if paths is None:
         return list(held_out_prompts(spec, renderer, key))
-    prompts = [prompt for path in paths for prompt in prompts_in(other_source(path, spec, key), renderer)]
+    prompts = [prompt for path in paths for prompt in prompts_in(source_at(path, spec, key), renderer)]
     if not prompts:
         raise InputError(f"{key}: {', '.join(paths)} has no rows.", key)
     return prompts
 
 
-def held_out_prompts(spec: DataSpec, renderer: Template, key: str) -> Iterator[Prompt]:
+def held_out_prompts(spec: DataSpec, renderer: ConversationRenderer, key: str) -> Iterator[Prompt]:
     """Yield a prompt for each of the job's validation rows or windows. Raises `InputError` if it has none."""
     data = load_data(spec, renderer.tokenizer) if spec.train else None
     if not data or not data.validation:
         raise InputError(f"{key}: the job has no validation rows. Give this eval data of its own.", key)
     for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
-        if isinstance(loaded.whole, Conversations):
+        if isinstance(loaded.all_examples, ConversationExamples):
             yield from prompts_in(loaded.prepared.source, renderer, part.rows())
         else:
             yield from _window_prompts(loaded, part, renderer)
 
 
-def _window_prompts(source: Loaded, held_out: Part, renderer: Template) -> Iterator[Prompt]:
+def _window_prompts(source: LoadedSource, held_out: SourceSubset, renderer: ConversationRenderer) -> Iterator[Prompt]:
     """Yield the first half of each held-out window of running text as a prompt, with the second half as its answer."""
     for number in range(len(held_out)):
         index = int(held_out.locate(number))
-        (window,) = source.whole.example(index)
+        (window,) = source.all_examples.example(index)
         tokens = window.tokens.tolist()
         first_half = tokens[: len(tokens) // 2]
-        answer = renderer.markers.shown(renderer.markers.decode(tokens[len(first_half) :]))
+        answer = renderer.markers.plain_text(renderer.markers.decode(tokens[len(first_half) :]))
         place = f"{source.name}: window {index}"
         yield Prompt(first_half, renderer.tokenizer.decode(first_half), answer, place, is_text=True)
 
 
-def prompts_in(source: Source, renderer: Template, only: set[tuple[int, int]] | None = None) -> Iterator[Prompt]:
+def prompts_in(
+    source: Source, renderer: ConversationRenderer, only: set[tuple[int, int]] | None = None
+) -> Iterator[Prompt]:
     """Yield the prompt of each row of a source, or `only` of the rows with these file indices and numbers.
 
     A row whose answer is marked as bad is left out, since such an answer is none to score against.
     """
     for entry in source.entries(need_answer=False, whole_documents=True):
         is_selected = only is None or (entry.place.file, entry.place.number) in only
-        if not is_selected or isinstance(entry.meaning, LeftOut):
+        if not is_selected or isinstance(entry.parsed, MarkedAsBad):
             continue
         place = source.place(*entry.place)
         try:
-            if isinstance(entry.meaning, BadRow):
-                raise entry.meaning
-            prompt = prompt_of(entry.meaning, renderer, place)
-        except Dropped as error:
+            if isinstance(entry.parsed, BadRow):
+                raise entry.parsed
+            prompt = prompt_of(entry.parsed, renderer, place)
+        except DroppedByTemplate as error:
             fix = "Set data.chat_template to a Jinja file that renders them."
             raise InputError(f"{place}: {error}. {fix}", source.key) from None
         except BadRow as error:
@@ -128,17 +130,17 @@ class TrainingPrompts:
 
     def __init__(self, data: TrainingData, tokenizer: PreTrainedTokenizerBase) -> None:
         self._data = data
-        self._renderer = Template(ChatTemplate(tokenizer))
+        self._renderer = ConversationRenderer(ChatTemplate(tokenizer))
         self._entries_by_source = [_entries_by_row(loaded.prepared.source) for loaded in data.sources]
 
     def __getitem__(self, index: int) -> Prompt:
         source_index, index_in_source = self._data.train.locate(index)
         loaded = self._data.sources[source_index]
-        assert isinstance(loaded.whole, Conversations)
-        record = loaded.whole.record_of(index_in_source)
+        assert isinstance(loaded.all_examples, ConversationExamples)
+        record = loaded.all_examples.record_of(index_in_source)
         entry = self._entries_by_source[source_index][int(record["file"]), int(record["number"])]
-        assert entry.row is not None and not isinstance(entry.meaning, BadRow)
-        prompt = prompt_of(entry.meaning, self._renderer, loaded.prepared.source.place(*entry.place))
+        assert entry.row is not None and not isinstance(entry.parsed, BadRow)
+        prompt = prompt_of(entry.parsed, self._renderer, loaded.prepared.source.place(*entry.place))
         # The tokens come from the cache and not from a new rendering, since a template may write today's date.
         (sample,) = self._data.train[index]
         reply_start = int(sample.loss_mask.argmax())
@@ -155,8 +157,8 @@ def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
     """Yield the text of the last turn, without any prefill, of the first `most_rows` rows of each training source."""
     for source in training_sources(spec):
         for entry in islice(source.entries(need_answer=not spec.prompts), most_rows):
-            if isinstance(entry.meaning, tuple) and entry.meaning[0].learned_turns:
-                conversation = entry.meaning[0]
+            if isinstance(entry.parsed, tuple) and entry.parsed[0].learned_turns:
+                conversation = entry.parsed[0]
                 yield conversation.messages[-1]["content"].removeprefix(conversation.prefill)
 
 

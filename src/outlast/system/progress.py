@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from outlast.text import clock_text
+from outlast.text import duration_text
 
 ShowProgress = Callable[[str, bool], None]
 """Takes a line of progress, and whether the work is now done. Each line replaces the one before."""
@@ -53,12 +53,12 @@ class Progress:
         self._shown_at = now
         share = min(max(done_bytes, 1) / self._total_bytes, 1)
         seconds_left = (now - self._started_at) * (1 - share) / share
-        self._show(f"{self._what}: {share:.0%}, {counts}, {clock_text(seconds_left)} left", False)
+        self._show(f"{self._what}: {share:.0%}, {counts}, {duration_text(seconds_left)} left", False)
 
     def finish(self, counts: str) -> None:
         """Show the final `counts` and the time taken, if the work lasted long enough for any line to be shown."""
         if self._shown_at != self._started_at:
-            self._show(f"{self._what}: {counts} in {clock_text(time.monotonic() - self._started_at)}", True)
+            self._show(f"{self._what}: {counts} in {duration_text(time.monotonic() - self._started_at)}", True)
 
 
 def _redraw_on_terminal(line: str, done: bool) -> None:
