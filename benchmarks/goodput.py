@@ -73,10 +73,8 @@ def disturbed(settings: dict, run: Path, number: int, period: float, faults: int
 
 
 def recovery(run: Path, kills: int) -> list[float]:
-    running, seconds = (
-        in_background(lambda: outlast.run(job(64, 2, 2, 10**6, "20steps"), dir=run, display=outlast.Display())),
-        [],
-    )
+    running = in_background(lambda: outlast.run(job(64, 2, 2, 10**6, "20steps"), dir=run, display=outlast.Display()))
+    seconds = []
     for number in range(1, kills + 1):
         status = until(
             run, lambda s, n=number: len(s["attempts"]) == n and s["step"] > s["attempts"][-1]["resumes"] + 40

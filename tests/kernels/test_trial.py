@@ -39,7 +39,7 @@ def test_a_backend_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):
 
     assert tried() == ("fused", [])
     monkeypatch.setattr(operations.Attention, "backward", fail)
-    said = "Going on without the fused path, which failed its trial: RuntimeError: no kernel image is available."
+    said = "Going on without the fused backend, which failed its trial: RuntimeError: no kernel image is available."
     assert tried() == ("packed", [said])
     monkeypatch.setattr(packing, "_attend_in_sample", fail)
     backend, warnings = tried()

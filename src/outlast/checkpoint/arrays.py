@@ -66,7 +66,10 @@ def split(value: Any) -> Array:
 
 
 def _split_jax(value: Any) -> Array:
-    """Return a JAX array's shards on this process. A random key is saved as its raw data and its algorithm's name."""
+    """Return the shards of a JAX array that this process is to write. Of a shard's replicas, only the first is written.
+
+    A random key is saved as its raw data and its algorithm's name.
+    """
     jax = sys.modules["jax"]
     key_algorithm = {}
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -77,7 +80,9 @@ def _split_jax(value: Any) -> Array:
         if shard.replica_id == 0:
             offsets = [span.start or 0 for span in shard.index]
             pieces.append((offsets, np.asarray(shard.data)))
-    return Array(_describe("jax", value) | key_algorithm, pieces, replicated=value.is_fully_addressable)
+    # An array that lies wholly on this process's devices is not shared with other ranks: each has its own whole copy.
+    is_whole_on_each_rank = value.is_fully_addressable
+    return Array(_describe("jax", value) | key_algorithm, pieces, replicated=is_whole_on_each_rank)
 
 
 def _describe(library: str, value: Any) -> Json:

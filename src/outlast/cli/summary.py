@@ -78,7 +78,7 @@ def _model_text(facts: Json) -> str:
     if facts.get("precision"):
         parts.append(facts["precision"])
     if facts.get("kernels"):
-        parts.append(f"{facts['kernels']} path")
+        parts.append(f"{facts['kernels']} backend")
     return ", ".join(parts)
 
 

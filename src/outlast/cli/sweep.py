@@ -61,6 +61,7 @@ def _print_ranking(table: "outlast.SweepTable") -> None:
 
 
 def _cell_text(column: str, value: Any) -> str:
+    """Format one value of a sweep's table, as suits its column."""
     if value is None:
         return ""
     if column == "flops":

@@ -187,8 +187,8 @@ def choose_backend(
         for backend in reversed(capable):
             failure = trial(backend)
             if not failure:
-                return BackendChoice(workload, backend, f"the {backend.name} path passed its trial", warnings)
-            warnings.append(f"Going on without the {backend.name} path, which failed its trial: {failure}.")
+                return BackendChoice(workload, backend, f"the {backend.name} backend passed its trial", warnings)
+            warnings.append(f"Going on without the {backend.name} backend, which failed its trial: {failure}.")
         # The model's own forward pass failed too, so the fault lies with the trial or the model, not with a backend.
     return BackendChoice(workload, best, refusal or f"{workload.config.model_type} has {best.description}")
 

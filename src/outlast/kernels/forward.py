@@ -46,7 +46,7 @@ class Forward:
         choice = choose_backend(Workload(self._model.config, dtype, is_on_cpu=not is_gpu(self._device)), backend)
         self.backend = choice.backend
         if self.backend is not BACKENDS[backend]:
-            warnings.warn(f"Taking the {self.backend.name} path: {choice.reason}.", stacklevel=2)
+            warnings.warn(f"Taking the {self.backend.name} backend: {choice.reason}.", stacklevel=2)
         settings = RunnerSettings(dtype, self._device, activation_checkpointing, matmuls)
         self.runner = self.backend.runner(self._model, settings)
         self._balancing_losses: BalancingLosses | None = None

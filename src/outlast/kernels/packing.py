@@ -125,7 +125,7 @@ def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _Atte
 
 
 def _attend_with_explicit_scores(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
-    """Compute causal attention step by step, so that the scores can be soft-capped or joined by sinks."""
+    """Compute one sample's causal attention from its whole matrix of scores, which allows soft-capping and sinks."""
     length = query.shape[2]
     if settings.softcap:
         scores = torch.tanh(query @ key.mT * (settings.scale / settings.softcap)) * settings.softcap
@@ -135,6 +135,7 @@ def _attend_with_explicit_scores(query: Tensor, key: Tensor, value: Tensor, sett
     if settings.sinks is not None:
         sink_scores = settings.sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)
         scores = torch.cat([scores, sink_scores], dim=-1)
+    # A sink takes its share of the softmax and has no value, so its column is dropped afterwards.
     weights = scores.softmax(-1, dtype=torch.float32)[..., :length].to(value.dtype)
     return functional.dropout(weights, settings.dropout) @ value
 

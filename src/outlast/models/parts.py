@@ -47,10 +47,10 @@ def text_layers(model: PreTrainedModel, classes: type | UnionType = LINEAR) -> d
     return {name: layers[name] for name in names}
 
 
-def hidden_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Return, by name, the linear layers that get an adapter or are quantized by default.
+def inner_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Return, by name, the linear layers that are the default targets of both LoRA and quantizing.
 
-    They are the adaptable ones that text passes through, without the output layer and the routers.
+    The output layer, the routers of a mixture of experts, and any vision or audio tower are left out.
     """
     output_layer = model.get_output_embeddings()
     layers = adaptable(model, text_layers(model))

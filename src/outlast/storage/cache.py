@@ -308,7 +308,10 @@ def block_hashes_file(content: Content) -> Path:
 
 
 def hash_file(path: Path) -> tuple[Content, bytes]:
-    """Read a whole file, and return its size and hash, and its block hashes. A large file's block hashes are cached."""
+    """Read a whole file. Return its size and hash, and a hash for each of its blocks.
+
+    The block hashes let a reader check only the parts that it reads. For a large file they are also saved in the cache.
+    """
     hasher = xxhash.xxh3_128()
     hashes_by_chunk = []
     size = 0

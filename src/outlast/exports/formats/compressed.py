@@ -20,7 +20,7 @@ from outlast.exports.skeleton import ModelSkeleton
 from outlast.exports.source import ExportSource, TensorToStore
 from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Export
-from outlast.models.parts import expert_weights, hidden_layers
+from outlast.models.parts import expert_weights, inner_linear_layers
 from outlast.storage.records import Json
 
 _DEFAULT_GROUP_SIZES = (32, 16, 8)
@@ -191,7 +191,7 @@ class _LayerPlan:
         """The layers left unquantized, under the model's names for transformers and the files' names for vLLM."""
 
         naming = skeleton.default_naming
-        block_layers = hidden_layers(model)
+        block_layers = inner_linear_layers(model)
         experts = expert_weights(model)
         for name, group in naming.groups.items():
             path = _layer_of(name)

@@ -44,7 +44,7 @@ def curl_command(port: int, route: str, body: Json) -> str:
 
 
 def _with_api_tool_calls(message: Json) -> Json:
-    """Return a message with its tool calls as the API wants them: each with an id, and its arguments as a string."""
+    """Return a message with its tool calls in OpenAI's form: each has an id, and its arguments as a string."""
     if "tool_calls" not in message:
         return message
     calls = []

@@ -291,7 +291,7 @@ class LoopSettings(Section):
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Compute activations again in the backward pass. `auto` does so when memory needs it."""
     kernels: Literal["auto", "plain"] = "auto"
-    """`plain` turns the tuned path off, and uses the model's own forward pass."""
+    """`plain` runs the model's own forward pass, in place of a faster [backend](../design/kernels.md)."""
     deterministic: bool = False
     """On CUDA, use only kernels that repeat bit for bit. On CPU they always do."""
     on_spike: Literal["ignore", "replay"] = "ignore"

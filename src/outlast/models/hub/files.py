@@ -155,7 +155,7 @@ def _export_of_run(name: str, key: str) -> Path:
         raise InputError(f"{key}: the run {name} ({status['state']}) has no hf export. {fix}", key)
     if "://" not in export["path"]:
         return Path(export["path"])
-    # A run never uses a path twice, so its id and the path name the content.
+    # A run never writes twice to the same path, so the run's id and that path together make a safe cache key.
     return cached_folder("exports", [status["run_id"], export["path"]], partial(run.download, export["name"]))
 
 

@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 
 from outlast.errors import InputError
 from outlast.job.settings.training import Lora
-from outlast.models.parts import LINEAR, adaptable, expert_weights, hidden_layers, is_read_directly, text_layers
+from outlast.models.parts import LINEAR, adaptable, expert_weights, inner_linear_layers, is_read_directly, text_layers
 from outlast.text import did_you_mean
 
 _ALSO_KNOWN_AS = {
@@ -26,7 +26,7 @@ def lora_targets_of(model: PreTrainedModel, lora: Lora) -> tuple[list[str], list
         return lora.layers, []
     experts = [] if lora.dora else list(expert_weights(model))
     if not lora.targets:
-        return _shortest_unambiguous(model, list(hidden_layers(model))), experts
+        return _shortest_unambiguous(model, list(inner_linear_layers(model))), experts
 
     layers = list(adaptable(model, text_layers(model, LINEAR | nn.Embedding)))
     chosen_layers: list[str] = []

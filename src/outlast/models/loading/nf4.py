@@ -17,7 +17,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from outlast.errors import InputError
 from outlast.job.resolved import ModelSpec
-from outlast.models.parts import LINEAR, hidden_layers
+from outlast.models.parts import LINEAR, inner_linear_layers
 from outlast.text import needs_extra
 
 
@@ -43,7 +43,7 @@ def nf4_layers(model: PreTrainedModel, spec: ModelSpec, stored_config: Pretraine
     )
     return [
         name
-        for name, layer in hidden_layers(model).items()
+        for name, layer in inner_linear_layers(model).items()
         if type(layer) in (nn.Linear, Conv1D) and should_convert_module(name, exact)
     ]
 

@@ -72,6 +72,11 @@ class Attempt:
         """
         return max(self.progress.seconds, self.committed_seconds if self.ended else 0)
 
+    @property
+    def is_wholly_discarded(self) -> bool:
+        """Whether a later attempt went back to this attempt's first checkpoint or earlier, so no step of it counts."""
+        return self.void_after is not None and self.void_after <= self.resumes
+
 
 @dataclass
 class Result:

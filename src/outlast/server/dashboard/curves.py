@@ -39,14 +39,12 @@ class Curves:
         self.cached_bytes = 0
 
     def downsampled(self, attempts: Sequence[Attempt], start: float, end: float, buckets: int) -> Json:
-        """Return each metric between two steps, downsampled to `buckets` buckets, with the speed as a further metric.
+        """Return each metric from step `start` to step `end`, downsampled, with the speed as a further metric.
 
-        Steps that a restart has discarded are left out. `left_out` counts the metrics beyond `MAX_METRICS`.
+        Steps that a restart has discarded are not included. `left_out` counts the metrics beyond `MAX_METRICS`.
         """
         segments_of_attempts = [
-            (attempt, self._read_attempt(attempt))
-            for attempt in attempts
-            if attempt.void_after is None or attempt.void_after > attempt.resumes
+            (attempt, self._read_attempt(attempt)) for attempt in attempts if not attempt.is_wholly_discarded
         ]
         names: dict[str, None] = {}  # A dict keeps the order in which the names first appear.
         for _, attempt_segments in segments_of_attempts:
