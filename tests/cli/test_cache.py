@@ -11,7 +11,7 @@ from outlast import InputError, cache_usage, free_cache
 from outlast.storage import cache
 
 USER = (
-    "import sys; from outlast.storage import cache; cache.keep('eval_rows', 32 * 'a', []); print(flush=True); input()"
+    "import sys; from outlast.storage import cache; cache.save_json('eval_rows', 32 * 'a', []); print(flush=True); input()"
 )
 
 

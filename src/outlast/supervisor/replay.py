@@ -15,6 +15,7 @@ from outlast.runs import lease
 from outlast.runs.bundle.stored_files import fetch_stored_files
 from outlast.runs.journal.entries import AttemptEnded, AttemptStarted, Cause, CheckpointCommitted, Claimed, RunEnded
 from outlast.runs.journal.journal import Journal
+from outlast.runs.journal.metadata import SPIKE_REPLAY
 from outlast.runs.journal.state import RunState
 from outlast.runs.manifest import Parts
 from outlast.runs.views.events import change_text
@@ -79,7 +80,7 @@ def _begin_scratch_run(
 ) -> None:
     """Write a run in `scratch` that has stopped at the checkpoint `first` of `store`, and will end at `last_step`."""
     journal = Journal.open(scratch)
-    facts = state.facts | {"replay_until": last_step, "replay": None}
+    facts = state.facts | {"replay_until": last_step, SPIKE_REPLAY: None}
     run_id = uuid.uuid4().hex[:16]
     journal.append(Claimed(run_id, lease.this_process(), job.model_dump(mode="json"), state.content, {}, facts, None))
     # The checkpoint is attempt 1's, unless it really is a branch's first: one of attempt 0 makes a run a branch.

@@ -29,7 +29,7 @@ from outlast.data.inspect.report import place_of
 from outlast.data.sampling.training_data import TrainingData
 from outlast.devices.hardware import hardware_of
 from outlast.job.resolved import PlannedTrain
-from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, SPIKE_PREFIX
+from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, SPIKE_PREFIX, SPIKE_REPLAY
 from outlast.storage.records import Json
 from outlast.text import counted
 from outlast.training.objectives.base import Metrics
@@ -156,7 +156,7 @@ class SpikeGuard:
         messages = [decision["message"] for decision in self._decisions if decision["verdict"] != "replay"]
         warnings.add(*messages[-5:])
 
-        self._replay: Replay | None = ctx.facts.get("replay")
+        self._replay: Replay | None = ctx.facts.get(SPIKE_REPLAY)
         self._first_checksums: dict[int, Checksums] = {}
         """What each replayed step gave the first time. Empty where the same bits are not promised."""
         has_repeatable_kernels = hardware_of(ctx.device).is_always_deterministic or train.deterministic
@@ -301,7 +301,7 @@ class SpikeGuard:
         # All in one record, so that a kill leaves all of it or none.
         self._ctx.record(**{f"{SPIKE_PREFIX}{len(self._decisions)}": decision}, **other_facts)
         self._skipped_steps.update(skips)
-        self._replay = self._ctx.facts.get("replay")
+        self._replay = self._ctx.facts.get(SPIKE_REPLAY)
         if verdict != "replay":
             self._warnings.add(message)
             self._warnings.report()

@@ -62,6 +62,8 @@ _ONLY_SHOWN = (
 RESERVED_NAMES = {*(fact.name for fact in fields(RunMetadata)), *EXACT_RESUME_FACTS, *_ONLY_SHOWN} - {"evals_fit"}
 SPIKE_PREFIX = "spike."
 """The prefix of the numbered facts in which the built-in loop records its decisions about loss spikes."""
+SPIKE_REPLAY = "replay"
+"""The fact in which the built-in loop describes the replay of a spike, for its own next attempt to read."""
 _LOOP_PREFIX = "loop."
 
 
