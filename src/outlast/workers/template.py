@@ -8,6 +8,7 @@ three descriptors with it: the child's lifeline, its output, and a pipe on which
 child's process id and later its exit status.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -15,6 +16,7 @@ import select
 import signal
 import socket
 import sys
+import weakref
 from contextlib import suppress
 from importlib import import_module
 
@@ -84,6 +86,20 @@ def _report_ended_children(status_pipes: dict[int, int]) -> None:
             os.close(status_pipes.pop(pid))
 
 
+def _drop_exit_handlers_of_imports() -> None:
+    """Keep each child from tearing down what torch's imports set up, which costs as much as a small eval.
+
+    Handlers that a child registers later, such as those of the user's code, still run.
+    """
+    for item in gc.get_objects():
+        if type(item) is weakref.finalize:
+            item.atexit = False
+    # This handler only logs compile times, but imports a library to format them even if the log is off.
+    dump_compile_times = getattr(sys.modules.get("torch._dynamo.utils"), "dump_compile_times", None)
+    if dump_compile_times:
+        atexit.unregister(dump_compile_times)
+
+
 def _send_number(pipe: int, number: int) -> None:
     with suppress(OSError):  # The requester may have gone.
         os.write(pipe, b"%d\n" % number)
@@ -96,6 +112,7 @@ if __name__ == "__main__":
     gc.disable()
     for module in sys.argv[1:]:
         import_module(module)
+    _drop_exit_handlers_of_imports()
     gc.freeze()
     gc.enable()
     main(serve(socket.socket(fileno=0)))
