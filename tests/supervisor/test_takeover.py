@@ -11,6 +11,8 @@ from outlast import InputError
 from outlast import open as open_run
 from outlast.runs import lease
 from outlast.runs.journal.entries import Claimed
+from outlast.launchers import local
+from outlast.launchers.local import LocalLauncher
 from outlast.runs.journal.journal import Journal
 from outlast.storage.store import open_store
 from outlast.system.threads import in_background
@@ -28,6 +30,22 @@ def test_a_live_run_is_refused_by_name_unless_it_is_taken_over(supervisor, run_j
     assert_undisturbed(run_job(toy.job(100, every="1h"), take_over=True))
     assert old.wait(60) == 1 and "taken the run over" in old.output.read_text()
     assert all(map(is_gone, pids))
+
+
+def test_a_takeover_succeeds_though_the_old_supervisor_writes_just_before_the_claim(
+    supervisor, run_job, tmp_path, monkeypatch, assert_undisturbed
+):
+    old = supervisor(toy.job(100, pause=0.5, every="1steps"))
+    status_when(tmp_path / "run", lambda status: status["checkpoints"])
+
+    def after_another_entry(site):
+        watched = Journal.open(open_store(tmp_path / "run"))
+        wait_for(watched.refresh)
+        return LocalLauncher(site)
+
+    monkeypatch.setattr(local, "LocalLauncher", after_another_entry)
+    assert_undisturbed(run_job(toy.job(100, every="1h"), take_over=True))
+    assert old.wait(60) == 1
 
 
 @pytest.mark.parametrize(("op", "path"), [("create", "journal/00000008"), ("delete", "checkpoints/")])

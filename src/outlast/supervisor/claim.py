@@ -59,7 +59,7 @@ def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Laun
     job = Job.model_validate(claim.job)
     wake = threading.Event()
     with closing(make_launcher(LaunchContext(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
-        _append_claim(journal, claim, prepared)
+        _append_claim(journal, claim, prepared, request.take_over)
         with feeding_trackers(job.trackers, request.store.url):
             try:
                 return run_supervisor(Supervisor(journal, job, launcher, wake), journal, request.signals).exit_status
@@ -72,16 +72,22 @@ def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Laun
                 raise
 
 
-def _append_claim(journal: Journal, claim: Claimed, prepared: Resolved) -> None:
+def _append_claim(journal: Journal, claim: Claimed, prepared: Resolved, take_over: bool) -> None:
     """Append the claim, after the file of prompts that it names and before set-up's warnings."""
     if prepared.trained_prompts:
         # The file is named by its content, so a rival's write does no harm.
         path = layout.trained_prompts(claim.facts["trained_prompts"])
         journal.store.write(path, b64decode(prepared.trained_prompts), durable=True)
-    try:
-        journal.append(claim)
-    except FencedError:
-        raise InputError(f"{journal.store.url}: another supervisor claimed the run just now.") from None
+    claims_before = journal.state.claim
+    while True:
+        try:
+            journal.append(claim)
+            break
+        except FencedError:
+            journal.refresh()
+            # The supervisor that is being taken over goes on writing entries until the claim is in.
+            if not take_over or journal.state.claim != claims_before or not journal.state.claim:
+                raise InputError(f"{journal.store.url}: another supervisor claimed the run just now.") from None
     migration_warnings = prepared.migrated.warnings if prepared.migrated else []
     for warning in migration_warnings + prepared.warnings:
         if warning not in journal.state.warnings:
