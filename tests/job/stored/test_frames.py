@@ -21,7 +21,7 @@ from outlast.job.stored.frames import store_rows
 ROWS = [
     {"id": 7, "text": "Grüße\u2028", "stars": 4, "score": 1.5, "ok": True},
     {"id": 8, "text": None, "stars": None, "score": None, "ok": False},
-    {"id": 9, "text": "c", "stars": 5, "score": 2.0, "ok": True},
+    {"id": 9, "text": "c", "stars": 5, "score": 2, "ok": True},
 ]
 CSV = "id,text,stars,score,ok\n7,Grüße\u2028,4,1.5,true\n8,,,,false\n9,c,5,2.0,true\n"
 CALL = {"role": "assistant", "tool_calls": [{"name": "find", "arguments": {"city": "Oslo"}}]}
@@ -73,6 +73,41 @@ def test_integers_stay_integers_after_the_rows_with_gaps_are_dropped():
     assert repr([row["stars"] for row in stored(from_csv().dropna())]) == "[4, 5]"
 
 
+CONTAINERS = {
+    "pandas": lambda frame: frame,
+    "nullable": lambda frame: frame.convert_dtypes(),
+    "dicts": lambda frame: frame.to_dict("records"),
+    "polars": pl.from_pandas,
+    "arrow": lambda frame: pa.Table.from_pandas(frame, preserve_index=False),
+    "dataset": datasets.Dataset.from_pandas,
+}
+
+
+@pytest.mark.parametrize("contain", CONTAINERS.values(), ids=CONTAINERS)
+def test_a_cell_is_stored_alike_in_every_split_and_every_container(contain):
+    frame = pd.DataFrame(
+        {
+            "stars": [3, np.nan, 4.5],
+            "score": np.array([0.1, 0.7, 250000.1], "float32"),
+            "exact": [1000000.25, 0.1 + 0.2, 1e300],
+            "nested": [[2.0], [float(np.float32(0.3))], [0.5]],
+            "at": pd.to_datetime(["2024-03-01 00:00", None, "2024-03-01 09:30"]),
+            "took": pd.to_timedelta(["1 day", "90 s", None]),
+        }
+    )
+    expected = {
+        "stars": [3, None, 4.5],
+        "score": [0.1, 0.7, 250000.1],
+        "exact": [1000000.25, 0.1 + 0.2, 1e300],
+        "nested": [[2], [0.3], [0.5]],
+        "at": ["2024-03-01", None, "2024-03-01 09:30:00"],
+        "took": ["1 day, 0:00:00", "0:01:30", None],
+    }
+    rows = stored(contain(frame))
+    assert repr({column: [row[column] for row in rows] for column in frame}) == repr(expected)
+    assert repr(stored(contain(frame.iloc[:2]))) == repr(rows[:2])
+
+
 def test_another_cell_or_another_order_is_another_file():
     frame = from_csv()
     variants = [frame, frame.iloc[::-1], frame.assign(id=[7, 8, 10])]
@@ -113,7 +148,7 @@ def test_times_and_other_scalars_become_what_a_file_would_hold():
         }
     )
     assert stored(frame) == [
-        {"day": "2024-03-01", "time": "2024-03-01 00:00:00", "mixed": "1.50", "array": [1.5, None], "0": "2024-03-01"},
+        {"day": "2024-03-01", "time": "2024-03-01", "mixed": "1.50", "array": [1.5, None], "0": "2024-03-01"},
         {"day": None, "time": "2024-03-01 09:30:00", "mixed": 3, "array": ["2024-03-01 09:30:00"], "0": None},
     ]
 

@@ -1,9 +1,11 @@
 """The rows of a pandas or Polars frame, a `datasets.Dataset`, an Arrow table or a list of dicts, as JSON values.
 
 None of those libraries is imported here: an object of theirs can exist only if its library is already loaded. A frame
-is read back towards the file that it came from, undoing what its library did to fit the cells into columns.
+is read back towards the file that it came from, undoing what its library did to fit the cells into columns. A cell's
+stored form depends on its own value alone, so two splits of a frame agree, whichever library holds each.
 """
 
+import array
 import datetime
 import decimal
 import enum
@@ -13,7 +15,7 @@ import os
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from outlast.errors import InputError
@@ -24,9 +26,13 @@ from outlast.storage.records import Json
 Rows: TypeAlias = Any
 """A pandas or Polars frame or series, a `datasets.Dataset`, an Arrow table, or a list of dicts."""
 
+ColumnTest = Callable[[str], bool]
+
 _BATCH_ROWS = 10_000
 _LARGEST_EXACT_INTEGER = 2**53
-_UNNAMED_SERIES = "text"
+_FLOAT32_DIGITS = 9
+_MAX_DELIBERATE_DIGITS = 10
+UNNAMED_SERIES = "text"
 _FRAME_CLASSES = {
     "pandas": ("DataFrame", "Series"),
     "polars": ("DataFrame", "LazyFrame", "Series"),
@@ -51,22 +57,27 @@ def is_rows(value: object) -> bool:
     return is_frame(value)
 
 
+def is_dataset(value: object) -> bool:
+    return _is_instance(value, "datasets", "Dataset")
+
+
 def is_series(value: object) -> bool:
     return _is_instance(value, "pandas", "Series") or _is_instance(value, "polars", "Series")
 
 
-def store_rows(rows: Rows, key: str) -> str:
+def store_rows(rows: Rows, key: str, is_unread: ColumnTest | None = None) -> str:
     """Write rows to the cache as JSON Lines, and return the `stored://` path that names them.
 
-    `key` is what errors call the rows: a setting such as `data.train`, or the name of an argument.
+    `key` is what errors call the rows: a setting such as `data.train`, or the name of an argument. A cell that JSON
+    cannot hold is refused, unless `is_unread` is true of its column's name. It is then stored as empty.
     """
-    return write_to_cache(_json_lines(rows, key), ".jsonl").url
+    return write_to_cache(_json_lines(rows, key, is_unread), ".jsonl").url
 
 
-def _json_lines(rows: Rows, key: str) -> Iterator[bytes]:
+def _json_lines(rows: Rows, key: str, is_unread: ColumnTest | None) -> Iterator[bytes]:
     encoder = json.JSONEncoder(ensure_ascii=False)
     is_empty = True
-    for row in json_rows_of(rows, key):
+    for row in json_rows_of(rows, key, is_unread):
         is_empty = False
         # Half of a surrogate pair becomes a JSON escape, which the reader reports as a bad row.
         yield f"{encoder.encode(row)}\n".encode(errors="backslashreplace")
@@ -74,7 +85,7 @@ def _json_lines(rows: Rows, key: str) -> Iterator[bytes]:
         raise InputError(f"{key} has no rows. Check what filtered them.", key)
 
 
-def json_rows_of(rows: Rows, key: str) -> Iterator[Json]:
+def json_rows_of(rows: Rows, key: str, is_unread: ColumnTest | None = None) -> Iterator[Json]:
     """Yield each row in order, as a dict of JSON values in which None stands for every kind of missing value."""
     for position, (row, is_from_arrow) in enumerate(_library_rows(rows, key)):
         if not isinstance(row, Mapping):
@@ -84,6 +95,9 @@ def json_rows_of(rows: Rows, key: str) -> Iterator[Json]:
             try:
                 converted[str(column)] = _json_value(cell)
             except (_UnstorableError, RecursionError) as error:
+                if is_unread and is_unread(str(column)):
+                    converted[str(column)] = None
+                    continue
                 what = str(error) if isinstance(error, _UnstorableError) else "a value that is nested without end"
                 raise InputError(
                     f"{key}, position {position}: the column {column!r} holds {what}, which cannot be stored. "
@@ -104,7 +118,7 @@ def _library_rows(rows: Rows, key: str) -> Iterator[tuple[object, bool]]:
     if _is_instance(rows, "pyarrow", "Table", "RecordBatch"):
         return ((row, True) for row in _arrow_rows(rows, key))
     if is_frame(rows):
-        return ((row, True) for row in _dataset_rows(rows, key))
+        return ((row, True) for row in dataset_rows(rows, key))
     return ((row, False) for row in rows)
 
 
@@ -113,7 +127,7 @@ def _pandas_rows(frame: Any, key: str) -> Iterator[tuple[object, bool]]:
         if len(frame) and isinstance(frame.iloc[0], Mapping):
             yield from ((row, _holds_array(row)) for row in frame)
             return
-        frame = frame.to_frame(frame.name if isinstance(frame.name, str) else _UNNAMED_SERIES)
+        frame = frame.to_frame(frame.name if isinstance(frame.name, str) else UNNAMED_SERIES)
     if frame.columns.nlevels > 1:
         raise InputError(f"{key}: the columns have {frame.columns.nlevels} levels. Give each column one name.", key)
     # A named index was a column until `set_index`. An unnamed one only numbers the rows.
@@ -121,7 +135,7 @@ def _pandas_rows(frame: Any, key: str) -> Iterator[tuple[object, bool]]:
     if index_columns:
         frame = frame.reset_index(level=index_columns)
     names = _distinct_names(frame.columns, key)
-    columns = [_as_in_file(frame.iloc[:, number]) for number in range(len(names))]
+    columns = [frame.iloc[:, number] for number in range(len(names))]
     has_arrow_column = any(_is_instance(column.dtype, "pandas", "ArrowDtype") for column in columns)
     has_object_column = any(column.dtype == object for column in columns)
     for start in range(0, len(frame), _BATCH_ROWS):
@@ -136,27 +150,6 @@ def _holds_array(row: object) -> bool:
     return isinstance(row, Mapping) and any(_is_instance(cell, "numpy", "ndarray") for cell in row.values())
 
 
-def _as_in_file(column: Any) -> Any:
-    """Return a pandas column with its integers and dates restored.
-
-    One gap turns a column of integers into floats, and they stay floats after the row with the gap is dropped. Dates
-    become timestamps at midnight.
-    """
-    if _is_instance(column.dtype, "pandas", "CategoricalDtype") and column.dtype.categories.dtype.kind == "f":
-        column = column.astype(column.dtype.categories.dtype)
-    if not _is_instance(column.dtype, "numpy", "dtype"):
-        return column
-    if column.dtype.kind == "f":
-        numbers = column.dropna()
-        if ((numbers.abs() <= _LARGEST_EXACT_INTEGER) & (numbers == numbers.round())).all():
-            return column.astype("Int64")
-    if column.dtype.kind == "M":
-        times = column.dropna()
-        if (times == times.dt.normalize()).all():
-            return column.dt.date
-    return column
-
-
 def _polars_rows(frame: Any) -> Iterable[object]:
     if _is_instance(frame, "polars", "LazyFrame"):
         frame = frame.collect()
@@ -164,7 +157,7 @@ def _polars_rows(frame: Any) -> Iterable[object]:
         if _is_instance(frame.dtype, "polars", "Struct"):
             frame = frame.struct.unnest()
         else:
-            frame = frame.to_frame(frame.name or _UNNAMED_SERIES)
+            frame = frame.to_frame(frame.name or UNNAMED_SERIES)
     return frame.iter_rows(named=True)
 
 
@@ -174,12 +167,13 @@ def _arrow_rows(table: Any, key: str) -> Iterator[object]:
         yield from table.slice(start, _BATCH_ROWS).to_pylist()
 
 
-def _dataset_rows(dataset: Any, key: str) -> Iterator[object]:
+def dataset_rows(dataset: Any, key: str) -> Iterator[Json]:
+    """Yield the rows of a `datasets.Dataset` with Python's own values, and with each `ClassLabel` as its name."""
     if isinstance(dataset, Mapping):
         splits = [str(name) for name in dataset]
         example = splits[0] if splits else "train"
         raise InputError(f"{key} has the splits {', '.join(splits)}. Choose one, as in dataset[{example!r}].", key)
-    if not _is_instance(dataset, "datasets", "Dataset"):
+    if not is_dataset(dataset):
         raise InputError(
             f"{key} is a streaming dataset, which may have no end. "
             "Give the rows that you want, as in list(dataset.take(10_000)).",
@@ -218,7 +212,7 @@ def _json_value(value: Any) -> Any:
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, float):
-        return None if math.isnan(value) else float(value)
+        return _json_number(float(value))
     if isinstance(value, Mapping):
         return {str(name): _json_value(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -236,13 +230,49 @@ def _json_value(value: Any) -> Any:
         return _json_value(value.value)
     if isinstance(value, str | int):
         return value
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID):
+    if isinstance(value, datetime.datetime):
+        return _timestamp_text(value)
+    if isinstance(value, datetime.timedelta):  # pandas has a subclass, which it spells in another way.
+        return str(datetime.timedelta(value.days, value.seconds, value.microseconds))
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID):
         return str(value)
     if _is_instance(value, "pandas", "Period", "Interval"):
         return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     raise _UnstorableError(f"a value of type {type(value).__name__}")
+
+
+def _json_number(number: float) -> int | float | None:
+    """Return None for NaN, an integer for a whole number, and a float32 with its shortest digits.
+
+    One gap or fraction turns a whole column of integers into floats. The libraries hand a float32 over as a Python
+    float, so it is known by its value: it fits 32 bits exactly, and has many digits, as in 0.10000000149011612. A
+    number such as 1000000.25 fits too, but was written that way.
+    """
+    if math.isnan(number):
+        return None
+    if number.is_integer() and abs(number) <= _LARGEST_EXACT_INTEGER:
+        return int(number)
+    if _as_float32(number) != number or _rounded(number, _MAX_DELIBERATE_DIGITS) == number:
+        return number
+    candidates = (_rounded(number, digits) for digits in range(1, _FLOAT32_DIGITS + 1))
+    return next(candidate for candidate in candidates if _as_float32(candidate) == number)
+
+
+def _as_float32(number: float) -> float:
+    return array.array("f", [number])[0]
+
+
+def _rounded(number: float, significant_digits: int) -> float:
+    return float(f"{number:.{significant_digits}g}")
+
+
+def _timestamp_text(timestamp: datetime.datetime) -> str:
+    """Return a timestamp to the microsecond. One at midnight with no time zone is a date, as pandas holds dates so."""
+    if timestamp.tzinfo is None and timestamp.time() == datetime.time.min:
+        return str(timestamp.date())
+    return datetime.datetime.isoformat(timestamp, " ")
 
 
 def _is_pandas_missing(value: object) -> bool:
