@@ -16,7 +16,8 @@ def test_the_function_returns_the_job_that_the_command_prints(command, tmp_path)
     (tmp_path / "tasks.yaml").write_text(CONFIG)
     printed = command("import", "tasks.yaml", "--set", "model=org/name", "--set", "unused=1")
     imported = outlast.import_job("tasks.yaml", set={"model": "org/name", "unused": 1})
-    assert imported.text == printed and imported.warnings == command.printed.err.splitlines() != []
+    assert imported.text == printed
+    assert imported.warnings == command.printed.err.replace("--set", "`set`").splitlines() != []
     (tmp_path / "job.yaml").write_text(printed)
     assert read_job(json.loads(json.dumps(imported.job))).model_dump() == read_job("job.yaml").model_dump()
     assert imported.job["model"]["pretrained"] == "org/name"

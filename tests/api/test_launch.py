@@ -5,19 +5,24 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
+import time
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from support import toy
+from support.commands import Notes
 from support.models import tiny_model
 from support.runs import OUTLAST, untimed_metrics
 from support.service import Routes
 from support.training import small_job
 
 import outlast
-from outlast.api import launch
+from outlast.api import launch, process_state
+from outlast.api.edited_code import edited_code_warnings
 from outlast.runs.maintenance.verify import verify
 from outlast.storage.store import open_store
 from outlast.system.signals import StoppedError
@@ -70,6 +75,7 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def in_notebook(monkeypatch):
     monkeypatch.setattr(launch, "is_in_notebook", lambda: True)
+    monkeypatch.setattr(process_state, "is_in_notebook", lambda: True)
 
 
 @pytest.fixture(scope="module")
@@ -254,3 +260,65 @@ def test_a_display_that_raises_does_not_end_the_run(caplog):
 
     assert outlast.run(toy.job(3), display=Broken()).state == "completed"
     assert "The display failed" in caplog.text
+
+
+def test_a_mended_function_is_another_run_that_goes_on_from_the_failed_ones_checkpoint(in_notebook):
+    def loop(ctx):
+        ctx.report(1, {"loss": 0.5}, checkpoint={"step": 1})
+        ctx.checkpoints()
+        raise RuntimeError("no such layer")
+
+    job = {"name": "first", "entrypoint": loop, "compute": {"max_failures": 0}}
+    with pytest.raises(outlast.OutlastError, match=r"change the code of loop.*pass parent='.*/runs/first@1'"):
+        outlast.run(job)
+
+    def loop(ctx):
+        ctx.report(ctx.checkpoint.step + 1, {"loss": 0.25}, checkpoint={"step": 2})
+
+    job["entrypoint"] = loop
+    with pytest.raises(outlast.InputError, match=r'the code of loop has changed\n.*parent=".*/runs/first@1"'):
+        outlast.run(job)
+    assert outlast.run(job, {"name": "second"}, parent="first@1").status()["step"] == 2
+
+
+def test_an_edit_of_an_imported_file_is_warned_of(tmp_path, monkeypatch):
+    def edit(file):
+        os.utime(file, (time.time() + 1,) * 2)
+
+    Path("judges.py").write_text("def judge(checkpoint, params):\n    return {'score': 1}\n")
+    Path("losses.py").write_text("import constants\ndef loss():\n    return constants.LOSS\n")
+    Path("constants.py").write_text("LOSS = 0.5\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    losses = import_module("losses")
+
+    def loop(ctx):
+        ctx.report(1, {"loss": losses.loss()}, checkpoint={"step": 1})
+
+    job = {"entrypoint": loop, "evals": {"judged": {"type": "python", "function": "judges.py:judge"}}}
+    assert edited_code_warnings(outlast.run(job)) == []
+    edit("constants.py")
+    edit("judges.py")
+    display = Notes()
+    outlast.run(job, display=display)
+    del sys.modules["losses"], sys.modules["constants"]
+    of_training, of_eval = display.notes
+    assert "constants.py was modified" in of_training and "give the job a new name" in of_training
+    assert "judges.py was modified" in of_eval and "give the eval a new name" in of_eval
+
+
+def test_a_run_follows_its_folder_when_that_is_removed_or_holds_another_run(frame_run):
+    def loop(ctx):
+        ctx.report(1, {"loss": 0.5}, checkpoint={"step": 1})
+
+    run = outlast.run({"entrypoint": loop})
+    outlast.rm(run, yes=True)
+    with pytest.raises(outlast.InputError, match="has been removed"):
+        run.status()
+    shutil.copytree(frame_run.path, run.path)
+    assert run.scores() == frame_run.scores() != []
+
+
+def test_in_a_notebook_an_interrupted_call_shows_one_line(in_notebook):
+    with pytest.raises(KeyboardInterrupt) as raised, process_state.in_callers_process(outlast.Display()):
+        raise KeyboardInterrupt
+    assert raised.value._render_traceback_() == ["Interrupted."]

@@ -7,7 +7,7 @@ import pytest
 from support.runs import is_gone, wait_for
 
 from outlast.data.prompting.prompts import Prompt
-from outlast.errors import OutlastError
+from outlast.errors import InputError, OutlastError
 from outlast.grading import math_equality, rewards
 from outlast.grading.rewards import Rewards
 from outlast.job.settings.matches import Reward
@@ -102,3 +102,10 @@ def test_a_zero_for_lack_of_time_is_told_apart(monkeypatch, caplog):
     monkeypatch.setattr(math_equality, "TIMEOUT_SECONDS", 0.2)
     assert judge("9^{9^{9^9}}", "", prompt("2^{10}")) == {"reward": 0, "reward/math": 0, "reward/math/timed_out": 1}
     assert "math ran out of time on rows.jsonl:3" in caplog.text
+
+
+def test_a_function_that_takes_a_batch_is_told_the_signature(tmp_path):
+    (tmp_path / "batched.py").write_text("def lengths(completions, **kwargs):\n    return [1.0]\n")
+    judge = Rewards([Reward(function=f"{tmp_path}/batched.py:lengths")], "rewards")
+    with pytest.raises(InputError, match=r"takes 1 positional argument.*\nWrite a function as f\(prediction, row\)"):
+        judge.check([prompt()])

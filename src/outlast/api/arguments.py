@@ -1,13 +1,13 @@
 """The kinds of argument that several public functions take, and their checks."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
 
 from outlast.errors import InputError
 from outlast.job.paths import absolute
-from outlast.job.stored.frames import Rows, is_frame, store_rows
+from outlast.job.stored.frames import ColumnTest, Rows, is_frame, store_rows
 from outlast.runs.views.reader import RunReader
 
 PathLike = str | os.PathLike[str]
@@ -42,14 +42,17 @@ def as_list(one_or_several: str | Iterable[str]) -> list[str]:
     return list(one_or_several)
 
 
-def rows_location(rows: Rows | PathLike, argument: str) -> str:
+def rows_location(rows: Rows | PathLike, argument: str, is_unread: ColumnTest | None = None) -> str:
     """Return a path that the readers take: a local path made absolute, or the stored copy of rows in memory.
 
-    `argument` is what an error calls the rows.
+    `argument` is what an error calls the rows. `is_unread` is as for `store_rows`.
     """
     if isinstance(rows, str | os.PathLike):
         return absolute(os.fspath(rows), "data", Path.cwd())
+    if isinstance(rows, Mapping) and not is_frame(rows):
+        fix = "For one row, put it in a list. For a dict of columns, give pandas.DataFrame(columns)"
+        raise InputError(f"{argument} is a dict. {fix}.")
     if not is_frame(rows) and not isinstance(rows, list | tuple):
         kinds = "a path, a pandas or Polars frame, a Dataset or a list of dicts"
         raise InputError(f"{argument} must be {kinds}, not {rows!r:.60}.")
-    return store_rows(rows, argument)
+    return store_rows(rows, argument, is_unread)

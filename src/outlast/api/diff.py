@@ -7,6 +7,7 @@ from outlast.api.display import Display, default_display
 from outlast.api.run import Run, RunLike, open_run
 from outlast.errors import InputError
 from outlast.storage.records import Json
+from outlast.wording import worded_for_python
 
 _COMPARED_FIELDS = ("prediction", "correct", "loss")
 
@@ -39,6 +40,7 @@ class Diff(list[Json]):
         self.evals = evals
 
 
+@worded_for_python
 def diff(run: RunLike, a: int | str, b: int | str, *, eval: str | None = None, display: Display | None = None) -> Diff:
     """Return the rows that two of a run's models answer differently. It reads stored predictions, and loads no model.
 
@@ -94,7 +96,7 @@ def _differing_pairs(rows_a: list[Json], rows_b: list[Json]) -> list[RowPair]:
 
 def _flat_row(eval_name: str, pair: RowPair) -> Json:
     row = {"eval": eval_name, "id": pair.a["id"], "input": pair.a.get("input"), "answer": pair.a.get("answer")}
-    for key in _COMPARED_FIELDS:
+    for key in (*_COMPARED_FIELDS, "output"):
         if key in pair.a or key in pair.b:
             row[f"{key}_a"] = pair.a.get(key)
             row[f"{key}_b"] = pair.b.get(key)

@@ -10,6 +10,7 @@ from outlast.errors import InputError
 from outlast.job.importers.convert import convert
 from outlast.job.yaml_files import parse_yaml
 from outlast.storage.records import Json
+from outlast.wording import worded, worded_for_python
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ImportedJob:
     warnings: list[str]
 
 
+@worded_for_python
 def import_job(files: PathLike | Sequence[PathLike], *, set: Mapping[str, object] | None = None) -> ImportedJob:
     """Turn one or more config files of torchtune, llm-foundry or CS336 into one job. Nothing that they name is run.
 
@@ -33,4 +35,4 @@ def import_job(files: PathLike | Sequence[PathLike], *, set: Mapping[str, object
         raise InputError("There is no file to import. Give at least one config.")
     text, warnings = convert(paths, {name: str(value) for name, value in (set or {}).items()})
     job, _ = parse_yaml(text, f"{paths[0]}, as imported")
-    return ImportedJob(job, text, warnings)
+    return ImportedJob(job, text, [worded(warning) for warning in warnings])

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +11,13 @@ from outlast.api.arguments import PathLike, location_of
 from outlast.api.display import Display, default_display, is_in_notebook
 from outlast.api.display.following import following
 from outlast.api.display.run_text import headline
+from outlast.api.edited_code import edited_code_warnings
 from outlast.api.models.kept_model import unload_model
+from outlast.api.process_state import CellInterrupted
 from outlast.api.run import Run, RunLike, open_run
 from outlast.errors import InputError, OutlastError
-from outlast.job.loader import JobSource, read_job
+from outlast.job.identity import stored_function_names
+from outlast.job.loader import JobSource, Overrides, read_job
 from outlast.job.settings.job import Job
 from outlast.launchers import LAUNCHERS
 from outlast.launchers.process.spawner import Spawner
@@ -26,18 +28,10 @@ from outlast.runs.views.reader import locate
 from outlast.storage.store import Store, open_store
 from outlast.supervisor.start import preview, start, store_for
 from outlast.system.signals import Signals, StoppedError
-from outlast.text import strip_control_characters
+from outlast.wording import worded_for_python
 
 _STOP_POLL_SECONDS = 0.2
 _RUN_AGAIN = "Run the cell again to continue."
-
-
-class CellInterrupted(KeyboardInterrupt):
-    """Ends a notebook's cell after an interrupt has stopped its run, so that the cells after it do not run."""
-
-    def _render_traceback_(self) -> list[str]:
-        """Return what IPython shows in place of a traceback."""
-        return [strip_control_characters(str(self))]
 
 
 class Submission(NamedTuple):
@@ -49,9 +43,10 @@ class Submission(NamedTuple):
     """A sentence about the files that would be copied, or about why nothing would be submitted."""
 
 
+@worded_for_python
 def run(
     job: JobSource | Run,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     dir: PathLike | None = None,
     take_over: bool = False,
@@ -66,6 +61,7 @@ def run(
     An interrupt saves and stops. A script then gets the run back, as it does after a failure, and should check its
     `state`. In a notebook a run that stopped or failed raises an error, so that no later cell takes it for finished.
     """
+    display = display or default_display()
     signals = Signals()
     branch_from = location_of(parent) if parent else None
     unload_model()  # A model that `chat` or `predict` has kept would hold memory that training needs.
@@ -78,14 +74,18 @@ def run(
     ended = Run(store)
     if exit_status == InputError.exit_status:
         raise InputError(ended.status()["message"])
+    for warning in edited_code_warnings(ended):
+        display.note(f"Warning: {warning}")
     if is_in_notebook():
         _end_cell_unless_finished(ended, was_interrupted=signals.first is signal.SIGINT)
+    elif advice := _advice_on_failed_function(ended):
+        display.note(advice)
     return ended
 
 
 def run_to_end(
     source: JobSource | Run,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     folder: PathLike | None = None,
     take_over: bool = False,
     parent: str | None = None,
@@ -106,7 +106,8 @@ def run_to_end(
     return store, exit_status
 
 
-def dry_run(job: JobSource | Run, overrides: Sequence[str] = (), *, dir: PathLike | None = None) -> Submission:
+@worded_for_python
+def dry_run(job: JobSource | Run, overrides: Overrides = (), *, dir: PathLike | None = None) -> Submission:
     """Return what `run` would send to Slurm, Kubernetes or Modal, without contacting any of them."""
     return Submission(*preview(*_job_and_store(job, overrides, dir)))
 
@@ -132,7 +133,9 @@ def _end_cell_unless_finished(ended: Run, was_interrupted: bool) -> None:
     """Raise an error if a notebook should not go on. A run that has used up its budget has done what was asked."""
     status = ended.status()
     if status["state"] == "failed":
-        raise OutlastError(f"{status['message']}\nFor more: outlast.open({ended.path!r}).logs()")
+        more = f"For more: outlast.open({ended.path!r}).logs()"
+        lines = [status["message"], _advice_on_failed_function(ended), more]
+        raise OutlastError("\n".join(filter(None, lines)))
     is_finished = status["state"] in ("completed", "out_of_budget")
     if is_finished and was_interrupted:
         raise CellInterrupted(f"{headline(status)}, just as the interrupt came. Run the cell again to get the run.")
@@ -142,7 +145,24 @@ def _end_cell_unless_finished(ended: Run, was_interrupted: bool) -> None:
         raise StoppedError(f"{headline(status)}. {_RUN_AGAIN}")
 
 
-def _job_and_store(source: JobSource | Run, overrides: Sequence[str], folder: PathLike | None) -> tuple[Job, Store]:
+def _advice_on_failed_function(ended: Run) -> str | None:
+    """Return how to go on if a function from a cell has failed the run, since its mended code makes another run."""
+    state = ended.read_state()
+    if not state.ended or state.ended.state != "failed":
+        return None
+    job = Job.model_validate(state.job)
+    names = stored_function_names(job)
+    has_reward_failed = any(f"The reward {reward.label} " in state.ended.message for reward in job.train.rewards)
+    if not names or not (job.entrypoint or has_reward_failed):
+        return None
+    cause = f"If you change the code of {' or '.join(names)}, the job is another run, and cannot have this run's name."
+    if not state.stored:
+        return f"{cause} This run has no checkpoint to go on from."
+    last_checkpoint = f"{ended.path}@{state.stored[-1].step}"
+    return f"{cause} To go on from this run's last checkpoint, pass parent={last_checkpoint!r}."
+
+
+def _job_and_store(source: JobSource | Run, overrides: Overrides, folder: PathLike | None) -> tuple[Job, Store]:
     if isinstance(source, Run):
         return _recorded_job_and_store(source, overrides, folder)
     if isinstance(source, str | os.PathLike) and _names_a_run(os.fspath(source)):
@@ -158,7 +178,7 @@ def _names_a_run(source: str) -> bool:
     return not os.path.isfile(source) and os.path.isdir(Path(locate(source), layout.JOURNAL))  # noqa: PTH112, PTH113
 
 
-def _recorded_job_and_store(earlier: Run, overrides: Sequence[str], folder: PathLike | None) -> tuple[Job, Store]:
+def _recorded_job_and_store(earlier: Run, overrides: Overrides, folder: PathLike | None) -> tuple[Job, Store]:
     """Return the job that a run recorded, and that run's store unless another name or folder asks for a new run."""
     state = earlier.read_state()
     listing = earlier.store.read_json(layout.INPUT_LISTING) or {}

@@ -18,6 +18,7 @@ from outlast.runs.views.index import RunsInFolder
 from outlast.runs.views.listing import Listing
 from outlast.storage.records import Json
 from outlast.storage.store import open_to_read
+from outlast.wording import worded_for_python
 
 if TYPE_CHECKING:
     from outlast.server.client import RemoteRun
@@ -61,6 +62,7 @@ def ls(folder: PathLike | None = None) -> list[Json]:
     return [row | {"path": path, "size": size} for row, path, size in zip(rows, paths.values(), sizes, strict=True)]
 
 
+@worded_for_python
 def rm(run: AnyRun, *, yes: bool = False, ask: Ask | None = None, display: Display | None = None) -> Deletion:
     """Delete a run with its checkpoints and exports, if `yes` is given. Otherwise only return what would go.
 
@@ -71,6 +73,7 @@ def rm(run: AnyRun, *, yes: bool = False, ask: Ask | None = None, display: Displ
     return _delete_if_agreed(make_plan(), make_plan, yes, ask, display)
 
 
+@worded_for_python
 def gc(
     run: AnyRun, *, yes: bool = False, all: bool = False, ask: Ask | None = None, display: Display | None = None
 ) -> Deletion:

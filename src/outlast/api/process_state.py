@@ -13,14 +13,35 @@ from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
-from outlast.api.display import Display
+from outlast.api.display import Display, is_in_notebook
 from outlast.system.progress import reported_to
+from outlast.text import strip_control_characters
+
+
+class CellInterrupted(KeyboardInterrupt):
+    """Ends a notebook's cell after an interrupt has stopped its work, so that the cells after it do not run."""
+
+    def _render_traceback_(self) -> list[str]:
+        """Return what IPython shows in place of a traceback."""
+        return [strip_control_characters(str(self))]
+
+
+@contextmanager
+def interrupt_without_traceback() -> Iterator[None]:
+    """In a notebook, show an interrupt of the block as one line."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if is_in_notebook() and not isinstance(interrupt, CellInterrupted):
+            raise CellInterrupted("Interrupted.") from None
+        raise
 
 
 @contextmanager
 def in_callers_process(display: Display) -> Iterator[None]:
     """Send the block's progress to `display`, and undo its changes to the state that the whole process shares."""
     with ExitStack() as stack:
+        stack.enter_context(interrupt_without_traceback())
         stack.enter_context(reported_to(display.progress))
         stack.enter_context(chdir(Path.cwd()))
         # These three come before torch and transformers, whose first import changes them too.

@@ -17,6 +17,7 @@ from outlast.runs.views.status import scores_by_step, with_scores
 from outlast.server.protocol import UNFINISHED_STATES, is_run_id
 from outlast.storage.records import Json
 from outlast.system.scratch import folder_beside
+from outlast.wording import worded_for_python
 
 if TYPE_CHECKING:
     from outlast.server.client import RemoteRun
@@ -119,6 +120,7 @@ def _followed(
         time.sleep(_FOLLOW_SECONDS)
 
 
+@worded_for_python
 def download(run: AnyRun, export: str | None = None, *, to: PathLike | None = None) -> Download:
     """Copy an export into the new or empty folder `to`, checking every hash, and return its name and folder.
 

@@ -1,20 +1,24 @@
 """`Run`: what a user does with a run, live or ended. Reading its folder is inherited from `RunReader`."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from outlast.api.arguments import PathLike, location_of, model_location, require_at_least, rows_location
 from outlast.api.display import Display, default_display
-from outlast.api.predictions.row_values import collected, own_values
-from outlast.api.process_state import in_callers_process
+from outlast.api.predictions.row_values import as_table, own_values, store_for_answering, text_column_of
+from outlast.api.process_state import in_callers_process, interrupt_without_traceback
 from outlast.api.scores import Score, scores_in
 from outlast.errors import InputError
 from outlast.job.stored.frames import Rows
+from outlast.runs import layout
+from outlast.runs.journal.journal import Journal
 from outlast.runs.views.reader import RunReader, locate
 from outlast.storage.records import Json
-from outlast.storage.store import open_to_read
+from outlast.storage.store import Store, open_to_read
+from outlast.wording import is_command, worded, worded_for_python
 
 if TYPE_CHECKING:
     from outlast.api.models.chat import Conversation
@@ -31,6 +35,22 @@ class Run(RunReader):
     Where a method takes `step` and `export`, they choose the model: a kept checkpoint, with 0 for the starting model,
     or one of the run's exports. The default is the best checkpoint, or the last if the job names no `best`.
     """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._first_entry = store.read(layout.entry(1))
+
+    def read_journal(self) -> Journal:
+        """Return the journal of the run that the folder holds now. Raises `InputError` if the run has been removed."""
+        # Every entry has a random token, so another first entry means another run.
+        try:
+            first_entry = self.store.read(layout.entry(1))
+        except FileNotFoundError:
+            raise InputError(f"{self.path}: this run has been removed.") from None
+        if first_entry != self._first_entry:
+            self._journal = Journal.open(self.store)
+            self._first_entry = first_entry
+        return super().read_journal()
 
     def scores(self, *, stderr: bool = False) -> list[Score]:
         """Return one dict for each score: `eval`, `metric`, `step`, `export`, `value` and `rows`.
@@ -54,6 +74,7 @@ class Run(RunReader):
 
         return open_checkpoint(self, step)
 
+    @worded_for_python
     def chat(
         self,
         prompt: str | Sequence[Mapping[str, object]],
@@ -79,9 +100,10 @@ class Run(RunReader):
             with using_model(self, ModelChoice(step, export)) as model:
                 reply = Responder(model).reply_to(messages, max_new_tokens)
         if not reply.finished:
-            display.note(CUT_NOTE)
+            display.note(worded(CUT_NOTE))
         return reply.answer
 
+    @worded_for_python
     def conversation(
         self, *, step: int | None = None, export: str | None = None, display: Display | None = None
     ) -> "Conversation":
@@ -127,6 +149,7 @@ class Run(RunReader):
         display: Display | None = None,
     ) -> "PredictionFile": ...
 
+    @worded_for_python
     def predict(
         self,
         rows: Rows | PathLike,
@@ -143,8 +166,9 @@ class Run(RunReader):
     ) -> "list[Json] | PredictionFile":
         """Return one dict for each row, in order, with the row's own columns and the greedy answer under `column`.
 
-        `rows` is a path, a frame, a `Dataset` or a list of dicts, with the columns that the job reads. `model` is
-        another model, in place of the run's. With `skip_bad_rows`, a row that cannot be read gets None.
+        `rows` is a path, a frame, a `Dataset` or a list of dicts, with the columns that the job reads. A list of
+        texts is a column of prompts. `model` is another model, in place of the run's. With `skip_bad_rows`, a row
+        that cannot be read gets None.
 
         With `to`, a new .jsonl or .csv file, the rows are written there as they are answered, and are not returned.
         Repeating the call after an interruption continues that file.
@@ -158,16 +182,23 @@ class Run(RunReader):
         require_at_least("step", step, 0)
         require_at_least("max_new_tokens", max_new_tokens, 1)
         output = None if to is None else _predictions_file(to)
-        rows = collected(rows)
+        rows = as_table(rows, text_column_of(self.read_state()))
         is_path = isinstance(rows, str | os.PathLike)
-        path = rows_location(rows, "rows")
-        name = path if is_path else "The table of rows"
+        if is_path:
+            _refuse_text_as_path(rows)
+            path = rows_location(rows, "rows")
+            absent_columns: dict[str, str] = {}
+        else:
+            path, absent_columns = store_for_answering(rows, is_written_back=output is not None)
+        name = path if is_path else "rows"
         with in_callers_process(display):
             from outlast.api.models.loaded_model import ModelChoice
             from outlast.api.predictions.predict import PredictRequest, predict_rows, predict_to_file
 
             choice = ModelChoice(step, export, model_location(model))
-            request = PredictRequest(path, name, choice, encoding, column, max_new_tokens, skip_bad_rows)
+            request = PredictRequest(
+                path, name, choice, encoding, column, max_new_tokens, skip_bad_rows, absent_columns
+            )
             if output:
                 return predict_to_file(self, request, output, display)
             answered = predict_rows(self, request, display)
@@ -176,6 +207,7 @@ class Run(RunReader):
         # The model read the rows as JSON. The caller gets their own values back, such as timestamps.
         return [values | {column: row[column]} for values, row in zip(own_values(rows), answered, strict=True)]
 
+    @worded_for_python
     def export(
         self,
         *,
@@ -215,7 +247,8 @@ class Run(RunReader):
         given = {key: value for key, value in settings.items() if value is not None}
         folder = None if to is None else Path(to)
         request = ExportRequest(step, given, folder, score, push, public, export)
-        return export_run(self, request, display or default_display())
+        with interrupt_without_traceback():
+            return export_run(self, request, display or default_display())
 
     def _repr_html_(self) -> str:
         from outlast.api.display.notebook import run_html
@@ -238,6 +271,16 @@ def _check_step_and_export(step: int | None, export: str | None) -> None:
     require_at_least("step", step, 0)
     if export and step is not None:
         raise InputError("Give --step or --export, not both: an export is of one step.")
+
+
+def _refuse_text_as_path(rows: PathLike) -> None:
+    """Raise `InputError` if Python's caller has given a question where a path was expected."""
+    if is_command() or not isinstance(rows, str) or "://" in rows or os.path.lexists(rows):
+        return
+    has_file_ending = re.search(r"\S\.[\w*]+$", rows)
+    is_folder_or_hub_name = re.fullmatch(r"\S*[/*]\S*", rows)
+    if not has_file_ending and not is_folder_or_hub_name:
+        raise InputError(f"rows: {rows!r:.60} is no file. To answer one text, use run.chat(text), or give a list.")
 
 
 def _predictions_file(to: PathLike) -> Path:

@@ -18,12 +18,14 @@ from outlast.runs.views.index import RunsInFolder
 from outlast.storage.records import Json
 from outlast.storage.store import open_to_read
 from outlast.text import needs_extra
+from outlast.wording import worded_for_python
 
 # The package `scaling` needs SciPy, which is an extra.
 if TYPE_CHECKING:
     from outlast.scaling.law import Runs, ScalingReport
 
 
+@worded_for_python
 def fit_scaling_law(
     source: Rows | PathLike,
     *,

@@ -11,16 +11,19 @@ from outlast.errors import InputError
 from outlast.runs.views.reader import RunReader, locate
 from outlast.storage.records import Json
 from outlast.text import needs_extra
+from outlast.wording import worded_for_python
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
+    from outlast.job.loader import Overrides
     from outlast.server.web_server import WebServer
 
 DATABASE_VARIABLE = "OUTLAST_DATABASE_URL"
 _MAX_PORT = 65535
 
 
+@worded_for_python
 def dashboard(folder: RunReader | PathLike | None = None, *, port: int = 8765) -> "WebServer":
     """Start the dashboard of a run, or of the runs in a folder or URL, on 127.0.0.1. The default folder is ./runs.
 
@@ -38,9 +41,10 @@ def dashboard(folder: RunReader | PathLike | None = None, *, port: int = 8765) -
     return start_dashboard(location, port)
 
 
+@worded_for_python
 def serve(
     dir: PathLike,
-    overrides: Sequence[str] = (),
+    overrides: "Overrides" = (),
     *,
     port: int = 8000,
     host: str = "127.0.0.1",
@@ -66,10 +70,11 @@ def serve(
         from outlast.server.config import read_server_config
         from outlast.server.http.app import start_server
 
-    rules = read_server_config(Path(dir), as_list(overrides), slots, as_list(allow), upload_limit, rate_limit, runs)
+    rules = read_server_config(Path(dir), overrides, slots, as_list(allow), upload_limit, rate_limit, runs)
     return start_server(rules, database or os.environ.get(DATABASE_VARIABLE), host, port)
 
 
+@worded_for_python
 def add_user(
     name: str,
     *,
@@ -93,6 +98,7 @@ def add_user(
         return accounts.account_of(user) | {"key": key}
 
 
+@worded_for_python
 def list_users(*, dir: PathLike, database: str | None = None) -> list[Json]:
     """Return one flat dict for each user of the server in the folder `dir`: roles, budget, charges and balance."""
     with _server_database(dir, database) as engine:
@@ -101,6 +107,7 @@ def list_users(*, dir: PathLike, database: str | None = None) -> list[Json]:
         return [accounts.account_of(user) for user in accounts.all_users(engine)]
 
 
+@worded_for_python
 def set_budget(name: str, time: str, *, dir: PathLike, database: str | None = None) -> Json:
     """Set a user's total budget, as in "10h", or add to it, as in "+2h", and return their account."""
     with _server_database(dir, database) as engine:
@@ -109,6 +116,7 @@ def set_budget(name: str, time: str, *, dir: PathLike, database: str | None = No
         return accounts.account_of(accounts.set_budget(engine, name, str(time)))
 
 
+@worded_for_python
 def revoke_user(name: str, *, dir: PathLike, database: str | None = None) -> Json:
     """Make a user's key useless at once, and return their account. Their runs go on."""
     with _server_database(dir, database) as engine:

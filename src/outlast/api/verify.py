@@ -15,6 +15,7 @@ from outlast.runs.views.reader import locate
 from outlast.storage.records import Json
 from outlast.storage.store import open_to_read
 from outlast.text import counted
+from outlast.wording import worded_for_python
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Verification:
         return self.passed
 
 
+@worded_for_python
 def verify(
     run: RunLike,
     *,
@@ -76,6 +78,7 @@ def verify(
     return Verification([], same_bits, reports)
 
 
+@worded_for_python
 def verify_runtimes(
     run: RunLike,
     export: str | None = None,

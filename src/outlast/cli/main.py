@@ -40,6 +40,7 @@ from outlast.cli import (
     verify,
 )
 from outlast.errors import OutlastError
+from outlast.wording import as_command
 
 HELP = """Take a language model from data to a scored export, and survive whatever happens on the way.
 
@@ -142,7 +143,8 @@ def main() -> None:
     command = typer.main.get_command(build_app())
     _use_whole_summaries(command)
     try:
-        command(prog_name="outlast")
+        with as_command():
+            command(prog_name="outlast")
     except OutlastError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)

@@ -10,6 +10,7 @@ from outlast.grading import matches
 from outlast.grading.function_process import FunctionError, FunctionProcess, NotANumberError
 from outlast.grading.matches.base import Reference
 from outlast.job.settings.matches import Pattern, Reward
+from outlast.job.user_code import HOW_FUNCTIONS_ARE_CALLED
 from outlast.storage.records import Json
 
 TIMEOUT_SECONDS = 60
@@ -73,8 +74,12 @@ class Rewards:
                 if index < _TRIAL_ROWS:
                     self(prompt.answer or "An answer.", "", prompt)
                     self("", "", prompt)
-        except (OutlastError, ChildProcessError) as error:
+        except (InputError, ChildProcessError) as error:
             raise InputError(str(error), self._key) from None
+        except OutlastError as error:
+            has_function = any(spec.function_path for spec in self._specs)
+            message = f"{error}\n{HOW_FUNCTIONS_ARE_CALLED}" if has_function else str(error)
+            raise InputError(message, self._key) from None
 
     def _reference_of(self, prompt: Prompt) -> Reference:
         if prompt.answer is None:

@@ -1,6 +1,7 @@
 """What makes two jobs the same run, and two evals or exports the same work."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,6 +17,8 @@ _IDENTITY_SECTIONS = {"seed", "model", "data", "train", "entrypoint", "params"}
 _RECORDED_BY_RUN: Any = {"data": {"split"}, "model": {"text_only": True, "lora": {"layers", "tokens"}}}
 # These change when or how fast an eval or export is done, but never its result.
 _INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
+# An identity names a stored function by the hash of its source, and then its name.
+_STORED_FUNCTION = re.compile(r"\b([0-9a-f]{32})\.py:(\w+)")
 _ADAPTER_SCORING_VERSION = "2"
 """The version of the way in which adapters are scored in 16 bits."""
 
@@ -53,9 +56,24 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
             continue
         if key.startswith("the content"):
             sentences[key] = f"{key} has changed"
+        elif edited := _edited_functions(str(old.get(key)), str(new.get(key))):
+            sentences[key] = f"{key}: the code of {' and '.join(edited)} has changed"
         else:
             sentences[key] = f"{key} was {old.get(key)}, and is now {new.get(key)}"
     return sentences
+
+
+def _edited_functions(old: str, new: str) -> list[str]:
+    """Return the names of the stored functions whose code differs in two values of a setting, if nothing else does."""
+    if _STORED_FUNCTION.sub(r"\2", old) != _STORED_FUNCTION.sub(r"\2", new):
+        return []
+    old_functions = _STORED_FUNCTION.findall(old)
+    return [name for digest, name in _STORED_FUNCTION.findall(new) if (digest, name) not in old_functions]
+
+
+def stored_function_names(job: Job) -> list[str]:
+    """Return the names of the stored functions, such as a notebook's, whose code is a part of the run's identity."""
+    return [name for _, name in _STORED_FUNCTION.findall(str(identity(job, {})))]
 
 
 def work_keys(job: Job, content: Mapping[str, str]) -> dict[str, str]:

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from pydantic import ValidationError
 
@@ -17,12 +17,15 @@ from outlast.job.paths import PathKind, absolute, map_paths
 from outlast.job.settings.job import Job, place_of
 from outlast.job.stored.files import stored_files_in
 from outlast.job.stored.frames import is_frame
-from outlast.job.stored.objects import with_objects_stored
+from outlast.job.stored.objects import stored_setting, with_objects_stored
 from outlast.job.yaml_files import parse_yaml, read_text
 from outlast.storage.records import Json
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 """The path of a job file, or a dict of the same settings, which may also hold frames and functions."""
+
+Overrides = str | Sequence[str] | Mapping[str, Any]
+"""Settings that replace a job's own: one or several `key=value` texts, or a dict of values by their dotted keys."""
 
 _COMMAND_LINE = "command line"
 # An override's value is YAML only if it is in brackets or quotes, or a single word: `name=a: b #1` is text.
@@ -30,10 +33,20 @@ _YAML_VALUE = re.compile(r"""[\[{"'].*|[\w.+-]*""", re.DOTALL)
 _URL_WITH_CREDENTIALS = re.compile(r"://[^/]*@|\?.*=")
 
 
-def read_job(source: JobSource, overrides: Sequence[str] = ()) -> Job:
-    """Read a job file or dict, apply `key=value` overrides, and return the checked job with absolute paths.
+@runtime_checkable
+class _Run(Protocol):
+    """A run that has been opened. As a setting's value, it stands for its folder or URL."""
+
+    path: str
+
+    def read_state(self) -> object: ...
+
+
+def read_job(source: JobSource, overrides: Overrides = (), default_model: str | None = None) -> Job:
+    """Read a job file or dict, apply the overrides, and return the checked job with absolute paths.
 
     Frames and functions in a dict are written to the cache, and the job names them by `stored://` paths.
+    `default_model` is the `model.pretrained` of a job that has no `model` section.
     """
     if isinstance(source, Mapping):
         tree = _as_json(with_objects_stored(source), "job")
@@ -44,9 +57,9 @@ def read_job(source: JobSource, overrides: Sequence[str] = ()) -> Job:
     else:
         tree, places = _read_file(Path(source))
         base = Path(source).absolute().parent
-    room = MAX_CHARACTERS - expanded_size(tree, places[""])
-    for override in overrides:
-        room -= _apply_override(tree, places, override, room)
+    if default_model and not tree.get("model"):
+        _apply_overrides(tree, places, {"model.pretrained": default_model})
+    _apply_overrides(tree, places, overrides)
 
     def make_absolute(key: str, kind: PathKind, path: str) -> str:
         place = place_of(key, places)
@@ -86,25 +99,64 @@ def _read_file(path: Path) -> tuple[Json, dict[str, str]]:
 def _as_json(tree: Mapping[str, Any], source: str) -> Json:
     """Return a copy of the settings that has been through JSON, so that the first attempt sees what later ones will."""
     expanded_size(tree, source)
+    plain = {name: _plain_value(value, str(name), source) for name, value in tree.items()}
     try:
-        return dict(json.loads(json.dumps(dict(tree), default=os.fspath)))
+        return dict(json.loads(json.dumps(plain)))
     except (TypeError, ValueError) as error:
         raise InputError(f"{source}: settings hold only text, numbers, lists and mappings ({error}).") from None
 
 
-def _apply_override(tree: Json, places: dict[str, str], override: str, room: int) -> int:
-    """Set one `key=value` in `tree` and `places`. Return the characters that it adds, which may be `room` at most."""
-    key, equals, text = override.partition("=")
-    if not equals or not key:
+def _plain_value(value: Any, key: str, source: str) -> Any:
+    """Return a setting with each path and run in it as text, and each NumPy value or series as Python's own values."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {name: _plain_value(item, f"{key}.{name}", source) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_value(item, f"{key}.{index}", source) for index, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, _Run):
+        return value.path
+    to_list = getattr(value, "tolist", None) or getattr(value, "to_list", None)
+    if callable(to_list) and not isinstance(value, type):
+        return _plain_value(to_list(), key, source)
+    cause = f"{key} is of type {type(value).__name__}"
+    raise InputError(f"{source}: {cause}, and settings hold only text, numbers, lists and mappings.")
+
+
+def _apply_overrides(tree: Json, places: dict[str, str], overrides: Overrides) -> None:
+    """Set each override in `tree` and `places`, within the limit on a job's size."""
+    room = MAX_CHARACTERS - expanded_size(tree, places[""])
+    for key, value in _keys_and_values(tree, overrides):
+        source = f"{_COMMAND_LINE}, {key:.200}"
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"{source}: {TOO_DEEP}")
+        room -= expanded_size({key: value}, source, room)
+        _set_value(tree, key, _as_json({key: value}, _COMMAND_LINE)[key])
+        _place_on_command_line(places, key)
+
+
+def _keys_and_values(tree: Json, overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each override of the settings `tree`."""
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            yield str(key), stored_setting(tree, str(key), value)
+    elif isinstance(overrides, str):
+        yield _parse_override(overrides)
+    else:
+        yield from map(_parse_override, overrides)
+
+
+def _parse_override(override: object) -> tuple[str, Any]:
+    """Return the key and the value of a `key=value` text."""
+    key, equals, text = str(override).partition("=")
+    if not isinstance(override, str) or not equals or not key:
         raise InputError(f"{_COMMAND_LINE}: {override!r:.200} is not key=value, as in train.lr=2e-5.")
-    source = f"{_COMMAND_LINE}, {key:.200}"
-    if key.count(".") >= MAX_DEPTH:
-        raise InputError(f"{source}: {TOO_DEEP}")
-    value = parse_yaml(text, source)[0] if _YAML_VALUE.fullmatch(text) else text
-    size = expanded_size({key: value}, source, room)
-    _set_value(tree, key, _as_json({key: value}, _COMMAND_LINE)[key])
-    _place_on_command_line(places, key)
-    return size
+    if not _YAML_VALUE.fullmatch(text):
+        return key, text
+    value, _ = parse_yaml(text, f"{_COMMAND_LINE}, {key:.200}")
+    return key, value
 
 
 def _set_value(tree: Json, key: str, value: Any) -> None:

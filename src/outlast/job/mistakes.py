@@ -31,11 +31,20 @@ _OTHER_NAMES = {
 
 def describe_mistakes(error: ValidationError, tree: Json, places: dict[str, str]) -> str:
     """Return a line for each key of the settings `tree` that failed validation, with its file and line in front."""
-    explained = [_explain(detail, tree) for detail in error.errors()[:_MAX_EXPLAINED]]
+    explained = [_explain(detail, tree) for detail in error.errors()[:_MAX_EXPLAINED] if not _is_echo(detail, tree)]
     # Each member of a union complains about the same key, and its first complaint is enough.
     first_complaints = dict(reversed(explained))
     lines = [f"{place_of(key, places)}: {text}" for key, text in reversed(first_complaints.items())]
     return "\n".join(lines[:_MAX_SHOWN])
+
+
+def _is_echo(detail: ErrorDetails, tree: Json) -> bool:
+    """Return whether an error is about a setting that the `val` eval only copied from `train`, which reports it too."""
+    match detail["loc"]:
+        case ("evals", "val", "generate", "rewards" | "max_new_tokens" as setting, *_):
+            is_in_train = _written_parts(("train", setting), tree) == ["train", setting]
+            return is_in_train and setting not in _written_parts(detail["loc"], tree)
+    return False
 
 
 def _explain(detail: ErrorDetails, tree: Json) -> tuple[str, str]:

@@ -17,6 +17,11 @@ from outlast.job.stored.files import StoredFile
 if TYPE_CHECKING:  # A reward function's process starts sooner without pydantic.
     from outlast.job.settings.job import Job
 
+HOW_FUNCTIONS_ARE_CALLED = (
+    "Write a function as f(prediction, row). It is called for one answer at a time, with the answer's text and a dict "
+    "of the row's columns."
+)
+
 
 def enter_workdir(job: "Job") -> None:
     """Move this process to the job's `workdir` and let it import from there, if this machine has that folder."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,10 @@ from outlast.job.uploads import is_inner_path
 from outlast.server.connection import Connection, UnreachableError
 from outlast.server.protocol import UNFINISHED_STATES, RefusedError
 from outlast.storage.records import Json
+from outlast.wording import worded_for_python
 
 if TYPE_CHECKING:
+    from outlast.job.loader import Overrides
     from outlast.job.settings.job import Job
     from outlast.runs.journal.state import RunState
 
@@ -46,7 +48,8 @@ class Client:
         """Return your budget, how much of it is reserved and charged, and the server's limits."""
         return self._connection.request("GET", "/me")
 
-    def submit(self, job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> "RemoteRun":
+    @worded_for_python
+    def submit(self, job: str | os.PathLike[str] | Mapping[str, Any], overrides: "Overrides" = ()) -> "RemoteRun":
         """Send a job file or dict with its local files, and return its run. An identical job gives the same run."""
         from outlast.job.loader import read_job
 
@@ -131,6 +134,7 @@ class RemoteRun:
         """Take the run out of the queue, or ask it to save and stop. Return its entry in the queue."""
         return self._connection.request("POST", f"{self._route}/cancel")
 
+    @worded_for_python
     def requeue(self, time: str | None = None) -> Json:
         """Continue a run that was cancelled, failed or ran out of budget. `time` is a new total for `budget.time`."""
         return self._connection.request("POST", f"{self._route}/requeue", {"time": time})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.job.loader import read_job
+from outlast.job.loader import Overrides, read_job
 from outlast.job.settings.compute import Compute
 from outlast.job.settings.job import Job
 from outlast.storage.records import Json
@@ -63,7 +63,7 @@ class ServerConfig:
 
 def read_server_config(
     folder: Path,
-    overrides: Sequence[str],
+    overrides: Overrides,
     slots: int | None,
     allow: Sequence[str],
     upload_mb: int,
@@ -101,9 +101,9 @@ def read_server_config(
     )
 
 
-def _read_shared_settings(overrides: Sequence[str]) -> Job:
+def _read_shared_settings(overrides: Overrides) -> Job:
     """Check the administrator's `compute` and `trackers` settings, by applying them to a placeholder job."""
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         if not override.startswith(("compute.", "trackers.")):
             raise InputError(f"{override}: a server sets only compute and trackers, as in compute.launcher=slurm.")
     job = read_job({"entrypoint": "any:any"}, overrides)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from outlast.errors import InputError, OutlastError, RefusedError
-from outlast.job.identity import differences, identity
+from outlast.job.identity import differences, identity, stored_function_names
 from outlast.job.recorded import as_continued, as_recorded
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import LaunchContext, Launcher, RunRequest
@@ -202,13 +202,25 @@ def _set_up(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved]:
         began = prepared.migrated or state
         recorded_identity = identity(Job.model_validate(began.job), began.content)
         changes = differences(recorded_identity, identity(resolved_job, prepared.content))
-        refuse_changes(request.job, changes, f"{store.url} began with other settings or data", _HOW_TO_CHANGE)
+        problem = f"{store.url} began with other settings or data"
+        refuse_changes(request.job, changes, problem, _how_to_change(request, state))
     elif parent_settings:
         check_branch(request.job, resolved_job, parent_settings)
     run_id = state.run_id or uuid.uuid4().hex[:16]
     facts = _facts_to_record(state, prepared)
     claim = Claimed(run_id, lease.this_process(), prepared.job, prepared.content, prepared.keys, facts, parent)
     return claim, prepared
+
+
+def _how_to_change(request: RunRequest, state: RunState) -> str:
+    """Return the advice for a job that differs from its run. An edited function is most often a mended one."""
+    if not stored_function_names(request.job) or not state.stored:
+        return _HOW_TO_CHANGE
+    last_checkpoint = f"{request.store.url}@{state.stored[-1].step}"
+    return (
+        "Put those back to continue; or give the job a new name, "
+        f"with --from {last_checkpoint} to go on from the run's last checkpoint."
+    )
 
 
 def _facts_to_record(state: RunState, prepared: Resolved) -> Json:

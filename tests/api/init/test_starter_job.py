@@ -178,7 +178,7 @@ def test_a_headerless_table_in_another_encoding_is_read_whole_from_another_folde
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        ({"prompt": "Q", "completion": "A", "images": ["a.png"]}, "holds an image.*--ignore images"),
+        ({"prompt": "Q", "completion": "A", "images": ["a.png"]}, "holds an image.*ignore=..images"),
         ({"question": "Q", "answer": "A"}, "fit no known shape"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "shape is preference"),
     ],
@@ -186,7 +186,7 @@ def test_a_headerless_table_in_another_encoding_is_read_whole_from_another_folde
 def test_rows_that_may_be_misread_are_skipped_only_on_request(tmp_path, model, odd, message):
     rows = [*({"prompt": f"Q{n}", "completion": f"A{n}"} for n in range(30)), odd]
     (tmp_path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    with pytest.raises(InputError, match=f"rows.jsonl:31: .*{message}.*--skip-bad-rows"):
+    with pytest.raises(InputError, match=f"rows.jsonl:31: .*{message}.*skip_bad_rows=True"):
         write_job("rows.jsonl", model, tmp_path / "job.yaml")
     text = write_job("rows.jsonl", model, tmp_path / "job.yaml", skip_bad_rows=True)
     assert "on_bad_row: skip" in text

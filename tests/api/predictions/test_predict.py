@@ -79,7 +79,8 @@ def test_the_function_returns_the_rows_that_the_command_writes(command, tmp_path
     display = Notes()
     rows = outlast.open("run").predict(tmp_path / "new.csv", step=0, max_new_tokens=4, display=display)
     assert rows == lines(tmp_path / "out.jsonl") and {row["prediction"] for row in rows}.isdisjoint(LABELS.values())
-    assert display.notes == command.printed.err.splitlines() and "70 rows had the answer cut" in display.notes[0]
+    assert command.printed.err.startswith("70 rows had the answer cut, at --max-new-tokens")
+    assert display.notes == command.printed.err.replace("--max-new-tokens", "`max_new_tokens`").splitlines()
     assert capsys.readouterr() == ("", "")
 
 
@@ -111,8 +112,12 @@ def test_a_frames_gaps_and_index_come_back_and_its_bad_rows_keep_their_places(pr
     ("rows", "options", "message"),
     [
         ([], {}, "rows has no rows"),
-        ({"text": "aaa"}, {}, "must be a path, a pandas or Polars frame"),
-        (["aaa"], {}, "a row must be a dict"),
+        (7, {}, "must be a path, a pandas or Polars frame"),
+        ({"text": ["aaa"]}, {}, r"rows is a dict.*DataFrame\(columns\)"),
+        ("is aaa and/or zzz?", {}, r"is no file.*run\.chat\(text\)"),
+        (pandas.DataFrame({"text": ["aaa"], "label": ["x"]}).iloc[0], {}, r"one row of a frame.*iloc\[\[0\]\]"),
+        ([{"text": b"aaa"}], {}, "the column 'text' holds values such as bytes"),
+        ([7], {}, "a row must be a dict"),
         ([{"text": "aaa", "prediction": 1}], {}, "already has a column prediction"),
         ([{"text": "aaa"}], {"max_new_tokens": 0}, "at least 1"),
         ([{"text": "aaa"}], {"step": 0, "export": "model"}, "only one of"),
@@ -325,3 +330,45 @@ def test_a_skipped_row_keeps_its_cells(to_answer):
     assert found == [(["1", "a"], "a"), (["2", None], None), (["3", "b", "c"], None), (["4", None], None)]
     found = to_answer('{"body": "a"}\n{"id": 2}\n{"id": 3, oops\n', "new.jsonl", **BODY)
     assert found == [(["a"], "a"), ([2], None), (['{"id": 3, oops'], None)]
+
+
+def test_bare_texts_bytes_and_class_labels_come_back_as_the_user_knows_them(project):
+    datasets = pytest.importorskip("datasets")
+    run = outlast.open(project / "run")
+    answered = {"text": "aaa", "prediction": "=up"}
+    assert run.predict(["aaa"]) == run.predict(pandas.Series(["aaa"])) == run.predict(polars.Series(["aaa"]))
+    assert run.predict(["aaa"]) == [answered]
+    assert run.predict([{"text": "aaa", "raw": b"x"}]) == [answered | {"raw": b"x"}]
+    labelled = datasets.Dataset.from_list([{"text": "aaa", "label": "=up"}]).class_encode_column("label")
+    assert run.predict(labelled) == [answered | {"label": "=up"}]
+    messages = pandas.Series([{"role": "user", "content": "aaa", "tool_calls": None}]).to_numpy()
+    assert run.chat(messages) == "=up"
+
+
+def test_evaluate_reads_rows_as_the_run_does_unless_the_job_says_how(project):
+    run = outlast.open(project / "run")
+    rows = [{"text": text, "label": label} for text, label in LABELS.items()]
+    evals = {"loss": {"type": "loss", "data": rows}, "say": {"type": "generate", "match": "label", "data": rows}}
+    display = Notes()
+    scores = outlast.evaluate({"evals": evals}, model=run, display=display)
+    spelt_out = {key: run.settings["data"][key] for key in ("format", "system")}
+    assert scores == outlast.evaluate({"evals": evals, "data": spelt_out, "model": {"pretrained": run}})
+    assert {score["metric"]: score["value"] for score in scores}["accuracy"] == 1 and not display.notes
+
+    own_reading = {"evals": {"loss": evals["loss"]}, "data": {"columns": {"text": "label"}}}
+    assert "bits_per_byte" in [score["metric"] for score in outlast.evaluate(own_reading, model=run)]
+
+
+@pytest.mark.parametrize("settings", [{"type": "loss"}, {"type": "generate", "max_new_tokens": 1}])
+def test_evaluate_warns_of_text_that_is_scored_without_its_column(project, settings):
+    evals = {"test": settings | {"data": [{"text": "aaa zzz", "kind": "x"}]}}
+    display = Notes()
+    outlast.evaluate({"evals": evals}, model=project / "base", display=display)
+    (warning,) = display.notes
+    assert warning.startswith("Warning: evals.test.data: text is scored as running text, without 'kind'.")
+
+
+def test_a_diff_has_the_whole_answer_where_no_label_was_found(project):
+    run = outlast.open(project / "run")
+    row = outlast.diff(run, 0, 150)[0]
+    assert row["prediction_a"] is None and row["output_a"] == run.predictions("val", step=0)[0]["output"]

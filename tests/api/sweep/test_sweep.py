@@ -56,6 +56,7 @@ def test_python_values_give_the_jobs_that_their_text_does(job):
     assert grid(job, axes) == grid(job, arguments) and len(grid(job, axes)[1]) == 4
     frames = [pandas.DataFrame({"prompt": [text], "completion": ["b"]}) for text in "ac"]
     assert len({point.job.data.train[0].path for point in grid(job, {"data.train": frames})[1]}) == 2
+    assert [point.values["data.train"] for point in grid(job, {"data.train": frames})[1]] == ["frame 0", "frame 1"]
 
 
 @pytest.mark.parametrize(

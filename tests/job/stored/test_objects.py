@@ -1,5 +1,6 @@
 """Where a job's dict may hold rows and functions."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -100,3 +101,31 @@ def test_an_unnamed_job_is_named_after_what_makes_it_a_run():
 def test_rows_in_place_of_a_job_are_refused_with_the_way_out():
     with pytest.raises(InputError, match=r"outlast\.init\(rows\)"):
         read_job(FRAME)
+
+
+def test_settings_may_be_numpy_values_and_any_other_object_is_refused_by_its_key():
+    labels = pd.Series(["b", "c", "b"], dtype="category").unique()
+    job = job_with(data={"train": ROWS, "spellings": labels}, train={"batch_size": np.int64(4)})
+    assert (job.data.spellings, job.train.batch_size) == (["b", "c"], 4)
+    with pytest.raises(InputError, match=r"^job: data\.spellings is of type set, and settings hold only"):
+        job_with(data={"train": ROWS, "spellings": {"b"}})
+
+
+def test_overrides_may_be_one_text_or_a_dict_of_values_frames_and_functions():
+    job = {"model": {"pretrained": "a/b"}, "data": {"train": ROWS}}
+    assert read_job(job, {"train.lr": 1e-4}) == read_job(job, "train.lr=1e-4") == read_job(job, ["train.lr=1e-4"])
+    changed = read_job(job, {"data.system": "[a", "data.validation": FRAME, "train.rewards": [lambda text, row: 1]})
+    assert changed.data.system == "[a"
+    assert {"data.validation.0", "train.rewards.0.function"} < stored_keys(changed)
+
+
+def test_an_ignored_column_may_hold_bytes():
+    job = job_with(data={"train": FRAME.assign(raw=b"x"), "ignore": "raw"})
+    assert job.data.train[0].path == store_rows(FRAME.assign(raw=None), "rows")
+    with pytest.raises(InputError, match="the column 'raw' holds a value of type bytes"):
+        job_with(data={"train": FRAME.assign(raw=b"x"), "ignore": "other"})
+
+
+def test_two_lambdas_as_rewards_are_refused_once_with_the_way_to_name_one():
+    with pytest.raises(InputError, match=r'^job: train\.rewards: two rewards [^\n]*"name": "short"}\.$'):
+        job_with(train={"rewards": [lambda text, row: 1, lambda text, row: 2]})

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from outlast.api.arguments import PathLike, location_of, require_at_least
 from outlast.api.display import Display, default_display
 from outlast.api.process_state import in_callers_process
 from outlast.errors import InputError
-from outlast.job.loader import JobSource, read_job
+from outlast.job.loader import JobSource, Overrides, read_job
 from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
+from outlast.wording import worded, worded_for_python
 
 
 class CheckReport(Mapping[str, Any]):
@@ -25,6 +26,7 @@ class CheckReport(Mapping[str, Any]):
         from outlast.api.check.rendering import report_html, report_text
 
         self._values: Json = json.loads(json.dumps(values))
+        self._values["warnings"] = [worded(warning) for warning in self._values["warnings"]]
         self._text = report_text(self._values)
         self._html = report_html(self._values)
 
@@ -49,9 +51,10 @@ class CheckReport(Mapping[str, Any]):
         return self._html
 
 
+@worded_for_python
 def check(
     job: JobSource,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     samples: int = 2,
     gpu: str | None = None,

@@ -16,6 +16,7 @@ from outlast.job.stored.frames import Rows
 from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
 from outlast.text import escape_invisible
+from outlast.wording import worded, worded_for_python
 
 if TYPE_CHECKING:
     from outlast.api.init.training_settings import ChosenJob
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _PATH_SETTINGS: dict[str, PathKind] = {"model.pretrained": "model", "data.train": "data"}
 
 
+@worded_for_python
 def init(
     rows: Rows | PathLike,
     *,
@@ -50,12 +52,13 @@ def init(
     if job_file and not is_path:
         raise InputError(f"{job_file} cannot hold rows that are in memory. Save them to a file, or leave out `to`.")
     columns, formats = columns_and_formats(column or {}, format or {})
-    path = rows_location(rows, "rows")
+    ignored = as_list(ignore)
+    path = rows_location(rows, "rows", lambda name: name in ignored)
     with in_callers_process(display):
         from outlast.api.init.reading_settings import ReadingOptions, guess_reading
         from outlast.api.init.training_settings import choose_job
 
-        options = ReadingOptions(encoding, header, columns, formats, as_list(ignore), skip_bad_rows)
+        options = ReadingOptions(encoding, header, columns, formats, ignored, skip_bad_rows)
         guessed, reading = guess_reading(path, options)
         chosen = choose_job(path, model_location(model), guessed, reading)
     job = as_job_dict(_with_paths_from(Path.cwd(), chosen.draft))
@@ -66,7 +69,7 @@ def init(
         if chosen.chat_template:
             job["data"]["chat_template"] = str(job_file.with_suffix(".jinja"))
     for warning in chosen.warnings:
-        display.note(f"Warning: {warning}")
+        display.note(f"Warning: {worded(warning)}")
     return job
 
 

@@ -12,6 +12,7 @@ from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.inference.responses import TextDelta
 from outlast.inference.sampler import CompletionRequest
+from outlast.job.stored.nulls import without_nulls
 from outlast.models.chat.prompt_form import PromptForm
 from outlast.models.chat.template import Message
 from outlast.models.chat.tokenizer import opening_tokens
@@ -96,6 +97,8 @@ def as_messages(prompt: str | Sequence[Mapping[str, object]]) -> list[Message]:
     """Return a text as one user's turn, or a copy of a list of messages. Raises `InputError` if the list is wrong."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
+    if hasattr(prompt, "tolist"):  # pandas reads a list from Parquet as an array, with Arrow's nulls in it.
+        prompt = without_nulls({"messages": prompt.tolist()})["messages"]
     example = "{'role': 'user', 'content': 'Hello'}"
     if not isinstance(prompt, Sequence) or not prompt:
         raise InputError(f"Give a text, or a list of messages such as [{example}], not {prompt!r:.60}.")

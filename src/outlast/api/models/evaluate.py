@@ -1,26 +1,22 @@
 """`outlast.evaluate`: a job's evals on any model, with no training and no run folder."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypedDict
 
-from outlast.api.arguments import PathLike, as_list, model_location
+from outlast.api.arguments import PathLike, model_location
 from outlast.api.display import Display, default_display
 from outlast.api.models.kept_model import unload_model
 from outlast.api.process_state import in_callers_process
 from outlast.errors import InputError
-from outlast.job.loader import JobSource, read_job
+from outlast.job.loader import JobSource, Overrides, read_job
 from outlast.job.settings.job import Job
-from outlast.job.yaml_files import parse_yaml, read_text
 from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
+from outlast.wording import worded_for_python
 
 if TYPE_CHECKING:
     from outlast.grading.results import EvalResult
-
-    pass
 
 
 class EvalScore(TypedDict):
@@ -54,9 +50,10 @@ class Evaluation(list[EvalScore]):
                 )
 
 
+@worded_for_python
 def evaluate(
     job: JobSource,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     model: RunReader | PathLike | None = None,
     display: Display | None = None,
@@ -64,34 +61,23 @@ def evaluate(
     """Run a job's evals on a model, and return one dict for each score: `eval`, `metric`, `value`, `rows`, `stderr`.
 
     By default the model is the job's `model.pretrained`. `model` is a model's or adapter's folder, a run or a hub
-    name, and with it the job needs only its evals.
+    name, and with it the job needs only its evals. A run also lends its way of reading rows to a job that has none.
     """
     display = display or default_display()
     location = model_location(model)
-    all_overrides = as_list(overrides)
-    if location and _lacks_model(job):
-        all_overrides.insert(0, f"model.pretrained={json.dumps(location)}")
-    settings = read_job(job, all_overrides)
+    settings = read_job(job, overrides, default_model=location)
     unload_model()
     with in_callers_process(display):
         from outlast.api.models.scoring import score_model
 
         try:
-            results = score_model(settings, location)
+            results = score_model(settings, location, lambda warning: display.note(f"Warning: {warning}"))
         except InputError as error:
             if error.key == "--model":
                 raise
             raise settings.located(error) from None
     _report_notes(settings, results, display)
     return Evaluation(results)
-
-
-def _lacks_model(job: JobSource) -> bool:
-    """Return whether a job dict or job file has no `model` section."""
-    if isinstance(job, Mapping):
-        return not job.get("model")
-    tree, _ = parse_yaml(read_text(Path(job)), str(job))
-    return isinstance(tree, dict) and not tree.get("model")
 
 
 def _report_notes(job: Job, results: Mapping[str, "EvalResult"], display: Display) -> None:

@@ -1,7 +1,9 @@
 """Loading a model that belongs to no run, and scoring it with a job's evals."""
 
+from collections.abc import Callable
 from functools import partial
 
+from outlast.api.models.eval_rows import reading_like_run, reading_warnings
 from outlast.devices.hardware import default_device
 from outlast.errors import InputError
 from outlast.grading.results import EvalResult
@@ -17,21 +19,28 @@ from outlast.training.validation import evaluator_of
 from outlast.workers.model_set_up import plan_job
 
 
-def score_model(job: Job, model: str | None) -> dict[str, EvalResult]:
-    """Return each eval's result for `model`, a folder or hub name, or if that is None for the job's starting model."""
+def score_model(job: Job, model: str | None, warn: Callable[[str], None]) -> dict[str, EvalResult]:
+    """Return each eval's result for `model`, a folder or hub name, or if that is None for the job's starting model.
+
+    Before any model is loaded, `warn` is called with each warning about how the evals' rows are read.
+    """
     if not job.model or not job.model_evals:
         raise InputError("this job has no eval that takes a model, such as loss or icl. Add one under evals.", "evals")
     if model:
-        return _score_other_model(job, model)
+        return _score_other_model(job, model, warn)
     if not job.model.pretrained:
         raise InputError("this job's model starts from scratch. Name a trained one with --model.", "model")
     planned = _planned(job)
-    return evaluator_of(planned).score_weights(planned.model_evals, None, default_device())
+    evaluator = evaluator_of(planned)
+    for warning in reading_warnings(evaluator):
+        warn(warning)
+    return evaluator.score_weights(planned.model_evals, None, default_device())
 
 
-def _score_other_model(job: Job, model: str) -> dict[str, EvalResult]:
+def _score_other_model(job: Job, model: str, warn: Callable[[str], None]) -> dict[str, EvalResult]:
     """Score a model that is not the job's own on the rows that a run of the job would score."""
     folder, _ = model_folder(model, weights=True, key="--model")
+    job = reading_like_run(job, model)
     job_spec = ModelJob.of(job).model_spec
     scored_spec = whole_model_of(job_spec, folder)
     has_own_tokenizer = (folder / "tokenizer_config.json").is_file()
@@ -45,6 +54,8 @@ def _score_other_model(job: Job, model: str) -> dict[str, EvalResult]:
         cause = f"{model} has another tokenizer than the model that {planned.train.objective} compares it with"
         raise InputError(f"{cause}. Score it with a job that has only evals.")
     evaluator = evaluator_of(planned, None, tokenizer, load_config(scored_spec, tokenizer))
+    for warning in reading_warnings(evaluator):
+        warn(warning)
     load = partial(load_folder, planned.model_spec, folder, tokenizer)
     return evaluator.score(planned.model_evals, load, default_device())
 

@@ -12,6 +12,7 @@ from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
 from outlast.inference.sampler import CompletionRequest
 from outlast.job.resolved import ModelJob
 from outlast.text import counted
+from outlast.wording import worded
 
 _NOTE_OF_COUNT = {
     "cut": "{} had the answer cut, at --max-new-tokens or at the end of the model's context.",
@@ -74,7 +75,7 @@ def notes_on_counts(counts: Counter[str]) -> Iterator[str]:
     """Yield a sentence for each kind of row that `Answerer.answer` counted: cut, trimmed, too long or unreadable."""
     for kind, sentence in _NOTE_OF_COUNT.items():
         if counts[kind]:
-            yield sentence.format(counted(counts[kind], "row"))
+            yield worded(sentence.format(counted(counts[kind], "row")))
 
 
 def _longest_reply(job: ModelJob) -> int:

@@ -1,7 +1,7 @@
 """Answering every row of a file. The whole file is checked before the model is loaded."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -40,13 +40,15 @@ class PredictRequest:
 
     path: str
     name: str
-    """What messages call the rows: their path, or a few words for rows that came from memory."""
+    """What messages call the rows: their path, or the argument's name for rows that came from memory."""
     model: ModelChoice
     encoding: str
     answer_column: str
     max_new_tokens: int | None
     """None allows as many tokens as the job's own replies may have."""
     skip_bad_rows: bool
+    absent_columns: Mapping[str, str]
+    """For each column of the caller's that the stored rows lack, the error to raise if a prompt may need it."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,13 @@ def predict_to_file(run: RunReader, request: PredictRequest, output: Path, displ
 
 def _open_rows(model: LoadedModel, request: PredictRequest) -> RowsToAnswer:
     spec = data_spec(model.job)
-    return RowsToAnswer(
+    rows = RowsToAnswer(
         request.path, spec, model.tokenizer, request.encoding, model.is_chat_model, request.skip_bad_rows
     )
+    for column, message in request.absent_columns.items():
+        if rows.may_need(column):
+            raise InputError(message)
+    return rows
 
 
 def _survey(rows: RowsToAnswer, request: PredictRequest) -> _Survey:

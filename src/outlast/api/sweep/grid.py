@@ -14,6 +14,7 @@ from outlast.api.arguments import as_list
 from outlast.errors import InputError
 from outlast.job.loader import JobSource, read_job
 from outlast.job.settings.job import Job
+from outlast.job.stored.files import StoredFile
 from outlast.job.stored.frames import is_frame, is_series, store_rows
 from outlast.job.stored.objects import with_objects_stored
 
@@ -31,7 +32,7 @@ Axes = Mapping[str, object] | Sequence[str]
 
 
 class Point(NamedTuple):
-    """One job of a sweep. `values` holds its value of each key that varies, as the text of an override."""
+    """One job of a sweep. `values` holds its value of each key that varies, as the sweep's table shows it."""
 
     values: dict[str, str]
     job: Job
@@ -57,9 +58,16 @@ def grid(source: JobSource, axes: Axes, existing: Collection[str] = ()) -> tuple
         values = dict(zip(choices, combination, strict=True))
         job = read_job(source, [f"{key}={value}" for key, value in values.items()])
         name = _run_name(job.name, {key: values[key] for key in naming_keys}, varied_keys, existing)
-        point = Point({key: values[key] for key in varied_keys}, job.model_copy(update={"name": name}))
+        shown_values = {key: _shown_value(values[key], choices[key]) for key in varied_keys}
+        point = Point(shown_values, job.model_copy(update={"name": name}))
         points.setdefault(job.model_dump_json(), point)  # 1e-4 and 0.0001 are one run.
     return job.name, list(points.values())
+
+
+def _shown_value(value: str, axis: list[str]) -> str:
+    """Return the text of an override, or for a frame, whose hash says little, its position on its axis."""
+    file = StoredFile.named_by(value)
+    return f"frame {axis.index(value)}" if file and file.ending == ".jsonl" else value
 
 
 def is_named_for(sweep: str, run: str) -> bool:

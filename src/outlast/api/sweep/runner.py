@@ -10,8 +10,8 @@ from pathlib import Path
 from outlast.api.arguments import PathLike
 from outlast.api.display import Display, default_display, is_in_notebook
 from outlast.api.display.following import following
-from outlast.api.launch import CellInterrupted
 from outlast.api.models.kept_model import unload_model
+from outlast.api.process_state import CellInterrupted
 from outlast.api.sweep.csv_file import require_own_table, write_table
 from outlast.api.sweep.grid import Axes, grid, is_named_for
 from outlast.api.sweep.table import SweepTable
@@ -26,6 +26,7 @@ from outlast.storage.records import Json
 from outlast.storage.store import open_to_read
 from outlast.supervisor.start import start, store_for
 from outlast.system.signals import Signals, StoppedError
+from outlast.wording import worded, worded_for_python
 
 Statuses = dict[str, Json]
 """The status of each run that began, by the run's name."""
@@ -34,6 +35,7 @@ _OUT_OF_BALANCE = 402
 _SERVER_PATIENCE_SECONDS = 600
 
 
+@worded_for_python
 def sweep(
     job: JobSource,
     axes: Axes,
@@ -54,7 +56,7 @@ def sweep(
     for note in table.notes:
         display.note(note)
     for run_name, message in table.messages.items():
-        display.note(f"{run_name}: {message}")
+        display.note(f"{run_name}: {worded(message)}")
     return table
 
 

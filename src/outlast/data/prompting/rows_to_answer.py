@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from outlast.data.formats.catalog import DATASET_FORMATS, SHARED_FIELDS, field_of, fields_read_by
+from outlast.data.formats.catalog import DATASET_FORMATS, SHARED_FIELDS, field_of, fields_read_by, why_unsupported
 from outlast.data.formats.columns import Columns, cell_of, has_cell, quoted_names, refers_to_column
 from outlast.data.formats.conversation import ParsedRow
 from outlast.data.formats.row_errors import DroppedByTemplate, IncompleteRow, UnreadColumn, UnrecognisedRow
@@ -74,6 +74,12 @@ class RowsToAnswer:
     def __iter__(self) -> Iterator[RowToAnswer]:
         for file in self.files:
             yield from self._rows_of(file)
+
+    def may_need(self, column: str) -> bool:
+        """Return whether a column may be in a prompt, or may be the reason to refuse its row, as an image is."""
+        names_inputs = all(_input_columns(reading.columns) for reading in self._readings)
+        may_be_refused = not names_inputs and column not in self._spec.ignore and why_unsupported(field_of(column))
+        return self._may_be_in_prompt(column) or bool(may_be_refused)
 
     def _is_input_column(self, column: str) -> bool:
         """Return whether the job's settings name this column as a part of the prompt."""

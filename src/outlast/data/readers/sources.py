@@ -45,7 +45,7 @@ def source_name(path: str, key: str | None) -> str:
     if not StoredFile.named_by(path):
         return path
     # `init` and `predict` take their rows as an argument, whose key is FILE.
-    return key if key and key != "FILE" else "the frame"
+    return key if key and key != "FILE" else "rows"
 
 
 def _files_in_folder(folder: Path) -> tuple[list[DataFile], list[str]]:

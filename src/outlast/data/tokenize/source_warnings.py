@@ -21,8 +21,11 @@ _NOTES = {
 }
 
 
-def source_warnings(prepared: PreparedSource, learned_as: RowKind) -> list[str]:
-    """Return the warnings about one source, each of which begins with the source's name."""
+def source_warnings(prepared: PreparedSource, learned_as: RowKind, is_scored: bool = False) -> list[str]:
+    """Return the warnings about one source, each of which begins with the source's name.
+
+    `is_scored` says that the source is an eval's, and so is not trained on.
+    """
     warnings = [_NOTES[note].format(rows=counted(rows, "row")) + "." for note, rows in sorted(prepared.notes.items())]
     if prepared.bad_rows:
         warnings.append(_bad_rows_warning(prepared))
@@ -36,7 +39,7 @@ def source_warnings(prepared: PreparedSource, learned_as: RowKind) -> list[str]:
     if prepared.kind == "text" and "text" not in prepared.source.columns.mapped_fields:
         unused = [name for name in prepared.unused_columns if not METADATA_NAME.fullmatch(name)]
         if unused:
-            warnings.append(_running_text_warning(unused))
+            warnings.append(_running_text_warning(unused, is_scored))
     if prepared.kind != learned_as:
         warnings.append("the objective compares no pairs, so only the chosen reply of each pair is learned.")
     return [f"{prepared.source.name}: {warning}" for warning in warnings]
@@ -56,10 +59,12 @@ def _passed_over_warning(files: list[str]) -> str:
     return f"passed over {counted(len(files), 'file')}: {', '.join(names)}. To read one, name it by a path or a glob."
 
 
-def _running_text_warning(unused_columns: list[str]) -> str:
+def _running_text_warning(unused_columns: list[str], is_scored: bool) -> str:
     answer = unused_columns[0][:40]
+    use = "scored" if is_scored else "learned"
+    aim = "score answers against" if is_scored else "learn to answer with"
     return (
-        f"text is learned as running text, without {quoted_names(unused_columns)}. "
-        "To learn to answer with a column, set "
+        f"text is {use} as running text, without {quoted_names(unused_columns)}. "
+        f"To {aim} a column, set "
         f"data.columns: {{prompt: text, completion: {answer}}}; if running text is meant, {{text: text}}."
     )

@@ -10,7 +10,8 @@ from outlast.grading.matches.base import Match
 from outlast.grading.results import EvalResult
 from outlast.job.directions import usual_mode
 from outlast.job.settings.matches import Function
-from outlast.job.user_code import load_function, with_reasoning
+from outlast.job.stored.files import StoredFile
+from outlast.job.user_code import HOW_FUNCTIONS_ARE_CALLED, load_function, with_reasoning
 from outlast.storage.records import Json
 
 
@@ -22,7 +23,8 @@ class FunctionMatch(Match):
     def __init__(self, setting: Function, rows: Sequence[Json], places: Sequence[str], key: str) -> None:
         """`rows` are as the user's file has them, and `places` holds each row's file and line."""
         self._function = with_reasoning(load_function(setting.function, f"{key}.function"))
-        self._name = setting.function
+        is_stored = StoredFile.named_by(setting.function)
+        self._name = setting.function.rpartition(":")[2] if is_stored else setting.function
         self._places = places
         self.expected = rows
 
@@ -40,8 +42,12 @@ class FunctionMatch(Match):
         try:
             returned = self._function(prediction, dict(source_row), reasoning)
         except Exception as error:  # the user's code can raise anything
-            raise OutlastError(f"{self._name} fails on {place}: {type(error).__name__}: {error}") from error
+            message = f"{self._name} fails on {place}: {type(error).__name__}: {error}"
+            if isinstance(error, TypeError):
+                message += f"\n{HOW_FUNCTIONS_ARE_CALLED}"
+            raise OutlastError(message) from error
         numbers = returned if isinstance(returned, Mapping) else {"score": returned}
         if not all(isinstance(number, Real | np.bool_) for number in numbers.values()):
-            raise OutlastError(f"{self._name} must give a number or a dict of them, not {returned!r:.80} ({place}).")
+            cause = f"{self._name} must give a number or a dict of them, not {returned!r:.80} ({place})."
+            raise OutlastError(f"{cause}\n{HOW_FUNCTIONS_ARE_CALLED}")
         return {str(name): float(number) for name, number in numbers.items()}

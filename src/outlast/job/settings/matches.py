@@ -90,7 +90,8 @@ class Reward(Section):
 
 def _require_distinct_names(rewards: list[Reward]) -> list[Reward]:
     if len({reward.label for reward in rewards}) < len(rewards):
-        raise ValueError("two rewards have the same name. Give one of them a name of its own")
+        fix = 'Give one of them a name of its own, as in {"function": ..., "name": "short"}'
+        raise ValueError(f"two rewards have the same name. {fix}")
     return rewards
 
 

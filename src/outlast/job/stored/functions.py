@@ -53,12 +53,12 @@ def _importable_home(value: Any) -> tuple[ModuleType, str] | None:
 def _path_in_module(module: ModuleType, name: str) -> str:
     """Name a user's single file by its path, since a worker's `sys.path` may lack the file's folder."""
     file = getattr(module, "__file__", None) or ""
-    if file.endswith(".py") and not module.__package__ and not _is_installed(module):
+    if file.endswith(".py") and not module.__package__ and not is_installed(module):
         return f"{Path(file).absolute()}:{name}"
     return f"{module.__name__}:{name}"
 
 
-def _is_installed(module: ModuleType) -> bool:
+def is_installed(module: ModuleType) -> bool:
     """Return whether a module is part of Python or of an installed package."""
     file = getattr(module, "__file__", None)
     if file is None:

@@ -21,15 +21,32 @@ def with_objects_stored(job: Mapping[str, Any]) -> dict[str, Any]:
     stored = dict(job)
     for section, value in job.items():
         if section not in _UNSEARCHED:
-            stored[section] = _replaced(value, (str(section),))
+            stored[section] = _replaced(value, (str(section),), _ignored_columns(job))
     return stored
 
 
-def _replaced(value: Any, key_path: KeyPath) -> Any:
+def stored_setting(job: Mapping[str, Any], key: str, value: Any) -> Any:
+    """Return a new value for the job's dotted key, in which a path stands for each frame, list of rows and function."""
+    section, *inner_names = key.split(".")
+    if section in _UNSEARCHED:
+        return value
+    key_path = (section, *(int(name) if name.isdecimal() else name for name in inner_names))
+    return _replaced(value, key_path, _ignored_columns(job))
+
+
+def _ignored_columns(job: Mapping[str, Any]) -> list[str]:
+    """Return the names under `data.ignore`, of a job that has not been checked yet."""
+    data = job.get("data")
+    ignored = data.get("ignore") if isinstance(data, Mapping) else None
+    names = ignored if isinstance(ignored, list | tuple) else [ignored]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _replaced(value: Any, key_path: KeyPath, ignored_columns: list[str]) -> Any:
     key = ".".join(map(str, key_path))
     names = [part for part in key_path if isinstance(part, str)]
     if _is_given_as_rows(value, names):
-        return store_rows(value, key)
+        return store_rows(value, key, lambda column: column in ignored_columns)
     if is_series(value) and _is_setting(names, "evals", "prompts"):
         return [cell for row in json_rows_of(value, key) for cell in row.values()]
     if callable(value) and (replaced := _replaced_function(value, key_path, names)):
@@ -37,9 +54,9 @@ def _replaced(value: Any, key_path: KeyPath) -> Any:
     if len(key_path) >= _LONGEST_KEY or not _may_hold_objects(names):
         return value
     if isinstance(value, Mapping):
-        return {name: _replaced(item, (*key_path, str(name))) for name, item in value.items()}
+        return {name: _replaced(item, (*key_path, str(name)), ignored_columns) for name, item in value.items()}
     if isinstance(value, list | tuple) and not isinstance(key_path[-1], int):
-        return [_replaced(item, (*key_path, index)) for index, item in enumerate(value)]
+        return [_replaced(item, (*key_path, index), ignored_columns) for index, item in enumerate(value)]
     return value
 
 
