@@ -27,17 +27,38 @@ class EvalDiff:
     rows: int
     pairs: list[RowPair]
 
+    def summary(self, a: int | str, b: int | str) -> str:
+        """Return how many rows differ between the models `a` and `b`, and how many of them became right or wrong."""
+        summary = f"{self.name}: {len(self.pairs)} of {self.rows} rows differ."
+        if not any("correct" in pair.a for pair in self.pairs):
+            return summary
+        verdicts = [(pair.a.get("correct"), pair.b.get("correct")) for pair in self.pairs]
+        gained = sum(in_a is False and in_b is True for in_a, in_b in verdicts)
+        lost = sum(in_a is True and in_b is False for in_a, in_b in verdicts)
+        return f"{summary} Against {model_label(a)}, {model_label(b)} gains {gained} and loses {lost}."
+
+
+def model_label(step_or_export: int | str) -> str:
+    """Return what a comparison calls one of its models: `step 200`, or an export's name."""
+    return f"step {step_or_export}" if str(step_or_export).isdecimal() else str(step_or_export)
+
 
 class Diff(list[Json]):
     """A list with one flat dict for each row that differs. `evals` has the whole stored rows, and each eval's size.
 
-    A dict has `eval`, `id`, `input` and `answer`. Of `prediction`, `correct` and `loss`, those that the eval stores
-    follow twice, as in `prediction_a` and `prediction_b`.
+    A dict has `eval`, `id`, `input` and `answer`. Of `prediction`, `correct`, `loss` and `output`, those that the eval
+    stores follow twice, as in `prediction_a` and `prediction_b`.
     """
 
-    def __init__(self, evals: list[EvalDiff]) -> None:
+    def __init__(self, evals: list[EvalDiff], a: int | str, b: int | str) -> None:
         super().__init__(_flat_row(compared.name, pair) for compared in evals for pair in compared.pairs)
         self.evals = evals
+        self._summaries = [compared.summary(a, b) for compared in evals]
+
+    def _repr_html_(self) -> str:
+        from outlast.api.display.notebook import rows_html
+
+        return rows_html(self._summaries, self)
 
 
 @worded_for_python
@@ -65,7 +86,7 @@ def diff(run: RunLike, a: int | str, b: int | str, *, eval: str | None = None, d
     for problem in problems:
         display.note(problem)
     with_answers = [result for result in compared if eval_types[result.name] != "loss"]
-    return Diff(with_answers or compared)
+    return Diff(with_answers or compared, a, b)
 
 
 def _evals_that_store_rows(run: Run, only: str | None) -> dict[str, str]:

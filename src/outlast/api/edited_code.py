@@ -25,6 +25,7 @@ def edited_code_warnings(run: RunReader) -> list[str]:
     claims = [event for event in run.events() if event["kind"] == "Claimed"]
     if not claims:
         return []
+    training_functions = _functions_by_key({"train": job.get("train")}).values()
     warnings = []
     for key, function in functions.items():
         section, *names = key.split(".")
@@ -32,7 +33,7 @@ def edited_code_warnings(run: RunReader) -> list[str]:
             began = claims[0]["time"]
             stale = "the steps that it took before then"
             fix = "To train with the code as it is now, give the job a new name."
-        elif function in _functions_by_key({"train": job["train"]}).values():  # The warning on training covers it.
+        elif function in training_functions:  # The warning on training covers it.
             continue
         else:
             began = _first_use(claims, f"eval/{names[0]}")

@@ -43,26 +43,18 @@ def diff(
             for pair in compared.pairs:
                 print(json.dumps({"eval": compared.name, "a": pair.a, "b": pair.b}))
         else:
-            _print_eval(compared, _label(a), _label(b), limit)
+            _print_eval(compared, a, b, limit)
 
 
-def _label(step_or_export: str) -> str:
-    return f"step {step_or_export}" if step_or_export.isdecimal() else step_or_export
-
-
-def _print_eval(compared: "EvalDiff", label_a: str, label_b: str, limit: int) -> None:
+def _print_eval(compared: "EvalDiff", a: str, b: str, limit: int) -> None:
     """Print how many of an eval's rows differ and how many became right or wrong, and then the first `limit` rows."""
+    from outlast.api.diff import model_label
+
     pairs = compared.pairs
-    summary = f"{compared.name}: {len(pairs)} of {compared.rows} rows differ."
-    if any("correct" in pair.a for pair in pairs):
-        verdicts = [(pair.a.get("correct"), pair.b.get("correct")) for pair in pairs]
-        gained = sum(in_a is False and in_b is True for in_a, in_b in verdicts)
-        lost = sum(in_a is True and in_b is False for in_a, in_b in verdicts)
-        summary += f" Against {label_a}, {label_b} gains {gained} and loses {lost}."
-    print(summary)
+    print(compared.summary(a, b))
     for pair in pairs[:limit]:
         print()
-        _print_pair(pair, label_a, label_b)
+        _print_pair(pair, model_label(a), model_label(b))
     if len(pairs) > limit:
         print(f"\n  {len(pairs) - limit} more; raise --limit, or use --json.")
     print()

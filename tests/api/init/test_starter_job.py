@@ -110,7 +110,10 @@ def test_the_function_returns_the_job_that_the_command_writes_and_a_frame_stays_
     written, _ = parse_yaml((tmp_path / "job.yaml").read_text(), "job.yaml")
     files, display = set(tmp_path.iterdir()), Notes()
     assert outlast.init("rows.csv", model="tiny", display=display) == written
-    assert display.notes == [line for line in printed.splitlines() if line.startswith("Warning: ")]
+    columns_note, *warnings = display.notes
+    assert columns_note.startswith("The job takes prompt from 'text', completion from 'label_text'. The model sees")
+    assert "nothing of 'id'" in columns_note
+    assert warnings == [line for line in printed.splitlines() if line.startswith("Warning: ")]
     frame = pandas.DataFrame(rows)
     job = outlast.init(frame, model="tiny")
     assert job["data"].pop("train") is frame and written["data"].pop("train") == "rows.csv"

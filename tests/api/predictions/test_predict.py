@@ -370,5 +370,8 @@ def test_evaluate_warns_of_text_that_is_scored_without_its_column(project, setti
 
 def test_a_diff_has_the_whole_answer_where_no_label_was_found(project):
     run = outlast.open(project / "run")
-    row = outlast.diff(run, 0, 150)[0]
+    differing = outlast.diff(run, 0, 150)
+    html = differing._repr_html_()
+    assert "step 150 gains 40 and loses 0" in html and html.count("<tr") == 21 and "20 more" in html
+    row = differing[0]
     assert row["prediction_a"] is None and row["output_a"] == run.predictions("val", step=0)[0]["output"]

@@ -132,3 +132,10 @@ def test_a_function_of_a_real_module_is_named_and_may_use_the_modules_state(tmp_
     monkeypatch.syspath_prepend(tmp_path)
     assert path_of("from my_graders import short as f") == f"{tmp_path}/my_graders.py:short"
     assert function_path(json.dumps, KEY) == "json:dumps"
+
+
+def test_a_function_from_a_timed_cell_is_refused_with_the_magic_named():
+    namespace = {"__name__": "__main__"}
+    exec(compile("def f(p, row): return 1", "<timed exec>", "exec"), namespace)
+    with pytest.raises(InputError, match="f was defined under %%time"):
+        function_path(namespace["f"], KEY)

@@ -35,6 +35,8 @@ from outlast.text import strip_control_characters
 _EVENTS_SHOWN = 8
 _CELL_STYLE = 'style="padding:2px 10px;text-align:left"'
 _LOOP_LINES_KEPT = 20
+_MAX_SHOWN_ROWS = 20
+_MAX_CELL_CHARACTERS = 200
 _CHARTED_METRICS = ("reward", "loss")
 
 
@@ -195,6 +197,27 @@ def run_html(status: Json) -> str:
     """Return HTML that shows a run in any state: its curve, its scores, its exports, its notes and its message."""
     message = [status["message"]] if status["message"] else []
     return _summary_html(status, [*_summary_lines(status), *message])
+
+
+def rows_html(lines: list[str], rows: Sequence[Json]) -> str:
+    """Return HTML that shows some lines of text, and then the first of a result's rows as a table."""
+    shown = rows[:_MAX_SHOWN_ROWS]
+    columns = list(dict.fromkeys(column for row in shown for column in row))
+    cells = [[_cell_text(row.get(column)) for column in columns] for row in shown]
+    markup = _text_block(lines)
+    if shown:
+        markup += _table([columns, *cells])
+    if len(rows) > len(shown):
+        markup += _text_block([f"{len(rows) - len(shown):,} more. pandas.DataFrame takes them all."])
+    return markup
+
+
+def _cell_text(value: object) -> str:
+    """Return a value for a table: nothing for None, a float in few digits, and only the start of a long text."""
+    if value is None:
+        return ""
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= _MAX_CELL_CHARACTERS else f"{text[:_MAX_CELL_CHARACTERS]} [...]"
 
 
 def _summary_lines(status: Json) -> list[str]:

@@ -20,6 +20,7 @@ from outlast.wording import worded, worded_for_python
 
 if TYPE_CHECKING:
     from outlast.api.init.training_settings import ChosenJob
+    from outlast.data.inspect.guess import Guess
 
 _PATH_SETTINGS: dict[str, PathKind] = {"model.pretrained": "model", "data.train": "data"}
 
@@ -68,9 +69,23 @@ def init(
         _write_job_file(chosen, job_file)
         if chosen.chat_template:
             job["data"]["chat_template"] = str(job_file.with_suffix(".jinja"))
+    elif note := _note_on_columns(guessed):  # A job file has comments that say the same.
+        display.note(note)
     for warning in chosen.warnings:
         display.note(f"Warning: {worded(warning)}")
     return job
+
+
+def _note_on_columns(guessed: "Guess") -> str:
+    """Return sentences that say where the job's fields come from and which columns it leaves out, or else ""."""
+    sources = {**guessed.columns.renamed, **guessed.columns.formats}
+    sentences = []
+    if sources:
+        fields = ", ".join(f"{field} from {source!r}" for field, source in sources.items())
+        sentences.append(f"The job takes {fields}.")
+    if guessed.unused:
+        sentences.append(f"The model sees nothing of {', '.join(map(repr, guessed.unused))}.")
+    return " ".join(sentences)
 
 
 def _write_job_file(chosen: "ChosenJob", job_file: Path) -> None:

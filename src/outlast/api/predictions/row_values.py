@@ -36,7 +36,7 @@ def _iterate(rows: Rows) -> Iterable[Mapping[str, object]]:
 
 def text_column_of(state: RunState) -> str:
     """Return the column that a run's prompts come from, which is the name for texts that come without one."""
-    data = state.job["data"]
+    data = state.job.get("data") or {}
     columns = data.get("columns") or {}
     formats = data.get("format") or {}
     for field in ("prompt", "instruction", "text"):

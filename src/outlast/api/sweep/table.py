@@ -40,6 +40,11 @@ class SweepTable(list[Json]):
         self.csv: Path | None = None
         """The file that the table was written to, if any."""
 
+    def _repr_html_(self) -> str:
+        from outlast.api.display.notebook import rows_html
+
+        return rows_html([], self)
+
     @property
     def exit_status(self) -> int:
         """What `outlast sweep` exits with: 0 if every run completed, 1 if any failed, and otherwise 75."""

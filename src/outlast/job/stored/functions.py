@@ -124,6 +124,11 @@ class _ModuleSource:
         except SyntaxError:
             tree = ast.Module([], [])
         candidates = [node for node in ast.walk(tree) if isinstance(node, Definition) and _is_source_of(node, code)]
+        if not candidates and code.co_filename.startswith(("<timed", "<magic")):
+            raise self._refusal(
+                f"{function.__name__} was defined under %%time or a like magic, which keeps no source. "
+                "Define it in a cell without the magic"
+            )
         if not candidates:
             raise self._refusal(
                 f"the source of {function.__name__} cannot be found. Define it in a notebook's cell, or {_IN_A_FILE}"
