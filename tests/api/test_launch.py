@@ -294,7 +294,7 @@ def test_an_edit_of_an_imported_file_is_warned_of(tmp_path, monkeypatch):
     def loop(ctx):
         ctx.report(1, {"loss": losses.loss()}, checkpoint={"step": 1})
 
-    job = {"entrypoint": loop, "evals": {"judged": {"type": "python", "function": "judges.py:judge"}}}
+    job = {"name": "fixed", "entrypoint": loop, "evals": {"judged": {"type": "python", "function": "judges.py:judge"}}}
     assert edited_code_warnings(outlast.run(job)) == []
     edit("constants.py")
     edit("judges.py")
@@ -322,3 +322,14 @@ def test_in_a_notebook_an_interrupted_call_shows_one_line(in_notebook):
     with pytest.raises(KeyboardInterrupt) as raised, process_state.in_callers_process(outlast.Display()):
         raise KeyboardInterrupt
     assert raised.value._render_traceback_() == ["Interrupted."]
+
+
+def test_an_edited_match_file_scores_the_same_run_again(frame_run, folder, tmp_path):
+    copy = shutil.copytree(frame_run.path, tmp_path / "copy")
+    judged = {"type": "generate", "match": {"function": f"{tmp_path}/judge.py:judge"}, "max_new_tokens": 1}
+    overrides = {"evals.judged": judged | {"baseline": False}, "exports": {}}
+    for score in (1, 0.125):
+        Path("judge.py").write_text(f"def judge(prediction, row):\n    return {score}\n")
+        display = Notes()
+        run = outlast.run(copy, overrides, display=display)
+        assert [row["value"] for row in run.scores() if row["metric"] == "score"] == [score] and not display.notes

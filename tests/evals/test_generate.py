@@ -142,3 +142,15 @@ def test_by_default_an_answer_has_room_to_be_as_long_as_the_rows_own(reply, tmp_
         evaluator_of(plan.job).prepare("it").score_with(sampler)
         limits += [request.max_new_tokens for request in sampler.requests]
     assert limits == [375, 256, 7]
+
+
+@pytest.mark.parametrize(("held_out", "is_warned"), [("01", True), ("Ac", False)])
+def test_labels_that_training_never_has_are_warned_of(tmp_path, model, held_out, is_warned):
+    def rows(name, labels):
+        return write_rows(tmp_path / name, [{"prompt": name + label, "completion": label} for label in labels])
+
+    data = {"train": rows("train.jsonl", "ab"), "validation": rows("held_out.jsonl", held_out)}
+    plan = planned(model, data=data, evals={"it": {"type": "generate", "match": "label"}})
+    warning = "Eval it: none of its labels, such as '0', '1', is a training label, such as 'a', 'b'."
+    warnings = evaluator_of(plan.job).check(None, {}).warnings
+    assert any(text.startswith(warning) for text in warnings) == is_warned

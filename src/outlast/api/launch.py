@@ -16,7 +16,8 @@ from outlast.api.models.kept_model import unload_model
 from outlast.api.process_state import CellInterrupted
 from outlast.api.run import Run, RunLike, open_run
 from outlast.errors import InputError, OutlastError
-from outlast.job.identity import stored_function_names
+from outlast.job.code_files import functions_by_key
+from outlast.job.identity import is_name_from_settings, stored_function_names
 from outlast.job.loader import JobSource, Overrides, read_job
 from outlast.job.settings.job import Job
 from outlast.launchers import LAUNCHERS
@@ -146,12 +147,15 @@ def _end_cell_unless_finished(ended: Run, was_interrupted: bool) -> None:
 
 
 def _advice_on_failed_function(ended: Run) -> str | None:
-    """Return how to go on if a function from a cell has failed the run, since its mended code makes another run."""
+    """Return how to go on if a function has failed the run, and its mended code would make another run."""
     state = ended.read_state()
     if not state.ended or state.ended.state != "failed":
         return None
     job = Job.model_validate(state.job)
     names = stored_function_names(job)
+    if is_name_from_settings(job.name):  # Such a name changes with the functions in files too.
+        functions = functions_by_key(job.model_dump(mode="json", include={"train", "entrypoint"}))
+        names = [function.rpartition(":")[2] for function in functions.values()]
     has_reward_failed = any(f"The reward {reward.label} " in state.ended.message for reward in job.train.rewards)
     if not names or not (job.entrypoint or has_reward_failed):
         return None

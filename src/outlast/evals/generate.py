@@ -4,10 +4,11 @@ import json
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from outlast.data.formats.columns import quoted_names
 from outlast.data.prompting.prompts import Prompt, load_prompts, prompt_tokens, training_answers
 from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
@@ -17,7 +18,7 @@ from outlast.grading import matches
 from outlast.grading.matches.base import ExactMatch, Match, Reference
 from outlast.grading.matches.function import FunctionMatch
 from outlast.grading.matches.json_values import JsonMatch
-from outlast.grading.matches.labels import MAX_LABELS, LabelMatch
+from outlast.grading.matches.labels import MAX_LABELS, LabelMatch, share_a_label
 from outlast.grading.results import EvalResult
 from outlast.grading.rewards import Rewards
 from outlast.inference.local import make_sampler
@@ -33,6 +34,7 @@ from outlast.storage.records import Json
 DEFAULT_MAX_NEW_TOKENS = 256
 """The limit on an answer's length where nothing asks for another."""
 _ROWS_SEARCHED_FOR_LABELS = 50_000
+_LABELS_SHOWN = 3
 # A right answer may be worded at greater length than the row's own, and reasoning comes with its tags.
 _ANSWER_LENGTH_MARGIN = 1.25
 
@@ -46,6 +48,8 @@ class _Snapshot(TypedDict):
     """The labels that the model may give, for `match: label`."""
     longest_reply: int
     """The number of tokens in the longest of the rows' own replies, with its reasoning."""
+    label_warnings: NotRequired[list[str]]
+    """A warning if the rows share no label with the training rows."""
 
 
 class PreparedGenerate(PreparedEval):
@@ -76,7 +80,7 @@ class PreparedGenerate(PreparedEval):
         self.metrics = self._metric_names()
         self.modes = {name: _mode_of(name) for name in (*self.metrics, "score")}
         self.digest = self._content_digest()
-        self.warnings = self._cramped_prompt_warnings()
+        self.warnings = self._cramped_prompt_warnings() + self._snapshot.get("label_warnings", [])
         self.files = []
         if not spec.prompts:
             self.files = spec.data or validation_files(inputs.data)
@@ -234,8 +238,13 @@ def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
     for prompt in prompts:
         columns = json.loads(json.dumps(prompt.row, default=str)) if needs_columns else {}
         rows.append((prompt.place, prompt.text, list(map(int, prompt.tokens)), prompt.answer, columns))
-    labels = _known_labels(all_prompts, inputs) if spec.match == "label" else []
-    return {"rows": rows, "labels": labels, "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
+    snapshot: _Snapshot = {"rows": rows, "labels": [], "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
+    if spec.match == "label":
+        eval_labels = {prompt.answer.strip() for prompt in all_prompts if prompt.answer}
+        training_labels = {answer.strip() for answer in training_answers(inputs.data, _ROWS_SEARCHED_FOR_LABELS)}
+        snapshot["labels"] = _known_labels(eval_labels, training_labels)
+        snapshot["label_warnings"] = _unshared_label_warnings(eval_labels, training_labels)
+    return snapshot
 
 
 def _inline_prompts(texts: Sequence[str], inputs: EvalInputs, key: str) -> list[Prompt]:
@@ -265,10 +274,17 @@ def _longest_reply(prompts: Sequence[Prompt], tokenizer: PreTrainedTokenizerBase
     return max((len(tokenizer.encode(reply, add_special_tokens=False, verbose=False)) for reply in replies), default=0)
 
 
-def _known_labels(prompts: Sequence[Prompt], inputs: EvalInputs) -> list[str]:
+def _unshared_label_warnings(eval_labels: set[str], training_labels: set[str]) -> list[str]:
+    """Return a warning if no label of the eval's rows is a training row's, as when one side has numbers for names."""
+    if not eval_labels or not 0 < len(training_labels) <= MAX_LABELS or share_a_label(eval_labels, training_labels):
+        return []
+    ours = quoted_names(sorted(eval_labels)[:_LABELS_SHOWN])
+    theirs = quoted_names(sorted(training_labels)[:_LABELS_SHOWN])
+    return [f"none of its labels, such as {ours}, is a training label, such as {theirs}. Spell them alike in both."]
+
+
+def _known_labels(eval_labels: set[str], training_labels: set[str]) -> list[str]:
     """Return the answers of the eval's rows, together with those of the training rows unless they are too many."""
-    eval_labels = {prompt.answer.strip() for prompt in prompts if prompt.answer}
-    training_labels = {answer.strip() for answer in training_answers(inputs.data, _ROWS_SEARCHED_FOR_LABELS)}
     all_labels = eval_labels | training_labels
     # Training data that mixes several tasks has answers that are not labels.
     return sorted(all_labels if len(all_labels) <= MAX_LABELS else eval_labels)

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import PurePosixPath
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from xxhash import xxh3_64
 
+from outlast.job.code_files import defining_file, files_used_by, functions_by_key
 from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.section import Section
@@ -19,6 +20,7 @@ _RECORDED_BY_RUN: Any = {"data": {"split"}, "model": {"text_only": True, "lora":
 _INCIDENTAL = {"every", "timeout", "compute", "baseline", "batch_size"}
 # An identity names a stored function by the hash of its source, and then its name.
 _STORED_FUNCTION = re.compile(r"\b([0-9a-f]{32})\.py:(\w+)")
+_CODE_MARK = "-code"
 _ADAPTER_SCORING_VERSION = "2"
 """The version of the way in which adapters are scored in 16 bits."""
 
@@ -38,14 +40,31 @@ def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
 
 
 def name_from_settings(job: Job) -> str:
-    """Return a name such as `run-3fa85f64` that changes whenever the job's settings make it another run."""
+    """Return a name such as `run-3fa85f64` that changes whenever the job's settings make it another run.
+
+    It also changes with the user's own source files that the job trains with.
+    """
 
     def portable(_key: str, _kind: PathKind, path: str) -> str:
         return _file_name(path) if path.startswith("/") else path
 
     settings = job.model_dump(mode="json", include=_IDENTITY_SECTIONS, exclude=_RECORDED_BY_RUN, exclude_defaults=True)
     text = json.dumps(map_paths(settings, portable), sort_keys=True)
+    functions = functions_by_key(settings).values()
+    if files := [file for function in functions for file in files_used_by(function, job.workdir)]:
+        text += _hash_of_files(files)
     return f"run-{xxh3_64(text.encode()).hexdigest()[:8]}"
+
+
+def is_name_from_settings(name: str) -> bool:
+    """Return whether a run's name has the form that `name_from_settings` gives."""
+    return bool(re.fullmatch("run-[0-9a-f]{8}", name))
+
+
+def _hash_of_files(files: Iterable[Path]) -> str:
+    """Return a hash of the files' contents, wherever they lie and in whatever order they come."""
+    digests = sorted({xxh3_64(file.read_bytes()).hexdigest() for file in files})
+    return xxh3_64("".join(digests).encode()).hexdigest()
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
@@ -97,6 +116,27 @@ def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:
     return xxh3_64(json.dumps([without_folders, content], sort_keys=True).encode()).hexdigest()
 
 
+def with_code_hashes(job: Job, keys: Mapping[str, str], recorded: Mapping[str, str]) -> dict[str, str]:
+    """Return the work keys, with a hash of the files that define an eval's matches and rewards at the end of its key.
+
+    An edit of such a file then voids the eval's results. A key that the run has `recorded` without a hash stays as it
+    is, since nothing says which code gave its results.
+    """
+    hashed = dict(keys)
+    for name, spec in job.model_evals.items():
+        work = f"eval/{name}"
+        functions = functions_by_key({"evals": {name: spec.model_dump(mode="json")}}).values()
+        files = [file for function in functions if (file := defining_file(function, job.workdir))]
+        if files and recorded.get(work) != keys[work]:
+            hashed[work] += _CODE_MARK + _hash_of_files(files)
+    return hashed
+
+
+def has_code_hash(key: str) -> bool:
+    """Return whether an eval's key covers the files that define its matches and rewards."""
+    return _CODE_MARK in key
+
+
 def rows_key(key: str) -> str:
     """Return the part of an eval's key that stands for its settings and rows, whatever kind of model is scored."""
     return key.partition("-")[0]
@@ -104,7 +144,7 @@ def rows_key(key: str) -> str:
 
 def is_scored_as_now(job: Job, name: str, key: str) -> bool:
     """Return whether the scores that the eval `name` stored under `key` were computed as new ones would be."""
-    return key == rows_key(key) + _scoring_suffix(job, name)
+    return key.partition(_CODE_MARK)[0] == rows_key(key) + _scoring_suffix(job, name)
 
 
 def _scoring_suffix(job: Job, name: str) -> str:

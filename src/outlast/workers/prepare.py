@@ -1,6 +1,7 @@
 """Set-up: everything that can be checked or resolved before a run is claimed."""
 
 import shutil
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,12 +10,13 @@ from outlast.devices.gpus import torch_supports_gpus
 from outlast.devices.hardware import CPU
 from outlast.errors import InputError
 from outlast.job.directions import with_direction
-from outlast.job.identity import work_keys
+from outlast.job.identity import with_code_hashes, work_keys
 from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Compute, Job
 from outlast.job.user_code import enter_workdir, load_function
 from outlast.runs.journal.entries import Cause
 from outlast.runs.journal.messages import ExitReport, Resolved
+from outlast.runs.views.reader import open_reader
 from outlast.storage.cache import hash_values
 from outlast.workers import machine
 from outlast.workers.assignment import Assignment
@@ -55,6 +57,13 @@ def prepare_with_plan(job: Job, run: str | None = None, parent: str | None = Non
     """Return what `prepare` does, together with the job's `Plan`. A job with a loop of its own has no plan."""
     enter_workdir(job)
     _check_user_evals(job)
+    resolved, plan = _resolve(job, run, parent)
+    recorded_keys = open_reader(run).read_state().keys if run else {}
+    keys = with_code_hashes(Job.model_validate(resolved.job), resolved.keys, recorded_keys)
+    return replace(resolved, keys=keys), plan
+
+
+def _resolve(job: Job, run: str | None, parent: str | None) -> tuple[Resolved, "Plan | None"]:
     if job.entrypoint:
         load_function(job.entrypoint, "entrypoint")
         job, warnings = with_direction(job, {})

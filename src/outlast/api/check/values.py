@@ -40,17 +40,10 @@ def build_report(job: Job, samples: int, gpu_bytes: int | None = None, parent: s
         report["defaults"] = _settings_left_to_defaults(effective_job)
         report["machine"] = _machine_report(plan, gpu_bytes)
         report["data"] = _data_report(plan, samples)
-        report["warnings"] += _further_warnings(report) + _label_warnings(plan)
+        report["warnings"] += _further_warnings(report)
         if branch:
             _add_branch_plan(report, plan, branch)
     return report
-
-
-def _label_warnings(plan: "Plan") -> list[str]:
-    from outlast.api.check.labels import label_warnings
-    from outlast.training.objectives import data_spec
-
-    return label_warnings(data_spec(plan.job))
 
 
 def _settings_of_parent(location: str) -> Json:

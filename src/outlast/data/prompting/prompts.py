@@ -156,15 +156,10 @@ def _entries_by_row(source: Source) -> dict[tuple[int, int], Entry]:
 def training_answers(spec: DataSpec, most_rows: int) -> Iterator[str]:
     """Yield the text of the last turn, without any prefill, of the first `most_rows` rows of each training source."""
     for source in training_sources(spec):
-        yield from answers_in(source, not spec.prompts, most_rows)
-
-
-def answers_in(source: Source, need_answer: bool, most_rows: int) -> Iterator[str]:
-    """Yield the text of the last turn, without any prefill, of the first `most_rows` rows of a source."""
-    for entry in islice(source.entries(need_answer=need_answer), most_rows):
-        if isinstance(entry.parsed, tuple) and entry.parsed[0].learned_turns:
-            conversation = entry.parsed[0]
-            yield conversation.messages[-1]["content"].removeprefix(conversation.prefill)
+        for entry in islice(source.entries(need_answer=not spec.prompts), most_rows):
+            if isinstance(entry.parsed, tuple) and entry.parsed[0].learned_turns:
+                conversation = entry.parsed[0]
+                yield conversation.messages[-1]["content"].removeprefix(conversation.prefill)
 
 
 def _last_question(messages: list[Message]) -> str:

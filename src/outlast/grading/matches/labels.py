@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -61,6 +61,11 @@ class LabelMatch(ExactMatch):
             resamples = np.random.default_rng(0).integers(count, size=(_BOOTSTRAP_SAMPLES, count))
             stderr = float(np.std([_macro_f1(true_ids[rows], predicted_ids[rows]) for rows in resamples]))
         result.add("macro_f1", _macro_f1(true_ids, predicted_ids), count, stderr)
+
+
+def share_a_label(labels: Iterable[str], others: Iterable[str]) -> bool:
+    """Return whether two sets of labels have one in common, as the match reads them."""
+    return not set(map(_normalize, labels)).isdisjoint(map(_normalize, others))
 
 
 def _normalize(label: str) -> str:

@@ -53,18 +53,21 @@ def _importable_home(value: Any) -> tuple[ModuleType, str] | None:
 def _path_in_module(module: ModuleType, name: str) -> str:
     """Name a user's single file by its path, since a worker's `sys.path` may lack the file's folder."""
     file = getattr(module, "__file__", None) or ""
-    if file.endswith(".py") and not module.__package__ and not is_installed(module):
+    if file.endswith(".py") and not module.__package__ and not _is_installed(module):
         return f"{Path(file).absolute()}:{name}"
     return f"{module.__name__}:{name}"
 
 
-def is_installed(module: ModuleType) -> bool:
+def _is_installed(module: ModuleType) -> bool:
     """Return whether a module is part of Python or of an installed package."""
     file = getattr(module, "__file__", None)
-    if file is None:
-        return True
+    return file is None or is_installed_file(Path(file))
+
+
+def is_installed_file(file: Path) -> bool:
+    """Return whether a file is part of Python or of an installed package."""
     folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    return "site-packages" in Path(file).parts or any(Path(file).is_relative_to(folder) for folder in folders)
+    return "site-packages" in file.parts or any(file.is_relative_to(folder) for folder in folders)
 
 
 class _ModuleSource:
