@@ -9,10 +9,10 @@ from support.runs import is_gone, status_when, wait_for
 
 from outlast import InputError
 from outlast import open as open_run
-from outlast.runs import lease
-from outlast.runs.journal.entries import Claimed
 from outlast.launchers import local
 from outlast.launchers.local import LocalLauncher
+from outlast.runs import lease
+from outlast.runs.journal.entries import Claimed
 from outlast.runs.journal.journal import Journal
 from outlast.storage.store import open_store
 from outlast.system.threads import in_background
