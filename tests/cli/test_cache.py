@@ -10,7 +10,12 @@ from support.service import small_job
 from outlast import InputError, cache_usage, free_cache
 from outlast.storage import cache
 
-USER = "import sys; from outlast.storage import cache; cache.save_json('eval_rows', 32 * 'a', []); print(flush=True); input()"
+USER = """
+from outlast.storage import cache
+cache.save_json("eval_rows", 32 * "a", [])
+print(flush=True)
+input()
+"""
 
 
 @pytest.fixture

@@ -85,6 +85,7 @@ class ExportSource:
         spec = self.spec
         if self.weights is None and continued_adapter(spec):
             # With no checkpoint, the adapter that the job would go on training counts as part of the starting model.
+            # Without `lora`, `weights_folder` merges that adapter into its base.
             spec = spec.changed(lora=None)
         return StoredTensors(weights_folder(spec, self.config))
 

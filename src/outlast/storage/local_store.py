@@ -66,7 +66,7 @@ class LocalStore:
             partial.replace(self.root / path)
 
     def create(self, path: str, data: bytes) -> None:
-        """Write a file unless it exists. Unlike a rename, making a hard link fails atomically if the name is taken."""
+        """Write a new file, or raise FileExistsError. Unlike a rename, a hard link fails if the name is taken."""
         with self._partial_file(path, data, durable=True) as partial:
             try:
                 os.link(partial, self.root / path)

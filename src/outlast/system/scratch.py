@@ -73,7 +73,7 @@ def folder_beside(target: Path) -> Iterator[Path]:
         finally:
             _remove_root(root)
             os.close(_roots.pop(root))
-            # NFS keeps the lock file, and so its folder, for as long as the file is open.
+            # The folder holds a lock file, which NFS keeps while it is open. So remove again, now that it is closed.
             shutil.rmtree(root, ignore_errors=True)
 
 

@@ -99,7 +99,7 @@ def _write_job_file(chosen: "ChosenJob", job_file: Path) -> None:
             raise InputError(f"{cause} Name another job with --to.")
         files[template_file] = chosen.chat_template
         draft["data.chat_template"] = draft["data.chat_template"]._replace(value=template_file.name)
-    heading = f"# For {escape_invisible(chosen.data_summary)}. outlast check shows them as the model will."
+    heading = f"# For {escape_invisible(chosen.data_summary)}. outlast check shows how the model will see them."
     files[job_file] = f"{heading}\n{as_yaml(draft)}"
     try:
         job_file.parent.mkdir(parents=True, exist_ok=True)

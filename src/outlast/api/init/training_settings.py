@@ -36,7 +36,7 @@ _MATCH_COMMENTS = {
     "json": "whether each answer is JSON, and which of its fields are right",
     "last_number": "whether the last number of each answer is right",
     "exact": "whether each answer is exactly right",
-    "none": "free text has no right answer, so a few are only stored: see outlast dashboard",
+    "none": "free text has no right answer, so a few answers are stored unscored: see outlast dashboard",
 }
 _TARGET_MINUTES = 30
 _TYPICAL_MFU = 0.5

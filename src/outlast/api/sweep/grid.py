@@ -67,7 +67,7 @@ def grid(source: JobSource, axes: Axes, existing: Collection[str] = ()) -> tuple
 def _shown_value(value: str, axis: list[str]) -> str:
     """Return the text of an override, or for a frame, whose hash says little, its position on its axis."""
     file = StoredFile.named_by(value)
-    return f"frame {axis.index(value)}" if file and file.ending == ".jsonl" else value
+    return f"frame {axis.index(value)}" if file and file.extension == ".jsonl" else value
 
 
 def is_named_for(sweep: str, run: str) -> bool:

@@ -70,10 +70,11 @@ class TextWindows:
         self.seq_len = seq_len
         self._stream_sizes = np.array([len(stream) for stream in self.streams], np.int64)
         windows_per_stream = -(-self._stream_sizes // seq_len)
-        # Both have an entry for each stream, and then the total.
+        # The number of the first window, and of the first token, of each stream. The last entries are the totals.
         self._first_windows = np.cumsum([0, *windows_per_stream])
         self._first_tokens = np.cumsum([0, *self._stream_sizes])
         self.are_all_full = bool((self._stream_sizes >= seq_len).all())
+        """Whether every window has `seq_len` tokens. A stream's last window reaches back, if it can, to be full."""
 
     def __len__(self) -> int:
         return int(self._first_windows[-1])

@@ -23,7 +23,7 @@ STORED = "stored://"
 _CACHE_FOLDER = "inputs"
 _STORED_PATH = re.compile(rf"{STORED}([0-9a-f]{{32}})(\.jsonl|\.py)(:\w+)?")
 
-Ending = Literal[".jsonl", ".py"]
+FileExtension = Literal[".jsonl", ".py"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StoredFile:
     """A frame's rows or a function's source, known by the hash of its content."""
 
     hash: str
-    ending: Ending
+    extension: FileExtension
 
     @classmethod
     def named_by(cls, path: str) -> "StoredFile | None":
@@ -43,12 +43,12 @@ class StoredFile:
 
     @property
     def url(self) -> str:
-        return f"{STORED}{self.hash}{self.ending}"
+        return f"{STORED}{self.hash}{self.extension}"
 
     @property
     def cache_path(self) -> Path:
         """Where this machine keeps the file. A function's file needs a name of its own, which its module takes."""
-        name = f"function_{self.hash}.py" if self.ending == ".py" else "rows.jsonl"
+        name = f"function_{self.hash}.py" if self.extension == ".py" else "rows.jsonl"
         return cache.root() / _CACHE_FOLDER / self.hash / name
 
     def require_cached(self, key: str | None) -> Path:
@@ -59,7 +59,7 @@ class StoredFile:
 
     def missing(self, key: str | None) -> InputError:
         """Return the error for a file that neither the cache nor the run has."""
-        what = "function" if self.ending == ".py" else "frame"
+        what = "function" if self.extension == ".py" else "frame"
         return InputError(
             f"{key or self.url}: the stored copy of this {what} is missing or damaged. "
             f"Repeat the call from Python with the same {what}, which stores it again.",
@@ -80,7 +80,7 @@ def stored_files_in(job: Json) -> dict[str, StoredFile]:
     return files
 
 
-def write_to_cache(chunks: Iterable[bytes], ending: Ending) -> StoredFile:
+def write_to_cache(chunks: Iterable[bytes], extension: FileExtension) -> StoredFile:
     """Write the chunks to a file in the cache, under the hash of their content."""
     hasher = xxh3_128()
     with partial_file() as partial:
@@ -88,7 +88,7 @@ def write_to_cache(chunks: Iterable[bytes], ending: Ending) -> StoredFile:
             for chunk in chunks:
                 hasher.update(chunk)
                 output.write(chunk)
-        file = StoredFile(hasher.hexdigest(), ending)
+        file = StoredFile(hasher.hexdigest(), extension)
         put_in_cache(partial, file)
     return file
 

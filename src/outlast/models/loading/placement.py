@@ -31,7 +31,7 @@ class Placement:
 
 
 def choose_placement(empty_model: nn.Module, device: torch.device, may_quantize: bool, may_offload: bool) -> Placement:
-    """Return the fastest placement that the model fits in. `empty_model` need have no weights, only their shapes.
+    """Return the fastest placement that the model fits in. Only the shapes of `empty_model` are read.
 
     In order, the choices are: `device`, or all GPUs if `device` has no index; the same in 4 bits; and offloading to
     main memory or disk, from where each weight is fetched when it is used. If none fits, all goes on `device` anyway.
