@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -6,6 +7,7 @@ import pytest
 
 from outlast.errors import InputError, OutlastError
 from outlast.server.client import Client
+from outlast.server.connection import Connection
 
 
 class DiesOnceAfterTheHeaders(BaseHTTPRequestHandler):
@@ -19,6 +21,13 @@ class DiesOnceAfterTheHeaders(BaseHTTPRequestHandler):
         self.end_headers()
         if self.server.requests > 1:
             self.wfile.write(body)
+
+    def do_PUT(self):
+        os.truncate(self.server.file, self.server.new_size)
+        size = int(self.headers["Content-Length"])
+        if len(self.rfile.read(size)) == size:
+            self.server.requests, self.server.answer = 1, size
+            self.do_GET()
 
 
 @pytest.fixture
@@ -64,3 +73,16 @@ def test_a_name_made_of_dots_stays_in_its_place_in_the_path(server):
     server.requests = 1
     Client(server.url, "key").open("..").status()
     assert server.path == "/api/runs/%2E%2E"
+
+
+def test_a_file_that_changes_its_size_while_it_is_sent_ends_in_no_traceback(server, tmp_path):
+    size = 64 << 20  # more than the sockets hold, so that the server changes the file before its end is read
+    server.file = tmp_path / "rows.jsonl"
+    server.file.touch()
+    os.truncate(server.file, size)
+    connection = Connection(server.url, "key", 0)
+    server.new_size = size + 1
+    assert connection.request("PUT", "/files", server.file) == size
+    server.new_size = 1
+    with pytest.raises(InputError, match=r"rows\.jsonl became shorter"):
+        connection.request("PUT", "/files", server.file)

@@ -16,6 +16,7 @@ from outlast.storage.records import Json
 from outlast.system.http_requests import send_request
 
 _SILENCE_SECONDS = 120
+_CHUNK_BYTES = 1 << 16
 _T = TypeVar("_T")
 QueryValue = str | int | bool
 
@@ -85,9 +86,12 @@ class Connection:
             url += f"?{httpx2.QueryParams(query)}"
         headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         with ExitStack() as stack:
-            content: bytes | IO[bytes] | None = None
+            content: bytes | Iterator[bytes] | None = None
             if isinstance(body, Path):
-                content = stack.enter_context(body.open("rb"))
+                file = stack.enter_context(body.open("rb"))
+                size = os.fstat(file.fileno()).st_size
+                content = _first_bytes(file, size)
+                headers["Content-Length"] = str(size)
                 headers["Content-Type"] = "application/octet-stream"
             elif body is not None:
                 content = json.dumps(body).encode()
@@ -122,3 +126,19 @@ class Connection:
         if status == 500:
             return OutlastError(f"{self.url} met an error of its own. Its log says which.")
         return RefusedError(status, message, problem.get("key"), problem.get("missing", ()))
+
+
+def _first_bytes(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield exactly the `size` bytes that a request has announced, though the file may change meanwhile.
+
+    The server checks an upload's hash, and so notices any other change.
+    """
+    while size:
+        try:
+            chunk = file.read(min(size, _CHUNK_BYTES))
+        except OSError as error:
+            raise InputError(f"{file.name} could not be read while it was sent: {error.strerror}.") from None
+        if not chunk:
+            raise InputError(f"{file.name} became shorter while it was sent. Try again once it is written.")
+        size -= len(chunk)
+        yield chunk

@@ -3,7 +3,6 @@
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import IO
 from urllib.request import getproxies, proxy_bypass
 
 import httpx2
@@ -13,9 +12,9 @@ _DEFAULT_HEADERS = {"User-Agent": "outlast", "Accept-Encoding": "identity"}
 
 @contextmanager
 def send_request(
-    method: str, url: str, headers: Mapping[str, str], body: bytes | IO[bytes] | None, timeout_seconds: float
+    method: str, url: str, headers: Mapping[str, str], body: bytes | Iterator[bytes] | None, timeout_seconds: float
 ) -> Iterator[httpx2.Response]:
-    """Send a request, and yield the response before its body has been read. A file is streamed as the request's body.
+    """Send a request, and yield the response before its body has been read. An iterator's bytes are streamed.
 
     A redirect is returned like any other response, and is never followed. `timeout_seconds` limits each silence, and
     not the whole exchange. A failure raises `httpx2.RequestError`, or `httpx2.InvalidURL`.
