@@ -24,7 +24,7 @@ def parent_of(request: RunRequest, state: RunState) -> Json | None:
     _, step = _name_and_step(request.parent)
     if state.parent and step in (None, state.parent["step"]):
         return None
-    raise InputError(f"{request.store.url} already holds a run. --from starts a new one: add name=<another name>.")
+    raise InputError(f"{request.store.url} already holds a run. --from starts a new one, so give the job another name.")
 
 
 def branch_point(text: str) -> Json:

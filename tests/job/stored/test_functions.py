@@ -139,3 +139,13 @@ def test_a_function_from_a_timed_cell_is_refused_with_the_magic_named():
     exec(compile("def f(p, row): return 1", "<timed exec>", "exec"), namespace)
     with pytest.raises(InputError, match="f was defined under %%time"):
         function_path(namespace["f"], KEY)
+
+
+def test_the_open_that_ipython_puts_in_a_notebook_is_the_builtin(tmp_path):
+    from IPython.core.interactiveshell import _modified_open
+
+    (tmp_path / "words.txt").write_text("four")
+    namespace = run_cells("def f(p, row): return len(open(p).read())")
+    namespace["open"] = _modified_open
+    stored = load_function(function_path(namespace["f"], KEY), KEY)
+    assert stored(str(tmp_path / "words.txt"), {}) == 4

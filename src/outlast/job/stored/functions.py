@@ -147,7 +147,7 @@ class _ModuleSource:
             raise self._refusal(f"{user} cannot stand alone ({error.msg}). Define the variable inside it") from None
         for name in names:
             value = _look_up(function, name)
-            if name == "__name__" or (value is _UNDEFINED and hasattr(builtins, name)):
+            if name == "__name__" or _is_builtin(name, value):
                 continue
             if value is _UNDEFINED:
                 raise self._refusal(
@@ -266,3 +266,12 @@ def _submodule_imports(statement: str, name: str, module: ModuleType) -> Iterato
             submodule = f"{module.__name__}.{rest}"
             if root == name and submodule in sys.modules:
                 yield f"__import__({submodule!r})"
+
+
+def _is_builtin(name: str, value: object) -> bool:
+    """Return whether a name that a function uses stands for one of Python's builtins, given what it is bound to."""
+    if not hasattr(builtins, name):
+        return False
+    # IPython puts its own wrapper of `open` among the notebook's variables.
+    is_ipythons = isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("IPython.")
+    return value is _UNDEFINED or is_ipythons
