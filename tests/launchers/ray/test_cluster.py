@@ -6,7 +6,7 @@ import pytest
 from support.ray import GPU, ray_cluster, start_node
 from support.runs import OUTLAST, wait_for
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ray")]
+pytestmark = pytest.mark.cluster
 _LOOK = """
 import json, ray
 ray.init(logging_level="error")
