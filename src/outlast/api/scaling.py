@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,10 +16,9 @@ from outlast.job.stored.frames import Rows
 from outlast.runs.views.index import RunsInFolder
 from outlast.storage.records import Json
 from outlast.storage.store import open_to_read
-from outlast.text import needs_extra
 from outlast.wording import worded_for_python
 
-# The package `scaling` needs SciPy, which is an extra.
+# The package `scaling` imports SciPy, which takes long.
 if TYPE_CHECKING:
     from outlast.scaling.law import Runs, ScalingReport
 
@@ -42,8 +40,6 @@ def fit_scaling_law(
     display = display or default_display()
     if flops is not None and not 0 < flops < math.inf:
         raise InputError("--flops must be above 0, as in --flops 1e18.")
-    if not find_spec("scipy"):
-        raise InputError(f"outlast scaling {needs_extra('scaling')}")
     from outlast.scaling.chart import draw_chart
     from outlast.scaling.law import fit_and_forecast
 

@@ -1,14 +1,12 @@
 """Fitting a scaling law to the runs whose names match the dashboard's filter."""
 
 from functools import lru_cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from outlast.errors import InputError, OutlastError
 from outlast.runs.views.listing import Listing
 from outlast.server.dashboard.catalog import Catalog
 from outlast.storage.records import Json
-from outlast.text import needs_extra
 
 _NEWEST_RUNS = 1000
 
@@ -25,8 +23,6 @@ def fit_matching_runs(catalog: Catalog, listing: Listing, filter_text: str, flop
 
     Return the fit with its chart and a forecast for `flops`, or else a `problem` that says why there is no fit.
     """
-    if not find_spec("scipy"):
-        return {"problem": f"Fitting {needs_extra('scaling')}"}
     words = filter_text.lower().split()
     rows, _ = catalog.newest_rows(listing, _NEWEST_RUNS)
     matching = []
@@ -43,7 +39,7 @@ def fit_matching_runs(catalog: Catalog, listing: Listing, filter_text: str, flop
 @lru_cache(8)
 def _fit(runs: tuple[_CompletedRun, ...], flops: float | None) -> Json:
     """Fit the law to these runs. The result is cached, since the page asks for it again every few seconds."""
-    # These need scipy, which is an extra.
+    # These import SciPy, which takes long.
     from outlast.scaling.chart import draw_chart
     from outlast.scaling.law import fit_and_forecast
     from outlast.scaling.sources import best_runs, points_in_folders
