@@ -1,0 +1,167 @@
+"""A score with its 95% interval: of a share, a mean, a ratio of sums, or any statistic of the rows."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_TAIL = 0.025
+Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
+"""How many standard errors a 95% interval of a normal variable reaches to either side."""
+_RESAMPLES = 400
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A score that was measured on `rows` rows, and the 95% interval of that score on all rows like them.
+
+    `low`, `high` and `stderr` are None where the rows cannot tell, as for a mean of one row.
+    """
+
+    value: float
+    rows: int
+    low: float | None = None
+    high: float | None = None
+    stderr: float | None = None
+
+    def map(self, rising: Callable[[float], float]) -> "Estimate":
+        """Return the estimate of a rising function of this score, as perplexity is of the loss."""
+        value = rising(self.value)
+        if self.low is None or self.high is None or self.stderr is None:
+            return Estimate(value, self.rows)
+        low = rising(self.low)
+        high = rising(self.high)
+        stderr = (rising(self.value + self.stderr) - rising(self.value - self.stderr)) / 2
+        if not all(map(math.isfinite, (low, high, stderr))):
+            return Estimate(value, self.rows)
+        return Estimate(value, self.rows, low, high, stderr)
+
+
+def share(successes: int, rows: int) -> Estimate:
+    """Return the share of rows that succeeded, with Wilson's interval. The share of no rows is 0, with no interval."""
+    if not rows:
+        return Estimate(0.0, 0)
+    value = successes / rows
+    low, high = wilson_bounds(value, rows)
+    stderr = math.sqrt(value * (1 - value) / (rows - 1)) if rows > 1 else None
+    return Estimate(value, rows, low, high, stderr)
+
+
+def mean(values: Sequence[float]) -> Estimate:
+    """Return the mean of one value for each row. If every value is 0 or 1, the mean is a `share`."""
+    if are_verdicts(values):
+        return share(int(sum(values)), len(values))
+    estimate = ratio(values, [1] * len(values))
+    if estimate.high is not None and min(values) >= 0 and max(values) <= 1:
+        return replace(estimate, high=min(estimate.high, 1.0))
+    return estimate
+
+
+def ratio(sums: Sequence[float], weights: Sequence[float]) -> Estimate:
+    """Return `sum(sums) / sum(weights)`, with an interval that allows for skew.
+
+    Each row gives one sum and one weight, such as its total loss and its number of tokens. Rows are the unit of
+    sampling, because the tokens within a row are not independent.
+    """
+    rows = len(sums)
+    value, influences = ratio_influences(sums, weights)
+    stderr = standard_error(influences)
+    if stderr is None:
+        return Estimate(value, rows)
+    if not stderr:
+        return Estimate(value, rows, value, value, stderr)
+    lean = sum((influence / stderr) ** 3 for influence in influences) / 6
+    reach = student_quantile(rows)
+    low = value - stderr * _skewed_quantile(reach, lean)
+    high = value - stderr * _skewed_quantile(-reach, lean)
+    if min(sums) >= 0:
+        low = max(low, 0.0)
+    return Estimate(value, rows, low, high, stderr)
+
+
+def normal(value: float, stderr: float | None, rows: int) -> Estimate:
+    """Return the estimate of a score of which only the standard error is known."""
+    if stderr is None or not math.isfinite(value + stderr):
+        return Estimate(value, rows)
+    return Estimate(value, rows, value - Z * stderr, value + Z * stderr, stderr)
+
+
+def bootstrap(statistic: "Callable[[np.ndarray], float]", rows: int) -> Estimate:
+    """Return any statistic of the rows, with its percentile interval from a seeded bootstrap.
+
+    `statistic` takes the indices of the rows to use, some of them repeated.
+    """
+    import numpy as np
+
+    value = float(statistic(np.arange(rows)))
+    if rows < 2:
+        return Estimate(value, rows)
+    random = np.random.default_rng(0)
+    resampled = [statistic(random.integers(rows, size=rows)) for _ in range(_RESAMPLES)]
+    if not np.isfinite([value, *resampled]).all():
+        return Estimate(value, rows)
+    low, high = np.quantile(resampled, [_TAIL, 1 - _TAIL], method="weibull").tolist()
+    return Estimate(value, rows, min(low, value), max(high, value), float(np.std(resampled, ddof=1)))
+
+
+def are_verdicts(values: Sequence[float]) -> bool:
+    """Return whether every value is 0 or 1, as where each row is right or wrong."""
+    return all(value in (0, 1) for value in values)
+
+
+def wilson_bounds(value: float, rows: float) -> tuple[float, float]:
+    """Return Wilson's interval of a share. `rows` may be an effective number of rows, which need not be whole."""
+    pull = Z**2 / rows
+    centre = (value + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * value * (1 - value) + pull**2 / 4) / (1 + pull)
+    low = centre - reach if value > 0 else 0.0
+    high = centre + reach if value < 1 else 1.0
+    return low, high
+
+
+def ratio_influences(sums: Sequence[float], weights: Sequence[float]) -> tuple[float, list[float]]:
+    """Return `sum(sums) / sum(weights)`, and how far each row moves that ratio.
+
+    A heavy row pulls the ratio towards itself and so hides part of its distance. As in the jackknife, each row is
+    therefore weighed against the other rows alone.
+    """
+    rows = len(sums)
+    total_weight = float(sum(weights))
+    value = float(sum(sums)) / total_weight
+    influences = []
+    for row_sum, weight in zip(sums, weights, strict=True):
+        other_weight = total_weight - float(weight)
+        residual = float(row_sum) - value * float(weight)
+        influences.append(residual / other_weight * (rows - 1) / rows if other_weight else math.nan)
+    return value, influences
+
+
+def standard_error(influences: Sequence[float]) -> float | None:
+    """Return a score's standard error from how far each row moves it, or None for one row or a score not finite."""
+    rows = len(influences)
+    if rows < 2:
+        return None
+    stderr = math.hypot(*influences) * math.sqrt(rows / (rows - 1))
+    return stderr if math.isfinite(stderr) else None
+
+
+def student_quantile(rows: int) -> float:
+    """Return how many standard errors a 95% interval reaches, where the standard error comes from so many rows."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(rows - 1, 1 - _TAIL))
+
+
+def _skewed_quantile(quantile: float, lean: float) -> float:
+    """Return a quantile of the t statistic of skewed rows, from the quantile for symmetric rows.
+
+    This is Hall's transformation. `lean` is a sixth of the skewness of the mean. A few rows make most of a loss, so a
+    symmetric interval would too often end below the truth.
+    """
+    root = math.cbrt(1 + 6 * lean * (quantile - lean))
+    # This equals (root - 1) / (2 * lean), and needs no division by a lean near 0.
+    return 3 * (quantile - lean) / (root**2 + root + 1)
