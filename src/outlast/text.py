@@ -1,6 +1,7 @@
 """Formatting numbers for people, and making users' text safe to print."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,12 +37,23 @@ def metrics_text(metrics: Mapping[str, object], limit: int = 6) -> str:
 
 
 def score_text(value: Any, statistics: Mapping[str, Any] | None) -> str:
-    """Format a score as `0.6800 ± 0.0469`, or as a bare number if its `statistics` have no `stderr`."""
-    stderr = statistics.get("stderr") if statistics else None
-    if value is None or stderr is None:
+    """Format a score as `0.680 (0.583 to 0.763)`, or as a bare number if its `statistics` have no interval."""
+    if value is None or not statistics or statistics.get("low") is None:
         return number_text(value)
-    decimals = 4 if abs(value) < 10 else 2
-    return f"{value:.{decimals}f} ± {stderr:.{decimals}f}"
+    low = statistics["low"]
+    high = statistics["high"]
+    if max(abs(low), abs(high)) >= 1e6:
+        return f"{value:.3g} ({low:.3g} to {high:.3g})"
+    decimals = _decimals_for(value, high - low)
+    return f"{value:.{decimals}f} ({low:.{decimals}f} to {high:.{decimals}f})"
+
+
+def _decimals_for(value: float, width: float) -> int:
+    """Return how many decimals show a score, and tell apart the ends of its interval, which is `width` wide."""
+    usual = 3 if abs(value) < 10 else 1
+    if not width:
+        return usual
+    return min(max(usual, 1 - math.floor(math.log10(width))), 6)
 
 
 def size_text(size: float) -> str:

@@ -1,5 +1,4 @@
 import json
-import math
 
 import pytest
 from support.evals import planned, scored, write_rows
@@ -38,7 +37,8 @@ def test_categories_weigh_their_rescaled_benchmarks(tmp_path, model, weighting, 
     both = (big * 0.5 + small * -1 / 3) / (big + small)
     expected = {"big/0-shot/accuracy": 0.75, "small/0-shot/accuracy": 0, "both": both, "one": 0.5}
     assert result.metrics == pytest.approx(expected | {"core": (both + 0.5) / 2})
-    assert result.spread["one"] == {"rows": 8, "stderr": pytest.approx(2 * math.sqrt(0.75 * 0.25 / 7))}
+    rescaled, accuracy = result.estimate("one"), result.estimate("big/0-shot/accuracy")
+    assert rescaled.rows == 8 and rescaled.high - rescaled.low == pytest.approx(2 * (accuracy.high - accuracy.low))
     assert result.spread["core"]["rows"] == 10
 
 

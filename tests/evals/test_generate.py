@@ -36,7 +36,9 @@ def test_answers_are_greedy_through_the_template_at_any_batch_size(tmp_path):
 def test_prompts_without_answers_are_stored_and_not_scored(tmp_path, model):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hello"}])
     from_file = scored(model, type="generate", data=path, max_new_tokens=5)
-    assert from_file == scored(model, type="generate", prompts=["Hello"], max_new_tokens=5)
+    listed = scored(model, type="generate", prompts=["Hello"], max_new_tokens=5)
+    assert listed.metrics == from_file.metrics and listed.rows == [from_file.rows[0] | {"file": None, "line": None}]
+    assert (from_file.rows[0]["file"], from_file.rows[0]["line"]) == (path, 1)
     assert set(from_file.metrics) == {"finished"} and from_file.rows[0]["prediction"]
 
 

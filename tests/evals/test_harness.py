@@ -9,6 +9,7 @@ from support.templates import tokenizer_with
 
 from outlast.errors import InputError
 from outlast.evals.harness_tasks import folders_to_index
+from outlast.stats.intervals import share
 
 ROLLING = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "context"}
 WRITTEN = {"output_type": "generate_until", "doc_to_text": "context", "doc_to_target": "continuation"}
@@ -46,7 +47,8 @@ def test_every_kind_of_task_gets_the_harnesss_own_scores(tmp_path, model):
         if name.endswith(",none") and "_stderr" not in name
     }
     assert len(expected) == 8 and ours.metrics == pytest.approx(expected, rel=1e-3)
-    assert ours.spread["pick/acc"] == {"rows": 5, "stderr": theirs["results"]["pick"]["acc_stderr,none"]}
+    assert ours.spread["pick/acc"]["stderr"] == pytest.approx(theirs["results"]["pick"]["acc_stderr,none"])
+    assert ours.estimate("pick/acc") == share(round(5 * ours.metrics["pick/acc"]), 5)
     assert ours.spread["last/perplexity"]["lower_is_better"]
     picked = [row["correct"] for row in ours.rows if row["id"].startswith("pick/")]
     assert picked == [bool(sample["acc"]) for sample in theirs["samples"]["pick"]]

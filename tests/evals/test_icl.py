@@ -12,6 +12,7 @@ from outlast.evals.icl import judge_output, prepare_task
 from outlast.evals.icl_rows import fewshot_indices
 from outlast.job.settings.evals import IclTask
 from outlast.models.configs import load_config
+from outlast.stats.intervals import share
 
 GENERATION = "generation_task_with_answers"
 STYLE = {"prompt_string": "Go.", "example_delimiter": "\n\n", "continuation_delimiter": "\nA: "}
@@ -131,8 +132,8 @@ def test_ties_go_to_the_first_and_categories_have_their_own_scores(tmp_path, mod
     path = write_rows(tmp_path / "task.jsonl", rows)
     result = scored(model, type="icl", dataset_uri=path, icl_task_type="multiple_choice", has_categories=True)
     assert result.metrics == {"0-shot/accuracy": 0.5, "0-shot/x/accuracy": 2 / 3, "0-shot/y/accuracy": 0}
-    assert result.spread["0-shot/accuracy"] == {"rows": 4, "stderr": pytest.approx((0.25 / 3) ** 0.5)}
-    assert result.spread["0-shot/y/accuracy"] == {"rows": 1, "stderr": None}
+    assert result.estimate("0-shot/accuracy") == share(2, 4)
+    assert result.estimate("0-shot/y/accuracy") == share(int(result.metrics["0-shot/y/accuracy"]), 1)
 
 
 def test_only_the_preamble_has_special_tokens_and_a_continuation_gets_its_space(tmp_path, model):

@@ -53,10 +53,10 @@ class Run(RunReader):
         return super().read_journal()
 
     def scores(self, *, stderr: bool = False) -> list[Score]:
-        """Return one dict for each score: `eval`, `metric`, `step`, `export`, `value` and `rows`.
+        """Return one dict for each score: `eval`, `metric`, `step`, `export`, `value`, `rows`, `low` and `high`.
 
-        The checkpoints' scores come first, by rising step, and have None as their `export`. With `stderr`, each dict
-        also has the standard error of its value.
+        `low` and `high` are the value's 95% interval. The checkpoints' scores come first, by rising step, and have None
+        as their `export`. With `stderr`, each dict also has the standard error of its value.
         """
         scores = list(scores_in(self.status()))
         if not stderr:

@@ -19,6 +19,9 @@ class Score(TypedDict):
     """None stands for NaN."""
     rows: int | None
     """How many rows were scored. None for an eval of the user's own that does not say."""
+    low: float | None
+    """With `high`, the value's 95% interval. None where the rows cannot tell, or the eval does not say."""
+    high: float | None
     stderr: NotRequired[float | None]
 
 
@@ -49,5 +52,7 @@ def _score(eval_name: str, metric: str, step: int, export: str | None, value: fl
         "export": export,
         "value": value,
         "rows": statistics.get("rows"),
+        "low": statistics.get("low"),
+        "high": statistics.get("high"),
         "stderr": statistics.get("stderr"),
     }

@@ -13,6 +13,7 @@ from outlast.text import score_text
 app = typer.Typer()
 
 _MODEL = "A model or adapter folder, a run, or a hub name."
+_INTERVALS = "With --json: a list with an object for each score, which has its rows and its 95% interval."
 
 
 @app.command("eval")
@@ -21,6 +22,7 @@ def evaluate(
     overrides: Overrides = None,
     model: Annotated[str | None, typer.Option(metavar="FOLDER_OR_NAME", help=_MODEL)] = None,
     as_json: AsJson = False,
+    intervals: Annotated[bool, typer.Option("--intervals", help=_INTERVALS)] = False,
 ) -> None:
     """Run a job's evals on a model, with no training and no run folder.
 
@@ -30,13 +32,16 @@ def evaluate(
       outlast eval job.yaml evals.copa.limit=20 --json
     """
     scores = outlast.evaluate(job_file, overrides or (), model=model)
+    if as_json and intervals:
+        print(json.dumps(scores))
+        return
     if as_json:
         metrics: dict[str, dict[str, float | None]] = {name: {} for name in scores.predictions}
         for score in scores:
             metrics[score["eval"]][score["metric"]] = score["value"]
         print(json.dumps(metrics))
         return
-    rows = [("metric", "rows", "score ± standard error")]
+    rows = [("metric", "rows", "score (95% interval)")]
     for score in scores:
         rows.append((f"{score['eval']}/{score['metric']}", str(score["rows"]), score_text(score["value"], score)))
     print_table(rows)

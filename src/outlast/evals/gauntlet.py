@@ -17,6 +17,7 @@ from outlast.job.settings.evals import GauntletEval, IclTask
 from outlast.job.settings.job import place_of
 from outlast.job.settings.section import Section
 from outlast.job.yaml_files import parse_yaml, read_text
+from outlast.stats import intervals
 from outlast.storage.records import Json
 
 SectionType = TypeVar("SectionType", bound=Section)
@@ -298,9 +299,15 @@ def _add_combined_score(result: EvalResult, name: str, terms: list[_Term]) -> No
     # Different benchmarks are independent samples. One benchmark may count in several categories, so its scales add up.
     metrics = list(dict.fromkeys(term.metric for term in terms))
     scales = [sum(term.scale for term in terms if term.metric == metric) for metric in metrics]
-    stderrs = [result.spread[metric]["stderr"] for metric in metrics]
-    combined_stderr = None
-    if None not in stderrs:
-        combined_stderr = math.hypot(*(scale * stderr for scale, stderr in zip(scales, stderrs, strict=True)))
+    errors = [
+        scale * _stderr_of_interval(result.estimate(metric)) for scale, metric in zip(scales, metrics, strict=True)
+    ]
     row_count = sum(result.spread[metric]["rows"] for metric in metrics)
-    result.add(name, value, row_count, combined_stderr)
+    result.add(name, intervals.normal(value, math.hypot(*errors), row_count))
+
+
+def _stderr_of_interval(estimate: intervals.Estimate) -> float:
+    """Return the standard error that an interval's width stands for, which is not 0 where every row is right."""
+    if estimate.low is None or estimate.high is None:
+        return math.nan
+    return (estimate.high - estimate.low) / (2 * intervals.Z)

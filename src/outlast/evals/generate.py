@@ -9,6 +9,7 @@ from typing import NotRequired, TypedDict
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.data.formats.columns import quoted_names
+from outlast.data.formats.origin import RowOrigin
 from outlast.data.prompting.prompts import Prompt, load_prompts, prompt_tokens, training_answers
 from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
@@ -29,6 +30,7 @@ from outlast.job.directions import Mode
 from outlast.job.settings.evals import GenerateEval
 from outlast.job.settings.job import place_of
 from outlast.job.settings.matches import Function
+from outlast.stats import intervals
 from outlast.storage.records import Json
 
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -48,6 +50,7 @@ class _Snapshot(TypedDict):
     """The labels that the model may give, for `match: label`."""
     longest_reply: int
     """The number of tokens in the longest of the rows' own replies, with its reasoning."""
+    origins: NotRequired[list[RowOrigin]]
     label_warnings: NotRequired[list[str]]
     """A warning if the rows share no label with the training rows."""
 
@@ -59,9 +62,11 @@ class PreparedGenerate(PreparedEval):
         self._spec = spec
         self._inputs = inputs
         self._snapshot = snapshot or _read_rows(spec, inputs, key)
+        rows = self._snapshot["rows"]
+        origins = self._snapshot.get("origins") or [RowOrigin()] * len(rows)
         self._prompts = [
-            Prompt(tokens, question, answer, place, columns)
-            for place, question, tokens, answer, columns in self._snapshot["rows"]
+            Prompt(tokens, question, answer, place, columns, origin=RowOrigin(*origin))
+            for (place, question, tokens, answer, columns), origin in zip(rows, origins, strict=True)
         ]
         if not self._prompts:
             raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
@@ -125,6 +130,7 @@ class PreparedGenerate(PreparedEval):
                 "input": prompt.text,
                 "prediction": response.answer,
                 "finished": response.finished,
+                **prompt.origin._asdict(),
             }
             if response.reasoning:
                 row["reasoning"] = response.reasoning
@@ -201,7 +207,7 @@ def _average_samples(samples: list[EvalResult], pass_metric: str | None) -> Eval
     """Combine results that each hold one sampled answer to every row into one result with their mean metrics.
 
     Answers to the same row are not independent, so a metric that has per-row values is first averaged within each row.
-    Any other metric, such as macro F1, gets the samples' mean standard error. `pass_metric` names the share of rows
+    Any other metric, such as macro F1, gets the mean of the samples' intervals. `pass_metric` names the share of rows
     that have at least one correct answer.
     """
     notes = [note for sample in samples for note in sample.notes]
@@ -218,12 +224,21 @@ def _average_samples(samples: list[EvalResult], pass_metric: str | None) -> Eval
             row_means = [fmean(answer[column] for answer in answers) for answers in answers_by_row]
             result.add_mean(metric, row_means, lower_is_better)
         else:
-            mean = fmean(sample.metrics[metric] for sample in samples)
-            stderr = fmean(sample.spread[metric]["stderr"] or 0 for sample in samples)
-            result.add(metric, mean, details["rows"], stderr or None, lower_is_better)
+            result.add(metric, _mean_estimate([sample.estimate(metric) for sample in samples]), lower_is_better)
     if pass_metric:
         result.add_mean(pass_metric, [any(answer["correct"] for answer in answers) for answers in answers_by_row])
     return result
+
+
+def _mean_estimate(estimates: list[intervals.Estimate]) -> intervals.Estimate:
+    """Average the values, the bounds and the standard errors of several estimates from the same rows."""
+
+    def mean_of(field: str) -> float | None:
+        values = [getattr(estimate, field) for estimate in estimates]
+        return None if None in values else fmean(values)
+
+    value = fmean(estimate.value for estimate in estimates)
+    return intervals.Estimate(value, estimates[0].rows, mean_of("low"), mean_of("high"), mean_of("stderr"))
 
 
 def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
@@ -239,6 +254,7 @@ def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
         columns = json.loads(json.dumps(prompt.row, default=str)) if needs_columns else {}
         rows.append((prompt.place, prompt.text, list(map(int, prompt.tokens)), prompt.answer, columns))
     snapshot: _Snapshot = {"rows": rows, "labels": [], "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
+    snapshot["origins"] = [prompt.origin for prompt in prompts]
     if spec.match == "label":
         eval_labels = {prompt.answer.strip() for prompt in all_prompts if prompt.answer}
         training_labels = {answer.strip() for answer in training_answers(inputs.data, _ROWS_SEARCHED_FOR_LABELS)}
@@ -254,7 +270,7 @@ def _inline_prompts(texts: Sequence[str], inputs: EvalInputs, key: str) -> list[
     prompts = []
     for text in texts:
         tokens = prompt_tokens(form.apply([{"role": "user", "content": text}]), inputs.tokenizer)
-        prompts.append(Prompt(tokens, text, None, place, {"prompt": text}))
+        prompts.append(Prompt(tokens, text, None, place, {"prompt": text}, origin=RowOrigin.of_text(None, text)))
     return prompts
 
 

@@ -21,6 +21,7 @@ from outlast.job.directions import Mode
 from outlast.job.settings.evals import HarnessEval
 from outlast.models.chat.response_parser import response_parser_of
 from outlast.models.chat.template import ChatTemplate
+from outlast.stats import intervals
 from outlast.storage.records import Json
 from outlast.text import needs_extra
 
@@ -172,13 +173,10 @@ def _result_from_report(report: Json, loaded: LoadedTasks) -> EvalResult:
             if not comma or metric.endswith("_stderr") or not isinstance(value, int | float | np.number):
                 continue
             stderr = values.get(f"{metric}_stderr,{filter_name}")
-            result.add(
-                _metric_name(task_name, metric, filter_name),
-                float(value),
-                rows=values.get("sample_len", 0),
-                stderr=float(stderr) if isinstance(stderr, int | float) else None,
-                lower_is_better=higher_is_better.get(metric) is False,
-            )
+            known_stderr = float(stderr) if isinstance(stderr, int | float) else None
+            estimate = intervals.from_stderr(float(value), known_stderr, values.get("sample_len", 0))
+            lower_is_better = higher_is_better.get(metric) is False
+            result.add(_metric_name(task_name, metric, filter_name), estimate, lower_is_better)
     for task_name, samples in report["samples"].items():
         result.rows += [_result_row(loaded["tasks"][task_name], sample) for sample in samples]
     return result

@@ -4,23 +4,25 @@ import math
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import PurePath
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import xxhash
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from outlast.data.formats.origin import RowOrigin
 from outlast.data.sampling.training_data import load_data, load_examples
 from outlast.data.tokenize.examples import Example, Examples, TextWindows
-from outlast.data.tokenize.loaded_source import length_warnings
+from outlast.data.tokenize.loaded_source import SourcedExamples, length_warnings
 from outlast.devices.base import Device
 from outlast.errors import InputError
 from outlast.evals.base import EvalInputs, PreparedEval, digest_of
-from outlast.grading.results import EvalResult, ratio_stderr
+from outlast.grading.results import EvalResult
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import LossEval
 from outlast.models.chat.byte_level import token_bytes
 from outlast.models.sample import Sample
+from outlast.stats import intervals
 from outlast.storage.records import Json
 
 _EXCERPT_TOKENS = 40
@@ -37,6 +39,7 @@ class _Snapshot(TypedDict):
     sets: dict[str, list[list[tuple[list[int], list[int]]]]]
     digest: str
     is_text: bool
+    origins: NotRequired[dict[str, list[RowOrigin]]]
 
 
 class PreparedLoss(PreparedEval):
@@ -50,10 +53,15 @@ class PreparedLoss(PreparedEval):
             self._sets = _restore_examples(snapshot)
             self._is_text = snapshot["is_text"]
             self.digest = snapshot["digest"]
+            self._origins = snapshot.get("origins", {})
         else:
             whole_sets = _load_example_sets(spec, inputs.data, inputs.tokenizer, key)
             parts = [part for examples in whole_sets.values() for part in examples.parts]
             self._sets = {name: _apply_limit(examples, spec.limit) for name, examples in whole_sets.items()}
+            self._origins = {
+                name: [examples.origin(index, self._tokenizer) for index in range(len(self._sets[name]))]
+                for name, examples in whole_sets.items()
+            }
             self._is_text = all(isinstance(part.all_examples, TextWindows) for part in parts)
             self.digest = digest_of({name: _hash_examples(examples) for name, examples in self._sets.items()})
             if spec.data:
@@ -84,13 +92,15 @@ class PreparedLoss(PreparedEval):
             prefix = f"{name}/" if name else ""
             if name:
                 self._add_metrics(result, prefix, set_sums)
-            for index, sums in enumerate(set_sums):
-                result.rows.append(_result_row(f"{prefix}{index}", self._sets[name][index], sums, self._tokenizer))
+            origins = self._origins.get(name) or [RowOrigin()] * len(set_sums)
+            for index, (sums, origin) in enumerate(zip(set_sums, origins, strict=True)):
+                row = _result_row(f"{prefix}{index}", self._sets[name][index], sums, self._tokenizer)
+                result.rows.append(row | RowOrigin(*origin)._asdict())
         return result
 
     def snapshot(self) -> _Snapshot | None:
         """Return the examples as JSON, or None if they have too many tokens to keep a copy of."""
-        snapshot: _Snapshot = {"sets": {}, "digest": self.digest, "is_text": self._is_text}
+        snapshot: _Snapshot = {"sets": {}, "digest": self.digest, "is_text": self._is_text, "origins": self._origins}
         token_count = 0
         for name, examples in self._sets.items():
             snapshot["sets"][name] = []
@@ -122,24 +132,29 @@ class PreparedLoss(PreparedEval):
     def _add_metrics(self, result: EvalResult, prefix: str, examples: list[ExampleSums]) -> None:
         """Add each metric's weighted mean over these examples to `result`, and perplexity and bits per byte if due."""
         scorer = self._first_scorer
-        count = len(examples)
         weights = [example["weight"] for example in examples]
         for name in scorer.metrics:
             sums = [example[name] for example in examples]
-            mean = sum(sums) / sum(weights)
-            stderr = ratio_stderr(sums, weights)
-            result.add(prefix + name, mean, count, stderr, lower_is_better=name in scorer.lower_is_better)
+            estimate = _weighted_mean(sums, weights)
+            result.add(prefix + name, estimate, lower_is_better=name in scorer.lower_is_better)
             if name != scorer.log_perplexity:
                 continue
-            perplexity = math.inf if mean > _MAX_EXPONENT else math.exp(mean)
-            perplexity_stderr = stderr * perplexity if stderr else stderr
-            result.add(f"{prefix}perplexity", perplexity, count, perplexity_stderr, lower_is_better=True)
+            result.add(f"{prefix}perplexity", estimate.map(_exp), lower_is_better=True)
             byte_counts = [example.get("bytes", 0) for example in examples]
             if sum(byte_counts):
                 bits = [nats / math.log(2) for nats in sums]
-                bits_per_byte = sum(bits) / sum(byte_counts)
-                bits_stderr = ratio_stderr(bits, byte_counts)
-                result.add(f"{prefix}bits_per_byte", bits_per_byte, count, bits_stderr, lower_is_better=True)
+                result.add(f"{prefix}bits_per_byte", intervals.ratio(bits, byte_counts), lower_is_better=True)
+
+
+def _weighted_mean(sums: list[float], weights: list[float]) -> intervals.Estimate:
+    """Return a metric's mean. If each example counts once, as a preference pair does, the mean may be a share."""
+    if all(weight == 1 for weight in weights):
+        return intervals.mean(sums)
+    return intervals.ratio(sums, weights)
+
+
+def _exp(exponent: float) -> float:
+    return math.inf if exponent > _MAX_EXPONENT else math.exp(exponent)
 
 
 def validation_files(data: DataSpec) -> list[str]:
@@ -151,7 +166,7 @@ def validation_files(data: DataSpec) -> list[str]:
 
 def _load_example_sets(
     spec: LossEval, data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str
-) -> dict[str, Examples]:
+) -> dict[str, SourcedExamples]:
     """Load the eval's examples, keyed by the name under which each set's metrics appear. A lone set is named ""."""
     if not spec.data:
         return {"": _load_validation_examples(data, tokenizer, key)}
@@ -166,8 +181,8 @@ def _load_example_sets(
     return {name: load_examples([path], data, tokenizer, f"{key}.data") for name, path in files.items()}
 
 
-def _load_validation_examples(data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:
-    examples: Examples | None = None
+def _load_validation_examples(data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> SourcedExamples:
+    examples: SourcedExamples | None = None
     if data.train:
         examples = load_data(data, tokenizer).validation
     elif isinstance(data.validation, list):

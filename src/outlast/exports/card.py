@@ -103,7 +103,7 @@ def _scores_section(
     if not scores:
         reason = "Scoring was turned off" if job.model_evals else "The job has no evals that score an export"
         return [f"{reason}. The files were only loaded, in a new process."]
-    lines = [f"Scored from these files in a new process, in {' and '.join(precisions)}. ± is one standard error."]
+    lines = [f"Scored from these files in a new process, in {' and '.join(precisions)}. Intervals are 95%."]
     if export_format.scoring_note:
         lines.append(export_format.scoring_note)
     header = ("Metric", "Rows", export_format.reference_heading, "This export", "Change")

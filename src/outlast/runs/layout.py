@@ -126,3 +126,8 @@ def exported(try_path: str) -> str:
 def rows(try_path: str, eval_name: str) -> str:
     """Return the path of the scored rows that a try wrote for an eval."""
     return f"{try_path}/rows/{eval_name}.jsonl"
+
+
+def details(try_path: str, eval_name: str) -> str:
+    """Return the path of an eval's findings that are no metric, such as the confusions of labels."""
+    return f"{try_path}/rows/{eval_name}.details.json"

@@ -90,6 +90,15 @@ def normal(value: float, stderr: float | None, rows: int) -> Estimate:
     return Estimate(value, rows, value - Z * stderr, value + Z * stderr, stderr)
 
 
+def from_stderr(value: float, stderr: float | None, rows: int) -> Estimate:
+    """Return what `normal` does, or a `share` if the value and its standard error are those of a share."""
+    if rows and 0 <= value <= 1:
+        as_share = share(round(value * rows), rows)
+        if math.isclose(as_share.value, value) and math.isclose(as_share.stderr or 0, stderr or 0, abs_tol=1e-9):
+            return replace(as_share, value=value)
+    return normal(value, stderr, rows)
+
+
 def bootstrap(statistic: "Callable[[np.ndarray], float]", rows: int) -> Estimate:
     """Return any statistic of the rows, with its percentile interval from a seeded bootstrap.
 

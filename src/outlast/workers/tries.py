@@ -80,10 +80,14 @@ class Try:
 
 
 def store_score(assignment: Assignment, eval_name: str, scored: "EvalResult") -> Score:
-    """Write an eval's rows into the run folder, and return its score in the form that the journal stores."""
+    """Write an eval's rows and details into the run folder, and return its score as the journal stores it."""
     lines = "".join(f"{to_json(row)}\n" for row in scored.rows)
     rows_file = put_bytes(assignment.store, layout.rows(assignment.path, eval_name), lines.encode())
-    return Score(metrics=scored.metrics, spread=scored.spread, notes=scored.notes, rows=rows_file)
+    score = Score(metrics=scored.metrics, spread=scored.spread, notes=scored.notes, rows=rows_file)
+    if scored.details:
+        details = to_json(scored.details).encode()
+        score["details"] = put_bytes(assignment.store, layout.details(assignment.path, eval_name), details)
+    return score
 
 
 def local_copy(store: Store, path: str, files: Files, stack: ExitStack) -> Path:

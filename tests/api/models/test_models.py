@@ -25,7 +25,7 @@ from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
-from outlast.text import escape_control_characters
+from outlast.text import escape_control_characters, score_text
 
 PROMPT = "red fox"
 
@@ -77,11 +77,15 @@ def test_eval_repeats_the_runs_scores_for_the_starting_model_and_each_export(com
 def test_eval_with_a_model_needs_only_evals(command, project):
     write_job(project, {"evals": {"held": {"type": "loss", "data": "rows.jsonl"}}}, "only.yaml")
     table = command("eval", "only.yaml", "evals.held.limit=5", "--model", "run/exports/small")
-    assert table.splitlines()[1].split()[:2] == ["held/loss", "5"] and "±" in table.splitlines()[1]
+    assert table.splitlines()[1].split()[:2] == ["held/loss", "5"] and " to " in table.splitlines()[1]
     frame = pandas.read_json(project / "rows.jsonl", lines=True, dtype=False)
     job = {"evals": {"held": {"type": "loss", "data": frame, "limit": 5}}}
     loss = outlast.evaluate(job, model=Path("run/exports/small"))[0]
-    assert table.splitlines()[1].split() == ["held/loss", "5", f"{loss['value']:.4f}", "±", f"{loss['stderr']:.4f}"]
+    assert table.splitlines()[1].split(maxsplit=2) == ["held/loss", "5", score_text(loss["value"], loss)]
+    printed = command(
+        "eval", "only.yaml", "evals.held.limit=5", "--model", "run/exports/small", "--json", "--intervals"
+    )
+    assert json.loads(printed)[0] == loss and loss["low"] < loss["value"] < loss["high"]
     assert "does not exist" in command("eval", "job.yaml", "--model", "./absent", status=2)
 
 
@@ -105,11 +109,10 @@ def test_export_of_an_earlier_step_is_scored_beside_its_checkpoint(command, run,
     monkeypatch.setattr(outlast.Run, "export", noting_export)
     printed = command("export", "run", "--step", 4, "--format", "int8", "--to", tmp_path / "a b" / "out")
     before = next(each for each in run.status()["evals"] if (each["name"], each["step"]) == ("val", 4))["metrics"]
-    assert f"{before['loss']:.4f} ±" in next(line for line in printed.splitlines() if line.startswith("val/loss"))
-    losses = {
-        row["export"]: row["value"] for row in results[0].scores() if (row["eval"], row["metric"]) == ("val", "loss")
-    }
-    assert losses[None] == before["loss"] != losses["int8"] and f"{losses['int8']:.4f} ±" in printed
+    losses = {row["export"]: row for row in results[0].scores() if (row["eval"], row["metric"]) == ("val", "loss")}
+    assert losses[None]["value"] == before["loss"] != losses["int8"]["value"]
+    line = next(line for line in printed.splitlines() if line.startswith("val/loss"))
+    assert all(loss["low"] and score_text(loss["value"], loss) in line for loss in losses.values())
     card = (tmp_path / "a b/out/README.md").read_text()
     assert "step 4" in card and "| - |" not in card.partition("pick/0-shot/accuracy")[2].partition("\n")[0]
     assert [path.name for path in (tmp_path / "a b").iterdir()] == ["out"]

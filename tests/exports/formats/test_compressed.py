@@ -11,6 +11,7 @@ from outlast.exports.exporter import check_gate
 from outlast.job.settings.evals import MaxDrop
 from outlast.models.hub.files import model_digest
 from outlast.models.loading.loader import load_folder
+from outlast.text import score_text
 
 # The root-mean-square error that each format may leave in normally distributed weights, as a share of theirs.
 ERRORS = {"int8": 0.008, "fp8": 0.035, "int4": 0.11, "w4a8": 0.11}
@@ -115,6 +116,10 @@ def test_the_card_has_both_scores_and_no_local_path_or_markup(tmp_path, run_job)
     before, after = status["evals"][0]["metrics"]["loss"], status["exports"][0]["metrics"]["val/loss"]
     card = (tmp_path / "run/exports/it/README.md").read_text()
     line = next(line for line in card.splitlines() if line.startswith("| val/loss | 7 |"))
-    assert before != after and all(f"{each:.4f} ±" in line for each in (before, after))
+    texts = (
+        score_text(before, status["evals"][0]["spread"]["loss"]),
+        score_text(after, status["exports"][0]["spread"]["val/loss"]),
+    )
+    assert before != after and all(text in line for text in texts)
     assert model_digest(str(tmp_path / "base")) in card and "Groups of 32, asymmetric" in card and "kB" in card
     assert str(tmp_path) not in card and "<script>" not in card

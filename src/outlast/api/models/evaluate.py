@@ -27,6 +27,9 @@ class EvalScore(TypedDict):
     value: float | None
     """None stands for a value that is not finite."""
     rows: int
+    low: float | None
+    """With `high`, the value's 95% interval. None where the rows cannot tell."""
+    high: float | None
     stderr: float | None
 
 
@@ -45,6 +48,8 @@ class Evaluation(list[EvalScore]):
                         metric=metric,
                         value=float(value) if math.isfinite(value) else None,
                         rows=statistics["rows"],
+                        low=statistics["low"],
+                        high=statistics["high"],
                         stderr=statistics["stderr"],
                     )
                 )
@@ -58,8 +63,9 @@ def evaluate(
     model: RunReader | PathLike | None = None,
     display: Display | None = None,
 ) -> Evaluation:
-    """Run a job's evals on a model, and return one dict for each score: `eval`, `metric`, `value`, `rows`, `stderr`.
+    """Run a job's evals on a model, and return one dict for each score.
 
+    Each has `eval`, `metric`, `value`, `rows`, the `low` and `high` of the 95% interval, and `stderr`.
     By default the model is the job's `model.pretrained`. `model` is a model's or adapter's folder, a run or a hub
     name, and with it the job needs only its evals. A run also lends its way of reading rows to a job that has none.
     """

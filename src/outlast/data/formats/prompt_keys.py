@@ -38,8 +38,12 @@ def prompt_keys_of(parsed: ParsedRow, row: Row | None, columns: Columns) -> np.n
     opening = _hash_words(turn["content"] for turn in messages[: learned_turns[0]] if turn["role"] == "user")
     prompt = _hash_words(turn["content"] for turn in messages[: learned_turns[-1]])
     cells = _cells_in_prompt(row, columns)
-    whole_row = xxh3_64_intdigest("\0".join(sorted(map(str, row.values()))).encode(errors="replace"))
-    return np.array((opening, prompt, _hash_words(cells) if cells else prompt, whole_row), PROMPT_KEYS)
+    return np.array((opening, prompt, _hash_words(cells) if cells else prompt, row_key(row)), PROMPT_KEYS)
+
+
+def row_key(row: Row) -> int:
+    """Hash a whole row as its file has it, whatever the names and the order of its columns."""
+    return xxh3_64_intdigest("\0".join(sorted(map(str, row.values()))).encode(errors="replace"))
 
 
 def _cells_in_prompt(row: Row, columns: Columns) -> list[str]:

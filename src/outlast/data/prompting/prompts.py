@@ -7,6 +7,7 @@ from itertools import islice
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.conversation import Conversation, ParsedRow
+from outlast.data.formats.origin import RowOrigin
 from outlast.data.formats.row_errors import DroppedByTemplate, MarkedAsBad
 from outlast.data.formats.source import Entry, Source
 from outlast.data.readers.rows import BadRow, Row, TextPiece
@@ -40,6 +41,7 @@ class Prompt:
     """Whether the prompt is running text to continue, and no question."""
     conversation: Conversation | None = None
     """None for running text."""
+    origin: RowOrigin = field(default_factory=RowOrigin)
 
 
 def prompt_of(parsed: ParsedRow, renderer: ConversationRenderer, place: str) -> Prompt:
@@ -96,7 +98,8 @@ def _window_prompts(source: LoadedSource, held_out: SourceSubset, renderer: Conv
         first_half = tokens[: len(tokens) // 2]
         answer = renderer.markers.plain_text(renderer.markers.decode(tokens[len(first_half) :]))
         place = f"{source.name}: window {index}"
-        yield Prompt(first_half, renderer.tokenizer.decode(first_half), answer, place, is_text=True)
+        origin = RowOrigin.of_text(source.name, renderer.tokenizer.decode(tokens))
+        yield Prompt(first_half, renderer.tokenizer.decode(first_half), answer, place, is_text=True, origin=origin)
 
 
 def prompts_in(
@@ -122,7 +125,8 @@ def prompts_in(
             if not source.skip_bad_rows:
                 raise InputError(f"{place}: {error}. Fix the row.", source.key) from None
         else:
-            yield replace(prompt, row=entry.row or {"text": prompt.text})
+            origin = RowOrigin.of_entry(source, entry)
+            yield replace(prompt, row=entry.row or {"text": prompt.text}, origin=origin)
 
 
 class TrainingPrompts:

@@ -14,7 +14,7 @@ from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
 from outlast.data.sampling.order import Order
 from outlast.data.sampling.split import Ancestry, choose_splits, splits_still_apply, training_part, validation_part
 from outlast.data.tokenize.examples import Examples, SourceSubset
-from outlast.data.tokenize.loaded_source import LoadedSource, as_examples, length_warnings
+from outlast.data.tokenize.loaded_source import LoadedSource, SourcedExamples, as_examples, length_warnings
 from outlast.data.tokenize.source_warnings import source_warnings
 from outlast.data.tokenize.token_cache import PreparedSource, prepare_source, tokenizer_digests
 from outlast.errors import InputError
@@ -32,7 +32,7 @@ class TrainingData:
     """A job's data, ready to train on."""
 
     train: Examples
-    validation: Examples | None
+    validation: SourcedExamples | None
     kind: RowKind
     order: Order
     content: dict[str, str]
@@ -110,7 +110,8 @@ def load_data(
         splits = choose_splits(train_sources, validation_files, share, ancestry(all_sources))
     validation_sources = validation_files or train_sources
     train = Examples(list(map(training_part, train_sources, splits)))
-    validation = Examples(list(map(validation_part, validation_sources, splits[-len(validation_sources) :])))
+    scored_parts = list(map(validation_part, validation_sources, splits[-len(validation_sources) :]))
+    validation = SourcedExamples(validation_sources, scored_parts)
 
     warnings = []
     for source in all_sources:
@@ -146,7 +147,7 @@ def prepare_data(
     return train, [prepare_source(source, tokenizer, tokenizer_digest) for source in validation_sources]
 
 
-def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> Examples:
+def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> SourcedExamples:
     """Return every example in the files at `paths`, which the setting `key` names, read with the job's settings."""
     tokenizer_digest, _ = tokenizer_digests(tokenizer)
     sources = []
@@ -154,7 +155,7 @@ def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokeniz
         prepared = prepare_source(source_at(path, data, key), tokenizer, tokenizer_digest)
         sources.append(as_examples(prepared, data, tokenizer))
     _common_kind(sources, key)
-    return Examples([SourceSubset(source.all_examples) for source in sources])
+    return SourcedExamples(sources, [SourceSubset(source.all_examples) for source in sources])
 
 
 def training_sources(data: DataSpec) -> Iterator[Source]:

@@ -6,7 +6,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.conversation import RowKind
-from outlast.data.tokenize.examples import ConversationExamples, TextWindows
+from outlast.data.formats.origin import RowOrigin
+from outlast.data.tokenize.examples import ConversationExamples, Examples, SourceSubset, TextWindows
 from outlast.data.tokenize.token_cache import PreparedSource
 from outlast.data.tokenize.truncation import Truncator
 from outlast.errors import InputError
@@ -27,6 +28,26 @@ class LoadedSource:
     def name(self) -> str:
         """What messages call the source."""
         return self.prepared.source.name
+
+
+class SourcedExamples(Examples):
+    """Examples that can say which rows they come from. `parts` has a subset of each of the `sources`."""
+
+    def __init__(self, sources: list[LoadedSource], parts: list[SourceSubset]) -> None:
+        super().__init__(parts)
+        self.sources = sources
+
+    def origin(self, index: int, tokenizer: PreTrainedTokenizerBase) -> RowOrigin:
+        """Return the file, the line and the key of an example's row. The tokenizer decodes a window of running text."""
+        number, index_in_source = self.locate(index)
+        prepared = self.sources[number].prepared
+        examples = self.parts[number].all_examples
+        if isinstance(examples, TextWindows):
+            (window,) = examples.example(index_in_source)
+            return RowOrigin.of_text(prepared.source.name, tokenizer.decode(window.tokens.tolist()))
+        record = examples.record_of(index_in_source)
+        keys = prepared.prompt_keys[examples.record_indices(index_in_source)]
+        return RowOrigin.of_row(prepared.source, int(record["file"]), int(record["line"]), int(keys["row"]))
 
 
 def as_examples(prepared: PreparedSource, data: DataSpec, tokenizer: PreTrainedTokenizerBase) -> LoadedSource:

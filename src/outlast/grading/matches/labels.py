@@ -4,15 +4,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from outlast.errors import InputError
 from outlast.grading.matches.base import ExactMatch, Reference
 from outlast.grading.results import EvalResult
+from outlast.stats.f1 import macro_f1
 
 MAX_LABELS = 1000
-_BOOTSTRAP_SAMPLES = 200
-_NO_LABEL = -1
 _ENCLOSING_MARKS = (
     *((mark, mark) for mark in "*_`\"'"),
     *(("“", "”"), ("‘", "’"), ("„", "“"), ("«", "»"), ("「", "」")),
@@ -40,27 +37,13 @@ class LabelMatch(ExactMatch):
     def score(self, result: EvalResult) -> None:
         """Judge each row, and add all of `metrics`. `no_label` is the share of answers that are no known label."""
         super().score(result)
-        self._add_macro_f1(result)
+        answers = [row["answer"] for row in result.rows]
+        result.add("macro_f1", macro_f1(answers, [row["prediction"] for row in result.rows]))
         result.add_mean("no_label", [row["prediction"] is None for row in result.rows], lower_is_better=True)
         for label in self._classes:
             for metric, column in (("precision", "prediction"), ("recall", "answer")):
                 verdicts = [row["correct"] for row in result.rows if row[column] == label]
-                if verdicts:
-                    result.add_mean(f"{metric}/{label}", verdicts)
-                else:
-                    result.add(f"{metric}/{label}", 0.0, rows=0, stderr=None)
-
-    def _add_macro_f1(self, result: EvalResult) -> None:
-        """Add macro F1 to a judged result. F1 is no mean over rows, so its standard error comes from a bootstrap."""
-        label_ids = {label: index for index, label in enumerate(self._labels.values())}
-        true_ids = np.array([label_ids[row["answer"]] for row in result.rows])
-        predicted_ids = np.array([label_ids.get(row["prediction"], _NO_LABEL) for row in result.rows])
-        count = len(result.rows)
-        stderr = None
-        if count > 1:
-            resamples = np.random.default_rng(0).integers(count, size=(_BOOTSTRAP_SAMPLES, count))
-            stderr = float(np.std([_macro_f1(true_ids[rows], predicted_ids[rows]) for rows in resamples]))
-        result.add("macro_f1", _macro_f1(true_ids, predicted_ids), count, stderr)
+                result.add_mean(f"{metric}/{label}", verdicts)
 
 
 def share_a_label(labels: Iterable[str], others: Iterable[str]) -> bool:
@@ -91,13 +74,3 @@ def _strip_one_decoration(label: str) -> str:
         if label.startswith(opening) and label.endswith(closing) and inner.strip(opening + " "):
             return inner
     return label
-
-
-def _macro_f1(true_ids: np.ndarray, predicted_ids: np.ndarray) -> float:
-    """Return the mean F1 score of the classes that occur in `true_ids`. A prediction may be `_NO_LABEL`."""
-    class_count = max(true_ids.max(), predicted_ids.max()) + 1
-    true_counts = np.bincount(true_ids, minlength=class_count)
-    predicted_counts = np.bincount(predicted_ids[predicted_ids != _NO_LABEL], minlength=class_count)
-    correct_counts = np.bincount(true_ids[true_ids == predicted_ids], minlength=class_count)
-    occurs = true_counts > 0
-    return float(np.mean(2 * correct_counts[occurs] / (true_counts + predicted_counts)[occurs]))

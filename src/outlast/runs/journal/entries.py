@@ -63,10 +63,12 @@ class Score(TypedDict, total=False):
 
     metrics: Json
     spread: dict[str, Json]
-    """For each metric, statistics such as its standard error and its number of rows."""
+    """For each metric, its number of rows, its standard error, and the `low` and `high` of its 95% interval."""
     notes: list[str]
     rows: StoredFile
     """The size and hash of the file of scored rows."""
+    details: StoredFile
+    """The size and hash of the file of findings that are no metric, if the eval gave any."""
 
 
 @dataclass(frozen=True)

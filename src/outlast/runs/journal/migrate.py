@@ -1,8 +1,11 @@
 """Reading what earlier releases wrote into a run folder, as far as that needs no torch."""
 
 import json
+import math
 from contextlib import suppress
 
+from outlast.runs.journal.entries import Score
+from outlast.stats import intervals
 from outlast.storage.records import Json
 
 _SECTIONS_WITH_RULES = ("model", "data")
@@ -34,6 +37,25 @@ def may_lack_its_update(unmigrated: Json | None, export: Json, precision: str | 
     `export` is the export's settings, and `precision` is the run's.
     """
     return bool(unmigrated) and export["format"] == "hf" and (export.get("dtype") or precision) != "fp32"
+
+
+def upgrade_score(score: Score) -> Score:
+    """Return a score with the interval of each metric. Earlier releases stored only its rows and standard error."""
+    spread = score.get("spread", {})
+    if all("low" in statistics for statistics in spread.values()):
+        return score
+    upgraded = {}
+    for metric, statistics in spread.items():
+        estimate = _estimate(score["metrics"][metric], statistics["stderr"], statistics["rows"])
+        upgraded[metric] = statistics | {"low": estimate.low, "high": estimate.high}
+    return score | {"spread": upgraded}
+
+
+def _estimate(value: float | None, stderr: float | None, rows: int) -> intervals.Estimate:
+    """Return the interval of a stored metric, whose value is None if it was not finite."""
+    if value is None:
+        return intervals.Estimate(math.nan, rows)
+    return intervals.from_stderr(value, stderr, rows)
 
 
 def upgrade_receipt(data: bytes) -> bytes:

@@ -29,7 +29,7 @@ from outlast.runs.journal.entries import (
 )
 from outlast.runs.journal.messages import Progress
 from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, RunMetadata
-from outlast.runs.journal.migrate import left_to_migrate, upgrade_job
+from outlast.runs.journal.migrate import left_to_migrate, upgrade_job, upgrade_score
 from outlast.storage.records import Json
 
 
@@ -92,6 +92,9 @@ class Result:
     message: str = ""
     score: Score = field(default_factory=Score)
     files: Files = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.score = upgrade_score(self.score)
 
     @property
     def metrics(self) -> Json:

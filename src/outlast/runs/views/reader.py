@@ -12,7 +12,8 @@ from outlast.runs.journal.journal import Journal, read_entry
 from outlast.runs.journal.state import Result, RunState
 from outlast.runs.views.events import describe, lost_steps_text
 from outlast.runs.views.status import last_seen, lost_steps, open_progress, published_exports, status_of
-from outlast.storage.hashed_files import get_folder, read_checked
+from outlast.runs.views.stored_results import read_details, read_rows
+from outlast.storage.hashed_files import get_folder
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read, to_json
 from outlast.storage.streams import merge_by_step, merge_streams, read_stream
@@ -107,6 +108,14 @@ class RunReader:
 
     def predictions(self, eval: str, step: int | None = None, export: str | None = None) -> list[Json]:
         """Return an eval's rows for an export, or for the checkpoint at `step`. Step 0 is the starting model."""
+        return read_rows(self.store, self.result_of(eval, step, export))
+
+    def details(self, eval: str, step: int | None = None, export: str | None = None) -> Json:
+        """Return an eval's findings that are no metric, for the same models as `predictions`. They may be empty."""
+        return read_details(self.store, self.result_of(eval, step, export))
+
+    def result_of(self, eval: str, step: int | None = None, export: str | None = None) -> Result:
+        """Return the journal's result of a built-in eval, or raise an InputError that lists the scored steps."""
         state = self.read_state()
         export_number = None
         if export:
@@ -122,8 +131,7 @@ class RunReader:
             steps = [scoring["step"] for scoring in scorings if scoring["state"] == "completed"]
             model = export or f"step {step}"
             raise InputError(f"{self.path}: eval {eval} has no rows for {model}. Its steps: {steps}.")
-        data = read_checked(self.store, layout.rows(result.path, eval), result.score["rows"]["hash"])
-        return [json.loads(line) for line in data.splitlines()]
+        return result
 
     def download(self, export: str, folder: str | os.PathLike[str]) -> None:
         """Copy an export's files into `folder`, checking their hashes."""
