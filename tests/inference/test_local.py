@@ -2,15 +2,17 @@
 
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support.models import tiny_model
-from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, Cache, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from outlast.inference import continuous_batching
+from outlast.inference import continuous_batching, padded_batching
+from outlast.inference.batch_memory import GenerationCosts
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import TextSampler
 from outlast.inference.sampler import CompletionRequest, StopReason
@@ -41,9 +43,12 @@ def prompts(count, seed=0):
     return [*found, found[0], found[1][:11], [7]]
 
 
-def complete(model, asked, limit, sampling=GREEDY, **options):
+def complete(model, asked, limit, sampling=GREEDY, with_log_probs=False, **options):
     """Each prompt's seed is its index."""
-    requests = [CompletionRequest(prompt, limit, sampling, (index,)) for index, prompt in enumerate(asked)]
+    requests = [
+        CompletionRequest(prompt, limit, sampling, (index,), with_log_probs=with_log_probs)
+        for index, prompt in enumerate(asked)
+    ]
     return make_sampler(model, TOKENIZER, **options).complete(requests)
 
 
@@ -114,7 +119,8 @@ def test_a_common_beginning_is_computed_once_and_a_finished_row_gives_its_place(
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(1), Sampling(0.7, 0.9, 20)])
 def test_log_probabilities_are_those_of_the_models_own_forward_pass(llama, backend, sampling, passes):
     asked = prompts(4)
-    completions = complete(llama, asked, 12, sampling, backend=backend)
+    completions = complete(llama, asked, 12, sampling, with_log_probs=True, backend=backend)
+    assert bool(complete(llama, asked, 2, sampling, backend=backend)[0].log_probs) == (sampling != GREEDY)
     assert bool(passes) == (backend == "auto")
     for prompt, completion in zip(asked, completions, strict=True):
         with torch.no_grad():
@@ -160,7 +166,7 @@ def test_a_request_that_could_not_be_repeated_or_could_not_end_is_refused():
         CompletionRequest([1], 0)
 
 
-def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_the_decoder(llama, monkeypatch):
+def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_the_decoder(llama):
     asked = prompts(70)
 
     def sampled(rows, batch_size=None, **options):
@@ -171,8 +177,76 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_the_decoder(llam
     assert together[0].tokens != together[70].tokens and asked[0] == asked[70]
     assert sampled([5, 0], 1) == [together[5], together[0]], "to the last bit of the entropy"
     assert [each.tokens for each in sampled(range(9), backend="plain")] == [each.tokens for each in together[:9]]
-    monkeypatch.setattr(continuous_batching, "_CACHE_BYTES", 1)
-    assert sampled(range(len(asked))) == together
+    assert sampled(range(len(asked)), batch_bytes=1) == together
+
+
+@pytest.fixture
+def scarce(monkeypatch):
+    """Memory runs out when more than 3 sequences have a second token chosen at once. It lists the batches' sizes."""
+    sizes = []
+
+    def failing(choose):
+        def call(logits, *others):
+            sizes.append(len(logits))
+            if len(logits) > 3 and sizes[-2:] == [len(logits)] * 2:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return choose(logits, *others)
+
+        return call
+
+    def begin():
+        monkeypatch.setattr(continuous_batching, "choose_tokens", failing(choose_tokens))
+        monkeypatch.setattr(padded_batching, "sample_tokens", failing(padded_batching.sample_tokens))
+        return sizes
+
+    return begin
+
+
+@both_loops
+def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same_answers(llama, backend, scarce, caplog):
+    expected = complete(llama, prompts(9), 12, Sampling(1), backend=backend)
+    sizes = scarce()
+    found = complete(llama, prompts(9), 12, Sampling(1), backend=backend)
+    assert [(it.tokens, it.stop_reason) for it in found] == [(it.tokens, it.stop_reason) for it in expected]
+    assert [it.entropy for it in found] == pytest.approx([it.entropy for it in expected], abs=1e-3)
+    assert [len(it.log_probs) for it in found] == [len(it.tokens) for it in found]
+    assert max(sizes) == 12 and "6 sequences at once ran out of memory. Going on with 3." in caplog.text
+
+
+def test_what_halving_cannot_mend_is_raised(llama, scarce, monkeypatch):
+    sampler = make_sampler(llama, TOKENIZER, backend="plain")
+    requests = [CompletionRequest([1, n], 5, Sampling(1), (n,), stop_tokens=()) for n in range(8)]
+    scarce()
+    with pytest.raises(torch.OutOfMemoryError):  # The listener would be told the first tokens twice.
+        sampler.complete(requests, lambda *_: None)
+    for error, last_limit in ((ValueError(), None), (MemoryError(), 1)):
+        monkeypatch.setattr(padded_batching, "sample_tokens", Mock(side_effect=error))
+        with pytest.raises(type(error)):
+            sampler.complete(requests)
+        assert sampler.max_batch_size == last_limit
+
+
+def test_a_padded_batch_has_as_many_sequences_as_its_bytes_hold(llama, monkeypatch):
+    shapes, generate = [], llama.generate
+    monkeypatch.setattr(llama, "generate", lambda ids, **options: shapes.append(ids.shape) or generate(ids, **options))
+    room = 3 * GenerationCosts.of(llama.config, 4).sequence_bytes(100, 2)
+    complete(llama, [[1] * 100] * 6 + [[1] * 10] * 12, 2, backend="plain", batch_bytes=room)
+    assert shapes == [(3, 100), (3, 100), (12, 10)]
+
+
+def test_the_cache_is_counted_as_transformers_holds_it(qwen3):
+    output = qwen3.generate(torch.ones(1, 9, dtype=torch.long), max_new_tokens=1, return_dict_in_generate=True)
+    (cache,) = (value for value in output.values() if isinstance(value, Cache))
+    layers = [layer.keys.nbytes + layer.values.nbytes for layer in cache.layers]
+    assert 9 * GenerationCosts.of(qwen3.config, 4).cache_per_token == sum(layers) + layers[0]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, top_p=0.9), Sampling(1, top_k=2)])
+def test_no_random_number_draws_an_impossible_token(sampling):
+    logits = torch.tensor([[-torch.inf, 1, -torch.inf, 0, -torch.inf]]).expand(2, -1)
+    assert [it.token for it in choose_tokens(logits, sampling, [0, np.nextafter(1, 0)])] == [1, 3]
+    (lost,) = choose_tokens(torch.full((1, 5), torch.nan), sampling, [0.5])
+    assert 0 <= lost.token < 5
 
 
 @pytest.mark.parametrize(

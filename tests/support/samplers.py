@@ -10,6 +10,7 @@ class ScriptedSampler:
 
     def __init__(self, tokenizer, texts, context_limit=2**31):
         self.context_limit = context_limit
+        self.max_batch_size = None
         self.requests = []
         self._tokenizer = tokenizer
         self._texts = cycle(texts)

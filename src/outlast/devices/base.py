@@ -27,8 +27,9 @@ class Hardware(ABC):
     scoring_batch_tokens: ClassVar[int]
     """How many tokens a likelihood eval scores in one batch by default."""
     generation_batch_rows: ClassVar[int]
-    generation_batch_tokens: ClassVar[int]
-    """With `generation_batch_rows`, the default limit on a padded batch for transformers' `generate`."""
+    """The most sequences that a padded batch for transformers' `generate` has by default."""
+    generation_batch_bytes: ClassVar[float]
+    """The most memory that a batch of sequences gets to be generated in, however much the device has."""
 
     @abstractmethod
     def name(self) -> str:

@@ -16,7 +16,7 @@ class Cpu(Hardware):
     saturating_matmul_size = 1024
     scoring_batch_tokens = 512  # A larger batch leaves the processor's cache, and gains nothing.
     generation_batch_rows = 32
-    generation_batch_tokens = 16384
+    generation_batch_bytes = 2 << 30
 
     def name(self) -> str:
         return f"{machine.cpu_model()} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,5 +1,7 @@
 """A GPU that torch drives through its CUDA interface."""
 
+import math
+
 import torch
 
 from outlast.devices.base import Hardware
@@ -15,7 +17,7 @@ class CudaGpu(Hardware):
     saturating_matmul_size = 8192
     scoring_batch_tokens = 8192
     generation_batch_rows = 128
-    generation_batch_tokens = 65536
+    generation_batch_bytes = math.inf
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)

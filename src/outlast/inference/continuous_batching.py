@@ -12,11 +12,10 @@ import torch
 
 from outlast.inference.pending import PendingCompletion
 from outlast.inference.sampler import CompletionRequest
-from outlast.inference.sampling import Sampling, choose_tokens
+from outlast.inference.sampling import choose_tokens
 from outlast.kernels.cpu.decoder import Decoder, DecoderInputs
 
-_DEFAULT_BATCH_SIZE = 64
-_CACHE_BYTES = 2 << 30
+DEFAULT_BATCH_SIZE = 64
 _PREFILL_TOKENS = 480
 """How many prompt tokens a forward pass takes, beyond one token for each running sequence."""
 
@@ -34,11 +33,14 @@ class _Sequence:
 
 
 def generate_continuously(
-    decoder: Decoder, completions: list[PendingCompletion], sampling: Sampling, batch_size: int | None
+    decoder: Decoder, completions: list[PendingCompletion], batch_size: int, cache_bytes: int
 ) -> None:
-    """Generate tokens until all the completions have finished, with at most `batch_size` of them running at a time."""
-    batch_size = batch_size or _DEFAULT_BATCH_SIZE
-    slot_count = _cache_size(completions, batch_size, decoder.slot_bytes)
+    """Generate tokens until all the completions have finished, with at most `batch_size` of them running at a time.
+
+    The completions must have the same sampling, and all or none must want log-probabilities.
+    """
+    request = completions[0].request
+    slot_count = _cache_size(completions, batch_size, cache_bytes // decoder.slot_bytes)
     decoder.reserve(slot_count)
     cache = _CacheSlots(slot_count)
     # Sorting makes neighbours of the prompts that begin alike.
@@ -53,7 +55,7 @@ def generate_continuously(
             running.append(admitted)
         inputs, predicting = _next_pass(running)
         random_numbers = [sequence.completion.next_random_number() for sequence in predicting]
-        chosen_tokens = choose_tokens(decoder.logits(inputs), sampling, random_numbers)
+        chosen_tokens = choose_tokens(decoder.logits(inputs), request.sampling, random_numbers, request.with_log_probs)
         for sequence, chosen in zip(predicting, chosen_tokens, strict=True):
             sequence.completion.append(chosen)
             if sequence.completion.is_finished:
@@ -65,14 +67,14 @@ def _longest_length(request: CompletionRequest) -> int:
     return len(request.prompt) + request.max_new_tokens
 
 
-def _cache_size(completions: list[PendingCompletion], batch_size: int, slot_bytes: int) -> int:
-    """Return how many slots the KV cache gets: enough for a full batch, as far as `_CACHE_BYTES` allows.
+def _cache_size(completions: list[PendingCompletion], batch_size: int, max_slots: int) -> int:
+    """Return how many slots the KV cache gets: enough for a full batch, as far as `max_slots` allows.
 
     The cache also holds the prompt of the sequence admitted last, so it never has less room than for two sequences.
     """
     lengths = sorted((_longest_length(completion.request) for completion in completions), reverse=True)
     for_full_batch = sum(lengths[: batch_size + 1])
-    return max(2 * lengths[0], min(for_full_batch, _CACHE_BYTES // slot_bytes))
+    return max(2 * lengths[0], min(for_full_batch, max_slots))
 
 
 class _CacheSlots:

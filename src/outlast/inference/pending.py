@@ -44,11 +44,23 @@ class PendingCompletion:
     def append(self, chosen: ChosenToken) -> None:
         """Add the next token, decide whether the completion ends with it, and report it to any listener."""
         self.tokens.append(chosen.token)
-        self.log_probs.append(chosen.log_prob)
+        if chosen.log_prob is not None:
+            self.log_probs.append(chosen.log_prob)
         self._entropy += chosen.entropy
         self._stop_reason = self._reason_to_stop()
         if self._on_token:
             self._on_token(chosen.token)
+
+    @property
+    def has_streamed(self) -> bool:
+        """Whether a listener has been told some of the tokens, which then cannot be taken back."""
+        return bool(self._on_token and self.tokens)
+
+    def restart(self) -> None:
+        """Forget the tokens of an unfinished completion. It will draw the same random numbers again."""
+        self.tokens = []
+        self.log_probs = []
+        self._entropy = 0.0
 
     def result(self) -> Completion:
         """Return the completion. If no rule of the request ended it, a limit in transformers' own options did."""

@@ -23,6 +23,8 @@ class CompletionRequest:
     """Tokens that end the completion. None stands for the stop tokens of the model's chat template."""
     stop_strings: tuple[str, ...] = ()
     """The completion ends as soon as its text contains any of these strings."""
+    with_log_probs: bool = False
+    """Whether a greedy completion gets log-probabilities, which cost a softmax. A sampled one always does."""
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -46,7 +48,8 @@ class Completion:
     tokens: list[int]
     """The new tokens only, including the stop token if one ended the completion."""
     log_probs: list[float]
-    """Each token's log-probability at the request's temperature (1 if greedy), before `top_p` and `top_k`."""
+    """Each token's log-probability at the request's temperature (1 if greedy), before `top_p` and `top_k`. The list is
+    empty for a greedy request without `with_log_probs`."""
     stop_reason: StopReason
     entropy: float = 0.0
     """The entropies of the distributions that the tokens were sampled from, summed. It is 0 for greedy requests."""
@@ -61,6 +64,8 @@ class Sampler(Protocol):
 
     context_limit: int
     """The most tokens that a prompt and its completion may have together."""
+    max_batch_size: int | None
+    """A limit on how many sequences are generated at once, if any. The sampler lowers it when memory runs out."""
 
     def complete(self, requests: Sequence[CompletionRequest], on_token: OnToken | None = None) -> list[Completion]:
         """Return one completion for each request, in order. The sampler decides how requests are batched."""

@@ -1,4 +1,4 @@
-"""Choosing the next token from logits, greedily or by temperature, top-k and top-p."""
+"""Choosing the next token from logits, greedily or by temperature, top-k and top-p, on the device that holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from outlast.devices.transfers import to_device
+
+# Probabilities are summed as whole multiples of 2^-50. A sum of floats depends on the order of its additions, which a
+# GPU chooses by the number of rows. Sums of integers do not, and torch's deterministic mode allows them in any release.
+_WEIGHT_OF_CERTAINTY = 2.0**50
 
 
 @dataclass(frozen=True)
@@ -21,58 +27,89 @@ GREEDY = Sampling()
 
 
 class ChosenToken(NamedTuple):
-    """A token, its log-probability, and the entropy of the distribution that it was sampled from (0 if greedy)."""
+    """A token, its log-probability if that was computed, and the entropy of what it was sampled from (0 if greedy)."""
 
     token: int
-    log_prob: float
-    entropy: float
+    log_prob: float | None = None
+    entropy: float = 0.0
 
 
-def choose_tokens(logits: Tensor, sampling: Sampling, random_numbers: Sequence[float]) -> list[ChosenToken]:
-    """Choose a token for each row of `logits`.
+class BatchTokens(NamedTuple):
+    """The next token of each row of a batch, still on the device. Each field has one value for each row."""
+
+    tokens: Tensor
+    log_probs: Tensor
+    entropies: Tensor
+
+    def read(self) -> list[ChosenToken]:
+        """Bring all three values of every row to the host in one copy. float64 holds each of them exactly."""
+        rows = torch.stack([values.double() for values in self], 1).tolist()
+        return [ChosenToken(int(token), log_prob, entropy) for token, log_prob, entropy in rows]
+
+
+def choose_tokens(
+    logits: Tensor, sampling: Sampling, random_numbers: Sequence[float], with_log_probs: bool = False
+) -> list[ChosenToken]:
+    """Choose a token for each row of `logits`, which are in main memory. `with_log_probs` matters only if greedy."""
+    if sampling.temperature:
+        return sample_tokens(logits, sampling, random_numbers).read()
+    tokens = logits.numpy().argmax(1)  # NumPy's argmax is ten times as fast as torch's.
+    return read_greedy_tokens(torch.from_numpy(tokens), logits if with_log_probs else None)
+
+
+def read_greedy_tokens(tokens: Tensor, logits: Tensor | None) -> list[ChosenToken]:
+    """Bring tokens that are already chosen to the host, with their log-probabilities if `logits` are given."""
+    if logits is None:
+        return [ChosenToken(token) for token in tokens.tolist()]
+    log_probs = logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
+    return BatchTokens(tokens, log_probs, torch.zeros_like(log_probs)).read()
+
+
+def sample_tokens(logits: Tensor, sampling: Sampling, random_numbers: Sequence[float]) -> BatchTokens:
+    """Sample a token for each row of `logits`, without waiting for their device.
 
     Each row comes with its own uniform random number in [0, 1), so its token does not depend on the other rows.
     Log-probabilities and entropies are taken after the temperature, and before `top_p` and `top_k`.
     """
-    if not sampling.temperature:
-        # On a CPU, NumPy's argmax is ten times as fast as torch's.
-        array = logits.numpy() if logits.is_cpu else logits
-        return with_log_probs(array.argmax(1).tolist(), logits)
     log_probs = (logits.float() / sampling.temperature).log_softmax(1)
     probs = log_probs.exp()
     log_probs.clamp_(min=-1e4)  # an impossible token must add 0 to the entropy, and 0 * -inf is NaN
     entropies = -(probs * log_probs).sum(1)
-    tokens = _sample(probs, sampling, random_numbers)
-    return list(map(ChosenToken, tokens, _value_in_each_row(log_probs, tokens), entropies.tolist()))
+    uniform = to_device(torch.tensor(random_numbers, dtype=torch.float64), logits.device)[:, None]
+    if sampling.top_k or sampling.top_p < 1:
+        tokens = _sample_among_likeliest(probs, sampling, uniform)
+    else:
+        cumulative = _cumulative_weights(probs)
+        tokens = _column_at(cumulative, uniform * cumulative[:, -1:])
+    return BatchTokens(tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropies)
 
 
-def with_log_probs(tokens: list[int], logits: Tensor) -> list[ChosenToken]:
-    """Pair each token, which is already chosen, with its log-probability under its row of `logits`."""
-    log_probs = _value_in_each_row(logits.log_softmax(1, dtype=torch.float32), tokens)
-    return [ChosenToken(token, log_prob, 0.0) for token, log_prob in zip(tokens, log_probs, strict=True)]
-
-
-def _sample(probs: Tensor, sampling: Sampling, random_numbers: Sequence[float]) -> list[int]:
-    """Sample a token from each row of probabilities, among the tokens that `top_k` and `top_p` allow."""
-    if not sampling.top_k and sampling.top_p >= 1:
-        return _sample_columns(probs, random_numbers)[:, 0].tolist()
+def _sample_among_likeliest(probs: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
+    """Sample from the tokens of each row that `top_k` and `top_p` allow, and return their ids as [rows, 1]."""
     vocab_size = probs.shape[1]
-    top_probs, top_tokens = probs.topk(min(sampling.top_k or vocab_size, vocab_size))
-    mass_before = top_probs.cumsum(1) - top_probs
-    is_within_top_p = mass_before < sampling.top_p * top_probs.sum(1, keepdim=True)
-    columns = _sample_columns(top_probs * is_within_top_p, random_numbers)
-    return top_tokens.cpu().gather(1, columns)[:, 0].tolist()
+    top_probs, top_tokens = _likeliest(probs, min(sampling.top_k or vocab_size, vocab_size))
+    cumulative = _cumulative_weights(top_probs)
+    # The token with which the sum reaches `top_p` is the last that is allowed.
+    last_allowed = _column_at(cumulative, (sampling.top_p * cumulative[:, -1:].double()).ceil() - 1)
+    return top_tokens.gather(1, _column_at(cumulative, uniform * cumulative.gather(1, last_allowed)))
 
 
-def _sample_columns(weights: Tensor, random_numbers: Sequence[float]) -> Tensor:
-    """Pick a column of each row in proportion to its weight, by inverting the cumulative sum. Returns [rows, 1]."""
-    # The sum is taken on the CPU because a GPU's cumulative sum does not give the same bits every time.
-    cumulative = weights.cpu().cumsum(1, dtype=torch.float64)
-    thresholds = torch.tensor(random_numbers, dtype=torch.float64)[:, None] * cumulative[:, -1:]
-    columns = torch.searchsorted(cumulative, thresholds, right=True)
-    return columns.clamp_(max=cumulative.shape[1] - 1)  # NaN weights would give a column past the end
+def _likeliest(probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the `count` largest probabilities of each row in falling order, and their tokens."""
+    if probs.is_cpu:
+        top_probs, top_tokens = probs.topk(count)
+    else:
+        # 16-bit logits often tie, and a GPU's `topk` promises no order among equals.
+        top_probs, top_tokens = probs.sort(descending=True, stable=True)
+    return top_probs[:, :count], top_tokens[:, :count]
 
 
-def _value_in_each_row(matrix: Tensor, columns: list[int]) -> list[float]:
-    indices = torch.tensor(columns, dtype=torch.int64, device=matrix.device)
-    return matrix.gather(1, indices[:, None])[:, 0].tolist()
+def _cumulative_weights(probs: Tensor) -> Tensor:
+    """Return the running sums of each row's probabilities as integers. `probs` is overwritten."""
+    return probs.mul_(_WEIGHT_OF_CERTAINTY).long().cumsum_(1)
+
+
+def _column_at(cumulative: Tensor, thresholds: Tensor) -> Tensor:
+    """Return the first column of each row whose running sum exceeds that row's threshold, as [rows, 1]."""
+    columns = torch.searchsorted(cumulative, thresholds.long(), right=True)
+    return columns.clamp_(max=cumulative.shape[1] - 1)  # NaN probabilities would give a column past the end

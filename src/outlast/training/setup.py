@@ -143,10 +143,17 @@ def make_batch_source(
     objective = learner.objective
     plan = learner.plan
     if objective.on_policy:
+        sampler = make_sampler(
+            learner.strategy.model,
+            tokenizer,
+            backend=plan.kernels,
+            dtype=DTYPES[plan.precision],
+            batch_bytes=plan.rollout_memory,
+        )
         return RolloutSource(
             ctx,
             Environment(job.train, data, tokenizer),
-            make_sampler(learner.strategy.model, tokenizer, backend=plan.kernels, dtype=DTYPES[plan.precision]),
+            sampler,
             max_example_tokens=plan.micro_batch_tokens,
             skip_truncated=job.train.skip_truncated,
             # A comparison with another model gives a gradient even where the rewards give none.

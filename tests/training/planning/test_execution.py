@@ -77,6 +77,27 @@ def test_auto_shards_no_more_than_it_must(choose):
     assert plans[0].pinned_memory == plans[-1].pinned_memory > GB
 
 
+def test_an_eval_that_generates_is_counted_and_may_then_not_fit_beside_the_ranks(choose):
+    answers = ("evals.answers.type=generate", "train.micro_batch_tokens=512")
+    scoring = choose(32 * GB, answers[1], on_gpu=True)
+    generating = choose(32 * GB, *answers, on_gpu=True)
+    cache = 128 * (512 + 256) * 16 * 2 * 2048 * 2
+    assert 0.7 * cache < generating.scoring_memory - scoring.scoring_memory < cache, (
+        "a third of the GPU holds fewer rows"
+    )
+    assert scoring.evals_fit and not generating.evals_fit
+    assert choose(32 * GB, *answers, "evals.answers.limit=8", on_gpu=True).evals_fit
+
+
+def test_rollouts_are_counted_and_get_a_batch_that_fits(choose):
+    grpo = ("train.rewards=[{match: exact}]", "train.max_new_tokens=400", "train.micro_batch_tokens=512")
+    roomy, tight = (choose(free * GB, *grpo, on_gpu=True) for free in (80, 32))
+    cache = 128 * 512 * 16 * 2 * 2048 * 4
+    assert cache < roomy.rollout_memory < 1.2 * cache and tight.rollout_memory == roomy.rollout_memory // 4
+    assert roomy.expected_memory - tight.expected_memory == roomy.rollout_memory - tight.rollout_memory
+    assert tight.expected_memory < 0.85 * 32 * GB
+
+
 def test_a_teacher_is_counted(tmp_path):
     job = {"model": {"pretrained": str(tiny_model(tmp_path))}, "data": {"train": "text.txt"}}
     sizes, backend_choice = sizes_and_backend(read_job(job))

@@ -99,6 +99,58 @@ def test_it_learns_and_ends_with_the_same_bits_after_kills(job, ranks, tmp_path,
     assert list(rough.rollouts()) == list(calm.rollouts()) and len(list(calm.rollouts())) == 30
 
 
+def test_a_resume_batches_each_steps_answers_as_the_attempt_that_ran_out_of_memory(job, tmp_path, run_job, monkeypatch):
+    (tmp_path / "scarce.py").write_text(SCARCE)
+    monkeypatch.setenv("OUTLAST_TEST_IN_RANK", str(tmp_path / "scarce.py"))
+    given = job(train={"duration": "6steps", "kernels": "plain"}, compute={"ranks": 2}, checkpoint={"every": "2steps"})
+    runs = {}
+    for name, marks in {"calm": ["scarce"], "killed": ["scarce", "kill"]}.items():
+        for mark in marks:
+            (tmp_path / mark).touch()
+        runs[name] = run_job(given, dir=tmp_path / name)
+        assert runs[name].status()["facts"]["rollout_batch_limits"] == [[4, 4]]
+        assert len(runs[name].status()["attempts"]) == len(marks)
+    assert runs["killed"].status()["attempts"][1]["resumes"] == 2
+    assert steps_of(runs["killed"]) == steps_of(runs["calm"]) and weights(runs["killed"]) == weights(runs["calm"])
+
+
+# As on a GPU, the logits depend on the size of the batch. Rank 1 runs out of memory once, when step 4 is half answered.
+SCARCE = """
+import os, signal, time
+from pathlib import Path
+
+import torch
+from outlast.inference import padded_batching
+from outlast.runs.views.reader import open_reader
+from outlast.training.rl.source import RolloutSource
+
+folder = Path(__file__).parent
+draws = []
+real_draw, real_sample = RolloutSource.draw, padded_batching.sample_tokens
+
+def draw(self, step, rows):
+    draws.append([step, 0])
+    samples = real_draw(self, step, rows)
+    if step == 4 and os.environ["RANK"] == "1" and (folder / "kill").exists():
+        (folder / "kill").unlink()
+        for _ in range(600):
+            if "rollout_batch_limits" in (status := open_reader(folder / "killed").status())["facts"]:
+                if status["checkpoints"]:
+                    break
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return samples
+
+def sample_tokens(logits, *others):
+    draws[-1][1] += 1
+    if draws[-1] == [4, 5] and os.environ["RANK"] == "1" and (folder / "scarce").exists():
+        (folder / "scarce").unlink()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return real_sample(logits * len(logits), *others)
+
+RolloutSource.draw, padded_batching.sample_tokens = draw, sample_tokens
+"""
+
 KILLS = """
 import os, signal
 from pathlib import Path
@@ -190,7 +242,7 @@ def test_a_reward_sees_the_reasoning_and_a_sample_gets_its_answers_advantage(job
     (tmp_path / "rewards.py").write_text("def thought(prediction, row, reasoning): return len(reasoning)")
     plan = plan_of(job("thought", train={"generations": 2, "max_new_tokens": 40}))
     source = RolloutSource(
-        SimpleNamespace(rank=0, world_size=1, seed=0, checkpoint=None, broadcast=lambda value, rank: value),
+        SimpleNamespace(rank=0, world_size=1, seed=0, checkpoint=None, facts={}, broadcast=lambda value, rank: value),
         Environment(plan.job.train, plan.data, plan.tokenizer),
         ScriptedSampler(plan.tokenizer, ["<think>abc</think>7", "7"]),
         max_example_tokens=4096,

@@ -3,7 +3,11 @@
 import math
 from dataclasses import asdict, dataclass
 
-from outlast.devices.hardware import DTYPES, USABLE_SHARE
+from transformers import PretrainedConfig
+
+from outlast.devices.gpus import ANY_GPU
+from outlast.devices.hardware import CPU, DTYPES, USABLE_SHARE, hardware_of
+from outlast.inference.batch_memory import GenerationCosts, generation_budget
 from outlast.job.resolved import TrainingJob
 from outlast.job.settings.compute import Resources
 from outlast.kernels.backends import Backend, BackendChoice
@@ -12,12 +16,9 @@ from outlast.models.loading.starting_model import empty_model
 from outlast.models.sizes import ModelSizes
 from outlast.runs.journal.metadata import EXACT_RESUME_FACTS
 from outlast.storage.records import Json, Message
-from outlast.training.objectives import frozen_models
+from outlast.training.objectives import frozen_models, objective_of
 from outlast.training.parallel.sharded import Sharding
 from outlast.training.planning import memory
-
-# What an eval holds for each logit of its longest example.
-_SCORING_BYTES_PER_LOGIT = 12
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class ExecutionPlan(Message):
     """One rank's peak on its device, in bytes."""
     evals_fit: bool = True
     """Whether a process that scores checkpoints fits beside the ranks."""
+    scoring_memory: int = 0
+    """The peak of a process that scores checkpoints, in bytes."""
+    rollout_memory: int = 0
+    """The bytes that a rank generates a batch of its answers in, or 0 if the objective samples none."""
     pinned_memory: int = 0
     """The bytes of main memory that one rank on a GPU locks, to write checkpoints from."""
     parallelism: str = "ddp"
@@ -84,7 +89,7 @@ def choose_execution_plan(
 
     The model is sharded no more than it must be. `longest_example` is in tokens.
     """
-    estimator = _Estimator(job, sizes, longest_example, resources)
+    estimator = _Estimator(job, sizes, backend_choice.workload.config, longest_example, resources)
     for parallelism in _parallelisms_to_try(job, resources):
         group_ranks = shard_ranks_for(parallelism, job.compute, resources.ranks, resources.local_ranks)
         backend = backend_choice.narrowed(on_gpu=resources.on_gpu, is_sharded=group_ranks > 1).backend
@@ -144,7 +149,14 @@ def _token_limits_to_try(job: TrainingJob, longest_example: int, resources: Rank
 class _Estimator:
     """Estimates the memory and the speed of candidate plans for one job."""
 
-    def __init__(self, job: TrainingJob, sizes: ModelSizes, longest_example: int, resources: RankResources) -> None:
+    def __init__(
+        self,
+        job: TrainingJob,
+        sizes: ModelSizes,
+        config: PretrainedConfig,
+        longest_example: int,
+        resources: RankResources,
+    ) -> None:
         self._spec = job.model_spec
         self._given_micro_batch_tokens = job.train.micro_batch_tokens
         self._sizes = sizes
@@ -166,9 +178,24 @@ class _Estimator:
         if not resources.on_gpu:  # The buffers that checkpoints are written from then lie in the same memory.
             self._state_bytes += self._checkpoint_bytes
 
-        logits_bytes = _SCORING_BYTES_PER_LOGIT * longest_example * sizes.vocab_size
-        self._scoring_bytes = memory.PROCESS_BYTES + frozen_bytes + sizes.parameters * dtype.itemsize + logits_bytes
+        hardware = hardware_of(ANY_GPU if resources.on_gpu else CPU)
+        weight_bytes = sizes.parameters * dtype.itemsize
+        costs = GenerationCosts.of(config, dtype.itemsize)
+        budget = generation_budget(hardware, resources.free_bytes, weight_bytes)
+        eval_batch = memory.eval_batch_bytes(job, sizes, costs, longest_example, hardware, budget)
+        self._scoring_bytes = memory.PROCESS_BYTES + frozen_bytes + weight_bytes + eval_batch
         """What a process that scores a checkpoint takes."""
+
+        self._rollout_bytes = 0
+        """What generating takes between two steps, when no activations are held."""
+        if objective_of(job).on_policy:
+            # The KV cache has the precision of the weights, which is fp32 if they are trained.
+            costs = GenerationCosts.of(config, dtype.itemsize if job.model.lora else memory.FP32_BYTES)
+            new_tokens = job.train.max_new_tokens
+            sequence_bytes = costs.sequence_bytes(max(longest_example - new_tokens, 1), new_tokens)
+            answers = math.ceil(job.train.batch_size / resources.ranks) * job.train.generations
+            room = resources.usable_bytes - self._replicated_peak(0)
+            self._rollout_bytes = memory.rollout_bytes(sequence_bytes, answers, hardware, room)
 
     def plan(
         self, parallelism: str, group_ranks: int, backend: Backend, token_limit: int, checkpointing: bool
@@ -190,8 +217,7 @@ class _Estimator:
         if is_sharded:
             expected, reduces_once = self._sharded_peak(group_ranks, activations, pass_tokens < self._step_tokens)
         else:
-            step_bytes = memory.replicated_step_bytes(self._sizes, resources.precision, activations)
-            expected = memory.PROCESS_BYTES + self._state_bytes + step_bytes
+            expected = self._replicated_peak(max(activations, self._rollout_bytes))
             reduces_once = False
         # Ranks that each hold the whole model share the writing of a checkpoint.
         writing_ranks = group_ranks if is_sharded else resources.ranks
@@ -202,6 +228,8 @@ class _Estimator:
             kernels=backend.name,
             expected_memory=expected,
             evals_fit=expected + self._scoring_bytes / resources.ranks_per_device <= resources.usable_bytes,
+            scoring_memory=self._scoring_bytes,
+            rollout_memory=self._rollout_bytes,
             pinned_memory=self._checkpoint_bytes // writing_ranks if resources.on_gpu else 0,
             parallelism=parallelism,
             shard_ranks=group_ranks,
@@ -223,6 +251,11 @@ class _Estimator:
         # Checkpointing repeats the forward pass, which is a third of the work.
         work = 4 / 3 if plan.activation_checkpointing else 1
         return work * (1 + overhead_tokens / min(plan.micro_batch_tokens, self._step_tokens))
+
+    def _replicated_peak(self, working_bytes: int) -> int:
+        """Return the peak memory of a rank that holds the whole model, and `working_bytes` for a pass through it."""
+        step_bytes = memory.replicated_step_bytes(self._sizes, self._resources.precision, working_bytes)
+        return memory.PROCESS_BYTES + self._state_bytes + step_bytes
 
     def _sharded_peak(self, group_ranks: int, activations: int, has_several_passes: bool) -> tuple[int, bool]:
         """Return a sharded rank's peak memory, and whether it holds whole gradients to sum them only once a step.

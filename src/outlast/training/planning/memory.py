@@ -1,9 +1,12 @@
-"""Estimates of how much memory training takes, in bytes."""
+"""Estimates of how much memory training, its rollouts and its evals take, in bytes."""
 
 from torch import nn
 
+from outlast.devices.base import Hardware
 from outlast.devices.hardware import DTYPES
-from outlast.job.resolved import ModelSpec
+from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
+from outlast.inference.batch_memory import GenerationCosts
+from outlast.job.resolved import ModelJob, ModelSpec
 from outlast.job.settings.training import Train
 from outlast.kernels.backends import Backend
 from outlast.models.loading.placement import NF4_BYTES
@@ -14,6 +17,8 @@ from outlast.training.optim.optimizer import OPTIMIZERS
 PROCESS_BYTES = 600 * 2**20
 """What any process takes: Python with torch and transformers, or on a GPU the driver's and libraries' workspaces."""
 FP32_BYTES = 4
+# What an eval holds for each logit of its longest example.
+_SCORING_BYTES_PER_LOGIT = 12
 
 
 def optimizer_values_per_weight(train: Train, spec: ModelSpec, sizes: ModelSizes) -> float:
@@ -112,3 +117,30 @@ def activation_bytes(
     # On a GPU these two take turns in the same memory. malloc seldom has the one's memory at hand for the other.
     passing = max(backward_of_one_block, logits) if on_gpu else backward_of_one_block + logits
     return int(sizes.layers * kept_per_block + passing)
+
+
+def rollout_bytes(sequence_bytes: int, answers: int, hardware: Hardware, room: float) -> int:
+    """Return the memory for a batch of a rank's `answers` in a step: all of them, halved until they fit in `room`."""
+    rows = min(answers, hardware.generation_batch_rows) if hardware.is_gpu else answers
+    while rows > 1 and rows * sequence_bytes > room:
+        rows //= 2
+    return int(min(rows * sequence_bytes, hardware.generation_batch_bytes))
+
+
+def eval_batch_bytes(
+    job: ModelJob, sizes: ModelSizes, costs: GenerationCosts, longest_example: int, hardware: Hardware, budget: int
+) -> int:
+    """Return the most that one batch of any eval holds beside the model. `budget` is what generating may take.
+
+    An eval's prompts are taken to be as long as the longest training example.
+    """
+    batches = [_SCORING_BYTES_PER_LOGIT * longest_example * sizes.vocab_size]
+    for settings in job.model_evals.values():
+        if settings.type == "generate":
+            sequence = costs.sequence_bytes(longest_example, settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS)
+            rows = settings.batch_size or max(1, min(budget // sequence, hardware.generation_batch_rows))
+            prompts = len(settings.prompts) if settings.prompts else settings.limit
+            batches.append(sequence * min(rows, prompts * settings.samples if prompts else rows))
+        elif settings.type == "icl" and settings.icl_task_type == "generation_task_with_answers":
+            batches.append(budget)
+    return max(batches)

@@ -1,6 +1,7 @@
 """The `BatchSource` whose samples are the model's own answers.
 
-The answers follow from the weights, the seed and the step, so a checkpoint needs to hold nothing of them.
+The answers follow from the weights, the seed and the step, so a checkpoint needs to hold nothing of them. Their last
+bits may also depend on how many are generated at once, so the run records each step from which that number was lowered.
 """
 
 import time
@@ -13,8 +14,10 @@ from torch import Tensor
 from outlast.context import Checkpoint, Context
 from outlast.data.prompting.prompts import Prompt
 from outlast.data.sampling.batches import Batch
+from outlast.inference.responses import Response
 from outlast.inference.sampler import Sampler
 from outlast.job.settings.matches import LEARNING_STEPS
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.storage.records import Json
 from outlast.training.batch_source import StepSamples
 from outlast.training.rl.advantages import Group, batch_of_groups
@@ -44,6 +47,7 @@ class RolloutSource:
         self._skip_truncated = skip_truncated
         self._keep_zero_advantages = keep_zero_advantages
         self._learning_steps = _learning_steps_at(ctx.checkpoint)
+        self._batch_limits = RunMetadata.load(ctx.facts).rollout_batch_limits
 
     def prepare(self, positions: range) -> dict[str, Tensor]:
         return {}
@@ -70,14 +74,31 @@ class RolloutSource:
         """
         places = range(self._ctx.rank, len(prompts), self._ctx.world_size)
         own_prompts = [prompts[place] for place in places]
-        seeds = [(self._ctx.seed, step, place) for place in places]
+        seeds: list[tuple[int, ...]] = [(self._ctx.seed, step, place) for place in places]
         began = time.monotonic()
-        responses_by_prompt = self._environment.generate(self._sampler, own_prompts, seeds)
+        responses_by_prompt = self._generate(step, own_prompts, seeds)
         seconds = time.monotonic() - began
         rollouts = []
         for prompt, responses in zip(own_prompts, responses_by_prompt, strict=True):
             rollouts.append([self._environment.score(prompt, response) for response in responses])
         return rollouts, seconds
+
+    def _generate(self, step: int, prompts: list[Prompt], seeds: list[tuple[int, ...]]) -> list[list[Response]]:
+        """Return the answers to this rank's prompts, batched as any later attempt will batch them at this step.
+
+        If a rank runs out of memory, its sampler goes on with smaller batches, which a resume could not repeat. So that
+        size is recorded for all ranks from this step on, and the step's answers are generated again with it.
+        """
+        while True:
+            limit = min((size for first_step, size in self._batch_limits if first_step <= step), default=None)
+            self._sampler.max_batch_size = limit
+            responses = self._environment.generate(self._sampler, prompts, seeds)
+            sizes = [self._ctx.broadcast(self._sampler.max_batch_size, rank) for rank in range(self._ctx.world_size)]
+            lowered = [size for size in sizes if size and size != limit]
+            if not lowered:
+                return responses
+            self._batch_limits = [*self._batch_limits, [step, min(lowered)]]
+            self._ctx.record(rollout_batch_limits=self._batch_limits)
 
     def _gather(self, prompts: list[Prompt], own_rollouts: list[list[Rollout]]) -> list[Group]:
         """Exchange the ranks' answers, and return the group of every prompt, in the order of the prompts."""
