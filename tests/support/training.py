@@ -36,6 +36,7 @@ def small_job(model, rows, /, **sections):
         "data": {"train": str(rows), "validation": 0, "chat_template": "none"},
         "train": {"precision": "fp32"},
         "exports": {},
+        "drift": False,
     }
     return job | {name: job[name] | value if name in job else value for name, value in sections.items()}
 

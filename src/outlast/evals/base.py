@@ -11,7 +11,7 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from outlast.devices.base import Device
 from outlast.grading.results import EvalResult
 from outlast.job.directions import Mode
-from outlast.job.resolved import DataSpec
+from outlast.job.resolved import DataSpec, ModelSpec
 
 
 class Scorer(Protocol):
@@ -40,6 +40,8 @@ class Scorer(Protocol):
 class EvalInputs:
     """What an eval may need to know about its job and the job's model, apart from the weights."""
 
+    model: ModelSpec
+    """The model that the job starts from."""
     data: DataSpec
     tokenizer: PreTrainedTokenizerBase
     config: PretrainedConfig

@@ -12,6 +12,7 @@ from outlast.devices.base import Device
 from outlast.devices.hardware import eval_precision
 from outlast.errors import InputError, OutlastError
 from outlast.evals.base import EvalInputs, PreparedEval
+from outlast.evals.drift import PreparedDrift
 from outlast.evals.gauntlet import PreparedGauntlet
 from outlast.evals.generate import PreparedGenerate
 from outlast.evals.harness import PreparedHarness
@@ -31,6 +32,7 @@ EVALS: dict[str, Callable[[Any, EvalInputs, str, Any], PreparedEval]] = {
     "icl": prepare_icl,
     "gauntlet": PreparedGauntlet,
     "generate": PreparedGenerate,
+    "drift": PreparedDrift,
     "harness": PreparedHarness,
 }
 """For each type of eval, what prepares it from its settings, the job's inputs, its key in the job and any snapshot."""

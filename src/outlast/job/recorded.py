@@ -23,13 +23,15 @@ def without_bulky_settings(recorded: Json) -> Json:
 def as_continued(job: "Job", recorded: Json) -> "Job":
     """Return the job that continues the run whose settings are `recorded`.
 
-    Beyond what `as_recorded` keeps, it takes the run's choices about its data, which a branch makes anew.
+    Beyond what `as_recorded` keeps, it takes the run's choices about its data and its learning rate.
     """
     recorded_data = type(job.data).model_validate(recorded["data"])
     kept: dict[str, Any] = {"split": recorded_data.split, "ignore": job.data.ignore or recorded_data.ignore}
     if not job.data.seq_len:  # The default depended on the memory of the first machine.
         kept["seq_len"] = recorded_data.seq_len
         kept["window"] = job.data.window or recorded_data.window
+    if job.train.lr == "auto":  # A branch has recorded its parent's rate.
+        job = job.changed(train={"lr": recorded["train"]["lr"]})
     return as_recorded(job.changed(data=kept), recorded)
 
 

@@ -51,7 +51,8 @@ class PlannedTrain(Train):
 
     duration: Cadence
     batch_size: int
-    lr: float
+    lr: float | Literal["auto"]
+    """The ranks replace `auto` with a number before their first step."""
 
 
 class ModelJob(Job):

@@ -15,6 +15,7 @@ from outlast.storage.cache import repairs
 from outlast.training.batch_source import BatchSource
 from outlast.training.data_position import DataPosition, UpgradeProgress, progress_to_save, resumes_on_same_examples
 from outlast.training.learner import Learner
+from outlast.training.lr_search import settle_lr
 from outlast.training.optim.optimizer import Optimizer
 from outlast.training.optim.schedule import Schedule, TrainState
 from outlast.training.setup import load_same_data, make_batch_source, make_learner, settle_schedule, starting_point
@@ -99,11 +100,12 @@ def _set_up(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -
         source = make_batch_source(ctx, job, tokenizer, data, learner)
     position, schedule, schedule_warnings = settle_schedule(ctx, job, data, start, learner, source)
     warnings.add(*schedule_warnings)
+    examples_left = schedule.examples - start.progress.examples
+    source_state = source.prepare(range(start.progress.position, start.progress.position + examples_left))
+    schedule = settle_lr(ctx, job, schedule, data, learner, source)
     optimizer = Optimizer(learner.strategy.weights, job.train, ctx.device, learner.plan.precision)
 
-    state: dict[str, object] = {"model": learner.strategy.weights, "optimizer": optimizer.state}
-    examples_left = schedule.examples - start.progress.examples
-    state |= source.prepare(range(start.progress.position, start.progress.position + examples_left))
+    state: dict[str, object] = {"model": learner.strategy.weights, "optimizer": optimizer.state, **source_state}
     if optimizer.loss_scale:
         state["loss_scale"] = optimizer.loss_scale.state
     guard = None

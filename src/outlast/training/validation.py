@@ -44,7 +44,7 @@ def evaluator_of(
     tokenizer = tokenizer or load_tokenizer(job.model_spec)
     config = config or load_config(job.model_spec, tokenizer)
     make_scorer = partial(ObjectiveScorer, job, tokenizer)
-    inputs = EvalInputs(data_spec(job), tokenizer, config, make_scorer, job.workdir, job.places)
+    inputs = EvalInputs(job.model_spec, data_spec(job), tokenizer, config, make_scorer, job.workdir, job.places)
     return Evaluator(job.model_evals, job.model_spec, inputs, keys)
 
 
@@ -72,7 +72,7 @@ def check_scoring_fits(
         raise InputError(
             f"Eval {name} could not score this model, which does not fit on {counted(fewest_gpus, 'GPU')} of "
             f"{gpu_bytes / 1e9:.0f} GB. Give each node more GPUs, or the eval more with evals.{name}.compute.gpus; or "
-            "remove it (for val, set data.validation=0).",
+            "remove it (for val, set data.validation=0; for drift, drift=false).",
             f"evals.{name}",
         )
 

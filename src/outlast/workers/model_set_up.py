@@ -14,6 +14,7 @@ from outlast.exports.quantize.calibration import calibration_file_digest
 from outlast.job.directions import with_direction
 from outlast.job.identity import work_keys
 from outlast.job.resolved import TrainingJob
+from outlast.job.settings.evals import DriftEval
 from outlast.job.settings.job import Job
 from outlast.migration.checkpoints import upgrade_progress
 from outlast.migration.models import with_recorded_model
@@ -62,8 +63,10 @@ def plan_branch(plan: Plan, parent: Checkpoint, facts: Json) -> tuple[int | None
 
 def _prepare_new_run(job: Job, parent: RunReader | None) -> tuple[Resolved, Plan]:
     """Resolve the job of a run that has not begun, which is a branch if it has a `parent`."""
+    job = _with_default_drift_eval(job)
     if parent:
         job = with_recorded_model(job, parent.read_state())
+        job = _with_parents_lr(job, parent)
     origin = parent or _run_of_pretrained_model(job)
     if origin:  # The split is chosen anew, so that it holds out nothing that the earlier run trained on.
         job = job.changed(data={"split": None})
@@ -78,6 +81,8 @@ def _prepare_continued_run(job: Job, run: RunReader) -> tuple[Resolved, Plan]:
     state = run.read_state()
     origin = origin_of_run(state)
     job = with_recorded_values(job, state)
+    if "drift" in state.job["evals"]:
+        job = _with_default_drift_eval(job)
     ancestors = ancestors_from(origin)
     plan = plan_training(job, ancestors, state.metadata.first_examples or state.facts.get("examples"))
     is_still_at_branch = bool(state.parent) and not any(checkpoint.attempt for checkpoint in state.stored)
@@ -119,6 +124,23 @@ def _resolve(plan: Plan, parent: RunReader | None, ancestors: Ancestors | None) 
         plan.warnings + branch_warnings + eval_warnings + warnings,
         b64encode(prompts_file).decode(),
     )
+
+
+def _with_default_drift_eval(job: Job) -> Job:
+    """Return the job with a `drift` eval, if it trains a pretrained model and has not said otherwise."""
+    trains_pretrained_model = job.trains and job.model and job.model.pretrained
+    has_one = "drift" in job.evals or any(spec.type == "drift" for spec in job.evals.values())
+    if has_one or not (job.drift and trains_pretrained_model):
+        return job
+    return job.model_copy(update={"evals": job.evals | {"drift": DriftEval(type="drift")}})
+
+
+def _with_parents_lr(job: Job, parent: RunReader) -> Job:
+    """Return a branch's job with its parent's rate for `auto`, since trials begin at the starting weights."""
+    if job.train.lr != "auto":
+        return job
+    search = parent.read_state().metadata.lr_search
+    return job.changed(train={"lr": search["lr"] if search else parent.settings["train"]["lr"]})
 
 
 def _run_of_pretrained_model(job: Job) -> RunReader | None:

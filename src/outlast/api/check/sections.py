@@ -248,7 +248,8 @@ def _training_lines(report: Json) -> Iterator[Line]:
     duration = steps if train["duration"].endswith("steps") else f"{train['duration']}: {steps}"
     yield "duration", setting("duration", duration)
     yield "batch size", setting("batch_size", f"{train['batch_size']:,}")
-    yield "learning rate", setting("lr", f"{train['lr']:g}")
+    lr = train["lr"]
+    yield "learning rate", setting("lr", "auto: a few are tried first" if lr == "auto" else f"{lr:g}")
     yield "schedule", f"{train['optimizer']}, warm-up of {train['warmup']}, then {train['schedule']}"
     yield from _machine_lines(report["machine"])
 

@@ -89,7 +89,8 @@ class _Follower:
                 self._last_result = event["text"]
             affects_exactness = len(state.changes) != changes_seen
             changes_seen = len(state.changes)
-            if affects_exactness or event["kind"] in _SHOWN_EVENTS:
+            chose_lr = event["kind"] == "FactsRecorded" and "lr_search" in event["fields"]["facts"]
+            if affects_exactness or chose_lr or event["kind"] in _SHOWN_EVENTS:
                 self._display.run_event(event["text"])
 
     def _show_loop_output(self, state: RunState) -> None:

@@ -47,6 +47,7 @@ def _score_other_model(job: Job, model: str, warn: Callable[[str], None]) -> dic
     tokenizer = load_tokenizer(job_spec.for_other_model(str(folder)) if has_own_tokenizer else scored_spec)
     # A job that trains keeps its own model for planning, which fixes the held-out rows, their length and the objective.
     if not job.trains:
+        _refuse_drift_evals(job)
         job = job.changed(model={key: getattr(scored_spec, key) for key in Model.model_fields})
     planned = _planned(job)
     compares_models = objective_of(planned).compares_models
@@ -58,6 +59,14 @@ def _score_other_model(job: Job, model: str, warn: Callable[[str], None]) -> dic
         warn(warning)
     load = partial(load_folder, planned.model_spec, folder, tokenizer)
     return evaluator.score(planned.model_evals, load, default_device())
+
+
+def _refuse_drift_evals(job: Job) -> None:
+    """Raise InputError for a `drift` eval, which would compare the scored model with itself."""
+    for name, spec in job.evals.items():
+        if spec.type == "drift":
+            cause = f"evals.{name} compares a model with the one that its training started from"
+            raise InputError(f"{cause}. Score it with the job that trained it.", f"evals.{name}")
 
 
 def _planned(job: Job) -> ModelJob:

@@ -142,6 +142,15 @@ class GenerateEval(Eval):
         return self
 
 
+class DriftEval(Eval):
+    type: Literal["drift"]
+    """Measures how far the model has moved from its start on general questions, and stores a few of its answers."""
+    prompts: Texts | None = None
+    """Your own questions, in place of the 24 that come with outlast."""
+    baseline: bool = False
+    """Whether to score the pretrained model too, which cannot differ from itself."""
+
+
 class HarnessEval(Eval):
     type: Literal["harness"]
     """Runs tasks of lm-evaluation-harness, which needs the `harness` extra."""
@@ -175,7 +184,7 @@ def _icl_with_tasks_as_gauntlet(given: Any) -> Any:
     return given
 
 
-ModelEval = LossEval | IclEval | GauntletEval | GenerateEval | HarnessEval
+ModelEval = LossEval | IclEval | GauntletEval | GenerateEval | DriftEval | HarnessEval
 """The evals that score a model, and not a checkpoint's files."""
 AnyEval = Annotated[
     ModelEval | PythonEval | CommandEval, Field(discriminator="type"), BeforeValidator(_icl_with_tasks_as_gauntlet)

@@ -65,6 +65,8 @@ class Job(Section):
     evals: dict[Name, AnyEval] = {}
     """The evals to run, each under a name. A job with validation rows also gets `val: {type: loss, every: 25%}`. If it
     trains on rewards, `val` is the reward of greedy answers instead."""
+    drift: bool = True
+    """Whether a job that trains a pretrained model also gets the eval `drift: {type: drift}`."""
     best: Best | None = None
     """How to choose the best checkpoint, which is the one exported. Without this, the last one is exported."""
     exports: dict[Name, Export] = {}

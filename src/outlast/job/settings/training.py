@@ -263,8 +263,9 @@ class LoopSettings(Section):
     from the data."""
     batch_size: PositiveInt | None = None
     """Examples (for running text, windows) in one optimizer step, over all ranks. By default set from the data."""
-    lr: PositiveFloat | None = None
-    """The peak learning rate. By default set from the objective and from which weights are trained."""
+    lr: PositiveFloat | Literal["auto"] | None = None
+    """The peak learning rate. By default set from the objective and from which weights are trained. `auto`
+    [tries a few rates](training.md#finding-the-learning-rate) around that default."""
     precision: Precision = "auto"
     """What matmuls are computed in. Trained weights, their gradients and optimizer state are always fp32."""
     optimizer: Literal["adamw", "muon", "sgd", "auto"] = "adamw"

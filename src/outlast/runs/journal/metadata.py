@@ -28,6 +28,8 @@ class RunMetadata(Message):
     prepare_seconds: float = 0
     """How long set-up took before the first attempt."""
     step_seconds: float | None = None
+    lr_search: Json | None = None
+    """What `train.lr: auto` found: the chosen `lr`, the `steps` of a trial, and the `lr` and `loss` of all `trials`."""
     tuned_for: str | None = None
     """The device, precision and parallelism for which the recorded execution plan was chosen."""
     evals_fit: bool | None = None

@@ -5,7 +5,7 @@ from outlast.runs.journal.entries import Entry, Work
 from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, SPIKE_PREFIX
 from outlast.runs.journal.state import RunState
 from outlast.storage.records import Json
-from outlast.text import counted, metrics_text
+from outlast.text import counted, metrics_text, number_text
 
 
 def describe(entry: Entry, before: RunState) -> str:
@@ -56,6 +56,13 @@ def change_text(name: str, old: object, new: object) -> str:
     return f"{name} changed from {old} to {new}: the rows stay the same, the last bits may not"
 
 
+def _lr_search_text(search: Json) -> str:
+    """Describe the rate that `train.lr: auto` chose, and the loss of each that it tried."""
+    trials = ", ".join(f"{number_text(trial['loss'])} at {trial['lr']:g}" for trial in search["trials"])
+    length = counted(search["steps"], "step")
+    return f"chose the learning rate {search['lr']:g}; trials of {length} gave a loss of {trials}"
+
+
 def _facts_text(facts: Json, before: RunState) -> str:
     """Describe the changes to exactness and the loss spikes among newly recorded facts, or else list their names."""
     sentences = []
@@ -67,6 +74,8 @@ def _facts_text(facts: Json, before: RunState) -> str:
         if name.startswith(SPIKE_PREFIX) and before.job["model"]:
             rows = f" Rows: {', '.join(spike['rows'])}" if spike["rows"] else ""
             sentences.append(spike["message"] + rows)
+    if "lr_search" in facts:
+        sentences.append(_lr_search_text(facts["lr_search"]))
     return "; ".join(sentences) or f"recorded {', '.join(facts)}"
 
 

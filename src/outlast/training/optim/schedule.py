@@ -48,6 +48,12 @@ class Schedule:
     """In a branch from the stable phase of a `wsd` run, the step of the branch. The rate is at its peak until then."""
 
     @property
+    def peak_lr(self) -> float:
+        """The highest rate of the run."""
+        assert self.train.lr != "auto", "the rate has not been settled"
+        return self.train.lr
+
+    @property
     def stable_until(self) -> int:
         """The last step that a `wsd` run takes at the peak rate."""
         return max(self.steps * 4 // 5, self.held_until or self.warmup_steps)
@@ -71,13 +77,13 @@ class Schedule:
         if self.held_until:
             return self._decayed(max(step - self.stable_until, 0) / max(self.steps - self.stable_until, 1))
         if step <= self.warmup_steps:
-            return self.train.lr * step / self.warmup_steps
+            return self.peak_lr * step / self.warmup_steps
         # With no warm-up the peak is step 1, as it is with a warm-up of one step.
         peak_step = max(self.warmup_steps, 1)
         share_done = (step - peak_step) / max(self.steps - peak_step, 1)
         match self.train.schedule:
             case "constant":
-                return self.train.lr
+                return self.peak_lr
             case "cosine":
                 height = (1 + math.cos(math.pi * share_done)) / 2
             case "linear":
@@ -88,7 +94,7 @@ class Schedule:
 
     def _decayed(self, share: float) -> float:
         """Return the learning rate that lies `share` of the way from the peak rate down to the final rate."""
-        return self.train.lr * (1 - (1 - self.train.final_lr_ratio) * share)
+        return self.peak_lr * (1 - (1 - self.train.final_lr_ratio) * share)
 
 
 def is_timed(train: PlannedTrain) -> bool:

@@ -36,6 +36,9 @@ def check_objective(job: TrainingJob, tokenizer: PreTrainedTokenizerBase, data: 
         check_teacher(frozen_models(job)[TEACHER_KEY], tokenizer)
     if objective.on_policy:
         require_prompts(data)
+        if job.train.lr == "auto":
+            cause = f"auto compares the losses of a few steps, which say nothing of how well {name} learns."
+            raise InputError(f"{cause} Give a number, or try several with outlast sweep.", "train.lr")
         if job.model_spec.is_sharded:
             fix = "Use ddp, with model.lora if need be."
             raise InputError(f"each rank generates with a whole model. {fix}", "compute.parallelism")

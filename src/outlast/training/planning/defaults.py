@@ -2,7 +2,7 @@
 
 import math
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from outlast.data.sampling.training_data import TrainingData, training_sources
 from outlast.data.tokenize.tokenizer_corpus import learn_merges
@@ -19,7 +19,7 @@ from outlast.training.objectives import OBJECTIVES, data_spec, objective_name
 from outlast.training.optim.optimizer import OPTIMIZERS
 from outlast.training.planning.template_warnings import untrained_tokens
 
-DEFAULT_LR_WIDTH = 2048
+_DEFAULT_LR_WIDTH = 2048
 """The width of model that the default learning rates are for. Narrower models need higher rates."""
 _FROM_SCRATCH_LR = 5e-4
 
@@ -83,28 +83,35 @@ def with_flops_as_tokens(job: ModelJob, flops_per_token: int) -> ModelJob:
     return job.model_copy(update={"evals": evals})
 
 
-def with_training_defaults(job: ModelJob, has_pairs: bool, examples: int, width: int) -> TrainingJob:
+def with_training_defaults(job: ModelJob, has_pairs: bool, examples: int, config: PretrainedConfig) -> TrainingJob:
     """Return `job` with its objective, duration, batch size and learning rate filled in where it gives none.
 
-    `examples` is the size of an epoch, and `width` the model's hidden size.
+    `examples` is the size of an epoch.
     """
     name = objective_name(job, has_pairs)
     defaults = OBJECTIVES[name].defaults
     batch_size, epochs = _batch_size_and_epochs(examples)
+    chosen = {
+        "objective": name,
+        "duration": job.train.duration or Duration(min(epochs, defaults.max_epochs), "epochs"),
+        "batch_size": job.train.batch_size or min(batch_size, examples, defaults.max_batch_size),
+        "lr": job.train.lr or default_lr(job, name, config),
+    }
+    return TrainingJob.of(job.changed(train=chosen))
+
+
+def default_lr(job: ModelJob, objective: str, config: PretrainedConfig) -> float:
+    """Return the learning rate that suits an objective, the job's optimizer and trained weights, and the model."""
+    defaults = OBJECTIVES[objective].defaults
     if not job.model.pretrained:
         lr = _FROM_SCRATCH_LR
     elif job.model.lora:
         lr = defaults.lora_lr
     else:
         lr = defaults.full_lr
-    lr *= math.sqrt(DEFAULT_LR_WIDTH / width) * OPTIMIZERS[job.train.optimizer].lr_scale
-    chosen = {
-        "objective": name,
-        "duration": job.train.duration or Duration(min(epochs, defaults.max_epochs), "epochs"),
-        "batch_size": job.train.batch_size or min(batch_size, examples, defaults.max_batch_size),
-        "lr": job.train.lr or float(f"{lr:.2g}"),
-    }
-    return TrainingJob.of(job.changed(train=chosen))
+    width = getattr(config.get_text_config(), "hidden_size", _DEFAULT_LR_WIDTH)
+    lr *= math.sqrt(_DEFAULT_LR_WIDTH / width) * OPTIMIZERS[job.train.optimizer].lr_scale
+    return float(f"{lr:.2g}")
 
 
 def _batch_size_and_epochs(examples: int) -> tuple[int, int]:

@@ -69,8 +69,7 @@ def plan_training(given: Job, ancestors: Ancestors | None = None, first_examples
         sizes = model_sizes(job.model_spec, tokenizer)  # The tokens' embeddings are trained weights too.
         facts["trained_parameters"] = sizes.trained_parameters
     job = defaults.with_flops_as_tokens(job, sizes.flops_per_token).changed(data={"split": data.splits})
-    width = getattr(text_config, "hidden_size", defaults.DEFAULT_LR_WIDTH)
-    job = defaults.with_training_defaults(job, data.kind == "preference", first_examples or data.epoch, width)
+    job = defaults.with_training_defaults(job, data.kind == "preference", first_examples or data.epoch, config)
 
     checks.check_objective(job, tokenizer, data)
     warnings = list(data.warnings)
