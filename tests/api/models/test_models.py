@@ -37,6 +37,7 @@ def project(tmp_path_factory, spawner):
     rows = [{"query": words(generator), "choices": [words(generator) for _ in "abc"], "gold": 0} for _ in range(12)]
     job = {
         "model": {"pretrained": lively_model(folder / "base"), "lora": {}},
+        "drift": False,
         "data": {"train": uneven_rows(folder / "rows.jsonl", 12), "validation": 0.25},
         "train": {"duration": "8steps", "lr": 0.03, "precision": "fp32"},
         "checkpoint": {"every": "4steps"},
