@@ -1,5 +1,6 @@
 """Every backend gives the loss and the gradients of transformers' own forward pass."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from outlast.kernels import plain
 from outlast.kernels.backends import backend_for_job
 from outlast.kernels.cpu import losses
 from outlast.kernels.cpu.projections import DropoutMask
+from outlast.kernels.cuda.compiler import warming_up
 from outlast.kernels.forward import Forward
 from outlast.models.families import FAMILIES, WITH_TOWERS
 from outlast.models.sample import Sample
@@ -328,8 +330,8 @@ def test_the_compiled_layers_of_a_gpu_give_stock_gradients_on_a_cpu(backend, che
     stock, model = (random_model("qwen3", lora={}) for _ in range(2))
     forward = Forward(model, "fp32", "packed", checkpointing)
     forward.runner.compile()
-    for stance, rows in (("default", random_rows(250, 230, 33)), ("fail_on_recompile", random_rows(241, 199, 70))):
-        with torch.compiler.set_stance(stance):
+    for phase, rows in ((warming_up(513), random_rows(250, 230, 33)), (nullcontext(), random_rows(241, 199, 70))):
+        with phase:
             found = gradients(model, forward.summed_loss(rows))
         assert_same_gradients(found, gradients(stock, stock_losses(stock, rows).sum()))
     frames = torch._dynamo.utils.counters["frames"]

@@ -10,10 +10,11 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from pathlib import Path
 
 from outlast.api.display import Display, is_in_notebook
+from outlast.runs.journal.fallbacks import Fallback
 from outlast.system.progress import reported_to
 from outlast.text import strip_control_characters
 
@@ -50,6 +51,7 @@ def in_callers_process(display: Display) -> Iterator[None]:
         stack.enter_context(_restoring_loggers())
         stack.enter_context(_restoring_rng_state())
         stack.enter_context(_default_torch_modes())
+        stack.enter_context(_kernels_of_a_worker())
         stack.enter_context(_restoring_progress_bars())
         yield
 
@@ -138,6 +140,14 @@ def _default_torch_modes() -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(default_dtype)
+
+
+def _kernels_of_a_worker() -> AbstractContextManager[None]:
+    """Return a context with the kernels that a run's evals use, except that it refuses no operation."""
+    from outlast.devices.hardware import default_device
+    from outlast.devices.reproducibility import dependable_kernels
+
+    return dependable_kernels(default_device(), "auto", [Fallback.DETERMINISM])
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Recognizing the errors of allocators and of libraries for collectives. Importing this module does not load torch."""
+"""Recognizing the errors of allocators, kernels and collectives. Importing this module does not load torch."""
 
 import errno
 import re
@@ -15,6 +15,7 @@ _PEER_LEFT = re.compile(
     r"Connection (closed|reset|was likely closed)|Broken pipe|Failed to recv|Read error"
     r"|NCCL (error|communicator was aborted)"
 )
+_NOT_DETERMINISTIC = re.compile(r"^(.+?) does not have a deterministic implementation", re.MULTILINE)
 _GPU_WORDS = re.compile("cuda|triton|gpu", re.IGNORECASE)
 
 
@@ -34,6 +35,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_lost_peer(error: BaseException) -> bool:
     """Return whether the error is how Gloo or NCCL says that another rank has gone away."""
     return isinstance(error, RuntimeError) and bool(_PEER_LEFT.search(str(error)))
+
+
+def nondeterministic_operation(error: BaseException) -> str | None:
+    """Return the name of the operation, if the error is torch's refusal to run one that has no deterministic kernel."""
+    refusal = _NOT_DETERMINISTIC.search(str(error))
+    return refusal[1] if refusal else None
 
 
 def mentions_gpu(error: BaseException) -> bool:

@@ -44,8 +44,9 @@ def as_recorded(job: "Job", recorded: Json) -> "Job":
         return job
     if job.compute.parallelism == "auto":
         job = job.changed(compute={"parallelism": recorded["compute"]["parallelism"]})
-    if job.train.optimizer == "auto":
-        job = job.changed(train={"optimizer": recorded["train"]["optimizer"]})
+    for name in ("optimizer", "deterministic"):
+        if getattr(job.train, name) == "auto":
+            job = job.changed(train={name: recorded["train"][name]})
     return job.changed(model=_recorded_model_settings(job, recorded["model"]))
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from outlast.devices.hardware import is_gpu
 from outlast.kernels.cpu.losses import chunk_size
-from outlast.kernels.cuda.kernels import compiled
+from outlast.kernels.cuda.compiler import compiled
 from outlast.kernels.runner import RunnerSettings
 from outlast.models.families import family_of
 

@@ -12,6 +12,7 @@ from outlast.devices.hardware import is_gpu
 from outlast.kernels.cpu.experts import experts_forwards
 from outlast.kernels.cpu.native import why_not_compiled
 from outlast.kernels.cuda import kernels as gpu
+from outlast.kernels.cuda.compiler import COMPILER, compile_norms_and_mlps
 from outlast.kernels.output_layer import OutputLayer
 from outlast.kernels.packing import Pack, packed_attention
 from outlast.kernels.runner import RoutedStates, Runner, RunnerSettings
@@ -36,7 +37,7 @@ class PackedRunner(Runner):
             self.gpu_kernels, self.warnings = gpu.working_kernels(model, settings.dtype, settings.device)
         if gpu.LIGER in self.gpu_kernels:
             gpu.use_liger(model)
-        if gpu.COMPILER in self.gpu_kernels:
+        if COMPILER in self.gpu_kernels:
             self.compile()
         self._checkpoint_layers(while_recomputing=self._taking_packs)
 
@@ -44,7 +45,7 @@ class PackedRunner(Runner):
         """Apply `torch.compile` to the loss, and to the norms and MLPs unless Liger has replaced them."""
         self._output_layer.compile()
         if gpu.LIGER not in self.gpu_kernels:
-            gpu.compile_norms_and_mlps(self.model)
+            compile_norms_and_mlps(self.model)
 
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
         pack = Pack.of(samples, self.settings.device, use_flash=gpu.FLASH in self.gpu_kernels)

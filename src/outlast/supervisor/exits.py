@@ -11,7 +11,7 @@ from outlast.runs.journal.messages import ExitReport
 SETTLE_SECONDS = 1.5
 """How long to wait for other ranks' reports after one whose cause may only be an effect of another rank's end."""
 
-_OWN_FAULTS = (Cause.INPUT, Cause.FATAL, Cause.DAMAGED, Cause.OUT_OF_MEMORY, Cause.ERROR)
+_OWN_FAULTS = (Cause.INPUT, Cause.FATAL, Cause.DAMAGED, Cause.FALLBACK, Cause.OUT_OF_MEMORY, Cause.ERROR)
 _POSSIBLE_EFFECTS = (Cause.HUNG, Cause.BUDGET, Cause.REWIND, Cause.SIGNAL, Cause.PEER)
 # The first of these that any rank shows explains the rest, because its peers fail once it has left. All of a rank's
 # own faults share one place.

@@ -252,7 +252,13 @@ class Supervisor:
             compute = None
             scoring = Scoring(work.name, work.step, state.keys, state.scores(work.step))
         ranks_memory = self._memory_left_to_ranks(has_own_gpu=bool(compute and compute.gpus))
-        self._write_task(entry.path, beside_ranks=bool(state.attempt), ranks_memory=ranks_memory, scoring=scoring)
+        self._write_task(
+            entry.path,
+            beside_ranks=bool(state.attempt),
+            ranks_memory=ranks_memory,
+            fallbacks=state.metadata.fallbacks_of(work.part),
+            scoring=scoring,
+        )
         label = f"{self._job.name}-{work.name}-step{work.step}"
         start_stage = partial(self._launcher.start_worker, entry.path, label=label, compute=compute)
         self._tries[entry.number] = TryWatch(self._store, entry.path, stages, start_stage, timeout.amount, self._clock)

@@ -9,6 +9,7 @@ from outlast.job.settings.job import Job
 from outlast.runs import ranking
 from outlast.runs.journal import entries
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, Outcome, TryEnded, Warned, Work
+from outlast.runs.journal.fallbacks import TRAINING, Fallback
 from outlast.runs.journal.messages import STOPPED, ExitReport, Progress
 from outlast.runs.journal.state import Attempt, RunState
 from outlast.storage.records import Json, fields_of
@@ -28,6 +29,7 @@ _OUTCOMES: dict[Cause, Outcome] = {
     Cause.BUDGET: "stopped",
     Cause.OVER_BUDGET: "stopped",
     Cause.REWIND: "stopped",
+    Cause.FALLBACK: "stopped",
     Cause.HUNG: "hung",
     Cause.LOST: "lost",
 }
@@ -64,6 +66,7 @@ def decide(state: RunState, job: Job, seen: Observations, now: float) -> Entry |
 def _decisions(state: RunState, job: Job, seen: Observations, now: float) -> Iterator[Entry]:
     """Yield the entries that are due, most urgent first. Only the first is taken, so each assumes none came before."""
     yield from _damaged_checkpoints(state, seen)
+    yield from _requested_fallbacks(state, seen)
     yield from _memory_conflicts(state, job, seen)
     if state.attempt:
         yield from _news_of_attempt(state, state.attempt, job, seen)
@@ -121,6 +124,26 @@ def _damaged_checkpoints(state: RunState, seen: Observations) -> Iterator[Entry]
         for checkpoint in state.checkpoints:
             if f"{report.damaged}/".startswith(f"{checkpoint.path}/"):
                 yield entries.CheckpointDamaged(checkpoint.step, report.message)
+
+
+def _requested_fallbacks(state: RunState, seen: Observations) -> Iterator[Entry]:
+    """Yield the entries for each fallback that the ranks or a try have asked for as they ended."""
+    reports = [(started.work.part, seen.tries.get(started.number)) for started in state.running]
+    for part, report in [(TRAINING, seen.attempt), *reports]:
+        if report and report.fallback:
+            yield from _fall_back(state, part, report.fallback, f"In {part.replace('/', ' ')}, {report.message}")
+
+
+def _fall_back(state: RunState, part: str, fallback: Fallback, warning: str) -> Iterator[Entry]:
+    """Yield a warning and then the fact that `part` does without `fallback`, unless the journal has them already."""
+    metadata = state.metadata
+    earlier = metadata.fallbacks_of(part)
+    if fallback in earlier:
+        return
+    topic = f"{part} without {fallback}"
+    if topic not in state.warnings:
+        yield Warned(topic, warning)
+    yield entries.FactsRecorded({"fallbacks": metadata.fallbacks | {part: [*earlier, fallback]}})
 
 
 def _memory_conflicts(state: RunState, job: Job, seen: Observations) -> Iterator[Entry]:
@@ -211,7 +234,7 @@ def _ended_tries(state: RunState, seen: Observations, cancel: bool) -> Iterator[
             yield TryEnded(started.number, "completed", True, "", report.scores, report.files)
         elif cancel or not state.is_current(work):
             yield TryEnded(started.number, "interrupted")
-        elif report and report.cause in (Cause.SIGNAL, Cause.KILLED, Cause.LOST):
+        elif report and report.cause in (Cause.SIGNAL, Cause.KILLED, Cause.LOST, Cause.FALLBACK):
             is_final = earlier_outcomes.count("interrupted") + 1 >= MAX_INTERRUPTED_TRIES
             yield TryEnded(started.number, "failed" if is_final else "interrupted", is_final, report.message)
         elif report:

@@ -6,13 +6,16 @@ from functools import partial
 from outlast.context import Checkpoint, Context
 from outlast.data.sampling.batches import Batch
 from outlast.data.sampling.training_data import TrainingData
-from outlast.devices.reproducibility import deterministic_kernels
+from outlast.devices.reproducibility import dependable_kernels
 from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob
 from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.runs.journal.fallbacks import TRAINING
 from outlast.runs.journal.messages import LOAD_MODEL, WAIT_FOR_DATA
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.storage.cache import repairs
 from outlast.training.batch_source import BatchSource
+from outlast.training.compiling import settle_gpu_kernels
 from outlast.training.data_position import DataPosition, UpgradeProgress, progress_to_save, resumes_on_same_examples
 from outlast.training.learner import Learner
 from outlast.training.lr_search import settle_lr
@@ -44,7 +47,8 @@ class _Attempt:
 
 def train(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -> None:
     """Train `job`, which `plan_training` has resolved, from `ctx.checkpoint` to its last step."""
-    with deterministic_kernels(job.train.deterministic):
+    fallbacks = RunMetadata.load(ctx.facts).fallbacks_of(TRAINING)
+    with dependable_kernels(ctx.device, job.train.deterministic, fallbacks):
         _take_steps(ctx, _set_up(ctx, job, upgrade_progress))
 
 
@@ -98,6 +102,7 @@ def _set_up(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -
     with ctx.phase(LOAD_MODEL):
         learner = make_learner(ctx, job, tokenizer, data, warnings)
         source = make_batch_source(ctx, job, tokenizer, data, learner)
+    settle_gpu_kernels(ctx, job.train, data.train, learner)
     position, schedule, schedule_warnings = settle_schedule(ctx, job, data, start, learner, source)
     warnings.add(*schedule_warnings)
     examples_left = schedule.examples - start.progress.examples

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from outlast.context import Context
 from outlast.data.sampling.batches import Batch
 from outlast.data.sampling.training_data import TrainingData, load_data
-from outlast.devices.hardware import DTYPES
+from outlast.devices.hardware import DTYPES, is_gpu
 from outlast.errors import InputError, OutlastError
 from outlast.inference.local import make_sampler
 from outlast.job.resolved import PlannedTrain, TrainingJob
@@ -99,7 +99,6 @@ def make_learner(
         draws=not ctx.checkpoint,
     )
     learner = learner_for(job, tokenizer, strategy, plan, ctx.device)
-    ctx.record(gpu_kernels=", ".join(learner.forward.gpu_kernels))
     warnings.add(*learner.forward.warnings)
     return learner
 
@@ -194,12 +193,18 @@ def _time_a_step(ctx: Context, train: PlannedTrain, data: TrainingData, learner:
             return True
         return ctx.broadcast(sum(times[1:]) < _TIMING_SECONDS and len(times) < _MAX_TIMED_STEPS)
 
-    while wants_more():
+    def seconds_of_step(position: int) -> float:
         began = time.perf_counter()
-        position = data.order.origin + len(times) * train.batch_size
         rows = Batch.of(data.train, data.indices(position, position + train.batch_size))
         metrics = learner.step(0, source.draw(0, rows).batch, optimizer, lr=0.0)
         metrics["skipped"].item()  # This waits until the device has finished the step.
-        times.append(time.perf_counter() - began)
-    # The first step also pays for allocating and compiling.
+        return time.perf_counter() - began
+
+    while wants_more():
+        position = data.order.origin + len(times) * train.batch_size
+        if times and is_gpu(ctx.device):
+            # A GPU's libraries build a kernel for each new kind of shape. Rows that come again bring none.
+            seconds_of_step(position)
+        times.append(seconds_of_step(position))
+    # The first step also pays for allocating.
     return statistics.mean(times[1:])

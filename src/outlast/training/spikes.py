@@ -27,7 +27,7 @@ from torch import Tensor
 from outlast.context import Context
 from outlast.data.inspect.report import place_of
 from outlast.data.sampling.training_data import TrainingData
-from outlast.devices.hardware import hardware_of
+from outlast.devices.reproducibility import are_kernels_repeatable
 from outlast.job.resolved import PlannedTrain
 from outlast.runs.journal.metadata import EXACT_RESUME_FACTS, SPIKE_PREFIX, SPIKE_REPLAY
 from outlast.storage.records import Json
@@ -159,9 +159,8 @@ class SpikeGuard:
         self._replay: Replay | None = ctx.facts.get(SPIKE_REPLAY)
         self._first_checksums: dict[int, Checksums] = {}
         """What each replayed step gave the first time. Empty where the same bits are not promised."""
-        has_repeatable_kernels = hardware_of(ctx.device).is_always_deterministic or train.deterministic
         # A reward function may answer otherwise the second time.
-        is_repeatable = has_repeatable_kernels and not train.rewards
+        is_repeatable = are_kernels_repeatable(ctx.device) and not train.rewards
         if self._replay and is_repeatable and self._replay["exactness"] == self._exactness():
             self._first_checksums = {step: Checksums(*checksums) for step, checksums in self._replay["trace"]}
 

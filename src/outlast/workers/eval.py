@@ -18,7 +18,7 @@ from outlast.runs.journal.entries import Cause, Score
 from outlast.runs.journal.messages import ExitReport
 from outlast.storage.store import to_json
 from outlast.workers.assignment import Assignment
-from outlast.workers.tries import Try, local_copy, store_score
+from outlast.workers.tries import Try, kernels_for, local_copy, store_score
 
 # What works on a model is imported only where it is needed: the user's own evals need not load transformers.
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def run_eval(assignment: Assignment) -> ExitReport:
         elif spec.type == "command":
             score = _as_score(name, _run_command(this_try, spec, stack))
         else:
+            stack.enter_context(kernels_for(assignment, this_try.device))
             score = store_score(assignment, name, _score_model(this_try, name, stack))
     return ExitReport(Cause.COMPLETED, scores={name: score})
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from outlast.devices.failures import is_lost_peer, is_out_of_memory
 from outlast.errors import DamagedError, InputError, MissingRankError, OutlastError, StorageError
 from outlast.runs.journal.entries import Cause
+from outlast.runs.journal.fallbacks import FallbackError
 from outlast.runs.journal.messages import ExitReport
 
 _MAX_MESSAGE_CHARS = 4000
@@ -32,6 +33,8 @@ def exit_report_for(error: BaseException, run_url: str, mask: Callable[[str], st
     message = mask(message)[:_MAX_MESSAGE_CHARS]
     if isinstance(error, DamagedError):
         return ExitReport(Cause.DAMAGED, message, damaged=error.location.removeprefix(f"{run_url}/"))
+    if isinstance(error, FallbackError):
+        return ExitReport(Cause.FALLBACK, message, fallback=error.fallback)
     if isinstance(error, InputError):
         return ExitReport(Cause.INPUT, message, key=error.key)
     return ExitReport(_cause_of(error), message)

@@ -14,7 +14,7 @@ from outlast.storage.hashed_files import put_bytes, put_folder, scratch_folder
 from outlast.training.validation import evaluator_of
 from outlast.workers.assignment import Assignment
 from outlast.workers.run_inputs import export_source_of, unchanged_inputs
-from outlast.workers.tries import Try, local_copy, set_up_process, store_score
+from outlast.workers.tries import Try, kernels_for, local_copy, set_up_process, store_score
 
 
 def run_export(assignment: Assignment) -> ExitReport:
@@ -23,7 +23,7 @@ def run_export(assignment: Assignment) -> ExitReport:
     name = this_try.work.name
     facts = RunMetadata.load(assignment.task.facts)
     with scratch_folder(assignment.store, assignment.path) as folder:
-        with this_try.model() as (job, weights):
+        with kernels_for(assignment, this_try.device), this_try.model() as (job, weights):
             write_export(export_source_of(job, None, weights, facts), job.exports[name], name, folder, this_try.device)
         files = put_folder(assignment.store, layout.exported(assignment.path), folder)
     return ExitReport(Cause.COMPLETED, files=files)
@@ -46,6 +46,7 @@ def run_score(assignment: Assignment) -> ExitReport:
     evals = {key: spec for key, spec in assignment.job.model_evals.items() if f"eval/{key}" in request.keys}
 
     with ExitStack() as stack:
+        stack.enter_context(kernels_for(assignment, device))
         if assignment.job.model:
             job = stack.enter_context(unchanged_inputs(ModelJob.of(assignment.job), content, evals))
         else:

@@ -11,6 +11,7 @@ import torch
 from outlast.checkpoint import rng_state
 from outlast.context import Checkpoint
 from outlast.devices.hardware import is_gpu
+from outlast.devices.reproducibility import dependable_kernels
 from outlast.errors import OutlastError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.evals import EvalCompute
@@ -51,6 +52,11 @@ def set_up_process(assignment: Assignment, eval_compute: EvalCompute | None = No
     rng_state.seed(assignment.job.seed)
     enter_workdir(assignment.job)
     return device
+
+
+def kernels_for(assignment: Assignment, device: torch.device) -> AbstractContextManager[None]:
+    """Return the context in which a try runs its model. The user's own evals run outside it."""
+    return dependable_kernels(device, assignment.job.train.deterministic, assignment.task.fallbacks)
 
 
 class Try:

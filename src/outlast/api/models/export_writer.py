@@ -15,6 +15,7 @@ from outlast.job.settings.evals import Export
 from outlast.launchers.process.spawner import Spawner
 from outlast.runs import layout
 from outlast.runs.journal.entries import Cause, Score
+from outlast.runs.journal.fallbacks import Fallback
 from outlast.runs.journal.messages import Scoring, Task
 from outlast.supervisor import single_tasks
 from outlast.system.scratch import folder_beside
@@ -45,7 +46,9 @@ def export_model(
     try:
         reference = _checkpoint_results(model, evaluator, eval_names, keys, stored)
         scoring = Scoring(name, model.step, keys, reference)
-        task = Task("export", job.model_dump(mode="json"), asdict(model.metadata), scoring=scoring)
+        settings = job.model_dump(mode="json")
+        # No supervisor would start the task again if torch refused one of its operations.
+        task = Task("export", settings, asdict(model.metadata), fallbacks=[Fallback.DETERMINISM], scoring=scoring)
         with folder_beside(target) as scratch:
             folder = scratch / layout.exported(single_tasks.TASK_FOLDER)
             folder.mkdir(parents=True)

@@ -11,6 +11,7 @@ from outlast.job.settings.columns import Columns, Encoding, Patterns
 from outlast.job.settings.matches import Rewards
 from outlast.job.settings.section import OneOrMore, Section, Texts, as_list
 
+Deterministic = bool | Literal["auto"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -293,8 +294,9 @@ class LoopSettings(Section):
     """Compute activations again in the backward pass. `auto` does so when memory needs it."""
     kernels: Literal["auto", "plain"] = "auto"
     """`plain` runs the model's own forward pass, in place of a faster [backend](../design/kernels.md)."""
-    deterministic: bool = False
-    """On CUDA, use only kernels that repeat bit for bit. On CPU they always do."""
+    deterministic: Deterministic = "auto"
+    """On CUDA, use only [kernels that repeat bit for bit](gpus.md#determinism). If an operation has none, `auto` warns
+    and lets it run, and `true` fails."""
     on_spike: Literal["ignore", "replay"] = "ignore"
     """`replay` [finds the cause of a spike](training.md#loss-spikes) in the loss or the gradient, and goes round it."""
 

@@ -1,9 +1,7 @@
 """On a GPU, existing kernels take the place of our own: torch's flash attention and compiler, and Liger's kernels."""
 
-import importlib.util
 from collections.abc import Callable
 from functools import partial
-from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -11,16 +9,15 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.utils import is_liger_kernel_available
 
+from outlast.kernels.cuda.compiler import COMPILER, is_compiler_available, try_compiler
 from outlast.kernels.failures import failure_of
 from outlast.models.families import family_of
 
 # Runs record these names.
 FLASH = "flash attention"
 LIGER = "Liger"
-COMPILER = "torch.compile"
 
 WIDEST_FLASH_HEAD = 256
-_Parameters = ParamSpec("_Parameters")
 
 
 def working_kernels(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> tuple[list[str], list[str]]:
@@ -46,9 +43,8 @@ def _suitable_kernels(
         trials[FLASH] = partial(_try_flash_attention, _head_width(config))
     if family.fuses and not family.has_experts and config.hidden_act == "silu" and is_liger_kernel_available():
         trials[LIGER] = partial(_try_liger, config.hidden_size)
-    # Compiling pays only over many steps. It picks kernels by timing them, so two processes may sum differently.
-    if model.training and importlib.util.find_spec("triton") and not torch.are_deterministic_algorithms_enabled():
-        trials[COMPILER] = _try_compiler
+    if model.training and is_compiler_available():  # Compiling pays only over many steps.
+        trials[COMPILER] = try_compiler
     return trials
 
 
@@ -72,13 +68,6 @@ def _try_liger(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
     x = torch.ones(16, width, dtype=dtype, device=device, requires_grad=True)
     return functional.liger_swiglu(LigerRMSNorm(width).to(device)(x), x.clone())
-
-
-def _try_compiler(dtype: torch.dtype, device: torch.device) -> Tensor:
-    def log_softmax(x: Tensor) -> Tensor:
-        return x.float().log_softmax(-1)
-
-    return torch.compile(log_softmax)(torch.ones(16, 64, dtype=dtype, device=device, requires_grad=True))
 
 
 def flash_attention(
@@ -116,26 +105,3 @@ def flash_attention(
 def use_liger(model: PreTrainedModel) -> None:
     """Replace the model's RMSNorm and SwiGLU layers with Liger's."""
     apply_liger_kernel(model, {"rms_norm": True, "swiglu": True, "rope": False, "fused_linear_cross_entropy": False})
-
-
-def compiled(function: Callable[_Parameters, Tensor]) -> Callable[_Parameters, Tensor]:
-    """Return `function` compiled for any number of tokens. Whatever cannot be compiled runs as it is."""
-    optimized = torch.compile(function, dynamic=True)
-
-    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Tensor:
-        with torch._dynamo.config.patch(suppress_errors=True):
-            return optimized(*args, **kwargs)
-
-    return call
-
-
-def compile_norms_and_mlps(model: PreTrainedModel) -> None:
-    """Compile the model's norms, and its MLPs unless they are in 4 bits. All layers of a kind share one graph.
-
-    Attention is left out, because the compiler would specialize it on the samples' lengths.
-    """
-    class_suffixes = ("RMSNorm",) if getattr(model, "is_loaded_in_4bit", False) else ("RMSNorm", "MLP")
-    for module in model.modules():
-        # The balancing loss hooks onto routers for each pass, and compiled code would not see a new hook.
-        if type(module).__name__.endswith(class_suffixes) and not hasattr(module, "experts"):
-            module.forward = compiled(module.forward)

@@ -25,6 +25,7 @@ class Cause(StrEnum):
     BUDGET = auto()
     OVER_BUDGET = auto()
     REWIND = auto()  # the loop asked to go back to its last checkpoint
+    FALLBACK = auto()  # the work is to start again without something that has failed
     KILLED = auto()
     LOST = auto()
     HUNG = auto()
@@ -201,6 +202,11 @@ class Work:
     def id(self) -> str:
         """The text under which the run's state keeps this work's result."""
         return f"{self.kind}/{self.name}/{self.key}/{self.step}/{self.of_export or ''}"
+
+    @property
+    def part(self) -> str:
+        """The name of the eval or export among all parts of the run, as in `eval/val`."""
+        return f"{self.kind}/{self.name}"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Files, Score
+from outlast.runs.journal.fallbacks import Fallback
 from outlast.storage.hashed_files import StoredFile
 from outlast.storage.records import Json, Message
 from outlast.system.signals import StoppedError
@@ -52,6 +53,8 @@ class Task(Message):
     """For a try: whether training is under way, in which case the worker takes only one core."""
     ranks_memory: int | None = None
     """For a try: the bytes of its GPU that the worker must leave to a rank. None when no rank will run on any GPU."""
+    fallbacks: list[Fallback] = field(default_factory=list)
+    """For a try: what its eval or export has to do without."""
     scoring: Scoring | None = None
     run: str | None = None
     """For set-up: the run that the job continues."""
@@ -141,6 +144,8 @@ class ExitReport(Message):
     """With `Cause.INPUT`, the setting at fault."""
     damaged: str = ""
     """With `Cause.DAMAGED`, the damaged file's path in the run folder."""
+    fallback: Fallback | None = None
+    """With `Cause.FALLBACK`, what the work has to do without from now on."""
     progress: Progress | None = None
     resolved: Resolved | None = None
     scores: dict[str, Score] = field(default_factory=dict)

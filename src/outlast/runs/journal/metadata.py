@@ -5,6 +5,7 @@ A user's loop records its own facts in the same journal entries, and they are ke
 
 from dataclasses import dataclass, field, fields
 
+from outlast.runs.journal.fallbacks import Fallback
 from outlast.storage.records import Json, Message
 
 
@@ -49,6 +50,12 @@ class RunMetadata(Message):
     """In the scratch run of `verify --replay`: the step at which to save and end."""
     trainers_start: str | None = None
     """The model that a `Trainer` starts from, or empty from scratch. If set, each checkpoint describes its model."""
+    fallbacks: dict[str, list[Fallback]] = field(default_factory=dict)
+    """What each part of the run goes on without. The parts are `training`, `eval/<name>` and `export/<name>`."""
+
+    def fallbacks_of(self, part: str) -> list[Fallback]:
+        """Return what one part of the run goes on without."""
+        return self.fallbacks.get(part, [])
 
 
 # While these facts stay the same, a resumed run repeats the bits of an undisturbed one.
