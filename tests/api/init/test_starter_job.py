@@ -170,7 +170,8 @@ def test_a_headerless_table_in_another_encoding_is_read_whole_from_another_folde
     (tmp_path / "far/away").mkdir(parents=True)
     (tmp_path / "link").symlink_to("far/away")
     text = write_job("rows.csv", "tiny", Path("link/new/job.yaml"), encoding="cp1252")
-    assert "one of: café, thé." in text and "seq_len" not in text and "on_bad_row" not in text
+    assert "spellings: [café]" in text
+    assert "system" not in text and "seq_len" not in text and "on_bad_row" not in text
     monkeypatch.chdir(tmp_path / "far/away/new")
     report = outlast.check("job.yaml", ["data.validation=0", "data.shuffle=false", "evals={}"], samples=20)
     rows = [sample["rows"][0]["pieces"] for sample in report["data"]["samples"]]

@@ -15,7 +15,6 @@ from outlast.job.loader import read_job
 from outlast.text import counted
 
 _MAX_BAD_SHARE = 0.1
-_MAX_OFFERED_LABELS = 20
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,6 @@ def guess_reading(path: str, options: ReadingOptions) -> tuple[Guess, Draft]:
     if data.encoding != "utf-8":
         draft["data.encoding"] = Setting(data.encoding)
     draft |= _column_settings(guessed.columns, options)
-    if 0 < len(guessed.labels) <= _MAX_OFFERED_LABELS and guessed.survey.lacks_system:
-        system_prompt = f"Answer with one of: {', '.join(guessed.labels)}."
-        draft["data.system"] = Setting(system_prompt, "so that the first score is fair")
     return guessed, draft | _bad_row_settings(guessed.survey, options.skip_bad_rows)
 
 

@@ -195,8 +195,6 @@ class Survey:
     """The kind of the first good row, which all other rows must have too."""
     first_format: str = ""
     """The dataset format of that row."""
-    lacks_system: bool = False
-    """Whether some conversation has no system turn."""
     with_calls: Conversation | None = None
     """The first conversation that calls a tool."""
     with_tools: Conversation | None = None
@@ -250,8 +248,6 @@ class Survey:
         if len(sides) > 1:
             return
         (conversation,) = sides
-        if conversation.messages[0]["role"] != "system":
-            self.lacks_system = True
         question = conversation.messages[conversation.learned_turns[-1] - 1]["content"]
         reply = conversation.last_reply
         answer = reply["content"].removeprefix(conversation.prefill)
