@@ -14,7 +14,6 @@ from outlast.data.prompting.prompts import Prompt, load_prompts, prompt_tokens, 
 from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.evals.base import EvalInputs, PreparedEval, digest_of
-from outlast.evals.loss import validation_files
 from outlast.grading import matches
 from outlast.grading.matches.base import ExactMatch, Match, Reference
 from outlast.grading.matches.function import FunctionMatch
@@ -88,7 +87,7 @@ class PreparedGenerate(PreparedEval):
         self.warnings = self._cramped_prompt_warnings() + self._snapshot.get("label_warnings", [])
         self.files = []
         if not spec.prompts:
-            self.files = spec.data or validation_files(inputs.data)
+            self.files = spec.data or inputs.data.paths_behind(spec.split)
 
     def snapshot(self) -> _Snapshot:
         return self._snapshot
@@ -246,7 +245,7 @@ def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
     if spec.prompts:
         all_prompts = _inline_prompts(spec.prompts, inputs, key)
     else:
-        all_prompts = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data")
+        all_prompts = load_prompts(spec.data, inputs.data, inputs.tokenizer, f"{key}.data", spec.split)
     prompts = _apply_limit(all_prompts, spec)
     needs_columns = isinstance(spec.match, Function) or bool(spec.rewards)
     rows = []

@@ -11,7 +11,7 @@ import xxhash
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.data.formats.origin import RowOrigin
-from outlast.data.sampling.training_data import load_data, load_examples
+from outlast.data.sampling.training_data import load_examples, load_held_out
 from outlast.data.tokenize.examples import Example, Examples, TextWindows
 from outlast.data.tokenize.loaded_source import SourcedExamples, length_warnings
 from outlast.devices.base import Device
@@ -20,6 +20,7 @@ from outlast.evals.base import EvalInputs, PreparedEval, digest_of
 from outlast.grading.results import EvalResult
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import LossEval
+from outlast.job.settings.training import SplitName
 from outlast.models.chat.byte_level import token_bytes
 from outlast.models.sample import Sample
 from outlast.stats import intervals
@@ -76,7 +77,7 @@ class PreparedLoss(PreparedEval):
         self._reports_bits_per_byte = self._is_text and bool(self._first_scorer.log_perplexity)
         self.metrics = self._metric_names()
         own_files = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
-        self.files = own_files or validation_files(inputs.data)
+        self.files = own_files or inputs.data.paths_behind(spec.split)
 
     def before_loading(self, precision: str, device: Device) -> None:
         for scorer in self._scorers.values():
@@ -157,19 +158,12 @@ def _exp(exponent: float) -> float:
     return math.inf if exponent > _MAX_EXPONENT else math.exp(exponent)
 
 
-def validation_files(data: DataSpec) -> list[str]:
-    """Return the files that a job's validation rows come from, which are the training files if a share is held out."""
-    if isinstance(data.validation, list):
-        return data.validation
-    return [source.path for source in data.train]
-
-
 def _load_example_sets(
     spec: LossEval, data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str
 ) -> dict[str, SourcedExamples]:
     """Load the eval's examples, keyed by the name under which each set's metrics appear. A lone set is named ""."""
     if not spec.data:
-        return {"": _load_validation_examples(data, tokenizer, key)}
+        return {"": _load_held_out(data, tokenizer, spec.split, key)}
     if isinstance(spec.data, dict):
         files = spec.data
     elif len(spec.data) == 1:
@@ -181,14 +175,10 @@ def _load_example_sets(
     return {name: load_examples([path], data, tokenizer, f"{key}.data") for name, path in files.items()}
 
 
-def _load_validation_examples(data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> SourcedExamples:
-    examples: SourcedExamples | None = None
-    if data.train:
-        examples = load_data(data, tokenizer).validation
-    elif isinstance(data.validation, list):
-        examples = load_examples(data.validation, data, tokenizer, "data.validation")
+def _load_held_out(data: DataSpec, tokenizer: PreTrainedTokenizerBase, split: SplitName, key: str) -> SourcedExamples:
+    examples = load_held_out(data, tokenizer, split)
     if not examples:
-        raise InputError(f"{key} has no rows to score. Give it data, or give the job data.validation.", key)
+        raise InputError(f"{key} has no rows to score. Give it data, or give the job data.{split}.", key)
     return examples
 
 

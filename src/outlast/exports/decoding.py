@@ -107,10 +107,7 @@ def _judges_answers(spec: GenerateEval, job: ModelJob) -> bool:
         return False
     if not spec.data and not job.train.rewards:
         return True  # validation rows can lack answers only in a job that learns from rewards
-    paths = spec.data or job.data.validation
-    if not isinstance(paths, list):
-        paths = [source.path for source in job.data.train]
-    return _any_row_has_answer(paths, job)
+    return _any_row_has_answer(spec.data or job.data.paths_behind(spec.split), job)
 
 
 def _any_row_has_answer(paths: list[str], job: ModelJob) -> bool:

@@ -17,6 +17,7 @@ _KEYS_BY_KIND: dict[PathKind, tuple[str, ...]] = {
         "data.train",
         "data.train.path",
         "data.validation",
+        "data.test",
         "evals.*.data",
         "evals.*.data.*",
         "exports.*.calibration",
@@ -32,11 +33,13 @@ _KEYS_BY_KIND: dict[PathKind, tuple[str, ...]] = {
         "evals.*.rewards.match.function",
     ),
 }
+_SHARE = r"[\d.]+(e-?\d+)? ?%?"
 # At these keys, text of this form is a keyword or a share, and not a path.
 _OTHER_VALUES = {
     "model.tokenizer": "bytes",
     "data.chat_template": "none",
-    "data.validation": r"[\d.]+(e-?\d+)? ?%?",
+    "data.validation": _SHARE,
+    "data.test": _SHARE,
     "exports.*.calibration": "none",
 }
 _HUB_NAMES: dict[PathKind, str] = {

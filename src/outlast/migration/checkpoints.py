@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from outlast.data.sampling.branches import Mix, Track, TrackedSource
-from outlast.data.sampling.order import Order, Stream
-from outlast.data.sampling.split import spaced_indices
+from outlast.data.sampling.order import Order, Stream, spaced_indices
 from outlast.data.sampling.training_data import TrainingData
 from outlast.storage.records import Json
 

@@ -75,7 +75,7 @@ def load_sources(job: ModelJob) -> JobSources:
 def _load_sources(job: ModelJob) -> JobSources:
     spec = data_spec(job)
     tokenizer = load_tokenizer(job.model_spec)
-    train, validation = prepare_data(spec, tokenizer)
+    train, validation, _ = prepare_data(spec, tokenizer)
     return JobSources(
         job,
         [as_examples(prepared, spec, tokenizer) for prepared in train],

@@ -278,14 +278,33 @@ def _startable_work(state: RunState, job: Job, seen: Observations, pending: list
 def _pending_work(state: RunState, job: Job, training_is_over: bool) -> Iterator[Work]:
     """Yield the evals and exports that are due and have no result yet, running or not. Exports wait for all evals."""
     pending_evals = [work for work in _due_evals(state, job, training_is_over) if work.id not in state.results]
+    if training_is_over and not pending_evals:
+        pending_evals = [work for work in _due_tests(state, job) if work.id not in state.results]
     if pending_evals:
         yield from pending_evals
     elif training_is_over:
         yield from _pending_exports(state, job)
 
 
+def _due_tests(state: RunState, job: Job) -> list[Work]:
+    """Return the evals of the test rows, on the start and on the checkpoint that all other scores have chosen."""
+    tests = {name: spec for name, spec in job.evals.items() if spec.on_test_rows}
+    if not job.trains:
+        return [state.work("eval", name, 0) for name in tests]
+    chosen = ranking.checkpoint_to_ship(state)
+    if not chosen:
+        return []
+    due = [state.work("eval", name, chosen.step) for name in tests]
+    if _can_score_starting_model(state, job, training_is_over=True):
+        due += [state.work("eval", name, 0) for name, spec in tests.items() if spec.baseline]
+    return due
+
+
 def _due_evals(state: RunState, job: Job, training_is_over: bool) -> list[Work]:
-    """Return the evals that are due, in order: of the starting model, at their cadences, and of the final models."""
+    """Return the evals that are due, in order: of the starting model, at their cadences, and of the final models.
+
+    The evals of the test rows are not among them.
+    """
     due = []
     if not job.trains:
         due += [state.work("eval", name, 0) for name in job.evals]
@@ -297,7 +316,7 @@ def _due_evals(state: RunState, job: Job, training_is_over: bool) -> list[Work]:
         last_and_best = (*state.checkpoints[-1:], ranking.checkpoint_to_ship(state))
         for step in sorted({checkpoint.step for checkpoint in last_and_best if checkpoint}):
             due += [state.work("eval", name, step) for name in job.evals]
-    return list(dict.fromkeys(due))
+    return [work for work in dict.fromkeys(due) if not state.is_test(work.name)]
 
 
 def _can_score_starting_model(state: RunState, job: Job, training_is_over: bool) -> bool:

@@ -56,7 +56,8 @@ def load_same_data(ctx: Context, job: TrainingJob, tokenizer: PreTrainedTokenize
     if changed:
         files = {
             "data.train": names_with_other_tokens or [source.name for source in data.sources],
-            "data.validation": job.data.validation if isinstance(job.data.validation, list) else [],
+            "data.validation": job.data.files_of("validation"),
+            "data.test": job.data.files_of("test"),
         }
         named = [f"{label} ({', '.join(files[label])})" if label in files else label for label in changed]
         cause = f"{' and '.join(named)}: the content that rank {ctx.rank} finds is not what this run began with."

@@ -153,8 +153,8 @@ def _require_unseen_validation_rows(plan: Plan, ancestors: Ancestors) -> None:
         return
     for source in plan.data.sources:
         require_no_held_out_split(source.prepared.source)
-    holds_out_a_share = plan.data.validation and not isinstance(plan.job.data.validation, list)
-    if holds_out_a_share:
+    has_validation_share = plan.data.validation and not plan.job.data.files_of("validation")
+    if has_validation_share or plan.job.data.share_of("test"):
         ancestors.require_known()
 
 

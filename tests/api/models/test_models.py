@@ -250,7 +250,7 @@ def test_the_functions_print_nothing_and_leave_the_process_as_it_was(run, projec
 
 def test_scores_are_flat_and_hold_all_that_the_status_does(run):
     status, scores = run.status(), pandas.DataFrame(run.scores())
-    assert list(scores.columns) == ["eval", "metric", "step", "export", "value", "rows"]
+    assert list(scores.columns) == ["eval", "metric", "step", "export", "value", "rows", "low", "high"]
     of_checkpoints = scores[scores["export"].isna()]
     assert [(row.eval, row.step, row.metric, row.value) for row in of_checkpoints.itertuples()] == [
         (result["name"], result["step"], metric, value)

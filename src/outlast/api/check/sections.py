@@ -111,15 +111,16 @@ def _data_lines(data: Json, settings: Json) -> Iterator[Line]:
     for source, weight in zip(data["sources"], weights, strict=True):
         yield from _source_lines(source, weight / sum(weights) if weight else None)
     noun = "window" if data["kind"] == "text" else "example"
-    for name in ("train", "validation"):
+    for name in ("train", "validation", "test") if data["test"] else ("train", "validation"):
         split = data[name]
         yield name, f"{counted(split['examples'], noun)}, {split['tokens']:,} tokens" if split else "none"
     if data["kind"] == "text":
         return
     learned_tokens = data["truncation"]["learned_tokens"] - data["truncation"]["learned_tokens_lost"]
     source_tokens = data["train"]["tokens"]
-    if data["validation"] and not isinstance(settings["validation"], list):  # held out of the same files
-        source_tokens += data["validation"]["tokens"]
+    for name in ("validation", "test"):
+        if data[name] and not isinstance(settings[name], list):  # held out of the same files
+            source_tokens += data[name]["tokens"]
     yield "learned", f"{min(learned_tokens / source_tokens, 1):.0%} of the tokens"
     yield "chat template", f"{data['chat_template']}; stops at {' or '.join(data['stop_tokens'])}"
 
@@ -279,6 +280,8 @@ def _eval_and_export_lines(job: Json) -> Iterator[Line]:
     """Yield when each eval runs, and which checkpoint each export is made of."""
     for name, settings in job["evals"].items():
         when = f"every {settings['every']}" if settings["every"] else "at the end"
+        if settings.get("split") == "test":
+            when = "on the test rows, once the checkpoint is chosen"
         yield f"eval {name}", f"{settings['type']}, {when}"
     if not job["data"]["train"]:
         exported = "the model"

@@ -126,6 +126,7 @@ def _data_report(plan: "Plan", samples: int) -> Json:
         "sources": [report.describe_source(source) for source in data.sources],
         "train": {"examples": len(data.train), "tokens": data.train.tokens, "longest": data.train.longest},
         "validation": {"examples": len(validation), "tokens": validation.tokens} if validation else None,
+        "test": {"examples": len(data.test), "tokens": data.test.tokens} if data.test else None,
         "vocabulary": len(tokenizer),
         "chat_template": template_source(job.model_spec, tokenizer),
         "stop_tokens": tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)),

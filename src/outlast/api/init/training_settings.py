@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.api.check.values import build_report
 from outlast.api.init.draft import Draft, Setting, as_job_dict
+from outlast.api.init.split_settings import split_settings
 from outlast.data.formats.columns import quoted_names
 from outlast.data.formats.row_errors import DroppedByTemplate
 from outlast.data.inspect.guess import Guess
@@ -78,7 +79,7 @@ def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> 
         reason = "the model's own template leaves tools or their calls out"
         draft["data.chat_template"] = Setting(_cached_template_file(chat_template), reason)
 
-    draft |= _length_and_split_settings(_check(draft), context_length, on_gpu)
+    draft |= _length_and_split_settings(_check(draft), guessed, context_length, on_gpu)
     report = _check(draft)
     while not report["machine"]["fits"]:
         saving = _next_memory_saving(draft, on_gpu)
@@ -127,8 +128,8 @@ def _cached_template_file(template: str) -> str:
     return str(file)
 
 
-def _length_and_split_settings(report: Json, context_length: int, on_gpu: bool) -> Draft:
-    """Return the share of rows to hold out, and for running text the window's length.
+def _length_and_split_settings(report: Json, guessed: Guess, context_length: int, on_gpu: bool) -> Draft:
+    """Return the shares of rows to hold out, and for running text the window's length.
 
     Conversations get no `data.seq_len`, because its default fits the longest of them.
     """
@@ -141,11 +142,9 @@ def _length_and_split_settings(report: Json, context_length: int, on_gpu: bool) 
         seq_len = min(context_length, 2048 if on_gpu else 512, power_of_two)
         draft["data.seq_len"] = Setting(seq_len, "tokens in each window of the text")
         examples = source["tokens"] // seq_len
-    # Scoring a row on a CPU takes a third as long as training on it, and a run scores six times.
-    wanted_examples = 500 if on_gpu else 100
-    share = min(0.1, wanted_examples / max(examples, 1))
-    draft["data.validation"] = Setting(float(f"{share:.1g}"), "this share is held out, for the scores")
-    return draft
+    has_answers = report["data"]["kind"] == "supervised" and guessed.match != "none"
+    label_count = len(guessed.labels) if has_answers and guessed.match == "label" else 0
+    return draft | split_settings(examples, label_count, has_answers, on_gpu)
 
 
 def _next_memory_saving(draft: Draft, on_gpu: bool) -> Draft:
@@ -191,7 +190,7 @@ def _eval_settings(guessed: Guess, data: Json, answer_tokens: int, on_gpu: bool)
         token_budget = 50_000 if on_gpu else 5000
         max_rows = max(32, token_budget // max_new_tokens)
     generate: Json = {"type": "generate", "match": guessed.match, "max_new_tokens": max_new_tokens}
-    if max_rows < data["validation"]["examples"]:
+    if any(max_rows < data[split]["examples"] for split in ("validation", "test") if data[split]):
         generate["limit"] = max_rows
     draft["evals.answers"] = Setting(generate, _MATCH_COMMENTS[guessed.match])
     return draft

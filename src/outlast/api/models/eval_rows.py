@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from outlast.data.formats.source import Source
-from outlast.data.sampling.training_data import source_at, training_sources
+from outlast.data.sampling.training_data import file_sources, source_at, training_sources
 from outlast.data.tokenize.loaded_source import as_examples, length_warnings
 from outlast.data.tokenize.source_warnings import source_warnings
 from outlast.data.tokenize.token_cache import prepare_source, tokenizer_digests
@@ -58,10 +58,8 @@ def reading_warnings(evaluator: Evaluator) -> list[str]:
         own_paths = list(spec.data.values()) if isinstance(spec.data, dict) else spec.data
         if own_paths:
             sources = [source_at(path, data, f"evals.{name}.data") for path in own_paths]
-        elif isinstance(data.validation, list):
-            sources = [source_at(path, data, "data.validation") for path in data.validation]
         else:
-            sources = list(training_sources(data))
+            sources = file_sources(data, spec.split) or list(training_sources(data))
         for source in sources:
             warnings += _warnings_about(source, evaluator.inputs, is_answered=isinstance(spec, GenerateEval))
     return list(dict.fromkeys(warnings))

@@ -1,4 +1,4 @@
-"""Finding the prompts of validation and eval rows that are also in the training data."""
+"""Finding the prompts of validation, test and eval rows that are also in the training data."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from outlast.data.formats.source import Entry, Source, read_rows
 from outlast.data.readers.rows import BadRow, TextPiece
 from outlast.data.sampling.training_data import TrainingData, source_at
 from outlast.data.tokenize.examples import SourceSubset
+from outlast.data.tokenize.loaded_source import SourcedExamples
 from outlast.job.resolved import DataSpec
 
 NGRAM_WORDS = 8  # shorter texts match only when they are equal
@@ -76,7 +77,7 @@ def _normalize(text: str) -> tuple[str, list[int]]:
 def find_overlap(
     spec: DataSpec, data: TrainingData, evals: Mapping[str, object], task_files: dict[str, str]
 ) -> list[OverlapReport]:
-    """Report, for the validation rows and for each eval's files, how many of their prompts are in the training data.
+    """Report, for the held-out rows and for each eval's files, how many of their prompts are in the training data.
 
     `evals` has the settings of each eval, and `task_files` the file of each in-context-learning task, by name.
     """
@@ -134,8 +135,9 @@ def overlap_warnings(reports: list[OverlapReport]) -> list[str]:
 
 
 def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, object]) -> Iterator[tuple[str, _Texts]]:
-    """Yield the name and the texts of the validation rows, and of each eval that has data of its own."""
-    yield "validation", _validation_texts(data)
+    """Yield the name and the texts of the validation and test rows, and of each eval that has data of its own."""
+    yield "validation", _held_out_texts(data.validation, data)
+    yield "test", _held_out_texts(data.test, data)
     for name, settings in evals.items():
         paths = getattr(settings, "data", None) or []
         if isinstance(paths, dict):
@@ -144,15 +146,15 @@ def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, objec
         yield f"eval {name}", chain.from_iterable(map(_texts_of, sources))
 
 
-def _validation_texts(data: TrainingData) -> _Texts:
-    """Yield the validation rows' texts. Of running text, only the documents of a validation file are searched for."""
-    if not data.validation:
+def _held_out_texts(held_out: SourcedExamples | None, data: TrainingData) -> _Texts:
+    """Yield the texts of the validation or test rows. Of running text, only a held-out file's are searched for."""
+    if not held_out:
         return
-    has_validation_files = data.validation_sources is not data.sources
-    for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
+    has_own_files = held_out.sources is not data.sources
+    for loaded, part in zip(held_out.sources, held_out.parts, strict=True):
         if loaded.kind != "text":
             yield from _texts_of(loaded.prepared.source, only=part.rows())
-        elif has_validation_files:
+        elif has_own_files:
             yield from _texts_of(loaded.prepared.source)
 
 

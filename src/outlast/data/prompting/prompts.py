@@ -11,12 +11,13 @@ from outlast.data.formats.origin import RowOrigin
 from outlast.data.formats.row_errors import DroppedByTemplate, MarkedAsBad
 from outlast.data.formats.source import Entry, Source
 from outlast.data.readers.rows import BadRow, Row, TextPiece
-from outlast.data.sampling.training_data import TrainingData, load_data, source_at, training_sources
+from outlast.data.sampling.training_data import TrainingData, file_sources, load_data, source_at, training_sources
 from outlast.data.tokenize.examples import ConversationExamples, SourceSubset
 from outlast.data.tokenize.loaded_source import LoadedSource
 from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
+from outlast.job.settings.training import SplitName
 from outlast.models.chat.template import ChatTemplate, Message
 from outlast.models.chat.tokenizer import opening_tokens
 
@@ -66,23 +67,35 @@ def prompt_tokens(messages: list[Message], tokenizer: PreTrainedTokenizerBase) -
         raise InputError(f"{error}.", "data.chat_template") from None
 
 
-def load_prompts(paths: list[str] | None, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> list[Prompt]:
-    """Return the prompt of each row at `paths`, or without `paths` of each validation row. `key` is for errors."""
+def load_prompts(
+    paths: list[str] | None,
+    spec: DataSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    key: str,
+    split: SplitName = "validation",
+) -> list[Prompt]:
+    """Return the prompt of each row at `paths`, or without `paths` of each row of `split`. `key` is for errors."""
     renderer = ConversationRenderer(ChatTemplate(tokenizer))
     if paths is None:
-        return list(held_out_prompts(spec, renderer, key))
+        return list(held_out_prompts(spec, renderer, key, split))
     prompts = [prompt for path in paths for prompt in prompts_in(source_at(path, spec, key), renderer)]
     if not prompts:
         raise InputError(f"{key}: {', '.join(paths)} has no rows.", key)
     return prompts
 
 
-def held_out_prompts(spec: DataSpec, renderer: ConversationRenderer, key: str) -> Iterator[Prompt]:
-    """Yield a prompt for each of the job's validation rows or windows. Raises `InputError` if it has none."""
-    data = load_data(spec, renderer.tokenizer) if spec.train else None
-    if not data or not data.validation:
-        raise InputError(f"{key}: the job has no validation rows. Give this eval data of its own.", key)
-    for loaded, part in zip(data.validation_sources, data.validation.parts, strict=True):
+def held_out_prompts(
+    spec: DataSpec, renderer: ConversationRenderer, key: str, split: SplitName = "validation"
+) -> Iterator[Prompt]:
+    """Yield a prompt for each of the job's validation or test rows, or windows. Raises `InputError` if it has none."""
+    if not spec.train and spec.files_of(split):
+        for source in file_sources(spec, split):
+            yield from prompts_in(source, renderer)
+        return
+    held_out = load_data(spec, renderer.tokenizer).held_out(split) if spec.train else None
+    if not held_out:
+        raise InputError(f"{key}: the job has no {split} rows. Give this eval data of its own.", key)
+    for loaded, part in zip(held_out.sources, held_out.parts, strict=True):
         if isinstance(loaded.all_examples, ConversationExamples):
             yield from prompts_in(loaded.prepared.source, renderer, part.rows())
         else:

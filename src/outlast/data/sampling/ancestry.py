@@ -71,7 +71,7 @@ class Ancestors:
 
 
 def _read_record(run: RunReader, state: RunState, file_hash: str) -> Ancestry:
-    """Return the ancestry that a run stored: the hashes of trained prompts, and its splits of running text."""
+    """Return the ancestry that a run stored: hashes of trained and held-out prompts, and splits of running text."""
     try:
         stored = read_checked(run.store, layout.trained_prompts(file_hash), file_hash)
     except DamagedError as error:
@@ -79,7 +79,13 @@ def _read_record(run: RunReader, state: RunState, file_hash: str) -> Ancestry:
         raise InputError(f"{cause} Restore the file, or repeat that run's outlast run, which writes it.") from None
     data = state.job["data"]
     training_splits = [Split(**split) for split in data["split"][: len(data["train"])]]
-    return Ancestry(np.load(io.BytesIO(stored)), {split.content: split for split in training_splits if split.window})
+    text_splits = {split.content: split for split in training_splits if split.window}
+    file = io.BytesIO(stored)
+    trained = np.load(file)
+    held_out = []
+    while file.tell() < len(stored):
+        held_out.append(np.load(file))
+    return Ancestry(trained, text_splits, *held_out)
 
 
 def origin_of_run(state: RunState) -> RunReader | None:
@@ -115,8 +121,15 @@ def _enclosing_run_folder(folder: Path) -> Path | None:
 
 
 def trained_prompts(data: TrainingData, ancestors: Ancestors) -> bytes:
-    """Return the file that a run stores for later runs: the hashes of all prompts that it or its ancestors train on."""
-    of_this_run = ancestry_from(group_prompts(data.sources), data.splits)
+    """Return the file that a run stores for later runs, which is three arrays of hashes in a row.
+
+    They are of the prompts that the run or its ancestors train on, of their validation rows, and of their test rows.
+    """
+    own = ancestry_from(group_prompts(data.sources), data.splits)
+    inherited = ancestors(data.sources)
     file = io.BytesIO()
-    np.save(file, np.union1d(of_this_run.keys, ancestors(data.sources).keys))
+    np.save(file, np.union1d(own.keys, inherited.keys))
+    np.save(file, np.union1d(own.validated, inherited.validated))
+    # A row that has since been validated on is no test row any more.
+    np.save(file, np.union1d(own.tested, np.setdiff1d(inherited.tested, own.validated)))
     return file.getvalue()

@@ -31,8 +31,8 @@ def require_no_held_out_split(source: Source) -> None:
     if 0 < len(held_out) < len(names):
         raise InputError(
             f"{source.path} holds {held_out[0]}, which by its name is to be held out, and would be trained on. Name "
-            "only the training files, by a path or a glob, and give that one to data.validation. To train on it, list "
-            "it in data.train as a path of its own.",
+            "only the training files, by a path or a glob, and give that one to data.validation or data.test. To train "
+            "on it, list it in data.train as a path of its own.",
             source.key,
         )
 

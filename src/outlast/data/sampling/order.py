@@ -26,6 +26,13 @@ def splitmix64(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
+def spaced_indices(size: int, count: int) -> np.ndarray:
+    """Pick `count` indices below `size`: one from each of `count` equal stretches. The choice has no seed."""
+    edges = np.linspace(0, size, count + 1).round().astype(np.int64)
+    offsets = splitmix64(np.arange(count)) % np.diff(edges).astype(np.uint64)
+    return edges[:-1] + offsets.astype(np.int64)
+
+
 def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     """Return where each index is sent by the pseudo-random permutation of `range(size)` that its key selects.
 

@@ -1,6 +1,6 @@
 """Grouping the rows that ask the same, and the documents that say the same, across all of a job's sources.
 
-The rows of a group must all be on one side of the validation split, or the score would be on what was trained on.
+The rows of a group must all be on one side of the split, or the score would be on what was trained on.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from outlast.data.tokenize.examples import ConversationExamples, TextWindows
 from outlast.data.tokenize.loaded_source import LoadedSource
 
 NO_KEYS = np.empty(0, np.uint32)
+NO_GROUPS = np.empty(0, np.uint64)
 _KEY_NAMES = PROMPT_KEYS.names or ()
 # An opening that more rows than this share is a greeting or an instruction, and what follows it tells them apart.
 _COMMON_SHARE = 0.1
@@ -31,6 +32,11 @@ class PromptGroups:
     """The `PROMPT_KEYS` of each row."""
     groups: np.ndarray
     """A hash for each row, which is equal for rows that must stay on one side of the split."""
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the source holds conversations or pairs, and no running text."""
+        return isinstance(self.source.all_examples, ConversationExamples)
 
     @property
     def size(self) -> int:
@@ -64,6 +70,23 @@ def trained_keys(prompts: PromptGroups, withheld: np.ndarray) -> np.ndarray:
     keys = prompts.keys
     if isinstance(prompts.source.all_examples, ConversationExamples):
         keys = keys[~np.isin(prompts.rows, withheld)]
+    return _distinct_keys(keys)
+
+
+def held_out_keys(prompts: PromptGroups, held_out: np.ndarray) -> np.ndarray:
+    """Return the hashes of the conversations with the ids `held_out`, by which a later run finds them in any file."""
+    if not prompts.has_conversations:
+        return NO_KEYS
+    return _distinct_keys(prompts.keys[np.isin(prompts.rows, held_out)])
+
+
+def groups_among(sources: list[PromptGroups], keys: np.ndarray) -> np.ndarray:
+    """Return the groups of the conversations in `sources` that have one of the stored `keys`."""
+    groups = [prompts.groups[prompts.is_among(keys)] for prompts in sources if prompts.has_conversations]
+    return np.concatenate([NO_GROUPS, *groups])
+
+
+def _distinct_keys(keys: np.ndarray) -> np.ndarray:
     return np.unique(_shortened(np.stack([keys[name] for name in _KEY_NAMES])))
 
 

@@ -1,4 +1,4 @@
-"""Loading a job's data: its training and validation examples, and the order in which they are trained on."""
+"""Loading a job's data: its training, validation and test examples, and the order in which they are trained on."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +12,21 @@ from outlast.data.formats.conversation import RowKind
 from outlast.data.formats.source import Source
 from outlast.data.readers.rows import MAX_EXAMPLE_CHARS
 from outlast.data.sampling.order import Order
-from outlast.data.sampling.split import Ancestry, choose_splits, splits_still_apply, training_part, validation_part
+from outlast.data.sampling.split import (
+    Ancestry,
+    JobSources,
+    choose_splits,
+    scored_part,
+    splits_still_apply,
+    training_part,
+)
 from outlast.data.tokenize.examples import Examples, SourceSubset
 from outlast.data.tokenize.loaded_source import LoadedSource, SourcedExamples, as_examples, length_warnings
 from outlast.data.tokenize.source_warnings import source_warnings
 from outlast.data.tokenize.token_cache import PreparedSource, prepare_source, tokenizer_digests
 from outlast.errors import InputError
 from outlast.job.resolved import DataSpec
-from outlast.job.settings.training import Split
+from outlast.job.settings.training import Split, SplitName
 from outlast.job.stored.files import StoredFile
 from outlast.storage.cache import hash_values
 from outlast.text import counted, did_you_mean
@@ -33,14 +40,15 @@ class TrainingData:
 
     train: Examples
     validation: SourcedExamples | None
+    test: SourcedExamples | None
     kind: RowKind
     order: Order
     content: dict[str, str]
     """A hash of each thing that decides the tokens, by its label. These are a part of the run's identity."""
     warnings: list[str]
     sources: list[LoadedSource]
-    validation_sources: list[LoadedSource]
-    """The sources of `validation`: the validation files, or without any the very list `sources`."""
+    held_out_files: list[LoadedSource]
+    """The files of `data.validation`, and then those of `data.test`."""
     splits: list[Split]
     """The job's own `data.split` if that was chosen for these files, and else splits that were chosen now."""
 
@@ -53,6 +61,10 @@ class TrainingData:
     def epoch(self) -> int:
         """The number of examples in one epoch."""
         return len(self.train)
+
+    def held_out(self, split: SplitName) -> SourcedExamples | None:
+        """Return `validation` or `test`. Its `sources` are its own files, or without any the very list `sources`."""
+        return self.test if split == "test" else self.validation
 
     def indices(self, start: int, stop: int) -> list[int]:
         """Return the indices in `train` of the examples at these positions. Epochs follow without a break."""
@@ -82,7 +94,7 @@ class TrainingData:
 
     def check_cache(self) -> None:
         """Repair any of the sources' cache entries that has been damaged or removed since it was opened."""
-        for entry in dict.fromkeys(source.prepared.entry for source in self.sources + self.validation_sources):
+        for entry in dict.fromkeys(source.prepared.entry for source in self.sources + self.held_out_files):
             entry.check()
 
 
@@ -92,59 +104,79 @@ def load_data(
     dates: Sequence[str | None] = (),
     ancestry: Callable[[list[LoadedSource]], Ancestry] = lambda _: Ancestry(),
 ) -> TrainingData:
-    """Tokenize a job's sources or find them in the cache, hold out its validation rows, and set the order of training.
+    """Tokenize a job's sources or find them in the cache, hold out its validation and test rows, and set its order.
 
     `dates` has, for each training source, the time that the chat template was told when the run first tokenized it.
     `ancestry` tells what earlier runs have trained on. It is called with all sources, if a split must be chosen.
     """
-    prepared_train, prepared_validation = prepare_data(data, tokenizer, dates)
-    train_sources = [as_examples(prepared, data, tokenizer) for prepared in prepared_train]
-    validation_files = [as_examples(prepared, data, tokenizer) for prepared in prepared_validation]
-    all_sources = train_sources + validation_files
-    kind = _common_kind(train_sources, "data.train")
-    _common_kind(all_sources, "data.validation")
+    prepared = prepare_data(data, tokenizer, dates)
+    sources = JobSources(*([as_examples(source, data, tokenizer) for source in part] for part in prepared))
+    kind = _common_kind(sources.train, "data.train")
+    _common_kind(sources.train + sources.validation, "data.validation")
+    _common_kind(sources.all, "data.test")
 
     splits = data.split or []
-    share = 0 if isinstance(data.validation, list) else data.validation
-    if not splits_still_apply(splits, all_sources, share):
-        splits = choose_splits(train_sources, validation_files, share, ancestry(all_sources))
-    validation_sources = validation_files or train_sources
-    train = Examples(list(map(training_part, train_sources, splits)))
-    scored_parts = list(map(validation_part, validation_sources, splits[-len(validation_sources) :]))
-    validation = SourcedExamples(validation_sources, scored_parts)
+    if not splits_still_apply(splits, sources, data):
+        splits = choose_splits(sources, data, ancestry(sources.all))
+    train = Examples(list(map(training_part, sources.train, splits)))
+    validation = _held_out_examples(sources, splits, "validation")
+    test = _held_out_examples(sources, splits, "test")
 
     warnings = []
-    for source in all_sources:
+    for source in sources.all:
         warnings += source_warnings(source.prepared, source.kind)
         warnings += length_warnings(source.name, source.all_examples)
-    if validation_files:
-        warnings += _validation_file_warnings(train_sources, train, validation_files, validation)
+    warnings += _held_out_file_warnings(sources, train, validation, test, data)
     return TrainingData(
         train=train,
         validation=validation or None,
+        test=test or None,
         kind=kind,
         order=_initial_order(data, train),
-        content=_content_hashes(train_sources, validation_files, tokenizer),
+        content=_content_hashes(sources, tokenizer),
         warnings=warnings,
-        sources=train_sources,
-        validation_sources=validation_sources,
+        sources=sources.train,
+        held_out_files=sources.validation + sources.test,
         splits=splits,
     )
 
 
+def _held_out_examples(sources: JobSources, splits: list[Split], name: SplitName) -> SourcedExamples:
+    """Return the validation or the test examples: of their own files, or else those held out of training's."""
+    files = sources.test if name == "test" else sources.validation
+    first_file = len(sources.train) + (len(sources.validation) if name == "test" else 0)
+    scored_sources = files or sources.train
+    their_splits = splits[first_file:] if files else splits
+    parts = [scored_part(source, split, name) for source, split in zip(scored_sources, their_splits, strict=False)]
+    return SourcedExamples(scored_sources, parts)
+
+
 def prepare_data(
     data: DataSpec, tokenizer: PreTrainedTokenizerBase, dates: Sequence[str | None] = ()
-) -> tuple[list[PreparedSource], list[PreparedSource]]:
-    """Tokenize the sources of `data.train` and the files of `data.validation`, without fitting them to `seq_len`."""
+) -> tuple[list[PreparedSource], list[PreparedSource], list[PreparedSource]]:
+    """Tokenize the training sources, the validation files and the test files, without fitting them to `seq_len`."""
     tokenizer_digest, _ = tokenizer_digests(tokenizer)
     train = [
         prepare_source(source, tokenizer, tokenizer_digest, dates[index] if dates else None)
         for index, source in enumerate(training_sources(data))
     ]
     _require_named_columns(train)
-    paths = data.validation if isinstance(data.validation, list) else []
-    validation_sources = [source_at(path, data, "data.validation") for path in paths]
-    return train, [prepare_source(source, tokenizer, tokenizer_digest) for source in validation_sources]
+    validation = [prepare_source(source, tokenizer, tokenizer_digest) for source in file_sources(data, "validation")]
+    test = [prepare_source(source, tokenizer, tokenizer_digest) for source in file_sources(data, "test")]
+    return train, validation, test
+
+
+def load_held_out(data: DataSpec, tokenizer: PreTrainedTokenizerBase, split: SplitName) -> SourcedExamples | None:
+    """Return a job's validation or test examples, or None if it has none. A job that does not train may have files."""
+    if data.train:
+        return load_data(data, tokenizer).held_out(split)
+    paths = data.files_of(split)
+    return load_examples(paths, data, tokenizer, f"data.{split}") if paths else None
+
+
+def file_sources(data: DataSpec, split: SplitName) -> list[Source]:
+    """Return a `Source` for each path of `data.validation` or `data.test`. A share has none."""
+    return [source_at(path, data, f"data.{split}") for path in data.files_of(split)]
 
 
 def load_examples(paths: list[str], data: DataSpec, tokenizer: PreTrainedTokenizerBase, key: str) -> SourcedExamples:
@@ -199,18 +231,17 @@ def _initial_order(data: DataSpec, train: Examples) -> Order:
     return Order([len(train)], [1.0], data.seed, data.shuffle)
 
 
-def _content_hashes(
-    train_sources: list[LoadedSource], validation_files: list[LoadedSource], tokenizer: PreTrainedTokenizerBase
-) -> dict[str, str]:
+def _content_hashes(sources: JobSources, tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
     """Return `TrainingData.content`."""
     _, behaviour_digest = tokenizer_digests(tokenizer)
     hashes = {
-        "data.train": hash_values([source.prepared.content for source in train_sources]),
+        "data.train": hash_values([source.prepared.content for source in sources.train]),
         "tokenizer": behaviour_digest,
         "chat template": hash_values(tokenizer.chat_template),
     }
-    if validation_files:
-        hashes["data.validation"] = hash_values([source.prepared.content for source in validation_files])
+    for key, files in (("data.validation", sources.validation), ("data.test", sources.test)):
+        if files:
+            hashes[key] = hash_values([source.prepared.content for source in files])
     return hashes
 
 
@@ -232,19 +263,28 @@ def _require_named_columns(sources: list[PreparedSource]) -> None:
                     )
 
 
-def _validation_file_warnings(
-    train_sources: list[LoadedSource], train: Examples, validation_files: list[LoadedSource], validation: Examples
+def _held_out_file_warnings(
+    sources: JobSources, train: Examples, validation: SourcedExamples, test: SourcedExamples, data: DataSpec
 ) -> list[str]:
-    """Warn of the examples that training or the score leaves out because the other side has their prompts too."""
+    """Warn of the examples that training or a score leaves out because a held-out file shares their prompts."""
+    held_out = {"data.validation": validation, "data.test": test}
+    files = {key: examples for key, examples in held_out.items() if examples.sources is not sources.train}
+    shares = [examples for key, examples in held_out.items() if key not in files]
+    # Several sources may withhold more than the default share scores, and the count below would include those rows.
+    scores_whole_share = data.validation is not None or len(sources.train) == 1
     warnings = []
-    for source, part in zip(train_sources, train.parts, strict=True):
-        if len(part.held_out):
-            count = counted(len(part.held_out), "example")
-            warnings.append(f"{source.name}: training leaves out {count} whose prompts are in data.validation.")
-    for source, part in zip(validation_files, validation.parts, strict=True):
-        if len(part) < len(part.all_examples):
-            count = counted(len(part.all_examples) - len(part), "example")
-            warnings.append(f"{source.name}: the score leaves out {count} that the model is trained on.")
+    for index, (source, part) in enumerate(zip(sources.train, train.parts, strict=True)):
+        given_up = len(part.held_out) - sum(len(examples.parts[index]) for examples in shares)
+        if files and source.kind != "text" and given_up and scores_whole_share:
+            count = counted(given_up, "example")
+            warnings.append(f"{source.name}: training leaves out {count} whose prompts are in {' or '.join(files)}.")
+    for examples in files.values():
+        also_tested = " or that data.test has" if examples is validation and sources.test else ""
+        for source, part in zip(examples.sources, examples.parts, strict=True):
+            if len(part) < len(part.all_examples):
+                count = counted(len(part.all_examples) - len(part), "example")
+                cause = f"that the model is trained on{also_tested}"
+                warnings.append(f"{source.name}: the score leaves out {count} {cause}.")
     return warnings
 
 

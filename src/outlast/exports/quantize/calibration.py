@@ -4,14 +4,15 @@ import json
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from outlast.data.sampling.training_data import load_data, load_examples
+from outlast.data.sampling.training_data import load_data, load_examples, load_held_out
+from outlast.data.tokenize.examples import Example
 from outlast.devices.base import Device
 from outlast.errors import InputError
 from outlast.exports.quantize.blocks import BlockRunner, InputStatistics, MatrixKey, TokenRows
@@ -26,6 +27,7 @@ from outlast.exports.source import ExportSource
 from outlast.inference.sampler import context_limit
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import Export
+from outlast.job.settings.training import SplitName
 from outlast.storage.cache import hash_values
 
 ROWS_FILE = "calibration.json"
@@ -61,7 +63,7 @@ def calibration_rows(source: ExportSource, export: Export, name: str) -> TokenRo
     """Return the rows that an export is calibrated on, or an empty list if it is not calibrated.
 
     They come from the export's `calibration` file, or else the job's training rows, or else those that a `Trainer` left
-    beside its model. Validation rows are never used.
+    beside its model. Validation and test rows are never used.
     """
     data = source.data
     key = f"exports.{name}.calibration"
@@ -85,28 +87,30 @@ def calibration_rows(source: ExportSource, export: Export, name: str) -> TokenRo
 
 
 def _rows_from_file(path: str, source: ExportSource, data: DataSpec, key: str) -> TokenRows:
-    """Draw calibration rows from a file, leaving out any that are also validation rows of the job."""
+    """Draw calibration rows from a file, leaving out any that are also validation or test rows of the job."""
     examples = load_examples([path], data, source.tokenizer, key)
-    validation_hashes = _validation_row_hashes(source, data)
+    held_out_hashes = _held_out_row_hashes(source, data)
 
     def sequences_of(index: int) -> Iterator[np.ndarray]:
-        return (row.tokens for row in examples[index] if _hash_tokens(row.tokens) not in validation_hashes)
+        return (row.tokens for row in examples[index] if _hash_tokens(row.tokens) not in held_out_hashes)
 
     rows = draw_calibration_rows(len(examples), sequences_of, source.config)
     if not rows:
-        raise InputError(f"{key}: {path} has only validation rows. Name other rows.", key)
+        raise InputError(f"{key}: {path} has only validation or test rows. Name other rows.", key)
     return rows
 
 
-def _validation_row_hashes(source: ExportSource, data: DataSpec) -> set[int]:
-    """Return a hash of each validation row's tokens, or an empty set if this machine lacks the job's data."""
-    examples = None
-    with suppress(InputError):
-        if isinstance(data.validation, list):
-            examples = load_examples(data.validation, data, source.tokenizer, "data.validation")
-        elif data.train:
-            examples = load_data(data, source.tokenizer).validation
-    return {_hash_tokens(row.tokens) for example in examples or () for row in example}
+def _held_out_row_hashes(source: ExportSource, data: DataSpec) -> set[int]:
+    """Return a hash of each validation and test row's tokens, except of rows whose files this machine lacks."""
+    hashes: set[int] = set()
+    for split in get_args(SplitName):
+        with suppress(InputError):
+            if paths := data.files_of(split):
+                examples: Iterable[Example] = load_examples(paths, data, source.tokenizer, f"data.{split}")
+            else:
+                examples = load_held_out(data, source.tokenizer, split) or []
+            hashes |= {_hash_tokens(row.tokens) for example in examples for row in example}
+    return hashes
 
 
 def _hash_tokens(tokens: np.ndarray) -> int:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 from outlast.job.durations import Cadence, Duration, Time
 from outlast.job.settings.matches import Match, Rewards
 from outlast.job.settings.section import Name, OneOrMore, Section, Texts
-from outlast.job.settings.training import Precision
+from outlast.job.settings.training import Precision, SplitName
 
 
 class EvalCompute(Section):
@@ -31,7 +31,7 @@ class Eval(Section):
     every: Cadence | None = None
     """How often to run the eval. Each time saves a checkpoint. Without this, the eval runs when training ends."""
     limit: PositiveInt | None = None
-    """Score only this many rows. They are the first ones, but `generate` takes validation rows at even intervals."""
+    """Score only this many rows. They are the first ones, but `generate` takes held-out rows at even intervals."""
     batch_size: PositiveInt | None = None
     """The number of rows in one forward pass. It changes speed and memory, but not the score."""
     precision: Precision = "auto"
@@ -43,8 +43,37 @@ class Eval(Section):
     compute: EvalCompute | None = None
     """Gives the eval its own resources, so that it runs beside training as a Slurm job, Kubernetes Job or Ray task."""
 
+    @property
+    def on_test_rows(self) -> bool:
+        """Whether the eval scores the rows of `data.test`."""
+        return False
 
-class LossEval(Eval):
+
+class HeldOutEval(Eval):
+    """The settings of the evals that score the job's own held-out rows, unless they are given others."""
+
+    split: SplitName = "validation"
+    """Which held-out rows to score. With `data.test`, every eval of the validation rows gets a twin that has `test`."""
+
+    @property
+    def on_test_rows(self) -> bool:
+        return self.split == "test"
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether the eval names what it scores, in place of the job's held-out rows."""
+        return bool(getattr(self, "data", None) or getattr(self, "prompts", None))
+
+    @model_validator(mode="after")
+    def _check_test_rows(self) -> Self:
+        if self.on_test_rows and self.has_own_rows:
+            raise ValueError("split: test scores the rows of data.test. Remove it, or remove this eval's own rows")
+        if self.on_test_rows and self.every:
+            raise ValueError("test rows are scored only when training has ended. Remove every")
+        return self
+
+
+class LossEval(HeldOutEval):
     type: Literal["loss"]
     """Measures the loss and perplexity of the tokens that training would learn from."""
     data: dict[Name, str] | Texts | None = None
@@ -112,7 +141,7 @@ class GauntletEval(Eval):
     `tasks`, and then that of the job file."""
 
 
-class GenerateEval(Eval):
+class GenerateEval(HeldOutEval):
     type: Literal["generate"]
     """Lets the model answer held-out rows through the chat template, and scores the answers."""
     data: Texts | None = None

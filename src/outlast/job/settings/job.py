@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from outlast.errors import InputError
 from outlast.job.durations import Cadence, CadenceOrAuto, Duration, Time
 from outlast.job.settings.compute import Compute
-from outlast.job.settings.evals import AnyEval, Best, EvalCompute, Export, ModelEval
+from outlast.job.settings.evals import AnyEval, Best, EvalCompute, Export, HeldOutEval, ModelEval
 from outlast.job.settings.section import Name, Section
 from outlast.job.settings.trackers import Trackers
 from outlast.job.settings.training import Data, Model, Train
@@ -64,7 +64,8 @@ class Job(Section):
     """When to save checkpoints, and which ones to keep."""
     evals: dict[Name, AnyEval] = {}
     """The evals to run, each under a name. A job with validation rows also gets `val: {type: loss, every: 25%}`. If it
-    trains on rewards, `val` is the reward of greedy answers instead."""
+    trains on rewards, `val` is the reward of greedy answers instead. With `data.test`, `val` is repeated on the test
+    rows as `test`, and any other eval of the validation rows as `test_<name>`."""
     drift: bool = True
     """Whether a job that trains a pretrained model also gets the eval `drift: {type: drift}`."""
     best: Best | None = None
@@ -100,6 +101,22 @@ class Job(Section):
     def eval_compute(self) -> dict[str, EvalCompute]:
         """The resources of each eval that has its own, by the eval's name."""
         return {name: spec.compute for name, spec in self.evals.items() if spec.compute}
+
+    def validation_twin(self, name: str) -> str | None:
+        """Return the name of the eval that the test eval `name` repeats on the test rows, or None."""
+        twins = (other for other in self.evals if name_on_test_rows(other) == name)
+        return next(twins, None) if self.evals[name].on_test_rows else None
+
+    def require_not_test(self, metric: str, key: str) -> None:
+        """Raise InputError if `metric`, by which the setting `key` would choose something, is of the test rows."""
+        name, _, rest = metric.partition("/")
+        spec = self.evals.get(name)
+        own_data = getattr(spec, "data", None) or []
+        own_paths = set(own_data.values() if isinstance(own_data, dict) else own_data)
+        if spec and (spec.on_test_rows or own_paths.intersection(self.data.files_of("test"))):
+            twin = self.validation_twin(name)
+            fix = f"Use {twin}/{rest}." if twin else "Name a score of the validation rows."
+            raise InputError(f"{key}: {metric} is of the test rows, and nothing may be chosen by those. {fix}", key)
 
     def changed(self, **sections: dict[str, Any]) -> Self:
         """Return a copy with some settings replaced, as in `changed(train={"lr": 1e-4})`. The copy is not validated."""
@@ -153,7 +170,28 @@ class Job(Section):
             given["evals"] = {"val": val, **given["evals"]}
             if isinstance(val, dict):
                 given["evals"]["val"] = _default_val(given.get("train"), val.get("type")) | val
+        elif data.get("test") and isinstance(given["evals"], dict):
+            given["evals"] = {"test": _default_val(given.get("train"), None) | {"split": "test"}, **given["evals"]}
         return given
+
+    @field_validator("evals")
+    @classmethod
+    def _add_test_evals(cls, evals: dict[str, AnyEval], info: ValidationInfo) -> dict[str, AnyEval]:
+        """Repeat each eval of the validation rows on the test rows, unless the job has its own settings for that."""
+        if "data" not in info.data or not info.data["data"].test:
+            return evals
+        twins = {}
+        for name, spec in evals.items():
+            if not isinstance(spec, HeldOutEval) or spec.has_own_rows or spec.on_test_rows:
+                continue
+            twin = name_on_test_rows(name)
+            if twin in evals and not evals[twin].on_test_rows:
+                cause = f"with data.test, {twin} is the name of {name} on the test rows"
+                raise InputError(f"{cause}. Rename your eval, or give it split: test", f"evals.{twin}")
+            gives_scores = spec.type == "loss" or spec.match != "none" or spec.rewards
+            if gives_scores and twin not in evals:
+                twins[twin] = spec.model_copy(update={"split": "test", "every": None})
+        return evals | twins
 
     @field_validator("name", mode="before")
     @classmethod
@@ -179,14 +217,25 @@ class Job(Section):
                 raise InputError("an adapter export needs model.lora and data.train", f"exports.{name}")
             if export.max_drop:
                 self._require_metric_of_an_eval(export.max_drop.metric, f"exports.{name}.max_drop.metric")
+                self.require_not_test(export.max_drop.metric, f"exports.{name}.max_drop.metric")
         if self.best and self.model and "/" in self.best.metric:
             self._require_metric_of_an_eval(self.best.metric, "best.metric")
+        if self.best:
+            self.require_not_test(self.best.metric, "best.metric")
+        for name, spec in self.evals.items():
+            if spec.on_test_rows and not self.data.test:
+                raise InputError("split: test needs data.test. Set that, or remove the eval", f"evals.{name}")
         return self
 
     def _require_metric_of_an_eval(self, metric: str, key: str) -> None:
         if metric.partition("/")[0] not in self.evals:
             names = ", ".join(self.evals) or "none"
             raise InputError(f"{key}: {metric} must start with an eval's name and a /. This job's evals: {names}", key)
+
+
+def name_on_test_rows(eval_name: str) -> str:
+    """Return the name under which an eval of the validation rows is repeated on the test rows."""
+    return "test" if eval_name == "val" else f"test_{eval_name}"
 
 
 def _default_val(train: Any, given_type: Any) -> dict[str, Any]:

@@ -171,6 +171,8 @@ def _percent_as_share(value: object) -> object:
     return value
 
 
+ShareOrFiles = Annotated[Fraction | Annotated[list[str], OneOrMore] | None, pydantic.BeforeValidator(_percent_as_share)]
+SplitName = Literal["validation", "test"]
 Gaps = Annotated[str, Field(pattern=r"^([0-9]{1,18}( [0-9]{1,18})*)?$")]
 
 
@@ -185,19 +187,26 @@ class Split(Section):
     """The rows or windows that are not trained on, as the gaps between their numbers."""
     scored: Gaps = ""
     """The rows or windows that validation scores, in the same form."""
+    test_share: Fraction = 0
+    """The share of `data.test` that it was chosen for."""
+    tested: Gaps = ""
+    """The rows or windows that the test scores, in the same form."""
     window: NonNegativeInt = 0
     """The tokens in each of those windows, or 0 for rows."""
 
 
 class Data(Section):
-    """`data`: the rows to train and validate on, and how they become tokens."""
+    """`data`: the rows to train, validate and test on, and how they become tokens."""
 
     train: Annotated[list[Source], pydantic.BeforeValidator(_as_sources)] = []
     """One path, or a list of paths or of `{path, weight}`. Without it the job only evaluates and exports."""
-    validation: Annotated[
-        Fraction | Annotated[list[str], OneOrMore] | None, pydantic.BeforeValidator(_percent_as_share)
-    ] = None
+    validation: ShareOrFiles = None
     """A share of `train` to hold out, or its own files. By default 2% of the rows, at most 500; 0 turns it off."""
+    test: ShareOrFiles = None
+    """A further share of `train`, or its own files, for [the score to quote](sampling.md#test-rows). Nothing is trained
+    on these rows, or chosen by them."""
+    stratify: bool = False
+    """The answers are labels: hold out each share of every label's rows, so that every part has every label."""
     columns: Columns = {}
     """Our field names mapped to yours, as in `{prompt: question, completion: answer}`."""
     format: Patterns = {}
@@ -233,11 +242,29 @@ class Data(Section):
     skip_steps: NonNegativeInt = 0
     """Pass over this many steps' worth of examples at the start of the run; with `--from`, at the branch."""
     split: list[Split] | None = None
-    """What is held out of each source of `train`, and scored of each file of `validation`. Leave it out: a run
-    chooses it once, and keeps it."""
+    """What is held out of each source of `train`, and scored of each file of `validation` and `test`. Leave it out: a
+    run chooses it once, and keeps it."""
+
+    def files_of(self, split: SplitName) -> list[str]:
+        """Return the paths that `validation` or `test` names, or an empty list if that setting is a share."""
+        value = getattr(self, split)
+        return value if isinstance(value, list) else []
+
+    def share_of(self, split: SplitName) -> float | None:
+        """Return the share of `train` that is held out as `split`: 0 for files, and None for validation's default."""
+        value = self.validation if split == "validation" else self.test or 0
+        return 0 if isinstance(value, list) else value
+
+    def paths_behind(self, split: SplitName) -> list[str]:
+        """Return the paths that the rows of `split` come from, which are those of `train` if a share is held out."""
+        return self.files_of(split) or [source.path for source in self.train]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if (self.share_of("validation") or 0) + (self.share_of("test") or 0) >= 1:
+            raise ValueError("validation and test together leave nothing to train on. Give them smaller shares")
+        if self.share_of("test") and not self.train:
+            raise ValueError("test is a share of train, and there is no train. Give test its own file")
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("give a weight to every source of train, or to none")
         if self.train and not any(source.stages[0][1] for source in self.train):

@@ -64,7 +64,7 @@ def _may_hold_objects(names: list[str]) -> bool:
     """Return whether rows or a function can lie under a setting. Free-form settings are left for the size limits."""
     if names[0] in ("evals", "exports"):
         return len(names) <= 2 or names[-1] in ("data", "match", "rewards")
-    return len(names) == 1 or names[-1] in ("train", "validation", "match", "rewards")
+    return len(names) == 1 or names[-1] in ("train", "validation", "test", "match", "rewards")
 
 
 def _is_setting(names: list[str], section: str, setting: str) -> bool:

@@ -206,9 +206,13 @@ class RunState:
         """Return whether the job still has this eval or export, with the settings and files that the work was for."""
         return self.keys.get(f"{work.kind}/{work.name}") == work.key
 
+    def is_test(self, eval_name: str) -> bool:
+        """Return whether the job has an eval of this name on the test rows, which only the chosen checkpoint gets."""
+        return bool(self.job.get("evals", {}).get(eval_name, {}).get("split") == "test")
+
     def unscored(self, checkpoint: CheckpointCommitted) -> list[Work]:
         """Return the evals that are due on a checkpoint, are still in the job, and have no result yet."""
-        due = [self.work("eval", name, checkpoint.step) for name in checkpoint.due]
+        due = [self.work("eval", name, checkpoint.step) for name in checkpoint.due if not self.is_test(name)]
         return [work for work in due if work.key and work.id not in self.results]
 
     def scores(self, step: int) -> dict[str, Score]:

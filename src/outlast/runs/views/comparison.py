@@ -31,7 +31,7 @@ _INCIDENTAL = ("every", "timeout", "compute", "baseline", "batch_size")
 # Groups of `data` settings.
 _HOW_ROWS_ARE_ASKED = ("system", "chat_template", "template_kwargs")
 _HOW_ROWS_ARE_CUT = ("seq_len", "window", "truncate")
-_HOW_ROWS_ARE_TAKEN = ("train", "validation", "shuffle", "skip_steps", "split")
+_HOW_ROWS_ARE_TAKEN = ("train", "validation", "test", "stratify", "shuffle", "skip_steps", "split")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from outlast.runs import layout, ranking
 from outlast.runs.journal.entries import CheckpointCommitted, Work
 from outlast.runs.journal.messages import ABANDONED, WAIT_FOR_DATA, Progress
 from outlast.runs.journal.state import Attempt, Result, RunState
+from outlast.runs.views.quoted import quoted_score
 from outlast.storage.records import Json
 from outlast.storage.store import Store
 from outlast.storage.streams import rename_reserved
@@ -41,6 +42,7 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         speed["seconds_left"] = None
     peak_memory = max((attempt_progress.peak_memory for _, attempt_progress in attempts), default=0)
     failed_exports = [result for result in exports(state) if result.state == "failed"]
+    evals = _eval_statuses(state, is_live)
     return {
         "name": state.job["name"],
         "run_id": state.run_id,
@@ -66,7 +68,8 @@ def status_of(store: Store, state: RunState, progress: Progress, supervised: boo
         "damaged": [{"step": damaged.step, "path": store.location(damaged.path)} for damaged in state.damaged],
         "last_commit": state.last_commit,
         "best": _best_status(state),
-        "evals": _eval_statuses(state, is_live),
+        "quoted": _quoted_status(state, evals),
+        "evals": evals,
         "exports": [_export_status(store, state, result) for result in published_exports(state).values()],
         "failed_exports": [_failed_export_status(store, state, result) for result in failed_exports],
         "parent": {key: state.parent[key] for key in ("run", "run_id", "step")} if state.parent else None,
@@ -146,6 +149,14 @@ def _best_status(state: RunState) -> Json | None:
     if not best:
         return None
     return {"step": best.step, "metric": state.job["best"]["metric"], "value": ranking.score(state, best)}
+
+
+def _quoted_status(state: RunState, evals: list[Json]) -> Json | None:
+    """Return the score to quote: of the checkpoint to ship, or of the model of a job that trains nothing."""
+    if shipped := ranking.checkpoint_to_ship(state):
+        return quoted_score(state.job["evals"], evals, shipped.step)
+    only_scores = state.job.get("model") and not state.job["data"]["train"]
+    return quoted_score(state.job["evals"], evals, 0) if only_scores else None
 
 
 def exports(state: RunState) -> list[Result]:

@@ -32,19 +32,19 @@ _OPEN_SETTINGS = {
     "OwnTokenizer": "vocab_size",
     "Lora": "rank alpha targets dropout dora tokens",
     "Data": """train validation columns format system template_kwargs seq_len shuffle chat_template on_bad_row
-        skip_steps ignore header spellings encoding window truncate""",
+        skip_steps ignore header spellings encoding window truncate test stratify""",
     "Source": "path weight columns format encoding",
     "Train": """objective duration batch_size lr precision optimizer betas eps momentum weight_decay clip_norm warmup
         schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic on_spike beta
         label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated""",
     "Reward": "match weight name",
     "Retention": "every keep_last keep_best keep_every",
-    "LossEval": f"{_ANY_EVAL} data",
+    "LossEval": f"{_ANY_EVAL} data split",
     "IclEval": f"""{_ANY_EVAL} dataset_uri icl_task_type label num_fewshot prompt_string example_delimiter
         continuation_delimiter question_prelimiter strip_dataset fewshot_random_seed has_categories max_seq_len
         cot_delimiter early_stopping_criteria do_normalization generation_kwargs metric_names""",
     "GauntletEval": f"{_ANY_EVAL} tasks gauntlet data_root",
-    "GenerateEval": f"{_ANY_EVAL} data prompts match max_new_tokens rewards samples temperature top_p top_k",
+    "GenerateEval": f"{_ANY_EVAL} data split prompts match max_new_tokens rewards samples temperature top_p top_k",
     "Pattern": "regex",
     "HarnessEval": f"{_ANY_EVAL} tasks num_fewshot chat_template",
     "Best": "metric mode patience",

@@ -114,8 +114,8 @@ def with_default_seq_len(
 def _longest_conversation(job: ModelJob, tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     """Return the tokens in the longest conversation of the job's data, and how many conversations make one example."""
     spec = data_spec(job)
-    train, validation = prepare_data(spec, tokenizer)
-    sources = [source for source in train + validation if source.kind != "text"]
+    train, validation, test = prepare_data(spec, tokenizer)
+    sources = [source for source in train + validation + test if source.kind != "text"]
     has_pairs = spec.pairs and any(source.kind == "preference" for source in sources)
     longest = max((int(row_lengths(source, has_pairs).max()) for source in sources), default=0)
     return longest, 2 if has_pairs else 1

@@ -55,7 +55,7 @@ def check_context(job: TrainingJob, data: TrainingData, config: PretrainedConfig
             "train.max_new_tokens",
         )
     seq_len = data_spec(job).seq_len
-    longest = max(examples.longest for examples in (data.train, data.validation) if examples)
+    longest = max(examples.longest for examples in (data.train, data.validation, data.test) if examples)
     if min(longest, seq_len) <= context_limit:
         return []
     problem = f"data.seq_len is {seq_len}, but the model has {context_limit} positions"
