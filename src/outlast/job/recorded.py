@@ -40,13 +40,14 @@ def as_recorded(job: "Job", recorded: Json) -> "Job":
     best = recorded["best"] if job.best and not job.best.mode else None
     if job.best and best and best["metric"] == job.best.metric:
         job = job.changed(best={"mode": best["mode"]})
+    if job.train.deterministic == "auto":
+        job = job.changed(train={"deterministic": recorded["train"]["deterministic"]})
     if not job.model or not recorded["model"]:
         return job
     if job.compute.parallelism == "auto":
         job = job.changed(compute={"parallelism": recorded["compute"]["parallelism"]})
-    for name in ("optimizer", "deterministic"):
-        if getattr(job.train, name) == "auto":
-            job = job.changed(train={name: recorded["train"][name]})
+    if job.train.optimizer == "auto":
+        job = job.changed(train={"optimizer": recorded["train"]["optimizer"]})
     return job.changed(model=_recorded_model_settings(job, recorded["model"]))
 
 

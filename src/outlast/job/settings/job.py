@@ -207,7 +207,9 @@ class Job(Section):
         if (self.model is None) == (self.entrypoint is None):
             raise InputError("a job needs either model (with data.train, to train it) or entrypoint", "model")
         if self.entrypoint:
-            for key, is_set in (("data.train", self.data.train), ("train", self.train != Train())):
+            # `deterministic` also holds for the built-in evals and exports of a Trainer's model.
+            sets_training = self.train != Train(deterministic=self.train.deterministic)
+            for key, is_set in (("data.train", self.data.train), ("train", sets_training)):
                 if is_set:
                     raise InputError(f"{key} is for the built-in loop. With an entrypoint, use params", key)
         if self.model and not self.trains and not self.model.pretrained:
