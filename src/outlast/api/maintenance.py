@@ -56,7 +56,7 @@ def ls(folder: PathLike | None = None) -> list[Json]:
         raise InputError(f"{location}: no such folder. Give a folder or URL that holds runs.")
     store = open_to_read(location)
     store.names()  # It raises for a bucket that does not exist, which would otherwise look empty.
-    paths = RunsInFolder(store)()
+    paths = RunsInFolder(store, with_set_up=True)()
     sizes = store.map_in_parallel(lambda path: open_to_read(path).total_size(), paths.values())
     rows = Listing().rows(list(paths.items()))
     return [row | {"path": path, "size": size} for row, path, size in zip(rows, paths.values(), sizes, strict=True)]

@@ -10,7 +10,7 @@ import time
 import uuid
 from base64 import b64decode
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity, stored_function_names
@@ -25,6 +25,7 @@ from outlast.runs.journal.messages import Resolved
 from outlast.runs.journal.state import RunState
 from outlast.runs.maintenance.export_links import link_exports
 from outlast.runs.maintenance.salvage import check_journal_is_whole
+from outlast.runs.set_up import announcing_set_up
 from outlast.runs.views.reader import open_reader
 from outlast.storage.records import Json
 from outlast.storage.store import READER_PATIENCE_SECONDS, Store, open_store
@@ -45,6 +46,7 @@ _LEFT_BEFORE_CLAIM = {
     layout.PROMPTS: re.compile(r"[0-9a-f]{32}\.npy"),
     layout.INPUTS: re.compile(r"^([0-9a-f]{32}|scratch-[0-9a-f]{8}|\.[0-9a-f]{32}\.outlast-partial)$"),
     layout.JOURNAL: re.compile(f"^{_PROBE}"),
+    "claims": re.compile(r"^set-up\.json$"),
 }
 _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again, with --from RUN to keep its progress."
 
@@ -52,14 +54,19 @@ _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again,
 def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Launcher]) -> int:
     """Claim the run and supervise it in this process until it ends. Return the exit status."""
     journal = open_journal(request.store)
-    checked = next_claim(request, journal)
-    if not checked:
-        return 0
-    claim, prepared = checked
-    job = Job.model_validate(claim.job)
-    wake = threading.Event()
-    with closing(make_launcher(LaunchContext(request.store, claim.run_id, job, request.spawner, wake))) as launcher:
+    with ExitStack() as stack:
+        setting_up = stack.enter_context(ExitStack())
+        setting_up.enter_context(announcing_set_up(request.store.url, request.job))
+        checked = next_claim(request, journal)
+        if not checked:
+            return 0
+        claim, prepared = checked
+        job = Job.model_validate(claim.job)
+        wake = threading.Event()
+        context = LaunchContext(request.store, claim.run_id, job, request.spawner, wake)
+        launcher = stack.enter_context(closing(make_launcher(context)))
         _append_claim(journal, claim, prepared, request.take_over)
+        setting_up.close()
         with feeding_trackers(job.trackers, request.store.url):
             try:
                 return run_supervisor(Supervisor(journal, job, launcher, wake), journal, request.signals).exit_status

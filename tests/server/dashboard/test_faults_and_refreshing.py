@@ -67,7 +67,7 @@ def test_other_data_is_a_difference_an_unjudged_eval_says_so_and_error_bars_are_
     url = serve(local_app(str(tmp_path / "runs")))
     page.goto(f"{url}#compare=a&compare=b")
     expect(page.locator("tr:has(.setting)")).to_have_text(
-        [re.compile(r"content of data.train\d+ examples.*hash.*hash")]
+        [re.compile(r"content of data.train\d+ examples.*hash.*hash"), re.compile("what evals.val scores")]
     )
 
     page.goto(f"{url}#run=b&tab=Answers")

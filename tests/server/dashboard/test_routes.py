@@ -54,7 +54,7 @@ def test_a_run_that_was_read_for_one_caller_is_not_shown_to_another(tmp_path, ru
     assert answers == [200, 200, 200, 200, 404, 200, 200] * 3, "its eval stores no rows"
     path = runs.pop("a")
     assert {ask(client, route, run=run).status_code for route in OF_A_RUN for run in ("a", path)} == {404}
-    assert ask(client, "runs").json() == {"runs": [], "total": 0}
+    assert ask(client, "runs").json() == {"runs": [], "matching": 0, "total": 0}
 
 
 def test_the_list_follows_runs_that_change_are_replaced_or_are_damaged(tmp_path, run_job):

@@ -126,6 +126,10 @@ def test_a_member_downloads_an_export_and_only_an_administrator_sees_the_team(tm
             f.name: f.read_bytes() for f in stored.iterdir()
         }
     assert httpx.get(download.value.url, trust_env=False).status_code == 404, "a link works once"
+    weights = stored / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[::-1])
+    page.get_by_label("Download model").click()
+    expect(page.get_by_role("alert")).to_contain_text("is damaged: model.safetensors has the wrong hash")
     expect(page.get_by_role("link", name="Team")).to_have_count(0)
     page.goto(f"{routes.url}/#team")
     expect(page.locator("main")).to_contain_text("Only an administrator")

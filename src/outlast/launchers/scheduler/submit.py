@@ -21,6 +21,7 @@ from outlast.runs import layout, lease
 from outlast.runs.journal.entries import Queued, RunEnded
 from outlast.runs.journal.journal import FencedError, Journal
 from outlast.runs.journal.migrate import upgrade_job
+from outlast.runs.set_up import announcing_set_up
 from outlast.storage.records import Json
 from outlast.storage.store import Store
 from outlast.system.signals import Signals, StoppedError
@@ -135,7 +136,7 @@ def _check_and_submit(
     """
     state = journal.state
     entries_before_checks = state.entries
-    with scheduler.preflight() as job:
+    with scheduler.preflight() as job, announcing_set_up(request.store.url, job):
         checked = supervision.next_claim(replace(request, job=job), journal)
     if not checked:
         return None

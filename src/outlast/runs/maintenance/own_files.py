@@ -26,7 +26,7 @@ _HASH = "[0-9a-f]{32}"
 _PATHS = (
     rf"journal/(\d{{8}}\.json|probe-{_HASH})",
     r"snapshots/\d{8}\.json",
-    r"claims/\d+/(lease|stop|waiting)\.json",
+    r"claims/(\d+/(lease|stop|waiting)|set-up)\.json",
     r"nodes/(leader|node)-[0-9a-f]{16}\.json",
     r"slurm/(\d+\.json|slurm-\d+\.out)",
     r"requests/([a-z0-9-]+-[0-9a-f]{10}|ap-[\w-]+)\.json",  # a Kubernetes job's name, or a Modal app's id

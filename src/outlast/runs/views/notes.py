@@ -42,7 +42,7 @@ def _notes_on_continuing(status: Json) -> list[str]:
         saved = status["saved_step"]
         kept = f"step {saved} is saved, so it loses {counted(reached - saved, 'step')}" if saved else "none is saved"
         notes.append(f"It reached step {reached}, and {kept}.")
-    if state == "interrupted":
+    if state == "interrupted" and not status["waiting"]:
         notes.append("Nobody is supervising it. Repeat its command to continue.")
     is_on_server = "run" in status
     if is_on_server and (state == "stopped" or (state == "failed" and status["attempts"])):

@@ -10,6 +10,7 @@ from outlast.runs import layout, lease, ranking
 from outlast.runs.journal.entries import AttemptEnded, CheckpointCommitted
 from outlast.runs.journal.journal import Journal, read_entry
 from outlast.runs.journal.state import Result, RunState
+from outlast.runs.set_up import SETTING_UP, live_set_up
 from outlast.runs.views.events import describe, lost_steps_text
 from outlast.runs.views.status import last_seen, lost_steps, open_progress, published_exports, status_of
 from outlast.runs.views.stored_results import read_details, read_rows
@@ -27,6 +28,8 @@ class RunReader:
         self.path = store.url
         self._journal = Journal.open(store)
         if not self._journal.state.entries:
+            if live_set_up(store):
+                raise InputError(f"{self.path}: no run here yet. {SETTING_UP} Try again in a moment.")
             raise InputError(f"{self.path}: no run here. Give a run's folder or URL, or its name under ./runs.")
 
     def __repr__(self) -> str:
@@ -64,7 +67,10 @@ class RunReader:
         if not is_supervised:
             # The supervisor may have ended the run and exited since the journal was read.
             state = self.read_state()
-        return status_of(self.store, state, open_progress(self.store, state), is_supervised)
+        status = status_of(self.store, state, open_progress(self.store, state), is_supervised)
+        if not is_supervised and not state.queued and live_set_up(self.store):
+            status["waiting"] = SETTING_UP
+        return status
 
     def metrics(self) -> Iterator[Json]:
         """Yield one row of metrics for each step, in order. A step that was lost and taken again appears once."""

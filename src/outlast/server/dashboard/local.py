@@ -48,7 +48,7 @@ def local_app(folder: str) -> FastAPI:
     app.middleware("http")(_require_token)
     # Without this, a web page could point its own host name at 127.0.0.1 and read the runs.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
-    find_runs = RunsInFolder(store)
+    find_runs = RunsInFolder(store, with_set_up=True)
     app.include_router(dashboard_router(lambda: FolderCatalog(find_runs())))
     return app
 

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 
 from outlast.errors import InputError, OutlastError
-from outlast.runs.views.listing import MAX_ROWS, Listing, write_rows
+from outlast.runs.views.listing import MAX_ROWS, Listing, matching_rows, sorted_rows, status_before_journal, write_rows
 from outlast.runs.views.notes import notes_of
 from outlast.server.dashboard.catalog import Catalog
 from outlast.server.dashboard.scaling import fit_matching_runs
 from outlast.server.dashboard.views import RunView, RunViewCache, filter_log
 from outlast.storage.records import Json
-from outlast.storage.store import to_json
+from outlast.storage.store import open_to_read, to_json
 from outlast.system.scratch import temporary_text_file
 
 _STATIC_FOLDER = Path(__file__).with_name("static")
@@ -57,16 +57,37 @@ def _list_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
     listing = Listing()
     CallersCatalog = Annotated[Catalog, Depends(catalog_of_caller)]
 
+    def requested_rows(catalog: CallersCatalog, limit: int, text: str, sort: str, rising: bool) -> Json:
+        """Return the first `limit` rows that match, in order, with the numbers of runs that match and that exist."""
+        wants_newest = not text.strip() and sort == "created" and not rising
+        rows, total = catalog.newest_rows(listing, limit if wants_newest else MAX_ROWS)
+        matching = sorted_rows(matching_rows(rows, text), sort, rising)
+        return {"runs": matching[:limit], "matching": total if wants_newest else len(matching), "total": total}
+
     @router.get("/runs")
-    def list_runs(catalog: CallersCatalog, limit: RowLimit = 200) -> Response:
-        """List the newest runs, one short row each, and say how many runs there are in all."""
-        rows, total = catalog.newest_rows(listing, limit)
-        return _json_response({"runs": rows, "total": total})
+    def list_runs(
+        catalog: CallersCatalog,
+        limit: RowLimit = 200,
+        filter: SearchText = "",
+        sort: SearchText = "created",
+        rising: bool = False,
+    ) -> Response:
+        """List runs, one short row each, in order of the key `sort`, and say how many match and how many there are.
+
+        A run matches if every word of `filter` is in its id, name, state, model or owner.
+        """
+        return _json_response(requested_rows(catalog, limit, filter, sort, rising))
 
     @router.get("/runs.csv", response_class=Response, responses=_CSV_RESPONSES)
-    def list_runs_as_csv(catalog: CallersCatalog, limit: RowLimit = MAX_ROWS) -> Response:
-        """List the newest runs as CSV."""
-        rows, _ = catalog.newest_rows(listing, limit)
+    def list_runs_as_csv(
+        catalog: CallersCatalog,
+        limit: RowLimit = MAX_ROWS,
+        filter: SearchText = "",
+        sort: SearchText = "created",
+        rising: bool = False,
+    ) -> Response:
+        """List the same runs as CSV."""
+        rows = requested_rows(catalog, limit, filter, sort, rising)["runs"]
         return _csv_response(lambda file: write_rows(rows, file))
 
     @router.get("/scaling")
@@ -101,9 +122,20 @@ def _run_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
 
     @router.get("/status")
     def run_status(run: str, catalog: CallersCatalog, view: View) -> Response:
-        """Return what `outlast status --json` prints, and as `notes` the notes that it prints without `--json`."""
-        status = catalog.status(run) or _require_started(view).status()
-        return _json_response(status | {"notes": notes_of(status)})
+        """Return what `outlast status --json` prints, and as `notes` the notes that it prints without `--json`.
+
+        While a command prepares the run, `state` is `setting_up`. `eval_hashes` stand for what each eval scores.
+        """
+        status = catalog.status(run)
+        if not status and not view:
+            status = status_before_journal(open_to_read(catalog.location(run) or ""))
+        status = status or _require_started(view).status()
+        additions = {
+            "notes": notes_of(status),
+            "eval_hashes": view.eval_hashes() if view else {},
+            "has_rollouts": bool(view and view.has_rollouts()),
+        }
+        return _json_response(status | additions)
 
     @router.get("/curves")
     def run_curves(view: View, start: WholeNumber = 0, end: WholeNumber = 2**53, buckets: Buckets = 500) -> Response:
@@ -131,7 +163,7 @@ def _run_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
 
     @router.get("/rollouts")
     def run_rollouts(view: View, step: WholeNumber | None = None) -> Response:
-        """Return the sampled answers that were kept of one step, with their rewards. The default is the last step."""
+        """Return the sampled answers that were kept of one step, by default the last, and the steps around it."""
         return _json_response(view.rollouts(step) if view else {"rows": []})
 
     @router.get("/metrics.csv", response_class=Response, responses=_CSV_RESPONSES)

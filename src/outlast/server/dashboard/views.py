@@ -1,14 +1,16 @@
 """What the dashboard's page is told of one run. A view keeps what it has read, so a poll reads only what is new."""
 
 import threading
+from bisect import bisect_right
 from collections import OrderedDict, deque
 from dataclasses import replace
 from itertools import chain, count
 from typing import TextIO
 
+from outlast.job.identity import rows_key
 from outlast.runs import layout
 from outlast.runs.journal.state import Attempt, RunState
-from outlast.runs.views.listing import identity_of
+from outlast.runs.views.listing import as_shown, identity_of
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.spreadsheets import write_csv
 from outlast.runs.views.status import scores_by_step, with_scores
@@ -41,12 +43,30 @@ class RunView:
         self._log_cursor: dict[str, int] = {}
         self._log: deque[Json] = deque(maxlen=KEPT_LOG_LINES)
         self._line_numbers = count()
-        self._rollout_steps: dict[int, dict[str, list[int]]] = {}
+        self._rollout_steps: dict[int, dict[str, set[int]]] = {}
         """For each attempt's number, the steps that each file of its rollouts holds."""
+        self._stored_rollouts: dict[int, bool] = {}
+        """Whether an attempt has stored any rollouts, for each attempt's number for which that is settled."""
 
     def status(self) -> Json:
         with self._lock:
-            return self._reader.status()
+            return as_shown(self._reader.status())
+
+    def eval_hashes(self) -> dict[str, str]:
+        """Return a hash of each eval's settings and of the tokens that it scores, by the eval's name."""
+        with self._lock:
+            state = self._reader.read_state()
+            return {name: rows_key(key) for name in state.job["evals"] if (key := state.keys.get(f"eval/{name}"))}
+
+    def has_rollouts(self) -> bool:
+        """Return whether any attempt has stored rollouts. An attempt that has ended is looked at only once."""
+        with self._lock:
+            for attempt in self._copy_attempts():
+                if attempt.number not in self._stored_rollouts:
+                    has_any = bool(segments(self._store, layout.rollouts(attempt.number)))
+                    if has_any or attempt.ended:
+                        self._stored_rollouts[attempt.number] = has_any
+            return any(self._stored_rollouts.values())
 
     def series(self, start: int, end: int, buckets: int) -> Json:
         """Return every metric between two steps, downsampled for drawing."""
@@ -81,21 +101,30 @@ class RunView:
         return {"rows": page, "total": len(rows), "page": ANSWERS_PER_PAGE, "judged": is_judged}
 
     def rollouts(self, step: int | None) -> Json:
-        """Return the rollouts of the last step up to `step` that has any, with the first and last such steps.
+        """Return the rollouts of the last step up to `step` that has any, and which other steps have some.
 
         With no `step`, the newest rollouts are returned. If `step` is before all rollouts, the earliest are.
         """
         with self._lock:
-            path_by_step = self._index_rollouts()
-        if not path_by_step:
+            paths_by_step = self._index_rollouts()
+        if not paths_by_step:
             return {"rows": []}
-        first_step = min(path_by_step)
-        last_step = max(path_by_step)
-        wanted_step = last_step if step is None else step
-        shown_step = max((stored for stored in path_by_step if stored <= wanted_step), default=first_step)
-        records = rows_in(self._store.read(path_by_step[shown_step]))
-        rows = next(record["rows"] for record in records if record["step"] == shown_step)
-        return {"step": shown_step, "first": first_step, "last": last_step, "rows": rows}
+        steps = sorted(paths_by_step)
+        place = len(steps) - 1 if step is None else max(bisect_right(steps, step) - 1, 0)
+        shown_step = steps[place]
+        rows = []
+        for path in paths_by_step[shown_step]:
+            for record in rows_in(self._store.read(path)):
+                if record["step"] == shown_step:
+                    rows += record["rows"]
+        return {
+            "step": shown_step,
+            "first": steps[0],
+            "previous": steps[place - 1] if place > 0 else None,
+            "next": steps[place + 1] if place + 1 < len(steps) else None,
+            "last": steps[-1],
+            "rows": rows,
+        }
 
     def write_metrics(self, file: TextIO) -> None:
         """Write the run's metrics as CSV: one row for each step, with evals' scores at their own steps."""
@@ -113,20 +142,20 @@ class RunView:
         """Return copies of the run's attempts, which stay as they are when another thread reads the journal on."""
         return [replace(attempt) for attempt in self._reader.read_state().attempts]
 
-    def _index_rollouts(self) -> dict[int, str]:
-        """Return the path of the file that holds each step's rollouts, leaving out steps that a restart discarded."""
-        path_by_step = {}
+    def _index_rollouts(self) -> dict[int, list[str]]:
+        """Return the paths of the files that hold each step's rollouts, leaving out steps that a restart discarded."""
+        paths_by_step: dict[int, list[str]] = {}
         for attempt in self._copy_attempts():
             steps_by_path = self._rollout_steps.setdefault(attempt.number, {})
             # The last file that was read may have grown since.
             first_unread = max(len(steps_by_path) - 1, 0)
             for path in segments(self._store, layout.rollouts(attempt.number))[first_unread:]:
-                steps_by_path[path] = [record["step"] for record in rows_in(self._store.read(path))]
+                steps_by_path[path] = {record["step"] for record in rows_in(self._store.read(path)) if record["rows"]}
             for path, steps in steps_by_path.items():
                 for step in steps:
                     if attempt.void_after is None or step <= attempt.void_after:
-                        path_by_step[step] = path
-        return path_by_step
+                        paths_by_step.setdefault(step, []).append(path)
+        return paths_by_step
 
 
 def filter_log(lines: list[Json], contains: str) -> Json:

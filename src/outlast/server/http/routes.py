@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import Field, TypeAdapter, ValidationError
 
-from outlast.errors import InputError
+from outlast.errors import DamagedError, InputError
 from outlast.runs import layout
 from outlast.runs.journal.state import Result
 from outlast.server import messages, uploads
@@ -26,6 +26,7 @@ from outlast.server.protocol import RefusedError
 from outlast.server.queue import accounts, ledger, removal
 from outlast.server.queue.database import RunRow, UserRow
 from outlast.server.queue.run_views import RunViews
+from outlast.storage.hashed_files import check_file
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
 
@@ -223,11 +224,23 @@ def _export_routes(config: ServerConfig, auth: Authenticator, views: RunViews, l
 
     @router.post("/runs/{run}/exports/{export}", response_model=messages.Link)
     def export_link(row: RequestedRun, export: str) -> Json:
-        """Return an address that gives the export as one zip file. It needs no key, and works once, within a minute."""
+        """Return an address that gives the export as one zip file. It needs no key, and works once, within a minute.
+
+        Every file's hash is checked first, so a large export takes a while. 409: a file is damaged or missing.
+        """
         result = find_export(row, export)
+        store = config.store(row.id)
         folder = layout.exported(result.path)
+        try:
+            for name, file in result.files.items():
+                check_file(store, f"{folder}/{name}", file)
+        except DamagedError as error:
+            problem = str(error).removeprefix(store.location(f"{folder}/"))
+            raise RefusedError(
+                409, f"Export {export} of {row.id} is damaged: {problem}. Tell the administrator."
+            ) from None
         files = [FileToZip(name, f"{folder}/{name}", file["size"]) for name, file in result.files.items()]
-        return {"path": links.create(config.store(row.id), files, zip_name=f"{row.name}-{export}")}
+        return {"path": links.create(store, files, zip_name=f"{row.name}-{export}")}
 
     return router
 

@@ -13,6 +13,7 @@ from outlast.job.durations import Duration
 from outlast.job.settings.job import Job
 from outlast.runs.journal.messages import Progress
 from outlast.runs.journal.state import RunState
+from outlast.runs.set_up import SETTING_UP
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.status import status_of, waiting_for
 from outlast.server.config import ServerConfig
@@ -113,7 +114,8 @@ class RunViews:
         also sees the refund.
         """
         status |= self.entry(run)
-        if run.turn > 1:  # The total from `requeue --time` may not have reached the journal yet.
+        if run.turn > 1 or run.state == "queued":
+            # The total from `requeue --time` may not have reached the journal yet.
             total_time = Duration.parse(ledger.job_of(self._engine, run.id)["budget"]["time"])
             budget = status["settings"]["budget"] | {"time": str(total_time)}
             status["settings"] = status["settings"] | {"budget": budget}
@@ -167,7 +169,7 @@ class RunViews:
             is_set_up = False
         if stopping or is_set_up:
             return "running", stopping
-        return "running", "Its data and model are being set up."
+        return "running", SETTING_UP
 
     def logs(self, run: RunRow, cursor: dict[str, int]) -> Iterator[Json]:
         """Yield a run's log lines after `cursor`, and move it on. A run that failed with no log gives its error."""

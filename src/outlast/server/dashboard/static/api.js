@@ -33,8 +33,8 @@ async function request(path, options) {
 const dashboardPath = (route, query) => `dashboard/${route}?${new URLSearchParams(query)}`;
 
 /** Call any route under /api, and return its JSON. With a `body`, the request is a POST. */
-export async function callApi(path, body) {
-  const options = { signal: AbortSignal.timeout(TIMEOUT_MS) };
+export async function callApi(path, body, { timeoutMs = TIMEOUT_MS } = {}) {
+  const options = { signal: AbortSignal.timeout(timeoutMs) };
   if (body) Object.assign(options, { method: "POST", body: JSON.stringify(body) });
   const response = await request(path, options);
   return response.json();

@@ -143,8 +143,5 @@ forgetButton.onclick = () => {
   openPage();
 };
 addEventListener("hashchange", openPage);
-addEventListener("unhandledrejection", (event) => {
-  banner.textContent = describeError(event.reason);
-});
 document.addEventListener("visibilitychange", poll);
 openPage();

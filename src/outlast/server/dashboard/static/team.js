@@ -1,9 +1,12 @@
 // The parts of other pages that only a team's server has: who is signed in, and what they may do to a run.
 
+import { attempt } from "./actions.js";
 import { link } from "./address.js";
 import { callApi, nullIfNotFound, saveAs, userKey } from "./api.js";
 import { h, render } from "./dom.js";
 import { formatBalance, formatDuration } from "./format.js";
+
+const CHECK_TIMEOUT_MS = 3_600_000;
 
 /** Show the signed-in user and their balance in `element`. A dashboard with no accounts leaves it empty. */
 export async function refreshAccount(element) {
@@ -19,33 +22,26 @@ export async function refreshAccount(element) {
   });
 }
 
-/** Return a run's Cancel and Requeue `buttons`, and the `refusal` element that says why one failed. */
+/** Return a run's Cancel, Change and Requeue `buttons`, and the function that refreshes them from a status. */
 export function runActions(runId, poll) {
   const buttons = h("div.tools");
-  const refusal = h("pre.notice.failed", { hidden: true, role: "alert" });
 
-  async function send(action, body) {
-    let reason = "";
-    try {
-      await callApi(`runs/${runId}/${action}`, body);
-    } catch (error) {
-      if (!error.status) throw error;
-      reason = error.message;
-    }
-    refusal.hidden = !reason;
-    refusal.textContent = reason;
+  async function send(verb, route, body) {
+    const isDone = await attempt(`The request to ${verb} ${runId}`, () => callApi(`runs/${runId}/${route}`, body));
     poll();
+    return isDone;
   }
 
   async function cancel() {
-    if (confirm("Cancel this run? It saves first, and can be requeued.")) await send("cancel", {});
+    if (confirm("Cancel this run? It saves first, and can be requeued.")) await send("cancel", "cancel", {});
   }
 
   /** Return a form that requeues the run, with a field for a new total of `budget.time`. */
   function requeueForm(label, currentTime, required) {
-    const onsubmit = (event) => {
+    const onsubmit = async (event) => {
       event.preventDefault();
-      return send("requeue", { time: event.target.time.value.trim() || null });
+      const form = event.target;
+      if (await send(label.toLowerCase(), "requeue", { time: form.time.value.trim() || null })) form.reset();
     };
     const input = h("input", { type: "text", name: "time", size: 7, placeholder: currentTime, required });
     return h("form.tools", { onsubmit }, h("label.quiet", "Total time", input), h("button", label));
@@ -64,14 +60,21 @@ export function runActions(runId, poll) {
     });
   }
 
-  return { buttons, refusal, refresh };
+  return { buttons, refresh };
 }
 
 /** Return a button that downloads an export as a zip file, through a link that the server makes for one use. */
 export function downloadExportButton(runId, name) {
-  const onclick = async () => {
-    const { path } = await callApi(`runs/${runId}/exports/${encodeURIComponent(name)}`, {});
-    saveAs(path);
+  async function downloadChecked() {
+    // The server answers only once it has read the whole export, and checked its hashes.
+    const route = `runs/${runId}/exports/${encodeURIComponent(name)}`;
+    saveAs((await callApi(route, {}, { timeoutMs: CHECK_TIMEOUT_MS })).path);
+  }
+
+  const onclick = async ({ target: button }) => {
+    Object.assign(button, { disabled: true, textContent: "Checking…" });
+    await attempt(`The request to download ${name}`, downloadChecked);
+    Object.assign(button, { disabled: false, textContent: "Download" });
   };
   return h("button", { onclick, ariaLabel: `Download ${name}` }, "Download");
 }

@@ -9,28 +9,58 @@ import { COLORS, curvesPanel } from "../panels/curves.js";
 export function comparePage(requestedIds, poll) {
   const ids = requestedIds.slice(0, COLORS.length);
   const curves = curvesPanel(poll);
+  const notices = h("div");
   const summary = h("div.card");
   const legend = h("div.legend");
   const element = h(
     "div",
     h("div.heading", h("h1", "Compare")),
+    notices,
     summary,
     h("div.tabbed.plain", legend, curves.tools),
     curves.element,
   );
 
   async function refresh() {
-    const statuses = await Promise.all(ids.map((run) => getData("status", { run })));
-    const areNamesDistinct = new Set(statuses.map((status) => status.name)).size === ids.length;
-    const labels = areNamesDistinct ? statuses.map((status) => status.name) : ids;
-    const runs = ids.map((id, index) => ({ id, label: labels[index], status: statuses[index] }));
+    const answers = await Promise.all(ids.map(statusOrProblem));
+    const found = answers.filter((answer) => answer.status);
+    const areNamesDistinct = new Set(found.map((run) => run.status.name)).size === found.length;
+    const runs = found.map((run) => ({ ...run, label: areNamesDistinct ? run.status.name : run.id }));
     await curves.refresh(runs);
+    const problems = answers.filter((answer) => answer.problem).map(({ id, problem }) => `${id} is left out. ${problem}`);
+    const warnings = [...problems, ...incomparableEvals(runs.map((run) => run.status))];
+    render(notices, warnings, () => warnings.map((text) => h("pre.notice.stopped", text)));
+    const labels = runs.map((run) => run.label);
     render(legend, labels, () => runs.map(runLink));
-    const versions = statuses.map((status) => [status.updated, status.state]);
+    const versions = runs.map(({ id, status }) => [id, status.updated, status.state, status.settings.budget]);
+    summary.hidden = !runs.length;
     render(summary, versions, () => summaryTable(runs));
   }
 
   return { title: "Compare", element, refresh, close: curves.close };
+}
+
+/** Return a run's `id` with its `status`, or with the `problem` if the run is missing or cannot be read. */
+async function statusOrProblem(id) {
+  try {
+    return { id, status: await getData("status", { run: id }) };
+  } catch (error) {
+    if (![404, 409].includes(error.status)) throw error;
+    return { id, problem: error.message };
+  }
+}
+
+/** Return the names of the evals that several of the runs have, with other rows, tokens or settings behind them. */
+function differingEvals(statuses) {
+  const hashes = sideBySide(statuses.map((status) => new Map(Object.entries(status.eval_hashes))));
+  return hashes.filter(([, ...values]) => new Set(values.filter(Boolean)).size > 1).map(([name]) => name);
+}
+
+function incomparableEvals(statuses) {
+  const names = differingEvals(statuses);
+  if (!names.length) return [];
+  const evals = `${names.length > 1 ? "evals" : "eval"} ${names.join(", ")}`;
+  return [`These runs differ in the rows, prompts or settings of the ${evals}. That alone can move those scores.`];
 }
 
 const runLink = ({ id, label }, index) => h("a", { href: link({ run: id }) }, colorSwatch(COLORS[index]), label);
@@ -48,7 +78,7 @@ function summaryTable(runs) {
     [h("td.group", { colSpan: runs.length + 1 }, "Data and settings that differ")],
     ...differing,
   ];
-  return [table(["", ...runs.map(runLink)], rows), !differing.length && emptyNote("None but the name.")];
+  return [table(["", ...runs.map(runLink)], rows), runs.length > 1 && !differing.length && emptyNote("None but the name.")];
 }
 
 /** Return a row for each key that is in any of the maps: the key, and then its value in each map. */
@@ -63,7 +93,7 @@ function scoreCells({ evals, best }) {
   const resultsAtBestStep = evals.filter((result) => result.step === best?.step);
   for (const result of [...evals, ...resultsAtBestStep]) {
     for (const [metric, value] of Object.entries(result.metrics)) {
-      const step = h("small", `step ${formatNumber(result.step)}`);
+      const step = h("small", result.step ? `step ${formatNumber(result.step)}` : "starting model");
       cells.set(`${result.name}/${metric}`, h("span", formatScore(value, result.spread[metric]), step));
     }
   }
@@ -72,7 +102,12 @@ function scoreCells({ evals, best }) {
 
 /** Return a row for each input or setting, other than the name, that is not the same in all the runs. */
 function differenceRows(statuses) {
-  const maps = statuses.map((status) => new Map([...inputDescriptions(status), ...settingTexts(status)]));
+  const evalNames = differingEvals(statuses);
+  const evalDescriptions = ({ eval_hashes: hashes }) =>
+    evalNames.map((name) => [`what evals.${name} scores`, hashes[name] && `hash ${hashes[name].slice(0, 8)}`]);
+  const maps = statuses.map(
+    (status) => new Map([...inputDescriptions(status), ...evalDescriptions(status), ...settingTexts(status)]),
+  );
   return sideBySide(maps)
     .filter(([key, ...values]) => key !== "name" && new Set(values.map((value) => value ?? null)).size > 1)
     .map(([key, ...values]) => [h("code.setting", key), ...values.map((value) => h("td.wraps", value ?? "–"))]);

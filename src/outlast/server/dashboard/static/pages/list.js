@@ -1,5 +1,6 @@
 // The page with the list of runs.
 
+import { attempt } from "../actions.js";
 import { addressParams, link, updateAddress } from "../address.js";
 import { download, getData, userKey } from "../api.js";
 import { emptyNote, h, progressBar, render, statePill, table } from "../dom.js";
@@ -8,6 +9,7 @@ import { COLORS } from "../panels/curves.js";
 
 const PAGE_ROWS = 200;
 const MAX_LOADED_RUNS = 10_000;
+const MAX_FILTER_LENGTH = 200;
 const MIN_RUNS_FOR_SCALING = 8;
 const MAX_COMPARED = COLORS.length;
 
@@ -16,14 +18,14 @@ const COLUMNS = [
   { label: "Run", field: "name", cell: nameCell },
   { label: "State", field: "state", cell: stateCell },
   { label: "Step", field: "reached_step", cell: stepCell },
-  { label: "Owner", field: "user", cell: (run) => run.user },
+  { label: "Owner", field: "user", cell: (run) => h("td.breaks", run.user) },
   { label: "Loss", field: "loss", cell: (run) => formatNumber(run.loss) },
-  { label: "Score", field: "score", cell: (run) => h("span", formatNumber(run.score), h("small", run.score_metric)) },
-  { label: "Model", field: "model", cell: (run) => run.model ?? "–" },
+  { label: "Score", field: "score", cell: scoreCell },
+  { label: "Model", field: "model", cell: (run) => h("td.breaks", run.model ?? "–") },
   { label: "Tokens/s", field: "tokens_per_second", cell: (run) => formatNumber(run.tokens_per_second) },
   { label: "Time", field: "used_seconds", cell: (run) => formatDuration(run.used_seconds) },
   { label: "Attempts", field: "attempts", cell: (run) => formatNumber(run.attempts) },
-  { label: "Started", field: "created", cell: (run) => formatDateTime(run.created).slice(0, 16) },
+  { label: "Started", field: "created", cell: startCell },
 ];
 
 // The user's choices outlive the page, so that coming back from a run finds the list as it was.
@@ -32,31 +34,40 @@ const view = { shownRows: PAGE_ROWS, pickedIds: new Set(), address: "#" };
 /** Return the address of the list as the user last left it. */
 export const listAddress = () => view.address;
 
+/** Return what the server needs in order to choose and sort the runs, for the table and for the CSV alike. */
+const query = () => ({ filter: view.filter, sort: view.sortField, rising: view.isAscending });
+
 export function listPage(poll) {
   const params = addressParams();
   view.sortField = COLUMNS.find((column) => column.field === params.get("sort"))?.field ?? "created";
   view.isAscending = params.has("rising");
-  view.filter = params.get("filter") ?? "";
-  view.loadsAll = params.has("all");
+  view.filter = params.get("filter")?.slice(0, MAX_FILTER_LENGTH) ?? "";
   view.address = location.hash || "#";
-  let loaded = { runs: [], total: 0 };
+  let loaded = { runs: [], matching: 0, total: 0 };
 
-  const body = h("div.card");
+  const body = h("div.card.runs");
   const footer = h("p.more");
   const oninput = (event) => changeView({ filter: event.target.value });
-  const search = h("input", { type: "search", placeholder: "Filter runs", value: view.filter, oninput });
-  const csvButton = h("button", { onclick: () => download("runs.csv", {}, "runs.csv") }, "Download CSV");
+  const search = h("input", {
+    type: "search",
+    placeholder: "Filter runs",
+    maxLength: MAX_FILTER_LENGTH,
+    value: view.filter,
+    oninput,
+  });
+  const downloadCsv = () => attempt("The request for the CSV", () => download("runs.csv", query(), "runs.csv"));
+  const csvButton = h("button", { onclick: downloadCsv }, "Download CSV");
   const scalingButton = h("button", { onclick: () => goTo({ scaling: 1, filter: view.filter }) }, "Scaling");
   const compareButton = h("button.primary", { onclick: () => goTo([...view.pickedIds].map((id) => ["compare", id])) });
   const tools = h("div.tools", search, csvButton, scalingButton, compareButton);
   const element = h("div", h("div.heading", h("h1", "Runs"), tools), body, footer);
 
-  function changeView(changes = {}) {
+  function changeView(changes) {
     Object.assign(view, changes);
     const sort = view.sortField === "created" ? null : view.sortField;
-    updateAddress({ filter: view.filter, sort, rising: view.isAscending, all: view.loadsAll });
+    updateAddress({ filter: view.filter, sort, rising: view.isAscending });
     view.address = location.hash || "#";
-    draw();
+    poll();
   }
 
   /** Return a column's heading. A click sorts by that column, ascending at first, and then reverses the order. */
@@ -70,7 +81,7 @@ export function listPage(poll) {
     const onchange = () => {
       if (view.pickedIds.has(id)) view.pickedIds.delete(id);
       else view.pickedIds.add(id);
-      changeView();
+      draw();
     };
     const disabled = ["not_started", "unreadable"].includes(state);
     return h("input", {
@@ -94,43 +105,37 @@ export function listPage(poll) {
     return table([h("th.pick"), ...columns.map(heading)], rows, ids);
   }
 
-  /** Return the line under the table: how many runs are shown, and buttons to load or show more. */
-  function footerContent(shownCount, matchingCount) {
-    const total = formatCount(loaded.total, "run");
-    let summary = total;
-    if (loaded.runs.length < loaded.total)
-      summary = `Sorting and filtering the newest ${formatNumber(loaded.runs.length)} of ${total}.`;
-    else if (shownCount < loaded.total) summary = `${formatNumber(shownCount)} of ${total}`;
-    const loadAll = () => {
-      changeView({ loadsAll: true });
-      poll();
-    };
-    const showMore = () => changeView({ shownRows: view.shownRows + PAGE_ROWS });
-    const canLoadMore = loaded.runs.length < Math.min(loaded.total, MAX_LOADED_RUNS);
-    return [
-      summary,
-      canLoadMore &&
-        h("button", { disabled: view.loadsAll, onclick: loadAll }, view.loadsAll ? "Loading…" : "Load all"),
-      shownCount < matchingCount && h("button", { onclick: showMore }, "Show more"),
-    ];
+  /** Return the line under the table: how many runs are shown, and a button to show more. */
+  function footerContent({ runs, matching, total }) {
+    let summary = formatCount(total, "run");
+    if (matching < total) summary = `${formatNumber(matching)} of ${summary}`;
+    if (runs.length < matching) summary = `${summary}, of which ${formatNumber(runs.length)} are shown`;
+    if (total > MAX_LOADED_RUNS) summary += `. Only the newest ${formatNumber(MAX_LOADED_RUNS)} are searched.`;
+    const showMore = () => changeView({ shownRows: Math.min(view.shownRows + PAGE_ROWS, MAX_LOADED_RUNS) });
+    const hasMore = runs.length < Math.min(matching, MAX_LOADED_RUNS);
+    return [summary, hasMore && h("button", { onclick: showMore }, "Show more")];
   }
 
   function draw() {
-    const matching = loaded.runs.filter(matchesFilter).sort(compareRuns);
-    const shown = matching.slice(0, view.shownRows);
-    render(body, [shown, view.sortField, view.isAscending, loaded.total, [...view.pickedIds]], () => runsTable(shown));
-    const counts = [view.loadsAll, shown.length, matching.length, loaded.runs.length, loaded.total];
-    render(footer, counts, () => footerContent(shown.length, matching.length));
-    scalingButton.hidden = matching.filter((run) => run.state === "completed").length < MIN_RUNS_FOR_SCALING;
+    const { runs, matching, total } = loaded;
+    render(body, [runs, view.sortField, view.isAscending, total, [...view.pickedIds]], () => runsTable(runs));
+    render(footer, [runs.length, matching, total], () => footerContent(loaded));
+    scalingButton.hidden = runs.filter((run) => run.state === "completed").length < MIN_RUNS_FOR_SCALING;
     const pickedCount = view.pickedIds.size;
     compareButton.textContent = compareLabel(pickedCount);
     compareButton.disabled = pickedCount < 2 || pickedCount > MAX_COMPARED;
   }
 
   async function refresh() {
-    loaded = await getData("runs", { limit: view.loadsAll ? MAX_LOADED_RUNS : PAGE_ROWS });
-    const ids = new Set(loaded.runs.map((run) => run.id));
-    view.pickedIds = new Set([...view.pickedIds].filter((id) => ids.has(id)));
+    const asked = query();
+    const answer = await getData("runs", { ...asked, limit: view.shownRows });
+    if (JSON.stringify(asked) !== JSON.stringify(query())) return; // The refresh for the new view follows at once.
+    loaded = answer;
+    if (loaded.runs.length === loaded.total) {
+      // Only the whole list shows that a ticked run has gone.
+      const ids = new Set(loaded.runs.map((run) => run.id));
+      view.pickedIds = new Set([...view.pickedIds].filter((id) => ids.has(id)));
+    }
     draw();
   }
 
@@ -153,6 +158,16 @@ function nameCell(run) {
     run.name,
     run.id !== run.name && h("small", run.id),
   );
+}
+
+function scoreCell({ score, score_metric: metric, score_step: step }) {
+  const origin = metric && [h("small.below", metric), step > 0 && h("small.below", `step ${formatNumber(step)}`)];
+  return h("span", formatNumber(score), origin);
+}
+
+function startCell(run) {
+  const [date, time] = formatDateTime(run.created).split(" ");
+  return h("span", date, time && h("small.below", time.slice(0, 5)));
 }
 
 function stepCell(run) {
@@ -182,22 +197,4 @@ function reasonForState({ state, waiting, message, reached_step, saved_step }) {
     return saved_step ? `Step ${formatNumber(saved_step)} is saved.` : "None is saved.";
   }
   return state === "completed" ? null : message;
-}
-
-/** Return whether every word of the filter is in the run's id, name, state, model or owner. */
-function matchesFilter(run) {
-  const text = [run.id, run.name, run.state.replaceAll("_", " "), run.model, run.user].join(" ").toLowerCase();
-  const words = view.filter.toLowerCase().split(/\s+/);
-  return words.every((word) => text.includes(word));
-}
-
-const collator = new Intl.Collator("en", { numeric: true });
-
-/** Order two runs by the chosen column. Runs with no value there come last, whichever the direction. */
-function compareRuns(one, other) {
-  const a = one[view.sortField];
-  const b = other[view.sortField];
-  if (a == null || b == null) return (a == null) - (b == null);
-  const order = typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b);
-  return view.isAscending ? order : -order;
 }

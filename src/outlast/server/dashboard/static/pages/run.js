@@ -2,6 +2,7 @@
 //
 // A panel is `{element, tools, refresh(status, events)}`. `tools` is optional, and is shown beside the tabs.
 
+import { attempt } from "../actions.js";
 import { addressParams, updateAddress } from "../address.js";
 import { download, getData } from "../api.js";
 import { h, progressBar, render, statePill } from "../dom.js";
@@ -33,19 +34,11 @@ export function runPage(id, poll) {
   const tabs = h("div.tabs", { role: "tablist" });
   const panelTools = h("div");
   const panelBody = h("div", { role: "tabpanel" });
-  const csvButton = h("button", { onclick: () => download("metrics.csv", { run: id }, `${id}.csv`) }, "Download CSV");
+  const downloadCsv = () => attempt("The request for the CSV", () => download("metrics.csv", { run: id }, `${id}.csv`));
+  const csvButton = h("button", { onclick: downloadCsv }, "Download CSV");
   const actions = runActions(id, poll);
   const heading = h("div.heading", title, h("div.tools", actions.buttons, csvButton));
-  const element = h(
-    "div",
-    heading,
-    actions.refusal,
-    notices,
-    tiles,
-    timelineCard,
-    h("div.tabbed", tabs, panelTools),
-    panelBody,
-  );
+  const element = h("div", heading, notices, tiles, timelineCard, h("div.tabbed", tabs, panelTools), panelBody);
   let currentTab;
   let events = [];
   let eventsRunId;
@@ -91,7 +84,7 @@ export function runPage(id, poll) {
     }
     actions.refresh(status);
     const rolloutsTab = [...tabs.children].find((button) => button.textContent === "Rollouts");
-    rolloutsTab.hidden = !("reward" in status.latest);
+    rolloutsTab.hidden = !status.has_rollouts;
     const subtitle = subtitleOf(status);
     render(title, [status.name, status.state, status.position, subtitle], () => [
       h(
@@ -105,7 +98,7 @@ export function runPage(id, poll) {
     const notes = noticesOf(status);
     render(notices, notes, () => notes.map(({ style, text }) => h(`pre.notice.${style}`, text)));
     for (const part of [tiles, timelineCard, csvButton]) part.hidden = !events.length;
-    render(tiles, [status.updated, status.state], () => tilesOf(status));
+    render(tiles, [status.updated, status.state, status.settings.budget], () => tilesOf(status));
     render(
       timelineCard,
       [status.updated, status.state, events.length],
@@ -126,6 +119,7 @@ function subtitleOf({ settings, facts, parent, user, reserved_seconds, charged_s
     facts.ranks && formatCount(facts.ranks, "rank"),
     facts.peak_memory && `${formatBytes(facts.peak_memory)} peak memory`,
     parent && `branch of ${parent.run.split("/").at(-1)} at step ${formatNumber(parent.step)}`,
+    reserved_seconds && `budget ${settings.budget.time}`,
     reserved_seconds && `${formatDuration(reserved_seconds)} reserved`,
     charged_seconds && `${formatDuration(charged_seconds)} charged`,
   ];

@@ -50,6 +50,7 @@ export function answersPanel(run, poll) {
     const version = JSON.stringify([query, run_id, results.find((result) => result.step === step)]);
     if (version === shownVersion) return;
     const page = await getData("answers", query).catch(nullIfNotFound);
+    if (Object.keys(choice).some((key) => choice[key] !== query[key])) return; // The user has chosen again meanwhile.
     shownVersion = version;
     render(element, version, () => {
       if (query.wrong && !page?.judged) return emptyNote("This eval does not judge answers as right or wrong.");

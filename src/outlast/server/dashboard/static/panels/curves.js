@@ -56,7 +56,7 @@ export function curvesPanel(poll) {
   /** Fetch the curves of the runs that have changed, and draw them. Each run has an `id`, a `label` and a `status`. */
   async function refresh(shownRuns) {
     const range = zoom ? { start: zoom[0], end: zoom[1] } : {};
-    let hasChanged = false;
+    let hasChanged = shownRuns.length !== runs.length;
     const withCurves = async (run) => {
       const version = JSON.stringify([run.status.run_id, run.status.updated, range]);
       if (curvesByRun.get(run.id)?.version !== version) {

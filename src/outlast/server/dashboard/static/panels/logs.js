@@ -26,7 +26,9 @@ export function logsPanel(run, poll) {
   let shownFilter = null;
 
   async function refresh() {
-    const { lines, total } = await getData("logs", { run, contains: search.value });
+    const contains = search.value;
+    const { lines, total } = await getData("logs", { run, contains });
+    if (contains !== search.value) return; // The refresh for the new filter follows at once.
     const hasSelection = !getSelection().isCollapsed && element.contains(getSelection().anchorNode);
     const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 30;
     const isFollowing = isAtEnd && !hasSelection;
