@@ -122,9 +122,10 @@ def test_a_run_that_moves_on_is_left_alone_and_a_killed_removal_can_be_repeated(
     delete, deleted = store.delete, []
 
     def dying(path):
-        deleted.extend([path] * store.exists(path))
+        existed = store.exists(path)
+        deleted.extend([path] * existed)
         delete(path)
-        if path in deleted[-1:] and len(deleted) % 2 == 0:
+        if existed and len(deleted) % 2 == 0:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(store, "delete", dying)
