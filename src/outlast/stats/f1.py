@@ -1,6 +1,6 @@
 """Macro F1 with its 95% interval, for one model and for the difference of two.
 
-F1 is no mean over rows, so its variance and its bias come from the jackknife: the score with each row left out in turn.
+F1 is no mean over rows, so its variance comes from the jackknife: the score with each row left out in turn.
 """
 
 import math
@@ -28,10 +28,7 @@ def macro_f1(true: Labels, predicted: Labels) -> Estimate:
     if stderr and 0 < value < 1:
         effective_rows = min(value * (1 - value) / stderr**2, rows)
     low, high = wilson_bounds(value, effective_rows)
-    # With few rows a label, macro F1 comes out too low. The jackknife measures that, but too roughly to trust it alone.
-    bias = (rows - 1) * (fmean(left_out) - value)
-    _, unbiased_high = wilson_bounds(min(max(value - bias, 0.0), 1.0), effective_rows)
-    return Estimate(value, rows, low, max(high, unbiased_high), stderr)
+    return Estimate(value, rows, low, high, stderr)
 
 
 def paired_macro_f1(true: Labels, predicted_a: Labels, predicted_b: Labels) -> Difference:
