@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING
 from outlast.errors import InputError, OutlastError
 
 if TYPE_CHECKING:
+    from outlast.api.audit.report import Audit, audit
     from outlast.api.check.report import CheckReport, check
-    from outlast.api.diff import Diff, diff
+    from outlast.api.diff.compare import diff
+    from outlast.api.diff.result import Diff
     from outlast.api.display import Display, RunProgress
     from outlast.api.importing import ImportedJob, import_job
     from outlast.api.init.starter_job import init
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = [
+    "Audit",
     "CheckReport",
     "Checkpoint",
     "Client",
@@ -67,6 +70,7 @@ __all__ = [
     "TrainerCallback",
     "Verification",
     "add_user",
+    "audit",
     "cache_usage",
     "check",
     "dashboard",
@@ -101,8 +105,10 @@ __all__ = [
 # Each name is imported on first use: torch takes seconds to import, and the supervisor must never import it.
 # No name may be that of a subpackage, such as `scaling`, since importing the subpackage would replace it.
 _NAMES_BY_MODULE = {
+    "api.audit.report": ("Audit", "audit"),
     "api.check.report": ("CheckReport", "check"),
-    "api.diff": ("Diff", "diff"),
+    "api.diff.compare": ("diff",),
+    "api.diff.result": ("Diff",),
     "api.display": ("Display", "RunProgress"),
     "api.importing": ("ImportedJob", "import_job"),
     "api.init.starter_job": ("init",),

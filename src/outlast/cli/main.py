@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 import outlast
 from outlast.cli import (
+    audit,
     cache,
     cancel,
     chat,
@@ -55,7 +56,7 @@ TASKS = {
     "Begin": ("init", "import", "check"),
     "Train": ("run", "stop", "sweep", "scaling"),
     "Watch": ("ls", "status", "logs", "events", "metrics", "dashboard"),
-    "Use the model": ("chat", "predict", "eval", "diff", "export", "download"),
+    "Use the model": ("chat", "predict", "eval", "diff", "audit", "export", "download"),
     "Look after runs": ("verify", "gc", "rm", "cache"),
     "Use a team's server": ("submit", "queue", "cancel", "requeue"),
     "Keep a team's server": ("serve", "user"),
@@ -80,6 +81,7 @@ _COMMAND_MODULES = (
     predict,
     eval,
     diff,
+    audit,
     export,
     download,
     verify,

@@ -2,14 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import outlast
 from outlast.cli.arguments import JobFile
 from outlast.cli.text import print_table
-from outlast.text import number_text, strip_control_characters
+from outlast.storage.records import Json
+from outlast.text import score_text, strip_control_characters
 
 app = typer.Typer()
 
@@ -28,8 +29,9 @@ def sweep(
 ) -> None:
     """Run every combination of some settings, and rank the runs.
 
-    Safe to repeat, also with more values: it does only what is left. Runs are ranked by best.metric, or else by their
-    last validation loss. Runs whose scores do not compare, as of different rows, are listed without a rank.
+    Safe to repeat, also with more values: it does only what is left. Runs are ranked by best.metric, or else by the
+    task's own metric, such as accuracy, and never by the test rows. A = marks the runs that are tied for the lead. Runs
+    whose scores do not compare, as of different rows, are listed without a rank.
 
     \b
       outlast sweep job.yaml train.lr=1e-4,3e-4,1e-3 model.lora.rank=8,32
@@ -53,19 +55,23 @@ def sweep(
 def _print_ranking(table: "outlast.SweepTable") -> None:
     """Print the table. If all its scores are of one metric, that metric heads their column, and has none of its own."""
     metrics = {row["metric"] for row in table if row["metric"]}
-    columns = [column for column in table[0] if column != "metric" or len(metrics) > 1]
+    hidden = ["low", "high", "tied"] if len(metrics) > 1 else ["low", "high", "tied", "metric"]
+    columns = [column for column in table[0] if column not in hidden]
     header = list(columns)
     if len(metrics) == 1:
         header[columns.index("score")] = metrics.pop()
-    print_table([header, *([_cell_text(column, row[column]) for column in columns] for row in table)])
+    print_table([header, *([_cell_text(column, row) for column in columns] for row in table)])
 
 
-def _cell_text(column: str, value: Any) -> str:
+def _cell_text(column: str, row: Json) -> str:
     """Format one value of a sweep's table, as suits its column."""
+    value = row[column]
     if value is None:
         return ""
     if column == "flops":
         return f"{value:.3g}"
     if column in ("parameters", "tokens"):
         return f"{value:,.0f}"
-    return number_text(value) if column == "score" else str(value)
+    if column == "rank" and row["tied"]:
+        return f"{value}="
+    return score_text(value, row) if column == "score" else str(value)

@@ -1,12 +1,14 @@
 """Tables and times, as the commands print them."""
 
+import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from outlast.storage.records import Json
-from outlast.text import duration_text, strip_control_characters
+from outlast.text import duration_text, escape_control_characters, strip_control_characters
 
 _ACCOUNT_AMOUNTS = ("budget", "charged", "reserved", "balance")
+_SHOWN_CHARACTERS = 400
 
 
 def clock_time(seconds: float) -> str:
@@ -20,6 +22,29 @@ def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
     for line in aligned(rows):
         print(indent + line)
+
+
+def print_fields(lines: Sequence[tuple[str, object]]) -> None:
+    """Print the texts of one row of the user's data, each after its label, in aligned columns."""
+    width = max(len(label) for label, _ in lines)
+    for label, text in lines:
+        indented = textwrap.indent(_shortened(str(text)), " " * (width + 4))
+        print(f"  {label:<{width}}  {indented.lstrip()}")
+
+
+def _shortened(text: str) -> str:
+    """Return a text with its control characters spelt out, and without its middle if it is long."""
+    if len(text) > _SHOWN_CHARACTERS:
+        half = _SHOWN_CHARACTERS // 2
+        text = f"{text[:half]} [...] {text[-half:]}"
+    return escape_control_characters(text)
+
+
+def place_text(row: Mapping[str, object]) -> str:
+    """Return `file:line` for a dict that has both, with the file's path from the working directory."""
+    from outlast.api.display.run_text import with_relative_paths
+
+    return escape_control_characters(with_relative_paths(f"{row['file']}:{row['line']}"))
 
 
 def queue_entry_text(entry: Json) -> str:

@@ -215,6 +215,8 @@ def _result_row(row_id: str, example: Example, sums: ExampleSums, tokenizer: Pre
     excerpt = sample.tokens[max(0, first_scored - _EXCERPT_TOKENS) : first_scored + _EXCERPT_TOKENS].tolist()
     row = {"id": row_id, "input": tokenizer.decode(excerpt), "weight": sums["weight"]}
     for name, total in sums.items():
-        if name not in ("weight", "bytes") and math.isfinite(total):
+        if name == "bytes":
+            row[name] = total
+        elif name != "weight" and math.isfinite(total):
             row[name] = total / sums["weight"]
     return row

@@ -1,6 +1,5 @@
-"""The steps of an export: it is checked before training, written, scored from its own files, and held to its gate."""
+"""The steps of an export: it is checked before training, written, and scored from its own files."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -9,15 +8,14 @@ from transformers import PreTrainedModel
 
 from outlast.devices.base import Device
 from outlast.devices.hardware import eval_precision
-from outlast.errors import InputError, OutlastError
+from outlast.errors import InputError
 from outlast.evals.evaluator import Evaluator
 from outlast.exports.formats import FORMATS
 from outlast.exports.quantize.calibration import Calibration, calibration_warnings
 from outlast.exports.source import ExportSource
 from outlast.grading.results import EvalResult
-from outlast.job.settings.evals import Export, MaxDrop
+from outlast.job.settings.evals import Export
 from outlast.models.configs import BAD_CONFIG_ERRORS, first_line, is_quantized
-from outlast.runs.journal.entries import Score
 
 
 def check_exports(source: ExportSource, exports: Mapping[str, Export]) -> list[str]:
@@ -88,26 +86,3 @@ def score_export(
     if not evals:
         load(eval_precision("auto", spec.precision, device), device)
     return evaluator.score(evals, load, device)
-
-
-def check_gate(name: str, gate: MaxDrop, scores: Mapping[str, Score], reference: Mapping[str, Score]) -> None:
-    """Raise OutlastError if an export scores worse than its checkpoint by more than its `max_drop` allows.
-
-    `scores` are the export's and `reference` the checkpoint's, by eval. A missing or non-finite score fails too.
-    """
-    eval_name, _, metric = gate.metric.partition("/")
-    before = reference.get(eval_name, {}).get("metrics", {}).get(metric)
-    after = scores[eval_name]["metrics"].get(metric)
-    failure = f"Export {name} fails its gate"
-    if before is None or not math.isfinite(before):
-        raise OutlastError(f"{failure}: the unquantized model has no finite {gate.metric} to compare.")
-    if after is None or not math.isfinite(after):
-        raise OutlastError(f"{failure}: the export has no finite {gate.metric} to compare.")
-    lower_is_better = scores[eval_name]["spread"][metric].get("lower_is_better")
-    drop = after - before if lower_is_better else before - after
-    if drop > gate.relative * abs(before):
-        drop_text = f"{drop / abs(before) * 100:.3g}%" if before else f"{drop:.3g}"
-        raise OutlastError(
-            f"{failure}: {gate.metric} went from {before:.6g} to {after:.6g}, {drop_text} worse, "
-            f"and max_drop allows {gate.relative * 100:.3g}%. Use more bits or a smaller group_size, or allow more."
-        )

@@ -12,6 +12,8 @@ INPUTS = "inputs"
 INPUT_LISTING = f"{INPUTS}/files.json"
 PROMPTS = "prompts"
 SET_UP = "claims/set-up.json"
+AUDIT = "audit"
+LATEST_AUDIT = f"{AUDIT}/latest.json"
 TASK = "task.json"
 MANIFEST = "manifest.json"
 CARD = "README.md"
@@ -23,6 +25,7 @@ FOLDERS = (
     "evals",
     "attempts",
     "trackers",
+    AUDIT,
     NODES,
     SLURM,
     REQUESTS,

@@ -2,14 +2,20 @@
 
 from contextlib import ExitStack
 
+from outlast.errors import OutlastError
 from outlast.exports.card import model_card
 from outlast.exports.card_example import CardExample
-from outlast.exports.exporter import check_gate, score_export, write_export
+from outlast.exports.exporter import score_export, write_export
+from outlast.exports.gate import check_gate
+from outlast.grading.results import EvalResult
 from outlast.job.resolved import ModelJob
+from outlast.job.settings.evals import MaxDrop
 from outlast.runs import layout
-from outlast.runs.journal.entries import Cause
-from outlast.runs.journal.messages import ExitReport
+from outlast.runs.journal.entries import Cause, Score
+from outlast.runs.journal.messages import ExitReport, Scoring
 from outlast.runs.journal.metadata import RunMetadata
+from outlast.runs.views.pairing import Scored
+from outlast.runs.views.reader import RunReader
 from outlast.storage.hashed_files import put_bytes, put_folder, scratch_folder
 from outlast.training.validation import evaluator_of
 from outlast.workers.assignment import Assignment
@@ -32,7 +38,7 @@ def run_export(assignment: Assignment) -> ExitReport:
 def run_score(assignment: Assignment) -> ExitReport:
     """Load the export that `run_export` wrote, score it, write its card, and hold it to its `max_drop`.
 
-    Unless a Trainer ran, this reads no journal, so `outlast export` can start it outside a run too.
+    Unless a Trainer ran or there is a gate, this reads no journal, so `outlast export` can start it outside a run too.
     """
     request = assignment.task.scoring
     assert request
@@ -55,11 +61,31 @@ def run_score(assignment: Assignment) -> ExitReport:
         evaluator = evaluator_of(job.model_copy(update={"evals": evals}), request.keys if content else None)
         example = CardExample(job, evaluator.inputs.data, evaluator.inputs.tokenizer)
         results = score_export(evaluator, evals, job.exports[name], name, folder, device, example.answer_with)
+        gate = job.exports[name].max_drop
+        failure = _hold_to_gate(assignment, request, gate, results) if gate else None
         scores = {key: store_score(assignment, key, scored) for key, scored in results.items()}
         precisions = sorted({evaluator.precision(key, device) for key in evals})
         card = model_card(job, request, folder, content, scores, precisions, example)
 
     files[layout.CARD] = put_bytes(store, f"{export_path}/{layout.CARD}", card.encode())
-    if gate := job.exports[name].max_drop:
-        check_gate(name, gate, scores, request.reference)
+    if failure:
+        raise failure
     return ExitReport(Cause.COMPLETED, files=files, scores=scores)
+
+
+def _hold_to_gate(
+    assignment: Assignment, request: Scoring, gate: MaxDrop, results: dict[str, EvalResult]
+) -> OutlastError | None:
+    """Add the gate's verdict to its eval's notes, for the card. Return the error to raise once the card is written."""
+    eval_name = gate.metric.partition("/")[0]
+    result = results[eval_name]
+    samples = getattr(assignment.job.evals[eval_name], "samples", 1)
+    reference = request.reference.get(eval_name, Score())
+    reference_rows = RunReader(assignment.store).predictions(eval_name, request.step) if "rows" in reference else []
+    export = Scored(Score(metrics=result.metrics, spread=result.spread), result.rows, samples)
+    try:
+        result.notes.append(check_gate(request.export, gate, Scored(reference, reference_rows, samples), export))
+    except OutlastError as error:
+        result.notes.append(str(error))
+        return error
+    return None

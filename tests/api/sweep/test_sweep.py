@@ -8,6 +8,7 @@ from support.commands import Notes
 from support.runs import outlast as run_command
 from support.runs import write_job
 from support.service import Server, small_job
+from support.tickets import labelling_job, tickets, write_tickets
 
 import outlast
 from outlast import InputError, SweepTable
@@ -139,6 +140,34 @@ def test_runs_are_ranked_across_tokenizers_only_by_the_bits_of_one_text(tmp_path
     unranked = SweepTable(points, statuses)
     assert [row["rank"] for row in unranked] == [None, None]
     assert "not ranked, since their val/loss does not compare. These differ: the tokenizer" in unranked.notes[0]
+
+
+def test_a_classifiers_runs_are_ranked_by_validation_accuracy_across_tokenizers_with_ties(tmp_path, run_job):
+    job = labelling_job(write_tickets(tmp_path / "rows.csv", tickets(60)), 80, test=0.1)
+    points = grid(job, ["train.lr=1e-9,1e-2"])[1] + grid(job, ["model.tokenizer={vocab_size: 265}"])[1]
+    overrides = ["train.duration=1steps", "seed=0", "model.tokenizer={vocab_size: 265}"]
+    runs = {
+        point.job.name: run_job(job, override, dir=tmp_path / point.job.name)
+        for point, override in zip(points, overrides, strict=True)
+    }
+    points = [point._replace(values={}) for point in points]
+    statuses = {name: status_with_keys(run) for name, run in runs.items()}
+    for readers in (runs, None):
+        rows = SweepTable(points, statuses, readers)
+        assert [(row["rank"], row["metric"], row["tied"]) for row in rows] == [
+            (rank, "answers/accuracy", rank < 3) for rank in (1, 2, 3)
+        ]
+        assert rows[2]["run"] == points[0].job.name and rows[2]["low"] <= rows[2]["score"] < rows[2]["high"]
+        assert rows.notes[0].startswith("2 runs are tied for the lead")
+    write_table(rows, tmp_path / "table.csv")
+    require_own_table(tmp_path / "table.csv", lambda run: True)
+
+    for status in statuses.values():
+        del status["settings"]["evals"]["answers"]
+    by_loss = SweepTable(points, statuses, runs)
+    losses = [row["loss"] * row["weight"] for row in runs[by_loss[2]["run"]].predictions("val")]
+    assert (by_loss[2]["rank"], by_loss[2]["metric"], by_loss[2]["tied"]) == (3, "val/loss_per_row", False)
+    assert by_loss[2]["score"] == pytest.approx(np.mean(losses))
 
 
 def test_a_sweep_goes_past_a_failure_and_when_repeated_does_only_what_is_new(job, tmp_path, shared_template):

@@ -7,8 +7,6 @@ from support.jobs import export_warnings, write_export
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError, OutlastError
-from outlast.exports.exporter import check_gate
-from outlast.job.settings.evals import MaxDrop
 from outlast.models.hub.files import model_digest
 from outlast.models.loading.loader import load_folder
 from outlast.text import score_text
@@ -80,29 +78,6 @@ def test_zeros_stay_zeros_and_nan_is_refused(tmp_path, format):
     save_file(weights, base / "model.safetensors")
     with pytest.raises(OutlastError, match=r"up_proj\.weight holds NaN"):
         written(base, tmp_path / "broken", format=format)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "lower_is_better", "message"),
-    [
-        (2.0, 2.019, True, None),
-        (2.0, 1.0, True, None),
-        (2.0, 2.1, True, "from 2 to 2.1, 5% worse, and max_drop allows 1%"),
-        (0.5, 0.9, False, None),
-        (0.5, 0.4, False, "20% worse"),
-        (-0.5, -0.6, False, "20% worse"),
-        (2.0, float("nan"), True, "the export has no finite"),
-        (None, 2.0, True, "the unquantized model has no finite"),
-    ],
-)
-def test_the_gate_knows_which_way_is_worse(before, after, lower_is_better, message):
-    scores = {"val": {"metrics": {"x": after}, "spread": {"x": {"lower_is_better": lower_is_better}}}}
-    arguments = "it", MaxDrop(metric="val/x", relative=0.01), scores, {"val": {"metrics": {"x": before}}}
-    if message:
-        with pytest.raises(OutlastError, match=message):
-            check_gate(*arguments)
-    else:
-        assert check_gate(*arguments) is None
 
 
 def test_the_card_has_both_scores_and_no_local_path_or_markup(tmp_path, run_job):

@@ -11,6 +11,7 @@ from outlast.data.tokenize.token_cache import prepare_source, tokenizer_digests
 from outlast.errors import InputError
 from outlast.evals.base import EvalInputs
 from outlast.evals.evaluator import Evaluator
+from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import GenerateEval, LossEval
 from outlast.job.settings.job import Job
 from outlast.job.settings.training import Data
@@ -32,11 +33,11 @@ def reading_like_run(job: Job, model: str) -> Job:
     given = job.data.model_fields_set
     borrowed: Json = {"ignore": run_data.ignore, "spellings": run_data.spellings}
     if not given & {"columns", "format"}:
-        borrowed |= _column_settings(run_data)
+        borrowed |= column_settings(run_data)
     return job.changed(data={key: value for key, value in borrowed.items() if key not in given})
 
 
-def _column_settings(data: Data) -> Json:
+def column_settings(data: Data) -> Json:
     """Return the `columns` and `format` that all of a run's training sources are read with, or else the run's own."""
     shared: Json = {"columns": data.columns, "format": data.format}
     of_sources = []
@@ -46,6 +47,15 @@ def _column_settings(data: Data) -> Json:
     if of_sources and all(settings == of_sources[0] for settings in of_sources):
         return of_sources[0]
     return shared
+
+
+def all_sources(data: DataSpec) -> list[Source]:
+    """Return the sources of a job's training rows, and then any files of its validation and test rows."""
+    sources = list(training_sources(data))
+    for key, paths in (("data.validation", data.validation), ("data.test", data.test)):
+        if isinstance(paths, list):
+            sources += [source_at(path, data, key) for path in paths]
+    return sources
 
 
 def reading_warnings(evaluator: Evaluator) -> list[str]:

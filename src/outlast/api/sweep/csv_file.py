@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from outlast.api.sweep.table import FIRST_COLUMNS, LAST_COLUMNS, as_number
+from outlast.api.sweep.table import FIRST_COLUMNS, INTERVAL_COLUMNS, LAST_COLUMNS, as_number
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.runs.views.spreadsheets import write_csv
 from outlast.storage.records import Json
 
-_NUMERIC_COLUMNS = ("rank", "steps", "parameters", "tokens", "flops", "score")
+_NUMERIC_COLUMNS = ("rank", "steps", "parameters", "tokens", "flops", "score", "low", "high")
 _MAX_TABLE_BYTES = 16 << 20
 
 
@@ -45,8 +45,9 @@ def _is_own_table(file: Path, is_own_run: Callable[[str], bool]) -> bool:
         rows = [dict(zip(header, cells, strict=True)) for cells in lines]
     except (OSError, ValueError, csv.Error):
         return False
-    swept_keys = header[len(FIRST_COLUMNS) : -len(LAST_COLUMNS)]
-    if header != [*FIRST_COLUMNS, *swept_keys, *LAST_COLUMNS]:
+    last_columns = LAST_COLUMNS + INTERVAL_COLUMNS if "tied" in header else LAST_COLUMNS
+    swept_keys = header[len(FIRST_COLUMNS) : -len(last_columns)]
+    if header != [*FIRST_COLUMNS, *swept_keys, *last_columns]:
         return False
     if any(key.partition(".")[0] not in Job.model_fields for key in swept_keys):
         return False
@@ -55,5 +56,6 @@ def _is_own_table(file: Path, is_own_run: Callable[[str], bool]) -> bool:
 
 
 def _has_only_numbers(row: dict[str, str]) -> bool:
-    """Return whether each of a row's numeric columns is empty or holds a number."""
-    return not any(isinstance(as_number(row[column] or "0"), str) for column in _NUMERIC_COLUMNS)
+    """Return whether each of a row's numeric columns is empty or holds a number, and `tied` a truth value."""
+    has_text = any(isinstance(as_number(row.get(column) or "0"), str) for column in _NUMERIC_COLUMNS)
+    return not has_text and row.get("tied", "") in ("", "True", "False")

@@ -19,7 +19,7 @@ from outlast.errors import InputError, OutlastError
 from outlast.job.loader import JobSource
 from outlast.job.settings.job import Job
 from outlast.launchers.process.spawner import Spawner
-from outlast.runs.views.reader import RunReader
+from outlast.runs.views.reader import RunReader, open_reader
 from outlast.server.client import Client, RemoteRun, submit_job
 from outlast.server.protocol import RefusedError
 from outlast.storage.records import Json
@@ -79,7 +79,8 @@ def run_and_rank(
     if csv_file:
         require_own_table(csv_file, is_own_run)
     statuses = _run_on_server(jobs, display) if submit else _run_here(jobs, folder, display)
-    table = SweepTable(points, statuses)
+    begun = {run_name: status["path"] for run_name, status in statuses.items() if "path" in status and not submit}
+    table = SweepTable(points, statuses, {run_name: open_reader(path) for run_name, path in begun.items()})
     if csv_file:
         require_own_table(csv_file, is_own_run)  # Hours may have passed.
         write_table(table, csv_file)

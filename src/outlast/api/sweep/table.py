@@ -5,32 +5,41 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast.api.sweep.grid import Point
+from outlast.api.sweep.standings import Standings, spread_of, standings_of
 from outlast.runs.journal.messages import STOPPED
-from outlast.runs.views.comparison import ComparedRun, Comparison, Figure, compare
+from outlast.runs.views.comparison import ComparedRun, Comparison, Figure
+from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
 
 FIRST_COLUMNS = ["rank", "run"]
 LAST_COLUMNS = ["state", "steps", "parameters", "tokens", "flops", "metric", "score"]
+INTERVAL_COLUMNS = ["low", "high", "tied"]
+"""These follow `LAST_COLUMNS`, in all tables but those of earlier releases."""
 
 
 class SweepTable(list[Json]):
     """A list with one flat dict for each run of a sweep: the best first, and then the runs that have no rank.
 
-    A dict has `rank`, `run`, each key that varies, `state`, `steps`, `parameters`, `tokens`, `flops`, `metric` and
-    `score`. `run` is the run's name, or its id on a server.
+    A dict has `rank`, `run`, each key that varies, `state`, `steps`, `parameters`, `tokens`, `flops`, `metric`,
+    `score`, its interval's `low` and `high`, and `tied`. `run` is the run's name, or its id on a server.
     """
 
-    def __init__(self, points: Sequence[Point], statuses: Mapping[str, Json]) -> None:
-        """`statuses` holds the status of each run that began, by its name, with the run's work keys under `keys`."""
+    def __init__(
+        self, points: Sequence[Point], statuses: Mapping[str, Json], readers: Mapping[str, RunReader] | None = None
+    ) -> None:
+        """`statuses` holds the status of each run that began, by its name, with the run's work keys under `keys`.
+
+        `readers` holds the runs whose predictions can be read, which makes the test for ties a paired one.
+        """
         all_statuses = [statuses.get(point.job.name, {"state": "not run"}) for point in points]
         entrants = [
             ComparedRun(status, status.get("keys", {}), point.job.model_dump(mode="json")["evals"])
             for point, status in zip(points, all_statuses, strict=True)
         ]
-        comparison = compare(entrants)
-        super().__init__(_ranked_rows(points, all_statuses, comparison))
-        self.notes = _notes_on_ranking(self, comparison)
-        """Sentences on why runs have no rank, or are ranked by another metric than their own."""
+        standings = standings_of(entrants, [(readers or {}).get(point.job.name) for point in points])
+        super().__init__(_ranked_rows(points, all_statuses, standings))
+        self.notes = _notes_on_ranking(self, standings.comparison)
+        """Sentences on ties, and on why runs have no rank or are ranked by another metric than their own."""
         self.messages = {
             name: status["message"]
             for name, status in statuses.items()
@@ -62,18 +71,12 @@ def as_number(text: str) -> int | float | str:
     return text
 
 
-def _ranked_rows(points: Sequence[Point], statuses: Sequence[Json], comparison: Comparison) -> list[Json]:
+def _ranked_rows(points: Sequence[Point], statuses: Sequence[Json], standings: Standings) -> list[Json]:
     """Return the rows of the runs that share a score, best first, and then the others in the grid's order."""
-    ranked: list[tuple[float, Json]] = []
-    unranked: list[Json] = []
-    for point, status, figure in zip(points, statuses, comparison.figures, strict=True):
-        row = _row(point, status, figure)
-        if figure and comparison.is_shared:
-            ranked.append((figure.value if figure.lower_is_better else -figure.value, row))
-        else:
-            unranked.append(row)
-    ranked.sort(key=lambda pair: pair[0])
-    return [row | {"rank": rank} for rank, (_, row) in enumerate(ranked, 1)] + unranked
+    rows = list(map(_row, points, statuses, standings.comparison.figures))
+    for rank, index in enumerate(standings.order, 1):
+        rows[index] |= {"rank": rank, "tied": standings.tied[index]}
+    return sorted(rows, key=lambda row: row["rank"] or len(rows) + 1)
 
 
 def _row(point: Point, status: Json, figure: Figure | None) -> Json:
@@ -92,11 +95,14 @@ def _row(point: Point, status: Json, figure: Figure | None) -> Json:
         "flops": tokens * flops_per_token if tokens and flops_per_token else None,
         "metric": figure.metric if figure else None,
         "score": figure.value if figure else None,
+        "low": spread_of(figure).get("low"),
+        "high": spread_of(figure).get("high"),
+        "tied": None,
     }
 
 
 def _notes_on_ranking(rows: Sequence[Json], comparison: Comparison) -> list[str]:
-    """Return sentences that say why the runs' own scores do not compare, and which completed runs have no score."""
+    """Return sentences that say why the runs' own scores do not compare, and which runs are tied or have no score."""
     metrics = " and ".join(sorted({row["metric"] for row in rows if row["metric"]}))
     differing = ", ".join(comparison.differing)
     notes = []
@@ -108,6 +114,8 @@ def _notes_on_ranking(rows: Sequence[Json], comparison: Comparison) -> list[str]
             "To rank them, give data.validation or an eval a file of its own, and name in best.metric a score of it "
             "that these do not decide, such as accuracy or bits_per_byte."
         )
+    if tied := sum(bool(row["tied"]) for row in rows):
+        notes.append(f"{tied} runs are tied for the lead: the rows cannot tell them apart, so their order may be luck.")
     unscored = [row["run"] for row in rows if row["state"] == "completed" and row["score"] is None]
     if unscored and metrics:
         notes.append(f"No finite score, as after training has diverged: {', '.join(unscored)}.")

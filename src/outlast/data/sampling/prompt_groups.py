@@ -45,21 +45,31 @@ class PromptGroups:
 
     def is_among(self, trained: np.ndarray) -> np.ndarray:
         """Return a flag for each row: whether its prompt is among `trained`, which are some runs' `trained_keys`."""
-        keys = np.stack([self.groups, self.keys["prompt"], self.keys["cells"], self.keys["row"]])
-        return np.asarray(np.isin(_shortened(keys), trained).any(axis=0))
+        return are_among(self.keys, self.groups, trained)
+
+
+def are_among(keys: np.ndarray, groups: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    """Return, for rows with these `PROMPT_KEYS` and groups, whether each one's prompt is among `trained`."""
+    hashes = np.stack([groups, keys["prompt"], keys["cells"], keys["row"]])
+    return np.asarray(np.isin(_shortened(hashes), trained).any(axis=0))
 
 
 def group_prompts(sources: list[LoadedSource]) -> list[PromptGroups]:
-    """Give every row of these sources its group: the hash of its opening, or of its whole prompt if many open alike."""
+    """Give every row of these sources its group, as `groups_of` finds it among the rows of all of them."""
     rows_and_keys = [_rows_and_keys(source) for source in sources]
-    openings = np.concatenate([keys["opening"] for _, keys in rows_and_keys])
-    distinct_openings, counts = np.unique(openings, return_counts=True)
-    common_openings = distinct_openings[counts > max(_COMMON_SHARE * len(openings), _COMMON_ROWS)]
-    grouped = []
-    for source, (rows, keys) in zip(sources, rows_and_keys, strict=True):
-        groups = np.where(np.isin(keys["opening"], common_openings), keys["prompt"], keys["opening"])
-        grouped.append(PromptGroups(source, rows, keys, groups))
-    return grouped
+    all_groups = groups_of(np.concatenate([keys for _, keys in rows_and_keys]))
+    groups_by_source = np.split(all_groups, np.cumsum([len(rows) for rows, _ in rows_and_keys])[:-1])
+    return [
+        PromptGroups(source, rows, keys, groups)
+        for source, (rows, keys), groups in zip(sources, rows_and_keys, groups_by_source, strict=True)
+    ]
+
+
+def groups_of(keys: np.ndarray) -> np.ndarray:
+    """Return each row's group, given all rows' `PROMPT_KEYS`: its opening, or its whole prompt if many open alike."""
+    distinct_openings, counts = np.unique(keys["opening"], return_counts=True)
+    common_openings = distinct_openings[counts > max(_COMMON_SHARE * len(keys), _COMMON_ROWS)]
+    return np.where(np.isin(keys["opening"], common_openings), keys["prompt"], keys["opening"])
 
 
 def trained_keys(prompts: PromptGroups, withheld: np.ndarray) -> np.ndarray:

@@ -38,18 +38,19 @@ class JsonMatch(Match):
         for row, value, expected, text in zip(result.rows, values, self._expected_values, self.expected, strict=True):
             row["answer"] = text
             row["correct"] = value == expected
-        result.add_mean("valid", [value is not _INVALID for value in values])
+            row["scores"] = {"valid": value is not _INVALID} | self._field_verdicts(value, expected)
+        result.add_mean("valid", [row["scores"]["valid"] for row in result.rows])
         result.add_mean("accuracy", [row["correct"] for row in result.rows])
-        for name in self._fields:
-            result.add_mean(f"accuracy/{name}", self._field_verdicts(name, values))
+        for metric in (f"accuracy/{name}" for name in self._fields):
+            result.add_mean(metric, [row["scores"][metric] for row in result.rows if metric in row["scores"]])
 
-    def _field_verdicts(self, name: str, values: list[object]) -> list[bool]:
-        """Return, for each row whose reference has this field, whether the model's JSON has the same value there."""
-        verdicts = []
-        for value, expected in zip(values, self._expected_values, strict=True):
-            if isinstance(expected, dict) and name in expected:
-                verdicts.append(isinstance(value, dict) and value.get(name, _INVALID) == expected[name])
-        return verdicts
+    def _field_verdicts(self, value: object, expected: object) -> dict[str, bool]:
+        """Return, by the metric of each field that a reference has, whether the model's JSON has the same there."""
+        if not isinstance(expected, dict):
+            return {}
+        found = value if isinstance(value, dict) else {}
+        names = [name for name in self._fields if name in expected]
+        return {f"accuracy/{name}": found.get(name, _INVALID) == expected[name] for name in names}
 
 
 def _parse_answer(text: str) -> object:

@@ -32,6 +32,7 @@ _PATHS = (
     r"requests/([a-z0-9-]+-[0-9a-f]{10}|ap-[\w-]+)\.json",  # a Kubernetes job's name, or a Modal app's id
     rf"inputs/({_HASH}|files\.json)",
     rf"prompts/{_HASH}\.npy",
+    r"audit/latest\.json",
     rf"dependents/{_HASH}\.json",
     rf"{_TASK}/(task\.json|endings/{_PROCESS}\.json|logs/{_PROCESS}/{_SEGMENT})",
     rf"({_TASK}|inputs)/scratch-[0-9a-f]{{8}}/.+",

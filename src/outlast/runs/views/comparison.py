@@ -7,10 +7,11 @@ example, and any score moves with the rows that it is computed on.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from outlast.job.identity import is_scored_as_now, rows_key
 from outlast.job.settings.job import Job
+from outlast.runs.views.quoted import main_metric
 from outlast.storage.records import Json
 
 Basis = dict[str, object]
@@ -54,6 +55,8 @@ class Figure:
     lower_is_better: bool
     bases: list[Basis]
     """Runs share the figure if they agree in any one of these. The last is the least strict."""
+    result: Json = field(default_factory=dict)
+    """The item of the status's `evals` that has the value. It is empty for a metric that the loop reports."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,12 @@ class Comparison:
     """What keeps the runs from sharing their main figure. They may still share a stand-in."""
 
 
-def compare(entrants: Sequence[ComparedRun]) -> Comparison:
-    """Choose the first figure that all scored runs share. If they share none, choose each run's own main figure."""
-    figures_by_run = [list(_figures_of(entrant)) for entrant in entrants]
+def compare(entrants: Sequence[ComparedRun], by: str | None = None) -> Comparison:
+    """Choose the first figure that all scored runs share. If they share none, choose each run's own main figure.
+
+    `by` names an eval's metric to take as every run's main figure.
+    """
+    figures_by_run = [list(_figures_of(entrant, by)) for entrant in entrants]
     main_figures = [figures[0] if figures else None for figures in figures_by_run]
     scored = [figure for figure in main_figures if figure]
     if _are_shared(scored):
@@ -108,20 +114,31 @@ def _differences(figures: list[Figure]) -> list[str]:
     return [label for label in labels if any(basis.get(label) != bases[0].get(label) for basis in bases)]
 
 
-def _figures_of(entrant: ComparedRun) -> Iterator[Figure]:
+def _figures_of(entrant: ComparedRun, by: str | None) -> Iterator[Figure]:
     """Yield a run's main figure, which is the score of the checkpoint that it ships, and then any stand-ins for it.
 
-    The main figure is that of `best.metric`, or else of the first eval, or else the loop's last reported loss.
+    The main figure is that of `best.metric`; or else of the task's own metric, such as accuracy; or else of the first
+    eval; or else the loop's last reported loss. It is never of the test rows.
     """
     if "settings" not in entrant.status:  # The run never started.
         return
     settings = entrant.status["settings"]
-    main_metric = settings["best"]["metric"] if settings["best"] else next(iter(settings["evals"]), "")
-    eval_name, _, metric = main_metric.partition("/")
+    evals = {
+        name: spec
+        for name, spec in settings["evals"].items()
+        if spec.get("split") != "test" and spec["type"] != "drift"
+    }
+    answering = {name: spec for name, spec in evals.items() if spec["type"] == "generate"}
+    metrics = {name: _shipped_result(entrant.status, name).get("metrics", {}) for name in answering}
+    of_task = main_metric(answering, metrics)
+    chosen = by or (settings["best"] or {}).get("metric") or "/".join(of_task or ()) or next(iter(evals), "")
+    eval_name, _, metric = chosen.partition("/")
     if eval_name in settings["evals"]:
         yield from _eval_figures(entrant, eval_name, metric)
-    elif figure := _reported_figure(entrant.status):
+    elif not by and (figure := _reported_figure(entrant.status)):
         yield figure
+    if of_task and not by and settings["evals"].get(eval_name, {}).get("type") == "loss":
+        yield from _eval_figures(entrant, *of_task)
 
 
 def _reported_figure(status: Json) -> Figure | None:
@@ -150,8 +167,10 @@ def _eval_figures(entrant: ComparedRun, eval_name: str, metric: str) -> Iterator
     if metrics.get(metric) is None:
         return
     best = settings["best"]
-    lower_is_better = best["mode"] != "max" if best else _is_lower_better(result, metric)
-    yield Figure(f"{eval_name}/{metric}", metrics[metric], lower_is_better, eval_bases(entrant, result, metric))
+    full_name = f"{eval_name}/{metric}"
+    has_mode = best and best["metric"] == full_name
+    lower_is_better = best["mode"] != "max" if has_mode else _is_lower_better(result, metric)
+    yield Figure(full_name, metrics[metric], lower_is_better, eval_bases(entrant, result, metric), result)
 
     prefix, slash, last_part = metric.rpartition("/")
     if settings["evals"][eval_name]["type"] != "loss" or last_part not in ("loss", "perplexity", "cross_entropy"):
@@ -160,7 +179,8 @@ def _eval_figures(entrant: ComparedRun, eval_name: str, metric: str) -> Iterator
         stand_in = prefix + slash + name
         if metrics.get(stand_in) is not None:
             bases = eval_bases(entrant, result, stand_in)
-            yield Figure(f"{eval_name}/{stand_in}", metrics[stand_in], _is_lower_better(result, stand_in), bases)
+            lower_is_better = _is_lower_better(result, stand_in)
+            yield Figure(f"{eval_name}/{stand_in}", metrics[stand_in], lower_is_better, bases, result)
 
 
 def _shipped_result(status: Json, eval_name: str) -> Json:
@@ -198,7 +218,7 @@ def eval_bases(entrant: ComparedRun, result: Json, metric: str) -> list[Basis]:
     if is_loss_per_token or (settings["type"] != "harness" and _PER_TOKEN_METRIC.fullmatch(last_part)):
         common["the tokenizer"] = status["content"].get("tokenizer")
     if settings["type"] == "loss" and last_part not in ("perplexity", "cross_entropy", "bits_per_byte"):
-        common |= _objective_basis(status, with_settings=last_part != "reward_accuracy")
+        common |= objective_basis(status, with_settings=last_part != "reward_accuracy")
     job = Job.model_validate(status["settings"])
     common["the way that adapters are scored"] = not key or is_scored_as_now(job, eval_name, key)
 
@@ -248,14 +268,14 @@ def _reported_basis(status: Json, is_last_step: bool) -> Basis:
     data["validation"] = content.get("data.validation", data["validation"])
     sources = [_without(source, "path") for source in settings["data"]["train"]]
     step = status["step"] if is_last_step else False
-    return _objective_basis(status, with_settings=True) | {
+    return objective_basis(status, with_settings=True) | {
         "the tokenizer": content.get("tokenizer"),
         "the training data": [content.get("data.train"), content.get("chat template"), data, sources],
         "the rows of a step": [settings["seed"], settings["train"]["batch_size"], step],
     }
 
 
-def _objective_basis(status: Json, with_settings: bool) -> Basis:
+def objective_basis(status: Json, with_settings: bool) -> Basis:
     """Return a run's objective and the model that its loss compares with, and if asked, the settings of that loss."""
     objective = _objective(status)
     basis: Basis = {"the objective": objective}

@@ -13,7 +13,7 @@ def notes_of(status: Json) -> list[str]:
     for change in status["changes"]:
         notes.append(f"attempt {change['attempt']}: {change_text(change['name'], change['old'], change['new'])}")
     # An eval tends to give the same note at every step.
-    eval_notes = [note for result in status["evals"] for note in result.get("notes", ())]
+    eval_notes = [note for result in [*status["evals"], *status["exports"]] for note in result.get("notes", ())]
     return [*notes, *dict.fromkeys(eval_notes), *failures_of(status)]
 
 

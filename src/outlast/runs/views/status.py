@@ -260,6 +260,12 @@ def _export_status(store: Store, state: RunState, result: Result) -> Json:
         "size": sum(file["size"] for file in result.files.values()),
         "metrics": scores(state, result.work.step, result.number),
         "spread": scores(state, result.work.step, result.number, "spread"),
+        "notes": [
+            note
+            for scoring in state.results.values()
+            if scoring.work.of_export == result.number and state.is_current(scoring.work)
+            for note in scoring.score.get("notes", ())
+        ],
     }
 
 
