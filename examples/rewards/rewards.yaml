@@ -14,4 +14,4 @@ train:
   duration: 60steps
   lr: 2e-4
 evals:
-  val: {match: last_number, every: 50%}
+  val: {match: last_number, every: 50%, max_new_tokens: 128}

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
@@ -128,6 +129,7 @@ class Run(RunReader):
         model: RunReader | PathLike | None = None,
         max_new_tokens: int | None = None,
         column: str = "prediction",
+        min_confidence: float | None = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         display: Display | None = None,
@@ -144,6 +146,7 @@ class Run(RunReader):
         model: RunReader | PathLike | None = None,
         max_new_tokens: int | None = None,
         column: str = "prediction",
+        min_confidence: float | None = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         display: Display | None = None,
@@ -160,6 +163,7 @@ class Run(RunReader):
         model: RunReader | PathLike | None = None,
         max_new_tokens: int | None = None,
         column: str = "prediction",
+        min_confidence: float | None = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         display: Display | None = None,
@@ -169,6 +173,9 @@ class Run(RunReader):
         `rows` is a path, a frame, a `Dataset` or a list of dicts, with the columns that the job reads. A list of
         texts is a column of prompts. `model` is another model, in place of the run's. With `skip_bad_rows`, a row
         that cannot be read gets None.
+
+        In a job with `match: label`, every answer is a label, and has a `confidence` beside it. A row whose confidence
+        is below `min_confidence` gets None for its label.
 
         With `to`, a new .jsonl or .csv file, the rows are written there as they are answered, and are not returned.
         Repeating the call after an interruption continues that file.
@@ -181,6 +188,9 @@ class Run(RunReader):
             raise InputError("Give only one of --step, --export and --model.")
         require_at_least("step", step, 0)
         require_at_least("max_new_tokens", max_new_tokens, 1)
+        is_share = isinstance(min_confidence, Real) and 0 <= min_confidence <= 1
+        if min_confidence is not None and not is_share:
+            raise InputError(f"--min-confidence must be a number from 0 to 1, such as 0.9, not {min_confidence!r}.")
         output = None if to is None else _predictions_file(to)
         rows = as_table(rows, text_column_of(self.read_state()))
         is_path = isinstance(rows, str | os.PathLike)
@@ -197,15 +207,16 @@ class Run(RunReader):
 
             choice = ModelChoice(step, export, model_location(model))
             request = PredictRequest(
-                path, name, choice, encoding, column, max_new_tokens, skip_bad_rows, absent_columns
+                path, name, choice, encoding, column, max_new_tokens, min_confidence, skip_bad_rows, absent_columns
             )
             if output:
                 return predict_to_file(self, request, output, display)
-            answered = predict_rows(self, request, display)
+            answered, new_columns = predict_rows(self, request, display)
         if is_path:
             return answered
         # The model read the rows as JSON. The caller gets their own values back, such as timestamps.
-        return [values | {column: row[column]} for values, row in zip(own_values(rows), answered, strict=True)]
+        new_cells = ({name: row[name] for name in new_columns} for row in answered)
+        return [values | cells for values, cells in zip(own_values(rows), new_cells, strict=True)]
 
     @worded_for_python
     def export(

@@ -13,6 +13,7 @@ app = typer.Typer()
 
 _MODEL = "Another model or adapter, in place of the run's."
 _MAX_NEW_TOKENS = "The longest answer. By default as long as a training row, or 256."
+_MIN_CONFIDENCE = "For a classifier: leave a row without a label if its confidence is below P, from 0 to 1."
 _SKIP_BAD_ROWS = "Give no answer to a row that is empty or cannot be read, and go on."
 
 
@@ -26,14 +27,16 @@ def predict(
     model: Annotated[str | None, typer.Option(metavar="FOLDER_OR_NAME", help=_MODEL)] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=_MAX_NEW_TOKENS)] = None,
     column: Annotated[str, typer.Option(metavar="NAME", help="The column for the answers.")] = "prediction",
+    min_confidence: Annotated[float | None, typer.Option(metavar="P", help=_MIN_CONFIDENCE)] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of FILE, such as cp1252.")] = "utf-8",
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help=_SKIP_BAD_ROWS)] = False,
 ) -> None:
     """Answer every row of a file, through the job's format, system prompt and chat template.
 
     \b
-    OUT has the file's rows in their order, each with its greedy answer. After a kill, repeat the command.
-      outlast predict my-run new.csv --to labelled.csv
+    OUT has the file's rows in their order, each with its greedy answer. A classifier's
+    answer is always a label, with a confidence beside it. After a kill, repeat the command.
+      outlast predict my-run new.csv --to labelled.csv --min-confidence 0.9
       outlast predict my-run new.jsonl --to answers.jsonl --export small
     """
     written = outlast.open(run).predict(
@@ -44,6 +47,7 @@ def predict(
         model=model,
         max_new_tokens=max_new_tokens,
         column=column,
+        min_confidence=min_confidence,
         encoding=encoding,
         skip_bad_rows=skip_bad_rows,
     )

@@ -73,6 +73,10 @@ class PreparedEval(ABC):
     def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
         """Score a model that is in eval mode. `backend` names the kernels that its forward pass may use."""
 
+    def score_start(self, model: PreTrainedModel, backend: str) -> EvalResult:
+        """Score the job's starting model. An eval may add what that model needs for a fair chance."""
+        return self.score(model, backend)
+
     def snapshot(self) -> Any:
         """Return what was read, as JSON from which the same eval can be prepared without its files, or None."""
         return None

@@ -14,9 +14,9 @@ from outlast.errors import InputError, OutlastError
 from outlast.evals.base import EvalInputs, PreparedEval
 from outlast.evals.drift import PreparedDrift
 from outlast.evals.gauntlet import PreparedGauntlet
-from outlast.evals.generate import PreparedGenerate
 from outlast.evals.harness import PreparedHarness
 from outlast.evals.icl import prepare_icl
+from outlast.evals.labels.prepared import prepare_generate
 from outlast.evals.loss import PreparedLoss
 from outlast.grading.results import EvalResult
 from outlast.job.directions import Mode
@@ -31,7 +31,7 @@ EVALS: dict[str, Callable[[Any, EvalInputs, str, Any], PreparedEval]] = {
     "loss": PreparedLoss,
     "icl": prepare_icl,
     "gauntlet": PreparedGauntlet,
-    "generate": PreparedGenerate,
+    "generate": prepare_generate,
     "drift": PreparedDrift,
     "harness": PreparedHarness,
 }
@@ -74,10 +74,15 @@ class Evaluator:
 
     def score_weights(self, names: Iterable[str], weights: Weights, device: Device) -> dict[str, EvalResult]:
         """Score the named evals on a checkpoint's weights, or on the job's starting model if `weights` is None."""
-        return self.score(names, partial(load_model, self.model, self.inputs.tokenizer, weights), device)
+        load = partial(load_model, self.model, self.inputs.tokenizer, weights)
+        return self.score(names, load, device, is_start=weights is None)
 
     def score(
-        self, names: Iterable[str], load: Callable[[str, Device], PreTrainedModel], device: Device
+        self,
+        names: Iterable[str],
+        load: Callable[[str, Device], PreTrainedModel],
+        device: Device,
+        is_start: bool = False,
     ) -> dict[str, EvalResult]:
         """Score the named evals on the model that `load(precision, device)` returns.
 
@@ -93,7 +98,8 @@ class Evaluator:
                 prepared.before_loading(precision, device)
             model = load(precision, device)
             for name, (prepared, note) in evals.items():
-                results[name] = prepared.score(model, backend_for_scoring(model, self.model))
+                score = prepared.score_start if is_start else prepared.score
+                results[name] = score(model, backend_for_scoring(model, self.model))
                 if note:
                     results[name].notes.append(note)
             del model  # before the next precision's model is loaded

@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from statistics import fmean
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from outlast.data.formats.columns import quoted_names
+from outlast.data.formats.conversation import Conversation
 from outlast.data.formats.origin import RowOrigin
 from outlast.data.prompting.prompts import Prompt, load_prompts, prompt_tokens, training_answers
 from outlast.data.prompting.shared_form import prompt_form
@@ -40,7 +42,7 @@ _LABELS_SHOWN = 3
 _ANSWER_LENGTH_MARGIN = 1.25
 
 
-class _Snapshot(TypedDict):
+class Snapshot(TypedDict):
     """All that the eval takes from its files, as JSON."""
 
     rows: list[tuple[str, str, list[int], str | None, Json]]
@@ -52,21 +54,30 @@ class _Snapshot(TypedDict):
     origins: NotRequired[list[RowOrigin]]
     label_warnings: NotRequired[list[str]]
     """A warning if the rows share no label with the training rows."""
+    conversations: NotRequired[list[Json | None]]
+    """The fields of each row's `Conversation`, for `match: label`."""
+    job_rows: NotRequired[Any]
+    """What `PreparedLabels` takes from the job's training and validation rows."""
 
 
 class PreparedGenerate(PreparedEval):
     """A `generate` eval with its prompts tokenized, and its match and rewards checked against every row."""
 
-    def __init__(self, spec: GenerateEval, inputs: EvalInputs, key: str, snapshot: _Snapshot | None) -> None:
+    def __init__(self, spec: GenerateEval, inputs: EvalInputs, key: str, snapshot: Snapshot | None) -> None:
         self._spec = spec
         self._inputs = inputs
         self._snapshot = snapshot or _read_rows(spec, inputs, key)
         rows = self._snapshot["rows"]
         origins = self._snapshot.get("origins") or [RowOrigin()] * len(rows)
-        self._prompts = [
-            Prompt(tokens, question, answer, place, columns, origin=RowOrigin(*origin))
-            for (place, question, tokens, answer, columns), origin in zip(rows, origins, strict=True)
-        ]
+        conversations = self._snapshot.get("conversations") or [None] * len(rows)
+        self._prompts = []
+        for (place, question, tokens, answer, columns), origin, fields in zip(
+            rows, origins, conversations, strict=True
+        ):
+            conversation = Conversation(**fields) if fields else None
+            self._prompts.append(
+                Prompt(tokens, question, answer, place, columns, conversation=conversation, origin=RowOrigin(*origin))
+            )
         if not self._prompts:
             raise InputError(f"{key} has no rows to answer. Give it data or prompts, or the job data.validation.", key)
         self._match = _match_for(spec, self._prompts, self._snapshot["labels"], f"{key}.match")
@@ -89,7 +100,7 @@ class PreparedGenerate(PreparedEval):
         if not spec.prompts:
             self.files = spec.data or inputs.data.paths_behind(spec.split)
 
-    def snapshot(self) -> _Snapshot:
+    def snapshot(self) -> Snapshot:
         return self._snapshot
 
     def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
@@ -105,23 +116,29 @@ class PreparedGenerate(PreparedEval):
             return results[0]
         return _average_samples(results, self._pass_metric)
 
-    def _requests(self) -> list[CompletionRequest]:
-        """Return the requests for the first sample of every prompt, then those for the second, and so on."""
+    def _sampling(self) -> Sampling:
         spec = self._spec
         temperature = spec.temperature
         if temperature is None:
             temperature = 1.0 if spec.samples > 1 else 0.0
-        sampling = Sampling(temperature, spec.top_p, spec.top_k)
+        return Sampling(temperature, spec.top_p, spec.top_k)
+
+    def _requests(self) -> list[CompletionRequest]:
+        """Return the requests for the first sample of every prompt, then those for the second, and so on."""
+        sampling = self._sampling()
         requests = []
-        for sample in range(spec.samples):
+        for sample in range(self._spec.samples):
             for index, (prompt, limit) in enumerate(zip(self._prompts, self._limits, strict=True)):
                 # The seed has no step in it, so two checkpoints' answers differ by their weights alone.
                 seed = (self._inputs.data.seed, 0, index, sample)
                 requests.append(CompletionRequest(prompt.tokens, limit, sampling, seed))
         return requests
 
-    def _judge(self, responses: Sequence[Response]) -> EvalResult:
-        """Score one response to each prompt by the eval's rewards and its match."""
+    def _judge(self, responses: Sequence[Response], likeliest_labels: Sequence[str] = ()) -> EvalResult:
+        """Score one response to each prompt by the eval's rewards and its match.
+
+        With `likeliest_labels`, a `label` match judges a row by its entry there if the response is no label.
+        """
         result = EvalResult(notes=list(self.warnings))
         for index, (prompt, response) in enumerate(zip(self._prompts, responses, strict=True)):
             row: Json = {
@@ -139,7 +156,10 @@ class PreparedGenerate(PreparedEval):
         if self._rewards:
             for name in self._rewards.names:
                 result.add_mean(name, [row[name] for row in result.rows], lower_is_better=_mode_of(name) == "min")
-        self._match.score(result)
+        if isinstance(self._match, LabelMatch):
+            self._match.score(result, likeliest_labels)
+        else:
+            self._match.score(result)
         result.add_mean("finished", [response.finished for response in responses])
         return result
 
@@ -240,7 +260,7 @@ def _mean_estimate(estimates: list[intervals.Estimate]) -> intervals.Estimate:
     return intervals.Estimate(value, estimates[0].rows, mean_of("low"), mean_of("high"), mean_of("stderr"))
 
 
-def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
+def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> Snapshot:
     """Read and tokenize the eval's rows: its `prompts`, or else its `data`, or else the job's validation rows."""
     if spec.prompts:
         all_prompts = _inline_prompts(spec.prompts, inputs, key)
@@ -252,13 +272,15 @@ def _read_rows(spec: GenerateEval, inputs: EvalInputs, key: str) -> _Snapshot:
     for prompt in prompts:
         columns = json.loads(json.dumps(prompt.row, default=str)) if needs_columns else {}
         rows.append((prompt.place, prompt.text, list(map(int, prompt.tokens)), prompt.answer, columns))
-    snapshot: _Snapshot = {"rows": rows, "labels": [], "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
+    snapshot: Snapshot = {"rows": rows, "labels": [], "longest_reply": _longest_reply(prompts, inputs.tokenizer)}
     snapshot["origins"] = [prompt.origin for prompt in prompts]
     if spec.match == "label":
         eval_labels = {prompt.answer.strip() for prompt in all_prompts if prompt.answer}
         training_labels = {answer.strip() for answer in training_answers(inputs.data, _ROWS_SEARCHED_FOR_LABELS)}
         snapshot["labels"] = _known_labels(eval_labels, training_labels)
         snapshot["label_warnings"] = _unshared_label_warnings(eval_labels, training_labels)
+        conversations = [prompt.conversation and asdict(prompt.conversation) for prompt in prompts]
+        snapshot["conversations"] = json.loads(json.dumps(conversations, default=str))
     return snapshot
 
 

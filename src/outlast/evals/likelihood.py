@@ -6,7 +6,8 @@ becomes one tree of tokens, and the model's own forward pass runs with a mask th
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from outlast.models.sample import Sample
 
 _LOGIT_CHUNK_ROWS = 128
 _ROOT = -1
+
+Tokens = tuple[int, ...]
 
 
 class LikelihoodRequest(NamedTuple):
@@ -53,20 +56,51 @@ def likelihoods(
     model: PreTrainedModel, backend: str, rows: Sequence[Sequence[LikelihoodRequest]], batch_size: int | None
 ) -> list[list[Likelihood]]:
     """Return a likelihood for each request of each row. Equal requests are scored once, so they tie exactly."""
+    results: dict[LikelihoodRequest, Likelihood] = {}
+    for requests, logits in _logit_batches(model, backend, rows, batch_size):
+        results.update(zip(requests, _likelihoods_from_logits(logits, requests), strict=True))
+    return [[results[request] for request in row] for row in rows]
+
+
+@torch.no_grad()
+def next_token_log_probs(
+    model: PreTrainedModel, backend: str, rows: Sequence[Mapping[Tokens, Sequence[int]]]
+) -> dict[Tokens, list[float]]:
+    """Return the log-probability of some next tokens after each context. A row maps contexts to those tokens."""
+    wanted = {context: tokens for row in rows for context, tokens in row.items()}
+    requests_by_row = [[LikelihoodRequest(context, (tokens[0],)) for context, tokens in row.items()] for row in rows]
+    results: dict[Tokens, list[float]] = {}
+    for requests, logit_chunks in _logit_batches(model, backend, requests_by_row, None):
+        contexts = (request.context for request in requests)
+        for logits in logit_chunks:
+            of_chunk = list(islice(contexts, len(logits)))
+            results.update(zip(of_chunk, log_probs_of(logits, [wanted[context] for context in of_chunk]), strict=True))
+    return results
+
+
+def log_probs_of(logits: Tensor, tokens: Sequence[Sequence[int]]) -> list[list[float]]:
+    """Return, for each row of `logits`, the log-probabilities of that row's `tokens`."""
+    rows = [row for row, of_row in enumerate(tokens) for _ in of_row]
+    columns = [token for of_row in tokens for token in of_row]
+    values = iter(logits.log_softmax(-1, dtype=torch.float32)[rows, columns].tolist())
+    return [list(islice(values, len(of_row))) for of_row in tokens]
+
+
+def _logit_batches(
+    model: PreTrainedModel, backend: str, rows: Sequence[Sequence[LikelihoodRequest]], batch_size: int | None
+) -> Iterator[tuple[Group, Iterable[Tensor]]]:
+    """Yield the distinct requests of each batch, with the logits that predict their continuations, in chunks."""
     fused_forward = None
     if BACKENDS[backend].shares_prefixes and model.device.type == "cpu":
         fused_forward = Forward(model, precision_of(model), backend)
-    max_shared_length = math.inf if fused_forward else _max_tree_depth(model.config)
-    results: dict[LikelihoodRequest, Likelihood] = {}
+    max_shared_length = math.inf if fused_forward else max_tree_depth(model.config)
     for groups in _group_requests(rows, max_shared_length):
         for batch in _batches(groups, batch_size, hardware_of(model.device).scoring_batch_tokens):
             requests = [request for group in batch for request in group]
             if fused_forward:
-                logits = _fused_logits(fused_forward, requests)
+                yield requests, _fused_logits(fused_forward, requests)
             else:
-                logits = _tree_logits(model, [_TokenTree(group) for group in batch])
-            results.update(zip(requests, _likelihoods_from_logits(logits, requests), strict=True))
-    return [[results[request] for request in row] for row in rows]
+                yield requests, _tree_logits(model, [_TokenTree(group) for group in batch])
 
 
 def precision_of(model: PreTrainedModel) -> str:
@@ -116,7 +150,7 @@ class _TokenTree:
         return np.tril(is_on_path[path_through_token]) | np.eye(width, dtype=bool)
 
 
-def _max_tree_depth(config: PretrainedConfig) -> float:
+def max_tree_depth(config: PretrainedConfig) -> float:
     """Return the length of the longest request that a token tree scores exactly for this model, or 0 if none.
 
     The tree's mask has no sliding window, and some rotary embeddings change once a sequence passes a certain length.

@@ -23,6 +23,7 @@ class PendingCompletion:
         self.stop_tokens = stop_tokens
         self.tokens: list[int] = []
         self.log_probs: list[float] = []
+        self._top_log_probs: list[dict[int, float]] = []
         self._entropy = 0.0
         self._stop_reason: StopReason | None = None
         self._decode = decode
@@ -46,6 +47,8 @@ class PendingCompletion:
         self.tokens.append(chosen.token)
         if chosen.log_prob is not None:
             self.log_probs.append(chosen.log_prob)
+        if chosen.top_log_probs is not None:
+            self._top_log_probs.append(chosen.top_log_probs)
         self._entropy += chosen.entropy
         self._stop_reason = self._reason_to_stop()
         if self._on_token:
@@ -60,11 +63,13 @@ class PendingCompletion:
         """Forget the tokens of an unfinished completion. It will draw the same random numbers again."""
         self.tokens = []
         self.log_probs = []
+        self._top_log_probs = []
         self._entropy = 0.0
 
     def result(self) -> Completion:
         """Return the completion. If no rule of the request ended it, a limit in transformers' own options did."""
-        return Completion(self.tokens, self.log_probs, self._stop_reason or StopReason.LENGTH, self._entropy)
+        stop_reason = self._stop_reason or StopReason.LENGTH
+        return Completion(self.tokens, self.log_probs, stop_reason, self._entropy, self._top_log_probs)
 
     def _reason_to_stop(self) -> StopReason | None:
         if self.tokens[-1] in self.stop_tokens:

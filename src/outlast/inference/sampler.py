@@ -1,7 +1,7 @@
 """`Sampler`, the interface to anything that generates tokens, with its requests and completions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -53,6 +53,8 @@ class Completion:
     stop_reason: StopReason
     entropy: float = 0.0
     """The entropies of the distributions that the tokens were sampled from, summed. It is 0 for greedy requests."""
+    top_log_probs: list[dict[int, float]] = field(default_factory=list)
+    """For a greedy request `with_log_probs`, the 20 likeliest tokens at each position, with their log-probabilities."""
 
 
 OnToken = Callable[[int, int], None]

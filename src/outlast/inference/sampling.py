@@ -12,6 +12,7 @@ from outlast.devices.transfers import to_device
 # Probabilities are summed as whole multiples of 2^-50. A sum of floats depends on the order of its additions, which a
 # GPU chooses by the number of rows. Sums of integers do not, and torch's deterministic mode allows them in any release.
 _WEIGHT_OF_CERTAINTY = 2.0**50
+_TOP_LOG_PROBS = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class ChosenToken(NamedTuple):
     token: int
     log_prob: float | None = None
     entropy: float = 0.0
+    top_log_probs: dict[int, float] | None = None
+    """The likeliest tokens with their log-probabilities, for a greedy token whose own was computed."""
 
 
 class BatchTokens(NamedTuple):
@@ -61,8 +64,14 @@ def read_greedy_tokens(tokens: Tensor, logits: Tensor | None) -> list[ChosenToke
     """Bring tokens that are already chosen to the host, with their log-probabilities if `logits` are given."""
     if logits is None:
         return [ChosenToken(token) for token in tokens.tolist()]
-    log_probs = logits.log_softmax(1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
-    return BatchTokens(tokens, log_probs, torch.zeros_like(log_probs)).read()
+    log_probs = logits.log_softmax(1, dtype=torch.float32)
+    top_tokens = log_probs.topk(min(_TOP_LOG_PROBS, logits.shape[1])).indices
+    columns = torch.cat([tokens[:, None], top_tokens], 1)
+    rows = torch.stack([columns.double(), log_probs.gather(1, columns).double()], 2).tolist()
+    return [
+        ChosenToken(int(token), log_prob, 0.0, {int(other): value for other, value in top})
+        for (token, log_prob), *top in rows
+    ]
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, random_numbers: Sequence[float]) -> BatchTokens:

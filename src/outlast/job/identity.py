@@ -23,6 +23,8 @@ _STORED_FUNCTION = re.compile(r"\b([0-9a-f]{32})\.py:(\w+)")
 _CODE_MARK = "-code"
 _ADAPTER_SCORING_VERSION = "2"
 """The version of the way in which adapters are scored in 16 bits."""
+_LABEL_SCORING_MARK = "-labels2"
+"""Marks scores in which an answer that is no label counts as the model's likeliest label."""
 
 
 def identity(job: Job, content: Mapping[str, str]) -> dict[str, Any]:
@@ -148,13 +150,16 @@ def is_scored_as_now(job: Job, name: str, key: str) -> bool:
 
 
 def _scoring_suffix(job: Job, name: str) -> str:
-    """Return the end of an eval's key that marks how adapters are scored in 16 bits, or "" if none are."""
+    """Return the end of an eval's key that marks how labels are scored, and adapters in 16 bits, if any are."""
     spec = job.model_evals.get(name)
-    # A job without a model may be a Trainer's, whose adapters and precision are not among the job's settings.
-    if not spec or (job.model and not job.model.lora):
+    if not spec:
         return ""
+    for_labels = _LABEL_SCORING_MARK if spec.type == "generate" and spec.match == "label" else ""
+    # A job without a model may be a Trainer's, whose adapters and precision are not among the job's settings.
+    if job.model and not job.model.lora:
+        return for_labels
     is_in_fp32 = spec.precision == "fp32" or (spec.precision == "auto" and job.train.precision == "fp32")
-    return "" if is_in_fp32 else f"-{_ADAPTER_SCORING_VERSION}"
+    return for_labels if is_in_fp32 else f"-{_ADAPTER_SCORING_VERSION}{for_labels}"
 
 
 def _file_name(path: str) -> str:

@@ -1,4 +1,4 @@
-"""`Run.predict` and `outlast predict`, on a run that has learned to label."""
+"""`Run.predict` and `outlast predict`, on a run that has learned two answers and is no classifier."""
 
 import csv
 import datetime
@@ -50,8 +50,8 @@ def project(tmp_path_factory, spawner):
         "model": {"pretrained": tiny_model(folder / "base")},
         "data": {"train": "train.csv", "format": {"prompt": "Is {text}", "completion": "{label}"}, "system": "Say."},
         "train": {"duration": "150steps", "batch_size": 4, "lr": 0.005, "precision": "fp32"},
-        "evals": {"val": {"type": "generate", "match": "label", "max_new_tokens": 5}},
-        "exports": {"model": {}, "file": {"format": "gguf", "max_drop": {"metric": "val/macro_f1", "relative": 0}}},
+        "evals": {"val": {"type": "generate", "match": {"regex": "^(=up|-1)$"}, "max_new_tokens": 5}},
+        "exports": {"model": {}, "file": {"format": "gguf", "max_drop": {"metric": "val/accuracy", "relative": 0}}},
     }
     # There are only two prompts, and both must be learned.
     job["data"]["validation"] = 0

@@ -85,8 +85,6 @@ def test_a_thousand_labels_get_two_lines():
         for share in (0.65, 0.7, 1.0)
     ]
     surest, mistaken = label_lines({"confusions": confusions, "coverage": coverage})
-    assert (
-        surest == "The surest 70% of predictions, with a confidence from 0.300, have accuracy 0.900 (0.800 to 0.950)."
-    )
+    assert surest == "The surest 70% of predictions, with a confidence from 0.3, have accuracy 0.900 (0.800 to 0.950)."
     assert mistaken.startswith("Most often mistaken: a\\n0 as bbb") and len(mistaken) < 260
     assert label_lines({}) == []

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from outlast.api.models.kept_model import KEPT, unload_model
 from outlast.api.models.run_models import (
     export_locations,
@@ -15,10 +17,12 @@ from outlast.api.models.run_models import (
     model_at,
 )
 from outlast.devices.hardware import default_device, eval_precision
+from outlast.evals.labels.classifier import StoredClassifier
 from outlast.exports.formats import FORMATS
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import TextSampler
 from outlast.job.resolved import ModelJob
+from outlast.kernels.backends import backend_for_scoring
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.hub.files import model_digest, model_folder
 from outlast.models.loading.loader import Weights, load_folder, load_model
@@ -39,12 +43,15 @@ class ModelChoice:
 class LoadedModel:
     """A model and its tokenizer, with the job that says how rows become its prompts.
 
-    The weights are loaded at the first use of `sampler`, which must come before `stack` is closed. So a caller can
-    check its input with the tokenizer first, and refuse bad input quickly.
+    The weights are loaded at the first use of `sampler` or `module`, which must come before `stack` is closed. So a
+    caller can check its input with the tokenizer first, and refuse bad input quickly.
     """
 
     def __init__(self, run: RunReader, choice: ModelChoice, stack: ExitStack) -> None:
         job, metadata = job_and_metadata(run)
+        self.choice = choice
+        self.classifier: StoredClassifier | None = None
+        """The model's labels and calibration, once `predict` has found them."""
         self.is_chat_model = metadata.converses
         self._folder = _folder_of(run, choice, stack)
         self._load_folder = FORMATS[job.exports[choice.export].format].load if choice.export else load_folder
@@ -74,6 +81,16 @@ class LoadedModel:
     @cached_property
     def sampler(self) -> TextSampler:
         """The sampler that generates with this model. Its first use loads the weights."""
+        return TextSampler(make_sampler(self.module, self.tokenizer), self.tokenizer)
+
+    @property
+    def backend(self) -> str:
+        """The name of the kernels with which an eval would score this model."""
+        return backend_for_scoring(self.module, self.job.model_spec)
+
+    @cached_property
+    def module(self) -> PreTrainedModel:
+        """The model itself. Its first use loads the weights."""
         spec = self.job.model_spec
         device = default_device()
         precision = eval_precision("auto", self.job.train.precision, device)
@@ -82,7 +99,7 @@ class LoadedModel:
         else:
             model = load_model(spec, self.tokenizer, self._weights, precision, device)
         self._weights = None
-        return TextSampler(make_sampler(model, self.tokenizer), self.tokenizer)
+        return model
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from outlast.data.readers.json_rows import FloatWithText
 from outlast.runs.views.spreadsheets import Unguarded, write_csv
 from outlast.storage.records import Json
 
-AnsweredRows = Sequence[tuple[RowToAnswer, str | None]]
-"""Rows, each with its answer, or with None if it got no answer."""
+AnsweredRows = Sequence[tuple[RowToAnswer, Sequence[str | float | None]]]
+"""Rows, each with its cells in the new columns: its answer, and a classifier's confidence. A blank cell is None."""
 
 
 class Column(NamedTuple):
@@ -36,42 +36,42 @@ def cells_by_column(cells: Iterable[tuple[str, object]]) -> dict[Column, object]
     return values
 
 
-def csv_text(answered: AnsweredRows, columns: Sequence[Column], answer_column: str, with_header: bool) -> str:
-    """Return the rows as CSV with all of `columns`, and then the answer."""
+def csv_text(answered: AnsweredRows, columns: Sequence[Column], new_columns: Sequence[str], with_header: bool) -> str:
+    """Return the rows as CSV with all of `columns`, and then the new columns."""
     lines = []
-    for row, answer in answered:
+    for row, new_cells in answered:
         cells = cells_by_column(row.cells)
         is_from_csv = row.file.file_format == "csv"
-        lines.append([*(_csv_cell(cells.get(column), is_from_csv) for column in columns), answer])
-    header = [*(column.name for column in columns), answer_column]
+        lines.append([*(_csv_cell(cells.get(column), is_from_csv) for column in columns), *new_cells])
+    header = [*(column.name for column in columns), *new_columns]
     text = io.StringIO()
     write_csv(header if with_header else None, lines, text)
     return text.getvalue()
 
 
-def json_lines_text(answered: AnsweredRows, columns: Sequence[Column], answer_column: str) -> str:
-    """Return the rows as JSON Lines, each with its own cells and then the answer."""
-    return "".join(f"{_json_text(row)}\n" for row in _as_dicts(answered, columns, answer_column))
+def json_lines_text(answered: AnsweredRows, columns: Sequence[Column], new_columns: Sequence[str]) -> str:
+    """Return the rows as JSON Lines, each with its own cells and then the new columns."""
+    return "".join(f"{_json_text(row)}\n" for row in _as_dicts(answered, columns, new_columns))
 
 
-def plain_dicts(answered: AnsweredRows, columns: Sequence[Column], answer_column: str) -> list[Json]:
-    """Return the rows as dicts of ordinary Python values, each with its own cells and then the answer."""
-    rows = _as_dicts(answered, columns, answer_column)
+def plain_dicts(answered: AnsweredRows, columns: Sequence[Column], new_columns: Sequence[str]) -> list[Json]:
+    """Return the rows as dicts of ordinary Python values, each with its own cells and then the new columns."""
+    rows = _as_dicts(answered, columns, new_columns)
     return [{key: _with_plain_floats(value) for key, value in row.items()} for row in rows]
 
 
-def _as_dicts(answered: AnsweredRows, columns: Sequence[Column], answer_column: str) -> list[Json]:
-    keys = _unique_keys(columns, answer_column)
+def _as_dicts(answered: AnsweredRows, columns: Sequence[Column], new_columns: Sequence[str]) -> list[Json]:
+    keys = _unique_keys(columns, new_columns)
     rows = []
-    for row, answer in answered:
+    for row, new_cells in answered:
         cells = {keys[column]: value for column, value in cells_by_column(row.cells).items()}
-        rows.append(cells | {answer_column: answer})
+        rows.append(cells | dict(zip(new_columns, new_cells, strict=True)))
     return rows
 
 
-def _unique_keys(columns: Sequence[Column], answer_column: str) -> dict[Column, str]:
+def _unique_keys(columns: Sequence[Column], new_columns: Sequence[str]) -> dict[Column, str]:
     """Return a distinct key for each column. A repeated name gets a number, as in pandas: `note`, `note.1`."""
-    taken = {answer_column, *(column.name for column in columns)}
+    taken = {*new_columns, *(column.name for column in columns)}
     keys = {}
     for column in columns:
         key = column.name

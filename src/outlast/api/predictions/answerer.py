@@ -1,10 +1,11 @@
 """Generating a greedy answer for each row, within the model's context."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from outlast.api.models.loaded_model import LoadedModel
 from outlast.api.predictions.answered_rows import AnsweredRows
+from outlast.api.predictions.labeller import Labeller
 from outlast.data.prompting.prompts import Prompt
 from outlast.data.prompting.rows_to_answer import RowToAnswer
 from outlast.errors import InputError
@@ -16,6 +17,8 @@ from outlast.wording import worded
 
 _NOTE_OF_COUNT = {
     "cut": "{} had the answer cut, at --max-new-tokens or at the end of the model's context.",
+    "no_label": "{} had an answer that is no label, and got the likeliest label in its place.",
+    "unsure": "{} had a confidence below --min-confidence, and got no label.",
     "trimmed": "{} had more running text than the model's context holds, so only the end was read.",
     "long": "{} left no room for an answer in the model's context, and got none.",
     "bad": "{} could not be read, and got no answer.",
@@ -26,13 +29,14 @@ class Answerer:
     """Answers rows with one model. Creating it loads the model's weights.
 
     A question is never cut, because the model would then answer another question. Running text that is too long is
-    continued from its end.
+    continued from its end. With a `labeller`, each answer is a label, and has a confidence beside it.
     """
 
-    def __init__(self, model: LoadedModel, max_new_tokens: int | None) -> None:
+    def __init__(self, model: LoadedModel, max_new_tokens: int | None, labeller: Labeller | None) -> None:
+        self._labeller = labeller
         self._sampler = model.sampler
         self._context_limit = self._sampler.context_limit
-        self._max_answer_tokens = max_new_tokens or _longest_reply(model.job)
+        self._max_answer_tokens = max_new_tokens or (labeller.max_new_tokens if labeller else _longest_reply(model.job))
         wanted_continuation = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, self._context_limit // 2)
         self._max_continuation_tokens = min(wanted_continuation, self._context_limit - 1)
 
@@ -56,9 +60,16 @@ class Answerer:
             else:
                 counts["long" if row.prompt else "bad"] += 1
         responses = self._sampler.respond(list(requests.values()))
-        counts["cut"] += sum(not response.finished for response in responses)
-        answers = {index: response.answer for index, response in zip(requests, responses, strict=True)}
-        return [(row, answers.get(index)) for index, row in enumerate(rows)]
+        new_cells: Sequence[Sequence[str | float | None]]
+        if self._labeller:
+            new_cells = self._labeller.label([request.prompt for request in requests.values()], responses, counts)
+            blank = [None, None]
+        else:
+            counts["cut"] += sum(not response.finished for response in responses)
+            new_cells = [[response.answer] for response in responses]
+            blank = [None]
+        cells_by_index = dict(zip(requests, new_cells, strict=True))
+        return [(row, cells_by_index.get(index, blank)) for index, row in enumerate(rows)]
 
     def _request_for(self, prompt: Prompt) -> CompletionRequest | None:
         """Return the request that answers a prompt, or None if the model's context has no room for an answer."""
@@ -68,11 +79,11 @@ class Answerer:
         else:
             room = min(self._max_answer_tokens, self._context_limit - len(prompt.tokens))
             tokens = prompt.tokens
-        return CompletionRequest(tokens, room) if room > 0 else None
+        return CompletionRequest(tokens, room, with_log_probs=bool(self._labeller)) if room > 0 else None
 
 
 def notes_on_counts(counts: Counter[str]) -> Iterator[str]:
-    """Yield a sentence for each kind of row that `Answerer.answer` counted: cut, trimmed, too long or unreadable."""
+    """Yield a sentence for each kind of row that `Answerer.answer` counted, such as those that were cut."""
     for kind, sentence in _NOTE_OF_COUNT.items():
         if counts[kind]:
             yield worded(sentence.format(counted(counts[kind], "row")))

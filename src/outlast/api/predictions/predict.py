@@ -20,6 +20,7 @@ from outlast.api.predictions.answered_rows import (
     plain_dicts,
 )
 from outlast.api.predictions.answerer import Answerer, notes_on_counts
+from outlast.api.predictions.labeller import Labeller, classifier_of
 from outlast.api.predictions.unfinished_file import UnfinishedFile, require_new_or_unfinished
 from outlast.data.prompting.prompts import Prompt
 from outlast.data.prompting.rows_to_answer import RowsToAnswer
@@ -46,6 +47,8 @@ class PredictRequest:
     answer_column: str
     max_new_tokens: int | None
     """None allows as many tokens as the job's own replies may have."""
+    min_confidence: float | None
+    """The confidence below which a classifier's row is left without a label."""
     skip_bad_rows: bool
     absent_columns: Mapping[str, str]
     """For each column of the caller's that the stored rows lack, the error to raise if a prompt may need it."""
@@ -72,18 +75,19 @@ class _Survey:
     """The longest of the prompts that are not running text."""
 
 
-def predict_rows(run: RunReader, request: PredictRequest, display: Display) -> list[Json]:
-    """Return a dict for each row, in order, with the row's cells and its answer."""
+def predict_rows(run: RunReader, request: PredictRequest, display: Display) -> tuple[list[Json], list[str]]:
+    """Return a dict for each row, in order, with the row's cells and its answer; and the names of the new columns."""
     with using_model(run, request.model) as model:
         rows = _open_rows(model, request)
         survey = _survey(rows, request)
+        answerer, new_columns = _load_answerer(run, model, rows, survey, request, display)
         counts: Counter[str] = Counter()
         results = []
-        for answered in _answer_in_chunks(model, rows, survey, request, counts):
-            results += plain_dicts(answered, survey.columns, request.answer_column)
+        for answered in _answer_in_chunks(answerer, rows, survey, counts):
+            results += plain_dicts(answered, survey.columns, new_columns)
     for note in notes_on_counts(counts):
         display.note(note)
-    return results
+    return results, new_columns
 
 
 def predict_to_file(run: RunReader, request: PredictRequest, output: Path, display: Display) -> PredictionFile:
@@ -95,16 +99,17 @@ def predict_to_file(run: RunReader, request: PredictRequest, output: Path, displ
             rows.files = [file for file in rows.files if not file.path.samefile(output)]
         survey = _survey(rows, request)
         with _locked_for_writing(output):
-            file = UnfinishedFile(output, _content_key(run, model, rows, request))
+            answerer, new_columns = _load_answerer(run, model, rows, survey, request, display)
+            file = UnfinishedFile(output, _content_key(run, model, rows, request, new_columns))
             counts = Counter(file.counts)
             if counts["rows"]:
                 display.note(f"Continuing after row {counts['rows']:,}.")
-            for answered in _answer_in_chunks(model, rows, survey, request, counts):
+            for answered in _answer_in_chunks(answerer, rows, survey, counts):
                 if output.suffix.lower() == ".csv":
                     is_first_chunk = counts["rows"] == len(answered)
-                    text = csv_text(answered, survey.columns, request.answer_column, with_header=is_first_chunk)
+                    text = csv_text(answered, survey.columns, new_columns, with_header=is_first_chunk)
                 else:
-                    text = json_lines_text(answered, survey.columns, request.answer_column)
+                    text = json_lines_text(answered, survey.columns, new_columns)
                 file.append(text, dict(counts))
             file.finish()
     for note in notes_on_counts(counts):
@@ -142,16 +147,40 @@ def _survey(rows: RowsToAnswer, request: PredictRequest) -> _Survey:
     return _Survey(list(columns), row_count, longest)
 
 
+def _load_answerer(
+    run: RunReader, model: LoadedModel, rows: RowsToAnswer, survey: _Survey, request: PredictRequest, display: Display
+) -> tuple[Answerer, list[str]]:
+    """Load the model. Return what answers with it, and the names of the columns that its answers fill."""
+    new_columns = [request.answer_column]
+    labeller = None
+    if classifier := classifier_of(run, model, display):
+        new_columns.append(_confidence_column(survey, request))
+        labeller = Labeller(model, classifier, request.min_confidence)
+    elif request.min_confidence is not None:
+        cause = "--min-confidence needs a classifier: a job whose answers are all labels, with an eval of match: label."
+        raise InputError(f"{cause} Add such an eval to the job and repeat its run, or leave the option out.")
+    answerer = Answerer(model, request.max_new_tokens, labeller)
+    if survey.longest_question and not rows.skips_bad_rows:
+        answerer.require_room(survey.longest_question)
+    return answerer, new_columns
+
+
+def _confidence_column(survey: _Survey, request: PredictRequest) -> str:
+    """Return `confidence`, or a name after the answers' column if the rows have a column of that name already."""
+    taken = {request.answer_column, *(column.name for column in survey.columns)}
+    for name in ("confidence", f"{request.answer_column}_confidence"):
+        if name not in taken:
+            return name
+    raise InputError(f"{request.name} already has a column {name}. Name another for the answers with --column.")
+
+
 def _answer_in_chunks(
-    model: LoadedModel, rows: RowsToAnswer, survey: _Survey, request: PredictRequest, counts: Counter[str]
+    answerer: Answerer, rows: RowsToAnswer, survey: _Survey, counts: Counter[str]
 ) -> Iterator[AnsweredRows]:
-    """Load the model, and yield the answered rows a chunk at a time, skipping the first `counts["rows"]` of them.
+    """Yield the answered rows a chunk at a time, skipping the first `counts["rows"]` of them.
 
     `counts` is updated before each chunk is yielded, so it includes that chunk.
     """
-    answerer = Answerer(model, request.max_new_tokens)
-    if survey.longest_question and not rows.skips_bad_rows:
-        answerer.require_room(survey.longest_question)
     done_before = counts["rows"]
     progress = Progress("Answering", survey.row_count - done_before)
     remaining = islice(rows, done_before, None)
@@ -163,11 +192,16 @@ def _answer_in_chunks(
     progress.finish(counted(survey.row_count - done_before, "row"))
 
 
-def _content_key(run: RunReader, model: LoadedModel, rows: RowsToAnswer, request: PredictRequest) -> str:
+def _content_key(
+    run: RunReader, model: LoadedModel, rows: RowsToAnswer, request: PredictRequest, new_columns: list[str]
+) -> str:
     """Return a hash of all that decides the output file's content: the model, the input files and the settings."""
     identity = model_identity(run, model, request.model)
     files = [(file.ending, file.checked.content.hash) for file in rows.files]
-    return hash_values([identity, files, request.encoding, request.answer_column, request.max_new_tokens])
+    settings: list[object] = [request.encoding, *new_columns, request.max_new_tokens]
+    if request.min_confidence:
+        settings.append(request.min_confidence)
+    return hash_values([identity, files, *settings])
 
 
 @contextmanager

@@ -23,23 +23,33 @@ class LabelMatch(ExactMatch):
         """`other_labels` are labels that the model may give although no reference has them."""
         counts = Counter([*other_labels, *(reference.answer.strip() for reference in references)])
         # Where several spellings normalize alike, the commonest comes last here and so names the label.
-        self._labels = {_normalize(label): label for label, _ in reversed(counts.most_common())}
+        self._labels = {normalize_label(label): label for label, _ in reversed(counts.most_common())}
         if len(self._labels) > MAX_LABELS:
             raise InputError(f"{key}: the rows have over {MAX_LABELS:,} different answers. Use exact.", key)
         super().__init__(references, key)
+        self.labels = sorted(self._labels.values())
+        """The name of every known label."""
         self._classes = sorted(set(self.expected))
         per_class = [f"{metric}/{label}" for label in self._classes for metric in ("precision", "recall")]
         self.metrics = ("accuracy", "macro_f1", "no_label", *per_class)
 
     def extract(self, text: str) -> str | None:
-        return self._labels.get(_normalize(text))
+        return self._labels.get(normalize_label(text))
 
-    def score(self, result: EvalResult) -> None:
-        """Judge each row, and add all of `metrics`. `no_label` is the share of answers that are no known label."""
-        super().score(result)
+    def score(self, result: EvalResult, likeliest: Sequence[str] = ()) -> None:
+        """Judge each row, and add all of `metrics`. `no_label` is the share of answers that are no known label.
+
+        Such an answer is wrong, unless `likeliest` has a label for each row, which is then judged in its place.
+        """
+        for index, (row, expected) in enumerate(zip(result.rows, self.expected, strict=True)):
+            found = self.extract(row["prediction"])
+            label = likeliest[index] if found is None and likeliest else found
+            row |= {"answer": expected, "correct": label == expected, "output": row["prediction"]}
+            row |= {"prediction": label, "no_label": found is None}
+        result.add_mean("accuracy", [row["correct"] for row in result.rows])
         answers = [row["answer"] for row in result.rows]
         result.add("macro_f1", macro_f1(answers, [row["prediction"] for row in result.rows]))
-        result.add_mean("no_label", [row["prediction"] is None for row in result.rows], lower_is_better=True)
+        result.add_mean("no_label", [row["no_label"] for row in result.rows], lower_is_better=True)
         for label in self._classes:
             for metric, column in (("precision", "prediction"), ("recall", "answer")):
                 verdicts = [row["correct"] for row in result.rows if row[column] == label]
@@ -48,10 +58,10 @@ class LabelMatch(ExactMatch):
 
 def share_a_label(labels: Iterable[str], others: Iterable[str]) -> bool:
     """Return whether two sets of labels have one in common, as the match reads them."""
-    return not set(map(_normalize, labels)).isdisjoint(map(_normalize, others))
+    return not set(map(normalize_label, labels)).isdisjoint(map(normalize_label, others))
 
 
-def _normalize(label: str) -> str:
+def normalize_label(label: str) -> str:
     """Return a label without the differences that do not make it another label.
 
     Those are case, spacing, a final full stop, and quotes or emphasis on both sides. A mark on one side only is kept,

@@ -220,7 +220,7 @@ def eval_bases(entrant: ComparedRun, result: Json, metric: str) -> list[Basis]:
     if settings["type"] == "loss" and last_part not in ("perplexity", "cross_entropy", "bits_per_byte"):
         common |= objective_basis(status, with_settings=last_part != "reward_accuracy")
     job = Job.model_validate(status["settings"])
-    common["the way that adapters are scored"] = not key or is_scored_as_now(job, eval_name, key)
+    common["the way that adapters or labels are scored"] = not key or is_scored_as_now(job, eval_name, key)
 
     same_tokens = common | {"the tokens that are scored": rows_key(key) if key else key}
     if is_loss_per_token:

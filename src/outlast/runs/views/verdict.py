@@ -121,7 +121,7 @@ def label_lines(details: Json) -> list[str]:
     if points := [point for point in details.get("coverage", []) if point["coverage"] >= _QUOTED_COVERAGE]:
         point = points[0]
         lines.append(
-            f"The surest {point['coverage']:.0%} of predictions, with a confidence from {point['min_confidence']:.3f}, "
+            f"The surest {point['coverage']:.0%} of predictions, with a confidence from {point['min_confidence']:g}, "
             f"have accuracy {point['accuracy']:.3f} ({point['low']:.3f} to {point['high']:.3f})."
         )
     mistakes = [cell for cell in details.get("confusions", []) if cell["answer"] != cell["prediction"]]
