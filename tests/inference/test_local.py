@@ -257,7 +257,9 @@ def test_tokens_are_drawn_as_often_as_transformers_would(sampling):
     warped = TemperatureLogitsWarper(float(sampling.temperature))(None, logits)
     entropy = torch.distributions.Categorical(logits=warped).entropy()
     warped = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k or 9)(None, warped))
-    tokens, _, entropies = zip(*choose_tokens(logits.expand(2000, -1), sampling, np.arange(2000) / 2000), strict=True)
+    tokens, _, entropies, _ = zip(
+        *choose_tokens(logits.expand(2000, -1), sampling, np.arange(2000) / 2000), strict=True
+    )
     assert np.bincount(tokens, minlength=9) / 2000 == pytest.approx(warped.softmax(1)[0].numpy(), abs=1e-3)
     assert entropies[0] == pytest.approx(float(entropy))
 
