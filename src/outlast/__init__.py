@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from outlast.api.servers import add_user, dashboard, list_users, revoke_user, serve, set_budget
     from outlast.api.sweep.runner import sweep
     from outlast.api.sweep.table import SweepTable
+    from outlast.api.update.updating import Update, update
     from outlast.api.verify import Verification, verify, verify_runtimes
     from outlast.context import Checkpoint, Context, Location, PerRank
     from outlast.integrations.trainer_callback import TrainerCallback
@@ -68,6 +69,7 @@ __all__ = [
     "Score",
     "SweepTable",
     "TrainerCallback",
+    "Update",
     "Verification",
     "add_user",
     "audit",
@@ -98,6 +100,7 @@ __all__ = [
     "stop",
     "sweep",
     "unload_model",
+    "update",
     "verify",
     "verify_runtimes",
 ]
@@ -126,6 +129,7 @@ _NAMES_BY_MODULE = {
     "api.servers": ("add_user", "dashboard", "list_users", "revoke_user", "serve", "set_budget"),
     "api.sweep.runner": ("sweep",),
     "api.sweep.table": ("SweepTable",),
+    "api.update.updating": ("Update", "update"),
     "api.verify": ("Verification", "verify", "verify_runtimes"),
     "context": ("Checkpoint", "Context", "Location", "PerRank"),
     "integrations.trainer_callback": ("TrainerCallback",),

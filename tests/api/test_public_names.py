@@ -37,6 +37,7 @@ ARGUMENTS = {"--from": "parent", "--no-score": "score"}
 NOT_ARGUMENTS = {
     ("diff", "--limit"): "only shortens what is printed",
     ("eval", "--intervals"): "only chooses what is printed",
+    ("status", "--all"): "only chooses what is printed",
     ("metrics", "--csv"): "only chooses how it is printed",
     ("run", "--dry-run"): "is outlast.dry_run",
     ("cache", "--free"): "is outlast.free_cache",

@@ -26,6 +26,7 @@ from outlast.launchers.scheduler.submit import cancel_unsupervised_job
 from outlast.runs import layout, lease
 from outlast.runs.bundle.stored_files import fetch_stored_files
 from outlast.runs.views.reader import locate
+from outlast.storage.records import Json
 from outlast.storage.store import Store, open_store
 from outlast.supervisor.start import preview, start, store_for
 from outlast.system.signals import Signals, StoppedError
@@ -184,13 +185,19 @@ def _names_a_run(source: str) -> bool:
 
 def _recorded_job_and_store(earlier: Run, overrides: Overrides, folder: PathLike | None) -> tuple[Job, Store]:
     """Return the job that a run recorded, and that run's store unless another name or folder asks for a new run."""
+    settings = recorded_settings(earlier)
+    job = read_job(settings, overrides)
+    if folder is None and job.name == settings["name"]:
+        return job, open_store(earlier.path)
+    return job, store_for(job, folder)
+
+
+def recorded_settings(earlier: Run) -> Json:
+    """Return the job that a run recorded, with its frames and functions in this machine's cache, ready to run."""
     state = earlier.read_state()
     listing = earlier.store.read_json(layout.INPUT_LISTING) or {}
     # A run that is still queued has not recorded its parent, and files sent to a container have other paths there.
     if not state.claim or listing.get("files"):
         raise InputError(f"{earlier.path} was sent to a scheduler. To continue it, repeat the command that sent it.")
     fetch_stored_files(earlier.store, state.job)
-    job = read_job(state.job, overrides)
-    if folder is None and job.name == state.job["name"]:
-        return job, open_store(earlier.path)
-    return job, store_for(job, folder)
+    return state.job

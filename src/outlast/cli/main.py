@@ -37,6 +37,7 @@ from outlast.cli import (
     stop,
     submit,
     sweep,
+    update,
     user,
     verify,
 )
@@ -54,7 +55,7 @@ Exit status: 0 done, 1 failed, 2 the input is wrong, 75 stopped and able to cont
 """
 TASKS = {
     "Begin": ("init", "import", "check"),
-    "Train": ("run", "stop", "sweep", "scaling"),
+    "Train": ("run", "stop", "update", "sweep", "scaling"),
     "Watch": ("ls", "status", "logs", "events", "metrics", "dashboard"),
     "Use the model": ("chat", "predict", "eval", "diff", "audit", "export", "download"),
     "Look after runs": ("verify", "gc", "rm", "cache"),
@@ -69,6 +70,7 @@ _COMMAND_MODULES = (
     check,
     run,
     stop,
+    update,
     sweep,
     scaling,
     ls,

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from outlast.api.display.run_text import headline, speed_text, with_relative_paths
+from outlast.api.display.score_table import USUAL
 from outlast.api.display.terminal import print_scores
 from outlast.cli.text import print_table
 from outlast.runs.views.notes import notes_of
@@ -21,10 +22,10 @@ _TIME_LABELS = {
 _CHECKPOINTS_SHOWN = 12
 
 
-def print_status(status: Json) -> None:
+def print_status(status: Json, all_scores: bool = False) -> None:
     print(headline(status))
     print_table([(label, text) for label, text in _details(status).items() if text], indent="  ")
-    print_scores(status)
+    print_scores(status, None if all_scores else USUAL)
     for note in notes_of(status):
         print(strip_control_characters(f"Note: {with_relative_paths(note)}"))
     if status["message"]:

@@ -210,7 +210,7 @@ def _set_up(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved]:
         recorded_identity = identity(Job.model_validate(began.job), began.content)
         changes = differences(recorded_identity, identity(resolved_job, prepared.content))
         problem = f"{store.url} began with other settings or data"
-        refuse_changes(request.job, changes, problem, _how_to_change(request, state))
+        refuse_changes(request.job, changes, problem, _how_to_change(request, state, changes))
     elif parent_settings:
         check_branch(request.job, resolved_job, parent_settings)
     run_id = state.run_id or uuid.uuid4().hex[:16]
@@ -219,8 +219,10 @@ def _set_up(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved]:
     return claim, prepared
 
 
-def _how_to_change(request: RunRequest, state: RunState) -> str:
+def _how_to_change(request: RunRequest, state: RunState, changes: dict[str, str]) -> str:
     """Return the advice for a job that differs from its run. An edited function is most often a mended one."""
+    if "the content of data.train" in changes and state.trained:
+        return f"{_HOW_TO_CHANGE} If new rows have arrived: outlast update {request.store.url}"
     if not stored_function_names(request.job) or not state.stored:
         return _HOW_TO_CHANGE
     last_checkpoint = f"{request.store.url}@{state.stored[-1].step}"

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from outlast.context import Checkpoint
 from outlast.data.inspect.overlap import find_overlap, overlap_warnings
-from outlast.data.sampling.ancestry import Ancestors, origin_of_run, run_holding, trained_prompts
+from outlast.data.sampling.ancestry import Ancestors, origin_of_run, run_holding, scores_trained_rows, trained_prompts
 from outlast.data.sampling.held_out_files import require_no_held_out_split
 from outlast.errors import DamagedError
 from outlast.exports.decoding import decoding_of
@@ -68,10 +68,10 @@ def _prepare_new_run(job: Job, parent: RunReader | None) -> tuple[Resolved, Plan
         job = with_recorded_model(job, parent.read_state())
         job = _with_parents_lr(job, parent)
     origin = parent or _run_of_pretrained_model(job)
-    if origin:  # The split is chosen anew, so that it holds out nothing that the earlier run trained on.
-        job = job.changed(data={"split": None})
     ancestors = ancestors_from(origin)
     plan = plan_training(job, ancestors)
+    if origin and job.data.split and plan.data and scores_trained_rows(plan.data, ancestors):
+        plan = plan_training(job.changed(data={"split": None}), ancestors)
     _require_unseen_validation_rows(plan, ancestors)
     return _resolve(plan, parent, ancestors), plan
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from outlast.api.display.curve import curve_svg
+from outlast.api.display.findings import finding_lines
 from outlast.api.display.following import LOOP_OUTPUT
 from outlast.api.display.interface import Display, RunProgress
 from outlast.api.display.run_text import (
@@ -22,15 +23,15 @@ from outlast.api.display.run_text import (
     commit_text,
     export_lines,
     headline,
-    score_table,
     step_text,
     with_relative_paths,
 )
+from outlast.api.display.score_table import BRIEF, score_table
 from outlast.errors import OutlastError
 from outlast.runs.views.notes import notes_of
 from outlast.runs.views.reader import open_reader
 from outlast.storage.records import Json
-from outlast.text import strip_control_characters
+from outlast.text import counted, strip_control_characters
 
 _EVENTS_SHOWN = 8
 _CELL_STYLE = 'style="padding:2px 10px;text-align:left"'
@@ -145,8 +146,7 @@ class _RunView:
         # A stop or a failure is explained by the error that `outlast.run` then raises.
         if status["message"] and status["state"] not in ("stopped", "failed"):
             lines.append(as_sentence(status["message"].replace("repeat the command", "run the cell again")))
-        text = "\n".join([headline(status), *aligned(score_table(status)), *lines])
-        self._output.show(_summary_html(status, lines), text)
+        self._output.show(*_summary(status, lines))
 
 
 class NotebookDisplay(Display):
@@ -196,7 +196,8 @@ class NotebookDisplay(Display):
 def run_html(status: Json) -> str:
     """Return HTML that shows a run in any state: its curve, its scores, its exports, its notes and its message."""
     message = [status["message"]] if status["message"] else []
-    return _summary_html(status, [*_summary_lines(status), *message])
+    markup, _ = _summary(status, [*_summary_lines(status), *message])
+    return markup
 
 
 def rows_html(lines: list[str], rows: Sequence[Json]) -> str:
@@ -224,11 +225,18 @@ def _summary_lines(status: Json) -> list[str]:
     return [*export_lines(status), *(f"Note: {with_relative_paths(note)}" for note in notes_of(status))]
 
 
-def _summary_html(status: Json, lines: list[str]) -> str:
+def _summary(status: Json, lines: list[str]) -> tuple[str, str]:
+    """Return a run's headline, curve, findings and scores, and then `lines`: as HTML, and as plain text."""
+    findings = finding_lines(status)
+    table = score_table(status, BRIEF)
+    if table.left_out:
+        lines = [f"{counted(table.left_out, 'more score')}: pandas.DataFrame(run.scores())", *lines]
     curve = _Curve()
     curve.reload_training(status["path"])
     curve.add_validation(status)
-    return _title(headline(status)) + curve.image(status["steps"]) + _table(score_table(status)) + _text_block(lines)
+    markup = _title(headline(status)) + curve.image(status["steps"])
+    markup += _text_block(findings) + _table(table.rows) + _text_block(lines)
+    return markup, "\n".join([headline(status), *findings, *aligned(table.rows), *lines])
 
 
 def _metric_to_chart(metrics: Mapping[str, object]) -> str | None:

@@ -1,4 +1,4 @@
-"""The lines and tables in which every display, and `outlast status`, describes a run."""
+"""The lines in which every display, and `outlast status`, describes a run."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from outlast.api.display.interface import RunProgress
 from outlast.runs.maintenance.export_links import path_to_show
 from outlast.storage.records import Json
-from outlast.text import duration_text, metrics_text, score_text, size_text, strip_control_characters
+from outlast.text import duration_text, metrics_text, strip_control_characters
 
 _MAIN_METRICS = ("reward", "loss", "lr")
 
@@ -55,43 +55,6 @@ def commit_text(progress: RunProgress) -> str:
     if progress.saved_at:
         line += f", {duration_text(max(0, time.time() - progress.saved_at))} ago"
     return line
-
-
-def score_table(status: Json) -> list[list[str]]:
-    """Return a table, header first, of the starting model, the shipped and the last checkpoint, and each export.
-
-    The table is empty if the run has neither scores nor exports.
-    """
-    columns = _checkpoint_columns(status)
-    columns |= {f"{export['name']} ({export['format']})": export for export in status["exports"]}
-    metric_names = dict.fromkeys(name for column in columns.values() for name in column["metrics"])
-    rows = [[name, *(_score_cell(column, name) for column in columns.values())] for name in metric_names]
-    if status["exports"]:
-        sizes = [size_text(column["size"]) if "size" in column else "" for column in columns.values()]
-        rows.append(["size", *sizes])
-    return [["", *columns], *rows] if rows else []
-
-
-def _score_cell(column: Json, metric: str) -> str:
-    return score_text(column["metrics"].get(metric, ""), column["spread"].get(metric))
-
-
-def _checkpoint_columns(status: Json) -> dict[str, Json]:
-    """Return the `metrics` and `spread` of step 0, of the last scored step, and of the best or exported ones."""
-    completed = [result for result in status["evals"] if result["state"] == "completed"]
-    shown_steps = {0, *(export["step"] for export in status["exports"])}
-    if completed:
-        shown_steps.add(completed[-1]["step"])
-    if status["best"]:
-        shown_steps.add(status["best"]["step"])
-    columns: dict[str, Json] = {}
-    for result in completed:
-        if result["step"] not in shown_steps:
-            continue
-        column = columns.setdefault(f"step {result['step']}", {"metrics": {}, "spread": {}})
-        for part, values in column.items():
-            values.update({f"{result['name']}/{name}": value for name, value in result[part].items()})
-    return columns
 
 
 def export_lines(status: Json) -> list[str]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from outlast.api.display.findings import finding_lines
 from outlast.api.display.interface import Display, RunProgress
 from outlast.api.display.run_text import (
     aligned,
@@ -14,13 +15,13 @@ from outlast.api.display.run_text import (
     commit_text,
     export_lines,
     headline,
-    score_table,
     step_text,
     with_relative_paths,
 )
+from outlast.api.display.score_table import BRIEF, TableSize, score_table
 from outlast.runs.views.notes import failures_of
 from outlast.storage.records import Json
-from outlast.text import strip_control_characters
+from outlast.text import counted, strip_control_characters
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -70,7 +71,7 @@ class LineDisplay(Display):
 
     def run_ended(self, status: Json) -> None:
         print(f"\n{headline(status)}")
-        print_scores(status)
+        print_scores(status, BRIEF)
         if not status["exports"] and status["checkpoints"]:
             print(
                 strip_control_characters(f"Last checkpoint: {with_relative_paths(status['checkpoints'][-1]['path'])}")
@@ -137,11 +138,17 @@ def _bar(progress: RunProgress) -> str:
     return f"{'█' * filled}{'░' * (_BAR_WIDTH - filled)}  "
 
 
-def print_scores(status: Json) -> None:
-    """Print a run's table of scores, and where its exports are."""
-    if table := score_table(status):
+def print_scores(status: Json, size: TableSize | None) -> None:
+    """Print what a run's scores show, a table of as many as `size` has room for, and where the run's exports are."""
+    if findings := finding_lines(status):
+        print("", *findings, sep="\n")
+    table = score_table(status, size)
+    if table.rows:
         print()
-        _print_table(table)
+        _print_table(table.rows)
+        if table.left_out:
+            run = shlex.quote(status.get("run") or with_relative_paths(status["path"]))
+            print(strip_control_characters(f"  {counted(table.left_out, 'more score')}: outlast status {run} --all"))
         print()
     for line in export_lines(status):
         print(strip_control_characters(line))

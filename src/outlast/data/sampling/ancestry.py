@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from outlast.data.sampling.prompt_groups import group_prompts
-from outlast.data.sampling.split import Ancestry, ancestry_from
+from outlast.data.sampling.split import Ancestry, ancestry_from, from_gaps
 from outlast.data.sampling.training_data import TrainingData
 from outlast.data.tokenize.loaded_source import LoadedSource
 from outlast.errors import DamagedError, InputError
@@ -118,6 +118,20 @@ def _enclosing_run_folder(folder: Path) -> Path | None:
             if (candidate / layout.entry(1)).is_file():
                 return candidate
     return None
+
+
+def scores_trained_rows(data: TrainingData, ancestors: Ancestors) -> bool:
+    """Return whether the split of `data`, which the job itself gave, may score what the ancestors have trained on."""
+    sources = data.sources + data.held_out_files
+    trained = ancestors(sources).keys
+    for prompts, split in zip(group_prompts(sources), data.splits, strict=True):
+        scored = np.union1d(from_gaps(split.scored), from_gaps(split.tested))
+        is_trained = prompts.is_among(trained)
+        if prompts.has_conversations:
+            is_trained &= np.isin(prompts.rows, scored)
+        if len(scored) and is_trained.any():
+            return True
+    return False
 
 
 def trained_prompts(data: TrainingData, ancestors: Ancestors) -> bytes:

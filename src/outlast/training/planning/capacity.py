@@ -84,8 +84,7 @@ def with_default_seq_len(
     """
     if job.data.seq_len:
         return job
-    default_window = _PRETRAINED_WINDOW_TOKENS if job.model.pretrained else _FROM_SCRATCH_WINDOW_TOKENS
-    window = int(min(context_limit, job.data.window or default_window))
+    window = int(min(context_limit, job.data.window or default_window(job)))
     job = job.changed(data={"seq_len": window})
     if not job.trains:
         return job
@@ -109,6 +108,11 @@ def with_default_seq_len(
     if not longer_lengths:
         return job
     return job.changed(data={"seq_len": longer_lengths[-1], "window": window})
+
+
+def default_window(job: ModelJob) -> int:
+    """Return the usual window of running text, which is also the least that `data.seq_len` is by default."""
+    return _PRETRAINED_WINDOW_TOKENS if job.model.pretrained else _FROM_SCRATCH_WINDOW_TOKENS
 
 
 def _longest_conversation(job: ModelJob, tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
