@@ -306,8 +306,9 @@ def test_cuda_gives_stock_gradients(model_type, precision, tolerance):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_never_waits_for_the_host():
-    forward = Forward(random_model("llama", head_dim=16).cuda(), "bf16", "packed")
+@pytest.mark.parametrize("backend", ["packed", "plain"])
+def test_cuda_never_waits_for_the_host(backend):
+    forward = Forward(random_model("llama", head_dim=16).cuda(), "bf16", backend)
     forward.summed_loss(random_rows(70, 33)).backward()
     torch.cuda.set_sync_debug_mode("error")
     try:

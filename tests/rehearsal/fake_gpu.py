@@ -1,8 +1,9 @@
 """A GPU whose tensors have shapes, dtypes and devices but no values. Tensors on the CPU stay real.
 
-It refuses what CUDA would, counts memory and traffic, and knows when the host would wait for it.
+It refuses what CUDA would, counts memory and traffic, runs out of memory, and knows when the host would wait for it.
 """
 
+import math
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -33,13 +34,15 @@ def is_cuda(device):
 
 
 class FakeGpu(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, room):
+        """`room()` gives the bytes that tensors may take."""
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.calls, self.traffic = Counter(), Counter()
-        self.allocated = self.peak = 0
+        self.allocated = self.peak = self.refusals = 0
+        self.room, self.largest_read = room, math.inf
         self.index, self.pinned, self.may_wait = 0, set(), True
-        self.devices, self._sizes = set(), {}
+        self.devices, self._sizes, self._shapes, self.affirms = set(), {}, {}, False
 
     @contextmanager
     def never_waiting(self):
@@ -49,15 +52,34 @@ class FakeGpu(TorchDispatchMode):
         finally:
             self.may_wait = before
 
+    @contextmanager
+    def reading_at_most(self, numbers):
+        before, self.largest_read = self.largest_read, numbers
+        try:
+            yield
+        finally:
+            self.largest_read = before
+
+    def read(self, tensor):
+        if tensor.numel() > self.largest_read:
+            raise HostWaitError(f"the host reads {list(tensor.shape)} numbers from the GPU for one token")
+        if (shape := self._shapes.get(tensor.untyped_storage()._cdata)) is not None:
+            return shape.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).clone()
+        return made_up(tensor).fill_(True) if self.affirms and tensor.dtype == torch.bool else made_up(tensor)
+
     def wait(self, why):
         if not self.may_wait:
             raise HostWaitError(f"the host waits for the GPU inside a step: {why}")
 
     def count(self, storage):
         """Call it for new memory, and again when that is resized."""
-        if (key := storage._cdata) not in self._sizes:
+        growth = storage.nbytes() - self._sizes.get(key := storage._cdata, 0)
+        if growth > 0 and self.allocated + growth > self.room():
+            self.refusals += 1
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {growth:,} beside {self.allocated:,}.")
+        if key not in self._sizes:
             weakref.finalize(storage, self._free, key).atexit = False
-        self.allocated += storage.nbytes() - self._sizes.get(key, 0)
+        self.allocated += growth
         self._sizes[key], self.peak = storage.nbytes(), max(self.peak, self.allocated)
 
     def is_counted(self, storage):
@@ -65,6 +87,7 @@ class FakeGpu(TorchDispatchMode):
 
     def _free(self, key):
         self.allocated -= self._sizes.pop(key)
+        self._shapes.pop(key, None)
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         options = options or {}
@@ -89,21 +112,24 @@ class FakeGpu(TorchDispatchMode):
         kind, real = function.overloadpacket, [each for each in tensors if not isinstance(each, FakeTensor)]
         if kind is aten._local_scalar_dense:
             self.wait("it reads a value")
-            return made_up(arguments[0]).item()
+            return self.read(arguments[0]).item()
         if kind is aten.equal:
             self.wait("it reads a value")
             return False
         if kind is aten.copy_ and real:
             self._cross(real[0], len(arguments) > 2 and arguments[2])
             torch.broadcast_shapes(arguments[0].shape, arguments[1].shape)
-            return arguments[0].copy_(made_up(arguments[1])) if arguments[0] is real[0] else arguments[0]
+            return arguments[0].copy_(self.read(arguments[1])) if arguments[0] is real[0] else arguments[0]
         if kind is aten._to_copy and options.get("device") and is_cuda(options["device"]) == bool(real):
             source, dtype = arguments[0], options.get("dtype") or arguments[0].dtype
             self._cross(source if real else None, options.get("non_blocking"))
             if not real:
-                return made_up(source).to(options["device"], dtype)
+                return self.read(source).to(options["device"], dtype)
             with self.fake:
-                return torch.empty(source.shape, dtype=dtype, device=options["device"])
+                copy = torch.empty(source.shape, dtype=dtype, device=options["device"])
+            if source.shape == (2,) and dtype == torch.int64:  # A packed weight's shape is stored so, and read back.
+                self._shapes[copy.untyped_storage()._cdata] = source.clone()
+            return copy
         if kind in INDEXING and real:
             self.wait("it indexes across devices")
             if not isinstance(arguments[0], FakeTensor):

@@ -1,43 +1,52 @@
 """Import this first, and the process has fake GPUs. It cannot be undone, so tests do that in other processes.
 
-REHEARSAL_GPU names their kind, REHEARSAL_GB their memory, and REHEARSAL_PLANT a fault to put into every step.
+REHEARSAL_GPU names their kind, REHEARSAL_GB their memory, and REHEARSAL_PLANT a fault to put into every step
+or into sampling.
 """
 
 import atexit
 import json
 import os
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import wraps
 from types import SimpleNamespace
 
 from rehearsal import guard
+from rehearsal.cards import CARDS, CONTEXT_BYTES
 
 guard.load()
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from rehearsal.fake_gpu import FakeGpu, made_up  # noqa: E402
+from rehearsal.fake_gpu import FakeGpu  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensor  # noqa: E402
 from torch.testing._internal.distributed import fake_pg  # noqa: E402, F401  (registers the backend)
 from transformers.utils import import_utils  # noqa: E402
 
 import outlast.workers.export  # noqa: E402, F401  (libraries probe for CUDA as they are imported)
 from outlast.context.stepper import Stepper  # noqa: E402
-from outlast.exports.card_example import CardExample  # noqa: E402
+from outlast.exports.quantize.calibration import Calibration  # noqa: E402
+from outlast.inference import padded_batching  # noqa: E402
+from outlast.models.loading.nf4 import import_bitsandbytes  # noqa: E402
 from outlast.training.learner import Learner  # noqa: E402
 
-GPU = FakeGpu()
-# Generating ends on a token's value, and fake tensors have none.
-assert hasattr(CardExample, "answer_with")
-CardExample.answer_with = lambda *_: None
-CAPABILITIES = {"H100": (9, 0), "T4": (7, 5)}
+import_bitsandbytes()
+import bitsandbytes  # noqa: E402
+from transformers.integrations import bitsandbytes as transformers_bitsandbytes  # noqa: E402
+
+GPU = FakeGpu(room=lambda: room())
+ANSWER_TOKENS = 2
+"""No made-up token is a stop token, so answers are cut here. A batch peaks on its prompts, if those are long."""
+GENERATED = []
+"""The number of sequences in each batch that was generated."""
 PLANTS = {
     "cpu tensor": lambda loss: loss + torch.ones(2).sum(0, keepdim=True),
     "item": lambda loss: loss.item(),
     "blocking copy": lambda loss: loss + torch.tensor([1.0], device=loss.device),
     "dtype": lambda loss: loss.view(1, 1) @ loss.view(1, 1).half(),
 }
+SAMPLING_PLANTS = {"host sampling": lambda logits: logits.softmax(1).cpu()}
 
 
 class Stream:
@@ -66,8 +75,17 @@ def memory(*_):
     """Free and total. REHEARSAL_FREE_GB is what workers find left of a large GPU."""
     if "RANK" not in os.environ and (free := os.environ.get("REHEARSAL_FREE_GB")):
         return int(float(free) * 1e9), 80 * 10**9
-    total = int(float(os.environ.get("REHEARSAL_GB", 80)) * 1e9)
-    return total - GPU.allocated, total
+    if gigabytes := os.environ.get("REHEARSAL_GB"):
+        total = int(float(gigabytes) * 1e9)
+        return total - GPU.allocated, total
+    total = CARDS[name()].memory
+    return total - CONTEXT_BYTES - GPU.allocated, total
+
+
+def room():
+    """The bytes that tensors may take. A worker that finds little free spreads over GPUs, which share one count."""
+    free, total = memory()
+    return total if "REHEARSAL_FREE_GB" in os.environ else min(free + GPU.allocated, FRACTION[0] * total)
 
 
 def pin(tensor):
@@ -104,8 +122,8 @@ def never_waiting(method):
     def call(*arguments, **options):
         with GPU.never_waiting():
             result = method(*arguments, **options)
-            if isinstance(result, dict) and (plant := os.environ.get("REHEARSAL_PLANT")):
-                PLANTS[plant](result["loss"])
+            if isinstance(result, dict) and (plant := PLANTS.get(os.environ.get("REHEARSAL_PLANT"))):
+                plant(result["loss"])
             return result
 
     return call
@@ -116,7 +134,72 @@ def read(tensor):
     with nullcontext() if torch._C._len_torch_dispatch_stack() else torch._C._DisableTorchDispatch():
         if torch._C._len_torch_dispatch_stack():
             GPU.wait("it reads a value")
-        return made_up(tensor)
+        return GPU.read(tensor)
+
+
+class AllFinished(Exception):
+    """Ends transformers' loop, which would go on for ever: it reads from the GPU whether all rows have finished."""
+
+
+def generate_batch(model, batch, config, real=padded_batching._generate_batch):
+    """Generate, and let the host read only a few numbers for each row: its token, and the likeliest others."""
+    GENERATED.append(len(batch))
+    with GPU.reading_at_most(64 * len(batch)), suppress(AllFinished):
+        real(model, batch, config)
+
+
+def process_logits(hooks, input_ids, logits, real=padded_batching._StepHooks.process_logits):
+    with GPU.never_waiting():
+        if plant := SAMPLING_PLANTS.get(os.environ.get("REHEARSAL_PLANT")):
+            plant(logits)
+        return real(hooks, input_ids, logits)
+
+
+def record_tokens(hooks, *arguments, real=padded_batching._StepHooks.record_tokens, **options):
+    finished = real(hooks, *arguments, **options)
+    if all(completion.is_finished or len(completion.tokens) == ANSWER_TOKENS for completion in hooks._batch):
+        raise AllFinished
+    return finished
+
+
+def quantize(*arguments, real=Calibration.quantize):
+    """Calibration asks whether its statistics are finite, and would round without them if they were not."""
+    GPU.affirms = True
+    try:
+        return real(*arguments)
+    finally:
+        GPU.affirms = False
+
+
+def weight_in_4_bits(kind, data=None, *arguments, real=bitsandbytes.nn.Params4bit.__new__, **options):
+    """A fake tensor cannot become bitsandbytes' subclass, so it is quantized at once and gets that class's state."""
+    if not isinstance(data, FakeTensor):
+        return real(kind, data, *arguments, **options)
+    settings = {key: options[key] for key in ("blocksize", "compress_statistics", "quant_type", "quant_storage")}
+    packed, state = bitsandbytes.functional.quantize_4bit(data, **settings)
+    weight = torch.nn.Parameter(packed, requires_grad=False)
+    vars(weight).update(settings, quant_state=state, bnb_quantized=True)
+    return weight
+
+
+def dequantized(weight, _state=None):
+    """transformers knows a 4-bit weight by the name of its class."""
+    return bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+
+
+def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """SDPA as CUDA dispatches it. Without CUDA, torch would always compute and hold all the scores."""
+    if query.is_cuda and torch.is_autocast_enabled("cuda"):
+        query, key, value = (each.to(torch.get_autocast_dtype("cuda")) for each in (query, key, value))
+    has_flash = CARDS[name()].capability >= (8, 0) and query.dtype != torch.float32 and attn_mask is None
+    if query.is_cuda and has_flash:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if not query.is_cuda or query.shape[1] != key.shape[1]:
+        return REAL_ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    bias = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
+    efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, bias, query.requires_grad, dropout_p, is_causal, scale=scale)[0]
 
 
 def init_process_group(backend, real=dist.init_process_group, **options):
@@ -126,10 +209,12 @@ def init_process_group(backend, real=dist.init_process_group, **options):
 @atexit.register
 def tell():
     told = {"calls": GPU.calls, "peak": GPU.peak, "fraction": FRACTION[0], "devices": sorted(GPU.devices)}
+    told |= {"refusals": GPU.refusals, "generated": GENERATED}
     print(f"REHEARSAL {json.dumps(told)}", flush=True)
 
 
 FRACTION = [1.0]
+REAL_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 RUNTIME = SimpleNamespace(cudaHostRegister=lambda at, *_: GPU.pinned.add(at), cudaHostUnregister=GPU.pinned.discard)
 for attribute, value in {
     **dict.fromkeys(("is_available", "is_initialized"), lambda: True),
@@ -144,9 +229,9 @@ for attribute, value in {
     "current_device": lambda: GPU.index,
     "set_device": set_device,
     "get_device_name": lambda *_: f"Fake {name()}",
-    "get_device_capability": lambda *_: CAPABILITIES[name()],
+    "get_device_capability": lambda *_: CARDS[name()].capability,
     "get_device_properties": lambda *_: SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120),
-    "is_bf16_supported": lambda including_emulation=True: including_emulation or name() != "T4",
+    "is_bf16_supported": lambda including_emulation=True: including_emulation or CARDS[name()].capability >= (8, 0),
     "is_current_stream_capturing": lambda: False,
     "get_rng_state": lambda *_: torch.zeros(16, dtype=torch.uint8),
     "synchronize": lambda *_: GPU.wait("it synchronizes"),
@@ -160,6 +245,14 @@ torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 torch.Tensor.pin_memory, torch.UntypedStorage.resize_, dist.init_process_group = pin, resize, init_process_group
 FakeTensor.item, FakeTensor.tolist = (lambda self: read(self).item()), (lambda self: read(self).tolist())
 Learner.step, Stepper.due, Stepper.report = map(never_waiting, (Learner.step, Stepper.due, Stepper.report))
+torch.nn.functional.scaled_dot_product_attention = attention
+padded_batching._generate_batch = generate_batch
+padded_batching._StepHooks.process_logits, padded_batching._StepHooks.record_tokens = process_logits, record_tokens
+Calibration.quantize = quantize
+# Calibration knows a weight by its address, which would be 0 for every fake tensor.
+FakeTensor.data_ptr = lambda self: (self.untyped_storage()._cdata << 32) + self.storage_offset()
+bitsandbytes.nn.Params4bit.__new__ = staticmethod(weight_in_4_bits)
+transformers_bitsandbytes.dequantize_bnb_weight = dequantized
 # transformers would skip its looks at values, which on a real GPU are waits.
 import_utils.is_fake_tensor = lambda _: False
 torch._C._set_only_lift_cpu_tensors(True)

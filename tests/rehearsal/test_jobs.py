@@ -1,21 +1,14 @@
 """Whole runs on fake GPUs: steps, saves, a second attempt that loads, evals and an export."""
 
-import json
 import re
-from contextlib import closing
+from pathlib import Path
 
 import pytest
+from rehearsal.reports import all_said, all_told, told
 from support.models import tiny_model
-from support.template import shared_spawner
 from support.training import write_rows
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def spawner(token_cache):
-    with closing(shared_spawner(first="rehearsal.stage")) as rehearsing:
-        yield rehearsing
 
 
 @pytest.fixture
@@ -28,18 +21,9 @@ def job(tmp_path):
         "evals": {"val": {"type": "loss", "baseline": False}},
         # The fake GPU is only its own thread's.
         "compute": {"max_failures": 0, "env": {"HF_DEACTIVATE_ASYNC_LOAD": "1"}},
+        "drift": False,
         "exports": {},
     }
-
-
-def told(run, source):
-    """What the first process of that name said of its GPU as it ended."""
-    lines = (line["text"] for line in run.logs() if line["source"].startswith(source))
-    return next(json.loads(found[1]) for line in lines if (found := re.search(r"REHEARSAL (\{.*\})", line)))
-
-
-def all_said(run):
-    return "\n".join(line["text"] for line in run.logs()) + run.status()["message"]
 
 
 TWO = ("compute.ranks=2", "compute.env.REHEARSAL_COUNT=2")
@@ -103,6 +87,57 @@ def test_a_run_steps_saves_loads_and_is_scored(scene, job, run_job, tmp_path):
 def test_a_planted_fault_fails_the_rehearsal(plant, message, job, run_job):
     status = run_job(job, f"compute.env.REHEARSAL_PLANT={plant}").status()
     assert status["state"] == "failed" and re.search(message, status["message"])
+
+
+@pytest.fixture
+def rewarded(job):
+    reward = {"function": f"{Path(__file__).with_name('user.py')}:alternating"}
+    job["train"] |= {"rewards": [reward], "generations": 2, "max_new_tokens": 2}
+    job["evals"] = {"val": {"type": "generate", "baseline": False, "max_new_tokens": 2, "samples": 2, "top_k": 5}}
+    return job
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [(*TWO, "train.top_p=0.9"), (T4, LORA, "model.quantize=nf4", "train.beta=0.1", "exports.model.format=adapter")],
+    ids=["all weights with top_p", "nf4 on a T4"],
+)
+def test_rollouts_are_sampled_on_the_gpu_and_learned_from(scene, rewarded, run_job):
+    run = run_job(rewarded, *scene, "train.deterministic=true")
+    assert run.state == "completed", all_said(run)
+    rank = told(run, "attempt 1")
+    assert rank["generated"] == [8 // run.status()["facts"]["ranks"]] * 2 and rank["calls"]["searchsorted"]
+    assert ("sort" in rank["calls"], "gemm_4bit" in rank["calls"]) == (LORA not in scene, LORA in scene)
+    assert [row["learning_steps"] for row in run.metrics()] == [1, 2]
+    assert told(run, "eval val")["calls"]["searchsorted"]
+
+
+def test_sampling_on_the_host_fails_the_rehearsal(rewarded, run_job):
+    status = run_job(rewarded, "compute.env.REHEARSAL_PLANT=host sampling").status()
+    assert status["state"] == "failed" and "waits for the GPU" in status["message"]
+
+
+def test_generation_fits_by_its_bytes_and_a_batch_that_does_not_is_halved(job, run_job, tmp_path):
+    """A sequence's KV cache takes 13 MB, so 128 of them do not fit in 1.5 GB."""
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128, "hidden_size": 64}
+    job["model"]["pretrained"] = str(tiny_model(tmp_path / "wide", num_hidden_layers=1, **heads))
+    answers = {"type": "generate", "prompts": ["x" * 400] * 128, "max_new_tokens": 1}
+    scoring_only = {"model": job["model"], "data": {"chat_template": "none"}, "exports": {}, "compute": job["compute"]}
+    scoring_only["evals"] = {"sized": answers, "fixed": answers | {"batch_size": 128}}
+    run = run_job(scoring_only, "compute.env.REHEARSAL_GB=4")
+    assert [each["state"] for each in run.status()["evals"]] == ["completed"] * 2, all_said(run)
+    sized, fixed = told(run, "eval sized"), told(run, "eval fixed")
+    assert not sized["refusals"] and sum(sized["generated"]) == 128 and 4e9 / 9 < sized["peak"] < 4e9 / 3
+    assert fixed["refusals"] and fixed["generated"][:2] == [128, 64]
+
+
+@pytest.mark.parametrize(
+    "export", ["{format: int4}", pytest.param("{format: gguf, quantization: q4_0}", marks=pytest.mark.long)]
+)
+def test_an_export_is_calibrated_on_the_gpu_and_scored(export, job, run_job):
+    run = run_job(job, LORA, "model.lora.targets=[q_proj]", f"exports.small={export}")
+    assert run.state == "completed" and run.status()["exports"][0]["metrics"], all_said(run)
+    assert any("linalg_cholesky_ex" in process["calls"] for process in all_told(run))
 
 
 def test_an_eval_beside_a_rank_is_held_to_the_memory_that_the_rank_leaves(job, run_job):
