@@ -2,8 +2,10 @@ import gc
 import os
 import signal
 import subprocess
+import tempfile
 import uuid
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support.needs import lacking, sample_data
@@ -38,6 +40,13 @@ def token_cache(tmp_path_factory, pytestconfig):
     # Kernels take seconds to build and are named by their source, so all test processes share them.
     (kernels := pytestconfig.rootpath / ".kernels_cache").mkdir(exist_ok=True)
     (cache / "kernels").symlink_to(kernels)
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """With OUTLAST_TEST_MOUNT, a test's files are on that file system, such as one without links."""
+    mount = os.environ.get("OUTLAST_TEST_MOUNT")
+    return Path(tempfile.mkdtemp(dir=mount)) if mount else tmp_path
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -44,6 +45,24 @@ def test_exactly_one_of_several_creators_wins(store):
         won = list(pool.map(lambda n: store.create("entry", b"%d" % n), range(3)))
     assert won.count(True) == 1
     assert store.read("entry") == b"%d" % won.index(True)
+
+
+@pytest.mark.parametrize("number", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.parametrize("moment", ["glob", "exists", "rename"])
+def test_without_links_a_rival_that_comes_at_any_moment_leaves_one_winner(number, moment, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    def after_a_rival(*arguments, **options):
+        monkeypatch.setattr(Path, moment, real)
+        assert open_store(tmp_path, 5).create("entry", b"rival")
+        return real(*arguments, **options)
+
+    real, store = getattr(Path, moment), open_store(tmp_path, 5)
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(Path, moment, after_a_rival)
+    assert not store.create("entry", b"ours") and not store.fences_other_machines
+    assert store.read("entry") == b"rival" and os.listdir(tmp_path) == ["entry"]  # noqa: PTH208
 
 
 def test_a_create_whose_answer_was_lost_knows_its_own_write(tmp_path):

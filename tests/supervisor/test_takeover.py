@@ -41,6 +41,7 @@ def test_a_takeover_succeeds_though_the_old_supervisor_writes_just_before_the_cl
     def after_another_entry(site):
         watched = Journal.open(open_store(tmp_path / "run"))
         wait_for(watched.refresh)
+        monkeypatch.setattr(local, "LocalLauncher", LocalLauncher)
         return LocalLauncher(site)
 
     monkeypatch.setattr(local, "LocalLauncher", after_another_entry)

@@ -14,6 +14,7 @@ PROMPTS = "prompts"
 SET_UP = "claims/set-up.json"
 AUDIT = "audit"
 LATEST_AUDIT = f"{AUDIT}/latest.json"
+SET_ASIDE = "set-aside"
 TASK = "task.json"
 MANIFEST = "manifest.json"
 CARD = "README.md"
@@ -21,6 +22,7 @@ CARD = "README.md"
 EXPORT_TRIES = "exports/_tries"
 # All the folders that a run makes, in an order in which it is safe to delete them.
 FOLDERS = (
+    SET_ASIDE,
     "exports",
     "evals",
     "attempts",
@@ -112,9 +114,14 @@ def log(task_path: str, process: str) -> str:
     return f"{task_path}/logs/{process}"
 
 
+def exit_reports(task_path: str) -> str:
+    """Return the folder in which a task's processes leave their reports."""
+    return f"{task_path}/endings"
+
+
 def exit_report(task_path: str, process: str) -> str:
     """Return the path at which one of a task's processes leaves its `ExitReport`."""
-    return f"{task_path}/endings/{process}.json"
+    return f"{exit_reports(task_path)}/{process}.json"
 
 
 def try_folder(kind: str, name: str, number: int) -> str:

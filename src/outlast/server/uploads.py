@@ -22,6 +22,17 @@ from outlast.system.files import sync_file, sync_path
 PARTIAL_SUFFIX = ".partial"
 
 
+def require_hard_links(file: Path) -> None:
+    """Raise InputError unless a file in the server's folder can be linked, as uploads are linked into their runs."""
+    link = file.with_suffix(".link")
+    link.unlink(missing_ok=True)
+    try:
+        os.link(file, link)
+    except OSError:
+        raise InputError(f"{file.parent} has no hard links, which a server needs. Choose another --dir.") from None
+    link.unlink()
+
+
 async def receive(
     uploads_folder: Path, sha256: str, chunks: AsyncIterator[bytes], max_unused_bytes: int, executable: bool
 ) -> None:

@@ -115,12 +115,13 @@ def get_folder(store: Store, path: str, files: Mapping[str, StoredFile], folder:
 
 
 @contextmanager
-def scratch_folder(store: Store, path: str) -> Iterator[Path]:
+def scratch_folder(store: Store, path: str, to_rename: bool = False) -> Iterator[Path]:
     """Yield an empty local folder in which to prepare files for the store. It is removed at the end of the block.
 
     If the store is on a disk, the folder lies under `path` in the store, so that storing its files copies nothing.
+    A cloud drive would upload such a folder, so there it lies in the store only if the caller wants `to_rename` it.
     """
-    if not store.is_local:
+    if not store.is_local or (store.uploads_late and not to_rename):
         with temporary_folder() as temporary:
             yield temporary
         return

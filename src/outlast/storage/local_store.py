@@ -12,16 +12,18 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from outlast.storage.backend import FileInfo
-from outlast.system.files import refresh_folder, stale_seconds, sync_path
+from outlast.system.files import has_trash, is_on_cloud_drive, refresh_folder, stale_seconds, sync_path
 
 T = TypeVar("T")
 _PARTIAL_SUFFIX = ".outlast-partial"
-# NFS gives a name of this form to a file that is deleted or replaced while a process still has it open.
-_DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
+# NFS and FUSE give a name of this form to a file that is deleted or replaced while a process still has it open.
+_DELETED_BUT_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]{8,}")
+_ERRORS_WITHOUT_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class LocalStore:
@@ -29,6 +31,12 @@ class LocalStore:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.lacks_hard_links = False
+        """Whether `create` has had to do without a hard link. It then keeps apart only this machine's processes."""
+
+    @cached_property
+    def is_on_cloud_drive(self) -> bool:
+        return is_on_cloud_drive(self.root)
 
     def read(self, path: str, start: int = 0, size: int = -1) -> bytes:
         def read_range(target: Path) -> bytes:
@@ -68,17 +76,17 @@ class LocalStore:
     def create(self, path: str, data: bytes) -> None:
         """Write a new file, or raise FileExistsError. Unlike a rename, a hard link fails if the name is taken."""
         with self._partial_file(path, data, durable=True) as partial:
-            try:
-                os.link(partial, self.root / path)
-            except OSError as error:
-                if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                    raise NotImplementedError("the file system has no hard links") from None
-                raise
+            # rclone refuses a link with the error of a failing disk, so no link is tried on a cloud drive.
+            self.lacks_hard_links = self.is_on_cloud_drive or not _try_link(partial, self.root / path)
+            if self.lacks_hard_links:
+                _rename_if_absent(partial, self.root / path)
 
     def delete(self, path: str) -> None:
         target = self.root / path
         with suppress(FileNotFoundError):
             _bypassing_nfs_cache(Path.lstat, target)
+            if self.is_on_cloud_drive and has_trash(self.root):
+                _empty_files_under(target)
             if target.is_symlink() or not target.is_dir():
                 target.unlink()
                 return
@@ -137,6 +145,43 @@ def _bypassing_nfs_cache(operation: Callable[[Path], T], target: Path) -> T:
     with suppress(PermissionError):  # A folder above the run may allow passing through, but not opening.
         _bypassing_nfs_cache(refresh_folder, target.parent)
     return operation(target)
+
+
+def _try_link(source: Path, target: Path) -> bool:
+    """Make `target` a hard link to `source` and return True, or return False if the file system has no hard links."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _ERRORS_WITHOUT_LINKS:
+            raise
+        return False
+    return True
+
+
+def _rename_if_absent(partial: Path, target: Path) -> None:
+    """Rename a partial file to `target` in the same folder, or raise FileExistsError if that name is taken.
+
+    A rename replaces its target, so a rival must not rename between our look and our own rename. Each writer therefore
+    first deletes all other partial files in the folder. Of two rivals, the later one to list the folder sees the
+    other's file. Either it deletes that file, whose rename then fails and is tried again, or it finds `target` there.
+    Unlike a lock, this lets no paused or killed writer hold the others up.
+    """
+    for rival in list(partial.parent.glob(f".*{_PARTIAL_SUFFIX}")):
+        if rival != partial:
+            rival.unlink(missing_ok=True)
+    if target.exists():
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
+    partial.rename(target)
+
+
+def _empty_files_under(folder: Path) -> None:
+    """Cut the files in a folder that is about to be deleted to no bytes, so that they take no room in the trash."""
+    if folder.is_symlink():
+        return
+    for file in _files_under(folder):
+        with suppress(FileNotFoundError):
+            if not file.is_symlink() and not _DELETED_BUT_OPEN.fullmatch(file.name):
+                os.truncate(file, 0)
 
 
 def _files_under(folder: Path) -> Iterator[Path]:

@@ -31,8 +31,8 @@ _IN_A_BUCKET = Intervals(receipts=1.25, requests=4, progress=2.5, metrics=5, fol
 
 
 def intervals(store: Store) -> Intervals:
-    """Return the polling intervals that suit the store: short on a disk, and longer in a bucket."""
-    return _ON_DISK if store.is_local else _IN_A_BUCKET
+    """Return the polling intervals that suit the store: short on a disk, longer where every write is an upload."""
+    return _ON_DISK if store.is_local and not store.uploads_late else _IN_A_BUCKET
 
 
 class Every:

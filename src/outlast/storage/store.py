@@ -46,6 +46,16 @@ class Store:
             # Import now: the outage to be survived may take the disk with the installed packages too.
             _import_retries()
 
+    @property
+    def uploads_late(self) -> bool:
+        """Whether the folder is on a cloud drive, so that any of the last minutes' writes is lost with this machine."""
+        return isinstance(self._backend, LocalStore) and self._backend.is_on_cloud_drive
+
+    @property
+    def fences_other_machines(self) -> bool:
+        """Whether `create` has one winner even among several machines. This is known only after a call of `create`."""
+        return not (isinstance(self._backend, LocalStore) and self._backend.lacks_hard_links)
+
     def location(self, path: str) -> str:
         """Return the absolute path or URL of a file in the store."""
         return f"{self.url}/{path}"

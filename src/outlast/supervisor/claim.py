@@ -24,6 +24,7 @@ from outlast.runs.journal.journal import FencedError, Journal
 from outlast.runs.journal.messages import Resolved
 from outlast.runs.journal.state import RunState
 from outlast.runs.maintenance.export_links import link_exports
+from outlast.runs.maintenance.late_uploads import recover_from_disconnect
 from outlast.runs.maintenance.salvage import check_journal_is_whole
 from outlast.runs.set_up import announcing_set_up
 from outlast.runs.views.reader import open_reader
@@ -40,7 +41,7 @@ from outlast.trackers.processes import catch_up_trackers, feeding_trackers
 log = logging.getLogger("outlast")
 _PROBE = "probe-"
 # These may be in a new run's folder. A platform's processes look for each other there before it holds a run.
-_HARMLESS_NAMES = {"lost+found", ".DS_Store", layout.NODES}
+_HARMLESS_NAMES = {"lost+found", ".DS_Store", layout.NODES, layout.SET_ASIDE}
 # What a command that was killed before its claim may have left in each folder.
 _LEFT_BEFORE_CLAIM = {
     layout.PROMPTS: re.compile(r"[0-9a-f]{32}\.npy"),
@@ -53,6 +54,9 @@ _HOW_TO_CHANGE = "Put those back to continue; or give a new name to start again,
 
 def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Launcher]) -> int:
     """Claim the run and supervise it in this process until it ends. Return the exit status."""
+    if request.store.uploads_late:
+        _wait_until_free(request, Journal.open(request.store))
+        recover_from_disconnect(request.store)
     journal = open_journal(request.store)
     with ExitStack() as stack:
         setting_up = stack.enter_context(ExitStack())
@@ -155,15 +159,18 @@ def next_claim(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved
 def _wait_until_free(request: RunRequest, journal: Journal) -> None:
     """Return once no live supervisor holds the run, and raise `InputError` if one does."""
     state = journal.state
-    if request.take_over or not lease.is_supervised(request.store, state):
+    # A claim would reach another machine's mount of a cloud drive too late to fence its supervisor.
+    can_fence = lease.is_here(state.holder) or not request.store.uploads_late
+    if (request.take_over and can_fence) or not lease.is_supervised(request.store, state):
         return
     if not lease.is_here(state.holder) and _lets_lease_run_out(request, journal):
         return
     if lease.is_supervised(request.store, state):
-        raise InputError(
-            f"{request.store.url} is held by process {state.holder['pid']} on {state.holder['host']}. "
-            "Watch it with outlast status, end it with outlast stop, or claim it with --take-over."
-        )
+        advice = "Watch it with outlast status, end it with outlast stop, or claim it with --take-over."
+        if not can_fence:
+            advice = "End it there first: on a cloud drive, only one machine at a time may have a run."
+        holder = f"process {state.holder['pid']} on {state.holder['host']}"
+        raise InputError(f"{request.store.url} is held by {holder}. {advice}")
 
 
 def _lets_lease_run_out(request: RunRequest, journal: Journal) -> bool:
@@ -200,8 +207,9 @@ def _set_up(request: RunRequest, journal: Journal) -> tuple[Claimed, Resolved]:
     else:
         prepared = prepare(request, request.job)
     resolved_job = Job.model_validate(prepared.job)
-    if not state.entries:
-        _prove_create_if_absent(store)
+    launcher = request.job.compute.launcher
+    if not state.entries or (store.is_local and launcher != "local"):
+        _prove_create_if_absent(store, launcher)
     # Set-up takes a while, and a rival may have claimed the run meanwhile.
     if journal.refresh():
         _wait_until_free(request, journal)
@@ -257,16 +265,18 @@ def _is_already_done(state: RunState, claim: Claimed) -> bool:
     return is_same_work and all(result.state == "completed" for result in state.results.values())
 
 
-def _prove_create_if_absent(store: Store) -> None:
-    """Refuse a store on which a second create of one file succeeds, since the journal's fence depends on that."""
+def _prove_create_if_absent(store: Store, launcher: str) -> None:
+    """Refuse a store on which a second create of one file can succeed, since the journal's fence depends on that."""
     path = f"{layout.JOURNAL}/{_PROBE}{uuid.uuid4().hex}"
-    try:
-        works = store.create(path, b"first") and not store.create(path, b"second")
-    except NotImplementedError:
-        works = False
+    works = store.create(path, b"first") and not store.create(path, b"second")
     store.delete(path)
     if not works:
         raise InputError(
-            f"{store.url} cannot create a file only if it is absent (hard links, or If-None-Match on S3), and a run's "
+            f"{store.url} cannot create a file only if it is absent (If-None-Match on S3), and a run's "
             "safety rests on that. Choose another store with --dir."
+        )
+    if launcher != "local" and not store.fences_other_machines:
+        raise InputError(
+            f"{store.url} has no hard links, so it cannot keep the supervisors of several machines apart. Use the "
+            "local launcher, or give --dir another folder or a bucket's own URL."
         )

@@ -133,6 +133,7 @@ class Supervisor:
         self._clock.tick()
         ended_tries = self._ended_tries()
         seen = Observations(ranks=ranks, spare_device=self._launcher.has_spare_device, tries=ended_tries)
+        seen = replace(seen, uploads_late=self._store.uploads_late)
         if watch := self._attempt:
             commit, report = watch.look(is_stopping=bool(self.stop_reason))
             pids = watch.group.pids if watch.group else []

@@ -12,6 +12,7 @@ from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, Outc
 from outlast.runs.journal.fallbacks import TRAINING, Fallback
 from outlast.runs.journal.messages import STOPPED, ExitReport, Progress
 from outlast.runs.journal.state import Attempt, RunState
+from outlast.runs.maintenance.late_uploads import fallback_steps
 from outlast.storage.records import Json, fields_of
 from outlast.supervisor.run_endings import final_entry, has_learned_nothing, is_training_over, training_failure
 from outlast.text import duration_text
@@ -54,6 +55,8 @@ class Observations:
     """How the open attempt ended, if it has."""
     tries: dict[int, ExitReport] = field(default_factory=dict)
     """How tries have ended, by their numbers."""
+    uploads_late: bool = False
+    """Whether the run folder is on a cloud drive, which the latest checkpoints may not have reached yet."""
     successor: Json | None = None
     """With a stop: the handle of the queued job that will continue the run."""
 
@@ -74,7 +77,8 @@ def _decisions(state: RunState, job: Job, seen: Observations, now: float) -> Ite
     must_end = bool(seen.stop or failure)
     yield from _ended_tries(state, seen, cancel=must_end)
     for checkpoint in checkpoints_to_retire(state, job):
-        yield entries.CheckpointRetired(checkpoint.step)
+        if not (seen.uploads_late and checkpoint.step in fallback_steps(state)):
+            yield entries.CheckpointRetired(checkpoint.step)
     training_is_over = not state.attempt and is_training_over(state, job)
     pending = list(_pending_work(state, job, training_is_over))
     if training_is_over and not pending:

@@ -1,15 +1,25 @@
-"""File locks, flushing to disk, and the caches of network file systems."""
+"""File locks, flushing to disk, and the ways in which network file systems and cloud drives differ from a disk."""
 
 import fcntl
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
 _NETWORK_FILE_SYSTEM = re.compile(r"nfs4?|cifs|smb3|smbfs|fuse|fuse\.(?!fuse-overlayfs).*")
 _DEFAULT_ACDIRMAX_SECONDS = 60
+_GOOGLE_DRIVE = "fuse.drive"
+"""The type of file system as which Colab mounts Google Drive."""
+_CLOUD_DRIVES = (_GOOGLE_DRIVE, "fuse.rclone")
+
+
+class _Mount(NamedTuple):
+    fstype: str
+    options: str
 
 
 def lock(file: IO[str] | IO[bytes] | int) -> None:
@@ -32,6 +42,17 @@ def try_lock(file: IO[str] | IO[bytes] | int) -> bool:
 def lock_shared(file: IO[str] | IO[bytes] | int) -> None:
     """Take a shared lock on an open file, waiting for as long as somebody holds the exclusive lock."""
     fcntl.flock(file, fcntl.LOCK_SH)
+
+
+@contextmanager
+def folder_locked(folder: Path) -> Iterator[None]:
+    """Hold the exclusive lock on a folder during the block, after waiting for whoever on this machine holds it."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def sync_file(file: IO[str] | IO[bytes]) -> None:
@@ -65,11 +86,30 @@ def stale_seconds(path: Path) -> float:
     That is 0 on a local disk. On a network file system it is the time for which the client trusts its cached
     attributes of a folder (`acdirmax` in nfs(5)), and one second more.
     """
+    mount = _mount_of(path)
+    if not _NETWORK_FILE_SYSTEM.fullmatch(mount.fstype):
+        return 0
+    if option := re.search(r"\bacdirmax=(\d+)", mount.options):
+        return int(option[1]) + 1
+    return _DEFAULT_ACDIRMAX_SECONDS + 1
+
+
+def is_on_cloud_drive(path: Path) -> bool:
+    """Return whether `path` is on a mount that keeps writes on this machine, and uploads them later in any order.
+
+    No call waits for an upload, not even fsync, so the changes of the last minutes may be lost with the machine.
+    """
+    return _mount_of(path).fstype in _CLOUD_DRIVES
+
+
+def has_trash(path: Path) -> bool:
+    """Return whether a file that is deleted under `path` goes to a trash, where it still counts against the quota."""
+    return _mount_of(path).fstype == _GOOGLE_DRIVE
+
+
+def _mount_of(path: Path) -> _Mount:
+    """Return the type and the options of the file system that holds an absolute path."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     # Of several mounts at one place, the last one listed hides the others.
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    if not innermost or not _NETWORK_FILE_SYSTEM.fullmatch(innermost.fstype):
-        return 0
-    if option := re.search(r"\bacdirmax=(\d+)", innermost.opts):
-        return int(option[1]) + 1
-    return _DEFAULT_ACDIRMAX_SECONDS + 1
+    return _Mount(innermost.fstype, innermost.opts) if innermost else _Mount("", "")

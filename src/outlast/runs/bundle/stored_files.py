@@ -5,6 +5,7 @@ Processes read these files from their machine's cache. The copy in `RUN/inputs` 
 
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from outlast.errors import DamagedError
@@ -30,7 +31,11 @@ def link_stored_files(folder: Path, job: Json) -> None:
     """Link the job's cached files into a task's temporary folder, for a worker that has another cache to fetch."""
     (folder / layout.INPUTS).mkdir(exist_ok=True)
     for file in set(stored_files_in(job).values()):
-        (folder / _path_in_run(file)).symlink_to(file.cache_path)
+        try:
+            (folder / _path_in_run(file)).symlink_to(file.cache_path)
+        except OSError:  # TMPDIR is on a file system without links.
+            with suppress(FileNotFoundError):
+                shutil.copyfile(file.cache_path, folder / _path_in_run(file))
 
 
 def fetch_stored_files(store: Store, job: Json) -> None:

@@ -177,6 +177,16 @@ class CheckpointDamaged:
 
 
 @dataclass(frozen=True)
+class UploadsLost:
+    """Files that earlier entries published never reached the cloud drive, so their work is to be done again."""
+
+    steps: list[int]
+    """The steps of the kept checkpoints that lack files."""
+    results: list[str]
+    """The ids of the evals and exports that lack files."""
+
+
+@dataclass(frozen=True)
 class AttemptEnded:
     """The open attempt is over. `progress` holds the fields of its last `Progress`."""
 
@@ -256,6 +266,6 @@ class RunEnded:
 
 AttemptEntry = AttemptStarted | RanksStarted | FactsRecorded | AttemptEnded
 CheckpointEntry = CheckpointCommitted | CheckpointRetired | CheckpointsFreed | CheckpointDamaged
-Entry = Queued | Claimed | AttemptEntry | CheckpointEntry | TryStarted | TryEnded | Warned | RunEnded
+Entry = Queued | Claimed | AttemptEntry | CheckpointEntry | TryStarted | TryEnded | UploadsLost | Warned | RunEnded
 ENTRY_CLASSES = {cls.__name__: cls for cls in Entry.__args__}
 """Each class of entry, by the name under which the journal stores it."""

@@ -2,6 +2,9 @@
 
 That write is also the fence. Once another supervisor has claimed the run, the old supervisor finds the number of its
 next entry taken, and can record nothing more.
+
+A cloud drive may have lost any of the last entries, or kept one from before a recovery. There the journal ends at the
+first entry that is missing, damaged, or not written after the entry before it.
 """
 
 import json
@@ -53,6 +56,8 @@ class Journal:
         if len(listed) >= SNAPSHOT_EVERY:
             journal.state = _latest_snapshot(store)
         journal.refresh()
+        if store.uploads_late:
+            return journal
         # A listing taken during appends may have holes, so only a read proves that an entry is missing.
         for number in set(range(1, last_listed + 1)).difference(listed):
             read_entry(store, number)
@@ -88,6 +93,7 @@ class Journal:
         body = {
             "number": number,
             "time": self.clock(),
+            "after": self.state.updated,
             "token": uuid.uuid4().hex,  # `Store.create` needs bytes that no rival could have written.
             "kind": type(entry).__name__,
             "fields": entry,
@@ -109,7 +115,13 @@ class Journal:
             self.store.delete(f"{layout.SNAPSHOTS}/{name}")
 
     def _read_next(self) -> TimedEntry | None:
-        return _read_if_present(self.store, self.state.entries + 1)
+        number = self.state.entries + 1
+        if not self.store.uploads_late:
+            return _read_if_present(self.store, number)
+        try:
+            return _read_if_present(self.store, number, after=self.state.updated)
+        except DamagedError:
+            return None
 
     def _fenced_error(self) -> FencedError:
         return FencedError(f"{self.store.url}: another supervisor has taken the run over, so this one has left it.")
@@ -125,8 +137,11 @@ def read_entry(store: Store, number: int) -> TimedEntry:
     return found
 
 
-def _read_if_present(store: Store, number: int) -> TimedEntry | None:
-    """Return a journal entry, or None if it has not been written. Raises DamagedError if it has the wrong checksum."""
+def _read_if_present(store: Store, number: int, after: float | None = None) -> TimedEntry | None:
+    """Return a journal entry, or None if it has not been written. Raises DamagedError if it has the wrong checksum.
+
+    With `after`, the time of the entry before, an entry that was written after some other entry counts as damaged.
+    """
     path = layout.entry(number)
     try:
         # One bad read may be the network's fault, so a damaged entry is read a second time.
@@ -135,6 +150,8 @@ def _read_if_present(store: Store, number: int) -> TimedEntry | None:
         return None
     if not body or body["number"] != number:
         raise _damaged_error(store, path, "has the wrong checksum")
+    if after is not None and body.get("after", after) != after:
+        raise _damaged_error(store, path, "does not follow from the entry before it")
     try:
         return _parse_entry(body)
     except (KeyError, TypeError, ValueError):

@@ -24,6 +24,7 @@ from outlast.runs.journal.entries import (
     Score,
     TryEnded,
     TryStarted,
+    UploadsLost,
     Warned,
     Work,
 )
@@ -271,6 +272,8 @@ class RunState:
                 self.freed += entry.steps
             case CheckpointDamaged():
                 self._set_aside(entry)
+            case UploadsLost():
+                self._forget_lost_uploads(entry)
             case AttemptEnded():
                 self._end_attempt(entry, time)
             case TryStarted():
@@ -354,6 +357,19 @@ class RunState:
         self.damaged += [kept for kept in self.checkpoints if kept.step == entry.step]
         self.checkpoints = [kept for kept in self.checkpoints if kept.step != entry.step]
         self.warnings[f"damage {entry.step}"] = f"Checkpoint {entry.step} is set aside: {entry.problem}."
+
+    def _forget_lost_uploads(self, entry: UploadsLost) -> None:
+        """Go on as if the lost checkpoints and results had never been made. With no checkpoint left, start again."""
+        self._reopen()
+        self.results = {work_id: result for work_id, result in self.results.items() if work_id not in entry.results}
+        self.running = [started for started in self.running if started.work.step not in entry.steps]
+        has_lost_the_last = self.step in entry.steps
+        self.checkpoints = [kept for kept in self.checkpoints if kept.step not in entry.steps]
+        if has_lost_the_last:
+            self.trained = False
+            self._forget_steps_after(self.step)
+        if has_lost_the_last and not self.checkpoints:
+            self.commits = 0
 
     def _end_attempt(self, entry: AttemptEnded, time: float) -> None:
         """Close the open attempt. Training is over if the attempt completed and its last checkpoint is intact."""

@@ -1,7 +1,7 @@
 """An export's named folder, `exports/<name>`, which holds hard links to the files of its published try.
 
-It is a real folder, so that `cp -r` and `mv` take a whole model, and it costs no space. The journal and the try's own
-folder stay the truth: the named folder can be made again from them at any time.
+It is a real folder, so that `cp -r` and `mv` take a whole model, and it costs no space. On a file system without links
+it holds copies. The journal and the try's own folder stay the truth: the named folder can be made again from them.
 """
 
 import filecmp
@@ -17,9 +17,7 @@ from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import Result, RunState
 from outlast.runs.views.status import published_exports
 from outlast.storage.hashed_files import StoredFile, check_file, check_size, scratch_folder
-from outlast.storage.local_store import link_or_copy
 from outlast.storage.store import Store
-from outlast.system.files import sync_path
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 _MAX_DOWNLOAD_BYTES = 32 << 20
@@ -104,7 +102,7 @@ def _update_named_folder(store: Store, state: RunState, result: Result) -> None:
         return
     target = Path(store.location(folder))
     if target.is_dir() and not target.is_symlink() and _named_folder_holds(store, state, result):
-        _link_missing(store, result, target)
+        _link_missing(store, result, folder)
     else:
         _replace_named_folder(store, state, result, target)
 
@@ -114,9 +112,8 @@ def _replace_named_folder(store: Store, state: RunState, result: Result, target:
 
     A folder that was there is moved aside, and loses only the files of which the run has another copy.
     """
-    with scratch_folder(store, result.path) as staged:
-        _link_missing(store, result, staged)
-        sync_path(staged)
+    with scratch_folder(store, result.path, to_rename=True) as staged:
+        _link_missing(store, result, staged.relative_to(store.url).as_posix())
         aside = f"exports/_{result.work.name}-before-step-{result.work.step}-{uuid.uuid4().hex[:6]}"
         if target.is_symlink():
             target.unlink()
@@ -130,16 +127,16 @@ def _replace_named_folder(store: Store, state: RunState, result: Result, target:
             store.delete(aside)
 
 
-def _link_missing(store: Store, result: Result, folder: Path) -> None:
+def _link_missing(store: Store, result: Result, folder: str) -> None:
     """Link into `folder` each of an export's files that it lacks. Files that are there are left as they are."""
     for name in result.files:
-        if not os.path.lexists(folder / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            link_or_copy(store.location(f"{layout.exported(result.path)}/{name}"), folder / name)
+        if not _path_exists(store, f"{folder}/{name}"):
+            # Where a link cannot be made, the store's copy appears whole or not at all.
+            store.write(f"{folder}/{name}", Path(store.location(f"{layout.exported(result.path)}/{name}")))
 
 
 def _path_exists(store: Store, path: str) -> bool:
-    """Return whether anything is at a folder's path: on a disk even a broken link, in a bucket any object under it."""
+    """Return whether anything is at a path: on a disk even a broken link, in a bucket any object under it."""
     return os.path.lexists(store.location(path)) if store.is_local else bool(store.names(path))
 
 

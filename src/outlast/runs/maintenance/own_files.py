@@ -31,6 +31,7 @@ _PATHS = (
     r"slurm/(\d+\.json|slurm-\d+\.out)",
     r"requests/([a-z0-9-]+-[0-9a-f]{10}|ap-[\w-]+)\.json",  # a Kubernetes job's name, or a Modal app's id
     rf"inputs/({_HASH}|files\.json)",
+    r"set-aside/[0-9a-f]{8}/.+",
     rf"prompts/{_HASH}\.npy",
     r"audit/latest\.json",
     rf"dependents/{_HASH}\.json",

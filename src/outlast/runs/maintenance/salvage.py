@@ -22,7 +22,7 @@ def check_journal_is_whole(journal: Journal) -> None:
     store = journal.store
     state = journal.state
     # A live run writes an entry before the files that follow from it, so reading on must bring that entry to light.
-    while evidence := next(_unrecorded_paths(store, state), None):
+    while evidence := next(unrecorded_paths(store, state), None):
         next_entry = layout.entry(state.entries + 1)
         if not store.appears(next_entry) or not journal.refresh():
             raise DamagedError(
@@ -76,7 +76,7 @@ def _unlisted_checkpoints(store: Store, state: RunState) -> dict[int, int]:
     return attempt_by_step
 
 
-def _unrecorded_paths(store: Store, state: RunState) -> Iterator[str]:
+def unrecorded_paths(store: Store, state: RunState) -> Iterator[str]:
     """Yield the attempts, tries, leases and checkpoints in the run folder that are newer than the journal's end."""
     for number in _numbers_in(store, "attempts"):
         if number > len(state.attempts):

@@ -30,6 +30,9 @@ def describe(entry: Entry, before: RunState) -> str:
             return f"freed the checkpoints of step {', '.join(map(str, entry.steps))}"
         case entries.CheckpointDamaged():
             return f"checkpoint {entry.step} is damaged and set aside: {entry.problem}"
+        case entries.UploadsLost():
+            checkpoints = counted(len(entry.steps), "checkpoint")
+            return f"{checkpoints} and {counted(len(entry.results), 'result')} never reached the drive"
         case entries.AttemptEnded():
             return _with_detail(f"attempt {len(before.attempts)} {entry.outcome}", entry.message)
         case entries.TryStarted():

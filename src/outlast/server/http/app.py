@@ -44,6 +44,7 @@ def start_server(config: ServerConfig, database: str | None, host: str, port: in
         lock_file = resources.enter_context((config.folder / "server.lock").open("a"))
         if not try_lock(lock_file):
             raise InputError(f"Another server is using {config.folder}. Stop it, or choose another folder with --dir.")
+        uploads.require_hard_links(config.folder / "server.lock")
         listener = resources.enter_context(_listen(host, port))
         for unfinished_upload in config.folder.glob(f"uploads/*/*{uploads.PARTIAL_SUFFIX}"):
             unfinished_upload.unlink()
