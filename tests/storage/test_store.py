@@ -48,7 +48,7 @@ def test_exactly_one_of_several_creators_wins(store):
 
 
 @pytest.mark.parametrize("number", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
-@pytest.mark.parametrize("moment", ["glob", "exists", "rename"])
+@pytest.mark.parametrize("moment", ["iterdir", "lstat", "rename"])
 def test_without_links_a_rival_that_comes_at_any_moment_leaves_one_winner(number, moment, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(number, os.strerror(number))

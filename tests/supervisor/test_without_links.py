@@ -35,15 +35,15 @@ def mount(tmp_path_factory):
         yield root
 
 
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        "paused_supervisor or old_supervisor_writes or one_of_several_creators and disk",
-        pytest.param("test_takeover or test_failures or test_stops or a_kill_after_each", marks=pytest.mark.long),
-    ],
-)
+def test_a_killed_run_continues_bit_for_bit(mount, run_job, mischief, assert_undisturbed):
+    mischief({"do": "SIGKILL", "step": 8, "settled": True})
+    assert_undisturbed(run_job(toy.job(), dir=mount / "killed"))
+
+
+@pytest.mark.long
 @pytest.mark.timeout(1800)
-def test_kills_and_takeovers_hold(chosen, mount, tmp_path):
+def test_kills_and_takeovers_hold(mount, tmp_path):
+    chosen = "test_takeover or test_failures or test_stops or a_kill_after_each or (several_creators and disk)"
     folders = [HERE, HERE.parent / "storage/test_store.py"]
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'b'}", "-m", "not (long or cluster)"]
     environment = os.environ | {"OUTLAST_TEST_MOUNT": str(mount)}
@@ -65,6 +65,7 @@ def test_a_model_is_exported_used_and_removed(mount, run_job, tmp_path):
     assert outlast("rm", run.path, "--yes").returncode == 0 and not (mount / "model").exists()
 
 
+@pytest.mark.long
 def test_several_machines_and_a_server_are_refused(mount, spawner):
     store = open_store(mount / "shared")
     request = RunRequest(read_job(toy.job(compute={"launcher": "slurm"})), store, spawner, Signals())

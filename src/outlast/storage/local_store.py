@@ -166,12 +166,16 @@ def _rename_if_absent(partial: Path, target: Path) -> None:
     other's file. Either it deletes that file, whose rename then fails and is tried again, or it finds `target` there.
     Unlike a lock, this lets no paused or killed writer hold the others up.
     """
-    for rival in list(partial.parent.glob(f".*{_PARTIAL_SUFFIX}")):
-        if rival != partial:
+    # `glob` and `exists` are not used, because they can take an error of the disk for a file's absence.
+    for rival in list(partial.parent.iterdir()):
+        if rival.name.endswith(_PARTIAL_SUFFIX) and rival != partial:
             rival.unlink(missing_ok=True)
-    if target.exists():
+    try:
+        target.lstat()
+    except FileNotFoundError:
+        partial.rename(target)
+    else:
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
-    partial.rename(target)
 
 
 def _empty_files_under(folder: Path) -> None:
