@@ -1,7 +1,8 @@
 """A stand-in for the kubelet of one node: `kubelet.py NODE ADDRESS FOLDER`. It runs each pod as a process.
 
 A pod has its own host name and /tmp, and only the environment that its manifest and
-`FOLDER/image.json` give it. The claim NAME is `FOLDER/claims/NAME`. Only the image `outlast` can be pulled.
+`FOLDER/image.json` give it. The claim NAME is `FOLDER/claims/NAME`. Only the image `outlast` can be pulled,
+and `private/outlast` with the Secret `registry`. A pod whose folder has a file `out of memory` ends OOMKilled.
 """
 
 import base64
@@ -72,6 +73,9 @@ class Pod:
             self.kill_what_is_left()
             code, log = 128 - status if status < 0 else status, self.folder / "log"
             ended = {"exitCode": code, "reason": "Error" if code else "Completed", "finishedAt": now()}
+            ended["startedAt"] = self.started
+            if (self.folder / "out of memory").exists():
+                ended["reason"] = "OOMKilled"
             ended["message"] = log.read_text()[-2048:] if code and log.exists() else ""
             if pod["status"]["phase"] in ("Pending", "Running"):
                 self.report("Failed" if code else "Succeeded", {"terminated": ended})
@@ -80,7 +84,8 @@ class Pod:
 
     def start(self, pod):
         spec, [container] = pod["spec"], pod["spec"]["containers"]
-        if container["image"] != "outlast":
+        is_signed_in = {"name": "registry"} in spec.get("imagePullSecrets", ())
+        if container["image"] != "outlast" and not (container["image"] == "private/outlast" and is_signed_in):
             problem = f'Back-off pulling image "{container["image"]}"'
             return self.report("Pending", {"waiting": {"reason": "ImagePullBackOff", "message": problem}})
         variables = json.loads((FOLDER / "image.json").read_text()) | {"POD_UID": self.uid}

@@ -62,6 +62,7 @@ class Cluster:
         code = "from outlast.storage.store import open_store; open_store('s3://runs', 60).write('ready', b'makes it')"
         assert head.start(sys.executable, "-c", code, **BUCKET).wait() == 0
         self.kubectl("create", "namespace", "team")
+        self.enforce("restricted")
         [rights] = re.findall(
             r"```yaml\n(apiVersion: rbac.*?)```", (PROJECT / "docs/reference/containers.md").read_text(), re.S
         )
@@ -72,6 +73,10 @@ class Cluster:
         self.kubectl("create", "rolebinding", "pods", "--role=outlast", "--serviceaccount=team:outlast")
         wait_for(lambda: len(self.objects("serviceaccounts")) == 2)
         wait_for(lambda: [node["spec"].get("taints") for node in self.objects("nodes")] == [None] * 3)
+
+    def enforce(self, level):
+        """Admit only pods that meet this Pod Security Standard."""
+        self.kubectl("label", "--overwrite", "namespace", "team", f"pod-security.kubernetes.io/enforce={level}")
 
     def start_node(self, name):
         host = self.nodes[name]

@@ -15,7 +15,8 @@ import time
 from dataclasses import dataclass, field
 from itertools import count
 
-from grpclib.const import Cardinality, Handler
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.exceptions import GRPCError
 from grpclib.server import Server
 from modal_proto import api_pb2 as api
 
@@ -42,6 +43,9 @@ class ModalServer:
     def __init__(self, folder, image):
         self.folder, self.image, self._numbers = folder, image, count(1)
         self.calls, self.apps, self.images, self.secrets, self._blobs, self._functions = [], [], [], {}, {}, {}
+        self.named_secrets, self.registry_secrets = {}, []
+        self.refusal = None
+        """The gRPC status with which to answer every request for a call's result."""
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.environment = {
@@ -101,6 +105,7 @@ class ModalServer:
 
     def ImageGetOrCreate(self, request):
         self.images += request.image.dockerfile_commands
+        self.registry_secrets.append(request.image.image_registry_config.secret_id)
         return {"image_id": self._id("im"), "result": SUCCESS, "metadata": {"image_builder_version": "2025.06"}}
 
     def MountBatchedCheckExistence(self, request):
@@ -118,6 +123,11 @@ class ModalServer:
         return {"mount_id": self._id("mo"), "handle_metadata": {"content_checksum_sha256_hex": "0"}}
 
     def SecretGetOrCreate(self, request):
+        if name := request.deployment_name:
+            if name not in self.named_secrets:
+                raise GRPCError(Status.NOT_FOUND, f"Secret '{name}' not found")
+            keys = ["REGISTRY_USERNAME", "REGISTRY_PASSWORD"]
+            return {"secret_id": self.named_secrets[name], "metadata": {"name": name, "keys": keys}}
         id = self._id("st")
         self.secrets[id] = dict(request.env_dict)
         return {"secret_id": id}
@@ -145,6 +155,8 @@ class ModalServer:
         return {"function_call_id": request.function_call_id, "num_inputs": 1}
 
     def FunctionGetOutputs(self, request):
+        if self.refusal:
+            raise GRPCError(self.refusal, "planted")
         output = self._call(request.function_call_id).output
         return {"outputs": [output]} if output else {"num_unfinished_inputs": 1}
 

@@ -15,6 +15,7 @@ print("imported with", os.environ["PASSPHRASE"])
 
 def main(ctx):
     print("on", socket.gethostname(), "with", os.environ["FLAVOUR"], "and", os.environ["PASSPHRASE"])
+    print("after out of memory:", ctx.after_out_of_memory, "token:", os.environ.get("HF_TOKEN"))
     state, start, steps = {"weights": torch.zeros(4)}, 0, ctx.params["steps"]
     if ctx.checkpoint:
         state, start = ctx.checkpoint.load(state), ctx.checkpoint.step

@@ -185,8 +185,10 @@ class AttemptWatch:
             self.progress = replace(self.progress, seconds=time.time() - (self.progress.began or 0))
             return ExitReport(Cause.OVER_BUDGET, "the ranks did not end inside the budget, and were killed")
         if not self.group:
-            # Whatever the ranks did after losing their supervisor, only finishing counts.
-            return report if has_completed else exits.ABANDONED
+            # Whatever the ranks did after losing their supervisor, only finishing counts, or a lack of memory, which
+            # may have killed the supervisor too.
+            ran_out_of_memory = report is not None and report.cause is Cause.OUT_OF_MEMORY
+            return report if has_completed or ran_out_of_memory else exits.ABANDONED
         return report or self._hang_report(self.group)
 
     def _reports_allowing_early_exit(self) -> dict[int, ExitReport]:

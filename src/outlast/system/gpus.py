@@ -12,13 +12,18 @@ from pathlib import Path
 
 VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 """The environment variable that lists, with commas, the GPUs that a process may use."""
+DEVICE_FOLDER = Path("/dev")
 
 
 @cache
 def listing() -> str:
-    """Return nvidia-smi's list of the GPUs, or the reason why there is no list."""
+    """Return a list of the GPUs in nvidia-smi's form, or the reason why there is no list."""
     if not shutil.which("nvidia-smi"):
-        return "nvidia-smi is not installed"
+        # Many images lack the program. A container has a device file only for each GPU that it was given, and a Slurm
+        # job may open only those.
+        usable = [file for file in DEVICE_FOLDER.glob("nvidia[0-9]*") if os.access(file, os.R_OK | os.W_OK)]
+        lines = [f"GPU {index}: {file}" for index, file in enumerate(sorted(usable))]
+        return "\n".join(lines) or "nvidia-smi is not installed, and no GPU has a device file"
     return subprocess.run(["nvidia-smi", "-L"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
@@ -37,7 +42,7 @@ def machine_has_gpus(job_env: Mapping[str, str]) -> bool:
     """Return whether a job is meant to see a GPU here, even if a broken driver keeps nvidia-smi from listing any."""
     if count_gpus(job_env):
         return True
-    has_device_file = Path("/dev/nvidia0").exists()
+    has_device_file = any(DEVICE_FOLDER.glob("nvidia[0-9]*"))
     return bool(_select_visible(int(has_device_file), job_env))
 
 

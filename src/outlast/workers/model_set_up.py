@@ -19,6 +19,7 @@ from outlast.job.settings.job import Job
 from outlast.migration.checkpoints import upgrade_progress
 from outlast.migration.models import with_recorded_model
 from outlast.migration.recorded_values import ancestors_from, migrated, parent_order, with_recorded_values
+from outlast.models.hub.files import require_access
 from outlast.runs import layout
 from outlast.runs.journal.messages import Resolved
 from outlast.runs.journal.metadata import RunMetadata
@@ -37,6 +38,7 @@ from outlast.workers.run_inputs import export_source_of, keep_template
 
 def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolved, Plan]:
     """Resolve and check a job that has a model. It is new, continues the run `run`, or branches from `parent`."""
+    _require_access_for_containers(job)
     if run:
         return _prepare_continued_run(job, open_reader(run))
     return _prepare_new_run(job, open_reader(parent) if parent else None)
@@ -59,6 +61,17 @@ def plan_branch(plan: Plan, parent: Checkpoint, facts: Json) -> tuple[int | None
         return None, start.warnings
     scheduled = build_schedule(job, plan.data, start.progress, start.position, parent_lr=parent.metrics.get("lr"))
     return scheduled.schedule.steps, start.warnings + scheduled.warnings
+
+
+def _require_access_for_containers(job: Job) -> None:
+    """Refuse a gated or private model that only this machine's cache has, before a container is rented for it."""
+    has_own_cache = job.compute.env.keys() & {"HF_HOME", "HF_HUB_CACHE"}
+    if job.compute.launcher not in ("kubernetes", "modal") or has_own_cache:
+        return
+    if job.model and job.model.pretrained:
+        require_access(job.model.pretrained, job.model.revision, "model.pretrained")
+    if job.train.teacher:
+        require_access(job.train.teacher, None, "train.teacher")
 
 
 def _prepare_new_run(job: Job, parent: RunReader | None) -> tuple[Resolved, Plan]:

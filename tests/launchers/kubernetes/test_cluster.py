@@ -1,4 +1,4 @@
-"""Jobs on a real control plane. The user's machine is the head, whose /tmp no pod sees."""
+"""Jobs on a real control plane, in a restricted namespace. The user's machine is the head, whose /tmp no pod sees."""
 
 import json
 import os
@@ -10,9 +10,11 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
+from support.hub import TOKEN
 from support.kubernetes import PROGRAMS, Cluster
-from support.runs import OUTLAST, wait_for, write_job
+from support.runs import OUTLAST, kill_together, wait_for, write_job
 from support.s3 import KEYS
 from support.service import small_job
 from support.travelling import SECRET, bits, travelling_job
@@ -111,6 +113,7 @@ class User:
 def cleared(cluster):
     yield
     cluster.kubectl("delete", "jobs", "--all")
+    cluster.enforce("restricted")
     for name, node in cluster.nodes.items():
         if not node.processes():
             cluster.start_node(name)
@@ -187,6 +190,55 @@ def test_a_stop_or_a_deleted_job_saves_and_leaves_no_pod(cluster, tmp_path):
     user.assert_nothing_is_left()
 
 
+@pytest.mark.parametrize(
+    ("nodes", "account"),
+    [
+        (1, "default"),
+        pytest.param(1, "outlast", marks=pytest.mark.long),
+        pytest.param(2, "outlast", marks=pytest.mark.long),
+    ],
+)
+def test_a_container_that_is_killed_for_memory_is_known_to_have_been(nodes, account, cluster, tmp_path, monkeypatch):
+    """With no right to look at pods, the command that follows the run must tell. With it, the pods need no command."""
+    monkeypatch.setitem(cluster.member, "HF_TOKEN", TOKEN)
+    private = {"image": "private/outlast", "image_secret": "registry", "pod": {"spec": {"serviceAccountName": account}}}
+    user = User(cluster, travelling_job(tmp_path / "work", nodes=nodes, ranks=nodes, **ON_KUBERNETES | private))
+    command = user.run()
+    attempt = user.stepping()
+    if account == "outlast":
+        command.kill()
+    folder = cluster.folder / "pods" / cluster.running_pods()[nodes - 1]["metadata"]["name"]
+    (folder / "out of memory").touch()
+    first = psutil.Process(int((folder / "pid").read_text()))
+    kill_together([first, *first.children(recursive=True)])
+    user.stepping(after=attempt)
+    killed = user.status()["attempts"][attempt - 1]
+    assert killed["cause"] == "out_of_memory" and f"rank {nodes - 1}: its container was killed" in killed["message"]
+    logs = wait_for(lambda: "memory: True token: ***" in (text := user.command("logs", user.url)) and text)
+    assert TOKEN not in logs + user.pod_logs() + json.dumps(cluster.objects("jobs,pods,services,events"))
+    command.kill()
+
+
+def test_the_namespace_admits_only_restricted_pods_that_ask_for_cores_and_memory(cluster, tmp_path):
+    user = User(cluster, travelling_job(tmp_path / "work", **ON_KUBERNETES | {"memory": None, "threads": None}))
+    printed = user.command("run", user.job, "--dir", user.url, "--dry-run", "evals.norm.compute.gpus=1")
+    job, _, _, scoring = json.JSONDecoder().raw_decode(printed[printed.index("{") :])[0]["items"]
+
+    def is_admitted(spec):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "tried"}, "spec": spec}
+        return bool(cluster.kubectl("create", "--dry-run=server", "-f", write_job(tmp_path, pod), check=False))
+
+    cluster.kubectl("create", "quota", "asked", "--hard=requests.cpu=64,requests.memory=1Ti")
+    try:
+        wait_for(lambda: cluster.objects("resourcequotas")[0]["status"].get("used"))
+        for spec in (each["spec"]["template"]["spec"] for each in (job, scoring)):
+            assert is_admitted(spec)
+            assert not is_admitted(spec | {"securityContext": {}})
+            assert not is_admitted(spec | {"containers": [spec["containers"][0] | {"resources": {}}]})
+    finally:
+        cluster.kubectl("delete", "quota", "asked")
+
+
 @pytest.mark.long
 def test_what_keeps_a_job_from_starting_is_reported_in_the_platforms_words(cluster, tmp_path):
     user = User(cluster, travelling_job(tmp_path / "work", **ON_KUBERNETES))
@@ -215,6 +267,7 @@ def test_what_keeps_a_job_from_starting_is_reported_in_the_platforms_words(clust
 
 @pytest.mark.long
 def test_a_teams_server_trains_a_model_on_a_shared_volume(cluster, tmp_path):
+    cluster.enforce("baseline")  # The tests run as root, and so do pods that share their folder.
     (claim := cluster.folder / "claims/team-disk").mkdir(parents=True)
     (shared := tmp_path / "shared").symlink_to(claim)
     volume = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}

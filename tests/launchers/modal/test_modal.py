@@ -7,7 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from grpclib.const import Status
 from modal_proto import api_pb2 as api
+from support.hub import TOKEN
 from support.modal_server import ModalServer
 from support.runs import OUTLAST, outlast, status_when, wait_for
 from support.s3 import KEYS
@@ -15,6 +17,9 @@ from support.service import Server, small_job
 from support.travelling import SECRET, bits, travelling_job
 
 import outlast as package
+from outlast.job.loader import read_job
+from outlast.launchers.modal.scheduler import ModalScheduler
+from outlast.launchers.scheduler.interface import SchedulerError
 from outlast.runs.views.reader import open_reader
 from outlast.storage.store import open_store
 
@@ -99,13 +104,31 @@ def test_a_stop_ends_the_call_and_a_container_without_the_bucket_says_so(modal, 
     blind = start_process([*run, "compute.secrets=[PASSPHRASE]"], {})
     assert blind.wait() == 2 and "credentials in compute.secrets" in blind.output.read_text(), blind.output.read_text()
 
-    command = start_process(run, {})
+    unknown = start_process([*run, "compute.image_secret=absent"], {})
+    assert unknown.wait() == 2 and "no Secret named absent" in unknown.output.read_text() and len(modal.apps) == 1
+
+    modal.named_secrets["registry"] = "st-registry"
+    (tmp_path / "token").write_text(TOKEN)  # as `hf auth login` leaves it
+    command = start_process([*run, "compute.image_secret=registry"], {"HF_TOKEN_PATH": str(tmp_path / "token")})
     wait_for(lambda: len(modal.calls) == 2)
     stepping(url)
+    assert "st-registry" in modal.registry_secrets and any(TOKEN in each.values() for each in modal.secrets.values())
+
+    # Modal's own trouble is not the call's end.
+    scheduler = ModalScheduler(read_job(job), open_store(url))
+    [app] = scheduler.live_jobs("")
+    for modal.refusal in (Status.INTERNAL, Status.RESOURCE_EXHAUSTED, Status.PERMISSION_DENIED, Status.ABORTED):
+        with pytest.raises(SchedulerError, match="Modal does not answer"):
+            scheduler.describe(app.id)
+    modal.refusal = None
+    assert command.poll() is None
     command.send_signal(signal.SIGINT)
     assert command.wait() == 75
     assert wait_for(lambda: modal.calls[1].output) and [call.endings for call in modal.calls] == [["returned"]] * 2
     assert open_reader(url).status()["saved_step"] > 0 and "FROM lab/outlast" in modal.images
+    store = open_store(url)
+    assert any("token: ***" in line["text"] for line in open_reader(url).logs())
+    assert not [path for path in store.files() if TOKEN.encode() in store.read(path)]
 
 
 def test_a_teams_server_trains_a_model_on_modal_with_its_runs_in_a_bucket(modal, s3, tmp_path):

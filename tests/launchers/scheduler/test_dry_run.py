@@ -25,6 +25,7 @@ def preview(tmp_path):
         """With no kubectl or sbatch, and with nothing listening for the bucket or for Modal."""
         nowhere = dict.fromkeys(("AWS_ENDPOINT_URL", "MODAL_SERVER_URL"), "http://127.0.0.1:9")
         environment = os.environ | nowhere | {"PATH": "", "PASSPHRASE": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
+        environment["HF_TOKEN"] = f"hf_{SECRET}"
         before = sorted(tmp_path.rglob("*"))
         done = outlast("run", job, "--dry-run", "--dir", "s3://bucket/run", *overrides, env=environment, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
@@ -39,14 +40,16 @@ def test_a_dry_run_shows_what_each_scheduler_would_get(preview):
     job, service, secret, scoring = json.loads(done.stdout)["items"]
     [container] = job["spec"]["template"]["spec"]["containers"]
     assert container["resources"] == {
-        "requests": {"cpu": "8"},
+        "requests": {"cpu": "8", "memory": "64000000000"},
         "limits": {"memory": "64000000000", "nvidia.com/gpu": "4"},
     }
     assert (job["spec"]["completions"], service["spec"]["clusterIP"], secret["data"]["PASSPHRASE"]) == (2, "None", "")
+    assert secret["data"]["HF_TOKEN"] == ""
     assert scoring["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "q" and "3 files" in done.stderr
 
     modal = json.loads(preview("compute.launcher=modal").stdout)
     assert (modal["gpu"], modal["image"], modal["secrets"][0]) == ("H100:4", "lab/outlast:1", "PASSPHRASE")
+    assert "HF_TOKEN" in modal["secrets"]
     words = shlex.split(preview("compute.launcher=slurm", "compute.partition=a b").stdout)
     assert {"sbatch", "--gpus-per-node=4", "--cpus-per-task=8", "--partition=a b"} <= set(words)
     assert "Nothing would be submitted" in preview().stderr

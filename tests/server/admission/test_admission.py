@@ -182,6 +182,9 @@ def test_a_run_inherits_only_listed_variables_and_the_secrets_that_the_administr
     rules = ServerConfig(tmp_path, secrets=("HF_TOKEN",))
     assert environment_for_runs(rules, ours).keys() == {"PATH", "https_proxy", "HF_HOME", "HF_TOKEN", "OMP_NUM_THREADS"}
     assert withheld_variables(rules, ours) == ["HTTP_PROXY"]
+    for secrets, is_withheld in (((), True), (("HF_TOKEN",), False)):
+        on_modal = ServerConfig(tmp_path, secrets=secrets, settings={"compute": {"launcher": "modal"}})
+        assert ("HF_HUB_DISABLE_IMPLICIT_TOKEN" in environment_for_runs(on_modal, ours)) == is_withheld
     assert "HTTP_PROXY" in environment_for_runs(ServerConfig(tmp_path, secrets=("HTTP_PROXY",)), ours)
     assert not any(map(looks_secret, ALLOWED))
 

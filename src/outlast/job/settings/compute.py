@@ -53,6 +53,11 @@ class Resources(Section):
         return bool(self.gpus_per_node)
 
     @property
+    def gpus_ordered(self) -> int:
+        """The number of GPUs that each node of a scheduler's job must have, or 0 if that is not known."""
+        return self.gpus_per_node or 0
+
+    @property
     def ranks_per_node(self) -> int:
         """The number of ranks on the fullest node of a scheduler's job."""
         if self.ranks == "auto":
@@ -93,8 +98,15 @@ class Slurm(Resources):
 
     @property
     def asks_for_gpus(self) -> bool:
-        sbatch_asks = any(_SBATCH_GPU_ARGUMENT.match(argument) for argument in self.sbatch)
-        return super().asks_for_gpus or (sbatch_asks and self.launcher == "slurm")
+        return super().asks_for_gpus or self._sbatch_asks_for_gpus
+
+    @property
+    def gpus_ordered(self) -> int:
+        return 0 if self._sbatch_asks_for_gpus else super().gpus_ordered
+
+    @property
+    def _sbatch_asks_for_gpus(self) -> bool:
+        return self.launcher == "slurm" and any(_SBATCH_GPU_ARGUMENT.match(argument) for argument in self.sbatch)
 
 
 class Ray(Resources):
@@ -119,6 +131,8 @@ class Container(Resources):
 
     image: str | None = None
     """On Kubernetes and Modal, a container image that has outlast installed. Without one, Modal builds an image."""
+    image_secret: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]+$")] | None = None
+    """For a private image, the name of the Kubernetes or Modal Secret that holds its registry's credentials."""
     memory: Annotated[str, StringConstraints(pattern=r"^\d{1,6}(\.\d{1,3})? ?[MGT]i?B?$")] | None = None
     """On Kubernetes and Modal, the main memory to ask for on each machine, such as `64Gi` or `200GB`."""
 
@@ -165,6 +179,12 @@ class Modal(Container):
     @property
     def asks_for_gpus(self) -> bool:
         return super().asks_for_gpus or bool(self.gpu and self.launcher == "modal")
+
+    @property
+    def gpus_ordered(self) -> int:
+        if self.gpu and self.launcher == "modal" and self.gpus_per_node is None:
+            return self.ranks_per_node
+        return super().gpus_ordered
 
     @model_validator(mode="after")
     def _check_modal_settings(self) -> Self:

@@ -1,6 +1,7 @@
-"""The Kubernetes objects that stand for a run and its evals. These functions are pure."""
+"""The Kubernetes objects that stand for a run and its evals. These functions contact nothing."""
 
 import base64
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -24,6 +25,13 @@ _DEAD_NODE_TOLERATIONS = [
     {"key": f"node.kubernetes.io/{state}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
     for state in ("not-ready", "unreachable")
 ]
+# What a pod asks for unless the job says. One GPU's share still fits the smallest machines that clouds rent with a T4.
+_CORES_FOR_A_GPU = 2
+_MEMORY_FOR_A_GPU = 8 << 30
+_MEMORY_WITHOUT_GPUS = 4 << 30
+_USER_ID = 1000
+# No image need know that user. Libraries want a home for their caches, and torch's compiler wants the user's name.
+_VARIABLES_OF_USER = {"HOME": "/tmp", "USER": "outlast"}
 _VARIABLES_FROM_POD_FIELDS = {"OUTLAST_HOST": "status.podIP", "OUTLAST_NAMESPACE": "metadata.namespace"}
 
 
@@ -49,10 +57,10 @@ def run_job(compute: Kubernetes, name: str, run_id: str, run_url: str, variables
         arguments=["run", run_url, name],
         variables=variables,
         secret_name=name,
-        cpus=compute.ranks_per_node * (compute.threads or 1),
+        cpus=compute.ranks_per_node * (compute.threads or (_CORES_FOR_A_GPU if compute.gpus_per_node else 1)),
         gpus=compute.gpus_per_node or 0,
     )
-    job = _job(compute, name, labels, container)
+    job = _job(compute, name, labels, container, run_url)
     job["spec"] |= {
         "completionMode": "Indexed",
         "completions": compute.nodes,
@@ -85,7 +93,7 @@ def eval_job(
         cpus=eval_compute.cpus,
         gpus=eval_compute.gpus,
     )
-    job = _job(compute, name, labels, container)
+    job = _job(compute, name, labels, container, run_url=worker_arguments[0])
     job["metadata"]["ownerReferences"] = [_reference_to(owner)]
     job["spec"]["backoffLimit"] = 0
     return job
@@ -125,6 +133,8 @@ def _container(
     gpus: int,
 ) -> Json:
     """Return our container, which runs `python3 -m outlast.supervisor kubernetes ARGUMENTS`."""
+    memory = compute.memory_bytes or gpus * _MEMORY_FOR_A_GPU or _MEMORY_WITHOUT_GPUS
+    variables = {**_VARIABLES_OF_USER, **variables}
     limits = {}
     if compute.memory:
         limits["memory"] = str(compute.memory_bytes)
@@ -147,13 +157,14 @@ def _container(
         "command": ["python3", "-P", "-m", "outlast.supervisor", "kubernetes", *map(_escape_dollars, arguments)],
         "env": env,
         "envFrom": [{"secretRef": {"name": secret_name}}],
-        "resources": {"requests": {"cpu": str(cpus)}, "limits": limits},
+        "resources": {"requests": {"cpu": str(cpus), "memory": str(memory)}, "limits": limits},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
-def _job(compute: Kubernetes, name: str, labels: Json, container: Json) -> Json:
+def _job(compute: Kubernetes, name: str, labels: Json, container: Json, run_url: str) -> Json:
     """Return a Job whose pods run `container`, with the user's `compute.pod` merged in, for Kueue if a queue is set."""
     volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # NCCL needs more than the usual 64 MB.
     for claim, volume_name in _volume_names(compute).items():
@@ -163,9 +174,12 @@ def _job(compute: Kubernetes, name: str, labels: Json, container: Json) -> Json:
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
         "shareProcessNamespace": True,  # Process 1 is then not ours, and reaps orphans.
         "tolerations": _DEAD_NODE_TOLERATIONS,
+        "securityContext": _security_context(run_url),
         "containers": [container],
         "volumes": volumes,
     }
+    if compute.image_secret:
+        pod["imagePullSecrets"] = [{"name": compute.image_secret}]
     spec = {
         "template": merge_patch({"metadata": {"labels": labels}, "spec": pod}, compute.pod),
         "ttlSecondsAfterFinished": _KEPT_AFTER_END_SECONDS,
@@ -177,6 +191,22 @@ def _job(compute: Kubernetes, name: str, labels: Json, container: Json) -> Json:
         job_labels["kueue.x-k8s.io/queue-name"] = compute.queue
         spec["suspend"] = True
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, "labels": job_labels}, "spec": spec}
+
+
+def _security_context(run_url: str) -> Json:
+    """Return a pod's security context, which meets the `restricted` Pod Security Standard unless it must be root's.
+
+    A run folder on a shared volume is written by the user's own command too, so its pods run as that user.
+    """
+    is_in_bucket = "://" in run_url
+    user = _USER_ID if is_in_bucket else os.getuid()
+    group = _USER_ID if is_in_bucket else os.getgid()
+    return {
+        "runAsUser": user,
+        "runAsGroup": group,
+        "runAsNonRoot": user != 0,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
 
 
 def _volume_names(compute: Kubernetes) -> dict[str, str]:

@@ -3,18 +3,21 @@
 `run RUN JOB` is each pod of the run's Job, of which the first has the supervisor. `worker RUN ...` is an eval's Job.
 """
 
+import logging
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from outlast.errors import InputError
+from outlast.errors import InputError, OutlastError
 from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.handover import Outcome
 from outlast.launchers.interface import LaunchContext, Supervision
 from outlast.launchers.kubernetes import manifests
 from outlast.launchers.kubernetes.kubectl import Kubectl, KubernetesRefusedError
+from outlast.launchers.kubernetes.memory_kills import MemoryKillReporter
 from outlast.launchers.kubernetes.scheduler import KubernetesScheduler
 from outlast.launchers.kubernetes.status import container_state, ending_condition, has_started, obstacles
 from outlast.launchers.multinode.leader import Leader
@@ -22,9 +25,12 @@ from outlast.launchers.scheduler.containers import ContainerLauncher, run_contai
 from outlast.launchers.scheduler.in_job import run_worker
 from outlast.launchers.scheduler.interface import SchedulerError
 from outlast.launchers.scheduler.launcher import EvalJob, FindSuccessor
+from outlast.runs import lease
 from outlast.runs.journal import messages
 from outlast.storage.records import Json
+from outlast.system.threads import in_background
 
+log = logging.getLogger("outlast")
 _SIGNAL_OFFSET = 128
 """A container that signal N has killed has the exit code 128 + N."""
 
@@ -52,9 +58,33 @@ class KubernetesLauncher(ContainerLauncher):
     ) -> None:
         super().__init__(leader, node_count, find_successor, site)
         self._job_name = job_name
+        self._is_closed = threading.Event()
+        self._memory_kills = MemoryKillReporter(site.store)
+        # This pod's predecessor may have been killed for memory, and the supervisor is about to end its attempt.
+        if self._report_memory_kills() and node_count > 1:
+            in_background(self._watch_other_pods)
         if site.job.eval_compute:
             with suppress(SchedulerError), _explaining_missing_rights():
                 _kubectl().delete_jobs(manifests.selector(job_name, "eval"))
+
+    def close(self) -> None:
+        self._is_closed.set()
+        super().close()
+
+    def _report_memory_kills(self) -> bool:
+        """Report the Job's containers that ran out of memory. Return False if this pod cannot look at pods at all."""
+        try:
+            self._memory_kills.report(_kubectl().get("pods", manifests.selector(self._job_name, "run")))
+        except (KubernetesRefusedError, InputError):  # The pod lacks the right, or its image lacks kubectl.
+            return False
+        except OutlastError as error:
+            log.warning("The Job's pods could not be read: %s", error)
+        return True
+
+    def _watch_other_pods(self) -> None:
+        """Keep reporting kills. The supervisor gives a silent pod a whole lease, so a report comes in time."""
+        while not self._is_closed.wait(lease.LEASE_SECONDS / 3):
+            self._report_memory_kills()
 
     def start_eval_job(self, path: str, role: str, label: str, compute: EvalCompute) -> EvalJob:
         site = self._site

@@ -5,6 +5,7 @@ import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
@@ -12,12 +13,13 @@ from outlast.launchers.interface import RunRequest
 from outlast.launchers.kubernetes import manifests
 from outlast.launchers.kubernetes.kubectl import Kubectl, KubernetesRefusedError
 from outlast.launchers.kubernetes.manifests import JOB_LABEL, ROLE_LABEL, RUN_LABEL
+from outlast.launchers.kubernetes.memory_kills import MemoryKillReporter
 from outlast.launchers.kubernetes.status import (
-    container_state,
     ending_condition,
     has_started,
     may_be_running,
     obstacles,
+    terminations_by_index,
 )
 from outlast.launchers.scheduler.containers import CREDENTIALS_ADVICE, ContainerScheduler
 from outlast.launchers.scheduler.interface import LiveJob, SchedulerError
@@ -44,6 +46,10 @@ class KubernetesScheduler(ContainerScheduler):
     def _kubectl(self) -> Kubectl:
         return Kubectl(self.job.compute.context, self.job.compute.namespace)
 
+    @cached_property
+    def _memory_kills(self) -> MemoryKillReporter:
+        return MemoryKillReporter(self.store)
+
     def preview(self) -> str:
         objects = self._example_objects()
         if namespace := self.job.compute.namespace:
@@ -58,7 +64,8 @@ class KubernetesScheduler(ContainerScheduler):
         run_name = manifests.job_name(self.job.name, "example")
         job = manifests.run_job(compute, run_name, "example", run_url, self.plain_variables)
         owner = job | {"metadata": job["metadata"] | {"uid": str(uuid.UUID(int=0))}}
-        objects = [job, *manifests.service_and_secret(owner, dict.fromkeys(self.job.secrets, ""))]
+        secrets = dict.fromkeys([*self.job.secrets, *self.secret_variables], "")
+        objects = [job, *manifests.service_and_secret(owner, secrets)]
         for eval_name, eval_compute in self.job.eval_compute.items():
             name = manifests.job_name(f"{self.job.name}-{eval_name}", "example")
             objects.append(manifests.eval_job(compute, eval_compute, name, owner, [run_url], self.plain_variables))
@@ -140,9 +147,12 @@ class KubernetesScheduler(ContainerScheduler):
     def _crash_loop(self, job_id: str, pods: list[Json]) -> RunEnded | None:
         """Return the entry that ends the run if the pod of some index keeps crashing, or else None.
 
-        Left alone, Kubernetes would start a pod that cannot work a hundred times.
+        Left alone, Kubernetes would start a pod that cannot work a hundred times. A kill for lack of memory is first
+        reported to the supervisor, which may have a smaller plan to try.
         """
-        for terminations in _terminations_by_index(pods).values():
+        if self._memory_kills.report(pods) >= _MAX_CRASHES_IN_A_ROW:
+            return stopped_entry(f"{self.noun} {job_id} keeps running out of memory. Raise compute.memory")
+        for terminations in terminations_by_index(pods).values():
             last = terminations[-1]
             last_output = last.get("message", "").strip()[-1000:]
             message = f"A pod of {self.noun} {job_id} exited with status {last['exitCode']}: {last_output}"
@@ -153,8 +163,6 @@ class KubernetesScheduler(ContainerScheduler):
             if len(terminations) < _MAX_CRASHES_IN_A_ROW:
                 continue
             recent = terminations[-_MAX_CRASHES_IN_A_ROW:]
-            if all(termination.get("reason") == "OOMKilled" for termination in recent):
-                return stopped_entry(f"{self.noun} {job_id} keeps running out of memory. Raise compute.memory")
             if all(termination["exitCode"] not in _EXIT_CODES_THAT_ARE_NO_CRASH for termination in recent):
                 return RunEnded("failed", message, 1)
         return None
@@ -172,13 +180,3 @@ class KubernetesScheduler(ContainerScheduler):
 
     def clean_up(self, run_id: str, job_id: str) -> None:
         self.cancel(job_id)
-
-
-def _terminations_by_index(pods: list[Json]) -> dict[str, list[Json]]:
-    """Return how our container ended in each pod that has ended, oldest first, grouped by the pod's index."""
-    terminations: dict[str, list[Json]] = {}
-    for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
-        if termination := container_state(pod).get("terminated"):
-            index = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
-            terminations.setdefault(index, []).append(termination)
-    return terminations

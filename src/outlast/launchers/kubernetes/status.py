@@ -38,6 +38,16 @@ def container_state(pod: Json) -> Json:
     return {}
 
 
+def terminations_by_index(pods: list[Json]) -> dict[int, list[Json]]:
+    """Return how our container ended in each pod that has ended, oldest first, grouped by the pod's index."""
+    terminations: dict[int, list[Json]] = {}
+    for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
+        if termination := container_state(pod).get("terminated"):
+            index = int(pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"])
+            terminations.setdefault(index, []).append(termination)
+    return terminations
+
+
 def has_started(pod: Json) -> bool:
     """Return whether our container in a pod is running, or has run."""
     state = container_state(pod)
@@ -68,7 +78,10 @@ def obstacles(pod: Json) -> Iterator[Obstacle]:
         pod_age = _seconds_since(status.get("startTime") or pod["metadata"]["creationTimestamp"])
         has_tried_long_enough = reason in _IMAGE_NOT_PULLED_YET and pod_age > _PULL_PATIENCE_SECONDS
         is_permanent = reason in _IMAGE_NEVER_PULLED or has_tried_long_enough
-        yield Obstacle(f"{reason}: {waiting.get('message', '')}", is_permanent)
+        description = f"{reason}: {waiting.get('message', '')}"
+        if reason in _IMAGE_NOT_PULLED_YET and not pod["spec"].get("imagePullSecrets"):
+            description += ". For a private image, name its registry's Secret in compute.image_secret"
+        yield Obstacle(description, is_permanent)
 
 
 def _seconds_since(timestamp: str) -> float:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, requires, version
 
 import modal
+from grpclib.exceptions import ProtocolError, StreamTerminatedError
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
@@ -26,8 +27,17 @@ from outlast.storage.records import Json
 
 log = logging.getLogger("outlast")
 _MAX_RETRIES = 10
-_EXTRAS_THAT_JOBS_USE = ("datasets", "harness", "qlora", "tensorboard", "wandb")
-_NO_ANSWER_ERRORS = (modal.exception.ConnectionError, modal.exception.ServiceError, modal.exception.AuthError, OSError)
+_EXTRAS_THAT_JOBS_USE = ("datasets", "harness", "liger", "qlora", "tensorboard", "wandb")
+# Only these of the client's errors say that a call is over. Any other, such as InternalError, is about our request.
+_ENDS_OF_A_CALL = (
+    modal.exception.TimeoutError,  # The call ran out of time, or its result is too old to fetch.
+    modal.exception.RemoteError,
+    modal.exception.InternalFailure,
+    modal.exception.ExecutionError,
+    modal.exception.NotFoundError,
+    modal.exception.InputCancellation,
+)
+_NO_ANSWER_ERRORS = (modal.Error, OSError, ProtocolError, StreamTerminatedError)
 
 
 class ModalScheduler(function.ModalSchedulerBase):
@@ -45,17 +55,18 @@ class ModalScheduler(function.ModalSchedulerBase):
             "image": self.job.compute.image or default_image,
             **self._function_options(),
             "retries": _MAX_RETRIES,
-            "secrets": self.job.secrets,
+            "secrets": list(dict.fromkeys([*self.job.secrets, *self.secret_variables])),
             "run": self.store.url,
         }
         return json.dumps(plan, indent=2)
 
     @contextmanager
     def preflight(self) -> Iterator[Job]:
-        """Also check that Modal answers, and that the user is signed in."""
+        """Also check that Modal answers, that the user is signed in, and that the image's Secret exists."""
         with super().preflight() as job:
             with _translating_errors():
                 modal.Client.from_env().hello()
+                self._registry_secret()
             yield job
 
     def submit(self, journal: Journal, request: RunRequest) -> str:
@@ -104,6 +115,20 @@ class ModalScheduler(function.ModalSchedulerBase):
             with _translating_errors():
                 call.cancel()
 
+    def clean_up(self, run_id: str, app_id: str) -> None:
+        """Cancel the call, so that it is not billed for if it was wrongly taken to have ended."""
+        with suppress(SchedulerError, InputError):
+            self.cancel(app_id)
+
+    def _registry_secret(self) -> "modal.Secret | None":
+        """Return the Secret that `compute.image_secret` names, if it names one."""
+        name = self.job.compute.image_secret
+        try:
+            return modal.Secret.from_name(name).hydrate() if name else None
+        except modal.exception.NotFoundError:
+            problem = f"compute.image_secret: Modal has no Secret named {name}. Make it with modal secret create."
+            raise self.job.located(InputError(problem, "compute.image_secret")) from None
+
     def _app_name(self) -> str:
         safe_name = re.sub("[^A-Za-z0-9_.-]+", "-", self.job.name)
         return f"outlast-{safe_name[:50]}"
@@ -111,7 +136,7 @@ class ModalScheduler(function.ModalSchedulerBase):
     def _function_options(self) -> Json:
         """Return the arguments of `modal.App.function` that give the container's size, time limit and environment."""
         compute = self.job.compute
-        gpus = compute.ranks_per_node if compute.gpus_per_node is None else compute.gpus_per_node
+        gpus = compute.gpus_ordered
         return {
             "gpu": f"{compute.gpu}:{gpus}" if compute.gpu and gpus else None,
             "cpu": float(compute.ranks_per_node * (compute.threads or 1)),
@@ -123,7 +148,7 @@ class ModalScheduler(function.ModalSchedulerBase):
     def _image(self) -> "modal.Image":
         """Return the job's own image, or else one with this machine's Python, libraries and copy of outlast."""
         if self.job.compute.image:
-            return modal.Image.from_registry(self.job.compute.image)
+            return modal.Image.from_registry(self.job.compute.image, secret=self._registry_secret())
         image = modal.Image.debian_slim(_python_version()).apt_install("g++").pip_install(*_pinned_requirements())
         return image.add_local_python_source("outlast", ignore=["**/__pycache__"])
 
@@ -139,13 +164,13 @@ class ModalScheduler(function.ModalSchedulerBase):
             return "it was never called"
         try:
             return call.get(timeout=0)
-        except modal.exception.TimeoutError as error:  # The call ran out of time, or its result is too old to fetch.
+        except _ENDS_OF_A_CALL as error:
             return error
         except TimeoutError:
             return None
         except _NO_ANSWER_ERRORS as error:
             raise SchedulerError(f"Modal does not answer: {error}") from None
-        except (Exception, modal.exception.InputCancellation) as error:
+        except Exception as error:  # The container's own exception.
             return error
 
 
@@ -158,7 +183,10 @@ def _translating_errors() -> Iterator[None]:
         raise InputError(f"Modal does not know you: {error} Sign in with modal setup.") from None
     except modal.exception.InvalidError as error:
         raise InputError(f"Modal refuses what compute asks for: {error}") from None
-    except modal.Error as error:
+    except modal.exception.ImageBuildError as error:
+        fix = "For a private image, name its registry's Secret in compute.image_secret."
+        raise InputError(f"Modal cannot make the image: {error} {fix}") from None
+    except (modal.Error, ProtocolError, StreamTerminatedError) as error:
         raise SchedulerError(f"Modal: {error}") from None
 
 

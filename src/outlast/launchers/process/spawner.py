@@ -16,6 +16,7 @@ from contextlib import suppress
 
 from outlast.job.settings.compute import Resources
 from outlast.job.settings.job import Job
+from outlast.launchers.credentials import hub_variables
 from outlast.system.gpus import count_gpus
 from outlast.system.processes import CAN_FORK, kill_group
 
@@ -80,7 +81,9 @@ class Spawner:
     @staticmethod
     def environment_for(compute: Resources, run_id: str) -> dict[str, str]:
         """Return the environment of a run's processes: our defaults, then this process's, then `compute.env`."""
-        return {**_DEFAULT_ENVIRONMENT, **os.environ, **compute.env, "OUTLAST_RUN_ID": run_id}
+        # Only a Colab notebook's own process can read a token from the notebook's secrets.
+        of_notebook = hub_variables() if "google.colab" in sys.modules else {}
+        return {**_DEFAULT_ENVIRONMENT, **of_notebook, **os.environ, **compute.env, "OUTLAST_RUN_ID": run_id}
 
     def spawn(
         self, arguments: list[str], environment: dict[str, str], output: int, on_exit: Callable[[], None] = lambda: None

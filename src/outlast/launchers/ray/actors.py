@@ -10,6 +10,7 @@ import ray
 
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
+from outlast.launchers.credentials import secret_variables
 from outlast.launchers.interface import LaunchContext
 from outlast.launchers.multinode.nodes import Agent, Node, Order, Report
 from outlast.launchers.process.spawner import Spawner
@@ -96,7 +97,7 @@ class ActorLink:
         """Wait for the actor to be placed, and pass it the node's orders ten times a second until it should end."""
         node = self.node
         job = self._site.job
-        secrets = {name: os.environ[name] for name in job.compute.secrets}
+        secrets = secret_variables(job, job.compute.secrets)
         beginning = actor.begin.remote(self._site.store.url, job.model_dump(mode="json"), self._variables | secrets)
         while not ray.wait([beginning], timeout=0.2)[0]:
             if self._should_end():

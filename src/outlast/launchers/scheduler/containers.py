@@ -10,6 +10,7 @@ from pathlib import Path
 
 from outlast.errors import InputError, OutlastError
 from outlast.job.settings.job import Job
+from outlast.launchers.credentials import secret_variables
 from outlast.launchers.handover import Handover, Outcome, wait_for_previous_supervisor
 from outlast.launchers.interface import LaunchContext, Launcher, RunRequest, Supervision
 from outlast.launchers.multinode.follower import follow_leader
@@ -71,8 +72,8 @@ class ContainerScheduler(Scheduler):
 
     @property
     def secret_variables(self) -> dict[str, str]:
-        """The values, in this process, of the variables that the job names as secrets."""
-        return {name: os.environ[name] for name in self.job.secrets if name in os.environ}
+        """The values, in this process, of the variables that the job names as secrets, and the user's hub token."""
+        return secret_variables(self.job, self.job.secrets)
 
     def describe_copied_files(self) -> str:
         files = self.luggage.files

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
+from outlast.errors import InputError
 from outlast.job.settings.evals import EvalCompute
 from outlast.launchers.interface import LaunchContext, Launcher, TaskProcesses
 from outlast.launchers.multinode.leader import Leader
@@ -17,6 +18,7 @@ from outlast.launchers.scheduler.interface import SchedulerError
 from outlast.storage.records import Json
 from outlast.system.gpus import count_gpus
 from outlast.system.threads import in_background
+from outlast.text import counted
 
 log = logging.getLogger("outlast")
 _LONGEST_PAUSE_SECONDS = 15
@@ -120,6 +122,7 @@ class ScheduledLauncher(Launcher):
         nodes = list(self._leader.nodes().values())
         if len(nodes) < self._node_count:
             return 0
+        self._require_ordered_gpus(nodes)
         ranks = self._site.job.compute.ranks
         if ranks == "auto":
             rank_counts = [max(node.report.gpus, 1) for node in nodes if node.report]
@@ -127,6 +130,16 @@ class ScheduledLauncher(Launcher):
             rank_counts = divide_ranks(ranks, self._node_count)
         self._placement = place_ranks(nodes, rank_counts)
         return sum(rank_counts)
+
+    def _require_ordered_gpus(self, nodes: list[Node]) -> None:
+        """Raise InputError if a node sees fewer GPUs than the job asked for. The others would be paid for and idle."""
+        ordered = self._site.job.compute.gpus_ordered
+        for report in (node.report for node in nodes if node.report):
+            if report.gpus < ordered:
+                raise InputError(
+                    f"compute asks for {counted(ordered, 'GPU')} on each machine, and {report.host} sees "
+                    f"{report.gpus}. Check that nvidia-smi -L works there, and that no variable hides a GPU."
+                )
 
     def start_ranks(self, path: str, count: int) -> NodeGroup:
         return NodeGroup(self._site, path, "rank", self._placement)

@@ -70,6 +70,19 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool, key: 
     return folder, commit
 
 
+def require_access(name: str, revision: str | None, key: str) -> None:
+    """Raise InputError if the hub would refuse a model to a machine with our token, but without our copy of it."""
+    if "://" in name or Path(name).is_absolute() or Path(name).exists():
+        return
+    with _hub_errors_explained(name, revision, key):
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision))
+        except errors.RepositoryNotFoundError:  # A gated model's error is one of these.
+            raise
+        except (*_HUB_UNAVAILABLE, errors.HfHubHTTPError):
+            pass  # The other machine may well reach the hub.
+
+
 def model_digest(name: str, revision: str | None = None) -> str:
     """Identify a model's content: by its commit on the hub, or by a hash of the files that it is read from.
 

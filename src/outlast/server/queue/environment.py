@@ -44,6 +44,9 @@ def environment_for_runs(config: ServerConfig, server_environment: Mapping[str, 
     if launcher == "modal":
         inherited |= {"MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET"}  # These submit the job, and do not reach its container.
     environment = {name: value for name, value in server_environment.items() if name in inherited}
+    if launcher in ("kubernetes", "modal", "ray") and "HF_TOKEN" not in config.secrets:
+        # Otherwise the token of the server's own sign-in to the hub would be sent to every member's job.
+        environment["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
     if launcher == "local":
         cores_per_slot = max(usable_cores() // config.slots, 1)
         environment.setdefault("OMP_NUM_THREADS", str(cores_per_slot))
