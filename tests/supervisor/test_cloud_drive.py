@@ -20,7 +20,7 @@ from outlast.runs.journal.entries import AttemptStarted, CheckpointCommitted, Ch
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import RunState
 from outlast.runs.maintenance.gc import plan_removal
-from outlast.runs.maintenance.late_uploads import UPLOAD_SECONDS, fallback_steps
+from outlast.runs.maintenance.late_uploads import UPLOAD_SECONDS, spare_steps
 from outlast.runs.maintenance.verify import verify
 from outlast.storage import polling
 from outlast.storage.store import open_store
@@ -196,7 +196,7 @@ def test_a_checkpoint_that_has_had_time_to_be_uploaded_is_always_kept(every):
     for step in range(every, 5 * UPLOAD_SECONDS, every):
         state.apply(CheckpointCommitted(1, step, seconds=step), step)
         for checkpoint in state.checkpoints[:-1]:
-            if checkpoint.step not in fallback_steps(state):
+            if checkpoint.step not in spare_steps(state):
                 state.apply(CheckpointRetired(checkpoint.step), step)
         oldest = state.checkpoints[0].step
         assert len(state.checkpoints) <= 3 and step - oldest <= 2 * (UPLOAD_SECONDS + every)

@@ -12,7 +12,7 @@ from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, Outc
 from outlast.runs.journal.fallbacks import TRAINING, Fallback
 from outlast.runs.journal.messages import STOPPED, ExitReport, Progress
 from outlast.runs.journal.state import Attempt, RunState
-from outlast.runs.maintenance.late_uploads import fallback_steps
+from outlast.runs.maintenance.late_uploads import spare_steps
 from outlast.storage.records import Json, fields_of
 from outlast.supervisor.run_endings import final_entry, has_learned_nothing, is_training_over, training_failure
 from outlast.text import duration_text
@@ -77,7 +77,7 @@ def _decisions(state: RunState, job: Job, seen: Observations, now: float) -> Ite
     must_end = bool(seen.stop or failure)
     yield from _ended_tries(state, seen, cancel=must_end)
     for checkpoint in checkpoints_to_retire(state, job):
-        if not (seen.uploads_late and checkpoint.step in fallback_steps(state)):
+        if not (seen.uploads_late and checkpoint.step in spare_steps(state)):
             yield entries.CheckpointRetired(checkpoint.step)
     training_is_over = not state.attempt and is_training_over(state, job)
     pending = list(_pending_work(state, job, training_is_over))

@@ -102,6 +102,16 @@ class Result:
         """The eval's metrics by name. An export or a failed eval has none."""
         return self.score.get("metrics", {})
 
+    @property
+    def score_files(self) -> Files:
+        """The files that an eval stored beside its score, by their paths in the run folder."""
+        files = {}
+        if rows := self.score.get("rows"):
+            files[layout.rows(self.path, self.work.name)] = rows
+        if details := self.score.get("details"):
+            files[layout.details(self.path, self.work.name)] = details
+        return files
+
 
 @dataclass
 class RunState:

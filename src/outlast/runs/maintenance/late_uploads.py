@@ -6,6 +6,7 @@ Recovery makes of that a folder which an ordinary crash could have left.
 """
 
 import logging
+import posixpath
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from outlast.errors import DamagedError, InputError
 from outlast.runs import layout, lease
 from outlast.runs.journal.entries import CheckpointCommitted, Files, UploadsLost, Warned
 from outlast.runs.journal.journal import Journal
-from outlast.runs.journal.state import Attempt, Result, RunState
+from outlast.runs.journal.state import Attempt, RunState
 from outlast.runs.maintenance.export_links import named_folder
 from outlast.runs.maintenance.own_files import take_inventory
 from outlast.runs.maintenance.salvage import unrecorded_paths
@@ -29,16 +30,16 @@ UPLOAD_SECONDS = 600
 """How much later in training a checkpoint is taken to have been uploaded. No mount says when it really has."""
 
 
-def fallback_steps(state: RunState) -> set[int]:
+def spare_steps(state: RunState) -> set[int]:
     """Return the steps of the checkpoints to keep in case the newer ones never reach the drive: at most two.
 
     One is the newest that has had `UPLOAD_SECONDS` to get there, or else the oldest. The other will take its place.
     """
     seconds = {checkpoint.step: _training_seconds(state, checkpoint) for checkpoint in state.checkpoints}
     uploaded = [step for step in seconds if seconds[step] <= seconds[state.step] - UPLOAD_SECONDS]
-    fallback = max(uploaded, default=min(seconds))
-    successors = [step for step in seconds if seconds[step] >= seconds[fallback] + UPLOAD_SECONDS]
-    return {fallback, *successors[:1]}
+    spare = max(uploaded, default=min(seconds))
+    successors = [step for step in seconds if seconds[step] >= seconds[spare] + UPLOAD_SECONDS]
+    return {spare, *successors[:1]}
 
 
 def _training_seconds(state: RunState, checkpoint: CheckpointCommitted) -> float:
@@ -89,35 +90,29 @@ def _lost_uploads(store: Store, state: RunState) -> UploadsLost | None:
     in_the_run = [checkpoint for checkpoint in state.checkpoints if not checkpoint.location]
     lost_steps = [checkpoint.step for checkpoint in in_the_run if missing_file(store, checkpoint)]
     exports = list(published_exports(state).values())
-    lost_results = [export for export in exports if _lacks_files(store, layout.exported(export.path), export.files)]
+    lost_results = [export for export in exports if _lacks_files(store, export.files, layout.exported(export.path))]
     has_completed = state.ended is not None and state.ended.state == "completed"
     if has_completed and exports and lost_steps and not lost_results:
         # The run has delivered its models, and its user may have deleted the checkpoints to make room.
         return None
     steps_with_a_model = {0, *(checkpoint.step for checkpoint in in_the_run)} - set(lost_steps)
     for result in state.results.values():
-        if result.work.step in steps_with_a_model and state.is_current(result.work) and _lacks_rows(store, result):
+        can_be_made_again = result.work.step in steps_with_a_model and state.is_current(result.work)
+        if can_be_made_again and _lacks_files(store, result.score_files):
             lost_results.append(result)
     if not lost_steps and not lost_results:
         return None
     return UploadsLost(lost_steps, [result.work.id for result in lost_results])
 
 
-def _lacks_files(store: Store, folder: str, files: Files) -> bool:
-    """Return whether one of the listed files is missing from a folder, or has another size."""
+def _lacks_files(store: Store, files: Files, folder: str = "") -> bool:
+    """Return whether one of the listed files is missing from the run or from `folder`, or has another size."""
     try:
         for name, stored in files.items():
-            check_size(store, f"{folder}/{name}", stored["size"])
+            check_size(store, posixpath.join(folder, name), stored["size"])
     except DamagedError:
         return True
     return False
-
-
-def _lacks_rows(store: Store, result: Result) -> bool:
-    """Return whether an eval's file of scored rows is missing, or has another size."""
-    rows = result.score.get("rows")
-    folder, _, name = layout.rows(result.path, result.work.name).rpartition("/")
-    return rows is not None and _lacks_files(store, folder, {name: rows})
 
 
 def _stray_paths(store: Store, state: RunState) -> list[str]:
@@ -155,7 +150,7 @@ def _unfinished_saves(store: Store, attempt: Attempt) -> Iterator[str]:
             continue
         checkpoint = layout.checkpoint(attempt.number, int(step))
         receipt = read_receipt(store, f"{folder}/{name}")
-        if not receipt or _lacks_files(store, checkpoint, files_of([receipt.contents])):
+        if not receipt or _lacks_files(store, files_of([receipt.contents]), checkpoint):
             yield checkpoint
             yield f"{folder}/{name}"
 

@@ -39,7 +39,7 @@ _PATHS = (
     rf"({_TASK}|inputs)/scratch-[0-9a-f]{{8}}/.+",
     rf"attempts/\d+/(progress\.json|rendezvous\.json|(metrics|rollouts)/{_SEGMENT})",
     r"attempts/\d+/(columns/\d{6}\.f64|receipts/\d{8}-\d+\.json)",
-    r"evals/(?P<eval>[^/]+)/\d+/rows/(?P=eval)\.jsonl",
+    r"evals/(?P<eval>[^/]+)/\d+/rows/(?P=eval)\.(jsonl|details\.json)",
     r"trackers/(wandb|tensorboard|webhook)-(follower|caught-up|cursor)\.json",
     r"trackers/tensorboard/(train|evals)/events\.out\.tfevents\.[\d.]+",
     r"trackers/wandb/((offline-)?run-[^/]+/.+|latest-run|debug[\w.-]*\.log)",
@@ -49,7 +49,7 @@ _KNOWN_PATH = re.compile("|".join(_PATHS), re.DOTALL)
 _IN_CHECKPOINT = re.compile(r"attempts/(\d+)/checkpoints/(\d{8})/(.+)", re.DOTALL)
 _FILE_OF_A_RANK = re.compile(r"\w*-(\d+)\.safetensors|part-(\d+)\.json|folder-(\d+)/.+", re.DOTALL)
 _IN_EXPORT = re.compile(r"(exports/_tries/\d+)/model/(.+)", re.DOTALL)
-_ROWS_OF_EXPORT = re.compile(r"exports/_tries/\d+/rows/([^/]+)\.jsonl")
+_ROWS_OF_EXPORT = re.compile(r"exports/_tries/\d+/rows/([^/]+)\.(?:jsonl|details\.json)")
 # The second form is a named folder that a newer export has pushed aside.
 _IN_NAMED_FOLDER = re.compile(r"exports/(?:([^/_][^/]*)|_([^/]+)-before-step-\d+-[0-9a-f]{6})/(.+)", re.DOTALL)
 

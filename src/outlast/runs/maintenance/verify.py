@@ -70,9 +70,9 @@ def _damaged_files(store: Store, state: RunState) -> Iterator[_Damage]:
             yield _Damage(checkpoint.path, str(error))
     for result in state.results.values():
         folders.append((layout.exported(result.path), result.files))
-        if rows := result.score.get("rows"):
-            folder, _, name = layout.rows(result.path, result.work.name).rpartition("/")
-            folders.append((folder, {name: rows}))
+        for path, stored in result.score_files.items():
+            folder, _, name = path.rpartition("/")
+            folders.append((folder, {name: stored}))
     if prompts_hash := state.metadata.trained_prompts:
         read_prompts = partial(read_checked, store, layout.trained_prompts(prompts_hash), prompts_hash)
         for problem in _damage_found_by(read_prompts):
