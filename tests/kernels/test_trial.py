@@ -49,9 +49,11 @@ def test_a_backend_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):
     assert tried() == ("fused", [])
 
 
-def test_flash_attention_is_left_out_where_it_cannot_run(monkeypatch):
-    names, (warning,) = kernels.working_kernels(random_model("gemma").eval(), torch.bfloat16, CPU)
-    assert not names and "without flash attention" in warning
+def test_attention_kernels_are_left_out_where_they_cannot_run(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    names, warnings = kernels.working_kernels(random_model("gemma", head_dim=16).eval(), torch.bfloat16, CPU)
+    assert not names
+    assert "without flash attention" in warnings[0] and "without memory-efficient attention" in warnings[1]
 
 
 def test_no_kernel_is_fetched_from_the_hub(tmp_path, monkeypatch):

@@ -135,6 +135,12 @@ class FakeGpu(TorchDispatchMode):
             if not isinstance(arguments[0], FakeTensor):
                 raise RuntimeError("a tensor on the CPU is indexed with one on the GPU")
         self._check(kind, arguments, tensors)
+        if kind is aten._efficient_attention_backward:  # Its stand-in has other parameters than it has itself.
+            assert len({(each.shape, each.dtype) for each in (*arguments[:4], arguments[5])}) == 1
+            with self.fake:
+                return *(each.new_empty(each.shape) for each in arguments[1:4]), None
+        if function is aten.addmm.dtype_out:  # It has no stand-in.
+            return options["out"]
         if kind is aten._fused_sgd_:  # It has no stand-in.
             assert not real and len({each.device for each in tensors}) == 1
             return None
@@ -155,6 +161,9 @@ class FakeGpu(TorchDispatchMode):
 
     def _check(self, kind, arguments, tensors):
         """What CUDA's kernels refuse and their stand-ins do not."""
+        if kind is aten.addmm and torch.float32 in arguments[3:]:  # The sum is in fp32, and the factors need not be.
+            assert arguments[0].dtype == torch.float32 and (arguments[1].dtype, len(tensors)) == (torch.float16, 4)
+            tensors = arguments[1:3]
         if kind in MATMULS and len({each.dtype for each in tensors}) > 1:
             raise RuntimeError(f"{kind} of {[each.dtype for each in tensors]}")
         if kind is aten._flash_attention_forward:
@@ -166,6 +175,12 @@ class FakeGpu(TorchDispatchMode):
             assert all(each.ndim == 3 and each.stride(2) == 1 for each in (query, key, value))
             if query.shape[2] % 8 or query.shape[2] > 256:
                 raise RuntimeError("head_size must be a multiple of 8, and at most 256")
+        if kind is aten._efficient_attention_forward:
+            query, key, value, _, starts = arguments[:5]
+            assert query.dtype == key.dtype == value.dtype and query.shape == key.shape == value.shape
+            assert starts.dtype == torch.int32 and starts.is_cuda and len(query) == 1
+            if query.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] < 8:
+                raise RuntimeError("cutlassF: no kernel found to launch!")
         if kind._qualified_op_name.startswith("c10d::"):
             largest = max(tensors, key=lambda each: each.nbytes)
             self.traffic[kind.__name__.strip("_").removesuffix("_base"), largest.dtype] += largest.nbytes

@@ -72,7 +72,7 @@ def test_a_run_steps_saves_loads_and_is_scored(scene, job, run_job, tmp_path):
     assert evaluated["calls"]["mm"]
     assert ("_grouped_mm" in rank["calls"]) == bool(experts)
     if kernels == "packed" and precision == "fp16":
-        assert any("without flash attention" in each and "Ampere" in each for each in status["warnings"])
+        assert "memory-efficient attention" in facts["gpu_kernels"]
 
 
 @pytest.mark.parametrize(

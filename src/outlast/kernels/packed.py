@@ -1,7 +1,7 @@
 """The packed backend: the model's own layers, on samples that are laid end to end with no padding."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -12,9 +12,11 @@ from outlast.devices.hardware import is_gpu
 from outlast.kernels.cpu.experts import experts_forwards
 from outlast.kernels.cpu.native import why_not_compiled
 from outlast.kernels.cuda import kernels as gpu
+from outlast.kernels.cuda import liger
 from outlast.kernels.cuda.compiler import COMPILER, compile_norms_and_mlps
 from outlast.kernels.output_layer import OutputLayer
 from outlast.kernels.packing import Pack, packed_attention
+from outlast.kernels.patches import Patch
 from outlast.kernels.runner import RoutedStates, Runner, RunnerSettings
 from outlast.models.balancing import Balancing
 from outlast.models.families import family_of
@@ -32,14 +34,17 @@ class PackedRunner(Runner):
         super().__init__(model, settings)
         AttentionInterface.register(_ATTENTION_NAME, packed_attention)
         self._output_layer = OutputLayer(model, settings)
-        self._layer_forwards = _experts_forwards(model, settings) | _recurrent_forwards(model)
+        forwards = _experts_forwards(model, settings) | _recurrent_forwards(model)
+        self._patches += [Patch(layer, "forward", forward) for layer, forward in forwards.items()]
         if is_gpu(settings.device):
             self.gpu_kernels, self.warnings = gpu.working_kernels(model, settings.dtype, settings.device)
         if gpu.LIGER in self.gpu_kernels:
-            gpu.use_liger(model)
+            self._patches += liger.patches(model)
+        if gpu.LIGER_LOSS in self.gpu_kernels:
+            self._output_layer.cross_entropy_kernel = liger.cross_entropy
         if COMPILER in self.gpu_kernels:
             self.compile()
-        self._checkpoint_layers(while_recomputing=self._taking_packs)
+        self._checkpoint_layers()
 
     def compile(self) -> None:
         """Apply `torch.compile` to the loss, and to the norms and MLPs unless Liger has replaced them."""
@@ -48,10 +53,10 @@ class PackedRunner(Runner):
             compile_norms_and_mlps(self.model)
 
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
-        pack = Pack.of(samples, self.settings.device, use_flash=gpu.FLASH in self.gpu_kernels)
+        pack = Pack.of(samples, self.settings.device, gpu.attention_kernel(self.gpu_kernels))
         body = self.model.base_model
         body = getattr(body, "language_model", body)  # A model with a vision tower holds its text model there.
-        with self.settings.autocast(), self._taking_packs():
+        with self.settings.autocast(), self._in_pass():
             output = body(input_ids=pack.tokens[None], position_ids=pack.positions[None], pack=pack, use_cache=False)
         return output.last_hidden_state[0].index_select(0, pack.predicting)
 
@@ -63,19 +68,19 @@ class PackedRunner(Runner):
         return self._output_layer.logits(hidden_states)
 
     def losses(self, hidden_states: Tensor, targets: Tensor, summed: bool, temperature: float) -> Tensor:
+        if self._output_layer.can_fuse_loss(summed):
+            return self._output_layer.fused_losses(hidden_states, targets, summed, temperature)
         losses = self._output_layer.losses(hidden_states, targets, temperature)
         return losses.sum() if summed else losses
 
     @contextmanager
-    def _taking_packs(self) -> Iterator[None]:
+    def _in_pass(self) -> Iterator[None]:
         """Within the block, the model builds no mask and expects a `pack` keyword. Afterwards it is a stock model."""
         config = self.model.config.get_text_config()
         stock_attention = config._attn_implementation
         config._attn_implementation = _ATTENTION_NAME
         try:
-            with ExitStack() as replacements:
-                for layer, forward in self._layer_forwards.items():
-                    replacements.enter_context(_forward_replaced(layer, forward))
+            with super()._in_pass():
                 yield
         finally:
             config._attn_implementation = stock_attention
@@ -83,7 +88,9 @@ class PackedRunner(Runner):
 
 def _experts_forwards(model: PreTrainedModel, settings: RunnerSettings) -> LayerForwards:
     """Return faster forward functions for the model's experts. In bf16 on a CPU they use our kernel, if it builds."""
-    if settings.dtype == torch.bfloat16 and not is_gpu(settings.device):
+    if is_gpu(settings.device):
+        return experts_forwards(model, None, torch_dtype=settings.dtype)
+    if settings.dtype == torch.bfloat16:
         with_our_kernel = experts_forwards(model, settings.dtype)
         if with_our_kernel and not why_not_compiled(settings.dtype):
             return with_our_kernel
@@ -104,17 +111,3 @@ def _recurrent_forwards(model: PreTrainedModel) -> LayerForwards:
 
 def _one_sample_at_a_time(forward: Callable[..., Tensor], hidden_states: Tensor, *, pack: Pack, **_: object) -> Tensor:
     return torch.cat([forward(sample) for sample in hidden_states.split(pack.lengths, dim=1)], dim=1)
-
-
-@contextmanager
-def _forward_replaced(layer: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
-    """Within the block, this one layer calls `forward` in place of its own. Its class is not changed."""
-    earlier_replacement = vars(layer).get("forward")
-    layer.forward = forward
-    try:
-        yield
-    finally:
-        if earlier_replacement is None:
-            del layer.forward
-        else:
-            layer.forward = earlier_replacement

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from outlast.devices.hardware import is_gpu
 from outlast.devices.transfers import indices_to_device
-from outlast.kernels.cuda.kernels import WIDEST_FLASH_HEAD, flash_attention
+from outlast.kernels.cuda.attention import AttentionKernel, Span
 from outlast.models.sample import Sample
 
 
@@ -24,19 +25,18 @@ class Pack:
     """Each token's position in its own sample."""
     lengths: list[int]
     """Each sample's number of tokens."""
-    starts: Tensor
-    """The index at which each sample starts, followed by the index at which the last one ends."""
     predicting: Tensor
     """The index of the token before each token that a loss mask selects."""
-    use_flash: bool
-    """Whether flash attention works on this device."""
+    kernel: AttentionKernel | None
+    """The kernel that computes attention for many samples at once, if one works on this device."""
+    spans: list[Span]
+    """The samples of each call of that kernel."""
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], device: torch.device, use_flash: bool = False) -> Self:
+    def of(cls, samples: Sequence[Sample], device: torch.device, kernel: AttentionKernel | None = None) -> Self:
         lengths = [len(sample.tokens) for sample in samples]
         tokens = np.concatenate([sample.tokens for sample in samples])
         positions = np.concatenate([np.arange(length) for length in lengths])
-        starts = np.cumsum([0, *lengths])
         loss_mask = np.concatenate([sample.loss_mask for sample in samples])
         # No loss mask selects a sample's first token, so the token before is always in the same sample.
         predicting = np.flatnonzero(loss_mask) - 1
@@ -44,9 +44,9 @@ class Pack:
             tokens=indices_to_device(tokens, device),
             positions=indices_to_device(positions, device),
             lengths=lengths,
-            starts=indices_to_device(starts, device).int(),
             predicting=indices_to_device(predicting, device),
-            use_flash=use_flash,
+            kernel=kernel,
+            spans=kernel.spans(lengths, device) if kernel else [],
         )
 
 
@@ -93,10 +93,9 @@ def packed_attention(
     device_type = query.device.type
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
 
-    if pack.use_flash and not settings.changes_scores and query.shape[-1] <= WIDEST_FLASH_HEAD:
-        query, key, value = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
-        output = flash_attention(query, key, value, pack.starts, max(pack.lengths), scaling, dropout, sliding_window)
-        return output[None], None
+    if pack.kernel and not settings.changes_scores and pack.kernel.suits(query.shape[-1], dropout):
+        query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
+        return _attend_in_spans(pack.kernel, pack.spans, query, key, value, settings)[None], None
 
     # On a CPU, the backward pass of attention takes twice as long in bf16 as in fp32.
     compute_dtype = dtype if is_gpu(query.device) else torch.float32
@@ -104,6 +103,17 @@ def packed_attention(
     with torch.autocast(device_type, enabled=False):
         outputs = [_attend_in_sample(q, k, v, settings) for q, k, v in zip(queries, keys, values, strict=True)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype), None
+
+
+def _attend_in_spans(
+    kernel: AttentionKernel, spans: list[Span], query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings
+) -> Tensor:
+    """Call the kernel on each span of samples. The inputs and the output are [tokens, heads, width]."""
+    attend = partial(kernel.attend, scale=settings.scale, dropout=settings.dropout, window=settings.window)
+    if len(spans) == 1:  # Splitting and joining would each copy their tensors.
+        return attend(query, key, value, spans[0])
+    sizes = [span.tokens for span in spans]
+    return torch.cat(list(map(attend, query.split(sizes), key.split(sizes), value.split(sizes), spans)))
 
 
 def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:

@@ -58,7 +58,7 @@ class PlainRunner(Runner):
         if self._needs_mask:
             inputs["attention_mask"] = indices_to_device(_attention_mask(samples), device)
         no_waiting = nullcontext() if self._needs_mask else _known_to_be_unpacked(self.model, input_ids.shape)
-        with self.settings.autocast(), no_waiting:
+        with self.settings.autocast(), self._in_pass(), no_waiting:
             return self.model(**inputs, **options, use_cache=False)
 
     def _predicting_logits(self, output: ModelOutput, samples: Sequence[Sample]) -> Tensor:

@@ -1,7 +1,7 @@
 """`Runner`: what each backend must do to take a model from samples to losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from outlast.kernels.patches import patched, uncast_adapter_inputs
 from outlast.models.balancing import Balancing, Routing
 from outlast.models.sample import Sample
 
@@ -51,6 +52,7 @@ class Runner(ABC):
         """The names of the optional GPU kernels that are in use."""
         self.warnings: list[str] = []
         """A warning for each optional kernel that failed its trial."""
+        self._patches = uncast_adapter_inputs(model) if settings.dtype != torch.float32 else []
 
     @abstractmethod
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
@@ -71,8 +73,12 @@ class Runner(ABC):
     def weights_changed(self) -> None:  # noqa: B027
         """Drop any copies of the model's weights that the runner has made."""
 
-    def _checkpoint_layers(self, while_recomputing: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+    def _in_pass(self) -> AbstractContextManager[None]:
+        """Return the context in which the model's own layers are called, or are run again for their gradients."""
+        return patched(self._patches)
+
+    def _checkpoint_layers(self) -> None:
         """Turn transformers' activation checkpointing on, if the settings ask for it and the model supports it."""
         if self.settings.activation_checkpointing and self.model.supports_gradient_checkpointing:
-            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), while_recomputing())}
+            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._in_pass())}
             self.model.activation_checkpointing_enable(options)

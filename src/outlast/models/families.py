@@ -10,6 +10,10 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PretrainedConfig
 from outlast.errors import InputError
 
 
+def _unchanged(logits: Tensor, config: PretrainedConfig) -> Tensor:
+    return logits
+
+
 @dataclass(frozen=True)
 class Family:
     """What the tuned backends and the evals may assume about the models of one `model_type`."""
@@ -18,7 +22,7 @@ class Family:
     """Whether samples can be laid end to end, with our attention in place of the model's own."""
     shares_prefixes: bool = True
     """Whether the model takes positions from `position_ids` alone and obeys a 4-D mask, so evals can score a tree."""
-    adjust_logits: Callable[[Tensor, PretrainedConfig], Tensor] = lambda logits, config: logits
+    adjust_logits: Callable[[Tensor, PretrainedConfig], Tensor] = _unchanged
     """Does to the output layer's result what the model does, such as scaling or soft-capping it."""
     recurrent_layer: str = ""
     """The name of the layers that carry a state from token to token, and so must take samples one at a time."""
@@ -34,6 +38,11 @@ class Family:
     """Whether a block has `qkv_proj` and `gate_up_proj` where Llama has five separate layers."""
     windows_every_layer: bool = False
     """Whether the config's sliding window holds for all layers. Otherwise each attention layer has its own."""
+
+    @property
+    def adjusts_logits(self) -> bool:
+        """Whether the model's logits may be more than the result of its output layer."""
+        return self.adjust_logits is not _unchanged
 
 
 def _soft_capped(logits: Tensor, config: PretrainedConfig) -> Tensor:

@@ -24,10 +24,13 @@ _ROW_MULTIPLE = 8
 """torch's grouped matmul needs the rows of its operands to be a multiple of this many numbers long."""
 
 
-def experts_forwards(model: nn.Module, kernel_dtype: torch.dtype | None) -> dict[nn.Module, Callable[..., Tensor]]:
+def experts_forwards(
+    model: nn.Module, kernel_dtype: torch.dtype | None, torch_dtype: torch.dtype | None = None
+) -> dict[nn.Module, Callable[..., Tensor]]:
     """Return a faster function to call in place of each module of experts in `model` that can have one.
 
     Those are the modules with adapters and, if `kernel_dtype` is given, those that our C kernel suits in that dtype.
+    If `torch_dtype` is given, stacks in another dtype are converted to it: autocast leaves grouped matmuls alone.
     """
     wrapped = {layer.base_layer for layer in model.modules() if isinstance(layer, ParamWrapper)}
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
@@ -37,9 +40,9 @@ def experts_forwards(model: nn.Module, kernel_dtype: torch.dtype | None) -> dict
         if layer in wrapped or not _are_usual_experts(experts):
             continue
         if kernel_dtype and all(grouped_kernel_suits(shape, kernel_dtype) for shape in _matrix_shapes(experts)):
-            forwards[layer] = partial(_run_experts, layer, kernel_dtype)
-        elif has_adapters:
-            forwards[layer] = partial(_run_experts, layer, None)
+            forwards[layer] = partial(_run_experts, layer, kernel_dtype, None)
+        elif has_adapters or torch_dtype not in (None, experts.down_proj.dtype):
+            forwards[layer] = partial(_run_experts, layer, None, torch_dtype)
     return forwards
 
 
@@ -55,12 +58,17 @@ def _matrix_shapes(experts: Experts) -> list[torch.Size]:
 
 
 def _run_experts(
-    layer: nn.Module, kernel_dtype: torch.dtype | None, x: Tensor, chosen: Tensor, routing_weights: Tensor
+    layer: nn.Module,
+    kernel_dtype: torch.dtype | None,
+    torch_dtype: torch.dtype | None,
+    x: Tensor,
+    chosen: Tensor,
+    routing_weights: Tensor,
 ) -> Tensor:
     """Send each token of `x` through its chosen experts, and return the weighted sum of their outputs.
 
     `chosen` and `routing_weights` are [tokens, experts for each token]. With a `kernel_dtype` the matmuls are by our C
-    kernel in that dtype, and otherwise by torch.
+    kernel in that dtype, and otherwise by torch, in `torch_dtype` or else in that of the stacks.
     """
     experts, adapters = _unwrap(layer)
     all_experts = torch.arange(len(experts.down_proj), device=x.device)
@@ -76,6 +84,7 @@ def _run_experts(
 
     def project(stack_name: str, rows: Tensor) -> Tensor:
         stack = getattr(experts, stack_name)
+        stack = stack.to(torch_dtype or stack.dtype)
         if not experts.is_transposed:
             stack = stack.mT
         adapter = _adapter_stacks(adapters[stack_name], len(stack), stack.dtype) if stack_name in adapters else ()
