@@ -8,6 +8,7 @@ import torch
 
 from outlast.devices.gpus import torch_supports_gpus
 from outlast.devices.hardware import CPU
+from outlast.devices.private_api import require_private_api
 from outlast.errors import InputError
 from outlast.job.directions import with_direction
 from outlast.job.identity import with_code_hashes, work_keys
@@ -69,6 +70,7 @@ def _resolve(job: Job, run: str | None, parent: str | None) -> tuple[Resolved, "
         job, warnings = with_direction(job, {})
         return Resolved(job.model_dump(mode="json"), {}, work_keys(job, _eval_file_hashes(job)), {}, warnings), None
 
+    require_private_api()
     from outlast.workers.model_set_up import prepare_model
 
     return prepare_model(job, run, parent)
