@@ -8,6 +8,7 @@ import torch
 
 from outlast import __version__
 from outlast.devices import gpus
+from outlast.devices.driver import why_driver_is_too_old
 from outlast.devices.hardware import CPU, hardware_of, init_vector_math, is_gpu, processor_name
 from outlast.errors import InputError
 from outlast.job.settings.compute import Resources
@@ -35,7 +36,8 @@ def take_device(index: int) -> torch.device:
 def check_gpu(device: torch.device, compute: Resources, is_asked_for: bool) -> str | None:
     """Raise InputError if the job asked for a GPU, or `device` is one, and no GPU can be used.
 
-    If the machine merely has GPUs that cannot be used, return a warning that they stay idle.
+    If the machine merely has GPUs that cannot be used, return a warning that they stay idle. A driver that is too old
+    for torch is always an error, because nobody means that, and an ordinary install can bring it about.
     """
     needs_gpu = is_asked_for or is_gpu(device)
     if not needs_gpu and (_is_denied_gpus() or not machine_has_gpus(compute.env)):
@@ -43,12 +45,12 @@ def check_gpu(device: torch.device, compute: Resources, is_asked_for: bool) -> s
     cause = gpus.why_gpu_is_unusable(device if is_gpu(device) else gpus.ANY_GPU)
     if not cause:
         return None
-    if not needs_gpu:
+    old_driver = why_driver_is_too_old()
+    if not needs_gpu and not old_driver:
         return f"{platform.node()} has GPUs, but its CPU is used: {cause}."
     way_out = "ask for no GPUs" if is_asked_for else "set CUDA_VISIBLE_DEVICES to nothing"
-    raise InputError(
-        f"No GPU can be used on {platform.node()}: {cause}. Mend that, or {way_out}.", "compute.gpus_per_node"
-    )
+    problem = f"{old_driver}. To use the CPU, {way_out}" if old_driver else f"{cause}. Mend that, or {way_out}"
+    raise InputError(f"No GPU can be used on {platform.node()}: {problem}.", "compute.gpus_per_node")
 
 
 def _is_denied_gpus() -> bool:
