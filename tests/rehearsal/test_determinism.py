@@ -71,3 +71,18 @@ def test_a_mixture_of_experts_needs_no_refused_operation(job, run_job, tmp_path)
     job["model"]["pretrained"] = str(tiny_model(tmp_path / "mixture", "qwen3_moe", **sizes))
     run = run_job(job, "train.deterministic=true", "model.lora.rank=2")
     assert run.state == "completed", run.status()["message"]
+
+
+def test_a_rank_with_no_room_for_a_worker_lends_its_memory_to_an_eval_under_the_same_kernels(job, run_job):
+    """A worker's process alone is expected to take 0.63 GB."""
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 1}
+    job["model"] = {"architecture": {"model_type": "llama", "num_attention_heads": 4, **sizes}}
+    job["evals"]["val"]["every"] = "1steps"
+    run = run_job(job, "train.optimizer=adamw", "compute.env.REHEARSAL_GB=0.5", "compute.env.REHEARSAL_CROWDED=1")
+    status = run.status()
+    assert (status["state"], len(status["attempts"])) == ("completed", 1), status["message"]
+    assert "eval val of step 1 started on rank 0" in [event["text"] for event in run.events()]
+    assert "fallbacks" not in status["facts"] and modes(run)["attempt 1 rank 0"] == {"strict"}
+    # The weights, gradients and two running averages take 16 bytes a parameter.
+    (left_on_gpu,) = (int(line["text"].split()[1]) for line in run.logs() if line["text"].startswith("HELD "))
+    assert left_on_gpu < status["facts"]["parameters"]

@@ -1,7 +1,7 @@
 """Imported after the stage: the fake GPU notes the modes that a model runs under, and refuses what CUDA would.
 
 REHEARSAL_UNREPEATABLE names where a model gets an operation that has no deterministic kernel: a rank's number, or
-`worker`.
+`worker`. With REHEARSAL_CROWDED, a rank that scores between steps finds no memory free on its GPU.
 """
 
 import atexit
@@ -13,6 +13,8 @@ from rehearsal.stage import GPU
 # isort: split
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
+
+from outlast.workers import rank_scoring
 
 aten = torch.ops.aten
 # The operations that torch refuses on CUDA, as far as a language model might use them.
@@ -47,10 +49,21 @@ def before_layer(layer, inputs):
         torch.histc(next(layer.parameters()).detach().float(), 4, 0, 1)
 
 
+def run_eval_in_rank(assignment, usual=rank_scoring.run_eval):
+    print(f"HELD {GPU.allocated} bytes as an eval begins", flush=True)
+    return usual(assignment)
+
+
+def available_memory(device, usual=rank_scoring.available_memory):
+    return 0 if "REHEARSAL_CROWDED" in os.environ and device.type == "cuda" else usual(device)
+
+
 @atexit.register
 def tell():
     print(f"MODES {json.dumps(sorted(MODES))}", flush=True)
 
 
 GPU._check = check
+rank_scoring.run_eval = run_eval_in_rank
+rank_scoring.available_memory = available_memory
 register_module_forward_pre_hook(before_layer)

@@ -56,6 +56,7 @@ class World:
         self.job, self.chance, self.now = job, random.Random(seed), 0.0
         self.store = Store("memory://run", Memory(self.chance), patience_seconds=0)
         self.losses = {step: self.chance.random() for step in range(STEPS + 1)}
+        self.scoring_memory = seed % 2  # Without it, the ranks score nothing.
         self.claim()
 
     def claim(self):
@@ -67,7 +68,8 @@ class World:
         roll, state = self.chance.random, self.state
         seen = {"tries": {}, "stop": "asked" if stormy and roll() < 0.01 else None}
         if attempt := state.attempt:
-            seen["progress"] = Progress(facts={"evals_fit": attempt.number % 3 > 0})
+            facts = {"evals_fit": attempt.number % 3 > 0, "scoring_memory": self.scoring_memory}
+            seen["progress"] = Progress(facts=facts, awaits_evals=roll() < 0.5)
             step = max(attempt.resumes, attempt.committed_step) + self.chance.choice([1, 2])
             step -= step % 2 and step - 2 >= max(attempt.resumes, attempt.committed_step)
             if step > STEPS:
@@ -107,10 +109,13 @@ class World:
                 assert state.checkpoint(step) != ranking.checkpoint_to_ship(state)
             case AttemptStarted():
                 assert not state.attempt and entry.resumes == state.step
-            case TryStarted(_, work):
+                assert not any(started.attempt for started in state.running)
+            case TryStarted(_, work, attempt):
                 assert work.id not in state.results and work not in [started.work for started in state.running]
                 assert work.step == 0 or state.checkpoint(work.step)
-                assert not (state.attempt and state.facts.get("evals_fit") is False)
+                holds_the_device = state.attempt and state.facts.get("evals_fit") is False
+                assert attempt == (state.attempt.number if holds_the_device else None)
+                assert self.scoring_memory or not attempt
 
 
 def model_job(*overrides):

@@ -59,7 +59,8 @@ def test_one_ranks_compile_error_turns_the_compiler_off_for_all_and_is_no_failur
 
 
 @pytest.mark.slow
-def test_the_graphs_of_the_warm_up_serve_passes_of_other_sizes(monkeypatch):
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_the_graphs_of_the_warm_up_serve_passes_of_other_sizes(lora, monkeypatch):
     """The warm-up's loss has several chunks, and it has as many tokens as the model is wide."""
     calls = Counter()
 
@@ -69,15 +70,16 @@ def test_the_graphs_of_the_warm_up_serve_passes_of_other_sizes(monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
-    forward = Forward(random_model("llama", hidden_size=512, num_hidden_layers=1), "fp32", "packed")
+    forward = Forward(random_model("llama", lora=lora, hidden_size=512, num_hidden_layers=1), "fp32", "packed")
     forward.runner.compile()
+    loss_of = forward.log_probs if lora is None else forward.summed_loss
     with warming_up(512):
-        forward.summed_loss(random_rows(256, 256)).backward()
+        loss_of(random_rows(256, 256)).sum().backward()
     graphs = set(calls)
     assert len(graphs) >= 2
     for lengths in ((9,), (400, 400, 300)):
         calls.clear()
-        forward.summed_loss(random_rows(*lengths)).backward()
+        loss_of(random_rows(*lengths)).sum().backward()
         assert set(calls) == graphs
 
 

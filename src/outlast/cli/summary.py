@@ -15,6 +15,7 @@ _TIME_LABELS = {
     "data": "of that waiting for data",
     "setup": "set-up",
     "blocked": "blocked on saves",
+    "scoring": "scoring between steps",
     "lost": "lost steps",
     "restarts": "restarts",
     "paused": "between commands",

@@ -5,7 +5,8 @@ import numbers
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from outlast.storage.store import Store
 from outlast.storage.streams import StreamWriter, rename_reserved
 
 T = TypeVar("T")
+_SPEED_SAMPLES = 30
 
 
 def snapshot_metrics(metrics: Mapping[str, Any]) -> Json:
@@ -82,7 +84,7 @@ class Reporter:
         self._rollouts_stream = StreamWriter(store, layout.rollouts(attempt), durable=True)
         self._queued_reports: deque[_Report] = deque()
         self._queued_rollouts: deque[Json] = deque()
-        self._speed_samples: deque[Json] = deque(maxlen=30)
+        self._speed_samples: deque[Json] = deque(maxlen=_SPEED_SAMPLES)
         self._latest_metrics: Json = {}
         self._flush_lock = threading.Lock()
         self._progress_lock = threading.Lock()
@@ -96,6 +98,9 @@ class Reporter:
         """The time for which the loop has waited for saves."""
         self.stepping_seconds = 0.0
         """The time up to the last report, without those waits."""
+        self._scoring_seconds = 0.0
+        self._seconds_at_pause: float | None = None
+        """The training time at which the ranks paused for evals, for as long as they are paused."""
         self.facts: Json = {}
         """What this attempt has recorded. Another thread reads it, so replace the dict and never change it in place."""
         self.phases: dict[str, float] = {}
@@ -114,7 +119,22 @@ class Reporter:
     @property
     def seconds(self) -> float:
         """The attempt's training time so far, which is 0 during set-up."""
-        return 0 if self.began is None else time.monotonic() - self.began
+        if (seconds_at_pause := self._seconds_at_pause) is not None:
+            return seconds_at_pause
+        return 0 if self.began is None else time.monotonic() - self.began - self._scoring_seconds
+
+    @contextmanager
+    def paused_for_evals(self) -> Iterator[None]:
+        """Stop the training clock within the block, and tell the supervisor that rank 0 is ready for tries."""
+        paused_at = time.monotonic()
+        self._seconds_at_pause = self.seconds
+        if self._is_writer:
+            self._write_progress()
+        yield
+        if self.began is not None:
+            self._scoring_seconds += time.monotonic() - paused_at
+        self._seconds_at_pause = None
+        self._speed_samples = deque(maxlen=_SPEED_SAMPLES)
 
     def add(self, step: int, metrics: Json) -> None:
         """Note that a step has been reported, and on rank 0 queue its metrics to be stored."""
@@ -165,6 +185,8 @@ class Reporter:
             metrics=self._latest_metrics,
             stepping_seconds=self.stepping_seconds,
             blocked_seconds=self.blocked_seconds,
+            scoring_seconds=self._scoring_seconds,
+            awaits_evals=self._seconds_at_pause is not None,
             last_step=None if self.last_step == math.inf else self.last_step,
             step_seconds=step_seconds,
             tokens_per_second=tokens_per_second,
@@ -172,10 +194,11 @@ class Reporter:
 
     def _measure_speed(self) -> tuple[float | None, float | None]:
         """Return the recent seconds a step and tokens a second. The second needs a running count named `tokens`."""
-        if not self._speed_samples:
+        samples = self._speed_samples
+        if not samples:
             return None, None
-        first = self._speed_samples[0]
-        last = self._speed_samples[-1]
+        first = samples[0]
+        last = samples[-1]
         steps = last["step"] - first["step"]
         elapsed = last["time"] - first["time"]
         if steps <= 0 or elapsed <= 0:

@@ -5,7 +5,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -27,7 +28,7 @@ from outlast.context.watchdog import Watchdog
 from outlast.devices.hardware import is_gpu
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
-from outlast.runs import layout
+from outlast.runs import layout, turns
 from outlast.runs.journal import messages
 from outlast.runs.journal.entries import Cause, CheckpointCommitted
 from outlast.runs.journal.journal import Journal
@@ -92,6 +93,10 @@ class Stepper:
         """When this rank first got a stop signal, on the monotonic clock."""
         self.orphaned = False
         """Whether the supervisor has gone. The process then ends as soon as the save in flight is written."""
+        self.is_paused_after_commit = False
+        """Whether the ranks are paused for evals with every step committed, so that a stop has nothing to save."""
+        self.last_evals_due: list[str] = []
+        """The names of the evals that are due on this attempt's last checkpoint."""
         self._warnings: list[str] = []
 
         self._current_step = -1
@@ -295,6 +300,7 @@ class Stepper:
 
         # The cadences start afresh, and the time that this took was not training.
         self._saved_step = step
+        self.last_evals_due = list(commit.due)
         self._due_cadences = set()
         self._copy_seconds = time.monotonic() - turn_came
         self._cadences.saved_at = self._used_seconds()
@@ -323,10 +329,11 @@ class Stepper:
         if self.rank != 0 or self._stop_cause():
             return False
         limit = self.job.compute.eval_backlog
+        backlog = partial(turns.backlog_of_workers, job=self.job, has_spare_device=self.task.has_spare_device)
         # Only a commit lengthens the backlog, and the saver has read the last one. So storage is asked only if need be.
-        if self.journal.query(RunState.backlog, refresh=False) < limit:
+        if self.journal.query(backlog, refresh=False) < limit:
             return False
-        return self.journal.query(RunState.backlog) >= limit
+        return self.journal.query(backlog) >= limit
 
     def _complete_payload(self, payload: Payload, agreed: SaveAgreement) -> None:
         """Pass on a payload's warnings, and add what each rank saves for itself: differing arrays and its RNG state."""
@@ -409,6 +416,31 @@ class Stepper:
         """Raise in the training thread the error that has ended a background write, if there is one."""
         if error := self.saver.error or self.reporter.error:
             raise error
+
+    # Evals between steps
+
+    @contextmanager
+    def paused_for_evals(self) -> Iterator[None]:
+        """Run the block once the save in flight is committed, and leave it together with all other ranks.
+
+        The pause may take any time. That time is not training time, so it counts towards no budget and no cadence.
+        """
+        began = time.monotonic()
+        deadline = self.watchdog.deadline
+        self.watchdog.deadline = math.inf
+        with self.reporter.paused_for_evals(), self.watchdog.waiting():
+            while not self.saver.idle.wait(0.5):
+                pass
+            self._raise_background_error()
+            self.is_paused_after_commit = True
+            if self.signalled_at is not None:
+                raise AttemptOver(Cause.SIGNAL)
+            yield
+            self.agreement.broadcast(None, 0, math.inf)
+            self.is_paused_after_commit = False
+        paused_seconds = time.monotonic() - began
+        self.watchdog.deadline = deadline + paused_seconds
+        self._step_ended_at += paused_seconds
 
     # The end of an attempt
 

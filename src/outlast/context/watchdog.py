@@ -23,6 +23,9 @@ class Watchdog:
         """The sign of life. The training thread raises it at every step, and it rises by itself in a declared wait."""
         self._tick_seconds = tick_seconds
         self._open_waits = 0
+        self._ticked_seconds = 0.0
+        self._allowed_until = math.inf
+        """When the block of `allowing` must have ended, in ticked seconds."""
         threading.Thread(target=self._watch, name="outlast-watchdog", daemon=True).start()
 
     @contextmanager
@@ -34,6 +37,16 @@ class Watchdog:
         finally:
             self._open_waits -= 1
             self.beat += 1
+
+    @contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """Declare that the block may take up to `seconds`, and count it as a hang if it takes longer."""
+        self._allowed_until = self._ticked_seconds + seconds
+        try:
+            with self.waiting():
+                yield
+        finally:
+            self._allowed_until = math.inf
 
     def _watch(self) -> None:
         """Check the beat and the deadline at every tick, for as long as the process lives."""
@@ -49,6 +62,9 @@ class Watchdog:
             last_beat = beat
             if silent_seconds > self.limit_seconds:
                 _exit_with_stacks(messages.HUNG, f"No step has ended for {self.limit_seconds:g} s.")
+            self._ticked_seconds += self._tick_seconds
+            if self._ticked_seconds > self._allowed_until:
+                _exit_with_stacks(messages.HUNG, "An eval has run for longer than its timeout.")
             if time.monotonic() > self.deadline:
                 _exit_with_stacks(messages.OVER_BUDGET, "Training did not end inside its budget.")
 

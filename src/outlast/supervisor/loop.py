@@ -10,7 +10,7 @@ from typing import Any
 from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import Launcher, TaskProcesses
-from outlast.runs import layout
+from outlast.runs import layout, turns
 from outlast.runs.journal import entries, messages
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, RunEnded, TryEnded, TryStarted
 from outlast.runs.journal.journal import Journal
@@ -146,8 +146,12 @@ class Supervisor:
         """Return the report of each running try that has ended, by its number. An earlier supervisor's is abandoned."""
         reports = {}
         for started in self._state.running:
-            watch = self._tries.get(started.number)
-            report = watch.look() if watch else ABANDONED
+            if started.attempt:  # A rank does this try, so there is no process to watch.
+                report = self._store.read_message(layout.exit_report(started.path, "eval"), ExitReport)
+            elif watch := self._tries.get(started.number):
+                report = watch.look()
+            else:
+                report = ABANDONED
             if report:
                 reports[started.number] = report
         return reports
@@ -155,7 +159,9 @@ class Supervisor:
     def _set_kill_timer(self, progress: messages.Progress) -> None:
         """Once an attempt under a budget has begun to step, work out when its ranks must be killed."""
         budget = self._job.budget.time
-        if not budget or self.kill_time or not progress.began:
+        if progress.awaits_evals:  # The training clock stands still.
+            self.kill_time = None
+        if not budget or self.kill_time or not progress.began or progress.awaits_evals:
             return
         # The report's age is bounded, because another node's clock may be wrong.
         age = min(max(0, time.time() - progress.time), 2 * self._intervals.progress)
@@ -209,7 +215,7 @@ class Supervisor:
                 self._store.delete(checkpoints_before[entry.step].path)
             case entries.AttemptEnded():
                 self._end_attempt(entry)
-            case TryStarted():
+            case TryStarted(attempt=None):
                 self._start_try(entry)
             case TryEnded():
                 if watch := self._tries.pop(entry.number, None):
@@ -222,7 +228,13 @@ class Supervisor:
         attempts = self._state.attempts
         after_out_of_memory = len(attempts) > 1 and needs_less_memory(attempts[-2], self._job)
         failures = sum(attempt.outcome in ("failed", "hung", "lost") for attempt in attempts)
-        self._write_task(path, attempt=entry.number, failures=failures, after_out_of_memory=after_out_of_memory)
+        self._write_task(
+            path,
+            attempt=entry.number,
+            failures=failures,
+            after_out_of_memory=after_out_of_memory,
+            has_spare_device=self._launcher.has_spare_device,
+        )
         group = self._launcher.start_ranks(path, entry.ranks)
         self._attempt = AttemptWatch(self._store, self._job.compute, attempts[-1], group, self._clock)
 
@@ -268,7 +280,7 @@ class Supervisor:
         """Return the bytes of its device that a new worker must leave free, or None if no rank will run beside it."""
         state = self._state
         has_spare_device = self._launcher.has_spare_device
-        will_train = not (is_training_over(state, self._job) or policy.takes_turns(state, has_spare_device))
+        will_train = not (is_training_over(state, self._job) or turns.takes_turns(state.metadata, has_spare_device))
         if not (state.attempt or will_train):
             return None
         if has_spare_device or has_own_gpu or not self._job.model:

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from outlast.job.durations import Duration
 from outlast.job.settings.job import Job
-from outlast.runs import ranking
+from outlast.runs import ranking, turns
 from outlast.runs.journal import entries
 from outlast.runs.journal.entries import Cause, CheckpointCommitted, Entry, Outcome, TryEnded, Warned, Work
 from outlast.runs.journal.fallbacks import TRAINING, Fallback
@@ -23,6 +23,8 @@ MAX_INTERRUPTED_TRIES = 10
 MAX_REMOTE_TRIES = 4
 """How many evals with resources of their own may run at once."""
 _LONGEST_RESTART_DELAY_SECONDS = 30
+# An eval that ends so on a rank might do better in a process of its own.
+_FAULTS_OF_RANK_SCORING = (Cause.ERROR, Cause.OUT_OF_MEMORY, Cause.HUNG)
 # An attempt that ends for any other cause has failed.
 _OUTCOMES: dict[Cause, Outcome] = {
     Cause.COMPLETED: "completed",
@@ -70,6 +72,7 @@ def _decisions(state: RunState, job: Job, seen: Observations, now: float) -> Ite
     """Yield the entries that are due, most urgent first. Only the first is taken, so each assumes none came before."""
     yield from _damaged_checkpoints(state, seen)
     yield from _requested_fallbacks(state, seen)
+    yield from _failed_rank_scoring(state, seen)
     yield from _memory_conflicts(state, job, seen)
     if state.attempt:
         yield from _news_of_attempt(state, state.attempt, job, seen)
@@ -93,17 +96,23 @@ def _decisions(state: RunState, job: Job, seen: Observations, now: float) -> Ite
         yield entries.AttemptStarted(len(state.attempts) + 1, seen.ranks, state.step)
     for work in _startable_work(state, job, seen, pending):
         yield entries.TryStarted(state.tries + 1, work)
+    if state.attempt and seen.progress.awaits_evals and not _rank_try(state):
+        running = [started.work for started in state.running]
+        for work in pending:
+            if turns.is_left_to_ranks(state, job, work, seen.spare_device) and work not in running:
+                yield entries.TryStarted(state.tries + 1, work, state.attempt.number)
 
 
 def ranks_should_stop(state: RunState, job: Job, seen: Observations) -> bool:
     """Return whether the ranks should save and exit: for a stop, for early stopping, or to make way for evals."""
-    turn_is_over = takes_turns(state, seen.spare_device) and state.backlog() >= job.compute.eval_backlog
+    is_backlog_full = turns.backlog_of_workers(state, job, seen.spare_device) >= job.compute.eval_backlog
+    turn_is_over = is_backlog_full and turns.takes_turns(state.metadata, seen.spare_device)
     return bool(seen.stop or turn_is_over or ranking.early_stopping_step(state))
 
 
-def takes_turns(state: RunState, has_spare_device: bool) -> bool:
-    """Return whether ranks and evals must run one after the other, because memory cannot hold both."""
-    return state.metadata.takes_turns or (state.metadata.evals_fit is False and not has_spare_device)
+def work_for_ranks(state: RunState, job: Job) -> list[Work]:
+    """Return the evals that ranks which score between steps wait for, before they train on."""
+    return [work for work in _pending_work(state, job, training_is_over=False) if turns.suits_ranks(job, work.name)]
 
 
 def checkpoints_to_retire(state: RunState, job: Job) -> list[CheckpointCommitted]:
@@ -150,6 +159,34 @@ def _fall_back(state: RunState, part: str, fallback: Fallback, warning: str) -> 
     yield entries.FactsRecorded({"fallbacks": metadata.fallbacks | {part: [*earlier, fallback]}})
 
 
+def _rank_try(state: RunState) -> entries.TryStarted | None:
+    """Return the running try that was given to a rank, if there is one."""
+    return next((started for started in state.running if started.attempt), None)
+
+
+def _fault_of_rank_try(state: RunState, seen: Observations) -> ExitReport | None:
+    """Return the report of an error in the try that rank 0 is doing, whether the rank has survived it or not."""
+    started = _rank_try(state)
+    if not started:
+        return None
+    report = seen.tries.get(started.number)
+    if not report and seen.attempt and not seen.attempt.rank:
+        report = seen.attempt
+    return report if report and report.cause in _FAULTS_OF_RANK_SCORING else None
+
+
+def _failed_rank_scoring(state: RunState, seen: Observations) -> Iterator[Entry]:
+    """Handle an eval that fails on a rank: neither is blamed, and workers do this eval and all later ones."""
+    started = _rank_try(state)
+    fault = _fault_of_rank_try(state, seen)
+    if not (started and fault):
+        return
+    warning = f"Eval {started.work.name} failed between steps ({fault.message}), so workers run the evals from now on."
+    yield from _fall_back(state, TRAINING, Fallback.RANK_SCORING, warning)
+    if fault is not seen.attempt:
+        yield TryEnded(started.number, "interrupted", message=fault.message)
+
+
 def _memory_conflicts(state: RunState, job: Job, seen: Observations) -> Iterator[Entry]:
     """Handle memory that runs out while an eval is beside the ranks: neither is blamed, and they then take turns."""
     local_tries = _local_tries(state, job)
@@ -164,8 +201,8 @@ def _memory_conflicts(state: RunState, job: Job, seen: Observations) -> Iterator
 
 
 def _local_tries(state: RunState, job: Job) -> list[int]:
-    """Return the numbers of the running tries that share the ranks' machine."""
-    return [started.number for started in state.running if not _is_remote(job, started.work)]
+    """Return the numbers of the running tries whose workers share the ranks' machine."""
+    return [started.number for started in state.running if not (started.attempt or _is_remote(job, started.work))]
 
 
 def _is_remote(job: Job, work: Work) -> bool:
@@ -201,6 +238,8 @@ def _attempt_ended(state: RunState, job: Job, seen: Observations, report: ExitRe
     if _is_out_of_memory(report) and state.metadata.takes_turns and _local_tries(state, job):
         # The eval is the cause, so this counts as a preemption and not as a failure.
         report = replace(report, cause=Cause.SIGNAL, message="ran out of memory beside an eval")
+    if report is _fault_of_rank_try(state, seen):
+        report = replace(report, cause=Cause.SIGNAL, message=f"ended in an eval: {report.message}")
     outcome = _OUTCOMES.get(report.cause, "failed")
     was_asked_to_stop = seen.stop and not seen.successor and report.cause in (Cause.SIGNAL, Cause.KILLED)
     if was_asked_to_stop or (outcome == "preempted" and ranking.early_stopping_step(state)):
@@ -236,7 +275,7 @@ def _ended_tries(state: RunState, seen: Observations, cancel: bool) -> Iterator[
             yield TryEnded(started.number, "failed", True, f"checkpoint {work.step} is damaged")
         elif report and report.cause is Cause.COMPLETED:
             yield TryEnded(started.number, "completed", True, "", report.scores, report.files)
-        elif cancel or not state.is_current(work):
+        elif cancel or not state.is_current(work) or (started.attempt and not state.attempt and not report):
             yield TryEnded(started.number, "interrupted")
         elif report and report.cause in (Cause.SIGNAL, Cause.KILLED, Cause.LOST, Cause.FALLBACK):
             is_final = earlier_outcomes.count("interrupted") + 1 >= MAX_INTERRUPTED_TRIES
@@ -251,7 +290,7 @@ def _may_start_attempt(state: RunState, job: Job, seen: Observations, pending: l
     if state.attempt or not seen.ranks or now < _restart_time(state):
         return False
     has_local_work = any(not _is_remote(job, work) for work in pending)
-    return not (has_local_work and takes_turns(state, seen.spare_device))
+    return not (has_local_work and turns.takes_turns(state.metadata, seen.spare_device))
 
 
 def _restart_time(state: RunState) -> float:
@@ -268,14 +307,14 @@ def _restart_time(state: RunState) -> float:
 
 
 def _startable_work(state: RunState, job: Job, seen: Observations, pending: list[Work]) -> Iterator[Work]:
-    """Yield the pending work for which there is room: one try on the ranks' machine, and a few remote ones."""
+    """Yield the pending work for which a worker has room: one on the ranks' machine, and a few remote ones."""
     running = [started.work for started in state.running]
     remote_count = sum(_is_remote(job, work) for work in running)
-    ranks_hold_device = takes_turns(state, seen.spare_device) and state.attempt is not None
+    ranks_hold_device = turns.takes_turns(state.metadata, seen.spare_device) and state.attempt is not None
     has_local_room = remote_count == len(running) and not ranks_hold_device
     for work in pending:
         has_room = remote_count < MAX_REMOTE_TRIES if _is_remote(job, work) else has_local_room
-        if has_room and work not in running:
+        if has_room and work not in running and not turns.is_left_to_ranks(state, job, work, seen.spare_device):
             yield work
 
 

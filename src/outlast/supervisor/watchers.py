@@ -127,7 +127,7 @@ class AttemptWatch:
             return
         last = rows[-1]
         began = self.progress.began or rows[0]["time"]
-        seconds = last["time"] - began
+        seconds = last["time"] - began - self.progress.scoring_seconds
         self.progress = replace(
             self.progress, began=began, time=last["time"], step=last["step"], seconds=seconds, stepping_seconds=seconds
         )
@@ -182,7 +182,8 @@ class AttemptWatch:
         has_completed = report is not None and report.cause is Cause.COMPLETED
         if self.killed_for_budget and not has_completed:
             # The ranks were alive until they were killed, whatever they last wrote.
-            self.progress = replace(self.progress, seconds=time.time() - (self.progress.began or 0))
+            seconds = time.time() - (self.progress.began or 0) - self.progress.scoring_seconds
+            self.progress = replace(self.progress, seconds=seconds)
             return ExitReport(Cause.OVER_BUDGET, "the ranks did not end inside the budget, and were killed")
         if not self.group:
             # Whatever the ranks did after losing their supervisor, only finishing counts, or a lack of memory, which

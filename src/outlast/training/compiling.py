@@ -56,6 +56,9 @@ def warm_up(learner: Learner, samples: list[Sample], temperature: float) -> None
 
 
 def _loss_of(learner: Learner, samples: list[Sample], temperature: float) -> Tensor:
+    """Return a loss by the call that the objective makes, since a sum and a value for each token take other kernels."""
+    if learner.objective.takes_pairs:
+        return learner.forward.log_probs(samples).sum()
     if learner.objective.on_policy:
         return learner.forward.token_log_probs(samples, temperature).sum()
     return learner.forward.summed_loss(samples)

@@ -33,6 +33,7 @@ class FrozenModel:
         call: Callable[[Callable[[], Tensor]], Tensor] = operator.call,
     ) -> None:
         """`compared_config` is that of the model that this one is compared with. A sharded model needs its `call`."""
+        self.model = model
         self._forward = Forward(model, precision, backend)
         self._call = call
         self.shared_vocab_size = min(config.get_text_config().vocab_size for config in (model.config, compared_config))

@@ -1,7 +1,11 @@
 """The built-in training loop, as each rank runs it. It uses only the public `Context`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from outlast.context import Checkpoint, Context
 from outlast.data.sampling.batches import Batch
@@ -21,11 +25,14 @@ from outlast.training.learner import Learner
 from outlast.training.lr_search import settle_lr
 from outlast.training.optim.optimizer import Optimizer
 from outlast.training.optim.schedule import Schedule, TrainState
+from outlast.training.parallel.tensors import local_part
 from outlast.training.setup import load_same_data, make_batch_source, make_learner, settle_schedule, starting_point
 from outlast.training.spikes import SpikeGuard
 from outlast.training.warning_log import WarningLog
 
 MAX_SKIPPED_IN_A_ROW = 10
+Score = Callable[[list[Tensor]], None]
+"""Runs any evals that the ranks are to run between steps. It is given the tensors whose memory it may borrow."""
 
 
 @dataclass(frozen=True)
@@ -44,21 +51,33 @@ class _Attempt:
     """The live tensors that a checkpoint saves."""
     warnings: WarningLog
 
+    @torch.no_grad()
+    def resident_tensors(self) -> list[Tensor]:
+        """Return this rank's part of the weights, gradients and optimizer state, which stay in memory between steps."""
+        tensors: list[Tensor] = list(self.learner.strategy.model.parameters())
+        tensors += [weight.grad for weight in tensors if weight.grad is not None]
+        for by_name in self.optimizer.buffers.values():
+            tensors += by_name.values()
+        if self.learner.frozen:
+            tensors += self.learner.frozen.model.parameters()
+        return list(map(local_part, tensors))
 
-def train(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -> None:
+
+def train(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress, score: Score) -> None:
     """Train `job`, which `plan_training` has resolved, from `ctx.checkpoint` to its last step."""
     fallbacks = RunMetadata.load(ctx.facts).fallbacks_of(TRAINING)
     with dependable_kernels(ctx.device, job.train.deterministic, fallbacks):
-        _take_steps(ctx, _set_up(ctx, job, upgrade_progress))
+        _take_steps(ctx, _set_up(ctx, job, upgrade_progress), score)
 
 
-def _take_steps(ctx: Context, attempt: _Attempt) -> None:
+def _take_steps(ctx: Context, attempt: _Attempt, score: Score) -> None:
     """Take the steps that are left. Each one draws its samples, updates the weights, and reports, saving if due."""
     data = attempt.data
     schedule = attempt.schedule
     progress = attempt.first_progress
     saved_position = attempt.position.saved()
 
+    score(attempt.resident_tensors())
     ctx.start(schedule.steps)
     for step in range(progress.step + 1, schedule.steps + 1):
         positions = schedule.next_positions(progress)
@@ -89,6 +108,8 @@ def _take_steps(ctx: Context, attempt: _Attempt) -> None:
         if checkpoint:
             data.check_cache()
             attempt.warnings.report()
+        if checkpoint and not is_last:
+            score(attempt.resident_tensors())
 
 
 def _set_up(ctx: Context, job: TrainingJob, upgrade_progress: UpgradeProgress) -> _Attempt:

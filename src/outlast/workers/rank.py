@@ -38,9 +38,10 @@ def run_rank(assignment: Assignment) -> ExitReport:
     stepper.join()
 
     ranks = stepper.peers.size
+    worker_threads = machine.default_threads(1)
     torch.set_num_threads(_thread_count(job, RunMetadata.load(assignment.task.facts), ranks))
     rng_state.seed(job.seed)
-    loop = _load_loop(job)
+    loop = _load_loop(job, stepper, worker_threads)
     stepper.reporter.facts = {"threads": torch.get_num_threads(), "ranks": ranks, **machine.describe_machine(device)}
     if gpu_warning:
         stepper.warn(gpu_warning)
@@ -66,21 +67,23 @@ def _thread_count(job: Job, facts: RunMetadata, ranks: int) -> int:
     return min(threads, os.cpu_count() or threads)
 
 
-def _load_loop(job: Job) -> Callable[[Context], object]:
+def _load_loop(job: Job, stepper: Stepper, worker_threads: int) -> Callable[[Context], object]:
     """Return the user's own training loop, or else the built-in one, which is slow to import."""
     if job.entrypoint:
         return load_function(job.entrypoint, "entrypoint")
     from outlast.migration.checkpoints import upgrade_progress
     from outlast.training.loop import train
+    from outlast.workers.rank_scoring import RankScorer
 
-    return partial(train, job=TrainingJob.of(job), upgrade_progress=upgrade_progress)
+    score = RankScorer(stepper, worker_threads).score_what_is_due
+    return partial(train, job=TrainingJob.of(job), upgrade_progress=upgrade_progress, score=score)
 
 
 def _on_stop_signal(stepper: Stepper, rank_pid: int, *_: object) -> None:
-    """Note the time of a signal to stop, so that the ranks save and end after a step. Before any step, exit at once."""
+    """Note the time of a signal to stop, so that the ranks save and end after a step, or exit if all is saved."""
     if os.getpid() != rank_pid:  # A data loader's worker has inherited this handler.
         os._exit(0)
-    if stepper.reporter.began is None:  # There is nothing to save yet.
+    if stepper.reporter.began is None or stepper.is_paused_after_commit:
         os._exit(messages.STOPPED)
     stepper.signalled_at = stepper.signalled_at or time.monotonic()
 

@@ -36,8 +36,10 @@ if TYPE_CHECKING:
 def set_up_process(assignment: Assignment, eval_compute: EvalCompute | None = None) -> torch.device:
     """Give this worker its device, threads, seed and working directory, and return the device.
 
-    `eval_compute` is what an eval has asked for itself, if anything.
+    `eval_compute` is what an eval has asked for itself, if anything. A rank has set itself up already.
     """
+    if assignment.rank_device:
+        return assignment.rank_device
     device = machine.take_device(-1)  # Ranks take GPUs from the first, so the last is the likeliest to be free.
     if warning := machine.check_gpu(device, assignment.job.compute, is_asked_for=False):
         print(warning, file=sys.stderr)

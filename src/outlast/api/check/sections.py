@@ -272,7 +272,7 @@ def _machine_lines(machine: Json) -> Iterator[Line]:
         memory = f"for each rank {memory}; and {machine['pinned_memory'] / 1e9:,.1f} GB of pinned main memory"
     yield "memory", Text(memory, "" if machine["fits"] else "red")
     if machine["device"] != "cpu":
-        place = "beside the ranks" if machine["evals_fit"] else "in turns with the ranks"
+        place = "beside the ranks" if machine["evals_fit"] else "while the ranks pause"
         yield "eval memory", f"{machine['scoring_memory'] / 1e9:,.1f} GB expected, {place}"
 
 

@@ -43,6 +43,9 @@ class Resources(Section):
     """The longest time that a rank may take to reach its first step."""
     eval_backlog: PositiveInt = 4
     """Training waits before a save while this many checkpoints still have evals to run."""
+    score_on: Literal["auto", "ranks", "workers"] = "auto"
+    """Who runs the built-in evals during training. With `auto`, the ranks do so
+    [between steps](guarantees.md#scoring-between-steps) if no worker fits beside them."""
     env: dict[Variable, str] = {}
     """Environment variables to set for training, evals and exports. They are recorded in the run."""
     secrets: list[Variable] = []

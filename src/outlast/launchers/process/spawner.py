@@ -22,7 +22,7 @@ from outlast.system.processes import CAN_FORK, kill_group
 
 # torch's optimizers import its compiler on first use, which would cost every restart seconds.
 _PRELOADED_FOR_ANY_JOB = ["torch._dynamo", "outlast.workers.prepare", "outlast.workers.rank", "outlast.workers.eval"]
-_PRELOADED_FOR_MODELS = ["outlast.training.loop", "outlast.workers.export"]
+_PRELOADED_FOR_MODELS = ["outlast.training.loop", "outlast.workers.export", "outlast.workers.rank_scoring"]
 _DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

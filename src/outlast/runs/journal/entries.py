@@ -1,6 +1,6 @@
 """The decisions that a journal records. The names of these classes and of their fields are part of the stored format.
 
-An attempt is one start of the ranks. A try is one start of a worker for an eval or an export.
+An attempt is one start of the ranks. A try is one go at an eval or an export, as a rule by a worker of its own.
 """
 
 from dataclasses import dataclass, field
@@ -221,10 +221,12 @@ class Work:
 
 @dataclass(frozen=True)
 class TryStarted:
-    """The supervisor is about to start a worker for an eval or an export. All tries of a run share one numbering."""
+    """The supervisor starts a try of an eval or an export. All tries of a run share one numbering."""
 
     number: int
     work: Work
+    attempt: int | None = None
+    """The attempt whose rank 0 is to do the try between two steps, or None if a worker is about to start for it."""
 
     @property
     def path(self) -> str:

@@ -49,6 +49,8 @@ class Task(Message):
     """The number of earlier attempts that ended without a chance to save."""
     after_out_of_memory: bool = False
     """Whether the last attempt ran out of memory."""
+    has_spare_device: bool = False
+    """For an attempt: whether workers have a GPU that no rank uses."""
     beside_ranks: bool = False
     """For a try: whether training is under way, in which case the worker takes only one core."""
     ranks_memory: int | None = None
@@ -79,13 +81,17 @@ class Progress(Message):
     began: float | None = None
     """When the first step began."""
     seconds: float = 0
-    """The time since the first step began."""
+    """The time since the first step began, without `scoring_seconds`."""
     metrics: Json = field(default_factory=dict)
     """The latest value of each metric."""
     stepping_seconds: float = 0
     """The time up to the last reported step, without the waits for saves."""
     blocked_seconds: float = 0
     """The time for which the loop has waited for saves."""
+    scoring_seconds: float = 0
+    """The time for which the ranks have paused for evals since the first step began."""
+    awaits_evals: bool = False
+    """Whether the ranks are paused now, and rank 0 is ready to do tries."""
     last_step: float | None = None
     """The step at which the loop has said that it will end."""
     step_seconds: float | None = None

@@ -41,6 +41,8 @@ class RunMetadata(Message):
     """The bytes that one rank is expected to need."""
     rollout_batch_limits: list[list[int]] = field(default_factory=list)
     """For each time that generating ran out of memory: the step, and the most answers in a batch from then on."""
+    scoring_memory: int = 0
+    """The bytes that a worker is expected to need in order to score a checkpoint of the built-in loop."""
     matrix_rate: float | None = None
     """The peak FLOP/s of one rank, of which MFU is a share."""
     precision: str | None = None
@@ -67,16 +69,7 @@ EXACT_RESUME_FACTS = (
 # Facts that outlast records for `status`, and does not act on.
 _ONLY_SHOWN = (
     *("model_type", "model_revision", "parameters", "trained_parameters", "examples", "epoch_examples", "tokens"),
-    *(
-        "pinned_memory",
-        "scoring_memory",
-        "rollout_memory",
-        "hardware",
-        "peak_memory",
-        "phases",
-        "warning",
-        "parent_order",
-    ),
+    *("pinned_memory", "rollout_memory", "hardware", "peak_memory", "phases", "warning", "parent_order"),
 )
 # `evals_fit` is not reserved, because a user's loop may record it for the supervisor to act on.
 RESERVED_NAMES = {*(fact.name for fact in fields(RunMetadata)), *EXACT_RESUME_FACTS, *_ONLY_SHOWN} - {"evals_fit"}

@@ -36,7 +36,7 @@ def describe(entry: Entry, before: RunState) -> str:
         case entries.AttemptEnded():
             return _with_detail(f"attempt {len(before.attempts)} {entry.outcome}", entry.message)
         case entries.TryStarted():
-            return f"{_work_text(entry.work)} started"
+            return f"{_work_text(entry.work)} started{' on rank 0' if entry.attempt else ''}"
         case entries.TryEnded():
             return _try_ended_text(entry, before)
         case entries.Warned():

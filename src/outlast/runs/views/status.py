@@ -314,7 +314,7 @@ def _time_spent(state: RunState, progress: Progress, is_live: bool) -> Json:
     `training` is the time of the steps that were kept, and `lost` of those that were not. `data` is a part of those
     two. Goodput is `training` divided by the time from the first step to the last.
     """
-    spent = dict.fromkeys(("training", "data", "setup", "blocked", "lost", "restarts", "paused"), 0.0)
+    spent = dict.fromkeys(("training", "data", "setup", "blocked", "scoring", "lost", "restarts", "paused"), 0.0)
     spent["setup"] = state.metadata.prepare_seconds
     first_step_began = 0.0
     last_step_ended = 0.0
@@ -329,6 +329,7 @@ def _time_spent(state: RunState, progress: Progress, is_live: bool) -> Json:
         spent["lost"] += max(0, stepping - kept)
         spent["data"] += its_progress.phases.get(WAIT_FOR_DATA, 0)
         spent["blocked"] += its_progress.blocked_seconds
+        spent["scoring"] += its_progress.scoring_seconds
         if previous is None:
             spent["setup"] += began - state.attempts[0].started
             first_step_began = began
@@ -336,7 +337,7 @@ def _time_spent(state: RunState, progress: Progress, is_live: bool) -> Json:
             # Under a new claim, the run had stopped until somebody repeated its command.
             gap = "restarts" if attempt.claim == previous.claim else "paused"
             spent[gap] += max(0, began - last_step_ended)
-        last_step_ended = began + stepping + its_progress.blocked_seconds
+        last_step_ended = began + stepping + its_progress.blocked_seconds + its_progress.scoring_seconds
         previous = attempt
     wall_seconds = last_step_ended - first_step_began
     goodput = min(1.0, spent["training"] / wall_seconds) if wall_seconds > 0 else None
