@@ -6,6 +6,7 @@ import pytest
 from support.evals import lively_model, planned, write_rows
 from support.jobs import score_checkpoint
 
+from outlast.evals import generate
 from outlast.evals.labels import baselines, shown_labels
 from outlast.evals.labels.baselines import LabelledText
 from outlast.training.validation import evaluator_of
@@ -104,3 +105,19 @@ def test_a_huge_file_is_sampled_from_end_to_end(tmp_path, model, monkeypatch):
     result = score_checkpoint(planned(model, data=data, evals={"it": LABEL_EVAL}).job, "it", None)
     assert [row["baselines"]["tfidf"] for row in result.rows] == list(TOPICS)
     assert result.notes == ["TF-IDF was fitted on 12 of 60 training rows."]
+
+
+def test_a_label_that_comes_only_late_in_a_huge_file_is_known(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(generate, "_ROWS_SEARCHED_FOR_LABELS", 3)
+    monkeypatch.setattr(baselines, "_MAX_ROWS", 2)
+    data = {"train": topical_rows(tmp_path / "late.jsonl", {"pets": 30, "cars": 1})}
+    data["validation"] = topical_rows(tmp_path / "held.jsonl", {"pets": 1})
+    stored = score_checkpoint(planned(model, data=data, evals={"it": LABEL_EVAL}).job, "it", None).details["classifier"]
+    assert [label for label, _ in stored["tokens"]["spellings"]] == ["cars", "pets"] and stored["is_whole_task"]
+
+
+def test_more_answers_than_labels_can_be_are_not_forced_into_those_that_were_scored(tmp_path, model):
+    rows = [{"prompt": str(number), "completion": f"code {number}"} for number in range(1001)]
+    data = {"train": write_rows(tmp_path / "codes.jsonl", rows), "validation": 0.003}
+    result = score_checkpoint(planned(model, data=data, evals={"it": LABEL_EVAL}).job, "it", None)
+    assert not result.details["classifier"]["is_whole_task"]

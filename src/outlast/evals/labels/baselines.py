@@ -13,9 +13,10 @@ from outlast.data.sampling.training_data import TrainingData
 from outlast.data.tokenize.examples import ConversationExamples
 from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.evals.labels.trie import shared_length
+from outlast.grading.matches.labels import MAX_LABELS
 from outlast.storage import cache
 
-_VERSION = 1
+_VERSION = 2
 """Raise this when the same rows would give another sample or other predictions, to void the cached ones."""
 _MAX_ROWS = 20_000
 _MAX_ROW_CHARS = 8_000
@@ -45,6 +46,8 @@ class TrainingSample(TypedDict):
     """In random order, so that the first few are a sample too."""
     total: int
     """The number of rows that the model trains on."""
+    answers: list[str]
+    """The different answers of all those rows' files, or more than `MAX_LABELS` of them."""
 
 
 def text_of(conversation: Conversation) -> str:
@@ -58,10 +61,11 @@ def training_sample(data: TrainingData, renderer: ConversationRenderer, question
     """Return the sample of a job's training rows, from the cache if it has been read before."""
     made_from = [_VERSION, data.fingerprint, [split.model_dump(mode="json") for split in data.splits], question_chars]
     text = cache.cached_text("label_rows", made_from, lambda: json.dumps(_read_sample(data, renderer, question_chars)))
-    return {"rows": json.loads(text), "total": len(data.train)}
+    sample: TrainingSample = json.loads(text)
+    return sample
 
 
-def _read_sample(data: TrainingData, renderer: ConversationRenderer, question_chars: int) -> list[LabelledText]:
+def _read_sample(data: TrainingData, renderer: ConversationRenderer, question_chars: int) -> TrainingSample:
     count = len(data.train)
     indices = np.random.default_rng(0).choice(count, min(count, _MAX_ROWS), replace=False)
     rank_by_place = {}
@@ -73,14 +77,25 @@ def _read_sample(data: TrainingData, renderer: ConversationRenderer, question_ch
             rank_by_place[source_index, int(record["file"]), int(record["number"])] = rank
 
     row_by_rank = {}
+    answers: set[str] = set()
     for source_index in sorted({place[0] for place in rank_by_place}):
         for entry in data.sources[source_index].prepared.source.entries(need_answer=False, whole_documents=True):
+            if not isinstance(entry.parsed, tuple) or not entry.parsed[0].is_answered:
+                continue
+            conversation = entry.parsed[0]
+            if len(answers) <= MAX_LABELS:
+                answers.add(_answer_of(conversation, renderer))
             found = rank_by_place.get((source_index, entry.place.file, entry.place.number))
-            if found is not None and isinstance(entry.parsed, tuple) and entry.parsed[0].is_answered:
-                conversation = entry.parsed[0]
+            if found is not None:
                 question = str(conversation.prompt_turns[-1]["content"])[:question_chars]
-                row_by_rank[found] = LabelledText(text_of(conversation), question, renderer.answer(conversation))
-    return _first_within([row_by_rank[rank] for rank in sorted(row_by_rank)], _MAX_CHARS)
+                row_by_rank[found] = LabelledText(text_of(conversation), question, _answer_of(conversation, renderer))
+    rows = _first_within([row_by_rank[rank] for rank in sorted(row_by_rank)], _MAX_CHARS)
+    return {"rows": rows, "total": count, "answers": sorted(answers)}
+
+
+def _answer_of(conversation: Conversation, renderer: ConversationRenderer) -> str:
+    """Return a row's answer. A call of a tool is no label, and is not worth rendering."""
+    return "" if "tool_calls" in conversation.last_reply else renderer.answer(conversation).strip()
 
 
 def commonest_label(rows: Sequence[LabelledText]) -> str:

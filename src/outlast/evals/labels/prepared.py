@@ -68,6 +68,9 @@ class PreparedLabels(PreparedGenerate):
             self._snapshot["job_rows"] = self._read_job_rows(key)
         job_rows: _JobRows = self._snapshot.get("job_rows", _no_job_rows())
         self._training_total = job_rows["training"]["total"]
+        # Set-up looks for labels only in the first rows of a file, and a rare label may come later.
+        self._spellings = sorted({*self._snapshot["labels"], *job_rows["training"]["answers"]} - {""})
+        self._match.add_labels(self._spellings)
         sample = [LabelledText(*row) for row in job_rows["training"]["rows"]]
         self._is_whole_task = self._are_all_answers_labels(sample)
         self._task_labels = set(self._match.labels if self._is_whole_task else self._match.expected)
@@ -171,7 +174,7 @@ class PreparedLabels(PreparedGenerate):
         }
 
     def _label_tokens(self) -> LabelTokens:
-        names = {spelling: self._match.extract(spelling) or spelling for spelling in self._snapshot["labels"]}
+        names = {spelling: name for spelling in self._spellings if (name := self._match.extract(spelling))}
         return tokenize_labels(names, self._conversations[0], self._renderer)
 
     def _read_job_rows(self, key: str) -> _JobRows:
@@ -206,16 +209,18 @@ class PreparedLabels(PreparedGenerate):
 
     def _are_all_answers_labels(self, training_rows: list[LabelledText]) -> bool:
         """Return whether the job trains a classifier and nothing else. Other tasks show in answers that occur once."""
+        labels = [self._match.extract(row.answer) for row in training_rows]
+        if None in labels:
+            return False
         if not self._spec.has_own_rows:
             return True
-        labels = [self._match.extract(row.answer) for row in training_rows]
         counts = Counter([*labels, *set(self._match.expected)])
-        others = sum(label is None or counts[label] == 1 for label in labels)
+        others = sum(counts[label] == 1 for label in labels)
         return others <= _MAX_SHARE_OF_OTHER_ANSWERS * len(labels)
 
 
 def _no_job_rows() -> _JobRows:
-    return {"training": {"rows": [], "total": 0}, "validation": []}
+    return {"training": {"rows": [], "total": 0, "answers": []}, "validation": []}
 
 
 def _add_baseline(result: EvalResult, name: str, labels: Sequence[str]) -> None:

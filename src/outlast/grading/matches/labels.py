@@ -27,11 +27,20 @@ class LabelMatch(ExactMatch):
         if len(self._labels) > MAX_LABELS:
             raise InputError(f"{key}: the rows have over {MAX_LABELS:,} different answers. Use exact.", key)
         super().__init__(references, key)
-        self.labels = sorted(self._labels.values())
-        """The name of every known label."""
         self._classes = sorted(set(self.expected))
         per_class = [f"{metric}/{label}" for label in self._classes for metric in ("precision", "recall")]
         self.metrics = ("accuracy", "macro_f1", "no_label", *per_class)
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of every known label."""
+        return sorted(self._labels.values())
+
+    def add_labels(self, spellings: Iterable[str]) -> None:
+        """Know further labels, unless there would then be too many. Those that are known keep their names."""
+        labels = {normalize_label(spelling): spelling for spelling in spellings} | self._labels
+        if len(labels) <= MAX_LABELS:
+            self._labels = labels
 
     def extract(self, text: str) -> str | None:
         return self._labels.get(normalize_label(text))

@@ -18,7 +18,7 @@ Outcome = Literal["better", "worse", "unclear", "unfair"]
 
 _TITLES = {
     "tfidf": "TF-IDF",
-    "shown_labels": "the starting model, shown the labels",
+    "shown_labels": "the starting model when shown the labels",
     "commonest": "the commonest label",
     "start": "the starting model",
 }
