@@ -4,6 +4,7 @@ The starting model answers some general questions, and its likeliest tokens at e
 The scored model then only reads the same answers. So the two models are never in memory together.
 """
 
+from dataclasses import replace
 from importlib.metadata import version
 from typing import TypedDict
 
@@ -104,7 +105,8 @@ class PreparedDrift(PreparedEval):
             row["prediction"] = response.text
         lengths = [row["weight"] for row in result.rows]
         result.add("kl", ratio(divergences, lengths), lower_is_better=True)
-        result.add("same_token", ratio(same_counts, lengths))
+        same = ratio(same_counts, lengths)
+        result.add("same_token", replace(same, high=same.high and min(same.high, 1.0)))
         return result
 
     def _prompt(self, question: str) -> list[int]:
