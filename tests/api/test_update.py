@@ -1,17 +1,24 @@
 """`outlast update`: new rows make a new run, which learns the old rows too and keeps the old held-out rows."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import pandas
 import pytest
 from support.commands import Notes
 from support.models import tiny_model
 from support.training import small_job
 
 import outlast
+from outlast.api.update import updating
 from outlast.api.update.new_rows import job_with_new_rows
+from outlast.data.sampling import ancestry
 from outlast.errors import InputError
 from outlast.job.loader import read_job
+from outlast.storage import cache
+from outlast.storage.store import open_store
+from outlast.supervisor.start import start
 from outlast.workers.model_set_up import prepare_model
 
 
@@ -31,19 +38,14 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(project, spawner):
-    from outlast.storage.store import open_store
-    from outlast.supervisor.start import start
-
     job = small_job(
         tiny_model(project / "model"),
         write(project / "rows.jsonl", tickets(range(40))),
         name="tickets",
         data={"validation": 0.1, "test": 0.2, "stratify": True},
         train={"duration": "2steps"},
-        evals={"val": {"baseline": False}, "answers": {"type": "generate", "match": "exact", "max_new_tokens": 5}},
+        evals={"val": {"baseline": False}, "answers": {"type": "generate", "match": "label", "max_new_tokens": 5}},
     )
-    job["evals"]["val"]["every"] = None
-    job["evals"]["answers"]["baseline"] = False
     start(read_job(job), open_store(project / "runs/tickets"), spawner)
     return outlast.open(project / "runs/tickets")
 
@@ -87,6 +89,12 @@ def test_the_command_makes_a_new_run_compares_it_and_leaves_the_old_one_whole(ol
     new = outlast.open("tickets-v2")
     assert held_out(old, "test") < held_out(new, "test")
     assert [row["answer"] for row in new.predictions("test_answers")].count("fraud") == 4
+    summary = printed.partition("completed at step 2 of 2\n\n")[2].partition("\nNext:")[0].splitlines()
+    assert summary[0].startswith("Accuracy on 12 test rows: ") and len(summary) < 20
+    for finding in ("TF-IDF", "shown the labels", "the best baseline", "Calibration error", "Most often mistaken"):
+        assert finding in "".join(summary)
+    assert "recall/fraud" not in command("status", "tickets-v2")
+    assert "test_answers/recall/fraud" in command("status", "tickets-v2", "--all")
     comparison = printed.partition("Old against new")[2]
     assert next(line for line in comparison.splitlines() if line.startswith("test_answers/accuracy")).split()[1] == "12"
     assert files() == before
@@ -118,10 +126,6 @@ def test_a_smaller_share_gives_no_held_out_row_to_training(old, project):
 
 
 def test_a_run_that_stored_no_hashes_of_its_held_out_rows_keeps_them_too(old, project, monkeypatch):
-    from dataclasses import replace
-
-    from outlast.data.sampling import ancestry
-
     read = ancestry._read_record
     monkeypatch.setattr(ancestry, "_read_record", lambda *given: replace(read(*given), validated=read(*given).keys[:0]))
     plan, _ = planned(old, write(project / "rows.jsonl", tickets(range(100))))
@@ -136,3 +140,25 @@ def test_an_update_refuses_to_forget_old_rows_or_to_add_none(old, project):
     write(project / "rows.jsonl", tickets(range(40, 60)))
     with pytest.raises(InputError, match="no longer have 28 of the 28 examples"):
         planned(old)
+
+
+def test_a_frame_of_new_rows_is_added_as_a_source(old, monkeypatch):
+    def run_job(job, **_):
+        raise InputError(" ".join(source["path"] for source in job["data"]["train"]))
+
+    monkeypatch.setattr(updating, "run_job", run_job)
+    with pytest.raises(InputError, match=r"rows\.jsonl stored://"):
+        outlast.update(old, pandas.DataFrame(tickets(range(40, 60))), display=Notes())
+
+
+def test_the_old_model_is_never_scored_on_its_training_rows_once_its_file_has_grown(old, project, monkeypatch):
+    model = tiny_model(project / "runs/tickets/model")
+    write(project / "rows.jsonl", tickets(range(60)))
+    job = old.settings | {"data": old.settings["data"] | {"split": None}}
+    scored = outlast.evaluate(job, model=model, display=Notes()).predictions["test_answers"]
+    old_rows = {row["input"] for row in scored if row["line"] <= 40}
+    assert len(scored) == 12 and old_rows == held_out(old, "test")
+
+    monkeypatch.setattr(cache, "load_json", lambda *_: None)  # as on a machine that has no copy of the run's rows
+    with pytest.raises(InputError, match="held out of its training files, which have changed"):
+        old.export(format="hf", to=project / "exported", display=Notes())

@@ -4,6 +4,8 @@ from itertools import count
 import pytest
 from support.jobs import data_of, spec_of
 
+from outlast.data.sampling.prompt_groups import group_prompts
+from outlast.data.sampling.split import Ancestry, ancestry_from
 from outlast.data.sampling.training_data import load_data
 from outlast.job.loader import read_job
 from outlast.models.chat.byte_level import bytes_tokenizer
@@ -60,3 +62,15 @@ def shown():
         return "".join(texts).replace("<|endoftext|>", "¶")
 
     return lambda examples, tokenizer=plain: [row_text(row, tokenizer) for example in examples for row in example]
+
+
+@pytest.fixture
+def load_after(make_job):
+    """Loads data as a run that starts from one which trained on `parent`."""
+
+    def load(parent, train, **data):
+        job = make_job(train, chat_template="none", **data)
+        before = ancestry_from(group_prompts(parent.sources), parent.splits) if parent else Ancestry()
+        return load_data(data_of(job), load_tokenizer(spec_of(job)), ancestry=lambda _: before)
+
+    return load

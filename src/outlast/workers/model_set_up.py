@@ -44,9 +44,12 @@ def prepare_model(job: Job, run: str | None, parent: str | None) -> tuple[Resolv
     return _prepare_new_run(job, open_reader(parent) if parent else None)
 
 
-def plan_job(job: Job) -> Plan:
-    """Plan a job outside any run. Its held-out rows avoid those that the run of `model.pretrained` trained on."""
-    return plan_training(job, ancestors_from(_run_of_pretrained_model(job)))
+def plan_job(job: Job, scored_model: str | None = None) -> Plan:
+    """Plan a job outside any run, which holds out no row that the run of `model.pretrained` trained on.
+
+    If another model is to be scored, and that `scored_model` belongs to a run, that run's rows are avoided instead.
+    """
+    return plan_training(job, ancestors_from(run_holding(scored_model) or _run_of_pretrained_model(job)))
 
 
 def plan_branch(plan: Plan, parent: Checkpoint, facts: Json) -> tuple[int | None, list[str]]:

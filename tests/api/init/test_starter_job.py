@@ -10,6 +10,7 @@ from support.runs import outlast as run_command
 
 import outlast
 from outlast import InputError
+from outlast.api.init.split_settings import split_settings
 from outlast.job.loader import read_job
 from outlast.job.yaml_files import parse_yaml
 
@@ -206,3 +207,12 @@ def test_each_sample_file_gives_a_scored_export(tmp_path, real_data, subtests):
                 done = run_command(*arguments, cwd=folder)
                 assert done.returncode == 0, done.stderr
             assert outlast.status(folder / "runs/job")["exports"][0]["metrics"]["val/loss"]
+
+
+def test_test_rows_are_set_aside_only_of_a_file_that_can_spare_them():
+    def shares(examples, labels):
+        return {key: setting.value for key, setting in split_settings(examples, labels, True, on_gpu=False).items()}
+
+    assert shares(400, 10) == {"data.validation": 0.1, "data.stratify": True}
+    assert shares(1000, 0) == {"data.validation": 0.1, "data.test": 0.1}
+    assert shares(10_000, 200) == {"data.validation": 0.04, "data.test": 0.04, "data.stratify": True}

@@ -7,19 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.training import plan_of, small_job
 
 from outlast.data.formats.source import Source
 from outlast.data.sampling.held_out_files import require_no_held_out_split
-from outlast.data.sampling.prompt_groups import group_prompts
-from outlast.data.sampling.split import Ancestry, ancestry_from
-from outlast.data.sampling.training_data import load_data
 from outlast.errors import InputError
 from outlast.job.loader import read_job
 from outlast.job.settings.job import Job
-from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.runs.maintenance.verify import verify
 from outlast.storage.store import open_store
 from outlast.training.planning.plan import plan_training
@@ -33,18 +28,6 @@ def asking(numbers):
 def prompts(examples):
     texts = (bytes(row.tokens[: row.loss_mask.argmax()].tolist()).decode() for row, *_ in examples or ())
     return {" ".join(text.lower().split()) for text in texts}
-
-
-@pytest.fixture
-def load_after(make_job):
-    """Loads data as a run that starts from one which trained on `parent`."""
-
-    def load(parent, train, **data):
-        job = make_job(train, chat_template="none", **data)
-        before = ancestry_from(group_prompts(parent.sources), parent.splits) if parent else Ancestry()
-        return load_data(data_of(job), load_tokenizer(spec_of(job)), ancestry=lambda _: before)
-
-    return load
 
 
 SPELLINGS = ("ticket {}:", "Ticket  {}:", " TICKET {}:")

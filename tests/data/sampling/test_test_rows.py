@@ -5,16 +5,13 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.jobs import data_of, spec_of
 from support.models import tiny_model
 from support.training import small_job, write_rows
 
-from outlast.data.sampling.prompt_groups import group_prompts
-from outlast.data.sampling.split import Ancestry, ancestry_from
-from outlast.data.sampling.training_data import load_data
+import outlast
 from outlast.errors import InputError
 from outlast.job.loader import read_job
-from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.runs.bundle.files import collect_upload
 
 JOB = {"model": {"pretrained": "./model"}, "data": {"train": "rows.jsonl", "test": "10%"}}
 
@@ -30,18 +27,6 @@ def prompts(examples):
 
 def labels(examples):
     return Counter(bytes(row.tokens[row.loss_mask][:-1].tolist()).decode() for row, *_ in examples)
-
-
-@pytest.fixture
-def load_after(make_job):
-    """Loads data as a run that starts from one which trained on `parent`."""
-
-    def load(parent, train, **data):
-        job = make_job(train, chat_template="none", **data)
-        before = ancestry_from(group_prompts(parent.sources), parent.splits) if parent else Ancestry()
-        return load_data(data_of(job), load_tokenizer(spec_of(job)), ancestry=lambda _: before)
-
-    return load
 
 
 FILE = st.lists(st.tuples(st.integers(0, 60), st.sampled_from(["ticket {}:", "TICKET  {}:"])), min_size=20, max_size=60)
@@ -162,3 +147,12 @@ def test_a_run_scores_its_test_rows_only_for_the_start_the_chosen_checkpoint_and
     assert len(lines["val"] | lines["test"]) == 12
     entries = run.read_state().entries
     assert run_job(job).read_state().entries == entries
+
+
+def test_a_test_file_travels_with_the_job_and_an_eval_needs_no_training_rows(tmp_path):
+    path = write_rows(tmp_path / "test.jsonl", 3)
+    job = {"model": {"pretrained": str(tiny_model(tmp_path / "model"))}, "data": {"test": path}}
+    job["evals"] = {"final": {"type": "generate", "split": "test", "max_new_tokens": 2}}
+    tree, files = collect_upload(read_job(job), {"trusted": False, "allowed": []})
+    assert tree["data"]["test"][0].startswith("upload://") and tmp_path / "test.jsonl" in files.values()
+    assert {score["rows"] for score in outlast.evaluate(job, display=outlast.Display())} == {3}

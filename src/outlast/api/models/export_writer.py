@@ -7,11 +7,11 @@ from pathlib import Path
 
 from outlast.api.models.run_models import RunModel
 from outlast.devices.hardware import default_device
-from outlast.errors import OutlastError
+from outlast.errors import InputError, OutlastError
 from outlast.evals.evaluator import Evaluator, RowsChangedError
 from outlast.exports.exporter import check_exports, write_export
 from outlast.job.identity import is_scored_as_now
-from outlast.job.settings.evals import Export
+from outlast.job.settings.evals import Export, HeldOutEval
 from outlast.launchers.process.spawner import Spawner
 from outlast.runs import layout
 from outlast.runs.journal.entries import Cause, Score
@@ -70,6 +70,13 @@ def _current_key(model: RunModel, evaluator: Evaluator, eval_name: str, note: No
     try:
         evaluator.prepare_on_run_rows(eval_name)
     except RowsChangedError:
+        spec = evaluator.evals[eval_name]
+        if isinstance(spec, HeldOutEval) and not spec.has_own_rows and not model.job.data.files_of(spec.split):
+            # A share of the files as they are now would have rows that the model was trained on.
+            raise InputError(
+                f"Eval {eval_name} scores rows that the run held out of its training files, which have changed since. "
+                "Put the files back, or export with --no-score."
+            ) from None
         prepared = evaluator.prepare(eval_name)
         note(f"Eval {eval_name}: {' or '.join(prepared.files)} has changed, so the checkpoint is scored again too.")
         return evaluator.key_of(eval_name, prepared)

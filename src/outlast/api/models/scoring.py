@@ -49,7 +49,7 @@ def _score_other_model(job: Job, model: str, warn: Callable[[str], None]) -> dic
     if not job.trains:
         _refuse_drift_evals(job)
         job = job.changed(model={key: getattr(scored_spec, key) for key in Model.model_fields})
-    planned = _planned(job)
+    planned = _planned(job, model)
     compares_models = objective_of(planned).compares_models
     if compares_models and tokenizer.get_vocab() != load_tokenizer(planned.model_spec).get_vocab():
         cause = f"{model} has another tokenizer than the model that {planned.train.objective} compares it with"
@@ -69,9 +69,9 @@ def _refuse_drift_evals(job: Job) -> None:
             raise InputError(f"{cause}. Score it with the job that trained it.", f"evals.{name}")
 
 
-def _planned(job: Job) -> ModelJob:
+def _planned(job: Job, model: str | None = None) -> ModelJob:
     """Return the job with the defaults that set-up would choose. Raises `InputError` if that leaves no eval to run."""
-    planned = plan_job(job).job
+    planned = plan_job(job, model).job
     if not planned.model_evals:
         raise InputError("no row is held out, so there is nothing to score. Give data.validation its own file.", "data")
     return planned
