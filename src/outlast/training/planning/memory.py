@@ -4,6 +4,7 @@ from torch import nn
 
 from outlast.devices.base import Hardware
 from outlast.devices.hardware import DTYPES
+from outlast.evals.drift_prompts import QUESTIONS
 from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
 from outlast.inference.batch_memory import GenerationCosts
 from outlast.job.resolved import ModelJob, ModelSpec
@@ -19,6 +20,8 @@ PROCESS_BYTES = 600 * 2**20
 FP32_BYTES = 4
 # What an eval holds for each logit of its longest example.
 _SCORING_BYTES_PER_LOGIT = 12
+# The tokens of one of the drift eval's questions in its chat template, and of an answer, generously.
+_DRIFT_TOKENS = 64
 
 
 def optimizer_values_per_weight(train: Train, spec: ModelSpec, sizes: ModelSizes) -> float:
@@ -143,4 +146,7 @@ def eval_batch_bytes(
             batches.append(sequence * min(rows, prompts * settings.samples if prompts else rows))
         elif settings.type == "icl" and settings.icl_task_type == "generation_task_with_answers":
             batches.append(budget)
+        elif settings.type == "drift":
+            questions = len(settings.prompts or QUESTIONS)
+            batches.append(min(budget, questions * costs.sequence_bytes(_DRIFT_TOKENS, _DRIFT_TOKENS)))
     return max(batches)
