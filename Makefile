@@ -69,9 +69,12 @@ test-cluster: .venv/installed-dev tools
 test-long: .venv/installed-dev tools .tools/hadolint .tools/vllm/installed .tools/transformers4
 	$(PYTEST) -m "long and not gpu"
 
-# With whichever Python has our dependencies. It installs and downloads nothing.
+# With whichever Python has our dependencies. It installs and downloads nothing. Each part is a command of its own.
+GPU_PARTS ?= checks training qlora grpo generation determinism
 gpu:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py
+	@failed=0; for part in $(GPU_PARTS); do \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $$part $(GPU_OPTIONS) || failed=1; \
+	done; exit $$failed
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 class Reporter(TrainerCallback):
     def on_log(self, args, state, control, logs, **_) -> None:
         if "loss" in logs:
-            report(answer_tokens=logs["completions/mean_length"])
+            report(step=state.global_step, answer_tokens=logs["completions/mean_length"])
 
 
 def reward(completions, **_) -> list[float]:

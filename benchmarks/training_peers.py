@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch._dynamo.utils import calculate_time_spent
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -37,7 +37,12 @@ def load_model(job, peer_settings):
         )
     else:
         dtype = torch.bfloat16 if job["train"]["precision"] == "bf16" else torch.float32
-        base = AutoModelForCausalLM.from_pretrained(job["model"]["pretrained"], dtype=dtype, device_map=DEVICE)
+        options = {"dtype": dtype, "device_map": DEVICE}
+        if job["model"].get("quantize"):
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+            )
+        base = AutoModelForCausalLM.from_pretrained(job["model"]["pretrained"], **options)
         rank, alpha = job["model"]["lora"]["rank"], job["model"]["lora"]["alpha"]
         lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
         if hasattr(base.config, "num_experts"):
