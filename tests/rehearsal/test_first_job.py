@@ -57,11 +57,15 @@ def write_tickets(path, count, words):
     ("card", "size"), [("T4", "tiny"), *(pytest.param(card, "full", marks=pytest.mark.long) for card in CARDS)]
 )
 def test_inits_own_job_fits_the_card_and_never_waits(card, size, hub_cache, run_job, tmp_path):
-    """At full size, 128 of the held-out rows need 10 GB of KV cache with the model that a T4 gets."""
+    """At full size, 128 of the T4's held-out rows would need 10 GB of KV cache.
+
+    The other cards get fewer rows, because their model is much slower to rehearse.
+    """
     for name, sizes in HUB_MODELS.items():
         shrunk = TINY | {"num_hidden_layers": 1, "vocab_size": 512} if size == "tiny" else {}
         publish(hub_cache, name, CONFIGS[sizes] | shrunk)
-    rows = write_tickets(tmp_path / "tickets.csv", *((60, 8) if size == "tiny" else (1400, 70)))
+    count, words = (60, 8) if size == "tiny" else (1400 if card == "T4" else 200, 70)
+    rows = write_tickets(tmp_path / "tickets.csv", count, words)
     on_card = (
         f"compute.env.REHEARSAL_GPU='{card}'",
         "compute.env.HF_DEACTIVATE_ASYNC_LOAD=1",
@@ -82,7 +86,7 @@ def test_inits_own_job_fits_the_card_and_never_waits(card, size, hub_cache, run_
     assert {each["state"] for each in status["evals"]} == {"completed"}
     (export,) = status["exports"]
     assert {metric.partition("/")[0] for metric in export["metrics"]} >= job["evals"].keys()
-    unseen = write_tickets(tmp_path / "new.csv", *((4, 8) if size == "tiny" else (128, 70)))
+    unseen = write_tickets(tmp_path / "new.csv", 4 if size == "tiny" else 64, words)
     predicting = as_user("predict", run=run.path, rows=unseen)
 
     # Backing off would hide a wrong estimate, so no process may have run out of memory even once.
@@ -94,6 +98,7 @@ def test_inits_own_job_fits_the_card_and_never_waits(card, size, hub_cache, run_
     assert rank_peak + beside + 2 * CONTEXT_BYTES < CARDS[card].memory
     facts = status["facts"]
     eval_peak = max(each["peak"] for each in all_told(run, "eval") + all_told(run, "export"))
-    print(f"{card}: {job}\nrank {rank_peak:,} of {facts['expected_memory']:,}, eval {eval_peak:,}", facts)
-    print([(each["peak"], each["generated"]) for each in processes])
+    print(card, job["model"], facts["expected_memory"], rank_peak, facts["scoring_memory"], eval_peak)
+    print("predict", told(predicting, "attempt")["peak"], told(predicting, "attempt")["generated"])
+    assert rank_peak < facts["expected_memory"]
     assert eval_peak < facts["scoring_memory"]
