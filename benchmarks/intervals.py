@@ -1,6 +1,6 @@
 """How often the 95% intervals cover the truth, and how often two equal models are called different, in simulations.
 
-    python benchmarks/intervals.py [--trials 2000]
+    python benchmarks/intervals.py [--trials 4000]
 
 Each figure is a share of seeded trials. In a trial, rows are drawn from a population whose score is known.
 """
@@ -8,6 +8,8 @@ Each figure is a share of seeded trials. In a trial, rows are drawn from a popul
 import argparse
 import sys
 from pathlib import Path
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -18,9 +20,13 @@ ROWS = (20, 40, 100, 400)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=4000)
     trials = parser.parse_args().trials
     print("| Covers the truth | " + " | ".join(f"{rows} rows" for rows in ROWS) + " |")
+    for least, most in ((0.5, 0.9), (0.9, 0.995)):
+        found = [populations.share_coverage(rows, np.linspace(least, most, 200)) for rows in ROWS]
+        cells = " | ".join(f"{coverage.mean():.1%} (worst {coverage.min():.1%})" for coverage in found)
+        print(f"| Accuracy, {least:.0%} to {most:.1%} | {cells} |")
     for name, case in populations.CASES.items():
         print(f"| {name} | " + " | ".join(f"{case.coverage(rows, trials):.1%}" for rows in ROWS) + " |", flush=True)
     print("| Equal models called different |")

@@ -154,6 +154,15 @@ def test_a_finished_run_opens_whole_and_exports_with_scores_on_its_own_rows(
     assert scores["say"]["metrics"] == reference["say"]["metrics"] and (tmp_path / "out/model.safetensors").exists()
 
 
+def test_a_released_run_is_compared_and_audited_though_its_rows_have_no_keys(stored, in_place, run_job):
+    new = run_job(stored / "finished.yaml", "data.validation=0.5", "train.duration=1steps", "exports={}")
+    held_out = set(RELEASED["finished"]["held-out lines"][0])
+    in_both = held_out & {row["line"] for row in new.predictions("say")}
+    (compared,) = outlast.diff(stored / "finished", new, eval="say").evals
+    assert in_both and {pair.a["line"] for pair in compared.all_pairs} == in_both
+    assert {row["line"] for row in outlast.audit(stored / "finished", limit=1000) if row["held_out"]} == held_out
+
+
 def test_a_finished_runs_export_is_written_again_unless_its_checkpoints_were_freed(stored, run_job):
     freed = shutil.copytree(stored / "finished", stored / "freed", symlinks=True)
     plan_collection(Journal.open(open_store(freed)), [], True).carry_out()

@@ -5,10 +5,9 @@
 
 import numpy as np
 import pytest
-from scipy.stats import binom, multinomial
-from support.populations import CASES, EQUAL_MODELS
+from scipy.stats import multinomial
+from support.populations import CASES, EQUAL_MODELS, share_coverage
 
-from outlast.stats.intervals import share
 from outlast.stats.paired import tango_bounds
 
 ROWS = 60
@@ -26,12 +25,7 @@ NEEDS_MORE_ROWS = {
 @pytest.mark.parametrize("accuracies", [(0.5, 0.9), (0.9, 0.995)])
 def test_a_shares_interval_covers_the_truth_on_average_over_accuracies(rows, accuracies):
     """The count of right rows is whole, so the coverage at any one accuracy jumps about. This sum is exact."""
-    truths = np.linspace(*accuracies, 200)
-    coverage = np.zeros_like(truths)
-    for right in range(rows + 1):
-        found = share(right, rows)
-        coverage += binom.pmf(right, rows, truths) * ((found.low <= truths) & (truths <= found.high))
-    assert 0.93 <= coverage.mean() <= 0.97
+    assert 0.93 <= share_coverage(rows, np.linspace(*accuracies, 200)).mean() <= 0.97
 
 
 @pytest.mark.parametrize("name", CASES)

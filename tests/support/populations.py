@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+from scipy.stats import binom
 from sklearn.metrics import f1_score
 
 from outlast.stats.f1 import macro_f1, paired_macro_f1
-from outlast.stats.intervals import mean, ratio
+from outlast.stats.intervals import mean, ratio, share
 from outlast.stats.paired import paired_means, paired_ratios
 
 POPULATION_ROWS = 200_000
@@ -37,6 +38,15 @@ class Case:
             found = self.estimate(*(column[sample].tolist() for column in self.population))
             covered += found.low is None or found.low <= self.truth <= found.high
         return covered / trials
+
+
+def share_coverage(rows, accuracies):
+    """The exact chance, at each true accuracy, that a share's interval has it."""
+    coverage = np.zeros_like(accuracies)
+    for right in range(rows + 1):
+        found = share(right, rows)
+        coverage += binom.pmf(right, rows, accuracies) * ((found.low <= accuracies) & (accuracies <= found.high))
+    return coverage
 
 
 def verdicts(random, rows, accuracies):

@@ -99,6 +99,7 @@ def test_runs_that_share_no_unseen_row_are_refused(command, run_job, project, tm
     message = command("diff", "good", run_job(job).path, status=2)
     assert "answers: no row is left that neither run trained on" in message
     assert "no run here" in command("diff", "good", "absent", status=2)
+    assert "two of its steps" in command("diff", "good", 80, status=2)
     assert "no export named tiny" in command("diff", "weak", "good@tiny", status=2)
 
 

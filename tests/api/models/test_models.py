@@ -300,7 +300,11 @@ def test_a_job_with_no_training_quantizes_and_its_gate_fails_only_that_export(pr
     run = run_job(job)
     status = run.status()
     assert (run.exit_status, [export["name"] for export in status["exports"]]) == (1, ["same"])
-    assert "% worse" in status["failed_exports"][0]["message"]
+    assert (
+        "% worse, and max_drop allows 0%. On these 12 rows, the 95% interval" in status["failed_exports"][0]["message"]
+    )
+    assert "same passes its gate" in command("status", run.path)
+    assert "passes its gate" in Path(status["exports"][0]["path"], "README.md").read_text()
     assert command("chat", run.path, "--prompt", PROMPT) == command("chat", "run", "--prompt", PROMPT)
 
 

@@ -13,13 +13,13 @@ from outlast.api.audit.evidence import Witness
 from outlast.api.audit.label_noise import chance_wrong, left_out_log_probs
 from outlast.api.audit.rows import AnsweredRow, find_conflicts, fold, read_answered_rows
 from outlast.api.diff.sides import Side
-from outlast.api.models.run_models import local_export_folder, model_at
+from outlast.api.models.run_models import local_export_folder, model_at, trained_keys_of
+from outlast.data.sampling.prompt_groups import NO_KEYS
 from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.devices.hardware import default_device, eval_precision
 from outlast.exports.formats import FORMATS
 from outlast.grading.matches.labels import MAX_LABELS
 from outlast.kernels.backends import backend_for_scoring
-from outlast.migration.recorded_values import ancestors_from
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.loading.loader import load_model
@@ -58,9 +58,8 @@ def find_suspects(side: Side, limit: int | None) -> tuple[list[Suspect], list[Js
         spec = job.model_spec
         tokenizer = load_tokenizer(spec)
         renderer = ConversationRenderer(ChatTemplate(tokenizer))
-        has_record = run_model.metadata.trained_prompts
-        trained = ancestors_from(side.run if has_record else None)([]).keys
-        rows = read_answered_rows(data_spec(job), renderer, trained)
+        trained = trained_keys_of(side.run)
+        rows = read_answered_rows(data_spec(job), renderer, NO_KEYS if trained is None else trained)
 
         device = default_device()
         precision = eval_precision("auto", job.train.precision, device)
@@ -86,7 +85,7 @@ def find_suspects(side: Side, limit: int | None) -> tuple[list[Suspect], list[Js
             suggested=ranking.suggested[index],
             suspicion=float(ranking.suspicion[index]),
             likely=bool(ranking.suspicion[index] > 0.5),
-            held_out=rows[index].is_held_out if has_record else None,
+            held_out=None if trained is None else rows[index].is_held_out,
         )
         for index, prediction in zip(listed, predictions, strict=True)
     ]

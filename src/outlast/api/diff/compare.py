@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from outlast.api.diff.result import Diff, EvalDiff
 from outlast.api.diff.sides import SharedEval, Side, shared_evals
@@ -21,6 +22,7 @@ from outlast.runs.views.pairing import (
     paired_loss_per_row,
     paired_metric,
 )
+from outlast.runs.views.reader import locate
 from outlast.text import counted
 from outlast.wording import worded_for_python
 
@@ -49,7 +51,7 @@ def diff(
     if b is not None:
         opened = open_run(run)
         sides = Side.of(opened, str(a)), Side.of(opened, str(b))
-    elif isinstance(a, int):
+    elif isinstance(a, int) or (isinstance(a, str) and a.isdecimal() and not Path(locate(a)).is_dir()):
         raise InputError("Give two runs, or one run and two of its steps or exports.")
     else:
         sides = Side.named(run), Side.named(a)

@@ -7,15 +7,14 @@ from functools import cached_property
 from typing import Literal, TypedDict
 
 from outlast.api.display.run_text import aligned
-from outlast.runs.views.pairing import LOSS_PER_ROW, RowPair, interval_text
+from outlast.runs.views.pairing import RowPair, interval_text
+from outlast.runs.views.quoted import main_metric
 from outlast.stats.paired import Difference
 from outlast.storage.records import Json
 from outlast.text import counted, number_text
 
 _COMPARED_FIELDS = ("prediction", "correct", "loss")
 _MAX_SHOWN_METRICS = 8
-# The metric of a verdict is the first of these that the compared evals have.
-_DECIDING_METRICS = ("accuracy", "reward", "score", "acc", "reward_accuracy", "loss", LOSS_PER_ROW, "perplexity")
 
 
 class MetricDiff(TypedDict):
@@ -133,11 +132,11 @@ def _if_finite(value: float | None) -> float | None:
 
 
 def _verdict(compared: Sequence[EvalDiff]) -> str:
-    """Return the verdict by one metric, chosen by its name alone: one of many would look clear by chance."""
-    candidates = [(each, metric) for each in compared for metric in each.differences if metric != "finished"]
-    if not candidates:
+    """Return the verdict by a single metric, since one of many would look clear by chance."""
+    deciding = _deciding_metric(compared)
+    if not deciding:
         return "No eval scores these rows, so they cannot say which model is better."
-    each, metric = min(candidates, key=lambda candidate: _precedence(*candidate))
+    each, metric = deciding
     difference = each.differences[metric]
     rows = counted(difference.rows, "row")
     change = f"B's {each.name}/{metric} differs from A's by {interval_text(difference)}"
@@ -146,13 +145,14 @@ def _verdict(compared: Sequence[EvalDiff]) -> str:
     return f"{rows} cannot tell which is better: {change}."
 
 
-def _precedence(compared: EvalDiff, metric: str) -> tuple[bool, int, bool]:
-    """Rank a metric for the verdict: the job's own rows before a public task's, and test rows before any others."""
-    name = metric.rpartition("/")[2]
-    place = _DECIDING_METRICS.index(name) if name in _DECIDING_METRICS else len(_DECIDING_METRICS)
-    if compared.spec["type"] == "generate":
-        place = min(place, _DECIDING_METRICS.index("score"))  # The user's own function may name its numbers freely.
-    return compared.spec["type"] not in ("generate", "loss"), place, compared.spec.get("split") != "test"
+def _deciding_metric(compared: Sequence[EvalDiff]) -> tuple[EvalDiff, str] | None:
+    """Return the task's own metric, or else the first, of test rows if there are any. The scores play no part in it."""
+    by_name = {each.name: each for each in compared}
+    specs = {name: each.spec for name, each in by_name.items()}
+    if found := main_metric(specs, {name: each.differences for name, each in by_name.items()}):
+        return by_name[found[0]], found[1]
+    test_first = sorted(compared, key=lambda each: each.spec.get("split") != "test")
+    return next(((each, metric) for each in test_first for metric in each.differences if metric != "finished"), None)
 
 
 def _flat_row(eval_name: str, pair: RowPair) -> Json:

@@ -1,7 +1,7 @@
 """Bringing two runs to the same rows: those that either has scored and neither has trained on."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from outlast.api.diff.sides import SharedEval, Side
 from outlast.api.display import Display
 from outlast.api.models.eval_rows import all_sources, column_settings
-from outlast.api.models.run_models import job_and_metadata, local_export_folder, model_at
+from outlast.api.models.run_models import RunModel, job_and_metadata, local_export_folder, model_at, trained_keys_of
 from outlast.data.formats.conversation import Conversation
 from outlast.data.formats.prompt_keys import PROMPT_KEYS, prompt_keys_of
 from outlast.data.formats.source import Source
@@ -22,8 +22,7 @@ from outlast.devices.hardware import default_device
 from outlast.errors import InputError
 from outlast.exports.exporter import score_export
 from outlast.job.resolved import DataSpec, ModelJob
-from outlast.job.settings.evals import GenerateEval, LossEval
-from outlast.migration.recorded_values import ancestors_from
+from outlast.job.settings.evals import Eval, GenerateEval, LossEval
 from outlast.storage.records import Json
 from outlast.system.scratch import temporary_folder
 from outlast.text import counted
@@ -61,19 +60,25 @@ def score_unseen_rows(
     sides: tuple[Side, Side], evals: Sequence[SharedEval], rows: dict[str, RowsBySide], note: Note, display: Display
 ) -> None:
     """Change each eval's `rows` in place: drop those that a run trained on, and add those that a model lacks."""
-    trained = [_trained_keys(side, note) for side in sides]
+    trained = [trained_keys_of(side.run) for side in sides]
+    for index, side in enumerate(sides):
+        if trained[index] is None:
+            note(f"Nothing says which rows {side.run.path} trained on, so only rows that it has scored itself count.")
+        else:
+            _add_missing_keys(side, index, evals, rows, display)
     missing: list[dict[SharedEval, list[MissingRow]]] = [{}, {}]
     for shared in evals:
-        by_side = rows[shared.name]
+        by_side = [[row for row in stored if row.get("key")] for stored in rows[shared.name]]
         found: dict[str, FoundRow] = {}
         for side, name, stored in zip(sides, shared.names, by_side, strict=True):
             found |= _find_in_files(side, name, stored, note) if name else {}
-        keys = {row["key"] for stored in by_side for row in stored if row.get("key")}
+        keys = {row["key"] for stored in by_side for row in stored}
         seen = {key for known in trained if known is not None for key in _keys_among(keys, found, known)}
         if seen:
             note(f"{shared.name}: leaving out {counted(len(seen), 'row')} that a run has trained on.")
         dropped = seen | _outdated_keys(by_side, found)
-        by_side[:] = [[row for row in stored if row.get("key") in keys - dropped] for stored in by_side]
+        by_side = [[row for row in stored if row["key"] not in dropped] for stored in by_side]
+        rows[shared.name] = by_side
         for index in (0, 1):
             # A model whose training rows are unknown can be trusted only on the rows that its own run chose.
             if trained[index] is not None and (lacking := _lacking(by_side[index], by_side[1 - index], found)):
@@ -92,14 +97,20 @@ def score_unseen_rows(
             note(f"{side.title} could not be scored on the other run's rows, so those are left out: {error}")
 
 
-def _trained_keys(side: Side, note: Note) -> np.ndarray | None:
-    """Return the hashes of the prompts that a run and its ancestors train on, or None if the run has no such record."""
-    state = side.run.read_state()
-    if state.metadata.trained_prompts or not (state.job["data"]["train"] or state.job["entrypoint"]):
-        return ancestors_from(side.run)([]).keys
-    fix = "" if state.job["entrypoint"] else " Repeat its outlast run, which writes one."
-    note(f"{side.run.path} has no record of the rows that it trained on, so only rows that it has scored count.{fix}")
-    return None
+def _add_missing_keys(
+    side: Side, index: int, evals: Sequence[SharedEval], rows: dict[str, RowsBySide], display: Display
+) -> None:
+    """Score a model again on the evals whose stored rows have no keys to pair them by, as those of earlier releases."""
+    stale = {
+        shared.names[index]: shared for shared in evals if any(not row.get("key") for row in rows[shared.name][index])
+    }
+    if not stale:
+        return
+    display.note(f"Scoring {side.title} again, since an earlier release did not store which rows it scored.")
+    with model_at(side.run, 0 if side.export else side.step) as model:
+        specs = {shared.name: model.job.evals[str(name)] for name, shared in stale.items()}
+        for name, scored in _predict(side, model, model.job, specs).items():
+            rows[name][index] = scored
 
 
 def _find_in_files(side: Side, eval_name: str, stored: list[Json], note: Note) -> dict[str, FoundRow]:
@@ -161,7 +172,7 @@ def _keys_among(keys: set[str], found: dict[str, FoundRow], trained: np.ndarray)
 
 def _outdated_keys(by_side: RowsBySide, found: dict[str, FoundRow]) -> set[str]:
     """Return the keys of A's rows whose prompts B has in other rows, as after an answer has been corrected."""
-    keys_a, keys_b = ({row["key"] for row in stored if row.get("key") in found} for stored in by_side)
+    keys_a, keys_b = ({row["key"] for row in stored if row["key"] in found} for stored in by_side)
     prompts_of_b = {int(found[key].keys["cells"]) for key in keys_b}
     return {key for key in keys_a - keys_b if int(found[key].keys["cells"]) in prompts_of_b}
 
@@ -193,15 +204,20 @@ def _score(
             file = folder / f"{shared.name}.jsonl"
             _write_rows(file, missing[shared], data_spec(job))
             evals[shared.name] = spec.model_copy(update={"data": [str(file)], "limit": None})
-        evaluator = evaluator_of(job.model_copy(update={"evals": evals}))
+        scored = _predict(side, model, job, evals)
+    return {shared.name: [_with_origin(row, rows) for row in scored[shared.name]] for shared, rows in missing.items()}
+
+
+def _predict(side: Side, model: RunModel, job: ModelJob, evals: Mapping[str, Eval]) -> dict[str, list[Json]]:
+    """Run some evals on a side's checkpoint or export, in place of its job's own. Return each one's predictions."""
+    evaluator = evaluator_of(job.model_copy(update={"evals": evals}))
+    with ExitStack() as stack:
         if side.export:
             files = local_export_folder(side.run, side.export, stack)
             results = score_export(evaluator, evals, job.exports[side.export], side.export, files, default_device())
         else:
             results = evaluator.score_weights(evals, model.weights, default_device())
-    return {
-        shared.name: [_with_origin(row, rows) for row in results[shared.name].rows] for shared, rows in missing.items()
-    }
+    return {name: result.rows for name, result in results.items()}
 
 
 def _with_origin(prediction: Json, rows: list[MissingRow]) -> Json:

@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from outlast.context import open_checkpoint
 from outlast.errors import InputError
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.job import Job
 from outlast.migration.models import with_recorded_model
-from outlast.migration.recorded_values import with_recorded_values
+from outlast.migration.recorded_values import ancestors_from, with_recorded_values
 from outlast.models.loading.loader import Weights
 from outlast.runs.bundle.transfer import fetch_inputs
 from outlast.runs.journal.metadata import RunMetadata
@@ -71,6 +73,23 @@ def model_at(run: RunReader, step: int | None, with_rows: bool = True) -> Iterat
     with model_of(job, metadata.content, checkpoint, any_checkpoint) as (model_job, weights):
         model_step = checkpoint.step if checkpoint else 0
         yield RunModel(model_job, metadata, model_step, weights, run.read_state().keys, job)
+
+
+def trained_keys_of(run: RunReader) -> np.ndarray | None:
+    """Return the hashes of the prompts that a run and its ancestors train on, or None if they cannot be known.
+
+    That is so for a loop of the user's, and for a run of an earlier release whose files are gone.
+    """
+    state = run.read_state()
+    if state.job["entrypoint"]:
+        return None
+    ancestors = ancestors_from(run)
+    try:
+        keys = ancestors([]).keys
+        ancestors.require_known()
+    except InputError:
+        return None
+    return keys
 
 
 def export_locations(run: RunReader) -> dict[str, str]:
