@@ -274,7 +274,7 @@ def table(results: dict[str, dict[str, Figures]], peak: float) -> list[str]:
 
 def checks(bench: Bench) -> list[str]:
     selections = [
-        ("tests/kernels/test_forward.py", "tests/checkpoint/test_staging.py"),
+        ("tests/kernels/test_forward.py", "tests/kernels/cuda", "tests/checkpoint/test_staging.py"),
         *(("tests/training/test_on_gpu.py", "-k", word) for word in ("tuned", "not tuned")),
     ]
     with ThreadPoolExecutor() as pool:

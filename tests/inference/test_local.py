@@ -18,7 +18,6 @@ from outlast.inference.responses import TextSampler
 from outlast.inference.sampler import CompletionRequest, StopReason
 from outlast.inference.sampling import GREEDY, Sampling, choose_tokens
 from outlast.kernels.cpu.decoder import Decoder
-from outlast.kernels.cpu.matmul import linear
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.families import FAMILIES
 
@@ -269,13 +268,3 @@ def test_in_bf16_the_decoder_gives_nearly_the_logits_of_fp32(qwen3):
     assert [each.entropy for each in rough] == pytest.approx(
         [each.entropy for each in exact], abs=0.15
     ) and rough != exact
-
-
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="torch's matmuls")
-@pytest.mark.parametrize(("rows", "depth", "rank"), [(16, 16, 16), (37, 50, 3), (64, 3333, 8)])
-def test_a_token_gets_the_same_bits_alone_among_few_and_among_many(rows, depth, rank):
-    torch.manual_seed(0)
-    x, weight, low, up, bias = map(torch.randn, [(70, depth), (rows, depth), (70, rank), (rows, rank), (rows,)])
-    one, few, many = (linear(x[:count], weight, (low[:count], up), bias)[0] for count in (1, 5, 70))
-    assert one.tolist() == few.tolist() == many.tolist()
-    torch.testing.assert_close(one, weight @ x[0] + up @ low[0] + bias, atol=1e-3, rtol=0)

@@ -1,5 +1,6 @@
 """File locks, flushing to disk, and the ways in which network file systems and cloud drives differ from a disk."""
 
+import errno
 import fcntl
 import os
 import re
@@ -58,16 +59,28 @@ def folder_locked(folder: Path) -> Iterator[None]:
 def sync_file(file: IO[str] | IO[bytes]) -> None:
     """Flush an open file to the disk, so that its contents survive a power failure."""
     file.flush()
-    os.fsync(file.fileno())
+    _sync(file.fileno())
 
 
 def sync_path(path: Path) -> None:
     """Flush a file's contents, or a folder's list of entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    """Flush to the disk itself. On macOS, fsync stops at the drive's cache, which may lose or reorder the writes."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # Network file systems lack it.
+                raise
+    os.fsync(descriptor)
 
 
 def belongs_to_this_user(path: Path) -> bool:

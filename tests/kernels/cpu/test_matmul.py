@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
+from support.properties import seeded
 
 from outlast.kernels.cpu.matmul import (
     grouped_gradient,
@@ -16,10 +17,8 @@ from outlast.kernels.cpu.matmul import (
     weight_gradients,
 )
 
-seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
-
-@settings(seeded, max_examples=150)
+@seeded(150)
 @given(
     sizes=st.tuples(
         st.integers(1, 20) | st.sampled_from([32, 144]),
@@ -46,7 +45,7 @@ def test_products_are_exact_on_whole_numbers(sizes, rank, dtype, transposed, add
     assert matmul(left, right, onto if add else None, (low, up) if rank else None).float().equal(expected)
 
 
-@settings(seeded, max_examples=150)
+@seeded(150)
 @given(
     tokens=st.sampled_from([1, 7, 16, 50, 208, 1700, 3300]),
     widths=st.tuples(*[st.integers(1, 70) | st.sampled_from([16, 48, 144])] * 2),
@@ -69,7 +68,7 @@ def test_weight_gradients_are_exact_on_whole_numbers(tokens, widths, dtype, slic
         assert found.equal(each.float().T @ x.float())
 
 
-@settings(seeded, max_examples=100)
+@seeded(100)
 @given(
     tokens=st.sampled_from([8, 16, 50, 208]),
     width=st.sampled_from([16, 40, 48, 144]),
@@ -91,7 +90,7 @@ def test_adapters_gradients_are_exact_on_whole_numbers(tokens, width, rank, firs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@seeded
+@seeded(40)
 @given(
     counts=st.lists(st.sampled_from([0, 2, 30, 66, 1700]), min_size=1, max_size=4).filter(any),
     widths=st.tuples(*[st.sampled_from([8, 40, 144])] * 2),

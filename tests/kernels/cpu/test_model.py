@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.gradients import assert_same_gradients, gradients, random_model, random_rows, stock_losses
+from support.properties import seeded
 
 from outlast.kernels.cpu.operations import Attention
 from outlast.kernels.cpu.prefixes import SharedPack
@@ -13,7 +14,6 @@ from outlast.kernels.forward import Forward
 from outlast.models.sample import Sample
 
 pytestmark = pytest.mark.filterwarnings("error:Taking the")
-seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
 
 def branching_rows(shapes):
@@ -28,7 +28,7 @@ def branching_rows(shapes):
     return rows
 
 
-@seeded
+@seeded(40)
 @given(
     shapes=st.lists(st.tuples(st.integers(3, 140), st.sampled_from([0, 1, 13, 70, 140])), min_size=1, max_size=4),
     heads=st.sampled_from([(3, 3), (4, 1), (6, 2)]),
@@ -46,7 +46,7 @@ def test_rows_that_share_their_beginnings_give_stock_gradients(shapes, heads, wi
     assert_same_gradients(gradients(model, Forward(model, "fp32", "fused").log_probs(rows) @ weights), expected)
 
 
-@seeded
+@seeded(40)
 @given(
     shapes=st.lists(st.tuples(st.integers(3, 140), st.sampled_from([0, 1, 13, 70, 140])), min_size=1, max_size=4),
     width=st.sampled_from([6, 32, 80]),

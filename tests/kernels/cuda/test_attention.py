@@ -79,3 +79,11 @@ def test_a_torch_without_the_operator_takes_one_sample_at_a_time(t4, monkeypatch
     assert "without memory-efficient attention" in forward.warnings[0]
     found = gradients(model, forward.summed_loss(rows))
     assert_same_gradients(found, gradients(model, stock_losses(model, rows).sum()))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("head_width", [64, 128, 256])
+def test_the_real_operators_give_the_values_and_gradients_of_plain_torch(head_width, dtype):
+    assert trials.try_attention(attention.EfficientAttention(), head_width, dtype, torch.device("cuda")) is None

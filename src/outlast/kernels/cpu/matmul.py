@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from outlast.devices.allocator import empty_activations, scratch
-from outlast.devices.hardware import CPU, hardware_of
-from outlast.kernels.cpu.native import call
+from outlast.kernels.cpu.native import call, has_matmul
+from outlast.system import machine
 
 _MAX_DEPTH_WORDS = 1600
 """The greatest depth, in 32-bit words, that the kernel sums in one call. Its panels must fit the second-level cache."""
@@ -46,7 +46,7 @@ def matmul(
 
     If `add_to` is given, the result is added to it in place. `library` is one of the values of `MatmulLibraries`.
     """
-    uses_kernel = library == "own" and _kernel_suits(left, right)
+    uses_kernel = library == "own" and _kernel_suits(left, right) and not _is_for_accelerate(left)
     if adapter and uses_kernel:
         uses_kernel = _kernel_suits(*adapter, max_depth=_MAX_DEPTH_WORDS)
     if not uses_kernel:
@@ -93,12 +93,12 @@ def linear_is_only_kernels(tokens: int, dtype: torch.dtype, has_bias: bool) -> b
     """Return whether `linear` would compute nothing in torch for such an input, so that a `Recording` can replay it."""
     if dtype != torch.float32:
         return False
-    return tokens == 1 or (tokens <= _FEW_TOKENS and _has_kernel(dtype) and not has_bias)
+    return tokens == 1 or (tokens <= _FEW_TOKENS and has_matmul(dtype) and not has_bias)
 
 
 def weight_gradient(d_y: Tensor, x: Tensor, add_to: Tensor | None = None, library: str = "own") -> Tensor:
     """Return `d_y.T @ x` in fp32, which is the gradient of a linear layer's weight. `add_to` is as for `matmul`."""
-    if library == "own" and _has_kernel(x.dtype):
+    if library == "own" and has_matmul(x.dtype):
         # The kernel's left side must be transposed in memory first, so that role goes to the narrower of the two.
         if x.shape[1] < d_y.shape[1]:
             term = (_transposed(x), d_y)
@@ -114,7 +114,7 @@ def weight_gradient(d_y: Tensor, x: Tensor, add_to: Tensor | None = None, librar
 
 def weight_gradients(d_ys: Sequence[Tensor], x: Tensor, library: str) -> list[Tensor]:
     """Return the `weight_gradient` of each layer that has the input `x`, and transpose `x` only once for all."""
-    if len(d_ys) > 1 and library == "own" and _has_kernel(x.dtype):
+    if len(d_ys) > 1 and library == "own" and has_matmul(x.dtype):
         x_transposed = _transposed(x)
         if _kernel_suits(x_transposed, d_ys[0]):
             outs = [torch.empty(d_y.shape[1], x.shape[1]) for d_y in d_ys]
@@ -160,7 +160,7 @@ def lora_b_gradient(
 
 def grouped_kernel_suits(matrix_shape: Sequence[int], dtype: torch.dtype) -> bool:
     """Return whether `grouped_matmul` can multiply by matrices of that shape. It sums their whole depth at once."""
-    return _has_kernel(dtype) and max(matrix_shape) * dtype.itemsize <= 8 * _MAX_DEPTH_WORDS
+    return has_matmul(dtype) and max(matrix_shape) * dtype.itemsize <= 8 * _MAX_DEPTH_WORDS
 
 
 def grouped_matmul(ends: Tensor, *terms: Term) -> Tensor:
@@ -250,12 +250,14 @@ def _transposed(matrix: Tensor) -> Tensor:
     return out
 
 
+def _is_for_accelerate(left: Tensor) -> bool:
+    """Return whether torch would give this matmul to the matrix unit of Apple's processors, which NEON cannot match."""
+    return len(left) > _FEW_TOKENS and left.dtype == torch.float32 and _is_apple_silicon()
+
+
 @cache
-def _has_kernel(dtype: torch.dtype) -> bool:
-    """Return whether this processor has the instructions that our matmul needs for `dtype`."""
-    if dtype == torch.bfloat16:
-        return hardware_of(CPU).has_bf16()
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+def _is_apple_silicon() -> bool:
+    return machine.is_macos() and machine.is_arm64()
 
 
 def _kernel_suits(left: Tensor, right: Tensor, max_depth: float = math.inf) -> bool:
@@ -263,7 +265,7 @@ def _kernel_suits(left: Tensor, right: Tensor, max_depth: float = math.inf) -> b
     depth = left.shape[1]
     row_stride, column_stride = left.stride()
     assert left.dtype == right.dtype and depth == right.shape[0]
-    if not _has_kernel(left.dtype) or not 0 < depth <= max_depth:
+    if not has_matmul(left.dtype) or not 0 < depth <= max_depth:
         return False
     # In bf16 the kernel reads the left side two numbers at a time, so each of its rows must be whole 32-bit words.
     if left.dtype != torch.float32 and (depth % 2 or row_stride % 2 or left.storage_offset() % 2):

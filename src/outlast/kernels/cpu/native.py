@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import subprocess
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
@@ -16,16 +17,20 @@ from torch import Tensor
 
 from outlast.devices.hardware import CPU, hardware_of
 from outlast.errors import OutlastError
-from outlast.storage.cache import cached_folder
+from outlast.storage.cache import cached_folder, hash_values, load_json, save_json, stamp_of
+from outlast.system import machine
 
 # There is no -ffast-math: it would drop the handling of NaN and infinity, on which masks and skipped steps rely.
-FLAGS = "-O3 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+FLAGS = "-O3 -shared -fPIC -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+# Apple's clang refuses a plain -fopenmp, because it has no OpenMP library. The kernels use the one that torch loads.
+_MACOS_OPENMP_FLAGS = "-Xpreprocessor -fopenmp -Wl,-undefined,dynamic_lookup"
 _FLAGS_BY_CAPABILITY = {
     "AVX2": "-mavx2 -mfma",
     "AVX512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512",
 }
 _SOURCE_FOLDER = Path(__file__).with_name("csrc")
 _LIBRARY_NAME = "kernels.so"
+_RETRY_MINUTES = 60
 
 
 class NotCompiled(OutlastError):
@@ -34,14 +39,31 @@ class NotCompiled(OutlastError):
 
 def compiler_flags(dtype: torch.dtype) -> list[str]:
     """Return the flags that build the kernels for tensors of `dtype` on this processor."""
-    flags = FLAGS.split() + _FLAGS_BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), "").split()
+    flags = FLAGS.split()
+    flags += _MACOS_OPENMP_FLAGS.split() if machine.is_macos() else ["-fopenmp"]
+    flags += _FLAGS_BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), "").split()
     if dtype == torch.bfloat16:
-        flags.append("-DBF16")
-        if hardware_of(CPU).has_bf16():
-            flags.append("-mavx512bf16")
-            if torch.cpu._init_amx():  # Linux lets a process use AMX only once it has asked, which this call does.
-                flags += ["-mamx-tile", "-mamx-bf16"]
+        flags += ["-DBF16", *_bf16_flags()]
     return flags
+
+
+def _bf16_flags() -> list[str]:
+    """Return the flags for this processor's instructions that multiply in bf16, if it has any."""
+    if machine.has_arm_bf16():
+        return ["-march=armv8.2-a+bf16"]
+    if not hardware_of(CPU).has_bf16():
+        return []
+    # Linux lets a process use AMX only once it has asked, which this private function does.
+    has_amx = hasattr(torch.cpu, "_init_amx") and torch.cpu._init_amx()
+    return ["-mavx512bf16", "-mamx-tile", "-mamx-bf16"] if has_amx else ["-mavx512bf16"]
+
+
+@cache
+def has_matmul(dtype: torch.dtype) -> bool:
+    """Return whether this processor has the instructions that our matmul needs for `dtype`."""
+    if dtype == torch.bfloat16:
+        return bool(_bf16_flags())
+    return machine.is_arm64() or torch.backends.cpu.get_cpu_capability() in _FLAGS_BY_CAPABILITY
 
 
 def source_texts() -> list[str]:
@@ -70,9 +92,16 @@ def why_not_compiled(dtype: torch.dtype) -> str | None:
 
 
 def _compile(flags: list[str], folder: Path) -> None:
+    """Build the library in `folder`. A failure is remembered for a while, so that not every process waits for it."""
     compiler = shutil.which(os.environ.get("CC") or "cc")
     if not compiler:
-        raise NotCompiled("no C compiler was found for the CPU kernels (install gcc, or set CC)")
+        raise NotCompiled("no C compiler was found for the CPU kernels (install gcc or clang, or set CC)")
+    # The memory must expire. On macOS `cc` is the same file before and after the command line tools are installed.
+    failure_name = hash_values(compiler, stamp_of(Path(compiler)), flags, source_texts())
+    failure = load_json("kernels", failure_name)
+    if failure and 0 <= time.time() - failure["time"] < 60 * _RETRY_MINUTES:
+        raise NotCompiled(failure["message"])
+
     sources = sorted(_SOURCE_FOLDER.glob("*.c"))
     result = subprocess.run(
         [compiler, *flags, *sources, "-lm", "-o", folder / _LIBRARY_NAME], capture_output=True, text=True
@@ -80,7 +109,11 @@ def _compile(flags: list[str], folder: Path) -> None:
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
         cause = errors[0] if errors else f"status {result.returncode}"
-        raise NotCompiled(f"{compiler} could not build the CPU kernels ({cause})")
+        retry = f"it is tried again in {_RETRY_MINUTES} minutes, or at once with another CC"
+        message = f"{compiler} could not build the CPU kernels ({cause}; {retry})"
+        if result.returncode > 0:  # A compiler that was killed, as by Ctrl-C, has not failed.
+            save_json("kernels", failure_name, {"time": time.time(), "message": message})
+        raise NotCompiled(message)
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> None:

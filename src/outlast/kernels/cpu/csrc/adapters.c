@@ -4,7 +4,7 @@ Each is a product of a narrow matrix [tokens][rank] and a wide one [tokens][widt
 number, the time goes to reading the wide matrix. So it is read once, in order, and is not packed as in matmul.c. */
 #include "vectors.h"
 
-enum { TOKENS_AT_ONCE = 8, RANKS_AT_ONCE = LANES / 4 };
+enum { TOKENS_AT_ONCE = 8, RANKS_AT_ONCE = REGISTERS == 32 ? 4 : LANES / 4 };
 
 /* Add narrow^T wide, over TOKENS_AT_ONCE tokens, to `sums`, which is laid out as [width / LANES][rank][LANES]. */
 INLINE void add_outer_products(float *sums, long rank, long width, const stored *narrow, long narrow_stride,

@@ -8,7 +8,7 @@ The pack is described in prefixes.py. A name that begins with `d_` is the gradie
 #include "vectors.h"
 
 /* A tile has up to KEYS keys and always QUERIES queries. `tile_matmul` keeps ROWS_AT_ONCE rows in registers. */
-enum { QUERIES = 32, KEYS = 64, ROWS_AT_ONCE = LANES == 16 ? 8 : 4 };
+enum { QUERIES = 32, KEYS = 64, ROWS_AT_ONCE = REGISTERS / 4 };
 
 /* Compute c[m][n] = a b or, with `add`, c += a b, for small matrices that are already in the processor's cache.
 

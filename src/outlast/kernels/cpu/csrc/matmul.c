@@ -3,7 +3,7 @@
 The result is computed in tiles. A "strip" is the rows of the left side that one tile needs, and a "panel" is the
 columns of the right side that it needs. The right side is copied ("packed") into panels, one "block" of panels at a
 time, which fits the second-level cache. The strips then stream past the block from where they lie, or with AMX from a
-copy. Every sum runs in one order, whatever the number of threads. In bf16 this needs AVX512-BF16. */
+copy. Every sum runs in one order, whatever the number of threads. In bf16 this needs two numbers in a word. */
 #include "vectors.h"
 
 /* TILE_ROWS        The rows of a tile, and so of a strip.
@@ -16,7 +16,7 @@ copy. Every sum runs in one order, whatever the number of threads. In bf16 this 
 #ifdef AMX
 enum { TILE_ROWS = 32, WIDE = 2, NARROW = 2, DEPTH_MULTIPLE = 16, BLOCK_WORDS = 9 << 15 };
 #else
-enum { TILE_ROWS = 6, WIDE = LANES == 16 ? 4 : 2, NARROW = 1, DEPTH_MULTIPLE = 1, BLOCK_WORDS = 3 << 15 };
+enum { TILE_ROWS = 6, WIDE = REGISTERS / 8, NARROW = 1, DEPTH_MULTIPLE = 1, BLOCK_WORDS = 3 << 15 };
 #endif
 enum { TILE_COLUMNS = WIDE * LANES, COUNTER_STRIDE = 16, BAND_ROWS = 8 };
 

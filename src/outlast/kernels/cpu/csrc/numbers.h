@@ -5,9 +5,12 @@ and all sums are in fp32: `load` converts a stored number to a float, and `store
 
 Every exported function takes the number of threads as its first argument, and is called from native.py. */
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <string.h>
+
+/* These are all that we need of omp.h, which Apple's clang lacks. */
+int omp_get_num_threads(void);
+int omp_get_thread_num(void);
 
 #define SIMD _Pragma("omp simd")
 #define PARALLEL _Pragma("omp parallel for num_threads(threads) schedule(static)")

@@ -1,19 +1,23 @@
-/* The SIMD building blocks of the matmuls, for AVX2, AVX-512, AVX512-BF16, AMX and any other processor.
+/* The SIMD building blocks of the matmuls, for AVX2, AVX-512, AVX512-BF16, AMX, NEON and any other processor.
 
 A matmul reads its operands as 32-bit `word`s. A word is one float or, where the processor multiplies in bf16, two bf16
 numbers that are neighbours along the dimension that is summed over. PER_WORD is how many numbers a word holds. */
 #include "numbers.h"
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined __aarch64__
+#include <arm_neon.h>
 #endif
 
-/* LANES is the number of floats in a vector. */
+/* LANES is the number of floats in a vector. REGISTERS is the number of vector registers, which limits a tile. */
 #if defined __AVX512F__
-enum { LANES = 16 };
+enum { LANES = 16, REGISTERS = 32 };
 #elif defined __AVX2__
-enum { LANES = 8 };
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined __aarch64__
+enum { LANES = 4, REGISTERS = 32 };
 #else
-enum { LANES = 4 };
+enum { LANES = 4, REGISTERS = 16 };
 #endif
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define ALIGNED __attribute__((aligned(64)))
@@ -24,6 +28,8 @@ INLINE vector load_vector(const stored *from) {
 #if defined BF16 && defined __AVX512F__
     /* Given the portable form below, gcc 12 would convert each half of the vector separately. */
     return (vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)), 16);
+#elif defined BF16 && defined __aarch64__
+    return (vector)vshll_n_u16(vld1_u16(from), 16);
 #elif defined BF16
     typedef uint16_t vector_u16 __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     typedef uint32_t vector_u32 __attribute__((vector_size(4 * LANES)));
@@ -44,7 +50,7 @@ INLINE float horizontal_sum(vector x) {
 static inline long min(long a, long b) { return a < b ? a : b; }
 static inline long round_up(long n, long multiple) { return (n + multiple - 1) / multiple * multiple; }
 
-/* Both branches below define the same four functions.
+/* All branches below define the same four functions.
 
   word_at(x, stride)        The word that begins at x, whose second number, if it has one, is `stride` further on.
   multiply_add(sum, a, b)   Add to each lane of `sum` the product (or dot product) of word a and that lane's word of b.
@@ -52,10 +58,31 @@ static inline long round_up(long n, long multiple) { return (n + multiple - 1) /
   words_down_columns(...)   A matrix of floats as words, in which neighbours in a column are paired.
 
 The last two return `space`, which they have filled, or the matrix itself if a word is just a float. */
-#if defined BF16 && defined __AVX512BF16__
+#if defined BF16 && (defined __AVX512BF16__ || defined __ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 enum { PER_WORD = 2 };
 typedef uint32_t __attribute__((may_alias)) word;
 static inline word word_at(const stored *x, long stride) { return x[0] | (uint32_t)x[stride] << 16; }
+#ifdef __aarch64__
+static inline vector multiply_add(vector sum, word a, vector b) {
+    return vbfdotq_f32(sum, vreinterpretq_bf16_u32(vdupq_n_u32(a)), vreinterpretq_bf16_f32(b));
+}
+/* Round the floats of two vectors to bf16, with those of `low` first. */
+INLINE uint16x8_t round_both(const float *low, const float *high) {
+    return vreinterpretq_u16_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(vld1q_f32(low)), vld1q_f32(high)));
+}
+static inline const word *words_along_rows(word *space, const float *matrix, long count) {
+    for (long i = 0; i < count; i += 8) *(vector *)(space + i / 2) = (vector)round_both(matrix + i, matrix + i + 4);
+    return space;
+}
+static inline const word *words_down_columns(word *space, const float *matrix, long rows, long columns) {
+    for (long row = 0; row < rows; row += 2, matrix += 2 * columns)
+        for (long i = 0; i < columns; i += 4) {
+            uint16x8_t both = round_both(matrix + i, matrix + columns + i);
+            *(vector *)(space + row / 2 * columns + i) = (vector)vzip1q_u16(both, vextq_u16(both, both, 4));
+        }
+    return space;
+}
+#else
 static inline vector multiply_add(vector sum, word a, vector b) {
     return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(a), (__m512bh)b);
 }
@@ -74,6 +101,7 @@ static inline const word *words_down_columns(word *space, const float *matrix, l
         }
     return space;
 }
+#endif
 #else
 enum { PER_WORD = 1 };
 typedef float word;
@@ -114,6 +142,19 @@ static inline void transpose_16x16(word *out, long out_stride, const word *in, l
             _mm256_storeu_ps(to + out_stride, _mm256_shuffle_ps(low, next_low, 0xee));
             _mm256_storeu_ps(to + 2 * out_stride, _mm256_shuffle_ps(high, next_high, 0x44));
             _mm256_storeu_ps(to + 3 * out_stride, _mm256_shuffle_ps(high, next_high, 0xee));
+        }
+#elif defined __aarch64__
+    /* Each step transposes a square of 4 x 4, by interleaving row r with row r + 2 twice over. */
+    for (int j = 0; j < 16; j += 4)
+        for (int i = 0; i < 16; i += 4) {
+            vector rows[4];
+            for (int r = 0; r < 4; r++) rows[r] = *(const vector *)(in + (i + r) * in_stride + j);
+            float32x4x2_t even = vzipq_f32(rows[0], rows[2]), odd = vzipq_f32(rows[1], rows[3]);
+            for (int half = 0; half < 2; half++) {
+                word *to = out + (j + 2 * half) * out_stride + i;
+                *(vector *)to = vzip1q_f32(even.val[half], odd.val[half]);
+                *(vector *)(to + out_stride) = vzip2q_f32(even.val[half], odd.val[half]);
+            }
         }
 #else
     for (int i = 0; i < 16; i++)
