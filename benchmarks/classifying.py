@@ -96,7 +96,7 @@ def run_set(name: str, folder: Path, plants_errors: bool, overrides: list[str]) 
     figures = {"seconds": time.perf_counter() - began, "test rows": len(test)}
     figures["TF-IDF's errors"] = tfidf_errors(train, test)
     run = folder / "runs/job"
-    figures |= figures_of_predictions(outlast.predict(run, [{"text": row["text"]} for row in test]), test)
+    figures |= figures_of_predictions(outlast.open(run).predict([{"text": row["text"]} for row in test]), test)
     if planted:
         suspects = outlast.audit(run, limit=round(1.25 * len(planted)))
         figures["planted"] = len(planted)
