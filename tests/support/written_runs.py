@@ -49,15 +49,19 @@ class WrittenRun:
         self.journal.append(AttemptEnded(outcome, cause, progress=progress))
         return self
 
-    def score(self, name, step, metrics, rows=None):
-        """Add an eval's result."""
+    def score(self, name, step, metrics):
+        """Add an eval's result: either bare metrics, or a whole `EvalResult`."""
         state = self.journal.state
         started = TryStarted(state.tries + 1, state.work("eval", name, step))
         self.journal.append(started)
-        score = {"metrics": metrics, "spread": {metric: {"rows": 10} for metric in metrics}, "notes": []}
-        if rows:
-            lines = "".join(json.dumps(row) + "\n" for row in rows)
+        if isinstance(metrics, dict):
+            score = {"metrics": metrics, "spread": {metric: {"rows": 10} for metric in metrics}}
+        else:
+            score = {"metrics": metrics.metrics, "spread": metrics.spread}
+            lines = "".join(json.dumps(row) + "\n" for row in metrics.rows)
             score["rows"] = put_bytes(self.store, layout.rows(started.path, name), lines.encode())
+            details = json.dumps(metrics.details).encode()
+            score["details"] = put_bytes(self.store, layout.details(started.path, name), details)
         self.journal.append(TryEnded(started.number, "completed", final=True, scores={name: score}))
         return self
 

@@ -1,23 +1,26 @@
 """An export's model card: what the export is, how it scores, how to use it, and what it was made from."""
 
-import html
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
 
 from outlast.exports.card_example import CardExample, use_section
 from outlast.exports.formats import FORMATS
 from outlast.exports.formats.base import Format
+from outlast.exports.markdown import escape, table
 from outlast.job.paths import map_paths
 from outlast.job.resolved import ModelJob
 from outlast.runs.journal.entries import Score
 from outlast.runs.journal.messages import Scoring
+from outlast.runs.views.label_scores import overall_metrics
 from outlast.text import score_text, size_text
 
 Scores = Mapping[str, Score]
 """Each eval's result, by the eval's name."""
+# An eval's note may quote answers from the user's rows, as `repr` writes them.
+_QUOTATION = re.compile(r"""(?<!\w)(['"])(?:\\.|[^\\])*?\1""")
 
 
 def model_card(
@@ -28,32 +31,38 @@ def model_card(
     scores: Scores,
     precisions: Sequence[str],
     example: CardExample,
+    findings: Sequence[str],
 ) -> str:
     """Return the Markdown of the card for the export in `folder`.
 
     `scoring` names the export and its step, and has the checkpoint's scores. `scores` are the export's own, which were
-    computed in `precisions`.
+    computed in `precisions`. `findings` are the lines of `findings_section`.
     """
     name = scoring.export
     export_format = FORMATS[job.exports[name].format]
     lines = [*_front_matter(job, export_format), ""]
-    lines += [f"# {_escape(job.name)}: {name}", ""]
-    lines += _table(("", ""), _summary_rows(job, scoring.step, export_format, folder))
+    lines += [f"# {escape(job.name)}: {name}", ""]
+    lines += table(("", ""), _summary_rows(job, scoring.step, export_format, folder))
+    lines += findings
     lines += ["", "## Scores", "", *_scores_section(job, export_format, scores, scoring.reference, precisions)]
     lines += ["", "## Use", "", *use_section(export_format.usage(job.model_spec, folder), job, example)]
     if input_hashes:
-        lines += ["", "## Inputs", "", *_table(("Input", "Hash"), input_hashes.items())]
+        lines += ["", "## Inputs", "", *table(("Input", "Hash"), input_hashes.items())]
     # No line of indented JSON can close the fence around it.
     lines += ["", "## Settings", "", "```json", _settings_json(job, name), "```", ""]
     return "\n".join(lines)
 
 
 def score_rows(scores: Scores, reference: Scores) -> list[tuple[str, ...]]:
-    """Return a table row for each metric: its name, its number of rows, the two scores, and the relative change."""
+    """Return a table row for each metric: its name, its number of rows, the two scores, and the relative change.
+
+    The metrics of single labels are left out.
+    """
     rows: list[tuple[str, ...]] = []
     for eval_name, result in scores.items():
         reference_result = reference.get(eval_name, {})
-        for metric, after in result["metrics"].items():
+        for metric in overall_metrics(result["metrics"]):
+            after = result["metrics"][metric]
             before = reference_result.get("metrics", {}).get(metric)
             before_text = "-"
             if before is not None:
@@ -107,10 +116,10 @@ def _scores_section(
     if export_format.scoring_note:
         lines.append(export_format.scoring_note)
     header = ("Metric", "Rows", export_format.reference_heading, "This export", "Change")
-    lines += ["", *_table(header, score_rows(scores, reference))]
+    lines += ["", *table(header, score_rows(scores, reference))]
     for eval_name, result in scores.items():
         for note in result["notes"]:
-            lines += ["", _escape(f"{eval_name}: {note}")]
+            lines += ["", escape(f"{eval_name}: {_QUOTATION.sub('...', note)}")]
     return lines
 
 
@@ -135,18 +144,3 @@ def _public_path(path: str) -> str:
     if "://" in path or PurePath(path).is_absolute():
         return f".../{PurePath(path).name}"
     return path
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """Return the lines of a Markdown table, with every cell escaped."""
-
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_escape, cells))} |"
-
-    return [line(header), "|---" * len(header) + "|", *map(line, rows)]
-
-
-def _escape(text: str) -> str:
-    """Put text on one line, and escape whatever Markdown or HTML would act on."""
-    one_line = " ".join(text.split())
-    return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(one_line, quote=False))

@@ -5,18 +5,22 @@ from contextlib import ExitStack
 from outlast.errors import OutlastError
 from outlast.exports.card import model_card
 from outlast.exports.card_example import CardExample
+from outlast.exports.card_findings import findings_section
 from outlast.exports.exporter import score_export, write_export
 from outlast.exports.gate import check_gate
 from outlast.grading.results import EvalResult
 from outlast.job.resolved import ModelJob
 from outlast.job.settings.evals import MaxDrop
 from outlast.runs import layout
-from outlast.runs.journal.entries import Cause, Score
+from outlast.runs.journal.entries import Cause, Score, Work
 from outlast.runs.journal.messages import ExitReport, Scoring
 from outlast.runs.journal.metadata import RunMetadata
 from outlast.runs.views.pairing import Scored
 from outlast.runs.views.reader import RunReader
+from outlast.runs.views.stored_results import read_rows
 from outlast.storage.hashed_files import put_bytes, put_folder, scratch_folder
+from outlast.storage.records import Json
+from outlast.storage.store import open_store
 from outlast.training.validation import evaluator_of
 from outlast.workers.assignment import Assignment
 from outlast.workers.run_inputs import export_source_of, unchanged_inputs
@@ -38,7 +42,7 @@ def run_export(assignment: Assignment) -> ExitReport:
 def run_score(assignment: Assignment) -> ExitReport:
     """Load the export that `run_export` wrote, score it, write its card, and hold it to its `max_drop`.
 
-    Unless a Trainer ran or there is a gate, this reads no journal, so `outlast export` can start it outside a run too.
+    `outlast export` starts this outside the run too, and then names the run in the task.
     """
     request = assignment.task.scoring
     assert request
@@ -65,12 +69,24 @@ def run_score(assignment: Assignment) -> ExitReport:
         failure = _hold_to_gate(assignment, request, gate, results) if gate else None
         scores = {key: store_score(assignment, key, scored) for key, scored in results.items()}
         precisions = sorted({evaluator.precision(key, device) for key in evals})
-        card = model_card(job, request, folder, content, scores, precisions, example)
+        findings = findings_section(job, results, _start_rows(assignment, request))
+        card = model_card(job, request, folder, content, scores, precisions, example, findings)
 
     files[layout.CARD] = put_bytes(store, f"{export_path}/{layout.CARD}", card.encode())
     if failure:
         raise failure
     return ExitReport(Cause.COMPLETED, files=files, scores=scores)
+
+
+def _start_rows(assignment: Assignment, request: Scoring) -> dict[str, list[Json]]:
+    """Return the starting model's rows of each `generate` eval, where the run has scored it on the export's rows."""
+    names = [name for name, spec in assignment.job.evals.items() if spec.type == "generate"]
+    if not names or not request.step:
+        return {}
+    store = open_store(assignment.task.run) if assignment.task.run else assignment.store
+    results = RunReader(store).read_state().results
+    found = {name: results.get(Work("eval", name, request.keys.get(f"eval/{name}", ""), 0).id) for name in names}
+    return {name: read_rows(store, result) for name, result in found.items() if result}
 
 
 def _hold_to_gate(

@@ -93,8 +93,12 @@ def test_other_data_is_a_difference_an_unjudged_eval_says_so_and_error_bars_are_
         return [column(0.5), column(1), over.clientHeight];
     }""")
     assert min(top, last_top) > 1 and max(bottom, last_bottom) < height - 2, "no bar reaches an edge"
-    apart = abs(last_top + last_bottom - top - bottom) / 2 / abs(last["metrics"]["loss"] - first["metrics"]["loss"])
-    assert last_bottom - last_top == pytest.approx(2 * last["spread"]["loss"]["stderr"] * apart, rel=0.25)
+    first_middle, last_middle = (
+        (it["spread"]["loss"]["low"] + it["spread"]["loss"]["high"]) / 2 for it in (first, last)
+    )
+    apart = abs(last_top + last_bottom - top - bottom) / 2 / abs(last_middle - first_middle)
+    interval = last["spread"]["loss"]
+    assert last_bottom - last_top == pytest.approx((interval["high"] - interval["low"]) * apart, rel=0.25)
     assert last_bottom - last_top > 10, "it is longer than its point is wide"
 
 

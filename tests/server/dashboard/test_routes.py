@@ -14,7 +14,18 @@ from outlast.server.dashboard.local import local_app
 from outlast.server.dashboard.routes import dashboard_router
 from outlast.storage.store import open_store
 
-OF_A_RUN = ("status", "curves", "events", "logs", "answers", "metrics.csv", "rollouts")
+OF_A_RUN = (
+    "status",
+    "curves",
+    "events",
+    "logs",
+    "answers",
+    "metrics.csv",
+    "rollouts",
+    "results",
+    "audit",
+    "difference",
+)
 
 
 def client_of(visible):
@@ -32,7 +43,7 @@ def local_client(folder):
 
 
 def ask(client, route, **query):
-    return client.get(f"/api/dashboard/{route}", params={"eval": "val", "step": 20} | query)
+    return client.get(f"/api/dashboard/{route}", params={"eval": "val", "step": 20, "other": query.get("run")} | query)
 
 
 def test_every_route_with_data_needs_the_dependency():
@@ -51,7 +62,7 @@ def test_a_run_that_was_read_for_one_caller_is_not_shown_to_another(tmp_path, ru
     client = client_of(lambda: runs)
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda route: ask(client, route, run="a").status_code, OF_A_RUN * 3))
-    assert answers == [200, 200, 200, 200, 404, 200, 200] * 3, "its eval stores no rows"
+    assert answers == [200, 200, 200, 200, 404, 200, 200, 200, 200, 200] * 3, "its eval stores no rows"
     path = runs.pop("a")
     assert {ask(client, route, run=run).status_code for route in OF_A_RUN for run in ("a", path)} == {404}
     assert ask(client, "runs").json() == {"runs": [], "matching": 0, "total": 0}

@@ -124,7 +124,9 @@ def _write(run: RunReader, request: ExportRequest, settings: Export, display: Di
         _require_free_folder(target)
         display.note(f"Exporting step {model.step} as {settings.format}.")
         stored = run.read_state().scores(model.step)
-        exported, reference = export_model(model, settings, target.resolve(), stored, request.score, display.note)
+        exported, reference = export_model(
+            model, run.path, settings, target.resolve(), stored, request.score, display.note
+        )
     return ExportResult(model.step, settings.format, target, results=exported, checkpoint_results=reference)
 
 

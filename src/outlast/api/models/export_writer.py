@@ -28,11 +28,11 @@ Note = Callable[[str], None]
 
 
 def export_model(
-    model: RunModel, export: Export, target: Path, stored: Results, score: bool, note: Note
+    model: RunModel, run: str, export: Export, target: Path, stored: Results, score: bool, note: Note
 ) -> tuple[Results, Results]:
     """Write the model into the new folder `target`, and return the export's results and the checkpoint's.
 
-    `stored` holds the results that the run already has for the checkpoint. The folder appears whole or not at all.
+    `stored` holds the results that the `run` already has for the checkpoint. The folder appears whole or not at all.
     Without `score`, the files are still loaded again, but no eval is run. Warnings are passed to `note`.
     """
     name = export.format
@@ -48,7 +48,9 @@ def export_model(
         scoring = Scoring(name, model.step, keys, reference)
         settings = job.model_dump(mode="json")
         # No supervisor would start the task again if torch refused one of its operations.
-        task = Task("export", settings, asdict(model.metadata), fallbacks=[Fallback.DETERMINISM], scoring=scoring)
+        task = Task(
+            "export", settings, asdict(model.metadata), fallbacks=[Fallback.DETERMINISM], scoring=scoring, run=run
+        )
         with folder_beside(target) as scratch:
             folder = scratch / layout.exported(single_tasks.TASK_FOLDER)
             folder.mkdir(parents=True)

@@ -59,7 +59,7 @@ class Task(Message):
     """For a try: what its eval or export has to do without."""
     scoring: Scoring | None = None
     run: str | None = None
-    """For set-up: the run that the job continues."""
+    """For set-up: the run that the job continues. For an export outside a run: the run that it is made from."""
     parent: str | None = None
     """For set-up: the run that the new run branches from."""
 

@@ -1,6 +1,7 @@
 """The dashboard's routes. The pages hold no data, and every route that gives data asks for the caller's `Catalog`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, TextIO, cast
 
@@ -11,6 +12,7 @@ from outlast.errors import InputError, OutlastError
 from outlast.runs.views.listing import MAX_ROWS, Listing, matching_rows, sorted_rows, status_before_journal, write_rows
 from outlast.runs.views.notes import notes_of
 from outlast.server.dashboard.catalog import Catalog
+from outlast.server.dashboard.results import difference_between, without_label_metrics
 from outlast.server.dashboard.scaling import fit_matching_runs
 from outlast.server.dashboard.views import RunView, RunViewCache, filter_log
 from outlast.storage.records import Json
@@ -125,6 +127,7 @@ def _run_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
         """Return what `outlast status --json` prints, and as `notes` the notes that it prints without `--json`.
 
         While a command prepares the run, `state` is `setting_up`. `eval_hashes` stand for what each eval scores.
+        The precision and recall of single labels are left to `results`.
         """
         status = catalog.status(run)
         if not status and not view:
@@ -134,8 +137,9 @@ def _run_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
             "notes": notes_of(status),
             "eval_hashes": view.eval_hashes() if view else {},
             "has_rollouts": bool(view and view.has_rollouts()),
+            "has_audit": bool(view and view.has_audit()),
         }
-        return _json_response(status | additions)
+        return _json_response(without_label_metrics(status) | additions)
 
     @router.get("/curves")
     def run_curves(view: View, start: WholeNumber = 0, end: WholeNumber = 2**53, buckets: Buckets = 500) -> Response:
@@ -157,9 +161,35 @@ def _run_routes(catalog_of_caller: Callable[..., Catalog]) -> APIRouter:
         return _json_response(filter_log(lines or catalog.fallback_log(run), contains))
 
     @router.get("/answers")
-    def run_answers(view: View, eval: str, step: WholeNumber, offset: WholeNumber = 0, wrong: bool = False) -> Response:
-        """Return a page of one eval's rows at one step. With `wrong`, return only the wrong answers."""
-        return _json_response(_require_started(view).answers(eval, step, offset, wrong))
+    def run_answers(
+        view: View,
+        eval: str,
+        step: WholeNumber,
+        offset: WholeNumber = 0,
+        wrong: bool = False,
+        answer: str = "",
+        prediction: str = "",
+    ) -> Response:
+        """Return a page of one eval's rows at one step: all, the `wrong` ones, or those with these labels."""
+        labels = {column: label for column, label in (("answer", answer), ("prediction", prediction)) if label}
+        return _json_response(_require_started(view).answers(eval, step, offset, wrong, labels))
+
+    @router.get("/results")
+    def run_results(view: View) -> Response:
+        """Return, for the model that the run ships, its verdicts against baselines, its confusions, and its drift."""
+        return _json_response(view.results() if view else {"verdicts": [], "classifiers": [], "drift": []})
+
+    @router.get("/audit")
+    def run_audit(view: View) -> Response:
+        """Return the start of what `outlast audit --json` last printed for the run, or `{}` if it has no audit."""
+        return _json_response(view.audit() if view else {})
+
+    @router.get("/difference")
+    def run_difference(other: str, catalog: CallersCatalog, view: View) -> Response:
+        """Compare the run `other`, as B, with this run on the rows that both held out, or give the `problem`."""
+        with contextmanager(requested_view)(other, catalog) as other_view:
+            readers = _require_started(view).new_reader(), _require_started(other_view).new_reader()
+            return _json_response(difference_between(*readers))
 
     @router.get("/rollouts")
     def run_rollouts(view: View, step: WholeNumber | None = None) -> Response:

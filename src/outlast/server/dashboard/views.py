@@ -7,14 +7,17 @@ from dataclasses import replace
 from itertools import chain, count
 from typing import TextIO
 
+from outlast.errors import DamagedError
 from outlast.job.identity import rows_key
 from outlast.runs import layout
 from outlast.runs.journal.state import Attempt, RunState
+from outlast.runs.views.audits import read_audit
 from outlast.runs.views.listing import as_shown, identity_of
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.spreadsheets import write_csv
 from outlast.runs.views.status import scores_by_step, with_scores
 from outlast.server.dashboard.curves import Curves
+from outlast.server.dashboard.results import results_of
 from outlast.storage.records import Json
 from outlast.storage.store import Store, open_to_read
 from outlast.storage.streams import rows_in, segments
@@ -24,6 +27,7 @@ MAX_CURVE_BYTES = 1 << 30
 KEPT_LOG_LINES = 100_000
 SHOWN_LOG_LINES = 2000
 ANSWERS_PER_PAGE = 50
+SHOWN_AUDIT_ROWS = 200
 
 
 class RunView:
@@ -90,15 +94,39 @@ class RunView:
                 self._log.append(line | {"number": next(self._line_numbers)})
             return list(self._log)
 
-    def answers(self, eval_name: str, step: int, offset: int, wrong_only: bool) -> Json:
+    def answers(self, eval_name: str, step: int, offset: int, wrong_only: bool, labels: dict[str, str]) -> Json:
         """Return a page of an eval's stored rows at one step. `judged` says whether they are marked right or wrong."""
         with self._lock:
             rows = self._reader.predictions(eval_name, step)
         is_judged = any(row.get("correct") is not None for row in rows)
+        rows = [row for row in rows if all(row.get(column) == label for column, label in labels.items())]
         if wrong_only:
             rows = [row for row in rows if row.get("correct") in (False, 0)]
         page = rows[offset : offset + ANSWERS_PER_PAGE]
         return {"rows": page, "total": len(rows), "page": ANSWERS_PER_PAGE, "judged": is_judged}
+
+    def results(self) -> Json:
+        """Return what the stored rows say about the model that the run ships. If they are damaged, say only that."""
+        try:
+            return results_of(self.new_reader())
+        except DamagedError as error:
+            return {"verdicts": [], "classifiers": [], "drift": [], "problem": str(error)}
+
+    def has_audit(self) -> bool:
+        return self._store.exists(layout.LATEST_AUDIT)
+
+    def audit(self) -> Json:
+        """Return the run's latest audit with only its first suspects and conflicts, and how many there are of each."""
+        audit = read_audit(self._store)
+        if not audit:
+            return {}
+        for key in ("suspects", "conflicts"):
+            audit |= {f"all_{key}": len(audit[key]), key: audit[key][:SHOWN_AUDIT_ROWS]}
+        return audit
+
+    def new_reader(self) -> RunReader:
+        """Return a reader for one caller alone, so that a long read does not hold the view's lock."""
+        return RunReader(self._store)
 
     def rollouts(self, step: int | None) -> Json:
         """Return the rollouts of the last step up to `step` that has any, and which other steps have some.
@@ -128,7 +156,7 @@ class RunView:
 
     def write_metrics(self, file: TextIO) -> None:
         """Write the run's metrics as CSV: one row for each step, with evals' scores at their own steps."""
-        reader = RunReader(self._store)  # A reader of its own, so that a long export does not hold the lock.
+        reader = self.new_reader()
         scores = scores_by_step(reader.status())
         # The metrics are read twice, first for the columns' names, so that they never have to fit in memory.
         columns = {"step": None}

@@ -1,6 +1,6 @@
 // One metric's chart, drawn with uPlot.
 //
-// A line is `{label, color, steps, values}`. It also has `means` if the server downsampled it, `errors` if it is an
+// A line is `{label, color, steps, values}`. It also has `means` if the server downsampled it, `intervals` if it is an
 // eval's, and in `not_finite` any steps at which it was NaN or infinite.
 
 import { addressParams, updateAddress } from "./address.js";
@@ -108,7 +108,7 @@ export class Chart {
       stroke: line.faint ? line.color + FAINT_ALPHA : line.color,
       width: line.faint || drawnLines.length > 16 ? 1 : 1.75,
       spanGaps: true,
-      points: { show: Boolean(line.errors) || line.steps.length < 3, size: 6, fill: line.color },
+      points: { show: Boolean(line.intervals) || line.steps.length < 3, size: 6, fill: line.color },
     }));
     const longestLabel = (labels) => Math.max(3, ...(labels ?? []).map((label) => label.length));
     return {
@@ -144,10 +144,9 @@ export class Chart {
   valueRange(lowestValue, highestValue) {
     const [from, to] = this.content.range;
     const barEnds = [];
-    for (const { errors = [], values, steps } of this.content.lines) {
-      errors.forEach((error, index) => {
-        if (error && from <= steps[index] && steps[index] <= to)
-          barEnds.push(values[index] - error, values[index] + error);
+    for (const { intervals = [], steps } of this.content.lines) {
+      intervals.forEach((interval, index) => {
+        if (interval && from <= steps[index] && steps[index] <= to) barEnds.push(interval.low, interval.high);
       });
     }
     const plottableEnds = barEnds.filter((end) => !this.isLogScale || end > 0);
@@ -180,14 +179,14 @@ export class Chart {
       .slice(0, MAX_TOOLTIP_LINES)
       .flatMap(({ line, index }) => [
         h("span", colorSwatch(line.color), line.label),
-        h("b", formatScore(line.values[index], { stderr: line.errors?.[index] })),
+        h("b", formatScore(line.values[index], line.intervals?.[index])),
         h("span.quiet", `step ${formatNumber(line.steps[index])}`),
       ]);
     this.tooltip.replaceChildren(...cells);
     this.tooltip.classList.toggle("left", plot.cursor.left > plot.over.clientWidth / 2);
   }
 
-  /** Draw a dashed line at each restart, and a bar of one standard error on each side of each eval's point. */
+  /** Draw a dashed line at each restart, and a bar over the 95% interval of each eval's point. */
   drawRestartsAndErrorBars(plot) {
     const { ctx, bbox } = plot;
     const drawVertical = (color, dashes, step, fromY, toY) => {
@@ -209,9 +208,9 @@ export class Chart {
       drawVertical(cssValue("--quiet"), [3, 4], step, bbox.top, bbox.top + bbox.height);
     }
     const yOf = (value) => plot.valToPos(value, "y", true);
-    for (const { errors = [], values, steps, color } of this.content.lines) {
-      errors.forEach((error, index) => {
-        if (error) drawVertical(color, [], steps[index], yOf(values[index] - error), yOf(values[index] + error));
+    for (const { intervals = [], steps, color } of this.content.lines) {
+      intervals.forEach((interval, index) => {
+        if (interval) drawVertical(color, [], steps[index], yOf(interval.low), yOf(interval.high));
       });
     }
     ctx.restore();
@@ -220,7 +219,7 @@ export class Chart {
 
 /** Return what to draw for a line: the line alone, or if it is to be smoothed, a faint copy and its trend. */
 function withTrend(line, smoothing, harmonic) {
-  const reach = line.errors ? 0 : Math.round(smoothing * line.steps.length);
+  const reach = line.intervals ? 0 : Math.round(smoothing * line.steps.length);
   if (!reach) return [line];
   const values = line.means ?? line.values;
   const invert = (numbers) => numbers.map((number) => 1 / number);

@@ -1,5 +1,7 @@
 // Building and updating elements. Text only ever becomes text nodes: nothing here or elsewhere parses HTML.
 
+import { scoreParts } from "./format.js";
+
 const propertiesOf = new WeakMap();
 const renderedDataOf = new WeakMap();
 
@@ -19,6 +21,15 @@ export function h(selector, ...children) {
   for (const child of children.flat(Infinity)) {
     if (child != null && child !== false) element.append(child);
   }
+  return element;
+}
+
+/** Return a new SVG element with these attributes and children. */
+export function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  propertiesOf.set(element, {});
+  element.append(...children.flat(Infinity));
   return element;
 }
 
@@ -83,6 +94,17 @@ export const statePill = (state) => h(`span.pill.${state}`, state.replaceAll("_"
 export const emptyNote = (...text) => h("p.empty", text);
 export const colorSwatch = (color) => h("span.swatch", { style: { background: color } });
 export const section = (title, content) => h("section.card", h("h2", title), content);
+
+/** Return a score with its 95% interval under it. A score that was not finite is stored as null. */
+export function scoreCell(score, interval) {
+  const { value, range } = scoreParts(score === null ? "NaN" : score, interval);
+  return h("span", value, range && h("small.below", range));
+}
+
+export function labelledSelect(label, values, chosen, onchange) {
+  const options = values.map((value) => h("option", { key: value, selected: value === chosen }, value));
+  return h("label.quiet", label, h("select", { onchange }, options));
+}
 
 export function progressBar(step, steps) {
   const percent = Math.min(100, (100 * step) / steps);

@@ -57,11 +57,28 @@ export const formatDateTime = (unixTime) =>
 /** Format an amount with its noun, as in `1 run` or `3 runs`. */
 export const formatCount = (amount, noun) => `${formatNumber(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
-/** Format an eval's score, with its standard error if `uncertainty` has one. */
-export function formatScore(value, uncertainty) {
-  if (!uncertainty?.stderr) return formatNumber(value);
-  return `${formatNumber(value)} ± ${Number(uncertainty.stderr.toPrecision(2))}`;
+export const formatPercent = (share) => `${Math.round(100 * share)}%`;
+
+/** Return a score's `value` and the `range` of its 95% interval as texts, with enough decimals to tell the ends apart. */
+export function scoreParts(value, interval) {
+  if (typeof value !== "number" || interval?.low == null || interval.high == null)
+    return { value: formatNumber(value) };
+  const { low, high } = interval;
+  const usual = Math.abs(value) < 10 ? 3 : 1;
+  const decimals = high > low ? Math.min(Math.max(usual, 1 - Math.floor(Math.log10(high - low))), 6) : usual;
+  const isLarge = Math.max(Math.abs(low), Math.abs(high)) >= 1e6;
+  const text = (number) => (isLarge ? number.toPrecision(3) : number.toFixed(decimals));
+  return { value: text(value), range: `${text(low)} to ${text(high)}` };
 }
+
+/** Format a score as the commands do, as in `0.930 (0.886 to 0.958)`, or as a bare number if it has no interval. */
+export function formatScore(score, interval) {
+  const { value, range } = scoreParts(score, interval);
+  return range ? `${value} (${range})` : value;
+}
+
+/** Return where a row is, as in `train.csv:41`, without the file's folders. */
+export const rowPlace = ({ file, line }) => [file?.split("/").at(-1), line].filter((part) => part != null).join(":");
 
 /** Return a text as it is, and any other value as JSON. */
 export const formatValue = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? "–"));

@@ -10,24 +10,43 @@ export function comparePage(requestedIds, poll) {
   const ids = requestedIds.slice(0, COLORS.length);
   const curves = curvesPanel(poll);
   const notices = h("div");
+  const verdicts = h("div");
+  const differenceByRun = new Map();
   const summary = h("div.card");
   const legend = h("div.legend");
   const element = h(
     "div",
     h("div.heading", h("h1", "Compare")),
+    verdicts,
     notices,
     summary,
     h("div.tabbed.plain", legend, curves.tools),
     curves.element,
   );
 
+  /** Return how a run's score differs from the `first` run's on the same rows, or null if either has no score. */
+  async function differenceFrom(first, run) {
+    if (!first.status.quoted || !run.status.quoted) return null;
+    const version = JSON.stringify([first, run].map(({ id, status }) => [id, status.run_id, status.quoted]));
+    if (differenceByRun.get(run.id)?.version !== version) {
+      differenceByRun.set(run.id, { version, ...(await getData("difference", { run: first.id, other: run.id })) });
+    }
+    return { ...differenceByRun.get(run.id), labels: { a: first.label, b: run.label } };
+  }
+
   async function refresh() {
     const answers = await Promise.all(ids.map(statusOrProblem));
     const found = answers.filter((answer) => answer.status);
     const areNamesDistinct = new Set(found.map((run) => run.status.name)).size === found.length;
     const runs = found.map((run) => ({ ...run, label: areNamesDistinct ? run.status.name : run.id }));
-    await curves.refresh(runs);
-    const problems = answers.filter((answer) => answer.problem).map(({ id, problem }) => `${id} is left out. ${problem}`);
+    const [differences] = await Promise.all([
+      Promise.all(runs.slice(1).map((run) => differenceFrom(runs[0], run))),
+      curves.refresh(runs),
+    ]);
+    render(verdicts, differences, () => differences.map((difference) => difference && verdictLine(difference)));
+    const problems = answers
+      .filter((answer) => answer.problem)
+      .map(({ id, problem }) => `${id} is left out. ${problem}`);
     const warnings = [...problems, ...incomparableEvals(runs.map((run) => run.status))];
     render(notices, warnings, () => warnings.map((text) => h("pre.notice.stopped", text)));
     const labels = runs.map((run) => run.label);
@@ -48,6 +67,22 @@ async function statusOrProblem(id) {
     if (![404, 409].includes(error.status)) throw error;
     return { id, problem: error.message };
   }
+}
+
+/** Return a sentence that says which of two runs is better, that their rows cannot tell, or why they do not pair. */
+function verdictLine({ problem, labels, metric, rows, difference, low, high, wins, losses, better }) {
+  if (problem) {
+    const advice = ["To compare them fairly, run ", h("code", "outlast diff"), "."];
+    return h("p.verdict", `${labels.a} and ${labels.b} are not compared row by row here. ${problem} `, advice);
+  }
+  const outcome = better
+    ? `${labels[better]} is better than ${labels[better === "a" ? "b" : "a"]}.`
+    : `${formatCount(rows, "row")} cannot tell ${labels.a} from ${labels.b}.`;
+  const change = `${difference > 0 ? "+" : ""}${formatScore(difference, { low, high })}`;
+  const details =
+    ` ${labels.b} wins ${formatNumber(wins)} and loses ${formatNumber(losses)} of the ${formatCount(rows, "row")} ` +
+    `that both held out, and its ${metric} differs by ${change}.`;
+  return h(better ? "p.verdict.completed" : "p.verdict.stopped", h("b", outcome), details);
 }
 
 /** Return the names of the evals that several of the runs have, with other rows, tokens or settings behind them. */
@@ -78,7 +113,10 @@ function summaryTable(runs) {
     [h("td.group", { colSpan: runs.length + 1 }, "Data and settings that differ")],
     ...differing,
   ];
-  return [table(["", ...runs.map(runLink)], rows), runs.length > 1 && !differing.length && emptyNote("None but the name.")];
+  return [
+    table(["", ...runs.map(runLink)], rows),
+    runs.length > 1 && !differing.length && emptyNote("None but the name."),
+  ];
 }
 
 /** Return a row for each key that is in any of the maps: the key, and then its value in each map. */
@@ -93,7 +131,9 @@ function scoreCells({ evals, best }) {
   const resultsAtBestStep = evals.filter((result) => result.step === best?.step);
   for (const result of [...evals, ...resultsAtBestStep]) {
     for (const [metric, value] of Object.entries(result.metrics)) {
-      const step = h("small", result.step ? `step ${formatNumber(result.step)}` : "starting model");
+      const model = result.step ? `step ${formatNumber(result.step)}` : "starting model";
+      const rows = result.spread[metric]?.rows;
+      const step = h("small", rows ? `${formatCount(rows, "row")}, ${model}` : model);
       cells.set(`${result.name}/${metric}`, h("span", formatScore(value, result.spread[metric]), step));
     }
   }

@@ -6,21 +6,29 @@ import { attempt } from "../actions.js";
 import { addressParams, updateAddress } from "../address.js";
 import { download, getData } from "../api.js";
 import { h, progressBar, render, statePill } from "../dom.js";
-import { formatBytes, formatCompact, formatCount, formatDuration, formatNumber } from "../format.js";
+import { formatBytes, formatCompact, formatCount, formatDuration, formatNumber, scoreParts } from "../format.js";
 import { answersPanel } from "../panels/answers.js";
+import { auditPanel } from "../panels/audit.js";
 import { curvesPanel } from "../panels/curves.js";
 import { logsPanel } from "../panels/logs.js";
+import { resultsPanel } from "../panels/results.js";
 import { rolloutsPanel } from "../panels/rollouts.js";
 import { eventsPanel, exportsPanel, scoresPanel, settingsPanel } from "../panels/tables.js";
 import { runActions } from "../team.js";
 import { timeline } from "../timeline.js";
 
+// The state whose colour each outcome of a verdict takes.
+const VERDICT_STYLES = { better: "completed", worse: "failed", unclear: "stopped", unfair: "stopped" };
+
 export function runPage(id, poll) {
   const curves = curvesPanel(poll);
+  let results = { verdicts: [], classifiers: [], drift: [] };
   const panels = new Map([
+    ["Results", resultsPanel(id, () => results)],
     ["Curves", { ...curves, refresh: (status) => curves.refresh([{ id, status }]) }],
     ["Scores", scoresPanel()],
     ["Answers", answersPanel(id, poll)],
+    ["Audit", auditPanel(id)],
     ["Rollouts", rolloutsPanel(id, poll)],
     ["Logs", logsPanel(id, poll)],
     ["Events", eventsPanel()],
@@ -29,6 +37,7 @@ export function runPage(id, poll) {
   ]);
   const title = h("div.title");
   const notices = h("div");
+  const verdict = h("div");
   const tiles = h("div.card.tiles");
   const timelineCard = h("div.card.timeline");
   const tabs = h("div.tabs", { role: "tablist" });
@@ -38,7 +47,16 @@ export function runPage(id, poll) {
   const csvButton = h("button", { onclick: downloadCsv }, "Download CSV");
   const actions = runActions(id, poll);
   const heading = h("div.heading", title, h("div.tools", actions.buttons, csvButton));
-  const element = h("div", heading, notices, tiles, timelineCard, h("div.tabbed", tabs, panelTools), panelBody);
+  const element = h(
+    "div",
+    heading,
+    verdict,
+    notices,
+    tiles,
+    timelineCard,
+    h("div.tabbed", tabs, panelTools),
+    panelBody,
+  );
   let currentTab;
   let events = [];
   let eventsRunId;
@@ -73,8 +91,20 @@ export function runPage(id, poll) {
     eventsUpdated = status.updated;
   }
 
+  /** Fetch what the stored rows say of the model to ship, if an eval has finished or that model has changed. */
+  async function refreshResults({ run_id, evals, best, saved_step, eval_hashes }) {
+    const finished = evals.filter((result) => result.state === "completed").map((result) => result.time);
+    const version = JSON.stringify([run_id, finished, best?.step ?? saved_step, eval_hashes]);
+    if (version === results.version) return;
+    results = { ...(await getData("results", { run: id })), version };
+  }
+
   async function refresh() {
     const status = await getData("status", { run: id });
+    await refreshResults(status);
+    // A finished run with a verdict opens at its results, unless the address asks for something else.
+    const isFirstLook = !element.isConnected && addressParams().size === 1;
+    if (isFirstLook && status.state === "completed" && results.verdicts.length) showTab("Results");
     const panel = panels.get(currentTab);
     if (currentTab === "Events") {
       await refreshEvents(status);
@@ -83,8 +113,14 @@ export function runPage(id, poll) {
       await Promise.all([refreshEvents(status), panel.refresh(status)]);
     }
     actions.refresh(status);
-    const rolloutsTab = [...tabs.children].find((button) => button.textContent === "Rollouts");
-    rolloutsTab.hidden = !status.has_rollouts;
+    const { verdicts, classifiers, drift } = results;
+    const isEmpty = {
+      Results: !(verdicts.length || classifiers.length || drift.length),
+      Audit: !status.has_audit && (status.run || !classifiers.length),
+      Rollouts: !status.has_rollouts,
+    };
+    for (const button of tabs.children) button.hidden = Boolean(isEmpty[button.textContent]);
+    render(verdict, verdicts[0] ?? null, () => verdicts[0] && verdictLine(verdicts[0]));
     const subtitle = subtitleOf(status);
     render(title, [status.name, status.state, status.position, subtitle], () => [
       h(
@@ -95,7 +131,7 @@ export function runPage(id, poll) {
       ),
       h("p.quiet", subtitle),
     ]);
-    const notes = noticesOf(status);
+    const notes = noticesOf(status, results.problem);
     render(notices, notes, () => notes.map(({ style, text }) => h(`pre.notice.${style}`, text)));
     for (const part of [tiles, timelineCard, csvButton]) part.hidden = !events.length;
     render(tiles, [status.updated, status.state, status.settings.budget], () => tilesOf(status));
@@ -137,30 +173,45 @@ function parametersText({ parameters, trained_parameters: trained }) {
 }
 
 /** Return the messages to show above a run's figures. Each has the `style` of a state, which gives its colour. */
-function noticesOf({ state, message, waiting, notes }) {
+function noticesOf({ state, message, waiting, notes }, damage) {
   const notices = [
     { style: state, text: message },
     { style: state, text: waiting },
+    { style: "failed", text: damage },
     ...notes.map((text) => ({ style: "stopped", text })),
   ];
   return notices.filter((notice) => notice.text);
 }
 
+const verdictLine = ({ outcome, sentence }) => h(`p.verdict.${VERDICT_STYLES[outcome]}`, sentence);
+
 const tile = (label, value, detail) => h("div.tile", h("span.quiet", label), h("b", value), h("small", detail));
 
 /** Return the tiles with a run's headline figures. A figure that the run does not have is left out. */
 function tilesOf(status) {
-  const { latest, best } = status;
+  const { latest, best, quoted } = status;
+  const isBestQuoted = quoted && best?.metric === `${quoted.eval}/${quoted.metric}`;
   const tokensSoFar = typeof latest.tokens === "number" && `after ${formatCompact(latest.tokens)} tokens`;
   return [
+    quoted && quotedTile(quoted),
     stepTile(status),
     "loss" in latest && tile("Loss", formatNumber(latest.loss ?? "NaN"), tokensSoFar),
     "reward" in latest && tile("Reward", formatNumber(latest.reward)),
-    best && tile(`Best ${best.metric}`, formatNumber(best.value), `at step ${formatNumber(best.step)}`),
+    best &&
+      !isBestQuoted &&
+      tile(`Best ${best.metric}`, formatNumber(best.value), `at step ${formatNumber(best.step)}`),
     speedTile(status.speed),
     timeTile(status),
     goodputTile(status),
   ];
+}
+
+/** Return the tile with the score to quote, its 95% interval, and the rows and the step that it is of. */
+function quotedTile(quoted) {
+  const { value, range } = scoreParts(quoted.value ?? "NaN", quoted);
+  const rows = formatCount(quoted.rows, quoted.split === "own" ? "row" : `${quoted.split} row`);
+  const details = [range && h("span.below", range), `${rows}, step ${formatNumber(quoted.step)}`];
+  return tile(`${quoted.eval}/${quoted.metric}`, value, details);
 }
 
 function stepTile({ reached_step: step, saved_step: savedStep, steps }) {

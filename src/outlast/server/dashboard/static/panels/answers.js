@@ -2,10 +2,10 @@
 
 import { addressParams, integerParam, updateAddress } from "../address.js";
 import { getData, nullIfNotFound } from "../api.js";
-import { emptyNote, h, render, table } from "../dom.js";
-import { formatNumber, formatValue } from "../format.js";
+import { emptyNote, h, labelledSelect, render, table } from "../dom.js";
+import { formatNumber, formatValue, rowPlace } from "../format.js";
 
-const FIRST_COLUMNS = ["id", "correct", "input", "output", "prediction", "answer"];
+const FIRST_COLUMNS = ["id", "row", "correct", "input", "before", "output", "prediction", "answer", "confidence"];
 
 export function answersPanel(run, poll) {
   const choice = {
@@ -13,6 +13,8 @@ export function answersPanel(run, poll) {
     step: integerParam("step"),
     offset: integerParam("offset") ?? 0,
     wrong: addressParams().has("wrong"),
+    answer: addressParams().get("answer") ?? "",
+    prediction: addressParams().get("prediction") ?? "",
   };
   const element = h("div.card");
   const tools = h("div.tools");
@@ -39,8 +41,10 @@ export function answersPanel(run, poll) {
     const step = steps.includes(choice.step) ? choice.step : steps.at(-1);
     // The choice is recorded so that a newer result does not replace the rows that are being read.
     if (addressParams().get("run") === run) recordChoice({ eval: name, step });
+    const labels = [choice.answer, choice.prediction].filter(Boolean).join(" as ") || null;
     const onchange = (event) => choose({ wrong: event.target.checked });
-    render(tools, [names, steps, name, step], () => [
+    render(tools, [names, steps, name, step, labels], () => [
+      labels && h("button", { onclick: () => choose({ answer: "", prediction: "" }) }, `${labels} ✕`),
       labelledSelect("Eval", names, name, (event) => choose({ eval: event.target.value })),
       labelledSelect("Step", steps, step, (event) => choose({ step: Number(event.target.value) })),
       h("label.quiet", h("input", { type: "checkbox", checked: choice.wrong, onchange }), "Wrong only"),
@@ -54,6 +58,7 @@ export function answersPanel(run, poll) {
     shownVersion = version;
     render(element, version, () => {
       if (query.wrong && !page?.judged) return emptyNote("This eval does not judge answers as right or wrong.");
+      if (!page?.total && labels) return emptyNote("No such rows.");
       if (!page?.total) return emptyNote(query.wrong ? "No wrong answers." : "This eval stores no rows.");
       return [answersTable(page.rows), page.total > page.page && pager(page, query.offset)];
     });
@@ -77,16 +82,20 @@ export function answersPanel(run, poll) {
 /** Return the eval whose rows are likely to be the most worth reading: one that generates, or any but a loss. */
 function defaultEval(names, settings) {
   const typeOf = (name) => settings.evals[name].type;
-  return names.find((name) => typeOf(name) === "generate") ?? names.find((name) => typeOf(name) !== "loss") ?? names[0];
+  const hasAnswers = (name) => typeOf(name) !== "loss";
+  return names.find((name) => typeOf(name) === "generate") ?? names.find(hasAnswers) ?? names[0];
 }
 
-function labelledSelect(label, values, chosen, onchange) {
-  const options = values.map((value) => h("option", { key: value, selected: value === chosen }, value));
-  return h("label.quiet", label, h("select", { onchange }, options));
+/** Return a row as it is shown: with its place in one cell, and a cell for each baseline's answer. */
+function shownRow({ id, file, line, key, baselines = {}, ...others }) {
+  return { ...(file ? { row: rowPlace({ file, line }) } : { id }), ...others, ...baselines };
 }
 
-function answersTable(rows) {
+function answersTable(storedRows) {
+  const rows = storedRows.map(shownRow);
   const present = new Set(rows.flatMap(Object.keys));
+  // A classifier's output is worth a column only where it is not the label itself.
+  if (rows.every((row) => row.output === row.prediction)) present.delete("output");
   const columns = [...new Set([...FIRST_COLUMNS.filter((column) => present.has(column)), ...present])];
   const cells = rows.map((row) => columns.map((column) => answerCell(row[column], column)));
   return table(columns, cells);
@@ -96,6 +105,6 @@ function answerCell(value, column) {
   if (column === "correct" && value != null) return value ? h("td.good", "✓") : h("td.bad", "✕");
   if (Array.isArray(value) && value.every((item) => typeof item === "number"))
     return value.map(formatNumber).join(", ");
-  if (typeof value === "number" || column === "id") return formatNumber(value);
+  if (typeof value === "number" || ["id", "row"].includes(column)) return formatNumber(value);
   return h("td", h("div.answer", formatValue(value)));
 }

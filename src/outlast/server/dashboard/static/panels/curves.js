@@ -169,24 +169,26 @@ function groupLinesByMetric(runs) {
 function chartOrder(metric, lines) {
   if (FIRST_CHARTS.includes(metric)) return FIRST_CHARTS.indexOf(metric);
   if (COUNTERS.includes(metric)) return FIRST_CHARTS.length + 2;
-  const isEval = Boolean(lines[0].errors);
+  const isEval = Boolean(lines[0].intervals);
   return FIRST_CHARTS.length + (isEval ? 0 : 1);
 }
 
-/** Return the points of each eval's metrics, by `EVAL/METRIC`, with their standard errors. */
+/** Return the points of each eval's metrics, by `EVAL/METRIC`, with their intervals. Test rows make no curve. */
 function evalSeries({ evals, settings }) {
   const series = new Map();
-  for (const evalName of Object.keys(settings.evals)) {
+  for (const [evalName, { split }] of Object.entries(settings.evals)) {
+    if (split === "test") continue;
     for (const result of evals.filter(({ name }) => name === evalName)) {
       for (const [metric, value] of Object.entries(result.metrics)) {
         const key = `${evalName}/${metric}`;
-        if (!series.has(key)) series.set(key, { steps: [], values: [], errors: [], not_finite: [] });
+        if (!series.has(key)) series.set(key, { steps: [], values: [], intervals: [], not_finite: [] });
         const points = series.get(key);
         if (value === null) points.not_finite.push(result.step);
         if (typeof value !== "number") continue;
         points.steps.push(result.step);
         points.values.push(value);
-        points.errors.push(result.spread[metric]?.stderr);
+        const spread = result.spread[metric];
+        points.intervals.push(spread?.low != null && spread.high != null ? spread : null);
       }
     }
   }

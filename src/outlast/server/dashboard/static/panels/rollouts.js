@@ -29,7 +29,12 @@ export function rolloutsPanel(run, poll) {
     };
     // The field is made anew after each choice, so that a step without rollouts gives way to the step that is shown.
     const input = h("input.step", { type: "number", defaultValue: step, key: `${step} ${choices}`, onchange });
-    return [button("Previous", previous), h("label.quiet", "Step", input), button("Next", next), button("Latest", last)];
+    return [
+      button("Previous", previous),
+      h("label.quiet", "Step", input),
+      button("Next", next),
+      button("Latest", last),
+    ];
   }
 
   async function refresh() {

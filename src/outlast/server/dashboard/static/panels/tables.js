@@ -1,6 +1,6 @@
 // The panels that are only tables of a run's status or events: scores, exports, settings and events.
 
-import { emptyNote, h, render, section, statePill, table } from "../dom.js";
+import { emptyNote, h, render, scoreCell, section, statePill, table } from "../dom.js";
 import { flattenSettings, formatBytes, formatDateTime, formatNumber, formatScore, formatValue } from "../format.js";
 import { downloadExportButton } from "../team.js";
 import { isFault } from "../timeline.js";
@@ -29,20 +29,19 @@ export function scoresPanel() {
 /** Return a table of one eval's results, with a column for each metric. */
 function resultsTable(results, best) {
   const metrics = [...new Set(results.flatMap((result) => Object.keys(result.metrics)))];
+  const rowsOf = (result) => result.spread?.[metrics[0]]?.rows;
+  const hasRows = results.some(rowsOf);
   const rows = results.slice(0, MAX_RESULTS).map((result) => {
-    const scoreCell = (metric) => {
-      const value = result.metrics[metric];
-      return formatScore(value === null ? "NaN" : value, result.spread?.[metric]);
-    };
     return [
       h("span", formatNumber(result.step), result.step === best?.step && h("span.tag", "best")),
       h("span", statePill(result.state), result.message && h("pre.bad", result.message)),
-      ...metrics.map(scoreCell),
+      ...(hasRows ? [formatNumber(rowsOf(result))] : []),
+      ...metrics.map((metric) => scoreCell(result.metrics[metric], result.spread?.[metric])),
     ];
   });
   const steps = results.map((result) => result.step);
   return [
-    table(["Step", "State", ...metrics], rows, steps),
+    table(["Step", "State", ...(hasRows ? ["Rows"] : []), ...metrics], rows, steps),
     results.length > MAX_RESULTS && emptyNote("The CSV has the older results."),
   ];
 }
@@ -50,6 +49,8 @@ function resultsTable(results, best) {
 export function exportsPanel() {
   return statusPanel(["exports", "checkpoints", "damaged", "best", "freed", "run"], (status) => [
     section("Exports", exportsTable(status)),
+    status.exports.some((exported) => Object.keys(exported.metrics).length) &&
+      section("The exports' own scores", exportScoresTable(status)),
     section("Checkpoints", checkpointsTable(status)),
   ]);
 }
@@ -57,16 +58,29 @@ export function exportsPanel() {
 /** Return a table of a run's exports. On a team's server each has a button to download it, in place of its path. */
 function exportsTable({ exports, run: serverRunId }) {
   if (!exports.length) return emptyNote("No exports yet.");
-  const metrics = [...new Set(exports.flatMap((exported) => Object.keys(exported.metrics)))];
   const rows = exports.map((exported) => [
     h("span.name", exported.name, !serverRunId && h("code.path", exported.path)),
     ...(serverRunId ? [downloadExportButton(serverRunId, exported.name)] : []),
     exported.format,
     formatNumber(exported.step),
     formatBytes(exported.size),
-    ...metrics.map((metric) => formatScore(exported.metrics[metric], exported.spread[metric])),
   ]);
-  return table(["Name", ...(serverRunId ? [""] : []), "Format", "Step", "Size", ...metrics], rows);
+  return table(["Name", ...(serverRunId ? [""] : []), "Format", "Step", "Size"], rows);
+}
+
+/** Return a table with a column for each export, and under it the exports' notes, such as the verdicts of gates. */
+function exportScoresTable({ exports }) {
+  const metrics = [...new Set(exports.flatMap((exported) => Object.keys(exported.metrics)))];
+  const rows = metrics.map((metric) => [
+    metric,
+    formatNumber(exports.map((exported) => exported.spread[metric]?.rows).find(Boolean)),
+    ...exports.map((exported) => formatScore(exported.metrics[metric], exported.spread[metric])),
+  ]);
+  const notes = [...new Set(exports.flatMap((exported) => exported.notes))];
+  return [
+    table(["Metric", "Rows", ...exports.map((exported) => exported.name)], rows),
+    notes.map((note) => h("p.caption", note)),
+  ];
 }
 
 /** Return a table of the checkpoints that are kept, newest first, and then of those that were found damaged. */
