@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from outlast.inference.sampler import Completion, CompletionRequest, StopReason
-from outlast.inference.sampling import ChosenToken
+from outlast.inference.sampling import ChosenToken, Distribution
 
 
 class PendingCompletion:
@@ -23,7 +23,7 @@ class PendingCompletion:
         self.stop_tokens = stop_tokens
         self.tokens: list[int] = []
         self.log_probs: list[float] = []
-        self._top_log_probs: list[dict[int, float]] = []
+        self._distributions: list[Distribution] = []
         self._entropy = 0.0
         self._stop_reason: StopReason | None = None
         self._decode = decode
@@ -47,8 +47,8 @@ class PendingCompletion:
         self.tokens.append(chosen.token)
         if chosen.log_prob is not None:
             self.log_probs.append(chosen.log_prob)
-        if chosen.top_log_probs is not None:
-            self._top_log_probs.append(chosen.top_log_probs)
+        if chosen.distribution is not None:
+            self._distributions.append(chosen.distribution)
         self._entropy += chosen.entropy
         self._stop_reason = self._reason_to_stop()
         if self._on_token:
@@ -63,13 +63,13 @@ class PendingCompletion:
         """Forget the tokens of an unfinished completion. It will draw the same random numbers again."""
         self.tokens = []
         self.log_probs = []
-        self._top_log_probs = []
+        self._distributions = []
         self._entropy = 0.0
 
     def result(self) -> Completion:
         """Return the completion. If no rule of the request ended it, a limit in transformers' own options did."""
         stop_reason = self._stop_reason or StopReason.LENGTH
-        return Completion(self.tokens, self.log_probs, stop_reason, self._entropy, self._top_log_probs)
+        return Completion(self.tokens, self.log_probs, stop_reason, self._entropy, self._distributions)
 
     def _reason_to_stop(self) -> StopReason | None:
         if self.tokens[-1] in self.stop_tokens:

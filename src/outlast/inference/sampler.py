@@ -7,7 +7,7 @@ from typing import Protocol
 
 from transformers import PretrainedConfig
 
-from outlast.inference.sampling import GREEDY, Sampling
+from outlast.inference.sampling import GREEDY, Distribution, Sampling
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Completion:
     stop_reason: StopReason
     entropy: float = 0.0
     """The entropies of the distributions that the tokens were sampled from, summed. It is 0 for greedy requests."""
-    top_log_probs: list[dict[int, float]] = field(default_factory=list)
-    """For a greedy request `with_log_probs`, the 20 likeliest tokens at each position, with their log-probabilities."""
+    distributions: list[Distribution] = field(default_factory=list)
+    """For a greedy request `with_log_probs`, a summary of the probabilities at each position."""
 
 
 OnToken = Callable[[int, int], None]

@@ -13,6 +13,7 @@ from outlast.devices.transfers import to_device
 # GPU chooses by the number of rows. Sums of integers do not, and torch's deterministic mode allows them in any release.
 _WEIGHT_OF_CERTAINTY = 2.0**50
 _TOP_LOG_PROBS = 20
+_FINGERPRINT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,23 @@ class Sampling:
 GREEDY = Sampling()
 
 
+class Distribution(NamedTuple):
+    """A summary of the probabilities from which a greedy token was chosen."""
+
+    top_log_probs: dict[int, float]
+    """The 20 likeliest tokens, with their log-probabilities."""
+    fingerprint: list[float]
+    """The log-probabilities of 64 tokens at even intervals in the vocabulary. Like states give like fingerprints."""
+
+
 class ChosenToken(NamedTuple):
     """A token, its log-probability if that was computed, and the entropy of what it was sampled from (0 if greedy)."""
 
     token: int
     log_prob: float | None = None
     entropy: float = 0.0
-    top_log_probs: dict[int, float] | None = None
-    """The likeliest tokens with their log-probabilities, for a greedy token whose own was computed."""
+    distribution: Distribution | None = None
+    """Only a greedy token whose log-probability was computed has this."""
 
 
 class BatchTokens(NamedTuple):
@@ -67,11 +77,13 @@ def read_greedy_tokens(tokens: Tensor, logits: Tensor | None) -> list[ChosenToke
     log_probs = logits.log_softmax(1, dtype=torch.float32)
     top_tokens = log_probs.topk(min(_TOP_LOG_PROBS, logits.shape[1])).indices
     columns = torch.cat([tokens[:, None], top_tokens], 1)
-    rows = torch.stack([columns.double(), log_probs.gather(1, columns).double()], 2).tolist()
-    return [
-        ChosenToken(int(token), log_prob, 0.0, {int(other): value for other, value in top})
-        for (token, log_prob), *top in rows
-    ]
+    fingerprints = log_probs[:, :: max(logits.shape[1] // _FINGERPRINT_TOKENS, 1)][:, :_FINGERPRINT_TOKENS]
+    width = columns.shape[1]
+    chosen = []
+    for row in torch.cat([columns.double(), log_probs.gather(1, columns).double(), fingerprints.double()], 1).tolist():
+        (token, log_prob), *top = zip(map(int, row[:width]), row[width : 2 * width], strict=True)
+        chosen.append(ChosenToken(token, log_prob, 0.0, Distribution(dict(top), row[2 * width :])))
+    return chosen
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, random_numbers: Sequence[float]) -> BatchTokens:

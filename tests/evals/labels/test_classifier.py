@@ -106,7 +106,10 @@ def test_a_greedy_label_is_weighed_against_its_rivals_and_the_answers_that_are_n
     own, rival, stray = (math.exp(log_prob(loaded, prompt, [token])) for token in (first, second, third))
     assert choice.is_greedy and choice.label == chr(first) and stray > 0.01
     expected = (math.log(own / rival), math.log((1 - own - rival) / (own + rival)))
-    assert choice.evidence == pytest.approx(expected, abs=1e-3)
+    assert choice.evidence[:2] == pytest.approx(expected, abs=1e-3)
+    with torch.no_grad():
+        logits = loaded(torch.tensor([prompt])).logits[0, -1, :256:4]
+    assert choice.evidence.state == pytest.approx((logits - logits.mean()).tolist(), abs=0.01)
 
 
 def test_the_likeliest_label_follows_the_models_own_reasoning(tmp_path):
@@ -132,4 +135,6 @@ def test_a_model_that_has_diverged_still_gives_a_label(model):
     (choice,) = Classifier(loaded, tokenizer, "plain", as_bytes(LABELS)).choose(
         [[1]], scripted(tokenizer, [[1]], ["?"])
     )
-    assert choice.label in LABELS and all(map(math.isfinite, choice.evidence)) and choice.evidence.stray_log_odds > 100
+    assert (
+        choice.label in LABELS and all(map(math.isfinite, choice.evidence[:2])) and choice.evidence.stray_log_odds > 100
+    )

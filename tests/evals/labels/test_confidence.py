@@ -1,6 +1,8 @@
 """Calibration on few rows, inputs that fit no label, and the report on both."""
 
+import json
 import math
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -41,6 +43,18 @@ def test_an_input_on_which_the_model_strays_far_more_than_usual_is_not_trusted()
     # One label has nearly all that the labels get, as the label that a model falls back on does.
     foreign = Evidence.of([math.log(0.84)], [math.log(0.003)])
     assert calibration.confidence(familiar) > 0.9 and calibration.confidence(foreign) < 0.1
+
+
+def test_a_distant_state_lowers_the_confidence_unless_no_validation_row_got_that_label():
+    random = np.random.default_rng(5)
+    evidence, correct = overconfident(40, seed=5)
+    seen = [row.seen_as("abcd"[index % 4], random.normal(0, 1, 64).tolist()) for index, row in enumerate(evidence)]
+    calibration = Calibration(**json.loads(json.dumps(asdict(Calibration.fit(seen, correct)))))
+    sure = Evidence(8, -4.5)
+    assert calibration.confidence(sure.seen_as("a", random.normal(0, 1, 64).tolist())) > 0.9
+    distant = random.normal(0, 5, 64).tolist()
+    assert calibration.confidence(sure.seen_as("a", distant)) < 0.1
+    assert calibration.confidence(sure.seen_as("rare", distant)) > 0.9
 
 
 def test_a_rows_own_verdict_has_no_part_in_its_confidence():

@@ -66,7 +66,8 @@ class Classifier:
             assert best
             label = best.node.labels[0]
             others = [branch for branch in walk.branches if branch is not best]
-            choices[index] = Choice(label, _evidence(label, best.log_prob, others), is_greedy=False)
+            evidence = _evidence(label, best.log_prob, others, self._fingerprint(prompts[index], responses[index]))
+            choices[index] = Choice(label, evidence, is_greedy=False)
         return [choices[index] for index in range(len(prompts))]
 
     def _context(self, prompt: list[int], response: Response) -> Tokens:
@@ -78,26 +79,36 @@ class Classifier:
         room = context_limit(self._model.config) - self._root.height
         return (*prompt, *opening)[-room:]
 
+    def _answer_start(self, prompt: list[int], response: Response) -> int:
+        if not self._opening and not response.reasoning:
+            return 0
+        return answer_start(prompt, response.completion.tokens, self._renderer)
+
+    def _fingerprint(self, prompt: list[int], response: Response) -> list[float]:
+        """Return the fingerprint of the model's state as it began its answer."""
+        distributions = response.completion.distributions
+        return distributions[self._answer_start(prompt, response)].fingerprint if distributions else []
+
     def _greedy_evidence(self, label: str, prompt: list[int], response: Response) -> Evidence:
         """Weigh a greedy label against the branches of the trie that its tokens passed by."""
         completion = response.completion
-        start = answer_start(prompt, completion.tokens, self._renderer) if self._opening or response.reasoning else 0
+        start = self._answer_start(prompt, response)
         passed_by = []
         node = self._root
         for position in range(start, len(completion.tokens)):
             token = completion.tokens[position]
             so_far = sum(completion.log_probs[start:position])
-            for other, log_prob in completion.top_log_probs[position].items():
+            for other, log_prob in completion.distributions[position].top_log_probs.items():
                 if other != token and other in node.children:
                     passed_by.append(Branch(so_far + log_prob, node.children[other]))
             if token not in node.children:  # The model spells the label otherwise than the rows do.
                 break
             node = node.children[token]
-        return _evidence(label, sum(completion.log_probs[start:]), passed_by)
+        return _evidence(label, sum(completion.log_probs[start:]), passed_by, self._fingerprint(prompt, response))
 
 
-def _evidence(label: str, log_prob: float, other_branches: list[Branch]) -> Evidence:
+def _evidence(label: str, log_prob: float, other_branches: list[Branch], fingerprint: list[float]) -> Evidence:
     """Return the evidence for a label. A branch that leads only to other spellings of the label counts for it."""
     own = [branch.log_prob for branch in other_branches if branch.node.labels == [label]]
     rivals = [branch.log_prob for branch in other_branches if branch.node.labels != [label]]
-    return Evidence.of([log_prob, *own], rivals)
+    return Evidence.of([log_prob, *own], rivals).seen_as(label, fingerprint)
