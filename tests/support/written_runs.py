@@ -55,7 +55,7 @@ class WrittenRun:
         started = TryStarted(state.tries + 1, state.work("eval", name, step))
         self.journal.append(started)
         if isinstance(metrics, dict):
-            score = {"metrics": metrics, "spread": {metric: {"rows": 10} for metric in metrics}}
+            score = {"metrics": metrics, "spread": {metric: {"rows": 1, "stderr": None} for metric in metrics}}
         else:
             score = {"metrics": metrics.metrics, "spread": metrics.spread}
             lines = "".join(json.dumps(row) + "\n" for row in metrics.rows)
