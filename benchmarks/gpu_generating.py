@@ -38,7 +38,7 @@ def transformers(model, tokenizer, prompts: list[list[int]], sampling: Sampling,
 
 def main(contender: str, folder: str, precision: str, rows: int, tokens: int) -> None:
     device = default_device()
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[precision]).to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[precision], use_kernels=False).to(device)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     chance = random.Random(0)
     prompts = [chance.choices(range(1, 256), k=chance.randint(2 * tokens, 4 * tokens)) for _ in range(rows)]

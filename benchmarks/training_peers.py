@@ -9,12 +9,15 @@ import time
 from pathlib import Path
 
 import torch
+from huggingface_hub import is_offline_mode
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch._dynamo.utils import calculate_time_spent
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# transformers may fetch kernels from the hub as it loads a model, which it cannot do offline.
+LOADING = {"device_map": DEVICE} | ({"use_kernels": False} if is_offline_mode() else {})
 
 
 def report(**values) -> None:
@@ -32,12 +35,10 @@ def load_model(job, peer_settings):
         config = AutoConfig.for_model(**job["model"]["architecture"])
         model = base = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     elif "lora" not in job["model"]:
-        model = base = AutoModelForCausalLM.from_pretrained(
-            job["model"]["pretrained"], dtype=torch.float32, device_map=DEVICE
-        )
+        model = base = AutoModelForCausalLM.from_pretrained(job["model"]["pretrained"], dtype=torch.float32, **LOADING)
     else:
         dtype = torch.bfloat16 if job["train"]["precision"] == "bf16" else torch.float32
-        options = {"dtype": dtype, "device_map": DEVICE}
+        options = {"dtype": dtype, **LOADING}
         if job["model"].get("quantize"):
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
