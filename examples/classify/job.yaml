@@ -5,7 +5,6 @@ data:
   train: tickets.csv
   validation: held_out.csv
   format: {prompt: "Ticket: {text}", completion: "{label}"}
-  system: "Answer with one word: billing, bug, account or request."
 train: {duration: 2epochs, batch_size: 4, lr: 1e-3}
 evals:
   labels: {type: generate, match: label, max_new_tokens: 6}
