@@ -116,7 +116,8 @@ def test_the_example_is_interrupted_once_and_ends_with_the_weights_of_an_undistu
     assert [attempt["resumes"] for attempt in run.status()["attempts"]] == [0, stopped["saved_step"]]
     for cell in cells[training + 1 :]:
         kernel.run(cell)
-    kernel.run("assert list(labelled) == ['id', 'text', 'prediction'] and list(labelled.id) == list(new.id)")
+    kernel.run("assert list(labelled) == ['id', 'text', 'prediction', 'confidence']")
+    kernel.run("assert list(labelled.id) == list(new.id)")
 
     # A match from a cell changes no weight, so this run also shows that a kernel's own functions can be stored.
     kernel.run("import re")
