@@ -201,7 +201,7 @@ def test_a_run_never_compares_scores_of_different_rows(tmp_path, model, cache, r
 
     monkeypatch.setattr("outlast.supervisor.single_tasks.run_task", fail)
     with pytest.raises(OutlastError, match="was written whole and is kept"), model_at(run, 2) as chosen:
-        export_model(chosen, Export(), tmp_path / "out", known, score=True, note=notes.append)
+        export_model(chosen, run.path, Export(), tmp_path / "out", known, score=True, note=notes.append)
     assert references[0]["it"]["spread"]["loss"]["rows"] == 3 and (tmp_path / "out/model.safetensors").exists()
     assert "rows.jsonl has changed" in "".join(notes)
 

@@ -149,7 +149,7 @@ def test_a_finished_run_opens_whole_and_exports_with_scores_on_its_own_rows(
     with model_at(run, None) as model:
         assert lines(plan_training(model.job).data.validation) == RELEASED["finished"]["held-out lines"]
         known = run.read_state().scores(12)
-        scores, reference = export_model(model, Export(dtype="fp32"), tmp_path / "out", known, True, note=print)
+        scores, reference = export_model(model, run.path, Export(dtype="fp32"), tmp_path / "out", known, True, print)
     assert scores["val"]["metrics"] == pytest.approx(known["val"]["metrics"], rel=1e-4)
     assert scores["say"]["metrics"] == reference["say"]["metrics"] and (tmp_path / "out/model.safetensors").exists()
 

@@ -300,13 +300,14 @@ def test_publishing_that_is_killed_shows_no_mixture_and_can_be_repeated(run, mon
 
 def test_a_replaced_supervisor_never_leaves_its_older_export_under_the_name(run, monkeypatch):
     store, stale = open_store(run), publish_again(run, b"older")
-    sync = export_links.sync_path
+    stage = export_links._link_missing
 
-    def paused(folder):
-        monkeypatch.setattr(export_links, "sync_path", sync)
+    def paused(*arguments):
+        stage(*arguments)
+        monkeypatch.setattr(export_links, "_link_missing", stage)
         link_exports(store, publish_again(run, b"newer"))
 
-    monkeypatch.setattr(export_links, "sync_path", paused)
+    monkeypatch.setattr(export_links, "_link_missing", paused)
     for _ in range(2):
         link_exports(store, stale)
         assert (run / "exports/model/model.safetensors").read_bytes() == b"newer"
