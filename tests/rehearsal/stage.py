@@ -142,9 +142,9 @@ class AllFinished(Exception):
 
 
 def generate_batch(model, batch, config, real=padded_batching._generate_batch):
-    """Generate, and let the host read only a few numbers for each row: its token, and the likeliest others."""
+    """Generate, and let the host read only a few numbers a row: its token, the likeliest others and a fingerprint."""
     GENERATED.append(len(batch))
-    with GPU.reading_at_most(64 * len(batch)), suppress(AllFinished):
+    with GPU.reading_at_most(128 * len(batch)), suppress(AllFinished):
         real(model, batch, config)
 
 
