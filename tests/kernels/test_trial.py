@@ -11,6 +11,7 @@ from outlast.job.loader import read_job
 from outlast.kernels import packing, plain
 from outlast.kernels.cpu import operations
 from outlast.kernels.cuda import kernels
+from outlast.kernels.failures import failure_of
 from outlast.kernels.trial import backend_after_trial, small_model_loss
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.families import FAMILIES
@@ -30,6 +31,21 @@ def fail(*_, **__):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_the_trial_runs_on_every_family(model_type):
     assert small_model_loss(spec(lora={}), random_model(model_type).config, "packed", "fp32", CPU).isfinite()
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_a_lack_of_memory_is_not_held_against_a_kernel(message):
+    def trial():
+        raise RuntimeError(message)
+
+    with pytest.raises(RuntimeError, match="CUDA"):
+        failure_of(trial)
 
 
 def test_a_backend_that_fails_gives_way_to_the_next_and_says_why(monkeypatch):

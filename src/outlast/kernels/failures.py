@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from outlast.devices.failures import is_out_of_memory
 from outlast.models.configs import first_line
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -53,7 +54,7 @@ def _caught(check: Callable[[], str | None]) -> str | None:
     try:
         with torch.enable_grad():
             return check()
-    except torch.OutOfMemoryError:
-        raise  # That says nothing of the kernel, and the run has its own way to recover from it.
     except Exception as error:  # Compilers and drivers raise errors of every type.
+        if is_out_of_memory(error):
+            raise  # That says nothing of the kernel, and the run has its own way to recover from it.
         return f"{type(error).__name__}: {first_line(error)}"
