@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from safetensors.torch import load_file, save_file
 from support.killing import assert_same_bits, kills, resumed_from
 from support.models import tiny_model
 from support.training import plan_of, small_job, write_rows
@@ -72,6 +73,18 @@ def test_a_rate_that_is_too_low_is_raised_and_a_branch_keeps_it(run_job, tmp_pat
     for _ in range(2):  # The second time continues the branch.
         branch = run_job(job, "train.lr=auto", "train.duration=16steps", dir=tmp_path / "branch", parent=run.path)
         assert (branch.state, branch.settings["train"]["lr"]) == ("completed", chosen)
+
+
+def test_fp16_loses_no_step_of_a_trial_to_finding_its_loss_scale(run_job, tmp_path):
+    # Norms magnify the gradients of weights this small, so that they overflow at first.
+    steep = tiny_model(tmp_path / "steep", initializer_range=0.002, num_hidden_layers=1)
+    weights = load_file(file := tmp_path / "steep/model.safetensors")
+    save_file(weights | {"lm_head.weight": 100 * weights["lm_head.weight"]}, file, {"format": "pt"})
+    job = small_job(steep, write_rows(tmp_path / "rows.jsonl", 60), train={"duration": "14steps", "lr": "auto"})
+    half, full = (run_job(job, f"train.precision={name}", dir=tmp_path / name) for name in ("fp16", "fp32"))
+    assert list(half.metrics())[-1]["skipped"] >= 2
+    ours, expected = (run.status()["facts"]["lr_search"]["trials"] for run in (half, full))
+    assert ours == [pytest.approx(trial, rel=0.005) for trial in expected]
 
 
 def test_rewards_cannot_choose_a_rate_by_their_loss(tmp_path, model):

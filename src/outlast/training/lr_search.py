@@ -103,10 +103,16 @@ def _losses_of(ctx: Context, trial: Schedule, data: TrainingData, learner: Learn
     for step in range(1, trial.steps + 1):
         position = data.order.origin + (step - 1) * batch_size
         rows = Batch.of(data.train, data.indices(position, position + batch_size))
-        metrics = learner.step(step, source.draw(step, rows).batch, optimizer, trial.lr(step))
+        batch = source.draw(step, rows).batch
+        # fp16 skips updates while it finds its loss scale. A short trial would lose many, so it takes those rows again.
+        has_overflowed = True
+        while has_overflowed:
+            skipped_before = int(optimizer.skipped)
+            metrics = learner.step(step, batch, optimizer, trial.lr(step))
+            has_overflowed = int(optimizer.skipped) > skipped_before and not optimizer.skipped_in_a_row
+            with ctx.waiting():  # This is a sign of life, since all the trials may take longer than the hang timeout.
+                pass
         losses.append(metrics["loss"].item())
-        with ctx.waiting():  # This is a sign of life, since all the trials may take longer than the hang timeout.
-            pass
     return losses
 
 
