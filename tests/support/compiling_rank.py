@@ -1,7 +1,8 @@
 """For OUTLAST_TEST_IN_RANK: a CPU rank compiles its layers as a GPU's would, with a compiler that has its faults.
 
 Like Inductor's kernels, a graph's bits depend on the sizes for which it was compiled. COMPILER_LOG is a file that gets
-the step of each compilation, and COMPILER_FAULT is `RANK,forward` or `RANK,backward`.
+the step of each compilation, and COMPILER_FAULT is `RANK,forward` or `RANK,backward`. With COMPILER_IS_IDLE no
+layer is left for it, as when Liger has taken them all.
 """
 
 import os
@@ -37,7 +38,8 @@ def start_runner(self, model, settings, usual=PackedRunner.__init__):
     usual(self, model, settings)
     if model.training:
         self.gpu_kernels = [COMPILER]
-        self.compile()
+        if "COMPILER_IS_IDLE" not in os.environ:
+            self.compile()
 
 
 def step(self, number, *arguments, usual=Learner.step, **options):

@@ -91,6 +91,11 @@ def test_a_compiler_that_is_turned_off_is_not_recorded_as_in_use(variable, monke
     assert not is_compiler_available()
 
 
+def test_a_compiler_that_has_nothing_to_compile_is_not_recorded_as_in_use(job, run_job):
+    status = run_job(job, "compute.env.COMPILER_IS_IDLE=1", "train.duration=1steps").status()
+    assert (status["state"], status["facts"]["gpu_kernels"]) == ("completed", "")
+
+
 def test_kernels_that_a_gpu_builds_for_new_shapes_do_not_count_as_a_steps_time(job, monkeypatch):
     plan = plan_of(job)
     clock = SimpleNamespace(now=0.0)

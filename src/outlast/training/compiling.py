@@ -11,7 +11,7 @@ from outlast.data.sampling.batches import Batch, split_step
 from outlast.data.tokenize.examples import AnyExamples
 from outlast.devices.failures import is_lost_peer, is_out_of_memory, nondeterministic_operation
 from outlast.job.resolved import PlannedTrain
-from outlast.kernels.cuda.compiler import COMPILER, warming_up
+from outlast.kernels.cuda.compiler import COMPILER, has_compiled, warming_up
 from outlast.models.configs import first_line
 from outlast.models.sample import Sample
 from outlast.runs.journal.fallbacks import TRAINING, Fallback, FallbackError
@@ -26,9 +26,7 @@ def settle_gpu_kernels(ctx: Context, train: PlannedTrain, examples: AnyExamples,
     If compiling fails on any rank, the attempt ends, and the run goes on without the compiler.
     """
     names = ctx.broadcast(learner.forward.gpu_kernels)
-    if Fallback.COMPILER in RunMetadata.load(ctx.facts).fallbacks_of(TRAINING):
-        names = [name for name in names if name != COMPILER]
-    if COMPILER in names:
+    if COMPILER in names and Fallback.COMPILER not in RunMetadata.load(ctx.facts).fallbacks_of(TRAINING):
         if COMPILER not in learner.forward.gpu_kernels:
             raise _without_compiler(f"rank {ctx.rank} cannot use it")
         try:
@@ -39,7 +37,7 @@ def settle_gpu_kernels(ctx: Context, train: PlannedTrain, examples: AnyExamples,
                 raise
             cause = getattr(error, "inner_exception", error)
             raise _without_compiler(f"{type(cause).__name__}: {first_line(cause)}") from error
-    ctx.record(gpu_kernels=", ".join(names))
+    ctx.record(gpu_kernels=", ".join(name for name in names if name != COMPILER or has_compiled()))
 
 
 def warm_up(learner: Learner, samples: list[Sample], temperature: float) -> None:

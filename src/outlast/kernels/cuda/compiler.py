@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 COMPILER = "torch.compile"
 """The name under which a run records the compiler among its `gpu_kernels`."""
 _warm_up_is_running = threading.Event()
+_warm_up_has_compiled = threading.Event()
 
 
 def is_compiler_available() -> bool:
@@ -60,6 +61,11 @@ def warming_up(tokens: int) -> Iterator[None]:
             _warm_up_is_running.clear()
 
 
+def has_compiled() -> bool:
+    """Return whether a warm-up has called any `compiled` function. With Liger's kernels, a pass may call none."""
+    return _warm_up_has_compiled.is_set()
+
+
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Return a function that uses the graphs of `function` that `warming_up` compiles, for any number of tokens."""
     optimized = torch.compile(function, dynamic=True)
@@ -68,6 +74,7 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if torch.compiler.is_compiling():  # as for a norm inside an MLP, which becomes a part of the MLP's graph
             return function(*args, **kwargs)
         if _warm_up_is_running.is_set():
+            _warm_up_has_compiled.set()
             return optimized(*map(_not_a_view, args), **kwargs)
         with torch.compiler.set_stance("eager_on_recompile"):
             return optimized(*args, **kwargs)
