@@ -53,7 +53,7 @@ def sweep(
 
 
 def _print_ranking(table: "outlast.SweepTable") -> None:
-    """Print the table. If all its scores are of one metric, that metric heads their column, and has none of its own."""
+    """Print the table. If all its scores are of one metric, its name heads them, and the `metric` column is hidden."""
     metrics = {row["metric"] for row in table if row["metric"]}
     hidden = ["low", "high", "tied"] if len(metrics) > 1 else ["low", "high", "tied", "metric"]
     columns = [column for column in table[0] if column not in hidden]

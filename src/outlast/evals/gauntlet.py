@@ -271,7 +271,7 @@ def _read_gauntlet(file: _YamlFile) -> Gauntlet:
 
 
 def _category_terms(gauntlet: Gauntlet, category: Category, row_counts: Mapping[str, int]) -> list[_Term]:
-    """Return the terms of a category's score: a weighted mean of accuracies, each measured from its random baseline."""
+    """Return the terms of a category's score: a weighted mean of accuracies, less any random baselines."""
     weights = [_benchmark_weight(gauntlet.weighting, row_counts[benchmark.metric]) for benchmark in category.benchmarks]
     terms = []
     for benchmark, weight in zip(category.benchmarks, weights, strict=True):

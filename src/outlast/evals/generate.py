@@ -182,6 +182,7 @@ class PreparedGenerate(PreparedEval):
         spec = self._spec
         content: list[object] = [[prompt.tokens for prompt in self._prompts], list(self._match.expected)]
         content += self._snapshot["labels"]
+        # A limit that the job gives is among the settings, and the default is the same for all rows.
         if not spec.max_new_tokens and self._max_new_tokens > DEFAULT_MAX_NEW_TOKENS:
             content.append(self._max_new_tokens)
         if self._rewards:

@@ -44,7 +44,7 @@ class PackedRunner(Runner):
             self._output_layer.cross_entropy_kernel = liger.cross_entropy
         if COMPILER in self.gpu_kernels:
             self.compile()
-        self._checkpoint_layers()
+        self._enable_activation_checkpointing()
 
     def compile(self) -> None:
         """Apply `torch.compile` to the loss, and to the norms and MLPs unless Liger has replaced them."""

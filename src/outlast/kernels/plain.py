@@ -28,7 +28,7 @@ class PlainRunner(Runner):
         super().__init__(model, settings)
         # transformers would wait for a GPU in order to look at a mask. Padding comes last, so causal models need none.
         self._needs_mask = not is_gpu(settings.device) or bool(why_not_strictly_causal(model.config))
-        self._checkpoint_layers()
+        self._enable_activation_checkpointing()
 
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
         return self._predicting_logits(self._run(samples), samples)

@@ -77,7 +77,7 @@ class Runner(ABC):
         """Return the context in which the model's own layers are called, or are run again for their gradients."""
         return patched(self._patches)
 
-    def _checkpoint_layers(self) -> None:
+    def _enable_activation_checkpointing(self) -> None:
         """Turn transformers' activation checkpointing on, if the settings ask for it and the model supports it."""
         if self.settings.activation_checkpointing and self.model.supports_gradient_checkpointing:
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._in_pass())}

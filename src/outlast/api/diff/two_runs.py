@@ -194,9 +194,10 @@ def _spec_of(sides: tuple[Side, Side], shared: SharedEval, index: int) -> LossEv
 def _score(
     side: Side, specs: dict[SharedEval, LossEval | GenerateEval], missing: dict[SharedEval, list[MissingRow]]
 ) -> dict[str, list[Json]]:
-    """Score a model on further rows, which it is asked in its own run's way. Return its predictions by the eval."""
+    """Score a model on further rows, with prompts built as its own run builds them. Return each eval's predictions."""
     with ExitStack() as stack:
         folder = stack.enter_context(temporary_folder())
+        # An export has its own weights, so only the job is needed, and step 0 gives that without any checkpoint.
         model = stack.enter_context(model_at(side.run, 0 if side.export else side.step))
         job = model.job.changed(data=column_settings(model.job.data))
         evals = {}

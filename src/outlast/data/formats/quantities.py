@@ -294,7 +294,7 @@ def _is_in_expression(before: str, after: str, value: Fraction, is_fraction: boo
         return True
     range_start = _RANGE_START.search(before)
     if range_start and not is_fraction and not re.match(_MATH_END, after):
-        # Two numbers around a dash are a range or a score. With spaces they are a difference, unless they rise.
+        # "5-3" is a score, and "3-5" and "3 - 5" are ranges, but "5 - 3" is a subtraction.
         is_range = " " not in range_start["dash"] or _parse_decimal(range_start["start"]) < value
         return not is_range or bool(_EXPRESSION_BEFORE.search(before[: range_start.start()]))
     if _SUBTRACTION.search(before):

@@ -63,7 +63,7 @@ def mask_stderr(secret_names: list[str]) -> None:
 
 
 def run_worker(run_url: str, path: str, role: str) -> int:
-    """Be the whole of an eval's own job: run the worker of the task at `path`, and return its exit status.
+    """Run the worker of the task at `path`, and return its exit status. An eval's own scheduled job starts here.
 
     The status is negative if a signal ended the worker.
     """

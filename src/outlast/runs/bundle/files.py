@@ -118,7 +118,7 @@ class _Upload:
         return f"{UPLOAD_PREFIX}{key}/{file.name}{path.removeprefix(stored.url)}"
 
     def _add_code(self, key: str, file: Path) -> str:
-        """Add a Python file together with the Python files around it, which it may import, and return its new path."""
+        """Add a Python file, with all those under its folder or the working directory, and return its new path."""
         if file.is_relative_to(self._workdir):
             folder, root = _WORKDIR, self._workdir
         else:
