@@ -27,7 +27,7 @@ def test_a_job_scores_the_same_on_the_server_with_only_what_was_uploaded(routes,
     write_job(home / "suite", {"icl_tasks": [task]}, "tasks.yaml")
     job["data"] = {"train": "parts/**/*.jsonl", "validation": "held out", "chat_template": "chat.j2", "seq_len": 64}
     job["evals"] |= {"suite": {"type": "gauntlet", "tasks": "suite/tasks.yaml"}}
-    file = write_job(home, job | {"exports": {}})
+    file = write_job(home, job | {"exports": {}, "drift": False})
     run, local = routes.user("ada").submit(file), run_job(file).status()
     shutil.rmtree(home)
     remote = finish(run.id)
