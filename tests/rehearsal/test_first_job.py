@@ -53,6 +53,7 @@ def write_tickets(path, count, words):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("card", "size"), [("T4", "tiny"), *(pytest.param(card, "full", marks=pytest.mark.long) for card in CARDS)]
 )
