@@ -1,5 +1,7 @@
 """The `drift` eval."""
 
+from operator import itemgetter
+
 import pytest
 import torch
 from support.evals import lively_model, moved_weights, planned, uneven_rows
@@ -7,6 +9,7 @@ from support.jobs import score_checkpoint
 from support.training import small_job
 
 import outlast
+from outlast.api.display.findings import finding_lines
 from outlast.errors import InputError
 from outlast.evals.drift_prompts import QUESTIONS
 from outlast.job.loader import read_job
@@ -66,6 +69,15 @@ def test_a_run_that_trains_a_pretrained_model_says_what_it_forgot(run_job, model
     assert len(answers) == len(QUESTIONS)
     assert answers[0]["before"] != answers[0]["prediction"]
     assert run.predictions("drift", export="model")[0]["kl"] == pytest.approx(answers[0]["kl"], rel=1e-3)
+
+    status = run.status()
+    kept, example = finding_lines(status)
+    share = status["evals"][0]["metrics"]["same_token"]
+    assert kept == f"Drift: on general questions it keeps {share:.0%} of the start's tokens."
+    most_moved = min(
+        (row for row in answers if row.get("prediction") != row.get("before")), key=itemgetter("same_token")
+    )
+    assert example.startswith(f'  "{most_moved["input"][:20]}') and '" now gets "' in example
 
 
 def test_a_run_that_began_without_the_eval_does_not_gain_it(run_job, model, rows):

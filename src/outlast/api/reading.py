@@ -14,6 +14,7 @@ from outlast.runs import layout
 from outlast.runs.journal.state import RunState
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.status import scores_by_step, with_scores
+from outlast.runs.views.verdict import with_verdicts
 from outlast.server.protocol import UNFINISHED_STATES, is_run_id
 from outlast.storage.records import Json
 from outlast.system.scratch import folder_beside
@@ -53,7 +54,8 @@ def open_any_run(run: AnyRun) -> "Run | RemoteRun":
 
 def status(run: AnyRun) -> Json:
     """Return what `outlast status --json` prints: where a run is, its scores, its settings and where its time went."""
-    return open_any_run(run).status()
+    opened = open_any_run(run)
+    return with_verdicts(opened, opened.status()) if isinstance(opened, Run) else opened.status()
 
 
 def metrics(run: AnyRun) -> Iterator[Json]:

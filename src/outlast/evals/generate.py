@@ -140,6 +140,7 @@ class PreparedGenerate(PreparedEval):
         With `likeliest_labels`, a `label` match judges a row by its entry there if the response is no label.
         """
         result = EvalResult(notes=list(self.warnings))
+        first_index_by_prompt: dict[tuple[int, ...], int] = {}
         for index, (prompt, response) in enumerate(zip(self._prompts, responses, strict=True)):
             row: Json = {
                 "id": str(index),
@@ -148,6 +149,9 @@ class PreparedGenerate(PreparedEval):
                 "finished": response.finished,
                 **prompt.origin._asdict(),
             }
+            first_index = first_index_by_prompt.setdefault(tuple(prompt.tokens), index)
+            if first_index != index:
+                row["repeats"] = str(first_index)
             if response.reasoning:
                 row["reasoning"] = response.reasoning
             if self._rewards:

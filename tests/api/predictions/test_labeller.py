@@ -7,11 +7,13 @@ import shutil
 import pandas
 import pytest
 from support.commands import Notes
-from support.evals import write_rows
+from support.evals import planned, write_rows
+from support.jobs import score_checkpoint
 from support.models import tiny_model
 from support.runs import write_job
 
 import outlast
+from outlast.api.display.findings import finding_lines
 from outlast.api.models.kept_model import unload_model
 from outlast.api.predictions.unfinished_file import UnfinishedFile
 from outlast.job.loader import read_job
@@ -132,6 +134,21 @@ def test_the_verdict_is_on_the_test_rows_and_admits_that_tfidf_does_as_well(proj
         "20 test rows cannot tell the model (1.000) from the best baseline, TF-IDF (1.000)"
     )
     assert len(verdict.baselines) == 3
+
+
+def test_a_status_carries_its_verdict_to_where_the_rows_cannot_be_read(command):
+    command("status", "run", "--json")
+    status = json.loads(command.printed.out)
+    (verdict,) = status["verdicts"]
+    assert (verdict["eval"], verdict["outcome"], verdict["baselines"][0]["name"]) == ("test", "unclear", "tfidf")
+    from_server = finding_lines(status | {"run": "r7", "path": "elsewhere"})
+    assert from_server[-1] == verdict["sentence"] and from_server == finding_lines(status)[:5]
+
+
+def test_a_row_that_repeats_a_prompt_names_the_first(project, tmp_path):
+    evals = {"own": LABEL_EVAL | {"data": write_rows(tmp_path / "twice.jsonl", rows_of([1, 2, 1]))}}
+    result = score_checkpoint(planned(str(project / "base"), evals=evals).job, "own", None)
+    assert [row.get("repeats") for row in result.rows] == [None, None, None, None, "0", "1"]
 
 
 def test_a_job_that_also_learns_other_answers_is_not_held_to_its_labels(project, run_job, tmp_path):

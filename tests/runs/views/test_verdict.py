@@ -71,6 +71,16 @@ def test_samples_of_one_question_count_as_one_row():
     assert (verdict.metric, verdict.difference.rows, verdict.outcome) == ("reward", 3, "unclear")
 
 
+def test_one_lucky_prompt_that_twenty_rows_repeat_is_no_win():
+    rows = labelled(100, tfidf=80)
+    assert verdict_of("labels", rows, None).outcome == "better"
+    for row in rows[81:]:
+        row["repeats"] = "80"
+    verdict = verdict_of("labels", rows, None, "test row")
+    assert (verdict.outcome, verdict.difference.wins, verdict.score.rows) == ("unclear", 1, 100)
+    assert verdict.sentence.startswith("81 distinct test rows cannot tell the model (1.000) from TF-IDF (0.988)")
+
+
 def test_there_is_no_verdict_without_a_score_or_something_to_beat():
     assert verdict_of("val", answered(50), None) is None
     unscored = [{"id": "0", "finished": True}]

@@ -13,6 +13,7 @@ from outlast.api.run import RunLike, open_run
 from outlast.errors import InputError
 from outlast.job.identity import rows_key
 from outlast.runs.views.comparison import objective_basis
+from outlast.runs.views.label_scores import is_of_one_label
 from outlast.runs.views.pairing import (
     LOSS_PER_ROW,
     RowPair,
@@ -29,7 +30,6 @@ from outlast.wording import worded_for_python
 Note = Callable[[str], None]
 
 _METRICS_OF_ANY_OBJECTIVE = ("perplexity", "cross_entropy", "bits_per_byte")
-_METRICS_OF_ONE_LABEL = ("precision/", "recall/")
 
 
 @worded_for_python
@@ -184,7 +184,7 @@ def _eval_diff(shared: SharedEval, scored: Scored, pairs: list[RowPair], metrics
     for metric in metrics:
         if metric == LOSS_PER_ROW:
             differences[metric] = paired_loss_per_row(pairs)
-        elif not metric.startswith(_METRICS_OF_ONE_LABEL) and (difference := paired_metric(metric, scored, pairs)):
+        elif not is_of_one_label(metric) and (difference := paired_metric(metric, scored, pairs)):
             differences[metric] = difference
     return EvalDiff(
         shared.name, shared.spec, pairs, differences, frozenset(filter(scored.is_lower_better, differences))

@@ -7,7 +7,7 @@ from outlast.api.display.run_text import aligned
 from outlast.errors import OutlastError
 from outlast.runs.views.quoted import rows_kind
 from outlast.runs.views.reader import RunReader, open_reader
-from outlast.runs.views.verdict import Verdict, label_lines, verdicts
+from outlast.runs.views.verdict import label_lines, with_verdicts
 from outlast.storage.records import Json
 from outlast.text import counted, score_text, strip_control_characters
 
@@ -18,13 +18,16 @@ _QUOTE_WIDTH = 50
 def finding_lines(status: Json) -> list[str]:
     """Return the score to quote, its baselines and verdict, and how far the model has drifted. There may be none.
 
-    All but the score come from the stored rows, which cannot be read of a run on a team's server.
+    A run on a team's server gets only the score and the verdict, because its stored rows cannot be read from here.
     """
     lines = _quoted_lines(status)
-    if "run" not in status:
+    if "run" in status:
+        lines += _verdict_lines(status)
+    else:
         with suppress(OutlastError, OSError):  # Damaged rows must not hide the scores. `outlast verify` reports them.
             run = open_reader(status["path"])
-            lines += _verdict_lines(run, status)
+            lines += _verdict_lines(status if "verdicts" in status else with_verdicts(run, status))
+            lines += _classifier_lines(run, status)
             lines += _drift_lines(run, status)
     return [strip_control_characters(line) for line in lines]
 
@@ -52,13 +55,21 @@ def _rows_of(settings: Json) -> object:
     return (rows_kind(settings), settings.get("data")) if settings["type"] in ("loss", "generate") else None
 
 
-def _verdict_lines(run: RunReader, status: Json) -> list[str]:
-    """Return the baselines and the verdict of the quoted score, and for labels how sure and how wrong the model is."""
+def _verdict_lines(status: Json) -> list[str]:
+    """Return the baselines and the verdict of the quoted score."""
+    quoted = status["quoted"]
+    for verdict in status.get("verdicts", []):
+        if quoted and quoted["step"] and verdict["eval"] == quoted["eval"]:
+            return [*_baseline_lines(verdict["baselines"]), verdict["sentence"]]
+    return []
+
+
+def _classifier_lines(run: RunReader, status: Json) -> list[str]:
+    """Return how sure and how wrong the model is, if the quoted score is of labels."""
     quoted = status["quoted"]
     if not quoted or not quoted["step"] or status["settings"]["evals"][quoted["eval"]]["type"] != "generate":
         return []
-    verdict = next((verdict for verdict in verdicts(run) if verdict.eval == quoted["eval"]), None)
-    lines = [*_baseline_lines(verdict), verdict.sentence] if verdict else []
+    lines = []
     score = run.result_of(quoted["eval"], quoted["step"]).score
     if "calibration_error" in score["metrics"]:
         error = score_text(score["metrics"]["calibration_error"], score["spread"]["calibration_error"])
@@ -66,11 +77,11 @@ def _verdict_lines(run: RunReader, status: Json) -> list[str]:
     return lines + label_lines(run.details(quoted["eval"], quoted["step"]))
 
 
-def _baseline_lines(verdict: Verdict) -> list[str]:
+def _baseline_lines(baselines: list[Json]) -> list[str]:
     """Return a line for each baseline. A lone baseline needs none, because the verdict's sentence has its score."""
-    if len(verdict.baselines) < 2:
+    if len(baselines) < 2:
         return []
-    rows = [[baseline.title, score_text(baseline.score.value, vars(baseline.score))] for baseline in verdict.baselines]
+    rows = [[baseline["title"], score_text(baseline["score"]["value"], baseline["score"])] for baseline in baselines]
     return [f"  {line}" for line in aligned(rows)]
 
 

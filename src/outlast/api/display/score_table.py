@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from outlast.runs.views.label_scores import is_of_one_label
 from outlast.runs.views.quoted import main_metric
 from outlast.storage.records import Json
 from outlast.text import score_text, size_text
 
-_METRICS_OF_ONE_LABEL = ("precision/", "recall/")
 _TOLERATED_CUT_SHARE = 0.05
 
 
@@ -80,7 +80,7 @@ def _eval_of(name: str) -> str:
 
 def _is_of_one_label(name: str, evals: Json) -> bool:
     eval_name, _, metric = name.partition("/")
-    return evals[eval_name].get("match") == "label" and metric.startswith(_METRICS_OF_ONE_LABEL)
+    return evals[eval_name].get("match") == "label" and is_of_one_label(metric)
 
 
 def _why_start_is_no_baseline(start_metrics: Json, name: str, settings: Json) -> str | None:

@@ -7,10 +7,15 @@ from outlast.storage.records import Json
 _PREFIXES = ("precision/", "recall/")
 
 
+def is_of_one_label(metric: str) -> bool:
+    """Return whether one of a classifier's metrics is about a single label."""
+    return metric.startswith(_PREFIXES)
+
+
 def overall_metrics(metrics: Mapping[str, object]) -> list[str]:
     """Return the names of one result's metrics, without any that are about a single label."""
     is_classifier = "macro_f1" in metrics
-    return [name for name in metrics if not (is_classifier and name.startswith(_PREFIXES))]
+    return [name for name in metrics if not (is_classifier and is_of_one_label(name))]
 
 
 def scores_by_label(metrics: Json, spread: Json) -> list[Json]:

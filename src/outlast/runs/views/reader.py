@@ -61,7 +61,7 @@ class RunReader:
         return self.read_state().job
 
     def status(self) -> Json:
-        """Return what `outlast status --json` prints."""
+        """Return what `outlast status --json` prints, but for `verdicts`."""
         state = self.read_state()
         is_supervised = lease.is_supervised(self.store, state)
         if not is_supervised:

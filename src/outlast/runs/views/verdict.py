@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Literal
 
-from outlast.errors import InputError
+from outlast.errors import InputError, OutlastError
 from outlast.runs.views.reader import RunReader
 from outlast.stats import intervals
 from outlast.stats.intervals import Estimate
@@ -49,7 +49,7 @@ class Verdict:
     baselines: list[Baseline]
     """The best comes first."""
     difference: Difference
-    """The model's score less the best baseline's."""
+    """The model's score less the best baseline's. Rows with the same prompt count as one here."""
     outcome: Outcome
     """`unfair` means that the model wins only where the starting model's answers were cut off."""
     sentence: str
@@ -78,6 +78,15 @@ def verdicts(run: RunReader, export: str | None = None) -> list[Verdict]:
     ]
 
 
+def with_verdicts(run: RunReader, status: Json) -> Json:
+    """Return a run's status with `verdicts`. They take reading the stored rows, so a status that is polled has none."""
+    try:
+        found = verdicts(run)
+    except (OutlastError, OSError):  # Damaged rows must not hide the scores. `outlast verify` reports them.
+        found = []
+    return status | {"verdicts": [asdict(verdict) for verdict in found]}
+
+
 def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, noun: str = "row") -> Verdict | None:
     """Return the verdict on a model's prediction rows, or None if they have no score or nothing to beat.
 
@@ -93,14 +102,21 @@ def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, 
         return None
     baselines = [Baseline(name, _TITLES[name], intervals.mean(of_it)) for name, of_it in values_by_baseline.items()]
     baselines.sort(key=lambda baseline: -baseline.score.value)
-    best_values = values_by_baseline[baselines[0].name]
+    score = intervals.mean(values)
+
+    # Rows with the same prompt get the same answer, so counting each would claim more evidence than there is.
+    groups = _questions_by_prompt(rows)
+    if len(groups) < len(values):
+        noun = f"distinct {noun}"
+    values = _means(groups, values)
+    best_values = _means(groups, values_by_baseline[baselines[0].name])
     difference = paired_means(best_values, values)
     outcome = _outcome_of(difference)
     sentence = _sentence(outcome, difference, baselines, noun)
 
     # A label is chosen whatever becomes of the answer, so only other matches suffer from a cut.
     if start_rows and "baselines" not in rows[0]:
-        cut_shares = _by_question(start_rows, [not row["finished"] for row in start_rows])
+        cut_shares = _means(groups, _by_question(start_rows, [not row["finished"] for row in start_rows]))
         whole = [index for index, cut_share in enumerate(cut_shares) if not cut_share]
         if outcome == "better" and len(whole) < len(values):
             cut = f"{len(values) - len(whole):,} of {counted(len(values), noun)}"
@@ -112,7 +128,7 @@ def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, 
                     f"The model's {difference.b:.3f} against the starting model's {difference.a:.3f} is no fair "
                     f"comparison, since the starting model was cut off on {cut}: raise the eval's max_new_tokens."
                 )
-    return Verdict(eval_name, metric, intervals.mean(values), baselines, difference, outcome, sentence)
+    return Verdict(eval_name, metric, score, baselines, difference, outcome, sentence)
 
 
 def label_lines(details: Json) -> list[str]:
@@ -161,6 +177,19 @@ def _by_question(rows: list[Json], values: Sequence[float]) -> list[float]:
     for row, value in zip(rows, values, strict=True):
         samples[row["id"].partition("/")[0]].append(value)
     return [fmean(of_question) for of_question in samples.values()]
+
+
+def _questions_by_prompt(rows: list[Json]) -> list[list[int]]:
+    """Return, for each distinct prompt, where its questions are among the values of `_by_question`."""
+    repeated_by_question = {row["id"].partition("/")[0]: row.get("repeats") for row in rows}
+    groups = defaultdict(list)
+    for index, (question, repeated) in enumerate(repeated_by_question.items()):
+        groups[repeated or question].append(index)
+    return list(groups.values())
+
+
+def _means(groups: list[list[int]], values: Sequence[float]) -> list[float]:
+    return [fmean(values[index] for index in group) for group in groups]
 
 
 def _outcome_of(difference: Difference) -> Outcome:

@@ -16,6 +16,7 @@ from outlast.runs.journal.state import RunState
 from outlast.runs.set_up import SETTING_UP
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.status import status_of, waiting_for
+from outlast.runs.views.verdict import with_verdicts
 from outlast.server.config import ServerConfig
 from outlast.server.protocol import UNFINISHED_STATES
 from outlast.server.queue import fair_share, ledger, processes
@@ -74,7 +75,7 @@ class RunViews:
         # These are noted first, because making the status reads any further entries into `state`.
         journal_length = state.entries
         has_ended = bool(state.ended)
-        encoded = to_json(self._overlay_entry(run, reader.status())).encode()
+        encoded = to_json(self._overlay_entry(run, with_verdicts(reader, reader.status()))).encode()
         if has_ended:
             self._cache_status(run, _CachedStatus(journal_length, encoded))
         return encoded
@@ -114,6 +115,7 @@ class RunViews:
         also sees the refund.
         """
         status |= self.entry(run)
+        status.setdefault("verdicts", [])
         if run.turn > 1 or run.state == "queued":
             # The total from `requeue --time` may not have reached the journal yet.
             total_time = Duration.parse(ledger.job_of(self._engine, run.id)["budget"]["time"])
