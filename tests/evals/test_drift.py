@@ -74,9 +74,8 @@ def test_a_run_that_trains_a_pretrained_model_says_what_it_forgot(run_job, model
     kept, example = finding_lines(status)
     share = status["evals"][0]["metrics"]["same_token"]
     assert kept == f"Drift: on general questions it keeps {share:.0%} of the start's tokens."
-    most_moved = min(
-        (row for row in answers if row.get("prediction") != row.get("before")), key=itemgetter("same_token")
-    )
+    changed = [row for row in answers if "prediction" in row and row["prediction"] != row["before"]]
+    most_moved = min(changed, key=itemgetter("same_token"))
     assert example.startswith(f'  "{most_moved["input"][:20]}') and '" now gets "' in example
 
 

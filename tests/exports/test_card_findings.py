@@ -48,5 +48,6 @@ def test_a_runs_card_and_a_later_exports_have_the_same_verdict_and_no_answer_of_
     assert "2 validation rows cannot tell the model" in card and "| The starting model" in card
     assert "answers to 2 general questions" in card
     assert "zq" in str(run.status()["evals"][0]["notes"]) and "zq" not in without_data_row(card)
+    assert "The row's own answer is another:\n\n```\nzq" in card
     later = (run.export(to=tmp_path / "later").path / "README.md").read_text()
     assert later.partition("## Result")[2].partition("##")[0] == card.partition("## Result")[2].partition("##")[0]

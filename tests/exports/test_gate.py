@@ -47,3 +47,15 @@ def test_a_verdict_says_whether_other_rows_could_give_the_other_one():
     assert check_gate("it", gate, answers(900, 1000), answers(890, 1000)).endswith("to 2.03% worse.")
     with pytest.raises(OutlastError, match=r"from 9.21% worse to 13.4% worse\. Use more bits"):
         check_gate("it", gate, answers(900, 1000), answers(800, 1000))
+
+
+def test_an_export_that_stops_writing_labels_fails_although_its_likeliest_labels_are_right():
+    def labels(strays):
+        rows = [row | {"no_label": index < strays} for index, row in enumerate(answers(18, 20).rows)]
+        return answers(18, 20)._replace(rows=rows)
+
+    gate = MaxDrop(metric="val/accuracy", relative=0.1)
+    assert "passes" in check_gate("it", gate, labels(0), labels(1))
+    assert "passes" in check_gate("it", gate, labels(20), labels(20))
+    with pytest.raises(OutlastError, match=r"no label.* from 0\.9 to 0\.45, 50% worse, and max_drop allows 10%"):
+        check_gate("it", gate, labels(0), labels(9))

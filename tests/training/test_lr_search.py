@@ -10,6 +10,7 @@ from support.training import plan_of, small_job, write_rows
 
 from outlast.errors import InputError
 from outlast.job.loader import read_job
+from outlast.runs.views.events import _lr_search_text
 from outlast.training.lr_search import climb
 
 NOISE = [0.3, -0.2, 0.1, 0.0, -0.4, 0.2]
@@ -36,6 +37,8 @@ def last_loss(run):
 def test_the_search_moves_towards_the_best_rate_at_most_twice(best, chosen, tried):
     lr, trials = climb(1e-3, lambda lr: [abs(math.log(lr / best)) + noise for noise in NOISE])
     assert (lr, sorted(trials)) == (chosen, tried)
+    text = _lr_search_text({"lr": lr, "steps": 12, "trials": [{"lr": rate, "loss": 1.0} for rate in tried]})
+    assert ("none higher" in text, "none lower" in text) == (best > 2 * lr, best < lr / 2)
 
 
 def test_a_gain_within_the_noise_leaves_the_default():

@@ -23,6 +23,7 @@ from outlast.models.chat.prompt_form import PromptForm
 log = logging.getLogger("outlast")
 _ROWS_TO_CHOOSE_FROM = 8
 _MAX_ANSWER_TOKENS = 64
+_MAX_OWN_ANSWER_CHARACTERS = 200
 _DATA_ROW_BEGINS = "<!-- A row of the job's data begins. -->"
 _DATA_ROW_ENDS = "<!-- The row ends. -->"
 _GREETING = ClientRequest([{"role": "user", "content": "Hello!"}])
@@ -110,7 +111,19 @@ def _example_lines(usage: Usage, decoding: ServedDecoding, example: CardExample)
             introduction += " A server returns a call in `tool_calls`, and not as this text."
         # A response that was cut may not have got past its reasoning.
         lines += ["", introduction, "", *_code_block("text", [response.answer or response.reasoning])]
+        lines += _own_answer_lines(example.row.answer if example.row else None, response)
     return lines
+
+
+def _own_answer_lines(own_answer: str | None, response: Response) -> list[str]:
+    """Return lines with the row's own answer if the export gave another, lest a mistake be taken for right."""
+    own = (own_answer or "").strip()
+    given = response.answer.strip()
+    agrees = own == given if response.finished else own.startswith(given)
+    if not own or agrees:
+        return []
+    shown = own if len(own) <= _MAX_OWN_ANSWER_CHARACTERS else f"{own[:_MAX_OWN_ANSWER_CHARACTERS]}..."
+    return ["", "The row's own answer is another:", "", *_code_block("", [shown])]
 
 
 def _decoding_text(decoding: ServedDecoding, runtimes: Iterable[str]) -> str:

@@ -74,7 +74,10 @@ def _coverage_lines(details: Json) -> list[str]:
             (share, str(point["rows"]), f"{point['min_confidence']:.3f}", score_text(point["accuracy"], point))
         )
     header = ("Surest predictions", "Rows", "Confidence from", "Accuracy")
-    caveat = "`outlast predict` gives the confidence. Another runtime gives only the answer, which may be no label."
+    caveat = (
+        "`outlast predict` gives the confidence. Another runtime gives only the answer, which may be no label. "
+        "An input that fits no label may get one all the same, and a high confidence if it resembles the training rows."
+    )
     return ["", *table(header, dict.fromkeys(cells)), "", caveat]
 
 

@@ -34,6 +34,8 @@ class ClientRow:
     """The row's turns up to its reply, or None for running text."""
     tool_call: str | None = None
     """The text of the row's own reply, if that reply is a tool call."""
+    answer: str | None = None
+    """The row's own reply, if it has one."""
 
 
 def client_rows(
@@ -84,7 +86,7 @@ def _client_row(prompt: Prompt, form: PromptForm, template: ConversationRenderer
     formatted = Conversation(form.apply(messages), tools=conversation.tools, kwargs=conversation.kwargs)
     reply_is_tool_call = prompt.answer is not None and "tool_calls" in conversation.messages[len(formatted.messages)]
     tool_call = prompt.answer if reply_is_tool_call else None
-    return ClientRow(request, template.prompt(formatted), prompt.place, formatted, tool_call)
+    return ClientRow(request, template.prompt(formatted), prompt.place, formatted, tool_call, prompt.answer)
 
 
 def _running_text_row(prompt: Prompt, tokenizer: PreTrainedTokenizerBase) -> ClientRow:

@@ -1,6 +1,7 @@
 """An export's gate, `max_drop`: its verdict, with the interval of the change from the checkpoint on the same rows."""
 
 import math
+from statistics import fmean
 
 from outlast.errors import OutlastError
 from outlast.job.settings.evals import MaxDrop
@@ -35,7 +36,27 @@ def check_gate(name: str, gate: MaxDrop, checkpoint: Scored, export: Scored) -> 
     verdict += _interval_sentence(difference, worse, before, allowed)
     if drop > allowed:
         raise OutlastError(f"{failure}: {verdict} Use more bits or a smaller group_size, or allow more.")
+    if metric == "accuracy" and (loss := _loss_as_written(checkpoint, export, gate.relative)):
+        raise OutlastError(f"{failure}: {loss} Use more bits or a smaller group_size, or allow more.")
     return f"Export {name} passes its gate: {verdict}"
+
+
+def _loss_as_written(checkpoint: Scored, export: Scored, relative: float) -> str | None:
+    """Return a sentence if a classifier's own answers lose more accuracy than is allowed, and else None.
+
+    Its `accuracy` takes the likeliest label for an answer that is none. No other runtime does that.
+    """
+    if not all(scored.rows and "no_label" in scored.rows[0] for scored in (checkpoint, export)):
+        return None
+    before, after = (
+        fmean(row["correct"] and not row["no_label"] for row in scored.rows) for scored in (checkpoint, export)
+    )
+    if before - after <= relative * before:
+        return None
+    return (
+        f"more of its answers are no label. With those as wrong, as in other runtimes, accuracy went from {before:.6g} "
+        f"to {after:.6g}, {_drop_text(before - after, before)}, and max_drop allows {relative * 100:.3g}%."
+    )
 
 
 def _interval_sentence(difference: Difference | None, worse: int, before: float, allowed: float) -> str:

@@ -62,6 +62,19 @@ def test_a_thousand_labels_take_a_few_lines_and_can_all_be_seen(capsys):
     assert len(score_table(status, USUAL).rows) == 11 and len(score_table(status, None).rows) == 4011
 
 
+def test_a_model_or_an_export_that_writes_no_label_is_named_under_its_accuracy():
+    def cautions(of_checkpoint, of_export):
+        scores = {("answers", 9): {"accuracy": 93, "no_label": of_checkpoint, "calibration_error": 5}}
+        status = status_of({"answers": {"type": "generate", "match": "label"}}, scores)
+        return finding_lines(status | {"exports": [{"name": "q", "metrics": {"answers/no_label": of_export}}]})[1:]
+
+    assert cautions(0, 0) == []
+    assert cautions(0, 1) == [
+        "Answers that are no label: 100.0% for export q. Only outlast predict turns them into labels."
+    ]
+    assert "2.0% for step 9, 50.0% for export q." in cautions(2, 0.5)[0]
+
+
 def test_a_score_of_the_rows_that_chose_the_checkpoint_says_so():
     scores = {("val", 9): {"loss": 5}, ("test", 9): {"loss": 6}}
     best = {"metric": "val/loss"}

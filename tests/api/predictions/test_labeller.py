@@ -14,6 +14,7 @@ from support.runs import write_job
 
 import outlast
 from outlast.api.display.findings import finding_lines
+from outlast.api.display.terminal import LineDisplay
 from outlast.api.models.kept_model import unload_model
 from outlast.api.predictions.unfinished_file import UnfinishedFile
 from outlast.job.loader import read_job
@@ -143,6 +144,12 @@ def test_a_status_carries_its_verdict_to_where_the_rows_cannot_be_read(command):
     assert (verdict["eval"], verdict["outcome"], verdict["baselines"][0]["name"]) == ("test", "unclear", "tfidf")
     from_server = finding_lines(status | {"run": "r7", "path": "elsewhere"})
     assert from_server[-1] == verdict["sentence"] and from_server == finding_lines(status)[:5]
+
+
+def test_a_classifiers_run_ends_by_offering_predict_and_audit(project, capsys):
+    LineDisplay().run_ended(outlast.open(project / "run").status())
+    offered = capsys.readouterr().out.partition("Next:")[2]
+    assert [line.split()[1] for line in offered.strip().splitlines()] == ["status", "predict", "audit", "export"]
 
 
 def test_a_row_that_repeats_a_prompt_names_the_first(project, tmp_path):

@@ -72,3 +72,15 @@ def test_the_report_follows_from_the_rows():
     assert curve == [(0.6, 0.95, 1), (0.9, 0.55, 6 / 9), (1, 0.51, 0.7)]
     assert report.calibration_error(rows).value == pytest.approx((6 * 0.05 + (3 * 0.55 + 0.51 - 1)) / 10)
     assert [tuple(cell.values()) for cell in report.confusions(rows)] == [("a", "a", 6), ("a", "b", 3), ("b", "b", 1)]
+
+
+def test_chance_alone_is_not_called_a_calibration_error_and_overconfidence_is():
+    def lower_bound(rows, seed, excess):
+        random = np.random.default_rng(seed)
+        confidences = random.uniform(0.5, 1, rows)
+        correct = random.random(rows) < confidences - excess
+        judged = [{"confidence": p, "correct": c} for p, c in zip(confidences, correct, strict=True)]
+        return report.calibration_error(judged).low
+
+    assert sum(lower_bound(40, seed, excess=0) > 0 for seed in range(20)) <= 1
+    assert 0.1 < lower_bound(400, 0, excess=0.25) < 0.25

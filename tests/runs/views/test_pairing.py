@@ -62,3 +62,12 @@ def test_losses_are_weighed_by_their_tokens_or_bytes_and_a_diverged_row_is_not_d
 def test_repeated_rows_pair_in_turn_wherever_they_are():
     pairs = pair_by_content(rows("0123", key="xyxz"), rows("abc", key="yxx"))
     assert [pair.a["id"] + pair.b["id"] for pair in pairs] == ["0b", "1a", "2c"]
+
+
+def test_a_repeated_prompt_counts_once_in_a_difference():
+    def rows(right):
+        return [{"id": str(index), "correct": right} | ({"repeats": "1"} if index > 1 else {}) for index in range(30)]
+
+    scored = Scored({"metrics": {"accuracy": 0.0}}, rows(False))
+    difference = paired_metric("accuracy", scored, pair_by_id(scored.rows, rows(True)))
+    assert (difference.rows, difference.wins, difference.is_clear) == (2, 2, False)

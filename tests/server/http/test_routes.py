@@ -6,7 +6,9 @@ import re
 import pytest
 from support.service import Routes, small_job
 
+import outlast
 from outlast import InputError, OutlastError
+from outlast.api.display.findings import finding_lines
 from outlast.server.http.limits import RateLimit
 from outlast.server.queue import accounts
 
@@ -62,6 +64,16 @@ def test_the_pages_that_need_no_key_hold_no_data_and_load_nothing(routes, tmp_pa
     for path in ("/", "/docs"):
         assert pages[path].headers["Content-Security-Policy"].startswith("default-src 'self';")
         assert not re.search(r"https?://", pages[path].text)
+
+
+def test_an_ended_runs_status_has_the_verdicts_of_its_folder(routes, finish, tmp_path):
+    evals = {"sums": {"type": "generate", "match": "label", "max_new_tokens": 2}}
+    run = routes.user("ada").submit(small_job(tmp_path, evals=evals, exports={}))
+    assert run.status()["verdicts"] == []
+    finish(run.id)
+    (verdict,) = outlast.status(run)["verdicts"]
+    assert [verdict] == outlast.status(routes.rules.run_folder(run.id))["verdicts"]
+    assert verdict["sentence"] in finding_lines(run.status())
 
 
 def test_a_remote_run_reads_as_its_folder_does_and_a_download_is_checked(routes, finish, tmp_path):

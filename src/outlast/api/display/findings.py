@@ -20,7 +20,7 @@ def finding_lines(status: Json) -> list[str]:
 
     A run on a team's server gets only the score and the verdict, because its stored rows cannot be read from here.
     """
-    lines = _quoted_lines(status)
+    lines = _quoted_lines(status) + _no_label_lines(status)
     if "run" in status:
         lines += _verdict_lines(status)
     else:
@@ -48,6 +48,22 @@ def _quoted_lines(status: Json) -> list[str]:
             "These rows also chose the checkpoint, so that may be too good. For a score to quote, set data.test."
         )
     return lines
+
+
+def _no_label_lines(status: Json) -> list[str]:
+    """Return a caution if the quoted accuracy, or an export's, counts labels that the model did not write."""
+    quoted = status.get("quoted")
+    if not quoted:
+        return []
+    results = {(result["name"], result["step"]): result["metrics"] for result in status["evals"]}
+    metrics = results[quoted["eval"], quoted["step"]]
+    if "calibration_error" not in metrics:  # Without a confidence, an answer that is no label counts as wrong.
+        return []
+    shares = {f"step {quoted['step']}": metrics["no_label"]}
+    for export in status["exports"]:
+        shares[f"export {export['name']}"] = export["metrics"].get(f"{quoted['eval']}/no_label")
+    strays = ", ".join(f"{share:.1%} for {model}" for model, share in shares.items() if share)
+    return [f"Answers that are no label: {strays}. Only outlast predict turns them into labels."] if strays else []
 
 
 def _rows_of(settings: Json) -> object:

@@ -87,7 +87,11 @@ class LineDisplay(Display):
             print(strip_control_characters(as_sentence(status["message"])))
         next_commands = [(f"outlast status {run}", "scores, speed, and where the time went")]
         if status["settings"]["model"] and status["checkpoints"]:
-            next_commands.append((f"outlast chat {run}", "try the model"))
+            if any(settings.get("match") == "label" for settings in status["settings"]["evals"].values()):
+                next_commands.append((f"outlast predict {run} FILE --to OUT", "label new rows"))
+                next_commands.append((f"outlast audit {run}", "find wrong labels in your rows"))
+            else:
+                next_commands.append((f"outlast chat {run}", "try the model"))
             next_commands.append((f"outlast export {run} --format int8", "a smaller copy"))
         print("\nNext:")
         _print_table(next_commands)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,12 +38,19 @@ def coverage_curve(rows: list[Json]) -> list[Json]:
 
 
 def calibration_error(rows: list[Json]) -> intervals.Estimate:
-    """Return the expected calibration error: the mean gap between confidence and accuracy, in ten bins of one width."""
+    """Return the expected calibration error: the mean gap between confidence and accuracy, in ten bins of one width.
+
+    Chance opens a gap in every bin, and resampling only adds more, so a bootstrap's own lower bound is too high. The
+    lower bound here is the error less the most that chance moves all the bins' gaps together.
+    """
     confidences = np.array([row["confidence"] for row in rows])
     gaps = confidences - np.array([row["correct"] for row in rows])
     bins = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
 
-    def error_on(indices: np.ndarray) -> float:
-        return float(np.abs(np.bincount(bins[indices], gaps[indices])).sum() / len(indices))
+    def gaps_by_bin(indices: np.ndarray) -> np.ndarray:
+        return np.bincount(bins[indices], gaps[indices], minlength=_BINS) / len(indices)
 
-    return intervals.bootstrap(error_on, len(rows))
+    observed = gaps_by_bin(np.arange(len(rows)))
+    error = intervals.bootstrap(lambda indices: float(np.abs(gaps_by_bin(indices)).sum()), len(rows))
+    chance = intervals.bootstrap(lambda indices: float(np.abs(gaps_by_bin(indices) - observed).sum()), len(rows))
+    return error if chance.high is None else replace(error, low=max(0.0, error.value - chance.high))

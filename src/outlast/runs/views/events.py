@@ -63,7 +63,13 @@ def _lr_search_text(search: Json) -> str:
     """Describe the rate that `train.lr: auto` chose, and the loss of each that it tried."""
     trials = ", ".join(f"{number_text(trial['loss'])} at {trial['lr']:g}" for trial in search["trials"])
     length = counted(search["steps"], "step")
-    return f"chose the learning rate {search['lr']:g}; trials of {length} gave a loss of {trials}"
+    text = f"chose the learning rate {search['lr']:g}; trials of {length} gave a loss of {trials}"
+    rates = [trial["lr"] for trial in search["trials"]]
+    if search["lr"] == max(rates):
+        return f"{text}; it tries none higher, and a higher train.lr may be better"
+    if search["lr"] == min(rates):
+        return f"{text}; it tries none lower, and a lower train.lr may be better"
+    return text
 
 
 def _facts_text(facts: Json, before: RunState) -> str:

@@ -68,7 +68,8 @@ def _by_content(rows: Sequence[Json]) -> Iterator[tuple[object, Json]]:
 def paired_metric(metric: str, scored: Scored, pairs: Sequence[RowPair]) -> Difference | None:
     """Compare one of the metrics of `scored` over some pairs of rows. Return None if the rows do not give the metric.
 
-    That is so for a weighted average of several tasks, for example.
+    That is so for a weighted average of several tasks, for example. A row that repeats an earlier row's prompt gets the
+    same answers and so is no further evidence. It is left out.
     """
     stored = scored.score["metrics"].get(metric)
     if stored is None:
@@ -77,7 +78,7 @@ def paired_metric(metric: str, scored: Scored, pairs: Sequence[RowPair]) -> Diff
     for compare in _readings(metric, scored.samples):
         own = compare(own_pairs)
         if own and math.isclose(own.a, stored, rel_tol=1e-6, abs_tol=1e-9):
-            return compare(pairs)
+            return compare([pair for pair in pairs if not all("repeats" in row for row in pair)])
     return None
 
 
