@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import psutil
@@ -10,11 +11,12 @@ import pytest
 from support import toy
 from support.models import tiny_model
 from support.mounts import CloudDrive
-from support.runs import kill_together, wait_for
+from support.runs import kill_together, outlast, wait_for
 from support.training import small_job, write_rows
 
 from outlast import InputError
 from outlast import open as open_run
+from outlast.errors import StorageError
 from outlast.runs import lease
 from outlast.runs.journal.entries import AttemptStarted, CheckpointCommitted, CheckpointRetired, Claimed, Warned
 from outlast.runs.journal.journal import Journal
@@ -23,6 +25,7 @@ from outlast.runs.maintenance.gc import plan_removal
 from outlast.runs.maintenance.late_uploads import UPLOAD_SECONDS, spare_steps
 from outlast.runs.maintenance.verify import verify
 from outlast.storage import polling
+from outlast.storage.hashed_files import scratch_folder
 from outlast.storage.store import open_store
 from outlast.system import files
 from outlast.system.threads import in_background
@@ -209,6 +212,61 @@ def test_a_deleted_checkpoint_takes_no_room_in_the_trash(drive, tmp_path):
     os.link(drive / "checkpoint/weights", in_trash := tmp_path / "trash")
     store.delete("checkpoint")
     assert in_trash.read_bytes() == b"" and store.names() == []
+
+
+def test_removing_a_run_with_a_torn_entry_says_what_is_wrong(completed, drive):
+    shutil.copytree(completed, drive)
+    entry_of(drive, "CheckpointCommitted", step=9).write_bytes(b"")
+    lease.leave(open_store(drive), 1)
+    with pytest.raises(InputError, match="did not reach the drive whole, so nothing was deleted"):
+        plan_removal(Journal.open(open_store(drive)), [])
+    (drive / "journal/00000001.json").unlink()
+    with pytest.raises(InputError, match="first files did not reach the drive"):
+        open_run(drive)
+
+
+@pytest.mark.parametrize("fstype", ["fuse.drive", "fuse.sshfs"])
+def test_the_disk_beneath_a_mount_that_has_gone_is_neither_read_nor_written(fstype, tmp_path, monkeypatch):
+    mounted = [files._Mount(fstype, "rw")]
+    monkeypatch.setattr(files, "_mount_of", lambda path: mounted[-1])
+    store = open_store(tmp_path / "drive/run", patience_seconds=0)
+    assert store.names() == []
+    mounted.append(files._Mount("ext4", "rw"))
+    for operation in (
+        lambda: store.exists("file"),
+        lambda: store.write("file", b""),
+        lambda: store.create("file", b""),
+        scratch_folder(store, "exports", to_rename=True).__enter__,
+    ):
+        with pytest.raises(StorageError, match="mount"):
+            operation()
+    assert not (tmp_path / "drive").exists()
+
+    mounted.pop()
+    assert not store.exists("file")
+    with pytest.raises(StorageError) if store.uploads_late else nullcontext():
+        store.write("file", b"")
+
+
+@pytest.mark.cluster
+def test_a_dead_mount_ends_the_cell_and_the_same_process_continues(start_job, run_job, undisturbed, tmp_path, request):
+    drive = CloudDrive(tmp_path)
+    request.addfinalizer(drive.disconnect)
+    folder = drive.root / "run"
+    drive.mount()
+    cell = start_job(toy.job(400, pause=0.03, every="10steps"), dir=folder)
+    wait_for((folder / "attempts/1/checkpoints/00000100").exists)
+    drive.kill()
+    for command in (("status", folder), ("run", drive.root / "job.yaml")):
+        done = outlast(*command)
+        assert done.returncode and len(done.stderr.splitlines()) == 1, done.stderr
+    drive.disconnect()
+    with pytest.raises(StorageError, match="Mount it again"):
+        cell.result(30)
+    assert not list(drive.root.iterdir())
+    drive.mount()
+    run = run_job(toy.job(400, every="100steps"), dir=folder)
+    assert run.state == "completed" and toy.weights(run) == undisturbed(400)[0]
 
 
 @pytest.mark.cluster

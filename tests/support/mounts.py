@@ -53,11 +53,15 @@ class CloudDrive:
         self._process = subprocess.Popen(["rclone", "--config=", "--quiet", "mount", self.remote, self.root, *cache])
         wait_for(self.root.is_mount)
 
+    def kill(self):
+        """Leaves the mount in place, where it answers that its endpoint is not connected."""
+        self._process.kill()
+        self._process.wait()
+
     def disconnect(self):
         """As when the machine goes: whatever has not been uploaded is lost."""
         if self._process:
-            self._process.kill()
-            self._process.wait()
+            self.kill()
             self._process = None
             _call("umount", "--lazy", self.root)
             shutil.rmtree(self._cache, ignore_errors=True)

@@ -1,5 +1,6 @@
 """The `outlast` command: its list of commands, its help, and the exit status that an error gives."""
 
+import errno
 import os
 import sys
 from typing import Annotated, Any
@@ -154,3 +155,7 @@ def main() -> None:
         sys.exit(error.exit_status)
     except BrokenPipeError:  # as in `outlast metrics RUN | head`
         os._exit(0)
+    except OSError as error:
+        if error.errno != errno.ENOTCONN or not error.filename:
+            raise
+        sys.exit(f"{error.filename}: its mount has gone ({error.strerror}). Mount it again, and repeat the command.")

@@ -18,6 +18,8 @@ RENEW_SECONDS = 3.0
 LEASE_SECONDS = 30.0
 _GIVEN_UP = 0
 """The time in the lease of a supervisor that has left the run."""
+abandoned: set[str] = set()
+"""The URLs of the runs that this process has left, where storage failed and so the lease does not say it."""
 
 
 def this_process() -> Holder:
@@ -49,6 +51,8 @@ def is_supervised(store: Store, state: RunState) -> bool:
     has renewed its lease lately.
     """
     if not state.claim or state.ended or state.queued:
+        return False
+    if store.url in abandoned and state.holder == this_process():
         return False
     if is_here(state.holder):
         is_alive = start_ticks(state.holder["pid"]) == state.holder["born"]

@@ -125,6 +125,7 @@ def scratch_folder(store: Store, path: str, to_rename: bool = False) -> Iterator
         with temporary_folder() as temporary:
             yield temporary
         return
+    store.check_mounted()
     folder = Path(store.location(path)) / f"scratch-{uuid.uuid4().hex[:8]}"
     with _reporting_write_errors(folder):
         folder.mkdir(parents=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from outlast.storage.backend import FileInfo
-from outlast.system.files import has_trash, is_on_cloud_drive, refresh_folder, stale_seconds, sync_path
+from outlast.system.files import CLOUD_DRIVES, file_system_type, has_trash, refresh_folder, stale_seconds, sync_path
 
 T = TypeVar("T")
 _PARTIAL_SUFFIX = ".outlast-partial"
@@ -34,9 +34,24 @@ class LocalStore:
         self.lacks_hard_links = False
         """Whether `create` has had to do without a hard link. It then keeps apart only this machine's processes."""
 
-    @cached_property
+    @property
     def is_on_cloud_drive(self) -> bool:
-        return is_on_cloud_drive(self.root)
+        return self._first_type in CLOUD_DRIVES
+
+    @cached_property
+    def _first_type(self) -> str:
+        """The type of the folder's file system when it was first used."""
+        return file_system_type(self.root)
+
+    def check_mounted(self) -> None:
+        """Raise the error of a dead FUSE mount if the folder was on such a mount, and that has been taken away.
+
+        The bare disk beneath would answer that the run's files are missing, and take new ones that a remount hides.
+        """
+        first_type = self._first_type
+        # Beneath an automounter, the next access brings the mount back.
+        if first_type.startswith("fuse") and file_system_type(self.root) not in (first_type, "autofs"):
+            raise OSError(errno.ENOTCONN, "its file system is no longer mounted")
 
     def read(self, path: str, start: int = 0, size: int = -1) -> bytes:
         def read_range(target: Path) -> bytes:

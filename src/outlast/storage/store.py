@@ -1,5 +1,6 @@
 """A run's folder, on a disk or in a bucket, with retries that last through an outage."""
 
+import errno
 import json
 import math
 import os
@@ -10,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from outlast.errors import InputError
+from outlast.errors import InputError, StorageError
 from outlast.storage.backend import Backend, FileInfo, is_fault
 from outlast.storage.local_store import LocalStore
 from outlast.storage.records import Message, fields_of
@@ -25,6 +26,10 @@ M = TypeVar("M", bound=Message)
 READER_PATIENCE_SECONDS = 5.0
 _DEFAULT_PATIENCE_SECONDS = 900
 _PARALLEL_OPERATIONS = 32
+UNMOUNTED = (
+    "the drive's mount has gone. Mount it again (in Colab, with drive.mount and force_remount=True), "
+    "and repeat the command."
+)
 
 
 class Store:
@@ -42,6 +47,7 @@ class Store:
         """The number of tries that have failed so far, including those that a retry made good."""
         self._backend = backend
         self._last_futile_wait = -math.inf
+        self._has_lost_drive = False
         if patience_seconds > READER_PATIENCE_SECONDS:
             # Import now: the outage to be survived may take the disk with the installed packages too.
             _import_retries()
@@ -79,6 +85,10 @@ class Store:
     def stale_seconds(self) -> float:
         """Return how long a file that another machine has written may still look absent here."""
         return self._backend.stale_seconds()
+
+    def check_mounted(self) -> None:
+        """Fail as any operation would if the folder's mount has gone. Call this before making a folder by its path."""
+        self._with_retries("", lambda: None)
 
     def size(self, path: str) -> int:
         """Return a file's size in bytes."""
@@ -129,6 +139,7 @@ class Store:
         A local file may be stored as a hard link, so it must not be changed afterwards. A write that is not `durable`
         is faster on a disk, and a power failure may lose it.
         """
+        self._refuse_after_lost_drive()
         self._with_retries(path, lambda: self._backend.write(path, data, durable))
 
     def write_json(self, path: str, value: object, durable: bool = True) -> None:
@@ -152,11 +163,13 @@ class Store:
                 # S3 also refuses while a rival's write is under way, and that write may then fail.
                 raise OSError("the file can be neither created nor read") from None
 
+        self._refuse_after_lost_drive()
         return self._with_retries(path, create_once)
 
     def delete(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
         assert path.strip("/"), "the run folder itself is never deleted"
+        self._refuse_after_lost_drive()
         self._with_retries(path, lambda: self._backend.delete(path))
 
     def map_in_parallel(self, operation: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
@@ -174,15 +187,25 @@ class Store:
         """Remove the unfinished files that killed writers left under `folder`. A live writer just starts again."""
         self._backend.remove_partial_files(folder)
 
+    def _refuse_after_lost_drive(self) -> None:
+        """Change nothing on a cloud drive's next mount. It may lack the last writes, which a new command repairs."""
+        if self._has_lost_drive:
+            raise StorageError(f"{self.url}: {UNMOUNTED}")
+
     def _with_retries(self, path: str, operation: Callable[[], T]) -> T:
         """Return the result of an operation on `path`, repeating the operation for as long as storage fails."""
 
         def counting_errors() -> T:
             try:
+                if isinstance(self._backend, LocalStore):
+                    self._backend.check_mounted()
                 return operation()
             except OSError as error:
                 if is_fault(error):
                     self.errors += 1
+                if error.errno == errno.ENOTCONN and self.uploads_late:
+                    self._has_lost_drive = True
+                    raise StorageError(f"{self.url}: {UNMOUNTED}") from None
                 raise
 
         try:

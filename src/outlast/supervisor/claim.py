@@ -10,7 +10,7 @@ import time
 import uuid
 from base64 import b64decode
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 from outlast.errors import InputError, OutlastError, RefusedError
 from outlast.job.identity import differences, identity, stored_function_names
@@ -70,6 +70,7 @@ def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Laun
         context = LaunchContext(request.store, claim.run_id, job, request.spawner, wake)
         launcher = stack.enter_context(closing(make_launcher(context)))
         _append_claim(journal, claim, prepared, request.take_over)
+        lease.abandoned.discard(request.store.url)
         setting_up.close()
         with feeding_trackers(job.trackers, request.store.url):
             try:
@@ -78,8 +79,10 @@ def supervise(request: RunRequest, make_launcher: Callable[[LaunchContext], Laun
                 raise
             except BaseException:
                 # This process may live on, as a notebook's does, and must not seem to hold the run.
-                with suppress(OutlastError, TimeoutError):
+                try:
                     in_background(lambda: lease.leave(request.store, journal.state.claim)).result(1)
+                except (OutlastError, TimeoutError):
+                    lease.abandoned.add(request.store.url)
                 raise
 
 

@@ -15,7 +15,11 @@ _NETWORK_FILE_SYSTEM = re.compile(r"nfs4?|cifs|smb3|smbfs|fuse|fuse\.(?!fuse-ove
 _DEFAULT_ACDIRMAX_SECONDS = 60
 _GOOGLE_DRIVE = "fuse.drive"
 """The type of file system as which Colab mounts Google Drive."""
-_CLOUD_DRIVES = (_GOOGLE_DRIVE, "fuse.rclone")
+CLOUD_DRIVES = (_GOOGLE_DRIVE, "fuse.rclone")
+"""The types of the mounts that keep writes on this machine, and upload them later in any order.
+
+No call waits for an upload, not even fsync, so the changes of the last minutes may be lost with the machine.
+"""
 
 
 class _Mount(NamedTuple):
@@ -107,12 +111,9 @@ def stale_seconds(path: Path) -> float:
     return _DEFAULT_ACDIRMAX_SECONDS + 1
 
 
-def is_on_cloud_drive(path: Path) -> bool:
-    """Return whether `path` is on a mount that keeps writes on this machine, and uploads them later in any order.
-
-    No call waits for an upload, not even fsync, so the changes of the last minutes may be lost with the machine.
-    """
-    return _mount_of(path).fstype in _CLOUD_DRIVES
+def file_system_type(path: Path) -> str:
+    """Return the type of the file system that holds an absolute path now, such as `ext4` or `fuse.sshfs`."""
+    return _mount_of(path).fstype
 
 
 def has_trash(path: Path) -> bool:

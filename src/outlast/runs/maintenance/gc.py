@@ -80,6 +80,7 @@ def plan_removal(journal: Journal, neighbours: Iterable[str]) -> DeletionPlan:
     store = journal.store
     state = journal.state
     _refuse_if_live(journal)
+    _refuse_if_unrepaired(journal)
     dependents.refuse_if_needed(store, neighbours)
     inventory = take_inventory(store, state)
     checkpoints = {checkpoint.path for checkpoint in (*state.stored, *state.damaged) if not checkpoint.location}
@@ -103,6 +104,7 @@ def plan_collection(journal: Journal, neighbours: Iterable[str], everything: boo
     store = journal.store
     state = journal.state
     _refuse_if_live(journal)
+    _refuse_if_unrepaired(journal)
     if not state.ended:
         raise InputError(f"{store.url} is interrupted, and has not ended. Continue it, or remove it with outlast rm.")
     chosen = ranking.checkpoint_to_ship(state)
@@ -207,6 +209,22 @@ def _why_export_lacks_weights(store: Store, state: RunState, export: Result) -> 
     if store.is_local and differing_files(store, export):
         return f"{named_folder(name)} has been moved or changed"
     return ""
+
+
+def _refuse_if_unrepaired(journal: Journal) -> None:
+    """Raise InputError if a cloud drive holds, in the place of the next entry, a file that is not that entry."""
+    store = journal.store
+    path = layout.entry(journal.state.entries + 1)
+    if not store.uploads_late or not store.exists(path):
+        return
+    try:
+        journal.check_held()
+    except FencedError:
+        return  # It is a real entry, for which `carry_out` refuses.
+    raise InputError(
+        f"{store.location(path)} did not reach the drive whole, so nothing was deleted. Repeat outlast run, which "
+        "repairs the run; or, to be rid of it, delete its folder yourself."
+    )
 
 
 def _refuse_if_live(journal: Journal) -> None:

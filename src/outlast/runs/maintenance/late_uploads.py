@@ -72,6 +72,8 @@ def recover_from_disconnect(store: Store) -> None:
             raise InputError(f"{store.url} is being written by another command. End that first.")
         _set_aside(store, strays)
         if not state.claim:
+            if strays:
+                log.warning("The journal's first entry was among those that were lost, so the run starts again.")
             return
         if state.attempt:
             # A rank's word that it has finished may have arrived without its last checkpoint.
@@ -165,7 +167,11 @@ def _set_aside(store: Store, paths: list[str]) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             source.rename(target)
     if paths:
-        log.warning("Some of the run's last files arrived without others. They are now in %s.", store.location(folder))
+        log.warning(
+            "Some of the run's files never reached the drive. Those that are of no use without them are now in %s, "
+            "which you may delete.",
+            store.location(folder),
+        )
 
 
 def _remove_empty_copies(store: Store, state: RunState) -> None:

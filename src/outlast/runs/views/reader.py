@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from outlast.errors import InputError
@@ -30,6 +31,8 @@ class RunReader:
         if not self._journal.state.entries:
             if live_set_up(store):
                 raise InputError(f"{self.path}: no run here yet. {SETTING_UP} Try again in a moment.")
+            if store.uploads_late and store.names(layout.JOURNAL):
+                raise InputError(f"{self.path}: the run's first files did not reach the drive. Repeat outlast run.")
             raise InputError(f"{self.path}: no run here. Give a run's folder or URL, or its name under ./runs.")
 
     def __repr__(self) -> str:
@@ -206,11 +209,12 @@ def _default_checkpoint(state: RunState) -> CheckpointCommitted | None:
 def locate(run: str | os.PathLike[str]) -> str:
     """Return the folder or URL of a run, given that folder or URL, or the run's name under ./runs."""
     run = os.fspath(run)
-    if "://" in run or (Path(run) / layout.JOURNAL).is_dir():
-        return run
     under_runs = Path("runs") / run
-    if under_runs.is_dir() or "/" not in run:
-        return str(under_runs)
+    with suppress(OSError):  # The store says what is wrong with a folder that cannot be read.
+        if "://" in run or (Path(run) / layout.JOURNAL).is_dir():
+            return run
+        if "/" not in run or under_runs.is_dir():
+            return str(under_runs)
     return run
 
 
