@@ -141,7 +141,7 @@ class Pod:
 
 
 def main():
-    room = {"cpu": "8", "memory": "64Gi", "pods": "20"}
+    room = {"cpu": "8", "memory": "64Gi", "ephemeral-storage": "100Gi", "pods": "20"}
     api("POST", "/api/v1/nodes", {"metadata": {"name": NODE, "labels": {"kubernetes.io/hostname": NODE}}})
     pods, beaten = {}, 0
     while True:

@@ -55,12 +55,25 @@ def test_a_dry_run_shows_what_each_scheduler_would_get(preview):
     assert "Nothing would be submitted" in preview().stderr
 
 
+def test_a_gpu_comes_with_cores_memory_and_disk_and_its_kind_is_not_dropped_in_silence(preview):
+    unsized = ("compute.gpus_per_node=1", "compute.threads=null", "compute.memory=null")
+    done = preview("compute.launcher=kubernetes", *unsized)
+    pod = json.loads(done.stdout)["items"][0]["spec"]["template"]["spec"]
+    requests = {"cpu": "2", "memory": str(8 << 30), "ephemeral-storage": "10Gi"}
+    assert pod["containers"][0]["resources"]["requests"] == requests
+    assert "nvidia.com/gpu" in [toleration["key"] for toleration in pod["tolerations"]]
+    assert "choose the card with compute.pod.spec.nodeSelector" in done.stderr
+    modal = json.loads(preview("compute.launcher=modal", *unsized).stdout)
+    assert (modal["cpu"], modal["memory"]) == (2, 8192)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (["compute.launcher=kubernetes", "compute.image=null"], "needs compute.image"),
         (["compute.launcher=modal", "compute.nodes=2"], "one machine"),
         (["compute.launcher=modal", "compute.gpu=null"], "say which GPUs"),
+        (["compute.launcher=modal", "compute.gpu=H100:2"], "gpu: H100 and gpus_per_node: 2"),
         (["compute.launcher=kubernetes", "compute.ranks=8"], "need a GPU each"),
         (["compute.pod.nodeSelector={a: b}"], "Put nodeSelector under"),
     ],

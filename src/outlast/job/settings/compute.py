@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, JsonValue, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    ConfigDict,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from outlast.errors import InputError
 from outlast.job.durations import Duration, Time
@@ -188,6 +196,13 @@ class Modal(Container):
         if self.gpu and self.launcher == "modal" and self.gpus_per_node is None:
             return self.ranks_per_node
         return super().gpus_ordered
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _refuse_count_in_gpu(cls, gpu: object) -> object:
+        if match := re.fullmatch(r"(\w+):(\d+)", str(gpu)):
+            raise InputError(f"give the count apart: gpu: {match[1]} and gpus_per_node: {match[2]}", "compute.gpu")
+        return gpu
 
     @model_validator(mode="after")
     def _check_modal_settings(self) -> Self:

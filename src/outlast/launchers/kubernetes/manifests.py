@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from outlast.job.settings.compute import Kubernetes
 from outlast.job.settings.evals import EvalCompute
+from outlast.launchers.scheduler import sizes
 from outlast.storage.records import Json
 
 RUN_LABEL = "outlast/run"
@@ -25,10 +26,10 @@ _DEAD_NODE_TOLERATIONS = [
     {"key": f"node.kubernetes.io/{state}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
     for state in ("not-ready", "unreachable")
 ]
-# What a pod asks for unless the job says. One GPU's share still fits the smallest machines that clouds rent with a T4.
-_CORES_FOR_A_GPU = 2
-_MEMORY_FOR_A_GPU = 8 << 30
-_MEMORY_WITHOUT_GPUS = 4 << 30
+_GPU = "nvidia.com/gpu"
+_GPU_NODE_TOLERATION = {"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}
+# For the model's download and the cache. This still fits a node whose whole disk has 20 GB.
+_DISK_WITH_GPUS = "10Gi"
 _USER_ID = 1000
 # No image need know that user. Libraries want a home for their caches, and torch's compiler wants the user's name.
 _VARIABLES_OF_USER = {"HOME": "/tmp", "USER": "outlast"}
@@ -57,7 +58,7 @@ def run_job(compute: Kubernetes, name: str, run_id: str, run_url: str, variables
         arguments=["run", run_url, name],
         variables=variables,
         secret_name=name,
-        cpus=compute.ranks_per_node * (compute.threads or (_CORES_FOR_A_GPU if compute.gpus_per_node else 1)),
+        cpus=sizes.cores(compute, compute.gpus_per_node or 0),
         gpus=compute.gpus_per_node or 0,
     )
     job = _job(compute, name, labels, container, run_url)
@@ -133,13 +134,16 @@ def _container(
     gpus: int,
 ) -> Json:
     """Return our container, which runs `python3 -m outlast.supervisor kubernetes ARGUMENTS`."""
-    memory = compute.memory_bytes or gpus * _MEMORY_FOR_A_GPU or _MEMORY_WITHOUT_GPUS
+    requests = {"cpu": str(cpus), "memory": str(sizes.memory_bytes(compute, gpus))}
+    # Kueue admits no pod that asks for a resource for which its queue has no quota.
+    if gpus and not compute.queue:
+        requests["ephemeral-storage"] = _DISK_WITH_GPUS
     variables = {**_VARIABLES_OF_USER, **variables}
     limits = {}
     if compute.memory:
         limits["memory"] = str(compute.memory_bytes)
     if gpus:
-        limits["nvidia.com/gpu"] = str(gpus)
+        limits[_GPU] = str(gpus)
     else:
         # An image may ask for all of its node's GPUs, and get them without having reserved any.
         variables = {"NVIDIA_VISIBLE_DEVICES": "void", **variables}
@@ -157,7 +161,7 @@ def _container(
         "command": ["python3", "-P", "-m", "outlast.supervisor", "kubernetes", *map(_escape_dollars, arguments)],
         "env": env,
         "envFrom": [{"secretRef": {"name": secret_name}}],
-        "resources": {"requests": {"cpu": str(cpus), "memory": str(memory)}, "limits": limits},
+        "resources": {"requests": requests, "limits": limits},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -169,11 +173,12 @@ def _job(compute: Kubernetes, name: str, labels: Json, container: Json, run_url:
     volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # NCCL needs more than the usual 64 MB.
     for claim, volume_name in _volume_names(compute).items():
         volumes.append({"name": volume_name, "persistentVolumeClaim": {"claimName": claim}})
+    gpu_tolerations = [_GPU_NODE_TOLERATION] if _GPU in container["resources"]["limits"] else []
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": _GRACE_SECONDS,
         "shareProcessNamespace": True,  # Process 1 is then not ours, and reaps orphans.
-        "tolerations": _DEAD_NODE_TOLERATIONS,
+        "tolerations": [*_DEAD_NODE_TOLERATIONS, *gpu_tolerations],
         "securityContext": _security_context(run_url),
         "containers": [container],
         "volumes": volumes,

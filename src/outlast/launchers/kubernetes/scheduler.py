@@ -1,6 +1,7 @@
 """Kubernetes, as `outlast run` deals with it: one Indexed Job, which owns a headless Service and a Secret."""
 
 import json
+import logging
 import signal
 import uuid
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from outlast.runs.journal.entries import RunEnded
 from outlast.runs.journal.journal import Journal
 from outlast.storage.records import Json
 
+log = logging.getLogger("outlast")
 _MAX_CRASHES_IN_A_ROW = 3
 _EXIT_CODES_THAT_ARE_NO_CRASH = (0, messages.STOPPED, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
@@ -51,11 +53,20 @@ class KubernetesScheduler(ContainerScheduler):
         return MemoryKillReporter(self.store)
 
     def preview(self) -> str:
+        self._warn_of_any_card()
         objects = self._example_objects()
         if namespace := self.job.compute.namespace:
             for example in objects:
                 example["metadata"] = example["metadata"] | {"namespace": namespace}
         return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}, indent=2)
+
+    def _warn_of_any_card(self) -> None:
+        """Warn if the job names a kind of GPU, and nothing in it makes Kubernetes choose that kind."""
+        compute = self.job.compute
+        spec = compute.pod.get("spec")
+        chooses_nodes = isinstance(spec, dict) and spec.keys() & {"nodeSelector", "affinity"}
+        if compute.gpu and not chooses_nodes:
+            log.warning("compute.gpu is for Modal. On Kubernetes, choose the card with compute.pod.spec.nodeSelector.")
 
     def _example_objects(self) -> list[Json]:
         """Return every kind of object that the run would create, with made-up ids and no secret's value."""
@@ -74,6 +85,7 @@ class KubernetesScheduler(ContainerScheduler):
     @contextmanager
     def preflight(self) -> Iterator[Job]:
         """Also have the API server check the run's objects, and the user's right to create them, storing nothing."""
+        self._warn_of_any_card()
         with super().preflight() as job:
             examples = {"apiVersion": "v1", "kind": "List", "items": self._example_objects()}
             try:

@@ -16,6 +16,7 @@ from outlast.errors import InputError
 from outlast.job.settings.job import Job
 from outlast.launchers.interface import RunRequest
 from outlast.launchers.modal import function
+from outlast.launchers.scheduler import sizes
 from outlast.launchers.scheduler.containers import CREDENTIALS_ADVICE, ContainerHandover
 from outlast.launchers.scheduler.interface import LiveJob, SchedulerError
 from outlast.launchers.scheduler.queued import record_queued, stopped_entry
@@ -139,8 +140,8 @@ class ModalScheduler(function.ModalSchedulerBase):
         gpus = compute.gpus_ordered
         return {
             "gpu": f"{compute.gpu}:{gpus}" if compute.gpu and gpus else None,
-            "cpu": float(compute.ranks_per_node * (compute.threads or 1)),
-            "memory": None if compute.memory_bytes is None else compute.memory_bytes >> 20,  # in MiB
+            "cpu": float(sizes.cores(compute, gpus)),
+            "memory": sizes.memory_bytes(compute, gpus) >> 20,  # in MiB
             "timeout": function.CALL_SECONDS,
             "env": self.plain_variables,
         }
