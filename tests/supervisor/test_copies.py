@@ -125,7 +125,7 @@ def flip_a_digit(path):
             lambda path: path.write_bytes(b"".join(path.read_bytes().splitlines(True)[:5])),
             "lacks the rows up to step 12",
         ),
-        (Path.unlink, "lacks the rows up to step 12"),
+        (Path.unlink, "lacks the rows up to step 12. That can leave a gap in the curves"),
     ],
 )
 def test_verify_covers_the_metrics(damage, words, finished, tmp_path):

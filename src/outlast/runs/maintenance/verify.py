@@ -111,7 +111,8 @@ def _metrics_problems(store: Store, attempt: Attempt) -> Iterator[str]:
         bytes_to_hash = max(0, bytes_to_hash - len(data))
         last_step = steps[-1]
     if last_step < attempt.committed_step:
-        yield f"{store.location(folder)} lacks the rows up to step {attempt.committed_step}"
+        gap = f"{store.location(folder)} lacks the rows up to step {attempt.committed_step}"
+        yield f"{gap}. That can leave a gap in the curves, and harms no checkpoint or export"
     elif expected and hasher.hexdigest() != expected["hash"]:
         yield f"{store.location(paths[0] if len(paths) == 1 else folder)} has the wrong hash"
 
