@@ -21,6 +21,7 @@ from outlast.runs import lease
 from outlast.runs.journal.entries import AttemptStarted, CheckpointCommitted, CheckpointRetired, Claimed, Warned
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import RunState
+from outlast.runs.maintenance.export_links import link_exports
 from outlast.runs.maintenance.gc import plan_removal
 from outlast.runs.maintenance.late_uploads import UPLOAD_SECONDS, spare_steps
 from outlast.runs.maintenance.verify import verify
@@ -236,7 +237,7 @@ def test_the_disk_beneath_a_mount_that_has_gone_is_neither_read_nor_written(fsty
         lambda: store.exists("file"),
         lambda: store.write("file", b""),
         lambda: store.create("file", b""),
-        scratch_folder(store, "exports", to_rename=True).__enter__,
+        scratch_folder(store, "exports").__enter__,
     ):
         with pytest.raises(StorageError, match="mount"):
             operation()
@@ -246,6 +247,19 @@ def test_the_disk_beneath_a_mount_that_has_gone_is_neither_read_nor_written(fsty
     assert not store.exists("file")
     with pytest.raises(StorageError) if store.uploads_late else nullcontext():
         store.write("file", b"")
+
+
+@pytest.mark.cluster
+def test_an_export_can_be_read_before_it_has_been_uploaded(exported, tmp_path, request):
+    drive = CloudDrive(tmp_path)
+    request.addfinalizer(drive.disconnect)
+    shutil.copytree(exported, drive.remote / "run")
+    shutil.rmtree(drive.remote / "run/exports/model")
+    drive.mount(upload_after="1h")
+    store = open_store(drive.root / "run")
+    link_exports(store, Journal.open(store).state)
+    for file in (exported / "exports/model").iterdir():
+        assert (drive.root / "run/exports/model" / file.name).read_bytes() == file.read_bytes()
 
 
 @pytest.mark.cluster

@@ -115,17 +115,17 @@ def get_folder(store: Store, path: str, files: Mapping[str, StoredFile], folder:
 
 
 @contextmanager
-def scratch_folder(store: Store, path: str, to_rename: bool = False) -> Iterator[Path]:
+def scratch_folder(store: Store, path: str) -> Iterator[Path]:
     """Yield an empty local folder in which to prepare files for the store. It is removed at the end of the block.
 
     If the store is on a disk, the folder lies under `path` in the store, so that storing its files copies nothing.
-    A cloud drive would upload such a folder, so there it lies in the store only if the caller wants `to_rename` it.
+    A cloud drive would upload such a folder, so there it lies outside the store.
     """
-    if not store.is_local or (store.uploads_late and not to_rename):
+    store.check_mounted()
+    if not store.is_local or store.uploads_late:
         with temporary_folder() as temporary:
             yield temporary
         return
-    store.check_mounted()
     folder = Path(store.location(path)) / f"scratch-{uuid.uuid4().hex[:8]}"
     with _reporting_write_errors(folder):
         folder.mkdir(parents=True)

@@ -108,23 +108,32 @@ def _update_named_folder(store: Store, state: RunState, result: Result) -> None:
 
 
 def _replace_named_folder(store: Store, state: RunState, result: Result, target: Path) -> None:
-    """Build a new folder of links, and rename it to `target`.
+    """Build a new folder of links, and rename it to `target`. On a cloud drive, build it in place.
 
     A folder that was there is moved aside, and loses only the files of which the run has another copy.
     """
-    with scratch_folder(store, result.path, to_rename=True) as staged:
-        _link_missing(store, result, staged.relative_to(store.url).as_posix())
-        aside = f"exports/_{result.work.name}-before-step-{result.work.step}-{uuid.uuid4().hex[:6]}"
-        if target.is_symlink():
-            target.unlink()
-        elif target.exists():
-            target.rename(store.location(aside))
-        staged.rename(target)
+    aside = f"exports/_{result.work.name}-before-step-{result.work.step}-{uuid.uuid4().hex[:6]}"
+    if store.uploads_late:
+        # On rclone's mount, the files of a folder that was renamed cannot be read until they have been uploaded.
+        _move_aside(target, store.location(aside))
+        _link_missing(store, result, named_folder(result.work.name))
+    else:
+        with scratch_folder(store, result.path) as staged:
+            _link_missing(store, result, staged.relative_to(store.url).as_posix())
+            _move_aside(target, store.location(aside))
+            staged.rename(target)
     if Path(store.location(aside)).is_dir():
         _remove_duplicates(store, state, aside)
         # A file that is left has no duplicate in the run, so it may be somebody's only copy.
         if not store.files(aside):
             store.delete(aside)
+
+
+def _move_aside(target: Path, aside: str) -> None:
+    if target.is_symlink():
+        target.unlink()
+    elif target.exists():
+        target.rename(aside)
 
 
 def _link_missing(store: Store, result: Result, folder: str) -> None:
