@@ -27,7 +27,7 @@ MAX_RANKS = 100_000
 
 _ANY_EVAL = "type every limit batch_size precision baseline timeout"
 _OPEN_SETTINGS = {
-    "Job": "name seed model data train params checkpoint evals best exports budget compute trackers",
+    "Job": "name seed model data train params checkpoint evals drift best exports budget compute trackers",
     "Model": "pretrained architecture tokenizer revision quantize lora add_tokens",
     "OwnTokenizer": "vocab_size",
     "Lora": "rank alpha targets dropout dora tokens",
@@ -45,6 +45,7 @@ _OPEN_SETTINGS = {
         cot_delimiter early_stopping_criteria do_normalization generation_kwargs metric_names""",
     "GauntletEval": f"{_ANY_EVAL} tasks gauntlet data_root",
     "GenerateEval": f"{_ANY_EVAL} data split prompts match max_new_tokens rewards samples temperature top_p top_k",
+    "DriftEval": f"{_ANY_EVAL} prompts",
     "Pattern": "regex",
     "HarnessEval": f"{_ANY_EVAL} tasks num_fewshot chat_template",
     "Best": "metric mode patience",
