@@ -18,7 +18,8 @@ from outlast.api.display.terminal import LineDisplay
 from outlast.api.models.kept_model import unload_model
 from outlast.api.predictions.unfinished_file import UnfinishedFile
 from outlast.job.loader import read_job
-from outlast.runs.views.verdict import verdicts
+from outlast.runs.views.listing import Listing
+from outlast.runs.views.verdict import label_lines, verdicts
 from outlast.storage.store import open_store
 from outlast.supervisor.start import start
 
@@ -156,6 +157,19 @@ def test_a_row_that_repeats_a_prompt_names_the_first(project, tmp_path):
     evals = {"own": LABEL_EVAL | {"data": write_rows(tmp_path / "twice.jsonl", rows_of([1, 2, 1]))}}
     result = score_checkpoint(planned(str(project / "base"), evals=evals).job, "own", None)
     assert [row.get("repeats") for row in result.rows] == [None, None, None, None, "0", "1"]
+
+
+def test_a_training_label_that_no_scored_row_has_is_named(project, tmp_path):
+    evals = {"own": LABEL_EVAL | {"data": write_rows(tmp_path / "one.jsonl", rows_of([1, 2])[::2])}}
+    plan = planned(str(project / "base"), data={"train": str(project / "train.jsonl"), "validation": 0}, evals=evals)
+    lines = label_lines(score_checkpoint(plan.job, "own", None).details)
+    assert lines[-1] == "The score says nothing of 1 label with no row here: Down"
+    assert "unscored_labels" not in outlast.open(project / "run").details("test")
+
+
+def test_the_list_of_runs_shows_a_classifiers_quoted_accuracy(project):
+    (row,) = Listing().rows([("run", str(project / "run"))])
+    assert (row["score_metric"], row["score"], row["score_step"]) == ("test/accuracy", 1, 150)
 
 
 def test_a_job_that_also_learns_other_answers_is_not_held_to_its_labels(project, run_job, tmp_path):

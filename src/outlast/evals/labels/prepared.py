@@ -90,6 +90,8 @@ class PreparedLabels(PreparedGenerate):
     def score(self, model: PreTrainedModel, backend: str) -> EvalResult:
         result = self._classify(model, backend) if self.gives_confidence else super().score(model, backend)
         result.details["confusions"] = report.confusions(result.rows)
+        if unscored := sorted(self._task_labels.difference(self._match.expected)):
+            result.details["unscored_labels"] = unscored
         if self._training_rows and self._has_conversations:
             commonest = baselines.commonest_label(self._training_rows)
             _add_baseline(result, "commonest", [commonest] * len(self._prompts))

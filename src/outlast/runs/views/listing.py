@@ -171,12 +171,15 @@ def _model_name(settings: Json) -> str:
 
 
 def _headline_score(status: Json) -> _Headline:
-    """Return the best score, or else the first eval's first metric at its latest step.
+    """Return the best score, or else the quoted accuracy or reward, or else the first eval's latest first metric.
 
     The starting model's score, at step 0, counts only in a run that never trains.
     """
     if best := status["best"]:
         return _Headline(best["metric"], best["value"], best["step"])
+    quoted = status["quoted"]
+    if quoted and quoted["metric"] != "loss":
+        return _Headline(f"{quoted['eval']}/{quoted['metric']}", quoted["value"], quoted["step"])
     settings = status["settings"]
     trains = bool(settings["entrypoint"] or settings["data"]["train"])
     for name in settings["evals"]:

@@ -26,6 +26,7 @@ _COLUMN_OF_METRIC = {"accuracy": "correct", "reward": "reward", "score": "score"
 """The metrics that a verdict can be about, the preferred one first, each with its column in the stored rows."""
 _QUOTED_COVERAGE = 0.7
 _CONFUSIONS_SHOWN = 3
+_UNSCORED_LABELS_SHOWN = 3
 _LABEL_WIDTH = 60
 
 
@@ -132,7 +133,7 @@ def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, 
 
 
 def label_lines(details: Json) -> list[str]:
-    """Return a line on a classifier's surest predictions, and one on its commonest confusions if it has any."""
+    """Return a line each on a classifier's surest predictions, commonest confusions, and labels that no row tried."""
     lines = []
     if points := [point for point in details.get("coverage", []) if point["coverage"] >= _QUOTED_COVERAGE]:
         point = points[0]
@@ -147,6 +148,10 @@ def label_lines(details: Json) -> list[str]:
             for cell in mistakes[:_CONFUSIONS_SHOWN]
         ]
         lines.append(f"Most often mistaken: {'; '.join(shown)}.")
+    if unscored := details.get("unscored_labels"):
+        names = ", ".join(map(_label_text, unscored[:_UNSCORED_LABELS_SHOWN]))
+        more = ", ..." if len(unscored) > _UNSCORED_LABELS_SHOWN else ""
+        lines.append(f"The score says nothing of {counted(len(unscored), 'label')} with no row here: {names}{more}")
     return lines
 
 
