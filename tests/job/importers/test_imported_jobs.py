@@ -53,7 +53,7 @@ def test_a_foundry_job_trains_scores_its_gauntlet_and_exports(imported, run_job,
     job = imported(Path(__file__).with_name("foundry_finetune.yaml"), BASE_MODEL=tiny_model(tmp_path / "model"))
     exports, results = finished(run_job(job))
     assert exports == {"model"}
-    assert results.keys() == {("gauntlet", 2), ("gauntlet", 4), ("val", 4)}
+    assert results.keys() == {("gauntlet", 2), ("gauntlet", 4), ("val", 4), ("drift", 4)}
     assert any("knowledge" in metric for metric in results["gauntlet", 4])
 
 

@@ -16,7 +16,7 @@ from outlast.server.queue import accounts
 def every_route(routes, run_id):
     """Each route of the OpenAPI description, with values that its owner could use."""
     values = {"run": run_id, "export": "model", "name": "config.json", "sha256": hashlib.sha256(b"{}").hexdigest()}
-    values |= {"eval": "val", "step": 4}
+    values |= {"eval": "val", "step": 4, "other": run_id}
     for path, methods in routes.app.openapi()["paths"].items():
         for method, route in methods.items():
             parameters = route.get("parameters", ())
@@ -47,6 +47,9 @@ def test_every_route_with_no_key_a_revoked_key_and_another_users_key(routes, fin
             assert run.id not in theirs.text
     everything = {name: routes.request("GET", "/api/runs?all=true", name).json() for name in ("ada", "bob", "root")}
     assert [len(entries) for entries in everything.values()] == [1, 0, 1]
+    (difference,) = [path for _, path, _, _ in listed if path.endswith("/difference")]
+    own = routes.user("bob").submit(small_job(tmp_path))
+    assert routes.request("GET", difference, "bob", params={"run": own.id, "other": run.id}).status_code == 404
 
 
 def test_only_an_owner_or_an_administrator_cancels(routes, tmp_path):
