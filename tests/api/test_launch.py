@@ -281,7 +281,7 @@ def test_a_mended_function_is_another_run_that_goes_on_from_the_failed_ones_chec
     assert outlast.run(job, {"name": "second"}, parent="first@1").status()["step"] == 2
 
 
-def test_an_edit_of_an_imported_file_is_warned_of(tmp_path, monkeypatch):
+def test_an_edit_of_training_code_is_warned_of_and_an_edited_eval_scores_again(tmp_path, monkeypatch):
     def edit(file):
         os.utime(file, (time.time() + 1,) * 2)
 
@@ -297,13 +297,13 @@ def test_an_edit_of_an_imported_file_is_warned_of(tmp_path, monkeypatch):
     job = {"name": "fixed", "entrypoint": loop, "evals": {"judged": {"type": "python", "function": "judges.py:judge"}}}
     assert edited_code_warnings(outlast.run(job)) == []
     edit("constants.py")
-    edit("judges.py")
+    Path("judges.py").write_text("def judge(checkpoint, params):\n    return {'score': 22}\n")
     display = Notes()
-    outlast.run(job, display=display)
+    run = outlast.run(job, display=display)
     del sys.modules["losses"], sys.modules["constants"]
-    of_training, of_eval = display.notes
+    (of_training,) = display.notes
     assert "constants.py was modified" in of_training and "give the job a new name" in of_training
-    assert "judges.py was modified" in of_eval and "give the eval a new name" in of_eval
+    assert [result["metrics"] for result in run.status()["evals"]] == [{"score": 22}]
 
 
 def test_a_run_follows_its_folder_when_that_is_removed_or_holds_another_run(frame_run):

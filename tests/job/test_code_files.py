@@ -58,3 +58,15 @@ def test_an_edit_changes_an_evals_key_but_not_its_rows_nor_a_key_recorded_withou
 def test_a_librarys_function_is_not_hashed():
     job = job_with("json:dumps")
     assert with_code_hashes(job, work_keys(job, {}), {}) == work_keys(job, {})
+
+
+@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize(
+    "spec", [{"type": "python", "function": "judge.py:f"}, {"type": "generate", "match": {"function": "judge.py:f"}}]
+)
+def test_an_evals_key_changes_with_every_file_that_its_function_uses(spec, file):
+    job = read_job({"model": {"pretrained": "a/b"}, "data": {"train": [{"prompt": "a"}]}, "evals": {"it": spec}})
+    before = with_code_hashes(job, work_keys(job, {}), {})
+    edit(file)
+    after = with_code_hashes(job, work_keys(job, {}), before)
+    assert (after["eval/it"] == before["eval/it"]) == (file == "unrelated.py")

@@ -1,11 +1,11 @@
 """Warning that a run's results may come from an earlier version of the user's own files.
 
 A run names a function in a file or module, and continues whatever happens to that code, so that a fault can be mended.
-An eval is scored again only if the very file of its match or reward has changed.
-In a notebook, though, an edit followed by the same call looks like a new experiment.
+In a notebook, though, an edit followed by the same call looks like a new experiment. An eval is scored again after an
+edit, unless the run has recorded it without a hash of its code.
 """
 
-from outlast.job.code_files import defining_file, files_used_by, functions_by_key
+from outlast.job.code_files import files_used_by, functions_by_key
 from outlast.job.identity import has_code_hash
 from outlast.runs.views.reader import RunReader
 from outlast.storage.records import Json
@@ -34,7 +34,7 @@ def edited_code_warnings(run: RunReader) -> list[str]:
         else:
             work = f"eval/{names[0]}"
             if has_code_hash(claims[-1]["fields"]["keys"].get(work, "")):
-                files = [file for file in files if file != defining_file(function, job.get("workdir"))]
+                continue
             began = _first_use(claims, work)
             stale = f"the scores that the eval {names[0]} gave before then"
             fix = "To score with the code as it is now, give the eval a new name."

@@ -8,7 +8,7 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from outlast.job.code_files import defining_file, files_used_by, functions_by_key
+from outlast.job.code_files import files_used_by, functions_by_key
 from outlast.job.paths import PathKind, map_paths
 from outlast.job.settings.job import Job
 from outlast.job.settings.section import Section
@@ -119,23 +119,23 @@ def work_key(kind: str, name: str, spec: Section, content: str | None) -> str:
 
 
 def with_code_hashes(job: Job, keys: Mapping[str, str], recorded: Mapping[str, str]) -> dict[str, str]:
-    """Return the work keys, with a hash of the files that define an eval's matches and rewards at the end of its key.
+    """Return the work keys, with a hash of the user's files that an eval's functions use at the end of its key.
 
-    An edit of such a file then voids the eval's results. A key that the run has `recorded` without a hash stays as it
-    is, since nothing says which code gave its results.
+    An edit of a file that defines such a function, or that it imports, then voids the eval's results. A key that the
+    run has `recorded` without a hash stays as it is, since nothing says which code gave its results.
     """
     hashed = dict(keys)
-    for name, spec in job.model_evals.items():
+    for name, spec in job.evals.items():
         work = f"eval/{name}"
         functions = functions_by_key({"evals": {name: spec.model_dump(mode="json")}}).values()
-        files = [file for function in functions if (file := defining_file(function, job.workdir))]
+        files = [file for function in functions for file in files_used_by(function, job.workdir)]
         if files and recorded.get(work) != keys[work]:
             hashed[work] += _CODE_MARK + _hash_of_files(files)
     return hashed
 
 
 def has_code_hash(key: str) -> bool:
-    """Return whether an eval's key covers the files that define its matches and rewards."""
+    """Return whether an eval's key covers the user's files that its functions use."""
     return _CODE_MARK in key
 
 

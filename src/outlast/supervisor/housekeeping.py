@@ -6,6 +6,7 @@ from outlast.runs import layout
 from outlast.runs.journal.entries import CheckpointCommitted
 from outlast.runs.journal.state import Attempt, RunState
 from outlast.runs.maintenance.export_links import link_exports
+from outlast.runs.maintenance.own_files import take_inventory
 from outlast.runs.maintenance.salvage import has_manifest
 from outlast.runs.manifest import files_of, missing_file, read_manifest
 from outlast.storage.hashed_files import check_file, read_checked, scratch_folder
@@ -22,7 +23,7 @@ def clean_run(store: Store, state: RunState) -> None:
     store.remove_partial_files()
     parent_copy = layout.attempt(0)
     if _has_retired_parent_copy(state) and store.names(parent_copy) and _is_latest_whole(store, state):
-        store.delete(parent_copy)
+        _delete_own_files(store, state, parent_copy)
     for attempt in state.attempts:
         clean_attempt(store, state, attempt)
     clean_exports(store, state)
@@ -33,7 +34,7 @@ def clean_attempt(store: Store, state: RunState, attempt: Attempt) -> None:
     for path, step in state.dead_checkpoints(attempt, store.names(layout.checkpoints(attempt.number))).items():
         # A whole checkpoint past the last commit stays: it may have a commit that this copy of the journal lacks.
         if not has_manifest(store, path) or (step <= attempt.committed_step and _is_latest_whole(store, state)):
-            store.delete(path)
+            _delete_own_files(store, state, path)
     if attempt.outcome != "running":
         store.delete(layout.receipts(attempt.number))
 
@@ -49,6 +50,14 @@ def clean_exports(store: Store, state: RunState) -> None:
             if name == "model" or name.startswith("scratch-"):
                 store.delete(f"{path}/{name}")
     link_exports(store, state)
+
+
+def _delete_own_files(store: Store, state: RunState, folder: str) -> None:
+    """Delete a folder with a checkpoint in it, except for the files that somebody else has put there."""
+    for path in take_inventory(store, state, [folder]).deletions(folder):
+        # Where other files stay, so does the manifest, by which the next clean-up tells that they are not the run's.
+        if not path.endswith(f"/{layout.MANIFEST}"):
+            store.delete(path)
 
 
 def _has_retired_parent_copy(state: RunState) -> bool:

@@ -6,8 +6,6 @@ import torch.distributed as dist
 from outlast.context import Context
 from outlast.storage.cache import repairs
 
-MAX_WARNINGS = 20
-
 
 class WarningLog:
     """Collects an attempt's warnings, and writes them to the run's journal."""
@@ -21,8 +19,7 @@ class WarningLog:
 
     def report(self) -> None:
         """Journal the warnings so far, with every rank's notes on repairs of its cache. Every rank must call this."""
-        distinct = dict.fromkeys(self._warnings + self._repairs_of_all_ranks())
-        self._warnings = list(distinct)[:MAX_WARNINGS]
+        self._warnings = list(dict.fromkeys(self._warnings + self._repairs_of_all_ranks()))
         if self._warnings:
             self._ctx.record(warning="\n".join(self._warnings))
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from support.gated import gated_job
@@ -23,6 +24,7 @@ from outlast.runs.views.reader import open_reader
 from outlast.runs.views.status import published_exports
 from outlast.storage.hashed_files import put_bytes
 from outlast.storage.store import open_store
+from outlast.supervisor.housekeeping import clean_run
 from outlast.supervisor.start import start
 
 
@@ -311,3 +313,31 @@ def test_a_replaced_supervisor_never_leaves_its_older_export_under_the_name(run,
     for _ in range(2):
         link_exports(store, stale)
         assert (run / "exports/model/model.safetensors").read_bytes() == b"newer"
+
+
+def test_a_retired_checkpoint_loses_only_the_runs_files_however_often_it_is_cleaned(run):
+    (folder,) = run.glob("attempts/*/checkpoints/00000001")
+    mine = {"notes.txt": b"mine", "tuned-0.safetensors": b"named like a rank's file"}
+    for name, content in mine.items():
+        (folder / name).write_bytes(content)
+    state = journal(run).state
+    state.checkpoints = state.checkpoints[1:]
+    for _ in range(2):
+        clean_run(open_store(run), state)
+    assert contents(folder) == mine | {"manifest.json": ANY}
+
+
+def test_editing_an_exports_config_in_place_leaves_the_runs_copy_as_it_was(run):
+    before = contents(own_copy(run))
+    with (run / "exports/model/config.json").open("a") as config:
+        config.write("\n")
+    assert contents(own_copy(run)) == before
+
+
+def test_large_weights_of_the_same_size_in_a_bucket_are_not_taken_for_the_runs(tmp_path):
+    store = open_store(tmp_path)
+    store.is_local = False
+    stored = put_bytes(store, "model.safetensors", bytes(33 << 20))
+    assert export_links.is_as_written(store, "model.safetensors", stored)
+    flip_a_byte(tmp_path / "model.safetensors")
+    assert not export_links.is_as_written(store, "model.safetensors", stored)

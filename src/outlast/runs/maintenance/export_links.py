@@ -1,7 +1,8 @@
-"""An export's named folder, `exports/<name>`, which holds hard links to the files of its published try.
+"""An export's named folder, `exports/<name>`, which holds the files of its published try.
 
-It is a real folder, so that `cp -r` and `mv` take a whole model, and it costs no space. On a file system without links
-it holds copies. The journal and the try's own folder stay the truth: the named folder can be made again from them.
+It is a real folder, so that `cp -r` and `mv` take a whole model. The weights are hard links, where the file system has
+those, and cost no space. The other files are copies, since people edit them in place. The journal and the try's own
+folder stay the truth: the named folder can be made again from them.
 """
 
 import filecmp
@@ -16,11 +17,10 @@ from outlast.runs import layout
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import Result, RunState
 from outlast.runs.views.status import published_exports
-from outlast.storage.hashed_files import StoredFile, check_file, check_size, scratch_folder
+from outlast.storage.hashed_files import StoredFile, check_file, scratch_folder
 from outlast.storage.store import Store
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf")
-_MAX_DOWNLOAD_BYTES = 32 << 20
 
 
 def named_folder(export_name: str) -> str:
@@ -75,13 +75,10 @@ def path_to_show(run_path: str, export_name: str, export_path: str) -> str:
 def is_as_written(store: Store, path: str, stored: StoredFile) -> bool:
     """Return whether a file still has the size and hash with which the run wrote it.
 
-    Of a large file in a bucket only the size is checked, since nobody edits weights in place there.
+    The whole file is read, even from a bucket: weights that were trained further have the same size.
     """
     try:
-        if store.is_local or stored["size"] <= _MAX_DOWNLOAD_BYTES:
-            check_file(store, path, stored)
-        else:
-            check_size(store, path, stored["size"])
+        check_file(store, path, stored)
     except DamagedError:
         return False
     return True
@@ -137,11 +134,12 @@ def _move_aside(target: Path, aside: str) -> None:
 
 
 def _link_missing(store: Store, result: Result, folder: str) -> None:
-    """Link into `folder` each of an export's files that it lacks. Files that are there are left as they are."""
+    """Link or copy into `folder` each of an export's files that it lacks. Files that are there are left as they are."""
     for name in result.files:
         if not _path_exists(store, f"{folder}/{name}"):
-            # Where a link cannot be made, the store's copy appears whole or not at all.
-            store.write(f"{folder}/{name}", Path(store.location(f"{layout.exported(result.path)}/{name}")))
+            published = Path(store.location(f"{layout.exported(result.path)}/{name}"))
+            # The store links a path if it can. A copy appears whole or not at all.
+            store.write(f"{folder}/{name}", published if name.endswith(_WEIGHT_SUFFIXES) else published.read_bytes())
 
 
 def _path_exists(store: Store, path: str) -> bool:
