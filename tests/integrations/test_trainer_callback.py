@@ -58,3 +58,15 @@ def test_state_outside_the_checkpoint_is_found(tmp_path):
     model = GPT2LMHeadModel(GPT2Config(vocab_size=2, n_embd=4, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1))
     config = GRPOConfig(tmp_path, use_cpu=True, bf16=False)
     assert "GRPOTrainer trains on" in found(GRPOTrainer(model, len, config, prompts, processing_class=tokenizer))
+
+
+@pytest.mark.slow
+def test_another_number_of_ranks_is_refused_unless_a_step_keeps_its_rows(run_job, tmp_path):
+    def train(ranks, accumulated):
+        (tmp_path / "accumulated").write_text(str(accumulated))
+        job = {"entrypoint": f"{TRAINERS}:main", "params": {"how": "any ranks", "out": str(tmp_path / "out")}}
+        return run_job(job, "checkpoint.every=1steps", "compute.max_failures=0", f"compute.ranks={ranks}")
+
+    assert train(2, accumulated=1).status()["message"].endswith("interrupted")
+    assert "so that a step has 4 rows" in train(1, accumulated=1).status()["message"]
+    assert ending(train(1, accumulated=2))[:2] == (6, [1, 2, 3, 4, 5, 6])

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ from peft import AutoPeftModelForCausalLM
 from support.evals import lively_model, scored, uneven_rows
 from support.families import logits_of, stock_model
 from support.killing import kills
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from typer.testing import CliRunner
 
 from outlast.cli.main import build_app
+from outlast.errors import InputError
+from outlast.integrations.trainer_frozen import require_frozen_as_stored
 from outlast.job.loader import read_job
 from outlast.models.chat.tokenizer import DEFAULT_TEMPLATE
 from outlast.text import escape_control_characters
@@ -95,3 +99,20 @@ def test_a_loop_that_cannot_tell_its_model_is_stopped_at_its_start(job, run_job,
     own |= {"params": read_job(TRAINERS.parents[2] / "examples/loops/torch_loop.yaml").params}
     run = run_job(job("") | own, dir=tmp_path / "own")
     assert "only by TrainerCallback" in run.status()["message"] and len(run.status()["attempts"]) == 1
+
+
+@pytest.mark.parametrize("is_stored_packed", [False, True])
+def test_a_changed_frozen_weight_of_a_model_in_4_bits_is_refused(tmp_path, is_stored_packed):
+    pytest.importorskip("bitsandbytes")
+    start = str(lively_model(tmp_path / "start"))
+    in_4_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = AutoModelForCausalLM.from_pretrained(start, quantization_config=in_4_bits, dtype=torch.bfloat16)
+    if is_stored_packed:
+        model.save_pretrained(start := str(tmp_path / "packed"))
+        model = AutoModelForCausalLM.from_pretrained(start)
+    trainer = SimpleNamespace(model=model.requires_grad_(False))
+    require_frozen_as_stored(trainer, start)
+    for name in ("model.layers.0.self_attn.q_proj.weight", "model.embed_tokens.weight"):
+        model.get_parameter(name).data[0, 0] += 1
+        with pytest.raises(InputError, match=f"{name} is frozen"):
+            require_frozen_as_stored(trainer, start)

@@ -1,5 +1,7 @@
 """Entrypoints for the tests beside this file."""
 
+from pathlib import Path
+
 import torch
 import transformers
 
@@ -49,21 +51,27 @@ def main(ctx):
     class Interrupt(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             control.should_training_stop |= how == "within a step" and state.global_step == 3
+            if "ranks" in how and (ctx.attempt, state.global_step) == (1, 4):
+                raise outlast.OutlastError("interrupted")
             if how == "patience" and (ctx.attempt, state.global_step) == (1, 4):
                 raise outlast.OutlastError("interrupted")
 
     # The validation loss rises from the first evaluation on.
     judged = {"metric_for_best_model": "loss", "eval_strategy": "steps", "eval_steps": 2}
+    accumulated = int(Path(out).with_name("accumulated").read_text()) if "ranks" in how else 1
     trainer = {
         "patience": lambda: make(out, rows(), [Interrupt(), transformers.EarlyStoppingCallback(2)], **judged),
         "epoch": lambda: make(
             out, rows(), [transformers.EarlyStoppingCallback()], **judged | {"eval_strategy": "epoch"}
         ),
         "within a step": lambda: make(out, rows(), [Interrupt()], gradient_accumulation_steps=2),
+        "any ranks": lambda: make(out, rows() * 4, [Interrupt()], max_steps=6, gradient_accumulation_steps=accumulated),
         "exhausted": lambda: make(out, Once(rows()), accelerator_config={"dispatch_batches": False}),
         "second pass": lambda: make(out, Again(rows()), max_steps=7, ignore_data_skip=True),
     }[how]()
     outlast.TrainerCallback(ctx).train(trainer)
+    if "ranks" in how:
+        return
     assert trainer.model.weight.equal(ctx.checkpoints()[-1].load()["model"]["weight"])
     if how == "patience" and ctx.attempt == 2:
         raise outlast.OutlastError("after training")

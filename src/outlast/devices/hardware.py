@@ -67,13 +67,6 @@ def choose_precision(setting: str, device: Device) -> str:
     return "bf16" if hardware.has_bf16() else hardware.precision_without_bf16
 
 
-def eval_precision(setting: str, train_setting: str, device: Device) -> str:
-    """Resolve an eval's precision setting. `auto` is fp32 if the job's `train.precision` asks for fp32."""
-    if setting == "auto" and train_setting == "fp32":
-        return "fp32"
-    return choose_precision(setting, device)
-
-
 def peak_flops(device: Device, precision: str) -> float:
     """Return the FLOP/s of a large matmul on the device, with this process's number of threads.
 

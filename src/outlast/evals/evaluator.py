@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedModel
 
 from outlast.devices.base import Device
-from outlast.devices.hardware import eval_precision
 from outlast.errors import InputError, OutlastError
 from outlast.evals.base import EvalInputs, PreparedEval
 from outlast.evals.drift import PreparedDrift
@@ -25,6 +24,7 @@ from outlast.job.resolved import ModelSpec
 from outlast.job.settings.evals import Best, Export, ModelEval
 from outlast.kernels.backends import backend_for_scoring
 from outlast.models.loading.loader import Weights, load_model
+from outlast.models.precision import eval_precision
 from outlast.storage import cache
 
 EVALS: dict[str, Callable[[Any, EvalInputs, str, Any], PreparedEval]] = {
@@ -107,7 +107,7 @@ class Evaluator:
 
     def precision(self, name: str, device: Device) -> str:
         """Return the precision in which an eval runs on this device, such as `bf16`."""
-        return eval_precision(self.evals[name].precision, self.model.precision, device)
+        return eval_precision(self.evals[name].precision, self.model, device)
 
     def prepare(self, name: str, snapshot: Any = None) -> PreparedEval:
         """Prepare an eval from its files as they are now, or from an earlier `PreparedEval.snapshot()`."""

@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedModel
 
 from outlast.devices.base import Device
-from outlast.devices.hardware import eval_precision
 from outlast.errors import InputError
 from outlast.evals.evaluator import Evaluator
 from outlast.exports.formats import FORMATS
@@ -16,6 +15,7 @@ from outlast.exports.source import ExportSource
 from outlast.grading.results import EvalResult
 from outlast.job.settings.evals import Export
 from outlast.models.configs import BAD_CONFIG_ERRORS, first_line, is_quantized
+from outlast.models.precision import eval_precision
 
 
 def check_exports(source: ExportSource, exports: Mapping[str, Export]) -> list[str]:
@@ -84,5 +84,5 @@ def score_export(
         return model
 
     if not evals:
-        load(eval_precision("auto", spec.precision, device), device)
+        load(eval_precision("auto", spec, device), device)
     return evaluator.score(evals, load, device)

@@ -23,8 +23,10 @@ from outlast.integrations.trainer_exactness import inexact_resume_reasons
 from outlast.integrations.trainer_files import FILES_KEY, small_files, starting_model_of, tokenizer_of
 from outlast.integrations.trainer_frozen import require_frozen_as_stored
 from outlast.integrations.trainer_models import check_evals_and_exports
+from outlast.runs.journal.metadata import RunMetadata
 from outlast.storage.records import Json
 from outlast.system import scratch
+from outlast.text import counted
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -48,6 +50,7 @@ class TrainerCallback(transformers.TrainerCallback):
         """Run `trainer` to its end, from the run's checkpoint if it has one."""
         self._trainer = trainer
         trainer.add_callback(self)
+        self._check_frozen_weights()
         try:
             if self._ctx.checkpoint:
                 self._resume(self._ctx.checkpoint)
@@ -59,6 +62,14 @@ class TrainerCallback(transformers.TrainerCallback):
                 self._report(trainer.state, last=False)
             raise
 
+    def _check_frozen_weights(self) -> None:
+        """Check the frozen weights, if evals or exports will read them from files, before FSDP shards them."""
+        job = stepper_of(self._ctx).job
+        starting_model = starting_model_of(self._trainer)
+        if starting_model and (job.model_evals or job.exports) and self._ctx.rank == 0:
+            with self._ctx.waiting(), torch.random.fork_rng(devices=[]):
+                require_frozen_as_stored(self._trainer, starting_model)
+
     def _resume(self, checkpoint: Checkpoint) -> None:
         """Train on from `checkpoint`, or only load its weights if training had ended there."""
         trainer = self._trainer
@@ -67,6 +78,8 @@ class TrainerCallback(transformers.TrainerCallback):
             # Trainer takes one more step when it is resumed at its last, and forgets that it had stopped early.
             checkpoint.load({"model": self._weights()})
             return
+        if not checkpoint.branched:
+            self._require_same_rows_per_step(checkpoint)
         # Trainer finds its place in the data only from a folder, and wants the rest of its state there as pickles.
         # So the folder holds the step and no weights, and `on_train_begin` loads everything else.
         # Of a model that lacks weights, Trainer asks for an attribute that a plain module does not have.
@@ -80,6 +93,21 @@ class TrainerCallback(transformers.TrainerCallback):
                 trainer.train(resume_from_checkpoint=str(folder))
             finally:
                 trainer_log.removeFilter(_is_not_about_missing_weights)
+
+    def _require_same_rows_per_step(self, checkpoint: Checkpoint) -> None:
+        """Raise InputError if a new number of ranks would move `Trainer`'s place in the data, which is a step."""
+        saved_ranks = len(rank_parts(checkpoint))
+        saved_rows = RunMetadata.load(stepper_of(self._ctx).task.facts).trainers_rows_per_step
+        if saved_ranks == self._ctx.world_size or saved_rows == _rows_per_step(self._trainer.args):
+            return
+        fix = f"Continue with compute.ranks={saved_ranks}"
+        if saved_rows:
+            fix += f", or set gradient_accumulation_steps so that a step has {saved_rows} rows over all ranks as before"
+        raise InputError(
+            f"This Trainer was saved on {counted(saved_ranks, 'rank')} and now has {self._ctx.world_size}, so it would "
+            f"skip or repeat rows. {fix}.",
+            "compute.ranks",
+        )
 
     def on_train_begin(
         self,
@@ -96,6 +124,8 @@ class TrainerCallback(transformers.TrainerCallback):
             self._warn_of_inexact_resume(reason)
         if self._ctx.checkpoint:
             self._load(self._ctx.checkpoint, state)
+        reporter = stepper_of(self._ctx).reporter
+        reporter.facts = reporter.facts | {"trainers_rows_per_step": _rows_per_step(args)}
         self._describe_model()
         self._ctx.start(state.max_steps)
 
@@ -158,9 +188,7 @@ class TrainerCallback(transformers.TrainerCallback):
         if not checkpoint.branched:
             self._restore_callbacks(state.stateful_callbacks)
         if len(rank_parts(checkpoint)) != self._ctx.world_size:
-            self._warn_of_inexact_resume(
-                "the number of ranks has changed, and with it the batch size and the place in the data"
-            )
+            self._warn_of_inexact_resume("the number of ranks has changed")
 
     def _describe_model(self) -> None:
         """Record what the model is, for the built-in evals and exports, and check those before the first step."""
@@ -178,7 +206,6 @@ class TrainerCallback(transformers.TrainerCallback):
         self._model_files = small_files(self._trainer)
         if has_evals_or_exports and self._ctx.rank == 0:
             with self._ctx.waiting(), torch.random.fork_rng(devices=[]):
-                require_frozen_as_stored(self._trainer, starting_model)
                 for warning in check_evals_and_exports(stepper.job, self._model_files):
                     stepper.warn(warning)
 
@@ -246,6 +273,12 @@ def _has_ended(trainer_state: Json) -> bool:
     """Return whether a saved `TrainerState` is at its last step, or was stopped early by a callback."""
     control = trainer_state["stateful_callbacks"].get("TrainerControl", {}).get("args", {})
     return bool(trainer_state["global_step"] >= trainer_state["max_steps"] or control.get("should_training_stop"))
+
+
+def _rows_per_step(args: TrainingArguments) -> int:
+    """Return how many rows all ranks together train on in one step."""
+    batches = 1 if args.accelerator_config.split_batches else args.world_size
+    return int(args.train_batch_size * batches * args.gradient_accumulation_steps)
 
 
 def _seed_from(*numbers: int) -> None:

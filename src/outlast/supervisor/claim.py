@@ -247,7 +247,7 @@ def _facts_to_record(state: RunState, prepared: Resolved) -> Json:
     """Return the facts from set-up that the run lacks. What a rank has found out since, such as its steps, stands."""
     facts = {}
     for name, value in prepared.facts.items():
-        if name not in state.facts or name == "trained_prompts":
+        if name not in state.facts or name in ("trained_prompts", "evals_of_trained_rows"):
             facts[name] = value
     if prepared.migrated:
         facts |= prepared.migrated.facts

@@ -69,7 +69,9 @@ def run_score(assignment: Assignment) -> ExitReport:
         failure = _hold_to_gate(assignment, request, gate, results) if gate else None
         scores = {key: store_score(assignment, key, scored) for key, scored in results.items()}
         precisions = sorted({evaluator.precision(key, device) for key in evals})
-        findings = findings_section(job, results, _start_rows(assignment, request))
+        unfair = RunMetadata.load(assignment.task.facts).evals_of_trained_rows
+        fair_results = {eval_name: result for eval_name, result in results.items() if eval_name not in unfair}
+        findings = findings_section(job, fair_results, _start_rows(assignment, request))
         card = model_card(job, request, folder, content, scores, precisions, example, findings)
 
     files[layout.CARD] = put_bytes(store, f"{export_path}/{layout.CARD}", card.encode())

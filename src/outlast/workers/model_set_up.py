@@ -4,7 +4,7 @@ from base64 import b64encode
 from dataclasses import asdict, replace
 
 from outlast.context import Checkpoint
-from outlast.data.inspect.overlap import find_overlap, overlap_warnings
+from outlast.data.inspect.overlap import evals_with_overlap, find_overlap, overlap_warnings
 from outlast.data.sampling.ancestry import Ancestors, origin_of_run, run_holding, scores_trained_rows, trained_prompts
 from outlast.data.sampling.held_out_files import require_no_held_out_split
 from outlast.errors import DamagedError
@@ -124,10 +124,13 @@ def _resolve(plan: Plan, parent: RunReader | None, ancestors: Ancestors | None) 
     for name, export in job.exports.items():
         content[f"export/{name}"] = cache.hash_values(calibration_file_digest(source, export, name), decoding)
 
-    if plan.data and any(getattr(spec, "data", None) for spec in job.model_evals.values()):
-        warnings += overlap_warnings(find_overlap(data_spec(plan.job), plan.data, job.evals, {}))
-
     facts, branch_warnings = parent_order(parent, plan) if parent else ({}, [])
+    if plan.data:
+        has_own_rows = any(getattr(spec, "data", None) for spec in job.model_evals.values())
+        overlap = find_overlap(data_spec(plan.job), plan.data, job.evals, {}) if has_own_rows else []
+        warnings += overlap_warnings(overlap)
+        facts["evals_of_trained_rows"] = evals_with_overlap(overlap, job.evals)
+
     prompts_file = b""
     if plan.data and ancestors:
         prompts_file = trained_prompts(plan.data, ancestors)

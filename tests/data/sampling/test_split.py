@@ -193,3 +193,19 @@ def test_a_prompt_is_the_same_however_its_accents_are_encoded(write, load):
     rows = [{"prompt": prompt, "completion": "a"} for prompt in ("caf\u00e9", "tea")]
     data = load(write(rows), validation=[write([{"prompt": "cafe\u0301", "completion": "b"}])])
     assert len(data.train) == 1
+
+
+def test_a_question_that_a_training_chat_asks_in_a_later_turn_is_never_scored(load, load_after, write):
+    def chat(*questions):
+        turns = [turn for question in questions for turn in (("user", question), ("assistant", "x"))]
+        return {"messages": [{"role": role, "content": content} for role, content in turns]}
+
+    def scored(data):
+        text = " ".join(prompts(data.validation))
+        return {number for number in range(40) if f"ticket {number}:" in text}
+
+    chats = write([chat(f"opening {number}", f"Ticket  {number}:") for number in range(30)])
+    singles = write([chat(f"ticket {number}:") for number in range(40)])
+    assert set() < scored(load([chats, singles], validation=0.2)) <= set(range(30, 40))
+    assert scored(load(chats, validation=singles)) == set(range(30, 40))
+    assert set() < scored(load_after(load(chats), write(asking(range(40))), validation=0.2)) <= set(range(30, 40))

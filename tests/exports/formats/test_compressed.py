@@ -1,12 +1,14 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support.evals import EXPERTS, lively_model, planned, uneven_rows
 from support.jobs import export_warnings, write_export
 from transformers import AutoModelForCausalLM
 
 from outlast.errors import InputError, OutlastError
+from outlast.exports.formats.compressed import FP8, W4A8
 from outlast.models.hub.files import model_digest
 from outlast.models.loading.loader import load_folder
 from outlast.text import score_text
@@ -98,3 +100,22 @@ def test_the_card_has_both_scores_and_no_local_path_or_markup(tmp_path, run_job)
     assert before != after and all(text in line for text in texts)
     assert model_digest(str(tmp_path / "base")) in card and "Groups of 32, asymmetric" in card and "kB" in card
     assert str(tmp_path) not in card and "<script>" not in card
+
+
+@pytest.mark.parametrize("format", ["fp8", "w4a8"])
+def test_the_inputs_of_both_matmuls_of_an_expert_are_rounded_when_it_is_scored(tmp_path, format):
+    def rounded(values):
+        largest = values.abs().amax(-1, keepdim=True)
+        if format == "fp8":
+            return (values / (largest / 448)).to(torch.float8_e4m3fn).float() * (largest / 448)
+        return (values / (largest / 127.5)).round().clamp(-128, 127) * (largest / 127.5)
+
+    plan, folder = written(lively_model(tmp_path / "base", "qwen3_moe", **EXPERTS), tmp_path / "it", format=format)
+    model = {"fp8": FP8, "w4a8": W4A8}[format].load(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu")
+    experts = model.model.layers[0].mlp.experts
+    inputs = torch.randn(5, experts.gate_up_proj.shape[-1], generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        gate, up = (rounded(inputs) @ experts.gate_up_proj[1].T).chunk(2, -1)
+        expected = rounded(torch.nn.functional.silu(gate) * up) @ experts.down_proj[1].T
+        actual = experts(inputs, torch.ones(5, 1, dtype=torch.long), torch.ones(5, 1))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

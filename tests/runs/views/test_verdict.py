@@ -1,6 +1,10 @@
 """The one sentence on whether a model beats its baselines."""
 
-from outlast.runs.views.verdict import label_lines, verdict_of
+from support.evals import write_rows
+from support.models import tiny_model
+from support.training import small_job
+
+from outlast.runs.views.verdict import label_lines, verdict_of, verdicts
 
 
 def labelled(right, count=100, **right_by_baseline):
@@ -98,3 +102,19 @@ def test_a_thousand_labels_get_two_lines():
     assert surest == "The surest 70% of predictions, with a confidence from 0.3, have accuracy 0.900 (0.800 to 0.950)."
     assert mistaken.startswith("Most often mistaken: a\\n0 as bbb") and len(mistaken) < 260
     assert label_lines({}) == []
+
+
+def test_an_eval_of_trained_prompts_is_neither_quoted_nor_judged(run_job, tmp_path):
+    def write(name, numbers):
+        rows = [{"prompt": f"ticket {number}:", "completion": "x"} for number in numbers]
+        return write_rows(tmp_path / f"{name}.jsonl", rows)
+
+    evals = {
+        name: {"type": "generate", "data": write(name, numbers), "match": "exact", "max_new_tokens": 2}
+        for name, numbers in (("leaky", range(6, 10)), ("clean", range(8, 12)))
+    }
+    sections = {"train": {"duration": "1steps"}, "evals": evals, "exports": {"model": {}}}
+    run = run_job(small_job(tiny_model(tmp_path / "base"), write("train", range(8)), **sections))
+    assert run.status()["quoted"]["eval"] == "clean"
+    assert [verdict.eval for verdict in verdicts(run)] == ["clean"]
+    assert "This export's clean/accuracy" in (tmp_path / "run/exports/model/README.md").read_text()

@@ -16,13 +16,14 @@ from outlast.api.diff.sides import Side
 from outlast.api.models.run_models import local_export_folder, model_at, trained_keys_of
 from outlast.data.sampling.prompt_groups import NO_KEYS
 from outlast.data.tokenize.renderer import ConversationRenderer
-from outlast.devices.hardware import default_device, eval_precision
+from outlast.devices.hardware import default_device
 from outlast.exports.formats import FORMATS
 from outlast.grading.matches.labels import MAX_LABELS
 from outlast.kernels.backends import backend_for_scoring
 from outlast.models.chat.template import ChatTemplate
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.loading.loader import load_model
+from outlast.models.precision import eval_precision
 from outlast.runs.views.audits import Suspect
 from outlast.storage.records import Json
 from outlast.training.objectives import data_spec
@@ -62,7 +63,7 @@ def find_suspects(side: Side, limit: int | None) -> tuple[list[Suspect], list[Js
         rows = read_answered_rows(data_spec(job), renderer, NO_KEYS if trained is None else trained)
 
         device = default_device()
-        precision = eval_precision("auto", job.train.precision, device)
+        precision = eval_precision("auto", spec, device)
         if side.export:
             folder = local_export_folder(side.run, side.export, stack)
             model = FORMATS[job.exports[side.export].format].load(spec, folder, tokenizer, precision, device)

@@ -16,7 +16,7 @@ from outlast.api.models.run_models import (
     local_export_folder,
     model_at,
 )
-from outlast.devices.hardware import default_device, eval_precision
+from outlast.devices.hardware import default_device
 from outlast.evals.labels.classifier import StoredClassifier
 from outlast.exports.formats import FORMATS
 from outlast.inference.local import make_sampler
@@ -26,6 +26,7 @@ from outlast.kernels.backends import backend_for_scoring
 from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.hub.files import model_digest, model_folder
 from outlast.models.loading.loader import Weights, load_folder, load_model
+from outlast.models.precision import eval_precision
 from outlast.runs.views.reader import RunReader
 from outlast.storage.cache import hash_values
 
@@ -93,7 +94,8 @@ class LoadedModel:
         """The model itself. Its first use loads the weights."""
         spec = self.job.model_spec
         device = default_device()
-        precision = eval_precision("auto", self.job.train.precision, device)
+        has_own_config = self._folder and (self._folder / "config.json").exists()
+        precision = eval_precision("auto", spec.for_other_model(str(self._folder)) if has_own_config else spec, device)
         if self._folder:
             model = self._load_folder(spec, self._folder, self.tokenizer, precision, device)
         else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from outlast.api.models.run_models import export_locations, local_export_folder, model_at
-from outlast.devices.hardware import default_device, eval_precision
+from outlast.devices.hardware import default_device
 from outlast.errors import InputError
 from outlast.exports.client_rows import ClientRow, client_rows
 from outlast.exports.formats import FORMATS
@@ -16,6 +16,7 @@ from outlast.exports.runtime_checks.check import RuntimeCheck, RuntimeReport
 from outlast.exports.runtimes import RUNTIMES
 from outlast.job.resolved import ModelJob
 from outlast.models.chat.tokenizer import load_tokenizer
+from outlast.models.precision import eval_precision
 from outlast.runs.views.reader import RunReader
 from outlast.system.scratch import exiting_on_signals
 from outlast.text import counted
@@ -74,7 +75,7 @@ def _check_export(
             return
         kept_update = _kept_update(run, name, folder, note)
         device = default_device()
-        precision = eval_precision("auto", job.train.precision, device)
+        precision = eval_precision("auto", job.model_spec, device)
         model = export_format.load(job.model_spec, folder, tokenizer, precision, device)
         check = RuntimeCheck(job, name, folder, model, tokenizer, rows)
         for runtime in installed:

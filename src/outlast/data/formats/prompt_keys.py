@@ -1,6 +1,7 @@
 """Hashes that tell whether two rows ask the same, whatever the file, the tokenizer and the chat template."""
 
 import unicodedata
+from bisect import bisect
 from collections.abc import Iterable
 
 import numpy as np
@@ -21,6 +22,7 @@ PROMPT_KEYS = np.dtype([("opening", "<u8"), ("prompt", "<u8"), ("cells", "<u8"),
 The last two stay the same when `data.format` is reworded. For a document, `opening` is of a short start of its text,
 and the other three are of a longer start.
 """
+LATER_QUESTION = np.dtype("<u8")
 _OPENING_CHARS = 400
 _DOCUMENT_CHARS = 4000
 _PROMPT_FIELDS = ("prompt", "instruction", "input")
@@ -39,6 +41,17 @@ def prompt_keys_of(parsed: ParsedRow, row: Row | None, columns: Columns) -> np.n
     prompt = _hash_words(turn["content"] for turn in messages[: learned_turns[-1]])
     cells = _cells_in_prompt(row, columns)
     return np.array((opening, prompt, _hash_words(cells) if cells else prompt, row_key(row)), PROMPT_KEYS)
+
+
+def later_question_keys(parsed: ParsedRow) -> np.ndarray:
+    """Return, for each question after a chat's first whose reply is learned, the `opening` of a row that asks it."""
+    if isinstance(parsed, TextPiece):
+        return np.empty(0, LATER_QUESTION)
+    messages = parsed[0].messages
+    questions = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
+    answered = {bisect(questions, reply) - 1 for reply in parsed[0].learned_turns}
+    hashes = [_hash_words([messages[questions[number]]["content"]]) for number in sorted(answered) if number > 0]
+    return np.array(hashes, LATER_QUESTION)
 
 
 def row_key(row: Row) -> int:

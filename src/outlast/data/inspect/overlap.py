@@ -1,7 +1,7 @@
 """Finding the prompts of validation, test and eval rows that are also in the training data."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import TypedDict
 
@@ -132,6 +132,12 @@ def overlap_warnings(reports: list[OverlapReport]) -> list[str]:
         for report in reports
         if report["shared"]
     ]
+
+
+def evals_with_overlap(reports: list[OverlapReport], evals: Iterable[str]) -> list[str]:
+    """Return those of the named evals whose own files share a prompt with the training data."""
+    overlapping = {report["name"] for report in reports if report["shared"]}
+    return [name for name in evals if f"eval {name}" in overlapping]
 
 
 def _held_out_sets(spec: DataSpec, data: TrainingData, evals: Mapping[str, object]) -> Iterator[tuple[str, _Texts]]:

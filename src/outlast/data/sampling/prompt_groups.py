@@ -80,7 +80,13 @@ def trained_keys(prompts: PromptGroups, withheld: np.ndarray) -> np.ndarray:
     keys = prompts.keys
     if isinstance(prompts.source.all_examples, ConversationExamples):
         keys = keys[~np.isin(prompts.rows, withheld)]
-    return _distinct_keys(keys)
+    return np.union1d(_distinct_keys(keys), asked_later([prompts]))
+
+
+def asked_later(sources: list[PromptGroups]) -> np.ndarray:
+    """Return the hashes, in the form of `trained_keys`, of the questions that these sources ask in later turns."""
+    questions = [prompts.source.prepared.later_questions[:] for prompts in sources]
+    return np.unique(_shortened(np.concatenate([NO_GROUPS, *questions])))
 
 
 def held_out_keys(prompts: PromptGroups, held_out: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ Where a function takes `share`, that is the value of `data.validation` or `data.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from outlast.data.sampling.prompt_groups import (
     NO_GROUPS,
     NO_KEYS,
     PromptGroups,
+    asked_later,
     group_prompts,
     groups_among,
     held_out_keys,
@@ -96,6 +97,8 @@ def choose_splits(sources: JobSources, data: Data, ancestry: Ancestry) -> list[S
     validation_files = grouped[len(train) : first_test]
     test_files = grouped[first_test:]
     _require_rows_to_train_on(train, validation_files, test_files)
+    # A question that a training chat asks in a later turn counts as trained on already.
+    ancestry = replace(ancestry, keys=np.union1d(ancestry.keys, asked_later(train)))
     splits = _training_splits(train, validation_files + test_files, data, ancestry)
 
     trained = np.concatenate(list(map(_trained_groups, train, splits)))

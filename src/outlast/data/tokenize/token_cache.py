@@ -5,6 +5,7 @@ A source's cache entry has these files:
 - `tokens`: the token ids of all its documents and sequences, end to end.
 - `learned`: the loss mask of those tokens. Running text has none.
 - `records` and `keys`: a `RECORD` and a `PROMPT_KEYS` for each document, sequence or pair.
+- `later_questions`: the `later_question_keys` of all its chats, end to end.
 - `summary.json` and `bad_rows.txt`: what was counted and what was skipped on the way.
 """
 
@@ -21,7 +22,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.data.formats.catalog import fields_read_by
 from outlast.data.formats.conversation import ParsedRow, RowKind, kind_of
-from outlast.data.formats.prompt_keys import PROMPT_KEYS, prompt_keys_of
+from outlast.data.formats.prompt_keys import LATER_QUESTION, PROMPT_KEYS, later_question_keys, prompt_keys_of
 from outlast.data.formats.row_errors import DroppedByTemplate, MarkedAsBad, UnreadColumn, UnrecognisedRow
 from outlast.data.formats.source import Entry, Place, Source
 from outlast.data.readers.checked_file import CheckedFile
@@ -36,7 +37,7 @@ from outlast.models.chat.tokenizer import opening_tokens
 from outlast.storage.cache import CacheEntry, cached_text, hash_values
 from outlast.system.progress import Progress
 
-CACHE_VERSION = 8  # raise it when the same rows would give other files
+CACHE_VERSION = 9  # raise it when the same rows would give other files
 BAD_ROWS_FILE = "bad_rows.txt"
 _SUMMARY_FILE = "summary.json"
 _EXAMPLE_FILES = ("tokens", "learned", "records")
@@ -97,6 +98,7 @@ class PreparedSource:
         self.loss_mask = self._open_array("learned", np.dtype(bool))
         self.records = self._open_array("records", RECORD)
         self.prompt_keys = DiskArray(CheckedFile.in_cache(entry, "keys"), PROMPT_KEYS)
+        self.later_questions = DiskArray(CheckedFile.in_cache(entry, "later_questions"), LATER_QUESTION)
         self.tokens_hash = hash_values([entry.content(name).hash for name in _EXAMPLE_FILES])
 
     def _open_array(self, name: str, dtype: np.dtype) -> DiskArray:
@@ -217,7 +219,7 @@ class _EntryWriter:
 
     def __init__(self, folder: Path, source: Source, stack: ExitStack) -> None:
         self._source = source
-        names = (*_EXAMPLE_FILES, "keys", BAD_ROWS_FILE)
+        names = (*_EXAMPLE_FILES, "keys", "later_questions", BAD_ROWS_FILE)
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         self.tokens_written = 0
 
@@ -282,6 +284,7 @@ class _EntryWriter:
             self._end_record(len(example[0].tokens), rejected_length, _prompt_length(example))
         self._notes.update(encoded.notes)
         if encoded.examples:
+            self._files["later_questions"].write(later_question_keys(parsed).tobytes())
             self._rows_by_format[entry.format_name] += 1
 
     def _add_text_piece(self, entry: Entry, piece: TextPiece, tokens: np.ndarray) -> None:

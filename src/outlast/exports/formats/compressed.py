@@ -10,11 +10,14 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from outlast.devices.base import Device
 from outlast.errors import InputError
 from outlast.exports.formats.base import Format
 from outlast.exports.formats.hf import TensorGroup, write_model
 from outlast.exports.quantize.calibration import Calibration
+from outlast.exports.quantize.expert_activations import round_expert_activations
 from outlast.exports.quantize.schemes import QuantizedTensor, QuantScheme
 from outlast.exports.skeleton import ModelSkeleton
 from outlast.exports.source import ExportSource, TensorToStore
@@ -84,6 +87,15 @@ class CompressedFormat(Format):
         skeleton.model.config.quantization_config = self._quantization_config(scheme, sorted(ignored_layers))
         skeleton.model.config.rounding = calibration.method
         write_model(source, folder, dtype, skeleton.default_naming, quantize)
+
+    def load(
+        self, spec: ModelSpec, folder: Path, tokenizer: PreTrainedTokenizerBase, precision: str, device: Device
+    ) -> PreTrainedModel:
+        model = super().load(spec, folder, tokenizer, precision, device)
+        settings = json.loads((folder / "config.json").read_bytes())["quantization_config"]
+        if activations := settings["config_groups"]["group_0"]["input_activations"]:
+            round_expert_activations(model, activations, settings["ignore"])
+        return model
 
     def usage(self, spec: ModelSpec, folder: Path) -> dict[str, list[str]]:
         usage = super().usage(spec, folder)

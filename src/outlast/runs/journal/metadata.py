@@ -19,6 +19,8 @@ class RunMetadata(Message):
     """For each source of training data, the hash of its tokens and the date that its chat template saw."""
     trained_prompts: str | None = None
     """The hash of the file that lists the prompts which this run and its ancestors train on."""
+    evals_of_trained_rows: list[str] = field(default_factory=list)
+    """The evals whose own files hold prompts that are trained on. Their scores never stand for the run."""
     first_examples: int | None = None
     """The number of examples from which the run's defaults were chosen, if the run now has another number."""
     flops_per_token: int | None = None
@@ -52,6 +54,8 @@ class RunMetadata(Message):
     """In the scratch run of `verify --replay`: the step at which to save and end."""
     trainers_start: str | None = None
     """The model that a `Trainer` starts from, or empty from scratch. If set, each checkpoint describes its model."""
+    trainers_rows_per_step: int | None = None
+    """The rows in one step of a `Trainer`, over all ranks. Its place in the data is a multiple of this."""
     fallbacks: dict[str, list[Fallback]] = field(default_factory=dict)
     """What each part of the run goes on without. The parts are `training`, `eval/<name>` and `export/<name>`."""
 

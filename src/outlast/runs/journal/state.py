@@ -201,6 +201,12 @@ class RunState:
         return RunMetadata.load(self.facts_for_workers)
 
     @property
+    def fair_evals(self) -> dict[str, Json]:
+        """The settings of the evals that may stand for the run: all but those whose own files hold trained prompts."""
+        unfair = self.metadata.evals_of_trained_rows
+        return {name: settings for name, settings in self.job["evals"].items() if name not in unfair}
+
+    @property
     def facts_for_workers(self) -> Json:
         """The recorded facts together with the content hashes, as a `Task` carries them."""
         return self.facts | {"content": self.content}

@@ -128,7 +128,8 @@ def _figures_of(entrant: ComparedRun, by: str | None) -> Iterator[Figure]:
         for name, spec in settings["evals"].items()
         if spec.get("split") != "test" and spec["type"] != "drift"
     }
-    answering = {name: spec for name, spec in evals.items() if spec["type"] == "generate"}
+    unfair = entrant.status["facts"].get("evals_of_trained_rows", ())
+    answering = {name: spec for name, spec in evals.items() if spec["type"] == "generate" and name not in unfair}
     metrics = {name: _shipped_result(entrant.status, name).get("metrics", {}) for name in answering}
     of_task = main_metric(answering, metrics)
     chosen = by or (settings["best"] or {}).get("metric") or "/".join(of_task or ()) or next(iter(evals), "")

@@ -154,9 +154,9 @@ def _best_status(state: RunState) -> Json | None:
 def _quoted_status(state: RunState, evals: list[Json]) -> Json | None:
     """Return the score to quote: of the checkpoint to ship, or of the model of a job that trains nothing."""
     if shipped := ranking.checkpoint_to_ship(state):
-        return quoted_score(state.job["evals"], evals, shipped.step)
+        return quoted_score(state.fair_evals, evals, shipped.step)
     only_scores = state.job.get("model") and not state.job["data"]["train"]
-    return quoted_score(state.job["evals"], evals, 0) if only_scores else None
+    return quoted_score(state.fair_evals, evals, 0) if only_scores else None
 
 
 def exports(state: RunState) -> list[Result]:

@@ -59,9 +59,11 @@ class Verdict:
 def verdicts(run: RunReader, export: str | None = None) -> list[Verdict]:
     """Return a verdict for each `generate` eval that has scored the checkpoint to ship, or the named export.
 
-    Evals of the test rows come first, and stand in for their twins on the validation rows.
+    Evals of the test rows come first, and stand in for their twins on the validation rows. An eval whose own
+    files hold trained prompts has no verdict.
     """
-    evals = {name: settings for name, settings in run.settings["evals"].items() if settings["type"] == "generate"}
+    fair_evals = run.read_state().fair_evals
+    evals = {name: settings for name, settings in fair_evals.items() if settings["type"] == "generate"}
     of_test_rows: list[Verdict] = []
     of_other_rows: list[Verdict] = []
     for name, settings in evals.items():

@@ -3,7 +3,9 @@
 from typing import Any
 
 from outlast.data.tokenize.examples import Examples
+from outlast.devices.base import Device
 from outlast.job.resolved import DataSpec, ModelJob, ModelSpec
+from outlast.models.precision import precision_for
 from outlast.training.frozen_model import TEACHER_KEY
 from outlast.training.objectives.base import Objective, Reference
 from outlast.training.objectives.distill import Distill
@@ -48,6 +50,11 @@ def frozen_models(job: ModelJob) -> dict[str, ModelSpec]:
             return {"model.pretrained": job.model_spec}
         case _:
             return {}
+
+
+def training_precision(job: ModelJob, device: Device) -> str:
+    """Resolve `train.precision` on a device, for the job's model and for any that its objective loads beside it."""
+    return precision_for([job.model_spec, *frozen_models(job).values()], job.train.precision, device)
 
 
 def longest_example(job: ModelJob, examples: Examples) -> int:

@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerBase
 from outlast.data.sampling.training_data import prepare_data
 from outlast.data.tokenize.loaded_source import row_lengths
 from outlast.devices.gpus import ANY_GPU, usable_gpu_count
-from outlast.devices.hardware import CPU, USABLE_SHARE, available_memory, choose_precision
+from outlast.devices.hardware import CPU, USABLE_SHARE, available_memory
 from outlast.job.resolved import ModelJob, TrainingJob
 from outlast.kernels.backends import BackendChoice
 from outlast.models.sizes import ModelSizes
-from outlast.training.objectives import data_spec, objective_of
+from outlast.training.objectives import data_spec, objective_of, training_precision
 from outlast.training.planning.execution import ExecutionPlan, RankResources, choose_execution_plan
 
 # What a node is taken to have, where only the size of its GPUs is given.
@@ -44,10 +44,8 @@ class Machine:
         ranks = default_ranks if compute.ranks == "auto" else compute.ranks
         max_local_ranks = compute.gpus_per_node or (_USUAL_NODE_GPUS if gpu_bytes else ranks)
         local_ranks = min(math.ceil(ranks / compute.nodes), max_local_ranks)
-        if gpu_bytes and job.train.precision == "auto":
-            precision = "bf16"  # Every GPU that is still made has it.
-        else:
-            precision = choose_precision(job.train.precision, device)
+        assumes_bf16 = gpu_bytes and job.train.precision == "auto"  # Every GPU that is still made has it.
+        precision = "bf16" if assumes_bf16 else training_precision(job, device)
         return cls(gpus, ranks, local_ranks, precision, gpu_bytes or available_memory(device))
 
     @property

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.context import Context
 from outlast.devices.gpus import visible_gpu_count
-from outlast.devices.hardware import CPU, DTYPES, available_memory, choose_precision, hardware_of, is_gpu, peak_flops
+from outlast.devices.hardware import CPU, DTYPES, available_memory, hardware_of, is_gpu, peak_flops
 from outlast.errors import OutlastError
 from outlast.job.resolved import TrainingJob
 from outlast.kernels.backends import BACKENDS, BackendChoice, backend_for_job
@@ -15,6 +15,7 @@ from outlast.kernels.trial import backend_after_trial
 from outlast.models.configs import load_config
 from outlast.models.sizes import model_sizes
 from outlast.runs.journal.metadata import RunMetadata
+from outlast.training.objectives import training_precision
 from outlast.training.planning.execution import ExecutionPlan, RankResources, choose_execution_plan, shard_ranks_for
 from outlast.training.validation import check_scoring_fits
 from outlast.training.warning_log import WarningLog
@@ -68,7 +69,7 @@ def _precision_of_run(ctx: Context, job: TrainingJob, facts: RunMetadata) -> str
     """Return the precision that the run has had so far, unless it has had none or this device would emulate it."""
     if facts.precision == "fp32" or (facts.precision == "fp16" and is_gpu(ctx.device)):
         return facts.precision
-    return choose_precision(job.train.precision, ctx.device)
+    return training_precision(job, ctx.device)
 
 
 def _recorded_plan(ctx: Context, job: TrainingJob, parallelism: str) -> ExecutionPlan:
