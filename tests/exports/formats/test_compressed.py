@@ -112,7 +112,7 @@ def test_the_inputs_of_both_matmuls_of_an_expert_are_rounded_when_it_is_scored(t
 
     plan, folder = written(lively_model(tmp_path / "base", "qwen3_moe", **EXPERTS), tmp_path / "it", format=format)
     model = {"fp8": FP8, "w4a8": W4A8}[format].load(plan.job.model_spec, folder, plan.tokenizer, "fp32", "cpu")
-    experts = model.model.layers[0].mlp.experts
+    experts = model.model.layers[0].mlp.experts.float()
     inputs = torch.randn(5, experts.gate_up_proj.shape[-1], generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         gate, up = (rounded(inputs) @ experts.gate_up_proj[1].T).chunk(2, -1)
