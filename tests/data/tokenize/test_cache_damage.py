@@ -75,7 +75,8 @@ def all_tokens(data):
 
 @each_damage
 def test_damage_to_any_file_of_the_cache_is_repaired_and_told(damage, root, write, load, shown):
-    path = write([*ROWS, {"prompt": "bad"}])
+    chat = {"messages": [{"role": role, "content": "two questions"} for role in ("user", "assistant") * 2]}
+    path = write([*ROWS, {"prompt": "bad"}, chat])  # so that no file of the cache is empty
     expected = load(path, on_bad_row="skip")
     texts = shown(expected.train)
     files = [file for file in root.rglob("*") if file.is_file() and file.suffix != ".lock"]
