@@ -21,7 +21,7 @@ from outlast.runs import lease
 from outlast.runs.journal.entries import AttemptStarted, CheckpointCommitted, CheckpointRetired, Claimed, Warned
 from outlast.runs.journal.journal import Journal
 from outlast.runs.journal.state import RunState
-from outlast.runs.maintenance.export_links import link_exports
+from outlast.runs.maintenance.export_links import link_exports, path_to_show
 from outlast.runs.maintenance.gc import plan_removal
 from outlast.runs.maintenance.late_uploads import UPLOAD_SECONDS, spare_steps
 from outlast.runs.maintenance.verify import verify
@@ -175,6 +175,16 @@ def test_lost_exports_and_scored_rows_are_made_again_without_training(exported, 
     assert verify(run.store) == [] and run.predictions("held")
     for name in ("model.safetensors", "tokenizer.json"):
         assert (drive / "exports/model" / name).read_bytes() == (exported / "exports/model" / name).read_bytes()
+
+
+def test_a_named_folder_without_its_weights_is_not_offered(exported, drive, caplog):
+    shutil.copytree(exported, drive)
+    (drive / "exports/model/model.safetensors").unlink()
+    published = str(next(drive.glob("exports/_tries/*/model")))
+    assert path_to_show(str(drive), "model", published) == published
+    (problem,) = verify(open_store(drive))
+    assert "It lacks model.safetensors. To restore it, repeat outlast run" in problem
+    assert "Waiting up to a minute" in caplog.text
 
 
 def test_a_completed_run_whose_user_deleted_its_checkpoints_is_not_trained_again(exported, model_job, drive, run_job):

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import math
 import os
 import time
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Item = TypeVar("Item")
 M = TypeVar("M", bound=Message)
+log = logging.getLogger("outlast")
 READER_PATIENCE_SECONDS = 5.0
 _DEFAULT_PATIENCE_SECONDS = 900
 _PARALLEL_OPERATIONS = 32
@@ -122,6 +124,8 @@ class Store:
         stale_seconds = self._backend.stale_seconds()
         if began - self._last_futile_wait < stale_seconds:
             return False
+        if self.uploads_late:
+            log.warning("Waiting up to a minute for the drive to show %s.", self.location(path))
         while time.monotonic() - began < stale_seconds:
             time.sleep(0.25)
             if self.exists(path):

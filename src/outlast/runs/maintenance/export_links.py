@@ -51,7 +51,10 @@ def stale_links(store: Store, state: RunState) -> Iterator[str]:
             continue
         published = store.location(layout.exported(result.path))
         if not _named_folder_holds(store, state, result):
-            yield f"{store.location(folder)} is not the export of step {result.work.step}, which is {published}"
+            problem = f"{store.location(folder)} is not the export of step {result.work.step}, which is {published}"
+            if missing := [name for name in result.files if not _path_exists(store, f"{folder}/{name}")]:
+                problem += f". It lacks {', '.join(missing)}. To restore it, repeat outlast run"
+            yield problem
             continue
         for name in differing_files(store, result):
             fix = "To restore it, move any such file away and repeat outlast run"
@@ -67,7 +70,9 @@ def path_to_show(run_path: str, export_name: str, export_path: str) -> str:
     """Return the folder to show a user for an export: its named folder if that is current, or else `export_path`."""
     named = Path(run_path, named_folder(export_name))
     with suppress(OSError):
-        if not named.is_symlink() and filecmp.cmp(named / layout.CARD, Path(export_path, layout.CARD)):
+        weights = [file.name for file in Path(export_path).iterdir() if file.name.endswith(_WEIGHT_SUFFIXES)]
+        has_weights = all((named / name).exists() for name in weights)
+        if has_weights and not named.is_symlink() and filecmp.cmp(named / layout.CARD, Path(export_path, layout.CARD)):
             return str(named)
     return export_path
 
