@@ -32,7 +32,7 @@ def check_gate(name: str, gate: MaxDrop, checkpoint: Scored, export: Scored) -> 
         f"{gate.metric} went from {before:.6g} to {after:.6g}, {_drop_text(drop, before)}, "
         f"and max_drop allows {gate.relative * 100:.3g}%."
     )
-    difference = paired_metric(metric, export, pair_by_id(checkpoint.rows, export.rows))
+    difference = paired_metric(metric, export, pair_by_id(checkpoint.rows, export.rows), as_ratio=True)
     verdict += _interval_sentence(difference, worse, before, allowed)
     if drop > allowed:
         raise OutlastError(f"{failure}: {verdict} Use more bits or a smaller group_size, or allow more.")

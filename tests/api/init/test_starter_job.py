@@ -216,3 +216,8 @@ def test_test_rows_are_set_aside_only_of_a_file_that_can_spare_them():
     assert shares(400, 10) == {"data.validation": 0.1, "data.stratify": True}
     assert shares(1000, 0) == {"data.validation": 0.1, "data.test": 0.1}
     assert shares(10_000, 200) == {"data.validation": 0.04, "data.test": 0.04, "data.stratify": True}
+
+
+def test_init_promises_every_label_a_held_out_row_only_where_there_are_enough():
+    assert "every label has rows" in str(split_settings(400, 10, True, on_gpu=False)["data.stratify"])
+    assert "to score all 77 labels" in str(split_settings(308, 77, True, on_gpu=False)["data.stratify"])

@@ -100,6 +100,12 @@ def test_a_stratified_split_has_every_label_in_every_part(write, load_after):
     assert len(load_after(None, write(asking(range(50), str)), validation=0.1, stratify=True).validation) == 5
 
 
+def test_a_share_too_small_for_every_label_is_spread_over_a_sorted_files_labels(write, load_after):
+    data = load_after(None, write(asking(range(320), lambda number: str(number // 4))), validation=0.1, stratify=True)
+    by_quarter = Counter(int(label) // 20 for label in labels(data.validation))
+    assert len(labels(data.validation)) == 32 and all(7 <= by_quarter[quarter] <= 9 for quarter in range(4))
+
+
 def test_each_eval_of_the_validation_rows_is_repeated_on_the_test_rows():
     evals = {"answers": {"type": "generate", "match": "label", "every": "25%"}, "own": {"type": "loss", "data": "a"}}
     job = read_job(JOB | {"evals": evals})

@@ -84,3 +84,8 @@ def test_chance_alone_is_not_called_a_calibration_error_and_overconfidence_is():
 
     assert sum(lower_bound(40, seed, excess=0) > 0 for seed in range(20)) <= 1
     assert 0.1 < lower_bound(400, 0, excess=0.25) < 0.25
+
+
+def test_the_calibration_error_is_known_no_better_than_the_accuracy():
+    error = report.calibration_error([{"confidence": 0.01, "correct": False}] * 31)
+    assert (error.value, error.low, error.high) == pytest.approx((0.01, 0, 0.1), abs=0.001)

@@ -71,3 +71,12 @@ def test_a_repeated_prompt_counts_once_in_a_difference():
     scored = Scored({"metrics": {"accuracy": 0.0}}, rows(False))
     difference = paired_metric("accuracy", scored, pair_by_id(scored.rows, rows(True)))
     assert (difference.rows, difference.wins, difference.is_clear) == (2, 2, False)
+
+
+def test_a_difference_in_perplexity_is_as_unsure_as_the_perplexity_of_a():
+    a = rows("012345", loss=[2, 2.2, 2.4, 2.6, 2.8, 3], weight=[2] * 6)
+    b = [row | {"loss": row["loss"] - 2 + 0.001 * int(row["id"])} for row in a]
+    scored = Scored({"metrics": {"perplexity": math.exp(2.5)}}, a)
+    plain, for_ratio = (paired_metric("perplexity", scored, pair_by_id(a, b), as_ratio) for as_ratio in (False, True))
+    assert for_ratio.high - for_ratio.low < 0.1
+    assert plain.low < plain.difference - 2 and plain.difference + 2 < plain.high < 0

@@ -23,5 +23,8 @@ def split_settings(examples: int, label_count: int, has_right_answers: bool, on_
     if examples >= _FEWEST_EXAMPLES_FOR_A_TEST:
         draft["data.test"] = Setting(share_for(test), "and this share for the score to quote: nothing is chosen by it")
     if label_count:
-        draft["data.stratify"] = Setting(True, "every label has rows in each part")
+        comment = "every label has rows in each part"
+        if share_for(validation) * examples < label_count:
+            comment = f"too few rows are held out to score all {label_count:,} labels: add rows, or raise validation"
+        draft["data.stratify"] = Setting(True, comment)
     return draft

@@ -9,6 +9,7 @@ from outlast.data.sampling.prompt_groups import NO_GROUPS, PromptGroups
 from outlast.data.tokenize.examples import ConversationExamples
 
 _RECORDS_READ_TOGETHER = 1024
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,15 @@ class GroupChoice:
 def _quotas(total: int, sizes: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Divide `total` among labels in proportion to their `sizes`, within each label's `least` and `most`.
 
-    If there is enough to go round, every label gets at least one. The result may then exceed `total` a little.
+    If there is enough to go round, every label gets at least one. The result may then exceed `total` a little. If there
+    is not, ties between labels are broken evenly over their order, since a file is often sorted by label.
     """
     fair = total * sizes / sizes.sum()
     quotas = np.floor(fair).astype(np.int64)
     if total >= len(sizes):
         quotas = quotas.clip(1)
+    else:
+        fair -= 1e-9 * (np.arange(len(sizes)) * _GOLDEN_RATIO % 1)
     quotas = quotas.clip(least, most)
     while quotas.sum() < min(total, most.sum()):
         quotas[np.where(quotas < most, fair - quotas, -np.inf).argmax()] += 1

@@ -53,4 +53,10 @@ def calibration_error(rows: list[Json]) -> intervals.Estimate:
     observed = gaps_by_bin(np.arange(len(rows)))
     error = intervals.bootstrap(lambda indices: float(np.abs(gaps_by_bin(indices)).sum()), len(rows))
     chance = intervals.bootstrap(lambda indices: float(np.abs(gaps_by_bin(indices) - observed).sum()), len(rows))
-    return error if chance.high is None else replace(error, low=max(0.0, error.value - chance.high))
+    accuracy = intervals.share(sum(bool(row["correct"]) for row in rows), len(rows))
+    if error.high is None or chance.high is None or accuracy.low is None or accuracy.high is None:
+        return error
+    # Resampling cannot see how unsure the accuracy is where all rows are right, or all wrong.
+    reach = max(chance.high, accuracy.high - accuracy.value, accuracy.value - accuracy.low)
+    widest_gap = max(abs(float(confidences.mean()) - bound) for bound in (accuracy.low, accuracy.high))
+    return replace(error, low=max(0.0, error.value - reach), high=max(error.high, widest_gap))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from outlast.runs.journal.entries import Score
 from outlast.stats.f1 import paired_macro_f1
+from outlast.stats.intervals import ratio
 from outlast.stats.paired import Difference, paired_means, paired_ratios
 from outlast.storage.records import Json
 
@@ -65,17 +66,18 @@ def _by_content(rows: Sequence[Json]) -> Iterator[tuple[object, Json]]:
         yield (content, seen[content]), row
 
 
-def paired_metric(metric: str, scored: Scored, pairs: Sequence[RowPair]) -> Difference | None:
+def paired_metric(metric: str, scored: Scored, pairs: Sequence[RowPair], as_ratio: bool = False) -> Difference | None:
     """Compare one of the metrics of `scored` over some pairs of rows. Return None if the rows do not give the metric.
 
     That is so for a weighted average of several tasks, for example. A row that repeats an earlier row's prompt gets the
-    same answers and so is no further evidence. It is left out.
+    same answers and so is no further evidence. It is left out. `as_ratio` is for a caller that divides by A's score:
+    a perplexity's interval then leaves out A's own uncertainty, which cancels.
     """
     stored = scored.score["metrics"].get(metric)
     if stored is None:
         return None
     own_pairs = [RowPair(row, row) for row in scored.rows]
-    for compare in _readings(metric, scored.samples):
+    for compare in _readings(metric, scored.samples, as_ratio):
         own = compare(own_pairs)
         if own and math.isclose(own.a, stored, rel_tol=1e-6, abs_tol=1e-9):
             return compare([pair for pair in pairs if not all("repeats" in row for row in pair)])
@@ -99,12 +101,12 @@ def interval_text(difference: Difference) -> str:
     return f"{difference.difference:+.3g} ({difference.low:+.3g} to {difference.high:+.3g})"
 
 
-def _readings(metric: str, samples: int) -> Iterator[Comparer]:
+def _readings(metric: str, samples: int, as_ratio: bool) -> Iterator[Comparer]:
     """Yield a comparer for each way to read a metric's name as `GROUP/FIELD/FILTER`, where only the field is needed."""
     parts = metric.split("/")
     for start in range(len(parts)):
         for stop in range(len(parts), start, -1):
-            compare = _comparer("/".join(parts[start:stop]), samples)
+            compare = _comparer("/".join(parts[start:stop]), samples, as_ratio)
             yield partial(_compare_group, compare, "/".join(parts[:start]), "/".join(parts[stop:]))
 
 
@@ -119,14 +121,14 @@ def _is_in_group(row: Json, group: str) -> bool:
     return not task or str(row["id"]).startswith(f"{task}/")
 
 
-def _comparer(field: str, samples: int) -> Comparer:
+def _comparer(field: str, samples: int, as_ratio: bool) -> Comparer:
     """Return the function that compares the metric which is named for this field of the rows."""
     if field == f"pass@{samples}":
         return partial(_compare_field, "accuracy", samples, max)
     if field == "macro_f1" and samples == 1:
         return _compare_macro_f1
     if field == "perplexity":
-        return _compare_perplexity
+        return partial(_compare_perplexity, as_ratio)
     if field == "bits_per_byte":
         return _compare_bits_per_byte
     return partial(_compare_field, field, samples, lambda values: sum(values) / len(values))
@@ -189,8 +191,8 @@ def _compare_bits_per_byte(pairs: Sequence[RowPair]) -> Difference | None:
     return _compare_cross_entropy(pairs, "bytes", scale=1 / math.log(2))
 
 
-def _compare_perplexity(pairs: Sequence[RowPair]) -> Difference | None:
-    """Compare perplexities. The interval is that of their ratio, applied to A's, so it agrees with the loss's."""
+def _compare_perplexity(as_ratio: bool, pairs: Sequence[RowPair]) -> Difference | None:
+    """Compare perplexities. The interval is their ratio's applied to A's own, so it agrees with the loss's."""
     loss = _compare_cross_entropy(pairs, "weight")
     if not loss:
         return None
@@ -198,7 +200,12 @@ def _compare_perplexity(pairs: Sequence[RowPair]) -> Difference | None:
     b = _exp(loss.b)
     if loss.low is None or loss.high is None:
         return replace(loss, a=a, b=b, difference=b - a)
-    return replace(loss, a=a, b=b, difference=b - a, low=_exp(loss.a + loss.low) - a, high=_exp(loss.a + loss.high) - a)
+    losses_of_a = [loss.a]
+    if not as_ratio:
+        own = ratio([summed_loss(pair.a) for pair in pairs], [pair.a["weight"] for pair in pairs])
+        losses_of_a += [bound for bound in (own.low, own.high) if bound is not None]
+    ends = [_exp(of_a + change) - _exp(of_a) for of_a in losses_of_a for change in (loss.low, loss.high)]
+    return replace(loss, a=a, b=b, difference=b - a, low=min(ends), high=max(ends))
 
 
 def _exp(exponent: float) -> float:
