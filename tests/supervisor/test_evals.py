@@ -17,7 +17,7 @@ def test_pending_evals_survive_a_kill_and_score_their_own_step(
     monkeypatch.setenv("GATE", str(tmp_path / "gate"))
     job = toy.job(evals={"own": toy.python_eval("own_step", every="2steps")}, checkpoint={"keep_last": 1})
     process = supervisor(job, "compute.eval_backlog=3")
-    status = status_when(tmp_path / "run", lambda status: status["step"] == 8 and len(status["checkpoints"]) >= 3)
+    status = status_when(tmp_path / "run", lambda status: status["step"] == 8 and len(status["evals"]) >= 3)
     assert [(e["step"], e["metrics"]) for e in status["evals"]] == [(2, {}), (4, {}), (6, {})]
     process.kill()
     process.wait()

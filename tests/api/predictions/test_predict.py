@@ -79,8 +79,10 @@ def test_the_function_returns_the_rows_that_the_command_writes(command, tmp_path
     display = Notes()
     rows = outlast.open("run").predict(tmp_path / "new.csv", step=0, max_new_tokens=4, display=display)
     assert rows == lines(tmp_path / "out.jsonl") and {row["prediction"] for row in rows}.isdisjoint(LABELS.values())
-    assert command.printed.err.startswith("70 rows had the answer cut, at --max-new-tokens")
-    assert display.notes == command.printed.err.replace("--max-new-tokens", "`max_new_tokens`").splitlines()
+    # A slow machine also prints its progress.
+    (note,) = [line for line in command.printed.err.splitlines() if not line.startswith("Answering: ")]
+    assert note.startswith("70 rows had the answer cut, at --max-new-tokens")
+    assert display.notes == [note.replace("--max-new-tokens", "`max_new_tokens`")]
     assert capsys.readouterr() == ("", "")
 
 
