@@ -28,6 +28,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def modal(tmp_path, monkeypatch, s3):
+    # Modal keeps one client for a process, which an earlier test may have connected to its own server.
+    monkeypatch.setattr("modal.client._Client._client_from_env", None)
     (folder := tmp_path / "modal").mkdir()
     image = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "OUTLAST_TEST_CONSTANTS", "OUTLAST_CACHE")}
     with closing(ModalServer(folder, image | {"HOME": str(folder)})) as server:
