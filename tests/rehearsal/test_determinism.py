@@ -26,6 +26,7 @@ def job(tmp_path):
         "train": {"duration": "2steps", "batch_size": 4, "lr": 0.001},
         "evals": {"val": {"type": "loss", "baseline": False, "every": "2steps"}},
         "compute": {"max_failures": 0, "env": {"HF_DEACTIVATE_ASYNC_LOAD": "1"}},
+        "drift": False,
         "exports": {},
     }
 

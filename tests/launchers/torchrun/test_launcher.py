@@ -149,7 +149,7 @@ def test_a_model_is_trained_on_s3_and_scored_and_exported_once(s3, start_rank, w
     (work.folder / "rows.jsonl").write_text("\n".join(rows))
     data = {"train": "rows.jsonl", "validation": 0.25}
     job = {"model": {"pretrained": tiny_model(work.folder / "model")}, "data": data, "train": {"duration": "4steps"}}
-    write_job(work.folder, job | {"evals": {"val": {"baseline": False}}})
+    write_job(work.folder, job | {"evals": {"val": {"baseline": False}}, "drift": False})
     work.path = s3
     for process in [start_rank(0), start_rank(1)]:
         work.ended(process, 0)
