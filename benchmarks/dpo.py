@@ -36,6 +36,7 @@ def write_job(folder: Path, precision: str, steps: int, batch_size: int) -> dict
         "model": {"pretrained": MODEL, "lora": {"rank": 8, "alpha": 16}},
         "data": {"train": str(folder / "pairs.jsonl"), "validation": 0, "seq_len": 512, "shuffle": False},
         "train": {"duration": f"{steps}steps", "batch_size": batch_size, "lr": 5e-5, "precision": precision},
+        "drift": False,
         "exports": {},
     }
 

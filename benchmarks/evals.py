@@ -85,6 +85,7 @@ def blocking(options):
         "data": rows | {"columns": {"prompt": "question", "completion": "answer"}},
         "train": {"duration": f"{options.steps}steps", "batch_size": 4},
         "evals": {"val": every, "copa": copa | every | {"limit": 30}},
+        "drift": False,
         "exports": {},
     }
 

@@ -37,6 +37,7 @@ def write_job(folder: Path, precision: str, steps: int) -> dict:
         "model": {"pretrained": MODEL, "lora": {"rank": 8, "alpha": 16}},
         "data": {"train": str(file), "validation": 0, "seq_len": 512, "shuffle": False},
         "train": train | {"rewards": [{"function": f"{Path(__file__).absolute()}:digits"}]},
+        "drift": False,
         "exports": {},
     }
 

@@ -53,6 +53,7 @@ def train(folder: Path, rows: list[Any], has_adapters: bool) -> Path:
         "model": {"pretrained": MODEL, **({"lora": {}} if has_adapters else {})},
         "data": {"train": "train.jsonl", "validation": 0},
         "train": {"duration": f"{STEPS}steps", "batch_size": BATCH_SIZE, "precision": "bf16", "lr": rate},
+        "drift": False,
         "exports": {},
     }
     (folder / "job.yaml").write_text(json.dumps(job))

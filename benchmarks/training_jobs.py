@@ -97,6 +97,7 @@ def _job(model: dict, rows: Path, precision: str, steps: int, batch_size: int) -
         "model": model,
         "data": {"train": str(rows), "validation": 0, "seq_len": 512, "shuffle": False},
         "train": {"duration": f"{steps}steps", "batch_size": batch_size, "lr": 3e-4, "precision": precision},
+        "drift": False,  # No peer does that work.
         "exports": {},
         "compute": {"ranks": 1},
     }

@@ -31,7 +31,7 @@ print(float(total / count))
 
 def scores(run, metric):
     assert run.state == "completed", run.status()["message"]
-    values = [result["metrics"][metric] for result in run.status()["evals"]]
+    values = [result["metrics"][metric] for result in run.status()["evals"] if result["name"] == "val"]
     print(metric, values)
     return values
 
