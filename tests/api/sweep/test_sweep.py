@@ -81,7 +81,7 @@ def test_runs_are_ranked_by_best_and_cells_stay_text(job, tmp_path):
     points, best = grid(job, ["params.x==SUM(A1),-1,c"])[1], {"metric": "a/accuracy", "mode": "max"}
     statuses = {
         point.job.name: {"state": "completed", "settings": {"best": best, "evals": {}}, "evals": [], "attempts": [{}]}
-        | {"best": score and {"value": score}}
+        | {"best": score and {"value": score}, "facts": {}}
         for point, score in zip(points, (None, 0.2, 0.7), strict=True)
     }
     write_table(SweepTable(points, statuses), tmp_path / "table.csv")

@@ -29,7 +29,8 @@ def every_route(routes, run_id):
 def test_every_route_with_no_key_a_revoked_key_and_another_users_key(routes, finish, tmp_path):
     run = routes.user("ada").submit(small_job(tmp_path, name="private-name"))
     finish(run.id)
-    routes.user("bob"), routes.user("root", admin=True), routes.user("gone", admin=True)
+    bob = routes.user("bob")
+    routes.user("root", admin=True), routes.user("gone", admin=True)
     accounts.revoke(routes.engine, "gone")
     listed = [route for route in every_route(routes, run.id) if route[1].startswith("/api/")]
     assert len(listed) > 12 and any("/dashboard/" in path for _, path, _, _ in listed)
@@ -48,7 +49,7 @@ def test_every_route_with_no_key_a_revoked_key_and_another_users_key(routes, fin
     everything = {name: routes.request("GET", "/api/runs?all=true", name).json() for name in ("ada", "bob", "root")}
     assert [len(entries) for entries in everything.values()] == [1, 0, 1]
     (difference,) = [path for _, path, _, _ in listed if path.endswith("/difference")]
-    own = routes.user("bob").submit(small_job(tmp_path))
+    own = bob.submit(small_job(tmp_path))
     assert routes.request("GET", difference, "bob", params={"run": own.id, "other": run.id}).status_code == 404
 
 
@@ -93,7 +94,8 @@ def test_a_remote_run_reads_as_its_folder_does_and_a_download_is_checked(routes,
     assert all((tmp_path / "copy" / file.name).read_bytes() == file.read_bytes() for file in source.iterdir())
     outside = routes.request("GET", f"/api/runs/{run.id}/exports/model/..%2Ftask.json", "ada")
     assert outside.status_code == 404
-    (source / "config.json").write_text("{}")
+    (published,) = source.parent.glob("_tries/*/model/config.json")
+    published.write_text("{}")
     with pytest.raises(OutlastError, match="wrong hash"):
         run.download("model", tmp_path / "damaged")
     assert not {"config.json", ".config.json.partial"} & {file.name for file in (tmp_path / "damaged").iterdir()}

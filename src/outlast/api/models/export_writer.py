@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from outlast.api.models.run_models import RunModel
+from outlast.data.sampling.training_data import load_data
 from outlast.devices.hardware import default_device
 from outlast.errors import InputError, OutlastError
 from outlast.evals.evaluator import Evaluator, RowsChangedError
@@ -73,7 +74,8 @@ def _current_key(model: RunModel, evaluator: Evaluator, eval_name: str, note: No
         evaluator.prepare_on_run_rows(eval_name)
     except RowsChangedError:
         spec = evaluator.evals[eval_name]
-        if isinstance(spec, HeldOutEval) and not spec.has_own_rows and not model.job.data.files_of(spec.split):
+        takes_share = isinstance(spec, HeldOutEval) and not (spec.has_own_rows or model.job.data.files_of(spec.split))
+        if takes_share and not _has_runs_split(evaluator):
             # A share of the files as they are now would have rows that the model was trained on.
             raise InputError(
                 f"Eval {eval_name} scores rows that the run held out of its training files, which have changed since. "
@@ -83,6 +85,12 @@ def _current_key(model: RunModel, evaluator: Evaluator, eval_name: str, note: No
         note(f"Eval {eval_name}: {' or '.join(prepared.files)} has changed, so the checkpoint is scored again too.")
         return evaluator.key_of(eval_name, prepared)
     return model.work_keys[f"eval/{eval_name}"]
+
+
+def _has_runs_split(evaluator: Evaluator) -> bool:
+    """Return whether the training files still hold out the run's own rows. An eval's key can change without them."""
+    data = evaluator.inputs.data
+    return load_data(data, evaluator.inputs.tokenizer).splits == data.split
 
 
 def _checkpoint_results(
