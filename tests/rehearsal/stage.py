@@ -30,6 +30,7 @@ from outlast.exports.quantize.calibration import Calibration  # noqa: E402
 from outlast.inference import padded_batching  # noqa: E402
 from outlast.models.loading.nf4 import import_bitsandbytes  # noqa: E402
 from outlast.training.learner import Learner  # noqa: E402
+from outlast.workers.rank_scoring import RankScorer  # noqa: E402
 
 import_bitsandbytes()
 import bitsandbytes  # noqa: E402
@@ -39,6 +40,7 @@ GPU = FakeGpu(room=lambda: room())
 ANSWER_TOKENS = 2
 """No made-up token is a stop token, so answers are cut here. A batch peaks on its prompts, if those are long."""
 GENERATED = []
+SCORING_PEAKS = []
 """The number of sequences in each batch that was generated."""
 PLANTS = {
     "cpu tensor": lambda loss: loss + torch.ones(2).sum(0, keepdim=True),
@@ -206,10 +208,21 @@ def init_process_group(backend, real=dist.init_process_group, **options):
     return real(backend.replace("nccl", "fake"), **options)
 
 
+def score_between_steps(*arguments, real=RankScorer._run):
+    """Keep the peak of an eval on a rank apart from that of training, since each has its own estimate."""
+    training_peak, resident = GPU.peak, GPU.allocated
+    GPU.peak = resident
+    try:
+        return real(*arguments)
+    finally:
+        SCORING_PEAKS.append({"total": GPU.peak, "added": GPU.peak - resident})
+        GPU.peak = training_peak
+
+
 @atexit.register
 def tell():
     told = {"calls": GPU.calls, "peak": GPU.peak, "fraction": FRACTION[0], "devices": sorted(GPU.devices)}
-    told |= {"refusals": GPU.refusals, "generated": GENERATED}
+    told |= {"refusals": GPU.refusals, "generated": GENERATED, "scoring_peaks": SCORING_PEAKS}
     print(f"REHEARSAL {json.dumps(told)}", flush=True)
 
 
@@ -249,6 +262,7 @@ torch.nn.functional.scaled_dot_product_attention = attention
 padded_batching._generate_batch = generate_batch
 padded_batching._StepHooks.process_logits, padded_batching._StepHooks.record_tokens = process_logits, record_tokens
 Calibration.quantize = quantize
+RankScorer._run = score_between_steps
 # Calibration knows a weight by its address, which would be 0 for every fake tensor.
 FakeTensor.data_ptr = lambda self: (self.untyped_storage()._cdata << 32) + self.storage_offset()
 bitsandbytes.nn.Params4bit.__new__ = staticmethod(weight_in_4_bits)

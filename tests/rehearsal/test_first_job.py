@@ -103,3 +103,8 @@ def test_inits_own_job_fits_the_card_and_never_waits(card, size, hub_cache, run_
     print("predict", told(predicting, "attempt")["peak"], told(predicting, "attempt")["generated"])
     assert rank_peak < facts["expected_memory"]
     assert eval_peak < facts["scoring_memory"]
+    between_steps = told(run, "attempt")["scoring_peaks"]
+    print("between steps", between_steps)
+    assert facts["evals_fit"] or between_steps
+    for peak in between_steps:
+        assert peak["added"] < facts["scoring_memory"] and peak["total"] + CONTEXT_BYTES < CARDS[card].memory
