@@ -28,7 +28,6 @@ from outlast.storage.records import Json
 
 _EXCERPT_TOKENS = 40
 _MAX_SNAPSHOT_TOKENS = 4_000_000
-_MAX_EXPONENT = 700  # `math.exp` overflows a little above this
 
 ExampleSums = dict[str, float]
 """One example's sum for each metric, its `weight`, and for running text the `bytes` of its scored tokens."""
@@ -140,7 +139,7 @@ class PreparedLoss(PreparedEval):
             result.add(prefix + name, estimate, lower_is_better=name in scorer.lower_is_better)
             if name != scorer.log_perplexity:
                 continue
-            result.add(f"{prefix}perplexity", estimate.map(_exp), lower_is_better=True)
+            result.add(f"{prefix}perplexity", estimate.map(intervals.perplexity_of), lower_is_better=True)
             byte_counts = [example.get("bytes", 0) for example in examples]
             if sum(byte_counts):
                 bits = [nats / math.log(2) for nats in sums]
@@ -152,10 +151,6 @@ def _weighted_mean(sums: list[float], weights: list[float]) -> intervals.Estimat
     if all(weight == 1 for weight in weights):
         return intervals.mean(sums)
     return intervals.ratio(sums, weights)
-
-
-def _exp(exponent: float) -> float:
-    return math.inf if exponent > _MAX_EXPONENT else math.exp(exponent)
 
 
 def _load_example_sets(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from outlast.exports.markdown import escape, table
 from outlast.grading.results import EvalResult
 from outlast.job.resolved import ModelJob
-from outlast.runs.views.quoted import main_metric, rows_kind
+from outlast.runs.views.quoted import ROW_NOUNS, main_metric, rows_kind
 from outlast.runs.views.verdict import verdict_of
 from outlast.storage.records import Json
 from outlast.text import counted, score_text
@@ -19,7 +19,6 @@ _MIN_ROWS_OF_A_NAMED_LABEL = 3
 _MAX_LABELS_IN_MATRIX = 12
 _CONFUSIONS_SHOWN = 10
 _COVERAGES_SHOWN = (0.5, 0.7, 0.9, 1.0)
-_ROW_NOUNS = {"test": "test row", "validation": "validation row", "own": "row"}
 
 
 def findings_section(
@@ -35,14 +34,14 @@ def findings_section(
         name, metric = main
         result = results[name]
         kind = rows_kind(evals[name])
-        rows = counted(result.spread[metric]["rows"], _ROW_NOUNS[kind])
+        rows = counted(result.spread[metric]["rows"], ROW_NOUNS[kind])
         score = score_text(result.metrics[metric], result.spread[metric])
         quote = f"This export's {name}/{metric} is {score}, on {rows}."
         if kind == "validation" and job.best:
             quote += " The checkpoint was chosen by these rows, so new rows may score a little worse."
         lines += ["", escape(quote)]
         if evals[name]["type"] == "generate":
-            lines += _baseline_lines(name, result.rows, start_rows.get(name), _ROW_NOUNS[kind])
+            lines += _baseline_lines(name, result.rows, start_rows.get(name), ROW_NOUNS[kind])
         lines += _coverage_lines(result.details)
         lines += _confusion_lines(result.details.get("confusions", []))
     for name, result in results.items():

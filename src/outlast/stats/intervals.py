@@ -13,6 +13,7 @@ _TAIL = 0.025
 Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 """How many standard errors a 95% interval of a normal variable reaches to either side."""
 _RESAMPLES = 400
+_MAX_EXPONENT = 700  # `math.exp` overflows a little above this
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,11 @@ def bootstrap(statistic: "Callable[[np.ndarray], float]", rows: int) -> Estimate
         return Estimate(value, rows)
     low, high = np.quantile(resampled, [_TAIL, 1 - _TAIL], method="weibull").tolist()
     return Estimate(value, rows, min(low, value), max(high, value), float(np.std(resampled, ddof=1)))
+
+
+def perplexity_of(loss: float) -> float:
+    """Return the exponential of a loss, or infinity if that would overflow."""
+    return math.inf if loss > _MAX_EXPONENT else math.exp(loss)
 
 
 def are_verdicts(values: Sequence[float]) -> bool:

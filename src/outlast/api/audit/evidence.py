@@ -12,7 +12,6 @@ from outlast.evals.likelihood import LikelihoodRequest, likelihoods
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import TextSampler
 from outlast.inference.sampler import CompletionRequest, context_limit
-from outlast.inference.sampling import Sampling
 from outlast.system.progress import Progress
 from outlast.text import counted
 
@@ -77,7 +76,7 @@ class Witness:
         requests = []
         for row, length in zip(rows, lengths, strict=True):
             limit = min(2 * length + _SPARE_ANSWER_TOKENS, self._context // 2)
-            requests.append(CompletionRequest(row.prompt.tokens[limit - self._context :], limit, Sampling(0.0), (0,)))
+            requests.append(CompletionRequest(row.prompt.tokens[limit - self._context :], limit))
         sampler = TextSampler(make_sampler(self._model, tokenizer, backend=self._backend), tokenizer)
         return [response.answer.strip() for response in sampler.respond(requests)]
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from outlast.api.run import Run, RunLike, open_run
 from outlast.errors import InputError
-from outlast.runs.views.pairing import Scored
+from outlast.runs.views.pairing import SETTINGS_THAT_JUDGE, Scored
 from outlast.runs.views.status import published_exports
 from outlast.storage.records import Json
 
 # These evals store no row that two models share: the user's own store none, and `drift` compares with a run's start.
 _TYPES_WITHOUT_ROWS = ("python", "command", "drift")
-_SETTINGS_THAT_JUDGE = ("type", "split", "prompts", "match", "rewards", "samples", "temperature", "top_p", "top_k")
 
 
 @dataclass(frozen=True)
@@ -104,4 +103,4 @@ def samples_of(spec: Json) -> int:
 
 def _how_it_judges(spec: Json) -> list[object]:
     """Return what must be equal in two evals for their verdicts on one row to mean the same."""
-    return [spec.get(key) for key in _SETTINGS_THAT_JUDGE]
+    return [spec.get(key) for key in (*SETTINGS_THAT_JUDGE, "prompts")]

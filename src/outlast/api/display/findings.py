@@ -5,13 +5,12 @@ from contextlib import suppress
 
 from outlast.api.display.run_text import aligned
 from outlast.errors import OutlastError
-from outlast.runs.views.quoted import rows_kind
+from outlast.runs.views.quoted import ROW_NOUNS, rows_kind
 from outlast.runs.views.reader import RunReader, open_reader
 from outlast.runs.views.verdict import label_lines, with_verdicts
 from outlast.storage.records import Json
 from outlast.text import counted, score_text, strip_control_characters
 
-_ROW_NOUNS = {"test": "test row", "validation": "validation row", "own": "row"}
 _QUOTE_WIDTH = 50
 
 
@@ -37,7 +36,7 @@ def _quoted_lines(status: Json) -> list[str]:
     quoted = status.get("quoted")
     if not quoted:
         return []
-    rows = counted(quoted["rows"], _ROW_NOUNS[quoted["split"]])
+    rows = counted(quoted["rows"], ROW_NOUNS[quoted["split"]])
     name = quoted["metric"].replace("_", " ").capitalize()
     score = score_text(quoted["value"], quoted).replace("(", "(95% interval ")
     lines = [f"{name} on {rows}: {score}"]

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from outlast.runs.journal.entries import Score
 from outlast.stats.f1 import paired_macro_f1
-from outlast.stats.intervals import ratio
+from outlast.stats.intervals import perplexity_of, ratio
 from outlast.stats.paired import Difference, paired_means, paired_ratios
 from outlast.storage.records import Json
 
+SETTINGS_THAT_JUDGE = ("type", "split", "match", "rewards", "samples", "temperature", "top_p", "top_k")
+"""What must be equal in two evals for their verdicts on one row to mean the same."""
 LOSS_PER_ROW = "loss_per_row"
 """The cross-entropy of a row's whole answer. Unlike the loss a token, it compares between tokenizers."""
-_MAX_EXPONENT = 700  # `math.exp` overflows a little above this
 
 
 class RowPair(NamedTuple):
@@ -196,17 +197,14 @@ def _compare_perplexity(as_ratio: bool, pairs: Sequence[RowPair]) -> Difference 
     loss = _compare_cross_entropy(pairs, "weight")
     if not loss:
         return None
-    a = _exp(loss.a)
-    b = _exp(loss.b)
+    a = perplexity_of(loss.a)
+    b = perplexity_of(loss.b)
     if loss.low is None or loss.high is None:
         return replace(loss, a=a, b=b, difference=b - a)
     losses_of_a = [loss.a]
     if not as_ratio:
         own = ratio([summed_loss(pair.a) for pair in pairs], [pair.a["weight"] for pair in pairs])
         losses_of_a += [bound for bound in (own.low, own.high) if bound is not None]
-    ends = [_exp(of_a + change) - _exp(of_a) for of_a in losses_of_a for change in (loss.low, loss.high)]
+    changes = (loss.low, loss.high)
+    ends = [perplexity_of(of_a + change) - perplexity_of(of_a) for of_a in losses_of_a for change in changes]
     return replace(loss, a=a, b=b, difference=b - a, low=min(ends), high=max(ends))
-
-
-def _exp(exponent: float) -> float:
-    return math.inf if exponent > _MAX_EXPONENT else math.exp(exponent)

@@ -8,6 +8,8 @@ from outlast.storage.records import Json
 RowsKind = Literal["test", "validation", "own"]
 """Whose rows an eval scores: those of `data.test`, those of `data.validation`, or files of its own."""
 
+ROW_NOUNS = {"test": "test row", "validation": "validation row", "own": "row"}
+"""What a sentence calls one row of each `RowsKind`."""
 _ROWS_BY_PREFERENCE: tuple[RowsKind, ...] = ("test", "validation", "own")
 # Whether answers are right says more about a task than a loss does.
 _METRICS_BY_PREFERENCE = (

@@ -7,13 +7,11 @@ from outlast.errors import InputError
 from outlast.job.identity import rows_key
 from outlast.runs.views.comparison import objective_basis
 from outlast.runs.views.label_scores import overall_metrics, scores_by_label
-from outlast.runs.views.pairing import Scored, pair_by_content, pair_by_id, paired_metric
+from outlast.runs.views.pairing import SETTINGS_THAT_JUDGE, Scored, pair_by_content, pair_by_id, paired_metric
 from outlast.runs.views.quoted import rows_kind
 from outlast.runs.views.reader import RunReader
 from outlast.runs.views.verdict import verdicts
 from outlast.storage.records import Json
-
-_SETTINGS_THAT_JUDGE = ("type", "split", "match", "rewards", "samples", "temperature", "top_p", "top_k")
 
 
 def results_of(run: RunReader) -> Json:
@@ -79,7 +77,7 @@ def difference_between(a: RunReader, b: RunReader) -> Json:
     metric = quoted["metric"]
     settings = a.settings["evals"][name]
     settings_b = b.settings["evals"].get(name, {})
-    if any(settings.get(key) != settings_b.get(key) for key in _SETTINGS_THAT_JUDGE):
+    if any(settings.get(key) != settings_b.get(key) for key in SETTINGS_THAT_JUDGE):
         return {"problem": f"They do not both have the eval {name}, with the same way of judging."}
     try:
         scored = _scored(a, name, quoted["step"])
