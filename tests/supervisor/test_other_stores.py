@@ -12,11 +12,12 @@ import pytest
 from support import toy
 from support.object_server import ObjectServer
 from support.runs import wait_for
-from support.s3 import KEYS, free_ports
+from support.s3 import KEYS
 
 from outlast import InputError
 from outlast.runs.maintenance.verify import verify
 from outlast.storage.store import open_store
+from outlast.system.ports import free_ports
 
 AZURITE = Path(__file__).parents[2] / ".tools/azurite/node_modules/.bin/azurite-blob"
 

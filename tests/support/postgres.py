@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from support.s3 import free_ports
+from outlast.system.ports import free_ports
 
 PASSWORD = "only-for-loopback-7f3a"
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import time
 from contextlib import closing, contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import httpx2
 
+from outlast.system.ports import free_ports
 from support.namespaces import Network, why_not
 from support.needs import lacking
 
@@ -25,8 +25,7 @@ def program(name):
 @contextmanager
 def llama_server(file, *options):
     """Yields a function that posts to it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    [port] = free_ports(1)
     argv = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", port, "-t", 1, "-np", 1, "--offline"]
     with (log := Path(file).parents[1] / "llama-server.log").open("w") as output:
         server = subprocess.Popen(list(map(str, [*argv, *options])), stdout=output, stderr=output)

@@ -6,16 +6,13 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from outlast.system.ports import free_ports
 
 WEED = Path(os.environ.get("OUTLAST_TEST_WEED") or Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed")
 KEYS = {"AWS_ACCESS_KEY_ID": "outlast-tests", "AWS_SECRET_ACCESS_KEY": "only-for-loopback", "AWS_REGION": "us-east-1"}
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def weed_command(folder, address, ports):

@@ -17,9 +17,9 @@ from outlast.server.config import ServerConfig
 from outlast.server.http.app import build_app
 from outlast.server.queue import accounts
 from outlast.server.queue.database import charges, open_database
+from outlast.system.ports import free_ports
 from support.models import TINY
 from support.runs import OUTLAST, wait_for, write_job
-from support.s3 import free_ports
 
 ARCHITECTURE = {"model_type": "qwen3", **TINY}
 LOOP = """

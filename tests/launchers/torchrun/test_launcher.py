@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from support.models import tiny_model
 from support.runs import is_gone, kill_together, status_when, wait_for, write_job
 
 from outlast.runs.views.reader import open_reader
+from outlast.system.ports import free_ports
 
 PLATFORM = "compute.launcher=platform"
 
@@ -29,8 +29,7 @@ def start_rank(start_command, work):
 @pytest.fixture
 def torchrun(start_process, work):
     def start():
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
         options = ["--nproc-per-node=2", "--shutdown-timeout=1", *meeting]
         argv = [Path(sys.executable).with_name("torchrun"), *options, "-m", "outlast"]
         return start_process([*argv, *work.arguments(PLATFORM)], work.environment, signal.SIGTERM)

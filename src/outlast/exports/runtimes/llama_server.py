@@ -18,8 +18,9 @@ from outlast.exports.runtimes.base import (
     RuntimeReply,
     prompt_length_error,
 )
-from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, free_port, run_server, runtime_environment
+from outlast.exports.runtimes.processes import Server, command_of, run_server, runtime_environment
 from outlast.storage.records import Json
+from outlast.system.ports import LOOPBACK, free_ports
 
 SERVER_DEFINED_VARIABLES = (
     "enable_thinking",
@@ -57,7 +58,7 @@ class LlamaServer(Runtime):
     def start(
         self, start_lines: Sequence[str], placeholders: Mapping[str, str], tokenizer: PreTrainedTokenizerBase
     ) -> Iterator[RunningModel]:
-        port = free_port()
+        (port,) = free_ports(1)
         argv = [*command_of(start_lines[0], placeholders), "--host", LOOPBACK, "--port", str(port), "--offline"]
         environment = runtime_environment({"LLAMA_ARG_THREADS": str(torch.get_num_threads())})
         with run_server(argv, environment, port, "/health") as server:

@@ -18,15 +18,14 @@ from outlast.exports.runtimes.base import (
     prompt_length_error,
 )
 from outlast.exports.runtimes.processes import (
-    LOOPBACK,
     Server,
     command_of,
-    free_port,
     run_process,
     run_server,
     runtime_environment,
 )
 from outlast.storage.records import Json
+from outlast.system.ports import LOOPBACK, free_ports
 from outlast.system.scratch import temporary_folder
 
 MODEL_NAME = "my-model"
@@ -57,7 +56,7 @@ class Ollama(Runtime):
     def start(
         self, start_lines: Sequence[str], placeholders: Mapping[str, str], tokenizer: PreTrainedTokenizerBase
     ) -> Iterator[RunningModel]:
-        port = free_port()
+        (port,) = free_ports(1)
         with temporary_folder() as home:
             variables = {
                 "OLLAMA_HOST": f"{LOOPBACK}:{port}",

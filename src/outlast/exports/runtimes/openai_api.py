@@ -5,8 +5,8 @@ import shlex
 from contextlib import suppress
 
 from outlast.exports.runtimes.base import ClientRequest, RuntimeReply
-from outlast.exports.runtimes.processes import LOOPBACK
 from outlast.storage.records import Json
+from outlast.system.ports import LOOPBACK
 
 
 def route_of(request: ClientRequest) -> str:

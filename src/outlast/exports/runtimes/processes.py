@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 import time
@@ -17,11 +16,11 @@ import httpx2
 
 from outlast.exports.runtimes.base import RuntimeFailedError
 from outlast.storage.records import Json
+from outlast.system.ports import LOOPBACK
 from outlast.system.processes import kill_group
 from outlast.system.scratch import temporary_folder
 from outlast.system.secrets import masker
 
-LOOPBACK = "127.0.0.1"
 _TIMEOUT_SECONDS = 1800
 """How long a server may take to start, and to give one answer."""
 _POLL_SECONDS = 0.05
@@ -64,11 +63,6 @@ def runtime_environment(variables: Mapping[str, str]) -> dict[str, str]:
     """Return this process's environment for a runtime: offline, without the user's server options, plus `variables`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OPTION_PREFIXES)}
     return inherited | _QUIET_ENVIRONMENT | dict(variables)
-
-
-def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as listening:
-        return int(listening.getsockname()[1])
 
 
 @contextmanager

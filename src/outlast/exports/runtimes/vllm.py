@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.exports.runtimes import openai_api
 from outlast.exports.runtimes.base import ClientRequest, RunningModel, Runtime, RuntimeReply
-from outlast.exports.runtimes.processes import LOOPBACK, Server, command_of, free_port, run_server, runtime_environment
+from outlast.exports.runtimes.processes import Server, command_of, run_server, runtime_environment
 from outlast.storage.records import Json
+from outlast.system.ports import LOOPBACK, free_ports
 
 _DEFAULT_PORT = 8000
 _GREEDY_OPTIONS = {"temperature": 0, "repetition_penalty": 1}
@@ -33,7 +34,7 @@ class Vllm(Runtime):
     def start(
         self, start_lines: Sequence[str], placeholders: Mapping[str, str], tokenizer: PreTrainedTokenizerBase
     ) -> Iterator[RunningModel]:
-        port = free_port()
+        (port,) = free_ports(1)
         argv = [*command_of(start_lines[0], placeholders), "--host", LOOPBACK, "--port", str(port)]
         environment = runtime_environment({"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK})
         with run_server(argv, environment, port, "/health") as server:
