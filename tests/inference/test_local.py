@@ -1,6 +1,5 @@
 """Our decoder against transformers' own generation, and what a sample's numbers depend on."""
 
-import random
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -9,15 +8,16 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support.models import tiny_model
+from support.samplers import lively, prompts
 from transformers import AutoModelForCausalLM, Cache, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from outlast.inference import continuous_batching, padded_batching
+from outlast.devices.cpu import Cpu
+from outlast.inference import next_tokens
 from outlast.inference.batch_memory import GenerationCosts
 from outlast.inference.local import make_sampler
 from outlast.inference.responses import TextSampler
 from outlast.inference.sampler import CompletionRequest, StopReason
-from outlast.inference.sampling import GREEDY, Sampling, choose_tokens
-from outlast.kernels.cpu.decoder import Decoder
+from outlast.inference.sampling import GREEDY, Sampling, sample_tokens
 from outlast.models.chat.byte_level import bytes_tokenizer
 from outlast.models.families import FAMILIES
 
@@ -27,19 +27,6 @@ OWN = {
     "phi3": {"partial_rotary_factor": 0.5},
     "llama": {"head_dim": 64, "attention_bias": True},
 }
-
-
-def lively(folder, model_type, **config):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model(folder, model_type, initializer_range=0.3, **config))
-    model.get_output_embeddings().weight.data[256] *= 3  # so that answers end at many lengths
-    return model
-
-
-def prompts(count, seed=0):
-    """With a common beginning; some are equal, and one is the beginning of another."""
-    rng = random.Random(seed)
-    found = [[*b"You help. ", *rng.choices(range(256), k=rng.randint(1, 40))] for _ in range(count)]
-    return [*found, found[0], found[1][:11], [7]]
 
 
 def complete(model, asked, limit, sampling=GREEDY, with_log_probs=False, **options):
@@ -78,24 +65,16 @@ def test_a_special_token_that_is_no_turn_marker_stays_in_the_answer(tmp_path):
     assert response.text == response.answer == "<|keep|><|start|>"
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """The tokens in each of the decoder's."""
-    seen, logits = [], Decoder.logits
-    monkeypatch.setattr(Decoder, "logits", lambda self, tokens: seen.append(len(tokens.ids)) or logits(self, tokens))
-    return seen
-
-
-@pytest.mark.parametrize(
-    "model_type", [name for name, family in FAMILIES.items() if family.fuses and not family.has_experts]
-)
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.fuses])
 @pytest.mark.parametrize("lora", [None, {}, {"use_dora": True}], ids=["whole", "lora", "dora"])
 def test_greedy_answers_are_transformers(tmp_path, model_type, lora, passes, monkeypatch):
-    monkeypatch.setattr(continuous_batching, "_PREFILL_TOKENS", 25)
+    if lora and FAMILIES[model_type].has_experts:
+        lora = {"use_dora": True, "target_modules": ["q_proj", "v_proj"]}  # peft has no DoRA for experts
+    monkeypatch.setattr(Cpu, "prefill_tokens", 25)
     model, asked = lively(tmp_path, model_type, **OWN.get(model_type, {})), prompts(6)
     if lora is not None:
         torch.manual_seed(0)
-        model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False, **lora))
+        model = get_peft_model(model, LoraConfig(init_lora_weights=False, **{"target_modules": "all-linear"} | lora))
     ours = complete(model, asked, 20, batch_size=4)
     assert [it.tokens for it in complete(model, asked, 20, batch_size=1)] == [it.tokens for it in ours]
     alone = (
@@ -194,8 +173,7 @@ def scarce(monkeypatch):
         return call
 
     def begin():
-        monkeypatch.setattr(continuous_batching, "choose_tokens", failing(choose_tokens))
-        monkeypatch.setattr(padded_batching, "sample_tokens", failing(padded_batching.sample_tokens))
+        monkeypatch.setattr(next_tokens, "sample_tokens", failing(sample_tokens))
         return sizes
 
     return begin
@@ -219,7 +197,7 @@ def test_what_halving_cannot_mend_is_raised(llama, scarce, monkeypatch):
     with pytest.raises(torch.OutOfMemoryError):  # The listener would be told the first tokens twice.
         sampler.complete(requests, lambda *_: None)
     for error, last_limit in ((ValueError(), None), (MemoryError(), 1)):
-        monkeypatch.setattr(padded_batching, "sample_tokens", Mock(side_effect=error))
+        monkeypatch.setattr(next_tokens, "sample_tokens", Mock(side_effect=error))
         with pytest.raises(type(error)):
             sampler.complete(requests)
         assert sampler.max_batch_size == last_limit
@@ -243,8 +221,8 @@ def test_the_cache_is_counted_as_transformers_holds_it(qwen3):
 @pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, top_p=0.9), Sampling(1, top_k=2)])
 def test_no_random_number_draws_an_impossible_token(sampling):
     logits = torch.tensor([[-torch.inf, 1, -torch.inf, 0, -torch.inf]]).expand(2, -1)
-    assert [it.token for it in choose_tokens(logits, sampling, [0, np.nextafter(1, 0)])] == [1, 3]
-    (lost,) = choose_tokens(torch.full((1, 5), torch.nan), sampling, [0.5])
+    assert [it.token for it in sample_tokens(logits, sampling, [0, np.nextafter(1, 0)]).read()] == [1, 3]
+    (lost,) = sample_tokens(torch.full((1, 5), torch.nan), sampling, [0.5]).read()
     assert 0 <= lost.token < 5
 
 
@@ -257,7 +235,7 @@ def test_tokens_are_drawn_as_often_as_transformers_would(sampling):
     entropy = torch.distributions.Categorical(logits=warped).entropy()
     warped = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k or 9)(None, warped))
     tokens, _, entropies, _ = zip(
-        *choose_tokens(logits.expand(2000, -1), sampling, np.arange(2000) / 2000), strict=True
+        *sample_tokens(logits.expand(2000, -1), sampling, np.arange(2000) / 2000).read(), strict=True
     )
     assert np.bincount(tokens, minlength=9) / 2000 == pytest.approx(warped.softmax(1)[0].numpy(), abs=1e-3)
     assert entropies[0] == pytest.approx(float(entropy))
@@ -268,3 +246,12 @@ def test_in_bf16_the_decoder_gives_nearly_the_logits_of_fp32(qwen3):
     assert [each.entropy for each in rough] == pytest.approx(
         [each.entropy for each in exact], abs=0.15
     ) and rough != exact
+
+
+@pytest.mark.parametrize("spread", [1, 6], ids=["wide nucleus", "narrow nucleus"])
+def test_a_nucleus_in_a_large_vocabulary_is_the_one_that_a_whole_sort_finds(spread):
+    logits = spread * torch.randn(40, 5000, generator=torch.Generator().manual_seed(0))
+    numbers = np.arange(40) / 40
+    with_impossible_token = torch.cat([logits, torch.full((40, 1), -torch.inf)], 1)
+    sorted_whole = sample_tokens(with_impossible_token, Sampling(1, 0.9, top_k=5000), numbers)
+    assert sample_tokens(logits, Sampling(1, 0.9), numbers).tokens.tolist() == sorted_whole.tokens.tolist()

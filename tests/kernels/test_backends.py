@@ -77,14 +77,14 @@ def test_a_choice_is_narrowed_for_a_gpu_or_for_sharding_and_never_widened(on_gpu
 
 
 @pytest.mark.parametrize(
-    ("model_type", "config", "kernels", "has_decoder"),
+    ("model_type", "config", "kernels", "decoder"),
     [
-        ("llama", {}, "auto", True),
-        ("llama", {}, "plain", False),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "auto", False),
-        ("qwen3_moe", {}, "auto", False),
-        ("gemma2", {}, "auto", False),
+        ("llama", {}, "auto", "FusedDecoder"),
+        ("llama", {}, "plain", "NoneType"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "auto", "NoneType"),
+        ("qwen3_moe", {}, "auto", "FusedDecoder"),
+        ("gemma2", {}, "auto", "PagedDecoder"),
     ],
 )
-def test_our_decoder_is_used_only_where_it_fits(model_type, config, kernels, has_decoder):
-    assert (decoder_for(random_model(model_type, **config), torch.float32, kernels) is not None) == has_decoder
+def test_each_decoder_is_used_only_where_it_fits(model_type, config, kernels, decoder):
+    assert type(decoder_for(random_model(model_type, **config), torch.float32, kernels)).__name__ == decoder

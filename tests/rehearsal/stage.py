@@ -27,7 +27,10 @@ from transformers.utils import import_utils  # noqa: E402
 import outlast.workers.export  # noqa: E402, F401  (libraries probe for CUDA as they are imported)
 from outlast.context.stepper import Stepper  # noqa: E402
 from outlast.exports.quantize.calibration import Calibration  # noqa: E402
-from outlast.inference import padded_batching  # noqa: E402
+from outlast.inference import next_tokens, padded_batching  # noqa: E402
+from outlast.inference.continuous_batching import ContinuousEngine  # noqa: E402
+from outlast.inference.pending import PendingCompletion  # noqa: E402
+from outlast.kernels.paged import PagedDecoder  # noqa: E402
 from outlast.models.loading.nf4 import import_bitsandbytes  # noqa: E402
 from outlast.training.learner import Learner  # noqa: E402
 from outlast.workers.rank_scoring import RankScorer  # noqa: E402
@@ -40,8 +43,8 @@ GPU = FakeGpu(room=lambda: room())
 ANSWER_TOKENS = 2
 """No made-up token is a stop token, so answers are cut here. A batch peaks on its prompts, if those are long."""
 GENERATED = []
+"""The most sequences that each engine, or each padded batch, generated at once."""
 SCORING_PEAKS = []
-"""The number of sequences in each batch that was generated."""
 PLANTS = {
     "cpu tensor": lambda loss: loss + torch.ones(2).sum(0, keepdim=True),
     "item": lambda loss: loss.item(),
@@ -150,16 +153,32 @@ def generate_batch(model, batch, config, real=padded_batching._generate_batch):
         real(model, batch, config)
 
 
-def process_logits(hooks, input_ids, logits, real=padded_batching._StepHooks.process_logits):
+def run_pass(engine, adapter, real=ContinuousEngine._run_pass):
+    """The host may read as much as in `generate_batch`."""
+    if not hasattr(engine, "index_in_generated"):
+        engine.index_in_generated = len(GENERATED)
+        GENERATED.append(0)
+    GENERATED[engine.index_in_generated] = max(GENERATED[engine.index_in_generated], len(engine._running))
+    with GPU.reading_at_most(128 * len(engine._running)):
+        real(engine, adapter)
+
+
+def choose_tokens(chosen, logits, completions, real=next_tokens.NextTokens.__init__):
     with GPU.never_waiting():
         if plant := SAMPLING_PLANTS.get(os.environ.get("REHEARSAL_PLANT")):
             plant(logits)
-        return real(hooks, input_ids, logits)
+        real(chosen, logits, completions)
+
+
+def append_token(completion, *arguments, real=PendingCompletion.append):
+    real(completion, *arguments)
+    if len(completion.tokens) == ANSWER_TOKENS:
+        completion.cancel()
 
 
 def record_tokens(hooks, *arguments, real=padded_batching._StepHooks.record_tokens, **options):
     finished = real(hooks, *arguments, **options)
-    if all(completion.is_finished or len(completion.tokens) == ANSWER_TOKENS for completion in hooks._batch):
+    if all(completion.is_finished for completion in hooks._batch):
         raise AllFinished
     return finished
 
@@ -260,7 +279,9 @@ FakeTensor.item, FakeTensor.tolist = (lambda self: read(self).item()), (lambda s
 Learner.step, Stepper.due, Stepper.report = map(never_waiting, (Learner.step, Stepper.due, Stepper.report))
 torch.nn.functional.scaled_dot_product_attention = attention
 padded_batching._generate_batch = generate_batch
-padded_batching._StepHooks.process_logits, padded_batching._StepHooks.record_tokens = process_logits, record_tokens
+padded_batching._StepHooks.record_tokens, ContinuousEngine._run_pass = record_tokens, run_pass
+next_tokens.NextTokens.__init__, PendingCompletion.append = choose_tokens, append_token
+PagedDecoder.logits = never_waiting(PagedDecoder.logits)
 Calibration.quantize = quantize
 RankScorer._run = score_between_steps
 # Calibration knows a weight by its address, which would be 0 for every fake tensor.

@@ -117,18 +117,22 @@ def test_sampling_on_the_host_fails_the_rehearsal(rewarded, run_job):
     assert status["state"] == "failed" and "waits for the GPU" in status["message"]
 
 
-def test_generation_fits_by_its_bytes_and_a_batch_that_does_not_is_halved(job, run_job, tmp_path):
-    """A sequence's KV cache takes 13 MB, so 128 of them do not fit in 1.5 GB."""
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_generation_fits_by_its_bytes_and_a_batch_that_does_not_is_halved(kernels, job, run_job, tmp_path):
+    """A sequence's KV cache takes 26 MB, so 128 of them do not fit. Only a padded batch can be told to try."""
     heads = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128, "hidden_size": 64}
     job["model"]["pretrained"] = str(tiny_model(tmp_path / "wide", num_hidden_layers=1, **heads))
-    answers = {"type": "generate", "prompts": ["x" * 400] * 128, "max_new_tokens": 1}
+    answers = {"type": "generate", "prompts": [f"{n:03}" + "x" * 397 for n in range(128)], "max_new_tokens": 1}
     scoring_only = {"model": job["model"], "data": {"chat_template": "none"}, "exports": {}, "compute": job["compute"]}
     scoring_only["evals"] = {"sized": answers, "fixed": answers | {"batch_size": 128}}
-    run = run_job(scoring_only, "compute.env.REHEARSAL_GB=4")
+    run = run_job(scoring_only, "compute.env.REHEARSAL_GB=4", f"train.kernels={kernels}")
     assert [each["state"] for each in run.status()["evals"]] == ["completed"] * 2, all_said(run)
     sized, fixed = told(run, "eval sized"), told(run, "eval fixed")
-    assert not sized["refusals"] and sum(sized["generated"]) == 128 and 4e9 / 9 < sized["peak"] < 4e9 / 3
-    assert fixed["refusals"] and fixed["generated"][:2] == [128, 64]
+    assert not sized["refusals"] and 4e9 / 9 < sized["peak"] < 4e9 / 3
+    if kernels == "plain":
+        assert sum(sized["generated"]) == 128 and fixed["refusals"] and fixed["generated"][:2] == [128, 64]
+    else:
+        assert not fixed["refusals"] and 1 < max(fixed["generated"]) < 128
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
-"""A `Sampler` that needs no model."""
+"""A `Sampler` that needs no model, and models and prompts to sample with."""
 
+import random
 from itertools import cycle
 
+from transformers import AutoModelForCausalLM
+
 from outlast.inference.sampler import Completion, StopReason
+from support.models import tiny_model
 
 
 class ScriptedSampler:
@@ -27,3 +31,16 @@ class ScriptedSampler:
             stop_reason = StopReason.STOP_TOKEN if tokens == whole else StopReason.LENGTH
             completions.append(Completion(tokens, [0.0] * len(tokens), stop_reason))
         return completions
+
+
+def lively(folder, model_type, **config):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(folder, model_type, initializer_range=0.3, **config))
+    model.get_output_embeddings().weight.data[256] *= 3  # so that answers end at many lengths
+    return model
+
+
+def prompts(count, seed=0):
+    """With a common beginning; some are equal, and one is the beginning of another."""
+    rng = random.Random(seed)
+    found = [[*b"You help. ", *rng.choices(range(256), k=rng.randint(1, 40))] for _ in range(count)]
+    return [*found, found[0], found[1][:11], [7]]

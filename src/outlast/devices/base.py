@@ -28,6 +28,10 @@ class Hardware(ABC):
     """How many tokens a likelihood eval scores in one batch by default."""
     generation_batch_rows: ClassVar[int]
     """The most sequences that a padded batch for transformers' `generate` has by default."""
+    decoder_batch_rows: ClassVar[int]
+    """The most sequences that a decoder of ours generates at once by default."""
+    prefill_tokens: ClassVar[int]
+    """How many prompt tokens a decoder's pass takes. With more, the answers under way would stall for longer."""
     generation_batch_bytes: ClassVar[float]
     """The most memory that a batch of sequences gets to be generated in, however much the device has."""
 

@@ -16,6 +16,8 @@ class Cpu(Hardware):
     saturating_matmul_size = 1024
     scoring_batch_tokens = 512  # A larger batch leaves the processor's cache, and gains nothing.
     generation_batch_rows = 32
+    decoder_batch_rows = 64
+    prefill_tokens = 480
     generation_batch_bytes = 2 << 30
 
     def name(self) -> str:

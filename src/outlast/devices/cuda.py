@@ -17,6 +17,8 @@ class CudaGpu(Hardware):
     saturating_matmul_size = 8192
     scoring_batch_tokens = 8192
     generation_batch_rows = 128
+    decoder_batch_rows = 128
+    prefill_tokens = 4096
     generation_batch_bytes = math.inf
 
     def name(self) -> str:

@@ -1,160 +1,213 @@
-"""Generating with our CPU decoder, by continuous batching.
+"""The engine for a model that has a decoder. Requests join and leave at any token, and nothing is padded.
 
-A sequence that finishes gives its place in the batch to a waiting one at once. The KV cache is a pool of slots, one for
-each token, and prompts that begin alike share the slots of their common prefix.
+The KV cache is a pool of slots, one for each token. Prompts that begin alike share slots, also with requests that have
+ended, so a conversation's next turn computes only what is new. A sequence takes slots as it grows. When they run out,
+the youngest sequence gives its own back and waits. It keeps its tokens, so its answer does not change.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
+from outlast.devices.transfers import indices_to_device
+from outlast.inference.cache_slots import NO_SLOTS, CacheSlots
+from outlast.inference.next_tokens import NextTokens
 from outlast.inference.pending import PendingCompletion
-from outlast.inference.sampler import CompletionRequest
-from outlast.inference.sampling import choose_tokens
-from outlast.kernels.cpu.decoder import Decoder, DecoderInputs
+from outlast.inference.sampling import score_tokens
+from outlast.kernels.decoding import Decoder, KvCache, Span
 
-DEFAULT_BATCH_SIZE = 64
-_PREFILL_TOKENS = 480
-"""How many prompt tokens a forward pass takes, beyond one token for each running sequence."""
+_SLOTS_AHEAD = 64
+"""How many slots a sequence takes at a time for the tokens to come."""
+_SCORED_TOKENS = 128
+"""How many prompt tokens a pass scores at most, since each needs its logits."""
 
 
 @dataclass(eq=False)
 class _Sequence:
-    """A pending completion that has been given its slots in the KV cache."""
+    """A pending completion that holds slots in the KV cache."""
 
     completion: PendingCompletion
-    prompt: np.ndarray
+    tokens: list[int]
+    """The prompt, and what has been generated."""
     slots: np.ndarray
-    """The cache slot of each position, for the prompt and for every token that may follow it."""
-    cached_tokens: int
-    """How many of its tokens are in the cache, or will be put there by an earlier sequence that shares them."""
+    """The slot of each token, and of some to come."""
+    computed: int = 0
+    """How many of its tokens are known to be in the cache."""
+
+    @property
+    def adapter(self) -> str:
+        return self.completion.request.adapter
 
 
-def generate_continuously(
-    decoder: Decoder, completions: list[PendingCompletion], batch_size: int, cache_bytes: int
-) -> None:
-    """Generate tokens until all the completions have finished, with at most `batch_size` of them running at a time.
+class ContinuousEngine:
+    """An `Engine` whose step is one forward pass for each model that has requests."""
 
-    The completions must have the same sampling, and all or none must want log-probabilities.
-    """
-    request = completions[0].request
-    slot_count = _cache_size(completions, batch_size, cache_bytes // decoder.slot_bytes)
-    decoder.reserve(slot_count)
-    cache = _CacheSlots(slot_count)
-    # Sorting makes neighbours of the prompts that begin alike.
-    waiting = deque(sorted(completions, key=lambda completion: completion.request.prompt))
-    running: list[_Sequence] = []
-    while waiting or running:
-        while waiting and len(running) < batch_size:
-            admitted = cache.admit(waiting[0])
-            if admitted is None:
-                break
-            waiting.popleft()
-            running.append(admitted)
-        inputs, predicting = _next_pass(running)
-        random_numbers = [sequence.completion.next_random_number() for sequence in predicting]
-        chosen_tokens = choose_tokens(decoder.logits(inputs), request.sampling, random_numbers, request.with_log_probs)
-        for sequence, chosen in zip(predicting, chosen_tokens, strict=True):
-            sequence.completion.append(chosen)
-            if sequence.completion.is_finished:
-                cache.release(sequence)
-                running.remove(sequence)
+    def __init__(
+        self,
+        make_decoder: Callable[[PreTrainedModel], Decoder | None],
+        cache: KvCache,
+        context_limit: int,
+        batch_size: int,
+        prefill_tokens: int,
+    ) -> None:
+        """A pass takes `prefill_tokens` of prompts, beyond one token for each sequence that is already answering."""
+        self.context_limit = min(context_limit, cache.slots)
+        self.batch_size = batch_size
+        self._make_decoder = make_decoder
+        self._cache = cache
+        self._prefill_tokens = prefill_tokens
+        self._slots = CacheSlots(cache.slots)
+        self._decoders: dict[str, Decoder] = {}
+        self._waiting: deque[PendingCompletion] = deque()
+        self._running: list[_Sequence] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not self._running
+
+    def add_model(self, adapter: str, model: PreTrainedModel) -> None:
+        decoder = self._make_decoder(model)
+        assert decoder, "the models of one engine have one shape"
+        self._decoders[adapter] = decoder
+
+    def remove_model(self, adapter: str) -> None:
+        self._drop_finished()
+        del self._decoders[adapter]
+        self._slots.forget_adapter(adapter)
+
+    def add(self, completion: PendingCompletion) -> None:
+        request = completion.request
+        if request.adapter not in self._decoders:
+            raise ValueError(f"The engine has no adapter {request.adapter!r}.")
+        if len(request.prompt) + request.max_new_tokens > self._cache.slots:
+            raise ValueError(f"The request needs more than the cache's {self._cache.slots:,} tokens.")
+        self._waiting.append(completion)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._drop_finished()
+        self._grow_running()
+        self._admit_waiting()
+        for adapter in dict.fromkeys(sequence.adapter for sequence in self._running):
+            self._run_pass(adapter)
+        self._drop_finished()
+
+    def reset(self) -> list[PendingCompletion]:
+        dropped = [sequence.completion for sequence in self._running]
+        self._running = []
+        self._slots = CacheSlots(self._cache.slots)  # A pass that failed has not written all that it was meant to.
+        return dropped
+
+    def _drop_finished(self) -> None:
+        for sequence in [sequence for sequence in self._running if sequence.completion.is_finished]:
+            self._vacate(sequence)
+        if any(completion.is_finished for completion in self._waiting):
+            self._waiting = deque(completion for completion in self._waiting if not completion.is_finished)
+
+    def _vacate(self, sequence: _Sequence) -> None:
+        self._slots.remember(sequence.adapter, sequence.tokens[: sequence.computed], sequence.slots)
+        self._slots.release(sequence.slots)
+        self._running.remove(sequence)
+
+    def _grow_running(self) -> None:
+        """Give a slot to each sequence's latest token, if need be by sending the youngest sequences back to wait."""
+        for sequence in list(self._running):
+            while len(sequence.tokens) > len(sequence.slots) and sequence in self._running:
+                more = self._slots.hold(NO_SLOTS, _slots_wanted(sequence.completion) - len(sequence.slots))
+                if more is not None:
+                    sequence.slots = np.concatenate([sequence.slots, more])
+                else:
+                    self._waiting.appendleft(self._running[-1].completion)
+                    self._vacate(self._running[-1])
+
+    def _admit_waiting(self) -> None:
+        while self._waiting and len(self._running) < self.batch_size:
+            completion = self._waiting[0]
+            adapter = completion.request.adapter
+            tokens = completion.request.prompt + completion.tokens
+            shared = self._slots.longest_prefix(adapter, tokens[: _first_needing_logits(completion)])
+            slots = self._slots.hold(shared, _slots_wanted(completion) - len(shared))
+            if slots is None:
+                return
+            self._slots.remember(adapter, tokens, slots)
+            self._running.append(_Sequence(self._waiting.popleft(), tokens, slots))
+
+    def _run_pass(self, adapter: str) -> None:
+        spans = self._next_spans(adapter)
+        logits = self._decoders[adapter].logits(list(spans.values()), self._cache)
+        answering = []
+        last_rows = []
+        row = 0
+        for sequence, span in spans.items():
+            if sequence.completion.awaits_prompt_scores:
+                _score_prompt(sequence, logits[row : row + span.logit_count])
+            row += span.logit_count
+            if sequence.computed == len(sequence.tokens):
+                answering.append(sequence)
+                last_rows.append(row - 1)
+        if not answering:
+            return
+        if len(last_rows) < len(logits):
+            logits = logits.index_select(0, indices_to_device(np.array(last_rows), logits.device))
+        NextTokens(logits, [sequence.completion for sequence in answering]).append()
+        for sequence in answering:
+            if not sequence.completion.is_finished:
+                sequence.tokens.append(sequence.completion.tokens[-1])
+
+    def _next_spans(self, adapter: str) -> dict[_Sequence, Span]:
+        """Return what each of a model's sequences adds in the next pass. From here on, that counts as computed.
+
+        Prompts get their turn in the order of admission. Of the sequences that share a slot, the first to reach it
+        writes it, so a request that leaves early takes nothing from the others.
+        """
+        spans = {}
+        room = self._prefill_tokens
+        scoring_room = _SCORED_TOKENS
+        for sequence in self._running:
+            if sequence.adapter != adapter:
+                continue
+            is_scored = sequence.completion.awaits_prompt_scores
+            shareable = sequence.slots[sequence.computed : _first_needing_logits(sequence.completion)]
+            unwritten = np.flatnonzero(~self._slots.is_written[shareable])
+            start = sequence.computed + int(unwritten[0] if len(unwritten) else len(shareable))
+            count = len(sequence.tokens) - start
+            if count > 1:
+                count = min(count, room, scoring_room) if is_scored else min(count, room)
+                room -= count
+                scoring_room -= count * is_scored
+            if not count:
+                continue
+            end = start + count
+            logit_count = max(end - max(start, _first_needing_logits(sequence.completion)), 0)
+            spans[sequence] = Span(sequence.tokens[start:end], sequence.slots[:end], logit_count)
+            self._slots.is_written[sequence.slots[start:end]] = True
+            sequence.computed = end
+        return spans
 
 
-def _longest_length(request: CompletionRequest) -> int:
-    return len(request.prompt) + request.max_new_tokens
+def _first_needing_logits(completion: PendingCompletion) -> int:
+    """Return the position of the first token whose logits are wanted. It must be computed, even if it is cached."""
+    if completion.awaits_prompt_scores:
+        return len(completion.prompt_scores)
+    return len(completion.request.prompt) + len(completion.tokens) - 1
 
 
-def _cache_size(completions: list[PendingCompletion], batch_size: int, max_slots: int) -> int:
-    """Return how many slots the KV cache gets: enough for a full batch, as far as `max_slots` allows.
-
-    The cache also holds the prompt of the sequence admitted last, so it never has less room than for two sequences.
-    """
-    lengths = sorted((_longest_length(completion.request) for completion in completions), reverse=True)
-    for_full_batch = sum(lengths[: batch_size + 1])
-    return max(2 * lengths[0], min(for_full_batch, max_slots))
+def _slots_wanted(completion: PendingCompletion) -> int:
+    request = completion.request
+    return len(request.prompt) + min(len(completion.tokens) + _SLOTS_AHEAD, request.max_new_tokens)
 
 
-class _CacheSlots:
-    """Hands out the slots of the KV cache. A slot is free when no sequence refers to it."""
-
-    def __init__(self, count: int) -> None:
-        self._reference_counts = np.zeros(count, np.int32)
-        self._last_admitted: _Sequence | None = None
-
-    def admit(self, completion: PendingCompletion) -> _Sequence | None:
-        """Reserve slots for a prompt and all that may follow it. Returns None while too few slots are free."""
-        prompt = np.array(completion.request.prompt)
-        shared = self._shared_slots(prompt)
-        needed = _longest_length(completion.request) - len(shared)
-        free = np.flatnonzero(self._reference_counts == 0)
-        if len(free) < needed:
-            return None
-        slots = np.concatenate([shared, free[:needed]]).astype(np.int32)
-        self._reference_counts[slots] += 1
-        sequence = _Sequence(completion, prompt, slots, cached_tokens=len(shared))
-        self._keep_prompt_of(sequence)
-        return sequence
-
-    def release(self, sequence: _Sequence) -> None:
-        self._reference_counts[sequence.slots] -= 1
-
-    def _shared_slots(self, prompt: np.ndarray) -> np.ndarray:
-        """Return the slots of the prefix that `prompt` has in common with the prompt that was admitted last."""
-        previous = self._last_admitted
-        if previous is None:
-            return np.empty(0, np.int32)
-        # A prompt's last token is never shared, because computing it gives the logits of the first new token.
-        length = min(len(prompt) - 1, len(previous.prompt))
-        differences = np.flatnonzero(prompt[:length] != previous.prompt[:length])
-        if len(differences):
-            length = differences[0]
-        return previous.slots[:length]
-
-    def _keep_prompt_of(self, sequence: _Sequence) -> None:
-        """Keep this sequence's prompt cached until the next sequence is admitted, even if this one finishes first."""
-        self._reference_counts[sequence.slots[: len(sequence.prompt)]] += 1
-        previous = self._last_admitted
-        if previous is not None:
-            self._reference_counts[previous.slots[: len(previous.prompt)]] -= 1
-        self._last_admitted = sequence
-
-
-def _next_pass(running: list[_Sequence]) -> tuple[DecoderInputs, list[_Sequence]]:
-    """Return the inputs of the next forward pass, and the sequences whose next token that pass will predict.
-
-    A sequence that is already generating contributes its latest token. Prompts fill the rest of the pass, strictly in
-    the order of admission, so that a shared slot is always written before it is read. The tokens taken count as cached.
-    """
-    token_ids: list[int] = []
-    positions: list[int] = []
-    slot_offsets: list[int] = []
-    last_token_indices: list[int] = []
-    predicting: list[_Sequence] = []
-    slot_offset = 0
-    for sequence in running:
-        start = sequence.cached_tokens
-        if sequence.completion.tokens:
-            tokens = sequence.completion.tokens[-1:]
-        else:
-            room = max(len(running) + _PREFILL_TOKENS - len(token_ids), 0)
-            tokens = sequence.completion.request.prompt[start : start + room]
-        token_ids += tokens
-        positions += range(start, start + len(tokens))
-        slot_offsets += [slot_offset] * len(tokens)
-        slot_offset += len(sequence.slots)
-        sequence.cached_tokens += len(tokens)
-        if sequence.cached_tokens < len(sequence.prompt):
-            break
-        last_token_indices.append(len(token_ids) - 1)
-        predicting.append(sequence)
-    inputs = DecoderInputs(
-        torch.tensor(token_ids, dtype=torch.int64),
-        torch.tensor(positions, dtype=torch.int64),
-        torch.tensor(slot_offsets, dtype=torch.int64),
-        torch.from_numpy(np.concatenate([sequence.slots for sequence in running])),
-        torch.tensor(last_token_indices, dtype=torch.int64),
-    )
-    return inputs, predicting
+def _score_prompt(sequence: _Sequence, logits: Tensor) -> None:
+    """Score the prompt's next tokens, given the logits of the tokens before them."""
+    completion = sequence.completion
+    following = completion.request.prompt[len(completion.prompt_scores) + 1 :][: len(logits)]
+    if following:
+        targets = indices_to_device(np.array(following), logits.device)
+        completion.prompt_scores += score_tokens(
+            logits[: len(following)], targets, completion.request.alternatives or 0
+        )

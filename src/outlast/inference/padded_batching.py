@@ -1,24 +1,104 @@
-"""Generating with transformers' `generate`, in left-padded batches. This works for any model on any device."""
+"""The engine for any model on any device: transformers' `generate`, in left-padded batches."""
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
-from outlast.devices.transfers import to_device
+from outlast.devices.hardware import hardware_of
+from outlast.devices.transfers import indices_to_device, to_device
+from outlast.inference.batch_memory import GenerationCosts
+from outlast.inference.engine import EngineSettings
+from outlast.inference.next_tokens import NextTokens
 from outlast.inference.pending import PendingCompletion
-from outlast.inference.sampling import BatchTokens, ChosenToken, read_greedy_tokens, sample_tokens
+from outlast.inference.sampler import context_limit
+from outlast.inference.sampling import ChosenToken, score_tokens
+from outlast.kernels.patches import Patch, patched
 
 
-def generate_padded(
-    model: PreTrainedModel, batch: list[PendingCompletion], generation_options: Mapping[str, object]
-) -> None:
-    """Generate tokens for one batch of completions until all have finished.
+class PaddedEngine:
+    """An `Engine` whose step is one whole batch, so a request joins only between batches. No cache is reused."""
 
-    Their requests may differ only in prompt, seed and stop strings. `generation_options` are further settings of
-    transformers' `GenerationConfig`.
-    """
+    def __init__(self, model: PreTrainedModel, settings: EngineSettings) -> None:
+        self.context_limit = context_limit(model.config)
+        self.batch_size = settings.batch_size or hardware_of(model.device).generation_batch_rows
+        self._settings = settings
+        self._costs = GenerationCosts.of(model.config, model.dtype.itemsize)
+        self._models: dict[str, PreTrainedModel] = {}
+        self._waiting: list[PendingCompletion] = []
+        self._running: list[PendingCompletion] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
+    def add_model(self, adapter: str, model: PreTrainedModel) -> None:
+        self._models[adapter] = model
+
+    def remove_model(self, adapter: str) -> None:
+        del self._models[adapter]
+
+    def add(self, completion: PendingCompletion) -> None:
+        if completion.request.adapter not in self._models:
+            raise ValueError(f"The engine has no adapter {completion.request.adapter!r}.")
+        self._waiting.append(completion)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._waiting = [completion for completion in self._waiting if not completion.is_finished]
+        self._running = self._next_batch()
+        if not self._running:
+            return
+        self._waiting = [completion for completion in self._waiting if completion not in self._running]
+        model = self._models[self._running[0].request.adapter]
+        dtype = self._settings.dtype
+        needs_autocast = dtype not in (torch.float32, model.dtype)
+        # The model's own generation config may hold a repetition penalty.
+        blank_config = Patch(model, "generation_config", GenerationConfig())
+        with torch.autocast(model.device.type, dtype, enabled=needs_autocast), patched([blank_config]):
+            for completion in self._running:
+                if completion.awaits_prompt_scores:
+                    _score_prompt(model, completion)
+            _generate(model, self._running, self._settings.generation_options)
+        self._running = []
+
+    def reset(self) -> list[PendingCompletion]:
+        dropped = self._running
+        self._running = []
+        return dropped
+
+    def _next_batch(self) -> list[PendingCompletion]:
+        """Return the first waiting request, and as many as fit of those that one call of `generate` can take too."""
+        beams = self._settings.generation_options.get("num_beams") or 1
+        assert isinstance(beams, int)
+        batch: list[PendingCompletion] = []
+        width = 0
+        for completion in self._waiting:
+            if _shared_settings(completion) != _shared_settings(self._waiting[0]):
+                continue
+            width = max(width, len(completion.request.prompt))
+            needed = (len(batch) + 1) * beams * self._costs.sequence_bytes(width, completion.request.max_new_tokens)
+            is_too_large = needed > self._settings.batch_bytes and not self._settings.batch_size
+            if batch and (is_too_large or len(batch) == self.batch_size):
+                break
+            batch.append(completion)
+        return batch
+
+
+def _shared_settings(completion: PendingCompletion) -> object:
+    return completion.request.adapter, completion.request.max_new_tokens, completion.stop_tokens
+
+
+def _score_prompt(model: PreTrainedModel, completion: PendingCompletion) -> None:
+    prompt = indices_to_device(np.array(completion.request.prompt), model.device)
+    logits = model(input_ids=prompt[None], use_cache=False).logits[0, :-1]
+    completion.prompt_scores = score_tokens(logits, prompt[1:], completion.request.alternatives or 0)
+
+
+def _generate(model: PreTrainedModel, batch: list[PendingCompletion], generation_options: Mapping[str, object]) -> None:
+    """Generate tokens for one batch of completions until all have finished."""
     config = _generation_config(batch[0], generation_options)
     if (config.num_beams or 1) > 1:
         _search_beams(model, batch, config)
@@ -66,28 +146,17 @@ class _StepHooks:
 
     def __init__(self, batch: list[PendingCompletion]) -> None:
         self._batch = batch
-        self._request = batch[0].request
-        self._sampled: BatchTokens | None = None
-        self._greedy_logits: Tensor | None = None
+        self._next_tokens: NextTokens | None = None
 
     def process_logits(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """When sampling, choose each token here, on the device, and leave transformers no other choice."""
-        if not self._request.sampling.temperature:
-            self._greedy_logits = logits if self._request.with_log_probs else None
-            return logits
-        random_numbers = [completion.next_random_number() for completion in self._batch]
-        self._sampled = sample_tokens(logits, self._request.sampling, random_numbers)
-        return torch.full_like(logits, -torch.inf).scatter_(1, self._sampled.tokens[:, None], 0)
+        """Choose each token here, on the device, and leave transformers no other choice."""
+        self._next_tokens = NextTokens(logits, self._batch)
+        return torch.full_like(logits, -torch.inf).scatter_(1, self._next_tokens.tokens[:, None], 0)
 
     def record_tokens(self, input_ids: Tensor, scores: Tensor | None = None, **_: object) -> Tensor:
         """Append each row's new token to its completion, and tell transformers which rows have finished."""
-        if self._sampled:
-            chosen_tokens = self._sampled.read()
-        else:
-            chosen_tokens = read_greedy_tokens(input_ids[:, -1], self._greedy_logits)
-        for completion, chosen in zip(self._batch, chosen_tokens, strict=True):
-            if not completion.is_finished:
-                completion.append(chosen)
+        assert self._next_tokens
+        self._next_tokens.append()
         return to_device(torch.tensor([completion.is_finished for completion in self._batch]), input_ids.device)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from outlast.devices.transfers import to_device
 _WEIGHT_OF_CERTAINTY = 2.0**50
 _TOP_LOG_PROBS = 20
 _FINGERPRINT_TOKENS = 64
+_USUAL_NUCLEUS = 1024
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,38 @@ class Sampling:
 
 
 GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What is taken from a token's logit, or added to it, before a token is chosen. The definitions are OpenAI's."""
+
+    frequency: float = 0
+    """Taken once for each time that the completion has the token."""
+    presence: float = 0
+    """Taken once if the completion has the token."""
+    bias: tuple[tuple[int, float], ...] = ()
+    """Tokens, each with what is added."""
+
+    def offsets(self, tokens: Sequence[int], vocab_size: int) -> np.ndarray:
+        """Return what to add to each logit after a completion's `tokens` so far."""
+        counts = np.bincount(np.array(tokens, np.int64), minlength=vocab_size)
+        offsets = -(self.frequency * counts + self.presence * (counts > 0)).astype(np.float32)
+        for token, bias in self.bias:
+            offsets[token] += bias
+        return offsets
+
+
+NO_PENALTIES = Penalties()
+
+
+class ScoredToken(NamedTuple):
+    """A token with the model's own log-probabilities at its position: at temperature 1, with no grammar or penalty."""
+
+    token: int
+    log_prob: float
+    alternatives: dict[int, float]
+    """The likeliest tokens, in falling order."""
 
 
 class Distribution(NamedTuple):
@@ -60,14 +94,23 @@ class BatchTokens(NamedTuple):
         return [ChosenToken(int(token), log_prob, entropy) for token, log_prob, entropy in rows]
 
 
-def choose_tokens(
-    logits: Tensor, sampling: Sampling, random_numbers: Sequence[float], with_log_probs: bool = False
-) -> list[ChosenToken]:
-    """Choose a token for each row of `logits`, which are in main memory. `with_log_probs` matters only if greedy."""
-    if sampling.temperature:
-        return sample_tokens(logits, sampling, random_numbers).read()
-    tokens = logits.numpy().argmax(1)  # NumPy's argmax is ten times as fast as torch's.
-    return read_greedy_tokens(torch.from_numpy(tokens), logits if with_log_probs else None)
+def greedy_tokens(logits: Tensor) -> Tensor:
+    """Return the likeliest token of each row, without waiting for their device."""
+    if logits.is_cpu:
+        return torch.from_numpy(logits.numpy().argmax(1))  # NumPy's argmax is ten times as fast as torch's.
+    return logits.argmax(1)
+
+
+def score_tokens(logits: Tensor, tokens: Tensor, alternatives: int) -> list[ScoredToken]:
+    """Score each row's token by that row's logits, and bring the results to the host."""
+    log_probs = logits.log_softmax(1, dtype=torch.float32)
+    columns = torch.cat([tokens[:, None], log_probs.topk(min(alternatives, logits.shape[1])).indices], 1)
+    width = columns.shape[1]
+    scored = []
+    for row in torch.cat([columns.double(), log_probs.gather(1, columns).double()], 1).tolist():
+        (token, log_prob), *top = zip(map(int, row[:width]), row[width:], strict=True)
+        scored.append(ScoredToken(token, log_prob, dict(top)))
+    return scored
 
 
 def read_greedy_tokens(tokens: Tensor, logits: Tensor | None) -> list[ChosenToken]:
@@ -108,11 +151,29 @@ def sample_tokens(logits: Tensor, sampling: Sampling, random_numbers: Sequence[f
 def _sample_among_likeliest(probs: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
     """Sample from the tokens of each row that `top_k` and `top_p` allow, and return their ids as [rows, 1]."""
     vocab_size = probs.shape[1]
-    top_probs, top_tokens = _likeliest(probs, min(sampling.top_k or vocab_size, vocab_size))
+    count = min(sampling.top_k or vocab_size, vocab_size)
+    if probs.is_cpu and count == vocab_size > _USUAL_NUCLEUS:
+        return torch.cat([_sample_nucleus(*row, sampling.top_p) for row in zip(probs, uniform, strict=True)])
+    top_probs, top_tokens = _likeliest(probs, count)
     cumulative = _cumulative_weights(top_probs)
+    return top_tokens.gather(1, _column_in_nucleus(cumulative, cumulative[:, -1:], sampling.top_p, uniform))
+
+
+def _sample_nucleus(probs: Tensor, uniform: Tensor, top_p: float) -> Tensor:
+    """Sample one row on a CPU, where sorting the whole vocabulary would take longer than the model's pass."""
+    total = (probs * _WEIGHT_OF_CERTAINTY).long().sum().view(1, 1)
+    for count in (_USUAL_NUCLEUS, len(probs)):
+        top_probs, top_tokens = _likeliest(probs[None], count)
+        cumulative = _cumulative_weights(top_probs)
+        if cumulative[0, -1] >= top_p * total.double():
+            break
+    return top_tokens.gather(1, _column_in_nucleus(cumulative, total, top_p, uniform[None]))
+
+
+def _column_in_nucleus(cumulative: Tensor, total: Tensor, top_p: float, uniform: Tensor) -> Tensor:
     # The token with which the sum reaches `top_p` is the last that is allowed.
-    last_allowed = _column_at(cumulative, (sampling.top_p * cumulative[:, -1:].double()).ceil() - 1)
-    return top_tokens.gather(1, _column_at(cumulative, uniform * cumulative.gather(1, last_allowed)))
+    last_allowed = _column_at(cumulative, (top_p * total.double()).ceil() - 1)
+    return _column_at(cumulative, uniform * cumulative.gather(1, last_allowed))
 
 
 def _likeliest(probs: Tensor, count: int) -> tuple[Tensor, Tensor]:

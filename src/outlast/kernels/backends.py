@@ -9,12 +9,14 @@ from transformers import PretrainedConfig, PreTrainedModel
 from outlast.devices.gpus import is_gpu_available
 from outlast.devices.hardware import CPU, DTYPES, choose_precision
 from outlast.job.resolved import ModelSpec
-from outlast.kernels.cpu.decoder import Decoder
+from outlast.kernels.cpu.decoder import FusedDecoder
 from outlast.kernels.cpu.losses import chunk_size
 from outlast.kernels.cpu.matmul_timing import fastest_matmuls
 from outlast.kernels.cpu.native import why_not_compiled
+from outlast.kernels.decoding import Decoder
 from outlast.kernels.fused import FusedRunner
 from outlast.kernels.packed import PackedRunner
+from outlast.kernels.paged import PagedDecoder
 from outlast.kernels.plain import PlainRunner
 from outlast.kernels.runner import Runner
 from outlast.models.configs import is_quantized
@@ -60,8 +62,8 @@ class Backend:
     """Whether each pass makes a copy of every adapted stack of experts, with its adapters added."""
     choose_matmuls: Callable[[torch.dtype, int], str] = lambda dtype, width: ""
     """Returns the libraries for a model's matmuls, from its dtype and width. It may time them, so a run records it."""
-    decoder: type[Decoder] | None = None
-    """The backend's own forward pass over a KV cache. With none, transformers generates."""
+    decoder: Callable[[PreTrainedModel, torch.dtype], Decoder] | None = None
+    """The backend's own forward pass over a KV cache. With none, transformers generates in padded batches."""
 
 
 def _why_not_packed(workload: Workload) -> str | None:
@@ -70,7 +72,19 @@ def _why_not_packed(workload: Workload) -> str | None:
         return "train.kernels is plain"
     if not runs_own_code(config) and not family_of(config).packs:
         return f"{config.model_type} has no gradient test"
+    if workload.generates:
+        if family_of(config).recurrent_layer:
+            return "a recurrent layer's state has no slot for each token"
+        if _has_changing_rope(config):
+            return "the model takes its rotary frequencies from the longest sequence of a pass"
     return why_not_strictly_causal(config)
+
+
+def _has_changing_rope(config: PretrainedConfig) -> bool:
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    # Some families have one set of parameters for each type of layer.
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    return any(kind.get("rope_type") in ("longrope", "dynamic") for kind in kinds)
 
 
 def _why_not_fused(workload: Workload) -> str | None:
@@ -89,12 +103,6 @@ def _why_not_fused(workload: Workload) -> str | None:
     for setting in ("attention_dropout", "resid_pdrop"):
         if getattr(config, setting, 0):
             return f"the fused kernels have no {setting}"
-    if workload.generates:
-        rope = getattr(config, "rope_parameters", None) or {}
-        if family.has_experts:
-            return "the fused decoder has no experts"
-        if rope.get("rope_type") in ("longrope", "dynamic"):
-            return "the model takes its rotary frequencies from the longest sequence of a pass"
     return why_not_compiled(workload.dtype)
 
 
@@ -125,6 +133,7 @@ PACKED = Backend(
     runner=PackedRunner,
     why_not=_why_not_packed,
     logits_bytes=_chunked_logits_bytes,
+    decoder=PagedDecoder,
 )
 FUSED = Backend(
     name="fused",
@@ -135,7 +144,7 @@ FUSED = Backend(
     shares_prefixes=True,
     saves_few_activations=True,
     choose_matmuls=fastest_matmuls,
-    decoder=Decoder,
+    decoder=FusedDecoder,
 )
 BACKENDS = {backend.name: backend for backend in (PLAIN, PACKED, FUSED)}
 """From the slowest to the fastest. Each can run only part of what the one before it can."""
@@ -207,10 +216,9 @@ def backend_for_job(config: PretrainedConfig, spec: ModelSpec) -> BackendChoice:
 
 def backend_for_scoring(model: PreTrainedModel, spec: ModelSpec) -> str:
     """Return the name of the backend for a model that was loaded to be scored, or to score another's samples."""
-    is_on_several_devices = len({weight.device for weight in model.parameters()}) > 1
     # The tuned backends read weights directly. They would leave out a quantized format's rounding of activations, and
     # the hooks that carry tensors between devices.
-    if is_quantized(model.config) or is_on_several_devices:
+    if is_quantized(model.config) or _is_on_several_devices(model):
         return PLAIN.name
     return backend_for_job(model.config, spec).backend.name
 
@@ -221,8 +229,14 @@ def decoder_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> Dec
     `kernels` is the job's `train.kernels`, or the name of the backend that the model is trained or scored on.
     """
     rounds_activations = is_quantized(model.config) and not getattr(model, "is_loaded_in_4bit", False)
-    if kernels == PLAIN.name or rounds_activations:
+    if kernels == PLAIN.name or rounds_activations or _is_on_several_devices(model):
         return None
     is_on_cpu = all(weight.is_cpu for weight in model.parameters())
     backend = choose_backend(Workload(model.config, dtype, is_on_cpu, generates=True)).backend
     return backend.decoder(model, dtype) if backend.decoder else None
+
+
+def _is_on_several_devices(model: PreTrainedModel) -> bool:
+    """Return whether the model is spread over GPUs, or has weights that are offloaded."""
+    devices = {weight.device for weight in model.parameters()}
+    return len(devices) > 1 or torch.device("meta") in devices

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from outlast.devices.hardware import is_gpu
 from outlast.kernels.cpu.experts import experts_forwards
@@ -16,7 +16,7 @@ from outlast.kernels.cuda import liger
 from outlast.kernels.cuda.compiler import COMPILER, compile_norms_and_mlps
 from outlast.kernels.output_layer import OutputLayer
 from outlast.kernels.packing import Pack, packed_attention
-from outlast.kernels.patches import Patch
+from outlast.kernels.patches import Patch, replaced_attention, text_body
 from outlast.kernels.runner import RoutedStates, Runner, RunnerSettings
 from outlast.models.balancing import Balancing
 from outlast.models.families import family_of
@@ -24,7 +24,6 @@ from outlast.models.sample import Sample
 
 LayerForwards = dict[nn.Module, Callable[..., Tensor]]
 """For some of a model's layers, the function to call in place of the layer's own `forward`."""
-_ATTENTION_NAME = "outlast_packed"
 
 
 class PackedRunner(Runner):
@@ -32,7 +31,6 @@ class PackedRunner(Runner):
 
     def __init__(self, model: PreTrainedModel, settings: RunnerSettings) -> None:
         super().__init__(model, settings)
-        AttentionInterface.register(_ATTENTION_NAME, packed_attention)
         self._output_layer = OutputLayer(model, settings)
         forwards = _experts_forwards(model, settings) | _recurrent_forwards(model)
         self._patches += [Patch(layer, "forward", forward) for layer, forward in forwards.items()]
@@ -54,8 +52,7 @@ class PackedRunner(Runner):
 
     def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
         pack = Pack.of(samples, self.settings.device, gpu.attention_kernel(self.gpu_kernels))
-        body = self.model.base_model
-        body = getattr(body, "language_model", body)  # A model with a vision tower holds its text model there.
+        body = text_body(self.model)
         with self.settings.autocast(), self._in_pass():
             output = body(input_ids=pack.tokens[None], position_ids=pack.positions[None], pack=pack, use_cache=False)
         return output.last_hidden_state[0].index_select(0, pack.predicting)
@@ -76,14 +73,8 @@ class PackedRunner(Runner):
     @contextmanager
     def _in_pass(self) -> Iterator[None]:
         """Within the block, the model builds no mask and expects a `pack` keyword. Afterwards it is a stock model."""
-        config = self.model.config.get_text_config()
-        stock_attention = config._attn_implementation
-        config._attn_implementation = _ATTENTION_NAME
-        try:
-            with super()._in_pass():
-                yield
-        finally:
-            config._attn_implementation = stock_attention
+        with replaced_attention(self.model, packed_attention), super()._in_pass():
+            yield
 
 
 def _experts_forwards(model: PreTrainedModel, settings: RunnerSettings) -> LayerForwards:

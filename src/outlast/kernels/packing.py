@@ -51,7 +51,7 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class _AttentionSettings:
+class AttentionSettings:
     """What one layer asks of attention, besides that it is causal."""
 
     scale: float
@@ -89,7 +89,7 @@ def packed_attention(
     The inputs are [1, heads, tokens, width] and the output is [1, tokens, heads, width]. `s_aux` is transformers' name
     for attention sinks.
     """
-    settings = _AttentionSettings(scaling, dropout, sliding_window, softcap, sinks=s_aux)
+    settings = AttentionSettings(scaling, dropout, sliding_window, softcap, sinks=s_aux)
     device_type = query.device.type
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
 
@@ -106,7 +106,7 @@ def packed_attention(
 
 
 def _attend_in_spans(
-    kernel: AttentionKernel, spans: list[Span], query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings
+    kernel: AttentionKernel, spans: list[Span], query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
 ) -> Tensor:
     """Call the kernel on each span of samples. The inputs and the output are [tokens, heads, width]."""
     attend = partial(kernel.attend, scale=settings.scale, dropout=settings.dropout, window=settings.window)
@@ -116,7 +116,7 @@ def _attend_in_spans(
     return torch.cat(list(map(attend, query.split(sizes), key.split(sizes), value.split(sizes), spans)))
 
 
-def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
+def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     """Compute causal attention over one sample. The inputs and the output are [1, heads, tokens, width]."""
     length = query.shape[2]
     on_gpu = is_gpu(query.device)
@@ -126,7 +126,8 @@ def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _Atte
         key = key.repeat_interleave(queries_per_key, dim=1)
         value = value.repeat_interleave(queries_per_key, dim=1)
     if settings.changes_scores:
-        return _attend_with_explicit_scores(query, key, value, settings)
+        causal_mask = _causal_mask(length, settings.window, query.device)
+        return attend_with_explicit_scores(query, key, value, causal_mask, settings)
     is_windowed = settings.window and settings.window < length
     mask = _causal_mask(length, settings.window, query.device) if is_windowed else None
     return functional.scaled_dot_product_attention(
@@ -134,19 +135,23 @@ def _attend_in_sample(query: Tensor, key: Tensor, value: Tensor, settings: _Atte
     )
 
 
-def _attend_with_explicit_scores(query: Tensor, key: Tensor, value: Tensor, settings: _AttentionSettings) -> Tensor:
-    """Compute one sample's causal attention from its whole matrix of scores, which allows soft-capping and sinks."""
-    length = query.shape[2]
+def attend_with_explicit_scores(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: AttentionSettings
+) -> Tensor:
+    """Compute attention from the whole matrix of scores, which allows soft-capping and sinks.
+
+    The inputs and the output are [samples, heads, tokens, width]. `mask` is true where a query sees a key.
+    """
     if settings.softcap:
         scores = torch.tanh(query @ key.mT * (settings.scale / settings.softcap)) * settings.softcap
     else:
         scores = query @ key.mT * settings.scale
-    scores = scores.masked_fill(~_causal_mask(length, settings.window, query.device), -torch.inf)
+    scores = scores.masked_fill(~mask, -torch.inf)
     if settings.sinks is not None:
-        sink_scores = settings.sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)
+        sink_scores = settings.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
         scores = torch.cat([scores, sink_scores], dim=-1)
     # A sink takes its share of the softmax and has no value, so its column is dropped afterwards.
-    weights = scores.softmax(-1, dtype=torch.float32)[..., :length].to(value.dtype)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype)
     return functional.dropout(weights, settings.dropout) @ value
 
 

@@ -1,11 +1,12 @@
 """Replacing parts of a model for the length of one pass, so that between passes it is a stock model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from peft.tuners import lora
 from torch import nn
+from transformers import AttentionInterface, PreTrainedModel
 
 _ABSENT = object()
 
@@ -35,6 +36,25 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
                 del vars(owner)[name]
             else:
                 vars(owner)[name] = value
+
+
+@contextmanager
+def replaced_attention(model: PreTrainedModel, attention: Callable[..., object]) -> Iterator[None]:
+    """Within the block, the model builds no mask, and calls `attention` with any keywords that it is given."""
+    name = f"outlast_{attention.__name__}"
+    AttentionInterface.register(name, attention)
+    config = model.config.get_text_config()
+    stock_attention = config._attn_implementation
+    config._attn_implementation = name
+    try:
+        yield
+    finally:
+        config._attn_implementation = stock_attention
+
+
+def text_body(model: PreTrainedModel) -> nn.Module:
+    """Return the part of a model that turns token ids into hidden states. Beside a tower, it is the text model."""
+    return getattr(model.base_model, "language_model", model.base_model)
 
 
 def uncast_adapter_inputs(model: nn.Module) -> list[Patch]:

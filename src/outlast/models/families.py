@@ -33,7 +33,7 @@ class Family:
     norms_heads: bool = False
     """Whether attention applies an RMSNorm to each head's queries and keys."""
     has_experts: bool = False
-    """Whether a block's MLP may be a router with experts. Our decoder and Liger's MLP then do not fit."""
+    """Whether a block's MLP may be a router with experts. Liger's MLP then does not fit."""
     joins_projections: bool = False
     """Whether a block has `qkv_proj` and `gate_up_proj` where Llama has five separate layers."""
     windows_every_layer: bool = False

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 

@@ -120,13 +120,13 @@ import os, signal, time
 from pathlib import Path
 
 import torch
-from outlast.inference import padded_batching
+from outlast.inference import next_tokens
 from outlast.runs.views.reader import open_reader
 from outlast.training.rl.source import RolloutSource
 
 folder = Path(__file__).parent
 draws = []
-real_draw, real_sample = RolloutSource.draw, padded_batching.sample_tokens
+real_draw, real_sample = RolloutSource.draw, next_tokens.sample_tokens
 
 def draw(self, step, rows):
     draws.append([step, 0])
@@ -148,7 +148,7 @@ def sample_tokens(logits, *others):
         raise torch.OutOfMemoryError("CUDA out of memory.")
     return real_sample(logits * len(logits), *others)
 
-RolloutSource.draw, padded_batching.sample_tokens = draw, sample_tokens
+RolloutSource.draw, next_tokens.sample_tokens = draw, sample_tokens
 """
 
 KILLS = """
@@ -157,7 +157,7 @@ from pathlib import Path
 
 if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
     from outlast.grading.rewards import Rewards
-    from outlast.kernels.cpu.decoder import Decoder
+    from outlast.kernels.cpu.decoder import FusedDecoder
     from outlast.storage.store import Store
 
     def dying(function, moment, after, counts=lambda *_: True):
@@ -171,7 +171,7 @@ if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             return function(*arguments, **options)
         return call
 
-    Decoder.logits = dying(Decoder.logits, "generating", 45)
+    FusedDecoder.logits = dying(FusedDecoder.logits, "generating", 45)
     Rewards.__call__ = dying(Rewards.__call__, "scoring", 110)
     Store.write = dying(Store.write, "saving", 8, lambda _, path, *more: path.endswith(".safetensors"))
 """

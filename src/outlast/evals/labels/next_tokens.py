@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from outlast.evals.labels.trie import Node, shared_length
 from outlast.evals.likelihood import Tokens, log_probs_of, next_token_log_probs
 from outlast.kernels.backends import decoder_for
-from outlast.kernels.cpu.decoder import Decoder, DecoderInputs
+from outlast.kernels.cpu.decoder import FusedDecoder
+from outlast.kernels.decoding import KvCache, Span
 
 _ROWS_AT_ONCE = 64
 _CACHE_BYTES = 1 << 30
@@ -46,9 +47,10 @@ def branch_scorer(model: PreTrainedModel, backend: str, contexts: list[Tokens], 
     return _TreeScorer(model, backend, contexts, rows_per_tree=max(1, shared // tokens_per_row))
 
 
-def cpu_decoder(model: PreTrainedModel, backend: str) -> Decoder | None:
-    """Return our own decoder for a model that may have peft adapters, or None if that decoder does not cover it."""
-    return decoder_for(model.get_base_model() if hasattr(model, "peft_config") else model, model.dtype, backend)
+def cpu_decoder(model: PreTrainedModel, backend: str) -> FusedDecoder | None:
+    """Return our CPU decoder for a model that may have peft adapters, or None if that decoder does not cover it."""
+    decoder = decoder_for(model.get_base_model() if hasattr(model, "peft_config") else model, model.dtype, backend)
+    return decoder if isinstance(decoder, FusedDecoder) else None
 
 
 class _TreeScorer:
@@ -74,17 +76,10 @@ class _TreeScorer:
         return None
 
 
-class _Span(NamedTuple):
-    """Tokens that a pass adds to the end of one sequence, and the cache slots of that whole sequence."""
-
-    tokens: Tokens
-    slots: np.ndarray
-
-
 class _CachedScorer:
     """Keeps keys and values in our CPU decoder's cache, so a query costs one token. The shared prefix stays there."""
 
-    def __init__(self, decoder: Decoder, contexts: list[Tokens], shared: int, tokens_per_row: int) -> None:
+    def __init__(self, decoder: FusedDecoder, contexts: list[Tokens], shared: int, tokens_per_row: int) -> None:
         fitting_rows = _CACHE_BYTES // (decoder.slot_bytes * tokens_per_row)
         self.rows_at_once = max(1, min(fitting_rows, _ROWS_AT_ONCE))
         self._decoder = decoder
@@ -93,14 +88,14 @@ class _CachedScorer:
         self._slots: dict[tuple[int, Tokens], np.ndarray] = {}
         """The slots of each row's context and node that has been asked about."""
         self._next_slot = shared
-        decoder.reserve(shared + self.rows_at_once * tokens_per_row)
+        self._cache = KvCache(shared + self.rows_at_once * tokens_per_row)
         for start in range(0, shared, _PASS_TOKENS):
             stop = min(start + _PASS_TOKENS, shared)
-            self._run([_Span(contexts[0][start:stop], self._shared_slots[:stop])], with_logits=False)
+            self._run([Span(contexts[0][start:stop], self._shared_slots[:stop], logit_count=0)])
 
     def log_probs(self, queries: Sequence[Query]) -> list[list[float]]:
         results: list[list[float]] = []
-        spans: list[_Span] = []
+        spans: list[Span] = []
         for number, query in enumerate(queries, 1):
             spans.append(self._place(query))
             if number == len(queries) or sum(len(span.tokens) for span in spans) >= _PASS_TOKENS:
@@ -113,7 +108,7 @@ class _CachedScorer:
         self._slots.clear()
         self._next_slot = len(self._shared_slots)
 
-    def _place(self, query: Query) -> _Span:
+    def _place(self, query: Query) -> Span:
         """Give slots to the tokens that a query adds: the row's own part of its context, or else the node's last."""
         row, node = query
         if node.tokens:
@@ -125,20 +120,8 @@ class _CachedScorer:
         slots = np.concatenate([earlier, self._next_slot + np.arange(len(tokens), dtype=np.int32)])
         self._next_slot += len(tokens)
         self._slots[row, node.tokens] = slots
-        return _Span(tokens, slots)
+        return Span(tokens, slots)
 
     @torch.no_grad()
-    def _run(self, spans: list[_Span], with_logits: bool = True) -> torch.Tensor:
-        """Put the spans' tokens into the cache, and return the logits after each span."""
-        counts = np.array([len(span.tokens) for span in spans])
-        lengths = np.array([len(span.slots) for span in spans])
-        positions = [np.arange(length - count, length) for count, length in zip(counts, lengths, strict=True)]
-        last = counts.cumsum() - 1
-        inputs = DecoderInputs(
-            torch.tensor([token for span in spans for token in span.tokens]),
-            torch.from_numpy(np.concatenate(positions)),
-            torch.from_numpy(np.repeat(lengths.cumsum() - lengths, counts)),
-            torch.from_numpy(np.concatenate([span.slots for span in spans])),
-            torch.from_numpy(last if with_logits else last[:0]),
-        )
-        return self._decoder.logits(inputs)
+    def _run(self, spans: list[Span]) -> torch.Tensor:
+        return self._decoder.logits(spans, self._cache)

@@ -1,7 +1,9 @@
 """A Llama-like model's forward pass over a KV cache, on the CPU, for generating."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -9,12 +11,15 @@ from transformers import PreTrainedModel
 from outlast.kernels.cpu.matmul import linear
 from outlast.kernels.cpu.model import Block, RmsNorm, rotary_tables, split_joined
 from outlast.kernels.cpu.native import Recording, call
+from outlast.kernels.decoding import KvCache, Span, logit_indices
 
 
-class DecoderInputs(NamedTuple):
-    """The tokens of one pass, from any number of sequences, and where those sequences lie in the KV cache."""
+class _PassInputs(NamedTuple):
+    """All the tensors that the blocks read in one pass, over the tokens of any number of sequences."""
 
-    ids: Tensor
+    embeddings: Tensor
+    cos: Tensor
+    sin: Tensor
     positions: Tensor
     """Each token's position in its sequence."""
     starts: Tensor
@@ -22,26 +27,11 @@ class DecoderInputs(NamedTuple):
     slots: Tensor
     """The cache slot of each position of each sequence, with the sequences end to end."""
     last: Tensor
-    """The indices of the tokens that are the last of their sequences so far. Only these get logits."""
+    """The indices of the tokens that get logits."""
 
 
-class _PassInputs(NamedTuple):
-    """All the tensors that the blocks read in one pass. The last four are those of `DecoderInputs`."""
-
-    embeddings: Tensor
-    cos: Tensor
-    sin: Tensor
-    positions: Tensor
-    starts: Tensor
-    slots: Tensor
-    last: Tensor
-
-
-class Decoder:
-    """Computes next-token logits, and keeps the KV cache. The model's weights must not change while it is in use.
-
-    Adapters are applied beside their layers, and are not merged. Call `reserve` before `logits`.
-    """
+class FusedDecoder:
+    """The `Decoder` of the fused backend. Adapters are applied beside their layers, and are not merged."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self._body = model.model
@@ -55,28 +45,35 @@ class Decoder:
         self._head_width = self._body.layers[0].self_attn.head_dim
         self.slot_bytes = 2 * len(self._blocks) * self._key_heads * self._head_width * dtype.itemsize
         """The memory that one token's keys and values take in the cache."""
+        self._cache = KvCache(0)
         self._recording = Recording()
         self._recorded_inputs: tuple[Tensor, ...] = ()
         self._recorded_output = torch.empty(0)
 
-    def reserve(self, slots: int) -> None:
-        """Make a KV cache for that many tokens. The system gives memory only to the slots that are written."""
-        shape = (self._key_heads, slots, self._head_width)
-        self._key_caches = [torch.empty(shape, dtype=self._dtype) for _ in self._blocks]
-        self._value_caches = [torch.empty(shape, dtype=self._dtype) for _ in self._blocks]
-
-    def logits(self, tokens: DecoderInputs) -> Tensor:
-        """Put the tokens' keys and values into the cache, and return fp32 logits for each token in `tokens.last`."""
-        embeddings = self._body.embed_tokens(tokens.ids).to(self._dtype)
-        cos, sin = rotary_tables(self._body, tokens.positions)
-        inputs = _PassInputs(embeddings, cos, sin, tokens.positions, tokens.starts, tokens.slots, tokens.last)
-        states = self._run_or_replay(inputs)
+    def logits(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
+        if cache is not self._cache:
+            self._cache = cache
+            self._recorded_inputs = ()
+        states = self._run_or_replay(self._inputs_of(spans))
         if not len(states):
             return torch.empty(0, 1)
         if self._output_weight is not None:
             return linear(states, self._output_weight).float()
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             return self._output_layer(states).float()
+
+    def _inputs_of(self, spans: Sequence[Span]) -> _PassInputs:
+        ids = torch.tensor([token for span in spans for token in span.tokens])
+        positions = torch.tensor([position for span in spans for position in span.positions])
+        lengths = np.array([len(span.slots) for span in spans])
+        starts = np.repeat(lengths.cumsum() - lengths, [len(span.tokens) for span in spans])
+        # Padded to a power of two, the slots keep their shape from pass to pass, and a recording can be replayed.
+        slots = np.zeros(1 << int(lengths.sum()).bit_length(), np.int32)
+        slots[: lengths.sum()] = np.concatenate([span.slots for span in spans])
+        embeddings = self._body.embed_tokens(ids).to(self._dtype)
+        cos, sin = rotary_tables(self._body, positions)
+        indices = map(torch.from_numpy, (starts, slots, logit_indices(spans)))
+        return _PassInputs(embeddings, cos, sin, positions, *indices)
 
     def _run_or_replay(self, inputs: _PassInputs) -> Tensor:
         """Return `_hidden_states(inputs)`, by replaying the kernels of an earlier pass if it had the same shapes.
@@ -103,6 +100,8 @@ class Decoder:
         # For more than one token, torch must copy the parts of Phi-3's joined outputs to make them contiguous.
         if token_count != 1 and self._blocks[0].family.joins_projections:
             return False
+        if any(block.has_experts for block in self._blocks):
+            return False
         return all(group.can_be_recorded(token_count) for block in self._blocks for group in block.projections)
 
     def _hidden_states(self, inputs: _PassInputs) -> Tensor:
@@ -124,10 +123,14 @@ class Decoder:
 
             (branch,) = block.attention_output.infer(x)
             x = _add_in_place_and_norm(block.layer.post_attention_layernorm, residual, branch)
-            gate, up = split_joined(block.gate_up.infer(x), [1, 1])
-            call("swiglu_forward", self._dtype, *gate.shape, gate, up, gate)  # The result replaces `gate`.
-            (branch,) = block.down.infer(gate)
+            branch = block.mixture_of_experts(x) if block.has_experts else self._mlp(block, x)
         return _add_in_place_and_norm(self._body.norm, residual, branch)
+
+    def _mlp(self, block: Block, x: Tensor) -> Tensor:
+        gate, up = split_joined(block.gate_up.infer(x), [1, 1])
+        call("swiglu_forward", self._dtype, *gate.shape, gate, up, gate)  # The result replaces `gate`.
+        (output,) = block.down.infer(gate)
+        return output
 
     def _attend(self, index: int, x: Tensor, inputs: _PassInputs, query_tokens: Tensor, scratch: Tensor) -> Tensor:
         """Cache the keys and values of all of `x` for block `index`, and return the attention of `query_tokens`."""
@@ -137,7 +140,7 @@ class Decoder:
         if block.family.norms_heads:
             q = _add_in_place_and_norm(attention.q_norm, q)
             k = _add_in_place_and_norm(attention.k_norm, k)
-        key_cache = self._key_caches[index]
+        key_cache, value_cache = self._cache.layer(index, self._key_heads, self._head_width, like=k)
         max_length = len(inputs.slots)
         out = q.new_empty(len(query_tokens), q.shape[1])
         call(
@@ -146,7 +149,7 @@ class Decoder:
             *(len(q), self._heads, self._key_heads, self._head_width, inputs.cos.shape[1]),
             *(block.window or max_length, key_cache.shape[1], max_length, float(attention.scaling)),
             *(inputs.positions, inputs.starts, inputs.slots, inputs.cos, inputs.sin),
-            *(q, k, v, key_cache, self._value_caches[index]),
+            *(q, k, v, key_cache, value_cache),
             *(len(query_tokens), query_tokens, scratch, out),
         )
         return out

@@ -108,8 +108,8 @@ class Block:
         self.qkv = Projections(qkv_layers, dtype, libraries)
         self.attention_output = Projections([attention.o_proj], dtype, libraries)
         self.projections = [self.qkv, self.attention_output]
-        self._has_experts = hasattr(mlp, "experts")
-        if self._has_experts:
+        self.has_experts = hasattr(mlp, "experts")
+        if self.has_experts:
             self._run_experts = experts_forwards(mlp, dtype).get(mlp.experts, mlp.experts)
         else:
             gate_up_layers = [mlp.gate_up_proj] if is_joined else [mlp.gate_proj, mlp.up_proj]
@@ -146,13 +146,14 @@ class Block:
             x = x.index_select(0, kept_slots)
 
         residual, x = _add_and_norm(residual, self.attention_output(x)[0], mlp_norm)
-        if self._has_experts:
-            return residual, self._mixture_of_experts(x)
+        if self.has_experts:
+            return residual, self.mixture_of_experts(x)
         gate, up = split_joined(self.gate_up(x, partial(_norm, mlp_norm), residual), [1, 1])
         (mlp_branch,) = self.down(Swiglu.apply(gate, up), Swiglu.apply, gate, up)
         return residual, mlp_branch
 
-    def _mixture_of_experts(self, x: Tensor) -> Tensor:
+    def mixture_of_experts(self, x: Tensor) -> Tensor:
+        """Return the MLP's branch of a block that `has_experts`."""
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             _, routing_weights, chosen = self.layer.mlp.gate(x)
             return self._run_experts(x, chosen, routing_weights).to(self._dtype).contiguous()

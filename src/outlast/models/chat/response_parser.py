@@ -86,7 +86,7 @@ class ResponseParser:
         if not is_whole and (self.marks.opening.startswith(text) or THINK_MARKS.opening.startswith(text)):
             return "", ""
         for marks in (self.marks, THINK_MARKS):
-            if text.startswith(marks.opening) or self._ends_within_reasoning(prompt, marks):
+            if text.startswith(marks.opening) or self.ends_within_reasoning(prompt, marks):
                 reasoning, closing, answer = text.removeprefix(marks.opening).partition(marks.closing)
                 reasoning = self.markers.plain_text(reasoning)
                 if not closing and not is_whole:
@@ -96,7 +96,7 @@ class ResponseParser:
                 return reasoning.strip(), self.markers.plain_text(answer)
         return "", self.markers.plain_text(_without_opening(reply, self.answer_opening, is_whole))
 
-    def _ends_within_reasoning(self, prompt: str, marks: ReasoningMarks) -> bool:
+    def ends_within_reasoning(self, prompt: str, marks: ReasoningMarks) -> bool:
         """Return whether a prompt ends inside the reply's reasoning, which the template or a prefill has opened."""
         before, opening, after = prompt.rpartition(marks.opening)
         if not opening or not after.strip():
