@@ -8,6 +8,7 @@ from outlast.errors import InputError
 from outlast.job.resolved import ModelJob, ModelSpec
 from outlast.job.settings.evals import GenerateEval
 from outlast.models.chat.tokenizer import generation_settings
+from outlast.storage.records import Json
 
 # transformers uses this where a generation config samples and names no top_k.
 _TRANSFORMERS_DEFAULT_TOP_K = 50
@@ -63,16 +64,35 @@ def scored_decoding(job: ModelJob) -> Decoding | None:
 
     Among several such evals, the eval that chooses the best checkpoint decides, or else the first.
     """
-    best_eval = job.best.metric.partition("/")[0] if job.best else None
-    for name in sorted(job.evals, key=lambda name: name != best_eval):
-        spec = job.evals[name]
-        if not isinstance(spec, GenerateEval) or not _judges_answers(spec, job):
+    for spec in _generate_evals(job):
+        if not _judges_answers(spec, job):
             continue
         temperature = spec.temperature
         if temperature is None:
             temperature = 1.0 if spec.samples > 1 else 0.0
         return Decoding(temperature, spec.top_k or 0, spec.top_p) if temperature else Decoding()
     return None
+
+
+def scored_schema(job: ModelJob) -> Json | None:
+    """Return the JSON schema under which a job's answers are scored, and so are served, or None.
+
+    The eval that decides `scored_decoding` decides this too. If no eval judges answers, the first with a schema does.
+    """
+    evals = _generate_evals(job)
+    with_schema = [spec for spec in evals if spec.schema]
+    if not with_schema:
+        return None
+    if len(evals) == 1:  # Whether it judges answers may take the job's files to tell.
+        return evals[0].schema
+    return next((spec for spec in evals if _judges_answers(spec, job)), with_schema[0]).schema
+
+
+def _generate_evals(job: ModelJob) -> list[GenerateEval]:
+    """Return a job's `generate` evals, beginning with the eval that chooses the best checkpoint."""
+    best_eval = job.best.metric.partition("/")[0] if job.best else None
+    evals = [job.evals[name] for name in sorted(job.evals, key=lambda name: name != best_eval)]
+    return [spec for spec in evals if isinstance(spec, GenerateEval)]
 
 
 def base_model_decoding(spec: ModelSpec) -> Decoding:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,6 +15,7 @@ from outlast.job.limits import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, expanded_siz
 from outlast.job.mistakes import describe_mistakes
 from outlast.job.paths import PathKind, absolute, map_paths
 from outlast.job.settings.job import Job, place_of
+from outlast.job.settings.schemas import read_schema
 from outlast.job.stored.files import stored_files_in
 from outlast.job.stored.frames import is_frame
 from outlast.job.stored.objects import stored_setting, with_objects_stored
@@ -67,6 +68,7 @@ def read_job(source: JobSource, overrides: Overrides = (), default_model: str | 
             raise InputError(f"{place}: {key}: a URL must not hold credentials. Put them in the environment.")
         return absolute(path, kind, Path.cwd() if place == _COMMAND_LINE else base)
 
+    _read_schema_files(tree, places, make_absolute)
     # A section that is left empty, or set to null by an override, takes its defaults.
     sections = {key: value for key, value in tree.items() if value is not None or key not in Job.model_fields}
     job = validate_job(map_paths({"workdir": str(base)} | sections, make_absolute), places)
@@ -83,6 +85,22 @@ def validate_job(tree: Json, places: dict[str, str]) -> Job:
         return Job.model_validate(tree).with_places(places)
     except ValidationError as error:
         raise InputError(describe_mistakes(error, tree, places)) from None
+
+
+def _read_schema_files(tree: Json, places: dict[str, str], make_absolute: Callable[[str, PathKind, str], str]) -> None:
+    """Put each schema file's content in place of its path, so that the job is recorded and sent with the schema."""
+    evals = tree.get("evals")
+    for name, spec in evals.items() if isinstance(evals, dict) else ():
+        if not isinstance(spec, dict) or spec.get("type") != "generate" or not isinstance(spec.get("schema"), str):
+            continue
+        key = f"evals.{name}.schema"
+        path = make_absolute(key, "file", spec["schema"])
+        try:
+            if "://" in path:
+                raise InputError(f"{path} is a URL. Save the schema in a local file.")
+            spec["schema"] = read_schema(Path(path))
+        except InputError as error:
+            raise InputError(f"{place_of(key, places)}: {key}: {error}", key) from None
 
 
 def _read_file(path: Path) -> tuple[Json, dict[str, str]]:

@@ -1,11 +1,13 @@
 """The `evals`, `best` and `exports` sections."""
 
+import warnings
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from outlast.job.durations import Cadence, Duration, Time
 from outlast.job.settings.matches import Match, Rewards
+from outlast.job.settings.schemas import Schema
 from outlast.job.settings.section import Name, OneOrMore, Section, Texts
 from outlast.job.settings.training import Precision, SplitName
 
@@ -141,7 +143,17 @@ class GauntletEval(Eval):
     `tasks`, and then that of the job file."""
 
 
-class GenerateEval(HeldOutEval):
+with warnings.catch_warnings():
+    # The setting takes the name of a method that pydantic has deprecated.
+    warnings.filterwarnings("ignore", 'Field name "schema"')
+
+    class _EvalWithSchema(HeldOutEval):
+        schema: Schema | None = None  # type: ignore[assignment]
+        """A [JSON schema](schemas.md), as a mapping or the path of a file. The model may then write only JSON that
+        fits it, in this eval and in `predict` and `chat`."""
+
+
+class GenerateEval(_EvalWithSchema):
     type: Literal["generate"]
     """Lets the model answer held-out rows through the chat template, and scores the answers."""
     data: Texts | None = None
@@ -149,7 +161,8 @@ class GenerateEval(HeldOutEval):
     prompts: Texts | None = None
     """Prompts to answer in place of `data`. Their answers are stored, but not scored."""
     match: Match | None = None
-    """[How answers are scored](matches.md). The default is `exact` if any row has an answer."""
+    """[How answers are scored](matches.md). If any row has an answer, the default is `exact`, or with a `schema`
+    `json`."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens in an answer. The default is 256, or more if the rows' own replies are longer."""
     rewards: Rewards = []
@@ -168,6 +181,12 @@ class GenerateEval(HeldOutEval):
     def _check_data_or_prompts(self) -> Self:
         if self.prompts and self.data:
             raise ValueError("give data or prompts, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schema_suits_match(self) -> Self:
+        if self.schema and self.match == "label":
+            raise ValueError("a label is no JSON, so match: label takes no schema. Remove schema, or use match: json")
         return self
 
 

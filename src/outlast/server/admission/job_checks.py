@@ -44,7 +44,8 @@ _OPEN_SETTINGS = {
         continuation_delimiter question_prelimiter strip_dataset fewshot_random_seed has_categories max_seq_len
         cot_delimiter early_stopping_criteria do_normalization generation_kwargs metric_names""",
     "GauntletEval": f"{_ANY_EVAL} tasks gauntlet data_root",
-    "GenerateEval": f"{_ANY_EVAL} data split prompts match max_new_tokens rewards samples temperature top_p top_k",
+    "GenerateEval": f"""{_ANY_EVAL} data split prompts match schema max_new_tokens rewards samples temperature top_p
+        top_k""",
     "DriftEval": f"{_ANY_EVAL} prompts",
     "Pattern": "regex",
     "HarnessEval": f"{_ANY_EVAL} tasks num_fewshot chat_template",
@@ -119,6 +120,11 @@ def run_id_of(user_id: int, stored_job: Json, hash_by_name: Mapping[str, str]) -
     non_defaults = Job.model_validate(stored_job).model_dump(mode="json", exclude_defaults=True)
     settings = with_first_release_defaults(non_defaults, stored_job)
     identity = json.dumps([user_id, settings, hash_by_name], sort_keys=True)
+    for name, spec in sorted(non_defaults.get("evals", {}).items()):
+        if (
+            "schema" in spec
+        ):  # The order of a schema's keys is that of the answers' keys, so it must not be sorted away.
+            identity += json.dumps([name, spec["schema"]])
     return "r-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
