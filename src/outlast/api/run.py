@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, overload
 
 from outlast.api.arguments import PathLike, location_of, model_location, require_at_least, rows_location
 from outlast.api.display import Display, default_display
+from outlast.api.models.served_schema import SchemaArgument, schema_choice
 from outlast.api.predictions.row_values import as_table, own_values, store_for_answering, text_column_of
 from outlast.api.process_state import in_callers_process, interrupt_without_traceback
 from outlast.api.scores import Score, scores_in
@@ -83,40 +84,49 @@ class Run(RunReader):
         step: int | None = None,
         export: str | None = None,
         max_new_tokens: int = 256,
+        schema: SchemaArgument = None,
         display: Display | None = None,
     ) -> str:
         """Return the model's greedy answer to a text, or to a list of messages that ends with the user's turn.
 
         Any reasoning is left out. A model that has seen only running text continues the text instead. The model stays
-        in memory for the next call, until another is used or `outlast.unload_model()` is called.
+        in memory for the next call, until another is used or `outlast.unload_model()` is called. `schema` is as in
+        `predict`.
         """
         display = display or default_display()
         _check_step_and_export(step, export)
         require_at_least("max_new_tokens", max_new_tokens, 1)
+        chosen_schema = schema_choice(schema)
         with in_callers_process(display):
             from outlast.api.models.chat import Responder, as_messages
             from outlast.api.models.loaded_model import ModelChoice, using_model
 
             messages = as_messages(prompt)
             with using_model(self, ModelChoice(step, export)) as model:
-                reply = Responder(model).reply_to(messages, max_new_tokens)
+                reply = Responder(model, chosen_schema).reply_to(messages, max_new_tokens)
         if not reply.finished:
             display.note(worded(CUT_NOTE))
         return reply.answer
 
     @worded_for_python
     def conversation(
-        self, *, step: int | None = None, export: str | None = None, display: Display | None = None
+        self,
+        *,
+        step: int | None = None,
+        export: str | None = None,
+        schema: SchemaArgument = None,
+        display: Display | None = None,
     ) -> "Conversation":
         """Load the model, and return a conversation that remembers its turns and can stream its replies."""
         display = display or default_display()
         _check_step_and_export(step, export)
+        chosen_schema = schema_choice(schema)
         with in_callers_process(display):
             from outlast.api.models.chat import Conversation, Responder
             from outlast.api.models.loaded_model import ModelChoice, using_model
 
             with using_model(self, ModelChoice(step, export)) as model:
-                return Conversation(Responder(model), display)
+                return Conversation(Responder(model, chosen_schema), display)
 
     @overload
     def predict(
@@ -130,6 +140,7 @@ class Run(RunReader):
         max_new_tokens: int | None = None,
         column: str = "prediction",
         min_confidence: float | None = None,
+        schema: SchemaArgument = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         display: Display | None = None,
@@ -147,6 +158,7 @@ class Run(RunReader):
         max_new_tokens: int | None = None,
         column: str = "prediction",
         min_confidence: float | None = None,
+        schema: SchemaArgument = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         display: Display | None = None,
@@ -164,6 +176,7 @@ class Run(RunReader):
         max_new_tokens: int | None = None,
         column: str = "prediction",
         min_confidence: float | None = None,
+        schema: SchemaArgument = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         display: Display | None = None,
@@ -176,6 +189,9 @@ class Run(RunReader):
 
         In a job with `match: label`, every answer is a label, and has a `confidence` beside it. A row whose confidence
         is below `min_confidence` gets None for its label.
+
+        With a `schema`, a JSON schema or the path of its file, every answer is JSON text that fits, unless `finished`
+        beside it is False. The default is the schema under which the job is scored, and `"none"` turns that off.
 
         With `to`, a new .jsonl or .csv file, the rows are written there as they are answered, and are not returned.
         Repeating the call after an interruption continues that file.
@@ -192,6 +208,7 @@ class Run(RunReader):
         if min_confidence is not None and not is_share:
             raise InputError(f"--min-confidence must be a number from 0 to 1, such as 0.9, not {min_confidence!r}.")
         output = None if to is None else _predictions_file(to)
+        chosen_schema = schema_choice(schema)
         rows = as_table(rows, text_column_of(self.read_state()))
         is_path = isinstance(rows, str | os.PathLike)
         if is_path:
@@ -207,7 +224,16 @@ class Run(RunReader):
 
             choice = ModelChoice(step, export, model_location(model))
             request = PredictRequest(
-                path, name, choice, encoding, column, max_new_tokens, min_confidence, skip_bad_rows, absent_columns
+                path,
+                name,
+                choice,
+                encoding,
+                column,
+                max_new_tokens,
+                min_confidence,
+                skip_bad_rows,
+                absent_columns,
+                chosen_schema,
             )
             if output:
                 return predict_to_file(self, request, output, display)

@@ -31,6 +31,9 @@ Parent = Annotated[
     str | None, typer.Option("--from", metavar="RUN[@STEP]", help=_PARENT, autocompletion=_complete_run_name)
 ]
 Step = Annotated[int | None, typer.Option(min=0, metavar="N", help=_STEP)]
+SchemaFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A JSON schema for the answers, or none. By default the job's own.")
+]
 ExportName = Annotated[str | None, typer.Option("--export", metavar="NAME", help="One of the run's exports.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsJsonLines = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import outlast
-from outlast.cli.arguments import ExportName, RunName, Step
+from outlast.cli.arguments import ExportName, RunName, SchemaFile, Step
 from outlast.text import escape_control_characters
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def chat(
     export: ExportName = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, and exit.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
+    schema: SchemaFile = None,
 ) -> None:
     """Try a run's model: greedy answers through its chat template, printed as they come.
 
@@ -34,7 +35,7 @@ def chat(
     """
     from outlast.api.run import CUT_NOTE
 
-    conversation = outlast.open(run).conversation(step=step, export=export)
+    conversation = outlast.open(run).conversation(step=step, export=export, schema=schema)
     for text in _typed_lines(conversation.label) if prompt is None else [prompt]:
         printer = ReplyPrinter()
         reply = conversation.say(text, max_new_tokens, printer.show)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import outlast
-from outlast.cli.arguments import ExportName, RunName, Step
+from outlast.cli.arguments import ExportName, RunName, SchemaFile, Step
 from outlast.text import counted
 
 app = typer.Typer()
@@ -28,6 +28,7 @@ def predict(
     max_new_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=_MAX_NEW_TOKENS)] = None,
     column: Annotated[str, typer.Option(metavar="NAME", help="The column for the answers.")] = "prediction",
     min_confidence: Annotated[float | None, typer.Option(metavar="P", help=_MIN_CONFIDENCE)] = None,
+    schema: SchemaFile = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of FILE, such as cp1252.")] = "utf-8",
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help=_SKIP_BAD_ROWS)] = False,
 ) -> None:
@@ -48,6 +49,7 @@ def predict(
         max_new_tokens=max_new_tokens,
         column=column,
         min_confidence=min_confidence,
+        schema=schema,
         encoding=encoding,
         skip_bad_rows=skip_bad_rows,
     )

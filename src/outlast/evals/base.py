@@ -77,6 +77,10 @@ class PreparedEval(ABC):
         """Score the job's starting model. An eval may add what that model needs for a fair chance."""
         return self.score(model, backend)
 
+    def check_job_rows(self) -> list[str]:
+        """Check, once before training, that the job's rows suit the eval. Raises InputError, or returns warnings."""
+        return []
+
     def snapshot(self) -> Any:
         """Return what was read, as JSON from which the same eval can be prepared without its files, or None."""
         return None

@@ -164,7 +164,8 @@ class Evaluator:
                 cache.save_json(_SNAPSHOT_CACHE, cache.hash_values(self.key_of(name, prepared)), snapshot)
             checked.digests[name] = prepared.digest
             checked.modes.update({f"{name}/{metric}": mode for metric, mode in prepared.modes.items()})
-            checked.warnings.extend(f"Eval {name}: {warning}" for warning in prepared.warnings)
+            warnings = [*prepared.warnings, *prepared.check_job_rows()]
+            checked.warnings.extend(f"Eval {name}: {warning}" for warning in warnings)
         return checked
 
 

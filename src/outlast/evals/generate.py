@@ -16,6 +16,7 @@ from outlast.data.prompting.prompts import Prompt, load_prompts, prompt_tokens, 
 from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import InputError
 from outlast.evals.base import EvalInputs, PreparedEval, digest_of
+from outlast.evals.schemas import AnswerSchema, check_answers
 from outlast.grading import matches
 from outlast.grading.matches.base import ExactMatch, Match, Reference
 from outlast.grading.matches.function import FunctionMatch
@@ -40,6 +41,10 @@ _ROWS_SEARCHED_FOR_LABELS = 50_000
 _LABELS_SHOWN = 3
 # A right answer may be worded at greater length than the row's own, and reasoning comes with its tags.
 _ANSWER_LENGTH_MARGIN = 1.25
+# JSON that is cut is worth nothing, and a model may indent what the rows write on one line.
+_JSON_LENGTH_MARGIN = 2
+JSON_TOKENS_WITHOUT_REPLIES = 1024
+"""The limit on an answer's length under a schema, where no row shows how long answers are."""
 
 
 class Snapshot(TypedDict):
@@ -66,6 +71,8 @@ class PreparedGenerate(PreparedEval):
     def __init__(self, spec: GenerateEval, inputs: EvalInputs, key: str, snapshot: Snapshot | None) -> None:
         self._spec = spec
         self._inputs = inputs
+        self._key = key
+        self._answer_schema = AnswerSchema(spec.schema, inputs.tokenizer, f"{key}.schema") if spec.schema else None
         self._snapshot = snapshot or _read_rows(spec, inputs, key)
         rows = self._snapshot["rows"]
         origins = self._snapshot.get("origins") or [RowOrigin()] * len(rows)
@@ -100,6 +107,13 @@ class PreparedGenerate(PreparedEval):
         if not spec.prompts:
             self.files = spec.data or inputs.data.paths_behind(spec.split)
 
+    def check_job_rows(self) -> list[str]:
+        if not self._answer_schema:
+            return []
+        compares = isinstance(self._match, JsonMatch) or self._spec.match == "exact"
+        compares = compares or any(reward.match in ("json", "exact") for reward in self._spec.rewards)
+        return check_answers(self._answer_schema, self._spec, self._inputs.data, self._key, compares)
+
     def snapshot(self) -> Snapshot:
         return self._snapshot
 
@@ -112,9 +126,14 @@ class PreparedGenerate(PreparedEval):
         responses = TextSampler(sampler, self._inputs.tokenizer).respond(self._requests())
         count = len(self._prompts)
         results = [self._judge(responses[start : start + count]) for start in range(0, len(responses), count)]
-        if len(results) == 1:
-            return results[0]
-        return _average_samples(results, self._pass_metric)
+        result = results[0] if len(results) == 1 else _average_samples(results, self._pass_metric)
+        cut = sum(not response.finished for response in responses)
+        if self._answer_schema and cut:
+            result.notes.append(
+                f"{cut:,} of {len(responses):,} answers ran out of tokens, so they may not fit the schema. "
+                "Raise max_new_tokens, or limit the schema's texts and lists with maxLength and maxItems."
+            )
+        return result
 
     def _sampling(self) -> Sampling:
         spec = self._spec
@@ -131,7 +150,8 @@ class PreparedGenerate(PreparedEval):
             for index, (prompt, limit) in enumerate(zip(self._prompts, self._limits, strict=True)):
                 # The seed has no step in it, so two checkpoints' answers differ by their weights alone.
                 seed = (self._inputs.data.seed, 0, index, sample)
-                requests.append(CompletionRequest(prompt.tokens, limit, sampling, seed))
+                grammar = self._answer_schema.grammar_after(prompt.tokens) if self._answer_schema else None
+                requests.append(CompletionRequest(prompt.tokens, limit, sampling, seed, grammar=grammar))
         return requests
 
     def _judge(self, responses: Sequence[Response], likeliest_labels: Sequence[str] = ()) -> EvalResult:
@@ -169,9 +189,11 @@ class PreparedGenerate(PreparedEval):
 
     def _default_max_new_tokens(self) -> int:
         """Return the usual limit, raised if a match needs answers as long as the longest reply in the rows."""
+        longest_reply = self._snapshot.get("longest_reply", 0)
+        if self._answer_schema:
+            return max(DEFAULT_MAX_NEW_TOKENS, _JSON_LENGTH_MARGIN * longest_reply or JSON_TOKENS_WITHOUT_REPLIES)
         if not isinstance(self._match, ExactMatch | JsonMatch | FunctionMatch):
             return DEFAULT_MAX_NEW_TOKENS
-        longest_reply = self._snapshot.get("longest_reply", 0)
         return max(DEFAULT_MAX_NEW_TOKENS, math.ceil(_ANSWER_LENGTH_MARGIN * longest_reply))
 
     def _metric_names(self) -> list[str]:
@@ -194,6 +216,9 @@ class PreparedGenerate(PreparedEval):
         has_built_in_reward = any(not reward.function_path for reward in spec.rewards)
         if isinstance(self._match, ExactMatch | JsonMatch) or has_built_in_reward:
             content.append(matches.VERSION)
+        if spec.schema:
+            # The eval's key sorts its settings, and the order of a schema's keys is that of the answers' keys.
+            content.append(json.dumps(spec.schema))
         return digest_of(content)
 
     def _cramped_prompt_warnings(self) -> list[str]:
@@ -333,11 +358,13 @@ def _known_labels(eval_labels: set[str], training_labels: set[str]) -> list[str]
 
 
 def _match_for(spec: GenerateEval, prompts: list[Prompt], labels: Sequence[str], key: str) -> Match:
-    """Return the eval's match. The default is `exact` if some row has an answer and there are no rewards."""
+    """Return the eval's match. With answers and no rewards, the default is `exact`, or under a schema `json`."""
     kind = spec.match
     if kind is None:
         has_answers = any(prompt.answer is not None for prompt in prompts)
-        kind = "exact" if has_answers and not spec.rewards else "none"
+        kind = "none"
+        if has_answers and not spec.rewards:
+            kind = "json" if spec.schema else "exact"
     if isinstance(kind, Function):
         return FunctionMatch(kind, [prompt.row for prompt in prompts], [prompt.place for prompt in prompts], key)
     if kind == "none":

@@ -113,6 +113,11 @@ def _scores_section(
         reason = "Scoring was turned off" if job.model_evals else "The job has no evals that score an export"
         return [f"{reason}. The files were only loaded, in a new process."]
     lines = [f"Scored from these files in a new process, in {' and '.join(precisions)}. Intervals are 95%."]
+    evals = [(name, job.evals[name]) for name in scores]
+    if held := [name for name, spec in evals if spec.type == "generate" and spec.schema]:
+        lines.append(
+            escape(f"The answers of {' and '.join(held)} were held to a JSON schema. Free answers may score less.")
+        )
     if export_format.scoring_note:
         lines.append(export_format.scoring_note)
     header = ("Metric", "Rows", export_format.reference_heading, "This export", "Change")

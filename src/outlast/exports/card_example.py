@@ -1,5 +1,6 @@
 """The part of a model card that shows how to use the export, with one of the job's rows and the answer to expect."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from outlast.data.prompting.shared_form import prompt_form
 from outlast.errors import OutlastError
 from outlast.exports.client_rows import ClientRow, client_rows
-from outlast.exports.decoding import Decoding, ServedDecoding
+from outlast.exports.decoding import Decoding, ServedDecoding, scored_schema
 from outlast.exports.runtimes import RUNTIMES
 from outlast.exports.runtimes.base import ClientRequest
 from outlast.inference.local import make_sampler
@@ -19,6 +20,7 @@ from outlast.inference.responses import Response, TextSampler
 from outlast.inference.sampler import CompletionRequest, context_limit
 from outlast.job.resolved import DataSpec, ModelJob
 from outlast.models.chat.prompt_form import PromptForm
+from outlast.storage.records import Json
 
 log = logging.getLogger("outlast")
 _ROWS_TO_CHOOSE_FROM = 8
@@ -75,6 +77,8 @@ def use_section(usage: Usage, job: ModelJob, example: CardExample) -> list[str]:
         runtime = RUNTIMES[name]
         lines += ["", f"Load it in {name}{runtime.precondition}:", "", *_code_block(runtime.language, start_lines)]
     lines += _prompt_format_lines(job, example.form)
+    if schema := scored_schema(job):
+        lines += _schema_lines(schema, usage)
     example_lines = _example_lines(usage, decoding, example)
     if example.row:
         return [*lines, "", _DATA_ROW_BEGINS, *example_lines, "", _DATA_ROW_ENDS]
@@ -90,6 +94,17 @@ def without_data_row(card: str) -> str:
     if not 0 <= start < end:
         return card
     return card[:start] + card[end + len(end_line) :]
+
+
+def _schema_lines(schema: Json, runtimes: Iterable[str]) -> list[str]:
+    """Return the lines that show the schema under which the export was scored, and how each runtime takes it."""
+    introduction = (
+        "The job holds its answers to this JSON schema, and the export's files do not. Send it with each request, as "
+        "`SCHEMA` below, with its keys in this order:"
+    )
+    lines = ["", introduction, "", *_code_block("json", [json.dumps(schema, indent=2, ensure_ascii=False)]), ""]
+    lines += [f"- {name}: {RUNTIMES[name].advice_on_schemas}" for name in runtimes]
+    return [*lines, "", "Any request and answer that this card shows are without the schema."]
 
 
 def _example_lines(usage: Usage, decoding: ServedDecoding, example: CardExample) -> list[str]:

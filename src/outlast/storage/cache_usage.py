@@ -20,6 +20,7 @@ KINDS = {
     "datasets": "rows of hub datasets",
     "inputs": "frames and functions given from Python",
     "eval_rows": "the rows that evals score",
+    "schema_checks": "how files' answers fit schemas",
     "reference": "DPO's reference scores",
     "models": "converted models",
     "exports": "exports from buckets",

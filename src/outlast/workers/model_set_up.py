@@ -1,5 +1,6 @@
 """Set-up for a job that has a model: its plan, its evals and exports, and what it takes from an earlier run."""
 
+import json
 from base64 import b64encode
 from dataclasses import asdict, replace
 
@@ -121,8 +122,10 @@ def _resolve(plan: Plan, parent: RunReader | None, ancestors: Ancestors | None) 
     source = export_source_of(plan.job, plan.tokenizer, facts=RunMetadata.load(plan.facts))
     warnings += check_exports(source, job.exports)
     decoding = asdict(decoding_of(plan.job))
+    # An export's card shows the evals' schemas. A job that has none keeps the keys that it had without them.
+    schemas = [json.dumps(spec.schema) for spec in job.evals.values() if spec.type == "generate" and spec.schema]
     for name, export in job.exports.items():
-        content[f"export/{name}"] = cache.hash_values(calibration_file_digest(source, export, name), decoding)
+        content[f"export/{name}"] = cache.hash_values(calibration_file_digest(source, export, name), decoding, *schemas)
 
     facts, branch_warnings = parent_order(parent, plan) if parent else ({}, [])
     if plan.data:

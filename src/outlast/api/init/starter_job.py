@@ -1,5 +1,6 @@
 """`outlast.init`, and the job file that it may write."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -89,7 +90,7 @@ def _note_on_columns(guessed: "Guess") -> str:
 
 
 def _write_job_file(chosen: "ChosenJob", job_file: Path) -> None:
-    """Write the job as YAML, and any chat template that it needs beside it. Neither may exist already."""
+    """Write the job as YAML, and any chat template and schema that it needs beside it. None may exist already."""
     draft = _with_paths_from(job_file.absolute().parent, chosen.draft)
     files = {}
     if chosen.chat_template:
@@ -99,6 +100,14 @@ def _write_job_file(chosen: "ChosenJob", job_file: Path) -> None:
             raise InputError(f"{cause} Name another job with --to.")
         files[template_file] = chosen.chat_template
         draft["data.chat_template"] = draft["data.chat_template"]._replace(value=template_file.name)
+    answers = draft.get("evals.answers")
+    if answers and isinstance(answers.value, dict) and "schema" in answers.value:
+        schema_file = job_file.with_suffix(".schema.json")
+        if schema_file.exists():
+            raise InputError(f"{schema_file} exists, and this job needs a schema there. Name another job with --to.")
+        schema_text = json.dumps(answers.value["schema"], indent=2, ensure_ascii=False)
+        files[schema_file] = f"{schema_text}\n"
+        draft["evals.answers"] = answers._replace(value=answers.value | {"schema": schema_file.name})
     heading = f"# For {escape_invisible(chosen.data_summary)}. outlast check shows how the model will see them."
     files[job_file] = f"{heading}\n{as_yaml(draft)}"
     try:

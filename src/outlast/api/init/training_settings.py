@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outlast.api.check.values import build_report
 from outlast.api.init.draft import Draft, Setting, as_job_dict
+from outlast.api.init.schema_settings import schema_settings
 from outlast.api.init.split_settings import split_settings
 from outlast.data.formats.columns import quoted_names
 from outlast.data.formats.row_errors import DroppedByTemplate
@@ -90,6 +91,7 @@ def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> 
     draft["train.duration"] = _duration(report, peak_flops(device, choose_precision("auto", device)))
     answer_tokens = min(_room_for_answers(guessed, tokenizer), context_length - 1)
     draft |= _eval_settings(guessed, report["data"], answer_tokens, on_gpu)
+    draft |= schema_settings(draft, tokenizer)
     draft["exports.model"] = Setting({"format": "hf"}, "scored again once written; for llama.cpp and Ollama, gguf")
     return ChosenJob(draft, chat_template, _data_summary(report["data"]), _check(draft)["warnings"])
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from outlast.api.arguments import require_at_least
 from outlast.api.display import Display
 from outlast.api.models.loaded_model import LoadedModel
+from outlast.api.models.served_schema import SchemaChoice, served_schema
 from outlast.api.process_state import in_callers_process
 from outlast.data.prompting.prompts import prompt_tokens
 from outlast.data.prompting.shared_form import prompt_form
@@ -35,9 +36,10 @@ class Reply:
 class Responder:
     """Gives one model's reply to a list of messages, and remembers nothing. Creating it loads the model's weights."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, schema: SchemaChoice = None) -> None:
         self.model = model
-        self._sampler = model.sampler
+        self._answer_schema = served_schema(model, schema)
+        self._sampler = model.conversing_sampler
         self._form = prompt_form(data_spec(model.job), model.tokenizer) if model.is_chat_model else PromptForm()
 
     def reply_to(self, messages: list[Message], max_new_tokens: int, on_text: OnText | None = None) -> Reply:
@@ -46,7 +48,8 @@ class Responder:
         limit = self._sampler.context_limit
         if len(tokens) >= limit:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and the model takes {limit:,}. Shorten it.")
-        request = CompletionRequest(tokens, min(max_new_tokens, limit - len(tokens)))
+        grammar = self._answer_schema.grammar_after(tokens) if self._answer_schema else None
+        request = CompletionRequest(tokens, min(max_new_tokens, limit - len(tokens)), grammar=grammar)
         response = self._sampler.stream(request, on_text) if on_text else self._sampler.respond([request])[0]
         return Reply(response.answer, response.reasoning, response.finished)
 

@@ -15,7 +15,7 @@ from outlast.runs.views.spreadsheets import Unguarded, write_csv
 from outlast.storage.records import Json
 
 AnsweredRows = Sequence[tuple[RowToAnswer, Sequence[str | float | None]]]
-"""Rows, each with its cells in the new columns: its answer, and a classifier's confidence. A blank cell is None."""
+"""Rows, each with its new cells: its answer, and its confidence or whether it was finished. A blank cell is None."""
 
 
 class Column(NamedTuple):

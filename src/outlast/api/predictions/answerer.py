@@ -9,7 +9,8 @@ from outlast.api.predictions.labeller import Labeller
 from outlast.data.prompting.prompts import Prompt
 from outlast.data.prompting.rows_to_answer import RowToAnswer
 from outlast.errors import InputError
-from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS
+from outlast.evals.generate import DEFAULT_MAX_NEW_TOKENS, JSON_TOKENS_WITHOUT_REPLIES
+from outlast.evals.schemas import AnswerSchema
 from outlast.inference.sampler import CompletionRequest
 from outlast.job.resolved import ModelJob
 from outlast.text import counted
@@ -17,6 +18,8 @@ from outlast.wording import worded
 
 _NOTE_OF_COUNT = {
     "cut": "{} had the answer cut, at --max-new-tokens or at the end of the model's context.",
+    "cut_json": "{} ran out of tokens, at --max-new-tokens or at the end of the model's context, so the answer may not "
+    "fit the schema. The last column is false there.",
     "no_label": "{} had an answer that is no label, and got the likeliest label in its place.",
     "unsure": "{} had a confidence below --min-confidence, and got no label.",
     "trimmed": "{} had more running text than the model's context holds, so only the end was read.",
@@ -29,14 +32,24 @@ class Answerer:
     """Answers rows with one model. Creating it loads the model's weights.
 
     A question is never cut, because the model would then answer another question. Running text that is too long is
-    continued from its end. With a `labeller`, each answer is a label, and has a confidence beside it.
+    continued from its end. With a `labeller`, each answer is a label, and has a confidence beside it. With
+    a `schema`, each answer is JSON that fits, and has beside it whether it was finished.
     """
 
-    def __init__(self, model: LoadedModel, max_new_tokens: int | None, labeller: Labeller | None) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        max_new_tokens: int | None,
+        labeller: Labeller | None,
+        schema: AnswerSchema | None = None,
+    ) -> None:
+        self._answer_schema = schema
         self._labeller = labeller
         self._sampler = model.sampler
         self._context_limit = self._sampler.context_limit
-        self._max_answer_tokens = max_new_tokens or (labeller.max_new_tokens if labeller else _longest_reply(model.job))
+        self._max_answer_tokens = max_new_tokens or (labeller.max_new_tokens if labeller else longest_reply(model.job))
+        if schema and not max_new_tokens:  # The schema may ask for more than the job's own replies hold.
+            self._max_answer_tokens = max(self._max_answer_tokens, JSON_TOKENS_WITHOUT_REPLIES)
         wanted_continuation = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, self._context_limit // 2)
         self._max_continuation_tokens = min(wanted_continuation, self._context_limit - 1)
 
@@ -64,6 +77,10 @@ class Answerer:
         if self._labeller:
             new_cells = self._labeller.label([request.prompt for request in requests.values()], responses, counts)
             blank = [None, None]
+        elif self._answer_schema:
+            counts["cut_json"] += sum(not response.finished for response in responses)
+            new_cells = [[response.answer, response.finished] for response in responses]
+            blank = [None, None]
         else:
             counts["cut"] += sum(not response.finished for response in responses)
             new_cells = [[response.answer] for response in responses]
@@ -79,7 +96,10 @@ class Answerer:
         else:
             room = min(self._max_answer_tokens, self._context_limit - len(prompt.tokens))
             tokens = prompt.tokens
-        return CompletionRequest(tokens, room, with_log_probs=bool(self._labeller)) if room > 0 else None
+        if room <= 0:
+            return None
+        grammar = self._answer_schema.grammar_after(tokens) if self._answer_schema else None
+        return CompletionRequest(tokens, room, with_log_probs=bool(self._labeller), grammar=grammar)
 
 
 def notes_on_counts(counts: Counter[str]) -> Iterator[str]:
@@ -89,7 +109,7 @@ def notes_on_counts(counts: Counter[str]) -> Iterator[str]:
             yield worded(sentence.format(counted(counts[kind], "row")))
 
 
-def _longest_reply(job: ModelJob) -> int:
+def longest_reply(job: ModelJob) -> int:
     """Return a number of tokens that no reply exceeds which the job learns, samples or scores."""
     limits = [DEFAULT_MAX_NEW_TOKENS, job.data.seq_len or 0]
     if job.train.rewards:

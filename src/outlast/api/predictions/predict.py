@@ -1,5 +1,6 @@
 """Answering every row of a file. The whole file is checked before the model is loaded."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from outlast.api.display import Display
 from outlast.api.models.loaded_model import LoadedModel, ModelChoice, model_identity, using_model
+from outlast.api.models.served_schema import SchemaChoice, served_schema
 from outlast.api.predictions.answered_rows import (
     AnsweredRows,
     Column,
@@ -52,6 +54,7 @@ class PredictRequest:
     skip_bad_rows: bool
     absent_columns: Mapping[str, str]
     """For each column of the caller's that the stored rows lack, the error to raise if a prompt may need it."""
+    schema: SchemaChoice = None
 
 
 @dataclass(frozen=True)
@@ -153,22 +156,27 @@ def _load_answerer(
     """Load the model. Return what answers with it, and the names of the columns that its answers fill."""
     new_columns = [request.answer_column]
     labeller = None
-    if classifier := classifier_of(run, model, display):
-        new_columns.append(_confidence_column(survey, request))
+    schema = served_schema(model, request.schema)
+    if schema:
+        if request.min_confidence is not None:
+            raise InputError("--min-confidence is for labels, and under a schema answers are JSON. Leave it out.")
+        new_columns.append(_further_column("finished", survey, request))
+    elif classifier := classifier_of(run, model, display):
+        new_columns.append(_further_column("confidence", survey, request))
         labeller = Labeller(model, classifier, request.min_confidence)
     elif request.min_confidence is not None:
         cause = "--min-confidence needs a classifier: a job whose answers are all labels, with an eval of match: label."
         raise InputError(f"{cause} Add such an eval to the job and repeat its run, or leave the option out.")
-    answerer = Answerer(model, request.max_new_tokens, labeller)
+    answerer = Answerer(model, request.max_new_tokens, labeller, schema)
     if survey.longest_question and not rows.skips_bad_rows:
         answerer.require_room(survey.longest_question)
     return answerer, new_columns
 
 
-def _confidence_column(survey: _Survey, request: PredictRequest) -> str:
-    """Return `confidence`, or a name after the answers' column if the rows have a column of that name already."""
+def _further_column(wanted: str, survey: _Survey, request: PredictRequest) -> str:
+    """Return `wanted`, or a name after the answers' column if the rows have a column of that name already."""
     taken = {request.answer_column, *(column.name for column in survey.columns)}
-    for name in ("confidence", f"{request.answer_column}_confidence"):
+    for name in (wanted, f"{request.answer_column}_{wanted}"):
         if name not in taken:
             return name
     raise InputError(f"{request.name} already has a column {name}. Name another for the answers with --column.")
@@ -201,6 +209,8 @@ def _content_key(
     settings: list[object] = [request.encoding, *new_columns, request.max_new_tokens]
     if request.min_confidence:
         settings.append(request.min_confidence)
+    if schema := served_schema(model, request.schema):
+        settings.append(json.dumps(schema.schema))
     return hash_values([identity, files, *settings])
 
 

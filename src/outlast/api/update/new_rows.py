@@ -185,6 +185,6 @@ def _with_room_for_answers(job: ModelJob, data: TrainingData) -> ModelJob:
     for name, spec in evals.items():
         if not isinstance(spec, GenerateEval) or spec.has_own_rows or not spec.max_new_tokens:
             continue
-        if spec.match not in (None, "none") and not spec.rewards:
+        if spec.schema or (spec.match not in (None, "none") and not spec.rewards):
             evals[name] = spec.model_copy(update={"max_new_tokens": max(spec.max_new_tokens, longest)})
     return job.model_copy(update={"evals": evals})

@@ -78,6 +78,8 @@ class Runtime(ABC):
     """Whether the runtime samples from a model whose generation config names no temperature."""
     advice_on_tools = ""
     """What to tell the user when the runtime's prompt for a row with tools differs from that of training."""
+    advice_on_schemas = "It takes no schema, so check each answer yourself."
+    """What a card says about how a client holds the runtime's answers to `SCHEMA`."""
 
     @abstractmethod
     def is_installed(self) -> bool: ...

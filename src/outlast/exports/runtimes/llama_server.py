@@ -48,6 +48,8 @@ _DECODING_NAMES = {
 class LlamaServer(Runtime):
     """Serves a GGUF through OpenAI's API, rendering prompts with the file's Jinja template."""
 
+    advice_on_schemas = openai_api.ADVICE_ON_SCHEMAS
+
     def is_installed(self) -> bool:
         return bool(shutil.which("llama-server"))
 

@@ -40,6 +40,7 @@ _MESSAGE_FIELD_NAMES = {"reasoning_content": "thinking", "name": "tool_name"}
 class Ollama(Runtime):
     """Serves a GGUF through Ollama's own API, after `ollama create` has read the export's Modelfile."""
 
+    advice_on_schemas = 'Add `"format": SCHEMA` to the body.'
     precondition = ", while `ollama serve` runs"
     advice_on_tools = (
         "Ollama drops some keys of a tool's schema, and sorts the arguments of earlier calls alphabetically. Write "

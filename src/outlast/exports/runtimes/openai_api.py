@@ -8,6 +8,10 @@ from outlast.exports.runtimes.base import ClientRequest, RuntimeReply
 from outlast.storage.records import Json
 from outlast.system.ports import LOOPBACK
 
+ADVICE_ON_SCHEMAS = (
+    'Add `"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}` to the body.'
+)
+
 
 def route_of(request: ClientRequest) -> str:
     return "/v1/chat/completions" if request.messages else "/v1/completions"

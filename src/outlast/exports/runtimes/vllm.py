@@ -21,6 +21,7 @@ _GREEDY_OPTIONS = {"temperature": 0, "repetition_penalty": 1}
 class Vllm(Runtime):
     """Serves a model folder, or an adapter on its base model, through OpenAI's API."""
 
+    advice_on_schemas = openai_api.ADVICE_ON_SCHEMAS
     samples_by_default = True
 
     def is_installed(self) -> bool:

@@ -17,7 +17,7 @@ from outlast.stats.intervals import perplexity_of, ratio
 from outlast.stats.paired import Difference, paired_means, paired_ratios
 from outlast.storage.records import Json
 
-SETTINGS_THAT_JUDGE = ("type", "split", "match", "rewards", "samples", "temperature", "top_p", "top_k")
+SETTINGS_THAT_JUDGE = ("type", "split", "match", "schema", "rewards", "samples", "temperature", "top_p", "top_k")
 """What must be equal in two evals for their verdicts on one row to mean the same."""
 LOSS_PER_ROW = "loss_per_row"
 """The cross-entropy of a row's whole answer. Unlike the loss a token, it compares between tokenizers."""
