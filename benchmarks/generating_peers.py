@@ -54,8 +54,10 @@ def transformers(folder, _, batch):
     return answer
 
 
-def llama_cpp(folder, scratch, _):
-    import httpx2
+def fp32_gguf(folder, scratch):
+    file = f"{scratch}/f32.gguf"
+    if Path(file).exists():
+        return file
 
     from outlast.exports.exporter import write_export
     from outlast.job.loader import read_job
@@ -65,8 +67,15 @@ def llama_cpp(folder, scratch, _):
     exports = {"it": {"format": "gguf", "quantization": "bf16"}}  # as the weights were published
     job = plan_training(read_job({"model": {"pretrained": folder}, "exports": exports})).job
     write_export(export_source_of(job), job.exports["it"], "it", Path(scratch))
-    programs, file, threads = TOOLS / "llama.cpp/bin", f"{scratch}/f32.gguf", os.environ["OMP_NUM_THREADS"]
+    programs = TOOLS / "llama.cpp/bin"
     subprocess.run([programs / "llama-quantize", f"{scratch}/model.gguf", file, "F32"], capture_output=True, check=True)
+    return file
+
+
+def llama_cpp(folder, scratch, _):
+    import httpx2
+
+    programs, file, threads = TOOLS / "llama.cpp/bin", fp32_gguf(folder, scratch), os.environ["OMP_NUM_THREADS"]
     options = ["-m", file, "-t", threads, "-np", "32", "-c", "16384", "--offline", "--port", "8080", "--log-disable"]
     server = subprocess.Popen([programs / "llama-server", *options], stdout=subprocess.DEVNULL)
     client = httpx2.Client(base_url="http://127.0.0.1:8080", timeout=None, transport=httpx2.HTTPTransport(retries=8))

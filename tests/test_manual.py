@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -64,10 +63,10 @@ def test_a_page_works_from_top_to_bottom(page, clone, start_process, shared_temp
         if saved := re.search(r"Save this as `(.+?)`", lead):
             (clone / saved[1]).write_text(text.replace(MODEL, "./tiny"))
         elif language == "python" and text.startswith(("import ", "from ")):
-            reader.run([sys.executable, "-c", text])
+            reader.run_python(text)
         elif language == "sh":
             for line in text.replace("\\\n", " ").splitlines():
-                reader.type(line)
+                reader.type(line.replace(f"model={MODEL}", f"model={clone / 'tiny'}"))
     assert reader.typed
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from outlast.api.diff.compare import diff
     from outlast.api.diff.result import Diff
     from outlast.api.display import Display, RunProgress
+    from outlast.api.hosting.start import host
     from outlast.api.importing import ImportedJob, import_job
     from outlast.api.init.starter_job import init
     from outlast.api.launch import dry_run, run, stop
@@ -84,6 +85,7 @@ __all__ = [
     "fit_scaling_law",
     "free_cache",
     "gc",
+    "host",
     "import_job",
     "init",
     "list_users",
@@ -113,6 +115,7 @@ _NAMES_BY_MODULE = {
     "api.diff.compare": ("diff",),
     "api.diff.result": ("Diff",),
     "api.display": ("Display", "RunProgress"),
+    "api.hosting.start": ("host",),
     "api.importing": ("ImportedJob", "import_job"),
     "api.init.starter_job": ("init",),
     "api.launch": ("dry_run", "run", "stop"),

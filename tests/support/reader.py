@@ -37,11 +37,9 @@ class Reader:
                 pairs = (assignment.split("=") for assignment in assignments)
                 self._variables |= {name: self._addresses.get(value, value) for name, value in pairs}
             case ["outlast", "serve" | "dashboard", *_]:
-                # Its own port may be in use on this machine.
-                output = self._start_process([*words, "--port", "0"], self._variables).output
-                self._addresses["http://127.0.0.1:8000"] = wait_for(
-                    lambda: re.search(r"http://127.0.0.1:\d+", output.read_text())
-                )[0]
+                self._start_server(words)
+            case ["outlast", "host", run]:
+                self._start_server([*words[:2], self.folder / "runs" / run])
             case ["outlast", "init", *_]:
                 self._run_here([*words, "--model", "./tiny"])
             case ["outlast", "check" | "chat" | "eval" | "export", *_] if not set(line) & set("|<>$*&;"):
@@ -49,6 +47,17 @@ class Reader:
             case _:
                 self.run(["bash", "-o", "pipefail", "-c", line])
         self.typed += 1
+
+    def run_python(self, code):
+        for written, real in self._addresses.items():
+            code = code.replace(written, real)
+        self.run([sys.executable, "-c", code])
+
+    def _start_server(self, words):
+        """Its own port may be in use on this machine."""
+        output = self._start_process([*words, "--port", "0"], self._variables).output
+        address = wait_for(lambda: re.search(r"http://127.0.0.1:\d+", output.read_text()))
+        self._addresses["http://127.0.0.1:8000"] = address[0]
 
     def run(self, argv):
         options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}

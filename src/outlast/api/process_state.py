@@ -51,7 +51,7 @@ def in_callers_process(display: Display) -> Iterator[None]:
         stack.enter_context(_restoring_loggers())
         stack.enter_context(_restoring_rng_state())
         stack.enter_context(_default_torch_modes())
-        stack.enter_context(_kernels_of_a_worker())
+        stack.enter_context(kernels_of_a_worker())
         stack.enter_context(_restoring_progress_bars())
         yield
 
@@ -142,7 +142,7 @@ def _default_torch_modes() -> Iterator[None]:
         torch.set_default_dtype(default_dtype)
 
 
-def _kernels_of_a_worker() -> AbstractContextManager[None]:
+def kernels_of_a_worker() -> AbstractContextManager[None]:
     """Return a context with the kernels that a run's evals use, except that it refuses no operation."""
     from outlast.devices.hardware import default_device
     from outlast.devices.reproducibility import dependable_kernels

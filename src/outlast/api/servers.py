@@ -29,8 +29,8 @@ def dashboard(folder: RunReader | PathLike | None = None, *, port: int = 8765) -
 
     It returns at once, with a server that has the address to open as `url`, and runs until its `stop()`.
     """
-    _require_port(port)
-    with _needing_service_extra("The dashboard"):
+    require_port(port)
+    with needing_service_extra("The dashboard"):
         from outlast.server.dashboard.local import start_dashboard
 
     location = location_of(folder) if folder else "runs"
@@ -63,10 +63,10 @@ def serve(
     lists what jobs may read beside their uploads. `upload_limit` is in MB for one job, and `rate_limit` in requests a
     second for one user. `database` is a PostgreSQL URL and `runs` a bucket's, both of which the folder remembers.
     """
-    _require_port(port)
+    require_port(port)
     for name, value in (("slots", slots), ("upload_limit", upload_limit), ("rate_limit", rate_limit)):
         require_at_least(name, value, 1)
-    with _needing_service_extra("A server"):
+    with needing_service_extra("A server"):
         from outlast.server.config import read_server_config
         from outlast.server.http.app import start_server
 
@@ -128,7 +128,7 @@ def revoke_user(name: str, *, dir: PathLike, database: str | None = None) -> Jso
 @contextmanager
 def _server_database(server_folder: PathLike, url: str | None, create: bool = False) -> Iterator["Engine"]:
     """Yield the database of a server's folder, and close its connections afterwards. The server need not be running."""
-    with _needing_service_extra("A server"):
+    with needing_service_extra("A server"):
         from outlast.server.queue.database import open_database
 
     folder = Path(server_folder)
@@ -142,7 +142,7 @@ def _server_database(server_folder: PathLike, url: str | None, create: bool = Fa
 
 
 @contextmanager
-def _needing_service_extra(what: str) -> Iterator[None]:
+def needing_service_extra(what: str) -> Iterator[None]:
     """Turn a failed import in the block into an `InputError` that says that `what` needs the `service` extra."""
     try:
         yield
@@ -150,7 +150,7 @@ def _needing_service_extra(what: str) -> Iterator[None]:
         raise InputError(f"{what} {needs_extra('service')}") from None
 
 
-def _require_port(port: int) -> None:
+def require_port(port: int) -> None:
     require_at_least("port", port, 0)
     if port > _MAX_PORT:
         raise InputError(f"port must be at most {_MAX_PORT}, not {port}. 0 takes any free port.")

@@ -44,8 +44,9 @@ def make_engine(model: PreTrainedModel, settings: EngineSettings, lengths: Seque
     return ContinuousEngine(make_decoder, cache, context, batch_size, hardware.prefill_tokens)
 
 
-def default_batch_bytes(model: PreTrainedModel) -> int:
-    """Return the share of its device's memory that generating with a model takes, beside the weights."""
-    hardware = hardware_of(model.device)
-    weight_bytes = sum(weight.nbytes for weight in model.parameters() if weight.device == model.device)
-    return generation_budget(hardware, hardware.total_memory(), weight_bytes)
+def default_batch_bytes(*models: PreTrainedModel) -> int:
+    """Return the share of their device's memory that generating with some models takes, beside their weights."""
+    device = models[0].device
+    weights = {id(weight): weight for model in models for weight in model.parameters() if weight.device == device}
+    hardware = hardware_of(device)
+    return generation_budget(hardware, hardware.total_memory(), sum(weight.nbytes for weight in weights.values()))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from threading import Lock
 
 import llguidance
 import numpy as np
@@ -14,6 +15,7 @@ from outlast.storage.records import Json
 
 # JSON may be compact, spaced or indented, as the model learned it. Endless white space would trap a weak model.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\r?\n[ \t]{0,40}", "json_allow_general_unicode_escapes": True}
+_KEPT_GRAMMARS = 32
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # For each byte of llguidance's mask, what its eight tokens get added to their logits.
 _OFFSETS_OF_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -70,6 +72,7 @@ class Grammars:
         self.allows_reasoning = self._parser.reads_reasoning or "think>" in self._template.source
         """Whether the chat template knows reasoning. If not, an answer begins with the first token."""
         self._recent: dict[str, Grammar] = {}
+        self._lock = Lock()
 
     @cached_property
     def vocabulary(self) -> llguidance.LLTokenizer:
@@ -91,10 +94,22 @@ class Grammars:
 
     def for_rule(self, answer: str, prompt: Sequence[int] = ()) -> Grammar:
         """Return the grammar whose answers are given by the right side of a rule in llguidance's Lark."""
-        lark = f"{self._rules_around_answer(prompt)}\nanswer: {answer}\n"
-        grammar = self._recent.pop(lark, None) or Grammar(self.vocabulary, lark)
-        self._recent[lark] = grammar
-        self._recent = dict(list(self._recent.items())[-16:])
+        return self._compiled(f"{self._rules_around_answer(prompt)}\nanswer: {answer}\n")
+
+    def bare(self, schema: Json) -> Grammar:
+        """Return the grammar of the JSON that fits a schema, with nothing of the chat template around it."""
+        return self._compiled(f"start: {json_rule(schema)}\n")
+
+    def allows(self, grammar: Grammar, text: str) -> bool:
+        """Return whether a text, in which nothing counts as a special token, is a whole answer of a grammar."""
+        return grammar.allows(self.vocabulary.greedy_tokenize(text))
+
+    def _compiled(self, lark: str) -> Grammar:
+        with self._lock:
+            grammar = self._recent.pop(lark, None)
+        grammar = grammar or Grammar(self.vocabulary, lark)
+        with self._lock:
+            self._recent = dict([*self._recent.items(), (lark, grammar)][-_KEPT_GRAMMARS:])
         return grammar
 
     def literal(self, text: str) -> str:

@@ -59,6 +59,7 @@ class PendingCompletion:
     def cancel(self) -> None:
         """End the completion, so that its engine drops it at the next token. Any thread may call this."""
         self._is_cancelled = True
+        self._on_token = None
 
     def next_random_number(self) -> float:
         """Return the uniform number that picks the next token, or 0 if the request is greedy or has finished."""
@@ -94,8 +95,8 @@ class PendingCompletion:
         self._stop_reason = self._reason_to_stop() if is_allowed else StopReason.LENGTH
         if self._stop_reason:
             self._matcher = None  # It holds megabytes, and a closed batch keeps its completions until all have ended.
-        if self._on_token:
-            self._on_token(chosen.token)
+        if on_token := self._on_token:
+            on_token(chosen.token)
 
     def result(self) -> Completion:
         """Return the completion. If no rule of the request ended it, a limit in transformers' own options did."""

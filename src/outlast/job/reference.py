@@ -31,6 +31,7 @@ Durations and cadences are a number with a unit: `500steps`, `2epochs`, `1e5exam
 | `OUTLAST_STORAGE_PATIENCE` | Seconds for which a failing storage call is retried; 900 by default. |
 | `OUTLAST_HOST` | The name or address by which other nodes reach this one; its host name by default. |
 | `OUTLAST_URL`, `OUTLAST_KEY` | A [team's server](server.md), and your key to it. |
+| `OUTLAST_API_KEY` | The key that clients of [`outlast host`](hosting.md) must give. |
 """
 
 

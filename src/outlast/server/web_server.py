@@ -9,6 +9,23 @@ from typing import Self
 import uvicorn
 from starlette.types import ASGIApp
 
+from outlast.errors import InputError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on an address, or raise InputError with the reason why none can."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        fix = "Choose another port with --port, or any free one with --port 0."
+        raise InputError(f"Cannot listen on {host}:{port}: {cause}. {fix}") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    address, port, *_ = listener.getsockname()
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
 
 class WebServer:
     """A server that answers requests from the moment it is made until `stop`. It is also a context manager."""

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from outlast.api.check.values import build_report
+from outlast.api.init.classifier_settings import SMALL_MODEL, SMALLEST_MODEL, classifier_settings
 from outlast.api.init.draft import Draft, Setting, as_job_dict
 from outlast.api.init.schema_settings import schema_settings
 from outlast.api.init.split_settings import split_settings
@@ -26,12 +28,12 @@ from outlast.storage.cache import cache_folder, hash_values, replace_file
 from outlast.storage.records import Json
 from outlast.text import counted, duration_text
 
-# Each model with the free GPU memory that it needs, in GB. On a CPU the limit is speed, so the smallest is taken.
+# Each model with the free GPU memory that it needs, in GB. On a CPU the limit is speed.
 _MODELS = (
     (20, "Qwen/Qwen3-4B-Instruct-2507"),
     (10, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
-    (4, "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    (0, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    (4, SMALL_MODEL),
+    (0, SMALLEST_MODEL),
 )
 _MATCH_COMMENTS = {
     "label": "accuracy and macro F1 over the labels",
@@ -61,10 +63,29 @@ class ChosenJob:
 def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> ChosenJob:
     """Complete the `reading` settings of the file at `path` into a job, checking it as `outlast check` would."""
     device = default_device()
+    if model:
+        return _job_with(Setting(model), path, guessed, reading).chosen
+    if guessed.match == "label" and not is_gpu(device):
+        # On a few dozen rows for each label, the smallest model does no better than TF-IDF.
+        comment = "tells labels apart better than the 135M model; any other hub name or folder works"
+        larger = _job_with(Setting(SMALL_MODEL, comment), path, guessed, reading)
+        if larger.is_affordable:
+            return larger.chosen
+    return _job_with(_model_for(device), path, guessed, reading).chosen
+
+
+class _Candidate(NamedTuple):
+    chosen: ChosenJob
+    is_affordable: bool
+    """Whether the job fits this machine's memory, and its epochs take no more than the target."""
+
+
+def _job_with(model: Setting, path: str, guessed: Guess, reading: Draft) -> _Candidate:
+    device = default_device()
     on_gpu = is_gpu(device)
     unused = f"the model sees nothing of {quoted_names(guessed.unused)}" if guessed.unused else ""
     draft = {
-        "model.pretrained": Setting(model) if model else _model_for(device),
+        "model.pretrained": model,
         "model.lora": Setting({"rank": 8}, "trains small adapters; without this line, every weight"),
         "data.train": Setting(path, unused),
         **reading,
@@ -80,7 +101,10 @@ def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> 
         reason = "the model's own template leaves tools or their calls out"
         draft["data.chat_template"] = Setting(_cached_template_file(chat_template), reason)
 
-    draft |= _length_and_split_settings(_check(draft), guessed, context_length, on_gpu)
+    report = _check(draft)
+    draft |= _length_and_split_settings(report, guessed, context_length, on_gpu)
+    if guessed.match == "label" and report["data"]["kind"] == "supervised":
+        draft |= classifier_settings(model.value, report["data"]["sources"][0]["examples"])
     report = _check(draft)
     while not report["machine"]["fits"]:
         saving = _next_memory_saving(draft, on_gpu)
@@ -88,12 +112,15 @@ def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> 
             break
         draft |= saving
         report = _check(draft)
-    draft["train.duration"] = _duration(report, peak_flops(device, choose_precision("auto", device)))
+    epochs = report["job"]["train"]["duration"]
+    seconds = _training_seconds(report, peak_flops(device, choose_precision("auto", device)))
+    draft["train.duration"] = _duration(epochs, seconds)
     answer_tokens = min(_room_for_answers(guessed, tokenizer), context_length - 1)
     draft |= _eval_settings(guessed, report["data"], answer_tokens, on_gpu)
     draft |= schema_settings(draft, tokenizer)
     draft["exports.model"] = Setting({"format": "hf"}, "scored again once written; for llama.cpp and Ollama, gguf")
-    return ChosenJob(draft, chat_template, _data_summary(report["data"]), _check(draft)["warnings"])
+    chosen = ChosenJob(draft, chat_template, _data_summary(report["data"]), _check(draft)["warnings"])
+    return _Candidate(chosen, is_affordable=report["machine"]["fits"] and seconds <= 60 * _TARGET_MINUTES)
 
 
 def _check(draft: Draft) -> Json:
@@ -159,11 +186,15 @@ def _next_memory_saving(draft: Draft, on_gpu: bool) -> Draft:
     return {}
 
 
-def _duration(report: Json, peak_flops_per_second: float) -> Setting:
-    """Return the job's default number of epochs, or a limit of time if those would take this machine too long."""
-    epochs = report["job"]["train"]["duration"]
-    flops = float(epochs.removesuffix("epochs")) * report["tokens"] * report["flops_per_token"]
-    seconds = flops / (_TYPICAL_MFU * peak_flops_per_second * report["machine"]["ranks"])
+def _training_seconds(report: Json, peak_flops_per_second: float) -> float:
+    """Estimate how long the job's epochs take on this machine."""
+    epochs = float(report["job"]["train"]["duration"].removesuffix("epochs"))
+    flops = epochs * report["tokens"] * report["flops_per_token"]
+    return float(flops / (_TYPICAL_MFU * peak_flops_per_second * report["machine"]["ranks"]))
+
+
+def _duration(epochs: str, seconds: float) -> Setting:
+    """Return the job's epochs, or a limit of time if those would take this machine too long."""
     if seconds <= 2 * 60 * _TARGET_MINUTES:  # Twice the target leaves room for a wrong estimate.
         return Setting(epochs, f"about {math.ceil(seconds / 60)} min here; or 500steps, or 2h")
     return Setting(f"{_TARGET_MINUTES}min", f"{epochs} would take about {duration_text(seconds)} here")

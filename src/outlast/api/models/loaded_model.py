@@ -24,8 +24,9 @@ from outlast.inference.responses import TextSampler
 from outlast.job.resolved import ModelJob
 from outlast.kernels.backends import backend_for_scoring
 from outlast.models.chat.tokenizer import load_tokenizer
-from outlast.models.hub.files import model_digest, model_folder
+from outlast.models.hub.files import is_adapter, model_digest, model_folder
 from outlast.models.loading.loader import Weights, load_folder, load_model
+from outlast.models.loading.shared_base import SharedBases
 from outlast.models.precision import eval_precision
 from outlast.runs.views.reader import RunReader
 from outlast.storage.cache import hash_values
@@ -48,7 +49,8 @@ class LoadedModel:
     caller can check its input with the tokenizer first, and refuse bad input quickly.
     """
 
-    def __init__(self, run: RunReader, choice: ModelChoice, stack: ExitStack) -> None:
+    def __init__(self, run: RunReader, choice: ModelChoice, stack: ExitStack, bases: SharedBases | None = None) -> None:
+        """With `bases`, adapters are not merged, and share their base's weights with other models."""
         job, metadata = job_and_metadata(run)
         self.choice = choice
         self.classifier: StoredClassifier | None = None
@@ -56,6 +58,9 @@ class LoadedModel:
         self.is_chat_model = metadata.converses
         self._folder = _folder_of(run, choice, stack)
         self._load_folder = FORMATS[job.exports[choice.export].format].load if choice.export else load_folder
+        if bases and self._folder and is_adapter(self._folder):
+            self._load_folder = bases.load_folder
+        self._load_model = bases.load_model if bases else load_model
         self._weights: Weights = None
         # A GGUF is read with the job's tokenizer, and an adapter may have none.
         has_own_tokenizer = self._folder is not None and (self._folder / "tokenizer_config.json").exists()
@@ -84,6 +89,11 @@ class LoadedModel:
         """The sampler that generates with this model. Its first use loads the weights."""
         return TextSampler(make_sampler(self.module, self.tokenizer), self.tokenizer)
 
+    @cached_property
+    def conversing_sampler(self) -> TextSampler:
+        """A sampler that keeps its cache between calls, so that a next turn computes only what is new."""
+        return TextSampler(make_sampler(self.module, self.tokenizer, keeps_cache=True), self.tokenizer)
+
     @property
     def backend(self) -> str:
         """The name of the kernels with which an eval would score this model."""
@@ -99,7 +109,7 @@ class LoadedModel:
         if self._folder:
             model = self._load_folder(spec, self._folder, self.tokenizer, precision, device)
         else:
-            model = load_model(spec, self.tokenizer, self._weights, precision, device)
+            model = self._load_model(spec, self.tokenizer, self._weights, precision, device)
         self._weights = None
         return model
 
@@ -110,7 +120,7 @@ def using_model(run: RunReader, choice: ModelChoice) -> Iterator[LoadedModel]:
 
     A new model replaces the kept model, which is freed first. The block must use the model's `sampler` or raise.
     """
-    choice = _with_step_resolved(run, choice)
+    choice = with_step_resolved(run, choice)
     key = hash_values([run.path, run.read_state().run_id, run.settings, _weights_identity(run, choice)])
     with KEPT.lock:
         if isinstance(KEPT.model, LoadedModel) and KEPT.key == key:
@@ -136,7 +146,7 @@ def model_identity(run: RunReader, model: LoadedModel, choice: ModelChoice) -> l
     return [[run.path, model.label, files], status["run_id"], checkpoint_paths, model.tokenizer.chat_template]
 
 
-def _with_step_resolved(run: RunReader, choice: ModelChoice) -> ModelChoice:
+def with_step_resolved(run: RunReader, choice: ModelChoice) -> ModelChoice:
     """Return the choice with the step that "the best or last checkpoint" means now, as a live run may move on."""
     job, _ = job_and_metadata(run)
     if choice.export or choice.other:

@@ -31,6 +31,7 @@ class Labeller:
     def __init__(self, model: LoadedModel, stored: StoredClassifier, min_confidence: float | None) -> None:
         self.max_new_tokens = stored["max_new_tokens"]
         """The limit under which the eval scored the model."""
+        self.names = list(dict.fromkeys(name for name, _ in stored["tokens"]["spellings"]))
         self._classifier = Classifier(model.module, model.tokenizer, model.backend, stored["tokens"])
         self._calibration = Calibration(**stored["calibration"])
         self._min_confidence = min_confidence or 0.0

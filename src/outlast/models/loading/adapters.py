@@ -71,7 +71,7 @@ def continued_adapter(spec: ModelSpec) -> Path | None:
     if not (spec.pretrained and spec.lora) or spec.add_tokens:
         return None
     folder = origin_of(spec).adapter
-    if folder and _agrees_with_job(folder, spec.lora) and _leaves_base_model_alone(folder):
+    if folder and _agrees_with_job(folder, spec.lora) and leaves_base_model_alone(folder):
         return folder
     return None
 
@@ -85,7 +85,7 @@ def _agrees_with_job(folder: Path, lora: Lora) -> bool:
     return not lora.targets or set(lora.targets) == _read_config(folder).target_modules
 
 
-def _leaves_base_model_alone(folder: Path) -> bool:
+def leaves_base_model_alone(folder: Path) -> bool:
     """Return whether the saved adapter changes none of the base model's own weights.
 
     Initializations such as PiSSA change them, and so do whole layers that are saved in the adapter's file.

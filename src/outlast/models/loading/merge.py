@@ -41,11 +41,27 @@ def for_inference(adapted: PeftModel) -> PreTrainedModel:
     model = merged(adapted)
     for path, layer in unmerged.items():
         model.set_submodule(path, layer)
-        if not layer.weight.is_meta:  # An offloaded weight is fetched only by its own layer's forward pass.
-            lora_a = layer.lora_A["default"].weight.to(layer.weight.dtype)
-            lora_b = (layer.lora_B["default"].weight * layer.scaling["default"]).to(layer.weight.dtype)
-            layer.forward = partial(_linear_with_adapter, layer.base_layer, lora_a, lora_b)
+        _add_adapter_before_rounding(layer)
     return model
+
+
+@torch.no_grad()
+def with_adapters_beside(adapted: PeftModel) -> PreTrainedModel:
+    """Unwrap a peft model as `for_inference` does, but merge nothing, so that its base weights stay as they are."""
+    model = adapted.get_base_model()
+    del model.peft_config
+    if model.dtype != torch.float32 and not is_quantized(model.config):
+        for layer in filter(_can_stay_unmerged, _adapter_layers(model).values()):
+            _add_adapter_before_rounding(layer)
+    return model
+
+
+def _add_adapter_before_rounding(layer: LoraLayer) -> None:
+    if layer.weight.is_meta:  # An offloaded weight is fetched only by its own layer's forward pass.
+        return
+    lora_a = layer.lora_A["default"].weight.to(layer.weight.dtype)
+    lora_b = (layer.lora_B["default"].weight * layer.scaling["default"]).to(layer.weight.dtype)
+    layer.forward = partial(_linear_with_adapter, layer.base_layer, lora_a, lora_b)
 
 
 @torch.no_grad()

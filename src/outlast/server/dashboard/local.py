@@ -1,7 +1,6 @@
 """The dashboard for one person: the runs in a folder, served on loopback, behind a token in its address."""
 
 import secrets
-import socket
 from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
@@ -9,11 +8,10 @@ from fastapi.responses import JSONResponse
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 import outlast
-from outlast.errors import InputError
 from outlast.runs.views.index import RunsInFolder
 from outlast.server.dashboard.catalog import FolderCatalog
 from outlast.server.dashboard.routes import dashboard_router
-from outlast.server.web_server import WebServer
+from outlast.server.web_server import WebServer, listen, url_of
 from outlast.storage.store import READER_PATIENCE_SECONDS, open_store
 
 _REFUSAL = "This needs the token. Open the whole address that outlast dashboard printed."
@@ -26,13 +24,8 @@ _DESCRIPTION = (
 def start_dashboard(folder: str, port: int) -> WebServer:
     """Serve the runs under a folder or URL from a background thread. The returned server's `url` has the token."""
     app = local_app(folder)
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        cause = (error.strerror or "").partition(" (")[0]
-        fix = "Choose another with --port, or any free one with --port 0."
-        raise InputError(f"Port {port}: {cause}. {fix}") from None
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/?token={app.state.token}"
+    listener = listen("127.0.0.1", port)
+    url = f"{url_of(listener)}/?token={app.state.token}"
     return WebServer(app, listener, url, notes=[f"The dashboard is at {url}"], shutdown_seconds=2)
 
 

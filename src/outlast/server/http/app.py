@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,7 +23,7 @@ from outlast.server.protocol import RefusedError
 from outlast.server.queue.database import open_database
 from outlast.server.queue.dispatcher import Dispatcher
 from outlast.server.queue.environment import withheld_variables
-from outlast.server.web_server import WebServer
+from outlast.server.web_server import WebServer, listen, url_of
 from outlast.storage.records import Json
 from outlast.storage.store import to_json
 from outlast.system.files import try_lock
@@ -45,7 +44,7 @@ def start_server(config: ServerConfig, database: str | None, host: str, port: in
         if not try_lock(lock_file):
             raise InputError(f"Another server is using {config.folder}. Stop it, or choose another folder with --dir.")
         uploads.require_hard_links(config.folder / "server.lock")
-        listener = resources.enter_context(_listen(host, port))
+        listener = resources.enter_context(listen(host, port))
         for unfinished_upload in config.folder.glob(f"uploads/*/*{uploads.PARTIAL_SUFFIX}"):
             unfinished_upload.unlink()
 
@@ -57,17 +56,9 @@ def start_server(config: ServerConfig, database: str | None, host: str, port: in
         resources.callback(dispatcher_thread.join)
         resources.callback(dispatcher.stop)
 
-        url_host = f"[{host}]" if ":" in host else host
-        url = f"http://{url_host}:{listener.getsockname()[1]}"
+        url = url_of(listener)
         notes = _startup_notes(config, url, engine.name)
         return WebServer(app, listener, url, notes, shutdown_seconds=5, resources=resources.pop_all())
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
 
 
 def _startup_notes(config: ServerConfig, url: str, database_kind: str) -> list[str]:

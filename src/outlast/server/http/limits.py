@@ -64,15 +64,16 @@ class BodyLimit:
     A body is refused by its stated length before any of it is read, or else as soon as it has grown too long.
     """
 
-    def __init__(self, app: ASGIApp, upload_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, upload_bytes: int, request_bytes: int = MAX_REQUEST_BYTES) -> None:
         self._app = app
         self._upload_bytes = upload_bytes
+        self._request_bytes = request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        max_bytes = self._upload_bytes if scope["method"] == "PUT" else MAX_REQUEST_BYTES
+        max_bytes = self._upload_bytes if scope["method"] == "PUT" else self._request_bytes
         received_bytes = 0
 
         def check_size(size: int) -> None:

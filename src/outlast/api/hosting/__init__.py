@@ -1,0 +1,1 @@
+"""`outlast.host`: runs' models behind an OpenAI-compatible URL. Begin with `start.py`."""
