@@ -13,6 +13,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{plural}"
 
 
+def shortened(text: str, width: int) -> str:
+    """Return a text, or its start and `...` if it has more than `width` characters."""
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return ` Did you mean X?`, to append to an error message, or an empty string if no choice is close to `word`."""
     matches = difflib.get_close_matches(word, sorted(choices), n=1)

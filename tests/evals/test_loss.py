@@ -53,3 +53,10 @@ def test_a_best_that_would_pick_the_worst_gets_a_warning(tmp_path, model):
     data = {"train": uneven_rows(tmp_path / "rows.jsonl"), "validation": 0.3}
     job = planned(model, data=data, best={"metric": "val/loss", "mode": "max"}).job
     assert any("the worst loss" in warning for warning in prepare(job).warnings)
+
+
+def test_copies_of_rows_do_not_narrow_the_interval(tmp_path, model):
+    once = scored(model, type="loss", data=uneven_rows(tmp_path / "rows.jsonl")).spread["loss"]
+    (tmp_path / "twice.jsonl").write_text((tmp_path / "rows.jsonl").read_text() * 2)
+    twice = scored(model, type="loss", data=str(tmp_path / "twice.jsonl")).spread["loss"]
+    assert twice == pytest.approx(once | {"rows": 14}, rel=1e-4)

@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import f1_score
 
 from outlast.stats.f1 import macro_f1, paired_macro_f1
-from outlast.stats.intervals import Estimate, bootstrap, mean, normal, ratio, share
+from outlast.stats.intervals import Estimate, bootstrap, mean, normal, ratio, share, share_of_parts
 from outlast.stats.paired import paired_means, paired_ratios, tango_bounds
 
 
@@ -98,3 +98,25 @@ def test_a_paired_mean_has_the_interval_of_the_paired_t_test():
 def test_importing_the_statistics_loads_neither_numpy_nor_scipy():
     code = "import sys, outlast.stats.f1; sys.exit('numpy' in sys.modules or 'scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("values", [[1, 1, 0, 1, 0, 1], [0.2, 0.9, 0.4, 1, 0.7, 0.1], [3.0, 5.5, 1.0, 9.0, 2.0, 4.0]])
+def test_copies_of_every_row_leave_a_means_interval_as_it_was(values):
+    once = mean(values)
+    thrice = mean(values * 3, list(range(6)) * 3)
+    assert (thrice.value, thrice.low, thrice.high) == pytest.approx((once.value, once.low, once.high))
+    assert (thrice.stderr, thrice.rows) == (pytest.approx(once.stderr), 18)
+
+
+def test_a_common_prompt_counts_in_a_share_as_often_as_it_comes_and_widens_the_interval():
+    # Groups of 3, 1, 1 and 1 rows are worth 6**2 / 12 = 3 independent rows.
+    found = mean([1, 1, 1, 1, 0, 0], "aaabcd")
+    assert (found.value, found.low, found.high) == pytest.approx((2 / 3, share(2, 3).low, share(2, 3).high))
+    assert mean([1, 1], "aa").low == share(1, 1).low
+
+
+def test_a_share_of_tokens_reaches_no_higher_than_one():
+    hits, tokens = [32, 32, 20], [32, 32, 32]
+    assert ratio(hits, tokens).high > 1
+    assert (share_of_parts(hits, tokens).low, share_of_parts(hits, tokens).high) == (ratio(hits, tokens).low, 1)
+    assert share_of_parts([3], [4]) == Estimate(0.75, 1)

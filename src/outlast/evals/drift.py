@@ -4,7 +4,6 @@ The starting model answers some general questions, and its likeliest tokens at e
 The scored model then only reads the same answers. So the two models are never in memory together.
 """
 
-from dataclasses import replace
 from importlib.metadata import version
 from typing import TypedDict
 
@@ -31,7 +30,7 @@ from outlast.models.chat.tokenizer import load_tokenizer
 from outlast.models.hub.files import model_digest
 from outlast.models.loading.loader import load_model
 from outlast.models.sample import Sample
-from outlast.stats.intervals import ratio
+from outlast.stats.intervals import ratio, share_of_parts
 from outlast.storage import cache
 from outlast.storage.records import Json
 
@@ -105,8 +104,7 @@ class PreparedDrift(PreparedEval):
             row["prediction"] = response.text
         lengths = [row["weight"] for row in result.rows]
         result.add("kl", ratio(divergences, lengths), lower_is_better=True)
-        same = ratio(same_counts, lengths)
-        result.add("same_token", replace(same, high=same.high and min(same.high, 1.0)))
+        result.add("same_token", share_of_parts(same_counts, lengths))
         return result
 
     def _prompt(self, question: str) -> list[int]:

@@ -87,15 +87,16 @@ class PreparedLoss(PreparedEval):
         if self._reports_bits_per_byte:
             self._add_byte_counts(sums_by_set)
         result = EvalResult()
-        self._add_metrics(result, "", [sums for set_sums in sums_by_set.values() for sums in set_sums])
+        origins = {name: self._origins_of(name, len(set_sums)) for name, set_sums in sums_by_set.items()}
+        all_sums = [sums for set_sums in sums_by_set.values() for sums in set_sums]
+        self._add_metrics(result, "", all_sums, [origin for of_set in origins.values() for origin in of_set])
         for name, set_sums in sums_by_set.items():
             prefix = f"{name}/" if name else ""
             if name:
-                self._add_metrics(result, prefix, set_sums)
-            origins = self._origins.get(name) or [RowOrigin()] * len(set_sums)
-            for index, (sums, origin) in enumerate(zip(set_sums, origins, strict=True)):
+                self._add_metrics(result, prefix, set_sums, origins[name])
+            for index, (sums, origin) in enumerate(zip(set_sums, origins[name], strict=True)):
                 row = _result_row(f"{prefix}{index}", self._sets[name][index], sums, self._tokenizer)
-                result.rows.append(row | RowOrigin(*origin)._asdict())
+                result.rows.append(row | origin._asdict())
         return result
 
     def snapshot(self) -> _Snapshot | None:
@@ -129,13 +130,21 @@ class PreparedLoss(PreparedEval):
                 scored_tokens = window.tokens[window.loss_mask]
                 sums["bytes"] = int(bytes_per_token.take(scored_tokens, mode="clip").sum())
 
-    def _add_metrics(self, result: EvalResult, prefix: str, examples: list[ExampleSums]) -> None:
+    def _origins_of(self, name: str, count: int) -> list[RowOrigin]:
+        """Return the origin of each of a set's `count` examples. An earlier release's snapshot has only empty ones."""
+        return [RowOrigin(*origin) for origin in self._origins.get(name) or [RowOrigin()] * count]
+
+    def _add_metrics(
+        self, result: EvalResult, prefix: str, examples: list[ExampleSums], origins: list[RowOrigin]
+    ) -> None:
         """Add each metric's weighted mean over these examples to `result`, and perplexity and bits per byte if due."""
         scorer = self._first_scorer
         weights = [example["weight"] for example in examples]
+        # Copies of one row have the same loss, and so are no further evidence.
+        groups = [origin.key or index for index, origin in enumerate(origins)]
         for name in scorer.metrics:
             sums = [example[name] for example in examples]
-            estimate = _weighted_mean(sums, weights)
+            estimate = _weighted_mean(sums, weights, groups)
             result.add(prefix + name, estimate, lower_is_better=name in scorer.lower_is_better)
             if name != scorer.log_perplexity:
                 continue
@@ -143,14 +152,14 @@ class PreparedLoss(PreparedEval):
             byte_counts = [example.get("bytes", 0) for example in examples]
             if sum(byte_counts):
                 bits = [nats / math.log(2) for nats in sums]
-                result.add(f"{prefix}bits_per_byte", intervals.ratio(bits, byte_counts), lower_is_better=True)
+                result.add(f"{prefix}bits_per_byte", intervals.ratio(bits, byte_counts, groups), lower_is_better=True)
 
 
-def _weighted_mean(sums: list[float], weights: list[float]) -> intervals.Estimate:
+def _weighted_mean(sums: list[float], weights: list[float], groups: intervals.Groups) -> intervals.Estimate:
     """Return a metric's mean. If each example counts once, as a preference pair does, the mean may be a share."""
     if all(weight == 1 for weight in weights):
-        return intervals.mean(sums)
-    return intervals.ratio(sums, weights)
+        return intervals.mean(sums, groups)
+    return intervals.ratio(sums, weights, groups)
 
 
 def _load_example_sets(

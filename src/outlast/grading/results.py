@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from outlast.stats import intervals
-from outlast.stats.intervals import Estimate
+from outlast.stats.intervals import Estimate, Groups
 from outlast.storage.records import Json
 
 
@@ -30,9 +30,13 @@ class EvalResult:
             spread["lower_is_better"] = True
         self.spread[metric] = spread
 
-    def add_mean(self, metric: str, values: Sequence[float], lower_is_better: bool = False) -> None:
-        """Record the mean of one value for each row as a metric."""
-        self.add(metric, intervals.mean(values), lower_is_better)
+    def add_mean(
+        self, metric: str, values: Sequence[float], lower_is_better: bool = False, rows: Sequence[Json] | None = None
+    ) -> None:
+        """Record the mean of one value for each question. `rows` are those that gave the values, if not all did."""
+        groups = prompt_groups(self.rows if rows is None else rows)
+        assert groups is None or len(groups) == len(values)
+        self.add(metric, intervals.mean(values, groups), lower_is_better)
 
     def estimate(self, metric: str) -> Estimate:
         """Return a metric as it was added."""
@@ -47,3 +51,14 @@ class EvalResult:
         self.notes += [f"{prefix}: {note}" for note in part.notes]
         if part.details:
             self.details[prefix] = part.details
+
+
+def prompt_groups(rows: Sequence[Json]) -> Groups | None:
+    """Return for each question the number of the first that has its prompt, or None if no row `repeats` another.
+
+    A question is one row, or the rows of its sampled answers, whose ids are `0/0`, `0/1` and so on.
+    """
+    if not any("repeats" in row for row in rows):
+        return None
+    repeated_by_question = {row["id"].partition("/")[0]: row.get("repeats") for row in rows}
+    return [repeated or question for question, repeated in repeated_by_question.items()]

@@ -8,25 +8,27 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
-from outlast.stats.intervals import Estimate, Z, standard_error, wilson_bounds
+from outlast.stats.intervals import Estimate, Groups, Z, independent_rows, standard_error, wilson_bounds
 from outlast.stats.paired import Difference, count_wins_and_losses, tango_bounds
 
 Labels = Sequence[Hashable]
 
 
-def macro_f1(true: Labels, predicted: Labels) -> Estimate:
+def macro_f1(true: Labels, predicted: Labels, groups: Groups | None = None) -> Estimate:
     """Return the mean F1 score of the labels that occur in `true`. Any other prediction is simply wrong.
 
-    The interval is Wilson's, for as many rows as would give a share the same variance.
+    The interval is Wilson's, for as many rows as would give a share the same variance. Rows that share one of the
+    `groups` widen it as they do a share's.
     """
     rows = len(true)
     value, left_out = _jackknife(true, predicted)
     stderr = standard_error(_influences(left_out))
     if stderr is None:
         return Estimate(value, rows)
-    effective_rows: float = rows
+    effective_rows = independent_rows(groups) if groups else rows
+    stderr *= math.sqrt(rows / effective_rows)
     if stderr and 0 < value < 1:
-        effective_rows = min(value * (1 - value) / stderr**2, rows)
+        effective_rows = min(value * (1 - value) / stderr**2, effective_rows)
     low, high = wilson_bounds(value, effective_rows)
     return Estimate(value, rows, low, high, stderr)
 

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,9 @@ Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 """How many standard errors a 95% interval of a normal variable reaches to either side."""
 _RESAMPLES = 400
 _MAX_EXPONENT = 700  # `math.exp` overflows a little above this
+
+Groups = Sequence[Hashable]
+"""A name for each row, which is equal for rows that are no independent evidence, such as rows with the same prompt."""
 
 
 @dataclass(frozen=True)
@@ -46,29 +50,44 @@ def share(successes: int, rows: int) -> Estimate:
     """Return the share of rows that succeeded, with Wilson's interval. The share of no rows is 0, with no interval."""
     if not rows:
         return Estimate(0.0, 0)
-    value = successes / rows
-    low, high = wilson_bounds(value, rows)
-    stderr = math.sqrt(value * (1 - value) / (rows - 1)) if rows > 1 else None
-    return Estimate(value, rows, low, high, stderr)
+    return _wilson_estimate(successes / rows, rows, rows)
 
 
-def mean(values: Sequence[float]) -> Estimate:
-    """Return the mean of one value for each row. If every value is 0 or 1, the mean is a `share`."""
+def mean(values: Sequence[float], groups: Groups | None = None) -> Estimate:
+    """Return the mean of one value for each row. If every value is 0 or 1, the mean is a `share`.
+
+    Every row counts in the mean, but the rows of one of the `groups` narrow its interval no more than one row would.
+    """
+    rows = len(values)
     if are_verdicts(values):
-        return share(int(sum(values)), len(values))
-    estimate = ratio(values, [1] * len(values))
-    if estimate.high is not None and min(values) >= 0 and max(values) <= 1:
-        return replace(estimate, high=min(estimate.high, 1.0))
-    return estimate
+        if groups:
+            return _wilson_estimate(sum(values) / rows, rows, independent_rows(groups))
+        return share(int(sum(values)), rows)
+    if min(values) >= 0 and max(values) <= 1:
+        return share_of_parts(values, [1] * rows, groups)
+    return ratio(values, [1] * rows, groups)
 
 
-def ratio(sums: Sequence[float], weights: Sequence[float]) -> Estimate:
+def share_of_parts(hits: Sequence[float], parts: Sequence[float], groups: Groups | None = None) -> Estimate:
+    """Return the `ratio` of rows that each have some hits among their parts, such as tokens. It cannot exceed 1."""
+    estimate = ratio(hits, parts, groups)
+    if estimate.high is None:
+        return estimate
+    return replace(estimate, high=min(estimate.high, 1.0))
+
+
+def ratio(sums: Sequence[float], weights: Sequence[float], groups: Groups | None = None) -> Estimate:
     """Return `sum(sums) / sum(weights)`, with an interval that allows for skew.
 
     Each row gives one sum and one weight, such as its total loss and its number of tokens. Rows are the unit of
-    sampling, because the tokens within a row are not independent.
+    sampling, because the tokens within a row are not independent. With `groups`, each group is one such unit.
     """
     rows = len(sums)
+    if groups:
+        members = members_of(groups)
+        group_sums = [sum(sums[row] for row in group) for group in members]
+        group_weights = [sum(weights[row] for row in group) for group in members]
+        return replace(ratio(group_sums, group_weights), rows=rows)
     value, influences = ratio_influences(sums, weights)
     stderr = standard_error(influences)
     if stderr is None:
@@ -100,18 +119,25 @@ def from_stderr(value: float, stderr: float | None, rows: int) -> Estimate:
     return normal(value, stderr, rows)
 
 
-def bootstrap(statistic: "Callable[[np.ndarray], float]", rows: int) -> Estimate:
+def bootstrap(statistic: "Callable[[np.ndarray], float]", rows: int, groups: Groups | None = None) -> Estimate:
     """Return any statistic of the rows, with its percentile interval from a seeded bootstrap.
 
-    `statistic` takes the indices of the rows to use, some of them repeated.
+    `statistic` takes the indices of the rows to use, some of them repeated. The rows of a group are drawn together.
     """
     import numpy as np
 
     value = float(statistic(np.arange(rows)))
-    if rows < 2:
+    members = members_of(groups) if groups else []
+    units = len(members) or rows
+    if units < 2:
         return Estimate(value, rows)
     random = np.random.default_rng(0)
-    resampled = [statistic(random.integers(rows, size=rows)) for _ in range(_RESAMPLES)]
+    resampled = []
+    for _ in range(_RESAMPLES):
+        drawn = random.integers(units, size=units)
+        if units < rows:
+            drawn = np.array([row for unit in drawn for row in members[unit]])
+        resampled.append(statistic(drawn))
     if not np.isfinite([value, *resampled]).all():
         return Estimate(value, rows)
     low, high = np.quantile(resampled, [_TAIL, 1 - _TAIL], method="weibull").tolist()
@@ -126,6 +152,22 @@ def perplexity_of(loss: float) -> float:
 def are_verdicts(values: Sequence[float]) -> bool:
     """Return whether every value is 0 or 1, as where each row is right or wrong."""
     return all(value in (0, 1) for value in values)
+
+
+def members_of(groups: Groups) -> list[list[int]]:
+    """Return the indices of each group's rows, in the order in which the groups first come."""
+    members = defaultdict(list)
+    for row, group in enumerate(groups):
+        members[group].append(row)
+    return list(members.values())
+
+
+def independent_rows(groups: Groups) -> float:
+    """Return how many independent rows would give as sure a mean as these do, if each group's rows always agree.
+
+    This is Kish's effective sample size. It is the number of groups if they are equally large, and otherwise less.
+    """
+    return len(groups) ** 2 / sum(len(group) ** 2 for group in members_of(groups))
 
 
 def wilson_bounds(value: float, rows: float) -> tuple[float, float]:
@@ -169,6 +211,12 @@ def student_quantile(rows: int) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(rows - 1, 1 - _TAIL))
+
+
+def _wilson_estimate(value: float, rows: int, effective_rows: float) -> Estimate:
+    low, high = wilson_bounds(value, effective_rows)
+    stderr = math.sqrt(value * (1 - value) / (effective_rows - 1)) if effective_rows > 1 else None
+    return Estimate(value, rows, low, high, stderr)
 
 
 def _skewed_quantile(quantile: float, lean: float) -> float:

@@ -159,6 +159,30 @@ def test_a_row_that_repeats_a_prompt_names_the_first(project, tmp_path):
     assert [row.get("repeats") for row in result.rows] == [None, None, None, None, "0", "1"]
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+def test_repeated_rows_do_not_narrow_a_scores_interval(project, tmp_path, samples):
+    def scored(copies):
+        data = write_rows(tmp_path / f"{copies}.jsonl", rows_of(range(46, 52)) * copies)
+        own = LABEL_EVAL | {"data": data, "samples": samples, "temperature": 0}
+        return score_checkpoint(planned(str(project / "base"), evals={"own": own}).job, "own", None)
+
+    once, thrice = scored(1), scored(3)
+    assert (once.spread["accuracy"]["rows"], thrice.spread["accuracy"]["rows"]) == (12, 36)
+    for metric, spread in once.spread.items():
+        bounds = (thrice.spread[metric]["low"], thrice.spread[metric]["high"])
+        assert bounds == pytest.approx((spread["low"], spread["high"]), abs=1e-3), metric
+
+
+def test_the_threshold_that_the_summary_suggests_is_the_validation_rows(project):
+    run = outlast.open(project / "run")
+    of_validation = sorted((row["confidence"] for row in run.predictions("val")), reverse=True)
+    (line,) = [line for line in finding_lines(run.status()) if line.startswith("The surest")]
+    threshold = float(re.search(r"from ([\d.]+) \(chosen on the validation rows\)", line)[1])
+    assert threshold == pytest.approx(of_validation[8], abs=2e-3)  # The ninth of 12 is the first to keep 70%.
+    kept = [row for row in run.predictions("test") if row["confidence"] >= threshold]
+    assert line.startswith(f"The surest {len(kept) / 20:.0%} ")
+
+
 def test_a_training_label_that_no_scored_row_has_is_named(project, tmp_path):
     evals = {"own": LABEL_EVAL | {"data": write_rows(tmp_path / "one.jsonl", rows_of([1, 2])[::2])}}
     plan = planned(str(project / "base"), data={"train": str(project / "train.jsonl"), "validation": 0}, evals=evals)

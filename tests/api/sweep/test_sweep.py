@@ -159,6 +159,16 @@ def test_a_classifiers_runs_are_ranked_by_validation_accuracy_across_tokenizers_
         ]
         assert rows[2]["run"] == points[0].job.name and rows[2]["low"] <= rows[2]["score"] < rows[2]["high"]
         assert rows.notes[0].startswith("2 runs are tied for the lead")
+    leader = SweepTable(points, statuses, runs)[0]["run"]
+    with_verdict = outlast.status(runs[leader])
+    (verdict,) = with_verdict["verdicts"]
+    assert "test rows" in verdict["sentence"] and "the best baseline, TF-IDF" in verdict["sentence"]
+    expected = f"The leader is {leader}. {verdict['sentence']}"
+    assert SweepTable(points, statuses, runs).notes[-1] == expected
+    from_server = {
+        name: status | {"verdicts": outlast.status(runs[name])["verdicts"]} for name, status in statuses.items()
+    }
+    assert SweepTable(points, from_server).notes[-1] == expected
     write_table(rows, tmp_path / "table.csv")
     require_own_table(tmp_path / "table.csv", lambda run: True)
 

@@ -9,6 +9,7 @@ import pytest
 
 from outlast.evals.labels import report
 from outlast.evals.labels.confidence import Calibration, Evidence, held_out_confidences
+from outlast.runs.views.verdict import label_lines
 
 
 def overconfident(rows, seed):
@@ -63,6 +64,16 @@ def test_a_rows_own_verdict_has_no_part_in_its_confidence():
     after = held_out_confidences(evidence, [not correct[0], *correct[1:]])
     assert after[0] == before[0] and after[1:10] != before[1:10]
     assert held_out_confidences(evidence[:1], [True]) == [Calibration().confidence(evidence[0])]
+
+
+def test_thresholds_come_from_the_validation_rows_alone():
+    rows = [{"confidence": p, "correct": p > 0.65} for p in (0.85, 0.7, 0.62, 0.3, 0.1)]
+    curve = report.coverage_curve(rows, validation=[0.99, 0.8, 0.6, 0.4])
+    found = [(it["min_confidence"], it["validation_coverage"], it["coverage"], it["accuracy"]) for it in curve]
+    assert found == [(0.8, 0.5, 0.2, 1), (0.6, 0.75, 0.6, 2 / 3), (0, 1, 1, 0.4)]
+    assert label_lines({"coverage": curve})[0].startswith(
+        "The surest 60% of predictions, with a confidence from 0.6 (chosen on the validation rows), have accuracy 0.667"
+    )
 
 
 def test_the_report_follows_from_the_rows():

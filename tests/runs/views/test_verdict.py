@@ -83,6 +83,8 @@ def test_one_lucky_prompt_that_twenty_rows_repeat_is_no_win():
     verdict = verdict_of("labels", rows, None, "test row")
     assert (verdict.outcome, verdict.difference.wins, verdict.score.rows) == ("unclear", 1, 100)
     assert verdict.sentence.startswith("81 distinct test rows cannot tell the model (1.000) from TF-IDF (0.988)")
+    # Wilson's bound for 100**2 / (80 + 20**2) independent rows, where 100 would give 0.963.
+    assert round(verdict.score.low, 3) == 0.844
 
 
 def test_there_is_no_verdict_without_a_score_or_something_to_beat():

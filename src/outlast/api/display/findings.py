@@ -7,9 +7,9 @@ from outlast.api.display.run_text import aligned
 from outlast.errors import OutlastError
 from outlast.runs.views.quoted import ROW_NOUNS, rows_kind
 from outlast.runs.views.reader import RunReader, open_reader
-from outlast.runs.views.verdict import label_lines, with_verdicts
+from outlast.runs.views.verdict import label_lines, quoted_verdict, with_verdicts
 from outlast.storage.records import Json
-from outlast.text import counted, score_text, strip_control_characters
+from outlast.text import counted, score_text, shortened, strip_control_characters
 
 _QUOTE_WIDTH = 50
 
@@ -72,11 +72,8 @@ def _rows_of(settings: Json) -> object:
 
 def _verdict_lines(status: Json) -> list[str]:
     """Return the baselines and the verdict of the quoted score."""
-    quoted = status["quoted"]
-    for verdict in status.get("verdicts", []):
-        if quoted and quoted["step"] and verdict["eval"] == quoted["eval"]:
-            return [*_baseline_lines(verdict["baselines"]), verdict["sentence"]]
-    return []
+    verdict = quoted_verdict(status)
+    return [*_baseline_lines(verdict["baselines"]), verdict["sentence"]] if verdict else []
 
 
 def _classifier_lines(run: RunReader, status: Json) -> list[str]:
@@ -118,5 +115,4 @@ def _drift_lines(run: RunReader, status: Json) -> list[str]:
 
 def _quote(text: str) -> str:
     """Return the start of a text on one line, in quotes."""
-    shortened = text if len(text) <= _QUOTE_WIDTH else f"{text[: _QUOTE_WIDTH - 3]}..."
-    return json.dumps(shortened, ensure_ascii=False)
+    return json.dumps(shortened(text, _QUOTE_WIDTH), ensure_ascii=False)

@@ -9,6 +9,7 @@ from outlast.api.sweep.standings import Standings, spread_of, standings_of
 from outlast.runs.journal.messages import STOPPED
 from outlast.runs.views.comparison import ComparedRun, Comparison, Figure
 from outlast.runs.views.reader import RunReader
+from outlast.runs.views.verdict import quoted_verdict, with_verdicts
 from outlast.storage.records import Json
 
 FIRST_COLUMNS = ["rank", "run"]
@@ -36,10 +37,15 @@ class SweepTable(list[Json]):
             ComparedRun(status, status.get("keys", {}), point.job.model_dump(mode="json")["evals"])
             for point, status in zip(points, all_statuses, strict=True)
         ]
-        standings = standings_of(entrants, [(readers or {}).get(point.job.name) for point in points])
+        run_readers = [(readers or {}).get(point.job.name) for point in points]
+        standings = standings_of(entrants, run_readers)
         super().__init__(_ranked_rows(points, all_statuses, standings))
         self.notes = _notes_on_ranking(self, standings.comparison)
-        """Sentences on ties, and on why runs have no rank or are ranked by another metric than their own."""
+        """Sentences on ties, on why runs have no rank or are ranked by another metric than their own, and on how the
+        leader stands against its best baseline."""
+        if standings.order:
+            leader = standings.order[0]
+            self.notes += _notes_on_leader(self, all_statuses[leader], run_readers[leader], standings)
         self.messages = {
             name: status["message"]
             for name, status in statuses.items()
@@ -99,6 +105,17 @@ def _row(point: Point, status: Json, figure: Figure | None) -> Json:
         "high": spread_of(figure).get("high"),
         "tied": None,
     }
+
+
+def _notes_on_leader(rows: Sequence[Json], status: Json, reader: RunReader | None, standings: Standings) -> list[str]:
+    """Return the verdict of the best run's own summary, if it has one. A server sends that with the run's status."""
+    verdict = quoted_verdict(with_verdicts(reader, status) if reader else status)
+    if not verdict:
+        return []
+    note = f"The leader is {rows[0]['run']}. {verdict['sentence']}"
+    if len(standings.order) > 1 and status["quoted"]["split"] != "test":
+        note += " The leader was also chosen by its score, so that may be too good. For one to quote, set data.test."
+    return [note]
 
 
 def _notes_on_ranking(rows: Sequence[Json], comparison: Comparison) -> list[str]:

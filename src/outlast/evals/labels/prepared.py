@@ -140,7 +140,10 @@ class PreparedLabels(PreparedGenerate):
         for row, prompt, choice in zip(result.rows, prompts, choices, strict=True):
             row["confidence"] = held_out[prompt] if prompt in held_out else calibration.confidence(choice.evidence)
         result.add("calibration_error", report.calibration_error(result.rows), lower_is_better=True)
-        result.details["coverage"] = report.coverage_curve(result.rows)
+        validation = [] if self._is_on_validation_rows else list(held_out.values())
+        # A reader takes a threshold from the curve, and nothing may be chosen by the test rows.
+        if validation or not self._spec.on_test_rows:
+            result.details["coverage"] = report.coverage_curve(result.rows, validation)
         result.details["classifier"] = self._stored(tokens, calibration)
         return result
 

@@ -34,8 +34,9 @@ class FunctionMatch(Match):
             row["scores"] = self._call(row["prediction"], row.get("reasoning", ""), source_row, place)
         names = dict.fromkeys(name for row in result.rows for name in row["scores"])
         for name in names:
-            values = [row["scores"][name] for row in result.rows if name in row["scores"]]
-            result.add_mean(name, values, lower_is_better=usual_mode(name) == "min")
+            rows = [row for row in result.rows if name in row["scores"]]
+            values = [row["scores"][name] for row in rows]
+            result.add_mean(name, values, lower_is_better=usual_mode(name) == "min", rows=rows)
 
     def _call(self, prediction: str, reasoning: str, source_row: Json, place: str) -> dict[str, float]:
         """Return the function's numbers for one answer, by name. A bare number is named `score`."""

@@ -42,7 +42,8 @@ class JsonMatch(Match):
         result.add_mean("valid", [row["scores"]["valid"] for row in result.rows])
         result.add_mean("accuracy", [row["correct"] for row in result.rows])
         for metric in (f"accuracy/{name}" for name in self._fields):
-            result.add_mean(metric, [row["scores"][metric] for row in result.rows if metric in row["scores"]])
+            rows = [row for row in result.rows if metric in row["scores"]]
+            result.add_mean(metric, [row["scores"][metric] for row in rows], rows=rows)
 
     def _field_verdicts(self, value: object, expected: object) -> dict[str, bool]:
         """Return, by the metric of each field that a reference has, whether the model's JSON has the same there."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from outlast.errors import InputError
 from outlast.grading.matches.base import ExactMatch, Reference
-from outlast.grading.results import EvalResult
+from outlast.grading.results import EvalResult, prompt_groups
 from outlast.stats.f1 import macro_f1
 
 MAX_LABELS = 1000
@@ -57,12 +57,13 @@ class LabelMatch(ExactMatch):
             row |= {"prediction": label, "no_label": found is None}
         result.add_mean("accuracy", [row["correct"] for row in result.rows])
         answers = [row["answer"] for row in result.rows]
-        result.add("macro_f1", macro_f1(answers, [row["prediction"] for row in result.rows]))
+        predictions = [row["prediction"] for row in result.rows]
+        result.add("macro_f1", macro_f1(answers, predictions, prompt_groups(result.rows)))
         result.add_mean("no_label", [row["no_label"] for row in result.rows], lower_is_better=True)
         for label in self._classes:
             for metric, column in (("precision", "prediction"), ("recall", "answer")):
-                verdicts = [row["correct"] for row in result.rows if row[column] == label]
-                result.add_mean(f"{metric}/{label}", verdicts)
+                rows = [row for row in result.rows if row[column] == label]
+                result.add_mean(f"{metric}/{label}", [row["correct"] for row in rows], rows=rows)
 
 
 def share_a_label(labels: Iterable[str], others: Iterable[str]) -> bool:

@@ -12,7 +12,7 @@ from outlast.stats import intervals
 from outlast.stats.intervals import Estimate
 from outlast.stats.paired import Difference, paired_means
 from outlast.storage.records import Json
-from outlast.text import counted, escape_invisible
+from outlast.text import counted, escape_invisible, shortened
 
 Outcome = Literal["better", "worse", "unclear", "unfair"]
 
@@ -90,6 +90,14 @@ def with_verdicts(run: RunReader, status: Json) -> Json:
     return status | {"verdicts": [asdict(verdict) for verdict in found]}
 
 
+def quoted_verdict(status: Json) -> Json | None:
+    """Return the one of a status's `verdicts` that is about its score to quote, or None if that score has none."""
+    quoted = status.get("quoted")
+    if not quoted or not quoted["step"]:
+        return None
+    return next((verdict for verdict in status.get("verdicts", []) if verdict["eval"] == quoted["eval"]), None)
+
+
 def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, noun: str = "row") -> Verdict | None:
     """Return the verdict on a model's prediction rows, or None if they have no score or nothing to beat.
 
@@ -103,12 +111,16 @@ def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, 
     values_by_baseline = _baseline_values(rows, start_rows or [], column)
     if not values_by_baseline:
         return None
-    baselines = [Baseline(name, _TITLES[name], intervals.mean(of_it)) for name, of_it in values_by_baseline.items()]
+    prompts = _prompt_of_each_question(rows)
+    baselines = [
+        Baseline(name, _TITLES[name], intervals.mean(of_baseline, prompts))
+        for name, of_baseline in values_by_baseline.items()
+    ]
     baselines.sort(key=lambda baseline: -baseline.score.value)
-    score = intervals.mean(values)
+    score = intervals.mean(values, prompts)
 
     # Rows with the same prompt get the same answer, so counting each would claim more evidence than there is.
-    groups = _questions_by_prompt(rows)
+    groups = intervals.members_of(prompts)
     if len(groups) < len(values):
         noun = f"distinct {noun}"
     values = _means(groups, values)
@@ -137,10 +149,13 @@ def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, 
 def label_lines(details: Json) -> list[str]:
     """Return a line each on a classifier's surest predictions, commonest confusions, and labels that no row tried."""
     lines = []
-    if points := [point for point in details.get("coverage", []) if point["coverage"] >= _QUOTED_COVERAGE]:
-        point = points[0]
+    if details.get("coverage"):
+        point = coverage_point(details["coverage"], _QUOTED_COVERAGE)
+        threshold = f"a confidence from {point['min_confidence']:g}"
+        if "validation_coverage" in point:
+            threshold += " (chosen on the validation rows)"
         lines.append(
-            f"The surest {point['coverage']:.0%} of predictions, with a confidence from {point['min_confidence']:g}, "
+            f"The surest {point['coverage']:.0%} of predictions, with {threshold}, "
             f"have accuracy {point['accuracy']:.3f} ({point['low']:.3f} to {point['high']:.3f})."
         )
     mistakes = [cell for cell in details.get("confusions", []) if cell["answer"] != cell["prediction"]]
@@ -155,6 +170,12 @@ def label_lines(details: Json) -> list[str]:
         more = ", ..." if len(unscored) > _UNSCORED_LABELS_SHOWN else ""
         lines.append(f"The score says nothing of {counted(len(unscored), 'label')} with no row here: {names}{more}")
     return lines
+
+
+def coverage_point(curve: list[Json], share: float) -> Json:
+    """Return the first point of a coverage curve that keeps `share` of the rows which chose its thresholds."""
+    key = "validation_coverage" if "validation_coverage" in curve[0] else "coverage"
+    return next(point for point in curve if point[key] >= share)
 
 
 def _stored_rows(run: RunReader, eval_name: str, step: int | None = None, export: str | None = None) -> list[Json]:
@@ -186,13 +207,10 @@ def _by_question(rows: list[Json], values: Sequence[float]) -> list[float]:
     return [fmean(of_question) for of_question in samples.values()]
 
 
-def _questions_by_prompt(rows: list[Json]) -> list[list[int]]:
-    """Return, for each distinct prompt, where its questions are among the values of `_by_question`."""
+def _prompt_of_each_question(rows: list[Json]) -> list[str]:
+    """Return, for each of the values of `_by_question`, the number of the first question that has its prompt."""
     repeated_by_question = {row["id"].partition("/")[0]: row.get("repeats") for row in rows}
-    groups = defaultdict(list)
-    for index, (question, repeated) in enumerate(repeated_by_question.items()):
-        groups[repeated or question].append(index)
-    return list(groups.values())
+    return [repeated or question for question, repeated in repeated_by_question.items()]
 
 
 def _means(groups: list[list[int]], values: Sequence[float]) -> list[float]:
@@ -221,5 +239,4 @@ def _sentence(outcome: Outcome, difference: Difference, baselines: list[Baseline
 
 def _label_text(label: str | None) -> str:
     """Return a label as one short line. A sampled answer may be no label."""
-    text = escape_invisible(label or "no label")
-    return text if len(text) <= _LABEL_WIDTH else f"{text[: _LABEL_WIDTH - 3]}..."
+    return shortened(escape_invisible(label or "no label"), _LABEL_WIDTH)

@@ -16,7 +16,7 @@ const rowsLink = (run, { eval: name, step }, values) => link({ run, tab: "Answer
 const breakable = (label) => label.split(/(?<=_)/).map((part) => [part, h("wbr")]);
 
 export function coverageSection({ eval: name, coverage, metrics, spread, calibration_rows: calibrationRows }) {
-  const point = coverage.find((each) => each.coverage >= QUOTED_COVERAGE);
+  const point = coverage.find((each) => (each.validation_coverage ?? each.coverage) >= QUOTED_COVERAGE);
   const calibration = calibrationRows
     ? `Confidence was calibrated on ${formatCount(calibrationRows, "validation row")}`
     : "Confidence was not calibrated";
@@ -27,7 +27,8 @@ export function coverageSection({ eval: name, coverage, metrics, spread, calibra
 
 function describePoint(point) {
   const kept = `The surest ${formatPercent(point.coverage)} (${formatCount(point.rows, "row")}`;
-  const threshold = `confidence from ${point.min_confidence.toFixed(3)}`;
+  const chosen = "validation_coverage" in point ? ", chosen on the validation rows" : "";
+  const threshold = `confidence from ${point.min_confidence.toFixed(3)}${chosen}`;
   return `${kept}, ${threshold}) have accuracy ${formatScore(point.accuracy, point)}.`;
 }
 
