@@ -1,4 +1,4 @@
-"""`outlast.import_job`: a job from the config files of torchtune, llm-foundry or CS336."""
+"""`outlast.import_job`: a job from the config files of torchtune, llm-foundry or CS336, or from OpenAI's JSON."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -26,9 +26,9 @@ class ImportedJob:
 
 @worded_for_python
 def import_job(files: PathLike | Sequence[PathLike], *, set: Mapping[str, object] | None = None) -> ImportedJob:
-    """Turn one or more config files of torchtune, llm-foundry or CS336 into one job. Nothing that they name is run.
+    """Turn config files of torchtune, llm-foundry or CS336, or an OpenAI fine-tuning job's JSON, into one job.
 
-    `set` gives the values of the files' placeholders, `{{NAME}}` and `${NAME}`.
+    Nothing that the files name is run. `set` gives the values of their placeholders, `{{NAME}}` and `${NAME}`.
     """
     paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
     if not paths:

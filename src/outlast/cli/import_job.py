@@ -25,6 +25,7 @@ def import_job(
       torchtune    a fine-tuning, DPO or distillation config; evaluation and quantization configs
       llm-foundry  a training YAML; files of icl_tasks and of eval_gauntlet
       CS336        a TrainingConfig as JSON
+      OpenAI       a fine-tuning job as JSON: the request, or the job object
 
     The files are only read: nothing that they name is run. Every setting that is not carried over is listed in a
     comment at the end.

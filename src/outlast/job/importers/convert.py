@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from outlast.errors import InputError
-from outlast.job.importers import cs336, foundry, torchtune
+from outlast.job.importers import cs336, foundry, openai, torchtune
 from outlast.job.importers.config import Config, Placeholders
 from outlast.job.importers.draft import Draft
 from outlast.job.loader import validate_job
@@ -14,6 +14,7 @@ from outlast.text import escape_invisible
 _TRAINING_IMPORTERS = {
     "CS336": cs336.import_training,
     "llm-foundry": foundry.import_training,
+    "OpenAI": openai.import_training,
     "torchtune": torchtune.import_training,
 }
 # A torchtune config is of the kind of the first of these keys that it has.
@@ -28,7 +29,8 @@ def convert(paths: list[Path], given: dict[str, str]) -> tuple[str, list[str]]:
     """
     placeholders = Placeholders(given)
     configs = [Config(path, placeholders) for path in paths]
-    body, notes = _job_yaml_and_notes(configs, placeholders)
+    draft = _checked_draft(configs, placeholders)
+    body = draft.as_yaml()
     if re.search(r"://[^/\s]*@", body):
         raise InputError("A URL in these files holds credentials. Take them out, and put them in the environment.")
 
@@ -40,11 +42,14 @@ def convert(paths: list[Path], given: dict[str, str]) -> tuple[str, list[str]]:
         flags = " ".join(f"--set {name}=..." for name in unfilled)
         warnings.append(f"The job still has placeholders. Add {flags}")
         header.append(f"Before it runs, fill in {', '.join(unfilled)}: here, by overrides, or by importing with --set.")
-    return _as_comment(header) + body + _as_comment(_footer(notes, configs)), warnings
+        needs = [escape_invisible(f"  {name}: {draft.needs[name]}") for name in unfilled if name in draft.needs]
+        warnings += needs
+        header += needs
+    return _as_comment(header) + body + _as_comment(_footer(draft.notes, configs)), warnings
 
 
-def _job_yaml_and_notes(configs: list[Config], placeholders: Placeholders) -> tuple[str, list[str]]:
-    """Import all the configs into one checked job. Return its YAML, and notes on where it differs from them."""
+def _checked_draft(configs: list[Config], placeholders: Placeholders) -> Draft:
+    """Import all the configs into one job, and refuse it if its settings are not valid."""
     kinds = {config: _kind_of(config) for config in configs}
     training = [config for config in configs if kinds[config] in _TRAINING_IMPORTERS]
     if len(training) > 1:
@@ -63,7 +68,7 @@ def _job_yaml_and_notes(configs: list[Config], placeholders: Placeholders) -> tu
     if training and "exports" in draft.tree and kinds[main] != "torchtune":
         draft.set("exports.model.format", "hf")  # Naming any export turns the default one off.
     validate_job(draft.tree, {"": f"{main.path}, as imported"})
-    return draft.as_yaml(), draft.notes
+    return draft
 
 
 def _import_evals_and_exports(kinds: dict[Config, str], draft: Draft) -> None:
@@ -82,6 +87,8 @@ def _kind_of(config: Config) -> str:
     keys = config.tree.keys()
     if "architecture_config" in keys:
         return "CS336"
+    if "training_file" in keys:
+        return "OpenAI"
     if "train_loader" in keys:
         return "llm-foundry"
     if {"icl_tasks", "eval_gauntlet"} & keys:
@@ -92,7 +99,8 @@ def _kind_of(config: Config) -> str:
                 return kind
     raise InputError(
         f"{config.path}: not a file that can be imported. Those are torchtune's configs (with dataset, tasks or "
-        "quantizer), llm-foundry's (train_loader, icl_tasks or eval_gauntlet) and CS336's (architecture_config)."
+        "quantizer), llm-foundry's (train_loader, icl_tasks or eval_gauntlet), CS336's (architecture_config) and "
+        "one fine-tuning job of OpenAI's (training_file)."
     )
 
 

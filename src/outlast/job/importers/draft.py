@@ -29,6 +29,8 @@ class Draft:
         self.tree: Json = {}
         self.notes: list[str] = []
         """Sentences that say where the job differs from what the imported files ask for."""
+        self.needs: dict[str, str] = {}
+        """For a placeholder that the files do not name themselves, a sentence that says what to give for it."""
 
     def set(self, key: str, value: Any) -> None:
         """Set the value at a dotted key, making sections as needed. None sets nothing, so the job's default holds."""

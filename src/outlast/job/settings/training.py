@@ -294,6 +294,8 @@ class LoopSettings(Section):
     lr: PositiveFloat | Literal["auto"] | None = None
     """The peak learning rate. By default set from the objective and from which weights are trained. `auto`
     [tries a few rates](training.md#finding-the-learning-rate) around that default."""
+    lr_multiplier: PositiveFloat | None = None
+    """A factor on the default learning rate. A number in `lr` is used as it is."""
     precision: Precision = "auto"
     """What matmuls are computed in. Trained weights, their gradients and optimizer state are always fp32."""
     optimizer: Literal["adamw", "muon", "sgd", "auto"] = "adamw"

@@ -36,7 +36,8 @@ _OPEN_SETTINGS = {
     "Source": "path weight columns format encoding",
     "Train": """objective duration batch_size lr precision optimizer betas eps momentum weight_decay clip_norm warmup
         schedule final_lr_ratio micro_batch_tokens activation_checkpointing kernels deterministic on_spike beta
-        label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated""",
+        label_smoothing teacher kd_ratio temperature rewards generations max_new_tokens top_p top_k skip_truncated
+        lr_multiplier""",
     "Reward": "match weight name",
     "Retention": "every keep_last keep_best keep_every",
     "LossEval": f"{_ANY_EVAL} data split",

@@ -111,7 +111,8 @@ def default_lr(job: ModelJob, objective: str, config: PretrainedConfig) -> float
         lr = defaults.full_lr
     width = getattr(config.get_text_config(), "hidden_size", _DEFAULT_LR_WIDTH)
     lr *= math.sqrt(_DEFAULT_LR_WIDTH / width) * OPTIMIZERS[job.train.optimizer].lr_scale
-    return float(f"{lr:.2g}")
+    rounded = float(f"{lr:.2g}")
+    return float(f"{rounded * (job.train.lr_multiplier or 1):.6g}")
 
 
 def _batch_size_and_epochs(examples: int) -> tuple[int, int]:
