@@ -11,7 +11,7 @@ from outlast.exports.markdown import escape, table
 from outlast.grading.results import EvalResult
 from outlast.job.resolved import ModelJob
 from outlast.runs.views.quoted import ROW_NOUNS, main_metric, rows_kind
-from outlast.runs.views.verdict import verdict_of
+from outlast.runs.views.verdict import coverage_point, verdict_of
 from outlast.storage.records import Json
 from outlast.text import counted, score_text
 
@@ -67,7 +67,7 @@ def _coverage_lines(details: Json) -> list[str]:
         return []
     cells = []
     for wanted in _COVERAGES_SHOWN:
-        point = next(point for point in curve if point["coverage"] >= wanted)
+        point = coverage_point(curve, wanted)
         share = f"{point['coverage']:.0%}"
         cells.append(
             (share, str(point["rows"]), f"{point['min_confidence']:.3f}", score_text(point["accuracy"], point))
