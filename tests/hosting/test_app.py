@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -11,7 +12,9 @@ import pytest
 from support.hosting import LEARNED, TOOLS, asking, client_of, http_client
 from support.runs import wait_for
 
+import outlast
 from outlast.kernels.cpu.decoder import FusedDecoder
+from outlast.system.threads import in_background
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "x"}}]
 UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
@@ -130,3 +133,23 @@ def test_a_pass_that_fails_is_a_500_and_the_next_request_is_right(client, monkey
     after_failure = client.chat.completions.create(**request).choices[0].logprobs
     assert all(-20 < score.logprob <= 0 for score in after_failure.content)
     assert client.chat.completions.create(**asking("aaaa")).choices[0].message.content == LEARNED["aaaa"][0]["content"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_outlasts_the_server_is_told_so(parrot, monkeypatch, caplog, stream):
+    has_begun = threading.Event()
+    logits = FusedDecoder.logits
+
+    def slowly(*arguments):
+        has_begun.set()
+        time.sleep(0.05)
+        return logits(*arguments)
+
+    with outlast.host(parrot, port=0, cache_gb=0.05) as server:
+        monkeypatch.setattr(FusedDecoder, "logits", slowly)
+        request = asking("aaaa", max_tokens=900, logit_bias={"90": 100}, stream=stream)
+        asked = in_background(lambda: list(client_of(server).chat.completions.create(**request)))
+        assert has_begun.wait(60)
+    with pytest.raises(openai.APIError, match="shutting down"):
+        asked.result()
+    assert not any(record.exc_info for record in caplog.records)

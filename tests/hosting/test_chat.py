@@ -121,3 +121,21 @@ def test_with_tools_and_a_format_the_model_calls_or_fits(client):
     }
     assert len(calls_of(whole_and_streamed(client, asking("cccc", **options)))) == 2
     assert list(json.loads(whole_and_streamed(client, asking("eeee", **options)).message.content)) == ["port"]
+
+
+def test_a_whole_call_is_kept_when_the_next_is_cut(client):
+    cut = whole_and_streamed(client, asking("cccc", tools=TOOLS, max_tokens=110))
+    assert (calls_of(cut), cut.finish_reason) == ([("tide", {"port": "Hull"})], "length")
+
+
+def test_what_asks_for_nothing_is_accepted(client):
+    nothing = {
+        "top_k": -1,
+        "repetition_penalty": 1.0,
+        "min_p": 0,
+        "stop": "",
+        "reasoning_effort": "none",
+        "audio": None,
+    }
+    parts = [{"type": "text", "text": "aaaa", "cache_control": {"type": "ephemeral"}}]
+    assert client.chat.completions.create(**asking(parts), extra_body=nothing).choices[0].message.content == TEA

@@ -57,6 +57,8 @@ def test_json_may_be_spaced_as_the_model_learned_it_but_not_without_end():
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"$ref": "http://127.0.0.1:9/schema"}, "127.0.0.1"),
+        ({"properties": {"a": {"anyOf": [{"pattern": "^(?!x)"}]}}}, "^at /properties/a/anyOf/0: regex .* look-ahead"),
+        ({"properties": {"a": {"items": {"format": "uuid4"}}}}, "^at /properties/a/items: Unknown format: uuid4"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
     ],
 )

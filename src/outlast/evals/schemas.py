@@ -18,7 +18,7 @@ from outlast.data.formats.source import Source
 from outlast.data.sampling.training_data import file_sources, source_at, training_sources
 from outlast.data.tokenize.renderer import ConversationRenderer
 from outlast.errors import InputError
-from outlast.inference.grammars import Grammar, GrammarError, Grammars, json_rule
+from outlast.inference.grammars import Grammar, GrammarError, Grammars
 from outlast.job.resolved import DataSpec
 from outlast.job.settings.evals import GenerateEval
 from outlast.models.chat.template import ChatTemplate
@@ -65,7 +65,7 @@ class AnswerSchema:
         validator_class = validator_for(schema, Draft202012Validator) if names_draft else Draft202012Validator
         try:
             validator_class.check_schema(schema)
-            self._json_alone = Grammar(self._grammars.vocabulary, f"start: {json_rule(schema)}")
+            self._json_alone = self._grammars.bare(schema)
         except SchemaError as error:
             raise InputError(f"{key}: at {error.json_path}, {error.message:.200}. Fix the schema.", key) from None
         except GrammarError as error:

@@ -3,7 +3,7 @@
 import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator, model_validator
 
 from outlast.hosting.errors import ApiError
 from outlast.inference.sampling import Penalties, Sampling
@@ -14,7 +14,7 @@ _GREEDY_BELOW = 1e-5
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-StopString = Annotated[str, StringConstraints(min_length=1, max_length=200)]
+StopString = Annotated[str, StringConstraints(max_length=200)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Token = Annotated[int, Field(ge=0)]
 TemplateValue = bool | int | Name
@@ -44,8 +44,10 @@ class Body(_Part):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=1)] | None = None
-    """Not OpenAI's, but vLLM and llama.cpp have it."""
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    """Not OpenAI's, but vLLM and llama.cpp have it. For them too, 0 and -1 turn it off."""
+    repetition_penalty: Literal[1] = 1
+    min_p: Literal[0] = 0
     seed: int = Field(default_factory=lambda: secrets.randbits(63))
     stop: StopString | Annotated[list[StopString], Field(max_length=32)] = []
     frequency_penalty: Penalty = 0
@@ -66,7 +68,7 @@ class Body(_Part):
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     @property
     def penalties(self) -> Penalties:
@@ -77,7 +79,8 @@ class Body(_Part):
         temperature = default.temperature if self.temperature is None else self.temperature
         if temperature < _GREEDY_BELOW:
             return Sampling()
-        return Sampling(temperature, default.top_p if self.top_p is None else self.top_p, self.top_k or default.top_k)
+        top_k = default.top_k if self.top_k is None else max(self.top_k, 0)
+        return Sampling(temperature, default.top_p if self.top_p is None else self.top_p, top_k or None)
 
     def seed_of(self, choice: int) -> tuple[int, int]:
         return self.seed % 2**64, choice
@@ -89,9 +92,17 @@ class CompletionBody(Body):
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, given: object) -> object:
+        return None if given is False else given
 
 
 class TextPart(_Part):
+    model_config = ConfigDict(extra="ignore")
+
     type: Literal["text"]
     text: str
 
@@ -181,6 +192,9 @@ def _refusal(error: ValidationError) -> ApiError:
     if detail["type"] in ("extra_forbidden", "none_required"):
         param = param or str(detail["loc"][-1])[:200]
         return ApiError(f"{param} is not supported here. Leave it out.", param, code="unsupported_parameter")
+    if detail["type"] == "literal_error":
+        message = f"{param} cannot be {detail['input']!r:.40} here, but only {detail['ctx']['expected']}."
+        return ApiError(message, param, code="unsupported_value")
     return ApiError(f"{param}: {detail['msg'].removeprefix('Value error, ')}.", param)
 
 

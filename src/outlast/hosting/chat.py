@@ -16,7 +16,7 @@ from outlast.hosting.bodies import Body, ChatBody
 from outlast.hosting.errors import ApiError
 from outlast.hosting.reply import SendChunk
 from outlast.hosting.scores import chat_log_probs, require_token_bytes
-from outlast.hosting.served_model import ServedModel
+from outlast.hosting.served_model import Labels, ServedModel
 from outlast.hosting.tools import Tools, as_openai_call
 from outlast.inference.grammars import Grammar, GrammarError
 from outlast.inference.pending import PendingCompletion
@@ -59,7 +59,7 @@ class ChatExchange:
         if body.logprobs:
             require_token_bytes(model)
         uses_tools = bool(body.tools) and body.tool_choice != "none"
-        prompt = _prompt_of(body, model, uses_tools)
+        prompt = _prompt_of(body, model, shows_tools=uses_tools and bool(model.call_format))
         self.prompt_tokens = len(prompt)
         request = model.request(body, prompt, body.max_completion_tokens or body.max_tokens, "messages")
         self._request = replace(request, alternatives=body.top_logprobs if body.logprobs else None)
@@ -68,6 +68,8 @@ class ChatExchange:
         if self._answer_schema is None and not uses_tools:
             self._answer_schema = model.rules.schema
         self._labels = model.rules.labels if self._answer_schema is None and not uses_tools else None
+        if self._labels:
+            _require_whole_labels(self._request, self._labels)
         self._answer_grammar = self._grammar_of_answer()
 
     def _grammar_of_answer(self) -> Grammar | None:
@@ -117,21 +119,22 @@ class ChatExchange:
         """Answer as a classifier. A greedy request gets the label and the confidence of `predict`."""
         labels = self._labels
         assert labels
+        room = self.model.engine.context_limit - len(request.prompt)
+        # A model may spell a label in more tokens than its rows did, and a label is never cut.
+        spelt_out = labels.max_new_tokens + max(len(name.encode()) for name in labels.names)
+        request = replace(request, max_new_tokens=min(max(request.max_new_tokens, spelt_out), room), stop_strings=())
         if self._answer_grammar:
             response = await self._respond(replace(request, grammar=self._answer_grammar))
-            return _Answer(response, response.answer.strip())
-        as_predict = replace(
-            request, max_new_tokens=min(request.max_new_tokens, labels.max_new_tokens), with_log_probs=True
-        )
+            return _Answer(response, response.answer.strip() if response.finished else "")
+        as_predict = replace(request, max_new_tokens=min(labels.max_new_tokens, room), with_log_probs=True)
         response = await self._respond(as_predict)
-        label, confidence = await asyncio.wrap_future(
-            self.model.thread.call(partial(labels.choose, request.prompt, response))
-        )
+        choosing = self.model.thread.call(partial(labels.choose, request.prompt, response))
+        label, confidence = await asyncio.wrap_future(choosing)
         if response.answer.strip() != label or not response.finished:
-            # The label is written out by the model, so that the tokens' count, scores and limit are true of it.
+            # The model writes the label out, so that the tokens' count and scores are true of it.
             grammar = await asyncio.to_thread(self.model.grammars.for_texts, [label], request.prompt)
             response = await self._respond(replace(request, grammar=grammar))
-        return _Answer(response, response.answer.strip(), confidence=confidence)
+        return _Answer(response, label, confidence=confidence)
 
     async def _answer_with_tools(
         self, request: CompletionRequest, tools: Tools, stream: "_ChoiceStream | None"
@@ -139,22 +142,24 @@ class ChatExchange:
         forcing = replace(request, grammar=tools.grammar, stop_strings=())
         if tools.is_forced:
             response = await self._respond(forcing)
-            return _Answer(response, *tools.read(response.answer, was_forced=True))
+            return _Answer(response, *tools.read(response, was_forced=True))
 
         # What has been sent cannot be taken back, so a stream gets only what no second answer would replace.
         is_streamed = stream is not None and not self._answer_grammar and request.alternatives is None
         if stream:
             stream.held_back = tools.start
         response = await self._respond(request, stream if is_streamed else None)
-        content, calls = tools.read(response.answer, was_forced=False)
-        if response.finished and tools.has_bad_call(response.answer):
+        content, calls = tools.read(response, was_forced=False)
+        if tools.has_bad_call(response):
+            if not response.finished:
+                return _Answer(response, content)
             second = await self._respond(forcing)
-            _, calls = tools.read(second.answer, was_forced=True)
+            _, calls = tools.read(second, was_forced=True)
             return _Answer(replace(second, reasoning=response.reasoning), content, calls)
         if not calls and self._answer_grammar:
             response = await self._respond(replace(request, grammar=self._answer_grammar))
             content = response.answer
-        return _Answer(response, content, calls if response.finished else [])
+        return _Answer(response, content, calls)
 
 
 class _ChoiceStream:
@@ -218,15 +223,24 @@ def _require_consistent(body: ChatBody) -> None:
         raise ApiError("tool_choice asks for a call, and there are no tools.", "tool_choice")
 
 
-def _prompt_of(body: ChatBody, model: ServedModel, uses_tools: bool) -> list[int]:
+def _require_whole_labels(request: CompletionRequest, labels: Labels) -> None:
+    if request.max_new_tokens < labels.longest_tokens:
+        cause = f"This model answers with a label, and its longest label has {labels.longest_tokens} tokens."
+        raise ApiError(f"{cause} Allow that many, or give no limit.", "max_completion_tokens")
+    for name in labels.names:
+        if any(string in name for string in request.stop_strings):
+            raise ApiError(f"stop would cut the label {name!r}. Leave it out.", "stop")
+
+
+def _prompt_of(body: ChatBody, model: ServedModel, shows_tools: bool) -> list[int]:
     """Return the tokens that these messages would have had as a row of the job's."""
     form = model.rules.form
     if form is None:
         raise ApiError(
             f"{model.name} has seen only running text, so it takes no messages. Use /v1/completions.", "model"
         )
-    turns = [message.model_dump(exclude_none=True) for message in body.messages]
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools] if uses_tools else []
+    turns = [{"content": ""} | message.model_dump(exclude_none=True) for message in body.messages]
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools] if shows_tools else []
     model.require_few_characters(len(str([turns, tools])), "messages")
     variables = _template_variables(body, model)
     try:
@@ -236,12 +250,13 @@ def _prompt_of(body: ChatBody, model: ServedModel, uses_tools: bool) -> list[int
         raise ApiError(f"The messages cannot be read: {error}.", "messages") from None
     except DroppedByTemplate as error:
         fix = "Leave that out, or train with a data.chat_template that shows it."
-        raise ApiError(f"For {model.name}, {error}. {fix}", "tools" if tools else "messages") from None
+        cause = str(error).partition(", so ")[0]  # The rest is about training.
+        raise ApiError(f"For {model.name}, {cause}. {fix}", "tools" if tools else "messages") from None
 
 
 def _template_variables(body: ChatBody, model: ServedModel) -> Json:
     variables: Json = dict(body.chat_template_kwargs)
-    if body.reasoning_effort:
+    if body.reasoning_effort and (body.reasoning_effort != "none" or model.grammars.allows_reasoning):
         variables["reasoning_effort"] = body.reasoning_effort
     for name in variables:
         if name not in model.renderer.template.source:

@@ -14,7 +14,9 @@ class ApiError(Exception):
 
     @property
     def body(self) -> Json:
-        kind = {429: "rate_limit_error", 500: "server_error"}.get(self.status, "invalid_request_error")
+        kind = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}.get(
+            self.status, "invalid_request_error"
+        )
         return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
 
     @property

@@ -72,6 +72,9 @@ class Reply(Response):
         leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:  # uvicorn cancels the requests that outlast its shutdown.
+            answering.cancel()
+            await self._refuse(ApiError("The server is shutting down.", status=503), scope, receive, send)
         finally:
             answering.cancel()
             leaving.cancel()
@@ -88,14 +91,15 @@ class Reply(Response):
                         await self._stream(exchange, send)
                         return
                     whole = _envelope(exchange) | {"choices": await _choices(exchange, None)}
-            response = JSONResponse(whole | {"usage": _usage(exchange)})
+            await JSONResponse(whole | {"usage": _usage(exchange)})(scope, receive, send)
         except Exception as error:
-            refusal = _as_api_error(error)
-            if self._is_streaming:
-                await _send_event(send, json.dumps(refusal.body), is_last=True)
-                return
-            response = JSONResponse(refusal.body, refusal.status, refusal.headers)
-        await response(scope, receive, send)
+            await self._refuse(_as_api_error(error), scope, receive, send)
+
+    async def _refuse(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._is_streaming:
+            await _send_event(send, json.dumps(error.body), is_last=True)
+        else:
+            await JSONResponse(error.body, error.status, error.headers)(scope, receive, send)
 
     async def _stream(self, exchange: Exchange, send: Send) -> None:
         envelope = _envelope(exchange)

@@ -31,7 +31,9 @@ class Labels(NamedTuple):
     """What makes a classifier's answer one of its labels."""
 
     names: Sequence[str]
+    longest_tokens: int
     max_new_tokens: int
+    """The limit under which `predict` answers."""
     choose: Callable[[list[int], Response], tuple[str, float]]
     """Gives the label and the confidence for a prompt and its greedy response. It may run the model."""
 
@@ -57,6 +59,8 @@ class ServedModel:
     """Which of the run's models this is, as in `step-200`."""
     tokenizer: PreTrainedTokenizerBase
     vocab_size: int
+    own_context: int
+    """The tokens that the model takes, of which its engine's cache may hold fewer."""
     rules: JobRules
     thread: EngineThread
     engine: Engine
@@ -134,6 +138,8 @@ class ServedModel:
 
     def _too_long(self, cause: str, param: str) -> ApiError:
         limit = f"This model's maximum context length is {self.engine.context_limit:,} tokens."
+        if self.engine.context_limit < self.own_context:
+            limit += f" With a larger --cache-gb it would be up to {self.own_context:,}."
         return ApiError(
             f"{limit} {cause}. Shorten the prompt, or ask for fewer tokens.", param, code="context_length_exceeded"
         )

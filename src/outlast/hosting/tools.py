@@ -7,6 +7,7 @@ from outlast.hosting.bodies import ChatBody, Function, Tool
 from outlast.hosting.errors import ApiError
 from outlast.hosting.served_model import ServedModel
 from outlast.inference.grammars import Grammar, GrammarError, json_rule
+from outlast.inference.responses import Response
 from outlast.models.chat.call_arguments import JsonArguments
 from outlast.models.chat.tool_calls import PLAIN_JSON, CallFormat, ToolCall
 from outlast.storage.records import Json
@@ -19,11 +20,8 @@ class Tools:
     """The tools that a request lets the model call. Creating it compiles their schemas, and may raise ApiError."""
 
     def __init__(self, body: ChatBody, model: ServedModel, prompt: list[int]) -> None:
-        if not model.call_format:
-            cause = f"The chat template of {model.name} writes no tool calls that can be read back."
-            raise ApiError(f"{cause} Train with a data.chat_template that does, or leave tools out.", "tools")
         self._model = model
-        self._format = model.call_format
+        self._format = model.call_format or PLAIN_JSON
         self._functions = {tool.function.name: tool.function for tool in body.tools}
         if len(self._functions) < len(body.tools):
             raise ApiError("Two tools have the same name. Rename one.", "tools")
@@ -35,6 +33,16 @@ class Tools:
             if name not in self._functions:
                 raise ApiError(f"tool_choice names {name}, which is not among the tools.", "tool_choice")
             self._functions = {name: self._functions[name]}
+            self._max_calls = 1
+        if not model.call_format:
+            # Libraries ask for an object by forcing a call of one function. That needs no tools in the prompt.
+            if not self.is_forced or len(self._functions) > 1:
+                cause = (
+                    f"The chat template of {model.name} writes no tool calls, so tool_choice must name one function."
+                )
+                raise ApiError(
+                    f"{cause} Or use response_format, or train with a data.chat_template that has tools.", "tools"
+                )
             self._max_calls = 1
         self._schemas = {name: _parameters_of(function) for name, function in self._functions.items()}
         self._strict_grammars = {
@@ -49,10 +57,12 @@ class Tools:
         """The text with which the model's calls begin. A stream holds it back."""
         return self._format.tag or self._format.opening[:1]
 
-    def read(self, answer: str, was_forced: bool) -> tuple[str, list[ToolCall]]:
+    def read(self, response: Response, was_forced: bool) -> tuple[str, list[ToolCall]]:
         """Return an answer's own text, and its calls. A call that is malformed or cut off is neither."""
         call_format = self._forced_format if was_forced else self._format
-        parsed = call_format.parse(answer, self._schemas)
+        answer = response.answer
+        parse = call_format.parse if response.finished else call_format.parse_cut
+        parsed = parse(answer, self._schemas)
         # Where no tag marks a call, an object with a name that is no tool's is an ordinary answer.
         if parsed and (call_format.tag or parsed[1][0].name in self._functions):
             text, calls = parsed
@@ -63,11 +73,11 @@ class Tools:
             return answer.partition(call_format.tag)[0].rstrip(), []
         return answer, []
 
-    def has_bad_call(self, answer: str) -> bool:
+    def has_bad_call(self, response: Response) -> bool:
         """Return whether a free answer has a malformed call, or one of an unknown tool or against a strict schema."""
-        _, calls = self.read(answer, was_forced=False)
+        _, calls = self.read(response, was_forced=False)
         if not calls:
-            return bool(self._format.tag and self._format.tag in answer)
+            return bool(self._format.tag and self._format.tag in response.answer)
         for name, arguments in calls:
             grammar = self._strict_grammars.get(name)
             if name not in self._functions:
@@ -125,4 +135,6 @@ def _parameters_of(function: Function) -> Json:
         function.parameters.get("properties", {}), dict
     ):
         raise ApiError(f"The parameters of {function.name} must be the schema of an object.", "tools")
-    return function.parameters | {"type": "object"}
+    # A forced call makes up no argument, unless the schema allows others in so many words.
+    closed = {"additionalProperties": False} if "properties" in function.parameters else {}
+    return closed | function.parameters | {"type": "object"}

@@ -1,8 +1,11 @@
 """Allowing a model only the tokens that keep its answer within a JSON schema or another grammar, with llguidance."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from threading import Lock
 
 import llguidance
@@ -16,6 +19,8 @@ from outlast.storage.records import Json
 # JSON may be compact, spaced or indented, as the model learned it. Endless white space would trap a weak model.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\r?\n[ \t]{0,40}", "json_allow_general_unicode_escapes": True}
 _KEPT_GRAMMARS = 32
+_MAX_PARTS_TRIED = 300
+_WITH_SCHEMAS = ("properties", "$defs", "definitions", "items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # For each byte of llguidance's mask, what its eight tokens get added to their logits.
 _OFFSETS_OF_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -51,7 +56,7 @@ class Grammar:
         self._start = llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
         self._start.compute_bitmask()
         if self._start.is_error():
-            raise GrammarError(self._start.get_error().strip().splitlines()[0].rstrip(".")[:300])
+            raise GrammarError(_cause(self._start.get_error()))
 
     def matcher(self) -> Matcher:
         return Matcher(self._start.deep_copy())
@@ -86,7 +91,8 @@ class Grammars:
 
     def for_schema(self, schema: Json, prompt: Sequence[int] = ()) -> Grammar:
         """Return the grammar of the JSON that fits a schema, as the reply to `prompt`. Raises `GrammarError`."""
-        return self.for_rule(f'" "? {json_rule(schema)}', prompt)
+        with _naming_the_field(schema):
+            return self.for_rule(f'" "? {json_rule(schema)}', prompt)
 
     def for_texts(self, texts: Sequence[str], prompt: Sequence[int] = ()) -> Grammar:
         """Return the grammar whose only answers are these texts."""
@@ -98,7 +104,8 @@ class Grammars:
 
     def bare(self, schema: Json) -> Grammar:
         """Return the grammar of the JSON that fits a schema, with nothing of the chat template around it."""
-        return self._compiled(f"start: {json_rule(schema)}\n")
+        with _naming_the_field(schema):
+            return self._compiled(f"start: {json_rule(schema)}\n")
 
     def allows(self, grammar: Grammar, text: str) -> bool:
         """Return whether a text, in which nothing counts as a special token, is a whole answer of a grammar."""
@@ -147,6 +154,42 @@ class Grammars:
 def json_rule(schema: Json) -> str:
     """Return a JSON schema in Lark. A keyword that llguidance cannot enforce makes the grammar fail to compile."""
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
+
+
+def _cause(error: str) -> str:
+    """Return llguidance's error in one line, without its place in our own grammar."""
+    lines = [line.strip() for line in error.strip().splitlines()]
+    first = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0])
+    reasons = [line.removeprefix("error: ") for line in lines[1:] if line.startswith("error: ")]
+    return " ".join([first, *reasons[:1]]).rstrip(".")[:300]
+
+
+@contextmanager
+def _naming_the_field(schema: Json) -> Iterator[None]:
+    """Add to a GrammarError the first place in the schema whose own keywords do not compile."""
+    try:
+        yield
+    except GrammarError as error:
+        for place, own_keywords in islice(_parts_of(schema, ""), _MAX_PARTS_TRIED):
+            if place and llguidance.LLMatcher.validate_grammar(f"start: {json_rule(own_keywords)}"):
+                raise GrammarError(f"at {place[:200]}: {error}") from None
+        raise
+
+
+def _parts_of(schema: object, place: str) -> Iterator[tuple[str, Json]]:
+    """Yield each schema within a schema, with its place, and without the keywords that lead to other schemas."""
+    if not isinstance(schema, dict):
+        return
+    yield place, {key: value for key, value in schema.items() if key not in (*_WITH_SCHEMAS, "$ref", "required")}
+    for keyword in _WITH_SCHEMAS:
+        inner = schema.get(keyword)
+        if isinstance(inner, list):
+            inner = dict(enumerate(inner))
+        elif keyword in ("items", "additionalProperties"):
+            yield from _parts_of(inner, f"{place}/{keyword}")
+            continue
+        for name, part in inner.items() if isinstance(inner, dict) else ():
+            yield from _parts_of(part, f"{place}/{keyword}/{name}")
 
 
 def _quoted(text: str) -> str:

@@ -7,9 +7,11 @@ import shutil
 import signal
 from types import SimpleNamespace
 
+import openai
 import pytest
 from support.evals import lively_model, write_rows
-from support.hosting import asking, client_of, finished_run, whole_and_streamed
+from support.hosting import PORT, asking, client_of, finished_run, whole_and_streamed
+from support.models import tiny_model
 from support.runs import wait_for
 
 import outlast
@@ -136,3 +138,27 @@ def test_the_command_prints_what_a_client_needs_but_not_a_key_that_it_was_given(
     assert client_of(server).chat.completions.create(**asking("Hi", "sorter")).choices[0].message.content in LABELS
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 0 and "Traceback" not in process.output.read_text()
+
+
+def test_a_label_is_whole_or_the_request_is_refused(runs):
+    with outlast.host(runs[0], **SMALL) as server, client_of(server) as client:
+        free = [(each.message.content, each.confidence) for each in answers(client, "sorter")]
+        tight = answers(client, "sorter", max_tokens=len("lost card"), stop="\n")
+        assert [(each.message.content, each.confidence) for each in tight] == free
+        for options, cause in (({"max_tokens": 1}, "longest label has 9 tokens"), ({"stop": "ll"}, "label 'billing'")):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                answers(client, "sorter", **options)
+
+
+def test_one_forced_function_needs_no_tools_in_the_template(tmp_path, spawner):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    model = {"pretrained": str(tiny_model(tmp_path / "base", chat_template=template))}
+    job = {"model": model, "evals": {"hi": {"type": "generate", "prompts": ["Hi"], "max_new_tokens": 1}}}
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": PORT}}]
+    with outlast.host(finished_run(job, tmp_path / "plain", spawner), **SMALL) as server, client_of(server) as client:
+        (call,) = whole_and_streamed(
+            client, asking("Hi", "plain", tools=tools, tool_choice="required")
+        ).message.tool_calls
+        assert json.loads(call.function.arguments) in ({"port": "Hull"}, {"port": "Oban"})
+        with pytest.raises(openai.BadRequestError, match="response_format"):
+            client.chat.completions.create(**asking("Hi", "plain", tools=tools))

@@ -23,6 +23,8 @@ def test_the_answer_that_training_teaches_is_read_as_its_call(name):
     call_format = call_format_of(template)
     assert call_format.parse(f"Let me see.\n{answer}", SCHEMAS) == ("Let me see.", [ToolCall("tide", ARGUMENTS)])
     assert call_format.parse(answer[: answer.index("noon")], SCHEMAS) is None
+    assert call_format.parse_cut(answer[: answer.index("noon")], SCHEMAS) is None
+    assert call_format.parse_cut(answer[: answer.index("high")], SCHEMAS) is None
     assert call_format.parse("At noon.", SCHEMAS) is None
 
 

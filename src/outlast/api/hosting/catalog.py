@@ -105,15 +105,17 @@ class Catalog:
         engine = self._thread.call(partial(self._add_to_engine, adapter, module)).result()
         fingerprint = loaded.model.label.replace(" ", "-")
         vocab_size = module.config.get_text_config().vocab_size
+        context = context_limit(module.config)
+        tokenizer = loaded.model.tokenizer
         served = ServedModel(
-            loaded.name, fingerprint, loaded.model.tokenizer, vocab_size, loaded.rules, self._thread, engine, adapter
+            loaded.name, fingerprint, tokenizer, vocab_size, context, loaded.rules, self._thread, engine, adapter
         )
         # Each request holds its model, so the weights go when the last request for them has ended.
         weakref.finalize(served, self._thread.call, partial(engine.remove_model, adapter)).atexit = False
         is_first = loaded.name not in self.models
         self.models[loaded.name] = served
-        if is_first and engine.context_limit < context_limit(module.config):
-            limits = f"{engine.context_limit:,} of the model's {context_limit(module.config):,} tokens"
+        if is_first and engine.context_limit < context:
+            limits = f"{engine.context_limit:,} of the model's {context:,} tokens"
             self._display.note(f"{loaded.name}: a request may have {limits}. For more, raise --cache-gb.")
         if is_first:
             self._thread.call(partial(_warm_up, served)).result()
@@ -162,7 +164,7 @@ def _labels_of(labeller: Labeller) -> Labels:
         assert labelled.label is not None
         return labelled.label, labelled.confidence
 
-    return Labels(labeller.names, labeller.max_new_tokens, choose)
+    return Labels(labeller.names, labeller.longest_tokens, labeller.max_new_tokens, choose)
 
 
 def _warm_up(served: ServedModel) -> None:

@@ -32,6 +32,8 @@ class Labeller:
         self.max_new_tokens = stored["max_new_tokens"]
         """The limit under which the eval scored the model."""
         self.names = list(dict.fromkeys(name for name, _ in stored["tokens"]["spellings"]))
+        self.longest_tokens = max(len(tokens) - 1 for _, tokens in stored["tokens"]["spellings"])
+        """The length of the longest label, without its stop token."""
         self._classifier = Classifier(model.module, model.tokenizer, model.backend, stored["tokens"])
         self._calibration = Calibration(**stored["calibration"])
         self._min_confidence = min_confidence or 0.0

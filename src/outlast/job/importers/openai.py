@@ -94,7 +94,7 @@ def _import_model(config: Config, draft: Draft) -> None:
         draft.notes.append(f"The job trained {named}. Hyperparameters that suited that model may not suit this one.")
     draft.set("model.pretrained", model)
     draft.set("model.lora.rank", 8)
-    draft.notes.append("The job does not say which weights to train. Without model.lora, all of them are.")
+    draft.notes.append("OpenAI's job does not say which weights to train. Remove model.lora to train them all.")
 
 
 def _import_data(config: Config, draft: Draft) -> None:

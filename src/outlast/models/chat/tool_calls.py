@@ -15,6 +15,7 @@ from outlast.models.chat.template import SAMPLE_QUESTION, ChatTemplate, any_of
 from outlast.storage.records import Json
 
 _NAME = "Zq7tool7qZ"
+_MAX_ENDS_TRIED = 50
 _LEADING_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 _HARDER_SAMPLE: Json = {"text": "12", "words": " a, b: {c}", "count": 12, "deep": {"list": [1.5, True, "x"]}}
 _SAMPLE_SCHEMA: Json = {"type": "object", "properties": {"text": {"type": "string"}, "words": {"type": "string"}}}
@@ -65,6 +66,15 @@ class CallFormat:
         if not ending or (self.tag and self.tag in answer[ending.end() :]):
             return None
         return answer[: first.start()].rstrip() + answer[ending.end() :].rstrip(), calls
+
+    def parse_cut(self, answer: str, schemas: Mapping[str, Json]) -> tuple[str, list[ToolCall]] | None:
+        """Do as `parse` for an answer that ran out of tokens, and return the calls that were whole by then."""
+        closings = [loose(text) for text in (self.ending, self.separator) if text]
+        ends = [found.start() for found in re.finditer("|".join(closings) or "$", answer)]
+        for end in reversed(ends[-_MAX_ENDS_TRIED:]):
+            if parsed := self.parse(answer[:end] + self.ending, schemas):
+                return parsed
+        return None
 
 
 PLAIN_JSON = CallFormat('{"name": "', JsonArguments('", "arguments": '), '}\n{"name": "', "}")
