@@ -1,6 +1,8 @@
 """A model with random weights, held to schemas."""
 
 import json
+from datetime import date
+from itertools import product
 
 import jsonschema
 import pytest
@@ -88,3 +90,16 @@ def test_a_model_that_reasons_is_free_until_its_answer(template, allowed, forbid
     grammar = Grammars(tokenizer).for_schema({"type": "integer"}, prompt_tokens([user("?")], tokenizer))
     texts = allowed + forbidden
     assert [text for text in texts if grammar.allows(tokenizer.encode(text, add_special_tokens=False))] == allowed
+
+
+def test_only_a_day_that_the_calendar_has_is_a_date():
+    grammars = Grammars(TOKENIZER)
+    dates, times = (grammars.bare({"items": {"type": "string", "format": name}}) for name in ("date", "date-time"))
+    for day in product(["0000", "0001", "1900", "2000", "2023", "2024"], ["02", "04", "12"], ["00", "28", "29", "31"]):
+        text = "-".join(day)
+        try:
+            is_real = bool(date.fromisoformat(text))
+        except ValueError:
+            is_real = False
+        assert grammars.allows(dates, f'["{text}"]') == grammars.allows(times, f'["{text}T10:00:59Z"]') == is_real, text
+    assert not grammars.allows(times, '["2024-01-01T10:00:60Z"]')

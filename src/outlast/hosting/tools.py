@@ -6,7 +6,8 @@ import secrets
 from outlast.hosting.bodies import ChatBody, Function, Tool
 from outlast.hosting.errors import ApiError
 from outlast.hosting.served_model import ServedModel
-from outlast.inference.grammars import Grammar, GrammarError, json_rule
+from outlast.inference.grammars import Grammar, GrammarError
+from outlast.inference.json_rules import json_rule
 from outlast.inference.responses import Response
 from outlast.models.chat.call_arguments import JsonArguments
 from outlast.models.chat.tool_calls import PLAIN_JSON, CallFormat, ToolCall

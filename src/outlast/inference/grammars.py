@@ -5,22 +5,18 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import islice
 from threading import Lock
 
 import llguidance
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from outlast.inference.json_rules import json_rule, place_at_fault
 from outlast.models.chat.response_parser import PROMPT_TAIL_TOKENS, response_parser_of
 from outlast.models.chat.template import ChatTemplate
 from outlast.storage.records import Json
 
-# JSON may be compact, spaced or indented, as the model learned it. Endless white space would trap a weak model.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\r?\n[ \t]{0,40}", "json_allow_general_unicode_escapes": True}
 _KEPT_GRAMMARS = 32
-_MAX_PARTS_TRIED = 300
-_WITH_SCHEMAS = ("properties", "$defs", "definitions", "items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # For each byte of llguidance's mask, what its eight tokens get added to their logits.
 _OFFSETS_OF_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -151,11 +147,6 @@ class Grammars:
         return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules])
 
 
-def json_rule(schema: Json) -> str:
-    """Return a JSON schema in Lark. A keyword that llguidance cannot enforce makes the grammar fail to compile."""
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
-
-
 def _cause(error: str) -> str:
     """Return llguidance's error in one line, without its place in our own grammar."""
     lines = [line.strip() for line in error.strip().splitlines()]
@@ -166,30 +157,12 @@ def _cause(error: str) -> str:
 
 @contextmanager
 def _naming_the_field(schema: Json) -> Iterator[None]:
-    """Add to a GrammarError the first place in the schema whose own keywords do not compile."""
     try:
         yield
     except GrammarError as error:
-        for place, own_keywords in islice(_parts_of(schema, ""), _MAX_PARTS_TRIED):
-            if place and llguidance.LLMatcher.validate_grammar(f"start: {json_rule(own_keywords)}"):
-                raise GrammarError(f"at {place[:200]}: {error}") from None
+        if place := place_at_fault(schema):
+            raise GrammarError(f"at {place[:200]}: {error}") from None
         raise
-
-
-def _parts_of(schema: object, place: str) -> Iterator[tuple[str, Json]]:
-    """Yield each schema within a schema, with its place, and without the keywords that lead to other schemas."""
-    if not isinstance(schema, dict):
-        return
-    yield place, {key: value for key, value in schema.items() if key not in (*_WITH_SCHEMAS, "$ref", "required")}
-    for keyword in _WITH_SCHEMAS:
-        inner = schema.get(keyword)
-        if isinstance(inner, list):
-            inner = dict(enumerate(inner))
-        elif keyword in ("items", "additionalProperties"):
-            yield from _parts_of(inner, f"{place}/{keyword}")
-            continue
-        for name, part in inner.items() if isinstance(inner, dict) else ():
-            yield from _parts_of(part, f"{place}/{keyword}/{name}")
 
 
 def _quoted(text: str) -> str:
