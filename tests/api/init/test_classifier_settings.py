@@ -9,7 +9,7 @@ ROWS = [{"text": f"Ticket number {n} is about this.", "label": ["billing", "bug"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flops_per_second", "size"), [(1e12, "360M"), (2e10, "135M")])
+@pytest.mark.parametrize(("flops_per_second", "size"), [(1e12, "360M"), (1e10, "135M")])
 def test_labels_get_the_larger_model_where_the_machine_can_afford_it(flops_per_second, size, monkeypatch):
     monkeypatch.setattr(training_settings, "peak_flops", lambda *_: flops_per_second)
     job = outlast.init(ROWS, display=outlast.Display())

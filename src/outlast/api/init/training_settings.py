@@ -43,6 +43,8 @@ _MATCH_COMMENTS = {
     "none": "free text has no right answer, so a few answers are stored unscored: see outlast dashboard",
 }
 _TARGET_MINUTES = 30
+_LONGEST_SECONDS = 2 * 60 * _TARGET_MINUTES
+"""The longest estimate that is accepted. Twice the target leaves room for a wrong estimate."""
 _TYPICAL_MFU = 0.5
 _TOOL_CALL_TOKENS = 120
 """The length that is assumed for a reply that has no text, since it only calls a tool."""
@@ -77,7 +79,7 @@ def choose_job(path: str, model: str | None, guessed: Guess, reading: Draft) -> 
 class _Candidate(NamedTuple):
     chosen: ChosenJob
     is_affordable: bool
-    """Whether the job fits this machine's memory, and its epochs take no more than the target."""
+    """Whether the job fits this machine's memory, and its epochs do not take too long."""
 
 
 def _job_with(model: Setting, path: str, guessed: Guess, reading: Draft) -> _Candidate:
@@ -120,7 +122,7 @@ def _job_with(model: Setting, path: str, guessed: Guess, reading: Draft) -> _Can
     draft |= schema_settings(draft, tokenizer)
     draft["exports.model"] = Setting({"format": "hf"}, "scored again once written; for llama.cpp and Ollama, gguf")
     chosen = ChosenJob(draft, chat_template, _data_summary(report["data"]), _check(draft)["warnings"])
-    return _Candidate(chosen, is_affordable=report["machine"]["fits"] and seconds <= 60 * _TARGET_MINUTES)
+    return _Candidate(chosen, is_affordable=report["machine"]["fits"] and seconds <= _LONGEST_SECONDS)
 
 
 def _check(draft: Draft) -> Json:
@@ -195,7 +197,7 @@ def _training_seconds(report: Json, peak_flops_per_second: float) -> float:
 
 def _duration(epochs: str, seconds: float) -> Setting:
     """Return the job's epochs, or a limit of time if those would take this machine too long."""
-    if seconds <= 2 * 60 * _TARGET_MINUTES:  # Twice the target leaves room for a wrong estimate.
+    if seconds <= _LONGEST_SECONDS:
         return Setting(epochs, f"about {math.ceil(seconds / 60)} min here; or 500steps, or 2h")
     return Setting(f"{_TARGET_MINUTES}min", f"{epochs} would take about {duration_text(seconds)} here")
 
