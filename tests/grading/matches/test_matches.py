@@ -20,7 +20,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def judged(model, tmp_path):
     def judged(match, answers, replies, **sections):
-        path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "completion": it, "n": 2} for it in answers])
+        rows = [{"prompt": f"q{number}", "completion": answer, "n": 2} for number, answer in enumerate(answers)]
+        path = write_rows(tmp_path / "rows.jsonl", rows)
         return answered(model, replies, sections, data=path, match=match)
 
     return judged
