@@ -13,7 +13,7 @@ def classifier_settings(model: object, examples: int) -> Draft:
         return {}
     draft = {
         "model.lora": Setting({"rank": 16, "alpha": 32}, "trains small adapters; without this line, every weight"),
-        "train.lr_multiplier": Setting(2, "labels are learned better at twice the usual rate"),
+        "train.lr_multiplier": Setting(2, "twice the usual learning rate, for labels"),
     }
     if examples < _FEW_EXAMPLES:
         draft["train.duration"] = Setting("4epochs")
