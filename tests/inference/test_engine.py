@@ -142,7 +142,7 @@ def test_scores_are_the_models_own_whatever_the_sampling_and_the_penalties(model
 )
 def test_the_paged_decoder_gives_each_familys_own_log_probabilities(tmp_path, model_type, monkeypatch):
     monkeypatch.setattr(Cpu, "prefill_tokens", 25)
-    monkeypatch.setattr("outlast.inference.engines.decoder_for", lambda model, dtype, **_: PagedDecoder(model, dtype))
+    monkeypatch.setattr("outlast.inference.engines.decoder_class_for", lambda *_: PagedDecoder)
     has_window = model_type in ("gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "mistral")
     model = stock_model(save_shallow(tmp_path, model_type, **{"sliding_window": 9} if has_window else {}))
     for weight in model.parameters():

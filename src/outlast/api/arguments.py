@@ -19,6 +19,13 @@ def require_at_least(name: str, value: int | None, least: int) -> None:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r:.60}.")
 
 
+def check_step_and_export(step: int | None, export: str | None) -> None:
+    """Raise `InputError` unless the two choose at most one of a run's models."""
+    require_at_least("step", step, 0)
+    if export and step is not None:
+        raise InputError("Give --step or --export, not both: an export is of one step.")
+
+
 def location_of(run_or_path: RunReader | PathLike) -> str:
     """Return a run's folder or URL, or a path or name as text."""
     if isinstance(run_or_path, RunReader):

@@ -7,7 +7,14 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
-from outlast.api.arguments import PathLike, location_of, model_location, require_at_least, rows_location
+from outlast.api.arguments import (
+    PathLike,
+    check_step_and_export,
+    location_of,
+    model_location,
+    require_at_least,
+    rows_location,
+)
 from outlast.api.display import Display, default_display
 from outlast.api.models.served_schema import SchemaArgument, schema_choice
 from outlast.api.predictions.row_values import as_table, own_values, store_for_answering, text_column_of
@@ -94,7 +101,7 @@ class Run(RunReader):
         `predict`.
         """
         display = display or default_display()
-        _check_step_and_export(step, export)
+        check_step_and_export(step, export)
         require_at_least("max_new_tokens", max_new_tokens, 1)
         chosen_schema = schema_choice(schema)
         with in_callers_process(display):
@@ -119,7 +126,7 @@ class Run(RunReader):
     ) -> "Conversation":
         """Load the model, and return a conversation that remembers its turns and can stream its replies."""
         display = display or default_display()
-        _check_step_and_export(step, export)
+        check_step_and_export(step, export)
         chosen_schema = schema_choice(schema)
         with in_callers_process(display):
             from outlast.api.models.chat import Conversation, Responder
@@ -302,12 +309,6 @@ def open_run(run: RunLike) -> Run:
     if isinstance(run, Run):
         return run
     return Run(open_to_read(locate(location_of(run))))
-
-
-def _check_step_and_export(step: int | None, export: str | None) -> None:
-    require_at_least("step", step, 0)
-    if export and step is not None:
-        raise InputError("Give --step or --export, not both: an export is of one step.")
 
 
 def _refuse_text_as_path(rows: PathLike) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from outlast.runs.views.stored_results import prompt_of_each_question
 from outlast.stats import intervals
 from outlast.stats.intervals import Estimate, Groups
 from outlast.storage.records import Json
@@ -54,11 +55,5 @@ class EvalResult:
 
 
 def prompt_groups(rows: Sequence[Json]) -> Groups | None:
-    """Return for each question the number of the first that has its prompt, or None if no row `repeats` another.
-
-    A question is one row, or the rows of its sampled answers, whose ids are `0/0`, `0/1` and so on.
-    """
-    if not any("repeats" in row for row in rows):
-        return None
-    repeated_by_question = {row["id"].partition("/")[0]: row.get("repeats") for row in rows}
-    return [repeated or question for question, repeated in repeated_by_question.items()]
+    """Return the questions' groups by prompt, or None if no row `repeats` another."""
+    return prompt_of_each_question(rows) if any("repeats" in row for row in rows) else None

@@ -28,7 +28,6 @@ class Tools:
             raise ApiError("Two tools have the same name. Rename one.", "tools")
         self.is_forced = body.tool_choice != "auto"
         self._max_calls = _MAX_FORCED_CALLS if body.parallel_tool_calls else 1
-        self._allows_several = body.parallel_tool_calls
         if isinstance(body.tool_choice, Tool):
             name = body.tool_choice.function.name
             if name not in self._functions:
@@ -67,7 +66,7 @@ class Tools:
         # Where no tag marks a call, an object with a name that is no tool's is an ordinary answer.
         if parsed and (call_format.tag or parsed[1][0].name in self._functions):
             text, calls = parsed
-            return text, calls if self._allows_several else calls[:1]
+            return text, calls if self._max_calls > 1 else calls[:1]
         if was_forced:
             return "", []
         if call_format.tag and call_format.tag in answer:

@@ -49,7 +49,7 @@ class ContinuousEngine:
 
     def __init__(
         self,
-        make_decoder: Callable[[PreTrainedModel], Decoder | None],
+        make_decoder: Callable[[PreTrainedModel], Decoder],
         cache: KvCache,
         context_limit: int,
         batch_size: int,
@@ -71,9 +71,7 @@ class ContinuousEngine:
         return not self._waiting and not self._running
 
     def add_model(self, adapter: str, model: PreTrainedModel) -> None:
-        decoder = self._make_decoder(model)
-        assert decoder, "the models of one engine have one shape"
-        self._decoders[adapter] = decoder
+        self._decoders[adapter] = self._make_decoder(model)
 
     def remove_model(self, adapter: str) -> None:
         self._drop_finished()

@@ -1,7 +1,6 @@
 """Choosing the engine for a model, and sizing its batches and its KV cache."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from transformers import PreTrainedModel
 
@@ -11,7 +10,7 @@ from outlast.inference.continuous_batching import ContinuousEngine
 from outlast.inference.engine import Engine, EngineSettings
 from outlast.inference.padded_batching import PaddedEngine
 from outlast.inference.sampler import context_limit
-from outlast.kernels.backends import decoder_for
+from outlast.kernels.backends import decoder_class_for
 from outlast.kernels.decoding import KvCache
 
 
@@ -21,8 +20,8 @@ def make_engine(model: PreTrainedModel, settings: EngineSettings, lengths: Seque
     `lengths` has the most tokens of each request to come, prompt included, if those are known. The cache is then no
     larger than they need, and holds the longest whatever it costs. Without them, the cache takes its memory at once.
     """
-    make_decoder = partial(decoder_for, dtype=settings.dtype, kernels=settings.backend)
-    if settings.generation_options or not make_decoder(model):
+    decoder_class = decoder_class_for(model, settings.dtype, settings.backend)
+    if settings.generation_options or not decoder_class:
         return PaddedEngine(model, settings)
 
     hardware = hardware_of(model.device)
@@ -41,7 +40,9 @@ def make_engine(model: PreTrainedModel, settings: EngineSettings, lengths: Seque
     else:
         slots = min(slots, 2 * batch_size * context)
     cache = KvCache(slots, is_resident=not lengths)
-    return ContinuousEngine(make_decoder, cache, context, batch_size, hardware.prefill_tokens)
+    return ContinuousEngine(
+        lambda each: decoder_class(each, settings.dtype), cache, context, batch_size, hardware.prefill_tokens
+    )
 
 
 def default_batch_bytes(*models: PreTrainedModel) -> int:

@@ -15,6 +15,7 @@ from outlast.inference.next_tokens import NextTokens
 from outlast.inference.pending import PendingCompletion
 from outlast.inference.sampler import context_limit
 from outlast.inference.sampling import ChosenToken, score_tokens
+from outlast.kernels.decoding import generation_autocast
 from outlast.kernels.patches import Patch, patched
 
 
@@ -53,11 +54,9 @@ class PaddedEngine:
             return
         self._waiting = [completion for completion in self._waiting if completion not in self._running]
         model = self._models[self._running[0].request.adapter]
-        dtype = self._settings.dtype
-        needs_autocast = dtype not in (torch.float32, model.dtype)
         # The model's own generation config may hold a repetition penalty.
         blank_config = Patch(model, "generation_config", GenerationConfig())
-        with torch.autocast(model.device.type, dtype, enabled=needs_autocast), patched([blank_config]):
+        with generation_autocast(model, self._settings.dtype), patched([blank_config]):
             for completion in self._running:
                 if completion.awaits_prompt_scores:
                     _score_prompt(model, completion)

@@ -25,6 +25,8 @@ from outlast.models.families import family_of, runs_own_code, why_not_strictly_c
 # What torch's cross-entropy holds for each logit at its peak, fitted to measurements.
 _TORCH_BYTES_PER_LOGIT = 14
 
+DecoderClass = Callable[[PreTrainedModel, torch.dtype], Decoder]
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -62,7 +64,7 @@ class Backend:
     """Whether each pass makes a copy of every adapted stack of experts, with its adapters added."""
     choose_matmuls: Callable[[torch.dtype, int], str] = lambda dtype, width: ""
     """Returns the libraries for a model's matmuls, from its dtype and width. It may time them, so a run records it."""
-    decoder: Callable[[PreTrainedModel, torch.dtype], Decoder] | None = None
+    decoder: DecoderClass | None = None
     """The backend's own forward pass over a KV cache. With none, transformers generates in padded batches."""
 
 
@@ -224,7 +226,13 @@ def backend_for_scoring(model: PreTrainedModel, spec: ModelSpec) -> str:
 
 
 def decoder_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> Decoder | None:
-    """Return our own decoder for a model that peft does not wrap, or None if transformers must generate with it.
+    """Return a decoder of the class that `decoder_class_for` chooses, or None if there is none."""
+    decoder_class = decoder_class_for(model, dtype, kernels)
+    return decoder_class(model, dtype) if decoder_class else None
+
+
+def decoder_class_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> DecoderClass | None:
+    """Return which of our decoders suits a model that peft does not wrap, or None if transformers must generate.
 
     `kernels` is the job's `train.kernels`, or the name of the backend that the model is trained or scored on.
     """
@@ -232,8 +240,7 @@ def decoder_for(model: PreTrainedModel, dtype: torch.dtype, kernels: str) -> Dec
     if kernels == PLAIN.name or rounds_activations or _is_on_several_devices(model):
         return None
     is_on_cpu = all(weight.is_cpu for weight in model.parameters())
-    backend = choose_backend(Workload(model.config, dtype, is_on_cpu, generates=True)).backend
-    return backend.decoder(model, dtype) if backend.decoder else None
+    return choose_backend(Workload(model.config, dtype, is_on_cpu, generates=True)).backend.decoder
 
 
 def _is_on_several_devices(model: PreTrainedModel) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 
 class Span(NamedTuple):
@@ -53,3 +54,8 @@ class Decoder(Protocol):
 
         A span may read slots that another span of the same pass writes.
         """
+
+
+def generation_autocast(model: PreTrainedModel, dtype: torch.dtype) -> torch.autocast:
+    """Return a context in which a model's own layers multiply in `dtype`, where that is coarser than its weights."""
+    return torch.autocast(model.device.type, dtype, enabled=dtype not in (torch.float32, model.dtype))

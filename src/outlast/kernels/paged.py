@@ -16,12 +16,12 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from outlast.devices.transfers import indices_to_device
-from outlast.kernels.decoding import KvCache, Span, logit_indices
+from outlast.kernels.decoding import KvCache, Span, generation_autocast, logit_indices
 from outlast.kernels.packing import AttentionSettings, attend_with_explicit_scores
 from outlast.kernels.patches import replaced_attention, text_body
 from outlast.models.families import family_of
 
-GATHERED_TOKENS = 1 << 15
+_GATHERED_TOKENS = 1 << 15
 """The most keys that one call of attention copies out of the cache, unless a single sequence has more."""
 
 
@@ -38,8 +38,7 @@ class PagedDecoder:
         ids = indices_to_device(np.concatenate([span.tokens for span in spans]), device)
         positions = indices_to_device(np.concatenate([span.positions for span in spans]), device)
         pages = _Pages.of(spans, cache, self._dtype, device)
-        needs_autocast = self._dtype not in (torch.float32, model.dtype)
-        with torch.autocast(device.type, self._dtype, needs_autocast), replaced_attention(model, paged_attention):
+        with generation_autocast(model, self._dtype), replaced_attention(model, paged_attention):
             output = text_body(model)(input_ids=ids[None], position_ids=positions[None], pages=pages, use_cache=False)
             states = output.last_hidden_state[0].index_select(0, indices_to_device(logit_indices(spans), device))
             raw_logits = model.get_output_embeddings()(states)
@@ -108,7 +107,7 @@ def _grouped(spans: Sequence[Span]) -> list[list[int]]:
         if groups:
             first = spans[groups[-1][0]]
             is_alike = len(span.tokens) == len(first.tokens) and len(first.slots) <= max(2 * len(span.slots), 128)
-            if is_alike and (len(groups[-1]) + 1) * len(first.slots) <= GATHERED_TOKENS:
+            if is_alike and (len(groups[-1]) + 1) * len(first.slots) <= _GATHERED_TOKENS:
                 groups[-1].append(index)
                 continue
         groups.append([index])

@@ -28,7 +28,7 @@ from outlast.inference.engines import default_batch_bytes, make_engine
 from outlast.inference.responses import Response
 from outlast.inference.sampler import CompletionRequest, context_limit
 from outlast.inference.sampling import GREEDY, Sampling
-from outlast.kernels.backends import decoder_for
+from outlast.kernels.backends import decoder_class_for
 from outlast.models.loading.shared_base import SharedBases
 from outlast.training.objectives import data_spec
 
@@ -155,7 +155,7 @@ def _best_so_far(hosted: HostedRun) -> ModelChoice:
 def _shape_of(module: PreTrainedModel) -> object:
     """Return what models must have in common to share an engine."""
     config = {key: value for key, value in module.config.to_dict().items() if key != "_name_or_path"}
-    return repr(config), module.dtype, module.device, type(decoder_for(module, module.dtype, "auto"))
+    return repr(config), module.dtype, module.device, decoder_class_for(module, module.dtype, "auto")
 
 
 def _labels_of(labeller: Labeller) -> Labels:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from outlast.api.arguments import PathLike, require_at_least
+from outlast.api.arguments import PathLike, check_step_and_export, require_at_least
 from outlast.api.display import Display, default_display
 from outlast.api.hosting.hosted_runs import hosted_runs
 from outlast.api.process_state import in_callers_process
@@ -44,10 +44,8 @@ def host(
     """
     display = display or default_display()
     require_port(port)
-    require_at_least("step", step, 0)
+    check_step_and_export(step, export)
     require_at_least("max_requests", max_requests, 1)
-    if step is not None and export:
-        raise InputError("Give only one of --step and --export.")
     if cache_gb is not None and not (isinstance(cache_gb, int | float) and 0 < cache_gb < 1e6):
         raise InputError(f"--cache-gb must be a number above 0, not {cache_gb!r}.")
     hosted = hosted_runs([runs] if isinstance(runs, RunReader | str | os.PathLike) else runs)

@@ -1,6 +1,7 @@
 """Reading the files that an eval stored beside its score: the scored rows, and the details that are no metric."""
 
 import json
+from collections.abc import Sequence
 
 from outlast.runs import layout
 from outlast.runs.journal.state import Result
@@ -23,3 +24,12 @@ def read_details(store: Store, result: Result) -> Json:
         return {}
     data = read_checked(store, layout.details(result.path, result.work.name), result.score["details"]["hash"])
     return dict(json.loads(data))
+
+
+def prompt_of_each_question(rows: Sequence[Json]) -> list[str]:
+    """Return for each question among an eval's rows the number of the first question that has its prompt.
+
+    A question is one row, or the rows of its sampled answers, whose ids are `0/0`, `0/1` and so on.
+    """
+    repeated_by_question = {row["id"].partition("/")[0]: row.get("repeats") for row in rows}
+    return [repeated or question for question, repeated in repeated_by_question.items()]

@@ -8,6 +8,7 @@ from typing import Literal
 
 from outlast.errors import InputError, OutlastError
 from outlast.runs.views.reader import RunReader
+from outlast.runs.views.stored_results import prompt_of_each_question
 from outlast.stats import intervals
 from outlast.stats.intervals import Estimate
 from outlast.stats.paired import Difference, paired_means
@@ -111,7 +112,7 @@ def verdict_of(eval_name: str, rows: list[Json], start_rows: list[Json] | None, 
     values_by_baseline = _baseline_values(rows, start_rows or [], column)
     if not values_by_baseline:
         return None
-    prompts = _prompt_of_each_question(rows)
+    prompts = prompt_of_each_question(rows)
     baselines = [
         Baseline(name, _TITLES[name], intervals.mean(of_baseline, prompts))
         for name, of_baseline in values_by_baseline.items()
@@ -205,12 +206,6 @@ def _by_question(rows: list[Json], values: Sequence[float]) -> list[float]:
     for row, value in zip(rows, values, strict=True):
         samples[row["id"].partition("/")[0]].append(value)
     return [fmean(of_question) for of_question in samples.values()]
-
-
-def _prompt_of_each_question(rows: list[Json]) -> list[str]:
-    """Return, for each of the values of `_by_question`, the number of the first question that has its prompt."""
-    repeated_by_question = {row["id"].partition("/")[0]: row.get("repeats") for row in rows}
-    return [repeated or question for question, repeated in repeated_by_question.items()]
 
 
 def _means(groups: list[list[int]], values: Sequence[float]) -> list[float]:
