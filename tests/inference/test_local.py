@@ -255,3 +255,13 @@ def test_a_nucleus_in_a_large_vocabulary_is_the_one_that_a_whole_sort_finds(spre
     with_impossible_token = torch.cat([logits, torch.full((40, 1), -torch.inf)], 1)
     sorted_whole = sample_tokens(with_impossible_token, Sampling(1, 0.9, top_k=5000), numbers)
     assert sample_tokens(logits, Sampling(1, 0.9), numbers).tokens.tolist() == sorted_whole.tokens.tolist()
+
+
+def test_a_lowered_limit_on_sequences_does_not_lift_that_on_bytes(llama, monkeypatch):
+    shapes, generate = [], llama.generate
+    monkeypatch.setattr(llama, "generate", lambda ids, **options: shapes.append(ids.shape) or generate(ids, **options))
+    room = 3 * GenerationCosts.of(llama.config, 4).sequence_bytes(100, 2)
+    sampler = make_sampler(llama, TOKENIZER, backend="plain", batch_bytes=room)
+    sampler.max_batch_size = 6
+    sampler.complete([CompletionRequest(prompt, 2) for prompt in [[1] * 100] * 6 + [[1] * 10] * 12])
+    assert shapes == [(3, 100), (3, 100), (6, 10), (6, 10)]

@@ -22,8 +22,14 @@ class EngineSettings:
     """The memory for the KV cache and the passes, beside the weights."""
     batch_size: int | None = None
     """The most sequences that are generated at once. By default that follows from the device and `batch_bytes`."""
+    max_batch_size: int | None = None
+    """A limit that only ever lowers the number of sequences, as after memory has run out."""
     generation_options: Mapping[str, object] = field(default_factory=dict)
     """Settings of transformers' `GenerationConfig`, such as a repetition penalty. Only transformers can honour them."""
+
+    def sequences_at_once(self, default: int) -> int:
+        wanted = self.batch_size or default
+        return min(wanted, self.max_batch_size or wanted)
 
 
 class Engine(Protocol):

@@ -28,7 +28,7 @@ def make_engine(model: PreTrainedModel, settings: EngineSettings, lengths: Seque
     costs = GenerationCosts.of(model.config, settings.dtype.itemsize)
     context = context_limit(model.config)
     most_rows = max(1, min(settings.batch_bytes // (2 * costs.logits), hardware.decoder_batch_rows))
-    batch_size = settings.batch_size or most_rows
+    batch_size = settings.sequences_at_once(most_rows)
     if lengths:
         batch_size = min(batch_size, len(lengths))
     pass_bytes = batch_size * costs.logits + hardware.prefill_tokens * costs.prefill_per_token

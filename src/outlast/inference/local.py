@@ -46,7 +46,9 @@ def make_sampler(
     if hasattr(model, "peft_config"):
         model = model.get_base_model()
     batch_bytes = batch_bytes or default_batch_bytes(model)
-    settings = EngineSettings(backend, dtype or model.dtype, batch_bytes, batch_size, generation_options or {})
+    settings = EngineSettings(
+        backend, dtype or model.dtype, batch_bytes, batch_size, generation_options=generation_options or {}
+    )
     return LocalSampler(model, tokenizer, settings, keeps_cache)
 
 
@@ -114,9 +116,7 @@ class LocalSampler:
             return engine
         if self._keeps_cache:
             lengths = [max(length, min(4 * length, self.context_limit)) for length in lengths]  # for the turns to come
-        engine = make_engine(self._model, self._settings, lengths)
-        if self.max_batch_size and self.max_batch_size < engine.batch_size:
-            engine = make_engine(self._model, replace(self._settings, batch_size=self.max_batch_size), lengths)
+        engine = make_engine(self._model, replace(self._settings, max_batch_size=self.max_batch_size), lengths)
         engine.add_model("", self._model)
         return engine
 

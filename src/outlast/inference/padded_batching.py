@@ -24,7 +24,7 @@ class PaddedEngine:
 
     def __init__(self, model: PreTrainedModel, settings: EngineSettings) -> None:
         self.context_limit = context_limit(model.config)
-        self.batch_size = settings.batch_size or hardware_of(model.device).generation_batch_rows
+        self.batch_size = settings.sequences_at_once(hardware_of(model.device).generation_batch_rows)
         self._settings = settings
         self._costs = GenerationCosts.of(model.config, model.dtype.itemsize)
         self._models: dict[str, PreTrainedModel] = {}
